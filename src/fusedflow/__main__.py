@@ -1,0 +1,40 @@
+"""`python -m fusedflow info` and `python -m fusedflow clear-cache`."""
+
+import argparse
+import platform
+from importlib.metadata import version
+
+import fusedflow
+from fusedflow import registry
+from fusedflow.backends import cache
+from fusedflow.backends.cpu import host
+from fusedflow.config import current_options
+
+
+def info() -> None:
+    options, cached = current_options(), cache.entries()
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "llvmlite"))
+    print(f"fusedflow {fusedflow.__version__}, Python {platform.python_version()}, {libraries}")
+    print(f"devices: CPU:0 ({host.name()}, {8 * host.vector_bytes()}-bit vectors, {options.threads} threads)")
+    print(f"plugins: built-in ({len(registry.OPS)} ops)")
+    print(f"cache:   {options.cache_dir} ({len(cached)} files, {sum(path.stat().st_size for path in cached):,} bytes)")
+
+
+def clear_cache() -> None:
+    print(f"removed {cache.clear()} files from {current_options().cache_dir}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m fusedflow", description=fusedflow.__doc__)
+    commands = parser.add_subparsers(title="commands")
+    commands.add_parser("info", help="show versions, devices, plugins and the cache").set_defaults(run=info)
+    commands.add_parser("clear-cache", help="remove the compiled kernels on disk").set_defaults(run=clear_cache)
+    parser.set_defaults(run=parser.print_help)
+    try:
+        parser.parse_args().run()
+    except OSError as error:
+        parser.exit(1, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Back ends: they turn kernels into machine code. Only they import Numba, and only to compile."""

@@ -1,0 +1,20 @@
+"""The agreement between kernels, the launcher and the runtime.
+
+A kernel is `int64 kernel(void **frame, int64 chunk, int64 thread)`. It returns its error word: 0, or the code
+of a failed requirement.
+"""
+
+# The frame: pointers to the parameter block, to scratch, and to the input and then the output arrays.
+BLOCK, SCRATCH, FIRST_ARRAY = range(3)
+
+# The first words of the block: the kernel's address, its number of chunks, and the address of the mailboxes.
+ENTRY, CHUNKS, MAILBOXES, BLOCK_HEADER = range(4)
+
+# The values of `chunk` for the parts that run once.
+BEFORE, AFTER = -1, -2
+
+# A worker's mailbox: a word for its state, and its lock's address. It fills a cache line.
+STATE, LOCK, MAILBOX_WORDS = 0, 1, 8
+
+# A state is one of these, or the address of a job on offer.
+IDLE, ASLEEP, BUSY = range(3)

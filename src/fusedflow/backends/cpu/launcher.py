@@ -1,0 +1,139 @@
+"""The launcher and the workers' loop, compiled by Numba. Neither holds the GIL, so a hand-off takes microseconds.
+
+A caller offers its job to idle workers and starts on the chunks at once. It withdraws any offer that has not been
+taken by the time the chunks run out. So it never waits for a worker that is asleep, busy with another caller, or
+lost in a fork.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, register_jitable
+
+from fusedflow.backends.cpu import abi
+from fusedflow.backends.cpu.compilation import export
+from fusedflow.backends.cpu.primitives import I32, I64, call
+
+WORD = 8
+# A job: the next chunk to claim, how many workers are done with it, its error word, and then the kernel's frame.
+NEXT_CHUNK, FINISHED, ERROR, FRAME = (WORD * word for word in (0, 8, 9, 16))
+# Where CPython keeps a tuple's length and items, and NumPy an array's data pointer. Their C macros fix these.
+TUPLE_LENGTH = ARRAY_DATA = object.__basicsize__
+TUPLE_ITEMS = tuple.__basicsize__
+# How often an idle worker yields its core before it sleeps: long enough for the next kernel of a plan to find it awake.
+PATIENCE = 400
+
+
+def _instruction(generate: Callable[..., Any]) -> Any:
+    """A function of int64s, for Numba code to call, whose body is `generate(builder, *values)`."""
+
+    @intrinsic  # type: ignore[untyped-decorator]
+    def function(_typing_context: Any, *args: Any) -> Any:
+        def lower(_context: Any, builder: Any, _signature: Any, packed: Any) -> Any:
+            return generate(builder, *(builder.extract_value(packed[0], place) for place in range(len(args))))
+
+        return types.int64(types.StarArgUniTuple(types.int64, len(args))), lower
+
+    return function
+
+
+def _word(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, I64.as_pointer())
+
+
+def _external(name: str, *narrow_arguments: int) -> Any:
+    def generate(builder: Any, *args: Any) -> Any:
+        call(builder, name, ir.VoidType(), [*args, *map(I32, narrow_arguments)])
+        return I64(0)
+
+    return _instruction(generate)
+
+
+def _poke(builder: Any, address: Any, value: Any) -> Any:
+    builder.store_atomic(value, _word(builder, address), "release", WORD)
+    return value
+
+
+peek = _instruction(lambda b, address: b.load_atomic(_word(b, address), "acquire", WORD))
+poke = _instruction(_poke)
+fetch_add = _instruction(lambda b, address, value: b.atomic_rmw("add", _word(b, address), value, "seq_cst"))
+swap_if = _instruction(
+    lambda b, address, old, new: b.zext(b.extract_value(b.cmpxchg(_word(b, address), old, new, "seq_cst"), 1), I64)
+)
+stack_words = _instruction(lambda b, count: b.ptrtoint(b.alloca(I64, count), I64))
+call_kernel = _instruction(lambda b, entry, *args: b.call(b.inttoptr(entry, ir.FunctionType(I64, [I64] * 3).as_pointer()), args))
+wait_for_lock = _external("PyThread_acquire_lock", 1)
+release_lock = _external("PyThread_release_lock")
+yield_core = _external("fusedflow_yield")
+
+
+@register_jitable  # type: ignore[untyped-decorator]
+def _run(job: int, chunk: int, thread: int) -> None:
+    block = peek(job + FRAME + WORD * abi.BLOCK)
+    error = call_kernel(peek(block + WORD * abi.ENTRY), job + FRAME, chunk, thread)
+    if error:
+        poke(job + ERROR, error)
+
+
+@register_jitable  # type: ignore[untyped-decorator]
+def _run_chunks(job: int, thread: int) -> None:
+    chunks = peek(peek(job + FRAME + WORD * abi.BLOCK) + WORD * abi.CHUNKS)
+    chunk = fetch_add(job + NEXT_CHUNK, 1)
+    while chunk < chunks:
+        _run(job, chunk, thread)
+        chunk = fetch_add(job + NEXT_CHUNK, 1)
+
+
+def launch(arrays: int, workers: int) -> Any:
+    """Runs a kernel on a tuple of arrays, with the help of the first `workers` workers. Returns its error word."""
+    export()
+    count = peek(arrays + TUPLE_LENGTH)
+    job = stack_words(FRAME // WORD + count + workers)
+    offers = job + FRAME + WORD * count
+    for field in (NEXT_CHUNK, FINISHED, ERROR):
+        poke(job + field, 0)
+    for place in range(count):
+        poke(job + FRAME + WORD * place, peek(peek(arrays + TUPLE_ITEMS + WORD * place) + ARRAY_DATA))
+    _run(job, abi.BEFORE, 0)
+
+    mailboxes = peek(peek(job + FRAME + WORD * abi.BLOCK) + WORD * abi.MAILBOXES)
+    offered = 0
+    for worker in range(workers):
+        mailbox = mailboxes + WORD * abi.MAILBOX_WORDS * worker
+        is_woken = swap_if(mailbox, abi.ASLEEP, job)
+        if is_woken:
+            release_lock(peek(mailbox + WORD * abi.LOCK))
+        if is_woken or swap_if(mailbox, abi.IDLE, job):
+            poke(offers + WORD * offered, mailbox)
+            offered += 1
+    _run_chunks(job, 0)
+    taken = 0
+    for offer in range(offered):
+        taken += 1 - swap_if(peek(offers + WORD * offer), job, abi.IDLE)
+    while peek(job + FINISHED) < taken:
+        yield_core()
+
+    _run(job, abi.AFTER, 0)
+    return peek(job + ERROR)
+
+
+def serve(mailbox: int, thread: int) -> Any:
+    """A worker's life. Its lock is held whenever it is awake."""
+    export()
+    waited = 0
+    while mailbox:
+        job = peek(mailbox)
+        if job != abi.IDLE and swap_if(mailbox, job, abi.BUSY):
+            _run_chunks(job, thread)
+            poke(mailbox, abi.IDLE)
+            fetch_add(job + FINISHED, 1)  # From here on the job may be gone.
+            waited = 0
+        elif waited < PATIENCE:
+            yield_core()
+            waited += 1
+        elif swap_if(mailbox, abi.IDLE, abi.ASLEEP):
+            wait_for_lock(peek(mailbox + WORD * abi.LOCK))
+            waited = 0
+    return 0

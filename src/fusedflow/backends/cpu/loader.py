@@ -1,0 +1,94 @@
+"""Getting machine code into this process: from memory, from the disk cache, or from Numba.
+
+Loading needs only llvmlite, so a process whose kernels are all cached never pays for importing Numba.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from fusedflow.backends import cache
+from fusedflow.backends.cpu import host
+from fusedflow.backends.cpu.schedule import Schedule
+from fusedflow.counters import COUNTS
+from fusedflow.fusion.loops import Listing
+
+_addresses: dict[str, int] = {}
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock  # noqa: PLW0603
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+@functools.cache
+def _environment() -> bytes:
+    """All that machine code depends on beside its listing: the processor, Python's ABI, and our own generators."""
+    package = Path(__file__).parents[2]
+    sources = sorted([*package.glob("scalar/*.py"), *package.glob("backends/cpu/*.py")])
+    facts = f"{host.description()} {llvm.llvm_version_info} {object.__basicsize__} {tuple.__basicsize__}"
+    return hashlib.sha256(b"".join([facts.encode(), *(source.read_bytes() for source in sources)])).digest()
+
+
+@functools.cache
+def _engine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    yield_core = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    llvm.add_symbol("fusedflow_yield", ctypes.cast(yield_core, ctypes.c_void_p).value)
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.detach = engine.close = lambda: None  # Workers still run its code while the interpreter shuts down.
+    return engine
+
+
+def _address(text: str, compile_as: Callable[[str], bytes], is_kernel: bool) -> int:
+    key = hashlib.sha256(_environment() + text.encode()).hexdigest()[:40]
+    if key in _addresses:
+        return _addresses[key]
+    with _lock:
+        if key not in _addresses:
+            engine, symbol = _engine(), f"fusedflow_{key}"
+            cached = cache.load(key)
+            compiled = cached or compile_as(symbol)
+            if not cached:
+                cache.save(key, compiled)
+            engine.add_object_file(llvm.ObjectFileRef.from_data(compiled))
+            engine.finalize_object()
+            _addresses[key] = engine.get_function_address(symbol)
+            COUNTS["kernels_loaded" if cached else "kernels_compiled"] += is_kernel
+    return _addresses[key]
+
+
+def kernel_address(schedule: Schedule, listing: Listing, fastmath: bool) -> int:
+    def compile_as(name: str) -> bytes:
+        from fusedflow.backends.cpu.compilation import compile_kernel
+
+        return compile_kernel(schedule.statements, listing.failures, fastmath, name)
+
+    return _address(f"fastmath={fastmath}\n{listing.text}", compile_as, is_kernel=True)
+
+
+@functools.cache
+def launcher_address(function: str) -> int:
+    """The address of `launch` or `serve`."""
+
+    def compile_as(name: str) -> bytes:
+        from fusedflow.backends.cpu import compilation, launcher
+
+        return compilation.compile_function(getattr(launcher, function), name)
+
+    return _address(function, compile_as, is_kernel=False)

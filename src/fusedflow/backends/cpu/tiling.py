@@ -1,0 +1,107 @@
+"""The CPU's choices for a kernel: which loops become vectors, how large tiles are, how tiles form chunks.
+
+None depends on the number of threads, so neither do results.
+"""
+
+import math
+from dataclasses import dataclass
+
+from fusedflow.backends.cpu import host
+from fusedflow.fusion.grouping import NARROWEST_TILE
+from fusedflow.fusion.kernels import Kernel
+from fusedflow.fusion.nests import SHORT, Nest
+from fusedflow.ir.spec import Shape
+from fusedflow.scalar.expr import walk
+
+# Half of a first-level data cache.
+_TILE_BYTES = 16 * 1024
+# Enough rows for what they share (a partial result, a cache line, a broadcast operand) to be used several times.
+_FEWEST_REUSED_ROWS = 8
+# About 10 microseconds of work, in points times `Nest.cost`: much more than claiming a chunk takes.
+_CHUNK_WORK = 100_000
+_MOST_CHUNKS = 256
+_MOST_PARTIAL_ELEMENTS = 1 << 22
+# Moving lanes one at a time, against moving a whole vector.
+_STRIDED = 6
+
+
+@dataclass(frozen=True)
+class Vectors:
+    axis: int
+    lanes: int
+
+
+def loop_order(nest: Nest, vector_axis: int | None) -> list[int]:
+    """Kept axes outside folded ones, so that accumulators stay in registers; the vector axis last of its sort."""
+    return sorted(range(len(nest.extents)), key=lambda axis: (axis in nest.reduced, axis == vector_axis))
+
+
+def widest_item(nest: Nest) -> int:
+    return max([1, *(expr.dtype.itemsize for expr in walk(nest.terms) if expr.op != "position")])
+
+
+def choose_vectors(nest: Nest) -> Vectors | None:
+    if not nest.extents:
+        return None
+    # Two registers at a time, so that one's latency hides behind the other's work.
+    lanes = min(2 * host.vector_bytes() // widest_item(nest), NARROWEST_TILE)
+
+    def price(axis: int) -> float:
+        innermost = loop_order(nest, axis)[-1]
+        steps = [abs(a.address.strides[axis]) for a in nest.accesses if a.address.strides[innermost]]
+        moves = sum(min(step, 1) * (1 if step == 1 else _STRIDED) for step in steps)
+        idle = max(1, lanes / nest.extents[axis]) if nest.extents[axis] <= SHORT < max(nest.extents) else 1
+        return (nest.cost + moves + (axis in nest.reduced)) * idle
+
+    return Vectors(min(reversed(range(len(nest.extents))), key=price), lanes)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    #: A tile's length along each row axis, and how many tiles there are along it.
+    tile: Shape
+    counts: Shape
+    #: A chunk is a run of tiles: the unit that a thread claims, and that has its own partial results.
+    tiles_per_chunk: int
+    chunks: int
+    is_brief: bool
+
+
+def accumulates(nest: Nest) -> bool:
+    return any(axis in nest.reduced for axis in nest.rows)
+
+
+def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectors | None]) -> Tiling:
+    work = {nest: nest.points * nest.cost for nest in kernel.body}
+    tile = [1] * len(kernel.rows)
+    for nest in kernel.body:
+        if (chosen := vectors[nest]) and work[nest] * SHORT >= max(work.values()):
+            for row, axis in enumerate(nest.rows):
+                tile[row] = min(kernel.rows[row], max(tile[row], _fewest_rows(nest, axis, chosen)))
+
+    # Grow from the innermost axis outwards, until the largest nest fills the cache.
+    row_bytes = max([1, *(nest.points // math.prod(kernel.rows) * widest_item(nest) for nest in kernel.body)])
+    for row in reversed(range(len(tile))):
+        fits = _TILE_BYTES * tile[row] // (row_bytes * math.prod(tile))
+        whole_vectors = fits - fits % NARROWEST_TILE if fits > NARROWEST_TILE else fits
+        tile[row] = kernel.rows[row] if fits >= kernel.rows[row] else max(tile[row], whole_vectors)
+
+    counts = tuple(-(-rows // length) for rows, length in zip(kernel.rows, tile, strict=True))
+    chunks = min(sum(work.values()) // _CHUNK_WORK, _MOST_CHUNKS)
+    for nest in filter(accumulates, kernel.body):
+        folded = math.prod(nest.extents[axis] for axis in nest.reduced)
+        # Adding up the partial results takes one thread, and they take memory.
+        chunks = min(chunks, folded // 64, _MOST_PARTIAL_ELEMENTS * folded // nest.points)
+    tiles_per_chunk = -(-math.prod(counts) // max(chunks, 1))
+    chunks = -(-math.prod(counts) // tiles_per_chunk)
+    return Tiling(tuple(tile), counts, tiles_per_chunk, chunks, is_brief=sum(work.values()) < _CHUNK_WORK)
+
+
+def _fewest_rows(nest: Nest, axis: int, vectors: Vectors) -> int:
+    steps = [(abs(a.address.strides[axis]), abs(a.address.strides[vectors.axis])) for a in nest.accesses]
+    is_transposed = any(along == 1 and across > 1 for along, across in steps)
+    if axis == vectors.axis or is_transposed:
+        return NARROWEST_TILE
+    # A whole row of a broadcast operand is reused anyway, by the next tile.
+    is_reused = any(along == 0 and across for along, across in steps) and (len(nest.rows) > 1 or axis in nest.reduced)
+    return _FEWEST_REUSED_ROWS if is_reused else 1

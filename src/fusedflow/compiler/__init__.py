@@ -1,0 +1,1 @@
+"""The compiler's stages in order, and the report of what they did."""

@@ -1,0 +1,43 @@
+"""From a traced graph to something that runs."""
+
+from collections.abc import Sequence
+
+from fusedflow.compiler.report import Report, make_report
+from fusedflow.fusion.program import fuse
+from fusedflow.ir.graph import Graph
+from fusedflow.ir.spec import Shape
+from fusedflow.passes.common_subexpressions import merge_common_subexpressions
+from fusedflow.passes.dead_code import remove_dead_code
+from fusedflow.passes.folding import fold_constants, simplify
+from fusedflow.passes.identity import remove_identities
+from fusedflow.passes.outputs import give_outputs_own_memory
+from fusedflow.runtime.plan import Plan, make_plan
+
+# Each pass, with what the report calls the nodes that it removes.
+PASSES = (
+    (remove_identities, "identity"),
+    (fold_constants, "constant"),
+    (simplify, None),
+    (merge_common_subexpressions, "duplicate"),
+    (give_outputs_own_memory, None),
+)
+
+
+def optimize(graph: Graph) -> tuple[Graph, dict[str, int]]:
+    """The optimised graph, and how many nodes went for each cause."""
+    live = remove_dead_code(graph)
+    removed = {"unused": len(graph.nodes) - len(live.nodes)}
+    for run, cause in PASSES:
+        graph, live = live, remove_dead_code(run(live))
+        if cause:
+            removed[cause] = len(graph.nodes) - len(live.nodes)
+    return live, removed
+
+
+def compile_graph(graph: Graph, input_strides: Sequence[Shape], fastmath: bool = False) -> Plan:
+    return make_plan(fuse(optimize(graph)[0], input_strides), fastmath)
+
+
+def explain_graph(graph: Graph, input_strides: Sequence[Shape], title: str) -> Report:
+    optimized, removed = optimize(graph)
+    return make_report(title, fuse(optimized, input_strides), removed)

@@ -1,0 +1,152 @@
+"""What `explain` returns: the steps of a plan, as text, DOT and HTML."""
+
+import html
+import itertools
+import math
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from fusedflow.backends.cpu.schedule import Schedule
+from fusedflow.fusion.cuts import is_view
+from fusedflow.fusion.kernels import Kernel
+from fusedflow.fusion.loops import Listing
+from fusedflow.fusion.nests import Buffer
+from fusedflow.fusion.program import Program
+from fusedflow.ir.graph import Node
+from fusedflow.ir.structural import under_views
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """A kernel, or a step that NumPy runs."""
+
+    name: str
+    #: The names of the ops that it computes.
+    ops: tuple[str, ...]
+    #: Traffic to and from arrays. What stays in registers or in a tile is not counted.
+    bytes_read: int
+    bytes_written: int
+    #: Why it ends where it does.
+    reason: str
+    _reads: tuple[str, ...] = field(repr=False)
+    _writes: tuple[str, ...] = field(repr=False)
+    _nodes: tuple[Node, ...] = field(repr=False)
+    _kernel: Kernel | None = field(repr=False)
+
+    @property
+    def source(self) -> str:
+        """A kernel's loops, for reading. The notation may change."""
+        return Listing(Schedule(self._kernel).statements).text if self._kernel else ""
+
+    def _facts(self) -> dict[str, str]:
+        counts = Counter(self.ops)
+        return {
+            "ops": ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items()),
+            "reads": f"{', '.join(self._reads) or 'nothing'} ({_size(self.bytes_read)})",
+            "writes": f"{', '.join(self._writes) or 'nothing'} ({_size(self.bytes_written)})",
+            "ends": self.reason,
+        }
+
+
+class Report:
+    def __init__(self, title: str, steps: Sequence[StepReport], removed: Mapping[str, int], program: Program) -> None:
+        self.steps = tuple(steps)
+        self.kernels = tuple(step for step in steps if step._kernel)
+        #: How many nodes the optimizer removed, by cause.
+        self.removed = dict(removed)
+        self._title, self._program = title, program
+
+    def _summary(self) -> str:
+        counts = (len(self.kernels), "kernel"), (len(self.steps) - len(self.kernels), "NumPy step")
+        steps = ", ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
+        moved = sum(step.bytes_read + step.bytes_written for step in self.steps)
+        removed = ", ".join(f"{count} {cause}" for cause, count in self.removed.items() if count) or "none"
+        return f"{self._title}: {steps}, {_size(moved)} moved; nodes removed: {removed}"
+
+    def __str__(self) -> str:
+        lines = [self._summary()]
+        for step in self.steps:
+            lines.append(step.name)
+            for label, text in step._facts().items():
+                lines.append(textwrap.fill(text, 100, initial_indent=f"  {label:<8}", subsequent_indent=" " * 10))
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: Iterable[str]) -> str:
+            return f"<tr>{''.join(f'<{tag} style=text-align:left>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        rows = [row("td", (step.name, *step._facts().values())) for step in self.steps]
+        header = row("th", ("step", "ops", "reads", "writes", "ends"))
+        return f"<p>{html.escape(self._summary())}</p><table>{header}{''.join(rows)}</table>"
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's language, with a box round each kernel."""
+        return "\n".join([f"digraph {_quoted(self._title)} {{", "  node [shape=box, style=rounded]", *self._dot(), "}"])
+
+    def _dot(self) -> Iterator[str]:
+        numbers = itertools.count()
+        # A cheap node may be computed in several kernels. Edges come from the latest of them.
+        drawn: dict[Node, str] = {}
+
+        def draw(node: Node, label: str) -> str:
+            drawn[node] = f"n{next(numbers)}"
+            return f"  {drawn[node]} [label={_quoted(label, *map(str, node.specs))}]"
+
+        for place, buffer in enumerate(self._program.inputs):
+            yield draw(buffer.value.node, f"input {place}")
+        for buffer in self._program.constants:
+            if buffer.value.spec.size > 1:
+                yield draw(buffer.value.node, "constant")
+        for place, step in enumerate(self.steps):
+            boxes = [draw(node, node.op.name) for node in step._nodes]
+            yield from (f"  subgraph cluster{place} {{ label={_quoted(step.name)}", *boxes, "  }") if step._kernel else boxes
+            for node in step._nodes:
+                sources = dict.fromkeys(under_views(value).node for value in node.inputs)
+                yield from (f"  {drawn[source]} -> {drawn[node]}" for source in sources if source in drawn)
+        for place, buffer in enumerate(self._program.outputs):
+            yield f'  output{place} [label="output {place}"]'
+            yield f"  {drawn[under_views(buffer.value).node]} -> output{place}"
+
+
+def _quoted(*lines: str) -> str:
+    return '"' + "\\n".join(line.replace("\\", "\\\\").replace('"', '\\"') for line in lines) + '"'
+
+
+def _size(count: int) -> str:
+    power = min(int(math.log10(max(count, 1))) // 3, 4)
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _bytes_touched(kernel: Kernel, buffers: Sequence[Buffer]) -> int:
+    touched: Counter[Buffer] = Counter()
+    for nest in (*kernel.before, *kernel.body, *kernel.after):
+        for buffer, address in nest.accesses:
+            touched[buffer] += math.prod(n for n, step in zip(nest.extents, address.strides, strict=True) if step)
+    return sum(min(touched[buffer], buffer.value.spec.size) * buffer.value.spec.dtype.itemsize for buffer in buffers)
+
+
+def _why_numpy(node: Node) -> str:
+    dtypes = sorted({str(spec.dtype) for spec in (*node.specs, *(value.spec for value in node.inputs))})
+    return f"{node.op.name} has no fused form" + (f" for {' and '.join(dtypes)}" if node.op.kind else "")
+
+
+def make_report(title: str, program: Program, removed: Mapping[str, int]) -> Report:
+    steps, kernel_numbers = [], itertools.count(1)
+    for step in program.steps:
+        if isinstance(step, Kernel):
+            name, nodes, kernel = f"kernel {next(kernel_numbers)}", step.nodes, step
+            read, written = (_bytes_touched(step, buffers) for buffers in (step.inputs, step.outputs))
+            reason = "; ".join(step.reasons) or "its results are the function's"
+        elif not is_view(step.node):
+            name, nodes, kernel, reason = "NumPy step", (step.node,), None, _why_numpy(step.node)
+            read, written = (sum(buffer.value.spec.nbytes for buffer in side) for side in (step.inputs, step.outputs))
+        else:
+            continue
+        reads, writes = (tuple(str(buffer.value.spec) for buffer in side) for side in (step.inputs, step.outputs))
+        ops = tuple(node.op.name for node in nodes)
+        steps.append(StepReport(name, ops, read, written, reason, reads, writes, nodes, kernel))
+    return Report(title, steps, removed, program)

@@ -1,0 +1,51 @@
+"""The errors that fusedflow raises. Each is also the built-in error that a NumPy user would catch."""
+
+import numpy as np
+
+__all__ = [
+    "AxisError",
+    "DTypeError",
+    "FusedFlowError",
+    "IntegerOverflowError",
+    "InvalidArgumentError",
+    "NaNError",
+    "OutOfRangeError",
+    "ShapeError",
+    "TraceError",
+]
+
+
+class FusedFlowError(Exception):
+    """The base of every fusedflow error."""
+
+
+class TraceError(FusedFlowError, TypeError):
+    """The code does something that a compiled function cannot honour."""
+
+
+class DTypeError(FusedFlowError, TypeError):
+    """A type or dtype is unsupported, or an operation is not defined for it."""
+
+
+class InvalidArgumentError(FusedFlowError, ValueError):
+    """An argument has the right type and a wrong value."""
+
+
+class ShapeError(InvalidArgumentError):
+    """Shapes do not fit together."""
+
+
+class AxisError(FusedFlowError, np.exceptions.AxisError):
+    """An array has no such axis."""
+
+
+class OutOfRangeError(FusedFlowError, IndexError):
+    """An index does not fit its array."""
+
+
+class IntegerOverflowError(FusedFlowError, OverflowError):
+    """A Python integer does not fit the dtype that it must take."""
+
+
+class NaNError(FusedFlowError, FloatingPointError):
+    """An operation made a NaN while `check_nans` was on."""

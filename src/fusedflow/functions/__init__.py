@@ -1,0 +1,1 @@
+"""`ff.function`: where the front wing meets the compiler."""

@@ -1,0 +1,74 @@
+"""Telling run-time values from what is fixed per trace, and the key that a trace is found under."""
+
+import struct
+import types
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from fusedflow.errors import DTypeError
+from fusedflow.functions.structure import as_container
+from fusedflow.locations import located
+from fusedflow.tracing.tensor import Tensor, as_plain_array, contents_of
+
+_BY_VALUE = frozenset({int, bool, str, bytes, type(None), type(...), range})
+
+
+def is_run_time(value: Any) -> bool:
+    return type(value) is float or (hasattr(type(value), "__array__") and not isinstance(value, str | bytes))
+
+
+def key_of(value: Any, leaves: list[Any]) -> Hashable:
+    """What a trace depends on in `value`. Its run-time values are added to `leaves`."""
+    kind = type(value)
+    if kind is np.ndarray:
+        leaves.append(value)
+        return value.shape, value.strides, value.dtype
+    if kind in _BY_VALUE:
+        return kind, value
+    if kind is float:
+        leaves.append(value)
+        return kind
+    if container := as_container(value):
+        return container.key, *[key_of(child, leaves) for child in container.children]
+    if not is_run_time(value):
+        return _fixed_key(value)
+    if isinstance(value, Tensor):
+        leaves.append(value)
+        return Tensor, key_of(contents_of(value), []), value._layout, value._is_scalar
+    return kind, key_of(as_plain_array(value), leaves)
+
+
+def static_key(value: Any, name: str) -> Hashable:
+    """The key of an argument that is fixed whatever it is."""
+    if container := as_container(value):
+        return container.key, *[static_key(child, name) for child in container.children]
+    if is_run_time(value) and not isinstance(value, float | np.generic):
+        raise DTypeError(located(f"the static argument {name!r} holds an array. Arrays are always run-time values"))
+    return _fixed_key(value)
+
+
+def value_key(value: Any) -> Hashable | None:
+    """A key for immutable things that are the same whenever they are equal; None for the rest."""
+    kind = type(value)
+    if kind in _BY_VALUE or isinstance(value, np.dtype):
+        return kind, value
+    if isinstance(value, np.generic):
+        return kind, value.tobytes()
+    if kind is float or kind is complex:  # By bits: -0.0 is not 0.0, and NaN is itself.
+        return kind, struct.pack("dd", value.real, value.imag)
+    if kind is slice:
+        return kind, *map(_fixed_key, (value.start, value.stop, value.step))
+    if kind is set or kind is frozenset:
+        return kind, *map(_fixed_key, value)
+    return None
+
+
+def identity_of(value: Any) -> tuple[Any, ...]:
+    """The objects whose identities stand for `value`. A bound method is made anew each time it is named."""
+    return (value.__self__, value.__func__) if isinstance(value, types.MethodType) else (value,)
+
+
+def _fixed_key(value: Any) -> Hashable:
+    return value_key(value) or (object, *map(id, identity_of(value)))

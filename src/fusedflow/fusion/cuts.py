@@ -1,0 +1,103 @@
+"""Which values get a loop nest of their own. All others are computed again wherever they are used.
+
+A cut is not yet a store: nests that share their loops hand such a value over in a register.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Container
+from typing import Any
+
+from fusedflow.ir.graph import Graph, Node
+from fusedflow.ir.op import Elementwise, View
+from fusedflow.ir.spec import FUSED_DTYPES, DType
+from fusedflow.ir.structural import under_views, uniform_constant
+from fusedflow.scalar.expr import cost, unknown
+
+# About the price of a store and a load. Up to this, computing a value twice is no loss.
+_CHEAP = 12
+_READ = 2
+# LLVM's time grows faster than the length of a loop's body.
+_LARGEST_NEST = 600
+
+
+def is_view(node: Node) -> bool:
+    return isinstance(node.op.kind, View)
+
+
+def is_fused(node: Node) -> bool:
+    """Whether a kernel can compute the node."""
+    specs = (*node.specs, *(value.spec for value in node.inputs))
+    return node.op.kind is not None and all(spec.dtype in FUSED_DTYPES for spec in specs)
+
+
+@functools.lru_cache(maxsize=4096)
+def _body_cost(kind: Elementwise, dtypes: tuple[DType, ...], attrs: tuple[tuple[str, Any], ...]) -> int:
+    return cost([kind.body(*map(unknown, dtypes), **dict(attrs))])
+
+
+def choose_cuts(graph: Graph, recomputed: Container[Node]) -> tuple[set[Node], set[Node]]:
+    """The elementwise nodes that get a nest, and those of them that were cut only to save work.
+
+    Nodes in `recomputed` are not cut to save work.
+    """
+    own_cost = {
+        node: _body_cost(node.op.kind, tuple(value.spec.dtype for value in node.inputs), tuple(node.attrs.items()))
+        for node in graph.nodes
+        if isinstance(node.op.kind, Elementwise) and is_fused(node)
+    }
+    users: dict[Node, dict[Node, None]] = defaultdict(dict)
+    needed = [*graph.outputs, *(value for node in graph.effects for value in node.results)]
+    for node in graph.nodes:
+        for value in node.inputs:
+            users[value.node][node] = None
+        needed += [value for first in node.control for value in first.results]
+        if not is_view(node) and not is_fused(node):
+            needed += node.inputs
+    forced = {under_views(value).node for value in needed} & own_cost.keys()
+    shared, spread = _reuse(graph, users)
+
+    # Forwards: a reused value is a candidate once the work behind it is more than cheap.
+    candidates: set[Node] = set()
+    behind: dict[Node, int] = {}
+    for node, own in own_cost.items():
+        sources = [under_views(value).node for value in set(node.inputs) if uniform_constant(value) is None]
+        total = own + sum(behind.get(source, _READ) for source in sources)
+        # A scalar is computed before the loop wherever it stands.
+        is_repeated = node in spread and node.specs[0].size > 1
+        if node not in recomputed and (is_repeated or (total > _CHEAP and (node in shared or node in spread))):
+            candidates.add(node)
+        elif node not in forced:
+            behind[node] = total
+
+    # Backwards: a candidate whose users all sit in one nest, at one index, needs no cut after all.
+    cuts = set(forced)
+    home: dict[Node, tuple[Node, Node] | None] = {}  # The nest's root, and the last view on the way from it.
+    size: dict[Node, int] = defaultdict(int)
+    for node in reversed(graph.nodes):
+        homes = {home[user] for user in users[node]}
+        found = homes.pop() if len(homes) == 1 else None
+        if is_view(node):
+            home[node] = found and (found[0], node)
+            continue
+        if node in own_cost:
+            is_full = found is not None and size[found[0]] + own_cost[node] > _LARGEST_NEST
+            if is_full or (node in candidates and (found is None or node in spread)):
+                cuts.add(node)
+        home[node] = found = (node, node) if node in cuts or node not in own_cost else found
+        if found:
+            size[found[0]] += own_cost.get(node, 0) + 1
+    return cuts, (cuts & candidates) - forced
+
+
+def _reuse(graph: Graph, users: dict[Node, dict[Node, None]]) -> tuple[set[Node], set[Node]]:
+    """Looking through views: the nodes with several users, and the nodes that are broadcast."""
+    shared: set[Node] = set()
+    spread: set[Node] = set()
+    for node in reversed(graph.nodes):
+        views = [user for user in users[node] if is_view(user)]
+        if len(users[node]) > 1 or any(view in shared for view in views):
+            shared.add(node)
+        if any(view in spread or view.specs[0].size > view.inputs[0].spec.size for view in views):
+            spread.add(node)
+    return shared, spread

@@ -1,0 +1,171 @@
+"""The loop IR: a tree of statements over scalar expressions. Each back end schedules a kernel into one.
+
+An expression is evaluated where a statement first uses it, and keeps that value until the enclosing block ends.
+Beside the scalar primitives it may hold:
+
+- `argument` (a name) and `parameter` (a slot of the parameter block), which are fixed for a call;
+- `index`, the counter of a `For`;
+- `load` (from a `Memory`, at any computed index) and `variable` (the present value of a `Variable`);
+- `half` (0 or 1), the lower or upper lanes of a vector.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from fusedflow.ir.spec import DType
+from fusedflow.scalar.expr import INT64, Expr, Failure, literal_value
+from fusedflow.walks import postorder
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """Elements at a byte offset from one of the caller's arrays. Scratch is such an array too."""
+
+    dtype: DType
+    array: int
+    offset: Expr | None = None
+
+    def __getitem__(self, index: Expr) -> Expr:
+        return Expr("load", (index,), self.dtype, self)
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    dtype: DType
+    lanes: int = 1
+
+    @property
+    def value(self) -> Expr:
+        return Expr("variable", (), self.dtype, self)
+
+
+@dataclass(frozen=True)
+class Let:
+    """Evaluates an expression here, rather than in the loop that uses it."""
+
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Assign:
+    """The first assignment declares the variable. Carries and accumulators are variables."""
+
+    variable: Variable
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Store:
+    memory: Memory
+    index: Expr
+    value: Expr
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    body: Sequence[Statement]
+
+
+@dataclass(frozen=True)
+class For:
+    """With several `lanes`, that many iterations run side by side, and what depends on `index` is a vector."""
+
+    index: Expr
+    start: Expr
+    stop: Expr
+    body: Sequence[Statement]
+    step: int = 1
+    lanes: int = 1
+
+
+Statement: TypeAlias = Let | Assign | Store | If | For
+
+
+def new_index() -> Expr:
+    return Expr("index", (), INT64)
+
+
+def argument(name: str) -> Expr:
+    return Expr("argument", (), INT64, name)
+
+
+class Listing:
+    """A tree as text that determines its machine code. It is both what people read and the cache's key."""
+
+    def __init__(self, statements: Sequence[Statement]) -> None:
+        #: In the order of their codes in the error word, which start at 1.
+        self.failures: dict[Failure, int] = {}
+        self._names: dict[object, str] = {}
+        self._numbers = itertools.count()
+        self.text = "\n".join(self._block(statements, ""))
+
+    def _block(self, statements: Sequence[Statement], indent: str) -> Iterator[str]:
+        outer = len(self._names)
+        for statement in statements:
+            yield from self._statement(statement, indent)
+        while len(self._names) > outer:
+            self._names.popitem()
+
+    def _statement(self, statement: Statement, indent: str) -> Iterator[str]:
+        names = self._names
+        match statement:
+            case Let(value):
+                yield from self._define(indent, value)
+            case Assign(variable, value):
+                yield from self._define(indent, value)
+                declaration = "" if variable in names else f": {variable.dtype} x {variable.lanes}"
+                names.setdefault(variable, f"v{next(self._numbers)}")
+                yield f"{indent}{names[variable]}{declaration} = {names[value]}"
+            case Store(memory, index, value):
+                yield from self._define(indent, index, value, *_offset_of(memory))
+                yield f"{indent}{self._place(memory, index)} = {names[value]}"
+            case If(condition, body):
+                yield from self._define(indent, condition)
+                yield f"{indent}if {names[condition]}:"
+                yield from self._block(body, indent + "  ")
+            case For(index, start, stop, body, step, lanes):
+                yield from self._define(indent, start, stop)
+                names[index] = f"i{next(self._numbers)}"
+                pace = f" by {step}" * (step > 1) + f" in {lanes} lanes" * (lanes > 1)
+                yield f"{indent}for {names[index]} from {names[start]} to {names[stop]}{pace}:"
+                yield from self._block(body, indent + "  ")
+
+    def _place(self, memory: Memory, index: Expr) -> str:
+        offset = "" if memory.offset is None else f" + {self._names[memory.offset]}"
+        return f"{memory.dtype}(array{memory.array}{offset})[{self._names[index]}]"
+
+    def _define(self, indent: str, *roots: Expr) -> Iterator[str]:
+        names = self._names
+        for expr in postorder(roots, lambda e: (*e.args, *_offset_of(e.payload)) if e.op == "load" else e.args, names):
+            if expr.op == "literal":
+                names[expr] = f"{expr.dtype}({literal_value(expr)!r})"
+            elif expr.op == "parameter":
+                names[expr] = f"{expr.dtype}(p{expr.payload})"
+            elif expr.op == "argument":
+                names[expr] = expr.payload
+            else:
+                names[expr] = f"t{next(self._numbers)}"
+                yield f"{indent}{names[expr]}: {expr.dtype} = {self._operation(expr)}"
+
+    def _operation(self, expr: Expr) -> str:
+        if expr.op == "load":
+            return self._place(expr.payload, expr.args[0])
+        if expr.op == "variable":
+            return self._names[expr.payload]
+        operands = [self._names[arg] for arg in expr.args]
+        if expr.op == "call":
+            return f"{expr.payload.__name__}({', '.join(operands)})"
+        if expr.op == "require":
+            operands.append(str(self.failures.setdefault(expr.payload, len(self.failures) + 1)))
+        elif expr.payload is not None:
+            operands.append(str(expr.payload))
+        return f"{expr.op} {', '.join(operands)}"
+
+
+def _offset_of(memory: Memory) -> tuple[Expr, ...]:
+    return () if memory.offset is None else (memory.offset,)

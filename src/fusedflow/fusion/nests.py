@@ -1,0 +1,144 @@
+"""Loop nests: the unit of fusion. A nest evaluates scalar expressions at every point of a box.
+
+Beside the scalar primitives, its expressions have three leaves: `read` (an `Access`), `position` (an `Affine`)
+and `constant` (a `Constant`).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from fusedflow.fusion.affine import Affine
+from fusedflow.ir.graph import Node, Value
+from fusedflow.ir.op import Reduction, State
+from fusedflow.ir.spec import Array, Shape
+from fusedflow.scalar.expr import Expr, Rewriter, cost, walk
+
+#: An axis of at most this length may be unrolled, and a stride of at most this size is part of the kernel's code.
+SHORT = 8
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Room for a value. Whether it is an array, scratch or only a register is decided last."""
+
+    value: Value
+    #: In elements.
+    strides: Shape
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    address: Affine
+
+
+@dataclass(eq=False)
+class Constant:
+    """A number in the user's program. It reaches the kernel as a parameter, so changing it compiles nothing."""
+
+    value: Array
+
+
+class Sink(NamedTuple):
+    """Stores `terms[0]` at `target`, or folds the state `terms` over the axes along which `target` stands still."""
+
+    target: Access
+    terms: State
+    reduction: Reduction | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    #: Outermost in memory first. Each is above 1.
+    extents: Shape
+    sinks: tuple[Sink, ...]
+    #: The graph nodes that it computes.
+    nodes: tuple[Node, ...] = ()
+    #: For each row axis of its kernel, which of its own axes that is.
+    rows: Shape = ()
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.extents)
+
+    @property
+    def terms(self) -> list[Expr]:
+        return [term for sink in self.sinks for term in sink.terms]
+
+    @cached_property
+    def leaves(self) -> list[Expr]:
+        return [expr for expr in walk(self.terms) if not expr.args]
+
+    @cached_property
+    def reads(self) -> list[Access]:
+        return [leaf.payload for leaf in self.leaves if leaf.op == "read"]
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*self.reads, *(sink.target for sink in self.sinks)]
+
+    @property
+    def affines(self) -> list[Affine]:
+        positions = [leaf.payload for leaf in self.leaves if leaf.op == "position"]
+        return [*(access.address for access in self.accesses), *positions]
+
+    @cached_property
+    def cost(self) -> int:
+        """Of one point."""
+        return cost(self.terms) + 2 * len(self.sinks)
+
+    @cached_property
+    def reduced(self) -> Shape:
+        """The axes that its reductions fold, which are the same for all of them."""
+        fold = next((sink for sink in self.sinks if sink.reduction), None)
+        return tuple(axis for axis, step in enumerate(fold.target.address.strides) if not step) if fold else ()
+
+    def moved_sinks(self, move: Callable[[Affine], Affine], rewriter: Rewriter) -> list[Sink]:
+        """Its sinks, with `move` applied to every address and position."""
+
+        def leaf(expr: Expr) -> Expr:
+            if expr.op == "read":
+                return read(Access(expr.payload.buffer, move(expr.payload.address)))
+            return Expr("position", (), expr.dtype, move(expr.payload)) if expr.op == "position" else expr
+
+        new = rewriter(self.terms, leaf)
+        return [
+            Sink(Access(target.buffer, move(target.address)), tuple([new[term] for term in terms]), reduction)
+            for target, terms, reduction in self.sinks
+        ]
+
+    def reordered(self, axes: Iterable[int], extents: Shape) -> Nest:
+        """The nest with only these axes, in this order, and with new extents for them."""
+        order = list(axes)
+
+        def move(affine: Affine) -> Affine:
+            return Affine(affine.offset, tuple([affine.strides[axis] for axis in order]))
+
+        rows = tuple(order.index(axis) for axis in self.rows if axis in order)
+        return replace(self, extents=extents, sinks=tuple(self.moved_sinks(move, Rewriter())), rows=rows)
+
+
+@dataclass(frozen=True, eq=False)
+class NumpyStep:
+    """A node that NumPy runs between kernels."""
+
+    node: Node
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+
+
+def read(access: Access) -> Expr:
+    return Expr("read", (), access.buffer.value.spec.dtype, access)
+
+
+def settled(sink: Sink) -> Sink:
+    """A fold that has no axis left to run over, as a plain store."""
+    if sink.reduction is None or not all(sink.target.address.strides):
+        return sink
+    result = sink.terms[-1]
+    # Like NumPy's, a sum starts from +0.0, so it is never -0.0.
+    return Sink(sink.target, (result + 0.0 if sink.reduction.additive and result.is_float else result,))

@@ -1,0 +1,51 @@
+"""Fusion from end to end: a graph in, kernels and NumPy steps out."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusedflow.fusion.cuts import choose_cuts
+from fusedflow.fusion.grouping import group_units, reads_of, writes_of
+from fusedflow.fusion.kernels import Kernel, make_kernel
+from fusedflow.fusion.lowering import Lowering
+from fusedflow.fusion.nests import SHORT, Buffer, Nest, NumpyStep
+from fusedflow.ir.graph import Graph, Node
+from fusedflow.ir.spec import Array, Shape
+
+Step = Kernel | NumpyStep
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: Sequence[Buffer]
+    constants: dict[Buffer, Array]
+    #: In an order in which they can run.
+    steps: Sequence[Step]
+    outputs: Sequence[Buffer]
+
+
+def fuse(graph: Graph, input_strides: Sequence[Shape]) -> Program:
+    program, wasteful = _fuse(graph, input_strides, set())
+    return _fuse(graph, input_strides, wasteful)[0] if wasteful else program
+
+
+def _fuse(graph: Graph, input_strides: Sequence[Shape], recomputed: set[Node]) -> tuple[Program, set[Node]]:
+    """Also gives the values that went to memory to save work, though they dwarf what they are made from."""
+    cuts, optional = choose_cuts(graph, recomputed)
+    lowering = Lowering(graph, input_strides, cuts)
+    groups = group_units(lowering)
+    touches = Counter(lowering.outputs)
+    for group in groups:
+        units = [group.step] if group.step else group.nests
+        touches.update({buffer for unit in units for buffer in (*reads_of(unit), *writes_of(unit))})
+    arrays = {buffer for buffer, count in touches.items() if count > 1}
+    steps = [group.step or make_kernel(group, arrays) for group in groups]
+    wasteful = {
+        buffer.value.node
+        for unit in lowering.units
+        if isinstance(unit, Nest) and unit.points > SHORT * sum(b.value.spec.size for b in set(reads_of(unit)))
+        for buffer in writes_of(unit)
+        if buffer in arrays and buffer.value.node in optional
+    }
+    useful = [step for step in steps if isinstance(step, NumpyStep) or step.outputs]
+    return Program(lowering.inputs, lowering.constants, useful, lowering.outputs), wasteful

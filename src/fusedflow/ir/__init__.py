@@ -1,0 +1,1 @@
+"""The graph IR: specs, ops, nodes, and their evaluation on NumPy."""

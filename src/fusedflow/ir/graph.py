@@ -1,0 +1,100 @@
+"""Immutable nodes, and graphs of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from fusedflow.ir.op import Op
+from fusedflow.ir.spec import TensorSpec
+from fusedflow.locations import Location
+from fusedflow.walks import postorder
+
+
+class Value(NamedTuple):
+    """One result of a node."""
+
+    node: Node
+    position: int = 0
+
+    @property
+    def spec(self) -> TensorSpec:
+        return self.node.specs[self.position]
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    op: Op
+    inputs: tuple[Value, ...]
+    attrs: Mapping[str, Any]
+    specs: tuple[TensorSpec, ...]
+    location: Location
+    #: Nodes that must run first, though no value comes from them.
+    control: tuple[Node, ...] = ()
+    #: The requested device; empty for the default.
+    device: str = ""
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return tuple([Value(self, position) for position in range(len(self.specs))])
+
+    def dependencies(self) -> Iterator[Node]:
+        yield from (value.node for value in self.inputs)
+        yield from self.control
+
+    def derive(self, op: Op, /, *inputs: Value, **attrs: Any) -> Value:
+        """The result of a new node that takes over this one's line, device and control inputs."""
+        return Value(make_node(op, inputs, attrs, self.location, self.control, self.device))
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} -> {', '.join(map(str, self.specs))} at {self.location}>"
+
+
+def make_node(
+    op: Op,
+    inputs: Sequence[Value],
+    attrs: Mapping[str, Any],
+    location: Location,
+    control: tuple[Node, ...] = (),
+    device: str = "",
+) -> Node:
+    specs = op.result(*[value.spec for value in inputs], **attrs)
+    return Node(op, tuple(inputs), attrs, (specs,) if isinstance(specs, TensorSpec) else specs, location, control, device)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    #: Dependencies first. Being the first field, it also lets a graph of any depth pickle without recursion.
+    nodes: tuple[Node, ...]
+    inputs: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+    #: Nodes that must run although no output needs them.
+    effects: tuple[Node, ...] = ()
+
+
+def rewrite(graph: Graph, rule: Callable[[Node], Sequence[Value] | None]) -> Graph:
+    """A new graph in which `rule` has been offered each node, already wired to its rewritten dependencies.
+
+    The rule returns the values that replace the node's results, or None to keep the node.
+    """
+    values: dict[Value, Value] = {}
+    stand_ins: dict[Node, tuple[Node, ...]] = {}
+    nodes: dict[Node, None] = {}
+
+    def rewired(control: Sequence[Node]) -> tuple[Node, ...]:
+        return tuple(dict.fromkeys(new for old in control for new in stand_ins[old])) if control else ()
+
+    for old in graph.nodes:
+        inputs, control = tuple([values[value] for value in old.inputs]), rewired(old.control)
+        node = old if (inputs, control) == (old.inputs, old.control) else replace(old, inputs=inputs, control=control)
+        replacement = rule(node)
+        if replacement is None:
+            replacement = node.results
+            stand_ins[old] = (node,)
+            nodes[node] = None
+        else:
+            stand_ins[old] = tuple(value.node for value in replacement)
+            nodes.update(dict.fromkeys(postorder(stand_ins[old], Node.dependencies, nodes)))
+        values.update(zip(old.results, replacement, strict=True))
+    return Graph(tuple(nodes), graph.inputs, tuple(values[value] for value in graph.outputs), rewired(graph.effects))

@@ -1,0 +1,118 @@
+"""What the NumPy functions share: their table, promotion, broadcasting, axes and `out=`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from fusedflow.errors import DTypeError, ShapeError
+from fusedflow.ir.spec import DType, Shape, supported_dtype
+from fusedflow.ir.structural import BROADCAST
+from fusedflow.locations import located, numpy_errors
+from fusedflow.ops.elementwise import CAST
+from fusedflow.ops.shaping import RESHAPE
+from fusedflow.tracing.cells import Layout
+from fusedflow.tracing.tensor import Tensor, apply, as_tensor, assign, on_numpy
+from fusedflow.tracing.weak import WeakFloat
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+_PLAIN_DESTINATION = (
+    "a traced value cannot be written into a plain NumPy array. Make that array after "
+    "`import fusedflow.numpy as np`, or pass it as an argument"
+)
+
+
+def implements(*numpy_functions: Any) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        FUNCTIONS.update(dict.fromkeys(numpy_functions, function))
+        return function
+
+    return register
+
+
+def weak_type(value: Any) -> type | None:
+    """`int`, `float` or `complex` for a Python number, which takes its dtype from the arrays that it meets."""
+    kind = float if type(value) is WeakFloat else type(value)
+    return kind if kind in (int, float, complex) else None
+
+
+def as_operand(value: Any) -> Any:
+    return value if weak_type(value) else as_tensor(value)
+
+
+def as_dtype(dtype: Any) -> DType:
+    with numpy_errors():
+        return supported_dtype(np.dtype(dtype))
+
+
+def result_dtype(operands: Sequence[Any]) -> DType:
+    return np.result_type(*(kind() if (kind := weak_type(item)) else item.dtype for item in operands))
+
+
+def converted(value: Any, dtype: DType) -> Tensor:
+    tensor = as_tensor(value, dtype)
+    return tensor if tensor.dtype == dtype else apply(CAST, tensor, dtype=dtype)
+
+
+def check_cast(source: DType, target: DType, casting: Any) -> None:
+    with numpy_errors():
+        if not np.can_cast(source, target, casting):
+            raise DTypeError(located(f"cannot cast {source} to {target} under the rule {casting!r}"))
+
+
+def common_shape(shapes: Sequence[Shape]) -> Shape:
+    distinct = set(shapes) - {()}
+    if len(distinct) <= 1:
+        return distinct.pop() if distinct else ()
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ShapeError(located(f"shapes {' and '.join(map(str, shapes))} do not broadcast together")) from None
+
+
+def stretched(x: Tensor, shape: Shape) -> Tensor:
+    if x.shape == shape:
+        return x
+    if x.ndim > len(shape) or any(have not in (1, want) for have, want in zip(x.shape[::-1], shape[::-1], strict=False)):
+        raise ShapeError(located(f"shape {x.shape} does not broadcast to {shape}"))
+    result = apply(BROADCAST, x, shape=shape)
+    result._layout = min(x._layout, Layout.ORDERED)
+    return result
+
+
+def broadcast_together(tensors: Sequence[Tensor]) -> list[Tensor]:
+    shape = common_shape([tensor.shape for tensor in tensors])
+    return [stretched(tensor, shape) for tensor in tensors]
+
+
+def reshaped(x: Tensor, shape: Shape) -> Tensor:
+    """A new tensor, where `np.reshape` gives a view."""
+    return apply(RESHAPE, x, shape=shape)
+
+
+def as_axes(axis: Any, ndim: int) -> Shape:
+    with numpy_errors():
+        return normalize_axis_tuple(axis, ndim)
+
+
+def shaped_like(shape: Shape) -> Any:
+    """An array with no memory behind it, on which NumPy can check an index or a new shape."""
+    return np.broadcast_to(np.False_, shape)
+
+
+def deliver(result: Tensor, out: Any, casting: str = "same_kind") -> Any:
+    """`result`, or `out` after writing `result` to it."""
+    if out is None:
+        return result
+    if not isinstance(out, Tensor | np.ndarray):
+        raise DTypeError(located(f"out= must be an array, not {type(out).__name__}"))
+    check_cast(result.dtype, out.dtype, casting)
+    if isinstance(out, Tensor):
+        assign(out, stretched(converted(result, out.dtype), out.shape))
+    else:
+        on_numpy(np.copyto, (out, stretched(result, out.shape)), {"casting": "unsafe"}, _PLAIN_DESTINATION)
+    return out

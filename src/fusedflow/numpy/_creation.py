@@ -1,0 +1,84 @@
+"""New arrays, which traced code may assign into."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusedflow.locations import numpy_errors
+from fusedflow.numpy._common import as_dtype, converted, implements, reshaped, shaped_like, stretched
+from fusedflow.tracing.cells import Layout
+from fusedflow.tracing.tensor import Tensor, as_tensor, snapshot
+
+
+def _layout(order: str | None, model: Tensor | None = None) -> Layout:
+    if order == "C" or (order != "F" and (model is None or model._layout)):
+        return Layout.DENSE
+    return Layout.UNKNOWN
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tensor:
+    with numpy_errors():
+        shape = shaped_like(shape).shape
+    fill = as_tensor(fill_value) if dtype is None else converted(fill_value, as_dtype(dtype))
+    return snapshot(stretched(fill, shape), _layout(order))
+
+
+def zeros(shape: Any, dtype: Any = None, order: str = "C") -> Tensor:
+    return full(shape, 0, as_dtype(dtype), order)
+
+
+def ones(shape: Any, dtype: Any = None, order: str = "C") -> Tensor:
+    return full(shape, 1, as_dtype(dtype), order)
+
+
+@implements(np.full_like)
+def full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
+    a = as_tensor(a)
+    filled = full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
+    return snapshot(filled, _layout(order, a))
+
+
+@implements(np.zeros_like, np.empty_like)
+def zeros_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
+    return full_like(a, 0, dtype, order, shape=shape)
+
+
+@implements(np.ones_like)
+def ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
+    return full_like(a, 1, dtype, order, shape=shape)
+
+
+@implements(np.copy)
+def copy(a: Any, order: str = "K") -> Tensor:
+    a = as_tensor(a)
+    return snapshot(a, _layout(order, a))
+
+
+def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0) -> Tensor:
+    tensor = as_tensor(object) if dtype is None else converted(object, as_dtype(dtype))
+    if tensor.ndim < ndmin:
+        tensor = reshaped(tensor, (1,) * (ndmin - tensor.ndim) + tensor.shape)
+    is_unchanged = tensor is object and not tensor._is_scalar and order == "K"
+    return tensor if is_unchanged and not copy else snapshot(tensor, _layout(order, tensor))
+
+
+def asarray(a: Any, dtype: Any = None, *, copy: bool | None = None) -> Tensor:
+    return array(a, dtype, copy=copy)
+
+
+def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> Tensor:  # noqa: N803
+    with numpy_errors():
+        return array(np.eye(N, M, k, dtype))
+
+
+#: NumPy cannot dispatch these, having no array to ask. `fusedflow.numpy` puts them in place of its own.
+CREATORS: dict[str, Callable[..., Tensor]] = {
+    "array": array,
+    "asarray": asarray,
+    "empty": zeros,
+    "eye": eye,
+    "full": full,
+    "ones": ones,
+    "zeros": zeros,
+}

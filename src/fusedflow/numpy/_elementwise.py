@@ -1,0 +1,173 @@
+"""Ufuncs and the other elementwise functions. Here promotion and broadcasting become explicit ops."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusedflow.errors import DTypeError, InvalidArgumentError
+from fusedflow.ir.op import Op
+from fusedflow.ir.spec import supported_dtype
+from fusedflow.locations import located, numpy_errors
+from fusedflow.numpy._common import (
+    FUNCTIONS,
+    as_dtype,
+    as_operand,
+    broadcast_together,
+    check_cast,
+    converted,
+    deliver,
+    implements,
+    result_dtype,
+    weak_type,
+)
+from fusedflow.ops import elementwise
+from fusedflow.scalar.expr import BOOL
+from fusedflow.tracing.cells import Layout
+from fusedflow.tracing.tensor import Tensor, apply, as_tensor, on_numpy, snapshot, unsupported, view_of
+
+_COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
+
+
+def _loop_operands(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any, casting: Any) -> list[Tensor]:
+    """The inputs in the dtypes of the loop that NumPy would pick."""
+    operands = [as_operand(item) for item in inputs]
+    if ufunc in _COMPARISONS:
+        operands = [_comparable(*operands), _comparable(*operands[::-1])]
+    kinds = [weak_type(item) or item.dtype for item in operands]
+    signature = (None,) * ufunc.nin + (None if dtype is None else as_dtype(dtype),) * ufunc.nout
+    try:
+        loop = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), signature=signature, casting=casting)
+    except TypeError:
+        names = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
+        wanted = "" if dtype is None else f" with dtype={as_dtype(dtype)}"
+        raise DTypeError(located(f"{ufunc.__name__} is not defined for {names}{wanted}")) from None
+    if any(kind.kind == "O" for kind in loop):  # Only Python ints are being compared.
+        loop = (np.dtype(np.int64),) * ufunc.nin
+    return [converted(item, supported_dtype(kind)) for item, kind in zip(operands, loop, strict=False)]
+
+
+def _comparable(item: Any, other: Any) -> Any:
+    """A Python int beyond the range of the integers that it is compared with is as good as infinite."""
+    if type(item) is int and isinstance(other, Tensor) and other.dtype.kind in "iu":
+        limits = np.iinfo(other.dtype)
+        if not limits.min <= item <= limits.max:
+            return np.inf if item > 0 else -np.inf
+    return item
+
+
+def _as_ufunc(ufunc: np.ufunc, compute: Callable[..., Any]) -> Callable[..., Any]:
+    """`compute`, which sees operands of one shape in their loop's dtypes, with a ufunc's calling convention."""
+
+    def call(
+        *args: Any, out: Any = None, where: Any = True, dtype: Any = None, casting: str = "same_kind", **rest: Any
+    ) -> Any:
+        if rest.keys() - {"order", "subok"} or not ufunc.nin <= len(args) <= ufunc.nargs:
+            given = ", ".join([f"{len(args)} positional arguments", *(f"{name}=" for name in rest)])
+            raise DTypeError(located(f"{ufunc.__name__} cannot be called with {given}"))
+        outs = args[ufunc.nin :] or (out if isinstance(out, tuple) else (out,) * ufunc.nout)
+        operands = _loop_operands(ufunc, args[: ufunc.nin], dtype, casting)
+        is_uniform_power = ufunc is np.power and operands[1].size == 1 and operands[1].dtype.kind == "f"
+        how = functools.partial(apply, elementwise.UNIFORM_POWER) if is_uniform_power else compute
+        results = how(*broadcast_together(operands))
+        delivered = [
+            deliver(_masked(result, target, where, casting), target, casting)
+            for result, target in zip(results if ufunc.nout > 1 else (results,), outs, strict=True)
+        ]
+        return tuple(delivered) if ufunc.nout > 1 else delivered[0]
+
+    return call
+
+
+def _masked(result: Tensor, out: Any, mask: Any, casting: str) -> Tensor:
+    if mask is True:
+        return result
+    if out is None:  # NumPy leaves the other elements unset.
+        return where(mask, result, result.dtype.type(0))
+    check_cast(result.dtype, out.dtype, casting)
+    return where(mask, converted(result, supported_dtype(out.dtype)), out)
+
+
+def ufunc_of(op: Op) -> Callable[..., Any]:
+    """The function that stands for the ufunc that `op` implements."""
+    assert isinstance(op.implements, np.ufunc)
+    return _as_ufunc(op.implements, functools.partial(apply, op))
+
+
+FUNCTIONS[np.divmod] = _as_ufunc(np.divmod, lambda a, b: (a // b, a % b))
+FUNCTIONS[np.modf] = _as_ufunc(np.modf, lambda x: (apply(elementwise.FRACTION, x), np.trunc(x)))
+FUNCTIONS[np.frexp] = _as_ufunc(np.frexp, lambda x: (apply(elementwise.MANTISSA, x), apply(elementwise.EXPONENT, x)))
+
+
+@implements(np.where)
+def where(condition: Any, /, *choices: Any) -> Any:
+    if not choices:
+        refusal = "np.where(condition) has a shape that depends on the data. Use np.where(condition, a, b)"
+        return on_numpy(np.where, (condition,), {}, refusal)
+    if len(choices) != 2:
+        raise InvalidArgumentError(located("np.where takes a condition and two choices"))
+    operands = [as_operand(choice) for choice in choices]
+    dtype = result_dtype(operands)
+    # np.where wraps a Python int that a ufunc would refuse.
+    values = [converted(as_tensor(item) if type(item) is int and dtype.kind in "iu" else item, dtype) for item in operands]
+    return snapshot(apply(elementwise.WHERE, *broadcast_together([converted(condition, BOOL), *values])))
+
+
+@implements(np.clip)
+def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    a = as_tensor(a)
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    if a.dtype.kind in "iu":
+        low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
+    bounds = {limit: as_operand(bound) for limit, bound in ((np.maximum, low), (np.minimum, high)) if bound is not None}
+    dtype = result_dtype([a, *bounds.values()])
+    # Where zeros of opposite sign tie, NumPy keeps the element between two scalar bounds, and otherwise the bound.
+    keeps_element = len(bounds) == 2 and all(np.size(bound) == 1 for bound in bounds.values())
+    result = converted(a, dtype) if bounds else snapshot(a)
+    for limit, bound in bounds.items():
+        result = limit(converted(bound, dtype), result) if keeps_element else limit(result, converted(bound, dtype))
+    return deliver(result, out)
+
+
+@implements(np.astype)
+def astype(x: Any, dtype: Any, /, *, casting: str = "unsafe", copy: bool = True) -> Tensor:
+    x, dtype = as_tensor(x), as_dtype(dtype)
+    check_cast(x.dtype, dtype, casting)
+    if x.dtype == dtype and not copy:
+        return x
+    result = snapshot(converted(x, dtype))
+    result._is_scalar = x._is_scalar
+    return result
+
+
+@implements(np.round, np.around)
+def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
+    a = as_tensor(a)
+    if a.dtype.kind in "iu" and decimals >= 0:
+        return deliver(snapshot(a), out)
+    if decimals == 0:
+        return deliver(np.rint(a), out)
+    if a.dtype.kind not in "iuf":
+        return deliver(on_numpy(np.round, (a, decimals), {}, unsupported(f"rounding {a.dtype} to decimals")), out)
+    with numpy_errors():
+        scale = 10.0 ** abs(decimals)
+    rounded = np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+    return deliver(converted(rounded, a.dtype), out)
+
+
+@implements(np.real)
+def real(val: Any) -> Tensor:
+    val = as_tensor(val)
+    return _complex_part(val, elementwise.REAL) if val.dtype.kind == "c" else val
+
+
+@implements(np.imag)
+def imag(val: Any) -> Tensor:
+    val = as_tensor(val)
+    return _complex_part(val, elementwise.IMAG) if val.dtype.kind == "c" else np.zeros_like(val)
+
+
+def _complex_part(x: Tensor, part: Op) -> Tensor:
+    return view_of(x, functools.partial(apply, part), None, Layout.UNKNOWN)

@@ -1,0 +1,85 @@
+"""Products of vectors and matrices."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fusedflow.errors import ShapeError
+from fusedflow.locations import located
+from fusedflow.numpy._common import (
+    as_dtype,
+    common_shape,
+    converted,
+    deliver,
+    implements,
+    reshaped,
+    result_dtype,
+    stretched,
+)
+from fusedflow.ops.linalg import MATMUL
+from fusedflow.tracing.tensor import Tensor, apply, as_tensor
+
+
+def _mismatch(name: str, a: Tensor, b: Tensor) -> ShapeError:
+    return ShapeError(located(f"{name} cannot multiply shapes {a.shape} and {b.shape}"))
+
+
+@implements(np.matmul, np.linalg.matmul)
+def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> Any:
+    a, b = as_tensor(x1), as_tensor(x2)
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(2, b.ndim)]:
+        raise _mismatch("matmul", a, b)
+    batch, inner = common_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-1]
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+    dtype = result_dtype([a, b]) if dtype is None else as_dtype(dtype)
+    a, b = converted(a, dtype), converted(b, dtype)
+    if b.ndim <= 2:  # One tall product beats a stack of small ones.
+        a, b = reshaped(a, (math.prod(a.shape[:-1]), inner)), reshaped(b, (inner, math.prod(columns)))
+    else:
+        a, b = stretched(a, (*batch, math.prod(rows), inner)), stretched(b, (*batch, inner, *columns))
+    return deliver(reshaped(apply(MATMUL, a, b), (*batch, *rows, *columns)), _only(out))
+
+
+def _only(out: Any) -> Any:
+    return out[0] if isinstance(out, tuple) else out
+
+
+@implements(np.dot)
+def dot(a: Any, b: Any, out: Any = None) -> Any:
+    a, b = as_tensor(a), as_tensor(b)
+    if not a.ndim or not b.ndim:
+        return deliver(a * b, out)
+    if a.shape[-1] != b.shape[-min(2, b.ndim)]:
+        raise _mismatch("dot", a, b)
+    if b.ndim <= 2:
+        return matmul(a, b, out)
+    columns = (*b.shape[:-2], b.shape[-1])
+    matrix = reshaped(np.moveaxis(b, -2, 0), (a.shape[-1], math.prod(columns)))
+    return deliver(reshaped(matmul(a, matrix), (*a.shape[:-1], *columns)), out)
+
+
+def _conjugate(x: Tensor) -> Tensor:
+    return x.conj() if x.dtype.kind == "c" else x
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(x1: Any, x2: Any, /, out: Any = None, *, axis: int = -1) -> Any:
+    a, b = (np.moveaxis(as_tensor(x), axis, -1) for x in (x1, x2))
+    if a.shape[-1] != b.shape[-1]:
+        raise _mismatch("vecdot", a, b)
+    products = _conjugate(a) * b
+    return deliver(products.sum(-1, products.dtype), _only(out))
+
+
+@implements(np.matvec)
+def matvec(x1: Any, x2: Any, /, out: Any = None) -> Any:
+    a, b = as_tensor(x1), as_tensor(x2)
+    if a.ndim < 2 or not b.ndim:
+        raise _mismatch("matvec", a, b)
+    return deliver(matmul(a, b[..., None])[..., 0], _only(out))
+
+
+@implements(np.vecmat)
+def vecmat(x1: Any, x2: Any, /, out: Any = None) -> Any:
+    return matvec(as_tensor(x2).mT, _conjugate(as_tensor(x1)), out)

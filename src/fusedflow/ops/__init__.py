@@ -1,0 +1,15 @@
+"""The built-in ops, a file per family. This module is the plugin that registers them."""
+
+from collections.abc import Callable
+
+from fusedflow.ir import structural
+from fusedflow.ir.op import Op
+from fusedflow.ops import elementwise, linalg, reductions, shaping
+from fusedflow.registry import hookimpl
+
+
+@hookimpl
+def fusedflow_register_ops(register: Callable[[Op], None]) -> None:
+    for family in (structural, elementwise, shaping, reductions, linalg):
+        for op in family.OPS:
+            register(op)

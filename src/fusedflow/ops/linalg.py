@@ -1,0 +1,33 @@
+"""The matrix product: BLAS for large float matrices, and a multiply-and-sum that fuses for the rest."""
+
+import numpy as np
+
+from fusedflow.ir.graph import Node, Value
+from fusedflow.ir.op import Op
+from fusedflow.ir.spec import FUSED_DTYPES, TensorSpec
+from fusedflow.ir.structural import BROADCAST
+from fusedflow.ops.elementwise import MULTIPLY
+from fusedflow.ops.reductions import SUM
+from fusedflow.ops.shaping import RESHAPE
+
+# With a side this short each element is used too few times for BLAS's packing to pay.
+_SKINNY = 4
+
+
+def _as_sum(node: Node) -> Value | None:
+    a, b = node.inputs
+    (*batch, rows, inner), columns = a.spec.shape, b.spec.shape[-1]
+    has_blas = a.spec.dtype.kind == "f"
+    if a.spec.dtype not in FUSED_DTYPES or (has_blas and min(rows, inner, columns) > _SKINNY):
+        return None
+    factors = (
+        node.derive(BROADCAST, node.derive(RESHAPE, factor, shape=shape), shape=(*batch, rows, inner, columns))
+        for factor, shape in ((a, (*batch, rows, inner, 1)), (b, (*batch, 1, inner, columns)))
+    )
+    return node.derive(SUM, node.derive(MULTIPLY, *factors), axes=(len(batch) + 1,))
+
+
+# Both operands are stacks of matrices, with equal batch axes and dtypes.
+MATMUL = Op("matmul", np.matmul, lambda a, b: TensorSpec((*a.shape[:-1], b.shape[-1]), a.dtype), simplify=_as_sum)
+
+OPS = (MATMUL,)

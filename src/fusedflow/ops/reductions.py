@@ -1,0 +1,75 @@
+"""Reductions. The operand already has the dtype to accumulate in, and the folded axes are dropped."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusedflow.ir.op import Op, Reduction, State
+from fusedflow.ir.spec import Array, DType, Shape, TensorSpec
+from fusedflow.scalar import arithmetic
+from fusedflow.scalar.arithmetic import isnan
+from fusedflow.scalar.expr import INT64, Expr, literal, select
+
+
+def lowest(dtype: DType) -> Any:
+    return -math.inf if dtype.kind in "fc" else False if dtype.kind == "b" else np.iinfo(dtype).min
+
+
+def highest(dtype: DType) -> Any:
+    return math.inf if dtype.kind in "fc" else True if dtype.kind == "b" else np.iinfo(dtype).max
+
+
+def _kept(shape: Shape, axes: Shape) -> Shape:
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def _fold(
+    name: str, ufunc: np.ufunc, start: Callable[[DType], Any], combine: Callable[[Expr, Expr], Expr]
+) -> Op:
+    return Op(
+        name,
+        lambda x, *, axes: ufunc.reduce(x, axes, x.dtype),
+        lambda x, *, axes: TensorSpec(_kept(x.shape, axes), x.dtype),
+        Reduction(
+            lambda dtype: (literal(start(dtype), dtype),),
+            lambda a, b: (combine(a[0], b[0]),),
+            additive=ufunc is np.add,
+        ),
+    )
+
+
+def _search(find: Callable[..., Any], worst: Callable[[DType], Any], better: Callable[[Expr, Expr], Expr]) -> Op:
+    """The first position of the best element, over one axis or all. NaN is better than any number."""
+
+    def evaluate(x: Array, *, axes: Shape) -> Any:
+        return find(x, axes[0] if len(axes) == 1 else None)
+
+    def combine(a: State, b: State) -> State:
+        (held, held_at), (new, new_at) = a, b
+        wins = better(new, held) | isnan(new) & ~isnan(held)
+        ties = new.eq(held) | isnan(new) & isnan(held)
+        take = wins | ties & (new_at < held_at)
+        return select(take, new, held), select(take, new_at, held_at)
+
+    return Op(
+        find.__name__,
+        evaluate,
+        lambda x, *, axes: TensorSpec(_kept(x.shape, axes), INT64),
+        Reduction(
+            lambda dtype: (literal(worst(dtype), dtype), literal(highest(INT64), INT64)),
+            combine,
+            lift=lambda element, position: (element, position),
+        ),
+    )
+
+
+SUM = _fold("sum", np.add, lambda _: 0, arithmetic.add)
+PROD = _fold("prod", np.multiply, lambda _: 1, arithmetic.multiply)
+MAX = _fold("max", np.maximum, lowest, arithmetic.maximum)
+MIN = _fold("min", np.minimum, highest, arithmetic.minimum)
+ARGMAX = _search(np.argmax, lowest, lambda new, held: new > held)
+ARGMIN = _search(np.argmin, highest, lambda new, held: new < held)
+
+OPS = (SUM, PROD, MAX, MIN, ARGMAX, ARGMIN)

@@ -1,0 +1,1 @@
+"""Functions from graph to graph. `compiler.pipeline` puts them in order."""

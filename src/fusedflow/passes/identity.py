@@ -1,0 +1,39 @@
+from dataclasses import replace
+
+from fusedflow.ir.graph import Graph, Node, Value
+from fusedflow.ir.op import View
+from fusedflow.ir.spec import is_dense
+from fusedflow.ir.structural import IDENTITY
+
+
+def _changes_nothing(node: Node) -> bool:
+    if isinstance(node.op.kind, View) and node.specs[0] == node.inputs[0].spec:
+        shape = node.specs[0].shape
+        offset, strides = node.op.kind.index_map(shape, **node.attrs)
+        return offset == 0 and is_dense(shape, strides)
+    # Between devices an identity is a transfer.
+    return node.op is IDENTITY and node.device in ("", node.inputs[0].node.device)
+
+
+def remove_identities(graph: Graph) -> Graph:
+    """Bypasses identities, and views that change nothing. Whatever waited for one waits for its control inputs."""
+    values: dict[Value, Value] = {}
+    inherited: dict[Node, tuple[Node, ...]] = {}
+    stand_in: dict[Node, Node] = {}
+    nodes = []
+
+    def awaited(inputs: tuple[Value, ...], control: tuple[Node, ...]) -> tuple[Node, ...]:
+        handed_on = [first for old in (*(value.node for value in inputs), *control) for first in inherited.get(old, ())]
+        return tuple(dict.fromkeys([*(stand_in[old] for old in control), *handed_on]))
+
+    for old in graph.nodes:
+        inputs, control = tuple(values[value] for value in old.inputs), awaited(old.inputs, old.control)
+        if _changes_nothing(old):
+            values[Value(old)], stand_in[old], inherited[old] = inputs[0], inputs[0].node, control
+            continue
+        node = old if (inputs, control) == (old.inputs, old.control) else replace(old, inputs=inputs, control=control)
+        values.update(zip(old.results, node.results, strict=True))
+        stand_in[old] = node
+        nodes.append(node)
+    outputs = tuple(values[value] for value in graph.outputs)
+    return Graph(tuple(nodes), graph.inputs, outputs, awaited(graph.outputs, graph.effects))

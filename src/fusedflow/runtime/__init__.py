@@ -1,0 +1,1 @@
+"""Running a fused program: its plan, its threads and its memory."""

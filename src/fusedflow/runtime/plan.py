@@ -1,0 +1,117 @@
+"""A fused program as straight-line Python: allocate, launch, release. A plan holds no state between calls."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from fusedflow.backends.cpu import abi
+from fusedflow.backends.cpu.loader import kernel_address, launcher_address
+from fusedflow.backends.cpu.schedule import Schedule
+from fusedflow.fusion.cuts import is_view
+from fusedflow.fusion.kernels import Kernel
+from fusedflow.fusion.loops import Listing
+from fusedflow.fusion.nests import Buffer, NumpyStep
+from fusedflow.fusion.program import Program
+from fusedflow.ir.graph import Node
+from fusedflow.ir.interpreter import evaluate
+from fusedflow.ir.spec import Array
+from fusedflow.runtime import memory, threads
+from fusedflow.scalar.expr import Failure
+
+#: `plan(threads, *inputs)` gives the outputs.
+Plan = Callable[..., Sequence[Array]]
+
+# With fewer chunks the kernel is over before a second thread could help.
+_FEWEST_SHARED_CHUNKS = 3
+
+
+@functools.cache
+def _launch(releases_gil: bool) -> Any:
+    prototype = ctypes.CFUNCTYPE if releases_gil else ctypes.PYFUNCTYPE
+    return prototype(ctypes.c_int64, ctypes.py_object, ctypes.c_int64)(launcher_address("launch"))
+
+
+def _fail(failures: Sequence[Failure], code: int) -> NoReturn:
+    raise failures[code - 1].error(failures[code - 1].message)
+
+
+def _run_on_numpy(node: Node, *operands: Array) -> list[Array]:
+    results = evaluate(node.op, operands, node.attrs, node.location)
+    if is_view(node):
+        return results
+
+    # Kernels count on C order, and callers on getting memory that is theirs alone.
+    def is_own(result: Array) -> bool:
+        return result.base is None and result.flags.c_contiguous and all(result is not other for other in operands)
+
+    return [result if is_own(result) else result.copy() for result in results]
+
+
+class _Writer:
+    """Only names made here go into the source. Everything else reaches it through the namespace."""
+
+    def __init__(self, program: Program, fastmath: bool) -> None:
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {"hire": threads.hire, "scratch": memory.scratch, "fail": _fail}
+        self.names = {buffer: f"a{place}" for place, buffer in enumerate(program.inputs)}
+        self._constants, self._fastmath = program.constants, fastmath
+
+    def bound(self, value: Any) -> str:
+        name = f"g{len(self.namespace)}"
+        self.namespace[name] = value
+        return name
+
+    def listed(self, buffers: Sequence[Buffer]) -> str:
+        for buffer in buffers:
+            if buffer not in self.names:
+                is_constant = buffer in self._constants
+                self.names[buffer] = self.bound(self._constants[buffer]) if is_constant else f"a{len(self.names)}"
+        return "".join(f"{self.names[buffer]}, " for buffer in buffers)
+
+    def numpy_step(self, step: NumpyStep) -> None:
+        run = self.bound(functools.partial(_run_on_numpy, step.node))
+        self.lines.append(f"[{self.listed(step.outputs)}] = {run}({self.listed(step.inputs)})")
+
+    def kernel(self, kernel: Kernel) -> None:
+        for buffer in kernel.outputs:
+            if buffer not in self.names:  # Several kernels may each write a part.
+                allocate = self.bound(memory.allocator(buffer.value.spec, buffer.strides))
+                self.listed([buffer])
+                self.lines.append(f"{self.names[buffer]} = {allocate}()")
+        schedule = Schedule(kernel)
+        listing, frame, chunks = Listing(schedule.statements), schedule.frame, schedule.tiling.chunks
+        block = np.frombuffer(frame.block(), np.int64).copy()
+        block[abi.ENTRY] = kernel_address(schedule, listing, self._fastmath)
+        block[abi.CHUNKS], block[abi.MAILBOXES] = chunks, threads.MAILBOXES_ADDRESS
+
+        workers, size = "0", str(frame.shared_bytes + frame.thread_bytes)
+        if chunks >= _FEWEST_SHARED_CHUNKS:
+            self.lines.append(f"workers = hire(min(threads, {chunks}) - 1)")
+            workers, size = "workers", f"{size} + workers * {frame.thread_bytes}"
+        parameters = self.bound(block)
+        scratch = f"scratch({size})" if frame.shared_bytes or frame.thread_bytes else parameters
+        # Getting the GIL back from a busy thread takes far longer than a tiny kernel does.
+        launch = self.bound(_launch(releases_gil=not schedule.tiling.is_brief))
+        call = f"{launch}(({parameters}, {scratch}, {self.listed([*kernel.inputs, *kernel.outputs])}), {workers})"
+        self.lines.append(f"if code := {call}: fail({self.bound(list(listing.failures))}, code)" if listing.failures else call)
+
+
+def make_plan(program: Program, fastmath: bool) -> Plan:
+    writer = _Writer(program, fastmath)
+    last_use = {buffer: step for step in program.steps for buffer in (*step.inputs, *step.outputs)}
+    kept = {*program.inputs, *program.constants, *program.outputs}
+    for step in program.steps:
+        if isinstance(step, Kernel):
+            writer.kernel(step)
+        else:
+            writer.numpy_step(step)
+        touched = dict.fromkeys((*step.inputs, *step.outputs))
+        if dead := [buffer for buffer in touched if last_use[buffer] is step and buffer not in kept]:
+            writer.lines.append(f"del {writer.listed(dead)}")
+    lines = [f"def plan(threads, {writer.listed(program.inputs)}):", *writer.lines, f"return [{writer.listed(program.outputs)}]"]
+    exec(compile("\n    ".join(lines), "<fusedflow plan>", "exec"), writer.namespace)  # noqa: S102
+    plan: Plan = writer.namespace["plan"]
+    return plan

@@ -1,0 +1,1 @@
+"""Scalar expressions over a few primitives, and the mathematics written in them."""

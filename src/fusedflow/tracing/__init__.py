@@ -1,0 +1,1 @@
+"""Tensors, and the recording of what is done to them."""

@@ -1,0 +1,7 @@
+"""The table from NumPy's callables to ours, through which Tensor's methods and operators go."""
+
+from collections.abc import Callable
+from typing import Any
+
+#: Filled by `fusedflow/__init__`, because the functions in it are written over Tensor.
+NUMPY_FUNCTIONS: dict[Any, Callable[..., Any]] = {}

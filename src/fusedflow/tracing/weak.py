@@ -1,0 +1,74 @@
+"""A Python float argument: a run-time value until Python needs to see it, which fixes it for the trace."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusedflow.ir.spec import TensorSpec
+from fusedflow.tracing.cells import Layout
+from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS
+from fusedflow.tracing.tensor import Tensor, contents_of, wrap
+from fusedflow.tracing.trace import Trace
+
+# These stay in the graph, so that `0.5 * dt` does not trace again for each `dt`.
+_TRACED = {np.add, np.subtract, np.multiply, np.divide, np.power, np.negative, np.positive, np.absolute}
+_ON_PYTHON: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+    np.power: operator.pow,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.divmod: divmod,
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.equal: operator.eq,
+    np.not_equal: operator.ne,
+}
+
+
+class WeakFloat(Tensor):
+    """Promotes as a Python float does: it takes the dtype of the array that it meets."""
+
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        # So `isinstance(dt, float)` holds. A real subclass would let C code read the value unnoticed.
+        return float
+
+    def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
+        types = set(map(type, operands))
+        if ufunc in _TRACED and types <= {WeakFloat, float, int, bool}:
+            result = NUMPY_FUNCTIONS[ufunc](*operands)
+            return wrap(contents_of(result), result._cell.trace, Layout.DENSE, is_scalar=True, cls=WeakFloat)
+        if ufunc in _ON_PYTHON and not any(hasattr(kind, "__array_ufunc__") for kind in types - {WeakFloat}):
+            return _ON_PYTHON[ufunc](*(float(item) if type(item) is WeakFloat else item for item in operands))
+        return super()._operate(ufunc, *operands)
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(float(self))
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(float(self), ndigits)
+
+    def __str__(self) -> str:
+        return str(float(self))
+
+    def __copy__(self) -> Tensor:
+        return self
+
+    def __deepcopy__(self, _memo: Any) -> Tensor:
+        return self
+
+    def __getattr__(self, name: str) -> Any:  # type: ignore[override]
+        return getattr(float(self) if hasattr(float, name) else 0.0, name)
+
+
+def float_parameter(trace: Trace, value: float) -> WeakFloat:
+    parameter = trace.parameter(TensorSpec((), np.dtype(np.float64)))
+    trace.floats[parameter.node] = value
+    return wrap(parameter, trace, Layout.DENSE, is_scalar=True, cls=WeakFloat)  # type: ignore[return-value]

@@ -1,0 +1,24 @@
+"""The one walk over a DAG, shared by graphs and scalar expressions. It never recurses."""
+
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T", bound=Hashable)
+
+
+def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]], known: Container[T] = ()) -> Iterator[T]:
+    """Everything reachable from `roots`, once, children first. It does not enter what is `known`."""
+    seen: set[T] = set()
+    path: list[T] = []
+    pending = [iter(roots)]
+    while pending:
+        for item in pending[-1]:
+            if item not in seen and item not in known:
+                seen.add(item)
+                path.append(item)
+                pending.append(iter(children(item)))
+                break
+        else:
+            pending.pop()
+            if path:
+                yield path.pop()
