@@ -3,7 +3,7 @@
 import typing as _typing
 
 from numpy import (
-    bool,  # noqa: A004
+    bool,
     complex64,
     complex128,
     float16,
@@ -64,7 +64,7 @@ __all__ = [
     "uint32",
     "uint64",
 ]
-__all__ += _ARRAY_FUNCTIONS
+__all__ += list(_ARRAY_FUNCTIONS)
 globals().update(_ARRAY_FUNCTIONS)
 
 if _typing.TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import TypeVar
 T = TypeVar("T", bound=Hashable)
 
 
-def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]], known: Container[T] = ()) -> Iterator[T]:
+def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]], known: Container[object] = ()) -> Iterator[T]:
     """Everything reachable from `roots`, once, children first. It does not enter what is `known`."""
     seen: set[T] = set()
     path: list[T] = []

@@ -103,7 +103,9 @@ class Report:
                 yield draw(buffer.value.node, "constant")
         for place, step in enumerate(self.steps):
             boxes = [draw(node, node.op.name) for node in step._nodes]
-            yield from (f"  subgraph cluster{place} {{ label={_quoted(step.name)}", *boxes, "  }") if step._kernel else boxes
+            yield from (
+                (f"  subgraph cluster{place} {{ label={_quoted(step.name)}", *boxes, "  }") if step._kernel else boxes
+            )
             for node in step._nodes:
                 sources = dict.fromkeys(under_views(value).node for value in node.inputs)
                 yield from (f"  {drawn[source]} -> {drawn[node]}" for source in sources if source in drawn)

@@ -21,7 +21,7 @@ def is_run_time(value: Any) -> bool:
 
 def key_of(value: Any, leaves: list[Any]) -> Hashable:
     """What a trace depends on in `value`. Its run-time values are added to `leaves`."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is np.ndarray:
         leaves.append(value)
         return value.shape, value.strides, value.dtype
@@ -51,7 +51,7 @@ def static_key(value: Any, name: str) -> Hashable:
 
 def value_key(value: Any) -> Hashable | None:
     """A key for immutable things that are the same whenever they are equal; None for the rest."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _BY_VALUE or isinstance(value, np.dtype):
         return kind, value
     if isinstance(value, np.generic):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, overload
 
 from fusedflow.compiler.report import Report
-from fusedflow.errors import DTypeError, InvalidArgumentError
+from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 from fusedflow.functions.arguments import is_run_time, key_of, static_key
 from fusedflow.functions.specialization import Specialization
 from fusedflow.functions.structure import map_leaves
@@ -88,8 +88,18 @@ class Function:
         return list(bound.arguments.values())
 
     def _call(self, values: Sequence[Any]) -> Any:
-        bound = inspect.BoundArguments(self._signature, dict(zip(self._names, values, strict=True)))  # type: ignore[arg-type]
-        return self._fn(*bound.args, **bound.kwargs)
+        # Some functions, NumPy's among them, refuse to be handed their own defaults.
+        parameters = self._signature.parameters.values()
+        has_varargs = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+        omissible = _Parameter.KEYWORD_ONLY if has_varargs else _Parameter.POSITIONAL_OR_KEYWORD
+        given = {p.name: v for p, v in zip(parameters, values, strict=True) if v is not p.default or p.kind < omissible}
+        bound = inspect.BoundArguments(self._signature, given)
+        try:
+            return self._fn(*bound.args, **bound.kwargs)
+        except ValueError as error:
+            if isinstance(error.__cause__, TraceError):  # `array[0] = traced` hides our error behind NumPy's.
+                raise error.__cause__ from None
+            raise
 
     def _trace(self, key: tuple[Hashable, ...], values: Sequence[Any], leaves: list[Any]) -> Specialization:
         siblings = self._traces.get(key, [])
@@ -132,7 +142,7 @@ class Function:
         found: Any = sys.modules.get(getattr(self, "__module__", ""))
         for part in getattr(self, "__qualname__", "").split("."):
             found = getattr(found, part, None)
-        return self.__qualname__ if found is self else (Function, (self._fn, self._static, self._fastmath))  # type: ignore[attr-defined]
+        return self.__qualname__ if found is self else (Function, (self._fn, self._static, self._fastmath))
 
     def __repr__(self) -> str:
         return f"<ff.function {self._title}>"
@@ -155,9 +165,9 @@ def _fresh(result: Any) -> Any:
 
 
 def _fixed_part(value: Any) -> Hashable:
-    keys: list[Hashable] = []
-    map_leaves(lambda leaf: is_run_time(leaf) or keys.append(key_of(leaf, [])), value)
-    return tuple(keys)
+    leaves: list[Any] = []
+    map_leaves(leaves.append, value)
+    return tuple(key_of(leaf, []) for leaf in leaves if not is_run_time(leaf))
 
 
 @overload

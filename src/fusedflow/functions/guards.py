@@ -33,6 +33,12 @@ _INSTALLED = tuple(
 )
 # With one of these, code can reach attributes that it does not name.
 _REFLECTION = {"getattr", "vars", "__dict__"}
+# Methods that code calls without naming them.
+_CALLED_UNNAMED = [
+    f"__{name}__"
+    for name in """call init post_init getattr getitem iter next len enter array
+    add radd sub rsub mul rmul truediv rtruediv pow matmul rmatmul neg""".split()
+]
 # A longer list is data rather than structure.
 _LONGEST_SEARCHED = 256
 
@@ -69,11 +75,12 @@ def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
 
 @functools.lru_cache(maxsize=1024)
 def _mentions(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The globals that code reads, and every name or string in it."""
+    """The globals that code reads, and every name that it reads or holds as a string."""
     codes = list(_code_objects(code))
-    loaded = (i.argval for c in codes for i in dis.get_instructions(c) if i.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    words = (word for c in codes for word in (*c.co_names, *c.co_consts) if isinstance(word, str))
-    return tuple(dict.fromkeys(loaded)), frozenset(words)
+    reads = [i for c in codes for i in dis.get_instructions(c) if i.opcode in dis.hasname and "STORE" not in i.opname]
+    global_names = (i.argval for i in reads if i.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    strings = (constant for c in codes for constant in c.co_consts if isinstance(constant, str))
+    return tuple(dict.fromkeys(global_names)), frozenset([*(i.argval for i in reads), *strings])
 
 
 class Surroundings:
@@ -85,7 +92,7 @@ class Surroundings:
         self.generators: dict[str, Any] = {}
         self._home = str(getattr(function, "__module__", "")).partition(".")[0]
         self._codes: list[types.CodeType] = []
-        self._words = {"__call__", "__getitem__", "__init__", "__iter__", "__post_init__"}
+        self._words = set(_CALLED_UNNAMED)
         self._namespaces: list[tuple[str, Any]] = []
         self._seen: dict[int, Any] = {}
         self._places: set[tuple[int, Any]] = set()
@@ -105,7 +112,12 @@ class Surroundings:
         for code in (inner for outer in self._codes for inner in _code_objects(outer)):
             for instruction in dis.get_instructions(code):
                 names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-                if word in names and "LOAD" in instruction.opname and instruction.positions and instruction.positions.lineno:
+                if (
+                    word in names
+                    and "LOAD" in instruction.opname
+                    and instruction.positions
+                    and instruction.positions.lineno
+                ):
                     return Location(code.co_filename, instruction.positions.lineno)
         return None
 
@@ -131,7 +143,11 @@ class Surroundings:
                 self._namespaces.append((label, value))
         elif isinstance(value, type):
             module = inspect.getmodule(value)
-            if module is None or module.__name__ == "__main__" or self._is_users(getattr(module, "__file__", None), module.__name__):
+            if (
+                module is None
+                or module.__name__ == "__main__"
+                or self._is_users(getattr(module, "__file__", None), module.__name__)
+            ):
                 self._namespaces.append((value.__name__, value))
                 inner = value.__bases__
         elif type(value).__module__.startswith("numpy.random"):
@@ -179,7 +195,9 @@ class Surroundings:
                 self._bind(f"{label}.{name}", owner, name, functools.partial(namespace.get, name, _MISSING))
         if is_object:
             for name in sorted(self._words):
-                if isinstance(getattr(type(owner), name, None), types.MemberDescriptorType) and not name.startswith("__"):
+                if isinstance(getattr(type(owner), name, None), types.MemberDescriptorType) and not name.startswith(
+                    "__"
+                ):
                     self._bind(f"{label}.{name}", owner, name, functools.partial(getattr, owner, name, _MISSING))
 
 

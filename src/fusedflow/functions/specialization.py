@@ -1,5 +1,6 @@
 """One trace of a function: how it is made, when it still holds, and how it is called."""
 
+import functools
 import operator
 import weakref
 from collections.abc import Callable, Container, Sequence
@@ -74,7 +75,7 @@ class Specialization:
 
         COUNTS["traces"] += 1
         with tracing() as trace:
-            values = [v if name in static else map_leaves(lambda leaf, n=name: traced(n, leaf), v) for name, v in arguments]  # type: ignore[misc]
+            values = [v if name in static else map_leaves(functools.partial(traced, name), v) for name, v in arguments]
             outputs: list[Value] = []
             self._build = builder(call(values), lambda leaf: self._result(leaf, outputs))
             #: Which arguments the function writes to. Their new contents follow its results.
@@ -87,13 +88,17 @@ class Specialization:
 
         for label, state in random_states.items():
             if random_state(surroundings.generators[label]) != state:
-                message = f"a draw from {label} would be frozen into the function. Draw outside it, and pass the numbers in"
+                message = (
+                    f"a draw from {label} would be frozen into the function. Draw outside it, and pass the numbers in"
+                )
                 raise TraceError(located(message, surroundings.line_that_draws(label)))
         self.bindings = surroundings.bindings
         #: The bindings that the function itself changed. Being side effects, they do not count as rebinding.
         self.side_effects = {b.place: (b.expected, b.read()) for b in self.bindings if not b.holds()}
         self.forgive(self.side_effects)
-        self._fixed = [(place, value_key(leaves[place])) for place, node in enumerate(trace.parameters) if node in trace.fixed]
+        self._fixed = [
+            (place, value_key(leaves[place])) for place, node in enumerate(trace.parameters) if node in trace.fixed
+        ]
         self._objects = [owner for _, found in objects for owner in identity_of(found)]
 
     def _parameter(self, trace: Trace, place: int, value: Any, leaf: Any) -> Tensor:
@@ -166,7 +171,11 @@ class Specialization:
             outputs = self._plan(options.threads, *inputs)
         if self._written:
             for place, new in zip(self._written, outputs[-len(self._written) :], strict=True):
-                (assign(leaves[place], _eager(new)) if isinstance(leaves[place], Tensor) else np.copyto(leaves[place], new))
+                (
+                    assign(leaves[place], _eager(new))
+                    if isinstance(leaves[place], Tensor)
+                    else np.copyto(leaves[place], new)
+                )
         return self._build(outputs)
 
     def _check_writable(self, leaves: list[Any]) -> None:

@@ -22,7 +22,7 @@ def _dataclass(kind: Any, names: tuple[str, ...], children: list[Any]) -> Any:
 
 
 def as_container(value: Any) -> Container | None:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is tuple or kind is list:
         return Container(kind, value, kind)
     if isinstance(value, tuple | list):
@@ -36,7 +36,9 @@ def as_container(value: Any) -> Container | None:
     if hasattr(kind, "__dataclass_fields__"):
         fields = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         names = tuple(dict.fromkeys([*fields, *getattr(value, "__dict__", ())]))
-        return Container((kind, names), [getattr(value, name) for name in names], functools.partial(_dataclass, kind, names))
+        return Container(
+            (kind, names), [getattr(value, name) for name in names], functools.partial(_dataclass, kind, names)
+        )
     return None
 
 

@@ -60,7 +60,9 @@ def restride(position: Affine, extents: Shape, shape: Shape, offset: int, stride
 
 def _split(first: list[int], sizes: list[int], moves: list[list[int]], extents: Shape) -> tuple[int, int] | None:
     for axis, (move, extent) in enumerate(zip(moves, extents, strict=True)):
-        room = [(size - 1 - at if by > 0 else at) // abs(by) for at, by, size in zip(first, move, sizes, strict=True) if by]
+        room = [
+            (size - 1 - at if by > 0 else at) // abs(by) for at, by, size in zip(first, move, sizes, strict=True) if by
+        ]
         run = min(room, default=extent) + 1
         if 1 < run < extent and extent % run == 0:
             return axis, run

@@ -26,9 +26,9 @@ def is_view(node: Node) -> bool:
 
 
 def is_fused(node: Node) -> bool:
-    """Whether a kernel can compute the node."""
+    """Whether a kernel can compute the node. Its loops always run at least once."""
     specs = (*node.specs, *(value.spec for value in node.inputs))
-    return node.op.kind is not None and all(spec.dtype in FUSED_DTYPES for spec in specs)
+    return node.op.kind is not None and node.specs[0].size > 0 and all(spec.dtype in FUSED_DTYPES for spec in specs)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -176,7 +176,7 @@ def _contract(first: Group, second: Group, merged: Group) -> None:
     merged.producers = (first.producers | second.producers) - both
     merged.consumers = (first.consumers | second.consumers) - both
     for neighbours in (*(g.consumers for g in merged.producers), *(g.producers for g in merged.consumers)):
-        neighbours -= both
+        neighbours.difference_update(both)
         neighbours.add(merged)
 
 

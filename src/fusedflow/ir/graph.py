@@ -60,7 +60,9 @@ def make_node(
     device: str = "",
 ) -> Node:
     specs = op.result(*[value.spec for value in inputs], **attrs)
-    return Node(op, tuple(inputs), attrs, (specs,) if isinstance(specs, TensorSpec) else specs, location, control, device)
+    return Node(
+        op, tuple(inputs), attrs, (specs,) if isinstance(specs, TensorSpec) else specs, location, control, device
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

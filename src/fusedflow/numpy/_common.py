@@ -77,7 +77,9 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
 def stretched(x: Tensor, shape: Shape) -> Tensor:
     if x.shape == shape:
         return x
-    if x.ndim > len(shape) or any(have not in (1, want) for have, want in zip(x.shape[::-1], shape[::-1], strict=False)):
+    if x.ndim > len(shape) or any(
+        have not in (1, want) for have, want in zip(x.shape[::-1], shape[::-1], strict=False)
+    ):
         raise ShapeError(located(f"shape {x.shape} does not broadcast to {shape}"))
     result = apply(BROADCAST, x, shape=shape)
     result._layout = min(x._layout, Layout.ORDERED)

@@ -22,6 +22,7 @@ from fusedflow.numpy._common import (
     result_dtype,
     weak_type,
 )
+from fusedflow.numpy._creation import zeros_like
 from fusedflow.ops import elementwise
 from fusedflow.scalar.expr import BOOL
 from fusedflow.tracing.cells import Layout
@@ -80,7 +81,7 @@ def _as_ufunc(ufunc: np.ufunc, compute: Callable[..., Any]) -> Callable[..., Any
     return call
 
 
-def _masked(result: Tensor, out: Any, mask: Any, casting: str) -> Tensor:
+def _masked(result: Tensor, out: Any, mask: Any, casting: str) -> Any:
     if mask is True:
         return result
     if out is None:  # NumPy leaves the other elements unset.
@@ -110,7 +111,9 @@ def where(condition: Any, /, *choices: Any) -> Any:
     operands = [as_operand(choice) for choice in choices]
     dtype = result_dtype(operands)
     # np.where wraps a Python int that a ufunc would refuse.
-    values = [converted(as_tensor(item) if type(item) is int and dtype.kind in "iu" else item, dtype) for item in operands]
+    values = [
+        converted(as_tensor(item) if type(item) is int and dtype.kind in "iu" else item, dtype) for item in operands
+    ]
     return snapshot(apply(elementwise.WHERE, *broadcast_together([converted(condition, BOOL), *values])))
 
 
@@ -125,7 +128,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
     dtype = result_dtype([a, *bounds.values()])
     # Where zeros of opposite sign tie, NumPy keeps the element between two scalar bounds, and otherwise the bound.
     keeps_element = len(bounds) == 2 and all(np.size(bound) == 1 for bound in bounds.values())
-    result = converted(a, dtype) if bounds else snapshot(a)
+    result: Any = converted(a, dtype) if bounds else snapshot(a)
     for limit, bound in bounds.items():
         result = limit(converted(bound, dtype), result) if keeps_element else limit(result, converted(bound, dtype))
     return deliver(result, out)
@@ -166,7 +169,7 @@ def real(val: Any) -> Tensor:
 @implements(np.imag)
 def imag(val: Any) -> Tensor:
     val = as_tensor(val)
-    return _complex_part(val, elementwise.IMAG) if val.dtype.kind == "c" else np.zeros_like(val)
+    return _complex_part(val, elementwise.IMAG) if val.dtype.kind == "c" else zeros_like(val)
 
 
 def _complex_part(x: Tensor, part: Op) -> Tensor:

@@ -17,6 +17,7 @@ from fusedflow.numpy._common import (
     result_dtype,
     stretched,
 )
+from fusedflow.numpy._shaping import moveaxis
 from fusedflow.ops.linalg import MATMUL
 from fusedflow.tracing.tensor import Tensor, apply, as_tensor
 
@@ -55,7 +56,7 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
     if b.ndim <= 2:
         return matmul(a, b, out)
     columns = (*b.shape[:-2], b.shape[-1])
-    matrix = reshaped(np.moveaxis(b, -2, 0), (a.shape[-1], math.prod(columns)))
+    matrix = reshaped(moveaxis(b, -2, 0), (a.shape[-1], math.prod(columns)))
     return deliver(reshaped(matmul(a, matrix), (*a.shape[:-1], *columns)), out)
 
 
@@ -65,7 +66,7 @@ def _conjugate(x: Tensor) -> Tensor:
 
 @implements(np.vecdot, np.linalg.vecdot)
 def vecdot(x1: Any, x2: Any, /, out: Any = None, *, axis: int = -1) -> Any:
-    a, b = (np.moveaxis(as_tensor(x), axis, -1) for x in (x1, x2))
+    a, b = (moveaxis(as_tensor(x), axis, -1) for x in (x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise _mismatch("vecdot", a, b)
     products = _conjugate(a) * b

@@ -37,7 +37,7 @@ def _selected(a: Tensor, where: Any, otherwise: Any) -> Any:
     return a if where is True else np.where(stretched(as_tensor(where), a.shape), a, converted(otherwise, a.dtype))
 
 
-def _finish(result: Tensor, out: Any) -> Any:
+def _finish(result: Any, out: Any) -> Any:
     if out is not None and np.shape(out) != result.shape:
         raise ShapeError(located(f"out= has shape {np.shape(out)}, but the result has shape {result.shape}"))
     return deliver(result, out, "unsafe")

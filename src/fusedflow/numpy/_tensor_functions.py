@@ -26,7 +26,7 @@ def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
     return astype(x, dtype)
 
 
-def _reduction(numpy_function: Callable[..., Any]) -> Callable[..., Tensor]:
+def _reduction(numpy_function: Any) -> Callable[..., Tensor]:
     def reduce(input_tensor: Any, axis: Any = None, keepdims: bool = False, name: str | None = None) -> Tensor:
         axis = tuple(axis) if isinstance(axis, list) else axis
         result: Tensor = numpy_function(as_tensor(input_tensor), axis=axis, keepdims=keepdims)

@@ -121,7 +121,11 @@ SQRT = _ufunc(np.sqrt, expr.sqrt)
 RECIPROCAL = _ufunc(np.reciprocal, _reciprocal)
 POWER = _ufunc(np.power, _power, simplify=_simplify_power)
 UNIFORM_POWER = _op(
-    "uniform_power", lambda x, y: np.power(x, y.flat[0] if y.size else y), _same, _uniform_power, simplify=_simplify_power
+    "uniform_power",
+    lambda x, y: np.power(x, y.flat[0] if y.size else y),
+    _same,
+    _uniform_power,
+    simplify=_simplify_power,
 )
 
 _BODIES: dict[np.ufunc, Body | None] = {

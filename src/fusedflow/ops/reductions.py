@@ -25,9 +25,7 @@ def _kept(shape: Shape, axes: Shape) -> Shape:
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 
-def _fold(
-    name: str, ufunc: np.ufunc, start: Callable[[DType], Any], combine: Callable[[Expr, Expr], Expr]
-) -> Op:
+def _fold(name: str, ufunc: np.ufunc, start: Callable[[DType], Any], combine: Callable[[Expr, Expr], Expr]) -> Op:
     return Op(
         name,
         lambda x, *, axes: ufunc.reduce(x, axes, x.dtype),

@@ -10,13 +10,18 @@ from fusedflow.ir.structural import PARAMETER
 _COMPARED_BYTES = 4096
 
 
-def _key(attribute: Any) -> Hashable:
+def _key(attribute: Any) -> tuple[Any, ...]:
     """Numbers are compared by their bits and type: 0.0 is not -0.0, and 1 is not True."""
     if isinstance(attribute, tuple):
         return tuple(map(_key, attribute))
     if isinstance(attribute, np.ndarray | np.generic | float | complex):
         array = np.asarray(attribute)
-        return type(attribute), array.dtype, array.shape, array.tobytes() if array.nbytes <= _COMPARED_BYTES else id(array)
+        return (
+            type(attribute),
+            array.dtype,
+            array.shape,
+            array.tobytes() if array.nbytes <= _COMPARED_BYTES else id(array),
+        )
     return type(attribute), attribute
 
 
@@ -27,7 +32,9 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
     def earlier(node: Node) -> tuple[Value, ...] | None:
         if node.op is PARAMETER or node.op.effectful:
             return None
-        twin = first.setdefault((node.op, node.inputs, _key(tuple(node.attrs.items())), node.control, node.device), node)
+        twin = first.setdefault(
+            (node.op, node.inputs, _key(tuple(node.attrs.items())), node.control, node.device), node
+        )
         return None if twin is node else twin.results
 
     return rewrite(graph, earlier)

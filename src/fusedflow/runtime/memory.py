@@ -54,15 +54,15 @@ def _leased(size: int, interface: dict[str, Any]) -> Array:
 
 def allocator(spec: TensorSpec, strides: Shape) -> Callable[[], Array]:
     """Makes unset arrays with these strides, which are in elements and leave no gaps."""
+    in_bytes = tuple(stride * spec.dtype.itemsize for stride in strides)
     if spec.nbytes >= _SMALLEST:
-        in_bytes = tuple(stride * spec.dtype.itemsize for stride in strides)
         interface = {"version": 3, "shape": spec.shape, "typestr": spec.dtype.str, "strides": in_bytes}
         # Eight sizes to an octave, so that arrays of similar lengths share blocks.
         grain = 1 << (spec.nbytes.bit_length() - 4)
         return functools.partial(_leased, -(-spec.nbytes // grain) * grain + _ALIGNMENT, interface)
     if is_dense(spec.shape, strides):
         return functools.partial(np.empty, *spec)
-    return functools.partial(np.ndarray, *spec, strides=tuple(stride * spec.dtype.itemsize for stride in strides))
+    return lambda: np.ndarray(*spec, strides=in_bytes)
 
 
 def scratch(size: int) -> Array:

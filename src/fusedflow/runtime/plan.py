@@ -96,7 +96,9 @@ class _Writer:
         # Getting the GIL back from a busy thread takes far longer than a tiny kernel does.
         launch = self.bound(_launch(releases_gil=not schedule.tiling.is_brief))
         call = f"{launch}(({parameters}, {scratch}, {self.listed([*kernel.inputs, *kernel.outputs])}), {workers})"
-        self.lines.append(f"if code := {call}: fail({self.bound(list(listing.failures))}, code)" if listing.failures else call)
+        self.lines.append(
+            f"if code := {call}: fail({self.bound(list(listing.failures))}, code)" if listing.failures else call
+        )
 
 
 def make_plan(program: Program, fastmath: bool) -> Plan:
@@ -111,7 +113,11 @@ def make_plan(program: Program, fastmath: bool) -> Plan:
         touched = dict.fromkeys((*step.inputs, *step.outputs))
         if dead := [buffer for buffer in touched if last_use[buffer] is step and buffer not in kept]:
             writer.lines.append(f"del {writer.listed(dead)}")
-    lines = [f"def plan(threads, {writer.listed(program.inputs)}):", *writer.lines, f"return [{writer.listed(program.outputs)}]"]
-    exec(compile("\n    ".join(lines), "<fusedflow plan>", "exec"), writer.namespace)  # noqa: S102
+    lines = [
+        f"def plan(threads, {writer.listed(program.inputs)}):",
+        *writer.lines,
+        f"return [{writer.listed(program.outputs)}]",
+    ]
+    exec(compile("\n    ".join(lines), "<fusedflow plan>", "exec"), writer.namespace)
     plan: Plan = writer.namespace["plan"]
     return plan

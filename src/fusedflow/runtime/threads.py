@@ -43,7 +43,7 @@ def hire(workers: int) -> int:
 
 
 def _forget_workers() -> None:
-    global _started, _starting  # noqa: PLW0603
+    global _started, _starting
     _started, _starting = 0, threading.Lock()
 
 

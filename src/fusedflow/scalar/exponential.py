@@ -6,7 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from fusedflow.scalar.arithmetic import at_least, at_most, isfinite, isinf, signbit, two_sum
-from fusedflow.scalar.expr import Expr, copysign, fma, like, literal, literal_value, rarely, routine, select, sqrt, trunc
+from fusedflow.scalar.expr import (
+    Expr,
+    copysign,
+    fma,
+    like,
+    literal,
+    literal_value,
+    rarely,
+    routine,
+    select,
+    sqrt,
+    trunc,
+)
 from fusedflow.scalar.floats import (
     exponent_bias,
     mantissa_bits,

@@ -186,6 +186,8 @@ class Rewriter:
     def __call__(self, roots: Iterable[Expr], leaf: Callable[[Expr], Expr]) -> dict[Expr, Expr]:
         new: dict[Expr, Expr] = {}
         for old in walk(roots):
-            expr = Expr(old.op, tuple([new[arg] for arg in old.args]), old.dtype, old.payload) if old.args else leaf(old)
+            expr = (
+                Expr(old.op, tuple([new[arg] for arg in old.args]), old.dtype, old.payload) if old.args else leaf(old)
+            )
             new[old] = self._shared.setdefault((expr.op, expr.args, expr.dtype, expr.payload), expr)
         return new

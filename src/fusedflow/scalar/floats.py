@@ -92,7 +92,9 @@ def ldexp(x: Expr, shift: Expr) -> Expr:
     exponent = at_least(at_most(frexp_exponent(x) + shift, reach), -reach)
     # Two factors reach past the range of one, and only the second product can round.
     half = exponent >> 1
-    first, second = (power_of_two((part + exponent_bias(x)).astype(x.bits.dtype), x) for part in (half, exponent - half))
+    first, second = (
+        power_of_two((part + exponent_bias(x)).astype(x.bits.dtype), x) for part in (half, exponent - half)
+    )
     return frexp_mantissa(x) * first * second
 
 

@@ -43,6 +43,7 @@ def _unary(ufunc: np.ufunc) -> Callable[[Any], "Tensor"]:
 
 class ArrayMethods:
     __slots__ = ()
+    __hash__ = object.__hash__  # Tensors serve as dict keys, though `==` compares their elements.
 
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
         if any(getattr(operand, "__array_ufunc__", True) is None for operand in operands):

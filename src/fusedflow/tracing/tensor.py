@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from fusedflow.config import current_options
 from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 from fusedflow.ir.graph import Value
 from fusedflow.ir.interpreter import evaluate
 from fusedflow.ir.op import Op
 from fusedflow.ir.spec import Array, DType, Shape, TensorSpec, supported_dtype
-from fusedflow.config import current_options
 from fusedflow.locations import located, numpy_errors
 from fusedflow.tracing.cells import RESHAPE_HAZARD, Cell, Contents, Layout, Link, require_open
 from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS
@@ -32,7 +32,6 @@ class Tensor(ArrayMethods):
     """
 
     __slots__ = ("__weakref__", "_cell", "_is_scalar", "_layout", "_link", "_spec")
-    __hash__ = object.__hash__
     __array_priority__ = 1000
     __pandas_priority__ = 5000
 
@@ -147,7 +146,10 @@ class Tensor(ArrayMethods):
         if not callable(method):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         return lambda *args, **kwargs: on_numpy(
-            lambda array, *rest, **named: getattr(array, name)(*rest, **named), (self, *args), kwargs, unsupported(f".{name}()")
+            lambda array, *rest, **named: getattr(array, name)(*rest, **named),
+            (self, *args),
+            kwargs,
+            unsupported(f".{name}()"),
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -289,7 +291,7 @@ def known_values(tensor: Tensor) -> Array | None:
 
 
 def as_plain_array(value: Any, dtype: Any = None) -> Array:
-    if isinstance(value, np.matrix) or hasattr(value, "_mask") and isinstance(value, np.ndarray):
+    if isinstance(value, np.matrix) or (hasattr(value, "_mask") and isinstance(value, np.ndarray)):
         raise DTypeError(
             located(f"{type(value).__name__} would lose its meaning as a plain array. Convert it with np.asarray first")
         )

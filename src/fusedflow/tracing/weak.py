@@ -36,7 +36,7 @@ class WeakFloat(Tensor):
     __slots__ = ()
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         # So `isinstance(dt, float)` holds. A real subclass would let C code read the value unnoticed.
         return float
 
@@ -49,7 +49,7 @@ class WeakFloat(Tensor):
             return _ON_PYTHON[ufunc](*(float(item) if type(item) is WeakFloat else item for item in operands))
         return super()._operate(ufunc, *operands)
 
-    def __hash__(self) -> int:  # type: ignore[override]
+    def __hash__(self) -> int:
         return hash(float(self))
 
     def __round__(self, ndigits: int | None = None) -> Any:
@@ -64,7 +64,7 @@ class WeakFloat(Tensor):
     def __deepcopy__(self, _memo: Any) -> Tensor:
         return self
 
-    def __getattr__(self, name: str) -> Any:  # type: ignore[override]
+    def __getattr__(self, name: str) -> Any:
         return getattr(float(self) if hasattr(float, name) else 0.0, name)
 
 

@@ -207,7 +207,9 @@ class Emitter:
                 return self._libm(expr.payload, [self._plain(arg) for arg in expr.args])
             case "require":
                 failed = self._in_any_lane(builder.not_(self._plain(expr.args[0])))
-                builder.store(builder.select(failed, I64(self._failures[expr.payload]), builder.load(self._error)), self._error)
+                builder.store(
+                    builder.select(failed, I64(self._failures[expr.payload]), builder.load(self._error)), self._error
+                )
                 return self._plain(expr.args[1])
         return self._ramp(expr) or emit_primitive(builder, expr, [self._plain(arg) for arg in expr.args], self._flags)
 
@@ -334,4 +336,6 @@ class Emitter:
                 builder.store(item, self._lane_place(base, element, index, lane), align=1)
         else:
             for lane in map(I64, range(self._lanes)):
-                builder.store(builder.extract_element(value, lane), self._lane_place(base, element, index, lane), align=1)
+                builder.store(
+                    builder.extract_element(value, lane), self._lane_place(base, element, index, lane), align=1
+                )

@@ -63,7 +63,9 @@ swap_if = _instruction(
     lambda b, address, old, new: b.zext(b.extract_value(b.cmpxchg(_word(b, address), old, new, "seq_cst"), 1), I64)
 )
 stack_words = _instruction(lambda b, count: b.ptrtoint(b.alloca(I64, count), I64))
-call_kernel = _instruction(lambda b, entry, *args: b.call(b.inttoptr(entry, ir.FunctionType(I64, [I64] * 3).as_pointer()), args))
+call_kernel = _instruction(
+    lambda b, entry, *args: b.call(b.inttoptr(entry, ir.FunctionType(I64, [I64] * 3).as_pointer()), args)
+)
 wait_for_lock = _external("PyThread_acquire_lock", 1)
 release_lock = _external("PyThread_release_lock")
 yield_core = _external("fusedflow_yield")

@@ -113,12 +113,20 @@ class _Loops:
     def position(self, affine: Affine, buffer: Buffer | None = None, in_tile: bool = False) -> Expr:
         # Neighbours share a base, and so a register.
         for (other_buffer, other), base in self._bases.items():
-            if other_buffer is buffer and other.strides == affine.strides and abs(affine.offset - other.offset) <= SHORT:
+            if (
+                other_buffer is buffer
+                and other.strides == affine.strides
+                and abs(affine.offset - other.offset) <= SHORT
+            ):
                 return base + (affine.offset - other.offset) if affine != other else base
         total = self.frame.integer(affine.offset) if affine.offset else None
         for axis, stride in enumerate(affine.strides):
             if stride:
-                index = self.indices[axis] - self.bounds[axis][0] if in_tile and axis in self.nest.rows else self.indices[axis]
+                index = (
+                    self.indices[axis] - self.bounds[axis][0]
+                    if in_tile and axis in self.nest.rows
+                    else self.indices[axis]
+                )
                 step = stride if abs(stride) <= SHORT else self.frame.integer(stride, (self, buffer, axis))
                 term = index if stride == 1 else index * step
                 total = term if total is None else total + term
@@ -176,7 +184,9 @@ class Schedule:
             if expr.op == "read":
                 memory, index = loops.address(expr.payload)
                 load = memory[index]
-                loads[max((axis for axis in order if expr.payload.address.strides[axis]), key=order.index, default=-1)].append(Let(load))
+                loads[
+                    max((axis for axis in order if expr.payload.address.strides[axis]), key=order.index, default=-1)
+                ].append(Let(load))
                 return load
             if expr.op == "position":
                 return loops.position(expr.payload)
@@ -245,4 +255,6 @@ def _banking(loop: For, folds: list[_Fold], is_repeated: bool = False) -> For:
         return loop
     block, length = new_index(), _PLAIN_TERMS * loop.lanes
     inner = For(loop.index, block, at_most(block + length, loop.stop), loop.body, lanes=loop.lanes)
-    return For(block, loop.start, loop.stop, [*(banks if is_repeated else [If(block > loop.start, banks)]), inner], length)
+    return For(
+        block, loop.start, loop.stop, [*(banks if is_repeated else [If(block > loop.start, banks)]), inner], length
+    )

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench race
+
+demo: .venv/.installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/.installed
+	$(BIN)/pytest -n auto
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.installed
+	$(BIN)/asv machine --yes
+	$(BIN)/asv run --python=same $(ARGS)
+
+race: .venv-race/.installed
+	.venv-race/bin/python -m asv_benchmarks.race $(ARGS)
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# The peers are large, so they get an environment of their own.
+.venv-race/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-race
+	.venv-race/bin/pip install --quiet --editable . jax torch==2.13.0
+	touch $@

@@ -1,0 +1,13 @@
+import os
+import shutil
+import tempfile
+
+# Set before fusedflow is imported, so that tests neither read nor fill the user's cache. Workers inherit it.
+_OWNS_CACHE = "PYTEST_XDIST_WORKER" not in os.environ
+if _OWNS_CACHE:
+    os.environ["FUSEDFLOW_CACHE_DIR"] = tempfile.mkdtemp(prefix="fusedflow-tests-")
+
+
+def pytest_unconfigure():
+    if _OWNS_CACHE:
+        shutil.rmtree(os.environ["FUSEDFLOW_CACHE_DIR"])

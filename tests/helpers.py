@@ -1,0 +1,61 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+
+import fusedflow as ff
+
+FUSED_DTYPES = [np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()]
+# One element, a vector with a tail, and enough for several threads.
+LENGTHS = (1, 33, 200_003)
+
+
+def assert_same(actual, expected, rtol=0.0, atol=0.0, zero_signs=True):
+    """Compares structure, type, dtype, shape, values, NaNs and the signs of zeros."""
+    if isinstance(expected, tuple | list):
+        assert len(actual) == len(expected)
+        for one, other in zip(actual, expected, strict=True):
+            assert_same(one, other, rtol, atol, zero_signs)
+        return
+    expected = np.asarray(expected)[()]
+    assert isinstance(actual, np.ndarray if expected.ndim else np.generic), type(actual)
+    assert (actual.dtype, actual.shape) == (expected.dtype.newbyteorder("="), expected.shape)
+    if (rtol or atol) and expected.dtype.kind in "fc":
+        np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
+    else:
+        np.testing.assert_array_equal(actual, expected)
+    if zero_signs and expected.dtype.kind == "f":
+        zeros = (expected == 0) & (actual == 0)
+        np.testing.assert_array_equal(np.signbit(actual) & zeros, np.signbit(expected) & zeros)
+
+
+def check(function, *args, **tolerance):
+    """Compares the compiled function with plain NumPy, and returns its result."""
+    with np.errstate(all="ignore"):
+        expected = function(*args)
+    actual = ff.function(function)(*args)
+    assert_same(actual, expected, **tolerance)
+    return actual
+
+
+def kernel_count(function, *args):
+    report = ff.function(function).explain(*args)
+    assert len(report.steps) == len(report.kernels), report
+    return len(report.kernels)
+
+
+def normal(*shape, dtype=np.float64, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def run_python(code, *args, **environment):
+    """Runs code, or with `code=None` just the arguments, in a new interpreter. Returns what it printed."""
+    command = [] if code is None else ["-c", textwrap.dedent(code)]
+    variables = os.environ | {name: str(value) for name, value in environment.items()}
+    done = subprocess.run(
+        [sys.executable, *command, *args], capture_output=True, text=True, timeout=300, env=variables, check=False
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()

@@ -1,0 +1,115 @@
+"""Bad input gets a short error, with the user's line, of the type that a NumPy user would catch."""
+
+import math
+
+import numpy as np
+import pytest
+
+import fusedflow as ff
+from fusedflow.errors import DTypeError, FusedFlowError, TraceError
+
+X = np.ones((2, 3))
+
+# Each function stands on one line, which the error must name.
+CASES = [
+    (lambda x: x + x.T, ValueError, r"shapes \(2, 3\) and \(3, 2\) do not broadcast"),
+    (lambda x: x @ x, ValueError, r"matmul cannot multiply shapes \(2, 3\) and \(2, 3\)"),
+    (lambda x: x.reshape(4), ValueError, "cannot be reshaped to 4"),
+    (lambda x: np.concatenate([x, x.T]), ValueError, "do not join along axis 0"),
+    (lambda x: np.stack([x, x.T]), ValueError, "cannot be stacked"),
+    (lambda x: np.broadcast_to(x, 3), ValueError, "does not broadcast to"),
+    (lambda x: x[:0].max(), ValueError, "no elements"),
+    (lambda x: x[:0].argmin(0), ValueError, "no elements"),
+    (lambda x: x.sum(axis=2), np.exceptions.AxisError, "axis 2 is out of bounds"),
+    (lambda x: x[2], IndexError, "index 2 is out of bounds"),
+    (lambda x: x[0, 0, 0], IndexError, "too many indices"),
+    (lambda x: x[0.5], IndexError, "only integers"),
+    (lambda x: x.astype(str), DTypeError, "dtype <U0 is not supported"),
+    (lambda x: x + np.array([None]), DTypeError, "dtype object is not supported"),
+    (lambda x: x & 1, DTypeError, "bitwise_and is not defined for float64 and int"),
+    (lambda x: np.unique(x), TraceError, "numpy.unique is not supported"),
+    (lambda x: np.linalg.eig(x), TraceError, "numpy.linalg.eig is not supported"),
+    (lambda x: np.add.reduceat(x, [0]), TraceError, "add.reduceat is not supported"),
+    (lambda x: x.nonzero(), TraceError, r"\.nonzero\(\) is not supported"),
+    (lambda x: np.where(x), TraceError, "depends on the data"),
+    (lambda x: x if x.sum() > 0 else -x, TraceError, "`if`.*np.where"),
+    (lambda x: math.exp(x[0, 0]), TraceError, r"np\.\* rather than math"),
+    (lambda x: range(x.argmax()), TraceError, "Python int"),
+    (lambda x: x[: x.argmax()], TraceError, "Python int"),
+    (lambda x: np.asarray(x), TraceError, "import fusedflow.numpy as np"),
+    (lambda x: np.zeros((2, 3)).__iadd__(x), TraceError, "import fusedflow.numpy as np"),
+    (lambda x: np.zeros((2, 3)).__setitem__(0, x[0]), TraceError, "import fusedflow.numpy as np"),
+    (lambda x: np.zeros(3).__setitem__(0, x[0, 0]), TraceError, "import fusedflow.numpy as np"),
+    (lambda x: x + np.random.rand(3), TraceError, "global random state"),
+    (lambda x: x * np.ma.ones(3), DTypeError, "MaskedArray would lose its meaning"),
+]
+
+
+@pytest.mark.parametrize(("function", "error", "message"), CASES, ids=[message for *_, message in CASES])
+def test_errors_name_the_users_line(function, error, message):
+    with pytest.raises(error, match=message) as caught:
+        ff.function(function)(X)
+    assert isinstance(caught.value, FusedFlowError)
+    assert f"{__file__}:{function.__code__.co_firstlineno}\n" in str(caught.value)
+    assert len(str(caught.value).splitlines()) == 3
+
+
+@pytest.mark.parametrize(
+    "argument", [np.array(["a"]), np.zeros(2, "M8[s]"), np.zeros(2, object), np.ma.ones(2), X.view(np.matrix)], ids=repr
+)
+def test_unsupported_arguments_name_the_call(argument):
+    with pytest.raises(DTypeError, match=r"test_errors.py:\d+\n +ff.function"):
+        ff.function(lambda x: x)(argument)
+
+
+def test_a_draw_from_a_generator_is_refused_but_a_seeded_constant_is_not():
+    rng = np.random.default_rng(0)
+    for function, args in ((lambda x, noise: x + noise.normal(size=3), (X, rng)), (lambda x: x + rng.random(), (X,))):
+        with pytest.raises(TraceError, match=f"would be frozen.*\n.*:{function.__code__.co_firstlineno}"):
+            ff.function(function)(*args)
+    assert ff.function(lambda x: x + np.random.default_rng(0).random(3))(X).shape == (2, 3)
+
+
+def test_a_traced_value_cannot_outlive_its_trace():
+    leaked = []
+    ff.function(lambda x: leaked.append(x + 1))(X)
+    for use in (lambda: leaked[0] * 2, lambda: np.asarray(leaked[0]), lambda: ff.function(lambda x: x + leaked[0])(X)):
+        with pytest.raises(TraceError, match="outside its function"):
+            use()
+    with pytest.raises(TraceError, match="outside its function"):
+        ff.function(lambda x: x)(leaked[0])
+
+
+def test_a_failed_trace_leaves_everything_usable():
+    compiled = ff.function(lambda a, b: a + b)
+    with pytest.raises(ValueError, match="broadcast"):
+        compiled(X, X.T)
+    assert compiled(X, X).sum() == 12
+    assert (ff.constant(1) + 1).numpy() == 2
+
+
+def test_max_nodes():
+    with ff.options(max_nodes=50), pytest.raises(TraceError, match="more than max_nodes = 50"):
+        ff.function(lambda x: sum([x] * 100))(X)
+
+
+def test_check_nans_names_the_first_op_to_make_one():
+    @ff.function
+    def program(x):
+        shifted = x - 1
+        return np.log(shifted) * 2
+
+    x = np.array([np.nan, 3.0])
+    with ff.options(check_nans=True):
+        program(x)
+        with pytest.raises(FloatingPointError, match=r"log made a NaN\n.*\n +return np.log\(shifted\)"):
+            program(x - 3)
+    assert np.isnan(program(x - 3)).all()
+
+
+@pytest.mark.parametrize(
+    "bad", [{"threads": 0}, {"threads": 1.5}, {"threads": True}, {"jit": "maybe"}, {"cache_dir": 3}]
+)
+def test_bad_options(bad):
+    with pytest.raises(ValueError, match=f"{next(iter(bad))} must be"), ff.options(**bad):
+        pass

@@ -1,0 +1,284 @@
+"""Arguments, results, and when a function is traced again."""
+
+import collections
+import dataclasses
+import functools
+import gc
+import math
+import pickle
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import assert_same, check, normal
+
+import fusedflow as ff
+
+Pair = collections.namedtuple("Pair", "left right")
+SCALE = 2.0
+X = np.arange(3.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Params:
+    weight: np.ndarray
+    rate: float
+    label: str = "p"
+
+
+@ff.function
+def scaled(x):
+    """Doubles."""
+    return x * SCALE
+
+
+def scale_by_global(x):
+    return x * SCALE
+
+
+@pytest.fixture
+def traces():
+    """How many traces there have been since the test began."""
+    start = ff.stats().traces
+    return lambda: ff.stats().traces - start
+
+
+def test_nested_arguments_and_results():
+    @ff.function
+    def step(params, batch):
+        total = batch["pair"].left + batch["list"][0] * params.rate
+        return {
+            "params": dataclasses.replace(params, weight=params.weight + total),
+            "rest": Pair([total.sum()], None),
+            "n": 3,
+        }
+
+    result = step(Params(X, 0.5), {"pair": Pair(X, "unused"), "list": [X]})
+    assert list(result) == ["params", "rest", "n"]
+    assert_same(result["params"].weight, X * 2.5)
+    assert (result["params"].rate, result["params"].label, result["rest"], result["n"]) == (0.5, "p", ([4.5], None), 3)
+    assert type(result["rest"].left[0]) is np.float64
+
+
+def test_dict_order_is_part_of_the_key():
+    first = ff.function(lambda d: next(iter(d.values())) + 0)
+    assert_same([first({"a": X, "b": -X}), first({"b": -X, "a": X})], [X, -X + 0])
+
+
+def test_spelling_of_arguments_does_not_trace_again(traces):
+    @ff.function
+    def affine(x, scale=2.0, *, shift=1):
+        return x * scale + shift
+
+    for result in (affine(X), affine(X, 2.0), affine(scale=2.0, x=X), affine(X, shift=1)):
+        assert_same(result, X * 2 + 1)
+    assert traces() == 1
+    assert_same(ff.function(lambda *xs, **named: sum(xs) * named["k"])(X, X, k=X), 2 * X * X)
+
+
+def test_arrays_as_people_have_them(tmp_path):
+    class Column:
+        def __array__(self, dtype=None, copy=None):
+            return X
+
+    records = np.zeros(3, [("flag", "u1"), ("value", "f8")])
+    records["value"] = X
+    unaligned = np.frombuffer(b"\0" + X.tobytes(), offset=1)
+    np.save(tmp_path / "x.npy", X)
+    for x in (
+        Column(),
+        records["value"],
+        unaligned,
+        np.load(tmp_path / "x.npy", mmap_mode="r"),
+        X.astype(">f8")[::-1][::-1],
+    ):
+        assert_same(scaled(x), 2 * X)
+    for x in (
+        np.float32(3),
+        np.array(3),
+        np.broadcast_to(X, (20, 3)),
+        np.empty((0, 2)),
+        np.array([2, 0], "u1").view(bool),
+    ):
+        assert_same(scaled(x), np.asarray(x) * 2.0)
+
+
+def test_a_float_is_a_run_time_value(traces):
+    @ff.function
+    def advance(x, dt):
+        assert isinstance(dt, float)
+        dt *= 0.5
+        return x + -dt * x / (1 + dt**2), np.sqrt(dt) * x
+
+    x = X.astype("f4")
+    for dt in (0.1, 0.2, 0.3):
+        assert_same(advance(x, dt), advance.__wrapped__(x, dt))
+    assert traces() == 1
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        math.sqrt, int, round, lambda dt: 1 if dt > 0.5 else 2, lambda dt: {0.25: 3}.get(dt, 4), lambda dt: dt // 0.1,
+        lambda dt: np.linspace(0, dt, 3), lambda dt: np.arange(0, dt, 0.1).size, lambda dt: np.array([dt, 1, 2]),
+        lambda dt: max(dt, 0.5), lambda dt: 1 if np.exp(dt) > 2 else 2,
+        lambda dt: len(f"{dt}"), lambda dt: dt.is_integer(),
+        lambda dt: np.full(3, dt), lambda dt: (dt > 0.5) * 0.5, lambda dt: abs(dt * 1j), np.float32, math.floor,
+    ],
+)  # fmt: skip
+def test_a_float_is_fixed_once_python_needs_it(use, traces):
+    compiled, x = ff.function(lambda x, dt, other: x * use(dt) + other), X.astype("f4")
+    for dt, other in ((0.25, 1.0), (4.0, 2.0), (0.25, 3.0)):
+        assert_same(compiled(x, dt, other), x * use(dt) + other)
+    assert traces() == 2
+
+
+def test_static_arguments(traces):
+    compiled = ff.function(lambda x, k: np.copysign(x, k[0]) * len(k), static="k")
+    assert_same([compiled(X, (0.0,)), compiled(X, (-0.0,)), compiled(X, (0.0,))], [X, -X, X])
+    assert traces() == 2
+    with pytest.raises(TypeError, match="static argument 'k' holds an array"):
+        compiled(X, X)
+    with pytest.raises(ValueError, match="no such parameter"):
+        ff.function(lambda x: x, static=["y"])
+
+
+def test_repeated_retracing_warns_once_and_names_the_argument():
+    compiled = ff.function(lambda x, step: x + step)
+    with pytest.warns(RuntimeWarning, match="'step' keeps changing") as caught:
+        for step in range(20):
+            assert_same(compiled(X, step), X + step)
+    assert [warning.filename for warning in caught] == [__file__]
+    for length in range(20):
+        compiled(np.zeros(100 + length), 1)
+
+
+def test_rebinding_a_global_traces_again_even_through_helpers(monkeypatch):
+    callers = [scaled, ff.function(lambda x: scale_by_global(x)), ff.function(lambda x: scaled(x))]
+    callers.append(ff.function(functools.partial(scale_by_global)))
+    for scale in (2.0, 5.0):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        assert_same([caller(X) for caller in callers], [X * scale] * 4)
+
+
+def test_closed_over_arrays_are_frozen_until_rebound():
+    offset = np.ones(3)
+    shifted = ff.function(lambda x: x + offset)
+    shifted(X)
+    offset += 1
+    assert_same(shifted(X), X + 1)
+    offset = offset + 1
+    assert_same(shifted(X), X + 3)
+
+
+def test_an_array_changed_during_tracing_is_read_as_it_was_each_time():
+    def program(x):
+        buffer = np.zeros(3)
+        for step in range(3):
+            buffer[step] = step + 1
+            x = x + buffer
+        return x
+
+    check(program, X)
+
+
+def test_side_effects_happen_once_per_trace():
+    calls = 0
+
+    @ff.function
+    def counted(x):
+        nonlocal calls
+        calls += 1
+        return x + 1
+
+    for length in (2, 3, 2, 3, 2):
+        counted(np.zeros(length))
+    assert calls == 2
+
+
+class Model:
+    bias = 0.0
+
+    def __init__(self):
+        self.layer, self.steps = types.SimpleNamespace(weight=np.ones(3)), 0
+
+    @property
+    def weight(self):
+        return self.layer.weight
+
+    @ff.function
+    def predict(self, x):
+        return x * self.weight + self.bias
+
+
+def test_methods_follow_their_objects_attributes(traces):
+    model, other = Model(), Model()
+    assert_same(model.predict(X), X)
+    model.steps += 1
+    assert len(model.predict.explain(X).kernels) == 1
+    assert traces() == 1
+    model.layer.weight = X
+    assert_same(model.predict(X), X * X)
+    model.bias = 1.0
+    assert_same([model.predict(X), other.predict(X)], [X * X + 1, X])
+
+
+def test_slots_and_closed_over_dicts_are_followed():
+    class Slotted:
+        __slots__ = ("k",)
+
+    holder, settings = Slotted(), {}
+    compiled = ff.function(lambda x, holder: x * holder.k + settings["shift"])
+    for holder.k, settings["shift"] in ((1, 0), (2, 0), (2, 5)):
+        assert_same(compiled(X, holder), X * holder.k + settings["shift"])
+
+
+def test_nothing_keeps_arguments_alive():
+    model, x = Model(), normal(200_000, 3)
+    model.predict(x)
+    references = [weakref.ref(item) for item in (model, model.weight, x)]
+    del model, x
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_nested_functions_inline(traces):
+    inner = ff.function(lambda x: x)
+
+    @ff.function
+    def outer(x):
+        y = inner(x)
+        y += 1
+        return scaled(y) + x
+
+    assert_same(outer(X), 3 * X + 2)
+    assert (traces(), len(outer.explain(X).steps)) == (1, 1)
+
+
+def test_functions_pickle_and_keep_their_names():
+    assert pickle.loads(pickle.dumps(scaled)) is scaled
+    assert (scaled.__name__, scaled.__doc__) == ("scaled", "Doubles.")
+    assert_same(pickle.loads(pickle.dumps(ff.function(scale_by_global)))(X), 2 * X)
+    assert_same(pickle.loads(pickle.dumps(Model().predict))(X), X)
+
+
+def test_threads_share_the_first_trace(traces):
+    compiled, inputs = ff.function(lambda x: np.cbrt(x).sum(axis=0)), [normal(2000, 50, seed=s) for s in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(compiled, inputs * 5))
+    assert_same(results, [np.cbrt(x).sum(axis=0) for x in inputs * 5], rtol=1e-11)
+    assert traces() == 1
+
+
+def test_fastmath_is_a_separate_kernel_and_keeps_special_values():
+    def program(a, b, c):
+        return a * b - c, np.exp(a * np.inf)
+
+    a = np.full(40, 0.1)
+    exact, fast = (ff.function(program, fastmath=flag)(a, a, a * a) for flag in (False, True))
+    assert not exact[0].any()
+    assert_same(fast, exact, atol=1e-17)
+    if "+fma" in ff.backends.cpu.host.description():
+        assert fast[0].all()

@@ -1,0 +1,181 @@
+"""What fuses with what, and what is never stored."""
+
+import functools
+import tracemalloc
+
+import numpy as np
+import pytest
+from helpers import assert_same, check, kernel_count, normal
+
+import fusedflow as ff
+from asv_benchmarks.workloads import WORKLOADS
+from examples.demo import classify
+
+ONE_KERNEL = "triad gelu black_scholes haversine adam softmax layer_norm heat_step gravity".split()
+
+
+def workload(name):
+    return functools.partial(WORKLOADS[name].program, np), WORKLOADS[name].inputs(np.random.default_rng(0))
+
+
+def peak_bytes(function, *args):
+    compiled = ff.function(function)
+    with ff.options(jit=True):
+        compiled(*args)
+    ff.runtime.memory._idle.clear()
+    tracemalloc.start()
+    try:
+        compiled(*args)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_workloads_agree_with_numpy(name):
+    program, inputs = workload(name)
+    actual, expected = ff.function(program)(*inputs), program(*inputs)
+    for ours, theirs in zip(*(r if isinstance(r, tuple) else [r] for r in (actual, expected)), strict=True):
+        assert_same(ours, theirs, atol=100 * np.finfo(theirs.dtype).eps * np.abs(theirs).max())
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_workloads_that_are_one_kernel(name):
+    program, inputs = workload(name)
+    assert kernel_count(program, *inputs) == 1
+
+
+def test_identities_do_not_break_a_chain():
+    def chain(x):
+        for _ in range(10):
+            x = ff.identity(np.sin(x) + 1, name="link")
+        return x
+
+    report = ff.function(chain).explain(normal(1000))
+    assert len(report.steps) == 1
+    assert report.removed["identity"] == 10
+    assert "identity" not in report.kernels[0].ops
+
+
+def test_gravity_stores_nothing_per_pair():
+    program, (position, mass) = workload("gravity")
+    assert peak_bytes(program, position, mass) < 4 * position.nbytes
+
+
+def test_the_digits_classifier_stores_no_pairs_by_features():
+    test, train, one_hot = normal(400, 64), normal(1300, 64), normal(1300, 10)
+    assert peak_bytes(classify, test, train, one_hot, 2.0) < 2 * 400 * 1300 * 8
+
+
+def test_logistic_loss_and_gradient_read_the_matrix_once():
+    def loss_and_gradient(weight, features, sign):
+        margin = sign * (features @ weight)
+        loss = np.mean(np.log1p(np.exp(-margin))) + 0.01 * np.sum(weight * weight)
+        slope = -sign / (1 + np.exp(margin))
+        return loss, features.T @ slope / len(sign) + 0.02 * weight
+
+    _, (weight, features, sign) = workload("logistic_loss")
+    for matrix in (features, np.asfortranarray(features)):
+        (kernel,) = ff.function(loss_and_gradient).explain(weight, matrix, sign).steps
+        assert kernel.bytes_read == weight.nbytes + features.nbytes + sign.nbytes
+        assert kernel.bytes_written == weight.nbytes + 8
+        check(loss_and_gradient, weight, matrix, sign, rtol=1e-11)
+
+
+def softmax(x, axis=-1):
+    e = np.exp(x - x.max(axis, keepdims=True))
+    return e / e.sum(axis, keepdims=True)
+
+
+def group_norm(x):
+    groups = x.reshape(len(x), 4, -1)
+    return ((groups - groups.mean(-1, keepdims=True)) / groups.std(-1, keepdims=True)).reshape(x.shape)
+
+
+FUSED = {
+    "views": (lambda x: (np.exp(x.T[::-1, 1:]) * x.T[:, :-1]).reshape(-1) + 1, (50, 40)),
+    "flattened outer product": (lambda x: (x[:, None] * x).ravel().sum(), (300,)),
+    "several results": (lambda x: (np.exp(x), np.exp(x).sum(0), np.exp(x).max(1), x.argmin()), (600, 70)),
+    "batched softmax": (softmax, (6, 50, 70)),
+    "softmax over a middle axis": (lambda x: softmax(x, 1), (20, 50, 70)),
+    "softmax over a short axis": (softmax, (5000, 3)),
+    "group norm": (group_norm, (10, 16, 9, 9)),
+    "variance by row": (lambda x: x.var(axis=1), (500, 100)),
+    "stacked components": (lambda x: np.stack([np.sin(x), np.cos(x), x], axis=-1).sum(-1) * x, (1000,)),
+    "concatenated columns": (lambda x: softmax(np.concatenate([x, x[:, :20] * 2], axis=1)), (300, 50)),
+    "a small operand first": (lambda x: x * np.exp(x[0]), (500, 100)),
+    "pairwise rows": (lambda x: softmax(-((x[:, None] - x) ** 2).sum(-1)).argmin(1), (200, 20)),
+    "skinny product": (lambda x: np.tanh(x @ x[:3].T).sum(0), (500, 40)),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_programs_that_are_one_kernel(name):
+    function, shape = FUSED[name]
+    assert kernel_count(function, normal(*shape)) == 1
+    check(function, normal(*shape), rtol=1e-11, atol=1e-13)
+
+
+def test_a_costly_stencil_input_is_stored_rather_than_recomputed():
+    def smoothed(x):
+        e = np.exp(x)
+        return e[2:] + e[1:-1] + e[:-2]
+
+    first, second = ff.function(smoothed).explain(normal(1000)).kernels
+    assert (first.ops, second.ops) == (("exp",), ("add", "add"))
+    assert "other rows" in first.reason
+
+
+def test_a_value_that_dwarfs_its_sources_is_recomputed_rather_than_stored():
+    def normalised(x):
+        affinity = np.exp(-((x[:, None] - x) ** 2))
+        return (affinity / affinity.sum()).max(axis=1)
+
+    assert peak_bytes(normalised, normal(2000)) < 2000 * 2000
+    check(normalised, normal(2000), rtol=1e-12)
+
+
+def test_repeated_stencils_share_one_kernel():
+    def sweeps(u):
+        for _ in range(30):
+            u = 0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) + u[1:-1, 1:-1]
+        return u
+
+    before = ff.stats()
+    check(sweeps, normal(200, 200))
+    assert ff.stats().kernels_compiled <= before.kernels_compiled + 1
+
+
+def test_kernel_size_is_capped():
+    def chain(x):
+        for _ in range(3000):
+            x = x * 0.999 + 0.001
+        return x
+
+    report = ff.function(chain).explain(normal(50))
+    assert 1 < len(report.kernels) < 20
+    assert "slow to compile" in report.kernels[0].reason
+    check(chain, normal(50))
+
+
+def test_large_products_go_to_blas_without_a_copy():
+    report = ff.function(lambda a, b: np.tanh(a.T @ b)).explain(normal(50, 60), normal(50, 70))
+    assert [step.ops for step in report.steps] == [("matmul",), ("tanh",)]
+
+
+def test_results_follow_their_operands_layout_but_copies_are_c_ordered():
+    x = np.asfortranarray(normal(40, 50))
+    doubled, copied = check(lambda x: (x * 2, x.copy()), x)
+    assert doubled.flags.f_contiguous
+    assert copied.flags.c_contiguous
+
+
+def test_optimizer_removes_unused_constant_and_duplicate_nodes():
+    @ff.function
+    def program(x):
+        np.tan(x)
+        return np.exp(x) * np.exp(x) + np.sqrt(ff.constant(4.0) + 5)
+
+    report = program.explain(normal(100))
+    assert sorted(report.kernels[0].ops) == ["add", "exp", "multiply"]
+    assert report.removed == {"unused": 1, "identity": 0, "constant": 3, "duplicate": 1}

@@ -1,0 +1,85 @@
+"""The IR, the registry and the passes, on what `ff.function` cannot yet express: control inputs and devices."""
+
+import pickle
+import types
+
+import numpy as np
+import pytest
+from helpers import assert_same
+
+import fusedflow as ff
+from fusedflow import registry
+from fusedflow.compiler.pipeline import compile_graph, optimize
+from fusedflow.ir.graph import Graph, Node, Value, make_node
+from fusedflow.ir.interpreter import interpret
+from fusedflow.ir.op import Op
+from fusedflow.ir.spec import TensorSpec
+from fusedflow.locations import user_location
+from fusedflow.walks import postorder
+
+X = np.arange(20.0)
+
+
+def node(op, *inputs, control=(), device="", **attrs):
+    op = registry.lookup(op) if isinstance(op, str) else op
+    return make_node(op, [Value(source) for source in inputs], attrs, user_location(), control, device)
+
+
+def graph_of(x, *outputs):
+    return Graph(tuple(postorder([x, *outputs], Node.dependencies)), (x,), tuple(map(Value, outputs)))
+
+
+@pytest.fixture
+def x():
+    return node("parameter", spec=TensorSpec(X.shape, X.dtype))
+
+
+def test_control_inputs_outlive_identities_and_order_effects(x):
+    log = []
+    note = Op("note", lambda *_, text: log.append(text) or (), lambda *_, text: (), effectful=True)
+    first = node(note, node("exp", x), text="first")
+    gate = node("identity", node("identity", x, control=(first,)))
+    second = node(note, text="second", control=(node("sin", gate),))
+    twin = node(note, text="second", control=second.control)
+    graph = graph_of(x, node("identity", node("negative", x), control=(second, twin)))
+    assert "identity" not in [member.op.name for member in optimize(graph)[0].nodes]
+    for run in (lambda: interpret(graph, [X]), lambda: compile_graph(graph, [(1,)])(1, X)):
+        log.clear()
+        assert_same(run(), [-X])
+        assert log == ["first", "second", "second"]
+
+
+def test_devices_keep_nodes_apart(x):
+    there = node("exp", node("identity", x, device="/GPU:0"), device="/GPU:0")
+    optimized, _ = optimize(graph_of(x, there, node("exp", x), node("exp", x, device="/GPU:0")))
+    assert sorted(member.op.name for member in optimized.nodes) == ["exp", "exp", "exp", "identity", "parameter"]
+
+
+def test_an_opaque_op_may_have_several_results(x):
+    both = node(Op("both", lambda x: (x, x[::-1]), lambda x: (x, x)), x)
+    difference = make_node(registry.lookup("subtract"), both.results, {}, both.location)
+    result, same = compile_graph(graph_of(x, difference, both), [(1,)])(1, X)
+    assert_same([result, same], [X - X[::-1], X])
+    assert not np.shares_memory(same, X)
+
+
+def test_deep_graphs_pickle_and_compile_without_recursion(x):
+    last = x
+    for _ in range(5001):
+        last = node("negative", last)
+    graph = pickle.loads(pickle.dumps(graph_of(x, last)))
+    assert graph.nodes[-1].op is registry.lookup("negative")
+    assert_same(compile_graph(graph, [(1,)])(1, X), [-X])
+
+
+def test_a_plugin_loads_whole_or_not_at_all():
+    @registry.hookimpl
+    def fusedflow_register_ops(register):
+        for name in ("brand_new", "add"):
+            register(Op(name, np.add, lambda a, b: a))
+
+    plugin = types.ModuleType("plugin")
+    plugin.fusedflow_register_ops = fusedflow_register_ops
+    with pytest.raises(ff.errors.InvalidArgumentError, match="'add' is already registered"):
+        registry.load(plugin)
+    assert "brand_new" not in registry.OPS
