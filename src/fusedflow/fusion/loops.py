@@ -73,7 +73,10 @@ class If:
 
 @dataclass(frozen=True)
 class For:
-    """With several `lanes`, that many iterations run side by side, and what depends on `index` is a vector."""
+    """With several `lanes`, that many iterations run side by side, and what depends on `index` is a vector.
+
+    Iterations that are left over run `tail_lanes` at a time.
+    """
 
     index: Expr
     start: Expr
@@ -81,6 +84,7 @@ class For:
     body: Sequence[Statement]
     step: int = 1
     lanes: int = 1
+    tail_lanes: int = 1
 
 
 Statement: TypeAlias = Let | Assign | Store | If | For
@@ -128,10 +132,10 @@ class Listing:
                 yield from self._define(indent, condition)
                 yield f"{indent}if {names[condition]}:"
                 yield from self._block(body, indent + "  ")
-            case For(index, start, stop, body, step, lanes):
+            case For(index, start, stop, body, step, lanes, tail_lanes):
                 yield from self._define(indent, start, stop)
                 names[index] = f"i{next(self._numbers)}"
-                pace = f" by {step}" * (step > 1) + f" in {lanes} lanes" * (lanes > 1)
+                pace = f" by {step}" * (step > 1) + f" in {lanes} lanes, then {tail_lanes}" * (lanes > 1)
                 yield f"{indent}for {names[index]} from {names[start]} to {names[stop]}{pace}:"
                 yield from self._block(body, indent + "  ")
 

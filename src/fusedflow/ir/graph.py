@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusedflow.ir.op import Op
@@ -39,9 +39,13 @@ class Node:
     def results(self) -> tuple[Value, ...]:
         return tuple([Value(self, position) for position in range(len(self.specs))])
 
-    def dependencies(self) -> Iterator[Node]:
-        yield from (value.node for value in self.inputs)
-        yield from self.control
+    def dependencies(self) -> list[Node]:
+        return [*[value.node for value in self.inputs], *self.control]
+
+    def rewired(self, inputs: tuple[Value, ...], control: tuple[Node, ...]) -> Node:
+        if inputs == self.inputs and control == self.control:
+            return self
+        return Node(self.op, inputs, self.attrs, self.specs, self.location, control, self.device)
 
     def derive(self, op: Op, /, *inputs: Value, **attrs: Any) -> Value:
         """The result of a new node that takes over this one's line, device and control inputs."""
@@ -80,23 +84,25 @@ def rewrite(graph: Graph, rule: Callable[[Node], Sequence[Value] | None]) -> Gra
 
     The rule returns the values that replace the node's results, or None to keep the node.
     """
+    # Only what has changed is recorded, so a pass with little to do takes little time.
     values: dict[Value, Value] = {}
     stand_ins: dict[Node, tuple[Node, ...]] = {}
     nodes: dict[Node, None] = {}
 
-    def rewired(control: Sequence[Node]) -> tuple[Node, ...]:
-        return tuple(dict.fromkeys(new for old in control for new in stand_ins[old])) if control else ()
+    def rewired(control: tuple[Node, ...]) -> tuple[Node, ...]:
+        return control and tuple(dict.fromkeys(new for old in control for new in stand_ins.get(old, (old,))))
 
     for old in graph.nodes:
-        inputs, control = tuple([values[value] for value in old.inputs]), rewired(old.control)
-        node = old if (inputs, control) == (old.inputs, old.control) else replace(old, inputs=inputs, control=control)
+        node = old.rewired(tuple([values.get(value, value) for value in old.inputs]), rewired(old.control))
         replacement = rule(node)
-        if replacement is None:
-            replacement = node.results
-            stand_ins[old] = (node,)
-            nodes[node] = None
-        else:
+        if replacement is not None:
+            values.update(zip(old.results, replacement, strict=True))
             stand_ins[old] = tuple(value.node for value in replacement)
             nodes.update(dict.fromkeys(postorder(stand_ins[old], Node.dependencies, nodes)))
-        values.update(zip(old.results, replacement, strict=True))
-    return Graph(tuple(nodes), graph.inputs, tuple(values[value] for value in graph.outputs), rewired(graph.effects))
+            continue
+        nodes[node] = None
+        if node is not old:
+            values.update(zip(old.results, node.results, strict=True))
+            stand_ins[old] = (node,)
+    outputs = tuple(values.get(value, value) for value in graph.outputs)
+    return Graph(tuple(nodes), graph.inputs, outputs, rewired(graph.effects))

@@ -41,6 +41,8 @@ class Reduction:
     combine: Callable[[State, State], State]
     #: The state for one element, given its position among those that are folded with it.
     lift: Callable[[Expr, Expr], State] = lambda element, _position: (element,)
+    #: A cheaper `combine`, for when the second state is one element that comes after all those in the first.
+    advance: Callable[[State, State], State] | None = None
     #: A sum, whose rounding errors the back end must keep from piling up.
     additive: bool = False
 

@@ -136,12 +136,12 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
 
 @implements(np.astype)
 def astype(x: Any, dtype: Any, /, *, casting: str = "unsafe", copy: bool = True) -> Tensor:
-    x, dtype = as_tensor(x), as_dtype(dtype)
-    check_cast(x.dtype, dtype, casting)
-    if x.dtype == dtype and not copy:
-        return x
-    result = snapshot(converted(x, dtype))
-    result._is_scalar = x._is_scalar
+    tensor, dtype = as_tensor(x), as_dtype(dtype)
+    check_cast(tensor.dtype, dtype, casting)
+    if tensor.dtype == dtype and not copy:
+        return tensor
+    result = snapshot(converted(tensor, dtype))
+    result._is_scalar = tensor._is_scalar
     return result
 
 

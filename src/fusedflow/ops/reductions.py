@@ -38,27 +38,33 @@ def _fold(name: str, ufunc: np.ufunc, start: Callable[[DType], Any], combine: Ca
     )
 
 
-def _search(find: Callable[..., Any], worst: Callable[[DType], Any], better: Callable[[Expr, Expr], Expr]) -> Op:
+def _search(find: Callable[..., Any], worst: Callable[[DType], Any], no_better: Callable[[Expr, Expr], Expr]) -> Op:
     """The first position of the best element, over one axis or all. NaN is better than any number."""
 
     def evaluate(x: Array, *, axes: Shape) -> Any:
         return find(x, axes[0] if len(axes) == 1 else None)
 
+    def wins(new: Expr, held: Expr) -> Expr:
+        return ~no_better(new, held) & ~isnan(held)
+
+    def advance(a: State, b: State) -> State:
+        take = wins(b[0], a[0])
+        return select(take, b[0], a[0]), select(take, b[1], a[1])
+
     def combine(a: State, b: State) -> State:
-        (held, held_at), (new, new_at) = a, b
-        wins = better(new, held) | isnan(new) & ~isnan(held)
-        ties = new.eq(held) | isnan(new) & isnan(held)
-        take = wins | ties & (new_at < held_at)
-        return select(take, new, held), select(take, new_at, held_at)
+        take = wins(b[0], a[0]) | ~wins(a[0], b[0]) & (b[1] < a[1])
+        return select(take, b[0], a[0]), select(take, b[1], a[1])
 
     return Op(
         find.__name__,
         evaluate,
         lambda x, *, axes: TensorSpec(_kept(x.shape, axes), INT64),
         Reduction(
-            lambda dtype: (literal(worst(dtype), dtype), literal(highest(INT64), INT64)),
+            # If nothing is better than the worst, the first element is the answer.
+            lambda dtype: (literal(worst(dtype), dtype), literal(0, INT64)),
             combine,
             lift=lambda element, position: (element, position),
+            advance=advance,
         ),
     )
 
@@ -67,7 +73,7 @@ SUM = _fold("sum", np.add, lambda _: 0, arithmetic.add)
 PROD = _fold("prod", np.multiply, lambda _: 1, arithmetic.multiply)
 MAX = _fold("max", np.maximum, lowest, arithmetic.maximum)
 MIN = _fold("min", np.minimum, highest, arithmetic.minimum)
-ARGMAX = _search(np.argmax, lowest, lambda new, held: new > held)
-ARGMIN = _search(np.argmin, highest, lambda new, held: new < held)
+ARGMAX = _search(np.argmax, lowest, lambda new, held: new <= held)
+ARGMIN = _search(np.argmin, highest, lambda new, held: new >= held)
 
 OPS = (SUM, PROD, MAX, MIN, ARGMAX, ARGMIN)

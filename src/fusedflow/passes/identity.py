@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 from fusedflow.ir.graph import Graph, Node, Value
 from fusedflow.ir.op import View
 from fusedflow.ir.spec import is_dense
@@ -17,6 +15,8 @@ def _changes_nothing(node: Node) -> bool:
 
 def remove_identities(graph: Graph) -> Graph:
     """Bypasses identities, and views that change nothing. Whatever waited for one waits for its control inputs."""
+    if not any(map(_changes_nothing, graph.nodes)):
+        return graph
     values: dict[Value, Value] = {}
     inherited: dict[Node, tuple[Node, ...]] = {}
     stand_in: dict[Node, Node] = {}
@@ -31,7 +31,7 @@ def remove_identities(graph: Graph) -> Graph:
         if _changes_nothing(old):
             values[Value(old)], stand_in[old], inherited[old] = inputs[0], inputs[0].node, control
             continue
-        node = old if (inputs, control) == (old.inputs, old.control) else replace(old, inputs=inputs, control=control)
+        node = old.rewired(inputs, control)
         values.update(zip(old.results, node.results, strict=True))
         stand_in[old] = node
         nodes.append(node)

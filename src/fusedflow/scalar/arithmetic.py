@@ -88,15 +88,23 @@ def two_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return total, (a - (total - b_part)) + (b - b_part)
 
 
+def _quotient_by_floats(a: Expr, b: Expr) -> Expr:
+    """Exact for up to 32 bits, and unlike integer division it has a vector instruction."""
+    return (a.astype(np.float64) / b.astype(np.float64)).astype(a.dtype)
+
+
 def _truncated_quotient(a: Expr, b: Expr) -> Expr:
     """C's integer quotient, but 0 for a zero divisor, and wrapping where C would trap."""
     minus_one = b.eq(-1) if b.dtype.kind == "i" else literal(False, BOOL)
     divisor = select(b.eq(0) | minus_one, 1, b)
     if a.dtype.itemsize <= 4:
-        # Exact, and unlike integer division it has a vector instruction.
-        quotient = (a.astype(np.float64) / divisor.astype(np.float64)).astype(a.dtype)
+        quotient = _quotient_by_floats(a, divisor)
     else:
-        quotient = a / divisor
+        narrow = a.astype(np.int32), divisor.astype(np.int32)
+        is_wide = narrow[0].astype(a.dtype).ne(a) | narrow[1].astype(a.dtype).ne(divisor)
+        if a.dtype.kind == "u":
+            is_wide = is_wide | ((narrow[0] | narrow[1]) < 0)
+        quotient = rarely(is_wide, a / divisor, _quotient_by_floats(*narrow).astype(a.dtype))
     return select(b.eq(0), 0, select(minus_one, -a, quotient))
 
 

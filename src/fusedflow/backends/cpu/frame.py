@@ -13,7 +13,7 @@ from fusedflow.fusion.nests import Access, Buffer, Constant
 from fusedflow.ir.spec import DType
 from fusedflow.scalar.expr import INT64, Expr
 
-CACHE_LINE = 64
+_CACHE_LINE = 64
 
 
 class Frame:
@@ -99,4 +99,4 @@ def _packed_size(size: int, axes: list[tuple[int, int, int]]) -> int:
 
 def _padded(size: int) -> int:
     """Whole cache lines, so that threads never write to the same one."""
-    return -(-size // CACHE_LINE) * CACHE_LINE
+    return -(-size // _CACHE_LINE) * _CACHE_LINE

@@ -99,8 +99,12 @@ def _half(builder: ir.IRBuilder, vector: Any, side: int) -> Any:
     count = lanes_of(vector) // 2
     if count == 1:
         return builder.extract_element(vector, I32(side))
-    chosen = ir.Constant(ir.VectorType(I32, count), list(range(side * count, (side + 1) * count)))
-    return builder.shuffle_vector(vector, vector, chosen)
+    return shuffled(builder, vector, vector, range(side * count, (side + 1) * count))
+
+
+def shuffled(builder: ir.IRBuilder, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+    """The given lanes of two vectors laid end to end."""
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
 
 
 def _cast(builder: ir.IRBuilder, value: Any, source: DType, target: DType) -> Any:

@@ -3,11 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusedflow.backends.cpu.abi import AFTER, BEFORE
 from fusedflow.backends.cpu.frame import Frame
-from fusedflow.backends.cpu.tiling import Vectors, accumulates, choose_tiling, choose_vectors, loop_order
+from fusedflow.backends.cpu.tiling import NO_VECTORS, Vectors, accumulates, choose_tiling, choose_vectors, loop_order
 from fusedflow.fusion.affine import Affine
 from fusedflow.fusion.kernels import Kernel
 from fusedflow.fusion.loops import Assign, For, If, Let, Memory, Statement, Store, Variable, argument, new_index
@@ -37,8 +37,9 @@ class _Fold:
     def begin(self) -> list[Statement]:
         return [*map(Assign, self._running, self.start), *map(Assign, self._banked, self.start)]
 
-    def add(self, terms: State) -> list[Statement]:
-        new = self.reduction.combine(tuple(variable.value for variable in self._running), terms)
+    def add(self, terms: State, in_order: bool = False) -> list[Statement]:
+        combine = (in_order and self.reduction.advance) or self.reduction.combine
+        new = combine(tuple(variable.value for variable in self._running), terms)
         return [*map(Let, new), *map(Assign, self._running, new)]
 
     def bank(self) -> list[Statement]:
@@ -102,8 +103,8 @@ class _Loops:
         self.bounds = [tiled.get(axis) or (_ZERO, self.frame.integer(n)) for axis, n in enumerate(nest.extents)]
         self._bases: dict[tuple[Buffer | None, Affine], Expr] = {}
 
-    def loop(self, axis: int, body: Sequence[Statement], lanes: int = 1) -> For:
-        return For(self.indices[axis], *self.bounds[axis], body, lanes=lanes)
+    def loop(self, axis: int, body: Sequence[Statement], vectors: Vectors) -> For:
+        return _for(self.indices[axis], *self.bounds[axis], body, vectors if axis == vectors.axis else NO_VECTORS)
 
     def address(self, access: Access) -> tuple[Memory, Expr]:
         in_tile = access.buffer in self._tile_scratch
@@ -175,7 +176,7 @@ class Schedule:
         return For(tile, first, at_most(first + per_chunk, integer(math.prod(tiling.counts))), body)
 
     def _nest(self, nest: Nest, corner: Sequence[tuple[Expr, Expr]] = ()) -> list[Statement]:
-        loops, vectors = _Loops(self, nest, corner), self._vectors[nest] or Vectors(-1, 1)
+        loops, vectors = _Loops(self, nest, corner), self._vectors[nest]
         order = loop_order(nest, vectors.axis)
         # Each load stands just inside the last loop that moves it.
         loads: dict[int, list[Statement]] = defaultdict(list)
@@ -198,9 +199,10 @@ class Schedule:
             Store(*loops.address(sink.target), new[sink.terms[0]]) for sink in nest.sinks if not sink.reduction
         ]
         for fold in folds:
-            body += fold.add(tuple(new[term] for term in fold.sink.terms))
+            in_order = len(nest.reduced) == 1 and fold.sink.terms[-1].op == "position"
+            body += fold.add(tuple(new[term] for term in fold.sink.terms), in_order)
         for axis in reversed(order):
-            loop = loops.loop(axis, [*loads[axis], *body], vectors.lanes if axis == vectors.axis else 1)
+            loop = loops.loop(axis, [*loads[axis], *body], vectors)
             body = [_banking(loop, folds, len(nest.reduced) > 1) if axis == order[-1] else loop]
             if folds and axis == order[-len(nest.reduced)]:
                 results = [fold.result(across_lanes=vectors.axis in nest.reduced) for fold in folds]
@@ -221,21 +223,21 @@ class Schedule:
             for members in [fold.start * (2 if fold.is_compensated else 1)]
         ]
         per_chunk = self.frame.integer(size)
-        lanes = self._vectors[nest].lanes if kept else 1  # type: ignore[union-attr]
+        vectors = replace(self._vectors[nest], axis=kept[-1]) if kept else NO_VECTORS
 
         element = new_index()
         opening = [s for partial in partials for s in partial.begin(self._chunk * per_chunk + element)]
-        self._open_partials.append(For(element, _ZERO, per_chunk, opening, lanes=lanes))
-        self._close_partials += self._total(nest, partials, kept, within, per_chunk, lanes)
+        self._open_partials.append(_for(element, _ZERO, per_chunk, opening, vectors))
+        self._close_partials += self._total(nest, partials, kept, within, per_chunk, vectors)
         index = self._chunk * per_chunk + loops.position(within)
         return [s for partial, state in zip(partials, results, strict=True) for s in partial.add(index, state)]
 
     def _total(
-        self, nest: Nest, partials: list[_Partials], kept: list[int], within: Affine, per_chunk: Expr, lanes: int
+        self, nest: Nest, partials: list[_Partials], kept: list[int], within: Affine, per_chunk: Expr, vectors: Vectors
     ) -> list[Statement]:
         """Combines the chunks' partial results, in order."""
         loops, chunk = _Loops(self, nest), new_index()
-        folds = [_Fold(partial.fold.sink, lanes) for partial in partials]
+        folds = [_Fold(partial.fold.sink, vectors.lanes) for partial in partials]
         index = chunk * per_chunk + loops.position(within)
         adding = [s for fold, partial in zip(folds, partials, strict=True) for s in fold.add(partial.state(index))]
         body: list[Statement] = [
@@ -244,8 +246,12 @@ class Schedule:
             *(Store(*loops.address(fold.sink.target), fold.result(across_lanes=False)[-1]) for fold in folds),
         ]
         for axis in reversed(kept):
-            body = [loops.loop(axis, body, lanes if axis == kept[-1] else 1)]
+            body = [loops.loop(axis, body, vectors)]
         return body
+
+
+def _for(index: Expr, start: Expr, stop: Expr, body: Sequence[Statement], vectors: Vectors) -> For:
+    return For(index, start, stop, body, lanes=vectors.lanes, tail_lanes=vectors.tail_lanes)
 
 
 def _banking(loop: For, folds: list[_Fold], is_repeated: bool = False) -> For:
@@ -254,7 +260,7 @@ def _banking(loop: For, folds: list[_Fold], is_repeated: bool = False) -> For:
     if not banks:
         return loop
     block, length = new_index(), _PLAIN_TERMS * loop.lanes
-    inner = For(loop.index, block, at_most(block + length, loop.stop), loop.body, lanes=loop.lanes)
+    inner = replace(loop, start=block, stop=at_most(block + length, loop.stop))
     return For(
         block, loop.start, loop.stop, [*(banks if is_repeated else [If(block > loop.start, banks)]), inner], length
     )

@@ -13,14 +13,16 @@ from fusedflow.fusion.nests import SHORT, Nest
 from fusedflow.ir.spec import Shape
 from fusedflow.scalar.expr import walk
 
-# Half of a first-level data cache.
-_TILE_BYTES = 16 * 1024
+# A first-level data cache.
+_TILE_BYTES = 32 * 1024
 # Enough rows for what they share (a partial result, a cache line, a broadcast operand) to be used several times.
 _FEWEST_REUSED_ROWS = 8
 # About 10 microseconds of work, in points times `Nest.cost`: much more than claiming a chunk takes.
 _CHUNK_WORK = 100_000
 _MOST_CHUNKS = 256
 _MOST_PARTIAL_ELEMENTS = 1 << 22
+# The most code in one step of a loop, in registers times `Nest.cost`. More only spills, and slows the compiler.
+_LONGEST_STEP = 1000
 # Moving lanes one at a time, against moving a whole vector.
 _STRIDED = 6
 
@@ -29,9 +31,14 @@ _STRIDED = 6
 class Vectors:
     axis: int
     lanes: int
+    #: The lanes of one register.
+    tail_lanes: int
 
 
-def loop_order(nest: Nest, vector_axis: int | None) -> list[int]:
+NO_VECTORS = Vectors(-1, 1, 1)
+
+
+def loop_order(nest: Nest, vector_axis: int) -> list[int]:
     """Kept axes outside folded ones, so that accumulators stay in registers; the vector axis last of its sort."""
     return sorted(range(len(nest.extents)), key=lambda axis: (axis in nest.reduced, axis == vector_axis))
 
@@ -40,20 +47,26 @@ def widest_item(nest: Nest) -> int:
     return max([1, *(expr.dtype.itemsize for expr in walk(nest.terms) if expr.op != "position")])
 
 
-def choose_vectors(nest: Nest) -> Vectors | None:
+def choose_vectors(nest: Nest) -> Vectors:
     if not nest.extents:
-        return None
-    # Two registers at a time, so that one's latency hides behind the other's work.
-    lanes = min(2 * host.vector_bytes() // widest_item(nest), NARROWEST_TILE)
+        return NO_VECTORS
+    native = min(host.vector_bytes() // widest_item(nest), NARROWEST_TILE)
+
+    def work(axis: int) -> int:
+        innermost = loop_order(nest, axis)[-1]
+        steps = [a.address.strides[axis] for a in nest.accesses if a.address.strides[innermost]]
+        return nest.cost + sum(step if step in (0, 1) else _STRIDED for step in steps) + (axis in nest.reduced)
 
     def price(axis: int) -> float:
-        innermost = loop_order(nest, axis)[-1]
-        steps = [abs(a.address.strides[axis]) for a in nest.accesses if a.address.strides[innermost]]
-        moves = sum(min(step, 1) * (1 if step == 1 else _STRIDED) for step in steps)
-        idle = max(1, lanes / nest.extents[axis]) if nest.extents[axis] <= SHORT < max(nest.extents) else 1
-        return (nest.cost + moves + (axis in nest.reduced)) * idle
+        is_too_short = nest.extents[axis] <= SHORT < max(nest.extents)
+        return work(axis) * (max(1, 2 * native / nest.extents[axis]) if is_too_short else 1)
 
-    return Vectors(min(reversed(range(len(nest.extents))), key=price), lanes)
+    axis = min(reversed(range(len(nest.extents))), key=price)
+    # Several registers at a time, so that one's latency hides behind the others' work.
+    strided = sum(a.address.strides[axis] not in (0, 1) for a in nest.accesses)
+    length = nest.cost + 8 * native * strided + 40 * sum(len(sink.terms) for sink in nest.sinks if sink.reduction)
+    registers = next(count for count in (4, 2, 1) if count * length <= _LONGEST_STEP or count == 1)
+    return Vectors(axis, min(registers * native, NARROWEST_TILE), native)
 
 
 @dataclass(frozen=True)
@@ -71,13 +84,13 @@ def accumulates(nest: Nest) -> bool:
     return any(axis in nest.reduced for axis in nest.rows)
 
 
-def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectors | None]) -> Tiling:
+def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectors]) -> Tiling:
     work = {nest: nest.points * nest.cost for nest in kernel.body}
     tile = [1] * len(kernel.rows)
     for nest in kernel.body:
-        if (chosen := vectors[nest]) and work[nest] * SHORT >= max(work.values()):
+        if work[nest] * SHORT >= max(work.values()):
             for row, axis in enumerate(nest.rows):
-                tile[row] = min(kernel.rows[row], max(tile[row], _fewest_rows(nest, axis, chosen)))
+                tile[row] = min(kernel.rows[row], max(tile[row], _fewest_rows(nest, axis, vectors[nest])))
 
     # Grow from the innermost axis outwards, until the largest nest fills the cache.
     row_bytes = max([1, *(nest.points // math.prod(kernel.rows) * widest_item(nest) for nest in kernel.body)])

@@ -1,0 +1,87 @@
+"""Loads and stores of scalars and vectors. They assume no alignment, and touch no element that is not asked for."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from fusedflow.backends.cpu.code import Code, Ramp
+from fusedflow.backends.cpu.primitives import I8, I32, I64, call, element_type, lanes_of, splat, suffix, widened
+from fusedflow.ir.spec import DType
+
+
+def stored_type(dtype: DType) -> Any:
+    return I8 if dtype.kind == "b" else element_type(dtype)
+
+
+def from_stored(builder: ir.IRBuilder, value: Any, dtype: DType) -> Any:
+    return builder.icmp_unsigned("!=", value, value.type(None)) if dtype.kind == "b" else value
+
+
+class Transfer:
+    """The elements of `base` at `index`, which is a scalar, a `Ramp` or any vector."""
+
+    def __init__(self, code: Code, base: Any, dtype: DType, index: Any) -> None:
+        self._code, self._builder, self._base, self._dtype, self._index = code, code.builder, base, dtype, index
+        self._element = stored_type(dtype)
+        self._vector = widened(self._element, code.lanes)
+        is_adjacent = isinstance(index, Ramp) and isinstance(index.stride, ir.Constant) and index.stride.constant == 1
+        # Few processors mask narrow lanes, and LLVM would write out a branch for each.
+        self._moves_whole = is_adjacent and (code.tail is None or dtype.itemsize >= 4)
+
+    def _place(self, lane: Any) -> Any:
+        code, index = self._code, self._index
+        if isinstance(index, Ramp):
+            first = code.element(self._base, self._element, index.base)
+            return code.element(first, self._element, self._builder.mul(lane, index.stride))
+        offset = index if lanes_of(index) == 1 else self._builder.extract_element(index, lane)
+        return code.element(self._base, self._element, offset)
+
+    def _load_lane(self, lane: Any) -> Any:
+        return self._builder.load(self._place(lane), typ=self._element, align=1)
+
+    def load(self) -> Any:
+        return from_stored(self._builder, self._load(), self._dtype)
+
+    def _load(self) -> Any:
+        code, builder, vector = self._code, self._builder, self._vector
+        if not isinstance(self._index, Ramp) and lanes_of(self._index) == 1:
+            return self._load_lane(I64(0))
+        if self._moves_whole and code.tail:
+            operands = [self._place(I64(0)), I32(1), code.tail.mask, vector(None)]
+            return call(builder, f"llvm.masked.load.{suffix(vector)}.p0", vector, operands)
+        if self._moves_whole:
+            return builder.load(self._place(I64(0)), typ=vector, align=1)
+        if code.tail:
+            slot = code.spilled(vector(None))
+            with code.counting(I64(0), code.tail.count) as lane:
+                builder.store(self._load_lane(lane), code.element(slot, self._element, lane))
+            return builder.load(slot)
+        value = vector(ir.Undefined)
+        for lane in map(I64, range(code.lanes)):
+            value = builder.insert_element(value, self._load_lane(lane), lane)
+        return value
+
+    def store(self, value: Any) -> None:
+        code, builder = self._code, self._builder
+        value = splat(builder, value, code.lanes)
+        if self._dtype.kind == "b":
+            value = builder.zext(value, self._vector)
+        if self._moves_whole and code.tail:
+            place = self._place(I64(0))
+            # Some processors take ten times as long over a masked store.
+            with builder.if_else(builder.icmp_signed("==", code.tail.count, I64(code.lanes))) as (full, partial):
+                with full:
+                    builder.store(value, place, align=1)
+                with partial:
+                    name = f"llvm.masked.store.{suffix(value.type)}.p0"
+                    call(builder, name, ir.VoidType(), [value, place, I32(1), code.tail.mask])
+        elif self._moves_whole or code.lanes == 1:
+            builder.store(value, self._place(I64(0)), align=1)
+        elif code.tail:
+            slot = code.spilled(value)
+            with code.counting(I64(0), code.tail.count) as lane:
+                item = builder.load(code.element(slot, self._element, lane), typ=self._element)
+                builder.store(item, self._place(lane), align=1)
+        else:
+            for lane in map(I64, range(code.lanes)):
+                builder.store(builder.extract_element(value, lane), self._place(lane), align=1)

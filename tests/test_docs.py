@@ -1,0 +1,47 @@
+"""The manual's examples, the demo and the benchmarks all run."""
+
+import re
+from pathlib import Path
+
+import pytest
+from helpers import run_python
+
+from asv_benchmarks import benchmarks, race
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = {
+    page.name: code
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if (code := "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)))
+}
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile(EXAMPLES[page], page, "exec"), {"__name__": "example"})
+
+
+def test_demo():
+    printed = run_python(None, ROOT / "examples/demo.py")
+    assert printed.count("The answers agree with NumPy's") == printed.count("times as fast") == 2
+    assert "price_options: 1 kernel" in printed
+    assert float(re.search(r"held-out digits: ([\d.]+)%", printed)[1]) > 95
+
+
+def test_benchmarks():
+    workloads, overheads = benchmarks.Workloads(), benchmarks.Overheads()
+    workloads.setup("small_logp")
+    overheads.setup()
+    for suite, args in ((workloads, ["small_logp"]), (overheads, [])):
+        for name in dir(suite):
+            if name.startswith("time_"):
+                getattr(suite, name)(*args)
+    assert workloads.track_kernels("small_logp") == 1
+    run_python(overheads.timeraw_first_result_with_a_warm_cache())
+
+
+def test_race_checks_and_times_each_engine():
+    ((name, times),) = race.race(["layer_norm"], ["fusedflow", "numpy"], rounds=1, seconds=0)
+    assert (name, list(times)) == ("layer_norm", ["fusedflow", "numpy"])
+    assert all(seconds > 0 for seconds in times.values())
