@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import statistics
+import timeit
 
 import numpy as np
 
@@ -51,3 +53,42 @@ class Overheads:
 
     def timeraw_first_result_with_a_warm_cache(self):
         return "import numpy as np, fusedflow as ff; ff.function(lambda a, b: 2 * a + b)(np.ones(16), np.ones(16))"
+
+
+def time_ratio(first, second, calls):
+    """How many times as long `first` takes as `second`: the median of rounds in which they take turns."""
+    first(), second()
+    return statistics.median(
+        timeit.timeit(first, number=calls) / timeit.timeit(second, number=calls) for _ in range(21)
+    )
+
+
+class Sessions:
+    unit = "ratio"
+
+    def setup(self):
+        self.session = ff.Session()
+
+    def small_run(self, identities=0):
+        with self.session.graph.as_default():
+            x = ff.placeholder(ff.float64, (None,))
+            y = 2 * x
+            for _ in range(identities):
+                y = ff.identity(y)
+            return functools.partial(self.session.run, y + x, {x: np.ones(16)})
+
+    def track_run_over_function_call(self):
+        return time_ratio(self.small_run(), functools.partial(ff.function(lambda x: 2 * x + x), np.ones(16)), 2000)
+
+    def track_1000_identities_over_none(self):
+        return time_ratio(self.small_run(identities=1000), self.small_run(), 2000)
+
+    def track_branches_in_sequence_over_side_by_side(self):
+        """Each branch is a chain of complex ops, which NumPy runs on one thread."""
+        with self.session.graph.as_default():
+            waves = [ff.Variable(np.linspace(0, 1, 200_000) * phase) for phase in (1j, 2j)]
+            branches = [wave.assign(np.log(np.exp(wave))).op for wave in waves]
+            both = ff.group(branches)
+            self.session.run(ff.global_variables_initializer())
+        with ff.options(threads=2):
+            return time_ratio(lambda: [*map(self.session.run, branches)], lambda: self.session.run(both), 2)

@@ -1,9 +1,11 @@
 """Bad input gets a short error, with the user's line, of the type that a NumPy user would catch."""
 
 import math
+import random
 
 import numpy as np
 import pytest
+from numpy.random import randn
 
 import fusedflow as ff
 from fusedflow.errors import DTypeError, FusedFlowError, TraceError
@@ -41,6 +43,9 @@ CASES = [
     (lambda x: np.zeros((2, 3)).__setitem__(0, x[0]), TraceError, "import fusedflow.numpy as np"),
     (lambda x: np.zeros(3).__setitem__(0, x[0, 0]), TraceError, "import fusedflow.numpy as np"),
     (lambda x: x + np.random.rand(3), TraceError, "global random state"),
+    (lambda x: x + randn(3), TraceError, "NumPy's global random state"),
+    (lambda x: x + random.random(), TraceError, "Python's global random state"),
+    (lambda x: x.sum(foo=1), TypeError, r"sum\(\) got an unexpected keyword argument 'foo'"),
     (lambda x: x * np.ma.ones(3), DTypeError, "MaskedArray would lose its meaning"),
 ]
 

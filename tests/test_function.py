@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import assert_same, check, normal
+from helpers import assert_same, check, normal, run_python
 
 import fusedflow as ff
 
@@ -282,3 +282,114 @@ def test_fastmath_is_a_separate_kernel_and_keeps_special_values():
     assert_same(fast, exact, atol=1e-17)
     if "+fma" in ff.backends.cpu.host.description():
         assert fast[0].all()
+
+
+def test_a_returned_float_stays_weak():
+    step = ff.function(lambda u, t, dt: (u * t, t + dt))
+    u, t = np.ones(3, "f4"), 1.0
+    for _ in range(2):
+        u, t = step(u, t, 0.5)
+    assert (u.dtype, type(t), t) == (np.float32, float, 2.0)
+
+
+def test_type_tests_take_numpys_branch():
+    def program(x, dt):
+        total = x.sum()
+        tests = [isinstance(x, np.ndarray), np.isscalar(total), isinstance(total, float), isinstance(total, np.ndarray)]
+        return np.array([*tests, np.isscalar(x), np.isscalar(dt), hasattr(dt, "__len__"), np.iterable(dt)]) * x.size
+
+    check(program, X, 0.5)
+
+
+def test_subclasses_of_containers_keep_their_attributes():
+    class Options(dict):
+        scale = 1
+
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    class Point(tuple):
+        def __new__(cls, a, b):
+            return super().__new__(cls, (a, b))
+
+    options, table = Options(a=X), collections.defaultdict(lambda: 7)
+    options.scale = 10
+    arguments = options, Attributes(b=X), Point(X, 2), collections.deque([X], 5), table
+    check(lambda o, a, p, q, t: o["a"] * o.scale + a.b * p[1] + p[0] + q[0] * q.maxlen + t["new"], *arguments)
+    by_key = ff.function(lambda d: np.ones(1, bool) * next(iter(d))[0])
+    assert [by_key({(key,): 0}).dtype for key in (1, 1.0)] == [np.int64, np.float64]
+
+
+def test_changes_within_reachable_containers_and_classes_trace_again():
+    class Base:
+        k = 1.0
+
+    class Net(Base):
+        def __float__(self):
+            return self.bias
+
+    net, settings = Net(), {}
+    net.layers, net.table, net.bias = [X], {"W0": X}, 0.0
+
+    def helper(x, config=settings):
+        return x * config.get("gain", 1)
+
+    def program(x):
+        return helper(x) * sum(net.layers) + net.table[f"W{0}"] * net.k + getattr(net, "extra", 0) + float(net)
+
+    compiled = ff.function(program)
+    for change in (
+        lambda: None,
+        lambda: net.layers.append(X),
+        lambda: net.layers.__setitem__(0, -X),
+        lambda: net.table.update(W0=X + 1),
+        lambda: settings.update(gain=3),
+        lambda: setattr(Net, "k", 5.0),
+        lambda: setattr(net, "extra", 1),
+        lambda: setattr(net, "bias", 2.0),
+    ):
+        change()
+        assert_same(compiled(X), program(X))
+
+
+def test_state_that_a_trace_would_lose_is_refused():
+    model = types.SimpleNamespace(u=X)
+
+    def stores_in_object(x):
+        model.u = model.u + x
+
+    def stores_in_argument(params):
+        params["w"] = params["w"] - 1
+
+    looped = []
+    looped.append(looped)
+    for function, argument, message in (
+        (stores_in_object, X, r"assigns a traced value to model\.u"),
+        (stores_in_argument, {"w": X}, "stores a value in 'params'"),
+        (lambda x: types.SimpleNamespace(v=x * 2), X, "inside a SimpleNamespace"),
+        (len, looped, "contains itself"),
+    ):
+        with pytest.raises(ff.errors.TraceError, match=message):
+            ff.function(function)(argument)
+    assert model.u is X
+
+
+def test_a_cached_constant_outlives_its_trace():
+    table = functools.cache(lambda: ff.numpy.ones(3) * 2)
+    compiled = ff.function(lambda x: x * table())
+    assert_same([compiled(X), compiled(X[None])], [2 * X, 2 * X[None]])
+
+
+def test_a_scripts_function_pickles_by_name_and_by_value():
+    code = """
+        import pickle, joblib, numpy as np, fusedflow as ff
+
+        @ff.function
+        def double(x):
+            return 2 * x
+
+        print(*joblib.Parallel(2)(joblib.delayed(double)(np.int8(n)) for n in (1, 2)), pickle.loads(pickle.dumps(double))(3))
+    """
+    assert run_python(code, FUSEDFLOW_JIT=0) == "2 4 6"

@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import assert_same, normal
+from helpers import assert_same, check, normal
 
 import fusedflow as ff
 
@@ -40,8 +40,13 @@ def test_functions_without_an_op_work_eagerly():
     plain = np.ones(3)
     plain += t
     assert plain.tolist() == [4, 2, 3]
-    with pytest.raises(ValueError, match="read-only"):
-        t.sort()
+    before = ff.identity(t)
+    t.sort()
+    np.add.at(t, [0, 0], 5)
+    assert (t.tolist(), before.tolist()) == ([11, 2, 3], [3, 1, 2])
+    flipped = np.flip(t)
+    with pytest.raises(ff.errors.TraceError, match="may or may not"):
+        flipped[0] = 0
 
 
 def test_tensor_arguments_give_tensor_results():
@@ -91,8 +96,8 @@ def test_a_write_that_cannot_be_honoured_raises_and_changes_nothing():
         (increment, (x, x[0]), "shares memory with '_other'"),
         (increment, (read_only,), "read-only"),
         (lambda x: increment(np.broadcast_to(x, (2, 2, 3))), (x,), "read-only"),
-        (through_reshape, (x,), "Reshape a .copy"),
-        (stale_reshape, (x,), "Reshape a .copy"),
+        (through_reshape, (x,), "Take a .copy"),
+        (stale_reshape, (x,), "Take a .copy"),
         (lambda: increment(closed_over), (), "closes over"),
         (lambda: increment(closed_over[:]), (), "closes over"),
         (lambda x: np.add(x, 0.5, out=x), (x.astype(int),), "cannot cast float64 to int64"),
@@ -101,3 +106,41 @@ def test_a_write_that_cannot_be_honoured_raises_and_changes_nothing():
             ff.function(function)(*args)
     assert not x.any()
     assert closed_over.tolist() == [1]
+
+
+def test_a_reshape_may_be_written_once_its_source_is_done_with():
+    def program(x):
+        heads = np.tanh(x).reshape(4, 2, 2).transpose(1, 0, 2)
+        merged, gram, power = heads.reshape(2, 8), x.T @ x, (x * (1 + 1j)).real
+        merged += 1
+        gram.ravel()[::5] += 1
+        power /= power.sum()
+        return merged, gram, power
+
+    check(program, normal(4, 4), rtol=1e-14)
+
+
+def test_scalars_stay_immutable():
+    def program(x):
+        total = x.sum()
+        copies = [total.copy(), copy.copy(total), total.T, total.squeeze(), np.clip(total, None, None), np.round(total)]
+        kept = list(copies)
+        for place in range(len(copies)):
+            copies[place] /= x
+        return *kept, *copies
+
+    check(program, np.arange(1, 4))
+
+
+def test_numpy_may_write_to_constants_in_a_trace():
+    def program(np, x, dt):
+        counts, matrix, plain = np.zeros(3), np.eye(3) * dt, numpy_ones(3)
+        np.add.at(counts, [0, 0], 1)
+        np.fill_diagonal(matrix, 5)
+        np.asarray(plain)[0] = 2
+        labels, result = np.array([2, 2, 1]), np.zeros_like(plain)
+        result[:] = x
+        return matrix @ x * counts * plain * {2: 3}[labels[0]] * len(set(labels)) * len(f"{labels[0]}") + result
+
+    numpy_ones = np.ones
+    assert_same(ff.function(program)(ff.numpy, np.ones(3), 0.5), program(np, np.ones(3), 0.5))

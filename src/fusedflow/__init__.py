@@ -22,12 +22,53 @@ from numpy import (
 from fusedflow import errors, numpy, ops, registry
 from fusedflow.config import options
 from fusedflow.counters import stats
+from fusedflow.devices import DeviceSpec, list_devices
 from fusedflow.functions.function import function
+from fusedflow.functions.signature import TensorSpec
+from fusedflow.numpy._effects import assert_that, print
 from fusedflow.numpy._table import numpy_functions as _numpy_functions
-from fusedflow.numpy._tensor_functions import cast, constant, identity, reduce_max, reduce_mean, reduce_min, reduce_sum
+from fusedflow.numpy._tensor_functions import (
+    cast,
+    constant,
+    identity,
+    reduce_max,
+    reduce_mean,
+    reduce_min,
+    reduce_sum,
+    stop_gradient,
+)
 from fusedflow.numpy._tensor_functions import under_numpy_names as _under_numpy_names
+from fusedflow.session.building import (
+    control_dependencies,
+    device,
+    get_default_graph,
+    get_default_session,
+    group,
+    name_scope,
+    no_op,
+    placeholder,
+)
+from fusedflow.session.collections import (
+    add_to_collection,
+    add_to_collections,
+    get_collection,
+    get_collection_ref,
+    global_variables,
+    global_variables_initializer,
+    local_variables,
+    local_variables_initializer,
+    trainable_variables,
+    variables_initializer,
+)
+from fusedflow.session.graph import Graph, GraphKeys
+from fusedflow.session.operation import Operation
+from fusedflow.session.session import Session
+from fusedflow.session.tensorboard import write_graph
 from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
 from fusedflow.tracing.tensor import Tensor
+from fusedflow.tracing.variable import Variable
+from fusedflow.train.checkpoint import latest_checkpoint
+from fusedflow.train.saver import Saver
 
 __version__ = "0.1.0"
 
@@ -36,33 +77,65 @@ _NUMPY_FUNCTIONS.update(_numpy_functions(registry.OPS.values()))
 _ARRAY_FUNCTIONS = _under_numpy_names(_NUMPY_FUNCTIONS)
 
 __all__ = [
+    "DeviceSpec",
+    "Graph",
+    "GraphKeys",
+    "Operation",
+    "Saver",
+    "Session",
     "Tensor",
+    "TensorSpec",
+    "Variable",
+    "add_to_collection",
+    "add_to_collections",
+    "assert_that",
     "bool",
     "cast",
     "complex64",
     "complex128",
     "constant",
+    "control_dependencies",
+    "device",
     "errors",
     "float16",
     "float32",
     "float64",
     "function",
+    "get_collection",
+    "get_collection_ref",
+    "get_default_graph",
+    "get_default_session",
+    "global_variables",
+    "global_variables_initializer",
+    "group",
     "identity",
     "int8",
     "int16",
     "int32",
     "int64",
+    "latest_checkpoint",
+    "list_devices",
+    "local_variables",
+    "local_variables_initializer",
+    "name_scope",
+    "no_op",
     "numpy",
     "options",
+    "placeholder",
+    "print",
     "reduce_max",
     "reduce_mean",
     "reduce_min",
     "reduce_sum",
     "stats",
+    "stop_gradient",
+    "trainable_variables",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
+    "variables_initializer",
+    "write_graph",
 ]
 __all__ += list(_ARRAY_FUNCTIONS)
 globals().update(_ARRAY_FUNCTIONS)

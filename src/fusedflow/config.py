@@ -10,6 +10,7 @@ from pathlib import Path
 
 import platformdirs
 
+from fusedflow.contexts import setting
 from fusedflow.errors import InvalidArgumentError
 
 _SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
@@ -74,8 +75,5 @@ def options(
     """
     given = {"threads": threads, "cache_dir": cache_dir, "jit": jit, "check_nans": check_nans, "max_nodes": max_nodes}
     changes = {name: _checked(name, value, name) for name, value in given.items() if value is not None}
-    token = _OPTIONS.set(replace(_OPTIONS.get(), **changes))  # type: ignore[arg-type]
-    try:
-        yield _OPTIONS.get()
-    finally:
-        _OPTIONS.reset(token)
+    with setting(_OPTIONS, replace(_OPTIONS.get(), **changes)) as changed:  # type: ignore[arg-type]
+        yield changed

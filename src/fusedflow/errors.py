@@ -3,12 +3,17 @@
 import numpy as np
 
 __all__ = [
+    "AssertionFailedError",
     "AxisError",
     "DTypeError",
+    "DataLossError",
+    "FailedPreconditionError",
     "FusedFlowError",
     "IntegerOverflowError",
     "InvalidArgumentError",
+    "MissingExtraError",
     "NaNError",
+    "NotFoundError",
     "OutOfRangeError",
     "ShapeError",
     "TraceError",
@@ -49,3 +54,25 @@ class IntegerOverflowError(FusedFlowError, OverflowError):
 
 class NaNError(FusedFlowError, FloatingPointError):
     """An operation made a NaN while `check_nans` was on."""
+
+
+class AssertionFailedError(InvalidArgumentError, AssertionError):
+    """The condition of an `assert_that` is false."""
+
+
+class DataLossError(InvalidArgumentError):
+    """A checkpoint is damaged."""
+
+
+class FailedPreconditionError(FusedFlowError, RuntimeError):
+    """Something is not in a state to be used: an uninitialised variable, a closed session, a finalized graph."""
+
+
+class NotFoundError(FusedFlowError, KeyError):
+    """A graph or a checkpoint holds nothing of that name."""
+
+    __str__ = Exception.__str__  # KeyError would quote the message.
+
+
+class MissingExtraError(FusedFlowError, ImportError):
+    """An optional dependency is not installed."""

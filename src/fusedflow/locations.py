@@ -1,10 +1,10 @@
 """Finding the line of the user's code that an operation or an error belongs to."""
 
+import contextlib
 import linecache
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from types import FrameType
 from typing import NamedTuple
 
@@ -12,11 +12,12 @@ import numpy as np
 
 from fusedflow import errors
 
-_LIBRARY_FOLDERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(np.__file__) + os.sep)
+_LIBRARY_CODE = (os.path.dirname(__file__) + os.sep, os.path.dirname(np.__file__) + os.sep, contextlib.__file__)
 
 # Most specific first: NumPy's AxisError is both a ValueError and an IndexError.
 _OUR_ERRORS: tuple[tuple[type[Exception], type[errors.FusedFlowError]], ...] = (
     (np.exceptions.AxisError, errors.AxisError),
+    (AssertionError, errors.AssertionFailedError),
     (OverflowError, errors.IntegerOverflowError),
     (IndexError, errors.OutOfRangeError),
     (TypeError, errors.DTypeError),
@@ -35,7 +36,7 @@ class Location(NamedTuple):
 def user_location() -> Location:
     """The innermost line on the stack that is neither ours nor NumPy's."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and (frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS) or frame.f_code is _EXIT):
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_CODE):
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno)
 
@@ -47,17 +48,13 @@ def located(message: str, location: Location | None = None) -> str:
     return f"{message}\n  at {location}" + (f"\n    {source}" if source else "")
 
 
-@contextmanager
+@contextlib.contextmanager
 def numpy_errors(location: Location | None = None) -> Iterator[None]:
     """Lets NumPy validate arguments, and reports what it finds as our error at the user's line."""
     try:
         yield
     except errors.FusedFlowError:
         raise
-    except (OverflowError, IndexError, TypeError, ValueError) as error:
+    except (AssertionError, OverflowError, IndexError, TypeError, ValueError) as error:
         ours = next(ours for builtin, ours in _OUR_ERRORS if isinstance(error, builtin))
         raise ours(located(str(error).strip(), location)) from None
-
-
-# The frame of contextlib that stands between `numpy_errors` and the code that uses it.
-_EXIT = type(numpy_errors()).__exit__.__code__

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusedflow.compiler.report import Report, make_report
+from fusedflow.compiler.report import Names, Report, make_report
 from fusedflow.fusion.program import fuse
 from fusedflow.ir.graph import Graph
 from fusedflow.ir.spec import Shape
@@ -11,7 +11,8 @@ from fusedflow.passes.dead_code import remove_dead_code
 from fusedflow.passes.folding import fold_constants, simplify
 from fusedflow.passes.identity import remove_identities
 from fusedflow.passes.outputs import give_outputs_own_memory
-from fusedflow.runtime.plan import Plan, make_plan
+from fusedflow.runtime.plan import make_plan
+from fusedflow.runtime.scheduler import Plan
 
 # Each pass, with what the report calls the nodes that it removes.
 PASSES = (
@@ -38,6 +39,6 @@ def compile_graph(graph: Graph, input_strides: Sequence[Shape], fastmath: bool =
     return make_plan(fuse(optimize(graph)[0], input_strides), fastmath)
 
 
-def explain_graph(graph: Graph, input_strides: Sequence[Shape], title: str) -> Report:
+def explain_graph(graph: Graph, input_strides: Sequence[Shape], names: Names) -> Report:
     optimized, removed = optimize(graph)
-    return make_report(title, fuse(optimized, input_strides), removed)
+    return make_report(names, fuse(optimized, input_strides), removed)

@@ -5,17 +5,28 @@ import itertools
 import math
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fusedflow.backends.cpu.schedule import Schedule
+from fusedflow.compiler.drawing import as_dot, as_svg, boxes_of
 from fusedflow.fusion.cuts import is_view
 from fusedflow.fusion.kernels import Kernel
 from fusedflow.fusion.loops import Listing
 from fusedflow.fusion.nests import Buffer
 from fusedflow.fusion.program import Program
 from fusedflow.ir.graph import Node
-from fusedflow.ir.structural import under_views
+
+_MOST_DRAWN = 400
+
+
+class Names(NamedTuple):
+    """What the user calls a program, its inputs and its outputs."""
+
+    title: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -51,19 +62,19 @@ class StepReport:
 
 
 class Report:
-    def __init__(self, title: str, steps: Sequence[StepReport], removed: Mapping[str, int], program: Program) -> None:
+    def __init__(self, names: Names, steps: Sequence[StepReport], removed: Mapping[str, int], program: Program) -> None:
         self.steps = tuple(steps)
         self.kernels = tuple(step for step in steps if step._kernel)
         #: How many nodes the optimizer removed, by cause.
         self.removed = dict(removed)
-        self._title, self._program = title, program
+        self._names, self._program = names, program
 
     def _summary(self) -> str:
         counts = (len(self.kernels), "kernel"), (len(self.steps) - len(self.kernels), "NumPy step")
         steps = ", ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
         moved = sum(step.bytes_read + step.bytes_written for step in self.steps)
         removed = ", ".join(f"{count} {cause}" for cause, count in self.removed.items() if count) or "none"
-        return f"{self._title}: {steps}, {_size(moved)} moved; nodes removed: {removed}"
+        return f"{self._names.title}: {steps}, {_size(moved)} moved; nodes removed: {removed}"
 
     def __str__(self) -> str:
         lines = [self._summary()]
@@ -75,47 +86,23 @@ class Report:
 
     __repr__ = __str__
 
-    def _repr_html_(self) -> str:
+    def to_html(self) -> str:
+        """A table of the steps, and a drawing with a box round each kernel. Notebooks show this."""
+
         def row(tag: str, cells: Iterable[str]) -> str:
             return f"<tr>{''.join(f'<{tag} style=text-align:left>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
         rows = [row("td", (step.name, *step._facts().values())) for step in self.steps]
-        header = row("th", ("step", "ops", "reads", "writes", "ends"))
-        return f"<p>{html.escape(self._summary())}</p><table>{header}{''.join(rows)}</table>"
+        table = f"<table cellpadding=5>{row('th', ('step', 'ops', 'reads', 'writes', 'ends'))}{''.join(rows)}</table>"
+        boxes = boxes_of(self)
+        picture = as_svg(boxes) if len(boxes) <= _MOST_DRAWN else "<p>The plan is too large to draw. See to_dot().</p>"
+        return f'<p>{html.escape(self._summary())}</p>{table}<div style="overflow:auto">{picture}</div>'
+
+    _repr_html_ = to_html
 
     def to_dot(self) -> str:
         """The graph in Graphviz's language, with a box round each kernel."""
-        return "\n".join([f"digraph {_quoted(self._title)} {{", "  node [shape=box, style=rounded]", *self._dot(), "}"])
-
-    def _dot(self) -> Iterator[str]:
-        numbers = itertools.count()
-        # A cheap node may be computed in several kernels. Edges come from the latest of them.
-        drawn: dict[Node, str] = {}
-
-        def draw(node: Node, label: str) -> str:
-            drawn[node] = f"n{next(numbers)}"
-            return f"  {drawn[node]} [label={_quoted(label, *map(str, node.specs))}]"
-
-        for place, buffer in enumerate(self._program.inputs):
-            yield draw(buffer.value.node, f"input {place}")
-        for buffer in self._program.constants:
-            if buffer.value.spec.size > 1:
-                yield draw(buffer.value.node, "constant")
-        for place, step in enumerate(self.steps):
-            boxes = [draw(node, node.op.name) for node in step._nodes]
-            yield from (
-                (f"  subgraph cluster{place} {{ label={_quoted(step.name)}", *boxes, "  }") if step._kernel else boxes
-            )
-            for node in step._nodes:
-                sources = dict.fromkeys(under_views(value).node for value in node.inputs)
-                yield from (f"  {drawn[source]} -> {drawn[node]}" for source in sources if source in drawn)
-        for place, buffer in enumerate(self._program.outputs):
-            yield f'  output{place} [label="output {place}"]'
-            yield f"  {drawn[under_views(buffer.value).node]} -> output{place}"
-
-
-def _quoted(*lines: str) -> str:
-    return '"' + "\\n".join(line.replace("\\", "\\\\").replace('"', '\\"') for line in lines) + '"'
+        return as_dot(self._names.title, boxes_of(self))
 
 
 def _size(count: int) -> str:
@@ -136,7 +123,7 @@ def _why_numpy(node: Node) -> str:
     return f"{node.op.name} has no fused form" + (f" for {' and '.join(dtypes)}" if node.op.kind else "")
 
 
-def make_report(title: str, program: Program, removed: Mapping[str, int]) -> Report:
+def make_report(names: Names, program: Program, removed: Mapping[str, int]) -> Report:
     steps, kernel_numbers = [], itertools.count(1)
     for step in program.steps:
         if isinstance(step, Kernel):
@@ -151,4 +138,4 @@ def make_report(title: str, program: Program, removed: Mapping[str, int]) -> Rep
         reads, writes = (tuple(str(buffer.value.spec) for buffer in side) for side in (step.inputs, step.outputs))
         ops = tuple(node.op.name for node in nodes)
         steps.append(StepReport(name, ops, read, written, reason, reads, writes, nodes, kernel))
-    return Report(title, steps, removed, program)
+    return Report(names, steps, removed, program)

@@ -8,15 +8,22 @@ from typing import Any
 import numpy as np
 
 from fusedflow.errors import DTypeError
-from fusedflow.functions.structure import as_container
 from fusedflow.locations import located
+from fusedflow.structure import as_container
+from fusedflow.tracing.recording import GraphMember
 from fusedflow.tracing.tensor import Tensor, as_plain_array, contents_of
+from fusedflow.tracing.variable import Variable
 
 _BY_VALUE = frozenset({int, bool, str, bytes, type(None), type(...), range})
 
 
+class InGraphError(Exception):
+    """An argument belongs to a graph, so the call is to be recorded there."""
+
+
 def is_run_time(value: Any) -> bool:
-    return type(value) is float or (hasattr(type(value), "__array__") and not isinstance(value, str | bytes))
+    kind = type(value)
+    return kind is float or (hasattr(kind, "__array__") and not issubclass(kind, str | bytes | Variable | np.poly1d))
 
 
 def key_of(value: Any, leaves: list[Any]) -> Hashable:
@@ -32,6 +39,8 @@ def key_of(value: Any, leaves: list[Any]) -> Hashable:
         return kind
     if container := as_container(value):
         return container.key, *[key_of(child, leaves) for child in container.children]
+    if isinstance(value, GraphMember) and value._graph is not None:
+        raise InGraphError
     if not is_run_time(value):
         return _fixed_key(value)
     if isinstance(value, Tensor):
@@ -54,14 +63,14 @@ def value_key(value: Any) -> Hashable | None:
     kind: Any = type(value)
     if kind in _BY_VALUE or isinstance(value, np.dtype):
         return kind, value
-    if isinstance(value, np.generic):
+    if issubclass(kind, np.generic):
         return kind, value.tobytes()
     if kind is float or kind is complex:  # By bits: -0.0 is not 0.0, and NaN is itself.
         return kind, struct.pack("dd", value.real, value.imag)
     if kind is slice:
         return kind, *map(_fixed_key, (value.start, value.stop, value.step))
-    if kind is set or kind is frozenset:
-        return kind, *map(_fixed_key, value)
+    if (kind is set or kind is frozenset) and all(map(value_key, value)):
+        return kind, *map(value_key, value)
     return None
 
 

@@ -6,18 +6,25 @@ import functools
 import inspect
 import sys
 import threading
+import types
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, overload
+from contextlib import nullcontext
+from typing import Any, NamedTuple, TypedDict, Unpack, overload
 
 from fusedflow.compiler.report import Report
+from fusedflow.contexts import setting
+from fusedflow.devices import DeviceSpec, Placer, as_device_spec, requesting
 from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
-from fusedflow.functions.arguments import is_run_time, key_of, static_key
-from fusedflow.functions.specialization import Specialization
-from fusedflow.functions.structure import map_leaves
+from fusedflow.functions.arguments import InGraphError, is_run_time, key_of, static_key
+from fusedflow.functions.freezing import FrozenCall
+from fusedflow.functions.signature import TensorSpec, conform
+from fusedflow.functions.specialization import Specialization, objects_in, refuse_new_variables
 from fusedflow.locations import located, user_location
-from fusedflow.tracing.tensor import Tensor, snapshot
+from fusedflow.structure import leaves_of, map_leaves
+from fusedflow.tracing.recording import DEFAULT_GRAPH, default_graph, recording_graph
+from fusedflow.tracing.tensor import Tensor, as_tensor, own_cell
 from fusedflow.tracing.trace import current_trace
 
 # Traces that one function keeps, in all and for one set of shapes. Beyond that the oldest go; kernels stay.
@@ -28,14 +35,21 @@ _Parameter = inspect.Parameter
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
+class Settings(NamedTuple):
+    static: tuple[str, ...]
+    device: DeviceSpec | None
+    fastmath: bool
+    input_signature: tuple[Any, ...] | None
+
+
 class Function:
     """A function that is traced and compiled for each kind of arguments that it meets."""
 
-    def __init__(self, fn: Callable[..., Any], static: Iterable[str], fastmath: bool) -> None:
+    def __init__(self, fn: Callable[..., Any], settings: Settings) -> None:
         if not callable(fn):
             raise DTypeError(located(f"ff.function needs a function, not {type(fn).__name__}"))
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._static, self._fastmath = fn, tuple(static), fastmath
+        self._fn, self._settings, self._static = fn, settings, settings.static
         self._title = str(getattr(fn, "__name__", type(fn).__name__))
         try:
             self._signature = inspect.signature(fn, follow_wrapped=False)
@@ -49,30 +63,62 @@ class Function:
                 raise InvalidArgumentError(located(f"static names {name!r}, but {self._title} has no such parameter"))
         is_plain = all(p.kind <= _Parameter.POSITIONAL_OR_KEYWORD for p in self._signature.parameters.values())
         #: A call with this many positional arguments and no others needs no binding.
-        self._plain_count = len(self._names) if is_plain else -1
+        self._plain_count = len(self._names) if is_plain and settings.input_signature is None else -1
+        # A method's signature leaves out the object.
+        described = [name for name in self._names if name not in ("self", "cls", *self._static)]
+        if len(settings.input_signature or ()) > len(described):
+            raise DTypeError(located(f"input_signature has more entries than {self._title} has parameters"))
+        self._declared = dict(zip(described, settings.input_signature or (), strict=False))
         self._traces: dict[Hashable, list[Specialization]] = {}
         self._retraces: Counter[str] = Counter()
         self._last_fixed: list[Hashable] = []
         self._lock = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        values = self._bind(args, kwargs) if kwargs or len(args) != self._plain_count else args
         if current_trace() is not None:
-            return map_leaves(_fresh, self._fn(*args, **kwargs))
-        leaves: list[Any] = []
-        return self._specialization(args, kwargs, leaves).run(leaves)
+            self._place()
+            return map_leaves(_fresh, self._call(self._fn, values))
+        if default_graph() is None:
+            leaves: list[Any] = []
+            try:
+                specialization = self._specialization(values, leaves)
+            except InGraphError:
+                pass
+            else:
+                return specialization.run(leaves)
+        return self._record(values)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """The plan for these arguments. Nothing is compiled or run."""
-        return self._specialization(args, kwargs, []).explain(self._title)
+        try:
+            with setting(DEFAULT_GRAPH, None):
+                return self._specialization(self._bind(args, kwargs), []).executable.explain(self._title)
+        except InGraphError:
+            raise DTypeError(located("explain takes arrays. For a graph's tensors, use Session.explain")) from None
 
-    def _specialization(self, values: Sequence[Any], kwargs: dict[str, Any], leaves: list[Any]) -> Specialization:
-        if kwargs or len(values) != self._plain_count:
-            values = self._bind(values, kwargs)
-        if self._static:
-            pairs = zip(self._names, values, strict=True)
-            key = tuple([static_key(v, name) if name in self._static else key_of(v, leaves) for name, v in pairs])
-        else:
-            key = tuple([key_of(value, leaves) for value in values])
+    def _record(self, values: Sequence[Any]) -> Any:
+        """Adds the call to a graph, as one op."""
+        objects = objects_in(zip(self._names, values, strict=True))
+        call = FrozenCall(self._fn, lambda fn, values: self._call(fn, self._conformed(values)), objects)
+        with nullcontext() if self._settings.device is None else requesting(self._settings.device):
+            result = recording_graph(values)._record(self._title, call, values, {}, None)
+        call.freeze()
+        return result
+
+    def _place(self) -> None:
+        if self._settings.device is not None:
+            Placer(is_soft=False).place(self._settings.device, f"the function {self._title}")
+
+    def _specialization(self, values: Sequence[Any], leaves: list[Any]) -> Specialization:
+        try:
+            if self._static:
+                pairs = zip(self._names, values, strict=True)
+                key = tuple([static_key(v, name) if name in self._static else key_of(v, leaves) for name, v in pairs])
+            else:
+                key = tuple([key_of(value, leaves) for value in values])
+        except RecursionError:
+            raise TraceError(located("an argument contains itself, or is nested too deeply")) from None
         for known in self._traces.get(key, ()):
             if known.objection(leaves) is None:
                 return known
@@ -85,9 +131,13 @@ class Function:
         except TypeError as error:
             raise DTypeError(located(f"{self._title}(): {error}")) from None
         bound.apply_defaults()
-        return list(bound.arguments.values())
+        return self._conformed(bound.arguments.values())
 
-    def _call(self, values: Sequence[Any]) -> Any:
+    def _conformed(self, values: Iterable[Any]) -> list[Any]:
+        given = zip(self._names, values, strict=True)
+        return [conform(self._declared[name], v, name) if name in self._declared else v for name, v in given]
+
+    def _call(self, fn: Callable[..., Any], values: Sequence[Any]) -> Any:
         # Some functions, NumPy's among them, refuse to be handed their own defaults.
         parameters = self._signature.parameters.values()
         has_varargs = any(p.kind is p.VAR_POSITIONAL for p in parameters)
@@ -95,7 +145,7 @@ class Function:
         given = {p.name: v for p, v in zip(parameters, values, strict=True) if v is not p.default or p.kind < omissible}
         bound = inspect.BoundArguments(self._signature, given)
         try:
-            return self._fn(*bound.args, **bound.kwargs)
+            return fn(*bound.args, **bound.kwargs)
         except ValueError as error:
             if isinstance(error.__cause__, TraceError):  # `array[0] = traced` hides our error behind NumPy's.
                 raise error.__cause__ from None
@@ -108,7 +158,14 @@ class Function:
             return siblings[objections.index(None)]
         arguments = list(zip(self._names, values, strict=True))
         self._count_retrace(arguments, objections[0] if objections else None)
-        new = Specialization(self._fn, self._call, arguments, self._static, leaves, self._fastmath)
+        self._place()
+        # A function that makes its variables on first use is traced again, as it will run from then on.
+        for _ in range(2):
+            new = Specialization(self._fn, self._call, arguments, self._static, leaves, self._settings.fastmath)
+            if not new.has_made_variables:
+                break
+        else:
+            refuse_new_variables()
         traces = self._traces
         new.watch_objects(lambda _: traces.pop(key, None))
         if new.side_effects:
@@ -122,67 +179,114 @@ class Function:
         return new
 
     def _count_retrace(self, arguments: list[tuple[str, Any]], objection: str | None) -> None:
-        fixed = [static_key(v, n) if n in self._static else _fixed_part(v) for n, v in arguments]
+        fixed = [static_key(v, n) if n in self._static else n == "self" or _fixed_part(v) for n, v in arguments]
         changed = [name for name, new, old in zip(self._names, fixed, self._last_fixed, strict=False) if new != old]
         self._last_fixed = fixed
         for name in [objection] if objection else changed:
             self._retraces[name] += 1
             if self._retraces[name] == _RETRACES_BEFORE_WARNING:
                 message = (
-                    f"{self._title} keeps being traced again, because {name!r} keeps changing. If the function needs "
-                    "only arithmetic on it, pass it as an array or a NumPy scalar"
+                    f"{self._title} keeps being traced again, because {name!r} keeps changing. "
+                    "A number that only enters arithmetic can be passed as a NumPy scalar, and state kept in a Variable"
                 )
                 warnings.warn_explicit(message, RuntimeWarning, *user_location())
 
     def __get__(self, instance: Any, _owner: type | None = None) -> Any:
-        return self if instance is None else _Method(self, instance)
+        return self if instance is None or isinstance(self._fn, staticmethod) else _Method(self, instance)
 
     def __reduce__(self) -> Any:
-        # Used as a decorator, it has taken its function's name.
-        found: Any = sys.modules.get(getattr(self, "__module__", ""))
-        for part in getattr(self, "__qualname__", "").split("."):
+        module, name = getattr(self, "__module__", ""), getattr(self, "__qualname__", "")
+        found: Any = sys.modules.get(module)
+        for part in name.split("."):
             found = getattr(found, part, None)
-        return self.__qualname__ if found is self else (Function, (self._fn, self._static, self._fastmath))
+        if found is not self:
+            return Function, (self._fn, self._settings)
+        if module != "__main__" or not inspect.isfunction(self._fn):
+            return name
+        # cloudpickle sends a script's functions whole, and pickle by name. Ours has taken the function's name, so
+        # point pickle at where the function now is.
+        self._fn.__qualname__ = f"{name}.__wrapped__"
+        return Function, (self._fn, self._settings)
 
     def __repr__(self) -> str:
         return f"<ff.function {self._title}>"
 
 
 class _Method:
+    # A bound method that has `explain` too.
+
     def __init__(self, function: Function, instance: Any) -> None:
-        self.__wrapped__, self.__self__, self.__doc__ = function, instance, function.__doc__
+        self.__func__, self.__self__ = function, instance
+
+    __wrapped__ = property(lambda self: types.MethodType(self.__func__, self.__self__))
+    __doc__ = property(lambda self: self.__func__.__doc__)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__"):
+            raise AttributeError(name)
+        return getattr(self.__func__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Method) and self.__wrapped__ == other.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(self.__self__, *args, **kwargs)
+        return self.__func__(self.__self__, *args, **kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
-        return self.__wrapped__.explain(self.__self__, *args, **kwargs)
+        return self.__func__.explain(self.__self__, *args, **kwargs)
 
 
 def _fresh(result: Any) -> Any:
     """An inlined function's results share no memory with its arguments either."""
-    return snapshot(result) if isinstance(result, Tensor) and not result._is_scalar else result
+    return own_cell(as_tensor(result)) if isinstance(result, Tensor) and not result._is_scalar else result
 
 
 def _fixed_part(value: Any) -> Hashable:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, value)
-    return tuple(key_of(leaf, []) for leaf in leaves if not is_run_time(leaf))
+    return tuple(
+        key_of(leaf, []) for leaf in leaves_of(value) if not is_run_time(leaf) and not isinstance(leaf, Tensor)
+    )
+
+
+class _Keywords(TypedDict, total=False):
+    static: str | Iterable[str]
+    device: str | DeviceSpec | None
+    fastmath: bool
+    input_signature: Sequence[Any] | None
 
 
 @overload
-def function(fn: Callable[..., Any], *, static: str | Iterable[str] = (), fastmath: bool = False) -> Function: ...
+def function(fn: Callable[..., Any], **settings: Unpack[_Keywords]) -> Function: ...
 @overload
+def function(fn: None = None, **settings: Unpack[_Keywords]) -> Callable[[Callable[..., Any]], Function]: ...
 def function(
-    fn: None = None, *, static: str | Iterable[str] = (), fastmath: bool = False
-) -> Callable[[Callable[..., Any]], Function]: ...
-def function(fn: Callable[..., Any] | None = None, *, static: str | Iterable[str] = (), fastmath: bool = False) -> Any:
+    fn: Callable[..., Any] | None = None,
+    *,
+    static: str | Iterable[str] = (),
+    device: str | DeviceSpec | None = None,
+    fastmath: bool = False,
+    input_signature: Sequence[Any] | None = None,
+) -> Any:
     """Compiles NumPy code into fused kernels. Use it as `@ff.function` or `@ff.function(...)`.
 
     Args:
         fn: the function. It runs once for each new combination of shapes, dtypes, layouts and fixed values.
         static: names of parameters that are fixed for a trace, as ints and strings always are.
+        device: where it must run. Unlike `ff.device`, a device that is absent is an error.
         fastmath: allows fused multiply-adds and multiplying by reciprocals, which change the last bits.
+        input_signature: a `TensorSpec`, or a nest of them, for each of the first parameters that is not static.
     """
-    names = (static,) if isinstance(static, str) else tuple(static)
-    return functools.partial(function, static=names, fastmath=fastmath) if fn is None else Function(fn, names, fastmath)
+    if input_signature is not None and not (
+        isinstance(input_signature, Sequence)
+        and all(isinstance(s, TensorSpec) for s in leaves_of(input_signature, TensorSpec))
+    ):
+        raise DTypeError(located("input_signature must be a list of ff.TensorSpec, or of nests of them"))
+    settings = Settings(
+        (static,) if isinstance(static, str) else tuple(static),
+        None if device is None else as_device_spec(device),
+        fastmath,
+        None if input_signature is None else tuple(input_signature),
+    )
+    return functools.partial(Function, settings=settings) if fn is None else Function(fn, settings)

@@ -1,46 +1,42 @@
-"""What a trace took from outside its arguments: globals, closure variables and attributes.
+"""What a trace took from outside its arguments: globals, closure variables, attributes and the items of containers.
 
 They are found by reading code, not by watching it run. From the function, the search follows every name that its
 code mentions into helpers, modules, classes and objects, but not into installed libraries.
 """
 
-import dis
 import functools
-import inspect
-import os
-import pickle
-import site
-import sysconfig
+import operator
+import sys
 import types
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from fusedflow.errors import TraceError
+from fusedflow.functions import code, draws
 from fusedflow.functions.arguments import value_key
-from fusedflow.locations import Location
+from fusedflow.locations import located
+from fusedflow.tracing.tensor import Tensor, Traced
 
 _MISSING = object()
-_INSTALLED = tuple(
-    folder + os.sep
-    for folder in (
-        sysconfig.get_path("stdlib"),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        os.path.dirname(os.path.dirname(__file__)),
-    )
-)
-# With one of these, code can reach attributes that it does not name.
-_REFLECTION = {"getattr", "vars", "__dict__"}
-# Methods that code calls without naming them.
-_CALLED_UNNAMED = [
+# With one of these, code can reach attributes that it does not name, or that do not exist yet.
+_REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple"}
+# Attributes that code uses without naming them.
+_USED_UNNAMED = [
     f"__{name}__"
-    for name in """call init post_init getattr getitem iter next len enter array
+    for name in """call wrapped init post_init getattr getitem contains iter next len enter array bool float int index
     add radd sub rsub mul rmul truediv rtruediv pow matmul rmatmul neg""".split()
 ]
-# A longer list is data rather than structure.
-_LONGEST_SEARCHED = 256
+# A longer container is data rather than structure, and only its length is watched.
+_LONGEST_WATCHED = 1024
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    return new is old or ((key := value_key(new)) is not None and key == value_key(old))
 
 
 @dataclass(eq=False, slots=True)
@@ -50,37 +46,27 @@ class Binding:
     place: tuple[int, Any]
     read: Callable[[], Any]
     expected: Any
+    #: Sets the variable back. Only a container's items have none.
+    write: Callable[[Any], None] | None
 
     def holds(self) -> bool:
-        value = self.read()
-        if value is self.expected:
-            return True
-        key = value_key(value)
-        return key is not None and key == value_key(self.expected)
+        new, old = self.read(), self.expected
+        if self.write is not None:
+            return _is_same(new, old)
+        return len(new) == len(old) and (all(map(operator.is_, new, old)) or all(map(_is_same, new, old)))
 
 
-def _cell_contents(cell: types.CellType) -> Any:
+def _items(container: Any) -> list[Any]:
+    if len(container) > _LONGEST_WATCHED:
+        return [len(container)]
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def cell_contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
         return _MISSING
-
-
-def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code_objects(constant)
-
-
-@functools.lru_cache(maxsize=1024)
-def _mentions(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The globals that code reads, and every name that it reads or holds as a string."""
-    codes = list(_code_objects(code))
-    reads = [i for c in codes for i in dis.get_instructions(c) if i.opcode in dis.hasname and "STORE" not in i.opname]
-    global_names = (i.argval for i in reads if i.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    strings = (constant for c in codes for constant in c.co_consts if isinstance(constant, str))
-    return tuple(dict.fromkeys(global_names)), frozenset([*(i.argval for i in reads), *strings])
 
 
 class Surroundings:
@@ -88,11 +74,10 @@ class Surroundings:
 
     def __init__(self, function: Any, objects: Iterable[tuple[str, Any]]) -> None:
         self.bindings: list[Binding] = []
-        #: Stateful random generators, by label.
-        self.generators: dict[str, Any] = {}
+        self._generators: dict[str, Any] = {}
         self._home = str(getattr(function, "__module__", "")).partition(".")[0]
         self._codes: list[types.CodeType] = []
-        self._words = set(_CALLED_UNNAMED)
+        self._words = set(_USED_UNNAMED)
         self._namespaces: list[tuple[str, Any]] = []
         self._seen: dict[int, Any] = {}
         self._places: set[tuple[int, Any]] = set()
@@ -103,106 +88,137 @@ class Surroundings:
             # New code may have named more attributes of old objects.
             for label, namespace in self._namespaces:
                 self._bind_attributes(label, namespace)
-        if "random" in self._words:
-            self.generators["NumPy's global random state"] = np.random.mtrand._rand
 
-    def line_that_draws(self, label: str) -> Location | None:
-        """The first line that mentions the generator with this label."""
-        word = "random" if " " in label else label.rpartition(".")[2]
-        for code in (inner for outer in self._codes for inner in _code_objects(outer)):
-            for instruction in dis.get_instructions(code):
-                names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-                if (
-                    word in names
-                    and "LOAD" in instruction.opname
-                    and instruction.positions
-                    and instruction.positions.lineno
-                ):
-                    return Location(code.co_filename, instruction.positions.lineno)
-        return None
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around a trace: refuses a random draw, and a traced value that takes the place of the user's array."""
+        try:
+            with draws.refused(self._generators, self._codes, is_mentioned="random" in self._words):
+                yield
+        finally:
+            replaced = [
+                b
+                for b in self.bindings
+                if b.write and isinstance(b.expected, np.ndarray) and isinstance(b.read(), Traced)
+            ]
+            for binding in replaced:
+                binding.write(binding.expected)  # type: ignore[misc]
+        if replaced:
+            way_out = "Return the new value and assign it outside, or make it an ff.Variable"
+            raise TraceError(located(f"the function assigns a traced value to {replaced[0].label}. {way_out}"))
 
-    def _bind(self, label: str, owner: Any, name: Any, read: Callable[[], Any]) -> None:
-        if (place := (id(owner), name)) not in self._places:
+    def settle(self) -> tuple[list[Binding], dict[Any, tuple[Any, Any]]]:
+        """After the trace: the bindings to check, and the old and new values of those that it changed itself.
+
+        Such a change is a side effect, not a rebinding. A container that the function fills is not watched at all.
+        """
+        changed = [binding for binding in self.bindings if not binding.holds()]
+        side_effects = {binding.place: (binding.expected, binding.read()) for binding in changed if binding.write}
+        for binding in changed:
+            binding.expected = binding.read()
+        return [binding for binding in self.bindings if binding.write or binding not in changed], side_effects
+
+    def _bind(
+        self, label: str, place: tuple[int, Any], read: Callable[[], Any], write: Callable[[Any], None] | None
+    ) -> None:
+        if place not in self._places:
             self._places.add(place)
-            self.bindings.append(Binding(label, place, read, read()))
-            self._pending.append((label, self.bindings[-1].expected))
+            value = read()
+            self._pending += [(label, item) for item in ([value] if write else value)]
+            self.bindings.append(Binding(label, place, read, value, write))
+
+    def _bind_name(self, label: str, owner: Any, namespace: Any, name: str) -> None:
+        write = (
+            functools.partial(operator.setitem, namespace)
+            if type(namespace) is dict
+            else functools.partial(setattr, owner)
+        )
+        self._bind(
+            label, (id(owner), name), functools.partial(namespace.get, name, _MISSING), functools.partial(write, name)
+        )
 
     def _is_users(self, file: str | None, module: str | None) -> bool:
-        is_installed = file is None or file.startswith(_INSTALLED) or file.startswith("<frozen")
-        return not is_installed or str(module).partition(".")[0] == self._home
+        return module == "__main__" or not code.is_installed(file) or str(module).partition(".")[0] == self._home
 
     def _visit(self, label: str, value: Any) -> None:
-        if id(value) in self._seen or value is _MISSING or value_key(value) or isinstance(value, np.ndarray):
+        is_plain = isinstance(value, np.ndarray | Tensor) or (
+            not isinstance(value, set | frozenset) and value_key(value)
+        )
+        if is_plain or value is _MISSING or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         inner: Iterable[Any] = ()
         if isinstance(value, types.FunctionType):
             self._visit_function(label, value)
         elif isinstance(value, types.ModuleType):
+            self._words.update(["random"] * value.__name__.endswith("random"))
             if self._is_users(vars(value).get("__file__"), value.__name__):
                 self._namespaces.append((label, value))
         elif isinstance(value, type):
-            module = inspect.getmodule(value)
-            if (
-                module is None
-                or module.__name__ == "__main__"
-                or self._is_users(getattr(module, "__file__", None), module.__name__)
-            ):
+            module = sys.modules.get(value.__module__)
+            if module is None or self._is_users(vars(module).get("__file__"), value.__module__):
                 self._namespaces.append((value.__name__, value))
                 inner = value.__bases__
-        elif type(value).__module__.startswith("numpy.random"):
-            self.generators[label] = value
-        elif isinstance(value, types.MethodType | types.BuiltinMethodType):
-            inner = (value.__self__, getattr(value, "__func__", None))
+        elif draws.is_generator(value):
+            self._generators[label] = value
         elif isinstance(value, functools.partial):
             inner = (value.func, *value.args, *value.keywords.values())
         elif isinstance(value, staticmethod | classmethod | property):
             inner = (value.fget if isinstance(value, property) else value.__func__,)
-        elif type(value).__module__.startswith("fusedflow."):
-            inner = (getattr(value, "__wrapped__", None), getattr(value, "__self__", None))
+        elif isinstance(value, types.MethodType | types.BuiltinMethodType) or type(value).__module__.startswith(
+            "fusedflow."
+        ):
+            inner = [getattr(value, name, None) for name in ("__self__", "__func__")]
+            inner += [getattr(value, "__wrapped__", None)] * (inner[1] is None)
         else:
-            if isinstance(value, list | tuple | dict) and len(value) <= _LONGEST_SEARCHED:
-                inner = value.values() if isinstance(value, dict) else value
+            if isinstance(value, list | tuple | dict | deque | set | frozenset):
+                self._visit_container(label, value)
             self._namespaces.append((label, value))
-            self._pending.append((label, type(value)))
+            inner = (type(value),)
         self._pending += [(label, item) for item in inner]
 
+    def _visit_container(self, label: str, container: Any) -> None:
+        if isinstance(container, tuple | frozenset):
+            self._pending += [(label, item) for item in _items(container)]
+        else:
+            self._bind(label, (id(container), "[]"), functools.partial(_items, container), None)
+
     def _visit_function(self, label: str, function: types.FunctionType) -> None:
-        code, namespace = function.__code__, function.__globals__
-        if not self._is_users(code.co_filename, namespace.get("__name__")):
+        namespace = function.__globals__
+        if not self._is_users(function.__code__.co_filename, namespace.get("__name__")):
             self._pending.append((label, getattr(function, "__wrapped__", None)))
             return
-        global_names, words = _mentions(code)
-        self._codes.append(code)
-        self._words |= words
-        for name in global_names:
+        mentions = code.mentions(function.__code__)
+        self._codes.append(function.__code__)
+        self._words |= mentions.words
+        self._namespaces.append((function.__name__, function))
+        self._pending += [(name, sys.modules.get(name)) for name in mentions.modules]
+        self._pending += [
+            (label, item) for item in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        ]
+        for name in mentions.globals:
             if name in namespace:
-                self._bind(name, namespace, name, functools.partial(namespace.get, name, _MISSING))
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._bind(name, cell, None, functools.partial(_cell_contents, cell))
+                self._bind_name(name, namespace, namespace, name)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            write = functools.partial(setattr, cell, "cell_contents")
+            self._bind(name, (id(cell), None), functools.partial(cell_contents, cell), write)
 
     def _bind_attributes(self, label: str, owner: Any) -> None:
-        is_object = not isinstance(owner, type | types.ModuleType)
-        # A dict argument is looked into by its keys, and so is a dict that the code closes over.
-        for namespace in (getattr(owner, "__dict__", None), owner if isinstance(owner, dict) else None):
-            if namespace is None:
-                continue
-            names = set(namespace) if is_object and namespace is not owner and self._words & _REFLECTION else set()
-            names |= {word for word in self._words if word in namespace}
-            if is_object and namespace is not owner:  # An instance can come to shadow its class.
-                names |= {word for word in self._words if not word.startswith("__") and hasattr(type(owner), word)}
-            for name in sorted(names):
-                self._bind(f"{label}.{name}", owner, name, functools.partial(namespace.get, name, _MISSING))
-        if is_object:
-            for name in sorted(self._words):
-                if isinstance(getattr(type(owner), name, None), types.MemberDescriptorType) and not name.startswith(
-                    "__"
-                ):
-                    self._bind(f"{label}.{name}", owner, name, functools.partial(getattr, owner, name, _MISSING))
-
-
-def random_state(generator: Any) -> bytes:
-    """Changes whenever something is drawn."""
-    source = getattr(generator, "bit_generator", generator)
-    state = source.get_state(legacy=False) if hasattr(source, "get_state") else getattr(source, "state", None)
-    return pickle.dumps(state)
+        namespace = getattr(owner, "__dict__", {})
+        is_class, is_object = (
+            isinstance(owner, type),
+            not isinstance(owner, type | types.ModuleType | types.FunctionType),
+        )
+        plain = {word for word in self._words if not word.startswith("__")}
+        names = {word for word in self._words if word in namespace}
+        if hasattr(owner, "__dict__") and (is_class or is_object):
+            # An attribute can come to shadow one that is inherited.
+            names |= {word for word in plain if hasattr(owner if is_class else type(owner), word)}
+            if is_object and self._words & _REFLECTION:
+                names |= {*namespace, *filter(str.isidentifier, plain)}
+        for name in sorted(names):
+            self._bind_name(f"{label}.{name}", owner, namespace, name)
+        for name in sorted(plain) if is_object else ():
+            if isinstance(getattr(type(owner), name, None), types.MemberDescriptorType):
+                read, write = functools.partial(getattr, owner, name, _MISSING), functools.partial(setattr, owner, name)
+                self._bind(f"{label}.{name}", (id(owner), (name,)), read, write)

@@ -1,110 +1,124 @@
 """One trace of a function: how it is made, when it still holds, and how it is called."""
 
 import functools
-import operator
 import weakref
-from collections.abc import Callable, Container, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
-from fusedflow.compiler.pipeline import compile_graph, explain_graph
-from fusedflow.compiler.report import Report
-from fusedflow.config import current_options
 from fusedflow.counters import COUNTS
 from fusedflow.errors import InvalidArgumentError, TraceError
 from fusedflow.functions.arguments import identity_of, is_run_time, value_key
-from fusedflow.functions.guards import Surroundings, random_state
-from fusedflow.functions.structure import Builder, as_container, builder, map_leaves
+from fusedflow.functions.executable import (
+    Executable,
+    array_or_scalar,
+    element_strides,
+    is_regular,
+    regular_copy,
+    traced_value,
+)
+from fusedflow.functions.guards import Surroundings
 from fusedflow.ir.graph import Value
-from fusedflow.ir.interpreter import interpret
-from fusedflow.ir.spec import Array, Shape, TensorSpec, supported_dtype
+from fusedflow.ir.spec import Array, Shape, Spec, supported_dtype
 from fusedflow.locations import located
-from fusedflow.runtime.plan import Plan
+from fusedflow.structure import Builder, as_container, builder, leaves_of, map_leaves
 from fusedflow.tracing.cells import Layout
-from fusedflow.tracing.tensor import Tensor, as_tensor, assign, contents_of, snapshot, wrap
+from fusedflow.tracing.tensor import Tensor, Traced, assign, contents_of, wrap
 from fusedflow.tracing.trace import Trace, tracing
-from fusedflow.tracing.weak import float_parameter
+from fusedflow.tracing.weak import WeakFloat, float_parameter
 
 
-def _regular_copy(array: Array) -> Array:
-    return np.array(array, supported_dtype(array.dtype))
+def refuse_new_variables() -> NoReturn:
+    message = "the function makes a new Variable each time that it runs. Make it outside, or only if there is none yet"
+    raise InvalidArgumentError(located(message))
 
 
 def _eager(array: Array) -> Tensor:
     return wrap(array, None, Layout.of(array), is_scalar=not array.ndim)
 
 
-def _objects_in(value: Any) -> list[Any]:
-    """The fixed leaves of an argument, and the classes of its containers, whose methods the function may call."""
-    if container := as_container(value):
-        return [type(value), *(found for child in container.children for found in _objects_in(child))]
-    return [] if is_run_time(value) or value_key(value) else [value]
+def objects_in(arguments: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """The arguments' fixed leaves, and the classes of their containers, whose methods the function may call."""
+
+    def within(value: Any) -> list[Any]:
+        if container := as_container(value):
+            return [
+                type(value),
+                *(found for child in (*container.children, *container.labels) for found in within(child)),
+            ]
+        return [] if is_run_time(value) or value_key(value) else [value]
+
+    return [(name, found) for name, value in arguments for found in within(value)]
+
+
+def _check_nothing_is_stored(arguments: Iterable[tuple[str, Any]], given: Iterable[Tensor], result: Any) -> None:
+    """The function has copies of its arguments' containers, so the caller would never see what is put in them."""
+    known = {*map(id, given), *map(id, leaves_of(result))}
+    for name, value in arguments:
+        if any(isinstance(leaf, Traced) and id(leaf) not in known for leaf in leaves_of(value)):
+            way_out = "Return it, or write into the array that is there with [...] = or +="
+            raise TraceError(
+                located(f"the function stores a value in {name!r}, where the caller cannot see it. {way_out}")
+            )
 
 
 class Specialization:
     def __init__(
         self,
         function: Callable[..., Any],
-        call: Callable[[Sequence[Any]], Any],
+        call: Callable[[Callable[..., Any], Sequence[Any]], Any],
         arguments: Sequence[tuple[str, Any]],
         static: Container[str],
         leaves: Sequence[Any],
         fastmath: bool,
     ) -> None:
-        """Traces `call`, which passes its values to `function`. `leaves` are the run-time values in `arguments`."""
-        self._fastmath = fastmath
-        self._plan: Plan | None = None
-        self._names: list[str] = []
-        self._strides: list[Shape] = []
+        """Traces `call(function, values)`. `leaves` are the run-time values in `arguments`."""
+        #: For each leaf: its argument's name, and its strides.
+        self._inputs: list[tuple[str, Shape]] = []
         self._conversions: list[tuple[int, Callable[[Any], Any]]] = []
-        self._gives_tensors = any(isinstance(leaf, Tensor) for leaf in leaves)
+        objects = objects_in(arguments)
+        self._objects = [owner for _, found in objects for owner in identity_of(found)]
         self._kept_alive: list[Any] = []
-
-        objects = [(name, found) for name, value in arguments for found in _objects_in(value)]
+        self._gives_tensors = any(isinstance(item, Tensor) for item in (*leaves, *self._objects))
         surroundings = Surroundings(function, objects)
-        random_states = {label: random_state(generator) for label, generator in surroundings.generators.items()}
         parameters: list[tuple[Any, Tensor]] = []
+        outputs: list[tuple[str, Value]] = []
 
         def traced(name: str, value: Any) -> Any:
             if not is_run_time(value):
                 return value
-            self._names.append(name)
-            parameters.append((value, self._parameter(trace, len(parameters), value, leaves[len(parameters)])))
+            parameters.append((value, self._parameter(trace, name, value, leaves[len(parameters)])))
             return parameters[-1][1]
 
         COUNTS["traces"] += 1
-        with tracing() as trace:
-            values = [v if name in static else map_leaves(functools.partial(traced, name), v) for name, v in arguments]
-            outputs: list[Value] = []
-            self._build = builder(call(values), lambda leaf: self._result(leaf, outputs))
+        with surroundings.watching(), tracing() as trace:
+            given = {
+                name: v if name in static else map_leaves(functools.partial(traced, name), v) for name, v in arguments
+            }
+            result = call(function, list(given.values()))
+            _check_nothing_is_stored(given.items(), (tensor for _, tensor in parameters), result)
+            self._build = builder(result, lambda leaf: self._result(leaf, outputs))
             #: Which arguments the function writes to. Their new contents follow its results.
-            self._written = [place for place, (_, tensor) in enumerate(parameters) if tensor._cell.version]
-            for place in self._written:
-                if not isinstance(parameters[place][0], np.ndarray | Tensor):
-                    raise TraceError(located(f"the function writes to {self._names[place]!r}, which is not an array"))
-                outputs.append(contents_of(parameters[place][1]))  # type: ignore[arg-type]
-            self._graph = trace.graph(outputs)
+            self._written = []
+            for place, ((value, tensor), (name, _)) in enumerate(zip(parameters, self._inputs, strict=True)):
+                contents = traced_value(tensor)
+                if tensor._cell.version:
+                    if not isinstance(value, np.ndarray | Tensor):
+                        raise TraceError(located(f"the function writes to {name!r}, which is not an array"))
+                    self._written.append(place)
+                    outputs.append((f"new {name}", contents))
 
-        for label, state in random_states.items():
-            if random_state(surroundings.generators[label]) != state:
-                message = (
-                    f"a draw from {label} would be frozen into the function. Draw outside it, and pass the numbers in"
-                )
-                raise TraceError(located(message, surroundings.line_that_draws(label)))
-        self.bindings = surroundings.bindings
-        #: The bindings that the function itself changed. Being side effects, they do not count as rebinding.
-        self.side_effects = {b.place: (b.expected, b.read()) for b in self.bindings if not b.holds()}
-        self.forgive(self.side_effects)
-        self._fixed = [
-            (place, value_key(leaves[place])) for place, node in enumerate(trace.parameters) if node in trace.fixed
-        ]
-        self._objects = [owner for _, found in objects for owner in identity_of(found)]
+        self.executable = Executable(trace, self._inputs, outputs, lambda variable: variable._slot, fastmath)
+        self.has_made_variables = trace.has_made_variables
+        self.bindings, self.side_effects = surroundings.settle()
+        self._fixed = [(at, value_key(leaves[at])) for at, node in enumerate(trace.parameters) if node in trace.fixed]
 
-    def _parameter(self, trace: Trace, place: int, value: Any, leaf: Any) -> Tensor:
+    def _parameter(self, trace: Trace, name: str, value: Any, leaf: Any) -> Tensor:
+        place = len(self._inputs)
         if type(leaf) is float:
             self._conversions.append((place, np.asarray))
-            self._strides.append(())
+            self._inputs.append((name, ()))
             return float_parameter(trace, leaf)
         if isinstance(leaf, Tensor):
             self._conversions.append((place, contents_of))
@@ -112,20 +126,27 @@ class Specialization:
         else:
             array, layout, is_scalar = leaf, Layout.of(leaf), isinstance(value, np.generic)
         dtype = supported_dtype(array.dtype)
-        if array.dtype != dtype or any(stride % dtype.itemsize for stride in array.strides):
-            self._conversions.append((place, _regular_copy))
-            array = _regular_copy(array)
-        self._strides.append(tuple(stride // dtype.itemsize for stride in array.strides))
-        return wrap(trace.parameter(TensorSpec(array.shape, dtype)), trace, layout, is_scalar)
+        if not is_regular(array):
+            self._conversions.append((place, regular_copy))
+            array = regular_copy(array)
+        self._inputs.append((name, element_strides(array)))
+        return wrap(trace.parameter(Spec(array.shape, dtype)), trace, layout, is_scalar)
 
-    def _result(self, leaf: Any, outputs: list[Value]) -> Builder:
+    def _result(self, leaf: Any, outputs: list[tuple[str, Value]]) -> Builder:
         if not isinstance(leaf, Tensor | np.ndarray):
+            if any(isinstance(part, Traced) for part in leaves_of(dict(getattr(leaf, "__dict__", {})))):
+                way_out = "Return arrays in a tuple, list, dict, namedtuple or dataclass"
+                raise TraceError(
+                    located(f"the function returns traced values inside a {type(leaf).__name__}. {way_out}")
+                )
             return lambda _: leaf
-        tensor, place = snapshot(as_tensor(leaf)), len(outputs)
-        outputs.append(contents_of(tensor))  # type: ignore[arg-type]
+        place = len(outputs)
+        outputs.append((f"result {place}", traced_value(leaf)))
+        if type(leaf) is WeakFloat:  # As a NumPy scalar it would widen float32 arrays in the next call.
+            return lambda arrays: float(arrays[place])
         if self._gives_tensors:
             return lambda arrays: _eager(arrays[place])
-        return operator.itemgetter(place) if tensor.ndim else lambda arrays: arrays[place][()]
+        return array_or_scalar(place, leaf.ndim)
 
     def watch_objects(self, forget: Callable[[Any], Any]) -> None:
         """The key holds the identities of the fixed objects. `forget` is called before one can be reused."""
@@ -148,11 +169,8 @@ class Specialization:
                 return binding.label
         for place, key in self._fixed:
             if value_key(leaves[place]) != key:
-                return self._names[place]
+                return self._inputs[place][0]
         return None
-
-    def explain(self, title: str) -> Report:
-        return explain_graph(self._graph, self._strides, title)
 
     def run(self, leaves: list[Any]) -> Any:
         inputs = leaves
@@ -160,32 +178,25 @@ class Specialization:
             inputs = leaves.copy()
             for place, convert in self._conversions:
                 inputs[place] = convert(inputs[place])
-        if self._written:
-            self._check_writable(leaves)
-        options = current_options()
-        if options.check_nans or not options.jit:
-            outputs: Sequence[Array] = interpret(self._graph, inputs, options.check_nans)
-        else:
-            if self._plan is None:
-                self._plan = compile_graph(self._graph, self._strides, self._fastmath)
-            outputs = self._plan(options.threads, *inputs)
-        if self._written:
-            for place, new in zip(self._written, outputs[-len(self._written) :], strict=True):
-                (
-                    assign(leaves[place], _eager(new))
-                    if isinstance(leaves[place], Tensor)
-                    else np.copyto(leaves[place], new)
-                )
+        if not self._written:
+            return self._build(self.executable.run(inputs))
+        self._check_writable(leaves)
+        outputs = self.executable.run(inputs)
+        for place, new in zip(self._written, outputs[-len(self._written) :], strict=True):
+            if isinstance(leaves[place], Tensor):
+                assign(leaves[place], _eager(new))
+            else:
+                np.copyto(leaves[place], new)
         return self._build(outputs)
 
     def _check_writable(self, leaves: list[Any]) -> None:
         for place in self._written:
-            name, target = self._names[place], leaves[place]
+            name, target = self._inputs[place][0], leaves[place]
             if isinstance(target, np.ndarray) and not target.flags.writeable:
                 raise InvalidArgumentError(located(f"the function writes to {name!r}, which is read-only"))
             for other, leaf in enumerate(leaves):
                 if other != place and _overlap(target, leaf):
-                    message = f"the function writes to {name!r}, which shares memory with {self._names[other]!r}"
+                    message = f"the function writes to {name!r}, which shares memory with {self._inputs[other][0]!r}"
                     raise TraceError(located(f"{message}. Pass a copy of one"))
 
 

@@ -80,7 +80,7 @@ def writes_of(unit: Unit) -> list[Buffer]:
 def group_units(lowering: Lowering) -> list[Group]:
     """Groups in an order in which they can run."""
     group_of = {unit: _alone(unit, position) for position, unit in enumerate(lowering.units)}
-    edges = sorted(_edges(lowering.units), key=lambda edge: -edge.traffic)
+    edges = sorted([*_edges(lowering.units), *_edges_among_effects(lowering.effects)], key=lambda edge: -edge.traffic)
     dependencies = [(edge.first, edge.second) for edge in edges if edge.is_dependency]
     dependencies += [(first, unit) for unit, awaited in lowering.awaited.items() for first in awaited]
     for first, second in dependencies:
@@ -127,6 +127,13 @@ def _edges(units: list[Unit]) -> Iterator[_Edge]:
         for buffer in writes_of(unit):
             yield from (edge(buffer, writer, unit, False) for writer in writers[buffer][-1:])
             writers[buffer].append(unit)
+
+
+def _edges_among_effects(units: list[Unit]) -> Iterator[_Edge]:
+    """Updates that run together share no data, but one kernel for all is fewer launches."""
+    nests = [unit for unit in units if isinstance(unit, Nest)]
+    by_size = sorted(nests, key=lambda nest: nest.points)
+    return (_Edge(0, first, second, False) for first, second in itertools.pairwise(by_size))
 
 
 def _merge_along(
@@ -238,6 +245,8 @@ def _shared_rows(first: Group, second: Group) -> list[tuple[int, int]]:
             pairs[mine] = theirs
     if pairs:
         return list(pairs.items())
+    if not handed_over and first.rows == second.rows != ():
+        return [(row, row) for row in range(len(first.rows))]
     if any(writer.reduced for writer, *_ in handed_over):
         raise _RefusedError("the next step needs a reduction that is complete only after the last row")
     raise _RefusedError("the next step reads other rows of its result")

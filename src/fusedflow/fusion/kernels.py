@@ -14,6 +14,8 @@ from fusedflow.scalar.expr import Expr, Rewriter
 
 # The code that unrolling may make of one nest, in the units of `Nest.cost`.
 _LARGEST_UNROLLED = 1000
+# Nests that share nothing join one loop only while a prefetcher could still follow all its arrays.
+_MOST_STREAMS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,12 +157,15 @@ class _Loop:
         self.reduced: Shape = ()
         self.sinks: list[Sink] = []
         self.written: set[Buffer] = set()
+        self._touched: set[Buffer] = set()
         self._registers: dict[Access, Expr] = {}
         self._rewriter = Rewriter()
 
     def accepts(self, nest: Nest) -> bool:
+        buffers = {access.buffer for access in nest.accesses}
         return (
-            (self.extents, self.rows) == (nest.extents, nest.rows)
+            (not self._touched.isdisjoint(buffers) or len(self._touched | buffers) <= _MOST_STREAMS)
+            and (self.extents, self.rows) == (nest.extents, nest.rows)
             and (not self.reduced or nest.reduced in ((), self.reduced))
             and all(access in self._registers for access in nest.reads if access.buffer in self.written)
         )
@@ -172,6 +177,7 @@ class _Loop:
             self.written.add(sink.target.buffer)
             if not sink.reduction:
                 self._registers[sink.target] = new[sink.terms[0]]
+        self._touched.update(access.buffer for access in nest.accesses)
         self.reduced = self.reduced or nest.reduced
 
 

@@ -49,6 +49,9 @@ class Lowering:
             else:  # It happens inside its users, which inherit its waits.
                 viewed = done_after[node.inputs[0].node] if is_view(node) else ()
                 done_after[node], waits_for[node] = waits.union(viewed), waits
+        #: The units that the graph's effects ask for, in order, whether or not an output needs them.
+        asked = frozenset[Unit]().union(*(done_after[node] for node in graph.effects))
+        self.effects = [unit for unit in self.units if unit in asked]
         self.outputs = [self._array(value) for value in graph.outputs]
 
     def _lower(self, node: Node, is_cut: bool) -> None:

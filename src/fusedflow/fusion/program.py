@@ -1,11 +1,11 @@
 """Fusion from end to end: a graph in, kernels and NumPy steps out."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fusedflow.fusion.cuts import choose_cuts
-from fusedflow.fusion.grouping import group_units, reads_of, writes_of
+from fusedflow.fusion.grouping import Group, group_units, reads_of, writes_of
 from fusedflow.fusion.kernels import Kernel, make_kernel
 from fusedflow.fusion.lowering import Lowering
 from fusedflow.fusion.nests import SHORT, Buffer, Nest, NumpyStep
@@ -22,6 +22,8 @@ class Program:
     #: In an order in which they can run.
     steps: Sequence[Step]
     outputs: Sequence[Buffer]
+    #: The steps that each must wait for.
+    after: Mapping[Step, set[Step]]
 
 
 def fuse(graph: Graph, input_strides: Sequence[Shape]) -> Program:
@@ -34,12 +36,12 @@ def _fuse(graph: Graph, input_strides: Sequence[Shape], recomputed: set[Node]) -
     cuts, optional = choose_cuts(graph, recomputed)
     lowering = Lowering(graph, input_strides, cuts)
     groups = group_units(lowering)
-    touches = Counter(lowering.outputs)
+    touches = Counter([*lowering.outputs, *(buffer for unit in lowering.effects for buffer in writes_of(unit))])
     for group in groups:
         units = [group.step] if group.step else group.nests
         touches.update({buffer for unit in units for buffer in (*reads_of(unit), *writes_of(unit))})
     arrays = {buffer for buffer, count in touches.items() if count > 1}
-    steps = [group.step or make_kernel(group, arrays) for group in groups]
+    after = _ordered_steps(groups, arrays)
     wasteful = {
         buffer.value.node
         for unit in lowering.units
@@ -47,5 +49,17 @@ def _fuse(graph: Graph, input_strides: Sequence[Shape], recomputed: set[Node]) -
         for buffer in writes_of(unit)
         if buffer in arrays and buffer.value.node in optional
     }
-    useful = [step for step in steps if isinstance(step, NumpyStep) or step.outputs]
-    return Program(lowering.inputs, lowering.constants, useful, lowering.outputs), wasteful
+    return Program(lowering.inputs, lowering.constants, list(after), lowering.outputs, after), wasteful
+
+
+def _ordered_steps(groups: Sequence[Group], arrays: set[Buffer]) -> dict[Step, set[Step]]:
+    after: dict[Step, set[Step]] = {}
+    done: dict[Group, set[Step]] = {}
+    allocated_by: dict[Buffer, Step] = {}
+    for group in groups:
+        step = group.step or make_kernel(group, arrays)
+        done[group] = awaited = set[Step]().union(*(done[producer] for producer in group.producers))
+        if isinstance(step, NumpyStep) or step.outputs:
+            after[step] = (awaited | {allocated_by.setdefault(buffer, step) for buffer in step.outputs}) - {step}
+            done[group] = {step}
+    return after

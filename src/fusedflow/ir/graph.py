@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusedflow.ir.op import Op
-from fusedflow.ir.spec import TensorSpec
+from fusedflow.ir.spec import Spec
 from fusedflow.locations import Location
 from fusedflow.walks import postorder
 
@@ -19,7 +19,7 @@ class Value(NamedTuple):
     position: int = 0
 
     @property
-    def spec(self) -> TensorSpec:
+    def spec(self) -> Spec:
         return self.node.specs[self.position]
 
 
@@ -28,7 +28,7 @@ class Node:
     op: Op
     inputs: tuple[Value, ...]
     attrs: Mapping[str, Any]
-    specs: tuple[TensorSpec, ...]
+    specs: tuple[Spec, ...]
     location: Location
     #: Nodes that must run first, though no value comes from them.
     control: tuple[Node, ...] = ()
@@ -64,9 +64,7 @@ def make_node(
     device: str = "",
 ) -> Node:
     specs = op.result(*[value.spec for value in inputs], **attrs)
-    return Node(
-        op, tuple(inputs), attrs, (specs,) if isinstance(specs, TensorSpec) else specs, location, control, device
-    )
+    return Node(op, tuple(inputs), attrs, (specs,) if isinstance(specs, Spec) else specs, location, control, device)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

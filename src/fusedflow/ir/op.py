@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from fusedflow.ir.spec import DType, Shape, TensorSpec
+from fusedflow.ir.spec import DType, Shape, Spec
 from fusedflow.scalar.expr import Expr
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Op:
     #: `evaluate(*arrays, **attrs)` on NumPy: the meaning of the op. It must not write to its operands.
     evaluate: Callable[..., Any]
     #: `result(*specs, **attrs)`. Like `evaluate`, it gives a plain tuple for none or several results.
-    result: Callable[..., TensorSpec | tuple[TensorSpec, ...]]
+    result: Callable[..., Spec | tuple[Spec, ...]]
     #: How the op fuses. Without a kind it is opaque: a NumPy step between kernels.
     kind: Elementwise | View | Reduction | Concatenation | None = None
     #: A cheaper way to get a node's result, where its shapes or constants allow one.

@@ -17,7 +17,7 @@ FUSED_DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()
 _SUPPORTED = {dtype: dtype for dtype in (*FUSED_DTYPES, *map(np.dtype, ("f2", "c8", "c16")))}
 
 
-class TensorSpec(NamedTuple):
+class Spec(NamedTuple):
     shape: Shape
     dtype: DType
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from fusedflow.ir.graph import Value
 from fusedflow.ir.op import Elementwise, Op, View
-from fusedflow.ir.spec import Array, Shape, TensorSpec, dense_strides
+from fusedflow.ir.spec import Array, Shape, Spec, dense_strides
 
 
-def _unfed(*, spec: TensorSpec) -> NoReturn:
+def _unfed(*, spec: Spec) -> NoReturn:
     raise AssertionError(f"a {spec} parameter was given no value")
 
 
@@ -19,12 +19,13 @@ def _broadcast_map(operand: Shape, /, *, shape: Shape) -> tuple[int, Shape]:
 
 
 PARAMETER = Op("parameter", _unfed, lambda *, spec: spec)
-CONSTANT = Op("constant", lambda *, value: value, lambda *, value: TensorSpec(value.shape, value.dtype))
+CONSTANT = Op("constant", lambda *, value: value, lambda *, value: Spec(value.shape, value.dtype))
 IDENTITY = Op("identity", lambda x: x, lambda x: x, Elementwise(lambda x: x))
+STOP_GRADIENT = Op("stop_gradient", lambda x: x, lambda x: x, Elementwise(lambda x: x))
 COPY = Op("copy", lambda x: x.copy(), lambda x: x, Elementwise(lambda x: x))
-BROADCAST = Op("broadcast", np.broadcast_to, lambda x, *, shape: TensorSpec(shape, x.dtype), View(_broadcast_map))
+BROADCAST = Op("broadcast", np.broadcast_to, lambda x, *, shape: Spec(shape, x.dtype), View(_broadcast_map))
 
-OPS = (PARAMETER, CONSTANT, IDENTITY, COPY, BROADCAST)
+OPS = (PARAMETER, CONSTANT, IDENTITY, STOP_GRADIENT, COPY, BROADCAST)
 
 
 def under_views(value: Value) -> Value:

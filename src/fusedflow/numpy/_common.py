@@ -1,5 +1,6 @@
 """What the NumPy functions share: their table, promotion, broadcasting, axes and `out=`."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,10 +11,11 @@ from fusedflow.errors import DTypeError, ShapeError
 from fusedflow.ir.spec import DType, Shape, supported_dtype
 from fusedflow.ir.structural import BROADCAST
 from fusedflow.locations import located, numpy_errors
+from fusedflow.numpy._fallback import on_numpy
 from fusedflow.ops.elementwise import CAST
 from fusedflow.ops.shaping import RESHAPE
 from fusedflow.tracing.cells import Layout
-from fusedflow.tracing.tensor import Tensor, apply, as_tensor, assign, on_numpy
+from fusedflow.tracing.tensor import Tensor, apply, as_tensor
 from fusedflow.tracing.weak import WeakFloat
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -98,7 +100,7 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
 
 def as_axes(axis: Any, ndim: int) -> Shape:
     with numpy_errors():
-        return normalize_axis_tuple(axis, ndim)
+        return normalize_axis_tuple(operator.index(axis) if isinstance(axis, Tensor) and not axis.ndim else axis, ndim)
 
 
 def shaped_like(shape: Shape) -> Any:
@@ -114,7 +116,7 @@ def deliver(result: Tensor, out: Any, casting: str = "same_kind") -> Any:
         raise DTypeError(located(f"out= must be an array, not {type(out).__name__}"))
     check_cast(result.dtype, out.dtype, casting)
     if isinstance(out, Tensor):
-        assign(out, stretched(converted(result, out.dtype), out.shape))
+        out._write(stretched(converted(result, out.dtype), out.shape))
     else:
         on_numpy(np.copyto, (out, stretched(result, out.shape)), {"casting": "unsafe"}, _PLAIN_DESTINATION)
     return out

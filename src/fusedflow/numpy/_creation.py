@@ -11,7 +11,7 @@ from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.tensor import Tensor, as_tensor, snapshot
 
 
-def _layout(order: str | None, model: Tensor | None = None) -> Layout:
+def new_layout(order: str | None, model: Tensor | None = None) -> Layout:
     if order == "C" or (order != "F" and (model is None or model._layout)):
         return Layout.DENSE
     return Layout.UNKNOWN
@@ -20,8 +20,12 @@ def _layout(order: str | None, model: Tensor | None = None) -> Layout:
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tensor:
     with numpy_errors():
         shape = shaped_like(shape).shape
-    fill = as_tensor(fill_value) if dtype is None else converted(fill_value, as_dtype(dtype))
-    return snapshot(stretched(fill, shape), _layout(order))
+    fill = (
+        as_tensor(fill_value)
+        if dtype is None
+        else converted(fill_value if type(fill_value) is int else as_tensor(fill_value), as_dtype(dtype))
+    )
+    return snapshot(stretched(fill, shape), new_layout(order))
 
 
 def zeros(shape: Any, dtype: Any = None, order: str = "C") -> Tensor:
@@ -36,7 +40,7 @@ def ones(shape: Any, dtype: Any = None, order: str = "C") -> Tensor:
 def full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
     a = as_tensor(a)
     filled = full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
-    return snapshot(filled, _layout(order, a))
+    return snapshot(filled, new_layout(order, a))
 
 
 @implements(np.zeros_like, np.empty_like)
@@ -52,7 +56,7 @@ def ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None)
 @implements(np.copy)
 def copy(a: Any, order: str = "K") -> Tensor:
     a = as_tensor(a)
-    return snapshot(a, _layout(order, a))
+    return snapshot(a, new_layout(order, a))
 
 
 def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0) -> Tensor:
@@ -60,23 +64,27 @@ def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: st
     if tensor.ndim < ndmin:
         tensor = reshaped(tensor, (1,) * (ndmin - tensor.ndim) + tensor.shape)
     is_unchanged = tensor is object and not tensor._is_scalar and order == "K"
-    return tensor if is_unchanged and not copy else snapshot(tensor, _layout(order, tensor))
+    return tensor if is_unchanged and not copy else snapshot(tensor, new_layout(order, tensor))
 
 
-def asarray(a: Any, dtype: Any = None, *, copy: bool | None = None) -> Tensor:
-    return array(a, dtype, copy=copy)
+def asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = None) -> Tensor:
+    return array(a, dtype, copy=copy, order=order or "K")
 
 
-def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> Tensor:  # noqa: N803
+def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, order: Any = "C") -> Tensor:  # noqa: N803
     with numpy_errors():
-        return array(np.eye(N, M, k, dtype))
+        return array(np.eye(N, M, k, dtype, order))
 
 
-#: NumPy cannot dispatch these, having no array to ask. `fusedflow.numpy` puts them in place of its own.
+#: NumPy would not send these here, as they may be given no Tensor. `fusedflow.numpy` puts them in place of its own.
 CREATORS: dict[str, Callable[..., Tensor]] = {
     "array": array,
     "asarray": asarray,
     "empty": zeros,
+    "empty_like": zeros_like,
+    "full_like": full_like,
+    "ones_like": ones_like,
+    "zeros_like": zeros_like,
     "eye": eye,
     "full": full,
     "ones": ones,

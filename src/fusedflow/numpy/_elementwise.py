@@ -9,7 +9,7 @@ import numpy as np
 from fusedflow.errors import DTypeError, InvalidArgumentError
 from fusedflow.ir.op import Op
 from fusedflow.ir.spec import supported_dtype
-from fusedflow.locations import located, numpy_errors
+from fusedflow.locations import located
 from fusedflow.numpy._common import (
     FUNCTIONS,
     as_dtype,
@@ -22,11 +22,11 @@ from fusedflow.numpy._common import (
     result_dtype,
     weak_type,
 )
-from fusedflow.numpy._creation import zeros_like
+from fusedflow.numpy._creation import new_layout, zeros_like
+from fusedflow.numpy._fallback import on_numpy, unsupported
 from fusedflow.ops import elementwise
 from fusedflow.scalar.expr import BOOL
-from fusedflow.tracing.cells import Layout
-from fusedflow.tracing.tensor import Tensor, apply, as_tensor, on_numpy, snapshot, unsupported, view_of
+from fusedflow.tracing.tensor import Tensor, apply, as_tensor, own_cell, perhaps_view_of, snapshot
 
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 
@@ -118,29 +118,38 @@ def where(condition: Any, /, *choices: Any) -> Any:
 
 
 @implements(np.clip)
-def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def clip(
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+    dtype: Any = None,
+) -> Any:
     a = as_tensor(a)
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     if a.dtype.kind in "iu":
         low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
     bounds = {limit: as_operand(bound) for limit, bound in ((np.maximum, low), (np.minimum, high)) if bound is not None}
-    dtype = result_dtype([a, *bounds.values()])
+    dtype = result_dtype([a, *bounds.values()]) if dtype is None else as_dtype(dtype)
     # Where zeros of opposite sign tie, NumPy keeps the element between two scalar bounds, and otherwise the bound.
     keeps_element = len(bounds) == 2 and all(np.size(bound) == 1 for bound in bounds.values())
-    result: Any = converted(a, dtype) if bounds else snapshot(a)
+    result: Any = converted(a, dtype) if bounds else own_cell(a)
     for limit, bound in bounds.items():
         result = limit(converted(bound, dtype), result) if keeps_element else limit(result, converted(bound, dtype))
     return deliver(result, out)
 
 
 @implements(np.astype)
-def astype(x: Any, dtype: Any, /, *, casting: str = "unsafe", copy: bool = True) -> Tensor:
+def astype(x: Any, /, dtype: Any, order: str = "K", casting: str = "unsafe", *, copy: bool = True) -> Tensor:
     tensor, dtype = as_tensor(x), as_dtype(dtype)
     check_cast(tensor.dtype, dtype, casting)
-    if tensor.dtype == dtype and not copy:
+    if tensor.dtype == dtype and not copy and order == "K":
         return tensor
-    result = snapshot(converted(tensor, dtype))
+    result = snapshot(converted(tensor, dtype), new_layout(order, tensor))
     result._is_scalar = tensor._is_scalar
     return result
 
@@ -149,13 +158,14 @@ def astype(x: Any, dtype: Any, /, *, casting: str = "unsafe", copy: bool = True)
 def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     a = as_tensor(a)
     if a.dtype.kind in "iu" and decimals >= 0:
-        return deliver(snapshot(a), out)
+        return deliver(own_cell(a), out)
     if decimals == 0:
         return deliver(np.rint(a), out)
-    if a.dtype.kind not in "iuf":
+    if a.dtype.kind == "c":
+        return deliver(round(a.real, decimals) + 1j * round(a.imag, decimals), out)
+    if a.dtype.kind == "b":
         return deliver(on_numpy(np.round, (a, decimals), {}, unsupported(f"rounding {a.dtype} to decimals")), out)
-    with numpy_errors():
-        scale = 10.0 ** abs(decimals)
+    scale = float(f"1e{abs(decimals)}")
     rounded = np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
     return deliver(converted(rounded, a.dtype), out)
 
@@ -173,4 +183,4 @@ def imag(val: Any) -> Tensor:
 
 
 def _complex_part(x: Tensor, part: Op) -> Tensor:
-    return view_of(x, functools.partial(apply, part), None, Layout.UNKNOWN)
+    return perhaps_view_of(x, apply(part, x))

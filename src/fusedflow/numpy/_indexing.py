@@ -8,9 +8,10 @@ import numpy as np
 from fusedflow.ir.spec import Shape, is_dense
 from fusedflow.locations import numpy_errors
 from fusedflow.numpy._common import converted, implements, reshaped, shaped_like, stretched
+from fusedflow.numpy._fallback import on_numpy, unsupported
 from fusedflow.ops.shaping import SLICE, UPDATE, Region, region_shape, slice_map
 from fusedflow.tracing.cells import Layout
-from fusedflow.tracing.tensor import Tensor, apply, as_tensor, assign, on_numpy, snapshot, unsupported, view_of
+from fusedflow.tracing.tensor import Tensor, apply, as_tensor, assign, snapshot, view_of
 
 _ADVANCED = unsupported("indexing with an array, a list or a mask")
 
@@ -56,18 +57,13 @@ def getitem(x: Tensor, index: Any) -> Any:
     parts = index if isinstance(index, tuple) else (index,)
     if not all(map(_is_basic, parts)):
         return on_numpy(operator.getitem, (x, index), {}, _ADVANCED)
-    view = _view(x, parts)
+    view = _view(as_tensor(x), parts)
     if view.ndim or any(part is ... for part in parts):
+        view._is_scalar = False
         return view
     element = snapshot(view)
     element._is_scalar = True
     return element
-
-
-def _assigned(array: Any, index: Any, value: Any) -> Any:
-    result = np.array(array)
-    result[index] = value
-    return result
 
 
 @implements(operator.setitem)
@@ -75,8 +71,9 @@ def setitem(x: Tensor, index: Any, value: Any) -> None:
     parts = index if isinstance(index, tuple) else (index,)
     if not all(map(_is_basic, parts)):
         refusal = "assigning through an array, a list or a mask is not supported on traced arrays. Use np.where"
-        assign(x, as_tensor(on_numpy(_assigned, (x, index, value), {}, refusal)))
+        on_numpy(operator.setitem, (x, index, value), {}, refusal)
         return
+    x = as_tensor(x)
     target, new = x if x._is_scalar else _view(x, parts), converted(value, x.dtype)
     extra = new.ndim - target.ndim
     if extra > 0 and target.ndim and set(new.shape[:extra]) == {1}:

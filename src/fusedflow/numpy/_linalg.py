@@ -19,6 +19,7 @@ from fusedflow.numpy._common import (
 )
 from fusedflow.numpy._shaping import moveaxis
 from fusedflow.ops.linalg import MATMUL
+from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.tensor import Tensor, apply, as_tensor
 
 
@@ -27,7 +28,7 @@ def _mismatch(name: str, a: Tensor, b: Tensor) -> ShapeError:
 
 
 @implements(np.matmul, np.linalg.matmul)
-def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> Any:
+def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None, casting: str = "same_kind") -> Any:
     a, b = as_tensor(x1), as_tensor(x2)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(2, b.ndim)]:
         raise _mismatch("matmul", a, b)
@@ -39,7 +40,10 @@ def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> Any:
         a, b = reshaped(a, (math.prod(a.shape[:-1]), inner)), reshaped(b, (inner, math.prod(columns)))
     else:
         a, b = stretched(a, (*batch, math.prod(rows), inner)), stretched(b, (*batch, inner, *columns))
-    return deliver(reshaped(apply(MATMUL, a, b), (*batch, *rows, *columns)), _only(out))
+    product = reshaped(apply(MATMUL, a, b), (*batch, *rows, *columns))
+    if not batch:
+        product._layout = Layout.DENSE
+    return deliver(product, _only(out), casting)
 
 
 def _only(out: Any) -> Any:
@@ -60,16 +64,12 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
     return deliver(reshaped(matmul(a, matrix), (*a.shape[:-1], *columns)), out)
 
 
-def _conjugate(x: Tensor) -> Tensor:
-    return x.conj() if x.dtype.kind == "c" else x
-
-
 @implements(np.vecdot, np.linalg.vecdot)
-def vecdot(x1: Any, x2: Any, /, out: Any = None, *, axis: int = -1) -> Any:
+def vecdot(x1: Any, x2: Any, /, out: Any = None, *, axis: int = -1, dtype: Any = None) -> Any:
     a, b = (moveaxis(as_tensor(x), axis, -1) for x in (x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise _mismatch("vecdot", a, b)
-    products = _conjugate(a) * b
+    products = np.multiply(a.conj(), b, dtype=dtype)
     return deliver(products.sum(-1, products.dtype), _only(out))
 
 
@@ -83,4 +83,4 @@ def matvec(x1: Any, x2: Any, /, out: Any = None) -> Any:
 
 @implements(np.vecmat)
 def vecmat(x1: Any, x2: Any, /, out: Any = None) -> Any:
-    return matvec(as_tensor(x2).mT, _conjugate(as_tensor(x1)), out)
+    return matvec(as_tensor(x2).mT, as_tensor(x1).conj(), out)

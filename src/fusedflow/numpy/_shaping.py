@@ -23,10 +23,11 @@ from fusedflow.numpy._common import (
     result_dtype,
     shaped_like,
     stretched,
+    weak_type,
 )
 from fusedflow.ops.shaping import CONCATENATE, TRANSPOSE
 from fusedflow.tracing.cells import Layout
-from fusedflow.tracing.tensor import Tensor, apply, as_tensor, snapshot, view_of
+from fusedflow.tracing.tensor import Tensor, apply, as_tensor, perhaps_view_of, snapshot, view_of
 
 
 @implements(np.shape)
@@ -48,7 +49,7 @@ def size(a: Any, axis: Any = None) -> int:
 @implements(np.result_type)
 def result_type(*arrays_and_dtypes: Any) -> Any:
     def stand_in(item: Any) -> Any:
-        return item if not isinstance(item, Tensor) else 0.0 if isinstance(item, float) else item.dtype
+        return item if not isinstance(item, Tensor) else 0.0 if weak_type(item) else item.dtype
 
     return np.result_type(*map(stand_in, arrays_and_dtypes))
 
@@ -101,13 +102,15 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Tensor:
 
 def _reshape_view(a: Tensor, new_shape: Shape) -> Tensor:
     only_ones_change = [size for size in a.shape if size != 1] == [size for size in new_shape if size != 1]
+    if not only_ones_change and a._layout is not Layout.DENSE:
+        return _reshape_perhaps_view(a, new_shape)
     return view_of(
-        a,
-        functools.partial(reshaped, shape=new_shape),
-        lambda parent, new: reshaped(new, parent.shape),
-        a._layout,
-        doubtful=not only_ones_change and a._layout is not Layout.DENSE,
+        a, functools.partial(reshaped, shape=new_shape), lambda old, new: reshaped(new, old.shape), a._layout
     )
+
+
+def _reshape_perhaps_view(a: Tensor, new_shape: Shape) -> Tensor:
+    return perhaps_view_of(a, snapshot(reshaped(a, new_shape), a._layout))
 
 
 def _is_fortran(order: str | None) -> bool:
@@ -131,10 +134,8 @@ def reshape(a: Any, /, shape: Any, order: str | None = "C", *, copy: bool | None
 @implements(np.ravel)
 def ravel(a: Any, order: str | None = "C") -> Tensor:
     a = transpose(a) if _is_fortran(order) else as_tensor(a)
-    flat = _reshape_view(a, (a.size,))
-    if flat._link is not None:  # Unlike reshape, ravel copies even a vector if it has gaps.
-        flat._link.doubtful = a._layout is not Layout.DENSE
-    return flat
+    # Unlike reshape, ravel copies even a vector if it has gaps.
+    return (_reshape_view if a._layout is Layout.DENSE else _reshape_perhaps_view)(a, (a.size,))
 
 
 @implements(np.squeeze)

@@ -3,11 +3,39 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from fusedflow.errors import DTypeError
 from fusedflow.ir.op import Op
+from fusedflow.locations import located
 from fusedflow.numpy import _creation, _indexing, _linalg, _reductions, _shaping  # noqa: F401 (they fill FUNCTIONS)
 from fusedflow.numpy._common import FUNCTIONS
 from fusedflow.numpy._elementwise import ufunc_of
+from fusedflow.numpy._fallback import any_other
+from fusedflow.tracing.dispatch import ANY_OTHER
+from fusedflow.tracing.recording import recordable
+
+# Where TensorFlow's name for an op is not NumPy's in capitals.
+_OP_TYPES = {
+    "subtract": "Sub", "multiply": "Mul", "divide": "RealDiv", "power": "Pow", "matmul": "MatMul", "negative": "Neg",
+    "absolute": "Abs", "astype": "Cast", "getitem": "StridedSlice", "concatenate": "Concat",
+}  # fmt: skip
+# Tensors have no subclasses to keep, and one kind of memory.
+_MEANINGLESS = ("subok", "like", "device")
+
+
+def entry(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as users call it: with any of NumPy's keywords, and within a graph too."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **{key: item for key, item in kwargs.items() if key not in _MEANINGLESS})
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:
+                raise
+            raise DTypeError(located(f"{name}(){str(error).partition('()')[2]}")) from None
+
+    return recordable(_OP_TYPES.get(name) or name.title().replace("_", ""))(call)
 
 
 def numpy_functions(ops: Iterable[Op]) -> dict[Any, Callable[..., Any]]:
-    return FUNCTIONS | {op.implements: ufunc_of(op) for op in ops if op.implements}
+    functions = FUNCTIONS | {op.implements: ufunc_of(op) for op in ops if op.implements}
+    return {ANY_OTHER: any_other} | {theirs: entry(theirs.__name__, ours) for theirs, ours in functions.items()}

@@ -1,35 +1,54 @@
 """The array functions of the `ff` namespace. They give Tensors whatever they are given, and accept `name=`."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from fusedflow.ir.structural import IDENTITY
+from fusedflow.ir.op import Op
+from fusedflow.ir.structural import IDENTITY, STOP_GRADIENT
 from fusedflow.numpy._creation import CREATORS, array
 from fusedflow.numpy._elementwise import astype
+from fusedflow.numpy._table import entry
+from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS
+from fusedflow.tracing.recording import recordable
 from fusedflow.tracing.tensor import Tensor, apply, as_tensor, snapshot
 
 
 def constant(value: Any, dtype: Any = None, *, name: str | None = None) -> Tensor:
     """A Tensor holding a snapshot of `value`. Dtypes default as in `np.array`."""
-    return array(value, dtype)
+    return _call("Const", array, value, dtype, name=name)
 
 
 def identity(input: Any, name: str | None = None) -> Tensor:
-    """A snapshot of `input`. The optimizer removes it, so it costs nothing in a compiled function."""
-    return snapshot(apply(IDENTITY, as_tensor(input)))
+    """A snapshot of `input`. It costs nothing at run time, yet in a graph it has a name and control inputs."""
+    return _call("Identity", functools.partial(_passed_through, IDENTITY), input, name=name)
+
+
+def stop_gradient(input: Any, name: str | None = None) -> Tensor:
+    """`identity`, marking a value that derivatives are to treat as constant."""
+    return _call("StopGradient", functools.partial(_passed_through, STOP_GRADIENT), input, name=name)
 
 
 def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
     """`x` converted to `dtype`, as by `x.astype(dtype)`."""
-    return astype(x, dtype)
+    return _call("Cast", astype, x, dtype, name=name)
+
+
+def _call(op_type: str, function: Callable[..., Any], *args: Any, name: str | None) -> Tensor:
+    result: Tensor = recordable(op_type)(function)(*args, name=name)
+    return result
+
+
+def _passed_through(op: Op, value: Any) -> Tensor:
+    return snapshot(apply(op, as_tensor(value)))
 
 
 def _reduction(numpy_function: Any) -> Callable[..., Tensor]:
     def reduce(input_tensor: Any, axis: Any = None, keepdims: bool = False, name: str | None = None) -> Tensor:
         axis = tuple(axis) if isinstance(axis, list) else axis
-        result: Tensor = numpy_function(as_tensor(input_tensor), axis=axis, keepdims=keepdims)
+        result: Tensor = NUMPY_FUNCTIONS[numpy_function](input_tensor, axis=axis, keepdims=keepdims, name=name)
         return result
 
     reduce.__name__ = reduce.__qualname__ = f"reduce_{numpy_function.__name__}"
@@ -42,7 +61,7 @@ reduce_sum, reduce_mean, reduce_max, reduce_min = map(_reduction, (np.sum, np.me
 
 def _named(numpy_name: str, implementation: Callable[..., Any]) -> Callable[..., Any]:
     def function(*args: Any, name: str | None = None, **kwargs: Any) -> Any:
-        return implementation(*args, **kwargs)
+        return implementation(*args, name=name, **kwargs)
 
     function.__name__ = function.__qualname__ = numpy_name
     function.__module__, function.__doc__ = "fusedflow", f"`np.{numpy_name}` for Tensors."
@@ -52,4 +71,5 @@ def _named(numpy_name: str, implementation: Callable[..., Any]) -> Callable[...,
 def under_numpy_names(table: Mapping[Any, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
     """Each supported function, under each name that NumPy has for it."""
     ours = {name: table[theirs] for name, theirs in vars(np).items() if callable(theirs) and theirs in table}
-    return {name: _named(name, function) for name, function in sorted((ours | CREATORS).items()) if name[0] != "_"}
+    ours |= {name: entry(name, creator) for name, creator in CREATORS.items()}
+    return {name: _named(name, function) for name, function in sorted(ours.items()) if name[0] != "_"}

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusedflow.ir.graph import Node, Value
 from fusedflow.ir.op import Elementwise, Op
-from fusedflow.ir.spec import DType, TensorSpec
+from fusedflow.ir.spec import DType, Spec
 from fusedflow.ir.structural import uniform_constant
 from fusedflow.scalar import arithmetic, exponential, expr, floats, trigonometric
 from fusedflow.scalar.expr import BOOL, Expr, rarely, select
@@ -19,8 +19,8 @@ Body = Callable[..., Expr]
 
 
 def _op(name: str, evaluate: Callable[..., Any], dtype: Callable[..., DType], body: Body | None, **rules: Any) -> Op:
-    def result(*operands: TensorSpec, **attrs: Any) -> TensorSpec:
-        return TensorSpec(operands[0].shape, dtype(*(operand.dtype for operand in operands), **attrs))
+    def result(*operands: Spec, **attrs: Any) -> Spec:
+        return Spec(operands[0].shape, dtype(*(operand.dtype for operand in operands), **attrs))
 
     OPS.append(Op(name, evaluate, result, Elementwise(body) if body else None, **rules))
     return OPS[-1]

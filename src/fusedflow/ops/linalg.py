@@ -4,7 +4,7 @@ import numpy as np
 
 from fusedflow.ir.graph import Node, Value
 from fusedflow.ir.op import Op
-from fusedflow.ir.spec import FUSED_DTYPES, TensorSpec
+from fusedflow.ir.spec import FUSED_DTYPES, Spec
 from fusedflow.ir.structural import BROADCAST
 from fusedflow.ops.elementwise import MULTIPLY
 from fusedflow.ops.reductions import SUM
@@ -28,6 +28,6 @@ def _as_sum(node: Node) -> Value | None:
 
 
 # Both operands are stacks of matrices, with equal batch axes and dtypes.
-MATMUL = Op("matmul", np.matmul, lambda a, b: TensorSpec((*a.shape[:-1], b.shape[-1]), a.dtype), simplify=_as_sum)
+MATMUL = Op("matmul", np.matmul, lambda a, b: Spec((*a.shape[:-1], b.shape[-1]), a.dtype), simplify=_as_sum)
 
 OPS = (MATMUL,)

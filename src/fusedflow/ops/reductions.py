@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow.ir.op import Op, Reduction, State
-from fusedflow.ir.spec import Array, DType, Shape, TensorSpec
+from fusedflow.ir.spec import Array, DType, Shape, Spec
 from fusedflow.scalar import arithmetic
 from fusedflow.scalar.arithmetic import isnan
 from fusedflow.scalar.expr import INT64, Expr, literal, select
@@ -29,7 +29,7 @@ def _fold(name: str, ufunc: np.ufunc, start: Callable[[DType], Any], combine: Ca
     return Op(
         name,
         lambda x, *, axes: ufunc.reduce(x, axes, x.dtype),
-        lambda x, *, axes: TensorSpec(_kept(x.shape, axes), x.dtype),
+        lambda x, *, axes: Spec(_kept(x.shape, axes), x.dtype),
         Reduction(
             lambda dtype: (literal(start(dtype), dtype),),
             lambda a, b: (combine(a[0], b[0]),),
@@ -58,7 +58,7 @@ def _search(find: Callable[..., Any], worst: Callable[[DType], Any], no_better: 
     return Op(
         find.__name__,
         evaluate,
-        lambda x, *, axes: TensorSpec(_kept(x.shape, axes), INT64),
+        lambda x, *, axes: Spec(_kept(x.shape, axes), INT64),
         Reduction(
             # If nothing is better than the worst, the first element is the answer.
             lambda dtype: (literal(worst(dtype), dtype), literal(0, INT64)),

@@ -5,7 +5,7 @@ from typing import TypeAlias
 import numpy as np
 
 from fusedflow.ir.op import Concatenation, Op, View
-from fusedflow.ir.spec import Array, Shape, TensorSpec, dense_strides
+from fusedflow.ir.spec import Array, Shape, Spec, dense_strides
 
 #: For each axis, the one position that is taken, or the range that is kept.
 Region: TypeAlias = tuple[int | range, ...]
@@ -39,27 +39,27 @@ def _update(x: Array, new: Array, *, region: Region) -> Array:
     return result
 
 
-def _concatenated(*pieces: TensorSpec, axis: int) -> TensorSpec:
+def _concatenated(*pieces: Spec, axis: int) -> Spec:
     shape, dtype = pieces[0]
-    return TensorSpec((*shape[:axis], sum(piece.shape[axis] for piece in pieces), *shape[axis + 1 :]), dtype)
+    return Spec((*shape[:axis], sum(piece.shape[axis] for piece in pieces), *shape[axis + 1 :]), dtype)
 
 
 SLICE = Op(
     "slice",
     lambda x, *, region: x[_index(region)],
-    lambda x, *, region: TensorSpec(region_shape(region), x.dtype),
+    lambda x, *, region: Spec(region_shape(region), x.dtype),
     View(slice_map),
 )
 TRANSPOSE = Op(
     "transpose",
     np.transpose,
-    lambda x, *, axes: TensorSpec(tuple(x.shape[axis] for axis in axes), x.dtype),
+    lambda x, *, axes: Spec(tuple(x.shape[axis] for axis in axes), x.dtype),
     View(_transpose_map),
 )
 RESHAPE = Op(
     "reshape",
     lambda x, *, shape: x.reshape(shape),
-    lambda x, *, shape: TensorSpec(shape, x.dtype),
+    lambda x, *, shape: Spec(shape, x.dtype),
     View(lambda _, /, *, shape: (0, dense_strides(shape))),
 )
 CONCATENATE = Op("concatenate", lambda *pieces, axis: np.concatenate(pieces, axis), _concatenated, Concatenation())

@@ -1,7 +1,7 @@
 from fusedflow.ir.graph import Graph, Node, Value
 from fusedflow.ir.op import View
 from fusedflow.ir.spec import is_dense
-from fusedflow.ir.structural import IDENTITY
+from fusedflow.ir.structural import IDENTITY, STOP_GRADIENT
 
 
 def _changes_nothing(node: Node) -> bool:
@@ -10,7 +10,7 @@ def _changes_nothing(node: Node) -> bool:
         offset, strides = node.op.kind.index_map(shape, **node.attrs)
         return offset == 0 and is_dense(shape, strides)
     # Between devices an identity is a transfer.
-    return node.op is IDENTITY and node.device in ("", node.inputs[0].node.device)
+    return node.op in (IDENTITY, STOP_GRADIENT) and node.device in ("", node.inputs[0].node.device)
 
 
 def remove_identities(graph: Graph) -> Graph:

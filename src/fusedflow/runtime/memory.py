@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow.ir.spec import Array, Shape, TensorSpec, is_dense
+from fusedflow.ir.spec import Array, Shape, Spec, is_dense
 
 # Below this, malloc recycles well enough, and a lease would cost more than it saves.
 _SMALLEST = 1 << 18
@@ -52,7 +52,7 @@ def _leased(size: int, interface: dict[str, Any]) -> Array:
     return np.asarray(_Lease(address, block, interface))
 
 
-def allocator(spec: TensorSpec, strides: Shape) -> Callable[[], Array]:
+def allocator(spec: Spec, strides: Shape) -> Callable[[], Array]:
     """Makes unset arrays with these strides, which are in elements and leave no gaps."""
     in_bytes = tuple(stride * spec.dtype.itemsize for stride in strides)
     if spec.nbytes >= _SMALLEST:
@@ -66,4 +66,4 @@ def allocator(spec: TensorSpec, strides: Shape) -> Callable[[], Array]:
 
 
 def scratch(size: int) -> Array:
-    return np.empty(size, np.uint8) if size < _SMALLEST else allocator(TensorSpec((size,), np.dtype(np.uint8)), (1,))()
+    return np.empty(size, np.uint8) if size < _SMALLEST else allocator(Spec((size,), np.dtype(np.uint8)), (1,))()

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,18 +14,20 @@ from fusedflow.fusion.cuts import is_view
 from fusedflow.fusion.kernels import Kernel
 from fusedflow.fusion.loops import Listing
 from fusedflow.fusion.nests import Buffer, NumpyStep
-from fusedflow.fusion.program import Program
+from fusedflow.fusion.program import Program, Step
 from fusedflow.ir.graph import Node
 from fusedflow.ir.interpreter import evaluate
 from fusedflow.ir.spec import Array
 from fusedflow.runtime import memory, threads
+from fusedflow.runtime.scheduler import OverlappedPlan, Plan, gains_from_overlap
 from fusedflow.scalar.expr import Failure
-
-#: `plan(threads, *inputs)` gives the outputs.
-Plan = Callable[..., Sequence[Array]]
 
 # With fewer chunks the kernel is over before a second thread could help.
 _FEWEST_SHARED_CHUNKS = 3
+# A rough cost of each element that a NumPy step reads or writes, in the units of `Nest.cost`.
+_NUMPY_COST = 30
+# A step of less work spends too much of its time holding the GIL to overlap with another.
+_LEAST_OVERLAPPED = 500_000
 
 
 @functools.cache
@@ -75,13 +77,12 @@ class _Writer:
         run = self.bound(functools.partial(_run_on_numpy, step.node))
         self.lines.append(f"[{self.listed(step.outputs)}] = {run}({self.listed(step.inputs)})")
 
-    def kernel(self, kernel: Kernel) -> None:
+    def kernel(self, kernel: Kernel, schedule: Schedule) -> None:
         for buffer in kernel.outputs:
             if buffer not in self.names:  # Several kernels may each write a part.
                 allocate = self.bound(memory.allocator(buffer.value.spec, buffer.strides))
                 self.listed([buffer])
                 self.lines.append(f"{self.names[buffer]} = {allocate}()")
-        schedule = Schedule(kernel)
         listing, frame, chunks = Listing(schedule.statements), schedule.frame, schedule.tiling.chunks
         block = np.frombuffer(frame.block(), np.int64).copy()
         block[abi.ENTRY] = kernel_address(schedule, listing, self._fastmath)
@@ -101,13 +102,30 @@ class _Writer:
         )
 
 
+def _serial_work(step: Step, schedules: Mapping[Step, Schedule]) -> int:
+    if isinstance(step, Kernel):
+        tiling = schedules[step].tiling
+        work = tiling.work if tiling.chunks < _FEWEST_SHARED_CHUNKS else 0
+    else:
+        work = 0 if is_view(step.node) else _NUMPY_COST * sum(b.value.spec.size for b in (*step.inputs, *step.outputs))
+    return work if work >= _LEAST_OVERLAPPED else 0
+
+
 def make_plan(program: Program, fastmath: bool) -> Plan:
+    schedules: dict[Step, Schedule] = {step: Schedule(step) for step in program.steps if isinstance(step, Kernel)}
+    straight_line = functools.partial(_straight_line, schedules=schedules, fastmath=fastmath)
+    if gains_from_overlap(program, {step: _serial_work(step, schedules) for step in program.steps}):
+        return OverlappedPlan(program, straight_line)
+    return straight_line(program)
+
+
+def _straight_line(program: Program, schedules: Mapping[Step, Schedule], fastmath: bool) -> Plan:
     writer = _Writer(program, fastmath)
     last_use = {buffer: step for step in program.steps for buffer in (*step.inputs, *step.outputs)}
     kept = {*program.inputs, *program.constants, *program.outputs}
     for step in program.steps:
         if isinstance(step, Kernel):
-            writer.kernel(step)
+            writer.kernel(step, schedules[step])
         else:
             writer.numpy_step(step)
         touched = dict.fromkeys((*step.inputs, *step.outputs))

@@ -9,22 +9,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, TypeAlias
+from weakref import WeakSet
 
 from fusedflow.errors import TraceError
 from fusedflow.ir.graph import Value
 from fusedflow.ir.spec import Array
-from fusedflow.locations import located
-from fusedflow.tracing.trace import Trace
+from fusedflow.locations import Location, located, user_location
+from fusedflow.tracing.trace import Trace, current_trace
 
 if TYPE_CHECKING:
     from fusedflow.tracing.tensor import Tensor
 
 Contents: TypeAlias = Array | Value
-
-RESHAPE_HAZARD = (
-    "whether this reshaped array shares memory with its source depends on NumPy's memory layout, "
-    "so a write to either cannot be followed. Reshape a .copy() instead"
-)
 
 
 class Layout(IntEnum):
@@ -42,12 +38,51 @@ class Layout(IntEnum):
         return Layout.ORDERED if strides == sorted(strides, reverse=True) else Layout.UNKNOWN
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Cell:
     contents: Contents
     #: The trace that `contents` belongs to; None for an eager tensor.
     trace: Trace | None
     version: int = 0
+    #: Cells that may or may not share memory with this one in NumPy. Either reading is right until one is written.
+    twins: WeakSet[Cell] | None = None
+    #: Where a twin was written. From then on this cell's contents are in doubt.
+    spoilt_at: Location | None = None
+
+    def entangle(self, twin: Cell) -> None:
+        self.twins = twin.twins = WeakSet([self]) if self.twins is None else self.twins
+        self.twins.add(twin)
+
+    def rebind(self, contents: Contents) -> None:
+        for twin in self.twins or ():
+            if twin is not self:
+                if twin.trace is None:  # An eager tensor outlives the mistake, so it must not be spoilt.
+                    raise _doubt(user_location())
+                twin.spoilt_at = user_location()
+        self.contents = contents
+        self.version += 1
+
+    def check_readable(self) -> None:
+        if self.spoilt_at:
+            raise _doubt(self.spoilt_at)
+        trace = self.trace
+        if trace is None or (trace.is_open and current_trace() in (None, trace)):
+            return
+        # A constant, such as a cached table, may outlive the trace that it was made in.
+        constant = trace.known_value(self.contents) if isinstance(self.contents, Value) and not trace.is_open else None
+        if constant is None:
+            way_out = "Return it from the function rather than storing it"
+            raise TraceError(located(f"a traced value was used outside its function. {way_out}"))
+        self.contents, self.trace = constant, None
+        self.version += 1
+
+
+def _doubt(write: Location) -> TraceError:
+    message = (
+        "this write may or may not reach another array that is still in use: whether a reshaped array, or the like, "
+        "shares memory with its source depends on NumPy's layout. Take a .copy() first"
+    )
+    return TraceError(located(message, write))
 
 
 @dataclass(eq=False, slots=True)
@@ -61,12 +96,3 @@ class Link:
     #: The view's elements as of the cell's `version`.
     contents: Contents
     version: int
-    #: NumPy might have made a copy here. Either reading is right until something is written.
-    doubtful: bool = False
-
-
-def require_open(trace: Trace | None, running: Trace | None) -> None:
-    if trace is not None and not (trace.is_open and running in (None, trace)):
-        raise TraceError(
-            located("a traced value was used outside its function. Return it from the function rather than storing it")
-        )

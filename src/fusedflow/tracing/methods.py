@@ -11,6 +11,12 @@ from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS
 if TYPE_CHECKING:
     from fusedflow.tracing.tensor import Tensor
 
+# What a graph calls the op of an operator, after TensorFlow.
+_OPERATOR_NAMES: dict[Any, str] = {
+    np.add: "add", np.subtract: "sub", np.multiply: "mul", np.divide: "truediv", np.floor_divide: "floordiv",
+    np.remainder: "mod", np.power: "pow", np.matmul: "matmul",
+}  # fmt: skip
+
 
 def _method(function: Any) -> Callable[..., "Tensor"]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -48,7 +54,7 @@ class ArrayMethods:
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
         if any(getattr(operand, "__array_ufunc__", True) is None for operand in operands):
             return NotImplemented  # NumPy's way for a class to claim the operator.
-        return NUMPY_FUNCTIONS[ufunc](*operands)
+        return NUMPY_FUNCTIONS[ufunc](*operands, name=_OPERATOR_NAMES.get(ufunc))
 
     __add__, __radd__, __iadd__ = _operators(np.add)
     __sub__, __rsub__, __isub__ = _operators(np.subtract)
@@ -74,7 +80,7 @@ class ArrayMethods:
     sum, prod, max, min, any, all = map(_method, (np.sum, np.prod, np.max, np.min, np.any, np.all))
     argmax, argmin, mean, var, std = map(_method, (np.argmax, np.argmin, np.mean, np.var, np.std))
     ravel, squeeze, swapaxes, astype = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.astype))
-    dot, round, conj, conjugate = map(_method, (np.dot, np.round, np.conjugate, np.conjugate))
+    dot, round = map(_method, (np.dot, np.round))
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))  # noqa: N815
     real, imag = property(_method(np.real)), property(_method(np.imag))
 
@@ -87,11 +93,16 @@ class ArrayMethods:
     def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
         return NUMPY_FUNCTIONS[np.clip](self, min, max, out)
 
-    def copy(self, order: str = "C") -> Any:
-        return NUMPY_FUNCTIONS[np.copy](self, order)
+    def copy(self: Any, order: str = "C") -> Any:
+        return self if self._is_scalar else NUMPY_FUNCTIONS[np.copy](self, order)
+
+    def conjugate(self: Any) -> Any:
+        return NUMPY_FUNCTIONS[np.conjugate](self) if self.dtype.kind == "c" else self
+
+    conj = conjugate
 
     def flatten(self, order: str = "C") -> Any:
-        return self.copy().ravel(order).copy()
+        return NUMPY_FUNCTIONS[np.reshape](self, -1, order, copy=True)
 
     def fill(self, value: Any) -> None:
         self[...] = value

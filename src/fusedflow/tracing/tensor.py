@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -10,22 +11,24 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fusedflow.config import current_options
+from fusedflow.devices import LOCAL_CPU
 from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 from fusedflow.ir.graph import Value
 from fusedflow.ir.interpreter import evaluate
 from fusedflow.ir.op import Op
-from fusedflow.ir.spec import Array, DType, Shape, TensorSpec, supported_dtype
+from fusedflow.ir.spec import Array, DType, Shape, Spec, supported_dtype
 from fusedflow.locations import located, numpy_errors
-from fusedflow.tracing.cells import RESHAPE_HAZARD, Cell, Contents, Layout, Link, require_open
-from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS
+from fusedflow.tracing.cells import Cell, Contents, Layout, Link
+from fusedflow.tracing.dispatch import ANY_OTHER, NUMPY_FUNCTIONS
 from fusedflow.tracing.methods import ArrayMethods
+from fusedflow.tracing.recording import GraphMember
 from fusedflow.tracing.trace import Trace, current_trace, running
 
 _NEEDS_VALUE = "needs the value of a traced array, which is unknown until the function runs"
 _KEEP_AS_ARRAY = "Keep it as an array and use NumPy's functions on it, or return it"
 
 
-class Tensor(ArrayMethods):
+class Tensor(ArrayMethods, GraphMember):
     """An array that works with NumPy's functions, operators and methods. Make one with `ff.constant`.
 
     Outside `ff.function` it holds values and each op runs at once. Inside, it stands for values to come.
@@ -38,7 +41,7 @@ class Tensor(ArrayMethods):
     _cell: Cell
     _link: Link | None
     _layout: Layout
-    _spec: TensorSpec
+    _spec: Spec
     #: Like a NumPy scalar, it cannot be written to, and `+=` makes a new one.
     _is_scalar: bool
 
@@ -69,6 +72,14 @@ class Tensor(ArrayMethods):
     def nbytes(self) -> int:
         return self._spec.nbytes
 
+    @property
+    def device(self) -> str:
+        return LOCAL_CPU.to_string()
+
+    def eval(self, feed_dict: Any = None, session: Any = None) -> Any:
+        """The value. An eager tensor needs no session for that."""
+        return self.numpy()
+
     def __len__(self) -> int:
         if not self.shape:
             raise DTypeError(located("a 0-d array has no length"))
@@ -92,11 +103,13 @@ class Tensor(ArrayMethods):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         way_out = (
-            "To build arrays from traced values or assign into them, use `import fusedflow.numpy as np`; "
-            "call other libraries outside the function"
+            "To assign into np.zeros and the like, use `import fusedflow.numpy as np`. Join arrays with np.stack, "
+            "convert them with .astype, and call other libraries outside the function"
         )
         values = self._values("making a plain NumPy array", way_out)
-        return np.array(read_only(values), dtype, copy=copy is not False)
+        return np.array(
+            np.broadcast_to(values, values.shape), dtype, copy=copy is not False
+        )  # Read-only if not a copy.
 
     def __dlpack__(self, *, copy: bool | None = None, **kwargs: Any) -> Any:
         return self.__array__(copy=copy).__dlpack__(**kwargs)
@@ -133,43 +146,47 @@ class Tensor(ArrayMethods):
         return f"Tensor({np.array2string(np.asarray(self), separator=', ', prefix='Tensor(')}, dtype={self.dtype})"
 
     def __copy__(self) -> Tensor:
-        return snapshot(self)
+        return own_cell(self)
 
     def __deepcopy__(self, _memo: Any) -> Tensor:
-        return snapshot(self)
+        return self.__copy__()
 
     def __reduce__(self) -> Any:
         return as_tensor, (self.numpy(),)
 
     def __getattr__(self, name: str) -> Any:
-        method = None if name.startswith("_") else getattr(np.ndarray, name, None)
-        if not callable(method):
+        if name.startswith("_") or not callable(getattr(np.ndarray, name, None)):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
-        return lambda *args, **kwargs: on_numpy(
-            lambda array, *rest, **named: getattr(array, name)(*rest, **named),
-            (self, *args),
-            kwargs,
-            unsupported(f".{name}()"),
-        )
+
+        def method(array: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return getattr(array, name)(*args, **kwargs)
+
+        return functools.partial(_without_op, method, f".{name}()", self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "__call__":
             return self.__array_function__(ufunc, (), inputs, kwargs)
-        return on_numpy(getattr(ufunc, method), inputs, kwargs, unsupported(f"{ufunc.__name__}.{method}"))
+        return _without_op(getattr(ufunc, method), f"{ufunc.__name__}.{method}", *inputs, **kwargs)
 
     def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
         ours = NUMPY_FUNCTIONS.get(function)
         if ours is not None:
             return ours(*args, **kwargs)
         module = getattr(function, "__module__", None)
-        name = f"{module}.{function.__name__}" if module else function.__name__
-        return on_numpy(function, args, kwargs, unsupported(name))
+        return _without_op(function, f"{module}.{function.__name__}" if module else function.__name__, *args, **kwargs)
 
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
         # `array ** 2` is np.square, which differs from np.power in what it makes of bools.
         if ufunc is np.power and self.dtype == bool and self.ndim and type(operands[1]) is int and operands[1] == 2:
             return super()._operate(np.square, self)
         return super()._operate(ufunc, *operands)
+
+    def _read(self) -> Tensor:
+        """The plain tensor that an op sees. A variable, or a tensor of a graph, gives another each time."""
+        return self
+
+    def _write(self, new: Tensor) -> None:
+        assign(self, new)
 
     def _values(self, use: str, way_out: str = _KEEP_AS_ARRAY) -> Array:
         values = known_values(self)
@@ -183,50 +200,76 @@ class Tensor(ArrayMethods):
             return convert(values)
 
 
+def _without_op(function: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return NUMPY_FUNCTIONS[ANY_OTHER](function, name, args, kwargs)
+
+
+class Traced(Tensor):
+    """Passes for the NumPy array or scalar that it stands for, so that `isinstance` sends code down the same branch."""
+
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.dtype.type if self._is_scalar else np.ndarray
+
+    def __hash__(self) -> int:
+        return hash(self._values("a set member or dict key")[()]) if self._is_scalar else super().__hash__()
+
+    def __str__(self) -> str:
+        values = known_values(self) if self._cell.trace and self._cell.trace.is_open else None
+        return repr(self) if values is None else str(values)
+
+
 def wrap(
-    contents: Contents, trace: Trace | None, layout: Layout, is_scalar: bool = False, cls: type[Tensor] = Tensor
+    contents: Contents, trace: Trace | None, layout: Layout, is_scalar: bool = False, cls: type[Tensor] | None = None
 ) -> Tensor:
     """A tensor with a cell of its own. Nobody may write to `contents` afterwards."""
-    tensor = object.__new__(cls)
+    tensor = object.__new__(cls or (Traced if trace else Tensor))
     tensor._cell, tensor._link, tensor._is_scalar = Cell(contents, trace), None, is_scalar
-    tensor._spec = contents.spec if isinstance(contents, Value) else TensorSpec(contents.shape, contents.dtype)
+    tensor._spec = contents.spec if isinstance(contents, Value) else Spec(contents.shape, contents.dtype)
     tensor._layout = layout
     return tensor
 
 
 def view_of(
-    parent: Tensor,
-    read: Callable[[Tensor], Tensor],
-    write: Callable[[Tensor, Tensor], Tensor] | None,
-    layout: Layout,
-    doubtful: bool = False,
+    parent: Tensor, read: Callable[[Tensor], Tensor], write: Callable[[Tensor, Tensor], Tensor] | None, layout: Layout
 ) -> Tensor:
     """`read(parent)`, which sees later writes to `parent` and passes its own on through `write`."""
+    contents_of(parent)
     if parent._cell.trace is None and current_trace() is not None:
-        parent, write = snapshot(parent), _refuse_closed_over
+        parent, write = own_cell(parent), _refuse_closed_over
     view = read(parent)
-    view._layout, view._is_scalar = layout, False
+    view._layout, view._is_scalar = layout, parent._is_scalar and not view.ndim
     if not parent._is_scalar:
-        view._link = Link(parent, read, write, contents_of(view), parent._cell.version, doubtful)
+        view._link = Link(parent, read, write, contents_of(view), parent._cell.version)
         view._cell = parent._cell
     return view
 
 
+def perhaps_view_of(parent: Tensor, result: Tensor) -> Tensor:
+    """`result`, where NumPy might have given a view of `parent`. After a write to one, the other cannot be used."""
+    if not parent._is_scalar:
+        result = snapshot(result, result._layout)
+        parent._cell.entangle(result._cell)
+    return result
+
+
 def _refuse_closed_over(*_: Tensor) -> NoReturn:
-    raise TraceError(located("a function cannot write to a tensor that it closes over. Pass it as an argument"))
+    raise TraceError(
+        located("a function cannot write to a tensor that it closes over. Make it an argument or a Variable")
+    )
 
 
 def contents_of(tensor: Tensor) -> Contents:
     cell = tensor._cell
-    require_open(cell.trace, current_trace())
+    cell.check_readable()
     stale = []
     while tensor._link is not None and tensor._link.version != cell.version:
         stale.append(tensor._link)
         tensor = tensor._link.parent
     contents = cell.contents if tensor._link is None else tensor._link.contents
     for link in reversed(stale):
-        if link.doubtful:
-            raise TraceError(located(RESHAPE_HAZARD))
         with running(cell.trace):
             link.contents = contents = contents_of(link.read(wrap(contents, cell.trace, Layout.UNKNOWN)))
         link.version = cell.version
@@ -236,18 +279,16 @@ def contents_of(tensor: Tensor) -> Contents:
 def assign(target: Tensor, new: Tensor) -> None:
     """Gives `target` the contents of `new`, which has its shape and dtype."""
     cell = target._cell
+    cell.check_readable()
     if target._is_scalar:
         raise DTypeError(located("a scalar cannot be written to"))
     if cell.trace is None and (current_trace() or new._cell.trace):
         _refuse_closed_over()
     while (link := target._link) is not None:
-        if link.doubtful:
-            raise TraceError(located(RESHAPE_HAZARD))
         if link.write is None:
             raise InvalidArgumentError(located("assignment destination is read-only"))
         target, new = link.parent, link.write(link.parent, new)
-    cell.contents = contents_of(snapshot(new))
-    cell.version += 1
+    cell.rebind(contents_of(snapshot(new)))
 
 
 def apply_multiple(op: Op, /, *operands: Tensor, **attrs: Any) -> list[Tensor]:
@@ -284,8 +325,16 @@ def snapshot(tensor: Tensor, layout: Layout | None = None) -> Tensor:
     return wrap(contents, trace, layout)
 
 
+def own_cell(tensor: Tensor) -> Tensor:
+    """A snapshot that is in all else the same, a scalar too."""
+    copy = snapshot(tensor, tensor._layout)
+    copy._is_scalar = tensor._is_scalar
+    return copy
+
+
 def known_values(tensor: Tensor) -> Array | None:
     """The tensor's values, unless they depend on an array argument. They must not be written to."""
+    tensor = tensor._read()
     contents, trace = contents_of(tensor), tensor._cell.trace
     return trace.known_value(contents) if trace and isinstance(contents, Value) else contents  # type: ignore[return-value]
 
@@ -302,8 +351,8 @@ def as_plain_array(value: Any, dtype: Any = None) -> Array:
 def as_tensor(value: Any, dtype: Any = None) -> Tensor:
     """`value` if it is a tensor, and otherwise a snapshot of it, converted as `np.asarray(value, dtype)` would."""
     if isinstance(value, Tensor):
-        return value
-    if isinstance(value, list | tuple) and _holds_tensor(value):
+        return value._read()
+    if holds_tensor(value):
         stacked: Tensor = NUMPY_FUNCTIONS[np.stack]([as_tensor(item, dtype) for item in value])
         return stacked
     array, trace = as_plain_array(value, dtype), current_trace()
@@ -312,42 +361,6 @@ def as_tensor(value: Any, dtype: Any = None) -> Tensor:
     return wrap(private, None, Layout.of(array), is_scalar=not array.ndim and array is not value)
 
 
-def _holds_tensor(items: list[Any] | tuple[Any, ...]) -> bool:
-    return any(isinstance(item, Tensor) or (isinstance(item, list | tuple) and _holds_tensor(item)) for item in items)
-
-
-def read_only(array: Array) -> Array:
-    view = array.view()
-    view.flags.writeable = False
-    return view
-
-
-def unsupported(what: str) -> str:
-    return f"{what} is not supported on traced arrays. Do that part outside the function"
-
-
-def on_numpy(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], refusal: str) -> Any:
-    """Calls a function that has no op, which is possible only where the values are known."""
-
-    def unwrapped(item: Any) -> Any:
-        if type(item) in (list, tuple):
-            return type(item)(map(unwrapped, item))
-        if not isinstance(item, Tensor):
-            return item
-        values = known_values(item)
-        if values is None:
-            raise TraceError(located(refusal))
-        if isinstance(item, float):
-            return float(values)
-        return values[()] if item._is_scalar else read_only(values)
-
-    def wrapped(item: Any) -> Any:
-        if type(item) in (list, tuple):
-            return type(item)(map(wrapped, item))
-        is_array = isinstance(item, np.ndarray | np.generic) and item.dtype.kind in "biufc"
-        return as_tensor(item) if is_array and current_trace() is None else item
-
-    args, kwargs = unwrapped(args), {key: unwrapped(item) for key, item in kwargs.items()}
-    with numpy_errors():
-        result = function(*args, **kwargs)
-    return result if "out" in kwargs else wrapped(result)
+def holds_tensor(value: Any) -> bool:
+    """Whether `value` is a list or tuple with a tensor somewhere in it."""
+    return isinstance(value, list | tuple) and any(isinstance(item, Tensor) or holds_tensor(item) for item in value)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from fusedflow.config import current_options
+from fusedflow.contexts import setting
 from fusedflow.errors import TraceError
 from fusedflow.ir.graph import Graph, Node, Value, make_node
 from fusedflow.ir.interpreter import interpret
 from fusedflow.ir.op import Op
-from fusedflow.ir.spec import Array, DType, TensorSpec
+from fusedflow.ir.spec import Array, DType, Spec
 from fusedflow.ir.structural import CONSTANT, PARAMETER
-from fusedflow.locations import located, user_location
+from fusedflow.locations import Location, located, user_location
 from fusedflow.walks import postorder
 
 _CURRENT: ContextVar[Trace | None] = ContextVar("fusedflow_trace", default=None)
@@ -24,13 +25,25 @@ current_trace = _CURRENT.get
 
 
 class Trace:
-    def __init__(self) -> None:
+    def __init__(self, user_graph: Any, value_of: Callable[[Any], Any]) -> None:
+        #: When the trace is of a part of a user's graph: that graph, and the value of each of its tensors.
+        self.user_graph, self.value_of = user_graph, value_of
         self.nodes: list[Node] = []
         self.parameters: list[Node] = []
+        #: Nodes that must run, whether or not a result needs them.
+        self.effects: list[Node] = []
+        #: What new nodes wait for, and the line that they are charged to if it is not the one running.
+        self.control: tuple[Node, ...] = ()
+        self.location: Location | None = None
         #: The parameters that stand for Python floats, with this call's values.
         self.floats: dict[Node, float] = {}
         #: Those of them whose value Python has seen. The trace holds for that value alone.
         self.fixed: set[Node] = set()
+        #: Variables' values: as the run finds them, as it leaves them, and as a read would now see them.
+        self.variables_read: dict[Any, Value] = {}
+        self.variables_written: dict[Any, Value] = {}
+        self.visible: dict[Any, Value] = {}
+        self.has_made_variables = False
         self.is_open = True
         self._max_nodes = current_options().max_nodes
         self._constants: dict[int, Value] = {}
@@ -44,10 +57,16 @@ class Trace:
                     "call the function from the loop, or raise the limit with ff.options(max_nodes=...)"
                 )
             )
-        self.nodes.append(make_node(op, inputs, attrs, user_location()))
-        return self.nodes[-1]
+        control = () if op is CONSTANT or op is PARAMETER else self.control
+        if op.effectful:  # Effects keep their order.
+            control = tuple(dict.fromkeys([*control, *self.effects[-1:]]))
+        node = make_node(op, inputs, attrs, self.location or user_location(), control)
+        self.nodes.append(node)
+        if op.effectful:
+            self.effects.append(node)
+        return node
 
-    def parameter(self, spec: TensorSpec) -> Value:
+    def parameter(self, spec: Spec) -> Value:
         self.parameters.append(self.record(PARAMETER, (), {"spec": spec}))
         return Value(self.parameters[-1])
 
@@ -56,6 +75,16 @@ class Trace:
         if id(array) not in self._constants:
             self._constants[id(array)] = Value(self.record(CONSTANT, (), {"value": array}))
         return self._constants[id(array)]
+
+    def read(self, variable: Any, spec: Spec) -> Value:
+        if variable in self.visible:
+            return self.visible[variable]
+        if variable not in self.variables_read:
+            self.variables_read[variable] = self.parameter(spec)
+        return self.variables_read[variable]
+
+    def write(self, variable: Any, value: Value) -> None:
+        self.visible[variable] = self.variables_written[variable] = value
 
     def snapshot(self, array: Array, dtype: DType) -> Array:
         """A private copy. A loop that uses one unchanged array many times gets one copy."""
@@ -68,31 +97,22 @@ class Trace:
 
     def known_value(self, value: Value) -> Array | None:
         """What `value` holds, if it depends on no array argument. The floats it depends on become fixed."""
-        nodes = tuple(postorder([value.node], Node.dependencies))
+        nodes = tuple(postorder([value.node], lambda node: [source.node for source in node.inputs]))
         inputs = tuple(node for node in nodes if node.op is PARAMETER)
-        if not all(node in self.floats for node in inputs):
+        if not all(self.is_open and node in self.floats for node in inputs):
             return None
         self.fixed.update(inputs)
         return interpret(Graph(nodes, inputs, (value,)), [np.asarray(self.floats[node]) for node in inputs])[0]
 
-    def graph(self, outputs: Sequence[Value]) -> Graph:
-        effects = tuple(node for node in self.nodes if node.op.effectful)
-        return Graph(tuple(self.nodes), tuple(self.parameters), tuple(outputs), effects)
 
-
-@contextmanager
-def running(trace: Trace | None) -> Iterator[None]:
+def running(trace: Trace | None) -> AbstractContextManager[object]:
     """Within this, ops are recorded in `trace`, or run at once if it is None."""
-    token = _CURRENT.set(trace)
-    try:
-        yield
-    finally:
-        _CURRENT.reset(token)
+    return setting(_CURRENT, trace)
 
 
 @contextmanager
-def tracing() -> Iterator[Trace]:
-    trace = Trace()
+def tracing(user_graph: Any = None, value_of: Callable[[Any], Any] = lambda tensor: tensor) -> Iterator[Trace]:
+    trace = Trace(user_graph, value_of)
     try:
         with running(trace):
             yield trace

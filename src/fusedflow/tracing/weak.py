@@ -2,11 +2,11 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from fusedflow.ir.spec import TensorSpec
+from fusedflow.ir.spec import Spec
 from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS
 from fusedflow.tracing.tensor import Tensor, contents_of, wrap
@@ -49,6 +49,21 @@ class WeakFloat(Tensor):
             return _ON_PYTHON[ufunc](*(float(item) if type(item) is WeakFloat else item for item in operands))
         return super()._operate(ufunc, *operands)
 
+    def _read(self) -> Tensor:
+        return wrap(contents_of(self), self._cell.trace, Layout.DENSE, is_scalar=True)
+
+    # Code tells a number from an array by these.
+    __iter__ = None  # type: ignore[assignment]
+
+    @property
+    def __len__(self) -> NoReturn:
+        raise AttributeError
+
+    real = property(lambda self: self)
+
+    def __trunc__(self) -> int:
+        return int(self)
+
     def __hash__(self) -> int:
         return hash(float(self))
 
@@ -69,6 +84,6 @@ class WeakFloat(Tensor):
 
 
 def float_parameter(trace: Trace, value: float) -> WeakFloat:
-    parameter = trace.parameter(TensorSpec((), np.dtype(np.float64)))
+    parameter = trace.parameter(Spec((), np.dtype(np.float64)))
     trace.floats[parameter.node] = value
     return wrap(parameter, trace, Layout.DENSE, is_scalar=True, cls=WeakFloat)  # type: ignore[return-value]

@@ -77,7 +77,11 @@ class Tiling:
     #: A chunk is a run of tiles: the unit that a thread claims, and that has its own partial results.
     tiles_per_chunk: int
     chunks: int
-    is_brief: bool
+    work: int
+
+    @property
+    def is_brief(self) -> bool:
+        return self.work < _CHUNK_WORK
 
 
 def accumulates(nest: Nest) -> bool:
@@ -107,7 +111,7 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectors]) -> Tiling:
         chunks = min(chunks, folded // 64, _MOST_PARTIAL_ELEMENTS * folded // nest.points)
     tiles_per_chunk = -(-math.prod(counts) // max(chunks, 1))
     chunks = -(-math.prod(counts) // tiles_per_chunk)
-    return Tiling(tuple(tile), counts, tiles_per_chunk, chunks, is_brief=sum(work.values()) < _CHUNK_WORK)
+    return Tiling(tuple(tile), counts, tiles_per_chunk, chunks, sum(work.values()))
 
 
 def _fewest_rows(nest: Nest, axis: int, vectors: Vectors) -> int:

@@ -1,6 +1,7 @@
-"""The IR, the registry and the passes, on what `ff.function` cannot yet express: control inputs and devices."""
+"""The IR, the registry and the passes, on graphs that are built by hand."""
 
 import pickle
+import threading
 import types
 
 import numpy as np
@@ -13,7 +14,7 @@ from fusedflow.compiler.pipeline import compile_graph, optimize
 from fusedflow.ir.graph import Graph, Node, Value, make_node
 from fusedflow.ir.interpreter import interpret
 from fusedflow.ir.op import Op
-from fusedflow.ir.spec import TensorSpec
+from fusedflow.ir.spec import Spec
 from fusedflow.locations import user_location
 from fusedflow.walks import postorder
 
@@ -31,7 +32,7 @@ def graph_of(x, *outputs):
 
 @pytest.fixture
 def x():
-    return node("parameter", spec=TensorSpec(X.shape, X.dtype))
+    return node("parameter", spec=Spec(X.shape, X.dtype))
 
 
 def test_control_inputs_outlive_identities_and_order_effects(x):
@@ -83,3 +84,39 @@ def test_a_plugin_loads_whole_or_not_at_all():
     with pytest.raises(ff.errors.InvalidArgumentError, match="'add' is already registered"):
         registry.load(plugin)
     assert "brand_new" not in registry.OPS
+
+
+def costly_branches(x, evaluate):
+    """Two NumPy steps on large operands, neither of which needs the other, and their sum."""
+    large = node("broadcast", x, shape=(100_000, 20))
+    branch = Op("branch", evaluate, lambda large, *, side: Spec(X.shape, X.dtype))
+    return compile_graph(graph_of(x, node("add", node(branch, large, side=1), node(branch, large, side=2))), [(1,)])
+
+
+def test_independent_costly_steps_run_side_by_side(x):
+    meeting, threads = threading.Barrier(2), set()
+
+    def evaluate(large, *, side):
+        threads.add(threading.get_ident())
+        meeting.wait(60)
+        return large[0] * side
+
+    plan = costly_branches(x, evaluate)
+    assert_same(plan(2, X), [3 * X])
+    assert len(threads) == 2
+    meeting, threads = threading.Barrier(1), set()
+    assert_same(plan(1, X), [3 * X])
+    assert threads == {threading.get_ident()}
+
+
+@pytest.mark.parametrize("failing", [1, 2])
+def test_a_failing_branch_ends_the_run_and_the_next_one_works(x, failing):
+    def evaluate(large, *, side):
+        if side == failing and not large.any():
+            raise ZeroDivisionError
+        return large[0]
+
+    plan = costly_branches(x, evaluate)
+    with pytest.raises(ZeroDivisionError):
+        plan(2, 0 * X)
+    assert_same(plan(2, X), [2 * X])

@@ -1,0 +1,135 @@
+"""A report's plan as a picture: DOT for Graphviz, and SVG that needs nothing else."""
+
+from __future__ import annotations
+
+import html
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fusedflow.ir.graph import Node, Value
+from fusedflow.ir.spec import Spec
+from fusedflow.ir.structural import under_views
+
+if TYPE_CHECKING:
+    from fusedflow.compiler.report import Report
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    label: str
+    #: "input", "constant", "output", or an op's name.
+    role: str
+    specs: Sequence[Spec]
+    sources: Sequence[Box] = ()
+    #: The name of the kernel that it is in.
+    kernel: str = ""
+
+    @property
+    def lines(self) -> list[str]:
+        return [self.label, ", ".join(map(str, self.specs))] if self.specs else [self.label]
+
+
+def boxes_of(report: Report) -> list[Box]:
+    """Sources first. A cheap node that several kernels compute has a box in each."""
+    program, names = report._program, report._names
+    latest: dict[Node, Box] = {}
+    for name, buffer in zip(names.inputs, program.inputs, strict=True):
+        latest[buffer.value.node] = Box(name, "input", [buffer.value.spec])
+    for buffer in program.constants:
+        if buffer.value.spec.size != 1:
+            latest[buffer.value.node] = Box("constant", "constant", [buffer.value.spec])
+    boxes = list(latest.values())
+
+    def sources(values: Sequence[Value]) -> list[Box]:
+        return [latest[node] for node in dict.fromkeys(under_views(value).node for value in values) if node in latest]
+
+    for step in report.steps:
+        for node in step._nodes:
+            latest[node] = Box(
+                node.op.name, node.op.name, node.specs, sources(node.inputs), step.name if step._kernel else ""
+            )
+            boxes.append(latest[node])
+    outputs = zip(names.outputs, program.outputs, strict=True)
+    return boxes + [Box(name, "output", [buffer.value.spec], sources([buffer.value])) for name, buffer in outputs]
+
+
+def _quoted(*lines: str) -> str:
+    escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
+    return '"' + "\\n".join(escaped) + '"'
+
+
+def as_dot(title: str, boxes: Sequence[Box]) -> str:
+    numbers = {box: number for number, box in enumerate(boxes)}
+    lines = [f"digraph {{ label={_quoted(title)}", "  node [shape=box, style=rounded]"]
+    for kernel, members in itertools.groupby(boxes, lambda box: box.kernel):
+        nodes = [f"  n{numbers[box]} [label={_quoted(*box.lines)}]" for box in members]
+        lines += [f"  subgraph cluster{len(lines)} {{ label={_quoted(kernel)}", *nodes, "  }"] if kernel else nodes
+    lines += [f"  n{numbers[source]} -> n{numbers[box]}" for box in boxes for source in box.sources]
+    return "\n".join([*lines, "}"])
+
+
+# In pixels, for a 12-pixel monospaced font.
+_CHARACTER, _HEIGHT, _GAP, _MARGIN = 7.3, 36, 22, 12
+
+
+def _rows(boxes: Sequence[Box]) -> Iterator[tuple[str, list[list[Box]]]]:
+    """Each kernel, or run of boxes outside any, in rows such that every edge points down."""
+    for (kernel, _), members in itertools.groupby(boxes, lambda box: (box.kernel, box.role == "output")):
+        depth: dict[Box, int] = {}
+        rows: dict[int, list[Box]] = defaultdict(list)
+        for box in members:
+            depth[box] = max((depth[source] + 1 for source in box.sources if source in depth), default=0)
+            rows[depth[box]].append(box)
+        yield kernel, list(rows.values())
+
+
+def as_svg(boxes: Sequence[Box]) -> str:
+    width = {box: _CHARACTER * max(map(len, box.lines)) + _MARGIN for box in boxes}
+    at: dict[Box, tuple[float, float]] = {}  # The middle of each box's top edge.
+    frames, y, reach = [], float(_MARGIN), 0.0
+    for kernel, rows in _rows(boxes):
+        top, span = y, max(sum(width[box] + _GAP for box in row) for row in rows) + 8 * _MARGIN
+        y += _GAP if kernel else 0
+        for row in rows:
+            x = -sum(width[box] + _GAP for box in row) / 2
+            for box in sorted(row, key=lambda box: sum(at[s][0] for s in box.sources) / max(len(box.sources), 1)):
+                at[box] = (x + (width[box] + _GAP) / 2, y)
+                x += width[box] + _GAP
+            y += _HEIGHT + _GAP
+        if kernel:
+            frames.append(
+                _rectangle(0, top, span, y - top - _MARGIN, "#e8f0fb") + _text(-span / 2 + 6, top + 15, kernel, "start")
+            )
+            y += _MARGIN
+        reach = max(reach, span / 2)
+
+    edges = [_edge(*at[source], *at[box]) for box in boxes for source in box.sources]
+    shapes = [
+        _rectangle(*at[box], width[box], _HEIGHT, "#fff" if box.kernel else "#f4f1e6")
+        + "".join(_text(at[box][0], at[box][1] + 15 + 14 * place, line) for place, line in enumerate(box.lines))
+        for box in boxes
+    ]
+    reach += 4 * _MARGIN
+    size = f'width="{2 * reach:.0f}" height="{y:.0f}" viewBox="{-reach:.0f} 0 {2 * reach:.0f} {y:.0f}"'
+    return f'<svg {size} style="font:12px monospace;background:#fff">{"".join([*frames, *edges, *shapes])}</svg>'
+
+
+def _edge(x0: float, top: float, x1: float, y1: float) -> str:
+    y0 = top + _HEIGHT
+    # An edge that passes other rows swings out, so as not to hide behind their boxes.
+    swing = math.copysign(min(1.5 * (y1 - y0), 140), x0 + x1) if y1 - y0 > _HEIGHT + 2 * _GAP else 0
+    bends = " ".join(f"{x + swing:.0f} {(y0 + y1) / 2:.0f}" for x in (x0, x1))
+    return f'<path d="M{x0:.0f} {y0:.0f}C{bends} {x1:.0f} {y1:.0f}" fill="none" stroke="#667"/>'
+
+
+def _rectangle(middle: float, top: float, width: float, height: float, fill: str) -> str:
+    place = f'x="{middle - width / 2:.0f}" y="{top:.0f}" width="{width:.0f}" height="{height:.0f}"'
+    return f'<rect {place} rx="6" fill="{fill}" stroke="#667"/>'
+
+
+def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" fill="#111">{html.escape(text)}</text>'

@@ -1,0 +1,30 @@
+"""Ops that are run for what they do. They have no results."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TextIO
+
+from fusedflow.ir.op import Op
+from fusedflow.ir.spec import Array
+
+
+def _print(*arrays: Array, render: Callable[[Sequence[Array]], str], file: TextIO | None) -> tuple[()]:
+    # One write, so that lines from several threads do not mingle.
+    (file or sys.stdout).write(render(arrays))
+    return ()
+
+
+def _assert(holds: Array, *, message: str) -> tuple[()]:
+    if not holds:
+        raise AssertionError(message)
+    return ()
+
+
+def _no_results(*_: Any, **__: Any) -> tuple[()]:
+    return ()
+
+
+PRINT = Op("print", _print, _no_results, effectful=True)
+ASSERT = Op("assert", _assert, _no_results, effectful=True)
+
+OPS = (PRINT, ASSERT)

@@ -1,0 +1,237 @@
+"""Sessions: the values of a graph's variables, and a plan for each combination of fetches and feeds."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusedflow.compiler.report import Report
+from fusedflow.contexts import setting
+from fusedflow.counters import COUNTS
+from fusedflow.devices import Placer, list_devices
+from fusedflow.errors import DTypeError, FailedPreconditionError, FusedFlowError, InvalidArgumentError, NotFoundError
+from fusedflow.functions.executable import (
+    Executable,
+    array_or_scalar,
+    element_strides,
+    is_regular,
+    regular_copy,
+    traced_value,
+)
+from fusedflow.functions.signature import check_shape
+from fusedflow.ir.graph import Value
+from fusedflow.ir.spec import Array, Spec
+from fusedflow.locations import located
+from fusedflow.session.graph import DEFAULT_SESSION, Graph
+from fusedflow.session.operation import Operation
+from fusedflow.session.replay import Replay, needed_ops
+from fusedflow.structure import Builder, as_container, builder, leaves_of, map_leaves
+from fusedflow.tracing.cells import Layout
+from fusedflow.tracing.conversion import without_loss
+from fusedflow.tracing.recording import GraphMember, default_graph
+from fusedflow.tracing.state import Slot
+from fusedflow.tracing.tensor import Tensor, wrap
+from fusedflow.tracing.trace import tracing
+from fusedflow.tracing.variable import Variable
+
+_MOST_PLANS = 512
+
+
+class _Run(NamedTuple):
+    executable: Executable
+    build: Builder
+    #: Which feeds a kernel cannot read where they lie.
+    irregular: list[int]
+    #: The key holds their identities, which must not pass to other objects.
+    fetches: list[Any]
+
+
+def _fetch_key(fetches: Any) -> Hashable:
+    if isinstance(fetches, GraphMember):
+        return id(fetches)
+    if container := as_container(fetches):
+        return container.key, *map(_fetch_key, container.children)
+    if not isinstance(fetches, str):
+        raise DTypeError(located(f"cannot fetch {fetches!r}: a fetch is a tensor, an op, a name, or a nest of those"))
+    return fetches
+
+
+class Session:
+    """Runs a graph, and holds the values of its variables. Any thread may call `run`.
+
+    `with session:` makes it and its graph the defaults, and closes it at the end.
+
+    Args:
+        target: None, for this machine.
+        graph: the default graph if not given, or else a new one.
+        allow_soft_placement: run an op on a device that is present when the one it asks for is not.
+        log_device_placement: print each op's device, the first time that a run needs the op.
+    """
+
+    def __init__(
+        self,
+        target: None = None,
+        graph: Graph | None = None,
+        *,
+        allow_soft_placement: bool = False,
+        log_device_placement: bool = False,
+    ) -> None:
+        if target not in (None, ""):
+            hint = ". Write Session(graph=graph)" if isinstance(target, Graph) else ""
+            raise DTypeError(located(f"a session's target must be None, for this machine{hint}"))
+        if not isinstance(graph, Graph | None):
+            raise DTypeError(located(f"graph must be an ff.Graph, not {type(graph).__name__}"))
+        self._graph: Graph = graph or default_graph() or Graph()
+        self._placer, self._logs_placement = Placer(allow_soft_placement), log_device_placement
+        self._placed: set[Operation] = set()
+        self._slots: dict[Variable, Slot] = {}
+        self._runs: dict[Hashable, _Run] = {}
+        self._feed_targets: dict[Any, Tensor] = {}
+        self._entered: list[ExitStack] = []
+        self._is_closed = False
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph
+
+    def list_devices(self) -> list[str]:
+        return list_devices()
+
+    def as_default(self) -> AbstractContextManager[Session]:
+        """Makes this the session that `eval` uses, in this thread. It neither sets the default graph nor closes."""
+        return setting(DEFAULT_SESSION, self)
+
+    def __enter__(self) -> Session:
+        self._check_open()
+        self._entered.append(stack := ExitStack())
+        stack.callback(self.close)
+        stack.enter_context(self.as_default())
+        stack.enter_context(self._graph.as_default())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.pop().close()
+
+    def close(self) -> None:
+        """Lets go of the variables' values and the plans."""
+        self._is_closed = True
+        self._slots, self._runs = {}, {}
+
+    def run(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Any:
+        """Runs what `fetches` need, each op once, and returns their values in the same structure. An op gives None.
+
+        `feed_dict` gives values to placeholders or any other tensors, by object or by name. If the run raises, no
+        variable changes.
+        """
+        feeds: list[Array] = []
+        run = self._prepared(fetches, feed_dict, feeds)
+        for place in run.irregular:
+            feeds[place] = regular_copy(feeds[place])
+        return run.build(run.executable.run(feeds))
+
+    def explain(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Report:
+        """The plan for such a run. Nothing is compiled or run."""
+        return self._prepared(fetches, feed_dict, []).executable.explain("run")
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise FailedPreconditionError(located("the session is closed"))
+
+    def _slot(self, variable: Variable) -> Slot:
+        self._check_open()
+        if variable._graph is None:
+            return variable._slot
+        return self._slots.setdefault(self._graph._member(variable), Slot(variable._name))
+
+    def _prepared(self, fetches: Any, feed_dict: Mapping[Any, Any] | None, feeds: list[Array]) -> _Run:
+        key = [_fetch_key(fetches)]
+        targets = []
+        if feed_dict is not None:
+            if type(feed_dict) is not dict and not isinstance(feed_dict, Mapping):
+                raise DTypeError(located(f"feed_dict must be a dict, not {type(feed_dict).__name__}"))
+            for name, value in feed_dict.items():
+                target = self._feed_targets.get(name)
+                if target is None:
+                    target = self._feed_targets[name] = self._feed_target(name)
+                is_ready = type(value) is np.ndarray and value.dtype == target._spec.dtype
+                array = value if is_ready else self._converted(value, target)
+                key += id(target), array.shape, array.strides
+                targets.append(target)
+                feeds.append(array)
+        found = self._runs.get(tuple(key))
+        if found is None:
+            found = self._runs[tuple(key)] = self._prepare(fetches, targets, feeds)
+            if len(self._runs) > _MOST_PLANS:
+                self._runs.pop(next(iter(self._runs.copy())), None)
+        return found
+
+    def _feed_target(self, key: Any) -> Tensor:
+        try:
+            target = self._graph._member(key)
+        except FusedFlowError as error:
+            raise DTypeError(f"cannot feed {key!r}: {error}") from None
+        if not isinstance(target, Tensor):
+            raise DTypeError(located(f"cannot feed the op {target.name!r}. Feed its result, {target.name + ':0'!r}"))
+        return target
+
+    def _converted(self, value: Any, target: Any) -> Array:
+        if isinstance(value, GraphMember) and value._graph is not None:
+            raise DTypeError(located(f"the value fed to {target.name!r} belongs to a graph. Feed an array"))
+        return without_loss(value, target.dtype, repr(target.name))
+
+    def _fetched(self, fetch: Any) -> Any:
+        if isinstance(fetch, Tensor) and fetch._graph is None:
+            return fetch
+        try:
+            return self._graph._member(fetch)
+        except NotFoundError as error:
+            raise InvalidArgumentError(f"cannot fetch {fetch!r}: {error}") from None
+
+    def _prepare(self, fetches: Any, targets: Sequence[Any], feeds: Sequence[Array]) -> _Run:
+        self._check_open()
+        if not self._graph._ops and not any(isinstance(leaf, GraphMember) for leaf in leaves_of(fetches)):
+            raise FailedPreconditionError(located("the session's graph is empty. Add ops within graph.as_default()"))
+        fetches = map_leaves(self._fetched, fetches)
+        leaves = leaves_of(fetches)
+        for target, array in zip(targets, feeds, strict=True):
+            check_shape(target.shape, array.shape, repr(target.name))
+        if len(set(targets)) < len(targets):
+            raise InvalidArgumentError(located("feed_dict gives one tensor two values, by object and by name"))
+        ops = needed_ops(leaves, dict.fromkeys(targets))
+        self._place(ops)
+
+        COUNTS["traces"] += 1
+        outputs: list[tuple[str, Value]] = []
+
+        def result(fetch: Any) -> Builder:
+            if isinstance(fetch, Operation):
+                return lambda _: None
+            if fetch._graph is None and not isinstance(fetch, Variable):
+                return lambda _: fetch.numpy()
+            place = len(outputs)
+            outputs.append((fetch.name, traced_value(fetch)))
+            return array_or_scalar(place, len(outputs[-1][1].spec.shape))
+
+        with tracing(self._graph, lambda tensor: replay.value_of(tensor)) as trace:
+            fed = {
+                target: wrap(trace.parameter(Spec(array.shape, target.dtype)), trace, Layout.of(array), not array.ndim)
+                for target, array in zip(targets, feeds, strict=True)
+            }
+            replay = Replay(trace, fed)
+            replay.run(ops, leaves)
+            build = builder(fetches, result)
+        regular = [array if is_regular(array) else regular_copy(array) for array in feeds]
+        inputs = [(target.name, element_strides(array)) for target, array in zip(targets, regular, strict=True)]
+        irregular = [place for place, array in enumerate(feeds) if not is_regular(array)]
+        return _Run(Executable(trace, inputs, outputs, self._slot), build, irregular, leaves)
+
+    def _place(self, ops: Sequence[Operation]) -> None:
+        for op in ops:
+            if op not in self._placed:
+                device = self._placer.place(op._device, f"the op {op.name!r}", op._location)
+                self._placed.add(op)
+                if self._logs_placement:
+                    print(f"{op.name}: ({op.type}): {device}")

@@ -1,0 +1,89 @@
+"""Nested tuples, lists, dicts, namedtuples and dataclasses. Order is kept, since a function can see it."""
+
+import dataclasses
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+
+class Container(NamedTuple):
+    #: Equal for two containers that differ only in their children.
+    key: Hashable
+    children: Sequence[Any]
+    rebuild: Callable[[list[Any]], Any]
+    #: What the children are called, where they have more than a position.
+    labels: Sequence[Any] = ()
+
+
+def _typed(key: Any) -> Any:
+    """1, 1.0 and True are equal, but not the same."""
+    return (type(key), *map(_typed, key)) if isinstance(key, tuple) else (type(key), key)
+
+
+def as_container(value: Any) -> Container | None:
+    kind: Any = type(value)
+    if kind is tuple or kind is list:
+        return Container(kind, value, kind)
+    if kind is dict:
+        keys = tuple(value)
+        key = keys if all(type(name) is str for name in keys) else _typed(keys)
+        return Container((kind, key), list(value.values()), lambda new: dict(zip(keys, new, strict=True)), keys)
+    if issubclass(kind, tuple | list | dict | deque) or hasattr(kind, "__dataclass_fields__"):
+        return _instance(value, kind)
+    return None
+
+
+def _instance(value: Any, kind: Any) -> Container | None:
+    """Items, then attributes. It is rebuilt without its constructor, whose signature and effects are unknown."""
+    base: Any = next((base for base in (OrderedDict, dict, list, deque, tuple) if issubclass(kind, base)), object)
+    if hasattr(kind, "n_fields"):  # A struct sequence, such as a time, which only C code can make.
+        return None
+    keys = tuple(value) if isinstance(value, dict) else ()
+    items = [] if base is object else list(value.values() if keys else value)
+    is_own_dict = getattr(value, "__dict__", None) is value
+    fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+    fields += ["default_factory"] * isinstance(value, defaultdict)
+    named = dict.fromkeys([*fields, *(() if is_own_dict else getattr(value, "__dict__", ()))])
+    names, count = tuple(name for name in named if hasattr(value, name)), len(items)
+    limit = (value.maxlen,) if base is deque else ()
+
+    def rebuild(children: list[Any]) -> Any:
+        items = zip(keys, children, strict=False) if keys else children[:count]
+        instance = tuple.__new__(kind, items) if base is tuple else base.__new__(kind)
+        if base not in (tuple, object):
+            base.__init__(instance, items, *limit)
+        if is_own_dict:
+            instance.__dict__ = instance
+        for name, child in zip(names, children[count:], strict=True):
+            object.__setattr__(instance, name, child)
+        return instance
+
+    labels = (*(keys or getattr(kind, "_fields", None) or range(count)), *names)
+    return Container((kind, _typed(keys), names, limit), [*items, *(getattr(value, n) for n in names)], rebuild, labels)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    container = as_container(value)
+    if container is None:
+        return function(value)
+    return container.rebuild([map_leaves(function, child) for child in container.children])
+
+
+Builder = Callable[[Sequence[Any]], Any]
+
+
+def builder(value: Any, leaf_builder: Callable[[Any], Builder]) -> Builder:
+    """A function that makes structures like `value` from a flat sequence. It does not keep `value` alive."""
+    container = as_container(value)
+    if container is None:
+        return leaf_builder(value)
+    rebuild, parts = container.rebuild, [builder(child, leaf_builder) for child in container.children]
+    return lambda flat: rebuild([part(flat) for part in parts])
+
+
+def leaves_of(value: Any, leaf_type: type | tuple[()] = ()) -> list[Any]:
+    """Instances of `leaf_type` are not looked into."""
+    container = None if isinstance(value, leaf_type) else as_container(value)
+    return (
+        [value] if container is None else [leaf for child in container.children for leaf in leaves_of(child, leaf_type)]
+    )

@@ -1,0 +1,190 @@
+"""Variables: arrays that keep their value from one call or run to the next."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError, TraceError
+from fusedflow.ir.spec import Spec, supported_dtype
+from fusedflow.locations import located, numpy_errors
+from fusedflow.tracing import state
+from fusedflow.tracing.cells import Contents, Layout
+from fusedflow.tracing.conversion import without_loss
+from fusedflow.tracing.recording import recordable, recording_graph
+from fusedflow.tracing.tensor import Tensor, as_tensor, contents_of, holds_tensor, known_values, snapshot, wrap
+from fusedflow.tracing.trace import Trace, current_trace, running
+
+
+def _in_place(operation: Callable[[Any, Any], Any], op_type: str) -> Callable[[Variable, Any], Any]:
+    def method(self: Variable, other: Any) -> Any:
+        result = self._change(op_type, operation, other)
+        # In a graph the update is an op to run, which would be lost if the name kept its variable.
+        return self if result._graph is None else result
+
+    return method
+
+
+class Variable(Tensor):
+    """An array of fixed shape and dtype that can be assigned to. Each use reads a snapshot of it.
+
+    Made outside a graph, it holds its own value. Made in one, it has a value in each Session.
+
+    Args:
+        initial_value: an array, a tensor, or a function that gives one.
+        trainable: whether it joins the graph's trainable variables.
+        collections: the graph collections that it joins in place of the global variables.
+    """
+
+    def __init__(
+        self,
+        initial_value: Any,
+        trainable: bool = True,
+        *,
+        name: str | None = None,
+        dtype: Any = None,
+        collections: Iterable[str] | None = None,
+    ) -> None:
+        value = initial_value() if callable(initial_value) else initial_value
+        self._trainable, self._is_scalar, self._name = bool(trainable), False, name or "Variable"
+        trace = current_trace()
+        graph = trace.user_graph if trace else recording_graph(value)
+        if dtype is not None:
+            with numpy_errors():
+                dtype = supported_dtype(np.dtype(dtype))
+        if trace or not isinstance(value, Tensor) or value._graph is None:
+            value = self._known(value, dtype)
+        if value.shape is None or None in value.shape:
+            raise ShapeError(located(f"a variable needs a known shape, but its initial value has {value.shape}"))
+        self._spec = Spec(value.shape, value.dtype if dtype is None else dtype)
+        if trace:
+            trace.has_made_variables = True
+        if graph is None:
+            self._slot = state.Slot(self._name)
+            state.commit([self._slot], [value])
+        else:
+            with running(None):
+                graph._add_variable(self, value, name, collections)
+
+    def _known(self, value: Any, dtype: Any) -> Any:
+        if dtype is not None and not isinstance(value, Tensor):
+            value = without_loss(value, dtype, "the variable")
+        array = known_values(as_tensor(value))
+        if array is None:
+            raise TraceError(located("a variable's initial value cannot depend on the function's array arguments"))
+        return array if dtype is None else without_loss(array, dtype, "the variable")
+
+    # Set by the graph, for a variable that is made in one.
+    op: Any
+    initializer: Any = None
+
+    @property
+    def name(self) -> str:
+        return f"{self._name}:0"
+
+    @property
+    def trainable(self) -> bool:
+        return self._trainable
+
+    @property
+    def graph(self) -> Any:
+        return self._graph
+
+    @property
+    def device(self) -> str:
+        return str(self.op.device) if self._graph else super().device
+
+    def assign(self, value: Any, name: str | None = None) -> Tensor:
+        """Replaces the value with one of the same shape. Returns the new value."""
+        return self._change("Assign", None, value, name)
+
+    def assign_add(self, delta: Any, name: str | None = None) -> Tensor:
+        return self._change("AssignAdd", operator.add, delta, name)
+
+    def assign_sub(self, delta: Any, name: str | None = None) -> Tensor:
+        return self._change("AssignSub", operator.sub, delta, name)
+
+    def read_value(self) -> Tensor:
+        """A snapshot of the value."""
+        result: Tensor = recordable("ReadVariableOp")(as_tensor)(self)
+        return result
+
+    __iadd__, __isub__ = _in_place(operator.add, "AssignAdd"), _in_place(operator.sub, "AssignSub")
+    __imul__, __itruediv__ = _in_place(operator.mul, "AssignMul"), _in_place(operator.truediv, "AssignDiv")
+
+    def __setitem__(self, index: Any, value: Any) -> None:  # type: ignore[override]
+        if recording_graph((self, value)):
+            raise TraceError(located("in a graph this would give no op to run. Use variable.assign(...)"))
+
+        def edited(old: Tensor, _new: Any) -> Tensor:
+            old = snapshot(old)
+            old[index] = value
+            return old
+
+        self._update(edited, self.dtype.type(0))
+
+    def eval(self, feed_dict: Any = None, session: Any = None) -> Any:
+        return self._graph._run(self, feed_dict, session) if self._graph else self.numpy()
+
+    def __repr__(self) -> str:
+        values = "" if self._graph else f", value={np.array2string(np.asarray(self._slot.value), separator=', ')}"
+        return f"Variable({self.name!r}, shape={self.shape}, dtype={self.dtype}{values})"
+
+    def __reduce__(self) -> Any:
+        return functools.partial(Variable, name=self._name), (self.numpy(), self._trainable)
+
+    def __copy__(self) -> Variable:
+        return Variable(self, self._trainable, name=self._name)
+
+    def _change(self, op_type: str, combine: Any, value: Any, name: str | None = None) -> Tensor:
+        result: Tensor = recordable(op_type)(Variable._update)(self, combine, value, name=name)
+        return result
+
+    def _update(self, combine: Callable[[Tensor, Any], Tensor] | None, value: Any) -> Tensor:
+        """Assigns `combine(old value, value)`, or just `value`."""
+        trace = self._trace()
+        with contextlib.nullcontext() if trace else self._slot.turn:
+            operand = self._operand(value)
+            new = operand if combine is None else self._operand(combine(self._read(), operand))
+            if new.shape != self.shape:
+                raise ShapeError(located(f"the variable {self._name!r} has shape {self.shape}, not {new.shape}"))
+            contents: Any = contents_of(snapshot(new))
+            if trace:
+                trace.write(self, contents)
+            else:
+                state.commit([self._slot], [contents])
+        return self._holding(contents)
+
+    def _operand(self, value: Any) -> Tensor:
+        destination = f"the variable {self._name!r}"
+        if not isinstance(value, Tensor) and not holds_tensor(value):
+            return as_tensor(without_loss(value, self.dtype, destination))
+        tensor = as_tensor(value)
+        if not np.can_cast(tensor.dtype, self.dtype, "same_kind"):
+            raise DTypeError(
+                located(f"{destination} holds {self.dtype}, and cannot take {tensor.dtype}. Cast it first")
+            )
+        return tensor.astype(self.dtype, copy=False)
+
+    def _trace(self) -> Trace | None:
+        trace = current_trace()
+        if self._graph is not None and (trace is None or trace.user_graph is None):
+            raise TraceError(located(f"the variable {self._name!r} belongs to a graph. Its value is in a Session"))
+        if trace and self._graph not in (None, trace.user_graph):
+            raise InvalidArgumentError(located(f"the variable {self._name!r} belongs to another graph"))
+        return trace
+
+    def _holding(self, contents: Contents) -> Tensor:
+        return wrap(contents, current_trace(), Layout.DENSE, is_scalar=not self.shape)
+
+    def _read(self) -> Tensor:
+        trace = self._trace()
+        return self._holding(trace.read(self, self._spec) if trace else state.read_all([self._slot])[0])
+
+    def _write(self, new: Tensor) -> None:
+        self._update(None, new)

@@ -1,0 +1,1 @@
+"""Keeping the state of a long job."""

@@ -1,0 +1,110 @@
+"""Saving variables to checkpoints, and restoring them."""
+
+import operator
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError, TraceError
+from fusedflow.ir.spec import Spec
+from fusedflow.locations import located, numpy_errors
+from fusedflow.session.collections import global_variables
+from fusedflow.session.session import Session
+from fusedflow.structure import as_container
+from fusedflow.tracing import state
+from fusedflow.tracing.recording import GraphMember
+from fusedflow.tracing.trace import current_trace
+from fusedflow.tracing.variable import Variable
+from fusedflow.train import checkpoint
+
+
+def _by_path(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, Variable]]:
+    if container := as_container(nest):
+        for label, child in zip(container.labels or range(len(container.children)), container.children, strict=True):
+            yield from _by_path(child, (*path, label))
+    elif isinstance(nest, Variable):
+        yield "/".join(map(str, path or [0])), nest
+    else:
+        place = f" at {'/'.join(map(str, path))!r}" if path else ""
+        raise DTypeError(located(f"var_list may hold only Variables, but has a {type(nest).__name__}{place}"))
+
+
+class Saver:
+    """Saves and restores variables.
+
+    Args:
+        var_list: by default, the graph's global variables as of now. A list of a graph's variables is keyed by
+            their names; any other nest of variables by the path to each, such as "layers/0/weight".
+        max_to_keep: how many of its own checkpoints this Saver keeps. None or 0 keeps all.
+    """
+
+    def __init__(self, var_list: Any = None, max_to_keep: int | None = 5) -> None:
+        nest = global_variables() if var_list is None else var_list
+        pairs = list(_by_path(nest))
+        if not pairs:
+            raise InvalidArgumentError(
+                located("there are no variables to save. Outside a graph, pass them as var_list")
+            )
+        if not isinstance(nest, dict) and all(key.isdecimal() and variable._graph for key, variable in pairs):
+            pairs = [(variable._name, variable) for _, variable in pairs]
+        self._variables = dict(pairs)
+        for key, variable in pairs:
+            if self._variables[key] is not variable or key == "__metadata__":
+                raise InvalidArgumentError(located(f"the key {key!r} is taken, so a variable cannot be saved under it"))
+        with numpy_errors():
+            self._max_to_keep = operator.index(max_to_keep or 0)
+        if self._max_to_keep < 0:
+            raise InvalidArgumentError(located(f"max_to_keep cannot be {max_to_keep}"))
+        self._saved: list[Path] = []
+        self._saving = threading.Lock()
+
+    def save(self, sess: Session | None, save_path: str | os.PathLike[str], global_step: Any = None) -> str:
+        """Writes `save_path`, or `save_path-STEP`, plus ".safetensors". Returns the path to give to `restore`.
+
+        `sess` is None for variables that are in no graph.
+        """
+        slots, prefix = self._slots(sess), _as_path(save_path)
+        if global_step is not None:
+            is_fetch = isinstance(global_step, GraphMember | str) and sess is not None
+            with numpy_errors():
+                prefix += f"-{operator.index(sess.run(global_step) if sess and is_fetch else global_step)}"
+        with self._saving:
+            checkpoint.write(prefix, dict(zip(self._variables, state.read_all(slots), strict=True)))
+            file = Path(prefix + checkpoint.SUFFIX).resolve()
+            self._saved = [*(other for other in self._saved if other != file), file]
+            while self._max_to_keep and len(self._saved) > self._max_to_keep:
+                self._saved.pop(0).unlink(missing_ok=True)
+        return prefix
+
+    def restore(self, sess: Session | None, save_path: str | os.PathLike[str]) -> None:
+        """Gives every variable its saved value or, if that raises, changes none. They need not be initialised."""
+        slots = self._slots(sess)
+        arrays = checkpoint.read(_as_path(save_path), self._variables)
+        for key, variable in self._variables.items():
+            array = arrays[key]
+            if (array.shape, array.dtype) != (variable.shape, variable.dtype):
+                error = ShapeError if array.shape != variable.shape else InvalidArgumentError
+                saved = Spec(array.shape, array.dtype)
+                raise error(located(f"{key!r} is {saved} in the checkpoint, but the variable is {variable._spec}"))
+        with state.taking_turns(slots):
+            state.commit(slots, list(arrays.values()))
+
+    def _slots(self, sess: Session | None) -> list[state.Slot]:
+        if current_trace() is not None:
+            raise TraceError(located("a Saver cannot be used inside ff.function. Save and restore between calls"))
+        if isinstance(sess, Session):
+            return [sess._slot(variable) for variable in self._variables.values()]
+        if sess is not None or any(variable._graph for variable in self._variables.values()):
+            raise DTypeError(
+                located("the first argument must be a Session, or None for variables that are in no graph")
+            )
+        return [variable._slot for variable in self._variables.values()]
+
+
+def _as_path(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        hint = ". ff.latest_checkpoint gives None when there is no checkpoint" if path is None else ""
+        raise InvalidArgumentError(located(f"a checkpoint's path cannot be {path!r}{hint}"))
+    return str(os.fspath(path))
