@@ -41,6 +41,13 @@ def test_benchmarks():
     run_python(overheads.timeraw_first_result_with_a_warm_cache())
 
 
+@pytest.mark.parametrize("name", [name for name in dir(benchmarks.Sessions) if name.startswith("track_")])
+def test_ratio_benchmarks(name):
+    suite = benchmarks.Sessions()
+    suite.setup()
+    assert getattr(suite, name)() > 0
+
+
 def test_race_checks_and_times_each_engine():
     ((name, times),) = race.race(["layer_norm"], ["fusedflow", "numpy"], rounds=1, seconds=0)
     assert (name, list(times)) == ("layer_norm", ["fusedflow", "numpy"])

@@ -390,6 +390,7 @@ def test_a_scripts_function_pickles_by_name_and_by_value():
         def double(x):
             return 2 * x
 
-        print(*joblib.Parallel(2)(joblib.delayed(double)(np.int8(n)) for n in (1, 2)), pickle.loads(pickle.dumps(double))(3))
+        in_workers = joblib.Parallel(2)(joblib.delayed(double)(np.int8(n)) for n in (1, 2))
+        print(*in_workers, pickle.loads(pickle.dumps(double))(3))
     """
     assert run_python(code, FUSEDFLOW_JIT=0) == "2 4 6"

@@ -181,8 +181,9 @@ def test_the_ff_namespace_gives_tensors_and_takes_names():
 def test_keywords_that_numpy_accepts():
     def program(x):
         return (
-            x.astype(dtype=np.float32), x.astype("i4", order="C"), np.clip(x, 0, 1, dtype="f4"), np.zeros_like(x, subok=False),
-            np.broadcast_to(x, (2, 3), subok=True), np.matmul(x, x, casting="safe"), np.round(x * (1 + 1j) / 3, 2),
+            x.astype(dtype=np.float32), x.astype("i4", order="C"), np.clip(x, 0, 1, dtype="f4"),
+            np.zeros_like(x, subok=False), np.broadcast_to(x, (2, 3), subok=True), np.matmul(x, x, casting="safe"),
+            np.round(x * (1 + 1j) / 3, 2),
         )  # fmt: skip
 
     check_every_way(program, whole(3))

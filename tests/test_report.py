@@ -3,8 +3,8 @@ import sys
 
 import numpy as np
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from helpers import normal
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fusedflow as ff
 
@@ -33,7 +33,7 @@ def test_the_text_says_what_runs_and_why_it_ends():
         "  ops     divide",
         "  reads   float64[100, 50], float64[] (40 kB)",
         "  writes  float64[100, 50] (40 kB)",
-        "  ends    its results are the function's",
+        "  ends    its results are the final ones",
     ]
     assert "tanh(" in report.kernels[0].source
     assert ff.stats().kernels_compiled == before

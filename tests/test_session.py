@@ -167,7 +167,7 @@ def test_fetched_and_fed_arrays_are_not_the_stored_ones(sess):
     v, constant, x = initialized(source), ff.constant(source), ff.placeholder(ff.float64, 3)
     source += 1
     for array in sess.run([v, constant, v.assign(x), v.assign_add(0), x], {x: source}):
-        array += 10
+        array[...] += 10
     source += 1
     assert_same(sess.run([v, constant]), [np.full(3, 2.0), np.ones(3)])
 

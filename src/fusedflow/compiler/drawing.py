@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import html
 import itertools
-import math
-from collections import defaultdict
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -67,7 +67,11 @@ def as_dot(title: str, boxes: Sequence[Box]) -> str:
     lines = [f"digraph {{ label={_quoted(title)}", "  node [shape=box, style=rounded]"]
     for kernel, members in itertools.groupby(boxes, lambda box: box.kernel):
         nodes = [f"  n{numbers[box]} [label={_quoted(*box.lines)}]" for box in members]
-        lines += [f"  subgraph cluster{len(lines)} {{ label={_quoted(kernel)}", *nodes, "  }"] if kernel else nodes
+        lines += (
+            [f"  subgraph cluster{len(lines)} {{ labeljust=l label={_quoted(kernel)}", *nodes, "  }"]
+            if kernel
+            else nodes
+        )
     lines += [f"  n{numbers[source]} -> n{numbers[box]}" for box in boxes for source in box.sources]
     return "\n".join([*lines, "}"])
 
@@ -89,41 +93,40 @@ def _rows(boxes: Sequence[Box]) -> Iterator[tuple[str, list[list[Box]]]]:
 
 def as_svg(boxes: Sequence[Box]) -> str:
     width = {box: _CHARACTER * max(map(len, box.lines)) + _MARGIN for box in boxes}
-    at: dict[Box, tuple[float, float]] = {}  # The middle of each box's top edge.
-    frames, y, reach = [], float(_MARGIN), 0.0
+    unmet = Counter(source for box in boxes for source in box.sources)
+    # Where each value that is still needed left the last row. It passes a row through a gap of its own.
+    live: dict[Box, tuple[float, float]] = {}
+    frames, edges, shapes, y, reach = [], [], [], float(_MARGIN), 0.0
     for kernel, rows in _rows(boxes):
-        top, span = y, max(sum(width[box] + _GAP for box in row) for row in rows) + 8 * _MARGIN
+        top, span = y, 0.0
         y += _GAP if kernel else 0
         for row in rows:
-            x = -sum(width[box] + _GAP for box in row) / 2
-            for box in sorted(row, key=lambda box: sum(at[s][0] for s in box.sources) / max(len(box.sources), 1)):
-                at[box] = (x + (width[box] + _GAP) / 2, y)
-                x += width[box] + _GAP
+            unmet.subtract(source for box in row for source in box.sources)
+            sources = {box: [box] for box in live if unmet[box]} | {box: [*box.sources] for box in row}
+            room = {box: width[box] + _GAP if box in row else _MARGIN for box in sources}
+            above, live, x = live, {}, -sum(room.values()) / 2
+            span = max(span, 10 * _MARGIN - 2 * x)
+            for box in sorted(sources, key=lambda box: statistics.fmean([above[s][0] for s in sources[box]] or [0])):
+                middle, x = x + room[box] / 2, x + room[box]
+                edges += [_edge(*above[source], middle, y) for source in sources[box]]
+                live[box] = (middle, y + _HEIGHT)
+                if box in row:
+                    shapes.append(_rectangle(middle, y, width[box], _HEIGHT, "#fff" if kernel else "#f4f1e6"))
+                    shapes += [_text(middle, y + 15 + 14 * place, line) for place, line in enumerate(box.lines)]
             y += _HEIGHT + _GAP
         if kernel:
-            frames.append(
-                _rectangle(0, top, span, y - top - _MARGIN, "#e8f0fb") + _text(-span / 2 + 6, top + 15, kernel, "start")
-            )
+            frames.append(_rectangle(0, top, span, y - top - _MARGIN, "#e8f0fb"))
+            frames.append(_text(6 - span / 2, top + 15, kernel, "start"))
             y += _MARGIN
-        reach = max(reach, span / 2)
-
-    edges = [_edge(*at[source], *at[box]) for box in boxes for source in box.sources]
-    shapes = [
-        _rectangle(*at[box], width[box], _HEIGHT, "#fff" if box.kernel else "#f4f1e6")
-        + "".join(_text(at[box][0], at[box][1] + 15 + 14 * place, line) for place, line in enumerate(box.lines))
-        for box in boxes
-    ]
-    reach += 4 * _MARGIN
+        reach = max(reach, span / 2 + _MARGIN)
     size = f'width="{2 * reach:.0f}" height="{y:.0f}" viewBox="{-reach:.0f} 0 {2 * reach:.0f} {y:.0f}"'
     return f'<svg {size} style="font:12px monospace;background:#fff">{"".join([*frames, *edges, *shapes])}</svg>'
 
 
-def _edge(x0: float, top: float, x1: float, y1: float) -> str:
-    y0 = top + _HEIGHT
-    # An edge that passes other rows swings out, so as not to hide behind their boxes.
-    swing = math.copysign(min(1.5 * (y1 - y0), 140), x0 + x1) if y1 - y0 > _HEIGHT + 2 * _GAP else 0
-    bends = " ".join(f"{x + swing:.0f} {(y0 + y1) / 2:.0f}" for x in (x0, x1))
-    return f'<path d="M{x0:.0f} {y0:.0f}C{bends} {x1:.0f} {y1:.0f}" fill="none" stroke="#667"/>'
+def _edge(x0: float, y0: float, x1: float, y1: float) -> str:
+    """Down to a row and through it. A box hides the part that is behind it."""
+    bends = " ".join(f"{x:.0f} {(y0 + y1) / 2:.0f}" for x in (x0, x1))
+    return f'<path d="M{x0:.0f} {y0:.0f}C{bends} {x1:.0f} {y1:.0f}v{_HEIGHT}" fill="none" stroke="#667"/>'
 
 
 def _rectangle(middle: float, top: float, width: float, height: float, fill: str) -> str:

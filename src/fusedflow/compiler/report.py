@@ -129,7 +129,7 @@ def make_report(names: Names, program: Program, removed: Mapping[str, int]) -> R
         if isinstance(step, Kernel):
             name, nodes, kernel = f"kernel {next(kernel_numbers)}", step.nodes, step
             read, written = (_bytes_touched(step, buffers) for buffers in (step.inputs, step.outputs))
-            reason = "; ".join(step.reasons) or "its results are the function's"
+            reason = "; ".join(step.reasons) or "its results are the final ones"
         elif not is_view(step.node):
             name, nodes, kernel, reason = "NumPy step", (step.node,), None, _why_numpy(step.node)
             read, written = (sum(buffer.value.spec.nbytes for buffer in side) for side in (step.inputs, step.outputs))
