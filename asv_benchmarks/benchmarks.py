@@ -1,4 +1,4 @@
-"""The asv suite. Workloads with `wrt` are timed for their value alone."""
+"""The asv suite. Workloads with `wrt` are timed as value and gradient, though NumPy computes only their value."""
 
 import functools
 import itertools
@@ -19,7 +19,9 @@ class Workloads:
     def setup(self, name):
         self.program = functools.partial(WORKLOADS[name].program, np)
         self.inputs = WORKLOADS[name].inputs(np.random.default_rng(0))
-        self.compiled = ff.function(self.program)
+        wrt = WORKLOADS[name].wrt
+        self.compile = functools.partial(ff.value_and_grad, argnums=wrt) if wrt else ff.function
+        self.compiled = self.compile(self.program)
         self.compiled(*self.inputs)
 
     def time_fusedflow(self, _name):
@@ -30,7 +32,7 @@ class Workloads:
 
     def time_trace_and_plan(self, _name):
         """All that a new shape costs, and one run."""
-        ff.function(self.program)(*self.inputs)
+        self.compile(self.program)(*self.inputs)
 
     def track_kernels(self, _name):
         return len(self.compiled.explain(*self.inputs).kernels)

@@ -19,12 +19,14 @@ from numpy import (
     uint64,
 )
 
-from fusedflow import errors, numpy, ops, registry
+from fusedflow import errors, numpy, ops, optimizers, registry
 from fusedflow.config import options
 from fusedflow.counters import stats
 from fusedflow.devices import DeviceSpec, list_devices
 from fusedflow.functions.function import function
 from fusedflow.functions.signature import TensorSpec
+from fusedflow.functions.tape import GradientTape
+from fusedflow.functions.transformed import custom_gradient, grad, hessian, jacobian, jvp, value_and_grad, vjp, vmap
 from fusedflow.numpy._effects import assert_that, print
 from fusedflow.numpy._table import numpy_functions as _numpy_functions
 from fusedflow.numpy._tensor_functions import (
@@ -60,6 +62,7 @@ from fusedflow.session.collections import (
     trainable_variables,
     variables_initializer,
 )
+from fusedflow.session.gradients import gradients
 from fusedflow.session.graph import Graph, GraphKeys
 from fusedflow.session.operation import Operation
 from fusedflow.session.session import Session
@@ -78,6 +81,7 @@ _ARRAY_FUNCTIONS = _under_numpy_names(_NUMPY_FUNCTIONS)
 
 __all__ = [
     "DeviceSpec",
+    "GradientTape",
     "Graph",
     "GraphKeys",
     "Operation",
@@ -95,6 +99,7 @@ __all__ = [
     "complex128",
     "constant",
     "control_dependencies",
+    "custom_gradient",
     "device",
     "errors",
     "float16",
@@ -107,12 +112,17 @@ __all__ = [
     "get_default_session",
     "global_variables",
     "global_variables_initializer",
+    "grad",
+    "gradients",
     "group",
+    "hessian",
     "identity",
     "int8",
     "int16",
     "int32",
     "int64",
+    "jacobian",
+    "jvp",
     "latest_checkpoint",
     "list_devices",
     "local_variables",
@@ -120,6 +130,7 @@ __all__ = [
     "name_scope",
     "no_op",
     "numpy",
+    "optimizers",
     "options",
     "placeholder",
     "print",
@@ -134,7 +145,10 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "value_and_grad",
     "variables_initializer",
+    "vjp",
+    "vmap",
     "write_graph",
 ]
 __all__ += list(_ARRAY_FUNCTIONS)

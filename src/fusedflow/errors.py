@@ -13,6 +13,7 @@ __all__ = [
     "InvalidArgumentError",
     "MissingExtraError",
     "NaNError",
+    "NoGradientError",
     "NotFoundError",
     "OutOfRangeError",
     "ShapeError",
@@ -26,6 +27,10 @@ class FusedFlowError(Exception):
 
 class TraceError(FusedFlowError, TypeError):
     """The code does something that a compiled function cannot honour."""
+
+
+class NoGradientError(TraceError, LookupError):
+    """A derivative would have to pass through something that has none."""
 
 
 class DTypeError(FusedFlowError, TypeError):

@@ -2,8 +2,11 @@
 
 import dataclasses
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
+
+from fusedflow.errors import DTypeError
+from fusedflow.locations import located
 
 
 class Container(NamedTuple):
@@ -87,3 +90,30 @@ def leaves_of(value: Any, leaf_type: type | tuple[()] = ()) -> list[Any]:
     return (
         [value] if container is None else [leaf for child in container.children for leaf in leaves_of(child, leaf_type)]
     )
+
+
+def with_leaves(value: Any, leaves: Iterable[Any]) -> Any:
+    """A structure like `value` that holds `leaves`."""
+    rest = iter(leaves)
+    return map_leaves(lambda _: next(rest), value)
+
+
+def paired_children(first: Any, second: Any) -> list[tuple[Any, Any]] | None:
+    """The children of two like containers, in the order of the second's. Dicts match by key, the rest by position."""
+    if isinstance(first, dict) or isinstance(second, dict):
+        is_alike = isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys()
+        return [(first[key], item) for key, item in second.items()] if is_alike else None
+    ours, theirs = as_container(first), as_container(second)
+    if ours is None or theirs is None or len(ours.children) != len(theirs.children):
+        return None
+    return list(zip(ours.children, theirs.children, strict=True))
+
+
+def leaves_like(value: Any, model: Any, subject: str, model_name: str) -> list[Any]:
+    """What `value` holds in the place of each leaf of `model`."""
+    if as_container(model) is None:
+        return [value]
+    pairs = paired_children(value, model)
+    if pairs is None:
+        raise DTypeError(located(f"{subject} do not have the structure of {model_name}"))
+    return [leaf for pair in pairs for leaf in leaves_like(*pair, subject, model_name)]

@@ -16,7 +16,6 @@ from fusedflow.passes.dead_code import remove_dead_code
 from fusedflow.runtime.scheduler import Plan
 from fusedflow.structure import Builder
 from fusedflow.tracing import state
-from fusedflow.tracing.tensor import as_tensor, contents_of, snapshot
 from fusedflow.tracing.trace import Trace
 
 
@@ -31,13 +30,6 @@ def regular_copy(array: Array) -> Array:
 
 def element_strides(array: Array) -> Shape:
     return tuple(stride // array.itemsize for stride in array.strides)
-
-
-def traced_value(tensor: Any) -> Value:
-    """The node of the current trace that stands for a tensor or an array."""
-    value = contents_of(snapshot(as_tensor(tensor)))
-    assert isinstance(value, Value)
-    return value
 
 
 def array_or_scalar(place: int, ndim: int) -> Builder:
@@ -58,7 +50,7 @@ class Executable:
         self._writes = [slot_of(variable) for variable in trace.variables_written]
         updates = list(trace.variables_written.values())
         effects = (*trace.effects, *(value.node for value in updates))
-        self._graph = Graph(tuple(trace.nodes), tuple(trace.parameters), (*(v for _, v in outputs), *updates), effects)
+        self.graph = Graph(tuple(trace.nodes), tuple(trace.parameters), (*(v for _, v in outputs), *updates), effects)
         self._strides = [strides for _, strides in inputs]
         self._strides += [dense_strides(value.spec.shape) for value in trace.variables_read.values()]
         self._input_names = [*(name for name, _ in inputs), *(slot.name for slot in self._reads)]
@@ -66,24 +58,30 @@ class Executable:
         self._fastmath = fastmath
         self._plan: Plan | None = None
 
-    def explain(self, title: str) -> Report:
-        return explain_graph(self._graph, self._strides, Names(title, self._input_names, self._output_names))
+    def run_reading(self, inputs: Sequence[Array]) -> tuple[Sequence[Array], list[Array]]:
+        """Also gives the values that the run found in its variables."""
+        with state.taking_turns(self._writes):
+            values = state.read_all(self._reads)
+            return self.run(inputs, values), values
 
-    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+    def explain(self, title: str) -> Report:
+        return explain_graph(self.graph, self._strides, Names(title, self._input_names, self._output_names))
+
+    def run(self, inputs: Sequence[Array], values: Sequence[Array] = ()) -> Sequence[Array]:
         options = current_options()
         plan = self._plan
         if options.check_nans or not options.jit:
             plan = self._interpret
         elif plan is None:
-            plan = self._plan = compile_graph(self._graph, self._strides, self._fastmath)
+            plan = self._plan = compile_graph(self.graph, self._strides, self._fastmath)
         if self._writes:
             with state.taking_turns(self._writes):
-                outputs = plan(options.threads, *inputs, *state.read_all(self._reads))
+                outputs = plan(options.threads, *inputs, *(values or state.read_all(self._reads)))
                 state.commit(self._writes, outputs[-len(self._writes) :])
             return outputs[: -len(self._writes)]
         if self._reads:
-            return plan(options.threads, *inputs, *state.read_all(self._reads))
+            return plan(options.threads, *inputs, *(values or state.read_all(self._reads)))
         return plan(options.threads, *inputs)
 
     def _interpret(self, _threads: int, *inputs: Array) -> Sequence[Array]:
-        return interpret(remove_dead_code(self._graph), inputs, current_options().check_nans)
+        return interpret(remove_dead_code(self.graph), inputs, current_options().check_nans)

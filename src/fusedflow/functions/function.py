@@ -24,7 +24,8 @@ from fusedflow.functions.specialization import Specialization, objects_in, refus
 from fusedflow.locations import located, user_location
 from fusedflow.structure import leaves_of, map_leaves
 from fusedflow.tracing.recording import DEFAULT_GRAPH, default_graph, recording_graph
-from fusedflow.tracing.tensor import Tensor, as_tensor, own_cell
+from fusedflow.tracing.tape import active_tapes, tapes_of
+from fusedflow.tracing.tensor import Tensor, as_tensor, distinct
 from fusedflow.tracing.trace import current_trace
 
 # Traces that one function keeps, in all and for one set of shapes. Beyond that the oldest go; kernels stay.
@@ -50,7 +51,7 @@ class Function:
             raise DTypeError(located(f"ff.function needs a function, not {type(fn).__name__}"))
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._settings, self._static = fn, settings, settings.static
-        self._title = str(getattr(fn, "__name__", type(fn).__name__))
+        self._title = title_of(fn)
         try:
             self._signature = inspect.signature(fn, follow_wrapped=False)
         except ValueError:  # Some built-ins do not tell.
@@ -64,6 +65,10 @@ class Function:
         is_plain = all(p.kind <= _Parameter.POSITIONAL_OR_KEYWORD for p in self._signature.parameters.values())
         #: A call with this many positional arguments and no others needs no binding.
         self._plain_count = len(self._names) if is_plain and settings.input_signature is None else -1
+        kinds = [p.kind for p in self._signature.parameters.values()]
+        self._takes_anything = (
+            kinds == [_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD] and not settings.input_signature
+        )
         # A method's signature leaves out the object.
         described = [name for name in self._names if name not in ("self", "cls", *self._static)]
         if len(settings.input_signature or ()) > len(described):
@@ -86,6 +91,10 @@ class Function:
             except InGraphError:
                 pass
             else:
+                if active_tapes() and (tapes := tapes_of(None)):
+                    return specialization.run_on_tapes(
+                        leaves, tapes, functools.partial(Function, settings=settings_of(self))
+                    )
                 return specialization.run(leaves)
         return self._record(values)
 
@@ -126,6 +135,8 @@ class Function:
             return self._trace(key, values, leaves)
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        if self._takes_anything:
+            return [args, kwargs]
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -139,10 +150,11 @@ class Function:
 
     def _call(self, fn: Callable[..., Any], values: Sequence[Any]) -> Any:
         # Some functions, NumPy's among them, refuse to be handed their own defaults.
-        parameters = self._signature.parameters.values()
-        has_varargs = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-        omissible = _Parameter.KEYWORD_ONLY if has_varargs else _Parameter.POSITIONAL_OR_KEYWORD
-        given = {p.name: v for p, v in zip(parameters, values, strict=True) if v is not p.default or p.kind < omissible}
+        pairs = list(zip(self._signature.parameters.values(), values, strict=True))
+        needed = max(
+            (at for at, (p, v) in enumerate(pairs) if p.kind < p.KEYWORD_ONLY and v is not p.default), default=-1
+        )
+        given = {p.name: v for at, (p, v) in enumerate(pairs) if at < needed or v is not p.default}
         bound = inspect.BoundArguments(self._signature, given)
         try:
             return fn(*bound.args, **bound.kwargs)
@@ -239,9 +251,20 @@ class _Method:
         return self.__func__.explain(self.__self__, *args, **kwargs)
 
 
+def title_of(fn: Any) -> str:
+    return title_of(fn.func) if isinstance(fn, functools.partial) else str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def settings_of(fn: Any) -> Settings:
+    """For a function that is derived from `fn`, and has other parameters."""
+    owner = getattr(fn, "__func__", fn)
+    given = owner._settings if isinstance(owner, Function) else Settings((), None, False, None)
+    return given._replace(static=(), input_signature=None)
+
+
 def _fresh(result: Any) -> Any:
     """An inlined function's results share no memory with its arguments either."""
-    return own_cell(as_tensor(result)) if isinstance(result, Tensor) and not result._is_scalar else result
+    return distinct(as_tensor(result)) if isinstance(result, Tensor) and not result._is_scalar else result
 
 
 def _fixed_part(value: Any) -> Hashable:

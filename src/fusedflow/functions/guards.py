@@ -75,7 +75,8 @@ class Surroundings:
     def __init__(self, function: Any, objects: Iterable[tuple[str, Any]]) -> None:
         self.bindings: list[Binding] = []
         self._generators: dict[str, Any] = {}
-        self._home = str(getattr(function, "__module__", "")).partition(".")[0]
+        #: The function's own package is searched even if it is installed.
+        self._home = {str(getattr(function, "__module__", "")).partition(".")[0]} - {"fusedflow"}
         self._codes: list[types.CodeType] = []
         self._words = set(_USED_UNNAMED)
         self._namespaces: list[tuple[str, Any]] = []
@@ -138,7 +139,7 @@ class Surroundings:
         )
 
     def _is_users(self, file: str | None, module: str | None) -> bool:
-        return module == "__main__" or not code.is_installed(file) or str(module).partition(".")[0] == self._home
+        return module == "__main__" or not code.is_installed(file) or str(module).partition(".")[0] in self._home
 
     def _visit(self, label: str, value: Any) -> None:
         is_plain = isinstance(value, np.ndarray | Tensor) or (

@@ -10,7 +10,7 @@ import numpy as np
 from fusedflow.errors import DTypeError, ShapeError
 from fusedflow.ir.spec import DType, supported_dtype
 from fusedflow.locations import located, numpy_errors
-from fusedflow.structure import as_container
+from fusedflow.structure import as_container, paired_children
 from fusedflow.tracing.conversion import without_loss
 from fusedflow.tracing.tensor import Tensor, as_plain_array, as_tensor, holds_tensor
 from fusedflow.tracing.weak import WeakFloat
@@ -46,14 +46,10 @@ def conform(declared: Any, value: Any, name: str) -> Any:
     """An argument, checked against its part of an `input_signature`. Python numbers and lists become arrays."""
     subject = f"the argument {name!r}"
     if not isinstance(declared, TensorSpec):
-        wanted, given = as_container(declared), as_container(value)
-        if isinstance(declared, dict) and isinstance(value, dict) and declared.keys() == value.keys():
-            wanted = as_container({key: declared[key] for key in value})
-        elif isinstance(declared, dict) or isinstance(value, dict):
-            given = None
-        if wanted is None or given is None or len(wanted.children) != len(given.children):
+        pairs = paired_children(declared, value)
+        if pairs is None or (given := as_container(value)) is None:
             raise DTypeError(located(f"{subject} does not have the structure that input_signature gives it"))
-        return given.rebuild([conform(*pair, name) for pair in zip(wanted.children, given.children, strict=True)])
+        return given.rebuild([conform(*pair, name) for pair in pairs])
     if holds_tensor(value):
         value = as_tensor(value)
     elif isinstance(value, Tensor):

@@ -1,14 +1,15 @@
 """One trace of a function: how it is made, when it still holds, and how it is called."""
 
 import functools
+import itertools
 import weakref
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from fusedflow.counters import COUNTS
-from fusedflow.errors import InvalidArgumentError, TraceError
+from fusedflow.errors import InvalidArgumentError, NoGradientError, TraceError
 from fusedflow.functions.arguments import identity_of, is_run_time, value_key
 from fusedflow.functions.executable import (
     Executable,
@@ -16,15 +17,16 @@ from fusedflow.functions.executable import (
     element_strides,
     is_regular,
     regular_copy,
-    traced_value,
 )
 from fusedflow.functions.guards import Surroundings
+from fusedflow.functions.taped import TapedCall
 from fusedflow.ir.graph import Value
 from fusedflow.ir.spec import Array, Shape, Spec, supported_dtype
 from fusedflow.locations import located
 from fusedflow.structure import Builder, as_container, builder, leaves_of, map_leaves
 from fusedflow.tracing.cells import Layout
-from fusedflow.tracing.tensor import Tensor, Traced, assign, contents_of, wrap
+from fusedflow.tracing.tape import Tape
+from fusedflow.tracing.tensor import Tensor, Traced, assign, contents_of, traced_value, wrap
 from fusedflow.tracing.trace import Trace, tracing
 from fusedflow.tracing.weak import WeakFloat, float_parameter
 
@@ -36,6 +38,18 @@ def refuse_new_variables() -> NoReturn:
 
 def _eager(array: Array) -> Tensor:
     return wrap(array, None, Layout.of(array), is_scalar=not array.ndim)
+
+
+def _float_result(place: int) -> Builder:
+    """As a NumPy scalar it would widen float32 arrays in the next call."""
+    return lambda arrays: float(arrays[place])
+
+
+def _tensor_result(leaf: Any, places: Iterator[int]) -> Builder:
+    if not isinstance(leaf, Tensor | np.ndarray):
+        return lambda _: leaf
+    place = next(places)
+    return _float_result(place) if type(leaf) is WeakFloat else lambda arrays: _eager(arrays[place])
 
 
 def objects_in(arguments: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -98,7 +112,10 @@ class Specialization:
             }
             result = call(function, list(given.values()))
             _check_nothing_is_stored(given.items(), (tensor for _, tensor in parameters), result)
-            self._build = builder(result, lambda leaf: self._result(leaf, outputs))
+            self._build_arrays = builder(result, lambda leaf: self._result(leaf, outputs))
+            places = itertools.count()
+            self._build_tensors = builder(result, lambda leaf: _tensor_result(leaf, places))
+            self._build = self._build_tensors if self._gives_tensors else self._build_arrays
             #: Which arguments the function writes to. Their new contents follow its results.
             self._written = []
             for place, ((value, tensor), (name, _)) in enumerate(zip(parameters, self._inputs, strict=True)):
@@ -110,6 +127,8 @@ class Specialization:
                     outputs.append((f"new {name}", contents))
 
         self.executable = Executable(trace, self._inputs, outputs, lambda variable: variable._slot, fastmath)
+        self._variables, self._outputs = list(trace.variables_used), len(outputs)
+        self._taped: TapedCall | None = None
         self.has_made_variables = trace.has_made_variables
         self.bindings, self.side_effects = surroundings.settle()
         self._fixed = [(at, value_key(leaves[at])) for at, node in enumerate(trace.parameters) if node in trace.fixed]
@@ -142,11 +161,7 @@ class Specialization:
             return lambda _: leaf
         place = len(outputs)
         outputs.append((f"result {place}", traced_value(leaf)))
-        if type(leaf) is WeakFloat:  # As a NumPy scalar it would widen float32 arrays in the next call.
-            return lambda arrays: float(arrays[place])
-        if self._gives_tensors:
-            return lambda arrays: _eager(arrays[place])
-        return array_or_scalar(place, leaf.ndim)
+        return _float_result(place) if type(leaf) is WeakFloat else array_or_scalar(place, leaf.ndim)
 
     def watch_objects(self, forget: Callable[[Any], Any]) -> None:
         """The key holds the identities of the fixed objects. `forget` is called before one can be reused."""
@@ -173,21 +188,46 @@ class Specialization:
         return None
 
     def run(self, leaves: list[Any]) -> Any:
-        inputs = leaves
-        if self._conversions:
-            inputs = leaves.copy()
-            for place, convert in self._conversions:
-                inputs[place] = convert(inputs[place])
+        inputs = self._converted(leaves) if self._conversions else leaves
         if not self._written:
             return self._build(self.executable.run(inputs))
         self._check_writable(leaves)
         outputs = self.executable.run(inputs)
-        for place, new in zip(self._written, outputs[-len(self._written) :], strict=True):
+        self._write_back(leaves, outputs)
+        return self._build(outputs)
+
+    def run_on_tapes(self, leaves: list[Any], tapes: Sequence[Tape], compiled: Callable[[Any], Any]) -> Any:
+        """`compiled` makes a function like this one's, for the pullback."""
+        self._check_writable(leaves)
+        self._taped = self._taped or TapedCall(self.executable.graph, self._outputs, compiled)
+        for tape, variable in itertools.product(tapes, self._variables):
+            tape.notice(variable)
+        inputs = self._converted(leaves)
+        outputs, values = self.executable.run_reading(inputs)
+        # The caller may change a plain array before the gradient is taken.
+        kept = [x.copy("K") if isinstance(leaf, np.ndarray) else x for leaf, x in zip(leaves, inputs, strict=True)]
+        self._taped.record(tapes, [*kept, *values], outputs)
+        for place, new in zip(reversed(self._written), reversed(outputs), strict=False):
+            if isinstance(leaves[place], np.ndarray) and any(tape.tracks(new) for tape in tapes):
+                message = (
+                    f"the function writes to {self._inputs[place][0]!r}, a plain array, which a tape cannot follow"
+                )
+                raise NoGradientError(located(f"{message}. Make it an ff.constant or a Variable"))
+        self._write_back(leaves, outputs)
+        return self._build_tensors(outputs)
+
+    def _converted(self, leaves: list[Any]) -> list[Array]:
+        inputs = leaves.copy()
+        for place, convert in self._conversions:
+            inputs[place] = convert(inputs[place])
+        return inputs
+
+    def _write_back(self, leaves: list[Any], outputs: Sequence[Array]) -> None:
+        for place, new in zip(reversed(self._written), reversed(outputs), strict=False):
             if isinstance(leaves[place], Tensor):
                 assign(leaves[place], _eager(new))
             else:
                 np.copyto(leaves[place], new)
-        return self._build(outputs)
 
     def _check_writable(self, leaves: list[Any]) -> None:
         for place in self._written:

@@ -67,7 +67,7 @@ class Lowering:
             self.units.append(NumpyStep(node, tuple(map(self._array, node.inputs)), outputs))
             self._stored.update(zip(node.results, outputs, strict=True))
         elif isinstance(kind, Concatenation):
-            self._concatenate(node)
+            self._concatenate(node, kind)
         elif isinstance(kind, Reduction):
             self._store(Value(node), node.inputs[0], node.attrs["axes"], kind)
         elif is_cut:
@@ -86,16 +86,13 @@ class Lowering:
             buffer = self._viewed[view]
         return buffer
 
-    def _concatenate(self, node: Node) -> None:
-        axis = node.attrs["axis"]
+    def _concatenate(self, node: Node, kind: Concatenation) -> None:
         buffer = Buffer(Value(node), dense_strides(node.specs[0].shape))
-        offset = 0
-        for piece in node.inputs:
+        for piece, placement in zip(node.inputs, kind.index_maps(**node.attrs), strict=True):
             if piece.spec.size:
                 extents, position, term, nodes = self._elements(piece, node)
-                address = restride(position, extents, piece.spec.shape, offset, buffer.strides)
+                address = restride(position, extents, piece.spec.shape, *placement)
                 self.units.append(Nest(extents, (Sink(Access(buffer, address), (term,)),), (*nodes, node)))
-            offset += piece.spec.shape[axis] * buffer.strides[axis]
         self._stored[Value(node)] = buffer
 
     def _store(

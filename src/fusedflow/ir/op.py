@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fusedflow.ir.graph import Node, Value
 
 State: TypeAlias = tuple[Expr, ...]
+Rule: TypeAlias = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,13 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Concatenation:
-    """The result is the operands side by side along the attribute `axis`."""
+    """The operands fill the result between them, with no overlap.
+
+    `index_maps(**attrs)` gives an `(offset, strides)` for each: its element `i` is element `offset + i @ strides`
+    of the result in C order.
+    """
+
+    index_maps: Callable[..., list[tuple[int, Shape]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +74,23 @@ class Op:
     implements: Callable[..., Any] | None = None
     #: An effect is never folded or merged with another.
     effectful: bool = False
+    #: Its results are its first operands. It only marks them, and the optimizer removes it.
+    marker: bool = False
+
+    #: `gradient(g, y, *operands, **attrs)` gives a cotangent for each operand, or None for zero. `g` and `y` are
+    #: tuples for several results. A tuple holds one rule for each operand, so that only those needed are run.
+    gradient: Rule | tuple[Rule | None, ...] | None = None
+    #: In place of `gradient`: `pullback(cotangents, results, operands, active, **attrs)`, all lists. It is told which
+    #: operands need a cotangent, and gets the results' as `Cotangent`s, or None.
+    pullback: Rule | None = None
+    #: The gradient only moves and adds elements, so it can do the same to a mask.
+    linear: bool = False
+    #: The operands that derivatives treat as constants.
+    blocked: Container[int] = ()
+    #: `jvp(tangents, y, *operands, **attrs)`. Without it, forward mode is derived from the gradient.
+    jvp: Rule | None = None
+    #: `batch(operands, axes, **attrs)` gives `(result, axis)`. Without it, an op that is not elementwise is looped.
+    batch: Rule | None = None
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"

@@ -1,6 +1,7 @@
 """The ops that give a graph its structure, which the compiler itself makes and removes."""
 
-from typing import NoReturn
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -18,14 +19,37 @@ def _broadcast_map(operand: Shape, /, *, shape: Shape) -> tuple[int, Shape]:
     return 0, (0,) * (len(shape) - len(operand)) + tuple(strides)
 
 
+def _batched_broadcast(inputs: Any, _axes: Any, *, shape: Shape) -> tuple[Any, int]:
+    size, *own = inputs[0].shape
+    return np.broadcast_to(inputs[0].reshape(size, *[1] * (len(shape) - len(own)), *own), (size, *shape)), 0
+
+
+def _first(x: Any, *_: Any) -> Any:
+    return x
+
+
+def _unchanged(name: str, **rules: Any) -> Op:
+    return Op(name, _first, _first, Elementwise(_first), **rules)
+
+
 PARAMETER = Op("parameter", _unfed, lambda *, spec: spec)
 CONSTANT = Op("constant", lambda *, value: value, lambda *, value: Spec(value.shape, value.dtype))
-IDENTITY = Op("identity", lambda x: x, lambda x: x, Elementwise(lambda x: x))
-STOP_GRADIENT = Op("stop_gradient", lambda x: x, lambda x: x, Elementwise(lambda x: x))
-COPY = Op("copy", lambda x: x.copy(), lambda x: x, Elementwise(lambda x: x))
-BROADCAST = Op("broadcast", np.broadcast_to, lambda x, *, shape: Spec(shape, x.dtype), View(_broadcast_map))
+IDENTITY = _unchanged("identity", marker=True, gradient=lambda g, *_: g)
+STOP_GRADIENT = _unchanged("stop_gradient", marker=True, blocked=[0])
+# A variable's value, and its anchor, which stands for all of its values in derivatives.
+READ = _unchanged("read", marker=True, blocked=[0], gradient=(None, lambda g, *_: g))
+COPY = replace(_unchanged("copy", gradient=lambda g, *_: g), evaluate=lambda x: x.copy())
+BROADCAST = Op(
+    "broadcast",
+    np.broadcast_to,
+    lambda x, *, shape: Spec(shape, x.dtype),
+    View(_broadcast_map),
+    gradient=lambda g, *_, shape: g,  # The sweep sums every cotangent down to its operand's shape.
+    linear=True,
+    batch=_batched_broadcast,
+)
 
-OPS = (PARAMETER, CONSTANT, IDENTITY, STOP_GRADIENT, COPY, BROADCAST)
+OPS = (PARAMETER, CONSTANT, IDENTITY, STOP_GRADIENT, READ, COPY, BROADCAST)
 
 
 def under_views(value: Value) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 from fusedflow.locations import numpy_errors
 from fusedflow.numpy._common import as_dtype, converted, implements, reshaped, shaped_like, stretched
 from fusedflow.tracing.cells import Layout
-from fusedflow.tracing.tensor import Tensor, as_tensor, snapshot
+from fusedflow.tracing.tensor import Tensor, as_tensor, distinct, snapshot
 
 
 def new_layout(order: str | None, model: Tensor | None = None) -> Layout:
@@ -56,7 +56,7 @@ def ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None)
 @implements(np.copy)
 def copy(a: Any, order: str = "K") -> Tensor:
     a = as_tensor(a)
-    return snapshot(a, new_layout(order, a))
+    return snapshot(distinct(a), new_layout(order, a))
 
 
 def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0) -> Tensor:
@@ -64,7 +64,7 @@ def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: st
     if tensor.ndim < ndmin:
         tensor = reshaped(tensor, (1,) * (ndmin - tensor.ndim) + tensor.shape)
     is_unchanged = tensor is object and not tensor._is_scalar and order == "K"
-    return tensor if is_unchanged and not copy else snapshot(tensor, new_layout(order, tensor))
+    return tensor if is_unchanged and not copy else snapshot(distinct(tensor), new_layout(order, tensor))
 
 
 def asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = None) -> Tensor:

@@ -24,9 +24,9 @@ from fusedflow.numpy._common import (
 )
 from fusedflow.numpy._creation import new_layout, zeros_like
 from fusedflow.numpy._fallback import on_numpy, unsupported
-from fusedflow.ops import elementwise
+from fusedflow.ops import elementwise, transcendental
 from fusedflow.scalar.expr import BOOL
-from fusedflow.tracing.tensor import Tensor, apply, as_tensor, own_cell, perhaps_view_of, snapshot
+from fusedflow.tracing.tensor import Tensor, apply, as_tensor, distinct, perhaps_view_of, snapshot
 
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 
@@ -70,7 +70,7 @@ def _as_ufunc(ufunc: np.ufunc, compute: Callable[..., Any]) -> Callable[..., Any
         outs = args[ufunc.nin :] or (out if isinstance(out, tuple) else (out,) * ufunc.nout)
         operands = _loop_operands(ufunc, args[: ufunc.nin], dtype, casting)
         is_uniform_power = ufunc is np.power and operands[1].size == 1 and operands[1].dtype.kind == "f"
-        how = functools.partial(apply, elementwise.UNIFORM_POWER) if is_uniform_power else compute
+        how = functools.partial(apply, transcendental.UNIFORM_POWER) if is_uniform_power else compute
         results = how(*broadcast_together(operands))
         delivered = [
             deliver(_masked(result, target, where, casting), target, casting)
@@ -137,7 +137,7 @@ def clip(
     dtype = result_dtype([a, *bounds.values()]) if dtype is None else as_dtype(dtype)
     # Where zeros of opposite sign tie, NumPy keeps the element between two scalar bounds, and otherwise the bound.
     keeps_element = len(bounds) == 2 and all(np.size(bound) == 1 for bound in bounds.values())
-    result: Any = converted(a, dtype) if bounds else own_cell(a)
+    result: Any = converted(a, dtype) if bounds else distinct(a)
     for limit, bound in bounds.items():
         result = limit(converted(bound, dtype), result) if keeps_element else limit(result, converted(bound, dtype))
     return deliver(result, out)
@@ -149,7 +149,9 @@ def astype(x: Any, /, dtype: Any, order: str = "K", casting: str = "unsafe", *, 
     check_cast(tensor.dtype, dtype, casting)
     if tensor.dtype == dtype and not copy and order == "K":
         return tensor
-    result = snapshot(converted(tensor, dtype), new_layout(order, tensor))
+    result = snapshot(
+        distinct(tensor) if tensor.dtype == dtype else converted(tensor, dtype), new_layout(order, tensor)
+    )
     result._is_scalar = tensor._is_scalar
     return result
 
@@ -158,7 +160,7 @@ def astype(x: Any, /, dtype: Any, order: str = "K", casting: str = "unsafe", *, 
 def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     a = as_tensor(a)
     if a.dtype.kind in "iu" and decimals >= 0:
-        return deliver(own_cell(a), out)
+        return deliver(distinct(a), out)
     if decimals == 0:
         return deliver(np.rint(a), out)
     if a.dtype.kind == "c":

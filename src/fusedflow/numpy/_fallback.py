@@ -1,5 +1,6 @@
 """NumPy functions that have no op. They can run only where the values are known: eagerly, or on constants."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -8,14 +9,22 @@ import numpy as np
 from fusedflow.errors import TraceError
 from fusedflow.ir.spec import Array
 from fusedflow.locations import located, numpy_errors
-from fusedflow.structure import map_leaves
-from fusedflow.tracing.tensor import Tensor, as_tensor, known_values, perhaps_view_of
+from fusedflow.structure import leaves_of, map_leaves
+from fusedflow.tracing.tensor import Tensor, as_tensor, check_no_derivative, known_values, perhaps_view_of
 from fusedflow.tracing.trace import current_trace
 from fusedflow.tracing.weak import WeakFloat
+
+_WRITERS = {operator.setitem, np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal}
 
 
 def unsupported(what: str) -> str:
     return f"{what} is not supported on traced arrays. Do that part outside the function"
+
+
+def _may_hold_floats(result: Any) -> bool:
+    return (
+        not isinstance(result, int | str | bytes | None) and getattr(result, "dtype", np.dtype("O")).kind not in "biu"
+    )
 
 
 def any_other(function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -52,7 +61,11 @@ def on_numpy(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], re
     plain_args, plain_kwargs = map_leaves(unwrapped, (args, kwargs))
     with numpy_errors():
         result = function(*plain_args, **plain_kwargs)
-    for tensor, values, copy in lent:
-        if copy.tobytes() != values.tobytes():
-            tensor._write(as_tensor(copy))
+    written = [(tensor, copy) for tensor, values, copy in lent if copy.tobytes() != values.tobytes()]
+    if written or function in _WRITERS or any(map(_may_hold_floats, leaves_of(result))):
+        for item in leaves_of((args, kwargs)):
+            if isinstance(item, Tensor):
+                check_no_derivative(item, f"{getattr(function, '__name__', 'this')}, which NumPy runs by itself,")
+    for tensor, copy in written:
+        tensor._write(as_tensor(copy))
     return map_leaves(wrapped, result)

@@ -9,7 +9,9 @@ from fusedflow.ir.spec import Shape, is_dense
 from fusedflow.locations import numpy_errors
 from fusedflow.numpy._common import converted, implements, reshaped, shaped_like, stretched
 from fusedflow.numpy._fallback import on_numpy, unsupported
-from fusedflow.ops.shaping import SLICE, UPDATE, Region, region_shape, slice_map
+from fusedflow.ops.regions import region_shape, slice_map
+from fusedflow.ops.rules import Region
+from fusedflow.ops.shaping import SLICE, UPDATE
 from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.tensor import Tensor, apply, as_tensor, assign, snapshot, view_of
 

@@ -25,7 +25,7 @@ from fusedflow.numpy._common import (
     stretched,
     weak_type,
 )
-from fusedflow.ops.shaping import CONCATENATE, TRANSPOSE
+from fusedflow.ops.shaping import TRANSPOSE, concatenated
 from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.tensor import Tensor, apply, as_tensor, perhaps_view_of, snapshot, view_of
 
@@ -198,7 +198,7 @@ def concatenate(
     for piece in pieces:
         if piece.ndim != pieces[0].ndim or _without(piece.shape, axis) != _without(pieces[0].shape, axis):
             raise ShapeError(located(f"shapes {pieces[0].shape} and {piece.shape} do not join along axis {axis}"))
-    return deliver(apply(CONCATENATE, *pieces, axis=axis), out, casting)
+    return deliver(concatenated(pieces, axis), out, casting)
 
 
 def _without(shape: Shape, axis: int) -> Shape:

@@ -6,6 +6,7 @@ from typing import Any, TextIO
 
 from fusedflow.ir.op import Op
 from fusedflow.ir.spec import Array
+from fusedflow.tracing.tensor import apply_multiple
 
 
 def _print(*arrays: Array, render: Callable[[Sequence[Array]], str], file: TextIO | None) -> tuple[()]:
@@ -25,6 +26,12 @@ def _no_results(*_: Any, **__: Any) -> tuple[()]:
 
 
 PRINT = Op("print", _print, _no_results, effectful=True)
-ASSERT = Op("assert", _assert, _no_results, effectful=True)
+ASSERT: Op = Op(
+    "assert",
+    _assert,
+    _no_results,
+    effectful=True,
+    batch=lambda inputs, _, **attrs: (tuple(apply_multiple(ASSERT, inputs[0].all(), **attrs)), ()),
+)
 
 OPS = (PRINT, ASSERT)

@@ -1,36 +1,46 @@
-"""Elementwise ops. A body sees scalars that already have the dtypes of NumPy's inner loop."""
+"""Elementwise ops. A body sees scalars that already have the dtypes of NumPy's inner loop.
 
-import math
+After the body comes the gradient rule for each operand. A complex cotangent is not conjugated, so an analytic
+function has the rule that it has for reals.
+"""
+
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fusedflow.ir.graph import Node, Value
-from fusedflow.ir.op import Elementwise, Op
+from fusedflow.ir.op import Elementwise, Op, Rule
 from fusedflow.ir.spec import DType, Spec
 from fusedflow.ir.structural import uniform_constant
-from fusedflow.scalar import arithmetic, exponential, expr, floats, trigonometric
-from fusedflow.scalar.expr import BOOL, Expr, rarely, select
+from fusedflow.ops.rules import Axes, Cotangent, all_batched
+from fusedflow.scalar import arithmetic, expr, floats
+from fusedflow.scalar.expr import BOOL, Expr, select
+from fusedflow.tracing.tensor import Tensor
 
-OPS: list[Op] = []
 Body = Callable[..., Expr]
 
 
-def _op(name: str, evaluate: Callable[..., Any], dtype: Callable[..., DType], body: Body | None, **rules: Any) -> Op:
-    def result(*operands: Spec, **attrs: Any) -> Spec:
-        return Spec(operands[0].shape, dtype(*(operand.dtype for operand in operands), **attrs))
+class Family(list[Op]):
+    """Defines elementwise ops, and lists them."""
 
-    OPS.append(Op(name, evaluate, result, Elementwise(body) if body else None, **rules))
-    return OPS[-1]
+    def op(self, name: str, evaluate: Rule, dtype: Rule, body: Body | None, *gradient: Rule | None, **rules: Any) -> Op:
+        def result(*operands: Spec, **attrs: Any) -> Spec:
+            return Spec(operands[0].shape, dtype(*(operand.dtype for operand in operands), **attrs))
+
+        self.append(Op(name, evaluate, result, Elementwise(body) if body else None, gradient=gradient or None, **rules))
+        return self[-1]
+
+    def ufunc(self, ufunc: np.ufunc, body: Body | None, *gradient: Rule | None, **rules: Any) -> Op:
+        def dtype(*dtypes: DType) -> DType:
+            return ufunc.resolve_dtypes((*dtypes, None))[-1]
+
+        return self.op(ufunc.__name__, ufunc, dtype, body, *gradient, implements=ufunc, **rules)
 
 
-def _ufunc(ufunc: np.ufunc, body: Body | None, **rules: Any) -> Op:
-    def dtype(*dtypes: DType) -> DType:
-        return ufunc.resolve_dtypes((*dtypes, None))[-1]
-
-    return _op(ufunc.__name__, ufunc, dtype, body, implements=ufunc, **rules)
+OPS = Family()
+_op, _ufunc = OPS.op, OPS.ufunc
 
 
 def _same(dtype: DType, *_: DType) -> DType:
@@ -65,39 +75,6 @@ def _reciprocal(x: Expr) -> Expr:
     return select(x.eq(0), expr.literal(of_zero, x.dtype), select(abs(x).eq(1), x, 0))
 
 
-def _degrees(x: Expr) -> Expr:
-    return x * float(x.dtype.type(180) / x.dtype.type(math.pi))
-
-
-def _radians(x: Expr) -> Expr:
-    return x * float(x.dtype.type(math.pi) / x.dtype.type(180))
-
-
-def _power(x: Expr, y: Expr) -> Expr:
-    return exponential.power(x, y) if x.is_float else arithmetic.integer_power(x, y)
-
-
-def _uniform_power(x: Expr, y: Expr) -> Expr:
-    """NumPy gives one exponent for a whole array a shortcut where it has one."""
-    shortcut = select(y.eq(2), x * x, select(y.eq(0.5), expr.sqrt(x), 1 / x))
-    return rarely(y.eq(2) | y.eq(0.5) | y.eq(-1), shortcut, exponential.power(x, y))
-
-
-def _simplify_power(node: Node) -> Value | None:
-    (base, exponent), (spec,) = node.inputs, node.specs
-    constant = uniform_constant(exponent)
-    if constant is None or spec.dtype.kind == "c" or spec.dtype == np.float16:
-        return None
-    if spec.dtype.kind == "f" and constant in (0.5, -1):
-        return node.derive(SQRT if constant == 0.5 else RECIPROCAL, base)
-    if constant not in (1, 2, 3, 4):  # Each product rounds, so a longer chain could pass 4 ULP.
-        return None
-    square = node.derive(SQUARE, base)
-    if constant == 3:
-        return node.derive(MULTIPLY, square, base)
-    return base if constant == 1 else square if constant == 2 else node.derive(SQUARE, square)
-
-
 def _cast(x: Any, *, dtype: DType) -> Any:
     return (x.real if x.dtype.kind == "c" and dtype.kind not in "cb" else x).astype(dtype)
 
@@ -106,111 +83,130 @@ def _real_dtype(dtype: DType) -> DType:
     return np.finfo(dtype).dtype
 
 
-CAST = _op("cast", _cast, lambda _, *, dtype: dtype, lambda x, *, dtype: x.astype(dtype))
-WHERE = _op("where", np.where, lambda _, dtype, __: dtype, select)
-REAL, IMAG = _op("real", np.real, _real_dtype, None), _op("imag", np.imag, _real_dtype, None)
+def _passed(g: Any, *_: Any, **__: Any) -> Any:
+    return g
+
+
+def _sign_gradient(g: Any, y: Any, x: Any) -> Any:
+    return 1j * (g * y).imag / x if x.dtype.kind == "c" else None
+
+
+def _choice(wins: Rule) -> tuple[Rule, Rule]:
+    """The rules of an op that picks one of two operands. In a tie they share."""
+    return (
+        lambda g, y, a, b: Cotangent(np.where(a == b, g * 0.5, g), wins(a, b)),
+        lambda g, y, a, b: Cotangent(np.where(a == b, g * 0.5, g), wins(b, a)),
+    )
+
+
+def _by_euclid(ufunc: np.ufunc) -> Op:
+    """Euclid's loop runs a different number of times in each lane, so NumPy runs it."""
+
+    def batch(inputs: Sequence[Tensor], axes: Axes) -> tuple[Tensor, int]:
+        return ufunc(*all_batched(inputs, axes)), 0
+
+    return _ufunc(ufunc, None, batch=batch)
+
+
+def _without_factor_one(node: Node) -> Value | None:
+    a, b = node.inputs
+    if node.specs[0].dtype.kind == "c":  # (inf + 0j) * 1 has a NaN in it.
+        return None
+    return a if uniform_constant(b) == 1 else b if uniform_constant(a) == 1 else None
+
+
+def _known_choice(node: Node) -> Value | None:
+    condition = uniform_constant(node.inputs[0])
+    return None if condition is None else node.inputs[1 if condition else 2]
+
+
+def _known_conjunction(node: Node) -> Value | None:
+    return next((value for value in node.inputs if uniform_constant(value) == 0), None)
+
+
+CAST = _op("cast", _cast, lambda _, *, dtype: dtype, lambda x, *, dtype: x.astype(dtype), _passed)
+WHERE = _op(
+    "where",
+    np.where,
+    lambda _, dtype, __: dtype,
+    select,
+    None,
+    lambda g, y, condition, a, b: Cotangent(g, condition),
+    lambda g, y, condition, a, b: Cotangent(g, ~condition),
+    simplify=_known_choice,
+)
+REAL = _op("real", np.real, _real_dtype, lambda x: x, _passed)
+IMAG = _op("imag", np.imag, _real_dtype, lambda x: expr.like(0, x), lambda g, y, x: -1j * g)
+
+# Arithmetic
+ADD = _ufunc(np.add, arithmetic.add, _passed, _passed)
+MULTIPLY = _ufunc(
+    np.multiply, arithmetic.multiply, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a, simplify=_without_factor_one
+)
+SQUARE = _ufunc(np.square, lambda x: x * x, lambda g, y, x: g * (2 * x))
+SQRT = _ufunc(np.sqrt, expr.sqrt, lambda g, y, x: g * 0.5 / y)
+RECIPROCAL = _ufunc(np.reciprocal, _reciprocal, lambda g, y, x: -g * y * y)
+_ufunc(np.subtract, operator.sub, _passed, lambda g, *_: -g)
+_ufunc(np.divide, operator.truediv, lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b) * y)
+_ufunc(np.floor_divide, arithmetic.floor_divide, None, None)
+_ufunc(np.remainder, arithmetic.remainder, _passed, lambda g, y, a, b: -g * (a // b))
+_ufunc(np.fmod, arithmetic.fmod, _passed, lambda g, y, a, b: g * np.rint((y - a) / b))
+_ufunc(np.negative, operator.neg, lambda g, *_: -g)
+_ufunc(np.positive, lambda x: x, _passed)
+_ufunc(np.conjugate, lambda x: x, lambda g, *_: g.conj())
+_ufunc(np.absolute, abs, lambda g, y, x: g * np.sign(x).conj())
+_ufunc(np.fabs, abs, lambda g, y, x: g * np.sign(x))
+_ufunc(np.sign, arithmetic.sign, _sign_gradient)
+_ufunc(np.heaviside, arithmetic.heaviside, None, lambda g, y, x, at_zero: Cotangent(g, x == 0))
+_ufunc(np.maximum, arithmetic.maximum, *_choice(lambda mine, other: ~(mine < other)))
+_ufunc(np.minimum, arithmetic.minimum, *_choice(lambda mine, other: ~(mine > other)))
+_ufunc(np.fmax, arithmetic.fmax, *_choice(lambda mine, other: (mine >= other) | np.isnan(other)))
+_ufunc(np.fmin, arithmetic.fmin, *_choice(lambda mine, other: (mine <= other) | np.isnan(other)))
+_by_euclid(np.gcd)
+_by_euclid(np.lcm)
+
+# Comparisons and logic
+_ufunc(np.equal, _comparison(Expr.eq))
+_ufunc(np.not_equal, _comparison(Expr.ne))
+_ufunc(np.less, _comparison(operator.lt))
+_ufunc(np.less_equal, _comparison(operator.le))
+_ufunc(np.greater, _comparison(operator.gt))
+_ufunc(np.greater_equal, _comparison(operator.ge))
+_ufunc(np.logical_and, _logical(operator.and_))
+_ufunc(np.logical_or, _logical(operator.or_))
+_ufunc(np.logical_xor, _logical(operator.xor))
+_ufunc(np.logical_not, _logical(operator.invert))
+
+# Bits
+_ufunc(np.bitwise_and, operator.and_, simplify=_known_conjunction)
+_ufunc(np.bitwise_or, operator.or_)
+_ufunc(np.bitwise_xor, operator.xor)
+_ufunc(np.invert, operator.invert)
+_ufunc(np.left_shift, arithmetic.left_shift)
+_ufunc(np.right_shift, arithmetic.right_shift)
+_ufunc(np.bitwise_count, lambda x: expr.popcount(abs(x)).astype(np.uint8))
+
+# The anatomy of floats
+_ufunc(np.isnan, arithmetic.isnan)
+_ufunc(np.isinf, arithmetic.isinf)
+_ufunc(np.isfinite, arithmetic.isfinite)
+_ufunc(np.signbit, arithmetic.signbit)
+_ufunc(np.copysign, expr.copysign, lambda g, y, a, b: np.where(np.signbit(a) == np.signbit(b), g, -g), None)
+_ufunc(np.floor, _rounding(expr.floor), None)
+_ufunc(np.ceil, _rounding(expr.ceil), None)
+_ufunc(np.trunc, _rounding(expr.trunc), None)
+_ufunc(np.rint, expr.rint, None)
+_ufunc(np.ldexp, floats.ldexp, lambda g, y, x, shift: np.ldexp(g, shift), None)
+_ufunc(np.nextafter, floats.nextafter, _passed, None)
+_ufunc(np.spacing, floats.spacing, None)
 
 # The halves of ufuncs with two results.
-FRACTION = _op("modf_fraction", lambda x: np.modf(x)[0], _same, floats.fractional_part)
-MANTISSA = _op("frexp_mantissa", lambda x: np.frexp(x)[0], _same, floats.frexp_mantissa)
-EXPONENT = _op("frexp_exponent", lambda x: np.frexp(x)[1], lambda _: np.dtype(np.int32), floats.frexp_exponent)
-
-MULTIPLY = _ufunc(np.multiply, arithmetic.multiply)
-SQUARE = _ufunc(np.square, lambda x: x * x)
-SQRT = _ufunc(np.sqrt, expr.sqrt)
-RECIPROCAL = _ufunc(np.reciprocal, _reciprocal)
-POWER = _ufunc(np.power, _power, simplify=_simplify_power)
-UNIFORM_POWER = _op(
-    "uniform_power",
-    lambda x, y: np.power(x, y.flat[0] if y.size else y),
+FRACTION = _op("modf_fraction", lambda x: np.modf(x)[0], _same, floats.fractional_part, _passed)
+MANTISSA = _op(
+    "frexp_mantissa",
+    lambda x: np.frexp(x)[0],
     _same,
-    _uniform_power,
-    simplify=_simplify_power,
+    floats.frexp_mantissa,
+    lambda g, y, x: np.ldexp(g, -np.frexp(x)[1]),
 )
-
-_BODIES: dict[np.ufunc, Body | None] = {
-    np.add: arithmetic.add,
-    np.subtract: operator.sub,
-    np.divide: operator.truediv,
-    np.floor_divide: arithmetic.floor_divide,
-    np.remainder: arithmetic.remainder,
-    np.fmod: arithmetic.fmod,
-    np.negative: operator.neg,
-    np.positive: lambda x: x,
-    np.conjugate: lambda x: x,
-    np.absolute: abs,
-    np.fabs: abs,
-    np.sign: arithmetic.sign,
-    np.heaviside: arithmetic.heaviside,
-    np.maximum: arithmetic.maximum,
-    np.minimum: arithmetic.minimum,
-    np.fmax: arithmetic.fmax,
-    np.fmin: arithmetic.fmin,
-    np.gcd: None,  # Euclid's loop runs a different number of times in each lane.
-    np.lcm: None,
-    # Comparisons and logic
-    np.equal: _comparison(Expr.eq),
-    np.not_equal: _comparison(Expr.ne),
-    np.less: _comparison(operator.lt),
-    np.less_equal: _comparison(operator.le),
-    np.greater: _comparison(operator.gt),
-    np.greater_equal: _comparison(operator.ge),
-    np.logical_and: _logical(operator.and_),
-    np.logical_or: _logical(operator.or_),
-    np.logical_xor: _logical(operator.xor),
-    np.logical_not: _logical(operator.invert),
-    # Bits
-    np.bitwise_and: operator.and_,
-    np.bitwise_or: operator.or_,
-    np.bitwise_xor: operator.xor,
-    np.invert: operator.invert,
-    np.left_shift: arithmetic.left_shift,
-    np.right_shift: arithmetic.right_shift,
-    np.bitwise_count: lambda x: expr.popcount(abs(x)).astype(np.uint8),
-    # The anatomy of floats
-    np.isnan: arithmetic.isnan,
-    np.isinf: arithmetic.isinf,
-    np.isfinite: arithmetic.isfinite,
-    np.signbit: arithmetic.signbit,
-    np.copysign: expr.copysign,
-    np.floor: _rounding(expr.floor),
-    np.ceil: _rounding(expr.ceil),
-    np.trunc: _rounding(expr.trunc),
-    np.rint: expr.rint,
-    np.ldexp: floats.ldexp,
-    np.nextafter: floats.nextafter,
-    np.spacing: floats.spacing,
-    # Exponentials and their relatives
-    np.exp: exponential.exp,
-    np.exp2: exponential.exp2,
-    np.expm1: exponential.expm1,
-    np.log: exponential.log,
-    np.log2: exponential.log2,
-    np.log10: exponential.log10,
-    np.log1p: exponential.log1p,
-    np.logaddexp: exponential.logaddexp,
-    np.logaddexp2: exponential.logaddexp2,
-    np.float_power: exponential.power,
-    np.cbrt: exponential.cbrt,
-    np.sinh: exponential.sinh,
-    np.cosh: exponential.cosh,
-    np.tanh: exponential.tanh,
-    np.arcsinh: exponential.arcsinh,
-    np.arccosh: exponential.arccosh,
-    np.arctanh: exponential.arctanh,
-    # Angles
-    np.sin: trigonometric.sin,
-    np.cos: trigonometric.cos,
-    np.tan: trigonometric.tan,
-    np.arcsin: trigonometric.arcsin,
-    np.arccos: trigonometric.arccos,
-    np.arctan: trigonometric.arctan,
-    np.arctan2: trigonometric.arctan2,
-    np.hypot: floats.hypot,
-    np.degrees: _degrees,
-    np.rad2deg: _degrees,
-    np.radians: _radians,
-    np.deg2rad: _radians,
-}
-for _key, _body in _BODIES.items():
-    _ufunc(_key, _body)
+EXPONENT = _op("frexp_exponent", lambda x: np.frexp(x)[1], lambda _: np.dtype(np.int32), floats.frexp_exponent)

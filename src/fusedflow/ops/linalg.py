@@ -1,5 +1,7 @@
 """The matrix product: BLAS for large float matrices, and a multiply-and-sum that fuses for the rest."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from fusedflow.ir.graph import Node, Value
@@ -8,7 +10,9 @@ from fusedflow.ir.spec import FUSED_DTYPES, Spec
 from fusedflow.ir.structural import BROADCAST
 from fusedflow.ops.elementwise import MULTIPLY
 from fusedflow.ops.reductions import SUM
+from fusedflow.ops.rules import Axes, all_batched
 from fusedflow.ops.shaping import RESHAPE
+from fusedflow.tracing.tensor import Tensor, apply
 
 # With a side this short each element is used too few times for BLAS's packing to pay.
 _SKINNY = 4
@@ -27,7 +31,24 @@ def _as_sum(node: Node) -> Value | None:
     return node.derive(SUM, node.derive(MULTIPLY, *factors), axes=(len(batch) + 1,))
 
 
+def _batched(inputs: Sequence[Tensor], axes: Axes) -> tuple[Tensor, int]:
+    a, b = inputs
+    # Where one matrix meets a batch, one tall product beats a stack of small ones.
+    if axes[1] is None and b.ndim == 2:
+        return a @ b, 0
+    if axes[0] is None and a.ndim == 2:
+        return (b.mT @ a.mT).mT, 0
+    return apply(MATMUL, *all_batched(inputs, axes)), 0
+
+
 # Both operands are stacks of matrices, with equal batch axes and dtypes.
-MATMUL = Op("matmul", np.matmul, lambda a, b: Spec((*a.shape[:-1], b.shape[-1]), a.dtype), simplify=_as_sum)
+MATMUL: Op = Op(
+    "matmul",
+    np.matmul,
+    lambda a, b: Spec((*a.shape[:-1], b.shape[-1]), a.dtype),
+    simplify=_as_sum,
+    gradient=(lambda g, y, a, b: apply(MATMUL, g, b.mT), lambda g, y, a, b: apply(MATMUL, a.mT, g)),
+    batch=_batched,
+)
 
 OPS = (MATMUL,)

@@ -1,31 +1,34 @@
-"""Ops that move elements and compute nothing."""
+"""Ops that move elements."""
 
-from typing import TypeAlias
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from fusedflow.ir.op import Concatenation, Op, View
-from fusedflow.ir.spec import Array, Shape, Spec, dense_strides
+from fusedflow.ir.graph import Node, Value
+from fusedflow.ir.op import Concatenation, Op, Rule, View
+from fusedflow.ir.spec import FUSED_DTYPES, Array, Shape, Spec, dense_strides
+from fusedflow.ir.structural import BROADCAST, CONSTANT
+from fusedflow.ops.elementwise import ADD
+from fusedflow.ops.regions import TooIntricateError, as_index, cells, region_shape, relative, slice_map, whole
+from fusedflow.ops.rules import Axes, Cotangent, Region, all_batched, filled, shifted
+from fusedflow.tracing.tensor import Tensor, apply
 
-#: For each axis, the one position that is taken, or the range that is kept.
-Region: TypeAlias = tuple[int | range, ...]
-
-
-def region_shape(region: Region) -> Shape:
-    return tuple(len(part) for part in region if isinstance(part, range))
-
-
-def _index(region: Region) -> tuple[int | slice, ...]:
-    def as_slice(part: range) -> slice:
-        return slice(part.start, part.stop if part.stop >= 0 else None, part.step) if part else slice(0)
-
-    return tuple(as_slice(part) if isinstance(part, range) else part for part in region)
+# Each term is code in a kernel. Enough for a nine-point stencil.
+_MOST_TERMS = 128
 
 
-def slice_map(operand: Shape, /, *, region: Region) -> tuple[int, Shape]:
-    axes = list(zip(region, dense_strides(operand), strict=True))
-    offset = sum((part.start if isinstance(part, range) else part) * stride for part, stride in axes)
-    return offset, tuple(part.step * stride for part, stride in axes if isinstance(part, range))
+def _moving(name: str, evaluate: Rule, result: Rule, kind: Any, gradient: Any, widen: Rule, **rules: Any) -> Op:
+    """`widen(size, **attrs)` gives the attributes for operands that have a batch axis in front."""
+
+    def batch(inputs: Sequence[Tensor], axes: Axes, /, **attrs: Any) -> tuple[Tensor, int]:
+        operands = all_batched(inputs, axes)
+        return apply(op, *operands, **widen(len(operands[0]), **attrs)), 0
+
+    op = Op(name, evaluate, result, kind, gradient=gradient, linear=True, batch=batch, **rules)
+    return op
 
 
 def _transpose_map(operand: Shape, /, *, axes: Shape) -> tuple[int, Shape]:
@@ -33,36 +36,114 @@ def _transpose_map(operand: Shape, /, *, axes: Shape) -> tuple[int, Shape]:
     return 0, tuple(strides[axis] for axis in axes)
 
 
+def _wider_region(size: int, *, region: Region) -> dict[str, Any]:
+    return {"region": (range(size), *region)}
+
+
 def _update(x: Array, new: Array, *, region: Region) -> Array:
     result = x.copy()
-    result[_index(region)] = new
+    result[as_index(region)] = new
     return result
 
 
-def _concatenated(*pieces: Spec, axis: int) -> Spec:
-    shape, dtype = pieces[0]
-    return Spec((*shape[:axis], sum(piece.shape[axis] for piece in pieces), *shape[axis + 1 :]), dtype)
+def _concatenate(*pieces: Array, shape: Shape, regions: Sequence[Region]) -> Array:
+    result = np.empty(shape, pieces[0].dtype)
+    for piece, region in zip(pieces, regions, strict=True):
+        result[as_index(region)] = piece
+    return result
 
 
-SLICE = Op(
+def _embed(*pieces: Array, shape: Shape, regions: Sequence[Region]) -> Array:
+    result = np.zeros(shape, pieces[0].dtype)
+    for piece, region in zip(pieces, regions, strict=True):
+        result[as_index(region)] += piece
+    return result
+
+
+def _embed_by_cells(node: Node) -> Value | None:
+    """Within a cell the sum is a plain elementwise one, so the gradient of a stencil is one pass."""
+    (shape, dtype), regions = node.specs[0], node.attrs["regions"]
+    members = [place for place, piece in enumerate(node.inputs) if piece.spec.size]
+    if dtype not in FUSED_DTYPES or len(members) > _MOST_TERMS:
+        return None
+    try:
+        found = list(itertools.islice(cells(shape, regions, members), _MOST_TERMS + 1))
+    except TooIntricateError:
+        return None
+    if sum(len(inside) or 1 for _, inside in found) > _MOST_TERMS:
+        return None
+
+    def total(cell: Region, inside: Sequence[int]) -> Value:
+        if not inside:
+            return node.derive(BROADCAST, node.derive(CONSTANT, value=np.zeros((), dtype)), shape=region_shape(cell))
+        parts = (node.derive(SLICE, node.inputs[at], region=relative(cell, regions[at])) for at in inside)
+        terms = (node.derive(RESHAPE, part, shape=region_shape(cell)) for part in parts)
+        return functools.reduce(functools.partial(node.derive, ADD), terms)
+
+    return node.derive(CONCATENATE, *itertools.starmap(total, found), shape=shape, regions=tuple(c for c, _ in found))
+
+
+def _placing(name: str, evaluate: Rule, kind: Concatenation | None, **rules: Any) -> Op:
+    """An op that puts each operand in one of the `regions` of a new array of `shape`."""
+    return _moving(
+        name,
+        evaluate,
+        lambda *pieces, shape, regions: Spec(shape, pieces[0].dtype),
+        kind,
+        lambda g, *_, shape, regions: tuple(apply(SLICE, g, region=region) for region in regions),
+        lambda size, *, shape, regions: {"shape": (size, *shape), "regions": tuple((range(size), *r) for r in regions)},
+        **rules,
+    )
+
+
+def concatenated(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    before, after = pieces[0].shape[:axis], pieces[0].shape[axis + 1 :]
+    ends = [0, *itertools.accumulate(piece.shape[axis] for piece in pieces)]
+    regions = tuple((*whole(before), range(*bounds), *whole(after)) for bounds in itertools.pairwise(ends))
+    return apply(CONCATENATE, *pieces, shape=(*before, ends[-1], *after), regions=regions)
+
+
+SLICE: Op = _moving(
     "slice",
-    lambda x, *, region: x[_index(region)],
+    lambda x, *, region: x[as_index(region)],
     lambda x, *, region: Spec(region_shape(region), x.dtype),
     View(slice_map),
+    lambda g, y, x, *, region: Cotangent(g, region=region),
+    _wider_region,
 )
-TRANSPOSE = Op(
+TRANSPOSE: Op = _moving(
     "transpose",
     np.transpose,
     lambda x, *, axes: Spec(tuple(x.shape[axis] for axis in axes), x.dtype),
     View(_transpose_map),
+    lambda g, y, x, *, axes: apply(TRANSPOSE, g, axes=tuple(map(axes.index, range(x.ndim)))),
+    lambda _, *, axes: {"axes": (0, *shifted(axes))},
 )
-RESHAPE = Op(
+RESHAPE: Op = _moving(
     "reshape",
     lambda x, *, shape: x.reshape(shape),
     lambda x, *, shape: Spec(shape, x.dtype),
     View(lambda _, /, *, shape: (0, dense_strides(shape))),
+    lambda g, y, x, *, shape: apply(RESHAPE, g, shape=x.shape),
+    lambda size, *, shape: {"shape": (size, *shape)},
 )
-CONCATENATE = Op("concatenate", lambda *pieces, axis: np.concatenate(pieces, axis), _concatenated, Concatenation())
-UPDATE = Op("update", _update, lambda x, _new, *, region: x)
+UPDATE: Op = _moving(
+    "update",
+    _update,
+    lambda x, _new, *, region: x,
+    None,
+    (
+        lambda g, y, x, new, *, region: apply(UPDATE, g, filled(new.shape, 0, g.dtype), region=region),
+        lambda g, y, x, new, *, region: apply(SLICE, g, region=region),
+    ),
+    _wider_region,
+)
+CONCATENATE: Op = _placing(
+    "concatenate",
+    _concatenate,
+    Concatenation(lambda *, shape, regions: [slice_map(shape, region=region) for region in regions]),
+)
+# Adds its operands into zeros, where they may overlap: the gradient of any number of slices.
+EMBED = _placing("embed", _embed, None, simplify=_embed_by_cells)
 
-OPS = (SLICE, TRANSPOSE, RESHAPE, CONCATENATE, UPDATE)
+OPS = (SLICE, TRANSPOSE, RESHAPE, UPDATE, CONCATENATE, EMBED)

@@ -1,8 +1,11 @@
+import math
+
 import numpy as np
 
 from fusedflow.ir.graph import Graph, Node, Value, rewrite
 from fusedflow.ir.interpreter import evaluate
-from fusedflow.ir.structural import BROADCAST, CONSTANT
+from fusedflow.ir.op import Elementwise
+from fusedflow.ir.structural import BROADCAST, CONSTANT, under_views, uniform_constant
 
 
 def _folded(node: Node) -> list[Value] | None:
@@ -15,8 +18,33 @@ def _folded(node: Node) -> list[Value] | None:
         operands = [value.node.attrs["value"] if value.spec.size else np.empty(*value.spec) for value in node.inputs]
         arrays = evaluate(node.op, operands, node.attrs, node.location)
     else:
-        return None
+        return _before_broadcast(node) if isinstance(node.op.kind, Elementwise) else None
     return [node.derive(CONSTANT, value=array) for array in arrays]
+
+
+def _unbroadcast(value: Value) -> Value:
+    if (constant := uniform_constant(value)) is not None:
+        source = under_views(value)
+        return source.node.derive(CONSTANT, value=constant) if source.spec.shape else source
+    while value.node.op is BROADCAST:
+        value = value.node.inputs[0]
+    return value
+
+
+def _before_broadcast(node: Node) -> list[Value] | None:
+    """An elementwise op whose operands all repeat along an axis need not. Gradients and `vmap` make many."""
+    if any(under_views(value) == value or value.node.control for value in node.inputs):
+        return None
+    sources = [_unbroadcast(value) for value in node.inputs]
+    shape = np.broadcast_shapes(*(source.spec.shape for source in sources))
+    if math.prod(shape) >= node.specs[0].size:
+        return None
+    operands = [
+        source if source.spec.shape == shape else node.derive(BROADCAST, source, shape=shape) for source in sources
+    ]
+    small = node.derive(node.op, *operands, **node.attrs)
+    (small,) = _folded(small.node) or [small]
+    return [node.derive(BROADCAST, small, shape=node.specs[0].shape)]
 
 
 def fold_constants(graph: Graph) -> Graph:

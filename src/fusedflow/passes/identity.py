@@ -1,7 +1,6 @@
 from fusedflow.ir.graph import Graph, Node, Value
 from fusedflow.ir.op import View
 from fusedflow.ir.spec import is_dense
-from fusedflow.ir.structural import IDENTITY, STOP_GRADIENT
 
 
 def _changes_nothing(node: Node) -> bool:
@@ -10,7 +9,7 @@ def _changes_nothing(node: Node) -> bool:
         offset, strides = node.op.kind.index_map(shape, **node.attrs)
         return offset == 0 and is_dense(shape, strides)
     # Between devices an identity is a transfer.
-    return node.op in (IDENTITY, STOP_GRADIENT) and node.device in ("", node.inputs[0].node.device)
+    return node.op.marker and node.device in ("", node.inputs[0].node.device)
 
 
 def remove_identities(graph: Graph) -> Graph:
@@ -19,21 +18,22 @@ def remove_identities(graph: Graph) -> Graph:
         return graph
     values: dict[Value, Value] = {}
     inherited: dict[Node, tuple[Node, ...]] = {}
-    stand_in: dict[Node, Node] = {}
+    stand_ins: dict[Node, list[Node]] = {}
     nodes = []
 
     def awaited(inputs: tuple[Value, ...], control: tuple[Node, ...]) -> tuple[Node, ...]:
         handed_on = [first for old in (*(value.node for value in inputs), *control) for first in inherited.get(old, ())]
-        return tuple(dict.fromkeys([*(stand_in[old] for old in control), *handed_on]))
+        return tuple(dict.fromkeys([*(new for old in control for new in stand_ins[old]), *handed_on]))
 
     for old in graph.nodes:
         inputs, control = tuple(values[value] for value in old.inputs), awaited(old.inputs, old.control)
         if _changes_nothing(old):
-            values[Value(old)], stand_in[old], inherited[old] = inputs[0], inputs[0].node, control
+            values.update(zip(old.results, inputs, strict=False))
+            stand_ins[old], inherited[old] = [values[value].node for value in old.results], control
             continue
         node = old.rewired(inputs, control)
         values.update(zip(old.results, node.results, strict=True))
-        stand_in[old] = node
+        stand_ins[old] = [node]
         nodes.append(node)
     outputs = tuple(values[value] for value in graph.outputs)
     return Graph(tuple(nodes), graph.inputs, outputs, awaited(graph.outputs, graph.effects))

@@ -16,11 +16,13 @@ from fusedflow.contexts import setting
 from fusedflow.devices import DeviceSpec, requested_device, requesting
 from fusedflow.errors import DTypeError, FailedPreconditionError, InvalidArgumentError, NotFoundError
 from fusedflow.locations import located
+from fusedflow.session.gradients import GraphTape
 from fusedflow.session.names import NameCounter, as_name, check_name
 from fusedflow.session.operation import Call, GraphTensor, Members, Operation, Outline
 from fusedflow.session.probing import probe
 from fusedflow.structure import leaves_of, map_leaves
 from fusedflow.tracing.recording import DEFAULT_GRAPH, GraphMember
+from fusedflow.tracing.tape import active_tapes
 from fusedflow.tracing.tensor import Tensor, as_plain_array, own_cell
 from fusedflow.tracing.variable import Variable
 
@@ -231,6 +233,10 @@ class Graph:
         op._result_places = [
             place for place, leaf in enumerate(leaves_of(findings.result)) if isinstance(leaf, Outline)
         ]
+        op._reads = tuple(findings.reads)
+        for tape in active_tapes():
+            if tape.home is self:
+                tape.record(op)
         outputs = iter(op._outputs)
         return (
             map_leaves(lambda leaf: next(outputs) if isinstance(leaf, Outline) else leaf, findings.result)
@@ -254,6 +260,9 @@ class Graph:
             with self._within(prefix=op.name + "/"):
                 variable.initializer = variable.assign(value).op
         self.add_to_collections(keys + [GraphKeys.TRAINABLE_VARIABLES] * variable.trainable, variable)
+
+    def _new_tape(self, watches_variables: bool) -> GraphTape:
+        return GraphTape(self, watches_variables)
 
     def _run(self, fetch: Any, feed_dict: Any, session: Any) -> Any:
         session = session or DEFAULT_SESSION.get()

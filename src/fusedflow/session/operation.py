@@ -76,7 +76,8 @@ class Operation(GraphMember):
         self._call: Call | None = None
         #: Where its outputs stand among the leaves of what the call returns.
         self._result_places: list[int] = []
-        #: The variables that it assigns to.
+        #: The variables that it reads, and those that it assigns to.
+        self._reads: tuple[Variable, ...] = ()
         self._writes: tuple[Variable, ...] = ()
         #: The control dependencies in force when it was made, whether it has an edge to them or inherits one.
         self._awaits: frozenset[Operation] = frozenset()

@@ -16,12 +16,13 @@ import numpy as np
 from fusedflow.errors import TraceError
 from fusedflow.functions.signature import PartialShape, TensorSpec
 from fusedflow.functions.specialization import refuse_new_variables
+from fusedflow.ir.graph import Value
 from fusedflow.ir.spec import Shape, Spec
 from fusedflow.locations import located
 from fusedflow.session.operation import Call, GraphTensor, Outline
 from fusedflow.structure import leaves_of, map_leaves
 from fusedflow.tracing.cells import Layout
-from fusedflow.tracing.tensor import Tensor, as_tensor, known_values, wrap
+from fusedflow.tracing.tensor import Tensor, as_tensor, known_values, traced_value, wrap
 from fusedflow.tracing.trace import tracing
 from fusedflow.tracing.variable import Variable
 
@@ -37,7 +38,11 @@ class Findings:
     result: Any = None
     inputs: dict[Tensor, None] = field(default_factory=dict)
     writes: dict[Variable, None] = field(default_factory=dict)
+    reads: dict[Variable, None] = field(default_factory=dict)
     has_effects: bool = False
+    #: From one trial: the values that stood for graph tensors, and the value of each leaf of the result.
+    sample_inputs: list[tuple[GraphTensor, Value]] = field(default_factory=list)
+    sample_results: list[Value | None] = field(default_factory=list)
 
 
 def _unknowns(tensor: GraphTensor) -> int:
@@ -68,6 +73,8 @@ class _Prober:
     def attempt(self, chosen: dict[GraphTensor, Shape], size: int = 24, rank: int = 2) -> None:
         """One trial. A tensor with no chosen shape gets `size` for each unknown."""
 
+        given: list[tuple[GraphTensor, Value]] = []
+
         def value_of(tensor: GraphTensor) -> Any:
             self.findings.inputs[tensor] = None
             is_open = tensor.shape is None
@@ -75,12 +82,17 @@ class _Prober:
             if tensor._outline.is_size:
                 return shape[0]
             if tensor._outline.constant is not None:
-                return wrap(tensor._outline.constant, None, Layout.DENSE, is_scalar=not shape)
-            return wrap(trace.parameter(Spec(shape, tensor.dtype)), trace, Layout.DENSE, is_scalar=not shape)
+                value = trace.constant(tensor._outline.constant.view())
+            else:
+                value = trace.parameter(Spec(shape, tensor.dtype))
+            given.append((tensor, value))
+            return wrap(value, trace, Layout.DENSE, is_scalar=not shape)
 
         with tracing(self._graph, value_of) as trace:
             try:
-                result = map_leaves(self._outlined, self._call.run(value_of))
+                returned = self._call.run(value_of)
+                result = map_leaves(self._outlined, returned)
+                values = [traced_value(x) if isinstance(x, Tensor | np.ndarray) else None for x in leaves_of(returned)]
             except Exception as error:
                 if isinstance(error, TypeError) or not self.unknown:
                     raise
@@ -93,6 +105,8 @@ class _Prober:
             self.attempt(chosen, size, rank)
             return
         self.results.append(result)
+        self.findings.sample_inputs, self.findings.sample_results = given, values
+        self.findings.reads.update(trace.variables_used)
         touched = (*trace.variables_read, *trace.variables_written)
         self.findings.inputs.update(dict.fromkeys(variable for variable in touched if variable._graph))
         self.findings.has_effects |= bool(trace.effects or trace.variables_written)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fusedflow.errors import InvalidArgumentError
-from fusedflow.functions.executable import traced_value
 from fusedflow.functions.freezing import FrozenCall
 from fusedflow.functions.specialization import refuse_new_variables
 from fusedflow.ir.graph import Node, Value
@@ -12,7 +11,7 @@ from fusedflow.ir.structural import IDENTITY
 from fusedflow.locations import located
 from fusedflow.session.operation import GraphTensor, Operation
 from fusedflow.structure import leaves_of
-from fusedflow.tracing.tensor import Tensor, apply, as_tensor
+from fusedflow.tracing.tensor import Tensor, apply, as_tensor, traced_value
 from fusedflow.tracing.trace import Trace
 from fusedflow.tracing.variable import Variable
 from fusedflow.walks import postorder
@@ -43,6 +42,7 @@ class Replay:
     def __init__(self, trace: Trace, fed: Mapping[Any, Tensor]) -> None:
         self._trace, self._fed = trace, fed
         self._values: dict[Any, Any] = dict(fed)
+        trace.replayed = self._values
         self._at_start = {key: traced_value(tensor) for key, tensor in fed.items() if isinstance(key, Variable)}
         self._latest: dict[Variable, _Version] = {}
         self._seen: dict[Operation, dict[Variable, _Version]] = {}
@@ -100,19 +100,21 @@ class Replay:
         trace.variables_written, trace.control = {}, control
         # Within a function, its own lines say more than the line that called it.
         trace.location = None if isinstance(op._call.function, FrozenCall) else op._location
-        first_effect = len(trace.effects)
+        first_effect, first_node = len(trace.effects), len(trace.nodes)
         leaves = leaves_of(op._call.run(self.value_of))
         if trace.has_made_variables:
             refuse_new_variables()
 
-        results = []
+        results, made = [], {node for node in trace.nodes[first_node:] if node.inputs}
         for output, place in zip(op._outputs, op._result_places, strict=True):
             assert isinstance(output, GraphTensor)
             if output._outline.is_size:
                 self._values.setdefault(output, leaves[place])
                 continue
-            # A result that is an old node would not carry this op's control inputs.
-            result = apply(IDENTITY, as_tensor(leaves[place])) if control else as_tensor(leaves[place])
+            # An old node would not carry this op's control inputs, and a gradient could not tell the two apart.
+            result = as_tensor(leaves[place])
+            if control or len(op._outputs) > 1 or traced_value(result).node not in made:
+                result = apply(IDENTITY, result)
             self._values.setdefault(output, result)
             results.append(traced_value(result).node)
         written = {variable: _Version(op._number, value) for variable, value in trace.variables_written.items()}

@@ -19,7 +19,6 @@ from fusedflow.functions.executable import (
     element_strides,
     is_regular,
     regular_copy,
-    traced_value,
 )
 from fusedflow.functions.signature import check_shape
 from fusedflow.ir.graph import Value
@@ -33,7 +32,7 @@ from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.conversion import without_loss
 from fusedflow.tracing.recording import GraphMember, default_graph
 from fusedflow.tracing.state import Slot
-from fusedflow.tracing.tensor import Tensor, wrap
+from fusedflow.tracing.tensor import Tensor, traced_value, wrap
 from fusedflow.tracing.trace import tracing
 from fusedflow.tracing.variable import Variable
 

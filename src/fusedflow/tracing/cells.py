@@ -66,7 +66,7 @@ class Cell:
         if self.spoilt_at:
             raise _doubt(self.spoilt_at)
         trace = self.trace
-        if trace is None or (trace.is_open and current_trace() in (None, trace)):
+        if trace is None or (trace.is_open and (current_trace() or trace).root is trace.root):
             return
         # A constant, such as a cached table, may outlive the trace that it was made in.
         constant = trace.known_value(self.contents) if isinstance(self.contents, Value) and not trace.is_open else None

@@ -17,11 +17,13 @@ from fusedflow.ir.graph import Value
 from fusedflow.ir.interpreter import evaluate
 from fusedflow.ir.op import Op
 from fusedflow.ir.spec import Array, DType, Shape, Spec, supported_dtype
+from fusedflow.ir.structural import IDENTITY
 from fusedflow.locations import located, numpy_errors
 from fusedflow.tracing.cells import Cell, Contents, Layout, Link
 from fusedflow.tracing.dispatch import ANY_OTHER, NUMPY_FUNCTIONS
 from fusedflow.tracing.methods import ArrayMethods
 from fusedflow.tracing.recording import GraphMember
+from fusedflow.tracing.tape import active_tapes, check_untracked, tapes_of
 from fusedflow.tracing.trace import Trace, current_trace, running
 
 _NEEDS_VALUE = "needs the value of a traced array, which is unknown until the function runs"
@@ -107,6 +109,7 @@ class Tensor(ArrayMethods, GraphMember):
             "convert them with .astype, and call other libraries outside the function"
         )
         values = self._values("making a plain NumPy array", way_out)
+        check_no_derivative(self, "making a plain NumPy array")
         return np.array(
             np.broadcast_to(values, values.shape), dtype, copy=copy is not False
         )  # Read-only if not a copy.
@@ -129,9 +132,12 @@ class Tensor(ArrayMethods, GraphMember):
 
     def __float__(self) -> float:
         way_out = "Use np.* rather than math.*; to assign into np.zeros(...), use `import fusedflow.numpy as np`"
-        return float(self._convert(float, "float()", way_out))
+        value = float(self._convert(float, "float()", way_out))
+        check_no_derivative(self, "float(), or a math.* function,")
+        return value
 
     def __complex__(self) -> complex:
+        check_no_derivative(self, "complex()")
         return complex(self._convert(complex, "complex()"))
 
     def __round__(self, ndigits: int | None = None) -> Any:
@@ -143,10 +149,12 @@ class Tensor(ArrayMethods, GraphMember):
     def __repr__(self) -> str:
         if self._cell.trace is not None:
             return f"Tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
-        return f"Tensor({np.array2string(np.asarray(self), separator=', ', prefix='Tensor(')}, dtype={self.dtype})"
+        return (
+            f"Tensor({np.array2string(self._values('repr()'), separator=', ', prefix='Tensor(')}, dtype={self.dtype})"
+        )
 
     def __copy__(self) -> Tensor:
-        return own_cell(self)
+        return distinct(self)
 
     def __deepcopy__(self, _memo: Any) -> Tensor:
         return self.__copy__()
@@ -200,6 +208,12 @@ class Tensor(ArrayMethods, GraphMember):
             return convert(values)
 
 
+def check_no_derivative(tensor: Tensor, use: str) -> None:
+    if active_tapes():
+        way_out = "Use NumPy's functions on the tensor, or ff.stop_gradient if that is what you mean"
+        check_untracked(contents_of(tensor._read()), use, way_out)
+
+
 def _without_op(function: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
     return NUMPY_FUNCTIONS[ANY_OTHER](function, name, args, kwargs)
 
@@ -237,7 +251,7 @@ def view_of(
 ) -> Tensor:
     """`read(parent)`, which sees later writes to `parent` and passes its own on through `write`."""
     contents_of(parent)
-    if parent._cell.trace is None and current_trace() is not None:
+    if current_trace() not in (None, parent._cell.trace):
         parent, write = own_cell(parent), _refuse_closed_over
     view = read(parent)
     view._layout, view._is_scalar = layout, parent._is_scalar and not view.ndim
@@ -257,7 +271,7 @@ def perhaps_view_of(parent: Tensor, result: Tensor) -> Tensor:
 
 def _refuse_closed_over(*_: Tensor) -> NoReturn:
     raise TraceError(
-        located("a function cannot write to a tensor that it closes over. Make it an argument or a Variable")
+        located("a function cannot write to an array that it closes over, or that vmap does not map. Write to a copy")
     )
 
 
@@ -282,7 +296,7 @@ def assign(target: Tensor, new: Tensor) -> None:
     cell.check_readable()
     if target._is_scalar:
         raise DTypeError(located("a scalar cannot be written to"))
-    if cell.trace is None and (current_trace() or new._cell.trace):
+    if (current_trace() or new._cell.trace) not in (None, cell.trace):
         _refuse_closed_over()
     while (link := target._link) is not None:
         if link.write is None:
@@ -297,10 +311,14 @@ def apply_multiple(op: Op, /, *operands: Tensor, **attrs: Any) -> list[Tensor]:
     trace = current_trace() or next((operand._cell.trace for operand in operands if operand._cell.trace), None)
     results: Any
     if trace is None:
-        results = evaluate(op, contents, attrs, check_nans=current_options().check_nans)
+        # A tape knows an array by its identity, so no result may be an operand itself.
+        results = [result.view() for result in evaluate(op, contents, attrs, check_nans=current_options().check_nans)]
     else:
-        values = [item if isinstance(item, Value) else trace.constant(item) for item in contents]
-        results = trace.record(op, values, attrs).results
+        contents = [item if isinstance(item, Value) else trace.constant(item) for item in contents]
+        results = trace.record(op, contents, attrs).results
+    if active_tapes():
+        for tape in tapes_of(trace):
+            tape.record(op, contents, attrs, results)
     # NumPy lays a result out in its operands' order.
     layout = Layout.DENSE if all(operand._layout for operand in operands) else Layout.UNKNOWN
     tensors = [wrap(result, trace, layout) for result in results]
@@ -317,7 +335,7 @@ def apply(op: Op, /, *operands: Tensor, **attrs: Any) -> Tensor:
 
 def snapshot(tensor: Tensor, layout: Layout | None = None) -> Tensor:
     """A writable tensor with the present contents of `tensor`. Contents are immutable, so nothing is copied."""
-    contents, trace = contents_of(tensor), tensor._cell.trace or current_trace()
+    contents, trace = contents_of(tensor), current_trace() or tensor._cell.trace
     if trace is not None and not isinstance(contents, Value):
         contents = trace.constant(contents)
     if layout is None:
@@ -330,6 +348,24 @@ def own_cell(tensor: Tensor) -> Tensor:
     copy = snapshot(tensor, tensor._layout)
     copy._is_scalar = tensor._is_scalar
     return copy
+
+
+def distinct(tensor: Tensor) -> Tensor:
+    """`own_cell`, but also a value of its own, so that derivatives can tell the two apart."""
+    copy = apply(IDENTITY, tensor)
+    copy._layout, copy._is_scalar = tensor._layout, tensor._is_scalar
+    return copy
+
+
+def traced_value(tensor: Any) -> Value:
+    """The node of the current trace that stands for a tensor or an array."""
+    value = contents_of(snapshot(as_tensor(tensor)))
+    assert isinstance(value, Value)
+    return value
+
+
+def is_numeric(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray | np.number | np.bool_ | int | float | complex)
 
 
 def known_values(tensor: Tensor) -> Array | None:

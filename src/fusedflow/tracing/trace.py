@@ -25,29 +25,39 @@ current_trace = _CURRENT.get
 
 
 class Trace:
-    def __init__(self, user_graph: Any, value_of: Callable[[Any], Any]) -> None:
+    def __init__(self, user_graph: Any, value_of: Callable[[Any], Any], parent: Trace | None = None) -> None:
+        #: A body that is traced within another trace may use that trace's values. The outermost holds all constants.
+        self.parent, self._root = parent, parent and parent.root
         #: When the trace is of a part of a user's graph: that graph, and the value of each of its tensors.
         self.user_graph, self.value_of = user_graph, value_of
+        #: Those of the values that a run has made so far.
+        self.replayed: Mapping[Any, Any] = {}
         self.nodes: list[Node] = []
         self.parameters: list[Node] = []
         #: Nodes that must run, whether or not a result needs them.
         self.effects: list[Node] = []
         #: What new nodes wait for, and the line that they are charged to if it is not the one running.
         self.control: tuple[Node, ...] = ()
-        self.location: Location | None = None
+        self.location: Location | None = parent.location if parent else None
         #: The parameters that stand for Python floats, with this call's values.
-        self.floats: dict[Node, float] = {}
+        self.floats: dict[Node, float] = parent.floats if parent else {}
         #: Those of them whose value Python has seen. The trace holds for that value alone.
-        self.fixed: set[Node] = set()
+        self.fixed: set[Node] = parent.fixed if parent else set()
         #: Variables' values: as the run finds them, as it leaves them, and as a read would now see them.
         self.variables_read: dict[Any, Value] = {}
         self.variables_written: dict[Any, Value] = {}
         self.visible: dict[Any, Value] = {}
+        #: Every variable that is read, also after it is written.
+        self.variables_used: dict[Any, None] = parent.variables_used if parent else {}
         self.has_made_variables = False
         self.is_open = True
         self._max_nodes = current_options().max_nodes
         self._constants: dict[int, Value] = {}
         self._snapshots: dict[Hashable, Array] = {}
+
+    @property
+    def root(self) -> Trace:
+        return self._root or self
 
     def record(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Node:
         if len(self.nodes) >= self._max_nodes:
@@ -72,6 +82,8 @@ class Trace:
 
     def constant(self, array: Array) -> Value:
         """The node for an array that nobody will write to."""
+        if self.parent:
+            return self.parent.constant(array)
         if id(array) not in self._constants:
             self._constants[id(array)] = Value(self.record(CONSTANT, (), {"value": array}))
         return self._constants[id(array)]
@@ -79,6 +91,8 @@ class Trace:
     def read(self, variable: Any, spec: Spec) -> Value:
         if variable in self.visible:
             return self.visible[variable]
+        if self.parent:
+            return self.parent.read(variable, spec)
         if variable not in self.variables_read:
             self.variables_read[variable] = self.parameter(spec)
         return self.variables_read[variable]
@@ -111,8 +125,24 @@ def running(trace: Trace | None) -> AbstractContextManager[object]:
 
 
 @contextmanager
-def tracing(user_graph: Any = None, value_of: Callable[[Any], Any] = lambda tensor: tensor) -> Iterator[Trace]:
-    trace = Trace(user_graph, value_of)
+def charged_to(location: Location) -> Iterator[None]:
+    """Within this, new nodes belong to that line of the user's code."""
+    trace = current_trace()
+    if trace is None:
+        yield
+        return
+    outer, trace.location = trace.location, location
+    try:
+        yield
+    finally:
+        trace.location = outer
+
+
+@contextmanager
+def tracing(
+    user_graph: Any = None, value_of: Callable[[Any], Any] = lambda tensor: tensor, parent: Trace | None = None
+) -> Iterator[Trace]:
+    trace = Trace(user_graph, value_of, parent)
     try:
         with running(trace):
             yield trace

@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError, TraceError
-from fusedflow.ir.spec import Spec, supported_dtype
+from fusedflow.ir.spec import Array, Spec, supported_dtype
+from fusedflow.ir.structural import READ
 from fusedflow.locations import located, numpy_errors
 from fusedflow.tracing import state
-from fusedflow.tracing.cells import Contents, Layout
+from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.conversion import without_loss
 from fusedflow.tracing.recording import recordable, recording_graph
-from fusedflow.tracing.tensor import Tensor, as_tensor, contents_of, holds_tensor, known_values, snapshot, wrap
+from fusedflow.tracing.tape import tapes_of
+from fusedflow.tracing.tensor import Tensor, apply, as_tensor, contents_of, holds_tensor, known_values, snapshot, wrap
 from fusedflow.tracing.trace import Trace, current_trace, running
 
 
@@ -62,8 +64,10 @@ class Variable(Tensor):
         if value.shape is None or None in value.shape:
             raise ShapeError(located(f"a variable needs a known shape, but its initial value has {value.shape}"))
         self._spec = Spec(value.shape, value.dtype if dtype is None else dtype)
+        #: Every read takes this as a second operand. The derivative with respect to it is the variable's.
+        self._anchor = np.broadcast_to(np.zeros((), self.dtype), self.shape)
         if trace:
-            trace.has_made_variables = True
+            trace.root.has_made_variables = True
         if graph is None:
             self._slot = state.Slot(self._name)
             state.commit([self._slot], [value])
@@ -179,8 +183,16 @@ class Variable(Tensor):
             raise InvalidArgumentError(located(f"the variable {self._name!r} belongs to another graph"))
         return trace
 
-    def _holding(self, contents: Contents) -> Tensor:
-        return wrap(contents, current_trace(), Layout.DENSE, is_scalar=not self.shape)
+    def _holding(self, contents: Any) -> Tensor:
+        trace = current_trace()
+        value = wrap(contents if trace else contents.view(), trace, Layout.DENSE, is_scalar=not self.shape)
+        tapes = tapes_of(trace)
+        for tape in tapes:
+            tape.notice(self)
+        if trace:
+            trace.variables_used[self] = None
+        is_needed = (trace or tapes) and self.dtype.kind in "fc"
+        return apply(READ, value, wrap(self._anchor, None, Layout.DENSE)) if is_needed else value
 
     def _read(self) -> Tensor:
         trace = self._trace()
@@ -188,3 +200,17 @@ class Variable(Tensor):
 
     def _write(self, new: Tensor) -> None:
         self._update(None, new)
+
+
+class Stateful:
+    """An object whose variables a Saver keeps. Keys are relative to the object's own path."""
+
+    def _state(self) -> dict[str, Variable]:
+        raise NotImplementedError
+
+    def _omitted(self, saved: Mapping[str, Array]) -> dict[str, Array]:
+        """Values for those of its variables that did not exist yet when `saved` was written."""
+        return {}
+
+    def _adopt(self, saved: Mapping[str, Array]) -> None:
+        """Takes the saved values for which it has no variables yet."""

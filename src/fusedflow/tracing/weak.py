@@ -9,8 +9,9 @@ import numpy as np
 from fusedflow.ir.spec import Spec
 from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS
+from fusedflow.tracing.tape import active_tapes
 from fusedflow.tracing.tensor import Tensor, contents_of, wrap
-from fusedflow.tracing.trace import Trace
+from fusedflow.tracing.trace import Trace, current_trace
 
 # These stay in the graph, so that `0.5 * dt` does not trace again for each `dt`.
 _TRACED = {np.add, np.subtract, np.multiply, np.divide, np.power, np.negative, np.positive, np.absolute}
@@ -46,7 +47,11 @@ class WeakFloat(Tensor):
             result = NUMPY_FUNCTIONS[ufunc](*operands)
             return wrap(contents_of(result), result._cell.trace, Layout.DENSE, is_scalar=True, cls=WeakFloat)
         if ufunc in _ON_PYTHON and not any(hasattr(kind, "__array_ufunc__") for kind in types - {WeakFloat}):
-            return _ON_PYTHON[ufunc](*(float(item) if type(item) is WeakFloat else item for item in operands))
+            if ufunc in (np.remainder, np.divmod) and active_tapes():
+                return super()._operate(ufunc, *operands)
+            # A comparison has no derivative to lose, but arithmetic, as with a Fraction, has.
+            value = float if ufunc in _TRACED else Tensor.item
+            return _ON_PYTHON[ufunc](*(value(item) if type(item) is WeakFloat else item for item in operands))
         return super()._operate(ufunc, *operands)
 
     def _read(self) -> Tensor:
@@ -65,13 +70,13 @@ class WeakFloat(Tensor):
         return int(self)
 
     def __hash__(self) -> int:
-        return hash(float(self))
+        return hash(self.item())
 
     def __round__(self, ndigits: int | None = None) -> Any:
-        return round(float(self), ndigits)
+        return round(self.item(), ndigits)
 
     def __str__(self) -> str:
-        return str(float(self))
+        return str(self.item())
 
     def __copy__(self) -> Tensor:
         return self
@@ -87,3 +92,11 @@ def float_parameter(trace: Trace, value: float) -> WeakFloat:
     parameter = trace.parameter(Spec((), np.dtype(np.float64)))
     trace.floats[parameter.node] = value
     return wrap(parameter, trace, Layout.DENSE, is_scalar=True, cls=WeakFloat)  # type: ignore[return-value]
+
+
+def in_the_guise_of(value: Any, tensor: Tensor) -> Any:
+    """`tensor` in a cell of its own, promoting as `value` does. Outside a trace only a Python float can be weak."""
+    if type(value) is float and current_trace() is None:
+        return value
+    kind = WeakFloat if type(value) in (float, WeakFloat) else None
+    return wrap(contents_of(tensor), tensor._cell.trace, tensor._layout, tensor._is_scalar, kind)

@@ -55,7 +55,8 @@ def write(prefix: str, arrays: Mapping[str, Array]) -> None:
         draft.write_text(json.dumps(index) + "\n", encoding="utf-8")
 
 
-def read(prefix: str, keys: Collection[str]) -> dict[str, Array]:
+def read(prefix: str, keys: Collection[str], folders: Collection[str]) -> dict[str, Array]:
+    """The arrays with these keys, and all whose keys are paths below one of `folders`."""
     path = Path(prefix + SUFFIX)
     if not path.is_file() and prefix.endswith(SUFFIX):
         path = Path(prefix)
@@ -70,7 +71,8 @@ def read(prefix: str, keys: Collection[str]) -> dict[str, Array]:
                 raise NotFoundError(
                     located(f"the checkpoint {prefix!r} lacks {', '.join(missing[:20])}. It holds: {held}")
                 )
-            return {key: _decoded(file.get_tensor(key), entries[key], key) for key in keys}
+            below = (key for key in entries if key.startswith(tuple(f"{folder}/" for folder in folders)))
+            return {key: _decoded(file.get_tensor(key), entries[key], key) for key in (*keys, *below)}
     except (NotFoundError, InvalidArgumentError):
         raise
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:

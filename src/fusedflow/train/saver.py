@@ -3,12 +3,12 @@
 import operator
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError, TraceError
-from fusedflow.ir.spec import Spec
+from fusedflow.errors import DTypeError, InvalidArgumentError, NotFoundError, ShapeError, TraceError
+from fusedflow.ir.spec import Array, Spec
 from fusedflow.locations import located, numpy_errors
 from fusedflow.session.collections import global_variables
 from fusedflow.session.session import Session
@@ -16,19 +16,29 @@ from fusedflow.structure import as_container
 from fusedflow.tracing import state
 from fusedflow.tracing.recording import GraphMember
 from fusedflow.tracing.trace import current_trace
-from fusedflow.tracing.variable import Variable
+from fusedflow.tracing.variable import Stateful, Variable
 from fusedflow.train import checkpoint
 
 
-def _by_path(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, Variable]]:
+def _by_path(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, Variable | Stateful]]:
     if container := as_container(nest):
         for label, child in zip(container.labels or range(len(container.children)), container.children, strict=True):
             yield from _by_path(child, (*path, label))
-    elif isinstance(nest, Variable):
+    elif isinstance(nest, Variable | Stateful):
         yield "/".join(map(str, path or [0])), nest
     else:
         place = f" at {'/'.join(map(str, path))!r}" if path else ""
-        raise DTypeError(located(f"var_list may hold only Variables, but has a {type(nest).__name__}{place}"))
+        raise DTypeError(
+            located(f"var_list may hold only Variables and optimizers, but has a {type(nest).__name__}{place}")
+        )
+
+
+def _keyed(pairs: Iterable[tuple[str, Variable]]) -> dict[str, Variable]:
+    variables: dict[str, Variable] = {}
+    for key, variable in pairs:
+        if variables.setdefault(key, variable) is not variable or key == "__metadata__":
+            raise InvalidArgumentError(located(f"the key {key!r} is taken, so a variable cannot be saved under it"))
+    return variables
 
 
 class Saver:
@@ -36,7 +46,7 @@ class Saver:
 
     Args:
         var_list: by default, the graph's global variables as of now. A list of a graph's variables is keyed by
-            their names; any other nest of variables by the path to each, such as "layers/0/weight".
+            their names; any other nest of variables and optimizers by the path to each, such as "layers/0/weight".
         max_to_keep: how many of its own checkpoints this Saver keeps. None or 0 keeps all.
     """
 
@@ -47,12 +57,11 @@ class Saver:
             raise InvalidArgumentError(
                 located("there are no variables to save. Outside a graph, pass them as var_list")
             )
-        if not isinstance(nest, dict) and all(key.isdecimal() and variable._graph for key, variable in pairs):
-            pairs = [(variable._name, variable) for _, variable in pairs]
-        self._variables = dict(pairs)
-        for key, variable in pairs:
-            if self._variables[key] is not variable or key == "__metadata__":
-                raise InvalidArgumentError(located(f"the key {key!r} is taken, so a variable cannot be saved under it"))
+        self._owners = {key: item for key, item in pairs if isinstance(item, Stateful)}
+        own = [(key, item) for key, item in pairs if isinstance(item, Variable)]
+        if not isinstance(nest, dict) and all(key.isdecimal() for key, _ in own) and any(v._graph for _, v in own):
+            own = [(variable._name, variable) for _, variable in own]
+        self._own = _keyed(own)
         with numpy_errors():
             self._max_to_keep = operator.index(max_to_keep or 0)
         if self._max_to_keep < 0:
@@ -65,13 +74,14 @@ class Saver:
 
         `sess` is None for variables that are in no graph.
         """
-        slots, prefix = self._slots(sess), _as_path(save_path)
+        variables = self._variables()
+        slots, prefix = _slots(variables, sess), _as_path(save_path)
         if global_step is not None:
             is_fetch = isinstance(global_step, GraphMember | str) and sess is not None
             with numpy_errors():
                 prefix += f"-{operator.index(sess.run(global_step) if sess and is_fetch else global_step)}"
         with self._saving:
-            checkpoint.write(prefix, dict(zip(self._variables, state.read_all(slots), strict=True)))
+            checkpoint.write(prefix, dict(zip(variables, state.read_all(slots), strict=True)))
             file = Path(prefix + checkpoint.SUFFIX).resolve()
             self._saved = [*(other for other in self._saved if other != file), file]
             while self._max_to_keep and len(self._saved) > self._max_to_keep:
@@ -80,27 +90,40 @@ class Saver:
 
     def restore(self, sess: Session | None, save_path: str | os.PathLike[str]) -> None:
         """Gives every variable its saved value or, if that raises, changes none. They need not be initialised."""
-        slots = self._slots(sess)
-        arrays = checkpoint.read(_as_path(save_path), self._variables)
-        for key, variable in self._variables.items():
-            array = arrays[key]
-            if (array.shape, array.dtype) != (variable.shape, variable.dtype):
-                error = ShapeError if array.shape != variable.shape else InvalidArgumentError
-                saved = Spec(array.shape, array.dtype)
-                raise error(located(f"{key!r} is {saved} in the checkpoint, but the variable is {variable._spec}"))
+        variables, prefix = self._variables(), _as_path(save_path)
+        slots = _slots(variables, sess)
+        arrays = checkpoint.read(prefix, self._own, folders=self._owners)
+        for path, owner in self._owners.items():
+            arrays |= {f"{path}/{key}": array for key, array in owner._omitted(_under(path, arrays)).items()}
+        for key, variable in variables.items():
+            if key not in arrays:
+                raise NotFoundError(located(f"the checkpoint {prefix!r} lacks {key}"))
+            if (spec := Spec(arrays[key].shape, arrays[key].dtype)) != variable._spec:
+                error = ShapeError if spec.shape != variable.shape else InvalidArgumentError
+                raise error(located(f"{key!r} is {spec} in the checkpoint, but the variable is {variable._spec}"))
         with state.taking_turns(slots):
-            state.commit(slots, list(arrays.values()))
+            state.commit(slots, [arrays[key] for key in variables])
+        for path, owner in self._owners.items():
+            owner._adopt(_under(path, arrays))
 
-    def _slots(self, sess: Session | None) -> list[state.Slot]:
-        if current_trace() is not None:
-            raise TraceError(located("a Saver cannot be used inside ff.function. Save and restore between calls"))
-        if isinstance(sess, Session):
-            return [sess._slot(variable) for variable in self._variables.values()]
-        if sess is not None or any(variable._graph for variable in self._variables.values()):
-            raise DTypeError(
-                located("the first argument must be a Session, or None for variables that are in no graph")
-            )
-        return [variable._slot for variable in self._variables.values()]
+    def _variables(self) -> dict[str, Variable]:
+        """An optimizer makes most of its variables at its first step."""
+        owned = ((f"{path}/{key}", v) for path, owner in self._owners.items() for key, v in owner._state().items())
+        return _keyed([*self._own.items(), *owned])
+
+
+def _under(path: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {key.removeprefix(f"{path}/"): array for key, array in arrays.items() if key.startswith(f"{path}/")}
+
+
+def _slots(variables: Mapping[str, Variable], sess: Session | None) -> list[state.Slot]:
+    if current_trace() is not None:
+        raise TraceError(located("a Saver cannot be used inside ff.function. Save and restore between calls"))
+    if isinstance(sess, Session):
+        return [sess._slot(variable) for variable in variables.values()]
+    if sess is not None or any(variable._graph for variable in variables.values()):
+        raise DTypeError(located("the first argument must be a Session, or None for variables that are in no graph"))
+    return [variable._slot for variable in variables.values()]
 
 
 def _as_path(path: Any) -> str:
