@@ -26,7 +26,9 @@ def with_fusedflow(workload, inputs):
     import fusedflow as ff
 
     program = functools.partial(workload.program, np)
-    return functools.partial(ff.value_and_grad(program, workload.wrt) if workload.wrt else ff.function(program), *inputs)
+    return functools.partial(
+        ff.value_and_grad(program, workload.wrt) if workload.wrt else ff.function(program), *inputs
+    )
 
 
 def with_numpy(workload, inputs):
@@ -68,7 +70,9 @@ ENGINES = {"fusedflow": with_fusedflow, "jax": with_jax, "torch": with_torch, "n
 
 
 def arrays_in(result):
-    return [array for part in result for array in arrays_in(part)] if isinstance(result, tuple) else [np.asarray(result)]
+    return (
+        [array for part in result for array in arrays_in(part)] if isinstance(result, tuple) else [np.asarray(result)]
+    )
 
 
 @functools.lru_cache(maxsize=1)
@@ -86,7 +90,9 @@ def check_agreement(found):
     *_, reference = found.values()
     for engine, arrays in found.items():
         for actual, expected in zip(arrays, reference, strict=True):
-            tolerance = 1000 * np.finfo(expected.dtype).eps * np.abs(expected).max()
+            # A peer may add up a gradient's terms one by one, and so lose a few digits.
+            ulps = 1000 if "numpy" in found else np.finfo(expected.dtype).eps ** -0.4
+            tolerance = ulps * np.finfo(expected.dtype).eps * np.abs(expected).max()
             np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, strict=True, err_msg=engine)
 
 

@@ -394,3 +394,7 @@ def test_a_scripts_function_pickles_by_name_and_by_value():
         print(*in_workers, pickle.loads(pickle.dumps(double))(3))
     """
     assert run_python(code, FUSEDFLOW_JIT=0) == "2 4 6"
+
+
+def test_numpy_functions_compile_directly():
+    assert ff.function(np.var)(np.array([1.0, 3.0])) == 1

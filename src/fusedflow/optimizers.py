@@ -62,6 +62,7 @@ class _Optimizer(Stateful):
         self._iterations = Variable(0, trainable=False, name=f"{self._name}/iterations")
         #: The variables of the first call, and then each one's moments. A restore may bring the moments first.
         self._places: dict[Variable, int] = {}
+        self._compiled_step = function(_step)
         self._moments: list[list[Variable]] = []
 
     @property
@@ -133,7 +134,7 @@ class _Optimizer(Stateful):
             steps = [(variable, self._moments[self._places[variable]], g) for g, variable in pairs]
             if graph is None:
                 with setting(TAPES, ()):
-                    _step(self, self._rate, counters, steps)
+                    self._compiled_step(self, self._rate, counters, steps)
                 return None
             with name_scope(self._name) as scope:
                 updates = []
@@ -204,7 +205,6 @@ class _Optimizer(Stateful):
                 ]
 
 
-@function
 def _step(optimizer: _Optimizer, rate: Any, counters: Sequence[Variable], steps: Sequence[Any]) -> None:
     for step in steps:
         optimizer._update(rate, *step)

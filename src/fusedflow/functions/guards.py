@@ -31,6 +31,8 @@ _USED_UNNAMED = [
     for name in """call wrapped init post_init getattr getitem contains iter next len enter array bool float int index
     add radd sub rsub mul rmul truediv rtruediv pow matmul rmatmul neg""".split()
 ]
+# Packages whose functions may be compiled directly, and that are too large to search.
+_NEVER_REBOUND = {"fusedflow", "numpy", "scipy"}
 # A longer container is data rather than structure, and only its length is watched.
 _LONGEST_WATCHED = 1024
 
@@ -76,19 +78,22 @@ class Surroundings:
         self.bindings: list[Binding] = []
         self._generators: dict[str, Any] = {}
         #: The function's own package is searched even if it is installed.
-        self._home = {str(getattr(function, "__module__", "")).partition(".")[0]} - {"fusedflow"}
+        self._home = {str(getattr(function, "__module__", "")).partition(".")[0]} - _NEVER_REBOUND
         self._codes: list[types.CodeType] = []
         self._words = set(_USED_UNNAMED)
         self._namespaces: list[tuple[str, Any]] = []
         self._seen: dict[int, Any] = {}
         self._places: set[tuple[int, Any]] = set()
         self._pending = [("the function", function), *objects]
+        searched, known_words = 0, set[str]()
         while self._pending:
             while self._pending:
                 self._visit(*self._pending.pop())
             # New code may have named more attributes of old objects.
-            for label, namespace in self._namespaces:
-                self._bind_attributes(label, namespace)
+            new_words = self._words if (self._words - known_words) & _REFLECTION else self._words - known_words
+            for place, (label, namespace) in enumerate(self._namespaces):
+                self._bind_attributes(label, namespace, new_words if place < searched else self._words)
+            searched, known_words = len(self._namespaces), set(self._words)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -204,22 +209,19 @@ class Surroundings:
             write = functools.partial(setattr, cell, "cell_contents")
             self._bind(name, (id(cell), None), functools.partial(cell_contents, cell), write)
 
-    def _bind_attributes(self, label: str, owner: Any) -> None:
+    def _bind_attributes(self, label: str, owner: Any, words: set[str]) -> None:
         namespace = getattr(owner, "__dict__", {})
-        is_class, is_object = (
-            isinstance(owner, type),
-            not isinstance(owner, type | types.ModuleType | types.FunctionType),
-        )
-        plain = {word for word in self._words if not word.startswith("__")}
-        names = {word for word in self._words if word in namespace}
-        if hasattr(owner, "__dict__") and (is_class or is_object):
-            # An attribute can come to shadow one that is inherited.
-            names |= {word for word in plain if hasattr(owner if is_class else type(owner), word)}
+        is_object = not isinstance(owner, type | types.ModuleType | types.FunctionType)
+        classes = type(owner).__mro__ if is_object else owner.__mro__ if isinstance(owner, type) else ()
+        inherited = {word for kind in classes for word in words.intersection(vars(kind)) if not word.startswith("__")}
+        names = words.intersection(namespace)
+        if hasattr(owner, "__dict__"):
+            names |= inherited  # An attribute can come to shadow one of these.
             if is_object and self._words & _REFLECTION:
-                names |= {*namespace, *filter(str.isidentifier, plain)}
+                names |= {*namespace, *(word for word in words if word.isidentifier() and not word.startswith("__"))}
         for name in sorted(names):
             self._bind_name(f"{label}.{name}", owner, namespace, name)
-        for name in sorted(plain) if is_object else ():
+        for name in sorted(inherited) if is_object else ():
             if isinstance(getattr(type(owner), name, None), types.MemberDescriptorType):
                 read, write = functools.partial(getattr, owner, name, _MISSING), functools.partial(setattr, owner, name)
                 self._bind(f"{label}.{name}", (id(owner), (name,)), read, write)

@@ -44,13 +44,13 @@ class _ValueTape(Tape):
     def __init__(self, watches_variables: bool) -> None:
         super().__init__(watches_variables)
         #: A watched tensor stands for what it held then, whatever is written to it later.
-        self._watched: dict[Tensor, Contents] = {}
+        self._watched: dict[int, tuple[Tensor, Contents]] = {}
 
     def watch(self, tensor: Tensor) -> None:
         if isinstance(tensor, Variable):
             self.watch_variable(tensor)
         else:
-            self.track(self._watched.setdefault(tensor, source_contents(tensor)))
+            self.track(self._watched.setdefault(id(tensor), (tensor, source_contents(tensor)))[1])
 
     def stand_in(self, value: Any) -> Tensor:
         """A watched tensor that holds `value`, and that nothing has used yet."""
@@ -67,7 +67,7 @@ class _ValueTape(Tape):
             seeds = [seeded(target, weight) for target, weight in targets if is_inexact(target)]
         if self.trace is None and any(isinstance(contents, Value) for contents, _ in seeds):
             raise TraceError(located("the target was made inside a function, but the tape was opened outside it"))
-        wanted = [self._watched[x] if x in self._watched else source_contents(x) for x in sources]
+        wanted = [self._watched[id(x)][1] if id(x) in self._watched else source_contents(x) for x in sources]
         found = sweep(list(self.steps), seeds, wanted)
         return [finished(g, source, zeros) for g, source in zip(found, wanted, strict=True)]
 

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from fusedflow.errors import DTypeError
 from fusedflow.functions.function import Function, settings_of, title_of
 from fusedflow.functions.tape import new_recorder
@@ -48,9 +50,11 @@ def _derivative(transform: AnyFunction, fn: AnyFunction, argnums: int | Sequence
             tuple(map(operator.index, argnums)) if isinstance(argnums, Sequence) else operator.index(argnums)
         )
     transformed = _Transformed(transform, fn, argnums=numbers, has_aux=has_aux)
-    # With the function's own parameters a call needs no binding, and an argument can be passed by name.
-    with contextlib.suppress(ValueError):
-        transformed.__signature__ = inspect.signature(fn)  # type: ignore[attr-defined]
+    # With the function's own parameters a call needs no binding, and an argument can be passed by name. Counting from
+    # the end, though, needs the arguments as they were passed.
+    if np.min(numbers, initial=0) == 0:
+        with contextlib.suppress(ValueError):
+            transformed.__signature__ = inspect.signature(fn)  # type: ignore[attr-defined]
     return _compiled(transformed)
 
 

@@ -1,0 +1,127 @@
+import numpy as np
+import pytest
+from helpers import assert_same
+
+import fusedflow as ff
+from fusedflow.optimizers import SGD, Adam
+
+
+def adam_by_hand(steps, rate=0.1):
+    w, mean, square = 1.0, 0.0, 0.0
+    for t in range(1, steps + 1):
+        mean, square = 0.9 * mean + 0.1 * 2 * w, 0.999 * square + 0.001 * 4 * w * w
+        w -= rate * np.sqrt(1 - 0.999**t) / (1 - 0.9**t) * mean / (np.sqrt(square) + 1e-7)
+        yield w
+
+
+PATHS = {
+    "plain": (lambda: SGD(0.1), [0.8, 0.64, 0.512]),
+    "momentum": (lambda: SGD(0.1, momentum=0.9), [0.8, 0.46, 0.062]),
+    "nesterov": (lambda: SGD(0.1, 0.9, nesterov=True), [0.62, 0.2224, -0.108352]),
+    "adam": (lambda: Adam(0.1), list(adam_by_hand(3))),
+}
+
+
+@pytest.fixture(params=["eager", "function", "graph"])
+def trainer(request):
+    """Makes `(step, read, session, var_list)` for an optimizer on w ** 2."""
+
+    def make(optimizer, dtype=np.float64):
+        if request.param == "graph":
+            with ff.Graph().as_default() as graph:
+                w = ff.Variable(1.0, dtype=dtype, name="w")
+                train, session = optimizer.minimize(w * w), ff.Session()
+                assert (train.type, graph.get_collection(ff.GraphKeys.TRAIN_OP)) == ("NoOp", [train])
+                session.run(ff.global_variables_initializer())
+                return lambda: session.run(train), lambda x=w: session.run(x), session, ff.global_variables()
+        w = ff.Variable(1.0, dtype=dtype)
+
+        def step():
+            optimizer.minimize(lambda: w * w)
+
+        compiled = ff.function(step) if request.param == "function" else step
+        return compiled, lambda x=w: x.numpy(), None, {"w": w, "optimizer": optimizer}
+
+    return make
+
+
+@pytest.mark.parametrize("name", PATHS)
+def test_three_steps(trainer, name):
+    make, expected = PATHS[name]
+    step, read, *_ = trainer(optimizer := make())
+    assert [(step(), read())[1] for _ in range(3)] == pytest.approx(expected, rel=1e-12)
+    assert read(optimizer.iterations) == 3
+
+
+def test_the_rate_changes_between_compiled_steps(trainer):
+    step, read, *_ = trainer(optimizer := SGD(0.25), np.float32)
+    step()
+    traces = ff.stats().traces
+    optimizer.learning_rate = 0.125
+    step()
+    assert ff.stats().traces == traces
+    assert_same(read(), np.float32(0.375))
+
+
+@pytest.mark.parametrize(("before_saving", "before_restoring"), [(2, 0), (2, 1), (0, 1)])
+def test_a_restored_run_continues_exactly(trainer, tmp_path, before_saving, before_restoring):
+    def started(steps):
+        step, read, session, var_list = trainer(optimizer := Adam(0.1))
+        saver = ff.Saver(var_list)
+        for _ in range(steps):
+            step()
+        return step, read, session, saver, optimizer
+
+    step, read, session, saver, optimizer = started(before_saving)
+    optimizer.learning_rate = 0.05
+    path = saver.save(session, tmp_path / "model")
+    unbroken = [(step(), read())[1] for _ in range(2)]
+    step, read, session, saver, _ = started(before_restoring)
+    saver.restore(session, path)
+    assert [(step(), read())[1] for _ in range(2)] == unbroken
+
+
+def test_a_checkpoint_of_other_variables_or_another_optimizer_is_refused(tmp_path):
+    w, optimizer = ff.Variable([1.0, 2.0]), Adam()
+    optimizer.apply_gradients([(np.ones(2), w)])
+    path = ff.Saver([optimizer]).save(None, tmp_path / "model")
+    with pytest.raises(ValueError, match="another kind of optimizer"):
+        ff.Saver([SGD(momentum=0.5)]).restore(None, path)
+    ff.Saver([fresh := Adam()]).restore(None, path)
+    with pytest.raises(ValueError, match="restored for other variables"):
+        fresh.apply_gradients([(1.0, ff.Variable(1.0))])
+
+
+def test_a_fed_rate_and_a_global_step():
+    with ff.Session() as session:
+        rate, step = ff.placeholder(ff.float64, ()), ff.Variable(0, trainable=False)
+        a, b = ff.Variable(1.0), ff.Variable(2.0)
+        loss = a * b
+        train = SGD(rate).minimize(loss, global_step=step)
+        session.run(ff.global_variables_initializer())
+        assert session.run([train, loss], {rate: 0.5}) == [None, 2]
+        assert session.run([a, b, step]) == [0, 1.5, 1]
+        assert len(session.explain(train, {rate: 0.5}).steps) == 1
+
+
+def test_bad_pairs_change_nothing():
+    a, b, optimizer = ff.Variable(1.0, name="a"), ff.Variable([1.0, 1.0], name="b"), SGD(0.5)
+    for pairs, message in [
+        ([], "no gradients"),
+        ([(None, a)], "no gradients"),
+        ([(1.0, a), (np.ones(3), b)], r"'b' has shape \(2,\)"),
+        ([(1.0, a), (1.0, a)], "listed twice"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            optimizer.apply_gradients(pairs)
+    with pytest.raises(TypeError, match="in that order"):
+        optimizer.apply_gradients([(a, 1.0)])
+    with pytest.raises(TypeError, match="function of no arguments"):
+        optimizer.minimize(a * a)
+    with pytest.warns(RuntimeWarning, match="skipped: b"):
+        optimizer.apply_gradients([(1.0, a), (None, b)])
+    with pytest.raises(ValueError, match="first call did not have"):
+        optimizer.apply_gradients([(1.0, ff.Variable(1.0))])
+    with pytest.raises(ValueError, match="momentum must be"):
+        SGD(momentum=2)
+    assert (a.numpy(), optimizer.iterations.numpy()) == (0.5, 1)
