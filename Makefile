@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PLUGINS := $(wildcard plugins/*)
 
 .PHONY: demo test lint bench race
 
@@ -22,9 +23,9 @@ bench: .venv/.installed
 race: .venv-race/.installed
 	.venv-race/bin/python -m asv_benchmarks.race $(ARGS)
 
-.venv/.installed: pyproject.toml
+.venv/.installed: pyproject.toml $(PLUGINS:=/pyproject.toml)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[dev]" $(PLUGINS:%=--editable %)
 	touch $@
 
 # The peers are large, so they get an environment of their own.

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import statistics
 import timeit
 
@@ -94,3 +95,35 @@ class Sessions:
             self.session.run(ff.global_variables_initializer())
         with ff.options(threads=2):
             return time_ratio(lambda: [*map(self.session.run, branches)], lambda: self.session.run(both), 2)
+
+
+@ff.elementwise_op
+def softplus(x):
+    return max(x, 0.0) + math.log1p(math.exp(-abs(x)))
+
+
+@ff.elementwise_op
+def huber(x):
+    if abs(x) < 1:
+        return 0.5 * x * x
+    return abs(x) - 0.5
+
+
+class Plugins:
+    params = (["float32", "float64"],)
+    param_names = ("dtype",)
+    unit = "ratio"
+
+    def setup(self, dtype):
+        self.x = np.random.default_rng(0).standard_normal(1_000_000).astype(dtype)
+
+    def over_built_in(self, op, formula):
+        ours, theirs = ff.function(lambda x: op(2 * x) + x), ff.function(lambda x: formula(2 * x) + x)
+        np.testing.assert_allclose(ours(self.x), theirs(self.x), atol=1e-5)
+        return time_ratio(lambda: ours(self.x), lambda: theirs(self.x), 10)
+
+    def track_softplus_over_built_in_ops(self, _dtype):
+        return self.over_built_in(softplus, lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))))
+
+    def track_huber_over_built_in_ops(self, _dtype):
+        return self.over_built_in(huber, lambda x: np.where(abs(x) < 1, 0.5 * x * x, abs(x) - 0.5))

@@ -10,8 +10,8 @@ from asv_benchmarks import benchmarks, race
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = {
-    page.name: code
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    str(page.relative_to(ROOT)): code
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md")))
     if (code := "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)))
 }
 
@@ -41,11 +41,14 @@ def test_benchmarks():
     run_python(overheads.timeraw_first_result_with_a_warm_cache())
 
 
-@pytest.mark.parametrize("name", [name for name in dir(benchmarks.Sessions) if name.startswith("track_")])
-def test_ratio_benchmarks(name):
-    suite = benchmarks.Sessions()
-    suite.setup()
-    assert getattr(suite, name)() > 0
+@pytest.mark.parametrize(
+    ("suite", "name"),
+    [(s, name) for s in (benchmarks.Sessions, benchmarks.Plugins) for name in dir(s) if name.startswith("track_")],
+)
+def test_ratio_benchmarks(suite, name):
+    instance, args = suite(), [choices[0] for choices in getattr(suite, "params", ())]
+    instance.setup(*args)
+    assert getattr(instance, name)(*args) > 0
 
 
 def test_race_checks_and_times_each_engine():

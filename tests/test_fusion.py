@@ -178,4 +178,4 @@ def test_optimizer_removes_unused_constant_and_duplicate_nodes():
 
     report = program.explain(normal(100))
     assert sorted(report.kernels[0].ops) == ["add", "exp", "multiply"]
-    assert report.removed == {"unused": 1, "identity": 0, "constant": 3, "duplicate": 1}
+    assert report.removed == {"unused": 1, "identity": 1, "constant": 3, "duplicate": 1}

@@ -2,13 +2,11 @@
 
 import pickle
 import threading
-import types
 
 import numpy as np
 import pytest
 from helpers import assert_same
 
-import fusedflow as ff
 from fusedflow import registry
 from fusedflow.compiler.pipeline import compile_graph, optimize
 from fusedflow.ir.graph import Graph, Node, Value, make_node
@@ -71,19 +69,6 @@ def test_deep_graphs_pickle_and_compile_without_recursion(x):
     graph = pickle.loads(pickle.dumps(graph_of(x, last)))
     assert graph.nodes[-1].op is registry.lookup("negative")
     assert_same(compile_graph(graph, [(1,)])(1, X), [-X])
-
-
-def test_a_plugin_loads_whole_or_not_at_all():
-    @registry.hookimpl
-    def fusedflow_register_ops(register):
-        for name in ("brand_new", "add"):
-            register(Op(name, np.add, lambda a, b: a))
-
-    plugin = types.ModuleType("plugin")
-    plugin.fusedflow_register_ops = fusedflow_register_ops
-    with pytest.raises(ff.errors.InvalidArgumentError, match="'add' is already registered"):
-        registry.load(plugin)
-    assert "brand_new" not in registry.OPS
 
 
 def costly_branches(x, evaluate):

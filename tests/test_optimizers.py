@@ -125,3 +125,35 @@ def test_bad_pairs_change_nothing():
     with pytest.raises(ValueError, match="momentum must be"):
         SGD(momentum=2)
     assert (a.numpy(), optimizer.iterations.numpy()) == (0.5, 1)
+
+
+def test_the_rate_decays_within_a_session():
+    with ff.Session() as session:
+        w, optimizer = ff.Variable(1.0), ff.optimizers.SGD(0.25)
+        step = optimizer.minimize(w)
+        session.run(ff.global_variables_initializer())
+        optimizer.learning_rate *= 0.5
+        optimizer.learning_rate = optimizer.learning_rate / 2
+        session.run(step)
+        assert session.run(w) == 1 - 1 / 16
+
+
+def test_adam_in_float16():
+    w = ff.Variable(np.float16(1))
+    ff.optimizers.Adam(0.001).apply_gradients([(np.float16(5e-3), w)])
+    assert w.numpy() == np.float16(0.999)
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_moments_find_their_variables_in_any_order(tmp_path, together):
+    def run(resumes):
+        a, b, optimizer = ff.Variable(1.0), ff.Variable(1.0), ff.optimizers.SGD(0.1, 0.9)
+        if not resumes:
+            optimizer.minimize(lambda: a + 100 * b)
+        for place, nest in enumerate([[a, b, optimizer]] if together else [[a, b], [optimizer]]):
+            saver = ff.Saver(nest)
+            (saver.restore if resumes else saver.save)(None, tmp_path / str(place))
+        optimizer.minimize(lambda: b if together else 100 * b + a)
+        return a.numpy(), b.numpy()
+
+    assert run(resumes=False) == run(resumes=True)

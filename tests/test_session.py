@@ -223,8 +223,42 @@ def test_a_function_keeps_what_it_closed_over_when_it_was_called(sess):
     settings = types.SimpleNamespace(factor=2)
     z = ff.function(lambda t: t * settings.factor)(x)
     settings.factor = 3
-    with pytest.raises(TraceError, match=r"settings\.factor has been rebound"):
+    with pytest.raises(TraceError, match=r"settings\.factor has changed"):
         sess.run(z, {x: [1]})
+
+
+def test_a_function_keeps_arrays_and_layers_that_it_closed_over(sess):
+    y = x = ff.placeholder(ff.float64, (None,))
+    shift, config = np.zeros(()), {"scale": 1.0}
+    for layer in range(3):
+        shift[...], config["scale"], weight = layer, 10.0**layer, ff.Variable(layer + 1.0)
+        y = ff.vmap(lambda row: row * weight + shift * config["scale"])(y)  # noqa: B023
+    ff.global_variables_initializer().run()
+    assert sess.run(y, {x: [1]}) == [236]
+    model = types.SimpleNamespace(bias=np.zeros(1))
+    z = ff.function(lambda t: t + model.bias)(x)
+    model.bias += 1
+    with pytest.raises(TraceError, match=r"model\.bias has changed"):
+        sess.run(z, {x: [1]})
+
+
+@pytest.mark.parametrize("part", [np.s_[1000:], np.s_[::1000], np.s_[:-1000], np.s_[1000:2000], np.s_[:1]])
+def test_a_slice_of_an_unknown_size_has_an_unknown_size(sess, part):
+    x = ff.placeholder(ff.float64, (None,))
+    for kept in (x[part], ff.function(lambda x: x[part])(x)):
+        assert kept.shape == (None,)
+        assert sess.run([ff.shape(kept)[0], kept.max()], {x: np.ones(5000)}) == [len(np.ones(5000)[part]), 1]
+
+
+def test_arithmetic_on_sizes(sess):
+    x = ff.placeholder(ff.float64, (None, 2))
+    rows, fed = ff.shape(x)[0], np.arange(6000.0).reshape(-1, 2)
+    found = sess.run([x.reshape(rows * 2), x[: rows // 1000], x[rows - 1], rows / 2], {x: fed})
+    assert_same(found, [fed.ravel(), fed[:3], fed[-1], 1500.0])
+    with pytest.raises(TypeError, match=r"use ff\.shape"):
+        x.sum() / x.shape[0]
+    with pytest.raises(ValueError, match="by what was known when it was made"):
+        sess.run(ff.function(lambda x: x[: len(x) // 1000])(x), {x: fed})
 
 
 def test_sessions_and_graphs_must_match():

@@ -244,3 +244,11 @@ def test_gradients_in_a_function():
         return ff.gradients(square * v + x, [x, v], stop_gradients=square)
 
     assert slopes(np.float64(3)) == [1, 9]
+
+
+def test_a_tape_follows_writes_into_a_new_array():
+    w = ff.Variable(3.0)
+    with ff.GradientTape() as tape:
+        squares = ff.numpy.zeros(3)
+        squares[0] = w * w
+    assert tape.gradient(squares, w).numpy() == 6

@@ -19,7 +19,10 @@ from numpy import (
     uint64,
 )
 
-from fusedflow import errors, numpy, ops, optimizers, registry
+from fusedflow import errors, numpy, ops, optimizers, plugins, registry
+from fusedflow.authoring.arrays import array_op
+from fusedflow.authoring.discovery import plugin_or_numpy as _plugin_or_numpy
+from fusedflow.authoring.elementwise import elementwise_op
 from fusedflow.config import options
 from fusedflow.counters import stats
 from fusedflow.devices import DeviceSpec, list_devices
@@ -40,6 +43,7 @@ from fusedflow.numpy._tensor_functions import (
     stop_gradient,
 )
 from fusedflow.numpy._tensor_functions import under_numpy_names as _under_numpy_names
+from fusedflow.registry import hookimpl
 from fusedflow.session.building import (
     control_dependencies,
     device,
@@ -67,6 +71,7 @@ from fusedflow.session.graph import Graph, GraphKeys
 from fusedflow.session.operation import Operation
 from fusedflow.session.session import Session
 from fusedflow.session.tensorboard import write_graph
+from fusedflow.tracing.dispatch import ANY_OTHER as _ANY_OTHER
 from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
 from fusedflow.tracing.tensor import Tensor
 from fusedflow.tracing.variable import Variable
@@ -75,8 +80,9 @@ from fusedflow.train.saver import Saver
 
 __version__ = "0.1.0"
 
-registry.load(ops)
+registry.add(registry.offered_by(ops))
 _NUMPY_FUNCTIONS.update(_numpy_functions(registry.OPS.values()))
+_NUMPY_FUNCTIONS[_ANY_OTHER] = _plugin_or_numpy
 _ARRAY_FUNCTIONS = _under_numpy_names(_NUMPY_FUNCTIONS)
 
 __all__ = [
@@ -92,6 +98,7 @@ __all__ = [
     "Variable",
     "add_to_collection",
     "add_to_collections",
+    "array_op",
     "assert_that",
     "bool",
     "cast",
@@ -101,6 +108,7 @@ __all__ = [
     "control_dependencies",
     "custom_gradient",
     "device",
+    "elementwise_op",
     "errors",
     "float16",
     "float32",
@@ -116,6 +124,7 @@ __all__ = [
     "gradients",
     "group",
     "hessian",
+    "hookimpl",
     "identity",
     "int8",
     "int16",
@@ -133,6 +142,7 @@ __all__ = [
     "optimizers",
     "options",
     "placeholder",
+    "plugins",
     "print",
     "reduce_max",
     "reduce_mean",

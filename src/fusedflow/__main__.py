@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 import fusedflow
 from fusedflow import registry
+from fusedflow.authoring import discovery
 from fusedflow.backends import cache
 from fusedflow.backends.cpu import host
 from fusedflow.config import current_options
@@ -17,6 +18,9 @@ def info() -> None:
     print(f"fusedflow {fusedflow.__version__}, Python {platform.python_version()}, {libraries}")
     print(f"devices: CPU:0 ({host.name()}, {8 * host.vector_bytes()}-bit vectors, {options.threads} threads)")
     print(f"plugins: built-in ({len(registry.OPS)} ops)")
+    discovery.discover()
+    for distribution, ops in discovery.FOUND:
+        print(f"         {distribution} ({ops})")
     print(f"cache:   {options.cache_dir} ({len(cached)} files, {sum(path.stat().st_size for path in cached):,} bytes)")
 
 

@@ -25,15 +25,19 @@ class Options:
     max_nodes: int = 500_000
 
 
+def switch(value: object, label: str) -> bool:
+    if (found := _SWITCHES.get(str(value).strip().lower())) is None:
+        raise InvalidArgumentError(f"{label} must be true or false, not {value!r}")
+    return found
+
+
 def _checked(name: str, value: object, label: str) -> object:
     if name == "cache_dir":
         if isinstance(value, str | os.PathLike) and os.fspath(value):
             return Path(value).expanduser().absolute()
         expected = "a path"
     elif name in ("jit", "check_nans"):
-        if (switch := _SWITCHES.get(str(value).strip().lower())) is not None:
-            return switch
-        expected = "true or false"
+        return switch(value, label)
     else:
         if isinstance(value, str | Integral) and str(value).strip().isdecimal() and int(value) > 0:
             return int(value)

@@ -56,5 +56,7 @@ def numpy_errors(location: Location | None = None) -> Iterator[None]:
     except errors.FusedFlowError:
         raise
     except (AssertionError, OverflowError, IndexError, TypeError, ValueError) as error:
+        if hasattr(error, "__notes__"):  # It comes from a user's op, and says so.
+            raise
         ours = next(ours for builtin, ours in _OUR_ERRORS if isinstance(error, builtin))
         raise ours(located(str(error).strip(), location)) from None

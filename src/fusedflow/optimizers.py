@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from fusedflow.contexts import setting
-from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError
+from fusedflow.errors import DTypeError, InvalidArgumentError, NotFoundError, ShapeError
 from fusedflow.functions.function import function
 from fusedflow.functions.signature import check_shape
 from fusedflow.functions.tape import GradientTape
-from fusedflow.ir.spec import Array
+from fusedflow.ir.spec import Array, Spec
 from fusedflow.locations import located, user_location
 from fusedflow.session.building import control_dependencies, device, group, name_scope
 from fusedflow.session.gradients import gradients, variables_behind
-from fusedflow.session.graph import GraphKeys
+from fusedflow.session.graph import DEFAULT_SESSION, GraphKeys
 from fusedflow.session.operation import Operation
+from fusedflow.session.session import Session
 from fusedflow.structure import leaves_of
 from fusedflow.tracing.recording import DEFAULT_GRAPH, recording_graph
 from fusedflow.tracing.tape import TAPES
@@ -35,6 +36,15 @@ __all__ = ["SGD", "Adam"]
 def _eagerly() -> Iterator[None]:
     with running(None), setting(DEFAULT_GRAPH, None):
         yield
+
+
+def _read(loss: Any) -> Any:
+    return loss.read_value() if isinstance(loss, Variable) else loss
+
+
+def _trainable(variables: Iterable[Variable]) -> list[Variable]:
+    """In the order of their creation, which unlike that of their use is the same in a resumed run."""
+    return sorted((variable for variable in variables if variable.trainable), key=lambda variable: variable._number)
 
 
 def _fraction(name: str, value: float, may_be_one: bool = False) -> float:
@@ -74,6 +84,9 @@ class _Optimizer(Stateful):
     def learning_rate(self, value: Any) -> None:
         if self._rate._graph is not None:
             raise InvalidArgumentError(located("this learning rate belongs to a graph. Feed it, or run its assign op"))
+        if graph := getattr(value, "_graph", None):  # Such as `learning_rate *= 0.5` gives within `with session:`.
+            session = DEFAULT_SESSION.get()
+            value = (session if session and session.graph is graph else Session(graph=graph)).run(value)
         with setting(DEFAULT_GRAPH, None):
             self._rate.assign(value)
 
@@ -90,15 +103,13 @@ class _Optimizer(Stateful):
         if callable(loss):
             with GradientTape(watch_accessed_variables=var_list is None) as tape:
                 tape.watch([] if var_list is None else var_list)
-                value = loss()
-            variables = list(tape.watched_variables()) if var_list is None else leaves_of(var_list)
+                value = _read(loss())
+            variables = _trainable(tape.watched_variables()) if var_list is None else leaves_of(var_list)
             found = tape.gradient(value, variables)
         elif isinstance(loss, Tensor) and (loss._graph or current_trace()):
-            trace = current_trace()
+            loss, trace = _read(loss), current_trace()
             known = trace.variables_used if trace else variables_behind(loss)
-            variables = (
-                [variable for variable in known if variable.trainable] if var_list is None else leaves_of(var_list)
-            )
+            variables = _trainable(known) if var_list is None else leaves_of(var_list)
             found = gradients(loss, variables)
         else:
             raise DTypeError(located("outside a graph, the loss must be a function of no arguments that computes it"))
@@ -153,7 +164,7 @@ class _Optimizer(Stateful):
                     message = f"the optimizer's first call did not have the variable {variable._name!r}"
                     raise InvalidArgumentError(located(f"{message}. Make a new optimizer for a new set of variables"))
             return
-        if self._moments and [moments[0]._spec for moments in self._moments] != [x._spec for x in variables]:
+        if self._moments and [moments[0]._spec for moments in self._moments] != list(map(_moment_spec, variables)):
             raise ShapeError(located("the optimizer was restored for other variables, or for these in another order"))
         if graph is not None:
             if self._iterations._graph is not graph:
@@ -166,43 +177,57 @@ class _Optimizer(Stateful):
 
     def _moment(self, variable: Variable, name: str) -> Variable:
         with name_scope(""), device(variable.device):
-            return Variable(variable._anchor, trainable=False, name=f"{variable._name}/{self._name}/{name}")
+            return Variable(np.zeros(*_moment_spec(variable)), False, name=f"{variable._name}/{self._name}/{name}")
 
     def _update(self, rate: Any, variable: Variable, moments: Sequence[Variable], gradient: Any) -> None:
-        rate, gradient = as_tensor(rate), as_tensor(gradient).astype(variable.dtype)
+        rate, gradient = as_tensor(rate), as_tensor(gradient).astype(_moment_spec(variable).dtype)
         variable.assign_add(self._change(rate, gradient, *moments))
 
     def _change(self, rate: Any, gradient: Any, *moments: Any) -> Any:
         """Updates the moments, and gives what to add to the variable."""
         raise NotImplementedError
 
-    def _state(self) -> dict[str, Variable]:
+    def _state(self, beside: Mapping[str, Variable]) -> dict[str, Variable]:
+        """Moments are keyed by their variables' keys if those are all saved too, and otherwise by their order."""
         state = {"iterations": self._iterations} | ({"learning_rate": self._rate} if self._owns_rate else {})
-        for place, moments in enumerate(self._moments):
-            state |= {f"{name}/{place}": moment for name, moment in zip(self._moment_names, moments, strict=True)}
+        keys = {variable: f"of/{key}" for key, variable in beside.items()}
+        is_keyed = self._places and self._places.keys() <= keys.keys()
+        labels = [keys[variable] for variable in self._places] if is_keyed else range(len(self._moments))
+        for label, moments in zip(labels, self._moments, strict=True):
+            state |= {f"{name}/{label}": moment for name, moment in zip(self._moment_names, moments, strict=True)}
         return state
 
-    def _omitted(self, saved: Mapping[str, Array]) -> dict[str, Array]:
+    def _saved_labels(self, saved: Mapping[str, Array]) -> list[str]:
+        labels = [key.partition("/")[2] for key in saved if key.partition("/")[0] in self._moment_names[:1]]
+        return sorted(labels, key=lambda label: (len(label), label))
+
+    def _omitted(self, saved: Mapping[str, Array], beside: Mapping[str, Variable]) -> dict[str, Array]:
         if saved.get("iterations") == 0:
-            return {key: variable._anchor for key, variable in self._state().items() if key not in saved}
-        if (
-            saved
-            and not self._places
-            and {key.partition("/")[0] for key in saved if "/" in key} != {*self._moment_names}
-        ):
-            raise InvalidArgumentError(
-                located(f"the checkpoint holds another kind of optimizer than this {self._name}")
-            )
+            return {key: variable._anchor for key, variable in self._state(beside).items() if key not in saved}
+        if saved and not self._places:
+            if {key.partition("/")[0] for key in saved if "/" in key} != {*self._moment_names}:
+                message = f"the checkpoint holds another kind of optimizer than this {self._name}"
+                raise InvalidArgumentError(located(message))
+            for label in self._saved_labels(saved):
+                if label.startswith("of/") and label[3:] not in beside:
+                    message = f"the optimizer was saved with the variable {label[3:]!r}, and must be restored with it"
+                    raise NotFoundError(located(message))
         return {}
 
-    def _adopt(self, saved: Mapping[str, Array]) -> None:
-        if self._moment_names and not self._places:
-            count = sum(key.startswith(f"{self._moment_names[0]}/") for key in saved)
+    def _adopt(self, saved: Mapping[str, Array], beside: Mapping[str, Variable]) -> None:
+        if not self._places:
+            labels = self._saved_labels(saved)
+            self._places = {beside[label[3:]]: at for at, label in enumerate(labels) if label.startswith("of/")}
             with _eagerly():
                 self._moments = [
-                    [Variable(saved[f"{name}/{place}"], trainable=False, name=name) for name in self._moment_names]
-                    for place in range(count)
+                    [Variable(saved[f"{name}/{label}"], trainable=False, name=name) for name in self._moment_names]
+                    for label in labels
                 ]
+
+
+def _moment_spec(variable: Variable) -> Spec:
+    """A squared gradient underflows in float16."""
+    return Spec(variable.shape, np.result_type(variable.dtype, np.float32))
 
 
 def _step(optimizer: _Optimizer, rate: Any, counters: Sequence[Variable], steps: Sequence[Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow.authoring.discovery import load_plugin
 from fusedflow.config import options
 from fusedflow.errors import NoGradientError
 from fusedflow.functions.function import function
@@ -15,7 +16,7 @@ from fusedflow.ir.op import Op
 from fusedflow.ir.spec import Array
 from fusedflow.tracing.tensor import apply_multiple, as_tensor
 
-__all__ = ["check_op"]
+__all__ = ["check_op", "load_plugin"]
 
 # How many elements of each input are moved, one at a time.
 _MOST_DIFFERENCES = 24

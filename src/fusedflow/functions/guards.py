@@ -34,7 +34,7 @@ _USED_UNNAMED = [
 # Packages whose functions may be compiled directly, and that are too large to search.
 _NEVER_REBOUND = {"fusedflow", "numpy", "scipy"}
 # A longer container is data rather than structure, and only its length is watched.
-_LONGEST_WATCHED = 1024
+LONGEST_WATCHED = 1024
 
 
 def _is_same(new: Any, old: Any) -> bool:
@@ -59,7 +59,7 @@ class Binding:
 
 
 def _items(container: Any) -> list[Any]:
-    if len(container) > _LONGEST_WATCHED:
+    if len(container) > LONGEST_WATCHED:
         return [len(container)]
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
@@ -79,7 +79,7 @@ class Surroundings:
         self._generators: dict[str, Any] = {}
         #: The function's own package is searched even if it is installed.
         self._home = {str(getattr(function, "__module__", "")).partition(".")[0]} - _NEVER_REBOUND
-        self._codes: list[types.CodeType] = []
+        self.codes: list[types.CodeType] = []
         self._words = set(_USED_UNNAMED)
         self._namespaces: list[tuple[str, Any]] = []
         self._seen: dict[int, Any] = {}
@@ -99,7 +99,7 @@ class Surroundings:
     def watching(self) -> Iterator[None]:
         """Around a trace: refuses a random draw, and a traced value that takes the place of the user's array."""
         try:
-            with draws.refused(self._generators, self._codes, is_mentioned="random" in self._words):
+            with draws.refused(self._generators, self.codes, is_mentioned="random" in self._words):
                 yield
         finally:
             replaced = [
@@ -171,6 +171,8 @@ class Surroundings:
             inner = (value.func, *value.args, *value.keywords.values())
         elif isinstance(value, staticmethod | classmethod | property):
             inner = (value.fget if isinstance(value, property) else value.__func__,)
+        elif type(value).__module__.startswith("fusedflow.authoring"):
+            inner = value._guarded
         elif isinstance(value, types.MethodType | types.BuiltinMethodType) or type(value).__module__.startswith(
             "fusedflow."
         ):
@@ -195,7 +197,7 @@ class Surroundings:
             self._pending.append((label, getattr(function, "__wrapped__", None)))
             return
         mentions = code.mentions(function.__code__)
-        self._codes.append(function.__code__)
+        self.codes.append(function.__code__)
         self._words |= mentions.words
         self._namespaces.append((function.__name__, function))
         self._pending += [(name, sys.modules.get(name)) for name in mentions.modules]

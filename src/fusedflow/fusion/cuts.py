@@ -36,15 +36,18 @@ def _body_cost(kind: Elementwise, dtypes: tuple[DType, ...], attrs: tuple[tuple[
     return cost([kind.body(*map(unknown, dtypes), **dict(attrs))])
 
 
+def node_cost(node: Node) -> int:
+    """Of one element of an elementwise node."""
+    return _body_cost(node.op.kind, tuple(value.spec.dtype for value in node.inputs), tuple(node.attrs.items()))
+
+
 def choose_cuts(graph: Graph, recomputed: Container[Node]) -> tuple[set[Node], set[Node]]:
     """The elementwise nodes that get a nest, and those of them that were cut only to save work.
 
     Nodes in `recomputed` are not cut to save work.
     """
     own_cost = {
-        node: _body_cost(node.op.kind, tuple(value.spec.dtype for value in node.inputs), tuple(node.attrs.items()))
-        for node in graph.nodes
-        if isinstance(node.op.kind, Elementwise) and is_fused(node)
+        node: node_cost(node) for node in graph.nodes if isinstance(node.op.kind, Elementwise) and is_fused(node)
     }
     users: dict[Node, dict[Node, None]] = defaultdict(dict)
     needed = [*graph.outputs, *(value for node in graph.effects for value in node.results)]

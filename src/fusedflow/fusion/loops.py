@@ -164,7 +164,7 @@ class Listing:
         operands = [self._names[arg] for arg in expr.args]
         if expr.op == "call":
             return f"{expr.payload.__name__}({', '.join(operands)})"
-        if expr.op == "require":
+        if isinstance(expr.payload, Failure):
             operands.append(str(self.failures.setdefault(expr.payload, len(self.failures) + 1)))
         elif expr.payload is not None:
             operands.append(str(expr.payload))

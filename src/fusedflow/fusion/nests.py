@@ -1,7 +1,7 @@
 """Loop nests: the unit of fusion. A nest evaluates scalar expressions at every point of a box.
 
-Beside the scalar primitives, its expressions have three leaves: `read` (an `Access`), `position` (an `Affine`)
-and `constant` (a `Constant`).
+Beside the scalar primitives, its expressions have four leaves: `read` (an `Access`), `position` (an `Affine`),
+`constant` (a `Constant`) and `address` (of a function).
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """A stand-in for NumPy: `import fusedflow.numpy as np`.
 
-Inside `ff.function`, its creators (`zeros`, `array`, `eye` and the like) give arrays that traced values can be put
-into. Outside, and for every other name, it is NumPy.
+Inside `ff.function` or a tape, its creators (`zeros`, `array`, `eye` and the like) give arrays that traced values can
+be put into. Outside, and for every other name, it is NumPy.
 """
 
 import contextlib as _contextlib
@@ -13,6 +13,7 @@ import numpy as _numpy
 from fusedflow.errors import DTypeError as _DTypeError
 from fusedflow.numpy._creation import CREATORS as _CREATORS
 from fusedflow.numpy._table import entry as _entry
+from fusedflow.tracing.tape import tapes_of as _tapes_of
 from fusedflow.tracing.trace import current_trace as _current_trace
 
 
@@ -22,7 +23,9 @@ def _creator(name: str) -> _typing.Any:
     @_functools.wraps(theirs, assigned=("__name__", "__qualname__", "__doc__"), updated=())
     def create(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any:
         # asarray must hand a plain array back as it is, so that a write to one is a write to the other.
-        if _current_trace() and not (name == "asarray" and args and type(args[0]) is _numpy.ndarray):
+        if (_current_trace() or _tapes_of(None)) and not (
+            name == "asarray" and args and type(args[0]) is _numpy.ndarray
+        ):
             # What a tensor cannot hold, such as strings, is still NumPy's to make.
             with _contextlib.suppress(_DTypeError):
                 return ours(*args, **kwargs)

@@ -58,7 +58,7 @@ def _comparable(item: Any, other: Any) -> Any:
     return item
 
 
-def _as_ufunc(ufunc: np.ufunc, compute: Callable[..., Any]) -> Callable[..., Any]:
+def as_ufunc(ufunc: np.ufunc, compute: Callable[..., Any]) -> Callable[..., Any]:
     """`compute`, which sees operands of one shape in their loop's dtypes, with a ufunc's calling convention."""
 
     def call(
@@ -93,12 +93,12 @@ def _masked(result: Tensor, out: Any, mask: Any, casting: str) -> Any:
 def ufunc_of(op: Op) -> Callable[..., Any]:
     """The function that stands for the ufunc that `op` implements."""
     assert isinstance(op.implements, np.ufunc)
-    return _as_ufunc(op.implements, functools.partial(apply, op))
+    return as_ufunc(op.implements, functools.partial(apply, op))
 
 
-FUNCTIONS[np.divmod] = _as_ufunc(np.divmod, lambda a, b: (a // b, a % b))
-FUNCTIONS[np.modf] = _as_ufunc(np.modf, lambda x: (apply(elementwise.FRACTION, x), np.trunc(x)))
-FUNCTIONS[np.frexp] = _as_ufunc(np.frexp, lambda x: (apply(elementwise.MANTISSA, x), apply(elementwise.EXPONENT, x)))
+FUNCTIONS[np.divmod] = as_ufunc(np.divmod, lambda a, b: (a // b, a % b))
+FUNCTIONS[np.modf] = as_ufunc(np.modf, lambda x: (apply(elementwise.FRACTION, x), np.trunc(x)))
+FUNCTIONS[np.frexp] = as_ufunc(np.frexp, lambda x: (apply(elementwise.MANTISSA, x), apply(elementwise.EXPONENT, x)))
 
 
 @implements(np.where)

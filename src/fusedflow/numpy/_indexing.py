@@ -14,6 +14,7 @@ from fusedflow.ops.rules import Region
 from fusedflow.ops.shaping import SLICE, UPDATE
 from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.tensor import Tensor, apply, as_tensor, assign, snapshot, view_of
+from fusedflow.tracing.trace import current_trace
 
 _ADVANCED = unsupported("indexing with an array, a list or a mask")
 
@@ -29,6 +30,9 @@ def _region(shape: Shape, parts: tuple[Any, ...]) -> tuple[Region, Shape]:
     parts = tuple(operator.index(part) if isinstance(part, Tensor | np.ndarray) else part for part in parts)
     with numpy_errors():
         result_shape = shaped_like(shape)[parts].shape
+    if trace := current_trace():
+        numbers = [n for part in parts if isinstance(part, slice) for n in (part.start, part.stop, part.step) if n]
+        trace.root.slice_reach = max([trace.root.slice_reach, *(abs(int(number)) for number in numbers)])
     given = [part for part in parts if part is not None]
     gap = next((place for place, part in enumerate(given) if part is ...), len(given))
     before, after = given[:gap], given[gap + 1 :]

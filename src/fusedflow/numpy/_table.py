@@ -9,8 +9,6 @@ from fusedflow.locations import located
 from fusedflow.numpy import _creation, _indexing, _linalg, _reductions, _shaping  # noqa: F401 (they fill FUNCTIONS)
 from fusedflow.numpy._common import FUNCTIONS
 from fusedflow.numpy._elementwise import ufunc_of
-from fusedflow.numpy._fallback import any_other
-from fusedflow.tracing.dispatch import ANY_OTHER
 from fusedflow.tracing.recording import recordable
 
 # Where TensorFlow's name for an op is not NumPy's in capitals.
@@ -38,4 +36,4 @@ def entry(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def numpy_functions(ops: Iterable[Op]) -> dict[Any, Callable[..., Any]]:
     functions = FUNCTIONS | {op.implements: ufunc_of(op) for op in ops if op.implements}
-    return {ANY_OTHER: any_other} | {theirs: entry(theirs.__name__, ours) for theirs, ours in functions.items()}
+    return {theirs: entry(theirs.__name__, ours) for theirs, ours in functions.items()}

@@ -1,7 +1,7 @@
 """The pluggy host. Every op, built-in ones too, enters through the `fusedflow_register_ops` hook."""
 
 import copyreg
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import MappingProxyType
 from typing import Any
 
@@ -19,29 +19,38 @@ class _Hooks:
         """Call `register(op)` for each op that the plugin provides."""
 
 
-_ops: dict[str, Op] = {}
+#: Built-in ops are `Op`s. A plugin's make an `Op` for each set of attributes.
+_ops: dict[str, Any] = {}
 OPS = MappingProxyType(_ops)
 
 
-def load(plugin: object) -> None:
-    """Registers all of a plugin's ops, or none of them."""
+def offered_by(plugin: object) -> list[Any]:
     # A manager of its own, so that one plugin's failure is not another's.
     manager = pluggy.PluginManager("fusedflow")
     manager.add_hookspecs(_Hooks)
     manager.register(plugin)
     manager.check_pending()
-    offered: dict[str, Op] = {}
+    if not manager.hook.fusedflow_register_ops.get_hookimpls():
+        raise InvalidArgumentError("it has no function fusedflow_register_ops under @ff.hookimpl")
+    offered: list[Any] = []
+    manager.hook.fusedflow_register_ops(register=offered.append)
+    return offered
 
-    def register(op: Op) -> None:
-        if op.name in _ops or op.name in offered:
+
+def add(ops: Iterable[Any]) -> None:
+    """Registers all of them, or none."""
+    known = dict(_ops)
+    for op in ops:
+        if known.setdefault(op.name, op) is not op:
             raise InvalidArgumentError(f"an op named {op.name!r} is already registered")
-        offered[op.name] = op
-
-    manager.hook.fusedflow_register_ops(register=register)
-    _ops.update(offered)
+    _ops.update(known)
 
 
-def lookup(name: str) -> Op:
+def remove(name: str) -> None:
+    del _ops[name]
+
+
+def lookup(name: str) -> Any:
     return _ops[name]
 
 

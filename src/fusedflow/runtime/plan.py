@@ -46,10 +46,11 @@ def _run_on_numpy(node: Node, *operands: Array) -> list[Array]:
         return results
 
     # Kernels count on C order, and callers on getting memory that is theirs alone.
-    def is_own(result: Array) -> bool:
-        return result.base is None and result.flags.c_contiguous and all(result is not other for other in operands)
-
-    return [result if is_own(result) else result.copy() for result in results]
+    for place, result in enumerate(results):
+        is_shared = any(np.may_share_memory(result, other) for other in (*operands, *results[:place]))
+        if is_shared or not (result.flags.c_contiguous and result.flags.writeable):
+            results[place] = result.copy()
+    return results
 
 
 class _Writer:

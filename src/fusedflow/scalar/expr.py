@@ -142,6 +142,11 @@ def require(condition: Expr, value: Expr, failure: Failure) -> Expr:
     return Expr("require", (condition, value), value.dtype, failure)
 
 
+def foreign(address: int, operands: Iterable[Expr], dtype: np.dtype[Any], failure: Failure) -> Expr:
+    """A call of `int64 f(int64 count, result *, operand *, ...)` on the lanes in use. It fails by returning 1."""
+    return Expr("foreign", (Expr("address", (), INT64, address), *operands), dtype, failure)
+
+
 def routine(body: Callable[..., Expr]) -> Callable[..., Expr]:
     """Keeps a function as one node, of its first operand's dtype, until a back end expands or replaces it."""
 
@@ -161,7 +166,7 @@ def unknown(dtype: np.dtype[Any]) -> Expr:
 
 
 # Rough costs, where an addition is 1.
-_COSTS = {"literal": 0, "unknown": 0, "constant": 0, "bitcast": 0, "read": 2, "div": 5, "sqrt": 6}
+_COSTS = {"literal": 0, "unknown": 0, "constant": 0, "bitcast": 0, "read": 2, "div": 5, "sqrt": 6, "foreign": 100}
 
 
 def cost(roots: Iterable[Expr]) -> int:

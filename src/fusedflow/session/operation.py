@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -22,6 +23,20 @@ from fusedflow.tracing.variable import Variable
 
 if TYPE_CHECKING:
     from fusedflow.session.graph import Graph
+
+
+_ON_SIZES: dict[np.ufunc, Callable[..., int]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.negative: operator.neg,
+}
+
+
+class Size(int):
+    """A number made from unknown sizes. It is unknown too, even if every trial gives the same."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +145,16 @@ class GraphTensor(Tensor):
 
     def __copy__(self) -> Tensor:
         return self
+
+    def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
+        def is_size(item: Any) -> bool:
+            return type(item) is int or (isinstance(item, GraphTensor) and item._outline.is_size)
+
+        if ufunc not in _ON_SIZES or not all(map(is_size, operands)):
+            return super()._operate(ufunc, *operands)
+        if trace := current_trace():
+            return _ON_SIZES[ufunc](*(item if type(item) is int else trace.value_of(item) for item in operands))
+        return self._graph._record(ufunc.__name__, lambda *sizes: Size(_ON_SIZES[ufunc](*sizes)), operands, {}, None)
 
     def _read(self) -> Tensor:
         trace = current_trace()

@@ -19,7 +19,7 @@ from fusedflow.functions.specialization import refuse_new_variables
 from fusedflow.ir.graph import Value
 from fusedflow.ir.spec import Shape, Spec
 from fusedflow.locations import located
-from fusedflow.session.operation import Call, GraphTensor, Outline
+from fusedflow.session.operation import Call, GraphTensor, Outline, Size
 from fusedflow.structure import leaves_of, map_leaves
 from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.tensor import Tensor, as_tensor, known_values, traced_value, wrap
@@ -64,6 +64,9 @@ class _Prober:
         self.findings = Findings()
         self.results: list[Any] = []
         self.errors: list[Exception] = []
+        self.slice_reach = 0
+        #: For each trial that worked, the values that stood for sizes.
+        self.sizes: list[set[int]] = []
         self._has_made_variables = False
 
     @property
@@ -74,12 +77,14 @@ class _Prober:
         """One trial. A tensor with no chosen shape gets `size` for each unknown."""
 
         given: list[tuple[GraphTensor, Value]] = []
+        sizes: set[int] = set()
 
         def value_of(tensor: GraphTensor) -> Any:
             self.findings.inputs[tensor] = None
             is_open = tensor.shape is None
             shape = chosen.get(tensor, _filled(tensor, [size] * (rank if is_open else _unknowns(tensor))))
             if tensor._outline.is_size:
+                sizes.add(shape[0])
                 return shape[0]
             if tensor._outline.constant is not None:
                 value = trace.constant(tensor._outline.constant.view())
@@ -98,6 +103,8 @@ class _Prober:
                     raise
                 self.errors.append(error)
                 return
+            finally:
+                self.slice_reach = max(self.slice_reach, trace.slice_reach)
         if trace.has_made_variables:
             if self._has_made_variables:
                 refuse_new_variables()
@@ -105,6 +112,7 @@ class _Prober:
             self.attempt(chosen, size, rank)
             return
         self.results.append(result)
+        self.sizes.append(sizes)
         self.findings.sample_inputs, self.findings.sample_results = given, values
         self.findings.reads.update(trace.variables_used)
         touched = (*trace.variables_read, *trace.variables_written)
@@ -149,29 +157,35 @@ def probe(graph: Any, call: Call, keeps_constant: bool) -> Findings:
     if prober.errors:
         for chosen in prober.combinations():
             prober.attempt(chosen)
+    if prober.unknown and (reach := prober.slice_reach):
+        for size in (0, 2 * reach + 1, 4 * reach + 2):
+            prober.attempt({}, size)
     if not prober.results:
         prober.errors[0].add_note(
             f"  (Each unknown size was taken as {_USUAL_TRIALS[0][0]}. Others were tried, and failed too.)"
         )
         raise prober.errors[0]
-    prober.findings.result = _agreed(prober.results)
+    prober.findings.result = _agreed(prober.results, set.intersection(*prober.sizes))
     return prober.findings
 
 
-def _agreed(results: list[Any]) -> Any:
+def _agreed(results: list[Any], never_varied: set[int]) -> Any:
     trials = [leaves_of(result) for result in results]
     if len(set(map(len, trials))) > 1:
         raise TraceError(located("the number of results depends on a size that is unknown"))
     columns = zip(*trials, strict=True)
-    return map_leaves(lambda _: _agreed_leaf(next(columns)), results[0])
+    return map_leaves(lambda _: _agreed_leaf(next(columns), never_varied), results[0])
 
 
-def _agreed_leaf(seen: tuple[Any, ...]) -> Any:
+def _agreed_leaf(seen: tuple[Any, ...], never_varied: set[int]) -> Any:
     first = seen[0]
     if isinstance(first, Outline):
         shapes = [outline.spec.shape for outline in seen]
-        sizes = [axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=False)]
+        axes = zip(*shapes, strict=False)
+        sizes = [axis[0] if len(set(axis)) == 1 and axis[0] not in never_varied else None for axis in axes]
         return Outline(TensorSpec(sizes if len(set(map(len, shapes))) == 1 else None, first.spec.dtype), first.constant)
+    if type(first) is Size:
+        return Outline(TensorSpec((), int), is_size=True)
     if all(other is first or other == first for other in seen):
         return first
     if type(first) not in (int, float):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from fusedflow.errors import InvalidArgumentError
 from fusedflow.functions.freezing import FrozenCall
+from fusedflow.functions.signature import check_shape
 from fusedflow.functions.specialization import refuse_new_variables
 from fusedflow.ir.graph import Node, Value
 from fusedflow.ir.structural import IDENTITY
@@ -109,10 +110,11 @@ class Replay:
         for output, place in zip(op._outputs, op._result_places, strict=True):
             assert isinstance(output, GraphTensor)
             if output._outline.is_size:
-                self._values.setdefault(output, leaves[place])
+                self._values.setdefault(output, int(leaves[place]))
                 continue
             # An old node would not carry this op's control inputs, and a gradient could not tell the two apart.
             result = as_tensor(leaves[place])
+            check_shape(output.shape, result.shape, f"{output.name!r}, by what was known when it was made,")
             if control or len(op._outputs) > 1 or traced_value(result).node not in made:
                 result = apply(IDENTITY, result)
             self._values.setdefault(output, result)

@@ -388,6 +388,8 @@ def as_tensor(value: Any, dtype: Any = None) -> Tensor:
     """`value` if it is a tensor, and otherwise a snapshot of it, converted as `np.asarray(value, dtype)` would."""
     if isinstance(value, Tensor):
         return value._read()
+    if value is None and dtype is None:
+        raise DTypeError(located("None is not an array. For a size that is None in a graph, use ff.shape(x)[axis]"))
     if holds_tensor(value):
         stacked: Tensor = NUMPY_FUNCTIONS[np.stack]([as_tensor(item, dtype) for item in value])
         return stacked

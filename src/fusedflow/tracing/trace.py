@@ -50,6 +50,8 @@ class Trace:
         #: Every variable that is read, also after it is written.
         self.variables_used: dict[Any, None] = parent.variables_used if parent else {}
         self.has_made_variables = False
+        #: The largest number in any slice. On a shorter axis a slice's length hides that it depends on the axis's.
+        self.slice_reach = 0
         self.is_open = True
         self._max_nodes = current_options().max_nodes
         self._constants: dict[int, Value] = {}

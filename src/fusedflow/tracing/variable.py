@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -21,6 +22,8 @@ from fusedflow.tracing.recording import recordable, recording_graph
 from fusedflow.tracing.tape import tapes_of
 from fusedflow.tracing.tensor import Tensor, apply, as_tensor, contents_of, holds_tensor, known_values, snapshot, wrap
 from fusedflow.tracing.trace import Trace, current_trace, running
+
+_NUMBERS = itertools.count()
 
 
 def _in_place(operation: Callable[[Any, Any], Any], op_type: str) -> Callable[[Variable, Any], Any]:
@@ -54,7 +57,7 @@ class Variable(Tensor):
     ) -> None:
         value = initial_value() if callable(initial_value) else initial_value
         self._trainable, self._is_scalar, self._name = bool(trainable), False, name or "Variable"
-        trace = current_trace()
+        self._number, trace = next(_NUMBERS), current_trace()
         graph = trace.user_graph if trace else recording_graph(value)
         if dtype is not None:
             with numpy_errors():
@@ -203,14 +206,17 @@ class Variable(Tensor):
 
 
 class Stateful:
-    """An object whose variables a Saver keeps. Keys are relative to the object's own path."""
+    """An object whose variables a Saver keeps. Keys are relative to the object's own path.
 
-    def _state(self) -> dict[str, Variable]:
+    `beside` holds the variables that the same Saver was given directly, by their keys.
+    """
+
+    def _state(self, beside: Mapping[str, Variable]) -> dict[str, Variable]:
         raise NotImplementedError
 
-    def _omitted(self, saved: Mapping[str, Array]) -> dict[str, Array]:
+    def _omitted(self, saved: Mapping[str, Array], beside: Mapping[str, Variable]) -> dict[str, Array]:
         """Values for those of its variables that did not exist yet when `saved` was written."""
         return {}
 
-    def _adopt(self, saved: Mapping[str, Array]) -> None:
+    def _adopt(self, saved: Mapping[str, Array], beside: Mapping[str, Variable]) -> None:
         """Takes the saved values for which it has no variables yet."""

@@ -94,7 +94,8 @@ class Saver:
         slots = _slots(variables, sess)
         arrays = checkpoint.read(prefix, self._own, folders=self._owners)
         for path, owner in self._owners.items():
-            arrays |= {f"{path}/{key}": array for key, array in owner._omitted(_under(path, arrays)).items()}
+            omitted = owner._omitted(_under(path, arrays), self._own)
+            arrays |= {f"{path}/{key}": array for key, array in omitted.items()}
         for key, variable in variables.items():
             if key not in arrays:
                 raise NotFoundError(located(f"the checkpoint {prefix!r} lacks {key}"))
@@ -104,11 +105,12 @@ class Saver:
         with state.taking_turns(slots):
             state.commit(slots, [arrays[key] for key in variables])
         for path, owner in self._owners.items():
-            owner._adopt(_under(path, arrays))
+            owner._adopt(_under(path, arrays), self._own)
 
     def _variables(self) -> dict[str, Variable]:
         """An optimizer makes most of its variables at its first step."""
-        owned = ((f"{path}/{key}", v) for path, owner in self._owners.items() for key, v in owner._state().items())
+        states = {path: owner._state(self._own) for path, owner in self._owners.items()}
+        owned = ((f"{path}/{key}", variable) for path, own in states.items() for key, variable in own.items())
         return _keyed([*self._own.items(), *owned])
 
 

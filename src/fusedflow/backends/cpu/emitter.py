@@ -20,8 +20,9 @@ from fusedflow.backends.cpu.primitives import (
     shuffled,
     splat,
     suffix,
+    widened,
 )
-from fusedflow.backends.cpu.transfers import Transfer, from_stored, stored_type
+from fusedflow.backends.cpu.transfers import Transfer, from_stored, stored_type, to_stored
 from fusedflow.fusion.loops import Assign, For, If, Let, Memory, Statement, Store, Variable
 from fusedflow.scalar.expr import Expr, Failure
 from fusedflow.walks import postorder
@@ -149,9 +150,10 @@ class Emitter:
                 value = self._rarely(*expr.args)
             case "libm":
                 value = self._libm(expr.payload, [self._plain(arg) for arg in expr.args])
+            case "foreign":
+                value = self._foreign(expr)
             case "require":
-                failed, code = self._in_any_lane(builder.not_(self._plain(expr.args[0]))), self._failures[expr.payload]
-                builder.store(builder.select(failed, I64(code), builder.load(self._error)), self._error)
+                self._fail_if(self._in_any_lane(builder.not_(self._plain(expr.args[0]))), expr.payload)
                 value = self._plain(expr.args[1])
             case _:
                 value = self._ramp(expr) or emit_primitive(builder, expr, [*map(self._plain, expr.args)], self._flags)
@@ -195,6 +197,25 @@ class Emitter:
             places = [code.element(slot, double, lane) for slot in slots]
             builder.store(call(builder, name, double, [builder.load(place, typ=double) for place in places]), places[0])
         return builder.load(slots[0])
+
+    def _foreign(self, expr: Expr) -> Any:
+        code, builder = self._code, self._builder
+        address, *args = map(self._plain, expr.args)
+        lanes = max(map(lanes_of, args))
+        stored = [
+            splat(builder, to_stored(builder, arg, e.dtype), lanes) for arg, e in zip(args, expr.args[1:], strict=True)
+        ]
+        slots = [code.spilled(value) for value in (widened(stored_type(expr.dtype), lanes)(None), *stored)]
+        # A lane that is not in use holds a value that the function may never return from.
+        count = code.tail.count if code.tail and lanes > 1 else I64(lanes)
+        function = builder.inttoptr(address, ir.FunctionType(I64, [I64] * (1 + len(slots))).as_pointer())
+        status = builder.call(function, [count, *(builder.ptrtoint(slot, I64) for slot in slots)])
+        self._fail_if(builder.icmp_signed("!=", status, I64(0)), expr.payload)
+        return from_stored(builder, builder.load(slots[0]), expr.dtype)
+
+    def _fail_if(self, failed: Any, failure: Failure) -> None:
+        builder = self._builder
+        builder.store(builder.select(failed, I64(self._failures[failure]), builder.load(self._error)), self._error)
 
     def _transfer(self, memory: Memory, index: Expr) -> Transfer:
         base = self._array(memory.array)

@@ -191,6 +191,8 @@ class Schedule:
                 return load
             if expr.op == "position":
                 return loops.position(expr.payload)
+            if expr.op == "address":
+                return self.frame.integer(expr.payload, "address")
             return self.frame.constant(expr.payload) if expr.op == "constant" else expr
 
         new = Rewriter()(nest.terms, leaf)

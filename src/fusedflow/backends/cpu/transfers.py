@@ -17,6 +17,10 @@ def from_stored(builder: ir.IRBuilder, value: Any, dtype: DType) -> Any:
     return builder.icmp_unsigned("!=", value, value.type(None)) if dtype.kind == "b" else value
 
 
+def to_stored(builder: ir.IRBuilder, value: Any, dtype: DType) -> Any:
+    return builder.zext(value, widened(I8, lanes_of(value))) if dtype.kind == "b" else value
+
+
 class Transfer:
     """The elements of `base` at `index`, which is a scalar, a `Ramp` or any vector."""
 
@@ -63,9 +67,7 @@ class Transfer:
 
     def store(self, value: Any) -> None:
         code, builder = self._code, self._builder
-        value = splat(builder, value, code.lanes)
-        if self._dtype.kind == "b":
-            value = builder.zext(value, self._vector)
+        value = to_stored(builder, splat(builder, value, code.lanes), self._dtype)
         if self._moves_whole and code.tail:
             place = self._place(I64(0))
             # Some processors take ten times as long over a masked store.

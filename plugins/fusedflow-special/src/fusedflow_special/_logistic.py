@@ -1,0 +1,43 @@
+"""The logistic function and its relatives, and the terms of an entropy."""
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+import fusedflow as ff
+
+
+# y * (1 - y) would be zero wherever y rounds to 1.
+@ff.elementwise_op(implements=scipy.special.expit, gradient=lambda g, y, x: g * (y * expit(-x)))
+def expit(x: float) -> float:
+    small = math.exp(-abs(x))
+    return (1 if x > 0 else small) / (1 + small)
+
+
+@ff.elementwise_op(implements=scipy.special.log_expit, gradient=lambda g, y, x: g * expit(-x))
+def log_expit(x: float) -> float:
+    return min(x, -0.0) - math.log1p(math.exp(-abs(x)))
+
+
+@ff.elementwise_op(implements=scipy.special.logit, gradient=lambda g, y, p: g / (p * (1 - p)))
+def logit(p: float) -> float:
+    return math.log(p / (1 - p)) if p < 0.25 else math.log1p((2 * p - 1) / (1 - p))
+
+
+def _ratio(x: Any, y: Any) -> Any:
+    """With no weight the term is flat, at the logarithm's pole too."""
+    return np.where((x == 0) & (y == 0), 0, x / y)
+
+
+@ff.elementwise_op(implements=scipy.special.xlogy, gradient=lambda g, _, x, y: (g * np.log(y), g * _ratio(x, y)))
+def xlogy(x: float, y: float) -> float:
+    return 0.0 if x == 0 and not math.isnan(y) else x * math.log(y)
+
+
+@ff.elementwise_op(
+    implements=scipy.special.xlog1py, gradient=lambda g, _, x, y: (g * np.log1p(y), g * _ratio(x, 1 + y))
+)
+def xlog1py(x: float, y: float) -> float:
+    return 0.0 if x == 0 and not math.isnan(y) else x * math.log1p(y)

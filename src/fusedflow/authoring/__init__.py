@@ -1,0 +1,1 @@
+"""New ops from plain Python, and finding the plugins that publish them."""

@@ -1,0 +1,93 @@
+"""Loading the installed plugins, the first time that something asks for an op that is not there."""
+
+import contextvars
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fusedflow import registry
+from fusedflow.authoring.user_op import IS_DISCOVERING, UserOp
+from fusedflow.config import switch
+from fusedflow.errors import DTypeError
+from fusedflow.locations import user_location
+from fusedflow.numpy._fallback import any_other
+from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS
+
+#: What became of each installed plugin: its distribution, and the names of its ops or why it has none.
+FOUND: list[tuple[str, str]] = []
+_has_begun = False
+_lock = threading.RLock()
+
+
+def _publish(plugin: object) -> list[UserOp]:
+    ops = registry.offered_by(plugin)
+    for op in ops:
+        if not isinstance(op, UserOp):
+            raise DTypeError(f"register takes an op from elementwise_op or array_op, not {type(op).__name__}")
+    registry.add(ops)
+    for op in ops:
+        # What is installed must not change what already works.
+        if op.implements is not None and op.implements not in NUMPY_FUNCTIONS:
+            NUMPY_FUNCTIONS[op.implements] = op._dispatcher()
+    return ops
+
+
+def _load_installed() -> list[str]:
+    from importlib.metadata import entry_points  # It is slow to import.
+
+    IS_DISCOVERING.set(True)
+    complaints = []
+    points = {
+        (f"{point.dist.name} {point.dist.version}" if point.dist else point.module, point.name): point
+        for point in entry_points(group="fusedflow")
+    }
+    for (distribution, _), point in sorted(points.items()):
+        try:
+            FOUND.append((distribution, ", ".join(op.name for op in _publish(point.load()))))
+        except (Exception, SystemExit) as error:
+            cause = f"{type(error).__name__}: {error}"
+            FOUND.append((distribution, f"not loaded: {cause}"))
+            complaints.append(f"the fusedflow plugin {point.value} of {distribution} was not loaded. {cause}")
+    return complaints
+
+
+def discover() -> None:
+    global _has_begun  # noqa: PLW0603
+    with _lock:
+        if _has_begun or not switch(os.environ.get("FUSEDFLOW_PLUGINS") or "on", "FUSEDFLOW_PLUGINS"):
+            return
+        _has_begun = True
+        # A new context, since this may be the middle of a trace.
+        complaints = contextvars.Context().run(_load_installed)
+    for complaint in complaints:
+        warnings.warn_explicit(complaint, RuntimeWarning, *user_location())
+
+
+def plugin_or_numpy(function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Handles a function that has no op so far."""
+    discover()
+    if function in NUMPY_FUNCTIONS:
+        return NUMPY_FUNCTIONS[function](*args, **kwargs)
+    return any_other(function, name, args, kwargs)
+
+
+@contextmanager
+def load_plugin(plugin: object) -> Iterator[None]:
+    """Within this, a module with a `fusedflow_register_ops` hook is loaded as if it were installed.
+
+    A fault that would be a warning for an installed plugin is raised. An op that is registered already is let be.
+    """
+    discover()
+    functions, names = dict(NUMPY_FUNCTIONS), set(registry.OPS)
+    ops = _publish(plugin)
+    try:
+        yield
+    finally:
+        for op in ops:
+            if op.name not in names:
+                registry.remove(op.name)
+            if op.implements not in functions:
+                NUMPY_FUNCTIONS.pop(op.implements, None)

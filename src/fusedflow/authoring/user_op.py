@@ -1,0 +1,160 @@
+"""What both kinds of new op share: a callable that makes an `Op` for each set of attributes that it meets."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusedflow.authoring.rebinding import Rebinder
+from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
+from fusedflow.functions.arguments import static_key
+from fusedflow.functions.guards import Binding, Surroundings
+from fusedflow.functions.specialization import objects_in
+from fusedflow.ir.op import Op, Rule
+from fusedflow.locations import Location, located, user_location
+from fusedflow.numpy._common import converted, weak_type
+from fusedflow.numpy._elementwise import as_ufunc
+from fusedflow.numpy._fallback import on_numpy, unsupported
+from fusedflow.numpy._table import entry
+from fusedflow.structure import map_leaves
+from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS
+from fusedflow.tracing.recording import recordable
+from fusedflow.tracing.tensor import Tensor
+
+_MOST_VARIANTS = 256
+
+#: While an installed plugin is imported its ops take over no function, since it may yet fail.
+IS_DISCOVERING = ContextVar("fusedflow_discovering", default=False)
+
+
+class _Variant(NamedTuple):
+    made: Any
+    bindings: list[Binding]
+    #: The key holds the identities of some.
+    attrs: Mapping[str, Any]
+
+
+def _fixed(leaf: Any) -> Any:
+    if weak_type(leaf) is float:
+        return float(leaf)
+    if not isinstance(leaf, Tensor | np.ndarray):
+        return leaf
+    array = np.array(leaf)
+    array.flags.writeable = False
+    return array[()]
+
+
+def _by_value(leaf: Any) -> Any:
+    return (leaf.dtype, leaf.shape, leaf.tobytes()) if isinstance(leaf, np.ndarray) else leaf
+
+
+class UserOp:
+    """Call it as the function that it was made from. It gives Tensors, and takes `name=` in a graph."""
+
+    def __init__(
+        self, fn: Callable[..., Any], name: str | None, implements: Any, freezes_body: bool, **rules: Rule | None
+    ) -> None:
+        self._body = getattr(fn, "py_func", fn)
+        if not callable(fn) or (freezes_body and not inspect.isfunction(self._body)):
+            raise DTypeError(located(f"an op's body must be a plain Python function, not {type(fn).__name__}"))
+        for role, rule in (*rules.items(), ("implements", implements)):
+            if rule is not None and not callable(rule):
+                raise DTypeError(located(f"{role}= must be a function, not {type(rule).__name__}"))
+        functools.update_wrapper(self, fn, updated=())
+        self._name = str(name or getattr(fn, "__name__", "op")).replace("<lambda>", "op")
+        if not self._name.isidentifier():
+            raise InvalidArgumentError(located(f"an op's name must be a Python identifier, not {self._name!r}"))
+        self._fn, self._rules, self._implements, self._freezes_body = fn, rules, implements, freezes_body
+        self._signature = inspect.signature(self._body)
+        code = getattr(self._body, "__code__", None)
+        self._location = Location(code.co_filename, code.co_firstlineno) if code else user_location()
+        #: What a trace depends on. A body that stays Python sees its globals afresh on each run.
+        self._guarded = [*rules.values(), *[self._body] * freezes_body]
+        self._variants: dict[Hashable, _Variant] = {}
+        if implements is not None and not IS_DISCOVERING.get():
+            NUMPY_FUNCTIONS[implements] = self._dispatcher()
+
+    name = property(lambda self: self._name)
+    implements = property(lambda self: self._implements)
+    gradient = property(lambda self: self._rules["gradient"])
+    jvp = property(lambda self: self._rules["jvp"])
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        name = None if "name" in self._signature.parameters else kwargs.pop("name", None)
+        return recordable(self._name)(self._bound)(args, kwargs, name=name)
+
+    def _bound(self, args: Any, kwargs: Any) -> Any:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise DTypeError(located(f"{self._name}(): {error}")) from None
+        bound.apply_defaults()
+        return self._apply(bound.args, map_leaves(_fixed, bound.kwargs))
+
+    def _apply(self, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def _variant(self, key: Hashable, attrs: dict[str, Any], make: Callable[[], Any]) -> Any:
+        """`make()`, which is called again if a name that the body uses has been rebound."""
+        key = (key, static_key(map_leaves(_by_value, dict(sorted(attrs.items()))), "attribute"))
+        found = self._variants.get(key)
+        if found is None or not all(binding.holds() for binding in found.bindings):
+            surroundings = Surroundings(self._body, objects_in(attrs.items())) if self._freezes_body else None
+            found = _Variant(make(), surroundings.settle()[0] if surroundings else [], attrs)
+            self._variants[key] = found
+            if len(self._variants) > _MOST_VARIANTS:
+                self._variants.pop(next(iter(self._variants.copy())), None)
+        return found.made
+
+    def _op(self, attrs: Mapping[str, Any], **fields: Any) -> Op:
+        rules: dict[str, Any] = {role: functools.partial(rule, **attrs) for role, rule in self._rules.items() if rule}
+        return Op(self._name, **(rules | fields))
+
+    def _dispatcher(self) -> Callable[..., Any]:
+        """The op, with the calling convention of the function that it implements."""
+        theirs = self._implements
+        if isinstance(theirs, np.ufunc) and theirs.signature is None and theirs.nout == 1:
+
+            def in_loop_dtypes(*operands: Tensor) -> Tensor:
+                if any(operand.dtype.kind == "c" for operand in operands):
+                    return on_numpy(theirs, operands, {}, unsupported(f"{theirs.__name__} of complex values"))  # type: ignore[no-any-return]
+                return converted(self(*operands), theirs.resolve_dtypes((*(x.dtype for x in operands), None))[-1])
+
+            return entry(self._name, as_ufunc(theirs, in_loop_dtypes))
+
+        def by_their_names(*args: Any, **kwargs: Any) -> Any:
+            parameters = self._signature.parameters.values()
+            count = sum(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+            if len(args) > count and all(parameter.kind is not parameter.VAR_POSITIONAL for parameter in parameters):
+                names = list(inspect.signature(theirs).parameters)[count:]
+                args, kwargs = args[:count], dict(zip(names, args[count:], strict=False)) | kwargs
+            return self(*args, **kwargs)
+
+        return entry(self._name, by_their_names)
+
+    def _rebinder(self) -> Rebinder:
+        """Gives a function as Numba compiles it, with its plain helpers compiled too."""
+        from fusedflow.backends.cpu.foreign_code import jitted
+
+        return Rebinder(jitted, {})
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        from fusedflow.backends.cpu.foreign_code import COMPILE_ERRORS, summary
+
+        try:
+            yield
+        except COMPILE_ERRORS as error:
+            cause, location = summary(error)
+            message = f"Numba cannot compile the op {self._name}: {cause}"
+            raise TraceError(located(message, location or self._location)) from None
+
+    def __reduce__(self) -> Any:
+        return self.__qualname__  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        return f"<op {self._name}>"
