@@ -10,7 +10,10 @@ import numpy as np
 
 import fusedflow as ff
 
+from . import programs
 from .workloads import WORKLOADS
+
+ROUNDS = 21
 
 
 class Workloads:
@@ -62,7 +65,7 @@ def time_ratio(first, second, calls):
     """How many times as long `first` takes as `second`: the median of rounds in which they take turns."""
     first(), second()
     return statistics.median(
-        timeit.timeit(first, number=calls) / timeit.timeit(second, number=calls) for _ in range(21)
+        timeit.timeit(first, number=calls) / timeit.timeit(second, number=calls) for _ in range(ROUNDS)
     )
 
 
@@ -127,3 +130,52 @@ class Plugins:
 
     def track_huber_over_built_in_ops(self, _dtype):
         return self.over_built_in(huber, lambda x: np.where(abs(x) < 1, 0.5 * x * x, abs(x) - 0.5))
+
+
+class Programs:
+    unit = "ratio"
+
+    def setup(self):
+        self.lorenz = functools.partial(programs.lorenz, np, ff.scan)
+
+    def track_jacobi_numpy_over_ours(self):
+        ours, theirs = np.random.default_rng(0).random((2, 700, 700))
+        ours[...], compiled, before = theirs, ff.function(programs.jacobi), ff.stats()
+        compiled(ours), programs.jacobi(theirs)
+        np.testing.assert_array_equal(ours, theirs)
+        after = ff.stats()
+        assert after.kernels_compiled + after.kernels_loaded <= before.kernels_compiled + before.kernels_loaded + 2
+        return time_ratio(lambda: programs.jacobi(theirs), lambda: compiled(ours), 1)
+
+    def track_scan_over_numba(self):
+        import numba
+
+        ours, theirs = (
+            functools.partial(function, *programs.LORENZ_INPUTS)
+            for function in (ff.function(self.lorenz), numba.njit(programs.lorenz_by_hand))
+        )
+        np.testing.assert_array_equal(ours(), theirs())
+        return time_ratio(ours, theirs, 10)
+
+    def track_scan_gradient_jax_over_ours(self):
+        try:
+            import jax
+        except ImportError:
+            return math.nan  # asv shows it as skipped.
+        jax.config.update("jax_enable_x64", True)
+        ours = ff.value_and_grad(lambda *args: (self.lorenz(*args) ** 2).mean())
+        theirs = jax.jit(jax.value_and_grad(lambda *a: (programs.lorenz(jax.numpy, jax.lax.scan, *a) ** 2).mean()))
+        inputs = programs.LORENZ_INPUTS
+        np.testing.assert_allclose(ours(*inputs)[1], theirs(*inputs)[1], rtol=1e-6)
+        return time_ratio(lambda: jax.block_until_ready(theirs(*inputs)), lambda: ours(*inputs), 3)
+
+    def track_normals_numpy_over_ours(self):
+        ours, theirs = ff.random.default_rng(0), np.random.default_rng(0)
+        return time_ratio(lambda: theirs.standard_normal(10**7), lambda: ours.standard_normal(10**7), 1)
+
+    def track_one_element_update_large_over_small(self):
+        def bump(x):
+            x[5] += 1
+
+        compiled, large, small = ff.function(bump), np.zeros(10**7), np.zeros(10)
+        return time_ratio(lambda: compiled(large), lambda: compiled(small), 1000)

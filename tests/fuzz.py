@@ -127,8 +127,8 @@ class Writer:
             a = self.pick()
             target = f"{a}[{self.index(np.shape(self.values[a]))}]"
             new = choose.choice(("1", self.pick(), f"{target}[::-1]", f"-{target}"))
-            self.run(
-                choose.choice((f"{target} = np.copy({new})", f"{target} += {new}", f"np.negative({a}, out={a})")),
+            self.run(  # Not np.negative: in NumPy 2.4 it misreads a strided array that it writes to.
+                choose.choice((f"{target} = np.copy({new})", f"{target} += {new}", f"np.subtract(0, {a}, out={a})")),
                 self.values,
             )
             return

@@ -1,6 +1,7 @@
 """The manual's examples, the demo and the benchmarks all run."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from helpers import run_python
 from asv_benchmarks import benchmarks, race
 
 ROOT = Path(__file__).parents[1]
+SUITES = (benchmarks.Sessions, benchmarks.Plugins, benchmarks.Programs)
 EXAMPLES = {
     str(page.relative_to(ROOT)): code
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md")))
@@ -43,9 +45,10 @@ def test_benchmarks():
 
 @pytest.mark.parametrize(
     ("suite", "name"),
-    [(s, name) for s in (benchmarks.Sessions, benchmarks.Plugins) for name in dir(s) if name.startswith("track_")],
+    [(s, name) for s in SUITES for name in dir(s) if name.startswith("track_") and "jax" not in name],
 )
-def test_ratio_benchmarks(suite, name):
+def test_ratio_benchmarks(suite, name, monkeypatch):
+    monkeypatch.setattr(benchmarks, "ROUNDS", 1)
     instance, args = suite(), [choices[0] for choices in getattr(suite, "params", ())]
     instance.setup(*args)
     assert getattr(instance, name)(*args) > 0
@@ -55,3 +58,14 @@ def test_race_checks_and_times_each_engine():
     ((name, times),) = race.race(["layer_norm"], ["fusedflow", "numpy"], rounds=1, seconds=0)
     assert (name, list(times)) == ("layer_norm", ["fusedflow", "numpy"])
     assert all(seconds > 0 for seconds in times.values())
+
+
+@pytest.mark.parametrize("name", ["cavity_flow", "fit_ode", "option_greeks", "hierarchical_model"])
+def test_example_programs(name):
+    """Each checks its own answers."""
+    runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+
+
+def test_the_list_of_functions_is_current():
+    page = runpy.run_path(str(ROOT / "tools/list_functions.py"))["page"]()
+    assert (ROOT / "docs/supported.md").read_text(encoding="utf-8") == page

@@ -9,8 +9,10 @@ from helpers import normal
 import fusedflow as ff
 from fusedflow import ops
 from fusedflow.ir.op import Elementwise
+from fusedflow.ops.shaping import SLICE, TRANSPOSE
+from fusedflow.scalar.expr import Failure
 from fusedflow.testing import check_op
-from fusedflow.tracing.tensor import apply
+from fusedflow.tracing.tensor import apply_multiple
 
 BUILT_IN = {}
 ops.fusedflow_register_ops(lambda op: BUILT_IN.update({op.name: op}))
@@ -18,6 +20,7 @@ ops.fusedflow_register_ops(lambda op: BUILT_IN.update({op.name: op}))
 A, B, CUBE = normal(2, 3), normal(2, 3, seed=1), normal(2, 3, 4)
 UNIT, ABOVE_ONE = np.tanh(A), 1.1 + A * A
 WHOLE, COMPLEX = np.array([[6, 1, 4], [3, 0, 9]]), A + 1j * B
+SQUARES = [normal(2, 3, 3) + 4 * np.eye(3), normal(3, 3) + 1j * normal(3, 3, seed=1) + 4 * np.eye(3)]
 ROWS, ROW = (range(2), range(3, 0, -2)), (1, range(3))
 
 # Where a ufunc cannot take just any reals.
@@ -42,7 +45,32 @@ CASES = {
     "slice": [([normal(2, 4)], {"region": ROWS}), ([A], {"region": ROW}), ([A], {"region": (range(0), 1)})],
     "transpose": [([CUBE], {"axes": (1, 2, 0)})],
     "reshape": [([CUBE], {"shape": (6, 4)})],
-    "update": [([normal(2, 4), A[:, :2]], {"region": ROWS}), ([A, B[0]], {"region": ROW})],
+    **{
+        name: [
+            ([normal(2, 4), A[:, :2]], {"path": ((SLICE, (("region", ROWS),)),)}),
+            ([A, normal(4, 2), np.array([2, 0, 2, 1])], {"path": ((TRANSPOSE, (("axes", (1, 0)),)),)}),
+            ([A, B, WHOLE % 2, WHOLE % 3], {"path": ()}),
+        ]
+        for name in ("update", "add_at", "maximum_at", "minimum_at")
+    },
+    "gather": [([CUBE, WHOLE % 2], {}), ([CUBE, WHOLE % 2, WHOLE % 3], {}), ([A, np.array(1)], {})],
+    "check_index": [([WHOLE - 5, np.full_like(WHOLE, 5)], {"size": 5})],
+    "require": [([A, A == A], {"failure": Failure(ValueError, "never")})],
+    "window": [([normal(2, 7)], {"offset": 2, "shape": (2, 3), "strides": (-1, 2)})],
+    "philox": [([WHOLE.astype("u8")] * 3, {"word": 1})],
+    "random_below": [([-WHOLE.astype("u8"), WHOLE.astype("u8"), WHOLE.astype("u8") + 9], {})],
+    **{name: [([CUBE], {})] for name in ("cumsum", "cummax", "cummin")},
+    "cumprod": [([CUBE], {}), ([np.array([2.0, 0, 3, 0, 5])], {})],
+    **{name: [([CUBE], {"kind": None})] for name in ("sort", "argsort")},
+    **{name: [([COMPLEX], {"n": 3, "norm": "ortho"})] for name in ("fft", "ifft")},
+    "rfft": [([A], {"n": 3, "norm": "backward"}), ([CUBE], {"n": 4, "norm": "forward"})],
+    "irfft": [([COMPLEX], {"n": 4, "norm": "backward"}), ([COMPLEX], {"n": 5, "norm": "ortho"})],
+    "solve": [([square, square[..., :2] ** 2], {}) for square in SQUARES],
+    **{name: [([square], {}) for square in SQUARES] for name in "inv det slogdet cholesky eigvalsh".split()},
+    "eigh": [([SQUARES[0]], {})],
+    "svdvals": [([A], {}), ([COMPLEX.T], {})],
+    "svd": [([A], {"full": False}), ([A.T], {"full": False}), ([SQUARES[0]], {"full": True})],
+    "qr": [([matrix], {"full": False}) for matrix in (A, A.T, COMPLEX, COMPLEX.T)],
     "concatenate": [([A, B[0]], {"shape": (3, 3), "regions": ((range(0, 3, 2), range(3)), ROW)})],
     "embed": [([A[:, :2], B[0]], {"shape": (2, 4), "regions": (ROWS, ROW)})],
     **{
@@ -54,7 +82,18 @@ CASES = {
 }
 CASES["prod"].append(([np.array([[4.0, 0, 5], [0, 0, 5]])], {"axes": (1,)}))
 # Finite differences cannot check these: each has a test of its own, below or among those of derivatives.
-APART = {"parameter", "constant", "stop_gradient", "read", "uniform_power", "spacing", "print", "assert"}
+APART = {
+    "parameter",
+    "constant",
+    "iota",
+    "unset",
+    "stop_gradient",
+    "read",
+    "uniform_power",
+    "spacing",
+    "print",
+    "assert",
+}
 
 
 def cases_of(op):
@@ -72,7 +111,7 @@ def test_every_op_passes_the_checker(name):
     assert op.batch or isinstance(op.kind, Elementwise)
     for inputs, attrs in cases_of(op):
         check_op(op, *inputs, **attrs)
-        if op.evaluate(*map(np.asarray, inputs), **attrs).dtype.kind in "fc":
+        if apply_multiple(op, *map(ff.constant, inputs), **attrs)[0].dtype.kind in "fc":
             check_has_every_derivative(op, inputs, attrs)
 
 
@@ -81,7 +120,8 @@ def check_has_every_derivative(op, inputs, attrs):
     floats = {place: x for place, x in enumerate(inputs) if x.dtype.kind in "fc"}
 
     def total(moved):
-        return apply(op, *map(ff.constant, (dict(enumerate(inputs)) | moved).values()), **attrs).real.sum()
+        results = apply_multiple(op, *map(ff.constant, (dict(enumerate(inputs)) | moved).values()), **attrs)
+        return sum(result.real.sum() for result in results)
 
     with ff.options(jit=False):
         gradient, curvature = ff.jvp(ff.grad(total), [floats], [floats])

@@ -1,3 +1,4 @@
+import fuzz_writes
 import pytest
 from fuzz import check_seed
 
@@ -8,3 +9,8 @@ BATCH = 20
 def test_random_programs_agree_with_numpy(first):
     ran = sum(map(check_seed, range(first, first + BATCH)))
     assert ran >= BATCH - 2
+
+
+@pytest.mark.parametrize("first", range(0, 200, 20))
+def test_random_writes_agree_with_numpy(first):
+    assert sum(map(fuzz_writes.check_seed, range(first, first + 20))) >= 15

@@ -93,7 +93,7 @@ def test_a_write_that_cannot_be_honoured_raises_and_changes_nothing():
     x, closed_over = np.zeros((2, 3)), ff.constant([1.0])
     read_only = np.broadcast_to(x, x.shape)
     for function, args, message in (
-        (increment, (x, x[0]), "shares memory with '_other'"),
+        (increment, (x, x.view(np.int64)), "different dtypes"),
         (increment, (read_only,), "read-only"),
         (lambda x: increment(np.broadcast_to(x, (2, 2, 3))), (x,), "read-only"),
         (through_reshape, (x,), "Take a .copy"),

@@ -19,13 +19,14 @@ from numpy import (
     uint64,
 )
 
-from fusedflow import errors, numpy, ops, optimizers, plugins, registry
+from fusedflow import errors, numpy, ops, optimizers, plugins, random, registry
 from fusedflow.authoring.arrays import array_op
 from fusedflow.authoring.discovery import plugin_or_numpy as _plugin_or_numpy
 from fusedflow.authoring.elementwise import elementwise_op
 from fusedflow.config import options
 from fusedflow.counters import stats
 from fusedflow.devices import DeviceSpec, list_devices
+from fusedflow.functions.control import cond, fori_loop, scan, while_loop
 from fusedflow.functions.function import function
 from fusedflow.functions.signature import TensorSpec
 from fusedflow.functions.tape import GradientTape
@@ -83,7 +84,6 @@ __version__ = "0.1.0"
 registry.add(registry.offered_by(ops))
 _NUMPY_FUNCTIONS.update(_numpy_functions(registry.OPS.values()))
 _NUMPY_FUNCTIONS[_ANY_OTHER] = _plugin_or_numpy
-_ARRAY_FUNCTIONS = _under_numpy_names(_NUMPY_FUNCTIONS)
 
 __all__ = [
     "DeviceSpec",
@@ -104,6 +104,7 @@ __all__ = [
     "cast",
     "complex64",
     "complex128",
+    "cond",
     "constant",
     "control_dependencies",
     "custom_gradient",
@@ -113,6 +114,7 @@ __all__ = [
     "float16",
     "float32",
     "float64",
+    "fori_loop",
     "function",
     "get_collection",
     "get_collection_ref",
@@ -144,10 +146,12 @@ __all__ = [
     "placeholder",
     "plugins",
     "print",
+    "random",
     "reduce_max",
     "reduce_mean",
     "reduce_min",
     "reduce_sum",
+    "scan",
     "stats",
     "stop_gradient",
     "trainable_variables",
@@ -159,8 +163,10 @@ __all__ = [
     "variables_initializer",
     "vjp",
     "vmap",
+    "while_loop",
     "write_graph",
 ]
+_ARRAY_FUNCTIONS = {name: ours for name, ours in _under_numpy_names(_NUMPY_FUNCTIONS).items() if name not in __all__}
 __all__ += list(_ARRAY_FUNCTIONS)
 globals().update(_ARRAY_FUNCTIONS)
 

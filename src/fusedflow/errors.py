@@ -11,6 +11,7 @@ __all__ = [
     "FusedFlowError",
     "IntegerOverflowError",
     "InvalidArgumentError",
+    "LinAlgError",
     "MissingExtraError",
     "NaNError",
     "NoGradientError",
@@ -43,6 +44,10 @@ class InvalidArgumentError(FusedFlowError, ValueError):
 
 class ShapeError(InvalidArgumentError):
     """Shapes do not fit together."""
+
+
+class LinAlgError(InvalidArgumentError, np.linalg.LinAlgError):
+    """A matrix is singular, not square, or otherwise unfit."""
 
 
 class AxisError(FusedFlowError, np.exceptions.AxisError):

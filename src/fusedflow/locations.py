@@ -17,6 +17,7 @@ _LIBRARY_CODE = (os.path.dirname(__file__) + os.sep, os.path.dirname(np.__file__
 # Most specific first: NumPy's AxisError is both a ValueError and an IndexError.
 _OUR_ERRORS: tuple[tuple[type[Exception], type[errors.FusedFlowError]], ...] = (
     (np.exceptions.AxisError, errors.AxisError),
+    (np.linalg.LinAlgError, errors.LinAlgError),
     (AssertionError, errors.AssertionFailedError),
     (OverflowError, errors.IntegerOverflowError),
     (IndexError, errors.OutOfRangeError),

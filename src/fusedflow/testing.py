@@ -91,7 +91,8 @@ def _check_derivatives(op: Any, call: _Flat, arrays: Sequence[Array]) -> None:
 
     weights = _random_like(value(*primals), 0)
     first_order = function(functools.partial(_pulled_back, value, weights))
-    if op.gradient is not None:
+    has_gradient = op.gradient is not None or getattr(op, "pullback", None) is not None
+    if has_gradient:
         with _blaming(op, "gradient"):
             _check_differences(value, primals, weights, first_order(*primals))
             expected = first_order(*primals)
@@ -105,7 +106,7 @@ def _check_derivatives(op: Any, call: _Flat, arrays: Sequence[Array]) -> None:
     with _blaming(op, "gradient" if op.jvp is None else "jvp"), suppress(*[NoGradientError] * (op.jvp is None)):
         directions = _random_like(primals, 2)
         tangents = jvp(value, primals, directions)[1]
-        if op.gradient is None:
+        if not has_gradient:
             _check_along(value, primals, weights, directions, _paired(weights, tangents), "the tangent")
         else:
             forward, reverse = _paired(weights, tangents), _paired(first_order(*primals), directions)

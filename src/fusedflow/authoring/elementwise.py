@@ -8,6 +8,8 @@ import numpy as np
 
 from fusedflow.authoring.branches import follow, scalar_function
 from fusedflow.authoring.user_op import UserOp
+from fusedflow.control.bodies import is_harmless
+from fusedflow.control.branching import branch
 from fusedflow.errors import DTypeError, InvalidArgumentError
 from fusedflow.ir.graph import Graph
 from fusedflow.ir.interpreter import interpret
@@ -15,16 +17,33 @@ from fusedflow.ir.op import Elementwise, Op, Rule
 from fusedflow.ir.spec import FUSED_DTYPES, Array, DType, Spec
 from fusedflow.locations import located
 from fusedflow.numpy._common import as_dtype, as_operand, broadcast_together, converted, result_dtype
+from fusedflow.numpy._selections import Selection, elementwise
+from fusedflow.ops.rules import filled
 from fusedflow.passes.common_subexpressions import merge_common_subexpressions
 from fusedflow.passes.dead_code import remove_dead_code
 from fusedflow.passes.folding import simplify
 from fusedflow.scalar.expr import INT64, Expr, Failure, foreign, require
-from fusedflow.tracing.tensor import apply
+from fusedflow.tracing.tensor import Tensor, apply
+from fusedflow.transforms.bodies import trace_body
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 #: How an op is run: on NumPy, and in a kernel.
 _Forms = tuple[Callable[..., Array], Callable[..., Expr]]
+
+
+def _on_selected_values(mask: Any, function: Callable[..., Tensor], operands: Sequence[Any]) -> Tensor:
+    """A body that may fail or never end sees a selected element in the place of each other one."""
+    graph, _ = trace_body(lambda: [function(*operands)], [], "an op")
+    if is_harmless(graph) or not mask.size:
+        return function(*operands)
+
+    def stand_in(x: Any) -> Any:
+        is_selected = isinstance(x, Tensor) and x.ndim >= mask.ndim and x.shape[-mask.ndim] > 1
+        return np.where(mask, x, np.take(x, mask.argmax()[None], -mask.ndim)) if is_selected else x
+
+    shape, dtype = graph.outputs[0].spec
+    return branch(mask.any(), lambda: [function(*map(stand_in, operands))], lambda: [filled(shape, 0, dtype)])[0]
 
 
 class ElementwiseOp(UserOp):
@@ -35,6 +54,8 @@ class ElementwiseOp(UserOp):
         super().__init__(fn, name, implements, freezes_body=True, **rules)
 
     def _apply(self, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
+        if any(isinstance(item, Selection) for item in inputs):
+            return elementwise(lambda *full: self._apply(full, attrs), inputs, {}, _on_selected_values)
         operands = [as_operand(item) for item in inputs]
         if not operands or (promoted := result_dtype(operands)).kind == "c":
             raise DTypeError(located(f"{self._name} is an elementwise op, so it takes one or more real arrays"))

@@ -124,7 +124,7 @@ class UserOp:
                     return on_numpy(theirs, operands, {}, unsupported(f"{theirs.__name__} of complex values"))  # type: ignore[no-any-return]
                 return converted(self(*operands), theirs.resolve_dtypes((*(x.dtype for x in operands), None))[-1])
 
-            return entry(self._name, as_ufunc(theirs, in_loop_dtypes))
+            return entry(self._name, as_ufunc(theirs, in_loop_dtypes), is_elementwise=True)
 
         def by_their_names(*args: Any, **kwargs: Any) -> Any:
             parameters = self._signature.parameters.values()

@@ -15,7 +15,7 @@ from fusedflow.fusion.cuts import is_view
 from fusedflow.fusion.kernels import Kernel
 from fusedflow.fusion.loops import Listing
 from fusedflow.fusion.nests import Buffer
-from fusedflow.fusion.program import Program
+from fusedflow.fusion.program import Program, Subprogram
 from fusedflow.ir.graph import Node
 
 _MOST_DRAWN = 400
@@ -70,7 +70,9 @@ class Report:
         self._names, self._program = names, program
 
     def _summary(self) -> str:
-        counts = (len(self.kernels), "kernel"), (len(self.steps) - len(self.kernels), "NumPy step")
+        others = Counter(step.name for step in self.steps if not step._kernel)
+        counts = [(len(self.kernels), "kernel"), (others.pop("NumPy step", 0), "NumPy step")]
+        counts += [(count, noun) for noun, count in others.items()]
         steps = ", ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
         moved = sum(step.bytes_read + step.bytes_written for step in self.steps)
         removed = ", ".join(f"{count} {cause}" for cause, count in self.removed.items() if count) or "none"
@@ -112,9 +114,12 @@ def _size(count: int) -> str:
 
 def _bytes_touched(kernel: Kernel, buffers: Sequence[Buffer]) -> int:
     touched: Counter[Buffer] = Counter()
-    for nest in (*kernel.before, *kernel.body, *kernel.after):
-        for buffer, address in nest.accesses:
-            touched[buffer] += math.prod(n for n, step in zip(nest.extents, address.strides, strict=True) if step)
+    for nest in kernel.nests:
+        for buffer, address, is_indirect in nest.accesses:
+            steps = zip(nest.extents, address.strides, strict=True)
+            touched[buffer] += (
+                buffer.value.spec.size if kernel.loop else math.prod(n for n, s in steps if s or is_indirect)
+            )
     return sum(min(touched[buffer], buffer.value.spec.size) * buffer.value.spec.dtype.itemsize for buffer in buffers)
 
 
@@ -132,6 +137,8 @@ def make_report(names: Names, program: Program, removed: Mapping[str, int]) -> R
             reason = "; ".join(step.reasons) or "its results are the final ones"
         elif not is_view(step.node):
             name, nodes, kernel, reason = "NumPy step", (step.node,), None, _why_numpy(step.node)
+            if isinstance(step, Subprogram):
+                name, reason = "Python loop", f"it runs a plan of {len(step.body.steps)} steps, since {step.reason}"
             read, written = (sum(buffer.value.spec.nbytes for buffer in side) for side in (step.inputs, step.outputs))
         else:
             continue

@@ -1,7 +1,7 @@
 """A finished trace, ready to run: compiled or on NumPy, and atomic for its variables."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,8 +44,12 @@ class Executable:
         outputs: Sequence[tuple[str, Value]],
         slot_of: Callable[[Any], state.Slot],
         fastmath: bool = False,
+        in_place: Mapping[int, int] | None = None,
     ) -> None:
-        """`inputs` names the trace's first parameters and gives their strides. The others are its variables."""
+        """`inputs` names the trace's first parameters and gives their strides. The others are its variables.
+
+        `in_place` gives the output that belongs in an input, for each input that a run may write to.
+        """
         self._reads = [slot_of(variable) for variable in trace.variables_read]
         self._writes = [slot_of(variable) for variable in trace.variables_written]
         updates = list(trace.variables_written.values())
@@ -55,7 +59,7 @@ class Executable:
         self._strides += [dense_strides(value.spec.shape) for value in trace.variables_read.values()]
         self._input_names = [*(name for name, _ in inputs), *(slot.name for slot in self._reads)]
         self._output_names = [*(name for name, _ in outputs), *(f"new {slot.name}" for slot in self._writes)]
-        self._fastmath = fastmath
+        self._fastmath, self._in_place = fastmath, in_place or {}
         self._plan: Plan | None = None
 
     def run_reading(self, inputs: Sequence[Array]) -> tuple[Sequence[Array], list[Array]]:
@@ -65,7 +69,8 @@ class Executable:
             return self.run(inputs, values), values
 
     def explain(self, title: str) -> Report:
-        return explain_graph(self.graph, self._strides, Names(title, self._input_names, self._output_names))
+        names = Names(title, self._input_names, self._output_names)
+        return explain_graph(self.graph, self._strides, self._in_place, names)
 
     def run(self, inputs: Sequence[Array], values: Sequence[Array] = ()) -> Sequence[Array]:
         options = current_options()
@@ -73,7 +78,7 @@ class Executable:
         if options.check_nans or not options.jit:
             plan = self._interpret
         elif plan is None:
-            plan = self._plan = compile_graph(self.graph, self._strides, self._fastmath)
+            plan = self._plan = compile_graph(self.graph, self._strides, self._fastmath, self._in_place)
         if self._writes:
             with state.taking_turns(self._writes):
                 outputs = plan(options.threads, *inputs, *(values or state.read_all(self._reads)))

@@ -19,6 +19,7 @@ from fusedflow.devices import DeviceSpec, Placer, as_device_spec, requesting
 from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 from fusedflow.functions.arguments import InGraphError, is_run_time, key_of, static_key
 from fusedflow.functions.freezing import FrozenCall
+from fusedflow.functions.overlap import OverlapError, Window, add_bases
 from fusedflow.functions.signature import TensorSpec, conform
 from fusedflow.functions.specialization import Specialization, objects_in, refuse_new_variables
 from fusedflow.locations import located, user_location
@@ -95,7 +96,11 @@ class Function:
                     return specialization.run_on_tapes(
                         leaves, tapes, functools.partial(Function, settings=settings_of(self))
                     )
-                return specialization.run(leaves)
+                try:
+                    return specialization.run(leaves)
+                except OverlapError:
+                    leaves.clear()
+                return self._specialization(values, leaves, overlap=True).run(leaves)
         return self._record(values)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
@@ -119,7 +124,7 @@ class Function:
         if self._settings.device is not None:
             Placer(is_soft=False).place(self._settings.device, f"the function {self._title}")
 
-    def _specialization(self, values: Sequence[Any], leaves: list[Any]) -> Specialization:
+    def _specialization(self, values: Sequence[Any], leaves: list[Any], overlap: bool = False) -> Specialization:
         try:
             if self._static:
                 pairs = zip(self._names, values, strict=True)
@@ -128,11 +133,15 @@ class Function:
                 key = tuple([key_of(value, leaves) for value in values])
         except RecursionError:
             raise TraceError(located("an argument contains itself, or is nested too deeply")) from None
+        windows: tuple[Window, ...] = ()
+        if overlap:
+            windows = add_bases(leaves)
+            key = (*key, windows)
         for known in self._traces.get(key, ()):
             if known.objection(leaves) is None:
                 return known
         with self._lock:
-            return self._trace(key, values, leaves)
+            return self._trace(key, values, leaves, windows)
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         if self._takes_anything:
@@ -163,7 +172,9 @@ class Function:
                 raise error.__cause__ from None
             raise
 
-    def _trace(self, key: tuple[Hashable, ...], values: Sequence[Any], leaves: list[Any]) -> Specialization:
+    def _trace(
+        self, key: Hashable, values: Sequence[Any], leaves: list[Any], windows: Sequence[Window]
+    ) -> Specialization:
         siblings = self._traces.get(key, [])
         objections = [known.objection(leaves) for known in siblings]
         if None in objections:  # Another thread was first.
@@ -173,7 +184,9 @@ class Function:
         self._place()
         # A function that makes its variables on first use is traced again, as it will run from then on.
         for _ in range(2):
-            new = Specialization(self._fn, self._call, arguments, self._static, leaves, self._settings.fastmath)
+            new = Specialization(
+                self._fn, self._call, arguments, self._static, leaves, windows, self._settings.fastmath
+            )
             if not new.has_made_variables:
                 break
         else:

@@ -1,6 +1,5 @@
 """One trace of a function: how it is made, when it still holds, and how it is called."""
 
-import functools
 import itertools
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -19,6 +18,7 @@ from fusedflow.functions.executable import (
     regular_copy,
 )
 from fusedflow.functions.guards import Surroundings
+from fusedflow.functions.overlap import OverlapError, Window, overlaps
 from fusedflow.functions.taped import TapedCall
 from fusedflow.ir.graph import Value
 from fusedflow.ir.spec import Array, Shape, Spec, supported_dtype
@@ -85,9 +85,11 @@ class Specialization:
         arguments: Sequence[tuple[str, Any]],
         static: Container[str],
         leaves: Sequence[Any],
+        windows: Sequence[Window],
         fastmath: bool,
     ) -> None:
-        """Traces `call(function, values)`. `leaves` are the run-time values in `arguments`."""
+        """Traces `call(function, values)`. `leaves` are the run-time values in `arguments`, then the windows' bases."""
+        self._has_windows = bool(windows)
         #: For each leaf: its argument's name, and its strides.
         self._inputs: list[tuple[str, Shape]] = []
         self._conversions: list[tuple[int, Callable[[Any], Any]]] = []
@@ -96,22 +98,23 @@ class Specialization:
         self._kept_alive: list[Any] = []
         self._gives_tensors = any(isinstance(item, Tensor) for item in (*leaves, *self._objects))
         surroundings = Surroundings(function, objects)
-        parameters: list[tuple[Any, Tensor]] = []
         outputs: list[tuple[str, Value]] = []
-
-        def traced(name: str, value: Any) -> Any:
-            if not is_run_time(value):
-                return value
-            parameters.append((value, self._parameter(trace, name, value, leaves[len(parameters)])))
-            return parameters[-1][1]
-
         COUNTS["traces"] += 1
         with surroundings.watching(), tracing() as trace:
+            named = [(name, v) for name, whole in arguments if name not in static for v in leaves_of(whole)]
+            named = [(name, value) for name, value in named if is_run_time(value)]
+            bases = {window.base: named[window.place] for window in windows}
+            named += bases.values()
+            parameters = [(v, self._parameter(trace, name, v, x)) for (name, v), x in zip(named, leaves, strict=True)]
+            stand_ins = {place: tensor for place, (_, tensor) in enumerate(parameters)}
+            stand_ins |= {window.place: window.on(stand_ins[window.base]) for window in windows}
+            rest = iter(stand_ins.values())
             given = {
-                name: v if name in static else map_leaves(functools.partial(traced, name), v) for name, v in arguments
+                name: v if name in static else map_leaves(lambda x: next(rest) if is_run_time(x) else x, v)
+                for name, v in arguments
             }
             result = call(function, list(given.values()))
-            _check_nothing_is_stored(given.items(), (tensor for _, tensor in parameters), result)
+            _check_nothing_is_stored(given.items(), stand_ins.values(), result)
             self._build_arrays = builder(result, lambda leaf: self._result(leaf, outputs))
             places = itertools.count()
             self._build_tensors = builder(result, lambda leaf: _tensor_result(leaf, places))
@@ -126,7 +129,9 @@ class Specialization:
                     self._written.append(place)
                     outputs.append((f"new {name}", contents))
 
-        self.executable = Executable(trace, self._inputs, outputs, lambda variable: variable._slot, fastmath)
+        homes = enumerate(self._written, len(outputs) - len(self._written))
+        in_place = {place: output for output, place in homes if _has_own_elements(leaves[place])}
+        self.executable = Executable(trace, self._inputs, outputs, lambda variable: variable._slot, fastmath, in_place)
         self._variables, self._outputs = list(trace.variables_used), len(outputs)
         self._taped: TapedCall | None = None
         self.has_made_variables = trace.has_made_variables
@@ -203,9 +208,10 @@ class Specialization:
         for tape, variable in itertools.product(tapes, self._variables):
             tape.notice(variable)
         inputs = self._converted(leaves)
-        outputs, values = self.executable.run_reading(inputs)
-        # The caller may change a plain array before the gradient is taken.
+        # The caller, or this very call, may change a plain array before the gradient is taken.
         kept = [x.copy("K") if isinstance(leaf, np.ndarray) else x for leaf, x in zip(leaves, inputs, strict=True)]
+        outputs, values = self.executable.run_reading(inputs)
+        outputs = [output.copy() if any(output is x for x in inputs) else output for output in outputs]
         self._taped.record(tapes, [*kept, *values], outputs)
         for place, new in zip(reversed(self._written), reversed(outputs), strict=False):
             if isinstance(leaves[place], np.ndarray) and any(tape.tracks(new) for tape in tapes):
@@ -226,7 +232,7 @@ class Specialization:
         for place, new in zip(reversed(self._written), reversed(outputs), strict=False):
             if isinstance(leaves[place], Tensor):
                 assign(leaves[place], _eager(new))
-            else:
+            elif new is not leaves[place]:
                 np.copyto(leaves[place], new)
 
     def _check_writable(self, leaves: list[Any]) -> None:
@@ -234,13 +240,14 @@ class Specialization:
             name, target = self._inputs[place][0], leaves[place]
             if isinstance(target, np.ndarray) and not target.flags.writeable:
                 raise InvalidArgumentError(located(f"the function writes to {name!r}, which is read-only"))
-            for other, leaf in enumerate(leaves):
-                if other != place and _overlap(target, leaf):
+            for other, leaf in enumerate(leaves) if not self._has_windows else ():
+                if other != place and overlaps(target, leaf):
                     message = f"the function writes to {name!r}, which shares memory with {self._inputs[other][0]!r}"
-                    raise TraceError(located(f"{message}. Pass a copy of one"))
+                    raise OverlapError(located(f"{message}. Under a tape, pass a copy of one"))
 
 
-def _overlap(a: Any, b: Any) -> bool:
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a._cell is b._cell
-    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b)
+def _has_own_elements(leaf: Any) -> bool:
+    """Whether a plan may write into it. A Tensor's contents never change."""
+    return not isinstance(leaf, Tensor) and all(
+        step or n <= 1 for step, n in zip(leaf.strides, leaf.shape, strict=True)
+    )

@@ -9,14 +9,15 @@ from collections.abc import Container
 from typing import Any
 
 from fusedflow.ir.graph import Graph, Node
-from fusedflow.ir.op import Elementwise, View
+from fusedflow.ir.op import Elementwise, Gather, Loop, Overwrite, View
 from fusedflow.ir.spec import FUSED_DTYPES, DType
-from fusedflow.ir.structural import under_views, uniform_constant
+from fusedflow.ir.structural import IOTA, under_views, uniform_constant
 from fusedflow.scalar.expr import cost, unknown
 
 # About the price of a store and a load. Up to this, computing a value twice is no loss.
 _CHEAP = 12
 _READ = 2
+_SLOW_IN_SCALARS = 24
 # LLVM's time grows faster than the length of a loop's body.
 _LARGEST_NEST = 600
 
@@ -27,8 +28,10 @@ def is_view(node: Node) -> bool:
 
 def is_fused(node: Node) -> bool:
     """Whether a kernel can compute the node. Its loops always run at least once."""
-    specs = (*node.specs, *(value.spec for value in node.inputs))
-    return node.op.kind is not None and node.specs[0].size > 0 and all(spec.dtype in FUSED_DTYPES for spec in specs)
+    kind, specs = node.op.kind, (*node.specs, *(value.spec for value in node.inputs))
+    if kind is None or isinstance(kind, Loop) or (isinstance(kind, Overwrite) and not node.inputs[1].spec.size):
+        return False
+    return node.specs[0].size > 0 and all(spec.dtype in FUSED_DTYPES for spec in specs)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -37,7 +40,9 @@ def _body_cost(kind: Elementwise, dtypes: tuple[DType, ...], attrs: tuple[tuple[
 
 
 def node_cost(node: Node) -> int:
-    """Of one element of an elementwise node."""
+    """Of one element of an elementwise node or a gather."""
+    if isinstance(node.op.kind, Gather):
+        return 2 * _READ * len(node.inputs)
     return _body_cost(node.op.kind, tuple(value.spec.dtype for value in node.inputs), tuple(node.attrs.items()))
 
 
@@ -47,7 +52,9 @@ def choose_cuts(graph: Graph, recomputed: Container[Node]) -> tuple[set[Node], s
     Nodes in `recomputed` are not cut to save work.
     """
     own_cost = {
-        node: node_cost(node) for node in graph.nodes if isinstance(node.op.kind, Elementwise) and is_fused(node)
+        node: node_cost(node)
+        for node in graph.nodes
+        if isinstance(node.op.kind, Elementwise | Gather) and is_fused(node)
     }
     users: dict[Node, dict[Node, None]] = defaultdict(dict)
     needed = [*graph.outputs, *(value for node in graph.effects for value in node.results)]
@@ -57,8 +64,15 @@ def choose_cuts(graph: Graph, recomputed: Container[Node]) -> tuple[set[Node], s
         needed += [value for first in node.control for value in first.results]
         if not is_view(node) and not is_fused(node):
             needed += node.inputs
+        elif isinstance(node.op.kind, Gather):
+            needed.append(node.inputs[0])
     forced = {under_views(value).node for value in needed} & own_cost.keys()
     shared, spread = _reuse(graph, users)
+    # A scatter takes one element at a time, so costly work for it is better done beforehand, in vectors.
+    scatters = [node for node in graph.nodes if isinstance(node.op.kind, Overwrite) and node.inputs[2:]]
+    scattered = {
+        under_views(value).node for node in scatters for value in node.inputs[1:] if node.inputs[2].spec.size > 1
+    }
 
     # Forwards: a reused value is a candidate once the work behind it is more than cheap.
     candidates: set[Node] = set()
@@ -68,7 +82,11 @@ def choose_cuts(graph: Graph, recomputed: Container[Node]) -> tuple[set[Node], s
         total = own + sum(behind.get(source, _READ) for source in sources)
         # A scalar is computed before the loop wherever it stands.
         is_repeated = node in spread and node.specs[0].size > 1
-        if node not in recomputed and (is_repeated or (total > _CHEAP and (node in shared or node in spread))):
+        if node in scattered and total > _SLOW_IN_SCALARS:
+            forced.add(node)
+        elif node.op is IOTA:
+            behind[node] = 0
+        elif node not in recomputed and (is_repeated or (total > _CHEAP and (node in shared or node in spread))):
             candidates.add(node)
         elif node not in forced:
             behind[node] = total

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from fusedflow.fusion.affine import owns_digit
 from fusedflow.fusion.lowering import Lowering, Unit
-from fusedflow.fusion.nests import SHORT, Access, Buffer, Nest, NumpyStep
+from fusedflow.fusion.nests import SHORT, Access, Buffer, LoopStep, Nest, NumpyStep
 from fusedflow.ir.spec import Shape
 from fusedflow.walks import postorder
 
@@ -36,7 +36,7 @@ _BRIEF, _SMALL_SHARE = 1 << 15, 64
 @dataclass(eq=False)
 class Group:
     position: int
-    step: NumpyStep | None = None
+    step: NumpyStep | LoopStep | None = None
     #: Each nest, with its axis for each row axis.
     body: dict[Nest, Shape] = field(default_factory=dict)
     rows: Shape = ()
@@ -70,17 +70,19 @@ class _RefusedError(Exception):
 
 
 def reads_of(unit: Unit) -> list[Buffer]:
-    return list(unit.inputs) if isinstance(unit, NumpyStep) else [access.buffer for access in unit.reads]
+    if isinstance(unit, Nest):
+        return [access.buffer for access in unit.reads]
+    return [*unit.inputs, *(unit.outputs if isinstance(unit, LoopStep) else ())]
 
 
 def writes_of(unit: Unit) -> list[Buffer]:
-    return list(unit.outputs) if isinstance(unit, NumpyStep) else [sink.target.buffer for sink in unit.sinks]
+    return [sink.target.buffer for sink in unit.sinks] if isinstance(unit, Nest) else list(unit.outputs)
 
 
 def group_units(lowering: Lowering) -> list[Group]:
     """Groups in an order in which they can run."""
     group_of = {unit: _alone(unit, position) for position, unit in enumerate(lowering.units)}
-    edges = sorted([*_edges(lowering.units), *_edges_among_effects(lowering.effects)], key=lambda edge: -edge.traffic)
+    edges = sorted([*_edges(lowering), *_edges_among_effects(lowering.effects)], key=lambda edge: -edge.traffic)
     dependencies = [(edge.first, edge.second) for edge in edges if edge.is_dependency]
     dependencies += [(first, unit) for unit, awaited in lowering.awaited.items() for first in awaited]
     for first, second in dependencies:
@@ -99,8 +101,10 @@ def group_units(lowering: Lowering) -> list[Group]:
 
 
 def _alone(unit: Unit, position: int) -> Group:
-    if isinstance(unit, NumpyStep):
+    if not isinstance(unit, Nest):
         return Group(position, step=unit)
+    if unit.is_ordered:
+        return Group(position, body={unit: ()}, points=unit.points, cost=unit.cost)
     folded = math.prod(unit.extents[axis] for axis in unit.reduced)
     can_accumulate = unit.points // folded <= _FEW_PARTIALS or folded >= _LONG_FOLD
     axes = tuple(axis for axis in range(len(unit.extents)) if can_accumulate or axis not in unit.reduced)
@@ -108,23 +112,31 @@ def _alone(unit: Unit, position: int) -> Group:
     return Group(position, body={unit: axes}, rows=rows, points=unit.points, cost=unit.cost)
 
 
-def _edges(units: list[Unit]) -> Iterator[_Edge]:
-    """From each writer of a buffer to each reader, and between successive nests that read, or write, the same one."""
+def _edges(lowering: Lowering) -> Iterator[_Edge]:
+    """From each writer of a buffer to each reader, and from both to what overwrites it.
+
+    Those between successive nests that read, or fill, the same buffer are no dependencies.
+    """
     writers: dict[Buffer, list[Unit]] = defaultdict(list)
+    readers: dict[Buffer, list[Unit]] = defaultdict(list)
     last_reader: dict[Buffer, Nest] = {}
 
     def edge(buffer: Buffer, first: Unit, second: Unit, is_dependency: bool) -> _Edge:
         touched = [buffer.value.spec.size, *(unit.points for unit in (first, second) if isinstance(unit, Nest))]
         return _Edge(min(touched) * buffer.value.spec.dtype.itemsize, first, second, is_dependency)
 
-    for unit in units:
+    for unit in lowering.units:
         for buffer in dict.fromkeys(reads_of(unit)):
+            readers[buffer.base or buffer].append(unit)
             yield from (edge(buffer, writer, unit, True) for writer in writers[buffer])
             if isinstance(unit, Nest):
                 if buffer in last_reader:
                     yield edge(buffer, last_reader[buffer], unit, False)
                 last_reader[buffer] = unit
         for buffer in writes_of(unit):
+            if unit in lowering.overwriting:
+                earlier = dict.fromkeys([*writers.pop(buffer, ()), *readers.pop(buffer, ())])
+                yield from (edge(buffer, other, unit, True) for other in earlier if other is not unit)
             yield from (edge(buffer, writer, unit, False) for writer in writers[buffer][-1:])
             writers[buffer].append(unit)
 
@@ -149,7 +161,8 @@ def _merge_along(
             continue
         try:
             if step := second.step or first.step:
-                raise _RefusedError(f"NumPy takes over for {step.node.op.name}")
+                who = "NumPy" if isinstance(step, NumpyStep) else "a loop"
+                raise _RefusedError(f"{who} takes over for {step.node.op.name}")
             if first.cost + second.cost > _LARGEST_KERNEL:
                 raise _RefusedError("a larger kernel would be slow to compile")
             if (merged := merge(first, second)) is None:
@@ -225,10 +238,15 @@ def _shared_rows(first: Group, second: Group) -> list[tuple[int, int]]:
     handed_over = [
         (*writer, nest, access) for nest in second.body for access in nest.reads for writer in written[access.buffer]
     ]
+    # What is overwritten must have been done with, in the same row.
+    for nest in second.body:
+        for target in (sink.target for sink in nest.sinks if sink.target.buffer.is_mutable):
+            handed_over += [(n, a, nest, target) for n in first.body for a in n.accesses if a.buffer is target.buffer]
 
     def stays_in_row(mine: int, theirs: int) -> bool:
         return all(
-            target.address.strides[first.body[writer][mine]] == access.address.strides[second.body[reader][theirs]]
+            not (target.is_indirect or access.is_indirect)
+            and target.address.strides[first.body[writer][mine]] == access.address.strides[second.body[reader][theirs]]
             and owns_digit(target.address, writer.extents, first.body[writer][mine])
             and owns_digit(access.address, reader.extents, second.body[reader][theirs])
             for writer, target, reader, access in handed_over

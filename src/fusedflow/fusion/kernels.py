@@ -19,6 +19,20 @@ _MOST_STREAMS = 12
 
 
 @dataclass(frozen=True, eq=False)
+class Repeat:
+    """Runs its parts in order, for as long as `flag` holds true."""
+
+    flag: Buffer
+    parts: "tuple[Nest | Repeat, ...]"
+    #: Of one step, in points times `Nest.cost`.
+    work: int
+
+    @property
+    def nests(self) -> list[Nest]:
+        return [nest for part in self.parts for nest in (part.nests if isinstance(part, Repeat) else [part])]
+
+
+@dataclass(frozen=True, eq=False)
 class Kernel:
     """Runs `before` once, then `body` on every tile of `rows` in any order, then `after` once.
 
@@ -35,6 +49,12 @@ class Kernel:
     tile_scratch: frozenset[Buffer]
     nodes: tuple[Node, ...]
     reasons: tuple[str, ...]
+    #: In place of the three phases.
+    loop: Repeat | None = None
+
+    @property
+    def nests(self) -> list[Nest]:
+        return self.loop.nests if self.loop else [*self.before, *self.body, *self.after]
 
 
 def make_kernel(group: Group, outside: Container[Buffer]) -> Kernel:
@@ -42,18 +62,8 @@ def make_kernel(group: Group, outside: Container[Buffer]) -> Kernel:
     body = _coalesce_rows(_drop_inner_folded_rows([replace(nest, rows=axes) for nest, axes in group.body.items()]))
     phases = [_merge_loops(_unroll(nests)) for nests in (group.before, body, group.after)]
 
-    # Last first, drop the stores that nobody reads now that registers carry their values.
     read: set[Buffer] = set()
-    for nests in reversed(phases):
-        for place, nest in reversed(list(enumerate(nests))):
-            sinks = tuple(sink for sink in nest.sinks if sink.target.buffer in read or sink.target.buffer in outside)
-            if sinks:
-                nests[place] = _coalesce_inner(replace(nest, sinks=sinks))
-                read.update(access.buffer for access in nests[place].reads)
-            else:
-                del nests[place]
-
-    before, body, after = phases
+    after, body, before = (without_dead_stores(nests, read, outside) for nests in reversed(phases))
     nests = [*before, *body, *after]
     written = dict.fromkeys(sink.target.buffer for nest in nests for sink in nest.sinks)
     lasting = {access.buffer for nest in (*before, *after) for access in nest.accesses}
@@ -64,10 +74,32 @@ def make_kernel(group: Group, outside: Container[Buffer]) -> Kernel:
         after=tuple(after),
         inputs=tuple(dict.fromkeys(a.buffer for nest in nests for a in nest.reads if a.buffer not in written)),
         outputs=tuple(buffer for buffer in written if buffer in outside),
-        tile_scratch=frozenset(buffer for buffer in written if buffer not in outside and buffer not in lasting),
+        tile_scratch=frozenset(
+            buffer for buffer in written if not (buffer in outside or buffer in lasting or buffer.is_mutable)
+        ),
         nodes=tuple(dict.fromkeys(node for nest in group.nests for node in nest.nodes)),
         reasons=tuple(group.reasons),
     )
+
+
+def without_dead_stores(nests: Sequence[Nest], read: set[Buffer], outside: Container[Buffer]) -> list[Nest]:
+    """Drops the stores that nobody reads now that registers carry their values. What is left is added to `read`."""
+    kept = []
+    for nest in reversed(nests):
+        if sinks := tuple(sink for sink in nest.sinks if sink.target.buffer in read or sink.target.buffer in outside):
+            kept.append(_coalesce_inner(replace(nest, sinks=sinks)))
+            read.update(access.buffer for access in kept[-1].reads)
+    return kept[::-1]
+
+
+def in_sequence(nests: Sequence[Nest]) -> list[Nest]:
+    """For a loop's body. A tiny nest is unrolled whole, so that its values can stay in registers from step to step."""
+
+    def is_tiny(nest: Nest) -> bool:
+        is_short = max(nest.extents, default=0) <= SHORT and nest.points * nest.cost <= _LARGEST_UNROLLED
+        return is_short and not nest.is_ordered
+
+    return _merge_loops(_unrolled(nest, 0) if is_tiny(nest) else _unroll([nest])[0] for nest in nests)
 
 
 def _without_rows(nests: Sequence[Nest], dropped: Container[int]) -> list[Nest]:
@@ -115,7 +147,7 @@ def _coalesce_inner(nest: Nest) -> Nest:
 def _short_tail(nest: Nest) -> int:
     """The first of the innermost axes that are too short to fill a vector, if a longer axis could take over."""
     first, copies = len(nest.extents), 1
-    while max(nest.extents[:first], default=0) > SHORT >= nest.extents[first - 1]:
+    while not nest.is_ordered and max(nest.extents[:first], default=0) > SHORT >= nest.extents[first - 1]:
         copies *= nest.extents[first - 1]
         if copies * nest.cost > _LARGEST_UNROLLED:
             break
@@ -157,27 +189,38 @@ class _Loop:
         self.reduced: Shape = ()
         self.sinks: list[Sink] = []
         self.written: set[Buffer] = set()
-        self._touched: set[Buffer] = set()
+        self.touched: dict[Buffer, set[Access]] = {}
+        self._is_ordered = nest.is_ordered
         self._registers: dict[Access, Expr] = {}
         self._rewriter = Rewriter()
 
     def accepts(self, nest: Nest) -> bool:
         buffers = {access.buffer for access in nest.accesses}
         return (
-            (not self._touched.isdisjoint(buffers) or len(self._touched | buffers) <= _MOST_STREAMS)
+            (not buffers.isdisjoint(self.touched) or len(buffers.union(self.touched)) <= _MOST_STREAMS)
+            and not (self._is_ordered or nest.is_ordered)
+            and all(self._may_overwrite(sink) for sink in nest.sinks if sink.target.buffer.is_mutable)
             and (self.extents, self.rows) == (nest.extents, nest.rows)
             and (not self.reduced or nest.reduced in ((), self.reduced))
             and all(access in self._registers for access in nest.reads if access.buffer in self.written)
         )
+
+    def _may_overwrite(self, sink: Sink) -> bool:
+        """At each point, loads come before stores. A fold's store comes later still."""
+        target = sink.target
+        if target.buffer in self.written and target not in self._registers:
+            return False
+        return self.touched.get(target.buffer, set()) <= (set() if target.is_indirect else {target})
 
     def add(self, nest: Nest) -> None:
         new = self._rewriter(nest.terms, lambda leaf: self._registers.get(leaf.payload, leaf))
         for sink in nest.sinks:
             self.sinks.append(sink._replace(terms=tuple(new[term] for term in sink.terms)))
             self.written.add(sink.target.buffer)
-            if not sink.reduction:
+            if not sink.reduction and not sink.target.is_indirect:
                 self._registers[sink.target] = new[sink.terms[0]]
-        self._touched.update(access.buffer for access in nest.accesses)
+        for access in nest.accesses:
+            self.touched.setdefault(access.buffer, set()).add(access)
         self.reduced = self.reduced or nest.reduced
 
 
@@ -185,7 +228,9 @@ def _merge_loops(nests: Iterable[Nest]) -> list[Nest]:
     loops: list[_Loop] = []
     for nest in nests:
         needs = {access.buffer for access in nest.reads}
-        earliest = max((place for place, loop in enumerate(loops) if loop.written & needs), default=0)
+        spoils = {sink.target.buffer for sink in nest.sinks if sink.target.buffer.is_mutable}
+        awaited = (at for at, loop in enumerate(loops) if loop.written & needs or not spoils.isdisjoint(loop.touched))
+        earliest = max(awaited, default=0)
         loop = next((loop for loop in loops[earliest:] if loop.accepts(nest)), None)
         if loop is None:
             loops.append(loop := _Loop(nest))

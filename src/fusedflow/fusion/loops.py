@@ -23,11 +23,15 @@ from fusedflow.walks import postorder
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """Elements at a byte offset from one of the caller's arrays. Scratch is such an array too."""
+    """Elements at a byte offset from one of the caller's arrays. Scratch is such an array too.
+
+    With a `length`, it is an array of the kernel's own, which may be kept in registers. Its number is then negative.
+    """
 
     dtype: DType
     array: int
     offset: Expr | None = None
+    length: int = 0
 
     def __getitem__(self, index: Expr) -> Expr:
         return Expr("load", (index,), self.dtype, self)
@@ -87,11 +91,20 @@ class For:
     tail_lanes: int = 1
 
 
-Statement: TypeAlias = Let | Assign | Store | If | For
+@dataclass(frozen=True)
+class While:
+    """It also ends once a requirement has failed. It can be interrupted, after every so much `work`."""
+
+    condition: Expr
+    body: Sequence[Statement]
+    work: Expr
+
+
+Statement: TypeAlias = Let | Assign | Store | If | For | While
 
 
 def new_index() -> Expr:
-    return Expr("index", (), INT64)
+    return Expr("index", (), INT64, object())  # The payload keeps a rewrite from taking two for one.
 
 
 def argument(name: str) -> Expr:
@@ -132,6 +145,10 @@ class Listing:
                 yield from self._define(indent, condition)
                 yield f"{indent}if {names[condition]}:"
                 yield from self._block(body, indent + "  ")
+            case While(condition, body, work):
+                yield from self._define(indent, work)
+                yield f"{indent}repeat, at {names[work]} a step:"
+                yield from self._block([If(condition, body)], indent + "  ")
             case For(index, start, stop, body, step, lanes, tail_lanes):
                 yield from self._define(indent, start, stop)
                 names[index] = f"i{next(self._numbers)}"
@@ -141,7 +158,8 @@ class Listing:
 
     def _place(self, memory: Memory, index: Expr) -> str:
         offset = "" if memory.offset is None else f" + {self._names[memory.offset]}"
-        return f"{memory.dtype}(array{memory.array}{offset})[{self._names[index]}]"
+        array = f"local{-memory.array} of {memory.length}" if memory.length else f"array{memory.array}"
+        return f"{memory.dtype}({array}{offset})[{self._names[index]}]"
 
     def _define(self, indent: str, *roots: Expr) -> Iterator[str]:
         names = self._names

@@ -1,7 +1,8 @@
 """Loop nests: the unit of fusion. A nest evaluates scalar expressions at every point of a box.
 
 Beside the scalar primitives, its expressions have four leaves: `read` (an `Access`), `position` (an `Affine`),
-`constant` (a `Constant`) and `address` (of a function).
+`constant` (a `Constant`) and `address` (of a function). `gather(read, distance)` is the element that far beyond the one
+that an indirect read names.
 """
 
 from __future__ import annotations
@@ -29,11 +30,17 @@ class Buffer:
     value: Value
     #: In elements.
     strides: Shape
+    #: Several values live in it, one after another.
+    is_mutable: bool = False
+    #: What it is a NumPy view of.
+    base: Buffer | None = None
 
 
 class Access(NamedTuple):
     buffer: Buffer
     address: Affine
+    #: A distance that depends on the data is added to the address.
+    is_indirect: bool = False
 
 
 @dataclass(eq=False)
@@ -44,7 +51,10 @@ class Constant:
 
 
 class Sink(NamedTuple):
-    """Stores `terms[0]` at `target`, or folds the state `terms` over the axes along which `target` stands still."""
+    """Stores `terms[0]` at `target`, or folds the state `terms` over the axes along which `target` stands still.
+
+    For an indirect target, `terms[1]` is the distance.
+    """
 
     target: Access
     terms: State
@@ -97,17 +107,22 @@ class Nest:
         fold = next((sink for sink in self.sinks if sink.reduction), None)
         return tuple(axis for axis, step in enumerate(fold.target.address.strides) if not step) if fold else ()
 
+    @property
+    def is_ordered(self) -> bool:
+        """Whether two of its points may store to one place, so that their order matters."""
+        return any(sink.target.is_indirect and not all(sink.target.address.strides) for sink in self.sinks)
+
     def moved_sinks(self, move: Callable[[Affine], Affine], rewriter: Rewriter) -> list[Sink]:
         """Its sinks, with `move` applied to every address and position."""
 
         def leaf(expr: Expr) -> Expr:
             if expr.op == "read":
-                return read(Access(expr.payload.buffer, move(expr.payload.address)))
+                return read(expr.payload._replace(address=move(expr.payload.address)))
             return Expr("position", (), expr.dtype, move(expr.payload)) if expr.op == "position" else expr
 
         new = rewriter(self.terms, leaf)
         return [
-            Sink(Access(target.buffer, move(target.address)), tuple([new[term] for term in terms]), reduction)
+            Sink(target._replace(address=move(target.address)), tuple([new[term] for term in terms]), reduction)
             for target, terms, reduction in self.sinks
         ]
 
@@ -127,6 +142,14 @@ class NumpyStep:
     """A node that NumPy runs between kernels."""
 
     node: Node
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class LoopStep:
+    node: Node
+    #: Its invariants, and its carries, which it both reads and overwrites.
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
 

@@ -8,11 +8,25 @@ from fusedflow.fusion.cuts import choose_cuts
 from fusedflow.fusion.grouping import Group, group_units, reads_of, writes_of
 from fusedflow.fusion.kernels import Kernel, make_kernel
 from fusedflow.fusion.lowering import Lowering
-from fusedflow.fusion.nests import SHORT, Buffer, Nest, NumpyStep
-from fusedflow.ir.graph import Graph, Node
+from fusedflow.fusion.nests import SHORT, Buffer, LoopStep, Nest, NumpyStep
+from fusedflow.fusion.repeats import TooLargeError, as_kernel
+from fusedflow.ir.graph import Graph, Node, Value
 from fusedflow.ir.spec import Array, Shape
 
-Step = Kernel | NumpyStep
+
+@dataclass(frozen=True, eq=False)
+class Subprogram:
+    """A loop that Python runs, with a program for its body. That takes the carries and then the invariants."""
+
+    node: Node
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    body: "Program"
+    #: Why it is not a kernel.
+    reason: str
+
+
+Step = Kernel | NumpyStep | Subprogram
 
 
 @dataclass(frozen=True)
@@ -26,22 +40,26 @@ class Program:
     after: Mapping[Step, set[Step]]
 
 
-def fuse(graph: Graph, input_strides: Sequence[Shape]) -> Program:
-    program, wasteful = _fuse(graph, input_strides, set())
-    return _fuse(graph, input_strides, wasteful)[0] if wasteful else program
+def fuse(graph: Graph, strides: Sequence[Shape], in_place: Mapping[int, int], rebinds: bool = False) -> Program:
+    """`strides` are those of the inputs. `Lowering` tells of the other parameters."""
+    program, wasteful = _fuse(graph, strides, in_place, rebinds, set())
+    return _fuse(graph, strides, in_place, rebinds, wasteful)[0] if wasteful else program
 
 
-def _fuse(graph: Graph, input_strides: Sequence[Shape], recomputed: set[Node]) -> tuple[Program, set[Node]]:
+def _fuse(
+    graph: Graph, strides: Sequence[Shape], in_place: Mapping[int, int], rebinds: bool, recomputed: set[Node]
+) -> tuple[Program, set[Node]]:
     """Also gives the values that went to memory to save work, though they dwarf what they are made from."""
     cuts, optional = choose_cuts(graph, recomputed)
-    lowering = Lowering(graph, input_strides, cuts)
+    inputs = [Buffer(Value(node), steps) for node, steps in zip(graph.inputs, strides, strict=True)]
+    lowering = Lowering(graph, inputs, cuts, in_place, rebinds)
     groups = group_units(lowering)
     touches = Counter([*lowering.outputs, *(buffer for unit in lowering.effects for buffer in writes_of(unit))])
     for group in groups:
         units = [group.step] if group.step else group.nests
         touches.update({buffer for unit in units for buffer in (*reads_of(unit), *writes_of(unit))})
     arrays = {buffer for buffer, count in touches.items() if count > 1}
-    after = _ordered_steps(groups, arrays)
+    after = _ordered_steps(groups, arrays, lowering.constants)
     wasteful = {
         buffer.value.node
         for unit in lowering.units
@@ -49,15 +67,27 @@ def _fuse(graph: Graph, input_strides: Sequence[Shape], recomputed: set[Node]) -
         for buffer in writes_of(unit)
         if buffer in arrays and buffer.value.node in optional
     }
-    return Program(lowering.inputs, lowering.constants, list(after), lowering.outputs, after), wasteful
+    return Program(inputs, lowering.constants, list(after), lowering.outputs, after), wasteful
 
 
-def _ordered_steps(groups: Sequence[Group], arrays: set[Buffer]) -> dict[Step, set[Step]]:
+def _loop(step: LoopStep, constants: dict[Buffer, Array]) -> Kernel | Subprogram:
+    try:
+        return as_kernel(step, constants)
+    except TooLargeError as refusal:
+        strides = [buffer.strides for buffer in (*step.outputs, *step.inputs)]
+        body = fuse(step.node.attrs["body"], strides, {at: at for at in range(len(step.outputs))}, rebinds=True)
+        return Subprogram(step.node, step.inputs, step.outputs, body, str(refusal))
+
+
+def _ordered_steps(
+    groups: Sequence[Group], arrays: set[Buffer], constants: dict[Buffer, Array]
+) -> dict[Step, set[Step]]:
     after: dict[Step, set[Step]] = {}
     done: dict[Group, set[Step]] = {}
     allocated_by: dict[Buffer, Step] = {}
     for group in groups:
-        step = group.step or make_kernel(group, arrays)
+        alone = _loop(group.step, constants) if isinstance(group.step, LoopStep) else group.step
+        step = alone or make_kernel(group, arrays)
         done[group] = awaited = set[Step]().union(*(done[producer] for producer in group.producers))
         if isinstance(step, NumpyStep) or step.outputs:
             after[step] = (awaited | {allocated_by.setdefault(buffer, step) for buffer in step.outputs}) - {step}

@@ -59,6 +59,32 @@ class Concatenation:
     index_maps: Callable[..., list[tuple[int, Shape]]]
 
 
+@dataclass(frozen=True)
+class Gather:
+    """The operands are `(x, *indices)`, and the result is `x[indices]`. Indices are int64, in range, of one shape."""
+
+
+@dataclass(frozen=True)
+class Overwrite:
+    """The operands are `(x, new, *indices)`. The result is `x` after `view[indices] = new`, element by element.
+
+    The attribute `path` lists the `(op, attribute items)` of the views that lead from `x` to `view`.
+    """
+
+    #: The op that gives `view[indices]`.
+    read: Op
+    #: What is written, given the element that is there and the new one.
+    combine: Callable[[Expr, Expr], Expr] | None = None
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The operands are carries, then invariants. While the first carry is true, the graph `body` gives new carries.
+
+    All control flow is compiled as this. Unless the attribute `repeats` is true, the body runs at most once.
+    """
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     name: str
@@ -67,9 +93,9 @@ class Op:
     #: `result(*specs, **attrs)`. Like `evaluate`, it gives a plain tuple for none or several results.
     result: Callable[..., Spec | tuple[Spec, ...]]
     #: How the op fuses. Without a kind it is opaque: a NumPy step between kernels.
-    kind: Elementwise | View | Reduction | Concatenation | None = None
-    #: A cheaper way to get a node's result, where its shapes or constants allow one.
-    simplify: Callable[[Node], Value | None] | None = None
+    kind: Elementwise | View | Reduction | Concatenation | Gather | Overwrite | Loop | None = None
+    #: A cheaper way to get a node's results, where its shapes or constants allow one.
+    simplify: Callable[[Node], Value | list[Value] | None] | None = None
     #: The NumPy ufunc that dispatches to this op.
     implements: Callable[..., Any] | None = None
     #: An effect is never folded or merged with another.

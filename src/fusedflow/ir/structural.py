@@ -8,6 +8,7 @@ import numpy as np
 from fusedflow.ir.graph import Value
 from fusedflow.ir.op import Elementwise, Op, View
 from fusedflow.ir.spec import Array, Shape, Spec, dense_strides
+from fusedflow.scalar.expr import unknown
 
 
 def _unfed(*, spec: Spec) -> NoReturn:
@@ -49,7 +50,17 @@ BROADCAST = Op(
     batch=_batched_broadcast,
 )
 
-OPS = (PARAMETER, CONSTANT, IDENTITY, STOP_GRADIENT, READ, COPY, BROADCAST)
+# Each element is its own position, so as far as fusion goes this is elementwise, of no operands.
+IOTA = Op(
+    "iota",
+    lambda *, size: np.arange(size, dtype=np.int64),
+    lambda *, size: Spec((size,), np.dtype(np.int64)),
+    Elementwise(lambda *, size: unknown(np.dtype(np.int64))),
+)
+# The start of a loop's carry that is written before it is read.
+UNSET = Op("unset", lambda *, spec: np.zeros(*spec), lambda *, spec: spec)
+
+OPS = (PARAMETER, CONSTANT, IOTA, UNSET, IDENTITY, STOP_GRADIENT, READ, COPY, BROADCAST)
 
 
 def under_views(value: Value) -> Value:

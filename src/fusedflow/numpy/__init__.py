@@ -13,7 +13,9 @@ import numpy as _numpy
 from fusedflow.errors import DTypeError as _DTypeError
 from fusedflow.numpy._creation import CREATORS as _CREATORS
 from fusedflow.numpy._table import entry as _entry
+from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
 from fusedflow.tracing.tape import tapes_of as _tapes_of
+from fusedflow.tracing.tensor import Tensor as _Tensor
 from fusedflow.tracing.trace import current_trace as _current_trace
 
 
@@ -35,7 +37,21 @@ def _creator(name: str) -> _typing.Any:
     return create
 
 
+def _for_any_tensor(name: str) -> _typing.Any:
+    """NumPy hands these over only if their first argument is a tensor, and some versions know no `descending`."""
+    theirs = getattr(_numpy, name)
+
+    @_functools.wraps(theirs, assigned=("__name__", "__qualname__", "__doc__"), updated=())
+    def call(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any:
+        has_tensor = any(isinstance(item, _Tensor) for item in (*args, *kwargs.values()))
+        return (_NUMPY_FUNCTIONS[theirs] if has_tensor else theirs)(*args, **kwargs)
+
+    call.__module__ = __name__
+    return call
+
+
 globals().update({name: _creator(name) for name in _CREATORS})
+globals().update({name: _for_any_tensor(name) for name in ("take", "sort", "argsort")})
 
 
 def __getattr__(name: str) -> _typing.Any:

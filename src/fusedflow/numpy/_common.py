@@ -8,14 +8,17 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fusedflow.errors import DTypeError, ShapeError
+from fusedflow.ir.op import Op
 from fusedflow.ir.spec import DType, Shape, supported_dtype
 from fusedflow.ir.structural import BROADCAST
 from fusedflow.locations import located, numpy_errors
 from fusedflow.numpy._fallback import on_numpy
 from fusedflow.ops.elementwise import CAST
+from fusedflow.ops.indexing import REQUIRE, UPDATE, read_at
 from fusedflow.ops.shaping import RESHAPE
-from fusedflow.tracing.cells import Layout
-from fusedflow.tracing.tensor import Tensor, apply, as_tensor
+from fusedflow.scalar.expr import Failure
+from fusedflow.tracing.cells import Layout, Patch, Path
+from fusedflow.tracing.tensor import Tensor, apply, as_tensor, view_of
 from fusedflow.tracing.weak import WeakFloat
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -98,6 +101,25 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
     return apply(RESHAPE, x, shape=shape)
 
 
+def step(op: Op, **attrs: Any) -> tuple[Op, tuple[tuple[str, Any], ...]]:
+    return op, tuple(attrs.items())
+
+
+def path_view(parent: Tensor, path: Path, layout: Layout, is_writable: bool = True) -> Tensor:
+    def write(_parent: Tensor, patch: Patch) -> Patch:
+        return patch._replace(op=patch.op or UPDATE, path=path + patch.path) if path else patch
+
+    def read(x: Tensor) -> Tensor:
+        return read_at(x, path, ()) if path else reshaped(x, x.shape)
+
+    return view_of(parent, read, write if is_writable else None, layout)
+
+
+def required(x: Tensor, holds: Any, error: type[Exception], message: str) -> Tensor:
+    """`x`, unless `holds` is false anywhere. That is found out when `x` is computed."""
+    return apply(REQUIRE, x, stretched(as_tensor(holds), x.shape), failure=Failure(error, message))
+
+
 def as_axes(axis: Any, ndim: int) -> Shape:
     with numpy_errors():
         return normalize_axis_tuple(operator.index(axis) if isinstance(axis, Tensor) and not axis.ndim else axis, ndim)
@@ -108,7 +130,7 @@ def shaped_like(shape: Shape) -> Any:
     return np.broadcast_to(np.False_, shape)
 
 
-def deliver(result: Tensor, out: Any, casting: str = "same_kind") -> Any:
+def deliver(result: Any, out: Any, casting: str = "same_kind") -> Any:
     """`result`, or `out` after writing `result` to it."""
     if out is None:
         return result

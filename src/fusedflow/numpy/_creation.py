@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from fusedflow.locations import numpy_errors
+from fusedflow.numpy._arranging import linspace
 from fusedflow.numpy._common import as_dtype, converted, implements, reshaped, shaped_like, stretched
+from fusedflow.numpy._fallback import on_numpy
 from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.tensor import Tensor, as_tensor, distinct, snapshot
 
@@ -71,9 +73,12 @@ def asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: bool |
     return array(a, dtype, copy=copy, order=order or "K")
 
 
-def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, order: Any = "C") -> Tensor:  # noqa: N803
-    with numpy_errors():
-        return array(np.eye(N, M, k, dtype, order))
+def _made_by_numpy(function: Callable[..., Any]) -> Callable[..., Tensor]:
+    def create(*args: Any, **kwargs: Any) -> Tensor:
+        refusal = f"the size of {function.__name__} would depend on the data. Pass that number as a Python int"
+        return array(on_numpy(function, args, kwargs, refusal))
+
+    return create
 
 
 #: NumPy would not send these here, as they may be given no Tensor. `fusedflow.numpy` puts them in place of its own.
@@ -85,7 +90,8 @@ CREATORS: dict[str, Callable[..., Tensor]] = {
     "full_like": full_like,
     "ones_like": ones_like,
     "zeros_like": zeros_like,
-    "eye": eye,
+    **{function.__name__: _made_by_numpy(function) for function in (np.arange, np.eye, np.identity, np.tri)},
+    "linspace": linspace,
     "full": full,
     "ones": ones,
     "zeros": zeros,

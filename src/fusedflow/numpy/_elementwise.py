@@ -186,3 +186,44 @@ def imag(val: Any) -> Tensor:
 
 def _complex_part(x: Tensor, part: Op) -> Tensor:
     return perhaps_view_of(x, apply(part, x))
+
+
+@implements(np.angle)
+def angle(z: Any, deg: bool = False) -> Any:
+    z = as_tensor(z)
+    radians = np.arctan2(z.imag, z.real)
+    return radians * (180 / np.pi) if deg else radians
+
+
+@implements(np.nan_to_num)
+def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    def cleaned(part: Any) -> Any:
+        limits, found = np.finfo(part.dtype), part
+        for is_odd, given, default in (
+            (part != part, nan, 0),
+            (part == np.inf, posinf, limits.max),
+            (part == -np.inf, neginf, limits.min),
+        ):
+            found = where(is_odd, converted(default if given is None else given, part.dtype), found)
+        return found
+
+    a = as_tensor(x)
+    result = cleaned(a.real) + 1j * cleaned(a.imag) if a.dtype.kind == "c" else cleaned(a) if a.dtype.kind == "f" else a
+    return result.copy("K")[()] if copy or a._is_scalar else deliver(result, x)
+
+
+@implements(np.isclose)
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    a, b = as_operand(a), as_operand(b)
+    a, b = (converted(x, result_dtype([a, b, 1.0])) for x in (a, b))
+    is_close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
+    return is_close | np.isnan(a) & np.isnan(b) if equal_nan else is_close
+
+
+implements(np.allclose)(lambda *args, **options: isclose(*args, **options).all())
+
+
+@implements(np.polyval)
+def polyval(p: Any, x: Any) -> Any:
+    x = as_tensor(x)
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, as_tensor(p), zeros_like(x))

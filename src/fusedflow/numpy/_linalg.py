@@ -1,86 +1,169 @@
-"""Products of vectors and matrices."""
+"""`np.linalg`: factorisations, solves and norms."""
 
 import math
+import operator
+from collections import namedtuple
 from typing import Any
 
 import numpy as np
 
-from fusedflow.errors import ShapeError
+from fusedflow.errors import DTypeError, InvalidArgumentError, LinAlgError, ShapeError
 from fusedflow.locations import located
-from fusedflow.numpy._common import (
-    as_dtype,
-    common_shape,
-    converted,
-    deliver,
-    implements,
-    reshaped,
-    result_dtype,
-    stretched,
-)
-from fusedflow.numpy._shaping import moveaxis
-from fusedflow.ops.linalg import MATMUL
-from fusedflow.tracing.cells import Layout
-from fusedflow.tracing.tensor import Tensor, apply, as_tensor
+from fusedflow.numpy._common import as_axes, common_shape, converted, implements, reshaped, stretched
+from fusedflow.ops import decompositions as ops
+from fusedflow.tracing.tensor import Tensor, apply, apply_multiple, as_tensor
+
+EighResult = namedtuple("EighResult", "eigenvalues eigenvectors")
+QRResult = namedtuple("QRResult", "Q R")
+SlogdetResult = namedtuple("SlogdetResult", "sign logabsdet")
+SVDResult = namedtuple("SVDResult", "U S Vh")
 
 
-def _mismatch(name: str, a: Tensor, b: Tensor) -> ShapeError:
-    return ShapeError(located(f"{name} cannot multiply shapes {a.shape} and {b.shape}"))
+def _inexact(x: Any) -> Any:
+    x = as_tensor(x)
+    return x if x.dtype.kind in "fc" else converted(x, np.dtype(float))
 
 
-@implements(np.matmul, np.linalg.matmul)
-def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None, casting: str = "same_kind") -> Any:
-    a, b = as_tensor(x1), as_tensor(x2)
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(2, b.ndim)]:
-        raise _mismatch("matmul", a, b)
-    batch, inner = common_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-1]
-    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
-    dtype = result_dtype([a, b]) if dtype is None else as_dtype(dtype)
-    a, b = converted(a, dtype), converted(b, dtype)
-    if b.ndim <= 2:  # One tall product beats a stack of small ones.
-        a, b = reshaped(a, (math.prod(a.shape[:-1]), inner)), reshaped(b, (inner, math.prod(columns)))
+def _matrix(a: Any, is_square: bool = True) -> Any:
+    a = _inexact(a)
+    if a.ndim < 2 or (is_square and a.shape[-1] != a.shape[-2]):
+        raise LinAlgError(
+            located(f"this needs a {'square ' * is_square}matrix, or a stack of them, not shape {a.shape}")
+        )
+    if a.dtype == np.float16:
+        raise DTypeError(located("linalg does not take float16"))
+    return a
+
+
+@implements(np.linalg.solve)
+def solve(a: Any, b: Any) -> Any:
+    a, b = _matrix(a), _inexact(b)
+    if b.ndim == 1:
+        return solve(a, b[:, None])[..., 0]
+    if b.shape[-2:-1] != a.shape[-1:]:
+        raise ShapeError(located(f"solve cannot take shapes {a.shape} and {b.shape}"))
+    stack, dtype = common_shape([a.shape[:-2], b.shape[:-2]]), np.result_type(a, b)
+    return apply(ops.SOLVE, *(stretched(converted(x, dtype), stack + x.shape[-2:]) for x in (a, b)))
+
+
+implements(np.linalg.inv)(lambda a: apply(ops.INV, _matrix(a)))
+implements(np.linalg.det)(lambda a: apply(ops.DET, _matrix(a)))
+implements(np.linalg.slogdet)(lambda a: SlogdetResult(*apply_multiple(ops.SLOGDET, _matrix(a))))
+
+
+def _triangle(a: Any, which: str) -> Tensor:
+    """With the triangle that is to be read as the lower one."""
+    if which.upper() not in ("L", "U"):
+        raise InvalidArgumentError(located(f"UPLO is 'L' or 'U', not {which!r}"))
+    lower: Tensor = _matrix(a) if which.upper() == "L" else _matrix(a).conj().mT
+    return lower
+
+
+@implements(np.linalg.cholesky)
+def cholesky(a: Any, /, *, upper: bool = False) -> Any:
+    lower = apply(ops.CHOLESKY, _triangle(a, "U" if upper else "L"))
+    return lower.conj().mT if upper else lower
+
+
+@implements(np.linalg.eigh)
+def eigh(a: Any, UPLO: str = "L") -> Any:  # noqa: N803
+    return EighResult(*apply_multiple(ops.EIGH, _triangle(a, UPLO)))
+
+
+@implements(np.linalg.eigvalsh)
+def eigvalsh(a: Any, UPLO: str = "L") -> Any:  # noqa: N803
+    return apply(ops.EIGVALSH, _triangle(a, UPLO))
+
+
+@implements(np.linalg.svdvals)
+def svdvals(x: Any, /) -> Any:
+    return apply(ops.SVDVALS, _matrix(x, is_square=False))
+
+
+@implements(np.linalg.svd)
+def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+    a = _matrix(a, is_square=hermitian)
+    a = np.tril(a) + np.tril(a, -1).conj().mT if hermitian else a
+    return SVDResult(*apply_multiple(ops.SVD, a, full=bool(full_matrices))) if compute_uv else svdvals(a)
+
+
+@implements(np.linalg.qr)
+def qr(a: Any, mode: str = "reduced") -> Any:
+    if mode not in ("reduced", "complete", "r"):
+        raise InvalidArgumentError(located(f"the mode of qr is 'reduced', 'complete' or 'r', not {mode!r}"))
+    factors = QRResult(*apply_multiple(ops.QR, _matrix(a, is_square=False), full=mode == "complete"))
+    return factors.R if mode == "r" else factors
+
+
+def _is_significant(values: Any, share: Any) -> Any:
+    return values > as_tensor(share)[..., None] * values.max(-1, keepdims=True, initial=0)
+
+
+@implements(np.linalg.pinv)
+def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = 1e-15) -> Any:
+    u, s, vh = svd(a, full_matrices=False, hermitian=hermitian)
+    share = rcond if rcond is not None else max(np.shape(a)[-2:]) * np.finfo(s.dtype).eps if rtol is None else rtol
+    return vh.conj().mT @ (np.where(_is_significant(s, share), 1 / s, 0)[..., None] * u.conj().mT)
+
+
+@implements(np.linalg.matrix_rank)
+def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Any:  # noqa: N803
+    a = as_tensor(A)
+    if a.ndim < 2:
+        return a.any().astype(np.int64)
+    s = svd(a, compute_uv=False, hermitian=hermitian)
+    if tol is not None:
+        return (s > as_tensor(tol)[..., None]).sum(-1)
+    return _is_significant(s, max(a.shape[-2:]) * np.finfo(s.dtype).eps if rtol is None else rtol).sum(-1)
+
+
+@implements(np.linalg.matrix_power)
+def matrix_power(a: Any, n: int) -> Any:
+    a, size, n = as_tensor(a), _matrix(a).shape[-1], operator.index(n)
+    if not n:
+        return stretched(as_tensor(np.eye(size, dtype=a.dtype)), a.shape).copy()
+    a, n = (np.linalg.inv(a), -n) if n < 0 else (a, n)
+    result = a.copy()
+    for bit in f"{n:b}"[1:]:
+        result = result @ result @ a if bit == "1" else result @ result
+    return result
+
+
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    x, over = _inexact(x), {"axis": axis, "keepdims": keepdims}
+    if isinstance(ord, str):
+        raise InvalidArgumentError(located(f"a vector has no norm of order {ord!r}"))
+    if ord == 2:
+        return np.sqrt((x.real**2 + x.imag**2 if x.dtype.kind == "c" else x * x).sum(**over))
+    sizes = abs(x)
+    if math.isinf(ord):
+        return sizes.max(initial=0, **over) if ord > 0 else sizes.min(**over)
+    return (sizes**ord).sum(**over) ** (1 / ord) if ord else (sizes != 0).sum(dtype=sizes.dtype, **over)
+
+
+@implements(np.linalg.matrix_norm)
+def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+    x = _inexact(x)
+    if ord in ("fro", "f"):
+        found = vector_norm(x, axis=(-2, -1))
+    elif ord == "nuc":
+        found = svdvals(x).sum(-1)
+    elif ord in (1, -1, 2, -2, math.inf, -math.inf):
+        sizes = svdvals(x) if abs(ord) == 2 else abs(x).sum(-2 if abs(ord) == 1 else -1)
+        found = sizes.max(-1, initial=0) if ord > 0 else sizes.min(-1)
     else:
-        a, b = stretched(a, (*batch, math.prod(rows), inner)), stretched(b, (*batch, inner, *columns))
-    product = reshaped(apply(MATMUL, a, b), (*batch, *rows, *columns))
-    if not batch:
-        product._layout = Layout.DENSE
-    return deliver(product, _only(out), casting)
+        raise InvalidArgumentError(located(f"a matrix has no norm of order {ord!r}"))
+    return reshaped(found, (*found.shape, 1, 1)) if keepdims else found
 
 
-def _only(out: Any) -> Any:
-    return out[0] if isinstance(out, tuple) else out
-
-
-@implements(np.dot)
-def dot(a: Any, b: Any, out: Any = None) -> Any:
-    a, b = as_tensor(a), as_tensor(b)
-    if not a.ndim or not b.ndim:
-        return deliver(a * b, out)
-    if a.shape[-1] != b.shape[-min(2, b.ndim)]:
-        raise _mismatch("dot", a, b)
-    if b.ndim <= 2:
-        return matmul(a, b, out)
-    columns = (*b.shape[:-2], b.shape[-1])
-    matrix = reshaped(moveaxis(b, -2, 0), (a.shape[-1], math.prod(columns)))
-    return deliver(reshaped(matmul(a, matrix), (*a.shape[:-1], *columns)), out)
-
-
-@implements(np.vecdot, np.linalg.vecdot)
-def vecdot(x1: Any, x2: Any, /, out: Any = None, *, axis: int = -1, dtype: Any = None) -> Any:
-    a, b = (moveaxis(as_tensor(x), axis, -1) for x in (x1, x2))
-    if a.shape[-1] != b.shape[-1]:
-        raise _mismatch("vecdot", a, b)
-    products = np.multiply(a.conj(), b, dtype=dtype)
-    return deliver(products.sum(-1, products.dtype), _only(out))
-
-
-@implements(np.matvec)
-def matvec(x1: Any, x2: Any, /, out: Any = None) -> Any:
-    a, b = as_tensor(x1), as_tensor(x2)
-    if a.ndim < 2 or not b.ndim:
-        raise _mismatch("matvec", a, b)
-    return deliver(matmul(a, b[..., None])[..., 0], _only(out))
-
-
-@implements(np.vecmat)
-def vecmat(x1: Any, x2: Any, /, out: Any = None) -> Any:
-    return matvec(as_tensor(x2).mT, as_tensor(x1).conj(), out)
+@implements(np.linalg.norm)
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    x = as_tensor(x)
+    axes = tuple(range(x.ndim)) if axis is None else as_axes(axis, x.ndim)
+    if len(axes) == 1 or (ord is None and axis is None):
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
+    if len(axes) != 2:
+        raise ShapeError(located(f"a norm is over one axis or two, not {len(axes)}"))
+    found = matrix_norm(np.moveaxis(x, axes, (-2, -1)), ord="fro" if ord is None else ord)
+    return np.expand_dims(found, axes) if keepdims else found

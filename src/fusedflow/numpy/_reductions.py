@@ -43,7 +43,7 @@ def _finish(result: Any, out: Any) -> Any:
     return deliver(result, out, "unsafe")
 
 
-def _accumulator(dtype: DType) -> DType:
+def accumulator(dtype: DType) -> DType:
     return np.dtype(np.int64) if dtype.kind in "bi" else np.dtype(np.uint64) if dtype.kind == "u" else dtype
 
 
@@ -59,7 +59,7 @@ def _accumulation(op: Op, ufunc: np.ufunc) -> Callable[..., Any]:
     ) -> Any:
         a = as_tensor(a)
         if dtype is None:
-            dtype = _accumulator(a.dtype) if out is None else np.result_type(a.dtype, out.dtype)
+            dtype = accumulator(a.dtype) if out is None else np.result_type(a.dtype, out.dtype)
         a = converted(a, as_dtype(dtype))
         result = _fold(op, _selected(a, where, ufunc.identity), _axes(a, axis), keepdims)
         return _finish(result if initial is None else ufunc(converted(initial, a.dtype), result), out)

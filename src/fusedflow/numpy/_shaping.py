@@ -1,6 +1,5 @@
 """Transposes, reshapes, broadcasts and joins."""
 
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -19,15 +18,17 @@ from fusedflow.numpy._common import (
     converted,
     deliver,
     implements,
+    path_view,
     reshaped,
     result_dtype,
     shaped_like,
+    step,
     stretched,
     weak_type,
 )
-from fusedflow.ops.shaping import TRANSPOSE, concatenated
+from fusedflow.ops.shaping import RESHAPE, TRANSPOSE, concatenated
 from fusedflow.tracing.cells import Layout
-from fusedflow.tracing.tensor import Tensor, apply, as_tensor, perhaps_view_of, snapshot, view_of
+from fusedflow.tracing.tensor import Tensor, as_tensor, perhaps_view_of, snapshot, view_of
 
 
 @implements(np.shape)
@@ -54,6 +55,11 @@ def result_type(*arrays_and_dtypes: Any) -> Any:
     return np.result_type(*map(stand_in, arrays_and_dtypes))
 
 
+@implements(np.can_cast)
+def can_cast(from_: Any, to: Any, casting: Any = "safe") -> bool:
+    return bool(np.can_cast(result_type(from_), to, casting))
+
+
 @implements(np.iscomplexobj)
 def iscomplexobj(x: Any) -> bool:
     return as_tensor(x).dtype.kind == "c"
@@ -70,14 +76,9 @@ def transpose(a: Any, axes: Any = None) -> Tensor:
     order = tuple(reversed(range(a.ndim))) if axes is None else as_axes(axes, a.ndim)
     if len(order) != a.ndim:
         raise ShapeError(located(f"axes {axes} do not match an array of shape {a.shape}"))
-    inverse = tuple(map(order.index, range(a.ndim)))
     moved = [axis for axis in order if a.shape[axis] != 1]
-    return view_of(
-        a,
-        lambda parent: apply(TRANSPOSE, parent, axes=order),
-        lambda _, new: apply(TRANSPOSE, new, axes=inverse),
-        a._layout if moved == sorted(moved) else Layout.UNKNOWN,
-    )
+    path = (step(TRANSPOSE, axes=order),) * (list(order) != sorted(order))
+    return path_view(a, path, a._layout if moved == sorted(moved) else Layout.UNKNOWN)
 
 
 @implements(np.swapaxes)
@@ -104,9 +105,7 @@ def _reshape_view(a: Tensor, new_shape: Shape) -> Tensor:
     only_ones_change = [size for size in a.shape if size != 1] == [size for size in new_shape if size != 1]
     if not only_ones_change and a._layout is not Layout.DENSE:
         return _reshape_perhaps_view(a, new_shape)
-    return view_of(
-        a, functools.partial(reshaped, shape=new_shape), lambda old, new: reshaped(new, old.shape), a._layout
-    )
+    return path_view(a, (step(RESHAPE, shape=new_shape),) * (new_shape != a.shape), a._layout)
 
 
 def _reshape_perhaps_view(a: Tensor, new_shape: Shape) -> Tensor:

@@ -3,12 +3,28 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from fusedflow.errors import DTypeError
 from fusedflow.ir.op import Op
 from fusedflow.locations import located
-from fusedflow.numpy import _creation, _indexing, _linalg, _reductions, _shaping  # noqa: F401 (they fill FUNCTIONS)
+from fusedflow.numpy import (  # noqa: F401 (they fill FUNCTIONS)
+    _arranging,
+    _creation,
+    _einsum,
+    _fft,
+    _indexing,
+    _linalg,
+    _products,
+    _reductions,
+    _shaping,
+    _statistics,
+    _taking,
+    _ufunc_methods,
+)
 from fusedflow.numpy._common import FUNCTIONS
 from fusedflow.numpy._elementwise import ufunc_of
+from fusedflow.numpy._selections import UnknownLengthError, on_selections
 from fusedflow.tracing.recording import recordable
 
 # Where TensorFlow's name for an op is not NumPy's in capitals.
@@ -16,16 +32,20 @@ _OP_TYPES = {
     "subtract": "Sub", "multiply": "Mul", "divide": "RealDiv", "power": "Pow", "matmul": "MatMul", "negative": "Neg",
     "absolute": "Abs", "astype": "Cast", "getitem": "StridedSlice", "concatenate": "Concat",
 }  # fmt: skip
+_ELEMENTWISE = "where clip astype round around real imag copy nan_to_num isclose zeros_like ones_like full_like".split()
 # Tensors have no subclasses to keep, and one kind of memory.
 _MEANINGLESS = ("subok", "like", "device")
 
 
-def entry(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def entry(name: str, function: Callable[..., Any], is_elementwise: bool = False) -> Callable[..., Any]:
     """`function` as users call it: with any of NumPy's keywords, and within a graph too."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        kwargs = {key: item for key, item in kwargs.items() if key not in _MEANINGLESS}
         try:
-            return function(*args, **{key: item for key, item in kwargs.items() if key not in _MEANINGLESS})
+            return function(*args, **kwargs)
+        except UnknownLengthError:
+            return on_selections(name, is_elementwise, function, args, kwargs)
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise
@@ -36,4 +56,8 @@ def entry(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def numpy_functions(ops: Iterable[Op]) -> dict[Any, Callable[..., Any]]:
     functions = FUNCTIONS | {op.implements: ufunc_of(op) for op in ops if op.implements}
-    return {theirs: entry(theirs.__name__, ours) for theirs, ours in functions.items()}
+    return {theirs: entry(theirs.__name__, ours, _is_elementwise(theirs)) for theirs, ours in functions.items()}
+
+
+def _is_elementwise(function: Any) -> bool:
+    return function.signature is None if isinstance(function, np.ufunc) else function.__name__ in _ELEMENTWISE

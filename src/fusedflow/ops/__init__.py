@@ -4,12 +4,24 @@ from collections.abc import Callable
 
 from fusedflow.ir import structural
 from fusedflow.ir.op import Op
-from fusedflow.ops import effects, elementwise, linalg, reductions, shaping, transcendental
+from fusedflow.ops import (
+    decompositions,
+    effects,
+    elementwise,
+    indexing,
+    linalg,
+    random,
+    reductions,
+    sequences,
+    shaping,
+    transcendental,
+)
 from fusedflow.registry import hookimpl
 
 
 @hookimpl
 def fusedflow_register_ops(register: Callable[[Op], None]) -> None:
-    for family in (structural, elementwise, transcendental, shaping, reductions, linalg, effects):
+    fused = (structural, elementwise, transcendental, random, shaping, indexing, reductions)
+    for family in (*fused, linalg, decompositions, sequences, effects):
         for op in family.OPS:
             register(op)

@@ -5,7 +5,7 @@ function has the rule that it has for reals.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,9 @@ from fusedflow.ir.graph import Node, Value
 from fusedflow.ir.op import Elementwise, Op, Rule
 from fusedflow.ir.spec import DType, Spec
 from fusedflow.ir.structural import uniform_constant
-from fusedflow.ops.rules import Axes, Cotangent, all_batched
+from fusedflow.ops.rules import Cotangent, over_leading_axes
 from fusedflow.scalar import arithmetic, expr, floats
 from fusedflow.scalar.expr import BOOL, Expr, select
-from fusedflow.tracing.tensor import Tensor
 
 Body = Callable[..., Expr]
 
@@ -99,15 +98,6 @@ def _choice(wins: Rule) -> tuple[Rule, Rule]:
     )
 
 
-def _by_euclid(ufunc: np.ufunc) -> Op:
-    """Euclid's loop runs a different number of times in each lane, so NumPy runs it."""
-
-    def batch(inputs: Sequence[Tensor], axes: Axes) -> tuple[Tensor, int]:
-        return ufunc(*all_batched(inputs, axes)), 0
-
-    return _ufunc(ufunc, None, batch=batch)
-
-
 def _without_factor_one(node: Node) -> Value | None:
     a, b = node.inputs
     if node.specs[0].dtype.kind == "c":  # (inf + 0j) * 1 has a NaN in it.
@@ -162,8 +152,8 @@ _ufunc(np.maximum, arithmetic.maximum, *_choice(lambda mine, other: ~(mine < oth
 _ufunc(np.minimum, arithmetic.minimum, *_choice(lambda mine, other: ~(mine > other)))
 _ufunc(np.fmax, arithmetic.fmax, *_choice(lambda mine, other: (mine >= other) | np.isnan(other)))
 _ufunc(np.fmin, arithmetic.fmin, *_choice(lambda mine, other: (mine <= other) | np.isnan(other)))
-_by_euclid(np.gcd)
-_by_euclid(np.lcm)
+# Euclid's loop runs a different number of times in each lane, so NumPy runs it.
+OPS += (over_leading_axes(ufunc.__name__, ufunc, lambda a, _: a, implements=ufunc) for ufunc in (np.gcd, np.lcm))
 
 # Comparisons and logic
 _ufunc(np.equal, _comparison(Expr.eq))

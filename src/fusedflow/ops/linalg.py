@@ -16,13 +16,16 @@ from fusedflow.tracing.tensor import Tensor, apply
 
 # With a side this short each element is used too few times for BLAS's packing to pay.
 _SKINNY = 4
+# So few products take less time than a call of BLAS, and a loop that has only these can be one kernel.
+_TINY = 16**3
 
 
 def _as_sum(node: Node) -> Value | None:
     a, b = node.inputs
     (*batch, rows, inner), columns = a.spec.shape, b.spec.shape[-1]
     has_blas = a.spec.dtype.kind == "f"
-    if a.spec.dtype not in FUSED_DTYPES or (has_blas and min(rows, inner, columns) > _SKINNY):
+    is_large = min(rows, inner, columns) > _SKINNY and rows * inner * columns > _TINY
+    if a.spec.dtype not in FUSED_DTYPES or (has_blas and is_large):
         return None
     factors = (
         node.derive(BROADCAST, node.derive(RESHAPE, factor, shape=shape), shape=(*batch, rows, inner, columns))

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from types import EllipsisType
 
 from fusedflow.ir.spec import Shape, dense_strides
 from fusedflow.ops.rules import Region
@@ -19,11 +20,13 @@ def region_shape(region: Region) -> Shape:
     return tuple(len(part) for part in region if isinstance(part, range))
 
 
-def as_index(region: Region) -> tuple[int | slice, ...]:
+def as_index(region: Region) -> tuple[int | slice | EllipsisType, ...]:
+    """It gives a view even of one element."""
+
     def as_slice(part: range) -> slice:
         return slice(part.start, part.stop if part.stop >= 0 else None, part.step) if part else slice(0)
 
-    return tuple(as_slice(part) if isinstance(part, range) else part for part in region)
+    return *(as_slice(part) if isinstance(part, range) else part for part in region), ...
 
 
 def slice_map(operand: Shape, /, *, region: Region) -> tuple[int, Shape]:

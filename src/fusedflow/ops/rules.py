@@ -5,9 +5,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from fusedflow.ir.op import Op, Rule
 from fusedflow.ir.spec import Shape
 from fusedflow.ir.structural import BROADCAST
-from fusedflow.tracing.tensor import Tensor, apply, as_tensor
+from fusedflow.tracing.tensor import Tensor, apply, apply_multiple, as_tensor
 
 #: For each axis, the one position that is taken, or the range that is kept.
 Region: TypeAlias = tuple[int | range, ...]
@@ -47,3 +48,13 @@ def all_batched(inputs: Sequence[Tensor], axes: Axes) -> list[Tensor]:
 def shifted(axes: Shape) -> Shape:
     """Where axes are once there is a batch axis before them."""
     return tuple(axis + 1 for axis in axes)
+
+
+def over_leading_axes(name: str, evaluate: Rule, result: Rule, **rules: Any) -> Op:
+    """An op for NumPy to run on its operands' last axes, to which a batch is only one more axis in front."""
+
+    def batch(inputs: Sequence[Tensor], axes: Axes, **attrs: Any) -> tuple[list[Tensor], int]:
+        return apply_multiple(op, *all_batched(inputs, axes), **attrs), 0
+
+    op = Op(name, evaluate, result, batch=batch, **rules)
+    return op

@@ -13,14 +13,16 @@ from fusedflow.ir.spec import FUSED_DTYPES, Array, Shape, Spec, dense_strides
 from fusedflow.ir.structural import BROADCAST, CONSTANT
 from fusedflow.ops.elementwise import ADD
 from fusedflow.ops.regions import TooIntricateError, as_index, cells, region_shape, relative, slice_map, whole
-from fusedflow.ops.rules import Axes, Cotangent, Region, all_batched, filled, shifted
+from fusedflow.ops.rules import Axes, Cotangent, Region, all_batched, shifted
 from fusedflow.tracing.tensor import Tensor, apply
 
 # Each term is code in a kernel. Enough for a nine-point stencil.
 _MOST_TERMS = 128
 
+WIDENED: dict[Op, Rule] = {}
 
-def _moving(name: str, evaluate: Rule, result: Rule, kind: Any, gradient: Any, widen: Rule, **rules: Any) -> Op:
+
+def moving(name: str, evaluate: Rule, result: Rule, kind: Any, gradient: Any, widen: Rule, **rules: Any) -> Op:
     """`widen(size, **attrs)` gives the attributes for operands that have a batch axis in front."""
 
     def batch(inputs: Sequence[Tensor], axes: Axes, /, **attrs: Any) -> tuple[Tensor, int]:
@@ -28,6 +30,7 @@ def _moving(name: str, evaluate: Rule, result: Rule, kind: Any, gradient: Any, w
         return apply(op, *operands, **widen(len(operands[0]), **attrs)), 0
 
     op = Op(name, evaluate, result, kind, gradient=gradient, linear=True, batch=batch, **rules)
+    WIDENED[op] = widen
     return op
 
 
@@ -38,12 +41,6 @@ def _transpose_map(operand: Shape, /, *, axes: Shape) -> tuple[int, Shape]:
 
 def _wider_region(size: int, *, region: Region) -> dict[str, Any]:
     return {"region": (range(size), *region)}
-
-
-def _update(x: Array, new: Array, *, region: Region) -> Array:
-    result = x.copy()
-    result[as_index(region)] = new
-    return result
 
 
 def _concatenate(*pieces: Array, shape: Shape, regions: Sequence[Region]) -> Array:
@@ -85,7 +82,7 @@ def _embed_by_cells(node: Node) -> Value | None:
 
 def _placing(name: str, evaluate: Rule, kind: Concatenation | None, **rules: Any) -> Op:
     """An op that puts each operand in one of the `regions` of a new array of `shape`."""
-    return _moving(
+    return moving(
         name,
         evaluate,
         lambda *pieces, shape, regions: Spec(shape, pieces[0].dtype),
@@ -103,7 +100,7 @@ def concatenated(pieces: Sequence[Tensor], axis: int) -> Tensor:
     return apply(CONCATENATE, *pieces, shape=(*before, ends[-1], *after), regions=regions)
 
 
-SLICE: Op = _moving(
+SLICE: Op = moving(
     "slice",
     lambda x, *, region: x[as_index(region)],
     lambda x, *, region: Spec(region_shape(region), x.dtype),
@@ -111,7 +108,7 @@ SLICE: Op = _moving(
     lambda g, y, x, *, region: Cotangent(g, region=region),
     _wider_region,
 )
-TRANSPOSE: Op = _moving(
+TRANSPOSE: Op = moving(
     "transpose",
     np.transpose,
     lambda x, *, axes: Spec(tuple(x.shape[axis] for axis in axes), x.dtype),
@@ -119,24 +116,13 @@ TRANSPOSE: Op = _moving(
     lambda g, y, x, *, axes: apply(TRANSPOSE, g, axes=tuple(map(axes.index, range(x.ndim)))),
     lambda _, *, axes: {"axes": (0, *shifted(axes))},
 )
-RESHAPE: Op = _moving(
+RESHAPE: Op = moving(
     "reshape",
     lambda x, *, shape: x.reshape(shape),
     lambda x, *, shape: Spec(shape, x.dtype),
     View(lambda _, /, *, shape: (0, dense_strides(shape))),
     lambda g, y, x, *, shape: apply(RESHAPE, g, shape=x.shape),
     lambda size, *, shape: {"shape": (size, *shape)},
-)
-UPDATE: Op = _moving(
-    "update",
-    _update,
-    lambda x, _new, *, region: x,
-    None,
-    (
-        lambda g, y, x, new, *, region: apply(UPDATE, g, filled(new.shape, 0, g.dtype), region=region),
-        lambda g, y, x, new, *, region: apply(SLICE, g, region=region),
-    ),
-    _wider_region,
 )
 CONCATENATE: Op = _placing(
     "concatenate",
@@ -146,4 +132,4 @@ CONCATENATE: Op = _placing(
 # Adds its operands into zeros, where they may overlap: the gradient of any number of slices.
 EMBED = _placing("embed", _embed, None, simplify=_embed_by_cells)
 
-OPS = (SLICE, TRANSPOSE, RESHAPE, UPDATE, CONCATENATE, EMBED)
+OPS = (SLICE, TRANSPOSE, RESHAPE, CONCATENATE, EMBED)

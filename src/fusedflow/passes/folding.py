@@ -5,11 +5,12 @@ import numpy as np
 from fusedflow.ir.graph import Graph, Node, Value, rewrite
 from fusedflow.ir.interpreter import evaluate
 from fusedflow.ir.op import Elementwise
+from fusedflow.ir.properties import has_body
 from fusedflow.ir.structural import BROADCAST, CONSTANT, under_views, uniform_constant
 
 
 def _folded(node: Node) -> list[Value] | None:
-    if not node.inputs or node.op.effectful:
+    if not node.inputs or node.op.effectful or has_body(node):
         return None
     if all(spec.size == 0 for spec in node.specs):
         arrays = [np.empty(*spec) for spec in node.specs]
@@ -55,7 +56,9 @@ def fold_constants(graph: Graph) -> Graph:
 def _simplified(node: Node) -> list[Value] | None:
     cheaper = node.op.simplify(node) if node.op.simplify else None
     # A replacement that is an old node would not wait for this one's control inputs.
-    return None if cheaper is None or (node.control and cheaper in node.inputs) else [cheaper]
+    if cheaper is None or (node.control and cheaper in node.inputs):
+        return None
+    return cheaper if isinstance(cheaper, list) else [cheaper]
 
 
 def simplify(graph: Graph) -> Graph:

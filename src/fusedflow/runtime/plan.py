@@ -14,7 +14,7 @@ from fusedflow.fusion.cuts import is_view
 from fusedflow.fusion.kernels import Kernel
 from fusedflow.fusion.loops import Listing
 from fusedflow.fusion.nests import Buffer, NumpyStep
-from fusedflow.fusion.program import Program, Step
+from fusedflow.fusion.program import Program, Step, Subprogram
 from fusedflow.ir.graph import Node
 from fusedflow.ir.interpreter import evaluate
 from fusedflow.ir.spec import Array
@@ -78,12 +78,21 @@ class _Writer:
         run = self.bound(functools.partial(_run_on_numpy, step.node))
         self.lines.append(f"[{self.listed(step.outputs)}] = {run}({self.listed(step.inputs)})")
 
-    def kernel(self, kernel: Kernel, schedule: Schedule) -> None:
-        for buffer in kernel.outputs:
-            if buffer not in self.names:  # Several kernels may each write a part.
+    def loop(self, step: Subprogram) -> None:
+        self._allocate(step.outputs)
+        body, carries = self.bound(make_plan(step.body, self._fastmath)), self.listed(step.outputs)
+        flag = self.names[step.outputs[0]]
+        self.lines.append(f"while {flag}: [{carries}] = {body}(threads, {carries}{self.listed(step.inputs)})")
+
+    def _allocate(self, buffers: Sequence[Buffer]) -> None:
+        for buffer in buffers:
+            if buffer not in self.names:  # Several steps may write to one.
                 allocate = self.bound(memory.allocator(buffer.value.spec, buffer.strides))
                 self.listed([buffer])
                 self.lines.append(f"{self.names[buffer]} = {allocate}()")
+
+    def kernel(self, kernel: Kernel, schedule: Schedule) -> None:
+        self._allocate(kernel.outputs)
         listing, frame, chunks = Listing(schedule.statements), schedule.frame, schedule.tiling.chunks
         block = np.frombuffer(frame.block(), np.int64).copy()
         block[abi.ENTRY] = kernel_address(schedule, listing, self._fastmath)
@@ -127,6 +136,8 @@ def _straight_line(program: Program, schedules: Mapping[Step, Schedule], fastmat
     for step in program.steps:
         if isinstance(step, Kernel):
             writer.kernel(step, schedules[step])
+        elif isinstance(step, Subprogram):
+            writer.loop(step)
         else:
             writer.numpy_step(step)
         touched = dict.fromkeys((*step.inputs, *step.outputs))

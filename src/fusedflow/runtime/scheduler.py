@@ -59,18 +59,18 @@ def _strands(program: Program) -> list[_Strand]:
         strands[number[step]].steps.append(step)
 
     users: dict[Buffer, set[int]] = defaultdict(set)
-    maker: dict[Buffer, int] = {}
+    writers: dict[Buffer, dict[int, None]] = defaultdict(dict)
     for step in program.steps:
         for buffer in (*step.inputs, *step.outputs):
             users[buffer].add(number[step])
         for buffer in step.outputs:
-            maker.setdefault(buffer, number[step])
-    returned = set(program.outputs)
+            writers[buffer][number[step]] = None
+    given, returned = set(program.inputs), set(program.outputs)
     for buffer, numbers in users.items():
-        if buffer in maker and (len(numbers) > 1 or buffer in returned):
-            strands[maker[buffer]].outputs.append(buffer)
+        for writer in writers[buffer] if len(numbers) > 1 or buffer in returned else ():
+            strands[writer].outputs.append(buffer)
         if buffer not in program.constants:
-            for user in numbers - {maker.get(buffer)}:
+            for user in numbers - set([] if buffer in given else list(writers[buffer])[:1]):
                 strands[user].inputs.append(buffer)
     return strands
 

@@ -188,11 +188,12 @@ class Rewriter:
     def __init__(self) -> None:
         self._shared: dict[Hashable, Expr] = {}
 
-    def __call__(self, roots: Iterable[Expr], leaf: Callable[[Expr], Expr]) -> dict[Expr, Expr]:
+    def __call__(
+        self, roots: Iterable[Expr], leaf: Callable[[Expr], Expr], inner: Callable[[Expr], Expr] = lambda expr: expr
+    ) -> dict[Expr, Expr]:
         new: dict[Expr, Expr] = {}
         for old in walk(roots):
-            expr = (
-                Expr(old.op, tuple([new[arg] for arg in old.args]), old.dtype, old.payload) if old.args else leaf(old)
-            )
+            args = tuple([new[arg] for arg in old.args])
+            expr = inner(Expr(old.op, args, old.dtype, old.payload)) if args else leaf(old)
             new[old] = self._shared.setdefault((expr.op, expr.args, expr.dtype, expr.payload), expr)
         return new

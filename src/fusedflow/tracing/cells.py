@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from weakref import WeakSet
 
 from fusedflow.errors import TraceError
 from fusedflow.ir.graph import Value
+from fusedflow.ir.op import Op
 from fusedflow.ir.spec import Array
 from fusedflow.locations import Location, located, user_location
 from fusedflow.tracing.trace import Trace, current_trace
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from fusedflow.tracing.tensor import Tensor
 
 Contents: TypeAlias = Array | Value
+#: A chain of views: each one's op, and the items of its attributes.
+Path: TypeAlias = tuple[tuple[Op, tuple[tuple[str, Any], ...]], ...]
 
 
 class Layout(IntEnum):
@@ -85,14 +88,23 @@ def _doubt(write: Location) -> TraceError:
     return TraceError(located(message, write))
 
 
+class Patch(NamedTuple):
+    """A write to a tensor: `op(tensor, new, *indices, path=path)`. With no op, `new` replaces it whole."""
+
+    new: Tensor
+    op: Op | None = None
+    path: Path = ()
+    indices: tuple[Tensor, ...] = ()
+
+
 @dataclass(eq=False, slots=True)
 class Link:
     """How a view is made from its parent."""
 
     parent: Tensor
     read: Callable[[Tensor], Tensor]
-    #: `write(parent, new)` is the parent with the view's elements replaced. None for a read-only view.
-    write: Callable[[Tensor, Tensor], Tensor] | None
+    #: `write(parent, patch)` turns a write to the view into one to the parent. None for a read-only view.
+    write: Callable[[Tensor, Patch], Patch] | None
     #: The view's elements as of the cell's `version`.
     contents: Contents
     version: int

@@ -1,6 +1,7 @@
 """ndarray's methods and operators, each a call of the NumPy function that it stands for."""
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -80,7 +81,9 @@ class ArrayMethods:
     sum, prod, max, min, any, all = map(_method, (np.sum, np.prod, np.max, np.min, np.any, np.all))
     argmax, argmin, mean, var, std = map(_method, (np.argmax, np.argmin, np.mean, np.var, np.std))
     ravel, squeeze, swapaxes, astype = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.astype))
-    dot, round = map(_method, (np.dot, np.round))
+    dot, round, take, repeat, trace = map(_method, (np.dot, np.round, np.take, np.repeat, np.trace))
+    cumsum, cumprod, diagonal = map(_method, (np.cumsum, np.cumprod, np.diagonal))
+    argsort, searchsorted = map(_method, (np.argsort, np.searchsorted))
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))  # noqa: N815
     real, imag = property(_method(np.real)), property(_method(np.imag))
 
@@ -103,6 +106,13 @@ class ArrayMethods:
 
     def flatten(self, order: str = "C") -> Any:
         return NUMPY_FUNCTIONS[np.reshape](self, -1, order, copy=True)
+
+    def sort(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = NUMPY_FUNCTIONS[np.sort](self, *args, **kwargs)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]  # It checks the version.
+        return sys.modules["fusedflow.numpy"]
 
     def fill(self, value: Any) -> None:
         self[...] = value

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fusedflow.config import current_options
-from fusedflow.devices import LOCAL_CPU
+from fusedflow.devices import LOCAL_CPU, Placer, as_device_spec
 from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 from fusedflow.ir.graph import Value
 from fusedflow.ir.interpreter import evaluate
@@ -19,7 +19,7 @@ from fusedflow.ir.op import Op
 from fusedflow.ir.spec import Array, DType, Shape, Spec, supported_dtype
 from fusedflow.ir.structural import IDENTITY
 from fusedflow.locations import located, numpy_errors
-from fusedflow.tracing.cells import Cell, Contents, Layout, Link
+from fusedflow.tracing.cells import Cell, Contents, Layout, Link, Patch
 from fusedflow.tracing.dispatch import ANY_OTHER, NUMPY_FUNCTIONS
 from fusedflow.tracing.methods import ArrayMethods
 from fusedflow.tracing.recording import GraphMember
@@ -78,6 +78,10 @@ class Tensor(ArrayMethods, GraphMember):
     def device(self) -> str:
         return LOCAL_CPU.to_string()
 
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Tensor:
+        Placer(is_soft=False).place(as_device_spec("CPU:0" if device == "cpu" else device), "the tensor")
+        return self
+
     def eval(self, feed_dict: Any = None, session: Any = None) -> Any:
         """The value. An eager tensor needs no session for that."""
         return self.numpy()
@@ -105,8 +109,8 @@ class Tensor(ArrayMethods, GraphMember):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         way_out = (
-            "To assign into np.zeros and the like, use `import fusedflow.numpy as np`. Join arrays with np.stack, "
-            "convert them with .astype, and call other libraries outside the function"
+            "To assign into np.zeros and the like, use `import fusedflow.numpy as np`. Index a plain array as "
+            "ff.constant(array)[index], join arrays with np.stack, and call other libraries outside the function"
         )
         values = self._values("making a plain NumPy array", way_out)
         check_no_derivative(self, "making a plain NumPy array")
@@ -172,6 +176,8 @@ class Tensor(ArrayMethods, GraphMember):
         return functools.partial(_without_op, method, f".{name}()", self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if (function := ufunc if method == "__call__" else getattr(ufunc, method)) in NUMPY_FUNCTIONS:
+            return NUMPY_FUNCTIONS[function](*inputs, **kwargs)
         if method == "__call__":
             return self.__array_function__(ufunc, (), inputs, kwargs)
         return _without_op(getattr(ufunc, method), f"{ufunc.__name__}.{method}", *inputs, **kwargs)
@@ -247,7 +253,7 @@ def wrap(
 
 
 def view_of(
-    parent: Tensor, read: Callable[[Tensor], Tensor], write: Callable[[Tensor, Tensor], Tensor] | None, layout: Layout
+    parent: Tensor, read: Callable[[Tensor], Tensor], write: Callable[[Tensor, Patch], Patch] | None, layout: Layout
 ) -> Tensor:
     """`read(parent)`, which sees later writes to `parent` and passes its own on through `write`."""
     contents_of(parent)
@@ -269,10 +275,9 @@ def perhaps_view_of(parent: Tensor, result: Tensor) -> Tensor:
     return result
 
 
-def _refuse_closed_over(*_: Tensor) -> NoReturn:
-    raise TraceError(
-        located("a function cannot write to an array that it closes over, or that vmap does not map. Write to a copy")
-    )
+def _refuse_closed_over(*_: Any) -> NoReturn:
+    what = "an array that it closes over, that vmap does not map, or that a loop does not carry"
+    raise TraceError(located(f"a function cannot write to {what}. Write to a copy"))
 
 
 def contents_of(tensor: Tensor) -> Contents:
@@ -292,17 +297,26 @@ def contents_of(tensor: Tensor) -> Contents:
 
 def assign(target: Tensor, new: Tensor) -> None:
     """Gives `target` the contents of `new`, which has its shape and dtype."""
+    write(target, Patch(new))
+
+
+def patched(x: Tensor, patch: Patch) -> Tensor:
+    return patch.new if patch.op is None else apply(patch.op, x, patch.new, *patch.indices, path=patch.path)
+
+
+def write(target: Tensor, patch: Patch) -> None:
+    """However many views lie between, the array under them all gets one update, of just these elements."""
     cell = target._cell
     cell.check_readable()
     if target._is_scalar:
         raise DTypeError(located("a scalar cannot be written to"))
-    if (current_trace() or new._cell.trace) not in (None, cell.trace):
+    if (current_trace() or patch.new._cell.trace) not in (None, cell.trace):
         _refuse_closed_over()
     while (link := target._link) is not None:
         if link.write is None:
             raise InvalidArgumentError(located("assignment destination is read-only"))
-        target, new = link.parent, link.write(link.parent, new)
-    cell.rebind(contents_of(snapshot(new)))
+        target, patch = link.parent, link.write(link.parent, patch)
+    cell.rebind(contents_of(snapshot(patched(target, patch))))
 
 
 def apply_multiple(op: Op, /, *operands: Tensor, **attrs: Any) -> list[Tensor]:

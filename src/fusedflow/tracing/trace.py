@@ -41,7 +41,9 @@ class Trace:
         self.location: Location | None = parent.location if parent else None
         #: The parameters that stand for Python floats, with this call's values.
         self.floats: dict[Node, float] = parent.floats if parent else {}
-        #: Those of them whose value Python has seen. The trace holds for that value alone.
+        #: The nodes that depend on any other parameter.
+        self.unknown: set[Node] = parent.unknown if parent else set()
+        #: Those of the floats whose value Python has seen. The trace holds for that value alone.
         self.fixed: set[Node] = parent.fixed if parent else set()
         #: Variables' values: as the run finds them, as it leaves them, and as a read would now see them.
         self.variables_read: dict[Any, Value] = {}
@@ -50,6 +52,8 @@ class Trace:
         #: Every variable that is read, also after it is written.
         self.variables_used: dict[Any, None] = parent.variables_used if parent else {}
         self.has_made_variables = False
+        #: In the body of a `vmap`: the number of the lane.
+        self.lane: Any = None
         #: The largest number in any slice. On a shorter axis a slice's length hides that it depends on the axis's.
         self.slice_reach = 0
         self.is_open = True
@@ -74,6 +78,8 @@ class Trace:
             control = tuple(dict.fromkeys([*control, *self.effects[-1:]]))
         node = make_node(op, inputs, attrs, self.location or user_location(), control)
         self.nodes.append(node)
+        if op is PARAMETER or any(value.node in self.unknown for value in inputs):
+            self.unknown.add(node)
         if op.effectful:
             self.effects.append(node)
         return node
@@ -100,7 +106,9 @@ class Trace:
         return self.variables_read[variable]
 
     def write(self, variable: Any, value: Value) -> None:
-        self.visible[variable] = self.variables_written[variable] = value
+        self.visible[variable] = value
+        if variable._home is not self:
+            self.variables_written[variable] = value
 
     def snapshot(self, array: Array, dtype: DType) -> Array:
         """A private copy. A loop that uses one unchanged array many times gets one copy."""
@@ -113,6 +121,8 @@ class Trace:
 
     def known_value(self, value: Value) -> Array | None:
         """What `value` holds, if it depends on no array argument. The floats it depends on become fixed."""
+        if value.node in self.unknown:
+            return None
         nodes = tuple(postorder([value.node], lambda node: [source.node for source in node.inputs]))
         inputs = tuple(node for node in nodes if node.op is PARAMETER)
         if not all(self.is_open and node in self.floats for node in inputs):

@@ -20,7 +20,17 @@ from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.conversion import without_loss
 from fusedflow.tracing.recording import recordable, recording_graph
 from fusedflow.tracing.tape import tapes_of
-from fusedflow.tracing.tensor import Tensor, apply, as_tensor, contents_of, holds_tensor, known_values, snapshot, wrap
+from fusedflow.tracing.tensor import (
+    Tensor,
+    apply,
+    as_tensor,
+    contents_of,
+    holds_tensor,
+    known_values,
+    snapshot,
+    traced_value,
+    wrap,
+)
 from fusedflow.tracing.trace import Trace, current_trace, running
 
 _NUMBERS = itertools.count()
@@ -78,6 +88,16 @@ class Variable(Tensor):
             with running(None):
                 graph._add_variable(self, value, name, collections)
 
+    @staticmethod
+    def _within_trace(value: Any, name: str) -> Variable:
+        """An integer variable that starts afresh on each run of the current trace, and does not outlast it."""
+        variable, trace, start = object.__new__(Variable), current_trace(), traced_value(value)
+        assert trace is not None
+        variable._trainable, variable._is_scalar, variable._name = False, False, name
+        variable._number, variable._spec, variable._home = next(_NUMBERS), start.spec, trace
+        trace.write(variable, start)
+        return variable
+
     def _known(self, value: Any, dtype: Any) -> Any:
         if dtype is not None and not isinstance(value, Tensor):
             value = without_loss(value, dtype, "the variable")
@@ -85,6 +105,10 @@ class Variable(Tensor):
         if array is None:
             raise TraceError(located("a variable's initial value cannot depend on the function's array arguments"))
         return array if dtype is None else without_loss(array, dtype, "the variable")
+
+    _home: Trace | None = None
+    #: Lanes of a `vmap` may all assign to it, and it then takes the largest of their values.
+    _counts_for_all_lanes = False
 
     # Set by the graph, for a variable that is made in one.
     op: Any

@@ -10,7 +10,7 @@ from fusedflow.ir.spec import Spec
 from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS
 from fusedflow.tracing.tape import active_tapes
-from fusedflow.tracing.tensor import Tensor, contents_of, wrap
+from fusedflow.tracing.tensor import Tensor, contents_of, known_values, wrap
 from fusedflow.tracing.trace import Trace, current_trace
 
 # These stay in the graph, so that `0.5 * dt` does not trace again for each `dt`.
@@ -47,7 +47,8 @@ class WeakFloat(Tensor):
             result = NUMPY_FUNCTIONS[ufunc](*operands)
             return wrap(contents_of(result), result._cell.trace, Layout.DENSE, is_scalar=True, cls=WeakFloat)
         if ufunc in _ON_PYTHON and not any(hasattr(kind, "__array_ufunc__") for kind in types - {WeakFloat}):
-            if ufunc in (np.remainder, np.divmod) and active_tapes():
+            is_carried = any(type(item) is WeakFloat and known_values(item) is None for item in operands)  # By a loop.
+            if is_carried or (ufunc in (np.remainder, np.divmod) and active_tapes()):
                 return super()._operate(ufunc, *operands)
             # A comparison has no derivative to lose, but arithmetic, as with a Fraction, has.
             value = float if ufunc in _TRACED else Tensor.item
@@ -91,6 +92,7 @@ class WeakFloat(Tensor):
 def float_parameter(trace: Trace, value: float) -> WeakFloat:
     parameter = trace.parameter(Spec((), np.dtype(np.float64)))
     trace.floats[parameter.node] = value
+    trace.unknown.remove(parameter.node)
     return wrap(parameter, trace, Layout.DENSE, is_scalar=True, cls=WeakFloat)  # type: ignore[return-value]
 
 

@@ -29,7 +29,9 @@ def _by_path(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, Varia
     else:
         place = f" at {'/'.join(map(str, path))!r}" if path else ""
         raise DTypeError(
-            located(f"var_list may hold only Variables and optimizers, but has a {type(nest).__name__}{place}")
+            located(
+                f"var_list may hold only Variables, optimizers and generators, but has a {type(nest).__name__}{place}"
+            )
         )
 
 
@@ -46,7 +48,7 @@ class Saver:
 
     Args:
         var_list: by default, the graph's global variables as of now. A list of a graph's variables is keyed by
-            their names; any other nest of variables and optimizers by the path to each, such as "layers/0/weight".
+            their names; any other nest of variables, optimizers and generators by the path to each.
         max_to_keep: how many of its own checkpoints this Saver keeps. None or 0 keeps all.
     """
 

@@ -38,17 +38,17 @@ class Lanes(NamedTuple):
 def map_lanes(function: Callable[..., Sequence[Any]], operands: Sequence[Lanes], subject: str) -> list[Lanes]:
     """Applies a function from tensors to a flat list of them in every lane."""
     graph, captured = trace_body(function, [operand.spec for operand in operands], subject)
-    return inline(graph, [*operands, *(Lanes(tensor, None) for tensor in captured)], _batched)
+    return inline(graph, [*operands, *(Lanes(tensor, None) for tensor in captured)], batched_node)
 
 
-def _batched(node: Node, operands: Sequence[Lanes]) -> list[Lanes]:
+def batched_node(node: Node, operands: Sequence[Lanes]) -> list[Lanes]:
     op, inputs, axes = node.op, [own_cell(x.tensor) for x in operands], [x.axis for x in operands]
     if all(axis is None for axis in axes):
         return [Lanes(result, None) for result in apply_multiple(op, *inputs, **node.attrs)]
     if op.batch is None:
         if isinstance(op.kind, Elementwise):
             return [Lanes(result, 0) for result in apply_multiple(op, *all_batched(inputs, axes), **node.attrs)]
-        return [Lanes(result, 0) for result in apply_multiple(_looped(op, tuple(axes)), *inputs, **node.attrs)]
+        return [Lanes(result, 0) for result in apply_multiple(looped(op, tuple(axes)), *inputs, **node.attrs)]
 
     size = batch_size(inputs, axes)
     returned = op.batch(tuple(inputs), tuple(axes), **node.attrs)
@@ -67,7 +67,7 @@ def _batched(node: Node, operands: Sequence[Lanes]) -> list[Lanes]:
 
 
 @functools.lru_cache(maxsize=256)
-def _looped(op: Op, axes: tuple[int | None, ...]) -> Op:
+def looped(op: Op, axes: tuple[int | None, ...]) -> Op:
     """`op` once for each lane, as one node. Its derivatives are those of `op`, batched."""
 
     def lane_of(items: Sequence[Any], lane: Callable[[Any], Any]) -> list[Any]:

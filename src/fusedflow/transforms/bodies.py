@@ -1,10 +1,11 @@
 """A function traced into a graph of its own, within a trace, and such a graph applied to new operands."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fusedflow.errors import TraceError
-from fusedflow.ir.graph import Graph, Node, Value
+from fusedflow.ir.graph import Graph, Node, Value, rewrite
 from fusedflow.ir.spec import Spec
 from fusedflow.ir.structural import CONSTANT
 from fusedflow.locations import located
@@ -51,7 +52,8 @@ def trace_body(function: Callable[..., Sequence[Any]], specs: Sequence[Spec], su
         for old in postorder(
             filter(own.__contains__, roots), lambda n: filter(own.__contains__, _sources(n)), set(nodes)
         ):
-            nodes.append(old.rewired(tuple(map(inside, old.inputs)), ()))
+            earlier = [node for node in nodes if node.op.effectful][-1:] if old.op.effectful else []
+            nodes.append(old.rewired(tuple(map(inside, old.inputs)), tuple(earlier)))
             values.update(zip(old.results, nodes[-1].results, strict=True))
         results = tuple(map(inside, outputs))
     nodes = [*trace.parameters, *nodes[len(specs) :]]
@@ -61,8 +63,15 @@ def trace_body(function: Callable[..., Sequence[Any]], specs: Sequence[Spec], su
 
 def without_effects(graph: Graph, outputs: Sequence[Value]) -> Graph:
     """The part of `graph` that computes `outputs`."""
+
+    def silenced(node: Node) -> Sequence[Value] | None:
+        if not node.op.effectful:
+            return None
+        inner = {name: without_effects(g, g.outputs) for name, g in node.attrs.items() if isinstance(g, Graph)}
+        return replace(node, op=replace(node.op, effectful=False), attrs={**node.attrs, **inner}).results
+
     nodes = postorder([*graph.inputs, *(value.node for value in outputs)], _sources)
-    return Graph(tuple(nodes), graph.inputs, tuple(outputs))
+    return rewrite(Graph(tuple(nodes), graph.inputs, tuple(outputs)), silenced)
 
 
 def _applied(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from fusedflow.errors import InvalidArgumentError, ShapeError
+from fusedflow.ir.structural import IOTA
 from fusedflow.locations import located
 from fusedflow.structure import as_container, leaves_of, paired_children, with_leaves
-from fusedflow.tracing.tensor import Tensor, as_tensor, assign, distinct, is_numeric
+from fusedflow.tracing.tensor import Tensor, apply, as_tensor, assign, distinct, is_numeric
+from fusedflow.tracing.trace import current_trace
 from fusedflow.transforms.batching import Lanes, map_lanes
+from fusedflow.transforms.reverse import tensor_of
 
 
 def _axis_of_each_leaf(axes: Any, value: Any, name: str) -> list[int | None]:
@@ -50,18 +53,26 @@ def vmap(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, in_axes: 
 
     result: Any = None
     written: list[int] = []
+    counters: list[Any] = []
 
-    def one_lane(*lanes: Tensor) -> list[Any]:
+    def one_lane(number: Tensor, *lanes: Tensor) -> list[Any]:
         nonlocal result
+        trace: Any = current_trace()
+        trace.lane = number
         given = dict(zip(moved, lanes, strict=True))
         for place, lane in given.items():
             lane._layout = moved[place]._layout
         own_args, own_kwargs = with_leaves((args, kwargs), [given.get(at, leaf) for at, leaf in enumerate(leaves)])
         result = fn(*own_args, **own_kwargs)
         written.extend(place for place, lane in given.items() if lane._cell.version)
-        return [*(given[place] for place in written), *filter(is_numeric, leaves_of(result))]
+        counters.extend(variable for variable in trace.variables_written if variable._counts_for_all_lanes)
+        counts = [tensor_of(trace.variables_written.pop(counter)) for counter in counters]
+        return [*counts, *(given[place] for place in written), *filter(is_numeric, leaves_of(result))]
 
-    outputs = iter(map_lanes(one_lane, [Lanes(tensor, 0) for tensor in moved.values()], "a function under vmap"))
+    operands = [Lanes(tensor, 0) for tensor in (apply(IOTA, size=size), *moved.values())]
+    outputs = iter(map_lanes(one_lane, operands, "a function under vmap"))
+    for counter in counters:
+        counter.assign(next(outputs).tensor.max(initial=0))
     for place in written:
         assign(moved[place], next(outputs).in_full(size))
 

@@ -58,14 +58,18 @@ class Code:
             latch.set_metadata("llvm.loop", self._leave_loop_alone)
             builder.position_at_end(done)
 
-    def spilled(self, value: Any) -> Any:
-        """A new stack slot that holds `value`."""
+    def slot(self, llvm_type: Any) -> Any:
         # Only in the entry block does LLVM turn a slot into a register.
         entry = self.builder.function.entry_basic_block
-        slot = ir.AllocaInstr(entry, value.type, None, "")
+        slot = ir.AllocaInstr(entry, llvm_type, None, "")
         slot.type = POINTER
         entry.instructions.insert(0, slot)
         self.preamble.position_before(self.preamble.block.terminator)
+        return slot
+
+    def spilled(self, value: Any) -> Any:
+        """A new stack slot that holds `value`."""
+        slot = self.slot(value.type)
         self.builder.store(value, slot)
         return slot
 

@@ -8,6 +8,7 @@ from llvmlite import ir
 
 from fusedflow.backends.cpu.abi import BLOCK
 from fusedflow.backends.cpu.code import POINTER, Code, Ramp, Tail
+from fusedflow.backends.cpu.interrupts import Interrupts
 from fusedflow.backends.cpu.primitives import (
     I1,
     I8,
@@ -23,7 +24,7 @@ from fusedflow.backends.cpu.primitives import (
     widened,
 )
 from fusedflow.backends.cpu.transfers import Transfer, from_stored, stored_type, to_stored
-from fusedflow.fusion.loops import Assign, For, If, Let, Memory, Statement, Store, Variable
+from fusedflow.fusion.loops import Assign, For, If, Let, Memory, Statement, Store, Variable, While
 from fusedflow.scalar.expr import Expr, Failure
 from fusedflow.walks import postorder
 
@@ -43,11 +44,14 @@ class Emitter:
         self._variables: dict[Variable, tuple[Any, Tail | None]] = {}
         self._arrays: dict[int, Any] = {}
         self._parameters: dict[int, Any] = {}
+        self._interrupts: Interrupts | None = None
         self._error = self._code.spilled(I64(0))
 
     def emit(self, statements: Sequence[Statement]) -> Any:
         """Returns the error word."""
         self._block(statements, {})
+        if self._interrupts:
+            self._interrupts.finish()
         return self._builder.load(self._error)
 
     def _block(self, statements: Sequence[Statement], bindings: Mapping[Expr, Any]) -> None:
@@ -66,6 +70,8 @@ class Emitter:
                             self._block(body, {})
                     case For():
                         self._for(statement)
+                    case While():
+                        self._while(statement)
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
@@ -94,6 +100,21 @@ class Emitter:
             code.tail = Tail(count, builder.icmp_signed("<", code.lane_numbers(I32), limit))
             self._block(loop.body, {loop.index: Ramp(index, I64(1))})
         code.lanes, code.tail = 1, None
+
+    def _while(self, loop: While) -> None:
+        builder = self._builder
+        self._interrupts = self._interrupts or Interrupts(self._code, self._error)
+        test, body, done = (builder.append_basic_block() for _ in range(3))
+        builder.branch(test)
+        builder.position_at_end(test)
+        with self._scope():
+            is_well = builder.icmp_signed("==", builder.load(self._error), I64(0))
+            builder.cbranch(builder.and_(self._plain(loop.condition), is_well), body, done)
+            builder.position_at_end(body)
+            self._block(loop.body, {})
+            self._interrupts.spend(self._plain(loop.work))
+        builder.branch(test)
+        builder.position_at_end(done)
 
     def _assign(self, variable: Variable, value: Any) -> None:
         code, builder = self._code, self._builder
@@ -215,9 +236,14 @@ class Emitter:
 
     def _fail_if(self, failed: Any, failure: Failure) -> None:
         builder = self._builder
-        builder.store(builder.select(failed, I64(self._failures[failure]), builder.load(self._error)), self._error)
+        with builder.if_then(failed, likely=False):
+            earlier = builder.load(self._error)  # It may be the cause of this one.
+            is_first = builder.icmp_signed("==", earlier, I64(0))
+            builder.store(builder.select(is_first, I64(self._failures[failure]), earlier), self._error)
 
     def _transfer(self, memory: Memory, index: Expr) -> Transfer:
+        if memory.length and memory.array not in self._arrays:
+            self._arrays[memory.array] = self._code.slot(ir.ArrayType(stored_type(memory.dtype), memory.length))
         base = self._array(memory.array)
         if memory.offset is not None:
             base = self._code.element(base, I8, self._plain(memory.offset))

@@ -9,7 +9,7 @@ from fusedflow.backends.cpu.tiling import Tiling
 from fusedflow.fusion.affine import Affine
 from fusedflow.fusion.kernels import Kernel
 from fusedflow.fusion.loops import Memory, argument
-from fusedflow.fusion.nests import Access, Buffer, Constant
+from fusedflow.fusion.nests import SHORT, Access, Buffer, Constant
 from fusedflow.ir.spec import DType
 from fusedflow.scalar.expr import INT64, Expr
 
@@ -22,7 +22,8 @@ class Frame:
         self.shared_bytes = self.thread_bytes = 0
         self._kernel, self._tiling = kernel, tiling
         self._parameters: dict[Hashable, Expr] = {}
-        self._memory = {
+        self._memory: dict[Buffer, Memory] = {}
+        self._arrays = {
             buffer: Memory(buffer.value.spec.dtype, FIRST_ARRAY + place)
             for place, buffer in enumerate((*kernel.inputs, *kernel.outputs))
         }
@@ -59,10 +60,18 @@ class Frame:
         self.shared_bytes += _padded(size * dtype.itemsize)
         return memory
 
+    def array(self, buffer: Buffer) -> Memory:
+        return self._arrays[buffer]
+
     def memory(self, buffer: Buffer) -> Memory:
         if buffer not in self._memory:
             spec = buffer.value.spec
-            if buffer in self._tile_axes:
+            is_tiny = spec.size <= SHORT**2 and max(spec.shape, default=0) <= SHORT
+            if self._kernel.loop and is_tiny and buffer not in self._kernel.inputs:
+                self._memory[buffer] = Memory(spec.dtype, -1 - len(self._memory), length=spec.size)
+            elif buffer in self._arrays:
+                self._memory[buffer] = self._arrays[buffer]
+            elif buffer in self._tile_axes:
                 self._memory[buffer] = Memory(spec.dtype, SCRATCH, self._thread_start + self.integer(self.thread_bytes))
                 self.thread_bytes += _padded(_packed_size(spec.size, self._tile_axes[buffer]) * spec.dtype.itemsize)
             else:

@@ -76,7 +76,7 @@ def _run(job: int, chunk: int, thread: int) -> None:
     block = peek(job + FRAME + WORD * abi.BLOCK)
     error = call_kernel(peek(block + WORD * abi.ENTRY), job + FRAME, chunk, thread)
     if error:
-        poke(job + ERROR, error)
+        swap_if(job + ERROR, 0, error)
 
 
 @register_jitable  # type: ignore[untyped-decorator]

@@ -9,8 +9,8 @@ from fusedflow.backends.cpu.abi import AFTER, BEFORE
 from fusedflow.backends.cpu.frame import Frame
 from fusedflow.backends.cpu.tiling import NO_VECTORS, Vectors, accumulates, choose_tiling, choose_vectors, loop_order
 from fusedflow.fusion.affine import Affine
-from fusedflow.fusion.kernels import Kernel
-from fusedflow.fusion.loops import Assign, For, If, Let, Memory, Statement, Store, Variable, argument, new_index
+from fusedflow.fusion.kernels import Kernel, Repeat
+from fusedflow.fusion.loops import Assign, For, If, Let, Memory, Statement, Store, Variable, While, argument, new_index
 from fusedflow.fusion.nests import SHORT, Access, Buffer, Nest, Sink
 from fusedflow.ir.op import Reduction, State
 from fusedflow.ir.spec import dense_strides
@@ -120,7 +120,14 @@ class _Loops:
                 and abs(affine.offset - other.offset) <= SHORT
             ):
                 return base + (affine.offset - other.offset) if affine != other else base
-        total = self.frame.integer(affine.offset) if affine.offset else None
+        is_local = buffer is not None and self.frame.memory(buffer).length
+        total = (
+            None
+            if not affine.offset
+            else literal(affine.offset, INT64)
+            if is_local
+            else self.frame.integer(affine.offset)
+        )
         for axis, stride in enumerate(affine.strides):
             if stride:
                 index = (
@@ -138,7 +145,7 @@ class _Loops:
 class Schedule:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self._vectors = {nest: choose_vectors(nest) for nest in (*kernel.before, *kernel.body, *kernel.after)}
+        self._vectors = {nest: choose_vectors(nest) for nest in kernel.nests}
         self.tiling = choose_tiling(kernel, self._vectors)
         self.frame = Frame(kernel, self.tiling)
         self._chunk = argument("chunk")
@@ -146,6 +153,9 @@ class Schedule:
         self._close_partials: list[Statement] = []
 
         before = [statement for nest in kernel.before for statement in self._nest(nest)]
+        if kernel.loop:
+            self.statements = [If(self._chunk.eq(BEFORE), self._with_local_carries(self._repeat(kernel.loop)))]
+            return
         tiles = self._tiles()
         after = [statement for nest in kernel.after for statement in self._nest(nest)]
         phases = (
@@ -154,6 +164,21 @@ class Schedule:
             (self._chunk.eq(AFTER), [*self._close_partials, *after]),
         )
         self.statements = [If(condition, body) for condition, body in phases if body]
+
+    def _repeat(self, loop: Repeat) -> While:
+        body = [
+            s for part in loop.parts for s in (self._nest(part) if isinstance(part, Nest) else [self._repeat(part)])
+        ]
+        return While(self.frame.memory(loop.flag)[_ZERO], body, self.frame.integer(loop.work + 1))
+
+    def _with_local_carries(self, loop: While) -> list[Statement]:
+        pairs = [(self.frame.memory(buffer), self.frame.array(buffer)) for buffer in self.kernel.outputs]
+        places = [(local, array, literal(at, INT64)) for local, array in pairs for at in range(local.length)]
+        return [
+            *(Store(local, index, array[index]) for local, array, index in places),
+            loop,
+            *(Store(array, index, local[index]) for local, array, index in places),
+        ]
 
     def _tiles(self) -> For:
         tiling, integer = self.tiling, self.frame.integer
@@ -184,10 +209,9 @@ class Schedule:
         def leaf(expr: Expr) -> Expr:
             if expr.op == "read":
                 memory, index = loops.address(expr.payload)
-                load = memory[index]
-                loads[
-                    max((axis for axis in order if expr.payload.address.strides[axis]), key=order.index, default=-1)
-                ].append(Let(load))
+                load, moving = memory[index], [axis for axis in order if expr.payload.address.strides[axis]]
+                if not expr.payload.is_indirect:
+                    loads[moving[-1] if moving else -1].append(Let(load))
                 return load
             if expr.op == "position":
                 return loops.position(expr.payload)
@@ -195,11 +219,13 @@ class Schedule:
                 return self.frame.integer(expr.payload, "address")
             return self.frame.constant(expr.payload) if expr.op == "constant" else expr
 
-        new = Rewriter()(nest.terms, leaf)
+        def store(sink: Sink) -> Store:
+            memory, index = loops.address(sink.target)
+            return Store(memory, index + new[sink.terms[1]] if sink.target.is_indirect else index, new[sink.terms[0]])
+
+        new = Rewriter()(nest.terms, leaf, _gathered)
         folds = [_Fold(sink, vectors.lanes) for sink in nest.sinks if sink.reduction]
-        body: list[Statement] = [
-            Store(*loops.address(sink.target), new[sink.terms[0]]) for sink in nest.sinks if not sink.reduction
-        ]
+        body: list[Statement] = [store(sink) for sink in nest.sinks if not sink.reduction]
         for fold in folds:
             in_order = len(nest.reduced) == 1 and fold.sink.terms[-1].op == "position"
             body += fold.add(tuple(new[term] for term in fold.sink.terms), in_order)
@@ -250,6 +276,14 @@ class Schedule:
         for axis in reversed(kept):
             body = [loops.loop(axis, body, vectors)]
         return body
+
+
+def _gathered(expr: Expr) -> Expr:
+    if expr.op != "gather":
+        return expr
+    base, distance = expr.args
+    memory: Memory = base.payload
+    return memory[base.args[0] + distance]
 
 
 def _for(index: Expr, start: Expr, stop: Expr, body: Sequence[Statement], vectors: Vectors) -> For:

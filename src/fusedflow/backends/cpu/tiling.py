@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fusedflow.backends.cpu import host
 from fusedflow.fusion.grouping import NARROWEST_TILE
 from fusedflow.fusion.kernels import Kernel
-from fusedflow.fusion.nests import SHORT, Nest
+from fusedflow.fusion.nests import SHORT, Access, Nest
 from fusedflow.ir.spec import Shape
 from fusedflow.scalar.expr import walk
 
@@ -47,23 +47,28 @@ def widest_item(nest: Nest) -> int:
     return max([1, *(expr.dtype.itemsize for expr in walk(nest.terms) if expr.op != "position")])
 
 
+def _step(access: Access, axis: int) -> int:
+    return access.address.strides[axis] or _STRIDED * access.is_indirect
+
+
 def choose_vectors(nest: Nest) -> Vectors:
-    if not nest.extents:
+    # Of a scatter, only a row of elements that lie side by side is sure to have none twice.
+    if not nest.extents or (nest.is_ordered and not nest.sinks[0].target.address.strides[-1]):
         return NO_VECTORS
     native = min(host.vector_bytes() // widest_item(nest), NARROWEST_TILE)
 
     def work(axis: int) -> int:
         innermost = loop_order(nest, axis)[-1]
-        steps = [a.address.strides[axis] for a in nest.accesses if a.address.strides[innermost]]
+        steps = [_step(a, axis) for a in nest.accesses if a.is_indirect or a.address.strides[innermost]]
         return nest.cost + sum(step if step in (0, 1) else _STRIDED for step in steps) + (axis in nest.reduced)
 
     def price(axis: int) -> float:
         is_too_short = nest.extents[axis] <= SHORT < max(nest.extents)
         return work(axis) * (max(1, 2 * native / nest.extents[axis]) if is_too_short else 1)
 
-    axis = min(reversed(range(len(nest.extents))), key=price)
+    axis = len(nest.extents) - 1 if nest.is_ordered else min(reversed(range(len(nest.extents))), key=price)
     # Several registers at a time, so that one's latency hides behind the others' work.
-    strided = sum(a.address.strides[axis] not in (0, 1) for a in nest.accesses)
+    strided = sum(_step(a, axis) not in (0, 1) for a in nest.accesses)
     length = nest.cost + 8 * native * strided + 40 * sum(len(sink.terms) for sink in nest.sinks if sink.reduction)
     registers = next(count for count in (4, 2, 1) if count * length <= _LONGEST_STEP or count == 1)
     return Vectors(axis, min(registers * native, NARROWEST_TILE), native)

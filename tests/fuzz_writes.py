@@ -1,0 +1,123 @@
+"""Random sequences of views and writes, on arguments that may overlap, against NumPy.
+
+python tests/fuzz_writes.py FIRST_SEED COUNT
+"""
+
+import random
+import re
+import sys
+
+import numpy as np
+from fuzz import Writer
+from helpers import assert_same
+
+import fusedflow as ff
+
+SIZES = (1, 2, 3, 3, 4, 4, 6, 9, 16, 40, 150)
+
+
+class Mutator(Writer):
+    def __init__(self, seed):
+        self.seed, self.random, self.lines = seed, random.Random(seed), []
+        choose = self.random
+        self.shape = [choose.choice(SIZES) for _ in range(choose.choice((1, 2, 2, 3)))]
+        self.shape[0] = min(self.shape[0], 30_000 // int(np.prod(self.shape[1:])))
+        self.dtype = choose.choice(("f8", "f8", "f4", "i4", "u1"))
+        choices = [
+            "a",
+            "b",
+            "b",
+            "b.T",
+            "a.T",
+            f"a[{self.index(self.shape)}, ...]",
+            f"b[{self.index(self.shape)}, ...]",
+        ]
+        self.arguments = [
+            "a",
+            *(choose.choice(choices).replace("..., ...", "...") for _ in range(choose.randint(0, 2))),
+        ]
+        self.parameters = [*(f"v{place}" for place in range(len(self.arguments))), "i"]
+        self.values = dict(zip(self.parameters, self.inputs()[1], strict=True))
+        self.indices = self.values.pop("i")
+        for _ in range(choose.choice((2, 4, 8, 14))):
+            self.attempt()
+        self.results = [self.pick() for _ in range(choose.randint(1, 3))]
+
+    def inputs(self):
+        rng = np.random.default_rng(self.seed)
+        wholes = {name: rng.integers(0, 5, self.shape).astype(self.dtype) for name in "ab"}
+        return wholes.values(), [*(eval(text, {}, wholes) for text in self.arguments), rng.integers(-99, 99, 5)]
+
+    def place(self, name):
+        choose, shape = self.random, np.shape(self.values[name])
+        if not shape or 0 in shape or choose.random() < 0.5:
+            return f"{name}[{self.index(shape)}]"
+        axis = choose.randrange(len(shape))
+        size, before = shape[axis], ":, " * axis
+        return f"{name}[" + choose.choice([
+            f"{before}i % {size}", f"{before}i[1] % {size} - {size}", f"{before}[0, -1, 0]",
+            f"{before}i[0] % {max(size - 1, 1)} : i[0] % {max(size - 1, 1)} + {min(size, 2)}",
+            ", ".join(f"(i + {at}) % {length}" for at, length in enumerate(shape)),
+            f"i[2] % {shape[0]}, ..., i % {shape[-1]}",
+        ]) + "]"  # fmt: skip
+
+    def attempt(self):
+        choose, name, a, b = self.random, f"v{len(self.values)}", self.pick(), self.pick()
+        target, shape = self.place(a), np.shape(self.values[a])
+        twin = b + target[len(a) :]
+        new = choose.choice(("2", f"{twin} + 1", f"np.copy({twin}[::-1])", f"{self.place(b)} * 1", f"{b}.max()"))
+        is_inside = f"{b} > 2"
+        line = choose.choice([
+            *[f"{target} = {new}"] * 3, f"{target} += {new}", f"{a} += {b}", f"{a} -= {a}[::-1]", f"{a}[...] = {b} % 3",
+            f"{a}[1:] = {a}[:-1]", f"np.add({a}, {b}, out={self.place(a)})", f"{a}[{is_inside}] = 1",
+            f"{a}[{is_inside}] += {b}[{is_inside}]", f"np.add.at({a}, np.s_{target[len(a) :]}, {new})",
+            *[f"{name} = {target}"] * 2, f"{name} = {a}.T", f"{name} = {a}.copy()", f"{name} = {a} * 2 - {b}",
+            f"{name} = {a}.reshape({self.factors(shape)})", f"{name} = {a}.max(-1)", f"{name} = np.zeros_like({a})",
+            f"{name} = np.sort({a})", f"{name} = {target}.copy()",
+        ])  # fmt: skip
+        if is_inside in line and not np.size(self.values[b]):  # NumPy takes an empty mask of any shape.
+            return
+        trial = self.values | {"i": self.indices}
+        if self.run(line, trial):
+            self.values = {key: value for key, value in trial.items() if key != "i"}
+
+
+def twice_in_a_loop(program, is_native):
+    """The program as the body of a loop, whose carries are copies of the arguments."""
+
+    def step(carries, _):
+        return carries, [np.copy(result) for result in program(*carries)]
+
+    def looped(*arguments):
+        carries = [np.copy(argument) for argument in arguments]
+        if is_native:
+            return ff.scan(step, carries, length=2)
+        return carries, list(map(np.stack, zip(step(carries, 0)[1], step(carries, 1)[1], strict=True)))
+
+    return looped
+
+
+def check_seed(seed):
+    """Returns whether the program ran, rather than meeting one of the two refusals that it may."""
+    writer, namespace = Mutator(seed), {"np": np}
+    exec(writer.source(), namespace)
+    (their_wholes, theirs), (our_wholes, ours) = writer.inputs(), writer.inputs()
+    plain = compiled = namespace["program"]
+    if seed % 3 == 0 and all(np.ndim(argument) for argument in ours):
+        plain, compiled = twice_in_a_loop(plain, False), twice_in_a_loop(plain, True)
+    try:
+        expected = plain(*theirs)
+        with ff.options(jit=seed % 8 != 0):
+            assert_same(ff.function(compiled)(*ours), expected, zero_signs=False)
+        assert_same(list(our_wholes), list(their_wholes), zero_signs=False)
+    except Exception as error:
+        if isinstance(error, ff.errors.TraceError) and re.search("reshaped array|length of x.mask", str(error)):
+            return False
+        error.add_note(f"seed {seed}, {writer.dtype}{writer.shape}, arguments {writer.arguments}\n{writer.source()}")
+        raise
+    return True
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:])
+    print(sum(map(check_seed, range(first, first + count))), "of", count, "programs ran and agreed with NumPy")
