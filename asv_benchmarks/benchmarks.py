@@ -5,6 +5,7 @@ import itertools
 import math
 import statistics
 import timeit
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -179,3 +180,42 @@ class Programs:
 
         compiled, large, small = ff.function(bump), np.zeros(10**7), np.zeros(10)
         return time_ratio(lambda: compiled(large), lambda: compiled(small), 1000)
+
+
+class Batching:
+    params = (["array", "variable"],)
+    param_names = ("weights",)
+    unit = "ratio"
+
+    def setup(self, kind):
+        weights = np.random.default_rng(0).standard_normal((2048, 2048), np.float32)
+        weights = ff.Variable(weights) if kind == "variable" else weights
+        self.layer, self.rows = lambda x: np.maximum(x @ weights, 0), np.ones((64, 2048), np.float32)
+        self.batched = ff.nondifferentiable_batch_function(max_batch_size=64)(self.layer)
+        for size in (*range(1, 10), 64):
+            self.batched(self.rows[:size])
+
+    def track_throughput_of_64_clients_over_one_thread(self, _kind):
+        """The one thread calls the compiled layer itself, so it waits for no batch."""
+        compiled, row = ff.function(self.layer), self.rows[:1]
+
+        def client(function, calls=10):
+            for _ in range(calls):
+                function(row)
+
+        with ThreadPoolExecutor(64) as pool:
+            return time_ratio(lambda: client(compiled, 640), lambda: list(pool.map(client, [self.batched] * 64)), 1)
+
+    def track_lone_wait_beyond_its_timeout(self, _kind):
+        doubled, row = ff.nondifferentiable_batch_function(batch_timeout_micros=5000)(lambda x: 2 * x), self.rows[:1]
+        return statistics.median(timeit.repeat(lambda: doubled(row), number=1, repeat=101)) * 1000 - 5
+
+    track_lone_wait_beyond_its_timeout.unit = "ms"
+
+    def track_kernels_for_other_sizes(self, _kind):
+        before = ff.stats()
+        for size in range(1, 65):
+            self.batched(self.rows[:size])
+        return ff.stats().kernels_compiled + ff.stats().kernels_loaded - before.kernels_compiled - before.kernels_loaded
+
+    track_kernels_for_other_sizes.unit = "kernels"

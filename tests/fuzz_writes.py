@@ -65,12 +65,15 @@ class Mutator(Writer):
         choose, name, a, b = self.random, f"v{len(self.values)}", self.pick(), self.pick()
         target, shape = self.place(a), np.shape(self.values[a])
         twin = b + target[len(a) :]
-        new = choose.choice(("2", f"{twin} + 1", f"np.copy({twin}[::-1])", f"{self.place(b)} * 1", f"{b}.max()"))
+        new = choose.choice(
+            ("np.uint8(2)", f"{twin} + 1", f"np.copy({twin}[::-1])", f"{self.place(b)} * 1", f"{b}.max()")
+        )
         is_inside = f"{b} > 2"
         line = choose.choice([
             *[f"{target} = {new}"] * 3, f"{target} += {new}", f"{a} += {b}", f"{a} -= {a}[::-1]", f"{a}[...] = {b} % 3",
             f"{a}[1:] = {a}[:-1]", f"np.add({a}, {b}, out={self.place(a)})", f"{a}[{is_inside}] = 1",
-            f"{a}[{is_inside}] += {b}[{is_inside}]", f"np.add.at({a}, np.s_{target[len(a) :]}, {new})",
+            f"{a}[{is_inside}] += {b}[{is_inside}]",
+            f"np.add.at({a}, np.s_{target[len(a) :]}, {target} * 0 + np.max({new}))",
             *[f"{name} = {target}"] * 2, f"{name} = {a}.T", f"{name} = {a}.copy()", f"{name} = {a} * 2 - {b}",
             f"{name} = {a}.reshape({self.factors(shape)})", f"{name} = {a}.max(-1)", f"{name} = np.zeros_like({a})",
             f"{name} = np.sort({a})", f"{name} = {target}.copy()",

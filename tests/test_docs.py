@@ -10,7 +10,7 @@ from helpers import run_python
 from asv_benchmarks import benchmarks, race
 
 ROOT = Path(__file__).parents[1]
-SUITES = (benchmarks.Sessions, benchmarks.Plugins, benchmarks.Programs)
+SUITES = (benchmarks.Sessions, benchmarks.Plugins, benchmarks.Programs, benchmarks.Batching)
 EXAMPLES = {
     str(page.relative_to(ROOT)): code
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md")))
@@ -51,7 +51,8 @@ def test_ratio_benchmarks(suite, name, monkeypatch):
     monkeypatch.setattr(benchmarks, "ROUNDS", 1)
     instance, args = suite(), [choices[0] for choices in getattr(suite, "params", ())]
     instance.setup(*args)
-    assert getattr(instance, name)(*args) > 0
+    found = getattr(instance, name)(*args)
+    assert found == 0 if "kernels" in name else found > 0
 
 
 def test_race_checks_and_times_each_engine():
@@ -60,7 +61,9 @@ def test_race_checks_and_times_each_engine():
     assert all(seconds > 0 for seconds in times.values())
 
 
-@pytest.mark.parametrize("name", ["cavity_flow", "fit_ode", "option_greeks", "hierarchical_model"])
+@pytest.mark.parametrize(
+    "name", ["cavity_flow", "fit_ode", "option_greeks", "hierarchical_model", "nearest_neighbours"]
+)
 def test_example_programs(name):
     """Each checks its own answers."""
     runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")

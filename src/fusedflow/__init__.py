@@ -45,6 +45,7 @@ from fusedflow.numpy._tensor_functions import (
 )
 from fusedflow.numpy._tensor_functions import under_numpy_names as _under_numpy_names
 from fusedflow.registry import hookimpl
+from fusedflow.serving.batched import nondifferentiable_batch_function
 from fusedflow.session.building import (
     control_dependencies,
     device,
@@ -140,6 +141,7 @@ __all__ = [
     "local_variables_initializer",
     "name_scope",
     "no_op",
+    "nondifferentiable_batch_function",
     "numpy",
     "optimizers",
     "options",

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
@@ -57,6 +57,10 @@ _OPTIONS = ContextVar("fusedflow_options", default=_from_environment())  # noqa:
 current_options = _OPTIONS.get
 
 
+def using(chosen: Options) -> AbstractContextManager[Options]:
+    return setting(_OPTIONS, chosen)
+
+
 @contextmanager
 def options(
     *,
@@ -79,5 +83,5 @@ def options(
     """
     given = {"threads": threads, "cache_dir": cache_dir, "jit": jit, "check_nans": check_nans, "max_nodes": max_nodes}
     changes = {name: _checked(name, value, name) for name, value in given.items() if value is not None}
-    with setting(_OPTIONS, replace(_OPTIONS.get(), **changes)) as changed:  # type: ignore[arg-type]
+    with using(replace(_OPTIONS.get(), **changes)) as changed:  # type: ignore[arg-type]
         yield changed

@@ -19,6 +19,7 @@ __all__ = [
     "OutOfRangeError",
     "ShapeError",
     "TraceError",
+    "UnavailableError",
 ]
 
 
@@ -76,6 +77,10 @@ class DataLossError(InvalidArgumentError):
 
 class FailedPreconditionError(FusedFlowError, RuntimeError):
     """Something is not in a state to be used: an uninitialised variable, a closed session, a finalized graph."""
+
+
+class UnavailableError(FusedFlowError, RuntimeError):
+    """A batched function's queue is full. The call may be tried again."""
 
 
 class NotFoundError(FusedFlowError, KeyError):

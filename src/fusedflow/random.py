@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError, TraceError
-from fusedflow.functions.function import Function, settings_of
+from fusedflow.functions.function import Function, QuietFunction, settings_of
 from fusedflow.ir.spec import DType, Shape
 from fusedflow.ir.structural import IOTA
 from fusedflow.locations import located, numpy_errors
@@ -25,14 +25,8 @@ __all__ = ["Generator", "default_rng"]
 _WORD = np.dtype(np.uint64)
 
 
-class _Draw(Function):
-    """A method that is compiled. Sizes that keep changing are no mistake here."""
-
-    def __init__(self, method: Callable[..., Any]) -> None:
-        super().__init__(method, settings_of(method))
-
-    def _count_retrace(self, *_: Any) -> None:
-        pass
+def _compiled(method: Callable[..., Any]) -> Function:
+    return QuietFunction(method, settings_of(method))
 
 
 def _block(*key_and_counter: Any) -> list[Any]:
@@ -104,19 +98,19 @@ class Generator(Stateful):
         (key, number), place = self._stream(), _numbered(shape)
         return np.where(place & 1, *make(*_block(key, place >> 1, number))[::-1])[()]
 
-    @_Draw
+    @_compiled
     def random(self, size: Any = None, dtype: Any = np.float64) -> Any:
         """Uniform in [0, 1)."""
         dtype = _float_dtype(dtype)
         return self._in_pairs(_shape(size), lambda first, second: (_fraction(first, dtype), _fraction(second, dtype)))
 
-    @_Draw
+    @_compiled
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
         low, high = (converted(bound, np.dtype(float)) for bound in (low, high))
         width = required(high - low, ~(high < low), InvalidArgumentError, "uniform needs low <= high")
         return low + width * self.random(_shape(size, low, high))
 
-    @_Draw
+    @_compiled
     def standard_normal(self, size: Any = None, dtype: Any = np.float64) -> Any:
         dtype = _float_dtype(dtype)
 
@@ -128,13 +122,13 @@ class Generator(Stateful):
 
         return self._in_pairs(_shape(size), box_muller)
 
-    @_Draw
+    @_compiled
     def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
         scale = converted(scale, np.dtype(float))
         scale = required(scale, ~(scale < 0), InvalidArgumentError, "the scale of a normal cannot be negative")
         return as_tensor(loc) + scale * self.standard_normal(_shape(size, loc, scale))
 
-    @_Draw
+    @_compiled
     def integers(
         self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False
     ) -> Any:
@@ -154,7 +148,7 @@ class Generator(Stateful):
         drawn = np.where(span == 0, words[0], apply(BELOW, *broadcast_together([*words, span])))
         return (first + drawn).astype(dtype)
 
-    @_Draw
+    @_compiled
     def permutation(self, x: Any, axis: int = 0) -> Any:
         """A shuffled copy of an array, or of `arange(x)`."""
         if type(x) is int:
@@ -162,7 +156,7 @@ class Generator(Stateful):
         x = as_tensor(x)
         return np.take(x, self.permutation(np.size(x, axis)), axis)
 
-    @_Draw
+    @_compiled
     def choice(
         self, a: Any, size: Any = None, replace: bool = True, p: Any = None, axis: int = 0, shuffle: bool = True
     ) -> Any:
@@ -189,7 +183,7 @@ class Generator(Stateful):
         # Whichever of these exponential clocks ring first.
         return np.argsort(-np.log1p(-self.random(count)) / p, stable=True)[:wanted]
 
-    @_Draw
+    @_compiled
     def _seeds(self, count: int) -> Any:
         return self._words(_shape(count))[0]
 

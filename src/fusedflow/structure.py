@@ -65,11 +65,11 @@ def _instance(value: Any, kind: Any) -> Container | None:
     return Container((kind, _typed(keys), names, limit), [*items, *(getattr(value, n) for n in names)], rebuild, labels)
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    container = as_container(value)
+def map_leaves(function: Callable[[Any], Any], value: Any, leaf_type: type | tuple[()] = ()) -> Any:
+    container = None if isinstance(value, leaf_type) else as_container(value)
     if container is None:
         return function(value)
-    return container.rebuild([map_leaves(function, child) for child in container.children])
+    return container.rebuild([map_leaves(function, child, leaf_type) for child in container.children])
 
 
 Builder = Callable[[Sequence[Any]], Any]

@@ -237,6 +237,13 @@ class Function:
         return f"<ff.function {self._title}>"
 
 
+class QuietFunction(Function):
+    """For our own use, where fixed arguments that keep changing are no mistake of the user's."""
+
+    def _count_retrace(self, *_: Any) -> None:
+        pass
+
+
 class _Method:
     # A bound method that has `explain` too.
 

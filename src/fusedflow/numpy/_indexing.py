@@ -198,7 +198,7 @@ def getitem(x: Any, index: Any) -> Any:
 
 def _fitted(value: Tensor, shape: Shape) -> Tensor:
     extra = value.ndim - len(shape)
-    if extra > 0 and shape and set(value.shape[:extra]) == {1}:
+    if extra > 0 and set(value.shape[:extra]) == {1}:
         value = reshaped(value, value.shape[extra:])
     return stretched(value, shape)
 

@@ -1,0 +1,1 @@
+"""Dynamic batching: concurrent calls of one function, run as one."""

@@ -1,0 +1,139 @@
+"""Joining calls along axis 0, running the body once, and handing each call its own rows."""
+
+import bisect
+import functools
+import itertools
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusedflow.config import Options, current_options, using
+from fusedflow.errors import FailedPreconditionError, ShapeError, TraceError
+from fusedflow.functions.arguments import is_run_time, static_key
+from fusedflow.functions.function import QuietFunction, settings_of
+from fusedflow.ir.spec import Array, DType, Shape
+from fusedflow.locations import Location, located
+from fusedflow.serving.queues import Part, WholeBatchError
+from fusedflow.structure import leaves_of, map_leaves, with_leaves
+from fusedflow.tracing.tensor import traced_value
+from fusedflow.tracing.trace import current_trace
+from fusedflow.tracing.variable import Variable
+
+
+def has_rows(leaf: Any) -> bool:
+    """Whether an argument is merged. The others select a queue."""
+    return is_run_time(leaf) and not isinstance(leaf, float | np.generic)
+
+
+def row_count(name: str, arrays: Sequence[Any]) -> int:
+    if len(lengths := {array.shape[:1] for array in arrays}) != 1 or () in lengths:
+        found = f"shapes {', '.join(str(array.shape) for array in arrays)}" if arrays else "none. A list is no array"
+        raise ShapeError(located(f"{name} needs arrays that all have a first axis of one length, but got {found}"))
+    return int(arrays[0].shape[0])
+
+
+def row_fault(name: str, leaves: Sequence[Any], rows: int) -> str | None:
+    for leaf in leaves:
+        if leaf is not None and getattr(leaf, "shape", ())[:1] != (rows,):
+            found = f"shape {leaf.shape}" if hasattr(leaf, "shape") else f"a {type(leaf).__name__}"
+            return f"{name} must give a row for each row that it is given, but gave {found} for {rows} rows"
+    return None
+
+
+def check_assigns_nothing(name: str, written: Mapping[Variable, Any]) -> None:
+    for variable in written:
+        raise TraceError(located(f"{name} runs once for many calls, so it cannot assign to {variable._name!r}"))
+
+
+class _Rows(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+
+class Call(NamedTuple):
+    #: `(args, kwargs)`, with NumPy arrays for those that are merged.
+    arguments: Any
+    arrays: Sequence[Array]
+    #: The values that variables have for this call, where those are not simply the present ones.
+    values: Mapping[Variable, Array]
+    options: Options
+
+    @staticmethod
+    def of(arguments: Any, values: Mapping[Variable, Array]) -> "Call":
+        return Call(arguments, list(filter(has_rows, leaves_of(arguments))), values, current_options())
+
+    def key(self) -> Hashable:
+        """Equal for calls that can be merged. A variable's array is never written to, so its identity will do."""
+        outline = map_leaves(lambda x: _Rows(x.shape[1:], x.dtype) if has_rows(x) else x, self.arguments)
+        return static_key(outline, "argument"), *((id(variable), id(array)) for variable, array in self.values.items())
+
+
+class _Handle:
+    """Takes a variable into a compiled function, which for one of a graph would otherwise record an op there."""
+
+    def __init__(self, variable: Variable) -> None:
+        self.variable = variable
+
+
+def _with_values(name: str, fn: Callable[..., Any], arguments: Any, values: Sequence[tuple[_Handle, Any]]) -> Any:
+    trace: Any = current_trace()
+    for handle, value in values:
+        trace.user_graph = trace.user_graph or handle.variable._graph
+        trace.visible[handle.variable] = traced_value(value)
+    args, kwargs = map_leaves(lambda leaf: leaf.variable if isinstance(leaf, _Handle) else leaf, arguments)
+    result = fn(*args, **kwargs)
+    check_assigns_nothing(name, trace.variables_written)
+    return result
+
+
+class Merger:
+    def __init__(self, name: str, fn: Callable[..., Any], jit: bool, sizes: Sequence[int], location: Location) -> None:
+        self._name, self._fn, self._jit, self._sizes, self._location = name, fn, jit, sizes, location
+        self._handles: dict[Variable, _Handle] = {}
+        self._compiled: dict[int, QuietFunction] = {}
+
+    def padded(self, rows: int) -> int:
+        return self._sizes[bisect.bisect_left(self._sizes, rows)] if self._sizes and rows else rows
+
+    def __call__(self, parts: Sequence[Part]) -> list[Any]:
+        first: Call = parts[0].request.payload
+        ends = [0, *itertools.accumulate(part.stop - part.start for part in parts)]
+        rows = self.padded(ends[-1])
+
+        def merged(place: int) -> Array:
+            pieces = [part.request.payload.arrays[place][part.start : part.stop] for part in parts]
+            # Copies of a real row, since zeros may be outside the body's domain.
+            pieces.append(np.repeat(pieces[0][:1], rows - ends[-1], 0))
+            return np.concatenate(pieces, out=np.empty((rows, *pieces[0].shape[1:]), pieces[0].dtype))
+
+        batch = map(merged, range(len(first.arrays)))
+        with using(first.options):
+            result = self._run(map_leaves(lambda x: next(batch) if has_rows(x) else x, first.arguments), first.values)
+        leaves = [np.asarray(leaf) if hasattr(leaf, "__array__") else leaf for leaf in leaves_of(result)]
+        if fault := row_fault(self._name, leaves, rows):
+            raise WholeBatchError(functools.partial(FailedPreconditionError, located(fault, self._location)))
+        spans = itertools.starmap(slice, itertools.pairwise(ends))
+        return [with_leaves(result, [x if x is None else x[span].copy() for x in leaves]) for span in spans]
+
+    def _run(self, arguments: Any, values: Mapping[Variable, Array]) -> Any:
+        if not self._jit:
+            return self._fn(*arguments[0], **arguments[1])
+        # One for each process: at a fork a worker may hold the function's lock.
+        if os.getpid() not in self._compiled:
+            body = functools.partial(_with_values, self._name, self._fn)
+            self._compiled.setdefault(os.getpid(), QuietFunction(body, settings_of(self._fn)))
+
+        def hidden(leaf: Any) -> Any:
+            return self._handles.setdefault(leaf, _Handle(leaf)) if isinstance(leaf, Variable) else leaf
+
+        return self._compiled[os.getpid()](*map_leaves(hidden, (arguments, list(values.items()))))
+
+
+def joined(results: Sequence[Any]) -> Any:
+    """The result of a call that was split."""
+    if len(results) == 1:
+        return results[0]
+    columns = zip(*map(leaves_of, results), strict=True)
+    return with_leaves(results[0], [None if column[0] is None else np.concatenate(column) for column in columns])
