@@ -5,6 +5,8 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fusedflow.errors import DTypeError
 from fusedflow.locations import located
 
@@ -25,6 +27,8 @@ def _typed(key: Any) -> Any:
 
 def as_container(value: Any) -> Container | None:
     kind: Any = type(value)
+    if kind is np.ndarray:
+        return None
     if kind is tuple or kind is list:
         return Container(kind, value, kind)
     if kind is dict:

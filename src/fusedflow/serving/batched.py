@@ -19,10 +19,10 @@ from fusedflow.locations import located, user_location
 from fusedflow.serving.merging import Call, Merger, has_rows, joined, row_count
 from fusedflow.serving.queues import Batcher, Limits, Request
 from fusedflow.serving.steps import record_call, without_gradient
-from fusedflow.structure import leaves_of, map_leaves
-from fusedflow.tracing.recording import recording_graph
+from fusedflow.structure import map_leaves
+from fusedflow.tracing.recording import default_graph, recording_graph
 from fusedflow.tracing.tape import active_tapes
-from fusedflow.tracing.tensor import Tensor, as_plain_array, as_tensor
+from fusedflow.tracing.tensor import Tensor, as_plain_array, as_tensor, own_cell
 from fusedflow.tracing.trace import current_trace
 from fusedflow.tracing.variable import Variable
 
@@ -57,7 +57,8 @@ class BatchedFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if current_trace():
             return self._record((args, kwargs))
-        if graph := recording_graph((args, kwargs)):
+        is_plain = not kwargs and default_graph() is None and all(type(value) is np.ndarray for value in args)
+        if not is_plain and (graph := recording_graph((args, kwargs))):
             return graph._record(self._name, self._record, [(args, kwargs)], {}, None)
         if active_tapes():
             return self._on_tapes((args, kwargs))
@@ -67,7 +68,7 @@ class BatchedFunction:
         """Queues a call, on copies of its arrays. It can be cancelled until the first of its rows is run."""
         if current_trace() or recording_graph((args, kwargs)):
             raise TraceError(located(f"in a function or a graph, call {self._name} itself, not submit or acall"))
-        return self._submit((args, kwargs), {}, will_wait=False)
+        return self._submit(map_leaves(_copied, (args, kwargs)), {}, will_wait=False)
 
     async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
         """A call that does not block the event loop."""
@@ -76,7 +77,7 @@ class BatchedFunction:
         return await asyncio.wrap_future(self.submit(*args, **kwargs))
 
     def stats(self) -> BatchStats:
-        return BatchStats(**self._batcher.count())
+        return BatchStats(**self._batcher.counts())
 
     def close(self) -> None:
         """Runs the calls that are waiting, waits for them, and refuses any more."""
@@ -95,23 +96,18 @@ class BatchedFunction:
         future = self._submit(arguments, values, will_wait=True)
         try:
             return future.result()
-        finally:
+        except BaseException:
             future.cancel()  # After Ctrl-C, nobody wants its rows.
+            raise
 
     def _submit(self, arguments: Any, values: Mapping[Variable, Array], will_wait: bool) -> Future[Any]:
-        def as_array(leaf: Any) -> Any:
-            if not has_rows(leaf):
-                return leaf
-            return as_plain_array(leaf) if will_wait else np.array(as_plain_array(leaf))
-
-        call = Call.of(map_leaves(as_array, arguments), values)
+        call = Call(arguments, values)
         rows = row_count(self._name, call.arrays)
         if rows > self._limits.rows and not self._limits.may_split:
             message = f"{self._name} takes at most {self._limits.rows} rows, not {rows}, since splitting is off"
             raise InvalidArgumentError(located(message))
-        gives_tensors = any(isinstance(leaf, Tensor) and has_rows(leaf) for leaf in leaves_of(arguments))
         return self._batcher.submit(
-            call.key(), Request(rows, call, _as_tensors if gives_tensors else joined), will_wait
+            call.key, Request(rows, call, _as_tensors if call.has_tensors else joined), will_wait
         )
 
     def _run(self, parts: Any) -> Any:
@@ -143,6 +139,12 @@ class _Method:
 
 def _as_tensors(results: Any) -> Any:
     return map_leaves(lambda y: y if y is None else as_tensor(y), joined(results))
+
+
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return own_cell(leaf) if has_rows(leaf) else leaf
+    return as_plain_array(leaf).copy() if has_rows(leaf) else leaf
 
 
 def _untracked(leaf: Any) -> Any:

@@ -3,21 +3,22 @@
 import bisect
 import functools
 import itertools
+import operator
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from fusedflow.config import Options, current_options, using
+from fusedflow.config import current_options, using
 from fusedflow.errors import FailedPreconditionError, ShapeError, TraceError
 from fusedflow.functions.arguments import is_run_time, static_key
 from fusedflow.functions.function import QuietFunction, settings_of
-from fusedflow.ir.spec import Array, DType, Shape
+from fusedflow.ir.spec import Array
 from fusedflow.locations import Location, located
 from fusedflow.serving.queues import Part, WholeBatchError
-from fusedflow.structure import leaves_of, map_leaves, with_leaves
-from fusedflow.tracing.tensor import traced_value
+from fusedflow.structure import as_container, builder, leaves_of, map_leaves, with_leaves
+from fusedflow.tracing.tensor import Tensor, as_plain_array, traced_value
 from fusedflow.tracing.trace import current_trace
 from fusedflow.tracing.variable import Variable
 
@@ -47,27 +48,34 @@ def check_assigns_nothing(name: str, written: Mapping[Variable, Any]) -> None:
         raise TraceError(located(f"{name} runs once for many calls, so it cannot assign to {variable._name!r}"))
 
 
-class _Rows(NamedTuple):
-    shape: Shape
-    dtype: DType
+class Call:
+    """The `(args, kwargs)` of one call, taken apart in a single walk, since every caller pays for it."""
 
+    __slots__ = ("arguments", "arrays", "has_tensors", "key", "options", "values")
 
-class Call(NamedTuple):
-    #: `(args, kwargs)`, with NumPy arrays for those that are merged.
-    arguments: Any
-    arrays: Sequence[Array]
-    #: The values that variables have for this call, where those are not simply the present ones.
-    values: Mapping[Variable, Array]
-    options: Options
+    def __init__(self, arguments: Any, values: Mapping[Variable, Array]) -> None:
+        #: `values` are those that variables have for this call, where they are not simply the present ones.
+        self.arguments, self.values, self.options = arguments, values, current_options()
+        self.arrays: list[Array] = []
+        self.has_tensors = False
+        args, kwargs = arguments
+        #: Equal for calls that can be merged. A variable's array is never written to, so its identity will do.
+        self.key = (
+            tuple([self._key(value) for value in args]),
+            self._key(kwargs) if kwargs else None,
+            *[(id(variable), id(array)) for variable, array in values.items()],
+        )
 
-    @staticmethod
-    def of(arguments: Any, values: Mapping[Variable, Array]) -> "Call":
-        return Call(arguments, list(filter(has_rows, leaves_of(arguments))), values, current_options())
-
-    def key(self) -> Hashable:
-        """Equal for calls that can be merged. A variable's array is never written to, so its identity will do."""
-        outline = map_leaves(lambda x: _Rows(x.shape[1:], x.dtype) if has_rows(x) else x, self.arguments)
-        return static_key(outline, "argument"), *((id(variable), id(array)) for variable, array in self.values.items())
+    def _key(self, value: Any) -> Hashable:
+        if type(value) is not np.ndarray:
+            if container := as_container(value):
+                return container.key, *map(self._key, container.children)
+            if not has_rows(value):
+                return static_key(value, "argument")
+            self.has_tensors |= isinstance(value, Tensor)
+            value = as_plain_array(value)
+        self.arrays.append(value)
+        return value.shape[1:], value.dtype
 
 
 class _Handle:
@@ -77,12 +85,12 @@ class _Handle:
         self.variable = variable
 
 
-def _with_values(name: str, fn: Callable[..., Any], arguments: Any, values: Sequence[tuple[_Handle, Any]]) -> Any:
+def _with_values(name: str, fn: Callable[..., Any], args: Any, kwargs: Any, values: Any) -> Any:
     trace: Any = current_trace()
-    for handle, value in values:
+    for handle, value in values or ():
         trace.user_graph = trace.user_graph or handle.variable._graph
         trace.visible[handle.variable] = traced_value(value)
-    args, kwargs = map_leaves(lambda leaf: leaf.variable if isinstance(leaf, _Handle) else leaf, arguments)
+    args, kwargs = map_leaves(lambda leaf: leaf.variable if isinstance(leaf, _Handle) else leaf, (args, kwargs or {}))
     result = fn(*args, **kwargs)
     check_assigns_nothing(name, trace.variables_written)
     return result
@@ -105,30 +113,35 @@ class Merger:
         def merged(place: int) -> Array:
             pieces = [part.request.payload.arrays[place][part.start : part.stop] for part in parts]
             # Copies of a real row, since zeros may be outside the body's domain.
-            pieces.append(np.repeat(pieces[0][:1], rows - ends[-1], 0))
+            pieces += [pieces[0][:1]] * (rows - ends[-1])
             return np.concatenate(pieces, out=np.empty((rows, *pieces[0].shape[1:]), pieces[0].dtype))
 
-        batch = map(merged, range(len(first.arrays)))
+        def given(leaf: Any) -> Any:
+            return next(batch) if has_rows(leaf) else self._hidden(leaf)
+
+        batch, (args, kwargs) = map(merged, range(len(first.arrays))), first.arguments
+        args, kwargs = [map_leaves(given, value) for value in args], kwargs and map_leaves(given, kwargs)
         with using(first.options):
-            result = self._run(map_leaves(lambda x: next(batch) if has_rows(x) else x, first.arguments), first.values)
+            result = self._run(args, kwargs, first.values)
         leaves = [np.asarray(leaf) if hasattr(leaf, "__array__") else leaf for leaf in leaves_of(result)]
         if fault := row_fault(self._name, leaves, rows):
             raise WholeBatchError(functools.partial(FailedPreconditionError, located(fault, self._location)))
-        spans = itertools.starmap(slice, itertools.pairwise(ends))
-        return [with_leaves(result, [x if x is None else x[span].copy() for x in leaves]) for span in spans]
+        places = map(operator.itemgetter, itertools.count())
+        build, spans = builder(result, lambda _: next(places)), itertools.pairwise(ends)
+        return [build([x if x is None else x[start:stop].copy() for x in leaves]) for start, stop in spans]
 
-    def _run(self, arguments: Any, values: Mapping[Variable, Array]) -> Any:
+    def _hidden(self, leaf: Any) -> Any:
+        return self._handles.setdefault(leaf, _Handle(leaf)) if self._jit and isinstance(leaf, Variable) else leaf
+
+    def _run(self, args: Any, kwargs: Any, values: Mapping[Variable, Array]) -> Any:
         if not self._jit:
-            return self._fn(*arguments[0], **arguments[1])
+            return self._fn(*args, **kwargs)
         # One for each process: at a fork a worker may hold the function's lock.
-        if os.getpid() not in self._compiled:
+        if (process := os.getpid()) not in self._compiled:
             body = functools.partial(_with_values, self._name, self._fn)
-            self._compiled.setdefault(os.getpid(), QuietFunction(body, settings_of(self._fn)))
-
-        def hidden(leaf: Any) -> Any:
-            return self._handles.setdefault(leaf, _Handle(leaf)) if isinstance(leaf, Variable) else leaf
-
-        return self._compiled[os.getpid()](*map_leaves(hidden, (arguments, list(values.items()))))
+            self._compiled.setdefault(process, QuietFunction(body, settings_of(self._fn)))
+        pairs = [(self._hidden(variable), array) for variable, array in values.items()]
+        return self._compiled[process](args, kwargs or None, pairs or None)
 
 
 def joined(results: Sequence[Any]) -> Any:

@@ -81,9 +81,13 @@ class Batcher:
         self._workers: set[threading.Thread] = set()
         self._busy = 0
 
-    def count(self, **amounts: int) -> Counter[str]:
+    def count(self, **amounts: int) -> None:
         with self._changed:
-            self._counts.update(amounts)
+            for name, amount in amounts.items():
+                self._counts[name] += amount
+
+    def counts(self) -> Counter[str]:
+        with self._changed:
             return self._counts.copy()
 
     def submit(self, key: Hashable, request: Request, will_wait: bool) -> Future[Any]:

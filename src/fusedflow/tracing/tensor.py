@@ -23,6 +23,7 @@ from fusedflow.tracing.cells import Cell, Contents, Layout, Link, Patch
 from fusedflow.tracing.dispatch import ANY_OTHER, NUMPY_FUNCTIONS
 from fusedflow.tracing.methods import ArrayMethods
 from fusedflow.tracing.recording import GraphMember
+from fusedflow.tracing.snapshots import private_copy
 from fusedflow.tracing.tape import active_tapes, check_untracked, tapes_of
 from fusedflow.tracing.trace import Trace, current_trace, running
 
@@ -409,7 +410,7 @@ def as_tensor(value: Any, dtype: Any = None) -> Tensor:
         return stacked
     array, trace = as_plain_array(value, dtype), current_trace()
     native = supported_dtype(array.dtype)
-    private = trace.snapshot(array, native) if trace and array is value and array.size > 1 else np.array(array, native)
+    private = private_copy(array, native) if trace and array is value and array.size > 1 else np.array(array, native)
     return wrap(private, None, Layout.of(array), is_scalar=not array.ndim and array is not value)
 
 

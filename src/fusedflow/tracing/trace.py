@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -15,7 +15,7 @@ from fusedflow.errors import TraceError
 from fusedflow.ir.graph import Graph, Node, Value, make_node
 from fusedflow.ir.interpreter import interpret
 from fusedflow.ir.op import Op
-from fusedflow.ir.spec import Array, DType, Spec
+from fusedflow.ir.spec import Array, Spec
 from fusedflow.ir.structural import CONSTANT, PARAMETER
 from fusedflow.locations import Location, located, user_location
 from fusedflow.walks import postorder
@@ -59,7 +59,6 @@ class Trace:
         self.is_open = True
         self._max_nodes = current_options().max_nodes
         self._constants: dict[int, Value] = {}
-        self._snapshots: dict[Hashable, Array] = {}
 
     @property
     def root(self) -> Trace:
@@ -109,15 +108,6 @@ class Trace:
         self.visible[variable] = value
         if variable._home is not self:
             self.variables_written[variable] = value
-
-    def snapshot(self, array: Array, dtype: DType) -> Array:
-        """A private copy. A loop that uses one unchanged array many times gets one copy."""
-        key = (array.__array_interface__["data"], array.shape, array.strides, array.dtype)
-        bits = np.dtype((np.void, array.itemsize))
-        known = self._snapshots.get(key)
-        if known is None or not np.array_equal(known.view(bits), array.view(bits)):
-            known = self._snapshots[key] = np.array(array, dtype)
-        return known
 
     def known_value(self, value: Value) -> Array | None:
         """What `value` holds, if it depends on no array argument. The floats it depends on become fixed."""
