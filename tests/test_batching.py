@@ -2,6 +2,7 @@ import asyncio
 import gc
 import os
 import random
+import sys
 import threading
 import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
@@ -330,3 +331,22 @@ def test_stress():
     assert len(outcomes) == sum(f.stats().calls + f.stats().rejected for f in (compiled, plain)) == 20_000
     assert outcomes.count(None) > 10_000
     assert min(outcomes.count(CancelledError), outcomes.count(AssertionError)) > 100
+
+
+def test_a_list_of_rows_is_not_taken_for_a_nest():
+    by_row = batched(max_batch_size=2, batch_timeout_micros=NEVER, jit=False)(lambda x: [2 * row for row in x])
+    pair = batched(max_batch_size=2, batch_timeout_micros=NEVER, jit=False)(lambda x: [x, -x])
+    wrong, right = ([function.submit(rows([n, n])) for n in (1, 2)] for function in (by_row, pair))
+    assert [type(future.exception()) for future in wrong] == [FailedPreconditionError] * 2
+    assert_same(right[1].result(), [rows([2, 2]), rows([-2, -2])])
+
+
+def test_no_rows_within_a_session_and_a_callback_that_exits():
+    with ff.Session() as session:
+        fed, weight = ff.placeholder(ff.float64, (None,)), ff.Variable(3.0)
+        fetch = batched(lambda x: x * weight)(fed)
+        session.run(weight.initializer)
+        assert_same(session.run(fetch, {fed: rows()}), rows())
+    doubled, _ = recording(max_batch_size=2)
+    doubled.submit(rows(1)).add_done_callback(sys.exit)
+    assert [doubled(rows(2)), doubled(rows(3, 4))[0]] == [4, 6]

@@ -9,6 +9,7 @@ from math import tanh
 import numba
 import numpy as np
 import pytest
+import scipy.special
 from helpers import LENGTHS, assert_same, kernel_count, normal, run_python
 
 import fusedflow as ff
@@ -306,3 +307,80 @@ def test_one_op_may_call_another_and_pickles():
     outer = ff.elementwise_op(lambda x: softplus(x) - softplus(-x))
     assert_same(ff.function(outer)(normal(5)), normal(5), rtol=1e-14)
     assert pickle.loads(pickle.dumps(softplus)) is softplus
+
+
+def powers(x):
+    yield from (x**k for k in (1, 2, 3))
+
+
+def reciprocals(count):
+    return [1 / (k + 1) for k in range(count)]
+
+
+class Activations:
+    @staticmethod
+    def bump(x):
+        return math.exp(-x * x)
+
+
+def with_mutable_results(x):
+    coefficients = reciprocals(3)
+    coefficients.reverse()
+    return sum(powers(x)) + sum(powers(x)) * coefficients[0] if x > 0 else coefficients.pop()
+
+
+def with_a_handler(x):
+    try:
+        return x.real + divmod(7.0, x)[1]
+    except (AttributeError, TypeError):
+        return -1.0
+
+
+BY_NAME = {"exp": math.exp}
+truncated_half = ff.elementwise_op(lambda x: x / 2, dtype=int)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        with_mutable_results,
+        with_a_handler,
+        lambda x: x if ~np.isnan(np.sqrt(x)) else 0.0,
+        lambda x, *, n=3: x**n if type(n) is int and np.isscalar(x) else -1.0,
+        lambda x: Activations.bump(x) + BY_NAME["exp"](x) + np.finfo(float).eps,
+        lambda x: np.clip(x, 0.0, 1.0) + math.modf(x)[0] + math.isclose(x, 2) + scipy.special.expit(x),
+    ],
+)
+def test_ordinary_python_keeps_its_meaning(body):
+    x = np.array([2.0, -2.5, 0.3])
+    with np.errstate(invalid="ignore"):
+        expected = np.array(list(map(body, x.tolist())))
+    assert_same(ff.function(ff.elementwise_op(body))(x), expected, rtol=1e-14)
+
+
+def test_integers_stay_exact(monkeypatch):
+    op = ff.elementwise_op
+    assert op(lambda k: 3**k % 10, dtype=int)(np.array([35, 39])).tolist() == [7, 7]
+    assert op(lambda x: math.floor(x) + 1, dtype=int)(np.float32(2**24)).numpy() == 2**24 + 1
+    assert op(lambda x, t: x * (t % 60))(np.float32(1), 1700000001).numpy() == 21
+    assert op(lambda n: n**5)(10**5).numpy() == 1e25
+    assert op(lambda x: truncated_half(x) * 2)(5.0).numpy() == 4
+    monkeypatch.setitem(ff.tracing.dispatch.NUMPY_FUNCTIONS, np.lcm, None)
+    op(lambda a, b: a * b // math.gcd(a, b), implements=np.lcm)
+    assert np.lcm(ff.constant(1000000007), 998244353).numpy() == 1000000007 * 998244353
+
+
+def test_an_error_class_with_a_constructor_of_its_own():
+    class DomainError(ValueError):
+        def __init__(self, low, high):
+            super().__init__(f"not in {low}..{high}")
+
+    @ff.elementwise_op
+    def checked(x):
+        if x < 0:
+            raise DomainError(0, 1)
+        return x
+
+    for function in (checked, ff.function(checked)):
+        with pytest.raises(DomainError, match=r"not in 0\.\.1"):
+            function(-1.0)

@@ -122,7 +122,7 @@ def test_a_float_is_a_run_time_value(traces):
     "use",
     [
         math.sqrt, int, round, lambda dt: 1 if dt > 0.5 else 2, lambda dt: {0.25: 3}.get(dt, 4), lambda dt: dt // 0.1,
-        lambda dt: np.linspace(0, dt, 3), lambda dt: np.arange(0, dt, 0.1).size, lambda dt: np.array([dt, 1, 2]),
+        lambda dt: np.geomspace(1, dt, 3), lambda dt: np.arange(0, dt, 0.1).size, lambda dt: np.array([dt, 1, 2]),
         lambda dt: max(dt, 0.5), lambda dt: 1 if np.exp(dt) > 2 else 2,
         lambda dt: len(f"{dt}"), lambda dt: dt.is_integer(),
         lambda dt: np.full(3, dt), lambda dt: (dt > 0.5) * 0.5, lambda dt: abs(dt * 1j), np.float32, math.floor,

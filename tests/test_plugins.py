@@ -109,3 +109,11 @@ def test_the_guide_leads_to_an_installed_and_checked_plugin(tmp_path):
     (project / "fusedflow_mish.py").unlink()
     assert "3 passed" in run_python(None, "-m", "pytest", "-p", "no:cacheprovider", project, PYTHONPATH=site)
     assert "fusedflow-mish 0.1.0 (mish, smooth)" in run_python(None, "-m", "fusedflow", "info", PYTHONPATH=site)
+
+
+def test_a_plugin_that_uses_another_may_be_imported_first(tmp_path):
+    install(tmp_path, "base", ["twice"])
+    source = PLUGIN.format(names=["again"], hook="fusedflow_register_ops", implements=None, last="pass")
+    install(tmp_path, "upon", [], text=source.replace('print("imported", __name__)', "ff.plugins.twice"))
+    code = "import upon_ops, fusedflow as ff; print(ff.plugins.again.name)"
+    assert run_python(code, PYTHONPATH=tmp_path, PYTHONWARNINGS="error").endswith("again")

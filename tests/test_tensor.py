@@ -44,9 +44,9 @@ def test_functions_without_an_op_work_eagerly():
     t.sort()
     np.add.at(t, [0, 0], 5)
     assert (t.tolist(), before.tolist()) == ([11, 2, 3], [3, 1, 2])
-    flipped = np.flip(t)
+    rolled = np.rollaxis(t, 0)
     with pytest.raises(ff.errors.TraceError, match="may or may not"):
-        flipped[0] = 0
+        rolled[0] = 0
 
 
 def test_tensor_arguments_give_tensor_results():

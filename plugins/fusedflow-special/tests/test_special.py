@@ -109,6 +109,9 @@ def test_derivatives_far_out():
 
     assert derivative("expit", 50.0) == pytest.approx(np.exp(-50), rel=1e-14, abs=0)
     assert derivative("log_ndtr", -1e6) == pytest.approx(1e6 + 1e-6, rel=1e-14)
+    for x in (-4.9, -5.1, -1e3):
+        with mp.workdps(50):
+            assert derivative("log_ndtr", x, 2) == pytest.approx(float(mp.diff(log_ndtr, x, 2)), rel=1e-13)
     for x in (0.01, 3.3, 1e5, -2.7):
         for order in (2, 3, 4):
             assert derivative("gammaln", x, order) == pytest.approx(float(mp.psi(order - 1, x)), rel=1e-13, abs=0)

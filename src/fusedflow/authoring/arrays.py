@@ -70,7 +70,9 @@ class ArrayOp(UserOp):
             if "read-only" in str(error):
                 error.add_note("  An op's inputs are read-only. Work on a copy")
             raise
-        return tuple(map(np.array, returned)) if isinstance(returned, tuple | list) else np.array(returned)
+        if isinstance(returned, tuple | list):
+            return (list if isinstance(returned, list) else tuple)(map(np.array, returned))
+        return np.array(returned)
 
     def _compiled(self, attrs: dict[str, Any]) -> Callable[[Sequence[Array]], Any]:
         rebind = self._rebinder()
@@ -91,6 +93,7 @@ class ArrayOp(UserOp):
 
     def _checked(self, returned: Any, declared: Spec | tuple[Spec, ...]) -> tuple[Array, ...]:
         due = [declared] if isinstance(declared, Spec) else list(declared)
+        returned = tuple(returned) if isinstance(returned, list) and not isinstance(declared, Spec) else returned
         arrays = tuple(map(np.asarray, returned if isinstance(returned, tuple) else [returned]))
         found = [Spec(array.shape, array.dtype) for array in arrays]
         if found != due:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusedflow.authoring.discovery import implementer_of
 from fusedflow.authoring.rebinding import Rebinder
 from fusedflow.authoring.scalars import BUILTINS, NUMBERS, REPLACEMENTS, Interruption, Scalar, Scalars
 from fusedflow.fusion.cuts import node_cost
@@ -41,6 +42,10 @@ def _behind(*values: Value) -> list[Node]:
 
 def _cost(nodes: Iterable[Node]) -> int:
     return sum(node_cost(node) for node in nodes if node.inputs)
+
+
+def _is_immutable(item: Any) -> bool:
+    return all(map(_is_immutable, item)) if type(item) is tuple else isinstance(item, (Scalar, *NUMBERS))
 
 
 def _is_raised_on_purpose(error: Exception) -> bool:
@@ -100,12 +105,13 @@ class _Explorer:
             if self._maker.undecided or self._maker.is_defeated:
                 raise Interruption
             key = (function, *kwargs, *(item.value if isinstance(item, Scalar) else repr(item) for item in items))
-            if key not in self._calls:
-                self._calls[key] = self.outcome(functools.partial(function, *args, **kwargs), {})
-            result, failures = self._calls[key]
+            found = self._calls.get(key) or self.outcome(functools.partial(function, *args, **kwargs), {})
+            result, failures = found
+            if result is _NOTHING or _is_immutable(result):
+                self._calls[key] = found
             for failure, happens in failures.items():
                 if happens:
-                    raise failure.error(failure.message) from _PassedOnError()
+                    raise failure.exception() from _PassedOnError()
             return result
 
         return call
@@ -143,13 +149,25 @@ class _PassedOnError(Exception):
     """The cause of an error that is raised on the body's behalf."""
 
 
+class Followed(NamedTuple):
+    #: It gives the body's result, and then the condition of each failure.
+    graph: Graph
+    failures: list[Failure]
+
+    @property
+    def divides_integers(self) -> bool:
+        divisions = (node for node in self.graph.nodes if node.op.implements in (np.remainder, np.floor_divide))
+        return any(node.specs[0].dtype.kind == "i" for node in divisions)
+
+
 def follow(
     body: Any, dtypes: Sequence[DType], attrs: Mapping[str, Any], floats: DType, result: DType, location: Location
-) -> tuple[Graph, list[Failure]] | None:
-    """The body as a graph that gives its result and then the condition of each failure. None if it defies that."""
-    maker = Scalars(floats, location)
+) -> Followed | None:
+    """None if the body defies that."""
+    maker = Scalars(floats, location, is_for_integers=result.kind in "iu")
     explorer, parameters = _Explorer(maker), list(map(maker.parameter, dtypes))
     rebind = Rebinder(explorer.helper, REPLACEMENTS, BUILTINS)
+    maker.implementation = lambda ufunc: rebind(implementer_of(ufunc))
     function, given = rebind(body).__wrapped__, {name: rebind(value) for name, value in attrs.items()}
 
     def call() -> Any:
@@ -168,7 +186,7 @@ def follow(
     nodes = _behind(*parameters, *outputs)
     if _cost(nodes) > _LARGEST_BODY:
         return None
-    return Graph(tuple(nodes), tuple(value.node for value in parameters), tuple(outputs)), list(failures)
+    return Followed(Graph(tuple(nodes), tuple(value.node for value in parameters), tuple(outputs)), list(failures))
 
 
 def scalar_function(graph: Graph) -> Callable[..., list[Expr]]:

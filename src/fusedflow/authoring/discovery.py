@@ -1,7 +1,9 @@
 """Loading the installed plugins, the first time that something asks for an op that is not there."""
 
 import contextvars
+import functools
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,7 +20,6 @@ from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS
 
 #: What became of each installed plugin: its distribution, and the names of its ops or why it has none.
 FOUND: list[tuple[str, str]] = []
-_has_begun = False
 _lock = threading.RLock()
 
 
@@ -35,35 +36,48 @@ def _publish(plugin: object) -> list[UserOp]:
     return ops
 
 
-def _load_installed() -> list[str]:
+@functools.cache
+def _unloaded() -> dict[tuple[str, str], Any]:
     from importlib.metadata import entry_points  # It is slow to import.
 
-    IS_DISCOVERING.set(True)
-    complaints = []
     points = {
         (f"{point.dist.name} {point.dist.version}" if point.dist else point.module, point.name): point
         for point in entry_points(group="fusedflow")
     }
-    for (distribution, _), point in sorted(points.items()):
+    return dict(sorted(points.items()))
+
+
+def _load_installed() -> list[str]:
+    IS_DISCOVERING.set(True)
+    complaints = []
+    for key, point in list(_unloaded().items()):
+        # One that is still being imported, and has asked for another's op, may not have its hook yet.
+        is_half_done = getattr(getattr(sys.modules.get(point.module), "__spec__", None), "_initializing", False)
+        if is_half_done or not _unloaded().pop(key, None):
+            continue
         try:
-            FOUND.append((distribution, ", ".join(op.name for op in _publish(point.load()))))
+            FOUND.append((key[0], ", ".join(op.name for op in _publish(point.load()))))
         except (Exception, SystemExit) as error:
             cause = f"{type(error).__name__}: {error}"
-            FOUND.append((distribution, f"not loaded: {cause}"))
-            complaints.append(f"the fusedflow plugin {point.value} of {distribution} was not loaded. {cause}")
+            FOUND.append((key[0], f"not loaded: {cause}"))
+            complaints.append(f"the fusedflow plugin {point.value} of {key[0]} was not loaded. {cause}")
     return complaints
 
 
 def discover() -> None:
-    global _has_begun  # noqa: PLW0603
     with _lock:
-        if _has_begun or not switch(os.environ.get("FUSEDFLOW_PLUGINS") or "on", "FUSEDFLOW_PLUGINS"):
+        if not switch(os.environ.get("FUSEDFLOW_PLUGINS") or "on", "FUSEDFLOW_PLUGINS") or not _unloaded():
             return
-        _has_begun = True
         # A new context, since this may be the middle of a trace.
         complaints = contextvars.Context().run(_load_installed)
     for complaint in complaints:
         warnings.warn_explicit(complaint, RuntimeWarning, *user_location())
+
+
+def implementer_of(function: Callable[..., Any]) -> UserOp | None:
+    """The plugin's op for a ufunc."""
+    discover()
+    return next((op for op in registry.OPS.values() if isinstance(op, UserOp) and op.implements is function), None)
 
 
 def plugin_or_numpy(function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from fusedflow.authoring.branches import follow, scalar_function
+from fusedflow.authoring.branches import Followed, follow, scalar_function
 from fusedflow.authoring.user_op import UserOp
 from fusedflow.control.bodies import is_harmless
 from fusedflow.control.branching import branch
@@ -53,16 +53,30 @@ class ElementwiseOp(UserOp):
             raise DTypeError(located("an elementwise op cannot give complex values. Use array_op"))
         super().__init__(fn, name, implements, freezes_body=True, **rules)
 
-    def _apply(self, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
+    def _giving(self, dtype: DType, operands: tuple[Tensor, ...]) -> Tensor:
+        """Large integers would not survive the usual float64."""
+        if dtype.kind == "f" or self._dtype or self._body.__kwdefaults__:
+            return super()._giving(dtype, operands)
+        return self._apply(operands, {}, dtype)  # type: ignore[no-any-return]
+
+    def _as_helper(self) -> Any:
+        body, kind = self._body, self._dtype and self._dtype.kind
+        if kind in ("i", "u"):
+            return lambda *args, **attrs: int(body(*args, **attrs))
+        return (lambda *args, **attrs: bool(body(*args, **attrs))) if kind == "b" else body
+
+    def _apply(self, inputs: tuple[Any, ...], attrs: dict[str, Any], dtype: DType | None = None) -> Any:
         if any(isinstance(item, Selection) for item in inputs):
             return elementwise(lambda *full: self._apply(full, attrs), inputs, {}, _on_selected_values)
         operands = [as_operand(item) for item in inputs]
         if not operands or (promoted := result_dtype(operands)).kind == "c":
             raise DTypeError(located(f"{self._name} is an elementwise op, so it takes one or more real arrays"))
-        dtype = self._dtype or (promoted if promoted.kind == "f" else _FLOAT64)
+        dtype = dtype or self._dtype or (promoted if promoted.kind == "f" else _FLOAT64)
         # The body works in one float dtype, which is no narrower than the result.
         floats = np.result_type(
-            promoted if promoted.kind == "f" else _FLOAT64, _FLOAT32, *[dtype] * (dtype.kind == "f")
+            promoted if promoted.kind == "f" else _FLOAT64,
+            _FLOAT32,
+            *[dtype if dtype.kind == "f" else _FLOAT64] * (dtype.kind != "b"),
         )
         kinds = [result_dtype([operand]) for operand in operands]
         natural = tuple(floats if k.kind == "f" else k if k.kind == "b" or k == np.uint64 else INT64 for k in kinds)
@@ -74,14 +88,16 @@ class ElementwiseOp(UserOp):
     def _make(
         self, natural: Sequence[DType], attrs: dict[str, Any], floats: DType, dtype: DType
     ) -> tuple[Op, Sequence[DType]]:
+        def followed(dtypes: Sequence[DType]) -> Followed | None:
+            return None if np.uint64 in dtypes else follow(self._body, dtypes, attrs, floats, dtype, self._location)
+
+        dtypes, found = natural, followed(natural)
         # As for a ufunc, ints become floats where the result is one, unless the body has to have them as ints.
-        as_floats = [tuple(floats if kind.kind in "iu" else kind for kind in natural)] * (dtype.kind == "f")
-        for dtypes in dict.fromkeys([*as_floats, tuple(natural)]):
-            if np.uint64 not in dtypes and (found := follow(self._body, dtypes, attrs, floats, dtype, self._location)):
-                evaluate, body = self._inlined(*found)
-                break
-        else:
-            evaluate, body = self._by_numba(dtypes, attrs, dtype)
+        as_floats = tuple(floats if kind.kind in "iu" else kind for kind in natural)
+        may_convert = dtype.kind == "f" and as_floats != natural and not (found and found.divides_integers)
+        if may_convert and (with_floats := followed(as_floats)):
+            dtypes, found = as_floats, with_floats
+        evaluate, body = self._inlined(*found) if found else self._by_numba(dtypes, attrs, dtype)
 
         def result(*specs: Spec) -> Spec:
             return Spec(specs[0].shape, dtype)
@@ -130,7 +146,7 @@ class ElementwiseOp(UserOp):
         return evaluate, lambda *operands: foreign(run.address, operands, dtype, failure)
 
     def _raise(self, failure: Failure) -> None:
-        error = failure.error(failure.message)
+        error = failure.exception()
         error.add_note(located("  called").replace("\n  at", " at", 1))
         raise error
 

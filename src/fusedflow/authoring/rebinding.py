@@ -23,17 +23,26 @@ class Rebinder:
         self._wrap, self._builtins = wrap, names
         #: By identity.
         self._converted = dict(replacements)
+        self._originals: list[Any] = []  # So that no identity is used again.
 
     def __call__(self, value: Any, words: frozenset[str] = frozenset()) -> Any:
         """`words` are the attributes that may be taken from it."""
-        value = value._body if type(value).__module__.startswith("fusedflow.authoring") else value
+        value = value._as_helper() if type(value).__module__.startswith("fusedflow.authoring") else value
         if id(value) in self._converted:
             return self._converted[id(value)]
         if type(value) is tuple:
             return tuple(self(item, words) for item in value)
         if isinstance(value, types.FunctionType) and str(value.__module__).partition(".")[0] not in _LIBRARIES:
             return self._function(value)
-        if isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] not in _LIBRARIES:
+        if type(value) is list and any(map(callable, value)):
+            return [self(item, words) for item in value]
+        if type(value) is dict and any(map(callable, value.values())):
+            return {key: self(item, words) for key, item in value.items()}
+        if isinstance(value, staticmethod):
+            return self(value.__func__)
+        # A class of static methods serves as a module.
+        is_namespace = isinstance(value, type) and any(isinstance(vars(value).get(w), staticmethod) for w in words)
+        if is_namespace or (isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] not in _LIBRARIES):
             copy = types.ModuleType(value.__name__)
             vars(copy).update({word: self(vars(value)[word], words - {word}) for word in words if word in vars(value)})
             return copy
@@ -45,6 +54,7 @@ class Rebinder:
         cells = tuple(types.CellType() for _ in code.co_freevars)
         copy = types.FunctionType(code, namespace, function.__name__, function.__defaults__, cells)
         copy.__kwdefaults__ = function.__kwdefaults__
+        self._originals.append(function)
         wrapped = self._converted[id(function)] = self._wrap(copy)  # First, since it may call itself.
         used = mentions(code)
         namespace.update({name: self(source[name], used.words) for name in used.globals if name in source})

@@ -8,6 +8,7 @@ from __future__ import annotations
 import builtins
 import functools
 import math
+import numbers
 import operator
 import types
 from collections.abc import Callable, Hashable
@@ -24,7 +25,7 @@ from fusedflow.ops import elementwise, transcendental
 from fusedflow.scalar.expr import BOOL, INT64, libm
 
 _OPS = {op.implements: op for op in (*elementwise.OPS, *transcendental.OPS) if op.implements and op.kind}
-_ON_BOOLS = {np.bitwise_and, np.bitwise_or, np.bitwise_xor}
+_ON_BOOLS = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert}
 NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
 
 
@@ -35,8 +36,10 @@ class Interruption(BaseException):
 class Scalars:
     """Makes the nodes of one body. Equal ones are one object."""
 
-    def __init__(self, floats: DType, location: Location) -> None:
-        self.floats, self._location = floats, location
+    def __init__(self, floats: DType, location: Location, is_for_integers: bool) -> None:
+        self.floats, self._location, self._is_for_integers = floats, location, is_for_integers
+        #: The scalar body of a ufunc that has no built-in op, or None.
+        self.implementation: Callable[[np.ufunc], Any] = lambda _: None
         self._nodes: dict[Hashable, Value] = {}
         #: What is taken to be true or false on the path that is being followed.
         self.assumed: dict[Value, bool] = {}
@@ -72,13 +75,13 @@ class Scalars:
         key = (dtype, array.tobytes())
         return self._nodes.setdefault(key, Value(make_node(CONSTANT, (), {"value": array}, self._location)))
 
-    def apply(self, ufunc: np.ufunc, *items: Any) -> Scalar:
+    def apply(self, ufunc: np.ufunc, *items: Any) -> Any:
         if ufunc not in _OPS:
-            self.give_up()
+            return (self.implementation(ufunc) or self.give_up())(*items)
         dtype = self.common_dtype(items)
         if dtype == BOOL and ufunc not in _ON_BOOLS:
             dtype = INT64
-        if ufunc is np.power and (isinstance(items[1], Scalar) or items[1] < 0):
+        if ufunc is np.power and (not self._is_for_integers if isinstance(items[1], Scalar) else items[1] < 0):
             dtype = self.floats
         given = (self.floats, INT64) if ufunc is np.ldexp else (dtype,) * len(items)
         loop = [self.floats if kind.kind == "f" else kind for kind in ufunc.resolve_dtypes((*given, None))]
@@ -131,6 +134,19 @@ class Scalar:
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self if name == "real" else self.maker.give_up()
+
+    def __array_function__(self, function: Any, _types: Any, args: Any, keywords: Any) -> Any:
+        if keywords or len(args) != 3 or any(item is None for item in args) or function not in (np.clip, np.where):
+            self.maker.give_up()
+        return self.maker.choose(*args) if function is np.where else np.minimum(np.maximum(*args[:2]), args[2])
+
     def __round__(self, digits: int | None = None) -> Any:
         return self.maker.apply(np.rint, self) if digits is None else self.maker.give_up()
 
@@ -141,7 +157,7 @@ class Scalar:
             raise Interruption
         return self.maker.assumed[condition]
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *items: Any, **keywords: Any) -> Scalar:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *items: Any, **keywords: Any) -> Any:
         return self.maker.apply(ufunc, *items) if method == "__call__" and not keywords else self.maker.give_up()
 
     def __format__(self, _spec: str) -> str:
@@ -150,7 +166,10 @@ class Scalar:
     def _needs_value(self, *_: Any, **__: Any) -> NoReturn:
         self.maker.give_up()
 
-    __float__ = __int__ = __index__ = __complex__ = __hash__ = __array__ = __array_function__ = _needs_value
+    __float__ = __int__ = __index__ = __complex__ = __hash__ = __array__ = _needs_value
+
+
+numbers.Number.register(Scalar)
 
 
 def _maker_of(items: Any) -> Scalars | None:
@@ -200,6 +219,10 @@ _MATH |= {
 _log, _hypot = _MATH["log"], _MATH["hypot"]
 _MATH["log"] = lambda x, *base: _log(x) / _log(*base) if base else _log(x)
 _MATH["hypot"] = lambda *sides: functools.reduce(_hypot, sides[1:], abs(sides[0]))
+_MATH["modf"] = lambda x: (np.copysign(np.where(np.isinf(x), 0.0, x - np.trunc(x)), x), np.trunc(x * 1.0))
+_MATH["isclose"] = lambda a, b, *, rel_tol=1e-9, abs_tol=0.0: (
+    (a == b) | ((abs(a - b) < math.inf) & (abs(a - b) <= np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol)))
+)
 
 MATH = types.ModuleType("math")
 vars(MATH).update(vars(math) | _MATH)
@@ -227,13 +250,15 @@ def _conversion(builtin: type) -> type:
                 return builtin(item)
             return Scalar(item.maker, item.maker.value(item, item.maker.dtype_of(builtin())))
 
-    return Meta(builtin.__name__, (), {})
+    return Meta(builtin.__name__, (), {"dtype": np.dtype(builtin)})
 
 
+_CONVERSIONS: dict[type, type] = {builtin: _conversion(builtin) for builtin in (float, int, bool)}
 BUILTINS = vars(builtins) | {
     "max": _extreme(max, operator.gt),
     "min": _extreme(min, operator.lt),
-    **{builtin.__name__: _conversion(builtin) for builtin in (float, int, bool)},
+    **{builtin.__name__: conversion for builtin, conversion in _CONVERSIONS.items()},
+    "type": lambda item: item.maker.give_up() if isinstance(item, Scalar) else _CONVERSIONS.get(type(item), type(item)),
     "isinstance": lambda item, kinds: item.maker.give_up() if isinstance(item, Scalar) else isinstance(item, kinds),
     "__import__": lambda name, *args: MATH if name == "math" else builtins.__import__(name, *args),
 }

@@ -15,6 +15,7 @@ from fusedflow.functions.arguments import static_key
 from fusedflow.functions.guards import Binding, Surroundings
 from fusedflow.functions.specialization import objects_in
 from fusedflow.ir.op import Op, Rule
+from fusedflow.ir.spec import DType
 from fusedflow.locations import Location, located, user_location
 from fusedflow.numpy._common import converted, weak_type
 from fusedflow.numpy._elementwise import as_ufunc
@@ -98,6 +99,10 @@ class UserOp:
     def _apply(self, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def _as_helper(self) -> Any:
+        """What another op's body calls in its place."""
+        return self._body
+
     def _variant(self, key: Hashable, attrs: dict[str, Any], make: Callable[[], Any]) -> Any:
         """`make()`, which is called again if a name that the body uses has been rebound."""
         key = (key, static_key(map_leaves(_by_value, dict(sorted(attrs.items()))), "attribute"))
@@ -122,7 +127,7 @@ class UserOp:
             def in_loop_dtypes(*operands: Tensor) -> Tensor:
                 if any(operand.dtype.kind == "c" for operand in operands):
                     return on_numpy(theirs, operands, {}, unsupported(f"{theirs.__name__} of complex values"))  # type: ignore[no-any-return]
-                return converted(self(*operands), theirs.resolve_dtypes((*(x.dtype for x in operands), None))[-1])
+                return self._giving(theirs.resolve_dtypes((*(x.dtype for x in operands), None))[-1], operands)
 
             return entry(self._name, as_ufunc(theirs, in_loop_dtypes), is_elementwise=True)
 
@@ -135,6 +140,9 @@ class UserOp:
             return self(*args, **kwargs)
 
         return entry(self._name, by_their_names)
+
+    def _giving(self, dtype: DType, operands: tuple[Tensor, ...]) -> Tensor:
+        return converted(self(*operands), dtype)
 
     def _rebinder(self) -> Rebinder:
         """Gives a function as Numba compiles it, with its plain helpers compiled too."""

@@ -37,7 +37,7 @@ def _launch(releases_gil: bool) -> Any:
 
 
 def _fail(failures: Sequence[Failure], code: int) -> NoReturn:
-    raise failures[code - 1].error(failures[code - 1].message)
+    raise failures[code - 1].exception()
 
 
 def _run_on_numpy(node: Node, *operands: Array) -> list[Array]:

@@ -136,6 +136,10 @@ class Failure:
     error: type[Exception]
     message: str
 
+    def exception(self) -> Exception:
+        """Made without its constructor, since that of a user's class may want other arguments."""
+        return self.error.__new__(self.error, self.message)
+
 
 def require(condition: Expr, value: Expr, failure: Failure) -> Expr:
     """`value`. If `condition` is false anywhere, the run ends with `failure`."""

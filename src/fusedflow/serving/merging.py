@@ -99,6 +99,7 @@ def _with_values(name: str, fn: Callable[..., Any], args: Any, kwargs: Any, valu
 class Merger:
     def __init__(self, name: str, fn: Callable[..., Any], jit: bool, sizes: Sequence[int], location: Location) -> None:
         self._name, self._fn, self._jit, self._sizes, self._location = name, fn, jit, sizes, location
+        self._has_fixed_list = False
         self._handles: dict[Variable, _Handle] = {}
         self._compiled: dict[int, QuietFunction] = {}
 
@@ -123,6 +124,11 @@ class Merger:
         args, kwargs = [map_leaves(given, value) for value in args], kwargs and map_leaves(given, kwargs)
         with using(first.options):
             result = self._run(args, kwargs, first.values)
+        if isinstance(result, list) and not self._jit:
+            self._has_fixed_list |= len(result) != rows
+            if len(parts) > 1 and not self._has_fixed_list:
+                # If it is a list of rows, each call would get a piece of everyone's. A smaller batch will tell.
+                raise RuntimeError
         leaves = [np.asarray(leaf) if hasattr(leaf, "__array__") else leaf for leaf in leaves_of(result)]
         if fault := row_fault(self._name, leaves, rows):
             raise WholeBatchError(functools.partial(FailedPreconditionError, located(fault, self._location)))

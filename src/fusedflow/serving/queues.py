@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import contextvars
 import math
 import os
 import threading
@@ -65,6 +67,12 @@ class WholeBatchError(Exception):
         self.make_error = make_error
 
 
+def _settle(setter: Callable[[Any], None], outcome: Any) -> None:
+    # A future logs what its callbacks raise, but lets the likes of SystemExit through. They must not end a worker.
+    with contextlib.suppress(BaseException):
+        setter(outcome)
+
+
 class Batcher:
     def __init__(self, name: str, limits: Limits, run: Callable[[Sequence[Part]], Sequence[Any]]) -> None:
         """`run` gives a result for each part."""
@@ -103,7 +111,8 @@ class Batcher:
             self._counts["calls"] += 1
         if not is_queued:
             for start in range(0, request.rows or 1, self._limits.rows):
-                self._execute([Part(request, start, min(start + self._limits.rows, request.rows))])
+                part = Part(request, start, min(start + self._limits.rows, request.rows))
+                contextvars.Context().run(self._execute, [part])  # Outside the caller's graph, as a worker is.
         return request.future
 
     def _hire(self) -> None:
@@ -229,7 +238,7 @@ class Batcher:
         if self._ends(request):
             # An asyncio future cannot hold a StopIteration, and would never be done.
             is_unfit = isinstance(error, StopIteration)
-            request.future.set_exception(RuntimeError(f"{self._name} raised {error!r}") if is_unfit else error)
+            _settle(request.future.set_exception, RuntimeError(f"{self._name} raised {error!r}") if is_unfit else error)
 
     def _deliver(self, part: Part, result: Any) -> None:
         request = part.request
@@ -244,7 +253,7 @@ class Batcher:
             self._fail(request, error)
         else:
             if self._ends(request):
-                request.future.set_result(whole)
+                _settle(request.future.set_result, whole)
 
     def close(self, at_exit: bool = False) -> None:
         with self._changed:

@@ -1,6 +1,7 @@
 """The error function and the normal distribution."""
 
 import math
+from typing import Any
 
 import numpy as np
 import scipy.special
@@ -58,7 +59,15 @@ def log_ndtr(x: float) -> float:
     return math.log1p(-_times_bell(scaled_tail, x, 0.5))
 
 
-@ff.elementwise_op(gradient=lambda g, y, x: -g * y * (x + y), name="log_ndtr_slope")
+def _hazard_gradient(g: Any, y: Any, x: Any) -> Any:
+    """Far to the left `x + y` cancels, so there it comes from Laplace's continued fraction."""
+    fraction = -x
+    for depth in range(30, 1, -1):
+        fraction = depth / fraction - x
+    return -g * y * np.where(x < -5, 1 / fraction, x + y)
+
+
+@ff.elementwise_op(gradient=_hazard_gradient, name="log_ndtr_slope")
 def _hazard(x: float) -> float:
     """The density over `ndtr`. Far to the left both underflow, so there their common factor is left out."""
     scaled_tail, bell = 0.5 * _erfcx(abs(x) * _SQRT_HALF), math.exp(-0.5 * x * x)
