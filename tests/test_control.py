@@ -317,3 +317,24 @@ def test_an_endless_loop_lets_threads_run_and_can_be_interrupted():
 def test_mistakes(mistake, error, message):
     with pytest.raises(error, match=rf"(?s){message}.*test_control.py"):
         ff.function(mistake)(np.ones(3))
+
+
+def test_a_python_int_promotes_as_in_a_python_loop():
+    def hashed(on, xs):
+        return on.scan(lambda c, x: ((c * 31) ^ x, x), 0, xs)[0]
+
+    for dtype in (np.uint8, np.uint32, np.uint64):
+        xs = np.arange(100, 120, dtype=dtype)
+        with np.errstate(over="ignore"):
+            assert_same(hashed(ff, xs), hashed(Python, xs))
+    with pytest.raises(OverflowError):
+        ff.scan(lambda c, x: (x, c), 300, np.arange(3, dtype=np.uint8))
+
+
+def test_a_swap_copies_nothing():
+    def swap(i, a):
+        a[i], a[i - 1] = a[i - 1], a[i]
+        return a
+
+    x = np.arange(1e6)
+    assert_same(ff.fori_loop(1, len(x), swap, x), np.roll(x, -1))

@@ -159,3 +159,9 @@ def test_mistakes_draw_nothing(mistake):
     with pytest.raises(ff.errors.InvalidArgumentError):
         mistake(rng)
     assert rng.random() == ff.random.default_rng(0).random()
+
+
+def test_sizes_may_be_numpy_integers():
+    rng, three = ff.random.default_rng(0), np.int64(3)
+    drawn = rng.normal(size=(three, 1)), rng.random(three), rng.permutation(three), rng.choice(three, three)
+    assert list(map(len, drawn)) == [3] * 4

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError, TraceError
-from fusedflow.functions.function import Function, QuietFunction, settings_of
+from fusedflow.functions.function import QuietFunction, settings_of
 from fusedflow.ir.spec import DType, Shape
 from fusedflow.ir.structural import IOTA
 from fusedflow.locations import located, numpy_errors
 from fusedflow.numpy._common import as_dtype, broadcast_together, common_shape, converted, required, shaped_like
 from fusedflow.ops.indexing import positions
 from fusedflow.ops.random import BELOW, PHILOX
+from fusedflow.structure import map_leaves
 from fusedflow.tracing.tensor import Tensor, apply, as_tensor
 from fusedflow.tracing.trace import current_trace
 from fusedflow.tracing.variable import Stateful, Variable
@@ -25,8 +26,19 @@ __all__ = ["Generator", "default_rng"]
 _WORD = np.dtype(np.uint64)
 
 
-def _compiled(method: Callable[..., Any]) -> Function:
-    return QuietFunction(method, settings_of(method))
+class _Draw(QuietFunction):
+    """A method that is compiled. Its sizes are fixed, though they be NumPy's integers."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        super().__init__(method, settings_of(method))
+        self._plain_count = -1
+
+    def _conformed(self, values: Iterable[Any]) -> list[Any]:
+        def fixed(leaf: Any) -> Any:
+            return int(leaf) if isinstance(leaf, np.integer) else leaf
+
+        named = zip(self._names, values, strict=True)
+        return [map_leaves(fixed, v) if name == "size" else fixed(v) if name in ("a", "x") else v for name, v in named]
 
 
 def _block(*key_and_counter: Any) -> list[Any]:
@@ -98,19 +110,19 @@ class Generator(Stateful):
         (key, number), place = self._stream(), _numbered(shape)
         return np.where(place & 1, *make(*_block(key, place >> 1, number))[::-1])[()]
 
-    @_compiled
+    @_Draw
     def random(self, size: Any = None, dtype: Any = np.float64) -> Any:
         """Uniform in [0, 1)."""
         dtype = _float_dtype(dtype)
         return self._in_pairs(_shape(size), lambda first, second: (_fraction(first, dtype), _fraction(second, dtype)))
 
-    @_compiled
+    @_Draw
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
         low, high = (converted(bound, np.dtype(float)) for bound in (low, high))
         width = required(high - low, ~(high < low), InvalidArgumentError, "uniform needs low <= high")
         return low + width * self.random(_shape(size, low, high))
 
-    @_compiled
+    @_Draw
     def standard_normal(self, size: Any = None, dtype: Any = np.float64) -> Any:
         dtype = _float_dtype(dtype)
 
@@ -122,13 +134,13 @@ class Generator(Stateful):
 
         return self._in_pairs(_shape(size), box_muller)
 
-    @_compiled
+    @_Draw
     def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
         scale = converted(scale, np.dtype(float))
         scale = required(scale, ~(scale < 0), InvalidArgumentError, "the scale of a normal cannot be negative")
         return as_tensor(loc) + scale * self.standard_normal(_shape(size, loc, scale))
 
-    @_compiled
+    @_Draw
     def integers(
         self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False
     ) -> Any:
@@ -148,7 +160,7 @@ class Generator(Stateful):
         drawn = np.where(span == 0, words[0], apply(BELOW, *broadcast_together([*words, span])))
         return (first + drawn).astype(dtype)
 
-    @_compiled
+    @_Draw
     def permutation(self, x: Any, axis: int = 0) -> Any:
         """A shuffled copy of an array, or of `arange(x)`."""
         if type(x) is int:
@@ -156,7 +168,7 @@ class Generator(Stateful):
         x = as_tensor(x)
         return np.take(x, self.permutation(np.size(x, axis)), axis)
 
-    @_compiled
+    @_Draw
     def choice(
         self, a: Any, size: Any = None, replace: bool = True, p: Any = None, axis: int = 0, shuffle: bool = True
     ) -> Any:
@@ -183,7 +195,7 @@ class Generator(Stateful):
         # Whichever of these exponential clocks ring first.
         return np.argsort(-np.log1p(-self.random(count)) / p, stable=True)[:wanted]
 
-    @_compiled
+    @_Draw
     def _seeds(self, count: int) -> Any:
         return self._words(_shape(count))[0]
 

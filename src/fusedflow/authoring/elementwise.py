@@ -73,11 +73,8 @@ class ElementwiseOp(UserOp):
             raise DTypeError(located(f"{self._name} is an elementwise op, so it takes one or more real arrays"))
         dtype = dtype or self._dtype or (promoted if promoted.kind == "f" else _FLOAT64)
         # The body works in one float dtype, which is no narrower than the result.
-        floats = np.result_type(
-            promoted if promoted.kind == "f" else _FLOAT64,
-            _FLOAT32,
-            *[dtype if dtype.kind == "f" else _FLOAT64] * (dtype.kind != "b"),
-        )
+        wide = [_FLOAT64] * (promoted.kind != "f" or dtype.kind in "iu")
+        floats = np.result_type(_FLOAT32, *wide, *(kind for kind in (promoted, dtype) if kind.kind == "f"))
         kinds = [result_dtype([operand]) for operand in operands]
         natural = tuple(floats if k.kind == "f" else k if k.kind == "b" or k == np.uint64 else INT64 for k in kinds)
         working = dtype if dtype in FUSED_DTYPES else _FLOAT32

@@ -1,5 +1,7 @@
 """`cond`, `scan`, `fori_loop` and `while_loop` over nested values, with variables in their bodies."""
 
+import contextlib
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -83,25 +85,34 @@ class _Carry:
     def __init__(self, init: Any, name: str) -> None:
         self._init, self._name, self._assigned = init, name, _Assigned()
         leaves = _arrays(init, f"the initial value of {name}")
-        self._start, self._weak = list(map(as_tensor, leaves)), list(map(weak_type, leaves))
+        self._given, self._start, self._weak = leaves, list(map(as_tensor, leaves)), list(map(weak_type, leaves))
 
     def start(self) -> list[Tensor]:
         return [*self._start, *self._assigned.values_now()]
 
-    def _nested(self, tensors: Sequence[Tensor]) -> Any:
+    def _nested(self, tensors: Sequence[Any]) -> Any:
         pairs = zip(tensors, self._weak, strict=True)
-        return refilled(self._init, [in_the_guise_of(0.0, x) if weak is float else x for x, weak in pairs])
+        return refilled(
+            self._init, [in_the_guise_of(0.0, x) if weak is float and type(x) is not int else x for x, weak in pairs]
+        )
 
     def traced(self, step: Callable[..., tuple[Any, Sequence[Any]]], specs: Sequence[Spec]) -> Body:
         """`step(carry, *more)` gives the new carry and more results. The graph has the carries first, on both sides."""
 
-        def flat(*parameters: Tensor) -> list[Any]:
+        def flat(*parameters: Any, with_ints: bool = False) -> list[Any]:
             carry, values, more = split(parameters, len(self._start), len(self._assigned))
+            if with_ints:
+                carry = [given if type(given) is int else x for given, x in zip(self._given, carry, strict=True)]
             _trace().visible.update(zip(self._assigned, map(traced_value, values), strict=True))
             new, results = step(self._nested(carry), *more)
             leaves = _matching(new, self._init, f"the carries that the body of {self._name} gives", "its initial value")
             return [*map(self._conformed, range(len(leaves)), leaves), *self._assigned.collect(), *results]
 
+        if int in self._weak:
+            # Only a real Python int promotes as one. A body that cannot take it gets an int64.
+            with contextlib.suppress(Exception):
+                given = [*(carry._spec for carry in self.start()), *specs]
+                trace_body(functools.partial(flat, with_ints=True), given, self._name)
         while True:
             assumed = [carry._spec for carry in self.start()], list(self._weak)
             body = trace_body(flat, [*assumed[0], *specs], self._name)
@@ -125,7 +136,7 @@ class _Carry:
 
     def _adopt(self, place: int, dtype: DType, weak: type | None) -> None:
         with running(_trace().parent):
-            self._start[place], self._weak[place] = converted(self._start[place], dtype), weak
+            self._start[place], self._weak[place] = converted(self._given[place], dtype), weak
 
     def finished(self, results: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
         carry, values, rest = split(results, len(self._start), len(self._assigned))

@@ -26,7 +26,7 @@ def _creator(name: str) -> _typing.Any:
     def create(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any:
         # asarray must hand a plain array back as it is, so that a write to one is a write to the other.
         if (_current_trace() or _tapes_of(None)) and not (
-            name == "asarray" and args and type(args[0]) is _numpy.ndarray
+            name.startswith("as") and args and type(args[0]) is _numpy.ndarray
         ):
             # What a tensor cannot hold, such as strings, is still NumPy's to make.
             with _contextlib.suppress(_DTypeError):

@@ -10,7 +10,16 @@ import numpy as np
 from fusedflow.errors import InvalidArgumentError, ShapeError
 from fusedflow.ir.structural import IOTA
 from fusedflow.locations import located, numpy_errors
-from fusedflow.numpy._common import as_axes, as_operand, converted, implements, reshaped, result_dtype, stretched
+from fusedflow.numpy._common import (
+    as_axes,
+    as_operand,
+    converted,
+    implements,
+    reshaped,
+    result_dtype,
+    shaped_like,
+    stretched,
+)
 from fusedflow.numpy._fallback import on_numpy, unsupported
 from fusedflow.numpy._taking import flattened
 from fusedflow.ops.indexing import GATHER, positions
@@ -245,3 +254,11 @@ def diag(v: Any, k: int = 0) -> Any:
         raise ShapeError(located(f"diag takes a vector or a matrix, not shape {v.shape}"))
     by_column = pad(v, (max(k, 0), max(-k, 0)))
     return np.where(_beyond_diagonal(by_column.shape) == k, by_column, v.dtype.type(0))
+
+
+def _from_shape_alone(function: Any) -> None:
+    implements(function)(lambda arr, *args, **options: function(shaped_like(np.shape(arr)), *args, **options))
+
+
+for _function in (np.triu_indices_from, np.tril_indices_from, np.diag_indices_from):
+    _from_shape_alone(_function)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from fusedflow.locations import numpy_errors
-from fusedflow.numpy._arranging import linspace
-from fusedflow.numpy._common import as_dtype, converted, implements, reshaped, shaped_like, stretched
+from fusedflow.numpy._arranging import diag, linspace, meshgrid, tile
+from fusedflow.numpy._common import as_dtype, converted, implements, shaped_like, stretched
 from fusedflow.numpy._fallback import on_numpy
 from fusedflow.tracing.cells import Layout
-from fusedflow.tracing.tensor import Tensor, as_tensor, distinct, snapshot
+from fusedflow.tracing.tensor import Tensor, as_tensor, distinct, perhaps_view_of, snapshot
 
 
 def new_layout(order: str | None, model: Tensor | None = None) -> Layout:
@@ -63,10 +63,12 @@ def copy(a: Any, order: str = "K") -> Tensor:
 
 def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0) -> Tensor:
     tensor = as_tensor(object) if dtype is None else converted(object, as_dtype(dtype))
-    if tensor.ndim < ndmin:
-        tensor = reshaped(tensor, (1,) * (ndmin - tensor.ndim) + tensor.shape)
-    is_unchanged = tensor is object and not tensor._is_scalar and order == "K"
-    return tensor if is_unchanged and not copy else snapshot(distinct(tensor), new_layout(order, tensor))
+    is_ordered = order in ("K", "A") or (tensor._layout is Layout.DENSE and (order == "C" or tensor.ndim < 2))
+    if tensor is not object or tensor._is_scalar or copy:
+        tensor = snapshot(distinct(tensor), new_layout(order, tensor))
+    elif not is_ordered:
+        tensor = perhaps_view_of(tensor, snapshot(distinct(tensor), new_layout(order, tensor)))
+    return tensor[(None,) * (ndmin - tensor.ndim)] if tensor.ndim < ndmin else tensor
 
 
 def asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = None) -> Tensor:
@@ -82,9 +84,15 @@ def _made_by_numpy(function: Callable[..., Any]) -> Callable[..., Tensor]:
 
 
 #: NumPy would not send these here, as they may be given no Tensor. `fusedflow.numpy` puts them in place of its own.
-CREATORS: dict[str, Callable[..., Tensor]] = {
+CREATORS: dict[str, Callable[..., Any]] = {
     "array": array,
     "asarray": asarray,
+    "asanyarray": asarray,
+    "ascontiguousarray": lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1),
+    "copy": copy,
+    "diag": diag,
+    "meshgrid": meshgrid,
+    "tile": tile,
     "empty": zeros,
     "empty_like": zeros_like,
     "full_like": full_like,

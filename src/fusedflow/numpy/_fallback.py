@@ -61,6 +61,8 @@ def on_numpy(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], re
     plain_args, plain_kwargs = map_leaves(unwrapped, (args, kwargs))
     with numpy_errors():
         result = function(*plain_args, **plain_kwargs)
+    if any(copy.shape != values.shape for _, values, copy in lent):
+        raise TraceError(located("a tensor's shape cannot be changed in place. Use np.reshape or np.resize"))
     written = [(tensor, copy) for tensor, values, copy in lent if copy.tobytes() != values.tobytes()]
     if written or function in _WRITERS or any(map(_may_hold_floats, leaves_of(result))):
         for item in leaves_of((args, kwargs)):

@@ -188,6 +188,8 @@ def getitem(x: Any, index: Any) -> Any:
         return select(view, place.indices[0], place.masked_axis, place.axis)
     if place.indices:
         return snapshot(place.arranged(apply(GATHER, view, *place.indices)), Layout.UNKNOWN if view.ndim > 1 else None)
+    if any(isinstance(part, Tensor | np.ndarray) and not getattr(part, "_is_scalar", False) for part in parts):
+        view = snapshot(view)  # Unlike an integer, a 0-d array is an advanced index.
     if view.ndim or any(part is ... for part in parts):
         view._is_scalar = False
         return view

@@ -123,7 +123,7 @@ def matrix_power(a: Any, n: int) -> Any:
     if not n:
         return stretched(as_tensor(np.eye(size, dtype=a.dtype)), a.shape).copy()
     a, n = (np.linalg.inv(a), -n) if n < 0 else (a, n)
-    result = a.copy()
+    result = a
     for bit in f"{n:b}"[1:]:
         result = result @ result @ a if bit == "1" else result @ result
     return result

@@ -68,7 +68,9 @@ class Selection(Traced):
                 return _selection(self._in_full(), self._mask & first._in_full(), self._axis)
         is_basic = all(part is None or isinstance(part, int | slice) for part in rest)
         if self._axis == -self.ndim and isinstance(first, slice) and first == slice(None) and is_basic:
-            return _selection(kept := self._in_full()[parts], self._mask, -kept.ndim)
+            view = _selection(kept := self._in_full()[parts], self._mask, -kept.ndim)
+            self._cell.entangle(view._cell)  # It is a copy here, so after a write to one the other cannot be used.
+            return view
         _refuse()
 
 
@@ -149,7 +151,12 @@ def elementwise(
         return function(*operands, **keywords)
 
     result = guard(model._lined_up(), call, operands) if guard else call(*operands)
-    return tuple(map(model._like, result)) if isinstance(result, tuple) else model._like(result)
+
+    def selected(full: Tensor) -> Any:
+        itself = (item for item in given if isinstance(item, Selection) and item._cell is full._cell)
+        return next(itself, model._like(full))
+
+    return tuple(map(selected, result)) if isinstance(result, tuple) else selected(result)
 
 
 def _safe_exponent(mask: Tensor, power: Callable[..., Any], operands: Sequence[Any]) -> Any:

@@ -137,7 +137,13 @@ def _skipping_nans(function: Any, plain: Any) -> None:
     @implements(function)
     def reduce(a: Any, *args: Any, where: Any = True, **options: Any) -> Any:
         a = as_tensor(a)
-        return plain(a, *args, where=~np.isnan(a) & where, **options)
+        found = plain(a, *args, where=~np.isnan(a) & where, **options)
+        if plain not in (np.var, np.std) or a.dtype.kind not in "fc":
+            return found
+        given = dict(zip(("axis", "dtype", "out", "ddof", "keepdims"), args, strict=False)) | options
+        count = np.sum(~np.isnan(a) & where, given.get("axis"), keepdims=given.get("keepdims", False))
+        has_freedom = count > given.get("correction", given.get("ddof", 0))
+        return deliver(np.where(has_freedom, found, np.nan)[()], given.get("out"))
 
 
 for _name in ("sum", "prod", "mean", "var", "std"):

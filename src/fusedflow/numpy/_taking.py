@@ -104,7 +104,9 @@ def _unbuffered(ufunc: np.ufunc, op: Op) -> None:
     def at(a: Any, indices: Any, b: Any, /) -> None:
         def edit(x: Any) -> None:
             values = as_operand(b)
-            check_cast(result_dtype([x, values]), x.dtype, "same_kind")
+            # A sum of integers wraps alike before the cast and after it, but an extreme does not.
+            if not (op is ADD_AT and {x.dtype.kind, result_dtype([values]).kind} <= {"i", "u"}):
+                check_cast(result_dtype([x, values]), x.dtype, "same_kind" if x.dtype.kind in "fc" else "safe")
             write_at(x, indices, -converted(values, x.dtype) if ufunc is np.subtract else values, op)
 
         modify(a, edit)

@@ -86,6 +86,7 @@ class ArrayMethods:
     argsort, searchsorted = map(_method, (np.argsort, np.searchsorted))
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))  # noqa: N815
     real, imag = property(_method(np.real)), property(_method(np.imag))
+    flat = property(lambda self: self.reshape(-1))
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
         return NUMPY_FUNCTIONS[np.reshape](self, shape[0] if len(shape) == 1 else shape, **kwargs)

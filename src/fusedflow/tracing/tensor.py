@@ -115,9 +115,9 @@ class Tensor(ArrayMethods, GraphMember):
         )
         values = self._values("making a plain NumPy array", way_out)
         check_no_derivative(self, "making a plain NumPy array")
-        return np.array(
-            np.broadcast_to(values, values.shape), dtype, copy=copy is not False
-        )  # Read-only if not a copy.
+        # Read-only if it is no copy. In a function it stands for the array itself, so a write must not be lost.
+        is_copy = copy or (copy is None and self._cell.trace is None)
+        return np.array(np.broadcast_to(values, values.shape), dtype, copy=True if is_copy else copy)
 
     def __dlpack__(self, *, copy: bool | None = None, **kwargs: Any) -> Any:
         return self.__array__(copy=copy).__dlpack__(**kwargs)
@@ -169,7 +169,8 @@ class Tensor(ArrayMethods, GraphMember):
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not callable(getattr(np.ndarray, name, None)):
-            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+            hint = ". It has no memory layout of its own" * (name in ("strides", "flags", "base", "data", "ctypes"))
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}{hint}")
 
         def method(array: Any, /, *args: Any, **kwargs: Any) -> Any:
             return getattr(array, name)(*args, **kwargs)

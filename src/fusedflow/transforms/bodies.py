@@ -49,9 +49,9 @@ def trace_body(function: Callable[..., Sequence[Any]], specs: Sequence[Spec], su
         nodes = list(trace.parameters)
         values.update((Value(node), Value(node)) for node in nodes)
         roots = [*trace.effects, *(value.node for value in outputs)]
-        for old in postorder(
-            filter(own.__contains__, roots), lambda n: filter(own.__contains__, _sources(n)), set(nodes)
-        ):
+        used = set(postorder(filter(own.__contains__, roots), lambda n: filter(own.__contains__, _sources(n)), nodes))
+        # In the program's own order, in which an array is read before it is overwritten.
+        for old in [node for node in trace.nodes if node in used]:
             earlier = [node for node in nodes if node.op.effectful][-1:] if old.op.effectful else []
             nodes.append(old.rewired(tuple(map(inside, old.inputs)), tuple(earlier)))
             values.update(zip(old.results, nodes[-1].results, strict=True))
@@ -70,7 +70,8 @@ def without_effects(graph: Graph, outputs: Sequence[Value]) -> Graph:
         inner = {name: without_effects(g, g.outputs) for name, g in node.attrs.items() if isinstance(g, Graph)}
         return replace(node, op=replace(node.op, effectful=False), attrs={**node.attrs, **inner}).results
 
-    nodes = postorder([*graph.inputs, *(value.node for value in outputs)], _sources)
+    used = set(postorder([*graph.inputs, *(value.node for value in outputs)], _sources))
+    nodes = (node for node in graph.nodes if node in used)
     return rewrite(Graph(tuple(nodes), graph.inputs, tuple(outputs)), silenced)
 
 
