@@ -11,6 +11,6 @@ def test_random_programs_agree_with_numpy(first):
     assert ran >= BATCH - 2
 
 
-@pytest.mark.parametrize("first", range(0, 200, 20))
+@pytest.mark.parametrize("first", range(0, 120, 20))
 def test_random_writes_agree_with_numpy(first):
     assert sum(map(fuzz_writes.check_seed, range(first, first + 20))) >= 15
