@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -165,3 +167,10 @@ def test_sizes_may_be_numpy_integers():
     rng, three = ff.random.default_rng(0), np.int64(3)
     drawn = rng.normal(size=(three, 1)), rng.random(three), rng.permutation(three), rng.choice(three, three)
     assert list(map(len, drawn)) == [3] * 4
+
+
+def test_a_pickled_generator_goes_on_as_before():
+    rng = ff.random.default_rng(0)
+    rng.random()
+    draw = ff.vmap(lambda rng, _: rng.random(), (None, 0))
+    assert_same(draw(pickle.loads(pickle.dumps(rng)), np.ones(2)), draw(rng, np.ones(2)))

@@ -82,6 +82,10 @@ class Generator(Stateful):
         self._key, self._draws = make(key, "rng/key"), make(np.uint64(0), "rng/draws")
         self._draws._counts_for_all_lanes = True
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._draws._counts_for_all_lanes = True
+
     def _stream(self) -> tuple[Tensor, Tensor]:
         """The key and the number of a new draw. Each `vmap` lane that shares the generator has a key of its own."""
         if self._home and not self._home.is_open:

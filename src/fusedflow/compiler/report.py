@@ -52,7 +52,7 @@ class StepReport:
         return Listing(Schedule(self._kernel).statements).text if self._kernel else ""
 
     def _facts(self) -> dict[str, str]:
-        counts = Counter(self.ops)
+        counts = Counter(self.ops or ["copy"])
         return {
             "ops": ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items()),
             "reads": f"{', '.join(self._reads) or 'nothing'} ({_size(self.bytes_read)})",

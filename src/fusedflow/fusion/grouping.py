@@ -82,7 +82,7 @@ def writes_of(unit: Unit) -> list[Buffer]:
 def group_units(lowering: Lowering) -> list[Group]:
     """Groups in an order in which they can run."""
     group_of = {unit: _alone(unit, position) for position, unit in enumerate(lowering.units)}
-    edges = sorted([*_edges(lowering), *_edges_among_effects(lowering.effects)], key=lambda edge: -edge.traffic)
+    edges = sorted([*_edges(lowering), *_edges_among(lowering.effects)], key=lambda edge: -edge.traffic)
     dependencies = [(edge.first, edge.second) for edge in edges if edge.is_dependency]
     dependencies += [(first, unit) for unit, awaited in lowering.awaited.items() for first in awaited]
     for first, second in dependencies:
@@ -133,6 +133,8 @@ def _edges(lowering: Lowering) -> Iterator[_Edge]:
                 if buffer in last_reader:
                     yield edge(buffer, last_reader[buffer], unit, False)
                 last_reader[buffer] = unit
+        if isinstance(unit, LoopStep):
+            yield from _edges_among([writer for buffer in unit.outputs for writer in writers[buffer]])
         for buffer in writes_of(unit):
             if unit in lowering.overwriting:
                 earlier = dict.fromkeys([*writers.pop(buffer, ()), *readers.pop(buffer, ())])
@@ -141,8 +143,8 @@ def _edges(lowering: Lowering) -> Iterator[_Edge]:
             writers[buffer].append(unit)
 
 
-def _edges_among_effects(units: list[Unit]) -> Iterator[_Edge]:
-    """Updates that run together share no data, but one kernel for all is fewer launches."""
+def _edges_among(units: list[Unit]) -> Iterator[_Edge]:
+    """Updates that run together, or the starts of a loop's carries, share no data. One kernel is fewer launches."""
     nests = [unit for unit in units if isinstance(unit, Nest)]
     by_size = sorted(nests, key=lambda nest: nest.points)
     return (_Edge(0, first, second, False) for first, second in itertools.pairwise(by_size))
