@@ -6,7 +6,6 @@ import hashlib
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -15,9 +14,7 @@ from fusedflow.functions.code import mentions
 from fusedflow.functions.guards import LONGEST_WATCHED, Binding, Surroundings, cell_contents
 from fusedflow.ir.spec import Array
 from fusedflow.locations import located
-
-# So that many calls that close over one unchanged array keep one copy of it.
-_snapshots: WeakValueDictionary[Any, Array] = WeakValueDictionary()
+from fusedflow.tracing.snapshots import private_copy
 
 
 def _fingerprint(array: Array) -> Any:
@@ -36,7 +33,7 @@ class _Copier:
         if id(value) in self._copies:
             return self._copies[id(value)]
         if kind is np.ndarray:
-            return _snapshots.setdefault(_fingerprint(value), value.copy("K"))
+            return private_copy(value, value.dtype) if value.dtype.kind in "biufc" else value.copy("K")
         if kind is types.FunctionType and value.__code__ in self._codes:
             return self._function(value)
         if kind is functools.partial:

@@ -21,14 +21,10 @@ from fusedflow.numpy._common import (
     stretched,
 )
 from fusedflow.numpy._fallback import on_numpy, unsupported
-from fusedflow.numpy._taking import flattened
+from fusedflow.numpy._taking import along, flattened
 from fusedflow.ops.indexing import GATHER, positions
 from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.tensor import Tensor, apply, as_tensor, snapshot, view_of
-
-
-def along(a: Any, axis: int, part: Any) -> Any:
-    return a[(slice(None),) * axis + (part,)]
 
 
 def _fixed(value: Any, subject: str) -> Any:

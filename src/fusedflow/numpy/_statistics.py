@@ -10,7 +10,6 @@ import numpy as np
 from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError
 from fusedflow.ir.op import Op
 from fusedflow.locations import located, numpy_errors
-from fusedflow.numpy._arranging import along
 from fusedflow.numpy._common import (
     as_axes,
     as_dtype,
@@ -23,7 +22,7 @@ from fusedflow.numpy._common import (
 )
 from fusedflow.numpy._fallback import on_numpy, unsupported
 from fusedflow.numpy._reductions import accumulator
-from fusedflow.numpy._taking import flattened
+from fusedflow.numpy._taking import along, flattened
 from fusedflow.ops.reductions import highest, lowest
 from fusedflow.ops.sequences import ARGSORT, CUMPROD, CUMSUM, SORT
 from fusedflow.tracing.tensor import apply, as_tensor

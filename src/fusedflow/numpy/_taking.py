@@ -39,6 +39,10 @@ def flattened(a: Any, axis: Any) -> tuple[Any, int]:
         return a, as_axes(operator.index(axis), a.ndim)[0]
 
 
+def along(a: Any, axis: int, part: Any) -> Any:
+    return a[(slice(None),) * axis + (part,)]
+
+
 def _within(indices: Any, size: int, mode: str) -> Any:
     if mode not in ("raise", "wrap", "clip"):
         raise InvalidArgumentError(located(f"mode is 'raise', 'wrap' or 'clip', not {mode!r}"))
@@ -50,7 +54,7 @@ def _within(indices: Any, size: int, mode: str) -> Any:
 @implements(np.take)
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
     a, axis = flattened(a, axis)
-    found = a[(slice(None),) * axis + (_within(indices, a.shape[axis], mode),)]
+    found = along(a, axis, _within(indices, a.shape[axis], mode))
     return deliver(found.copy("K"), out)
 
 

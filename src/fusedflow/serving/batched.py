@@ -1,13 +1,14 @@
 """`nondifferentiable_batch_function`."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,6 +26,9 @@ from fusedflow.tracing.tape import active_tapes
 from fusedflow.tracing.tensor import Tensor, as_plain_array, as_tensor, own_cell
 from fusedflow.tracing.trace import current_trace
 from fusedflow.tracing.variable import Variable
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 
 @dataclass(frozen=True, kw_only=True)

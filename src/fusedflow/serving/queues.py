@@ -11,18 +11,26 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakSet
 
 from fusedflow.errors import FailedPreconditionError, UnavailableError
 from fusedflow.locations import located
 
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
 # In seconds. An idle thread ends, so that a function that nobody holds leaves nothing behind.
 _IDLE_LIFE = 1.0
 # A body that never returns must not keep the interpreter from exiting.
 _GRACE_AT_EXIT = 5.0
+
+
+def _new_future() -> Future[Any]:
+    from concurrent.futures import Future  # It brings in logging, which is slow to import.
+
+    return Future()
 
 
 @dataclass(eq=False)
@@ -31,7 +39,7 @@ class Request:
     payload: Any
     #: Makes the result from those of its parts, in order.
     join: Callable[[Sequence[Any]], Any]
-    future: Future[Any] = field(default_factory=Future)
+    future: Future[Any] = field(default_factory=_new_future)
     #: The results so far, by their first row.
     results: dict[int, Any] = field(default_factory=dict)
     rows_done: int = 0
@@ -268,7 +276,7 @@ class Batcher:
         orphans = self._unfinished
         self._reset()
         for request in orphans:
-            Future.__init__(request.future)  # Its lock may be held, and its callbacks are the parent's to run.
+            type(request.future).__init__(request.future)  # Its lock may be held, and its callbacks are the parent's.
             request.future.set_exception(UnavailableError(f"this call of {self._name} stayed in the parent process"))
 
 
