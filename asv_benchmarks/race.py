@@ -1,4 +1,4 @@
-"""Races fusedflow against JAX, torch.compile and NumPy. Workloads with `wrt` are timed as value and gradient.
+"""Races fusedflow against JAX, torch.compile, PyTensor and NumPy. Workloads with `wrt` are timed as value and gradient.
 
 Each engine has a process of its own. They take turns, so that a machine's changing load falls on all alike.
 Inputs are converted beforehand, the engines' answers must agree, and a figure is the median of all calls.
@@ -15,70 +15,27 @@ from importlib.metadata import version
 
 import numpy as np
 
-from .workloads import WORKLOADS
+from . import workloads
+from .engines import ENGINES
+from .more_workloads import MORE_WORKLOADS
+
+WORKLOADS = workloads.WORKLOADS | MORE_WORKLOADS
 
 ROUNDS, SECONDS_PER_ROUND = 5, 0.3
 # Long enough for the last engine's threads to stop spinning.
 PAUSE = 0.25
 
 
-def with_fusedflow(workload, inputs):
-    import fusedflow as ff
-
-    program = functools.partial(workload.program, np)
-    return functools.partial(
-        ff.value_and_grad(program, workload.wrt) if workload.wrt else ff.function(program), *inputs
-    )
-
-
-def with_numpy(workload, inputs):
-    return functools.partial(workload.program, np, *inputs)
-
-
-def with_jax(workload, inputs):
-    import jax
-
-    jax.config.update("jax_enable_x64", True)
-    program, arrays = functools.partial(workload.program, jax.numpy), jax.device_put(inputs)
-    compiled = jax.jit(jax.value_and_grad(program, workload.wrt) if workload.wrt else program)
-    return lambda: jax.block_until_ready(compiled(*arrays))
-
-
-def with_torch(workload, inputs):
-    import torch
-
-    class Namespace:
-        max = staticmethod(torch.amax)  # torch.max would return the indices too.
-
-        def __getattr__(self, name):
-            return getattr(torch, name)
-
-    def program(*tensors):
-        return workload.program(namespace, *tensors)
-
-    def value_and_grad(*tensors):
-        # Compiled as one graph, this is faster than a compiled forward pass under autograd.
-        return torch.func.grad_and_value(program, workload.wrt)(*tensors)[::-1]
-
-    torch.compiler.reset()
-    namespace = Namespace()
-    compiled = torch.compile(value_and_grad if workload.wrt else program, fullgraph=True, dynamic=False)
-    return functools.partial(compiled, *map(torch.from_numpy, inputs))
-
-
-ENGINES = {"fusedflow": with_fusedflow, "jax": with_jax, "torch": with_torch, "numpy": with_numpy}
-
-
 def arrays_in(result):
     return (
-        [array for part in result for array in arrays_in(part)] if isinstance(result, tuple) else [np.asarray(result)]
+        [array for part in result for array in arrays_in(part)] if isinstance(result, tuple | list) else [np.asarray(result)]
     )
 
 
 @functools.lru_cache(maxsize=1)
 def prepared(engine, name):
     workload = WORKLOADS[name]
-    return ENGINES[engine](workload, workload.inputs(np.random.default_rng(0)))
+    return ENGINES[engine](workload)(workload.inputs(np.random.default_rng(0)))
 
 
 def answers(engine, name):
@@ -86,8 +43,8 @@ def answers(engine, name):
 
 
 def check_agreement(found):
-    """Against NumPy's answers or, for gradients, the last engine's."""
-    *_, reference = found.values()
+    """Against NumPy's answers or, for gradients, JAX's."""
+    reference = found.get("numpy") or found["jax"]
     for engine, arrays in found.items():
         for actual, expected in zip(arrays, reference, strict=True):
             # A peer may add up a gradient's terms one by one, and so lose a few digits.
@@ -113,7 +70,8 @@ def race(names, engines, rounds=ROUNDS, seconds=SECONDS_PER_ROUND):
         processes = {engine: stack.enter_context(ProcessPoolExecutor(1, context)) for engine in engines}
         for name in names:
             entrants = {e: process for e, process in processes.items() if e != "numpy" or not WORKLOADS[name].wrt}
-            check_agreement({e: process.submit(answers, e, name).result() for e, process in entrants.items()})
+            found = {engine: process.submit(answers, engine, name) for engine, process in entrants.items()}
+            check_agreement({engine: future.result() for engine, future in found.items()})
             times = {engine: [] for engine in entrants}
             for _ in range(rounds):
                 for engine, process in entrants.items():
