@@ -107,7 +107,11 @@ MORE_WORKLOADS = {
     ),
     "softmax_regression": Workload(
         softmax_regression,
-        lambda r: (normal(r, (20, 6), scale=0.1), normal(r, (100_000, 20)), r.multinomial(1, [1 / 6] * 6, 100_000) * 1.0),
+        lambda r: (
+            normal(r, (20, 6), scale=0.1),
+            normal(r, (100_000, 20)),
+            r.multinomial(1, [1 / 6] * 6, 100_000) * 1.0,
+        ),
         wrt=(0,),
     ),
     "small_poisson": Workload(

@@ -28,7 +28,9 @@ PAUSE = 0.25
 
 def arrays_in(result):
     return (
-        [array for part in result for array in arrays_in(part)] if isinstance(result, tuple | list) else [np.asarray(result)]
+        [array for part in result for array in arrays_in(part)]
+        if isinstance(result, tuple | list)
+        else [np.asarray(result)]
     )
 
 

@@ -14,7 +14,7 @@ from fusedflow.tracing.recording import GraphMember
 from fusedflow.tracing.tensor import Tensor, as_plain_array, contents_of
 from fusedflow.tracing.variable import Variable
 
-_BY_VALUE = frozenset({int, bool, str, bytes, type(None), type(...), range})
+BY_VALUE = frozenset({int, bool, str, bytes, type(None), type(...), range})
 
 
 class InGraphError(Exception):
@@ -32,7 +32,7 @@ def key_of(value: Any, leaves: list[Any]) -> Hashable:
     if kind is np.ndarray:
         leaves.append(value)
         return value.shape, value.strides, value.dtype
-    if kind in _BY_VALUE:
+    if kind in BY_VALUE:
         return kind, value
     if kind is float:
         leaves.append(value)
@@ -61,7 +61,7 @@ def static_key(value: Any, name: str) -> Hashable:
 def value_key(value: Any) -> Hashable | None:
     """A key for immutable things that are the same whenever they are equal; None for the rest."""
     kind: Any = type(value)
-    if kind in _BY_VALUE or isinstance(value, np.dtype):
+    if kind in BY_VALUE or isinstance(value, np.dtype):
         return kind, value
     if issubclass(kind, np.generic):
         return kind, value.tobytes()

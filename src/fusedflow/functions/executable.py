@@ -60,7 +60,11 @@ class Executable:
         self._input_names = [*(name for name, _ in inputs), *(slot.name for slot in self._reads)]
         self._output_names = [*(name for name, _ in outputs), *(f"new {slot.name}" for slot in self._writes)]
         self._fastmath, self._in_place = fastmath, in_place or {}
-        self._plan: Plan | None = None
+        self.plan: Plan | None = None
+
+    @property
+    def has_variables(self) -> bool:
+        return bool(self._reads or self._writes)
 
     def run_reading(self, inputs: Sequence[Array]) -> tuple[Sequence[Array], list[Array]]:
         """Also gives the values that the run found in its variables."""
@@ -74,11 +78,11 @@ class Executable:
 
     def run(self, inputs: Sequence[Array], values: Sequence[Array] = ()) -> Sequence[Array]:
         options = current_options()
-        plan = self._plan
+        plan = self.plan
         if options.check_nans or not options.jit:
             plan = self._interpret
         elif plan is None:
-            plan = self._plan = compile_graph(self.graph, self._strides, self._fastmath, self._in_place)
+            plan = self.plan = compile_graph(self.graph, self._strides, self._fastmath, self._in_place)
         if self._writes:
             with state.taking_turns(self._writes):
                 outputs = plan(options.threads, *inputs, *(values or state.read_all(self._reads)))

@@ -20,6 +20,7 @@ from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 from fusedflow.functions.arguments import InGraphError, is_run_time, key_of, static_key
 from fusedflow.functions.freezing import FrozenCall
 from fusedflow.functions.overlap import OverlapError, Window, add_bases
+from fusedflow.functions.shortcut import MISSED, Shortcut, no_shortcut
 from fusedflow.functions.signature import TensorSpec, conform
 from fusedflow.functions.specialization import Specialization, objects_in, refuse_new_variables
 from fusedflow.locations import located, user_location
@@ -76,11 +77,14 @@ class Function:
             raise DTypeError(located(f"input_signature has more entries than {self._title} has parameters"))
         self._declared = dict(zip(described, settings.input_signature or (), strict=False))
         self._traces: dict[Hashable, list[Specialization]] = {}
+        self._shortcut: Shortcut = no_shortcut
         self._retraces: Counter[str] = Counter()
         self._last_fixed: list[Hashable] = []
         self._lock = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and (result := self._shortcut(args)) is not MISSED:
+            return result
         values = self._bind(args, kwargs) if kwargs or len(args) != self._plain_count else args
         if current_trace() is not None:
             self._place()
@@ -96,6 +100,8 @@ class Function:
                     return specialization.run_on_tapes(
                         leaves, tapes, functools.partial(Function, settings=settings_of(self))
                     )
+                if not kwargs and (values is args or self._takes_anything):
+                    self._shortcut = specialization.shortcut(args) or self._shortcut
                 try:
                     return specialization.run(leaves)
                 except OverlapError:
@@ -180,6 +186,7 @@ class Function:
         if None in objections:  # Another thread was first.
             return siblings[objections.index(None)]
         arguments = list(zip(self._names, values, strict=True))
+        self._shortcut = no_shortcut  # It could keep a trace alive that is about to be dropped.
         self._count_retrace(arguments, objections[0] if objections else None)
         self._place()
         # A function that makes its variables on first use is traced again, as it will run from then on.

@@ -19,6 +19,7 @@ from fusedflow.functions.executable import (
 )
 from fusedflow.functions.guards import Surroundings
 from fusedflow.functions.overlap import OverlapError, Window, overlaps
+from fusedflow.functions.shortcut import Shortcut, is_plain_argument, make_shortcut
 from fusedflow.functions.taped import TapedCall
 from fusedflow.ir.graph import Value
 from fusedflow.ir.spec import Array, Shape, Spec, supported_dtype
@@ -137,6 +138,8 @@ class Specialization:
         self.has_made_variables = trace.has_made_variables
         self.bindings, self.side_effects = surroundings.settle()
         self._fixed = [(at, value_key(leaves[at])) for at, node in enumerate(trace.parameters) if node in trace.fixed]
+        self._is_plain = not (self._fixed or self._written or static)
+        self._shortcut: Shortcut | None = None
 
     def _parameter(self, trace: Trace, name: str, value: Any, leaf: Any) -> Tensor:
         place = len(self._inputs)
@@ -191,6 +194,14 @@ class Specialization:
             if value_key(leaves[place]) != key:
                 return self._inputs[place][0]
         return None
+
+    def shortcut(self, args: Sequence[Any]) -> Shortcut | None:
+        """For later calls like the one with these positional arguments. It is made once the trace is used again."""
+        if self._shortcut is None and self._is_plain and self.executable.plan:
+            self._is_plain = all(map(is_plain_argument, args))
+            if self._is_plain:
+                self._shortcut = make_shortcut(args, self.bindings, self.executable, self._build)
+        return self._shortcut
 
     def run(self, leaves: list[Any]) -> Any:
         inputs = self._converted(leaves) if self._conversions else leaves

@@ -106,7 +106,9 @@ def _alone(unit: Unit, position: int) -> Group:
     if unit.is_ordered:
         return Group(position, body={unit: ()}, points=unit.points, cost=unit.cost)
     folded = math.prod(unit.extents[axis] for axis in unit.reduced)
-    can_accumulate = unit.points // folded <= _FEW_PARTIALS or folded >= _LONG_FOLD
+    # In a matrix product, the partial results would be more traffic than the operands.
+    reads_each_once = any(all(access.address.strides) for access in unit.reads)
+    can_accumulate = unit.points // folded <= _FEW_PARTIALS or (folded >= _LONG_FOLD and reads_each_once)
     axes = tuple(axis for axis in range(len(unit.extents)) if can_accumulate or axis not in unit.reduced)
     rows = tuple(unit.extents[axis] for axis in axes)
     return Group(position, body={unit: axes}, rows=rows, points=unit.points, cost=unit.cost)

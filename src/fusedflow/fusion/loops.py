@@ -4,7 +4,7 @@ An expression is evaluated where a statement first uses it, and keeps that value
 Beside the scalar primitives it may hold:
 
 - `argument` (a name) and `parameter` (a slot of the parameter block), which are fixed for a call;
-- `index`, the counter of a `For`;
+- `index`, the counter of a `For`, and `lane`, which counts the lanes of a vector;
 - `load` (from a `Memory`, at any computed index) and `variable` (the present value of a `Variable`);
 - `half` (0 or 1), the lower or upper lanes of a vector.
 """
@@ -67,6 +67,16 @@ class Store:
     memory: Memory
     index: Expr
     value: Expr
+    #: Where this is true, the value goes round the cache.
+    streams: Expr | None = None
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint that these elements will be wanted. They need not exist."""
+
+    memory: Memory
+    index: Expr
 
 
 @dataclass(frozen=True)
@@ -79,7 +89,7 @@ class If:
 class For:
     """With several `lanes`, that many iterations run side by side, and what depends on `index` is a vector.
 
-    Iterations that are left over run `tail_lanes` at a time.
+    Only a loop that `is_masked` may end with a part of a vector.
     """
 
     index: Expr
@@ -88,7 +98,7 @@ class For:
     body: Sequence[Statement]
     step: int = 1
     lanes: int = 1
-    tail_lanes: int = 1
+    is_masked: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,7 +110,19 @@ class While:
     work: Expr
 
 
-Statement: TypeAlias = Let | Assign | Store | If | For | While
+Statement: TypeAlias = Let | Assign | Store | Prefetch | If | For | While
+
+
+LANE = Expr("lane", (), INT64)
+
+
+def gathered(expr: Expr) -> Expr:
+    """For a rewrite in which reads have become loads: a nest's `gather` as one load."""
+    if expr.op != "gather":
+        return expr
+    base, distance = expr.args
+    memory: Memory = base.payload
+    return memory[base.args[0] + distance]
 
 
 def new_index() -> Expr:
@@ -119,6 +141,7 @@ class Listing:
         self.failures: dict[Failure, int] = {}
         self._names: dict[object, str] = {}
         self._numbers = itertools.count()
+        self._last_body: Sequence[Statement] = ()
         self.text = "\n".join(self._block(statements, ""))
 
     def _block(self, statements: Sequence[Statement], indent: str) -> Iterator[str]:
@@ -138,9 +161,13 @@ class Listing:
                 declaration = "" if variable in names else f": {variable.dtype} x {variable.lanes}"
                 names.setdefault(variable, f"v{next(self._numbers)}")
                 yield f"{indent}{names[variable]}{declaration} = {names[value]}"
-            case Store(memory, index, value):
-                yield from self._define(indent, index, value, *_offset_of(memory))
-                yield f"{indent}{self._place(memory, index)} = {names[value]}"
+            case Store(memory, index, value, streams):
+                yield from self._define(indent, index, value, *_present(memory.offset), *_present(streams))
+                manner = "" if streams is None else f", streaming if {names[streams]}"
+                yield f"{indent}{self._place(memory, index)} = {names[value]}{manner}"
+            case Prefetch(memory, index):
+                yield from self._define(indent, index, *_present(memory.offset))
+                yield f"{indent}prefetch {self._place(memory, index)}"
             case If(condition, body):
                 yield from self._define(indent, condition)
                 yield f"{indent}if {names[condition]}:"
@@ -149,12 +176,13 @@ class Listing:
                 yield from self._define(indent, work)
                 yield f"{indent}repeat, at {names[work]} a step:"
                 yield from self._block([If(condition, body)], indent + "  ")
-            case For(index, start, stop, body, step, lanes, tail_lanes):
+            case For(index, start, stop, body, step, lanes, is_masked):
                 yield from self._define(indent, start, stop)
-                names[index] = f"i{next(self._numbers)}"
-                pace = f" by {step}" * (step > 1) + f" in {lanes} lanes, then {tail_lanes}" * (lanes > 1)
+                names.setdefault(index, f"i{next(self._numbers)}")
+                pace = f" by {step}" * (step > 1) + f" in {lanes} lanes" * (lanes > 1) + ", masked" * is_masked
                 yield f"{indent}for {names[index]} from {names[start]} to {names[stop]}{pace}:"
-                yield from self._block(body, indent + "  ")
+                yield from [f"{indent}  as above"] if body is self._last_body else self._block(body, indent + "  ")
+                self._last_body = body
 
     def _place(self, memory: Memory, index: Expr) -> str:
         offset = "" if memory.offset is None else f" + {self._names[memory.offset]}"
@@ -163,7 +191,9 @@ class Listing:
 
     def _define(self, indent: str, *roots: Expr) -> Iterator[str]:
         names = self._names
-        for expr in postorder(roots, lambda e: (*e.args, *_offset_of(e.payload)) if e.op == "load" else e.args, names):
+        for expr in postorder(
+            roots, lambda e: (*e.args, *_present(e.payload.offset)) if e.op == "load" else e.args, names
+        ):
             if expr.op == "literal":
                 names[expr] = f"{expr.dtype}({literal_value(expr)!r})"
             elif expr.op == "parameter":
@@ -189,5 +219,5 @@ class Listing:
         return f"{expr.op} {', '.join(operands)}"
 
 
-def _offset_of(memory: Memory) -> tuple[Expr, ...]:
-    return () if memory.offset is None else (memory.offset,)
+def _present(expr: Expr | None) -> tuple[Expr, ...]:
+    return () if expr is None else (expr,)

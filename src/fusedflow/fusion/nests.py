@@ -17,7 +17,7 @@ from fusedflow.fusion.affine import Affine
 from fusedflow.ir.graph import Node, Value
 from fusedflow.ir.op import Reduction, State
 from fusedflow.ir.spec import Array, Shape
-from fusedflow.scalar.expr import Expr, Rewriter, cost, walk
+from fusedflow.scalar.expr import Expr, Rewriter, own_cost, walk
 
 #: An axis of at most this length may be unrolled, and a stride of at most this size is part of the kernel's code.
 SHORT = 8
@@ -80,14 +80,22 @@ class Nest:
         return [term for sink in self.sinks for term in sink.terms]
 
     @cached_property
+    def exprs(self) -> list[Expr]:
+        return list(walk(self.terms))
+
+    @cached_property
     def leaves(self) -> list[Expr]:
-        return [expr for expr in walk(self.terms) if not expr.args]
+        return [expr for expr in self.exprs if not expr.args]
+
+    @cached_property
+    def widest_item(self) -> int:
+        return max([1, *(expr.dtype.itemsize for expr in self.exprs if expr.op != "position")])
 
     @cached_property
     def reads(self) -> list[Access]:
         return [leaf.payload for leaf in self.leaves if leaf.op == "read"]
 
-    @property
+    @cached_property
     def accesses(self) -> list[Access]:
         return [*self.reads, *(sink.target for sink in self.sinks)]
 
@@ -99,7 +107,7 @@ class Nest:
     @cached_property
     def cost(self) -> int:
         """Of one point."""
-        return cost(self.terms) + 2 * len(self.sinks)
+        return sum(map(own_cost, self.exprs)) + 2 * len(self.sinks)
 
     @cached_property
     def reduced(self) -> Shape:

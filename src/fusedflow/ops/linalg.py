@@ -8,30 +8,40 @@ from fusedflow.ir.graph import Node, Value
 from fusedflow.ir.op import Op
 from fusedflow.ir.spec import FUSED_DTYPES, Spec
 from fusedflow.ir.structural import BROADCAST
-from fusedflow.ops.elementwise import MULTIPLY
+from fusedflow.ops.elementwise import Family
 from fusedflow.ops.reductions import SUM
 from fusedflow.ops.rules import Axes, all_batched
 from fusedflow.ops.shaping import RESHAPE
+from fusedflow.scalar import arithmetic
+from fusedflow.scalar.expr import Expr, fusible_product
 from fusedflow.tracing.tensor import Tensor, apply
 
 # With a side this short each element is used too few times for BLAS's packing to pay.
-_SKINNY = 4
-# So few products take less time than a call of BLAS, and a loop that has only these can be one kernel.
-_TINY = 16**3
+_SKINNY = 8
+# Up to this many products, fusing gains more than BLAS does by keeping larger blocks in cache.
+_MODERATE = 1 << 27
+
+
+def _term(a: Expr, b: Expr) -> Expr:
+    return fusible_product(a, b) if a.is_float else arithmetic.multiply(a, b)
+
+
+OPS = Family()
+# As in BLAS, a term need not be rounded before it is added.
+_PRODUCT = OPS.op("product", np.multiply, lambda a, _: a, _term, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
 
 
 def _as_sum(node: Node) -> Value | None:
     a, b = node.inputs
     (*batch, rows, inner), columns = a.spec.shape, b.spec.shape[-1]
-    has_blas = a.spec.dtype.kind == "f"
-    is_large = min(rows, inner, columns) > _SKINNY and rows * inner * columns > _TINY
-    if a.spec.dtype not in FUSED_DTYPES or (has_blas and is_large):
+    is_large = min(rows, inner, columns) > _SKINNY and rows * inner * columns > _MODERATE
+    if a.spec.dtype not in FUSED_DTYPES or (a.spec.dtype.kind == "f" and is_large):
         return None
     factors = (
         node.derive(BROADCAST, node.derive(RESHAPE, factor, shape=shape), shape=(*batch, rows, inner, columns))
         for factor, shape in ((a, (*batch, rows, inner, 1)), (b, (*batch, 1, inner, columns)))
     )
-    return node.derive(SUM, node.derive(MULTIPLY, *factors), axes=(len(batch) + 1,))
+    return node.derive(SUM, node.derive(_PRODUCT, *factors), axes=(len(batch) + 1,))
 
 
 def _batched(inputs: Sequence[Tensor], axes: Axes) -> tuple[Tensor, int]:
@@ -54,4 +64,4 @@ MATMUL: Op = Op(
     batch=_batched,
 )
 
-OPS = (MATMUL,)
+OPS.append(MATMUL)

@@ -1,6 +1,5 @@
 """A fused program as straight-line Python: allocate, launch, release. A plan holds no state between calls."""
 
-import ctypes
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -8,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fusedflow.backends.cpu import abi
-from fusedflow.backends.cpu.loader import kernel_address, launcher_address
+from fusedflow.backends.cpu.loader import kernel_address, launcher
 from fusedflow.backends.cpu.schedule import Schedule
 from fusedflow.fusion.cuts import is_view
 from fusedflow.fusion.kernels import Kernel
@@ -22,18 +21,12 @@ from fusedflow.runtime import memory, threads
 from fusedflow.runtime.scheduler import OverlappedPlan, Plan, gains_from_overlap
 from fusedflow.scalar.expr import Failure
 
-# With fewer chunks the kernel is over before a second thread could help.
-_FEWEST_SHARED_CHUNKS = 3
+# Bytes of scratch. This is less than a page, so it cannot reach past the guard at the end of a stack.
+_MOST_ON_STACK = 2048
 # A rough cost of each element that a NumPy step reads or writes, in the units of `Nest.cost`.
 _NUMPY_COST = 30
 # A step of less work spends too much of its time holding the GIL to overlap with another.
 _LEAST_OVERLAPPED = 500_000
-
-
-@functools.cache
-def _launch(releases_gil: bool) -> Any:
-    prototype = ctypes.CFUNCTYPE if releases_gil else ctypes.PYFUNCTYPE
-    return prototype(ctypes.c_int64, ctypes.py_object, ctypes.c_int64)(launcher_address("launch"))
 
 
 def _fail(failures: Sequence[Failure], code: int) -> NoReturn:
@@ -61,6 +54,7 @@ class _Writer:
         self.namespace: dict[str, Any] = {"hire": threads.hire, "scratch": memory.scratch, "fail": _fail}
         self.names = {buffer: f"a{place}" for place, buffer in enumerate(program.inputs)}
         self._constants, self._fastmath = program.constants, fastmath
+        self._goes_backwards = False
 
     def bound(self, value: Any) -> str:
         name = f"g{len(self.namespace)}"
@@ -93,20 +87,24 @@ class _Writer:
 
     def kernel(self, kernel: Kernel, schedule: Schedule) -> None:
         self._allocate(kernel.outputs)
-        listing, frame, chunks = Listing(schedule.statements), schedule.frame, schedule.tiling.chunks
+        listing, frame, tiling = Listing(schedule.statements), schedule.frame, schedule.tiling
         block = np.frombuffer(frame.block(), np.int64).copy()
         block[abi.ENTRY] = kernel_address(schedule, listing, self._fastmath)
-        block[abi.CHUNKS], block[abi.MAILBOXES] = chunks, threads.MAILBOXES_ADDRESS
-
-        workers, size = "0", str(frame.shared_bytes + frame.thread_bytes)
-        if chunks >= _FEWEST_SHARED_CHUNKS:
-            self.lines.append(f"workers = hire(min(threads, {chunks}) - 1)")
-            workers, size = "workers", f"{size} + workers * {frame.thread_bytes}"
-        parameters = self.bound(block)
-        scratch = f"scratch({size})" if frame.shared_bytes or frame.thread_bytes else parameters
+        block[abi.CHUNKS], block[abi.MAILBOXES] = tiling.chunks, threads.MAILBOXES_ADDRESS
         # Getting the GIL back from a busy thread takes far longer than a tiny kernel does.
-        launch = self.bound(_launch(releases_gil=not schedule.tiling.is_brief))
-        call = f"{launch}(({parameters}, {scratch}, {self.listed([*kernel.inputs, *kernel.outputs])}), {workers})"
+        block[abi.RELEASES_GIL] = not tiling.is_brief
+
+        workers, size, scratch = "0", frame.shared_bytes + frame.thread_bytes, self.bound(block)
+        if tiling.is_shared:
+            # A kernel starts where the last one ended, which is what the cache still holds.
+            block[abi.BACKWARDS], self._goes_backwards = self._goes_backwards, not self._goes_backwards
+            self.lines.append(f"workers = hire(min(threads, {tiling.chunks}) - 1)")
+            workers, scratch = "workers", f"scratch({size} + workers * {frame.thread_bytes})" if size else scratch
+        elif size > _MOST_ON_STACK:
+            scratch = f"scratch({size})"
+        else:
+            block[abi.OWN_SCRATCH] = size // block.itemsize
+        call = f"{self.bound(launcher(block))}({workers}, {scratch}, {self.listed([*kernel.inputs, *kernel.outputs])})"
         self.lines.append(
             f"if code := {call}: fail({self.bound(list(listing.failures))}, code)" if listing.failures else call
         )
@@ -115,7 +113,7 @@ class _Writer:
 def _serial_work(step: Step, schedules: Mapping[Step, Schedule]) -> int:
     if isinstance(step, Kernel):
         tiling = schedules[step].tiling
-        work = tiling.work if tiling.chunks < _FEWEST_SHARED_CHUNKS else 0
+        work = 0 if tiling.is_shared else tiling.work
     else:
         work = 0 if is_view(step.node) else _NUMPY_COST * sum(b.value.spec.size for b in (*step.inputs, *step.outputs))
     return work if work >= _LEAST_OVERLAPPED else 0

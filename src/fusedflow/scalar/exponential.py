@@ -10,6 +10,7 @@ from fusedflow.scalar.expr import (
     Expr,
     copysign,
     fma,
+    libm,
     like,
     literal,
     literal_value,
@@ -149,14 +150,19 @@ def _log(exponent: Expr, f: Expr, correction: Expr | None = None) -> Expr:
     return fma(exponent, high, f + fma(s, fma(square, polynomial("log", square), -f), small))
 
 
+def _log_of_special(x: Expr) -> Expr:
+    return select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
+
+
 def _outside_log_domain(x: Expr, inside: Expr) -> Expr:
-    ordinary = (x > 0) & (x < math.inf)
-    return rarely(~ordinary, select(x.eq(0), -math.inf, select(x < 0, math.nan, x)), inside)
+    return rarely(~((x > 0) & (x < math.inf)), _log_of_special(x), inside)
 
 
 @routine
 def log(x: Expr) -> Expr:
-    return _outside_log_domain(x, _log(*_split(x)))
+    is_normal = (x >= smallest_normal(x)) & (x < math.inf)
+    special = rarely((x > 0) & (x < smallest_normal(x)), libm("log", x), _log_of_special(x))
+    return rarely(~is_normal, special, _log(*_split(x, may_be_subnormal=False)))
 
 
 @routine

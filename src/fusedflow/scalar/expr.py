@@ -116,6 +116,15 @@ sqrt, floor, ceil, trunc, rint = map(_function, ("sqrt", "floor", "ceil", "trunc
 fma, copysign, popcount = map(_function, ("fma", "copysign", "popcount"))
 
 
+def fusible_product(a: Expr, b: Expr) -> Expr:
+    """`a * b`, which a sum may take in without rounding it first."""
+    return Expr("mul", (a, like(b, a)), a.dtype, "fusible")
+
+
+def is_fusible_product(expr: Expr) -> bool:
+    return expr.op == "mul" and expr.payload == "fusible"
+
+
 def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     args = _alike(if_true, if_false)
     return Expr("select", (condition, *args), args[0].dtype)
@@ -173,12 +182,15 @@ def unknown(dtype: np.dtype[Any]) -> Expr:
 _COSTS = {"literal": 0, "unknown": 0, "constant": 0, "bitcast": 0, "read": 2, "div": 5, "sqrt": 6, "foreign": 100}
 
 
+def own_cost(expr: Expr) -> int:
+    if expr.op == "call":
+        return _routine_cost(expr.payload, *[arg.dtype for arg in expr.args])
+    return _COSTS.get(expr.op, 1)
+
+
 def cost(roots: Iterable[Expr]) -> int:
     """An estimate of both the time and the code that evaluating `roots` takes."""
-    return sum(
-        _routine_cost(expr.payload, *(arg.dtype for arg in expr.args)) if expr.op == "call" else _COSTS.get(expr.op, 1)
-        for expr in walk(roots)
-    )
+    return sum(map(own_cost, walk(roots)))
 
 
 @functools.cache

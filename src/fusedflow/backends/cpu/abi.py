@@ -7,8 +7,12 @@ of a failed requirement.
 # The frame: pointers to the parameter block, to scratch, and to the input and then the output arrays.
 BLOCK, SCRATCH, FIRST_ARRAY = range(3)
 
-# The first words of the block: the kernel's address, its number of chunks, and the address of the mailboxes.
-ENTRY, CHUNKS, MAILBOXES, BLOCK_HEADER = range(4)
+# The first words of the block: the kernel's address, its number of chunks, whether they are taken last first, the
+# address of the mailboxes, whether to release the GIL, and how many words of scratch the launcher is to provide.
+ENTRY, CHUNKS, BACKWARDS, MAILBOXES, RELEASES_GIL, OWN_SCRATCH, BLOCK_HEADER = range(7)
+
+# The error word of a kernel that leaves a Python exception pending.
+RAISED = -1
 
 # The values of `chunk` for the parts that run once.
 BEFORE, AFTER = -1, -2

@@ -18,13 +18,12 @@ from fusedflow.backends.cpu.primitives import (
     constant,
     emit_primitive,
     lanes_of,
-    shuffled,
     splat,
     suffix,
     widened,
 )
 from fusedflow.backends.cpu.transfers import Transfer, from_stored, stored_type, to_stored
-from fusedflow.fusion.loops import Assign, For, If, Let, Memory, Statement, Store, Variable, While
+from fusedflow.fusion.loops import LANE, Assign, For, If, Let, Memory, Prefetch, Statement, Store, Variable, While
 from fusedflow.scalar.expr import Expr, Failure
 from fusedflow.walks import postorder
 
@@ -63,8 +62,11 @@ class Emitter:
                         self._evaluate(value)
                     case Assign(variable, value):
                         self._assign(variable, self._plain(value))
-                    case Store(memory, index, value):
-                        self._transfer(memory, index).store(self._plain(value))
+                    case Store(memory, index, value, streams):
+                        condition = None if streams is None else self._plain(streams)
+                        self._transfer(memory, index).store(self._plain(value), condition)
+                    case Prefetch(memory, index):
+                        self._transfer(memory, index).prefetch()
                     case If(condition, body):
                         with self._builder.if_then(self._plain(condition)):
                             self._block(body, {})
@@ -84,22 +86,17 @@ class Emitter:
 
     def _for(self, loop: For) -> None:
         code, builder, start, stop = self._code, self._builder, self._plain(loop.start), self._plain(loop.stop)
-        if loop.lanes == 1:
-            with code.counting(start, stop, loop.step) as index:
+        with code.counting(start, stop, loop.step * loop.lanes) as index:
+            if loop.lanes == 1:
                 self._block(loop.body, {loop.index: index})
-            return
-        whole = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(loop.lanes - 1)))
-        code.lanes = loop.lanes
-        with code.counting(start, whole, code.lanes) as index:
-            self._block(loop.body, {loop.index: Ramp(index, I64(1))})
-        # The rest goes in narrower, masked steps: less code, and less waste on short rows.
-        code.lanes = loop.tail_lanes
-        with code.counting(whole, stop, code.lanes) as index:
-            count = call(builder, "llvm.smin.i64", I64, [builder.sub(stop, index), I64(code.lanes)])
-            limit = splat(builder, builder.trunc(count, I32), code.lanes)
-            code.tail = Tail(count, builder.icmp_signed("<", code.lane_numbers(I32), limit))
-            self._block(loop.body, {loop.index: Ramp(index, I64(1))})
-        code.lanes, code.tail = 1, None
+                return
+            code.lanes = loop.lanes
+            if loop.is_masked:
+                count = call(builder, "llvm.smin.i64", I64, [builder.sub(stop, index), I64(code.lanes)])
+                limit = splat(builder, builder.trunc(count, I32), code.lanes)
+                code.tail = Tail(count, builder.icmp_signed("<", code.lane_numbers(I32), limit))
+            self._block(loop.body, {loop.index: Ramp(index, I64(1)), LANE: Ramp(I64(0), I64(1))})
+            code.lanes, code.tail = 1, None
 
     def _while(self, loop: While) -> None:
         builder = self._builder
@@ -118,22 +115,14 @@ class Emitter:
 
     def _assign(self, variable: Variable, value: Any) -> None:
         code, builder = self._code, self._builder
-        value = splat(builder, value, code.lanes if code.tail else variable.lanes)
+        value = splat(builder, value, variable.lanes)
         if variable not in self._variables:
             self._variables[variable] = code.spilled(value), code.tail
             return
         slot, tail_at_declaration = self._variables[variable]
         if code.tail and code.tail is not tail_at_declaration:
-            # A tail works on the first lanes of an outer variable.
-            value = builder.select(code.tail.mask, value, self._read(variable))
-            padded = shuffled(builder, value, value, [lane % code.lanes for lane in range(variable.lanes)])
-            lanes = [lane if lane < code.lanes else variable.lanes + lane for lane in range(variable.lanes)]
-            value = shuffled(builder, padded, builder.load(slot), lanes)
+            value = builder.select(code.tail.mask, value, builder.load(slot))
         builder.store(value, slot)
-
-    def _read(self, variable: Variable) -> Any:
-        value = self._builder.load(self._variables[variable][0])
-        return shuffled(self._builder, value, value, range(self._code.lanes)) if self._code.tail else value
 
     def _evaluate(self, root: Expr) -> Any:
         if root not in self._values:
@@ -159,7 +148,7 @@ class Emitter:
             case "parameter":
                 value = self._parameter(expr)
             case "variable":
-                value = self._read(expr.payload)
+                value = builder.load(self._variables[expr.payload][0])
             case "load":
                 value = self._transfer(expr.payload, expr.args[0]).load()
             case "call":
@@ -181,7 +170,7 @@ class Emitter:
         return value
 
     def _ramp(self, expr: Expr) -> Ramp | None:
-        if expr.op not in ("add", "sub", "mul"):
+        if expr.op not in ("add", "sub", "mul") or expr.is_float:
             return None
         ramp, other = (self._values[arg] for arg in expr.args)
         if isinstance(other, Ramp) and expr.op != "sub":

@@ -1,8 +1,12 @@
 """What is known of this machine's processor."""
 
 import functools
+from pathlib import Path
 
 import llvmlite.binding as llvm
+
+CACHE_LINE = 64
+_LARGEST_CACHE = 32 << 20
 
 
 @functools.cache
@@ -15,6 +19,15 @@ def description() -> str:
 def vector_bytes() -> int:
     features = llvm.get_host_cpu_features()
     return 64 if features.get("avx512f") else 32 if features.get("avx2") else 16
+
+
+@functools.cache
+def cache_bytes() -> int:
+    """How much of the last-level cache one program can count on. A very large one is shared among many."""
+    kilobytes = [
+        int(size.read_text().strip("K\n")) for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")
+    ]
+    return min(1024 * max(kilobytes, default=_LARGEST_CACHE), _LARGEST_CACHE)
 
 
 def name() -> str:

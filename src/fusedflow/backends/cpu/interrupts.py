@@ -4,6 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from fusedflow.backends.cpu.abi import RAISED
 from fusedflow.backends.cpu.code import Code
 from fusedflow.backends.cpu.primitives import I32, I64, call
 
@@ -28,8 +29,8 @@ class Interrupts:
             self.finish()
             has_raised = builder.icmp_signed("!=", call(builder, "PyErr_CheckSignals", I32, []), I32(0))
             with builder.if_else(has_raised) as (raised, carrying_on):
-                with raised:  # The handler's exception is pending, and ctypes raises it when the kernel returns.
-                    builder.store(I64(-1), self._error)
+                with raised:
+                    builder.store(I64(RAISED), self._error)
                 with carrying_on:
                     builder.store(call(builder, "PyEval_SaveThread", I64, []), self._thread)
 

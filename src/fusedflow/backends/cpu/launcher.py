@@ -19,9 +19,8 @@ from fusedflow.backends.cpu.primitives import I32, I64, call
 WORD = 8
 # A job: the next chunk to claim, how many workers are done with it, its error word, and then the kernel's frame.
 NEXT_CHUNK, FINISHED, ERROR, FRAME = (WORD * word for word in (0, 8, 9, 16))
-# Where CPython keeps a tuple's length and items, and NumPy an array's data pointer. Their C macros fix these.
-TUPLE_LENGTH = ARRAY_DATA = object.__basicsize__
-TUPLE_ITEMS = tuple.__basicsize__
+# Where NumPy keeps an array's data pointer. Its C macros fix this.
+ARRAY_DATA = object.__basicsize__
 # How often an idle worker yields its core before it sleeps: long enough for the next kernel of a plan to find it awake.
 PATIENCE = 400
 
@@ -44,11 +43,7 @@ def _word(builder: Any, address: Any) -> Any:
 
 
 def _external(name: str, *narrow_arguments: int) -> Any:
-    def generate(builder: Any, *args: Any) -> Any:
-        call(builder, name, ir.VoidType(), [*args, *map(I32, narrow_arguments)])
-        return I64(0)
-
-    return _instruction(generate)
+    return _instruction(lambda builder, *args: call(builder, name, I64, [*args, *map(I32, narrow_arguments)]))
 
 
 def _poke(builder: Any, address: Any, value: Any) -> Any:
@@ -69,6 +64,8 @@ call_kernel = _instruction(
 wait_for_lock = _external("PyThread_acquire_lock", 1)
 release_lock = _external("PyThread_release_lock")
 yield_core = _external("fusedflow_yield")
+release_gil, acquire_gil = _external("PyEval_SaveThread"), _external("PyEval_RestoreThread")
+from_python_int, to_python_int = _external("PyLong_AsLongLong"), _external("PyLong_FromLongLong")
 
 
 @register_jitable  # type: ignore[untyped-decorator]
@@ -81,26 +78,36 @@ def _run(job: int, chunk: int, thread: int) -> None:
 
 @register_jitable  # type: ignore[untyped-decorator]
 def _run_chunks(job: int, thread: int) -> None:
-    chunks = peek(peek(job + FRAME + WORD * abi.BLOCK) + WORD * abi.CHUNKS)
-    chunk = fetch_add(job + NEXT_CHUNK, 1)
-    while chunk < chunks:
-        _run(job, chunk, thread)
-        chunk = fetch_add(job + NEXT_CHUNK, 1)
+    block = peek(job + FRAME + WORD * abi.BLOCK)
+    chunks = peek(block + WORD * abi.CHUNKS)
+    turn = fetch_add(job + NEXT_CHUNK, 1)
+    while turn < chunks:
+        _run(job, chunks - 1 - turn if peek(block + WORD * abi.BACKWARDS) else turn, thread)
+        turn = fetch_add(job + NEXT_CHUNK, 1)
 
 
-def launch(arrays: int, workers: int) -> Any:
-    """Runs a kernel on a tuple of arrays, with the help of the first `workers` workers. Returns its error word."""
+def launch(parameters: int, arguments: int, count: int) -> Any:
+    """The C function behind `kernel(workers, scratch, *arrays)`, a built-in method of the array of parameters.
+
+    The first `workers` workers may help. It gives the error word.
+    """
     export()
-    count = peek(arrays + TUPLE_LENGTH)
-    job = stack_words(FRAME // WORD + count + workers)
+    block, workers = peek(parameters + ARRAY_DATA), from_python_int(peek(arguments))
+    own_scratch = peek(block + WORD * abi.OWN_SCRATCH)
+    job = stack_words(FRAME // WORD + count + workers + own_scratch)
     offers = job + FRAME + WORD * count
-    for field in (NEXT_CHUNK, FINISHED, ERROR):
-        poke(job + field, 0)
-    for place in range(count):
-        poke(job + FRAME + WORD * place, peek(peek(arrays + TUPLE_ITEMS + WORD * place) + ARRAY_DATA))
+    poke(job + NEXT_CHUNK, 0)
+    poke(job + FINISHED, 0)
+    poke(job + ERROR, 0)
+    poke(job + FRAME + WORD * abi.BLOCK, block)
+    for place in range(abi.SCRATCH, count):
+        poke(job + FRAME + WORD * place, peek(peek(arguments + WORD * place) + ARRAY_DATA))
+    if own_scratch:
+        poke(job + FRAME + WORD * abi.SCRATCH, offers + WORD * workers)
+    thread_state = release_gil() if peek(block + WORD * abi.RELEASES_GIL) else 0
     _run(job, abi.BEFORE, 0)
 
-    mailboxes = peek(peek(job + FRAME + WORD * abi.BLOCK) + WORD * abi.MAILBOXES)
+    mailboxes = peek(block + WORD * abi.MAILBOXES)
     offered = 0
     for worker in range(workers):
         mailbox = mailboxes + WORD * abi.MAILBOX_WORDS * worker
@@ -118,7 +125,9 @@ def launch(arrays: int, workers: int) -> Any:
         yield_core()
 
     _run(job, abi.AFTER, 0)
-    return peek(job + ERROR)
+    if thread_state:
+        acquire_gil(thread_state)
+    return 0 if peek(job + ERROR) == abi.RAISED else to_python_int(peek(job + ERROR))
 
 
 def serve(mailbox: int, thread: int) -> Any:

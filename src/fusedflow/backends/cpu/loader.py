@@ -20,6 +20,7 @@ from fusedflow.backends.cpu import host
 from fusedflow.backends.cpu.schedule import Schedule
 from fusedflow.counters import COUNTS
 from fusedflow.fusion.loops import Listing
+from fusedflow.ir.spec import Array
 
 _addresses: dict[str, int] = {}
 _lock = threading.RLock()
@@ -39,7 +40,7 @@ def _environment() -> bytes:
     """All that machine code depends on beside its listing: the processor, Python's ABI, and our own generators."""
     package = Path(__file__).parents[2]
     sources = sorted([*package.glob("scalar/*.py"), *package.glob("backends/cpu/*.py")])
-    facts = f"{host.description()} {llvm.llvm_version_info} {object.__basicsize__} {tuple.__basicsize__}"
+    facts = f"{host.description()} {llvm.llvm_version_info} {object.__basicsize__}"
     return hashlib.sha256(b"".join([facts.encode(), *(source.read_bytes() for source in sources)])).digest()
 
 
@@ -95,3 +96,27 @@ def launcher_address(function: str) -> int:
         return compilation.compile_function(getattr(launcher, function), name)
 
     return _address(function, compile_as, is_kernel=False)
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_FAST_CALL = 0x80
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+_LAUNCH = _MethodDefinition(b"kernel", None, _FAST_CALL, None)
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_LAUNCH))  # Built-ins point at it until the interpreter is gone.
+
+
+def launcher(parameters: Array) -> Callable[..., int]:
+    """A call through ctypes would take ten times as long as this built-in does."""
+    _LAUNCH.function = launcher_address("launch")
+    builtin: Callable[..., int] = _new_builtin(ctypes.addressof(_LAUNCH), parameters, None)
+    return builtin

@@ -1,12 +1,17 @@
 """Loads and stores of scalars and vectors. They assume no alignment, and touch no element that is not asked for."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 
+from fusedflow.backends.cpu import host
 from fusedflow.backends.cpu.code import Code, Ramp
 from fusedflow.backends.cpu.primitives import I8, I32, I64, call, element_type, lanes_of, splat, suffix, widened
 from fusedflow.ir.spec import DType
+
+_Storing = Callable[[Any], None]
 
 
 def stored_type(dtype: DType) -> Any:
@@ -65,25 +70,66 @@ class Transfer:
             value = builder.insert_element(value, self._load_lane(lane), lane)
         return value
 
-    def store(self, value: Any) -> None:
+    def prefetch(self) -> None:
+        for lane in range(0, self._code.lanes, host.CACHE_LINE // self._dtype.itemsize):
+            for_reading, into_second_level, data = I32(0), I32(2), I32(1)
+            operands = [self._place(I64(lane)), for_reading, into_second_level, data]
+            call(self._builder, "llvm.prefetch.p0", ir.VoidType(), operands)
+
+    def store(self, value: Any, streams: Any = None) -> None:
+        """If `streams` is true, adjacent elements go straight to memory, and their old contents are not fetched."""
         code, builder = self._code, self._builder
         value = to_stored(builder, splat(builder, value, code.lanes), self._dtype)
         if self._moves_whole and code.tail:
-            place = self._place(I64(0))
             # Some processors take ten times as long over a masked store.
             with builder.if_else(builder.icmp_signed("==", code.tail.count, I64(code.lanes))) as (full, partial):
                 with full:
-                    builder.store(value, place, align=1)
+                    self._either(streams, self._stream_whole, self._store_whole, value)
                 with partial:
-                    name = f"llvm.masked.store.{suffix(value.type)}.p0"
-                    call(builder, name, ir.VoidType(), [value, place, I32(1), code.tail.mask])
+                    self._either(streams, functools.partial(self._store_lanes, streams=True), self._store_masked, value)
         elif self._moves_whole or code.lanes == 1:
-            builder.store(value, self._place(I64(0)), align=1)
-        elif code.tail:
-            slot = code.spilled(value)
-            with code.counting(I64(0), code.tail.count) as lane:
-                item = builder.load(code.element(slot, self._element, lane), typ=self._element)
-                builder.store(item, self._place(lane), align=1)
+            self._either(streams, self._stream_whole, self._store_whole, value)
         else:
+            self._store_lanes(value)
+
+    def _either(self, condition: Any, if_true: _Storing, if_false: _Storing, value: Any) -> None:
+        if condition is None:
+            if_false(value)
+            return
+        with self._builder.if_else(condition) as branches:
+            for branch, store in zip(branches, (if_true, if_false), strict=True):
+                with branch:
+                    store(value)
+
+    def _write(self, value: Any, lane: Any, streamed_alignment: int = 0) -> None:
+        store = self._builder.store(value, self._place(lane), align=streamed_alignment or 1)
+        if streamed_alignment:
+            store.set_metadata("nontemporal", self._builder.module.add_metadata([I32(1)]))
+
+    def _store_whole(self, value: Any, streamed_alignment: int = 0) -> None:
+        self._write(value, I64(0), streamed_alignment)
+
+    def _stream_whole(self, value: Any) -> None:
+        """LLVM takes a vector that is not aligned apart into words."""
+        builder, size = self._builder, min(host.vector_bytes(), self._dtype.itemsize * self._code.lanes)
+        excess = builder.and_(builder.ptrtoint(self._place(I64(0)), I64), I64(size - 1))
+        aligned, unaligned = (
+            functools.partial(self._store_whole, streamed_alignment=bytes_) for bytes_ in (size, self._dtype.itemsize)
+        )
+        self._either(builder.icmp_signed("==", excess, I64(0)), aligned, unaligned, value)
+
+    def _store_masked(self, value: Any) -> None:
+        assert self._code.tail is not None
+        operands = [value, self._place(I64(0)), I32(1), self._code.tail.mask]
+        call(self._builder, f"llvm.masked.store.{suffix(value.type)}.p0", ir.VoidType(), operands)
+
+    def _store_lanes(self, value: Any, streams: bool = False) -> None:
+        code, builder = self._code, self._builder
+        if not code.tail:
             for lane in map(I64, range(code.lanes)):
-                builder.store(builder.extract_element(value, lane), self._place(lane), align=1)
+                self._write(builder.extract_element(value, lane), lane)
+            return
+        slot = code.spilled(value)
+        with code.counting(I64(0), code.tail.count) as lane:
+            item = builder.load(code.element(slot, self._element, lane), typ=self._element)
+            self._write(item, lane, streams * self._dtype.itemsize)

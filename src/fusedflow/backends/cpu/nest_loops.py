@@ -1,0 +1,229 @@
+"""The loops that run one nest on one tile."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from fusedflow.backends.cpu.addresses import ZERO, Addresses, Corner, Shift
+from fusedflow.backends.cpu.folds import Fold, Partials, plain_terms
+from fusedflow.backends.cpu.frame import Frame
+from fusedflow.backends.cpu.tiling import accumulates
+from fusedflow.backends.cpu.vectors import NO_VECTORS, Vectors
+from fusedflow.fusion.affine import Affine
+from fusedflow.fusion.loops import LANE, For, If, Let, Memory, Prefetch, Statement, Store, argument, gathered, new_index
+from fusedflow.fusion.nests import Access, Nest, Sink
+from fusedflow.ir.op import State
+from fusedflow.ir.spec import dense_strides
+from fusedflow.scalar.arithmetic import at_most
+from fusedflow.scalar.expr import Expr, Rewriter
+
+Block = list[Statement]
+
+
+def _whole_steps_end(start: Expr, stop: Expr, lanes: int) -> Expr:
+    return stop - ((stop - start) & (lanes - 1))
+
+
+def _loops(index: Expr, start: Expr, stop: Expr, body: Callable[[int], Block], vectors: Vectors) -> Block:
+    """`body(lanes)` in whole vectors, and then in narrower, masked ones: less code, and less waste on short rows."""
+    if vectors.lanes == 1:
+        return [For(index, start, stop, body(1))]
+    whole = _whole_steps_end(start, stop, vectors.lanes)
+    return [
+        For(index, start, whole, body(vectors.lanes), lanes=vectors.lanes),
+        For(index, whole, stop, body(vectors.tail_lanes), lanes=vectors.tail_lanes, is_masked=True),
+    ]
+
+
+def _banking(loop: For, folds: Sequence[Fold], is_repeated: bool = False) -> For:
+    """`loop` in blocks, with the float sums banked between them. A repeated loop may start with a sum to bank."""
+    banks = _bank(folds)
+    if not banks:
+        return loop
+    block, length = new_index(), plain_terms(folds)
+    inner = replace(loop, start=block, stop=at_most(block + length, loop.stop))
+    first = banks if is_repeated else [If(block > loop.start, banks)]
+    return For(block, loop.start, loop.stop, [*first, inner], length)
+
+
+def _begin(folds: Sequence[Fold]) -> Block:
+    return [statement for fold in folds for statement in fold.begin()]
+
+
+def _bank(folds: Sequence[Fold]) -> Block:
+    return [statement for fold in folds for statement in fold.bank()]
+
+
+class NestLoops:
+    def __init__(
+        self, frame: Frame, nest: Nest, vectors: Vectors, corner: Corner = (), prefetched: Iterable[Access] = ()
+    ) -> None:
+        self._frame, self._nest, self._vectors = frame, nest, vectors
+        self._at = Addresses(frame, nest, corner)
+        self._order = vectors.loop_order(nest)
+        self._kept = [axis for axis in self._order if axis not in nest.reduced]
+        #: Each load stands just inside the last loop that moves it.
+        self._loads: dict[int, dict[Expr, None]] = defaultdict(dict)
+        self._panels: dict[Access, Store] = {}
+        self._folding = [sink for sink in nest.sinks if sink.reduction]
+        self._partials: list[Partials] = []
+        #: What a chunk does before its first tile, and what is done after the last chunk.
+        self.opening: Block = []
+        self.closing: Block = []
+
+        # Past the last row, a jammed copy repeats that row, and its result is dropped.
+        self._shifts: list[Shift] = [None]
+        for copy in range(1, vectors.jam):
+            left = self._at.bounds[vectors.reuse_axis][1] - self._at.indices[vectors.reuse_axis]
+            self._shifts.append((vectors.reuse_axis, at_most(left - 1, copy)))
+        rewriter, leaves = Rewriter(), dict[tuple[Access, Shift], Expr]()
+        self._copies = [
+            rewriter(nest.terms, functools.partial(self._leaf, shift=shift, known=leaves), gathered)
+            for shift in self._shifts
+        ]
+        self._stores: Block = [self._store(sink) for sink in nest.sinks if not sink.reduction]
+        for access in prefetched:
+            memory, index = self._at.of(access)
+            self._stores.append(Prefetch(memory, index + frame.to_next_tile(nest, access)))
+        if accumulates(nest):
+            self._make_partials()
+        self.statements = [*self._loaded(-1), *self._kept_loops(self._kept, 1)]
+
+    def _leaf(self, leaf: Expr, shift: Shift, known: dict[tuple[Access, Shift], Expr]) -> Expr:
+        if leaf.op == "position":
+            return self._at.position(leaf.payload, shift)
+        if leaf.op != "read":
+            return self._frame.fixed(leaf)
+        access, strides = leaf.payload, leaf.payload.address.strides
+        key = access, shift if shift and strides[shift[0]] else None
+        if key not in known:
+            memory, index = self._panel(access) if access in self._vectors.packed else self._at.of(access, shift)
+            known[key] = memory[index]
+            if not access.is_indirect:
+                self._loads[[-1, *(axis for axis in self._order if strides[axis])][-1]][known[key]] = None
+        return known[key]
+
+    def _loaded(self, axis: int) -> Block:
+        return [Let(load) for load in self._loads[axis]]
+
+    def _store(self, sink: Sink) -> Store:
+        (memory, index), new = self._at.of(sink.target), self._copies[0]
+        if sink.target.is_indirect:
+            return Store(memory, index + new[sink.terms[1]], new[sink.terms[0]])
+        return Store(memory, index, new[sink.terms[0]], self._frame.streams(self._nest, self._vectors, sink.target))
+
+    # Panels
+
+    def _panel(self, access: Access) -> tuple[Memory, Expr]:
+        if access not in self._panels:
+            (folded,), lanes = self._nest.reduced, self._vectors.lanes
+            index, size = self._at.indices[folded] - self._at.bounds[folded][0], self._frame.span(self._nest, folded)
+            if folded != self._vectors.axis:
+                index, size = index * lanes + LANE, size * lanes
+            memory, place = self._at.of(access)
+            self._panels[access] = Store(self._frame.thread_scratch(memory.dtype, size), index, memory[place])
+        return self._panels[access].memory, self._panels[access].index
+
+    def _packing(self) -> Block:
+        folded = self._order[-1]
+        return [For(self._at.indices[folded], *self._at.bounds[folded], [*self._panels.values()])] * bool(self._panels)
+
+    # Loops
+
+    def _kept_loops(self, axes: Sequence[int], lanes: int) -> Block:
+        if not axes:
+            return self._folded_loops(lanes) if self._folding else self._stores
+        (axis, *inner), vectors = axes, self._vectors
+        index, (start, stop) = self._at.indices[axis], self._at.bounds[axis]
+
+        @functools.cache
+        def body(lanes: int) -> Block:
+            return [*self._loaded(axis), *self._kept_loops(inner, lanes)]
+
+        if axis == vectors.axis:
+            return _loops(index, start, stop, body if self._folding else lambda _: body(1), vectors)
+        if axis == vectors.reuse_axis:
+            return [*self._packing(), For(index, start, stop, body(lanes), vectors.jam)]
+        return [For(index, start, stop, body(lanes))]
+
+    def _folded_loops(self, lanes: int) -> Block:
+        *outer, axis = self._order[len(self._kept) :]
+        if axis == self._vectors.axis:
+            folds = [Fold(sink, self._vectors.tail_lanes) for sink in self._folding]
+            body = self._across_lanes(axis, folds, is_repeated=bool(outer))
+        else:
+            folds = [Fold(sink, lanes) for _ in self._copies for sink in self._folding]
+            loop = For(self._at.indices[axis], *self._at.bounds[axis], self._step(axis, folds))
+            body = [_banking(loop, folds, is_repeated=bool(outer))]
+        for axis in reversed(outer):
+            body = [For(self._at.indices[axis], *self._at.bounds[axis], [*self._loaded(axis), *body])]
+        results = iter([fold.result(lanes) for fold in folds])
+        for copy, shift in enumerate(self._shifts):
+            delivery = self._deliver([next(results) for _ in self._folding], shift)
+            body += [If(shift[1].eq(copy), delivery)] if shift else delivery
+        return [*_begin(folds), *body]
+
+    def _step(self, axis: int, folds: Sequence[Fold]) -> Block:
+        body = [*self._loaded(axis), *self._stores]
+        for place, fold in enumerate(folds):
+            new = self._copies[place // len(self._folding)]
+            in_order = len(self._nest.reduced) == 1 and fold.sink.terms[-1].op == "position"
+            body += fold.add(tuple(new[term] for term in fold.sink.terms), in_order)
+        return body
+
+    def _across_lanes(self, axis: int, folds: Sequence[Fold], is_repeated: bool) -> Block:
+        """Each block of wide steps is folded down to one register, so a short row pays for no more than that."""
+        index, (start, stop), lanes = self._at.indices[axis], self._at.bounds[axis], self._vectors.lanes
+        wide = [Fold(fold.sink, lanes, banks=False) for fold in folds]
+        block, length, whole = new_index(), plain_terms(folds) * lanes, _whole_steps_end(start, stop, lanes)
+        blocks = [
+            *([If(block > start, banks)] if (banks := _bank(folds)) else []),
+            *_begin(wide),
+            For(index, block, at_most(block + length, whole), self._step(axis, wide), lanes=lanes),
+            *(s for fold, part in zip(folds, wide, strict=True) for s in fold.add(part.result(fold.lanes))),
+        ]
+        return [
+            *(_bank(folds) if is_repeated else []),
+            For(block, start, whole, blocks, length),
+            For(index, whole, stop, self._step(axis, folds), lanes=self._vectors.tail_lanes, is_masked=True),
+        ]
+
+    # Results
+
+    def _deliver(self, results: Sequence[State], shift: Shift) -> Block:
+        if not self._partials:
+            pairs = zip(self._folding, results, strict=True)
+            return [Store(*self._at.of(sink.target, shift), state[-1]) for sink, state in pairs]
+        index = argument("chunk") * self._per_chunk + self._at.position(self._in_partials, shift)
+        return [s for partial, state in zip(self._partials, results, strict=True) for s in partial.add(index, state)]
+
+    def _make_partials(self) -> None:
+        nest, frame, kept = self._nest, self._frame, sorted(self._kept)
+        sizes = [nest.extents[axis] for axis in kept]
+        strides = dict(zip(kept, dense_strides(sizes), strict=True))
+        self._in_partials = Affine(0, tuple(strides.get(axis, 0) for axis in range(len(nest.extents))))
+        self._per_chunk = frame.integer(math.prod(sizes))
+        for fold in (Fold(sink, 1) for sink in self._folding):
+            members = [frame.shared_scratch(m.dtype, frame.chunks * math.prod(sizes)) for m in Partials.starts(fold)]
+            self._partials.append(Partials(fold, members))
+
+        # These loops run seldom, so one masked register at a time will do.
+        lanes = (self._vectors if kept else NO_VECTORS).tail_lanes
+        element = new_index()
+        starts = [s for partial in self._partials for s in partial.begin(argument("chunk") * self._per_chunk + element)]
+        self.opening = [For(element, ZERO, self._per_chunk, starts)]
+
+        at, chunk = Addresses(frame, nest), new_index()
+        folds = [Fold(sink, lanes) for sink in self._folding]
+        index = chunk * self._per_chunk + at.position(self._in_partials)
+        adding = [s for fold, part in zip(folds, self._partials, strict=True) for s in fold.add(part.state(index))]
+        self.closing = [
+            *_begin(folds),
+            _banking(For(chunk, ZERO, frame.integer(frame.chunks), adding), folds),
+            *(Store(*at.of(fold.sink.target), fold.result(lanes)[-1]) for fold in folds),
+        ]
+        for axis in reversed(kept):
+            pace = lanes if axis == kept[-1] else 1
+            self.closing = [For(at.indices[axis], *at.bounds[axis], self.closing, lanes=pace, is_masked=pace > 1)]
