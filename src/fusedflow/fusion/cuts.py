@@ -47,7 +47,7 @@ def node_cost(node: Node) -> int:
 
 
 def choose_cuts(graph: Graph, recomputed: Container[Node]) -> tuple[set[Node], set[Node]]:
-    """The elementwise nodes that get a nest, and those of them that were cut only to save work.
+    """The nodes that have to get a nest, and those of them that were cut only to save work.
 
     Nodes in `recomputed` are not cut to save work.
     """
@@ -66,7 +66,7 @@ def choose_cuts(graph: Graph, recomputed: Container[Node]) -> tuple[set[Node], s
             needed += node.inputs
         elif isinstance(node.op.kind, Gather):
             needed.append(node.inputs[0])
-    forced = {under_views(value).node for value in needed} & own_cost.keys()
+    forced = {under_views(value).node for value in needed}
     shared, spread = _reuse(graph, users)
     # A scatter takes one element at a time, so costly work for it is better done beforehand, in vectors.
     scatters = [node for node in graph.nodes if isinstance(node.op.kind, Overwrite) and node.inputs[2:]]

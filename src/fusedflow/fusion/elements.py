@@ -7,13 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fusedflow.fusion.affine import Affine, StraddleError, restride
+from fusedflow.fusion.margins import Margined, Piece
 from fusedflow.fusion.nests import SHORT, Access, Buffer, Constant, read
 from fusedflow.ir.graph import Node, Value
 from fusedflow.ir.op import Elementwise, Gather, View
 from fusedflow.ir.spec import Shape, dense_strides
 from fusedflow.ir.structural import IOTA, uniform_constant
 from fusedflow.locations import located
-from fusedflow.scalar.expr import INT64, Expr, literal
+from fusedflow.scalar.arithmetic import at_least, at_most
+from fusedflow.scalar.expr import INT64, Expr, literal, select
 from fusedflow.walks import postorder
 
 #: A value at a position in C order, or an expression that needs no more work.
@@ -50,6 +52,7 @@ class Reader:
     def __init__(self, stored: Mapping[Value, Buffer], store: Callable[[Value], None]) -> None:
         """`store(value)` adds a copy in C order to `stored`."""
         self._stored, self._store = stored, store
+        self._margined: dict[Value, Margined] = {}
         self._scalars: dict[tuple[Node, object], Expr] = {}
 
     def elements(self, user: Node, *sources: Value) -> Elements:
@@ -64,6 +67,22 @@ class Reader:
             if len(blocked) == 1:
                 return found
             self._store(*blocked.pop())
+
+    def takes_in_pieces(self, value: Value, margined: Margined) -> bool:
+        """Whether it can read a concatenation that is not stored. If so, it will."""
+        if not self._is_placed(margined.middle.value):
+            return False
+        for piece in margined.pieces:
+            if not self._is_placed(piece.value):
+                self._store(piece.value)
+        self._margined[value] = margined
+        return True
+
+    def _is_placed(self, piece: Value) -> bool:
+        try:
+            return piece in self._margined or uniform_constant(piece) is not None or bool(self.placement(piece))
+        except NeedsCopyError:
+            return False
 
     def placement(self, view: Value) -> Access:
         """Where a view of a stored value lies, with a stride for each of its axes."""
@@ -109,7 +128,7 @@ class Reader:
         def children(item: _Item) -> list[_Item]:
             if isinstance(item, Expr) or item[0] in self._stored:
                 return []
-            (value, position), inputs = item, item[0].node.inputs
+            (value, position), inputs = item, () if item[0] in self._margined else item[0].node.inputs
             if isinstance(value.node.op.kind, Gather):
                 inputs, shape = inputs[1:], inputs[1].spec.shape
                 trailing = (0,) * (len(value.spec.shape) - len(shape))
@@ -135,6 +154,9 @@ class Reader:
         node, kind = value.node, value.node.op.kind
         if node.op is IOTA:
             return Expr("position", (), INT64, position)
+        if value in self._margined:
+            units = np.eye(len(value.spec.shape), dtype=int).tolist()
+            return self._at(node, value, [_follow(value, position, extents, 0, tuple(unit)) for unit in units], {})
         if isinstance(kind, Gather):
             return self._gathered(value, position, extents, operands)
         assert isinstance(kind, Elementwise)
@@ -152,7 +174,47 @@ class Reader:
         along = (0,) * len(first_index.spec.shape) + strides[len(indices) :]
         distance = literal(0, INT64)
         for index, stride in zip(indices, strides, strict=False):
-            step = stride if abs(stride) <= SHORT else self._scalar(value.node, stride, np.array(stride, INT64))
-            distance += index if stride == 1 else index * step
+            distance += self._times(value.node, index, stride)
         base = read(access._replace(address=_follow(value, position, extents, offset, along)))
         return Expr("gather", (base, distance), base.dtype)
+
+    def _times(self, user: Node, index: Expr, stride: int) -> Expr:
+        step = stride if abs(stride) <= SHORT else self._scalar(user, stride, np.array(stride, INT64))
+        return index if stride == 1 else index * step
+
+    def _at(self, user: Node, value: Value, indices: list[Affine], computed: dict[int, Expr]) -> Expr:
+        """The element of a piece at `indices`, of which `computed` replaces some."""
+        if (constant := uniform_constant(value)) is not None:
+            return self._scalar(user, value, constant)
+        if value in self._stored or value not in self._margined:
+            return self._stored_at(user, self.placement(value), indices, computed)
+        axis, middle, pieces = self._margined[value]
+
+        def number(piece: Piece, field: str) -> Expr:
+            return self._scalar(value.node, (piece, field), np.array(getattr(piece, field), INT64))
+
+        anywhere, along = None, computed.get(axis, Expr("position", (), INT64, indices[axis]))
+        for piece in pieces:
+            start = number(piece, "start")
+            nearest = at_least(at_most(along - start, number(piece, "length") - 1), 0)
+            element = self._at(value.node, piece.value, indices, computed | {axis: nearest})
+            anywhere = element if anywhere is None else select(along < start, anywhere, element)
+        assert anywhere is not None
+        if axis in computed:
+            return anywhere
+        inner = Affine(indices[axis].offset - middle.start, indices[axis].strides)
+        inside = self._at(value.node, middle.value, [*indices[:axis], inner, *indices[axis + 1 :]], computed)
+        bounds = Expr("position", (), INT64, inner), number(middle, "length")
+        return Expr("within", (*bounds, inside, anywhere), inside.dtype)
+
+    def _stored_at(self, user: Node, access: Access, indices: list[Affine], computed: dict[int, Expr]) -> Expr:
+        offset, strides = access.address
+        terms = [
+            (index, stride)
+            for axis, (index, stride) in enumerate(zip(indices, strides, strict=True))
+            if axis not in computed
+        ]
+        steps = (sum(index.strides[loop] * by for index, by in terms) for loop in range(len(indices[0].strides)))
+        element = read(access._replace(address=Affine(offset + sum(i.offset * by for i, by in terms), tuple(steps))))
+        distances = [self._times(user, index, strides[axis]) for axis, index in computed.items()]
+        return Expr("gather", (element, sum(distances[1:], distances[0])), element.dtype) if distances else element

@@ -7,6 +7,7 @@ from fusedflow.fusion.affine import Affine, restride
 from fusedflow.fusion.cuts import is_fused, is_view
 from fusedflow.fusion.elements import Elements, NeedsCopyError, Reader
 from fusedflow.fusion.liveness import Liveness
+from fusedflow.fusion.margins import as_margined
 from fusedflow.fusion.nests import Access, Buffer, LoopStep, Nest, NumpyStep, Sink, settled
 from fusedflow.ir.graph import Graph, Node, Value
 from fusedflow.ir.op import Concatenation, Loop, Overwrite, Reduction
@@ -81,7 +82,9 @@ class Lowering:
         elif not is_fused(node):
             self._stored.update(zip(node.results, self._on_numpy(node), strict=True))
         elif isinstance(kind, Concatenation):
-            self._concatenate(node, kind)
+            margined = None if is_cut else as_margined(node, kind)
+            if not (margined and self._reader.takes_in_pieces(value, margined)):
+                self._concatenate(node, kind)
         elif isinstance(kind, Overwrite):
             self._overwrite(node, kind)
         elif isinstance(kind, Reduction):

@@ -2,7 +2,8 @@
 
 Beside the scalar primitives, its expressions have four leaves: `read` (an `Access`), `position` (an `Affine`),
 `constant` (a `Constant`) and `address` (of a function). `gather(read, distance)` is the element that far beyond the one
-that an indirect read names.
+that an indirect read names. `within(index, length, inside, anywhere)` is `anywhere`, for which `inside` is a quicker way
+that may be taken only if `0 <= index < length`.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from fusedflow.ir.graph import Node, Value
 from fusedflow.ir.op import Reduction, State
 from fusedflow.ir.spec import Array, Shape
 from fusedflow.scalar.expr import Expr, Rewriter, own_cost, walk
+from fusedflow.walks import postorder
 
 #: An axis of at most this length may be unrolled, and a stride of at most this size is part of the kernel's code.
 SHORT = 8
@@ -88,8 +90,19 @@ class Nest:
         return [expr for expr in self.exprs if not expr.args]
 
     @cached_property
+    def usual_exprs(self) -> list[Expr]:
+        """Those that are evaluated away from the margins."""
+        if all(expr.op != "within" for expr in self.exprs):
+            return self.exprs
+        return list(postorder(self.terms, lambda expr: expr.args[2:3] if expr.op == "within" else expr.args))
+
+    @cached_property
+    def usual_reads(self) -> list[Access]:
+        return [expr.payload for expr in self.usual_exprs if expr.op == "read"]
+
+    @cached_property
     def widest_item(self) -> int:
-        return max([1, *(expr.dtype.itemsize for expr in self.exprs if expr.op != "position")])
+        return max([1, *(expr.dtype.itemsize for expr in self.usual_exprs if expr.op != "position")])
 
     @cached_property
     def reads(self) -> list[Access]:
@@ -107,7 +120,7 @@ class Nest:
     @cached_property
     def cost(self) -> int:
         """Of one point."""
-        return sum(map(own_cost, self.exprs)) + 2 * len(self.sinks)
+        return sum(map(own_cost, self.usual_exprs)) + 2 * len(self.sinks)
 
     @cached_property
     def reduced(self) -> Shape:

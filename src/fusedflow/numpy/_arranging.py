@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow.errors import InvalidArgumentError, ShapeError
+from fusedflow.ir.spec import Array
 from fusedflow.ir.structural import IOTA
 from fusedflow.locations import located, numpy_errors
 from fusedflow.numpy._common import (
@@ -61,6 +62,16 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     return a.copy("K")
 
 
+def _margin(a: Tensor, axis: int, sources: Array) -> Any:
+    """`a` at `sources`, as a view if they are evenly spaced."""
+    steps = set(np.diff(sources).tolist()) or {1}
+    if len(steps) > 1 or not len(sources):
+        return along(a, axis, sources)
+    first, step = int(sources[0]), steps.pop()
+    view = along(along(a, axis, np.s_[first :: step or 1]), axis, np.s_[: len(sources) if step else 1])
+    return stretched(view, (*a.shape[:axis], len(sources), *a.shape[axis + 1 :]))
+
+
 @implements(np.pad)
 def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
     a = as_tensor(array)
@@ -81,7 +92,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> A
         if is_copying:
             with numpy_errors():
                 sources = np.pad(np.arange(a.shape[axis]), (before, after), mode)
-            sides = [along(a, axis, part) for part in (sources[:before], sources[len(sources) - after :])]
+            sides = [_margin(a, axis, part) for part in (sources[:before], sources[len(sources) - after :])]
         else:
             shapes = ((*a.shape[:axis], width, *a.shape[axis + 1 :]) for width in (before, after))
             sides = [stretched(fills[axis, side], shape) for side, shape in enumerate(shapes)]

@@ -6,6 +6,8 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from fusedflow.backends.cpu.emitter import Emitter
@@ -35,28 +37,39 @@ def export(_typing_context: Any) -> Any:
     return types.none(), generate
 
 
+def native(function: Callable[..., Any]) -> Any:
+    """A function of int64s, compiled once, for other compiled code to call."""
+    signature = (types.int64,) * function.__code__.co_argcount
+    return numba.njit(signature, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+
+
 def compile_function(function: Callable[..., Any], name: str) -> bytes:
     """Object code for a function of int64s that calls `export()` and cannot raise. `name` must be unique."""
     function.__qualname__ = name
-    signature = types.int64(*[types.int64] * function.__code__.co_argcount)
-    compiled = numba.njit(signature, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
-    _, _, (code, _bitcode) = compiled.overloads[signature.args].library.serialize_using_object_code()
+    (compiled,) = native(function).overloads.values()
+    return _object_code(compiled.library)
+
+
+def _object_code(library: Any) -> bytes:
+    _, _, (code, _bitcode) = library.serialize_using_object_code()
     return bytes(code)
 
 
+@global_compiler_lock  # type: ignore[untyped-decorator]
 def compile_kernel(
     statements: Sequence[Statement], failures: Mapping[Failure, int], fastmath: bool, name: str
 ) -> bytes:
-    @intrinsic  # type: ignore[untyped-decorator]
-    def loops(_typing_context: Any, frame: Any, chunk: Any, thread: Any) -> Any:
-        def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-            arguments = dict(zip(("frame", "chunk", "thread"), args, strict=True))
-            return Emitter(builder, arguments, failures, fastmath).emit(statements)
-
-        return types.int64(frame, chunk, thread), generate
-
-    def kernel(frame: int, chunk: int, thread: int) -> Any:
-        export()
-        return loops(frame, chunk, thread)
-
-    return compile_function(kernel, name)
+    """This skips Numba's front end, which would take half a second to load, and has nothing to add."""
+    library = cpu_target.target_context.codegen().create_library(name)
+    module = library.create_ir_module(name)
+    kernel = ir.Function(module, ir.FunctionType(I64, [I64] * 3), name)
+    kernel.attributes.add("nounwind")
+    builder = ir.IRBuilder(kernel.append_basic_block())
+    arguments = dict(zip(("frame", "chunk", "thread"), kernel.args, strict=True))
+    builder.ret(Emitter(builder, arguments, failures, fastmath).emit(statements))
+    library.enable_object_caching()
+    # Numba would run LLVM's passes on the function and then again on its module. Once is enough.
+    library._optimize_final_module = lambda: None
+    library.add_ir_module(module)
+    library.finalize()
+    return _object_code(library)

@@ -24,12 +24,12 @@ from fusedflow.backends.cpu.primitives import (
 )
 from fusedflow.backends.cpu.transfers import Transfer, from_stored, stored_type, to_stored
 from fusedflow.fusion.loops import LANE, Assign, For, If, Let, Memory, Prefetch, Statement, Store, Variable, While
-from fusedflow.scalar.expr import Expr, Failure
+from fusedflow.scalar.expr import Expr, Failure, walk
 from fusedflow.walks import postorder
 
 
 def _eager_operands(expr: Expr) -> Sequence[Expr]:
-    return (expr.args[0], expr.args[2]) if expr.op == "rarely" else expr.args
+    return expr.args[::2] if expr.op == "rarely" else expr.args[:2] if expr.op == "within" else expr.args
 
 
 class Emitter:
@@ -158,6 +158,8 @@ class Emitter:
                 self._flags = flags
             case "rarely":
                 value = self._rarely(*expr.args)
+            case "within":
+                value = self._within(*expr.args)
             case "libm":
                 value = self._libm(expr.payload, [self._plain(arg) for arg in expr.args])
             case "foreign":
@@ -199,6 +201,44 @@ class Emitter:
         merged.add_incoming(usual, straight)
         merged.add_incoming(mixed, detour)
         return merged
+
+    def _within(self, index: Expr, length: Expr, inside: Expr, anywhere: Expr) -> Any:
+        code, builder, place = self._code, self._builder, self._values[index]
+        count = code.tail.count if code.tail else I64(code.lanes)
+        ends = [self._lane(place, lane) for lane in (I64(0), builder.sub(count, I64(1)))]
+        is_inside = builder.and_(*(builder.icmp_unsigned("<", end, self._plain(length)) for end in ends))
+        element, lanes = stored_type(inside.dtype), code.lanes
+        result = code.slot(widened(element, lanes))
+
+        def deliver(expr: Expr, target: Any, lanes: int) -> None:
+            builder.store(to_stored(builder, splat(builder, self._plain(expr), lanes), expr.dtype), target)
+
+        with builder.if_else(is_inside, likely=True) as (usually, at_a_margin):
+            with usually, self._scope():
+                deliver(inside, result, lanes)
+            with at_a_margin, self._scope():
+                if not isinstance(place, Ramp):
+                    deliver(anywhere, result, lanes)
+                else:
+                    slot = code.spilled(widened(element, code.lanes)(None))
+                    with code.counting(I64(0), count) as lane, self._in_one_lane(lane, anywhere):
+                        deliver(anywhere, code.element(slot, element, lane), 1)
+                    builder.store(builder.load(slot), result)
+        return from_stored(builder, builder.load(result), inside.dtype)
+
+    def _lane(self, value: Any, lane: Any) -> Any:
+        if isinstance(value, Ramp):
+            return self._builder.add(value.base, self._builder.mul(value.stride, lane))
+        return self._builder.extract_element(value, lane) if lanes_of(value) > 1 else value
+
+    @contextmanager
+    def _in_one_lane(self, lane: Any, root: Expr) -> Iterator[None]:
+        code, values = self._code, self._values
+        outer = code.lanes, code.tail, values
+        needed = [expr for expr in walk([root]) if expr in values]
+        code.lanes, code.tail, self._values = 1, None, values | {e: self._lane(values[e], lane) for e in needed}
+        yield
+        code.lanes, code.tail, self._values = outer
 
     def _libm(self, name: str, args: list[Any]) -> Any:
         code, builder, double, lanes = self._code, self._builder, ir.DoubleType(), max(map(lanes_of, args))

@@ -10,10 +10,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 
 from fusedflow.backends.cpu import abi
-from fusedflow.backends.cpu.compilation import export
+from fusedflow.backends.cpu.compilation import export, native
 from fusedflow.backends.cpu.primitives import I32, I64, call
 
 WORD = 8
@@ -68,7 +68,7 @@ release_gil, acquire_gil = _external("PyEval_SaveThread"), _external("PyEval_Res
 from_python_int, to_python_int = _external("PyLong_AsLongLong"), _external("PyLong_FromLongLong")
 
 
-@register_jitable  # type: ignore[untyped-decorator]
+@native
 def _run(job: int, chunk: int, thread: int) -> None:
     block = peek(job + FRAME + WORD * abi.BLOCK)
     error = call_kernel(peek(block + WORD * abi.ENTRY), job + FRAME, chunk, thread)
@@ -76,7 +76,7 @@ def _run(job: int, chunk: int, thread: int) -> None:
         swap_if(job + ERROR, 0, error)
 
 
-@register_jitable  # type: ignore[untyped-decorator]
+@native
 def _run_chunks(job: int, thread: int) -> None:
     block = peek(job + FRAME + WORD * abi.BLOCK)
     chunks = peek(block + WORD * abi.CHUNKS)

@@ -28,8 +28,8 @@ def _whole_steps_end(start: Expr, stop: Expr, lanes: int) -> Expr:
 
 def _loops(index: Expr, start: Expr, stop: Expr, body: Callable[[int], Block], vectors: Vectors) -> Block:
     """`body(lanes)` in whole vectors, and then in narrower, masked ones: less code, and less waste on short rows."""
-    if vectors.lanes == 1:
-        return [For(index, start, stop, body(1))]
+    if vectors.lanes == 1 or vectors.is_all_masked:
+        return [For(index, start, stop, body(vectors.lanes), lanes=vectors.lanes, is_masked=vectors.lanes > 1)]
     whole = _whole_steps_end(start, stop, vectors.lanes)
     return [
         For(index, start, whole, body(vectors.lanes), lanes=vectors.lanes),
@@ -42,7 +42,7 @@ def _banking(loop: For, folds: Sequence[Fold], is_repeated: bool = False) -> For
     banks = _bank(folds)
     if not banks:
         return loop
-    block, length = new_index(), plain_terms(folds)
+    block, length = new_index(), plain_terms(folds) * loop.lanes
     inner = replace(loop, start=block, stop=at_most(block + length, loop.stop))
     first = banks if is_repeated else [If(block > loop.start, banks)]
     return For(block, loop.start, loop.stop, [*first, inner], length)
@@ -176,6 +176,9 @@ class NestLoops:
     def _across_lanes(self, axis: int, folds: Sequence[Fold], is_repeated: bool) -> Block:
         """Each block of wide steps is folded down to one register, so a short row pays for no more than that."""
         index, (start, stop), lanes = self._at.indices[axis], self._at.bounds[axis], self._vectors.lanes
+        if self._vectors.is_all_masked:
+            loop = For(index, start, stop, self._step(axis, folds), lanes=lanes, is_masked=True)
+            return [_banking(loop, folds, is_repeated)]
         wide = [Fold(fold.sink, lanes, banks=False) for fold in folds]
         block, length, whole = new_index(), plain_terms(folds) * lanes, _whole_steps_end(start, stop, lanes)
         blocks = [

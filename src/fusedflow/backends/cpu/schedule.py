@@ -19,7 +19,7 @@ from fusedflow.scalar.expr import INT64, Expr, literal
 class Schedule:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self._vectors = {nest: choose_vectors(nest) for nest in kernel.nests}
+        self._vectors = choose_vectors(kernel)
         self.tiling = choose_tiling(kernel, self._vectors)
         self.frame = Frame(kernel, self.tiling)
         self._chunk = argument("chunk")

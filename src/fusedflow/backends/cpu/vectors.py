@@ -1,9 +1,10 @@
 """The CPU's choices for one nest: which loop becomes vectors, how wide they are, and which loads rows can share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusedflow.backends.cpu import host
 from fusedflow.fusion.grouping import NARROWEST_TILE
+from fusedflow.fusion.kernels import Kernel
 from fusedflow.fusion.nests import SHORT, Access, Nest
 
 # The most code in one step of a loop, in registers times `Nest.cost`. More only spills, and slows the compiler.
@@ -12,8 +13,8 @@ _LONGEST_STEP = 1000
 _STRIDED = 6
 # Enough to hide the latency of additions. With more, no registers are left for their terms.
 _MOST_ACCUMULATORS = 8
-# Beyond this cost of one point, shared loads are no gain.
-_COSTLIEST_JAMMED = 24
+# Up to this cost of one point, the loads and the loop itself are much of the work.
+_CHEAP = 26
 # The most elements in a panel, which has to stay in the second-level cache.
 _LARGEST_PANEL = 1 << 16
 
@@ -29,6 +30,7 @@ class Vectors:
     jam: int = 1
     #: The reads that are first copied to a panel, in the order of their use.
     packed: frozenset[Access] = frozenset()
+    is_all_masked: bool = False
 
     def loop_order(self, nest: Nest) -> list[int]:
         """Kept axes outside folded ones, so that accumulators stay in registers."""
@@ -63,15 +65,27 @@ def _reuse(nest: Nest, axis: int, lanes: int) -> tuple[int, frozenset[Access]]:
     return reuse_axis, frozenset(a for a in repeated[reuse_axis] if a.address.strides[folded] != 1 or axis != folded)
 
 
-def choose_vectors(nest: Nest) -> Vectors:
+def choose_vectors(kernel: Kernel) -> dict[Nest, Vectors]:
+    """A nest that can only be a small share of the work gets just the masked loop, which is a fifth of the code."""
+    chosen = {nest: _choose(nest) for nest in kernel.nests}
+    depth = max((len(nest.extents) for nest in kernel.body), default=0)
+    shallow = [nest for nest in kernel.body if len(nest.extents) < depth and nest.cost <= _CHEAP]
+    for nest in (*kernel.before, *shallow, *kernel.after):
+        chosen[nest] = replace(chosen[nest], lanes=chosen[nest].tail_lanes, is_all_masked=True)
+    return chosen
+
+
+def _choose(nest: Nest) -> Vectors:
     # Of a scatter, only a row of elements that lie side by side is sure to have none twice.
     if not nest.extents or (nest.is_ordered and not nest.sinks[0].target.address.strides[-1]):
         return NO_VECTORS
     native = min(host.vector_bytes() // nest.widest_item, NARROWEST_TILE)
 
+    accesses = [*nest.usual_reads, *(sink.target for sink in nest.sinks)]
+
     def price(axis: int) -> float:
         innermost, packed = Vectors(axis, 1, 1).loop_order(nest)[-1], _reuse(nest, axis, 2 * native)[1]
-        moving = [a for a in nest.accesses if a.is_indirect or a.address.strides[innermost]]
+        moving = [a for a in accesses if a.is_indirect or a.address.strides[innermost]]
         steps = [1 if access in packed else _step(access, axis) for access in moving]
         work = nest.cost + sum(step if step in (0, 1) else _STRIDED for step in steps) + (axis in nest.reduced)
         is_too_short = nest.extents[axis] <= SHORT < max(nest.extents)
@@ -82,13 +96,13 @@ def choose_vectors(nest: Nest) -> Vectors:
     members = sum(len(sink.terms) for sink in nest.sinks if sink.reduction)
     only_folds = all(sink.reduction for sink in nest.sinks)
     jam = 1
-    if reuse_axis >= 0 and axis not in nest.reduced and only_folds and nest.cost <= _COSTLIEST_JAMMED:
+    if reuse_axis >= 0 and axis not in nest.reduced and only_folds and nest.cost <= _CHEAP:
         jam = max(1, min(nest.extents[reuse_axis], _MOST_ACCUMULATORS // 2 // members))
     elif not packed:
         reuse_axis = -1
 
     # Several registers at a time, so that one's latency hides behind the others' work.
-    strided = sum(_step(a, axis) not in (0, 1) for a in nest.accesses if a not in packed)
+    strided = sum(_step(a, axis) not in (0, 1) for a in accesses if a not in packed)
     length = nest.cost + 8 * native * strided + 40 * members
     counts = (count for count in (4, 2) if count * length <= _LONGEST_STEP)
     registers = next((count for count in counts if count * jam * members <= _MOST_ACCUMULATORS or count == 2), 1)
