@@ -52,14 +52,13 @@ class Schedule:
         ]
 
     def _prefetched(self) -> dict[Nest, list[Access]]:
-        """The processor follows one steady pass by itself. Otherwise the costliest pass fetches the next tile."""
+        """Memory would stand idle during the later passes over a tile, so the costliest fetches the next tile."""
         body = self.kernel.body
         found: dict[Nest, list[Access]] = {nest: [] for nest in body}
-        waiting = set(self.kernel.inputs)
+        waiting = set(self.kernel.inputs if len(body) > 1 and self.kernel.rows else ())
         for nest in sorted(body, key=lambda nest: -nest.cost):
             vectors = self._vectors[nest]
-            is_steady = len(body) == 1 and vectors.axis in vectors.loop_order(nest)[-1:]
-            for access in () if is_steady or vectors.lanes == 1 or not nest.rows else nest.reads:
+            for access in nest.usual_reads if vectors.lanes > 1 else ():
                 strides = access.address.strides
                 if access.buffer in waiting and all(strides) and strides[vectors.axis] == 1:
                     waiting.remove(access.buffer)
