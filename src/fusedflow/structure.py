@@ -85,6 +85,9 @@ def builder(value: Any, leaf_builder: Callable[[Any], Builder]) -> Builder:
     if container is None:
         return leaf_builder(value)
     rebuild, parts = container.rebuild, [builder(child, leaf_builder) for child in container.children]
+    if rebuild is tuple and len(parts) in (1, 2):  # The commonest results, for which a loop would double the time.
+        first, last = parts[0], parts[-1]
+        return (lambda flat: (first(flat),)) if len(parts) == 1 else lambda flat: (first(flat), last(flat))
     return lambda flat: rebuild([part(flat) for part in parts])
 
 

@@ -13,7 +13,7 @@ from fusedflow.backends.cpu.schedule import Schedule
 from fusedflow.compiler.drawing import as_dot, as_svg, boxes_of
 from fusedflow.fusion.cuts import is_view
 from fusedflow.fusion.kernels import Kernel
-from fusedflow.fusion.loops import Listing
+from fusedflow.fusion.listing import Listing
 from fusedflow.fusion.nests import Buffer
 from fusedflow.fusion.program import Program, Subprogram
 from fusedflow.ir.graph import Node

@@ -2,8 +2,8 @@
 
 Beside the scalar primitives, its expressions have four leaves: `read` (an `Access`), `position` (an `Affine`),
 `constant` (a `Constant`) and `address` (of a function). `gather(read, distance)` is the element that far beyond the one
-that an indirect read names. `within(index, length, inside, anywhere)` is `anywhere`, for which `inside` is a quicker way
-that may be taken only if `0 <= index < length`.
+that an indirect read names. `within(index, length, inside, anywhere)` is `anywhere`, to which `inside` is a quicker
+way that may be taken only if `0 <= index < length`.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ from fusedflow.backends.cpu.loader import kernel_address, launcher
 from fusedflow.backends.cpu.schedule import Schedule
 from fusedflow.fusion.cuts import is_view
 from fusedflow.fusion.kernels import Kernel
-from fusedflow.fusion.loops import Listing
+from fusedflow.fusion.listing import Listing
 from fusedflow.fusion.nests import Buffer, NumpyStep
 from fusedflow.fusion.program import Program, Step, Subprogram
 from fusedflow.ir.graph import Node

@@ -19,7 +19,7 @@ from fusedflow.backends import cache
 from fusedflow.backends.cpu import host
 from fusedflow.backends.cpu.schedule import Schedule
 from fusedflow.counters import COUNTS
-from fusedflow.fusion.loops import Listing
+from fusedflow.fusion.listing import Listing
 from fusedflow.ir.spec import Array
 
 _addresses: dict[str, int] = {}

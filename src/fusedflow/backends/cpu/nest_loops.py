@@ -26,15 +26,17 @@ def _whole_steps_end(start: Expr, stop: Expr, lanes: int) -> Expr:
     return stop - ((stop - start) & (lanes - 1))
 
 
-def _loops(index: Expr, start: Expr, stop: Expr, body: Callable[[int], Block], vectors: Vectors) -> Block:
-    """`body(lanes)` in whole vectors, and then in narrower, masked ones: less code, and less waste on short rows."""
-    if vectors.lanes == 1 or vectors.is_all_masked:
-        return [For(index, start, stop, body(vectors.lanes), lanes=vectors.lanes, is_masked=vectors.lanes > 1)]
-    whole = _whole_steps_end(start, stop, vectors.lanes)
-    return [
-        For(index, start, whole, body(vectors.lanes), lanes=vectors.lanes),
-        For(index, whole, stop, body(vectors.tail_lanes), lanes=vectors.tail_lanes, is_masked=True),
-    ]
+def _loops(
+    index: Expr, start: Expr, stop: Expr, body: Callable[[int], Block], vectors: Vectors, skip: int = 0
+) -> Block:
+    """`body(lanes)` in each width of vector in turn, but for the first `skip`, and then under a mask."""
+    loops: Block = []
+    at = _whole_steps_end(start, stop, vectors.widths[skip - 1]) if skip else start
+    for lanes in vectors.widths[skip:]:
+        end = _whole_steps_end(start, stop, lanes)
+        loops.append(For(index, at, end, body(lanes), lanes=lanes))
+        at = end
+    return [*loops, For(index, at, stop, body(vectors.native), lanes=vectors.native, is_masked=vectors.native > 1)]
 
 
 def _banking(loop: For, folds: Sequence[Fold], is_repeated: bool = False) -> For:
@@ -151,7 +153,7 @@ class NestLoops:
     def _folded_loops(self, lanes: int) -> Block:
         *outer, axis = self._order[len(self._kept) :]
         if axis == self._vectors.axis:
-            folds = [Fold(sink, self._vectors.tail_lanes) for sink in self._folding]
+            folds = [Fold(sink, self._vectors.native) for sink in self._folding]
             body = self._across_lanes(axis, folds, is_repeated=bool(outer))
         else:
             folds = [Fold(sink, lanes) for _ in self._copies for sink in self._folding]
@@ -176,11 +178,12 @@ class NestLoops:
     def _across_lanes(self, axis: int, folds: Sequence[Fold], is_repeated: bool) -> Block:
         """Each block of wide steps is folded down to one register, so a short row pays for no more than that."""
         index, (start, stop), lanes = self._at.indices[axis], self._at.bounds[axis], self._vectors.lanes
-        if self._vectors.is_all_masked:
+        if not self._vectors.widths:
             loop = For(index, start, stop, self._step(axis, folds), lanes=lanes, is_masked=True)
             return [_banking(loop, folds, is_repeated)]
         wide = [Fold(fold.sink, lanes, banks=False) for fold in folds]
         block, length, whole = new_index(), plain_terms(folds) * lanes, _whole_steps_end(start, stop, lanes)
+        narrow = self._step(axis, folds)
         blocks = [
             *([If(block > start, banks)] if (banks := _bank(folds)) else []),
             *_begin(wide),
@@ -190,7 +193,7 @@ class NestLoops:
         return [
             *(_bank(folds) if is_repeated else []),
             For(block, start, whole, blocks, length),
-            For(index, whole, stop, self._step(axis, folds), lanes=self._vectors.tail_lanes, is_masked=True),
+            *_loops(index, start, stop, lambda _: narrow, self._vectors, skip=1),
         ]
 
     # Results
@@ -213,7 +216,7 @@ class NestLoops:
             self._partials.append(Partials(fold, members))
 
         # These loops run seldom, so one masked register at a time will do.
-        lanes = (self._vectors if kept else NO_VECTORS).tail_lanes
+        lanes = (self._vectors if kept else NO_VECTORS).native
         element = new_index()
         starts = [s for partial in self._partials for s in partial.begin(argument("chunk") * self._per_chunk + element)]
         self.opening = [For(element, ZERO, self._per_chunk, starts)]

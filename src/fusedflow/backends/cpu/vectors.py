@@ -22,22 +22,26 @@ _LARGEST_PANEL = 1 << 16
 @dataclass(frozen=True)
 class Vectors:
     axis: int
-    lanes: int
     #: The lanes of one register.
-    tail_lanes: int
+    native: int = 1
+    #: The lanes of each loop over whole vectors, widest first. A masked loop takes what they leave.
+    widths: tuple[int, ...] = ()
     #: A kept axis along which some operand of a fold repeats, and how many of its rows share each load.
     reuse_axis: int = -1
     jam: int = 1
     #: The reads that are first copied to a panel, in the order of their use.
     packed: frozenset[Access] = frozenset()
-    is_all_masked: bool = False
+
+    @property
+    def lanes(self) -> int:
+        return self.widths[0] if self.widths else self.native
 
     def loop_order(self, nest: Nest) -> list[int]:
         """Kept axes outside folded ones, so that accumulators stay in registers."""
         return sorted(range(len(nest.extents)), key=lambda a: (a in nest.reduced, a == self.reuse_axis, a == self.axis))
 
 
-NO_VECTORS = Vectors(-1, 1, 1)
+NO_VECTORS = Vectors(-1)
 
 
 def _step(access: Access, axis: int) -> int:
@@ -71,7 +75,7 @@ def choose_vectors(kernel: Kernel) -> dict[Nest, Vectors]:
     depth = max((len(nest.extents) for nest in kernel.body), default=0)
     shallow = [nest for nest in kernel.body if len(nest.extents) < depth and nest.cost <= _CHEAP]
     for nest in (*kernel.before, *shallow, *kernel.after):
-        chosen[nest] = replace(chosen[nest], lanes=chosen[nest].tail_lanes, is_all_masked=True)
+        chosen[nest] = replace(chosen[nest], widths=())
     return chosen
 
 
@@ -84,7 +88,7 @@ def _choose(nest: Nest) -> Vectors:
     accesses = [*nest.usual_reads, *(sink.target for sink in nest.sinks)]
 
     def price(axis: int) -> float:
-        innermost, packed = Vectors(axis, 1, 1).loop_order(nest)[-1], _reuse(nest, axis, 2 * native)[1]
+        innermost, packed = Vectors(axis).loop_order(nest)[-1], _reuse(nest, axis, 2 * native)[1]
         moving = [a for a in accesses if a.is_indirect or a.address.strides[innermost]]
         steps = [1 if access in packed else _step(access, axis) for access in moving]
         work = nest.cost + sum(step if step in (0, 1) else _STRIDED for step in steps) + (axis in nest.reduced)
@@ -106,4 +110,7 @@ def _choose(nest: Nest) -> Vectors:
     length = nest.cost + 8 * native * strided + 40 * members
     counts = (count for count in (4, 2) if count * length <= _LONGEST_STEP)
     registers = next((count for count in counts if count * jam * members <= _MOST_ACCUMULATORS or count == 2), 1)
-    return Vectors(axis, min(registers * native, NARROWEST_TILE), native, reuse_axis, jam, packed)
+    wide = min(registers * native, NARROWEST_TILE)
+    # Where there is little else to do, masks are dear enough to be worth a third loop.
+    is_light = nest.cost <= _CHEAP and not strided and reuse_axis < 0 and wide > 2 * native
+    return Vectors(axis, native, (wide, native) if is_light else (wide,), reuse_axis, jam, packed)
