@@ -21,8 +21,8 @@ from fusedflow.fusion.nests import SHORT, Access, Buffer, LoopStep, Nest, NumpyS
 from fusedflow.ir.spec import Shape
 from fusedflow.walks import postorder
 
-# Compile time, in the units of `Nest.cost`.
-_LARGEST_KERNEL = 2000
+# Compile time, in the units of `Nest.cost`, and what a nest's loops and stores add to it.
+_LARGEST_KERNEL, _LOOPS = 2400, 50
 # A tile with more points has left the second-level cache by the time that the next nest starts.
 _CACHED_POINTS = 1 << 17
 # A tile takes at least this much of the axis that is contiguous in memory.
@@ -103,15 +103,16 @@ def group_units(lowering: Lowering) -> list[Group]:
 def _alone(unit: Unit, position: int) -> Group:
     if not isinstance(unit, Nest):
         return Group(position, step=unit)
+    cost = unit.cost + _LOOPS * bool(unit.extents)
     if unit.is_ordered:
-        return Group(position, body={unit: ()}, points=unit.points, cost=unit.cost)
+        return Group(position, body={unit: ()}, points=unit.points, cost=cost)
     folded = math.prod(unit.extents[axis] for axis in unit.reduced)
     # In a matrix product, the partial results would be more traffic than the operands.
     reads_each_once = any(all(access.address.strides) for access in unit.reads)
     can_accumulate = unit.points // folded <= _FEW_PARTIALS or (folded >= _LONG_FOLD and reads_each_once)
     axes = tuple(axis for axis in range(len(unit.extents)) if can_accumulate or axis not in unit.reduced)
     rows = tuple(unit.extents[axis] for axis in axes)
-    return Group(position, body={unit: axes}, rows=rows, points=unit.points, cost=unit.cost)
+    return Group(position, body={unit: axes}, rows=rows, points=unit.points, cost=cost)
 
 
 def _edges(lowering: Lowering) -> Iterator[_Edge]:

@@ -18,6 +18,8 @@ from fusedflow.scalar.expr import BOOL, INT64, Expr
 
 # Streaming to part of a cache line is slow, so the lines at the ends of a run must be few among the rest.
 _SHORTEST_STREAM = 2048
+# A processor has only a few buffers in which to gather such lines.
+_MOST_STREAMS = 4
 
 
 class Frame:
@@ -72,7 +74,8 @@ class Frame:
         kernel, strides, itemsize = self._kernel, target.address.strides, target.buffer.value.spec.dtype.itemsize
         order = vectors.loop_order(nest)
         is_adjacent = vectors.lanes > 1 and order[-1] == vectors.axis and strides[vectors.axis] == 1
-        if not (nest.rows and is_adjacent and itemsize >= 4 and target.buffer in self._only_written):
+        is_suited = nest.rows and is_adjacent and itemsize >= 4 and len(nest.sinks) <= _MOST_STREAMS
+        if not (is_suited and target.buffer in self._only_written):
             return None
         run = 1
         for axis in reversed(order):
