@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PLUGINS := $(wildcard plugins/*)
 
-.PHONY: demo test lint bench race
+.PHONY: demo test lint bench race costs
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,9 @@ bench: .venv/.installed
 race: .venv-race/.installed
 	.venv-race/bin/python -m asv_benchmarks.race $(ARGS)
 
+costs: .venv-race/.installed
+	.venv-race/bin/python -m asv_benchmarks.costs
+
 .venv/.installed: pyproject.toml $(PLUGINS:=/pyproject.toml)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]" $(PLUGINS:%=--editable %)
@@ -31,5 +34,5 @@ race: .venv-race/.installed
 # The peers are large, so they get an environment of their own.
 .venv-race/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-race
-	.venv-race/bin/pip install --quiet --editable . jax torch==2.13.0
+	.venv-race/bin/pip install --quiet --editable . jax pytensor torch==2.13.0
 	touch $@

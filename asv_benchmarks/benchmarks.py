@@ -1,9 +1,10 @@
-"""The asv suite. Workloads with `wrt` are timed as value and gradient, though NumPy computes only their value."""
+"""The asv suite. Workloads with `wrt` are timed as value and gradient."""
 
 import functools
 import itertools
 import math
 import statistics
+import tempfile
 import timeit
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,9 +13,15 @@ import numpy as np
 import fusedflow as ff
 
 from . import programs
-from .workloads import WORKLOADS
+from .engines import with_fusedflow
+from .race import WORKLOADS
 
 ROUNDS = 21
+
+
+def prepared(name):
+    run = with_fusedflow(WORKLOADS[name])(WORKLOADS[name].inputs(np.random.default_rng(0)))
+    return run, run.func.explain(*run.args)
 
 
 class Workloads:
@@ -22,27 +29,55 @@ class Workloads:
     param_names = ("workload",)
 
     def setup(self, name):
-        self.program = functools.partial(WORKLOADS[name].program, np)
-        self.inputs = WORKLOADS[name].inputs(np.random.default_rng(0))
-        wrt = WORKLOADS[name].wrt
-        self.compile = functools.partial(ff.value_and_grad, argnums=wrt) if wrt else ff.function
-        self.compiled = self.compile(self.program)
-        self.compiled(*self.inputs)
+        self.run, self.report = prepared(name)
+        self.run()
 
-    def time_fusedflow(self, _name):
-        self.compiled(*self.inputs)
+    def time_run(self, _name):
+        self.run()
 
-    def time_numpy(self, _name):
-        self.program(*self.inputs)
+    def peakmem_run(self, _name):
+        self.run()
 
-    def time_trace_and_plan(self, _name):
+    def time_trace_and_plan(self, name):
         """All that a new shape costs, and one run."""
-        self.compile(self.program)(*self.inputs)
+        with_fusedflow(WORKLOADS[name])(self.run.args)()
 
     def track_kernels(self, _name):
-        return len(self.compiled.explain(*self.inputs).kernels)
+        return len(self.report.kernels)
 
     track_kernels.unit = "kernels"
+
+
+class Compiling:
+    params = (list(WORKLOADS),)
+    param_names = ("workload",)
+    number, repeat, rounds, warmup_time = 1, 1, 3, 0  # A process compiles a kernel only once.
+
+    def setup(self, name):
+        self.run, self.cache = prepared(name)[0], tempfile.TemporaryDirectory()
+        with ff.options(cache_dir=self.cache.name):
+            ff.function(np.negative)(np.ones(10**6))
+
+    def teardown(self, _name):
+        self.cache.cleanup()
+
+    def time_with_an_empty_cache(self, _name):
+        with ff.options(cache_dir=self.cache.name):
+            self.run()
+
+
+class Bandwidth:
+    params = (["triad", "adam", "layer_norm", "standardize", "heat_step"],)
+    param_names = ("workload",)
+    unit = "ratio"
+
+    def track_share_of_copy_bandwidth(self, name):
+        """Bytes read and written in a second, over those of two threads that each copy half of 64 MB."""
+        run, report = prepared(name)
+        moved = sum(step.bytes_read + step.bytes_written for step in report.steps)
+        source, target = np.ones((2, 2, 1 << 22))
+        with ThreadPoolExecutor(2) as pool, ff.options(threads=2):
+            return time_ratio(lambda: list(pool.map(np.copyto, target, source)), run, 5) * moved / (2 * source.nbytes)
 
 
 class Overheads:
@@ -54,12 +89,39 @@ class Overheads:
     def time_warm_call(self):
         self.compiled(self.x, self.x)
 
+    def track_warm_call_over_bare_numba(self):
+        import numba
+
+        @numba.njit
+        def by_hand(a, b, result):
+            for i in range(len(result)):
+                result[i] = 2 * a[i] + b[i]
+
+        x, compiled = self.x, self.compiled
+        return time_ratio(lambda: compiled(x, x), lambda: by_hand(x, x, np.empty(16)), 5000)
+
+    track_warm_call_over_bare_numba.unit = "ratio"
+
     def time_new_shape(self):
         x = np.ones(next(self.lengths))
         self.compiled(x, x)
 
     def timeraw_first_result_with_a_warm_cache(self):
         return "import numpy as np, fusedflow as ff; ff.function(lambda a, b: 2 * a + b)(np.ones(16), np.ones(16))"
+
+
+class Growth:
+    params = (list(programs.OF_ANY_LENGTH),)
+    param_names = ("program",)
+    unit, timeout, ops = "ratio", 300, 1000
+
+    def track_ten_times_the_ops(self, name):
+        """The time to trace, optimise and compile 10,000 ops, over that for 1,000."""
+        with tempfile.TemporaryDirectory() as cache, ff.options(cache_dir=cache):
+            ff.function(np.negative)(np.ones(100))
+            run = functools.partial(ff.function(programs.OF_ANY_LENGTH[name]), np.ones(100))
+            few, many = (timeit.timeit(functools.partial(run, ops), number=1) for ops in (self.ops, 10 * self.ops))
+        return many / few
 
 
 def time_ratio(first, second, calls):

@@ -28,3 +28,27 @@ def lorenz_by_hand(rates, start, steps=100_000):
 
 
 LORENZ_INPUTS = np.array([10, 14, 8 / 3]), np.ones(3)
+
+
+def chain(x, ops):
+    for _ in range(ops // 2):
+        x = x * 0.999 + 0.001
+    return x
+
+
+def normalisations(x, ops):
+    for _ in range(ops // 4):
+        x = x / np.sqrt((x * x).sum())
+    return x
+
+
+def sweeps(x, ops):
+    for _ in range(ops // 6):
+        x[1:-1] = 0.5 * (x[2:] + x[:-2])
+
+
+def many_results(x, ops):
+    return [x * factor for factor in range(ops)]
+
+
+OF_ANY_LENGTH = {program.__name__: program for program in (chain, normalisations, sweeps, many_results)}

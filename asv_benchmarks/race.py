@@ -12,10 +12,12 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 
 from . import workloads
+from .chart import bar_chart
 from .engines import ENGINES
 from .more_workloads import MORE_WORKLOADS
 
@@ -85,19 +87,24 @@ def race(names, engines, rounds=ROUNDS, seconds=SECONDS_PER_ROUND):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="WORKLOAD")
-    names = parser.parse_args().only
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
+    arguments = parser.parse_args()
     print(", ".join(f"{engine} {version(engine)}" for engine in ENGINES), end="\n\n")
     print(f"| workload | {' | '.join(f'{engine}, ms' for engine in ENGINES)} | over best peer |")
     print("|---" + "|--:" * (len(ENGINES) + 1) + "|")
-    ratios = {"values": [], "gradients": []}
-    for name, times in race(names, ENGINES):
-        ours, *peers = times.values()
-        ratios["gradients" if WORKLOADS[name].wrt else "values"].append(min(peers) / ours)
-        cells = [f"{times[engine] * 1e3:.3g}" if engine in times else "" for engine in ENGINES]
-        print(f"| {name} | {' | '.join(cells)} | {min(peers) / ours:.2f}x |", flush=True)
-    for group, found in (ratios | {"all": [*ratios["values"], *ratios["gradients"]]}).items():
-        if found:
-            print(f"| geometric mean, {group} |{' |' * len(ENGINES)} {statistics.geometric_mean(found):.2f}x |")
+    ratios = {}
+    for group in (workloads.WORKLOADS, MORE_WORKLOADS):
+        names = [name for name in group if name in arguments.only]
+        for name, times in race(names, ENGINES):
+            ours, *peers = times.values()
+            ratios[name] = min(peers) / ours
+            cells = [f"{times[engine] * 1e3:.3g}" if engine in times else "" for engine in ENGINES]
+            print(f"| {name}{' ∇' * bool(group[name].wrt)} | {' | '.join(cells)} | {ratios[name]:.2f}x |", flush=True)
+        if names:
+            mean = statistics.geometric_mean(map(ratios.get, names))
+            print(f"| **geometric mean of these {len(names)}** |{' |' * len(ENGINES)} **{mean:.2f}x** |")
+    if arguments.chart:
+        arguments.chart.write_text(bar_chart(ratios))
 
 
 if __name__ == "__main__":

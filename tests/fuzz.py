@@ -9,14 +9,17 @@ import math
 import random
 import sys
 import warnings
+from unittest import mock
 
 import numpy as np
 from helpers import FUSED_DTYPES, assert_same
 
 import fusedflow as ff
+from fusedflow.backends.cpu import host
 
 SIZES = (0, 1, 1, 2, 3, 3, 4, 5, 8, 9, 12, 17, 24, 33, 40, 64, 100, 130, 300, 700, 2100, 9000)
 MOST_ELEMENTS = 400_000
+PADDINGS = ("constant", "edge", "wrap", "reflect", "symmetric")
 UNARY = [
     "-{}", "abs({})", "np.sign({})", "~{}", "{} ** 2", "{} * 3", "{} + 1.0", "{} > 1", "{} % 5", "{} // 3", "{}.copy()",
     "ff.identity({0}) if isinstance({0}, ff.Tensor) else np.array({0})", "np.clip({}, 1, 4)",
@@ -116,6 +119,10 @@ class Writer:
             f"{a}.reshape({self.factors(shape)})",
             f"{a}.reshape({self.factors(shape)})",
             f"{a}[1:] - {a}[:-1]",
+            f"{a} - np.roll({a}, {choose.choice((1, -1, 3, -8, 20))}, {choose.choice((axis, axes or None))})",
+            f"np.pad({a}, {choose.choice((1, (0, 2), (3, 1)))}, '{choose.choice(PADDINGS)}')",
+            f"(({a}[..., None, :] - {b}[..., :{choose.choice(SIZES)}, :]) ** 2).{fold}(-1)",
+            f"np.matrix_transpose({a}) @ {b}",
             f"np.broadcast_to({a}, {(choose.choice(SIZES), *shape)})",
             f"np.concatenate([{a}, {b}, {a}[{self.index(shape)}]][:{choose.randint(2, 3)}], axis={axis})",
             f"np.stack([{a}, {b}, {a} * 2], axis={choose.randint(0, len(shape))})",
@@ -147,7 +154,7 @@ class Writer:
             np.size(values[a]) * np.size(values[b]) > 50 * MOST_ELEMENTS
             for a in values
             for b in values
-            if f"{a}[..., None] * {b}" in line
+            if f"{a}[..., None] * {b}" in line or f"{a}[..., None, :] - {b}" in line
         ):
             return False
         try:
@@ -167,7 +174,8 @@ def check_seed(seed):
     theirs, ours = writer.inputs(), writer.inputs()
     try:
         expected = namespace["program"](*theirs)
-        with ff.options(threads=1 + seed % 3):
+        # With no cache to speak of, even small results are streamed.
+        with ff.options(threads=1 + seed % 3), mock.patch.object(host, "cache_bytes", lambda: seed % 2 * 2**25):
             assert_same(ff.function(namespace["program"])(*ours), expected, zero_signs=False)
         for mine, other in zip(ours, theirs, strict=True):
             np.testing.assert_array_equal(mine, other)

@@ -105,6 +105,9 @@ FUSED = {
     "concatenated columns": (lambda x: softmax(np.concatenate([x, x[:, :20] * 2], axis=1)), (300, 50)),
     "a small operand first": (lambda x: x * np.exp(x[0]), (500, 100)),
     "pairwise rows": (lambda x: softmax(-((x[:, None] - x) ** 2).sum(-1)).argmin(1), (200, 20)),
+    "two layers": (lambda x: softmax(np.tanh(x @ x[:40]) @ x[:30].T), (200, 40)),
+    "rolled stencil": (lambda x: sum(np.roll(x, by, axis) for by in (1, -2) for axis in (0, 1)) - x, (90, 70)),
+    "padded stencil": (lambda x: np.diff(np.pad(x, 1), 2, axis=0)[:, 1:-1] + x, (90, 70)),
     "skinny product": (lambda x: np.tanh(x @ x[:3].T).sum(0), (500, 40)),
 }
 
@@ -159,7 +162,7 @@ def test_kernel_size_is_capped():
 
 
 def test_large_products_go_to_blas_without_a_copy():
-    report = ff.function(lambda a, b: np.tanh(a.T @ b)).explain(normal(50, 60), normal(50, 70))
+    report = ff.function(lambda a, b: np.tanh(a.T @ b)).explain(normal(5000, 60), normal(5000, 70))
     assert [step.ops for step in report.steps] == [("matmul",), ("tanh",)]
 
 

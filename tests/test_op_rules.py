@@ -31,6 +31,7 @@ INPUTS = {
     **dict.fromkeys("gcd lcm bitwise_and bitwise_or bitwise_xor left_shift right_shift".split(), (WHOLE, WHOLE[::-1])),
     **dict.fromkeys(["invert", "bitwise_count"], (WHOLE,)),
     "ldexp": (A, WHOLE),
+    "product": (A, B),
     "heaviside": (np.rint(A) + (WHOLE > 3), B),
 }
 CASES = {
@@ -99,7 +100,7 @@ APART = {
 def cases_of(op):
     if op.name in CASES:
         return CASES[op.name]
-    inputs = INPUTS.get(op.name, (A, B)[: op.implements.nin])
+    inputs = INPUTS.get(op.name) or (A, B)[: op.implements.nin]
     has_complex_loop = "D" * op.implements.nin + "->" in [loop[:-1] for loop in op.implements.types]
     is_ordered = op.name.startswith(("max", "min", "fm", "less", "greater"))
     return [(inputs, {})] + [([COMPLEX, 1j * COMPLEX + 1][: len(inputs)], {})] * (has_complex_loop and not is_ordered)

@@ -10,7 +10,7 @@ import fusedflow as ff
 
 
 def network(x, w):
-    hidden = np.tanh(x @ w)
+    hidden = np.tanh(np.sort(x @ w))
     return hidden / hidden.sum()
 
 
@@ -18,24 +18,29 @@ def test_the_text_says_what_runs_and_why_it_ends():
     before = ff.stats().kernels_compiled
     report = ff.function(network).explain(normal(100, 20), normal(20, 50))
     assert str(report).splitlines() == [
-        "network: 2 kernels, 1 NumPy step, 224 kB moved; nodes removed: 3 identity",
-        "NumPy step",
-        "  ops     matmul",
+        "network: 3 kernels, 1 NumPy step, 304 kB moved; nodes removed: 5 identity",
+        "kernel 1",
+        "  ops     product, sum",
         "  reads   float64[100, 20], float64[20, 50] (24 kB)",
         "  writes  float64[100, 50] (40 kB)",
-        "  ends    matmul has no fused form",
-        "kernel 1",
+        "  ends    NumPy takes over for sort",
+        "NumPy step",
+        "  ops     sort",
+        "  reads   float64[100, 50] (40 kB)",
+        "  writes  float64[100, 50] (40 kB)",
+        "  ends    sort has no fused form",
+        "kernel 2",
         "  ops     tanh, sum",
         "  reads   float64[100, 50] (40 kB)",
         "  writes  float64[100, 50], float64[] (40 kB)",
         "  ends    the next step needs a reduction that is complete only after the last row",
-        "kernel 2",
+        "kernel 3",
         "  ops     divide",
         "  reads   float64[100, 50], float64[] (40 kB)",
         "  writes  float64[100, 50] (40 kB)",
         "  ends    its results are the final ones",
     ]
-    assert "tanh(" in report.kernels[0].source
+    assert "tanh(" in report.kernels[1].source
     assert ff.stats().kernels_compiled == before
 
 
@@ -50,7 +55,7 @@ def test_names_stay_text_in_dot_and_html():
     report = ff.function(program).explain(normal(100, 20))
     dot = report.to_dot()
     assert dot.count('label="<b>\\"} &amp;lt; \\\\') == 2
-    assert (dot.count("subgraph cluster"), dot.count("->")) == (2, 7)
+    assert (dot.count("subgraph cluster"), dot.count("->")) == (3, 9)
     assert report._repr_html_().count(html.escape(name)) == 2
     assert "<b>" not in report._repr_html_()
 

@@ -108,7 +108,7 @@ def _alone(unit: Unit, position: int) -> Group:
         return Group(position, body={unit: ()}, points=unit.points, cost=cost)
     folded = math.prod(unit.extents[axis] for axis in unit.reduced)
     # In a matrix product, the partial results would be more traffic than the operands.
-    reads_each_once = any(all(access.address.strides) for access in unit.reads)
+    reads_each_once = any(SHORT * access.buffer.value.spec.size >= unit.points for access in unit.reads)
     can_accumulate = unit.points // folded <= _FEW_PARTIALS or (folded >= _LONG_FOLD and reads_each_once)
     axes = tuple(axis for axis in range(len(unit.extents)) if can_accumulate or axis not in unit.reduced)
     rows = tuple(unit.extents[axis] for axis in axes)

@@ -17,9 +17,10 @@ from fusedflow.scalar.expr import Expr, fusible_product
 from fusedflow.tracing.tensor import Tensor, apply
 
 # With a side this short each element is used too few times for BLAS's packing to pay.
-_SKINNY = 8
-# Up to this many products, fusing gains more than BLAS does by keeping larger blocks in cache.
-_MODERATE = 1 << 27
+_SKINNY = 4
+# Within these bounds on the products, on a sum's length and on the right operand, fusing gains more than BLAS does by
+# working in blocks that stay in cache.
+_MOST_PRODUCTS, _LONGEST_SUM, _LARGEST_RIGHT = 1 << 27, 2048, 1 << 19
 
 
 def _term(a: Expr, b: Expr) -> Expr:
@@ -34,8 +35,11 @@ _PRODUCT = OPS.op("product", np.multiply, lambda a, _: a, _term, lambda g, y, a,
 def _as_sum(node: Node) -> Value | None:
     a, b = node.inputs
     (*batch, rows, inner), columns = a.spec.shape, b.spec.shape[-1]
-    is_large = min(rows, inner, columns) > _SKINNY and rows * inner * columns > _MODERATE
-    if a.spec.dtype not in FUSED_DTYPES or (a.spec.dtype.kind == "f" and is_large):
+    is_skinny = rows <= _SKINNY or min(inner, columns) <= 2 * _SKINNY
+    is_moderate = (
+        inner <= _LONGEST_SUM and inner * columns <= _LARGEST_RIGHT and a.spec.size * columns <= _MOST_PRODUCTS
+    )
+    if a.spec.dtype not in FUSED_DTYPES or (a.spec.dtype.kind == "f" and not is_skinny and not is_moderate):
         return None
     factors = (
         node.derive(BROADCAST, node.derive(RESHAPE, factor, shape=shape), shape=(*batch, rows, inner, columns))

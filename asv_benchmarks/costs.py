@@ -1,0 +1,80 @@
+"""What fusedflow and JAX take before a program runs at full speed. Each workload gets new processes."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+from .engines import ENGINES
+from .workloads import WORKLOADS, Workload
+
+COSTS = {
+    "compiler": "Starting the compiler with an empty cache, once in a process",
+    "compile": "Compiling a workload with an empty cache",
+    "shape": "A new shape",
+    "start": "From process start to first result, with a warm cache",
+}
+
+
+def seconds_of(run):
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def first_call_extra(run):
+    return seconds_of(run) - seconds_of(run)
+
+
+def shortened(inputs, by):
+    longest = max(max(array.shape) for array in inputs)
+    return [np.array(array[tuple(slice(n - by * (n == longest)) for n in array.shape)]) for array in inputs]
+
+
+def with_empty_cache(engine, name):
+    large = Workload(lambda _, x: x + 1, None)
+    compiler = first_call_extra(ENGINES[engine](large)([np.ones(10**6)]))
+    bind, inputs = ENGINES[engine](WORKLOADS[name]), WORKLOADS[name].inputs(np.random.default_rng(0))
+    first, *others = (first_call_extra(bind(shortened(inputs, by))) for by in range(4))
+    return {"compiler": compiler, "compile": first, "shape": statistics.median(others)}
+
+
+def with_warm_cache(engine, name):
+    """When the first result came, had the inputs taken no time to make."""
+    start = time.time()
+    inputs = WORKLOADS[name].inputs(np.random.default_rng(0))
+    making = time.time() - start
+    ENGINES[engine](WORKLOADS[name])(inputs)()
+    return time.time() - making
+
+
+def measure(engine, name):
+    def in_new_process(function, **variables):
+        code = f"from {__spec__.name} import *; print(json.dumps({function}({engine!r}, {name!r})))"
+        output = subprocess.check_output([sys.executable, "-c", code], text=True, env=os.environ | variables)
+        return json.loads(output)
+
+    with tempfile.TemporaryDirectory() as folder:
+        costs = in_new_process("with_empty_cache", FUSEDFLOW_CACHE_DIR=folder)
+        caches = {"FUSEDFLOW_CACHE_DIR": folder, "JAX_COMPILATION_CACHE_DIR": folder}
+        for _ in range(2):  # The first fills JAX's cache.
+            start = time.time()
+            end = in_new_process("with_warm_cache", **caches, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
+        return costs | {"start": end - start}
+
+
+def main():
+    found = [[measure(engine, name) for engine in ("fusedflow", "jax")] for name in WORKLOADS]
+    print("| Geometric mean | fusedflow, ms | JAX, ms | Ratio |\n|---|--:|--:|--:|")
+    for cost, label in COSTS.items():
+        ours, theirs = (statistics.geometric_mean(costs[cost] for costs in side) for side in zip(*found, strict=True))
+        print(f"| {label} | {ours * 1e3:.0f} | {theirs * 1e3:.0f} | {ours / theirs:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""The CPU's faster ways (streaming, blocking, margins, shortcuts) at the edges of where they apply."""
+
+import itertools
+
+import numpy as np
+import pytest
+from helpers import assert_same, check, normal
+
+import fusedflow as ff
+from fusedflow.backends.cpu import host
+
+
+def whole(*shape, dtype=np.float32):
+    return np.rint(3 * normal(*shape)).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_streamed_results_are_whole_at_every_alignment(monkeypatch, dtype):
+    monkeypatch.setattr(host, "cache_bytes", lambda: 0)
+    compiled = ff.function(lambda x: (x[:, 1:] - x[:, :-1], x[:, 1:] * 2))
+    assert "streaming" in compiled.explain(whole(70, 1000, dtype=dtype)).kernels[0].source
+    for width in range(1000, 1034):
+        x = whole(70, width, dtype=dtype)
+        assert_same(compiled(x), (np.diff(x), x[:, 1:] * 2))
+
+
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC"])
+def test_blocked_products_at_every_remainder(orders):
+    compiled = ff.function(np.matmul)
+    for rows, inner, columns in itertools.product((9, 10, 11, 64, 131), (9, 300), (9, 16, 47)):
+        a, b = whole(rows, inner).copy(orders[0]), whole(inner, columns).copy(orders[1])
+        assert_same(compiled(a, b), a @ b, zero_signs=False)
+
+
+def test_a_product_may_fuse_its_terms_but_a_written_sum_may_not():
+    a, b = np.full(64, 0.1), np.repeat([0.1, -0.1], 32)
+    assert ff.function(lambda a, b: (a * b).sum())(a, b) == 0
+
+
+def test_long_sums_do_not_drift_in_any_schedule():
+    x = np.full((64, 3, 5000), 0.1, np.float32)
+    for function in (lambda x: x.sum((0, 2)), lambda x: x.reshape(-1, 20).T @ x.reshape(-1, 20)[:, :3]):
+        np.testing.assert_allclose(ff.function(function)(x), function(x.astype(np.float64)), rtol=2e-6)
+    check(lambda x: x.sum((0, 2)), whole(20, 12, 1300))
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "wrap", "reflect", "symmetric"])
+def test_margins_are_read_in_place(mode):
+    def blurred(x):
+        padded = np.pad(x, ((1, 2), (3, 1)), mode)
+        return padded[:-3, 4:] + padded[3:, :-4] * 2
+
+    for shape in [(9, 9), (40, 33), (20, 130)]:
+        check(blurred, whole(*shape))
+    assert sum(kernel.bytes_written for kernel in ff.function(blurred).explain(whole(300, 300)).kernels) < 400_000
+
+
+def test_a_rolled_array_is_read_before_it_is_overwritten():
+    def step(u, flags):
+        held = np.roll(u, -1, 0)
+        u[...] = np.roll(u, (1, 1), (0, 1)) + u
+        return held + 1, np.roll(flags, 2, 1) ^ flags
+
+    ours, theirs, flags = whole(30, 50), whole(30, 50), whole(30, 50) > 0
+    assert_same(ff.function(step)(ours, flags), step(theirs, flags))
+    assert_same(ours, theirs)
+
+
+def test_a_warm_call_still_makes_every_check():
+    offset = 1
+
+    @ff.function
+    def compiled(x, scale, power):
+        return np.log(x**power * scale + offset)
+
+    def warm():
+        return [compiled(x, 2.0, 1) for _ in range(3)][-1]
+
+    x = np.arange(6.0).reshape(2, 3)
+    others = [x[:1], np.asfortranarray(x), x.astype(">f8"), x.astype(np.int64), x.tolist()[0][1], x[:, ::-1]]
+    for arguments in [*((other, 2.0, 1) for other in others), (x, 3.0, 1), (x, 2, 1), (x, 2.0, 2), (x, 2.0, True)]:
+        warm()
+        np.testing.assert_allclose(compiled(*arguments), compiled.__wrapped__(*arguments), rtol=1e-15)
+    warm()
+    with ff.options(check_nans=True), pytest.raises(ff.errors.NaNError):
+        compiled(x, -2.0, 1)
+    with pytest.raises(TypeError):
+        compiled(np.ma.masked_array(x), 2.0, 1)
+    with ff.GradientTape():
+        assert isinstance(compiled(x, 2.0, 1), ff.Tensor)
+    with ff.Graph().as_default():
+        assert isinstance(compiled(x, 2.0, 1), ff.Tensor)
+    offset = 5
+    assert_same(compiled(x, 2.0, 1), np.log(x * 2 + 5), rtol=1e-15)
