@@ -1,5 +1,6 @@
 """What fusedflow and JAX take before a program runs at full speed. Each workload gets new processes."""
 
+import gc
 import json
 import os
 import statistics
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 
 import numpy as np
 
@@ -21,14 +23,10 @@ COSTS = {
 }
 
 
-def seconds_of(run):
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-def first_call_extra(run):
-    return seconds_of(run) - seconds_of(run)
+def first_call_extra(run, kept):
+    """Results are kept, so that both calls pay for fresh memory."""
+    first, second = timeit.repeat(lambda: kept.append(run()), "gc.enable()", repeat=2, number=1, globals={"gc": gc})
+    return first - second
 
 
 def shortened(inputs, by):
@@ -37,10 +35,10 @@ def shortened(inputs, by):
 
 
 def with_empty_cache(engine, name):
-    large = Workload(lambda _, x: x + 1, None)
-    compiler = first_call_extra(ENGINES[engine](large)([np.ones(10**6)]))
+    large, kept = Workload(lambda _, x: x + 1, None), []
+    compiler = first_call_extra(ENGINES[engine](large)([np.ones(10**6)]), kept)
     bind, inputs = ENGINES[engine](WORKLOADS[name]), WORKLOADS[name].inputs(np.random.default_rng(0))
-    first, *others = (first_call_extra(bind(shortened(inputs, by))) for by in range(4))
+    first, *others = (first_call_extra(bind(shortened(inputs, by)), kept) for by in range(4))
     return {"compiler": compiler, "compile": first, "shape": statistics.median(others)}
 
 

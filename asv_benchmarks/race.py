@@ -47,8 +47,8 @@ def answers(engine, name):
 
 
 def check_agreement(found):
-    """Against NumPy's answers or, for gradients, JAX's."""
-    reference = found.get("numpy") or found["jax"]
+    """Against NumPy's answers or, for gradients, the first peer's."""
+    reference = found.get("numpy") or list(found.values())[1]
     for engine, arrays in found.items():
         for actual, expected in zip(arrays, reference, strict=True):
             # A peer may add up a gradient's terms one by one, and so lose a few digits.

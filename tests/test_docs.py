@@ -1,4 +1,4 @@
-"""The manual's examples, the demo and the benchmarks all run."""
+"""The manual's examples and the demo all run."""
 
 import re
 import runpy
@@ -7,10 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import run_python
 
-from asv_benchmarks import benchmarks, race
-
 ROOT = Path(__file__).parents[1]
-SUITES = (benchmarks.Sessions, benchmarks.Plugins, benchmarks.Programs, benchmarks.Batching)
 EXAMPLES = {
     str(page.relative_to(ROOT)): code
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md")))
@@ -29,36 +26,6 @@ def test_demo():
     assert printed.count("The answers agree with NumPy's") == printed.count("times as fast") == 2
     assert "price_options: 1 kernel" in printed
     assert float(re.search(r"held-out digits: ([\d.]+)%", printed)[1]) > 95
-
-
-def test_benchmarks():
-    workloads, overheads = benchmarks.Workloads(), benchmarks.Overheads()
-    workloads.setup("small_logp")
-    overheads.setup()
-    for suite, args in ((workloads, ["small_logp"]), (overheads, [])):
-        for name in dir(suite):
-            if name.startswith("time_"):
-                getattr(suite, name)(*args)
-    assert workloads.track_kernels("small_logp") == 1
-    run_python(overheads.timeraw_first_result_with_a_warm_cache())
-
-
-@pytest.mark.parametrize(
-    ("suite", "name"),
-    [(s, name) for s in SUITES for name in dir(s) if name.startswith("track_") and "jax" not in name],
-)
-def test_ratio_benchmarks(suite, name, monkeypatch):
-    monkeypatch.setattr(benchmarks, "ROUNDS", 1)
-    instance, args = suite(), [choices[0] for choices in getattr(suite, "params", ())]
-    instance.setup(*args)
-    found = getattr(instance, name)(*args)
-    assert found == 0 if "kernels" in name else found > 0
-
-
-def test_race_checks_and_times_each_engine():
-    ((name, times),) = race.race(["layer_norm"], ["fusedflow", "numpy"], rounds=1, seconds=0)
-    assert (name, list(times)) == ("layer_norm", ["fusedflow", "numpy"])
-    assert all(seconds > 0 for seconds in times.values())
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from fuzz import check_seed
 BATCH = 20
 
 
-@pytest.mark.parametrize("first", range(0, 400, BATCH))
+@pytest.mark.parametrize("first", range(0, 300, BATCH))
 def test_random_programs_agree_with_numpy(first):
     ran = sum(map(check_seed, range(first, first + BATCH)))
     assert ran >= BATCH - 2

@@ -25,6 +25,11 @@ def _global_generators() -> dict[str, Any]:
     return found
 
 
+def _state(generator: Any) -> bytes:
+    # NumPy's global generator is slow to pickle whole, and every trace looks at it.
+    return pickle.dumps(generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator)
+
+
 def _is_alone() -> bool:
     return all(t is threading.current_thread() or t.name.startswith("fusedflow-") for t in threading.enumerate())
 
@@ -35,10 +40,10 @@ def refused(generators: Mapping[str, Any], codes: Sequence[CodeType], is_mention
     if is_mentioned:
         import numpy.random  # noqa: F401 (NumPy would load it only once the function runs.)
     watched = {**(_global_generators() if is_mentioned or _is_alone() else {}), **generators}
-    states = {label: pickle.dumps(generator) for label, generator in watched.items()}
+    states = {label: _state(generator) for label, generator in watched.items()}
     yield
     for label, state in reversed(states.items()):
-        if pickle.dumps(watched[label]) != state:
+        if _state(watched[label]) != state:
             message = f"a draw from {label} would be frozen into the function. Draw outside it, and pass the numbers in"
             word = label.rpartition(".")[2] if label in generators else "random"
             raise TraceError(located(message, first_use(word, codes)))

@@ -97,6 +97,8 @@ class For:
     step: int = 1
     lanes: int = 1
     is_masked: bool = False
+    #: Less than one vector is left for it.
+    is_remainder: bool = False
 
 
 @dataclass(frozen=True)

@@ -36,9 +36,8 @@ def _as_sum(node: Node) -> Value | None:
     a, b = node.inputs
     (*batch, rows, inner), columns = a.spec.shape, b.spec.shape[-1]
     is_skinny = rows <= _SKINNY or min(inner, columns) <= 2 * _SKINNY
-    is_moderate = (
-        inner <= _LONGEST_SUM and inner * columns <= _LARGEST_RIGHT and a.spec.size * columns <= _MOST_PRODUCTS
-    )
+    is_short = inner <= _LONGEST_SUM and inner * columns <= _LARGEST_RIGHT
+    is_moderate = is_short and a.spec.size * columns <= _MOST_PRODUCTS
     if a.spec.dtype not in FUSED_DTYPES or (a.spec.dtype.kind == "f" and not is_skinny and not is_moderate):
         return None
     factors = (

@@ -25,6 +25,7 @@ class Tail:
 
     count: Any
     mask: Any
+    may_be_full: bool
 
 
 class Code:
@@ -57,6 +58,11 @@ class Code:
             latch = builder.cbranch(builder.icmp_signed("<", following, stop), body, done)
             latch.set_metadata("llvm.loop", self._leave_loop_alone)
             builder.position_at_end(done)
+
+    @contextmanager
+    def at_most_once(self, start: Any, stop: Any) -> Iterator[Any]:
+        with self.builder.if_then(self.builder.icmp_signed("<", start, stop)):
+            yield start
 
     def slot(self, llvm_type: Any) -> Any:
         # Only in the entry block does LLVM turn a slot into a register.

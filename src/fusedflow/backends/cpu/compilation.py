@@ -1,13 +1,14 @@
 """Numba's part: compiling kernels and the launcher to object code. Imported only when the cache lacks one."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core import codegen
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from fusedflow.backends.cpu.emitter import Emitter
@@ -55,12 +56,33 @@ def _object_code(library: Any) -> bytes:
     return bytes(code)
 
 
+class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """A kernel's loops come shaped and vectorised, so a light pass over its one function is all that it needs."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+        passes, builder = self._codegen._function_pass_manager(opt=1)
+        passes.run(module.get_function(self.name), builder)
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+
+class _Generator(codegen.JITCPUCodegen):  # type: ignore[misc]
+    _library_class = _Library
+
+
+@functools.cache
+def _generator() -> Any:
+    return _Generator("fusedflow")
+
+
 @global_compiler_lock  # type: ignore[untyped-decorator]
 def compile_kernel(
     statements: Sequence[Statement], failures: Mapping[Failure, int], fastmath: bool, name: str
 ) -> bytes:
     """This skips Numba's front end, which would take half a second to load, and has nothing to add."""
-    library = cpu_target.target_context.codegen().create_library(name)
+    library = _generator().create_library(name)
     module = library.create_ir_module(name)
     kernel = ir.Function(module, ir.FunctionType(I64, [I64] * 3), name)
     kernel.attributes.add("nounwind")
@@ -68,8 +90,6 @@ def compile_kernel(
     arguments = dict(zip(("frame", "chunk", "thread"), kernel.args, strict=True))
     builder.ret(Emitter(builder, arguments, failures, fastmath).emit(statements))
     library.enable_object_caching()
-    # Numba would run LLVM's passes on the function and then again on its module. Once is enough.
-    library._optimize_final_module = lambda: None
     library.add_ir_module(module)
     library.finalize()
     return _object_code(library)

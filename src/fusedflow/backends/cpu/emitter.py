@@ -86,7 +86,8 @@ class Emitter:
 
     def _for(self, loop: For) -> None:
         code, builder, start, stop = self._code, self._builder, self._plain(loop.start), self._plain(loop.stop)
-        with code.counting(start, stop, loop.step * loop.lanes) as index:
+        step = loop.step * loop.lanes
+        with code.at_most_once(start, stop) if loop.is_remainder else code.counting(start, stop, step) as index:
             if loop.lanes == 1:
                 self._block(loop.body, {loop.index: index})
                 return
@@ -94,7 +95,7 @@ class Emitter:
             if loop.is_masked:
                 count = call(builder, "llvm.smin.i64", I64, [builder.sub(stop, index), I64(code.lanes)])
                 limit = splat(builder, builder.trunc(count, I32), code.lanes)
-                code.tail = Tail(count, builder.icmp_signed("<", code.lane_numbers(I32), limit))
+                code.tail = Tail(count, builder.icmp_signed("<", code.lane_numbers(I32), limit), not loop.is_remainder)
             self._block(loop.body, {loop.index: Ramp(index, I64(1)), LANE: Ramp(I64(0), I64(1))})
             code.lanes, code.tail = 1, None
 

@@ -36,7 +36,11 @@ def _loops(
         end = _whole_steps_end(start, stop, lanes)
         loops.append(For(index, at, end, body(lanes), lanes=lanes))
         at = end
-    return [*loops, For(index, at, stop, body(vectors.native), lanes=vectors.native, is_masked=vectors.native > 1)]
+    lanes = vectors.native
+    return [
+        *loops,
+        For(index, at, stop, body(lanes), 1, lanes, is_masked=lanes > 1, is_remainder=lanes in vectors.widths),
+    ]
 
 
 def _banking(loop: For, folds: Sequence[Fold], is_repeated: bool = False) -> For:

@@ -45,12 +45,22 @@ def constant(expr: Expr) -> Any:
     return ir.Constant(element_type(expr.dtype), literal_value(expr))
 
 
+class _Splat(ir.Constant):  # type: ignore[misc]
+    """llvmlite would spell out every lane."""
+
+    def __init__(self, vector: Any, element: Any) -> None:
+        self.type, self.constant = vector, element
+
+    def _get_reference(self) -> str:
+        return f"splat ({self.constant})"
+
+
 def splat(builder: ir.IRBuilder, value: Any, lanes: int) -> Any:
     if lanes_of(value) >= lanes:
         return value
     vector = ir.VectorType(value.type, lanes)
     if isinstance(value, ir.Constant):
-        return ir.Constant(vector, [value] * lanes)
+        return _Splat(vector, value)
     first = builder.insert_element(ir.Constant(vector, ir.Undefined), value, I32(0))
     return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, lanes), None))
 

@@ -81,12 +81,7 @@ class Transfer:
         code, builder = self._code, self._builder
         value = to_stored(builder, splat(builder, value, code.lanes), self._dtype)
         if self._moves_whole and code.tail:
-            # Some processors take ten times as long over a masked store.
-            with builder.if_else(builder.icmp_signed("==", code.tail.count, I64(code.lanes))) as (full, partial):
-                with full:
-                    self._either(streams, self._stream_whole, self._store_whole, value)
-                with partial:
-                    self._either(streams, functools.partial(self._store_lanes, streams=True), self._store_masked, value)
+            self._either(streams, functools.partial(self._store_lanes, streams=True), self._store_part, value)
         elif self._moves_whole or code.lanes == 1:
             self._either(streams, self._stream_whole, self._store_whole, value)
         else:
@@ -117,6 +112,12 @@ class Transfer:
             functools.partial(self._store_whole, streamed_alignment=bytes_) for bytes_ in (size, self._dtype.itemsize)
         )
         self._either(builder.icmp_signed("==", excess, I64(0)), aligned, unaligned, value)
+
+    def _store_part(self, value: Any) -> None:
+        """Some processors take ten times as long over a masked store, so a full vector goes without."""
+        assert self._code.tail is not None
+        is_full = self._builder.icmp_signed("==", self._code.tail.count, I64(self._code.lanes))
+        self._either(is_full if self._code.tail.may_be_full else None, self._store_whole, self._store_masked, value)
 
     def _store_masked(self, value: Any) -> None:
         assert self._code.tail is not None
