@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PLUGINS := $(wildcard plugins/*)
 
-.PHONY: demo test lint bench race costs
+.PHONY: demo test lint bench race costs gpu
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,10 @@ race: .venv-race/.installed
 costs: .venv-race/.installed
 	.venv-race/bin/python -m asv_benchmarks.costs
 
+gpu: .venv-gpu/.installed
+	.venv-gpu/bin/pytest tests/on_gpu.py
+	.venv-gpu/bin/python -m asv_benchmarks.gpu_race
+
 .venv/.installed: pyproject.toml $(PLUGINS:=/pyproject.toml)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]" $(PLUGINS:%=--editable %)
@@ -35,4 +39,9 @@ costs: .venv-race/.installed
 .venv-race/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-race
 	.venv-race/bin/pip install --quiet --editable . jax pytensor torch==2.13.0
+	touch $@
+
+.venv-gpu/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install --quiet --editable ".[cuda]" pytest pytest-timeout "jax[cuda13]" torch
 	touch $@

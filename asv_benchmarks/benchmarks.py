@@ -5,6 +5,7 @@ import itertools
 import math
 import statistics
 import tempfile
+import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
 
@@ -281,3 +282,56 @@ class Batching:
         return ff.stats().kernels_compiled + ff.stats().kernels_loaded - before.kernels_compiled - before.kernels_loaded
 
     track_kernels_for_other_sizes.unit = "kernels"
+
+
+class Clusters:
+    unit, timeout = "ratio", 300
+
+    def setup(self):
+        self.cluster = ff.Cluster.local({"worker": 2}, threads=1)
+        self.session = ff.Session(self.cluster)
+        self.bare = functools.partial(self.bare_task, next(iter(self.cluster.client.nthreads())))
+
+    def teardown(self):
+        self.cluster.close()
+
+    def bare_task(self, address):
+        return self.cluster.client.submit(abs, 1, workers=[address], pure=False).result()
+
+    def relay(self, size):
+        """A run in which an array of that many bytes goes from one task to the other."""
+        with self.session.graph.as_default():
+            x = ff.placeholder(ff.float64, ())
+            with ff.device("/job:worker/task:0"):
+                y = x + ff.arange(size // 8)
+            with ff.device("/job:worker/task:1"):
+                return functools.partial(self.session.run, y.sum(), {x: 1.0})
+
+    def track_two_task_step_over_a_bare_task(self):
+        return time_ratio(self.relay(8), self.bare, 10)
+
+    def track_one_worker_over_two(self):
+        def halves_on(*tasks):
+            with self.session.graph.as_default():
+                x, totals = ff.placeholder(ff.float64, (None,)), []
+                for task, width in zip(tasks, (1.0, 2.0), strict=True):
+                    with ff.device(f"/job:worker/task:{task}"):
+                        totals.append(np.sin((x[:, None] - x) / width).sum())
+                return functools.partial(self.session.run, totals, {x: np.linspace(0, 1, 8000)})
+
+        return time_ratio(halves_on(0, 0), halves_on(0, 1), 1)
+
+    def track_latency_of_a_task(self):
+        run = self.relay(8)
+        return statistics.median(timeit.repeat(run, number=1, repeat=10 * ROUNDS)) * 1000 / 2
+
+    def track_client_and_scheduler_time_for_a_task(self):
+        """They share this process."""
+        run = self.relay(8)
+        return timeit.timeit(run, run, time.process_time, number=10 * ROUNDS) * 1000 / (2 * 10 * ROUNDS)
+
+    def track_worker_to_worker(self):
+        return 64 / statistics.median(timeit.repeat(self.relay(64_000_000), number=1, repeat=ROUNDS))
+
+    track_latency_of_a_task.unit = track_client_and_scheduler_time_for_a_task.unit = "ms"
+    track_worker_to_worker.unit = "MB/s"

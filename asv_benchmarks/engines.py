@@ -31,7 +31,7 @@ def with_jax(workload):
     return bound
 
 
-def with_torch(workload):
+def with_torch(workload, device="cpu"):
     import torch
 
     class Namespace:
@@ -50,7 +50,7 @@ def with_torch(workload):
     torch.compiler.reset()
     namespace = Namespace()
     compiled = torch.compile(value_and_grad if workload.wrt else program, fullgraph=True, dynamic=False)
-    return lambda inputs: functools.partial(compiled, *map(torch.from_numpy, inputs))
+    return lambda inputs: functools.partial(compiled, *(torch.from_numpy(array).to(device) for array in inputs))
 
 
 def with_pytensor(workload):

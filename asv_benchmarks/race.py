@@ -6,6 +6,7 @@ Inputs are converted beforehand, the engines' answers must agree, and a figure i
 
 import argparse
 import functools
+import importlib
 import multiprocessing
 import statistics
 import time
@@ -32,18 +33,20 @@ def arrays_in(result):
     return (
         [array for part in result for array in arrays_in(part)]
         if isinstance(result, tuple | list)
-        else [np.asarray(result)]
+        else [np.asarray(result.cpu() if hasattr(result, "cpu") else result)]
     )
 
 
 @functools.lru_cache(maxsize=1)
-def prepared(engine, name):
-    workload = WORKLOADS[name]
-    return ENGINES[engine](workload)(workload.inputs(np.random.default_rng(0)))
+def prepared(course, engine, name):
+    """`course` names the module that has the `ENGINES` and the `WORKLOADS`."""
+    module = importlib.import_module(course)
+    workload = module.WORKLOADS[name]
+    return module.ENGINES[engine](workload)(workload.inputs(np.random.default_rng(0)))
 
 
-def answers(engine, name):
-    return arrays_in(prepared(engine, name)())
+def answers(*entry):
+    return arrays_in(prepared(*entry)())
 
 
 def check_agreement(found):
@@ -57,8 +60,8 @@ def check_agreement(found):
             np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, strict=True, err_msg=engine)
 
 
-def one_round(engine, name, seconds):
-    run, times = prepared(engine, name), []
+def one_round(seconds, *entry):
+    run, times = prepared(*entry), []
     run()
     while len(times) < 3 or sum(times) < seconds:
         start = time.perf_counter()
@@ -67,20 +70,20 @@ def one_round(engine, name, seconds):
     return times
 
 
-def race(names, engines, rounds=ROUNDS, seconds=SECONDS_PER_ROUND):
+def race(names, engines, rounds=ROUNDS, seconds=SECONDS_PER_ROUND, course=__spec__.name):
     """Yields each workload's name, and each engine's median time."""
     context = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         processes = {engine: stack.enter_context(ProcessPoolExecutor(1, context)) for engine in engines}
         for name in names:
             entrants = {e: process for e, process in processes.items() if e != "numpy" or not WORKLOADS[name].wrt}
-            found = {engine: process.submit(answers, engine, name) for engine, process in entrants.items()}
+            found = {engine: process.submit(answers, course, engine, name) for engine, process in entrants.items()}
             check_agreement({engine: future.result() for engine, future in found.items()})
             times = {engine: [] for engine in entrants}
             for _ in range(rounds):
                 for engine, process in entrants.items():
                     time.sleep(PAUSE)
-                    times[engine] += process.submit(one_round, engine, name, seconds).result()
+                    times[engine] += process.submit(one_round, seconds, course, engine, name).result()
             yield name, {engine: statistics.median(found) for engine, found in times.items()}
 
 

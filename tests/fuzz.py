@@ -45,10 +45,11 @@ def make_input(rng, shape, dtype, layout):
 class Writer:
     """Writes a program line by line, keeping the lines that NumPy accepts."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, most_elements=MOST_ELEMENTS):
+        self.most_elements = most_elements
         self.random = choose = random.Random(seed)
         full = [choose.choice(SIZES) for _ in range(choose.choice((1, 2, 2, 2, 3, 3, 4)))]
-        while math.prod(full) > MOST_ELEMENTS:
+        while math.prod(full) > most_elements:
             full[choose.randrange(len(full))] = choose.choice(SIZES[1:12])
         usual = choose.choice((np.dtype("f4"), np.dtype("f8"), choose.choice(FUSED_DTYPES)))
         self.seed, self.specs = seed, []
@@ -142,7 +143,7 @@ class Writer:
         line, trial = f"{name} = {self.expression()}", dict(self.values)
         if self.run(line, trial):
             value = trial[name]
-            if np.size(value) > MOST_ELEMENTS or value.dtype == np.float16:
+            if np.size(value) > self.most_elements or value.dtype == np.float16:
                 self.lines.pop()
                 return
             self.values[name] = value
@@ -166,9 +167,9 @@ class Writer:
         return True
 
 
-def check_seed(seed):
+def check_seed(seed, device=None, most_elements=MOST_ELEMENTS):
     """Returns whether the program ran. The one refusal that it may meet is of a write through a reshape."""
-    writer = Writer(seed)
+    writer = Writer(seed, most_elements)
     namespace = {"np": np, "ff": ff}
     exec(writer.source(), namespace)
     theirs, ours = writer.inputs(), writer.inputs()
@@ -176,7 +177,7 @@ def check_seed(seed):
         expected = namespace["program"](*theirs)
         # With no cache to speak of, even small results are streamed.
         with ff.options(threads=1 + seed % 3), mock.patch.object(host, "cache_bytes", lambda: seed % 2 * 2**25):
-            assert_same(ff.function(namespace["program"])(*ours), expected, zero_signs=False)
+            assert_same(ff.function(namespace["program"], device=device)(*ours), expected, zero_signs=False)
         for mine, other in zip(ours, theirs, strict=True):
             np.testing.assert_array_equal(mine, other)
     except Exception as error:

@@ -100,7 +100,7 @@ def twice_in_a_loop(program, is_native):
     return looped
 
 
-def check_seed(seed):
+def check_seed(seed, device=None):
     """Returns whether the program ran, rather than meeting one of the two refusals that it may."""
     writer, namespace = Mutator(seed), {"np": np}
     exec(writer.source(), namespace)
@@ -111,7 +111,7 @@ def check_seed(seed):
     try:
         expected = plain(*theirs)
         with ff.options(jit=seed % 8 != 0):
-            assert_same(ff.function(compiled)(*ours), expected, zero_signs=False)
+            assert_same(ff.function(compiled, device=device)(*ours), expected, zero_signs=False)
         assert_same(list(our_wholes), list(their_wholes), zero_signs=False)
     except Exception as error:
         if isinstance(error, ff.errors.TraceError) and re.search("reshaped array|length of x.mask", str(error)):

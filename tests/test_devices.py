@@ -67,7 +67,7 @@ def test_absent_devices(device):
     strict = ff.Session(graph=graph_on(device))
     assert strict.run("x:0") == 1
     with pytest.raises(
-        ff.errors.InvalidArgumentError, match=f"the op 'Add' asks for .* present are: {CPU}\n.*test_devices"
+        ff.errors.InvalidArgumentError, match=f"the op 'Add' asks for .* present are: {CPU}.*\n.*test_devices"
     ):
         strict.run("y:0")
     with pytest.raises(ff.errors.InvalidArgumentError, match=CPU):

@@ -51,7 +51,7 @@ def test_control_inputs_outlive_identities_and_order_effects(x):
 def test_devices_keep_nodes_apart(x):
     there = node("exp", node("identity", x, device="/GPU:0"), device="/GPU:0")
     optimized, _ = optimize(graph_of(x, there, node("exp", x), node("exp", x, device="/GPU:0")))
-    assert sorted(member.op.name for member in optimized.nodes) == ["exp", "exp", "exp", "identity", "parameter"]
+    assert sorted(member.op.name for member in optimized.nodes) == ["exp", "exp", "parameter"]
 
 
 def test_an_opaque_op_may_have_several_results(x):

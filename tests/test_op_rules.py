@@ -79,6 +79,7 @@ CASES = {
         for name in ("sum", "prod", "max", "min")
     },
     **{name: [([CUBE], {"axes": (1,)}), ([CUBE], {"axes": (0, 1, 2)})] for name in ("argmax", "argmin")},
+    "product": [([A, B], {})],
     "matmul": [([A, normal(3, 4)], {}), ([CUBE, normal(2, 4, 3)], {}), ([normal(5, 6), normal(6, 7)], {})],
 }
 CASES["prod"].append(([np.array([[4.0, 0, 5], [0, 0, 5]])], {"axes": (1,)}))

@@ -78,7 +78,7 @@ def fit(function, weight, interval, count, dtype):
 
 def main():
     lines = ['"""Written by tools/fit_coefficients.py. Coefficients are lowest first."""', "", "CONSTANTS = {"]
-    lines += [f'    "{name}": "{mp.nstr(value, 60)}",' for name, value in CONSTANTS.items()]
+    lines += [f'    "{name}": "{mp.nstr(value, 68)}",' for name, value in CONSTANTS.items()]
     lines += ["}", "", "POLYNOMIALS: dict[tuple[str, str], tuple[float, ...]] = {"]
     for name, (function, weight, interval, *counts) in FITS.items():
         for dtype, count in zip((np.float32, np.float64), counts, strict=True):

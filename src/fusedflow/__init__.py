@@ -23,10 +23,13 @@ from fusedflow import errors, numpy, ops, optimizers, plugins, random, registry
 from fusedflow.authoring.arrays import array_op
 from fusedflow.authoring.discovery import plugin_or_numpy as _plugin_or_numpy
 from fusedflow.authoring.elementwise import elementwise_op
+from fusedflow.cluster.cluster import Cluster
+from fusedflow.compiler.placed import borrow as _borrow
 from fusedflow.config import options
 from fusedflow.counters import stats
 from fusedflow.devices import DeviceSpec, list_devices
 from fusedflow.functions.control import cond, fori_loop, scan, while_loop
+from fusedflow.functions.eager import run_op as _run_op
 from fusedflow.functions.function import function
 from fusedflow.functions.signature import TensorSpec
 from fusedflow.functions.tape import GradientTape
@@ -74,6 +77,7 @@ from fusedflow.session.operation import Operation
 from fusedflow.session.session import Session
 from fusedflow.session.tensorboard import write_graph
 from fusedflow.tracing.dispatch import ANY_OTHER as _ANY_OTHER
+from fusedflow.tracing.dispatch import ELSEWHERE as _ELSEWHERE
 from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
 from fusedflow.tracing.tensor import Tensor
 from fusedflow.tracing.variable import Variable
@@ -85,8 +89,10 @@ __version__ = "0.1.0"
 registry.add(registry.offered_by(ops))
 _NUMPY_FUNCTIONS.update(_numpy_functions(registry.OPS.values()))
 _NUMPY_FUNCTIONS[_ANY_OTHER] = _plugin_or_numpy
+_ELSEWHERE.run, _ELSEWHERE.borrow = _run_op, _borrow
 
 __all__ = [
+    "Cluster",
     "DeviceSpec",
     "GradientTape",
     "Graph",

@@ -5,7 +5,7 @@ import platform
 from importlib.metadata import version
 
 import fusedflow
-from fusedflow import registry
+from fusedflow import gpus, registry
 from fusedflow.authoring import discovery
 from fusedflow.backends import cache
 from fusedflow.backends.cpu import host
@@ -17,6 +17,9 @@ def info() -> None:
     libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "llvmlite"))
     print(f"fusedflow {fusedflow.__version__}, Python {platform.python_version()}, {libraries}")
     print(f"devices: CPU:0 ({host.name()}, {8 * host.vector_bytes()}-bit vectors, {options.threads} threads)")
+    count, reason = gpus.census()
+    cards = ", ".join(f"GPU:{index}" for index in range(count)) + " (simulated)" * gpus.IS_SIMULATED
+    print(f"         {cards or f'no GPU: {reason}'}")
     print(f"plugins: built-in ({len(registry.OPS)} ops)")
     discovery.discover()
     for distribution, ops in discovery.FOUND:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
+from fusedflow import gpus
 from fusedflow.contexts import setting
 from fusedflow.errors import DTypeError, InvalidArgumentError
 from fusedflow.locations import Location, located, user_location
@@ -74,29 +76,86 @@ class DeviceSpec:
         return self.replace(**{name: value for name, value in vars(dev).items() if value is not None})
 
 
+ANYWHERE = DeviceSpec()
 LOCAL_CPU = DeviceSpec("localhost", 0, 0, "CPU", 0)
+HERE = str(LOCAL_CPU)
 
-_REQUESTED = ContextVar("fusedflow_device", default=DeviceSpec())  # noqa: B039 (DeviceSpec is immutable)
+_REQUESTED = ContextVar("fusedflow_device", default=ANYWHERE)
 requested_device = _REQUESTED.get
+#: The cluster whose tasks ops may be placed on.
+CLUSTER: ContextVar[Any] = ContextVar("fusedflow_cluster", default=None)
+#: A plan for a GPU can be explained on a machine that has none.
+IMAGINES_GPU = ContextVar("fusedflow_imagines_gpu", default=False)
+
+_parsed, _name_of = functools.lru_cache(1024)(DeviceSpec.from_string), functools.lru_cache(1024)(DeviceSpec.to_string)
+
+
+def requested_name() -> str:
+    request = requested_device()
+    return "" if request is ANYWHERE else _name_of(request)
+
+
+def is_local(device: str) -> bool:
+    return _parsed(device).job == LOCAL_CPU.job
+
+
+def gpu_index(device: str) -> int | None:
+    spec = _parsed(device)
+    return spec.device_index if spec.device_type == "GPU" else None
+
+
+def short_name(device: str) -> str:
+    """`GPU:0` for a device of this machine, and the task's name for one of a cluster."""
+    task, _, own = device.partition("/device:")
+    return own if is_local(device) else task
 
 
 def as_device_spec(device: str | DeviceSpec) -> DeviceSpec:
     if not isinstance(device, str | DeviceSpec):
         raise DTypeError(located(f"a device is a string or a DeviceSpec, not {type(device).__name__}"))
-    return DeviceSpec.from_string(device) if isinstance(device, str) else device
+    return _parsed(device) if isinstance(device, str) else device
 
 
 @contextmanager
 def requesting(device: str | DeviceSpec | None) -> Iterator[DeviceSpec]:
     """Merges `device` into the request of the enclosing scopes, which None discards."""
-    merged = DeviceSpec() if device is None else requested_device().make_merged_spec(as_device_spec(device))
+    merged = ANYWHERE if device is None else requested_device().make_merged_spec(as_device_spec(device))
     with setting(_REQUESTED, merged):
         yield merged
 
 
+def on_device(device: str) -> AbstractContextManager[object]:
+    """Asks for `device` whatever the enclosing scopes ask for. An empty name changes nothing."""
+    return setting(_REQUESTED, _parsed(device)) if device else nullcontext()
+
+
+def _present(with_gpus: bool) -> list[DeviceSpec]:
+    count, cluster = max(gpus.census()[0], IMAGINES_GPU.get()) if with_gpus else 0, CLUSTER.get()
+    cards = (LOCAL_CPU.replace(device_type="GPU", device_index=index) for index in range(count))
+    return [LOCAL_CPU, *cards, *(cluster._devices if cluster else ())]
+
+
 def list_devices() -> list[str]:
-    """The full names of the devices that ops can run on."""
-    return [LOCAL_CPU.to_string()]
+    """The full names of the devices that ops can run on, with those of the cluster if one is in use."""
+    if cluster := CLUSTER.get():
+        cluster._look_for_tasks()
+    return list(map(str, _present(with_gpus=True)))
+
+
+def _find(request: DeviceSpec, neighbour: DeviceSpec = LOCAL_CPU) -> DeviceSpec | None:
+    # Looking for GPUs loads CUDA, so it is done only when one is asked for.
+    candidates = (neighbour, *_present(with_gpus=request.device_type == "GPU"))
+    return next((device for device in candidates if device.make_merged_spec(request) == device), None)
+
+
+def _task_of(request: DeviceSpec) -> DeviceSpec:
+    return request.replace(device_type=None, device_index=None)
+
+
+def nearest(request: DeviceSpec, neighbour: str = HERE) -> str:
+    """The device that comes closest to the request. Of several that do, `neighbour` is preferred."""
+    choices = (request, _task_of(request), request.replace(job=None, replica=None, task=None))
+    return str(next(filter(None, (_find(choice, _parsed(neighbour)) for choice in choices)), LOCAL_CPU))
 
 
 class Placer:
@@ -106,15 +165,25 @@ class Placer:
         self._is_soft = is_soft
         self._has_warned = False
 
-    def place(self, request: DeviceSpec, subject: str, location: Location | None = None) -> DeviceSpec:
-        if LOCAL_CPU.make_merged_spec(request) == LOCAL_CPU:
-            return LOCAL_CPU
-        absence = f"{subject} asks for {request}, but the devices present are: {', '.join(list_devices())}"
-        if not self._is_soft:
-            raise InvalidArgumentError(located(absence, location))
-        task = request.replace(device_type=None, device_index=None)
-        if LOCAL_CPU.make_merged_spec(task) != LOCAL_CPU and not self._has_warned:
+    def place(self, request: DeviceSpec, subject: str, location: Location | None = None) -> str:
+        is_forgiven = self._is_soft and (self._has_warned or _find(_task_of(request)))
+        if not (is_forgiven or _find(request)):
+            present = list_devices()
+            if not _find(request):  # A task may have just joined.
+                self._complain(
+                    f"{subject} asks for {request}, but the devices present are: {', '.join(present)}",
+                    request,
+                    location,
+                )
+        return nearest(request)
+
+    def _complain(self, absence: str, request: DeviceSpec, location: Location | None) -> None:
+        if self._is_soft:
             self._has_warned = True
             message = f"{absence}. Ops for absent jobs and tasks run on this machine"
             warnings.warn_explicit(message, RuntimeWarning, *(location or user_location()))
-        return LOCAL_CPU
+            return
+        if request.device_type == "GPU" and _find(_task_of(request)) == LOCAL_CPU:
+            gpus.check_extra()
+            absence += (reason := gpus.census()[1]) and f". {reason}"
+        raise InvalidArgumentError(located(absence, location))

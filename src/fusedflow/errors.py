@@ -17,6 +17,7 @@ __all__ = [
     "NoGradientError",
     "NotFoundError",
     "OutOfRangeError",
+    "ResourceExhaustedError",
     "ShapeError",
     "TraceError",
     "UnavailableError",
@@ -80,7 +81,11 @@ class FailedPreconditionError(FusedFlowError, RuntimeError):
 
 
 class UnavailableError(FusedFlowError, RuntimeError):
-    """A batched function's queue is full. The call may be tried again."""
+    """A batched function's queue is full, or a cluster's task is gone. The call may be tried again."""
+
+
+class ResourceExhaustedError(FusedFlowError, MemoryError):
+    """A GPU is out of memory."""
 
 
 class NotFoundError(FusedFlowError, KeyError):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow.contexts import setting
+from fusedflow.devices import on_device
 from fusedflow.errors import DTypeError, InvalidArgumentError, NotFoundError, ShapeError
 from fusedflow.functions.function import function
 from fusedflow.functions.signature import check_shape
@@ -150,7 +151,7 @@ class _Optimizer(Stateful):
             with name_scope(self._name) as scope:
                 updates = []
                 for step in steps:
-                    with device(step[0].device):
+                    with on_device(step[0]._request):
                         updates.append(graph._record(f"Apply{self._name}", self._update, (self._rate, *step), {}, None))
                 with control_dependencies(updates):
                     train_op = group(updates, [counter.assign_add(1) for counter in counters], name=scope)
@@ -176,12 +177,13 @@ class _Optimizer(Stateful):
         self._places = {variable: place for place, variable in enumerate(variables)}
 
     def _moment(self, variable: Variable, name: str) -> Variable:
-        with name_scope(""), device(variable.device):
+        with name_scope(""), device(None), device(variable._request):
             return Variable(np.zeros(*_moment_spec(variable)), False, name=f"{variable._name}/{self._name}/{name}")
 
     def _update(self, rate: Any, variable: Variable, moments: Sequence[Variable], gradient: Any) -> None:
-        rate, gradient = as_tensor(rate), as_tensor(gradient).astype(_moment_spec(variable).dtype)
-        variable.assign_add(self._change(rate, gradient, *moments))
+        with on_device(variable._request):
+            rate, gradient = as_tensor(rate), as_tensor(gradient).astype(_moment_spec(variable).dtype)
+            variable.assign_add(self._change(rate, gradient, *moments))
 
     def _change(self, rate: Any, gradient: Any, *moments: Any) -> Any:
         """Updates the moments, and gives what to add to the variable."""

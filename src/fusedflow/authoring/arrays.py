@@ -54,7 +54,10 @@ class ArrayOp(UserOp):
                 raise
             return self._checked(returned, declared)
 
-        return self._op(attrs, evaluate=evaluate, result=result)
+        return self._op(attrs, evaluate=evaluate, result=result, remake=functools.partial(self._make, attrs))
+
+    def _without_rules(self) -> tuple[Callable[[], Any], tuple[()]]:
+        return functools.partial(array_op, self._fn, result=self._result, jit=self._jit, name=self._name), ()
 
     def _spec(self, declared: Any) -> Spec:
         if not isinstance(declared, TensorSpec) or declared.shape is None or None in declared.shape:

@@ -103,6 +103,10 @@ class UserOp:
         """What another op's body calls in its place."""
         return self._body
 
+    def _without_rules(self) -> tuple[Callable[[], Any], tuple[()]]:
+        """For pickling it by value."""
+        raise NotImplementedError
+
     def _variant(self, key: Hashable, attrs: dict[str, Any], make: Callable[[], Any]) -> Any:
         """`make()`, which is called again if a name that the body uses has been rebound."""
         key = (key, static_key(map_leaves(_by_value, dict(sorted(attrs.items()))), "attribute"))

@@ -35,26 +35,31 @@ class Box:
 
 def boxes_of(report: Report) -> list[Box]:
     """Sources first. A cheap node that several kernels compute has a box in each."""
-    program, names = report._program, report._names
-    latest: dict[Node, Box] = {}
-    for name, buffer in zip(names.inputs, program.inputs, strict=True):
-        latest[buffer.value.node] = Box(name, "input", [buffer.value.spec])
-    for buffer in program.constants:
-        if buffer.value.spec.size != 1:
-            latest[buffer.value.node] = Box("constant", "constant", [buffer.value.spec])
+    wiring, names = report._wiring, report._names
+    latest = {
+        value.node: Box(name, "input", [value.spec]) for name, value in zip(names.inputs, wiring.inputs, strict=True)
+    }
+    latest |= {
+        value.node: Box("constant", "constant", [value.spec]) for value in wiring.constants if value.spec.size != 1
+    }
     boxes = list(latest.values())
 
+    def origin(value: Value) -> Node:
+        while (node := under_views(value).node) in wiring.origins:
+            value = wiring.origins[node]
+        return node
+
     def sources(values: Sequence[Value]) -> list[Box]:
-        return [latest[node] for node in dict.fromkeys(under_views(value).node for value in values) if node in latest]
+        return [latest[node] for node in dict.fromkeys(map(origin, values)) if node in latest]
 
     for step in report.steps:
         for node in step._nodes:
             latest[node] = Box(
-                node.op.name, node.op.name, node.specs, sources(node.inputs), step.name if step._kernel else ""
+                node.op.name, node.op.name, node.specs, sources(node.inputs), step._heading if step._kernel else ""
             )
             boxes.append(latest[node])
-    outputs = zip(names.outputs, program.outputs, strict=True)
-    return boxes + [Box(name, "output", [buffer.value.spec], sources([buffer.value])) for name, buffer in outputs]
+    outputs = zip(names.outputs, wiring.outputs, strict=True)
+    return boxes + [Box(name, "output", [value.spec], sources([value])) for name, value in outputs]
 
 
 def _quoted(*lines: str) -> str:

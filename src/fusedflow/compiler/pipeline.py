@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from fusedflow.compiler.report import Names, Report, make_report
-from fusedflow.fusion.program import fuse
+from fusedflow.fusion.program import Program, fuse
 from fusedflow.ir.graph import Graph
 from fusedflow.ir.spec import Shape
 from fusedflow.passes.common_subexpressions import merge_common_subexpressions
@@ -37,16 +36,18 @@ def _rewritten(graph: Graph) -> tuple[Graph, dict[str, int]]:
 def optimize(graph: Graph) -> tuple[Graph, dict[str, int]]:
     """The optimised graph, and how many nodes went for each cause."""
     graph, removed = _rewritten(graph)
-    return give_outputs_own_memory(tidy_loops(graph, lambda body: _rewritten(body)[0])), removed
+    return tidy_loops(graph, lambda body: _rewritten(body)[0]), removed
+
+
+def program_of(
+    graph: Graph, input_strides: Sequence[Shape], in_place: Mapping[int, int]
+) -> tuple[Program, dict[str, int]]:
+    """For one CPU. `in_place` names the inputs that may be written to, each with the output that belongs there."""
+    optimized, removed = optimize(graph)
+    return fuse(give_outputs_own_memory(optimized), input_strides, in_place), removed
 
 
 def compile_graph(
     graph: Graph, input_strides: Sequence[Shape], fastmath: bool = False, in_place: Mapping[int, int] | None = None
 ) -> Plan:
-    """`in_place` names the inputs that the plan may write to, each with the output that belongs there."""
-    return make_plan(fuse(optimize(graph)[0], input_strides, in_place or {}), fastmath)
-
-
-def explain_graph(graph: Graph, input_strides: Sequence[Shape], in_place: Mapping[int, int], names: Names) -> Report:
-    optimized, removed = optimize(graph)
-    return make_report(names, fuse(optimized, input_strides, in_place), removed)
+    return make_plan(program_of(graph, input_strides, in_place or {})[0], fastmath)

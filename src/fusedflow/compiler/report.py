@@ -1,7 +1,6 @@
 """What `explain` returns: the steps of a plan, as text, DOT and HTML."""
 
 import html
-import itertools
 import math
 import textwrap
 from collections import Counter
@@ -11,12 +10,12 @@ from typing import NamedTuple
 
 from fusedflow.backends.cpu.schedule import Schedule
 from fusedflow.compiler.drawing import as_dot, as_svg, boxes_of
-from fusedflow.fusion.cuts import is_view
+from fusedflow.devices import HERE, gpu_index, short_name
+from fusedflow.errors import InvalidArgumentError
 from fusedflow.fusion.kernels import Kernel
 from fusedflow.fusion.listing import Listing
-from fusedflow.fusion.nests import Buffer
-from fusedflow.fusion.program import Program, Subprogram
-from fusedflow.ir.graph import Node
+from fusedflow.ir.graph import Node, Value
+from fusedflow.locations import located
 
 _MOST_DRAWN = 400
 
@@ -29,9 +28,19 @@ class Names(NamedTuple):
     outputs: Sequence[str]
 
 
+class Wiring(NamedTuple):
+    """What a drawing needs beside the steps."""
+
+    inputs: Sequence[Value]
+    constants: Sequence[Value]
+    outputs: Sequence[Value]
+    #: What the parameters of a plan's parts stand for.
+    origins: Mapping[Node, Value]
+
+
 @dataclass(frozen=True)
 class StepReport:
-    """A kernel, or a step that NumPy runs."""
+    """A kernel, a step that a library runs, or a transfer between devices."""
 
     name: str
     #: The names of the ops that it computes.
@@ -44,12 +53,31 @@ class StepReport:
     _reads: tuple[str, ...] = field(repr=False)
     _writes: tuple[str, ...] = field(repr=False)
     _nodes: tuple[Node, ...] = field(repr=False)
-    _kernel: Kernel | None = field(repr=False)
+    _kernel: Kernel | None = field(default=None, repr=False)
+    #: Where it runs. For a transfer, where its values go.
+    device: str = HERE
+    _fastmath: bool = field(default=False, repr=False)
 
     @property
     def source(self) -> str:
-        """A kernel's loops, for reading. The notation may change."""
-        return Listing(Schedule(self._kernel).statements).text if self._kernel else ""
+        """A kernel's code, for reading: its loops, or for a GPU its `numba.cuda` source. The notation may change."""
+        if self._kernel is None or gpu_index(self.device) is None:
+            return Listing(Schedule(self._kernel).statements).text if self._kernel else ""
+        from fusedflow.backends.cuda import drivers, schedule, source
+
+        return source.Source(schedule.Schedule(self._kernel, drivers.THREADS_PER_BLOCK), self._fastmath).text
+
+    def ptx(self, cc: tuple[int, int] = (9, 0)) -> str:
+        """A GPU kernel's PTX for that compute capability. It needs the extra `cuda`, but no GPU."""
+        if self._kernel is None or gpu_index(self.device) is None:
+            raise InvalidArgumentError(located(f"{self.name} is no GPU kernel, so it has no PTX"))
+        from fusedflow.backends.cuda.toolchain import to_ptx
+
+        return to_ptx(self.source, cc)
+
+    @property
+    def _heading(self) -> str:
+        return self.name if self.device == HERE or not self._nodes else f"{self.name} on {short_name(self.device)}"
 
     def _facts(self) -> dict[str, str]:
         counts = Counter(self.ops or ["copy"])
@@ -62,12 +90,12 @@ class StepReport:
 
 
 class Report:
-    def __init__(self, names: Names, steps: Sequence[StepReport], removed: Mapping[str, int], program: Program) -> None:
+    def __init__(self, names: Names, steps: Sequence[StepReport], removed: Mapping[str, int], wiring: Wiring) -> None:
         self.steps = tuple(steps)
         self.kernels = tuple(step for step in steps if step._kernel)
         #: How many nodes the optimizer removed, by cause.
         self.removed = dict(removed)
-        self._names, self._program = names, program
+        self._names, self._wiring = names, wiring
 
     def _summary(self) -> str:
         others = Counter(step.name for step in self.steps if not step._kernel)
@@ -81,7 +109,7 @@ class Report:
     def __str__(self) -> str:
         lines = [self._summary()]
         for step in self.steps:
-            lines.append(step.name)
+            lines.append(step._heading)
             for label, text in step._facts().items():
                 lines.append(textwrap.fill(text, 100, initial_indent=f"  {label:<8}", subsequent_indent=" " * 10))
         return "\n".join(lines)
@@ -94,7 +122,7 @@ class Report:
         def row(tag: str, cells: Iterable[str]) -> str:
             return f"<tr>{''.join(f'<{tag} style=text-align:left>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
-        rows = [row("td", (step.name, *step._facts().values())) for step in self.steps]
+        rows = [row("td", (step._heading, *step._facts().values())) for step in self.steps]
         table = f"<table cellpadding=5>{row('th', ('step', 'ops', 'reads', 'writes', 'ends'))}{''.join(rows)}</table>"
         boxes = boxes_of(self)
         picture = as_svg(boxes) if len(boxes) <= _MOST_DRAWN else "<p>The plan is too large to draw. See to_dot().</p>"
@@ -110,39 +138,3 @@ class Report:
 def _size(count: int) -> str:
     power = min(int(math.log10(max(count, 1))) // 3, 4)
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
-
-
-def _bytes_touched(kernel: Kernel, buffers: Sequence[Buffer]) -> int:
-    touched: Counter[Buffer] = Counter()
-    for nest in kernel.nests:
-        for buffer, address, is_indirect in nest.accesses:
-            steps = zip(nest.extents, address.strides, strict=True)
-            touched[buffer] += (
-                buffer.value.spec.size if kernel.loop else math.prod(n for n, s in steps if s or is_indirect)
-            )
-    return sum(min(touched[buffer], buffer.value.spec.size) * buffer.value.spec.dtype.itemsize for buffer in buffers)
-
-
-def _why_numpy(node: Node) -> str:
-    dtypes = sorted({str(spec.dtype) for spec in (*node.specs, *(value.spec for value in node.inputs))})
-    return f"{node.op.name} has no fused form" + (f" for {' and '.join(dtypes)}" if node.op.kind else "")
-
-
-def make_report(names: Names, program: Program, removed: Mapping[str, int]) -> Report:
-    steps, kernel_numbers = [], itertools.count(1)
-    for step in program.steps:
-        if isinstance(step, Kernel):
-            name, nodes, kernel = f"kernel {next(kernel_numbers)}", step.nodes, step
-            read, written = (_bytes_touched(step, buffers) for buffers in (step.inputs, step.outputs))
-            reason = "; ".join(step.reasons) or "its results are the final ones"
-        elif not is_view(step.node):
-            name, nodes, kernel, reason = "NumPy step", (step.node,), None, _why_numpy(step.node)
-            if isinstance(step, Subprogram):
-                name, reason = "Python loop", f"it runs a plan of {len(step.body.steps)} steps, since {step.reason}"
-            read, written = (sum(buffer.value.spec.nbytes for buffer in side) for side in (step.inputs, step.outputs))
-        else:
-            continue
-        reads, writes = (tuple(str(buffer.value.spec) for buffer in side) for side in (step.inputs, step.outputs))
-        ops = tuple(node.op.name for node in nodes)
-        steps.append(StepReport(name, ops, read, written, reason, reads, writes, nodes, kernel))
-    return Report(names, steps, removed, program)

@@ -18,7 +18,7 @@ from fusedflow.ops.rules import Cotangent
 from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.tape import Step, Tape, is_inexact
 from fusedflow.tracing.tensor import Tensor, apply, apply_multiple, distinct, traced_value, wrap
-from fusedflow.tracing.trace import tracing
+from fusedflow.tracing.trace import charged_to, tracing
 from fusedflow.transforms.batching import Lanes, batched_node
 from fusedflow.transforms.bodies import inline, without_effects
 from fusedflow.transforms.forward import push_forward
@@ -66,8 +66,7 @@ def quietly(graph: Graph) -> Flat:
 
 def expansion(node: Node, function: Flat) -> list[Value]:
     """The results of `function` on the operands of a finished node, for use in its place."""
-    with tracing() as trace:
-        trace.location = node.location
+    with tracing() as trace, charged_to(node.location, node.device):
         parameters = [wrap(trace.parameter(value.spec), trace, Layout.DENSE) for value in node.inputs]
         results = list(map(traced_value, function(*parameters)))
     values = dict(zip(map(Value, trace.parameters), node.inputs, strict=True))

@@ -104,7 +104,7 @@ def _as_loop(node: Node) -> list[Value]:
 
         counting = map(as_tensor, (True, course.length - 1 if course.reverse else 0))
         ys = [apply(UNSET, spec=spec) for spec in node.specs[course.carries :]]
-        return repeat(step, [*counting, *start, *ys], _COUNTED)[2:]
+        return repeat(step, [*counting, *start, *ys], _COUNTED, steps=course.length)[2:]
 
     return expansion(node, loop)
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow import gpus
+from fusedflow.compiler.placed import borrow
 from fusedflow.errors import DTypeError
 from fusedflow.locations import located
 from fusedflow.structure import as_container
@@ -45,7 +47,11 @@ def key_of(value: Any, leaves: list[Any]) -> Hashable:
         return _fixed_key(value)
     if isinstance(value, Tensor):
         leaves.append(value)
-        return Tensor, key_of(contents_of(value), []), value._layout, value._is_scalar
+        contents: Any = contents_of(value)
+        return Tensor, contents.shape, contents.strides, contents.dtype, value._layout, value._is_scalar
+    if gpus.holds(value):
+        leaves.append(array := borrow(value))
+        return kind, array.shape, array.strides, array.dtype, array.device
     return kind, key_of(as_plain_array(value), leaves)
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypedDict, Unpack, overload
 
 from fusedflow.compiler.report import Report
 from fusedflow.contexts import setting
-from fusedflow.devices import DeviceSpec, Placer, as_device_spec, requesting
+from fusedflow.devices import DeviceSpec, as_device_spec, requesting
 from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 from fusedflow.functions.arguments import InGraphError, is_run_time, key_of, static_key
 from fusedflow.functions.freezing import FrozenCall
@@ -87,8 +87,7 @@ class Function:
             return result
         values = self._bind(args, kwargs) if kwargs or len(args) != self._plain_count else args
         if current_trace() is not None:
-            self._place()
-            return map_leaves(_fresh, self._call(self._fn, values))
+            return map_leaves(_fresh, self._placed_call(self._fn, values))
         if default_graph() is None:
             leaves: list[Any] = []
             try:
@@ -113,7 +112,8 @@ class Function:
         """The plan for these arguments. Nothing is compiled or run."""
         try:
             with setting(DEFAULT_GRAPH, None):
-                return self._specialization(self._bind(args, kwargs), []).executable.explain(self._title)
+                leaves: list[Any] = []
+                return self._specialization(self._bind(args, kwargs), leaves).explain(self._title, leaves)
         except InGraphError:
             raise DTypeError(located("explain takes arrays. For a graph's tensors, use Session.explain")) from None
 
@@ -126,9 +126,13 @@ class Function:
         call.freeze()
         return result
 
-    def _place(self) -> None:
-        if self._settings.device is not None:
-            Placer(is_soft=False).place(self._settings.device, f"the function {self._title}")
+    def _placed_call(self, fn: Callable[..., Any], values: Sequence[Any]) -> Any:
+        trace, device = current_trace(), self._settings.device
+        if trace is None or device is None:
+            return self._call(fn, values)
+        trace.root.required.setdefault(device, f"the function {self._title}")
+        with requesting(device):
+            return self._call(fn, values)
 
     def _specialization(self, values: Sequence[Any], leaves: list[Any], overlap: bool = False) -> Specialization:
         try:
@@ -188,11 +192,10 @@ class Function:
         arguments = list(zip(self._names, values, strict=True))
         self._shortcut = no_shortcut  # It could keep a trace alive that is about to be dropped.
         self._count_retrace(arguments, objections[0] if objections else None)
-        self._place()
         # A function that makes its variables on first use is traced again, as it will run from then on.
         for _ in range(2):
             new = Specialization(
-                self._fn, self._call, arguments, self._static, leaves, windows, self._settings.fastmath
+                self._fn, self._placed_call, arguments, self._static, leaves, windows, self._settings.fastmath
             )
             if not new.has_made_variables:
                 break

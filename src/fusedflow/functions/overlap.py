@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from fusedflow.errors import TraceError
-from fusedflow.functions.executable import element_strides, is_regular
-from fusedflow.ir.spec import Array, Shape
+from fusedflow.functions.executable import is_regular
+from fusedflow.ir.spec import Array, Shape, element_strides
 from fusedflow.locations import located
 from fusedflow.numpy._common import path_view, step
 from fusedflow.ops.indexing import WINDOW
@@ -42,6 +42,9 @@ class Window(NamedTuple):
 def overlaps(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return a._cell is b._cell
+    if hasattr(a, "bounds") and hasattr(b, "bounds"):  # Arrays on a GPU.
+        (start, stop), (other_start, other_stop) = a.bounds(), b.bounds()
+        return bool(a.size and b.size and start < other_stop and other_start < stop)
     return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b)
 
 
@@ -83,7 +86,7 @@ def _spanning(members: Sequence[Any]) -> Array:
         and not (x.ctypes.data - first.ctypes.data) % x.itemsize
         for x in members
     ):
-        what = "views of one Tensor, or arrays of different dtypes"
+        what = "views of one Tensor, on a GPU, or of different dtypes"
         raise TraceError(located(f"the function writes to arguments that overlap, and are {what}. Pass a copy of one"))
     lows, highs = zip(*map(byte_bounds, members), strict=True)
     interface = {

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow.config import current_options
+from fusedflow.devices import ANYWHERE, requested_device
 from fusedflow.functions.arguments import BY_VALUE
 from fusedflow.functions.executable import Executable, is_regular
 from fusedflow.functions.guards import Binding
@@ -48,6 +49,7 @@ def make_shortcut(args: Sequence[Any], bindings: Sequence[Binding], executable: 
 
     names, inputs = [f"a{place}" for place in range(len(args))], []
     checks = [f"{bound(current_trace)}() is None", f"{bound(default_graph)}() is None", f"not {bound(active_tapes)}()"]
+    checks.append(f"{bound(requested_device)}() is {bound(ANYWHERE)}")
     for name, value in zip(names, args, strict=True):
         checks.append(f"type({name}) is {bound(type(value))}")
         if type(value) is np.ndarray:

@@ -7,13 +7,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from fusedflow.compiler.report import Report
 from fusedflow.counters import COUNTS
 from fusedflow.errors import InvalidArgumentError, NoGradientError, TraceError
 from fusedflow.functions.arguments import identity_of, is_run_time, value_key
 from fusedflow.functions.executable import (
     Executable,
     array_or_scalar,
-    element_strides,
     is_regular,
     regular_copy,
 )
@@ -22,7 +22,8 @@ from fusedflow.functions.overlap import OverlapError, Window, overlaps
 from fusedflow.functions.shortcut import Shortcut, is_plain_argument, make_shortcut
 from fusedflow.functions.taped import TapedCall
 from fusedflow.ir.graph import Value
-from fusedflow.ir.spec import Array, Shape, Spec, supported_dtype
+from fusedflow.ir.resident import Resident
+from fusedflow.ir.spec import Array, Shape, Spec, element_strides, supported_dtype
 from fusedflow.locations import located
 from fusedflow.structure import Builder, as_container, builder, leaves_of, map_leaves
 from fusedflow.tracing.cells import Layout
@@ -93,11 +94,13 @@ class Specialization:
         self._has_windows = bool(windows)
         #: For each leaf: its argument's name, and its strides.
         self._inputs: list[tuple[str, Shape]] = []
+        #: The outputs that are returned as Python floats.
+        self._floats: list[int] = []
         self._conversions: list[tuple[int, Callable[[Any], Any]]] = []
         objects = objects_in(arguments)
         self._objects = [owner for _, found in objects for owner in identity_of(found)]
         self._kept_alive: list[Any] = []
-        self._gives_tensors = any(isinstance(item, Tensor) for item in (*leaves, *self._objects))
+        self._gives_tensors = any(isinstance(item, Tensor | Resident) for item in (*leaves, *self._objects))
         surroundings = Surroundings(function, objects)
         outputs: list[tuple[str, Value]] = []
         COUNTS["traces"] += 1
@@ -125,14 +128,22 @@ class Specialization:
             for place, ((value, tensor), (name, _)) in enumerate(zip(parameters, self._inputs, strict=True)):
                 contents = traced_value(tensor)
                 if tensor._cell.version:
-                    if not isinstance(value, np.ndarray | Tensor):
+                    if not (isinstance(value, np.ndarray | Tensor) or isinstance(leaves[place], Resident)):
                         raise TraceError(located(f"the function writes to {name!r}, which is not an array"))
                     self._written.append(place)
                     outputs.append((f"new {name}", contents))
 
-        homes = enumerate(self._written, len(outputs) - len(self._written))
+        homes = list(enumerate(self._written, len(outputs) - len(self._written)))
         in_place = {place: output for output, place in homes if _has_own_elements(leaves[place])}
-        self.executable = Executable(trace, self._inputs, outputs, lambda variable: variable._slot, fastmath, in_place)
+        fetched = {*self._floats, *(output for output, place in homes if isinstance(leaves[place], np.ndarray))}
+        self.executable = Executable(
+            trace,
+            self._inputs,
+            outputs,
+            fastmath=fastmath,
+            in_place=in_place,
+            fetched=fetched if self._gives_tensors else None,
+        )
         self._variables, self._outputs = list(trace.variables_used), len(outputs)
         self._taped: TapedCall | None = None
         self.has_made_variables = trace.has_made_variables
@@ -147,9 +158,10 @@ class Specialization:
             self._conversions.append((place, np.asarray))
             self._inputs.append((name, ()))
             return float_parameter(trace, leaf)
+        array: Any
         if isinstance(leaf, Tensor):
             self._conversions.append((place, contents_of))
-            array, layout, is_scalar = np.asarray(contents_of(leaf)), leaf._layout, leaf._is_scalar
+            array, layout, is_scalar = contents_of(leaf), leaf._layout, leaf._is_scalar
         else:
             array, layout, is_scalar = leaf, Layout.of(leaf), isinstance(value, np.generic)
         dtype = supported_dtype(array.dtype)
@@ -169,6 +181,7 @@ class Specialization:
             return lambda _: leaf
         place = len(outputs)
         outputs.append((f"result {place}", traced_value(leaf)))
+        self._floats += [place] * (type(leaf) is WeakFloat)
         return _float_result(place) if type(leaf) is WeakFloat else array_or_scalar(place, leaf.ndim)
 
     def watch_objects(self, forget: Callable[[Any], Any]) -> None:
@@ -212,6 +225,9 @@ class Specialization:
         self._write_back(leaves, outputs)
         return self._build(outputs)
 
+    def explain(self, title: str, leaves: list[Any]) -> Report:
+        return self.executable.explain(title, self._converted(leaves))
+
     def run_on_tapes(self, leaves: list[Any], tapes: Sequence[Tape], compiled: Callable[[Any], Any]) -> Any:
         """`compiled` makes a function like this one's, for the pullback."""
         self._check_writable(leaves)
@@ -220,12 +236,15 @@ class Specialization:
             tape.notice(variable)
         inputs = self._converted(leaves)
         # The caller, or this very call, may change a plain array before the gradient is taken.
-        kept = [x.copy("K") if isinstance(leaf, np.ndarray) else x for leaf, x in zip(leaves, inputs, strict=True)]
+        kept = [
+            x.copy("K") if isinstance(leaf, np.ndarray | Resident) else x
+            for leaf, x in zip(leaves, inputs, strict=True)
+        ]
         outputs, values = self.executable.run_reading(inputs)
         outputs = [output.copy() if any(output is x for x in inputs) else output for output in outputs]
         self._taped.record(tapes, [*kept, *values], outputs)
         for place, new in zip(reversed(self._written), reversed(outputs), strict=False):
-            if isinstance(leaves[place], np.ndarray) and any(tape.tracks(new) for tape in tapes):
+            if not isinstance(leaves[place], Tensor) and any(tape.tracks(new) for tape in tapes):
                 message = (
                     f"the function writes to {self._inputs[place][0]!r}, a plain array, which a tape cannot follow"
                 )
@@ -243,6 +262,8 @@ class Specialization:
         for place, new in zip(reversed(self._written), reversed(outputs), strict=False):
             if isinstance(leaves[place], Tensor):
                 assign(leaves[place], _eager(new))
+            elif isinstance(leaves[place], Resident):
+                leaves[place].overwrite(new)
             elif new is not leaves[place]:
                 np.copyto(leaves[place], new)
 
@@ -259,6 +280,6 @@ class Specialization:
 
 def _has_own_elements(leaf: Any) -> bool:
     """Whether a plan may write into it. A Tensor's contents never change."""
-    return not isinstance(leaf, Tensor) and all(
+    return not isinstance(leaf, Tensor | Resident) and all(
         step or n <= 1 for step, n in zip(leaf.strides, leaf.shape, strict=True)
     )

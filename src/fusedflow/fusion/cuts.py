@@ -9,8 +9,9 @@ from collections.abc import Container
 from typing import Any
 
 from fusedflow.ir.graph import Graph, Node
-from fusedflow.ir.op import Elementwise, Gather, Loop, Overwrite, View
-from fusedflow.ir.spec import FUSED_DTYPES, DType
+from fusedflow.ir.op import Elementwise, Gather, Overwrite, View
+from fusedflow.ir.properties import is_fused
+from fusedflow.ir.spec import DType
 from fusedflow.ir.structural import IOTA, under_views, uniform_constant
 from fusedflow.scalar.expr import cost, unknown
 
@@ -24,14 +25,6 @@ _LARGEST_NEST = 600
 
 def is_view(node: Node) -> bool:
     return isinstance(node.op.kind, View)
-
-
-def is_fused(node: Node) -> bool:
-    """Whether a kernel can compute the node. Its loops always run at least once."""
-    kind, specs = node.op.kind, (*node.specs, *(value.spec for value in node.inputs))
-    if kind is None or isinstance(kind, Loop) or (isinstance(kind, Overwrite) and not node.inputs[1].spec.size):
-        return False
-    return node.specs[0].size > 0 and all(spec.dtype in FUSED_DTYPES for spec in specs)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -59,7 +59,7 @@ class Listing:
             case While(condition, body, work):
                 self._block(f"repeat, at {name(work)} a step:", [If(condition, body)])
             case For(index, start, stop, body, step, lanes, is_masked, is_remainder):
-                pace = f" by {step}" * (step > 1) + f" in {lanes} lanes" * (lanes > 1) + ", masked" * is_masked
+                pace = f" by {step}" * (step != 1) + f" in {lanes} lanes" * (lanes > 1) + ", masked" * is_masked
                 bounds = f"from {name(start)} to {name(stop)}" + " (a remainder)" * is_remainder
                 heading = f"for {self._names.setdefault(index, f'i{len(self._lines)}')} {bounds}{pace}:"
                 if body is self._last_body:

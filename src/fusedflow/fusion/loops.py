@@ -70,6 +70,18 @@ class Store:
 
 
 @dataclass(frozen=True)
+class AtomicAdd:
+    memory: Memory
+    index: Expr
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """The threads of a GPU's block wait for one another."""
+
+
+@dataclass(frozen=True)
 class Prefetch:
     """A hint that these elements will be wanted. They need not exist."""
 
@@ -94,7 +106,7 @@ class For:
     start: Expr
     stop: Expr
     body: Sequence[Statement]
-    step: int = 1
+    step: int | Expr = 1
     lanes: int = 1
     is_masked: bool = False
     #: Less than one vector is left for it.
@@ -110,7 +122,8 @@ class While:
     work: Expr
 
 
-Statement: TypeAlias = Let | Assign | Store | Prefetch | If | For | While
+Statement: TypeAlias = Let | Assign | Store | AtomicAdd | Barrier | Prefetch | If | For | While
+Block = list[Statement]
 
 
 LANE = Expr("lane", (), INT64)

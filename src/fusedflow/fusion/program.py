@@ -1,7 +1,7 @@
 """Fusion from end to end: a graph in, kernels and NumPy steps out."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusedflow.fusion.cuts import choose_cuts
@@ -40,14 +40,25 @@ class Program:
     after: Mapping[Step, set[Step]]
 
 
-def fuse(graph: Graph, strides: Sequence[Shape], in_place: Mapping[int, int], rebinds: bool = False) -> Program:
-    """`strides` are those of the inputs. `Lowering` tells of the other parameters."""
-    program, wasteful = _fuse(graph, strides, in_place, rebinds, set())
-    return _fuse(graph, strides, in_place, rebinds, wasteful)[0] if wasteful else program
+def fuse(
+    graph: Graph,
+    strides: Sequence[Shape],
+    in_place: Mapping[int, int],
+    rebinds: bool = False,
+    loops_in_kernels: bool = True,
+) -> Program:
+    """`strides` are those of the inputs. `Lowering` tells of `in_place` and `rebinds`."""
+    program, wasteful = _fuse(graph, strides, in_place, rebinds, loops_in_kernels, set())
+    return _fuse(graph, strides, in_place, rebinds, loops_in_kernels, wasteful)[0] if wasteful else program
 
 
 def _fuse(
-    graph: Graph, strides: Sequence[Shape], in_place: Mapping[int, int], rebinds: bool, recomputed: set[Node]
+    graph: Graph,
+    strides: Sequence[Shape],
+    in_place: Mapping[int, int],
+    rebinds: bool,
+    loops_in_kernels: bool,
+    recomputed: set[Node],
 ) -> tuple[Program, set[Node]]:
     """Also gives the values that went to memory to save work, though they dwarf what they are made from."""
     cuts, optional = choose_cuts(graph, recomputed)
@@ -59,7 +70,7 @@ def _fuse(
         units = [group.step] if group.step else group.nests
         touches.update({buffer for unit in units for buffer in (*reads_of(unit), *writes_of(unit))})
     arrays = {buffer for buffer, count in touches.items() if count > 1}
-    after = _ordered_steps(groups, arrays, lowering.constants)
+    after = _ordered_steps(groups, arrays, lambda step: _loop(step, lowering.constants, loops_in_kernels))
     wasteful = {
         buffer.value.node
         for unit in lowering.units
@@ -70,23 +81,27 @@ def _fuse(
     return Program(inputs, lowering.constants, list(after), lowering.outputs, after), wasteful
 
 
-def _loop(step: LoopStep, constants: dict[Buffer, Array]) -> Kernel | Subprogram:
+def _loop(step: LoopStep, constants: dict[Buffer, Array], loops_in_kernels: bool) -> Kernel | Subprogram:
+    reason = "a GPU's blocks cannot wait for one another"
     try:
-        return as_kernel(step, constants)
+        if loops_in_kernels:
+            return as_kernel(step, constants)
     except TooLargeError as refusal:
-        strides = [buffer.strides for buffer in (*step.outputs, *step.inputs)]
-        body = fuse(step.node.attrs["body"], strides, {at: at for at in range(len(step.outputs))}, rebinds=True)
-        return Subprogram(step.node, step.inputs, step.outputs, body, str(refusal))
+        reason = str(refusal)
+    strides = [buffer.strides for buffer in (*step.outputs, *step.inputs)]
+    carried = {at: at for at in range(len(step.outputs))}
+    body = fuse(step.node.attrs["body"], strides, carried, rebinds=True, loops_in_kernels=loops_in_kernels)
+    return Subprogram(step.node, step.inputs, step.outputs, body, reason)
 
 
 def _ordered_steps(
-    groups: Sequence[Group], arrays: set[Buffer], constants: dict[Buffer, Array]
+    groups: Sequence[Group], arrays: set[Buffer], loop: Callable[[LoopStep], Step]
 ) -> dict[Step, set[Step]]:
     after: dict[Step, set[Step]] = {}
     done: dict[Group, set[Step]] = {}
     allocated_by: dict[Buffer, Step] = {}
     for group in groups:
-        alone = _loop(group.step, constants) if isinstance(group.step, LoopStep) else group.step
+        alone = loop(group.step) if isinstance(group.step, LoopStep) else group.step
         step = alone or make_kernel(group, arrays)
         done[group] = awaited = set[Step]().union(*(done[producer] for producer in group.producers))
         if isinstance(step, NumpyStep) or step.outputs:

@@ -81,7 +81,8 @@ class Overwrite:
 class Loop:
     """The operands are carries, then invariants. While the first carry is true, the graph `body` gives new carries.
 
-    All control flow is compiled as this. Unless the attribute `repeats` is true, the body runs at most once.
+    All control flow is compiled as this. Unless the attribute `repeats` is true, the body runs at most once. The
+    attribute `steps`, if there is one, tells beforehand how often it will run.
     """
 
 
@@ -102,6 +103,12 @@ class Op:
     effectful: bool = False
     #: Its results are its first operands. It only marks them, and the optimizer removes it.
     marker: bool = False
+    #: It uses things of the calling process, so it runs on no other device.
+    needs_caller: bool = False
+    #: `library(xp, *arrays, **attrs)` is `evaluate` for the arrays of another library with NumPy's functions.
+    library: Callable[..., Any] | None = None
+    #: Makes a user's op again in another process.
+    remake: Callable[[], Op] | None = None
 
     #: `gradient(g, y, *operands, **attrs)` gives a cotangent for each operand, or None for zero. `g` and `y` are
     #: tuples for several results. A tuple holds one rule for each operand, so that only those needed are run.

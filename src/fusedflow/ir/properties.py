@@ -7,12 +7,25 @@ from typing import Any
 from fusedflow.ir.graph import Graph, Node, Value
 from fusedflow.ir.op import Concatenation, Elementwise, Loop, Overwrite, Reduction, View
 from fusedflow.ir.spec import FUSED_DTYPES, DType
-from fusedflow.scalar.expr import Failure, unknown, walk
+from fusedflow.scalar.expr import unknown, walk
 
 
 @functools.lru_cache(maxsize=1024)
-def _can_fail(kind: Elementwise, dtypes: tuple[DType, ...], attrs: tuple[tuple[str, Any], ...]) -> bool:
-    return any(isinstance(expr.payload, Failure) for expr in walk([kind.body(*map(unknown, dtypes), **dict(attrs))]))
+def _scalar_ops(kind: Elementwise, dtypes: tuple[DType, ...], attrs: tuple[tuple[str, Any], ...]) -> frozenset[str]:
+    return frozenset(expr.op for expr in walk([kind.body(*map(unknown, dtypes), **dict(attrs))]))
+
+
+def scalar_ops(node: Node) -> frozenset[str]:
+    """The primitives in the body of an elementwise node."""
+    return _scalar_ops(node.op.kind, tuple(value.spec.dtype for value in node.inputs), tuple(node.attrs.items()))
+
+
+def is_fused(node: Node) -> bool:
+    """Whether a kernel can compute the node. Its loops always run at least once."""
+    kind, specs = node.op.kind, (*node.specs, *(value.spec for value in node.inputs))
+    if kind is None or isinstance(kind, Loop) or (isinstance(kind, Overwrite) and not node.inputs[1].spec.size):
+        return False
+    return node.specs[0].size > 0 and all(spec.dtype in FUSED_DTYPES for spec in specs)
 
 
 def is_total(node: Node) -> bool:
@@ -20,7 +33,7 @@ def is_total(node: Node) -> bool:
     kind, dtypes = node.op.kind, tuple(value.spec.dtype for value in node.inputs)
     if isinstance(kind, Elementwise):
         is_fused = FUSED_DTYPES.issuperset([*dtypes, node.specs[0].dtype])
-        return not is_fused or not _can_fail(kind, dtypes, tuple(node.attrs.items()))
+        return not is_fused or scalar_ops(node).isdisjoint(("require", "foreign"))
     return node.op.marker or isinstance(kind, View | Reduction | Concatenation)
 
 

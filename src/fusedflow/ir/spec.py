@@ -54,3 +54,7 @@ def dense_strides(shape: Sequence[int]) -> Shape:
 def is_dense(shape: Shape, strides: Shape) -> bool:
     """Whether `strides` walk `shape` in C order without gaps."""
     return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense_strides(shape), strict=True))
+
+
+def element_strides(array: Array) -> Shape:
+    return tuple(stride // array.itemsize for stride in array.strides)

@@ -39,7 +39,7 @@ IDENTITY = _unchanged("identity", marker=True, gradient=lambda g, *_: g)
 STOP_GRADIENT = _unchanged("stop_gradient", marker=True, blocked=[0])
 # A variable's value, and its anchor, which stands for all of its values in derivatives.
 READ = _unchanged("read", marker=True, blocked=[0], gradient=(None, lambda g, *_: g))
-COPY = replace(_unchanged("copy", gradient=lambda g, *_: g), evaluate=lambda x: x.copy())
+COPY = replace(_unchanged("copy", gradient=lambda g, *_: g), evaluate=lambda x: x.copy(), library=lambda _, x: x.copy())
 BROADCAST = Op(
     "broadcast",
     np.broadcast_to,
@@ -48,6 +48,7 @@ BROADCAST = Op(
     gradient=lambda g, *_, shape: g,  # The sweep sums every cotangent down to its operand's shape.
     linear=True,
     batch=_batched_broadcast,
+    library=lambda xp, x, *, shape: xp.broadcast_to(x, shape),
 )
 
 # Each element is its own position, so as far as fusion goes this is elementwise, of no operands.
@@ -74,6 +75,6 @@ def uniform_constant(value: Value) -> Array | None:
     """The one constant that fills `value`, as a 0-d array, if there is one."""
     source = under_views(value)
     if source.node.op is CONSTANT and source.spec.size == 1:
-        constant: Array = source.node.attrs["value"].reshape(())
+        constant: Array = np.asarray(source.node.attrs["value"]).reshape(())
         return constant
     return None

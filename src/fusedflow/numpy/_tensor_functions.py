@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow.devices import ANYWHERE, requested_device
 from fusedflow.ir.op import Op
 from fusedflow.ir.structural import IDENTITY, STOP_GRADIENT
 from fusedflow.numpy._creation import CREATORS, array
@@ -13,12 +14,12 @@ from fusedflow.numpy._elementwise import astype
 from fusedflow.numpy._table import entry
 from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS
 from fusedflow.tracing.recording import recordable
-from fusedflow.tracing.tensor import Tensor, apply, as_tensor, snapshot
+from fusedflow.tracing.tensor import Tensor, apply, as_tensor, distinct, snapshot
 
 
 def constant(value: Any, dtype: Any = None, *, name: str | None = None) -> Tensor:
     """A Tensor holding a snapshot of `value`. Dtypes default as in `np.array`."""
-    return _call("Const", array, value, dtype, name=name)
+    return _call("Const", _in_scope(array), value, dtype, name=name)
 
 
 def identity(input: Any, name: str | None = None) -> Tensor:
@@ -39,6 +40,17 @@ def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
 def _call(op_type: str, function: Callable[..., Any], *args: Any, name: str | None) -> Tensor:
     result: Tensor = recordable(op_type)(function)(*args, name=name)
     return result
+
+
+def _in_scope(creator: Callable[..., Any]) -> Callable[..., Any]:
+    """No op makes a new array from nothing, so an identity takes it to the device that is asked for."""
+
+    @functools.wraps(creator)
+    def create(*args: Any, **kwargs: Any) -> Any:
+        made = creator(*args, **kwargs)
+        return distinct(made) if isinstance(made, Tensor) and requested_device() is not ANYWHERE else made
+
+    return create
 
 
 def _passed_through(op: Op, value: Any) -> Tensor:
@@ -71,5 +83,5 @@ def _named(numpy_name: str, implementation: Callable[..., Any]) -> Callable[...,
 def under_numpy_names(table: Mapping[Any, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
     """Each supported function, under each name that NumPy has for it."""
     ours = {name: table[theirs] for name, theirs in vars(np).items() if callable(theirs) and theirs in table}
-    ours |= {name: entry(name, creator) for name, creator in CREATORS.items()}
+    ours |= {name: entry(name, _in_scope(creator)) for name, creator in CREATORS.items()}
     return {name: _named(name, function) for name, function in sorted(ours.items()) if name[0] != "_"}

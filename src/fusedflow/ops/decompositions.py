@@ -35,8 +35,12 @@ def _slogdet_gradient(g: Any, y: Any, a: Any) -> Any:
     return weight[..., None, None] * apply(INV, a).mT
 
 
-SOLVE: Op = over_leading_axes("solve", np.linalg.solve, lambda _, b: b, gradient=_solve_gradient)
-INV = over_leading_axes("inv", np.linalg.inv, lambda a: a, gradient=lambda g, y, a: -y.mT @ g @ y.mT)
+SOLVE: Op = over_leading_axes(
+    "solve", np.linalg.solve, lambda _, b: b, gradient=_solve_gradient, library=lambda xp, a, b: xp.linalg.solve(a, b)
+)
+INV = over_leading_axes(
+    "inv", np.linalg.inv, lambda a: a, gradient=lambda g, y, a: -y.mT @ g @ y.mT, library=lambda xp, a: xp.linalg.inv(a)
+)
 DET = over_leading_axes(
     "det", np.linalg.det, _matrices, gradient=lambda g, y, a: (g * y)[..., None, None] * apply(INV, a).mT
 )
@@ -45,7 +49,7 @@ SLOGDET = over_leading_axes(
 )
 
 
-def _factoring(name: str, evaluate: Rule, result: Rule, uphill: Rule) -> Op:
+def _factoring(name: str, evaluate: Rule, result: Rule, uphill: Rule, **rules: Any) -> Op:
     """`uphill(gradients, factors, a, **attrs)` works with conjugated cotangents, as the literature does.
 
     Those of unused factors are None, so that equal eigenvalues or singular values divide nothing by zero.
@@ -54,7 +58,7 @@ def _factoring(name: str, evaluate: Rule, result: Rule, uphill: Rule) -> Op:
     def pullback(incoming: Sequence[Cotangent | None], results: Any, operands: Any, _active: Any, **attrs: Any) -> Any:
         return [uphill([g.settled().conj() if g else None for g in incoming], results, *operands, **attrs).conj()]
 
-    return over_leading_axes(name, evaluate, result, pullback=pullback)
+    return over_leading_axes(name, evaluate, result, pullback=pullback, **rules)
 
 
 def _lower_half(a: Any) -> Any:
@@ -143,7 +147,9 @@ def _qr_result(a: Spec, *, full: bool) -> tuple[Spec, ...]:
     return _matrices(a, a.shape[-2], inner), _matrices(a, inner, a.shape[-1])
 
 
-CHOLESKY = _factoring("cholesky", np.linalg.cholesky, lambda a: a, _cholesky_uphill)
+CHOLESKY = _factoring(
+    "cholesky", np.linalg.cholesky, lambda a: a, _cholesky_uphill, library=lambda xp, a: xp.linalg.cholesky(a)
+)
 EIGH: Op = _factoring("eigh", np.linalg.eigh, lambda a: (_real(a, a.shape[-1]), a), _eigh_uphill)
 EIGVALSH = _factoring("eigvalsh", np.linalg.eigvalsh, lambda a: _real(a, a.shape[-1]), _eigh_uphill)
 SVD: Op = _factoring("svd", lambda a, *, full: np.linalg.svd(a, full), _svd_result, _svd_uphill)

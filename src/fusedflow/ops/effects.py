@@ -25,7 +25,7 @@ def _no_results(*_: Any, **__: Any) -> tuple[()]:
     return ()
 
 
-PRINT = Op("print", _print, _no_results, effectful=True)
+PRINT = Op("print", _print, _no_results, effectful=True, needs_caller=True)
 ASSERT: Op = Op(
     "assert",
     _assert,

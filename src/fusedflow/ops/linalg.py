@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fusedflow.devices import gpu_index
 from fusedflow.ir.graph import Node, Value
 from fusedflow.ir.op import Op
 from fusedflow.ir.spec import FUSED_DTYPES, Spec
@@ -37,7 +38,7 @@ def _as_sum(node: Node) -> Value | None:
     (*batch, rows, inner), columns = a.spec.shape, b.spec.shape[-1]
     is_skinny = rows <= _SKINNY or min(inner, columns) <= 2 * _SKINNY
     is_short = inner <= _LONGEST_SUM and inner * columns <= _LARGEST_RIGHT
-    is_moderate = is_short and a.spec.size * columns <= _MOST_PRODUCTS
+    is_moderate = is_short and a.spec.size * columns <= _MOST_PRODUCTS and gpu_index(node.device) is None
     if a.spec.dtype not in FUSED_DTYPES or (a.spec.dtype.kind == "f" and not is_skinny and not is_moderate):
         return None
     factors = (
@@ -63,6 +64,7 @@ MATMUL: Op = Op(
     np.matmul,
     lambda a, b: Spec((*a.shape[:-1], b.shape[-1]), a.dtype),
     simplify=_as_sum,
+    library=lambda xp, a, b: xp.matmul(a, b),
     gradient=(lambda g, y, a, b: apply(MATMUL, g, b.mT), lambda g, y, a, b: apply(MATMUL, a.mT, g)),
     batch=_batched,
 )

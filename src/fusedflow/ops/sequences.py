@@ -1,5 +1,6 @@
 """Running totals, sorting and Fourier transforms. NumPy runs them, along the last axis."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,12 @@ from fusedflow.scalar.expr import INT64
 from fusedflow.tracing.tensor import apply
 
 
-def _running(name: str, ufunc: np.ufunc, gradient: Rule) -> Op:
+def _running(name: str, ufunc: np.ufunc, gradient: Rule, has_library: bool = False) -> Op:
     def evaluate(x: Array) -> Array:
         return ufunc.accumulate(x, -1, x.dtype)
 
-    return over_leading_axes(name, evaluate, lambda x: x, gradient=gradient, linear=ufunc is np.add)
+    library = (lambda xp, x: getattr(xp, name)(x, -1, x.dtype)) if has_library else None
+    return over_leading_axes(name, evaluate, lambda x: x, gradient=gradient, linear=ufunc is np.add, library=library)
 
 
 def _shifted(x: Any, by: int, fill: int) -> Any:
@@ -43,29 +45,33 @@ def _record_gradient(g: Any, y: Any, x: Any) -> Any:
     return _sent_back(g, apply(CUMMAX, np.where(x == y, positions(x.shape, x.ndim - 1), 0)))  # type: ignore[arg-type]
 
 
-CUMSUM: Op = _running("cumsum", np.add, lambda g, y, x: apply(CUMSUM, g[..., ::-1])[..., ::-1])
-CUMPROD = _running("cumprod", np.multiply, _cumprod_gradient)
+CUMSUM: Op = _running("cumsum", np.add, lambda g, y, x: apply(CUMSUM, g[..., ::-1])[..., ::-1], has_library=True)
+CUMPROD = _running("cumprod", np.multiply, _cumprod_gradient, has_library=True)
 CUMMAX: Op = _running("cummax", np.maximum, _record_gradient)
 CUMMIN = _running("cummin", np.minimum, _record_gradient)
 
 ARGSORT = over_leading_axes(
-    "argsort", lambda x, *, kind: np.argsort(x, kind=kind), lambda x, *, kind: Spec(x.shape, INT64)
+    "argsort",
+    lambda x, *, kind: np.argsort(x, kind=kind),
+    lambda x, *, kind: Spec(x.shape, INT64),
+    library=lambda xp, x, *, kind: xp.argsort(x, kind="stable"),
 )
 SORT = over_leading_axes(
     "sort",
     lambda x, *, kind: np.sort(x, kind=kind),
     lambda x, *, kind: x,
     gradient=lambda g, y, x, *, kind: _sent_back(g, apply(ARGSORT, x, kind="stable")),
+    library=lambda xp, x, *, kind: xp.sort(x),
 )
 
 
 def _transform(name: str, result: Rule, gradient: Rule) -> Op:
     """The operand already has the length that a transform of `n` points takes."""
 
-    def evaluate(x: Array, *, n: int, norm: str) -> Any:
-        return getattr(np.fft, name)(x, n, norm=norm)
+    def library(xp: Any, x: Array, *, n: int, norm: str) -> Any:
+        return getattr(xp.fft, name)(x, n, norm=norm)
 
-    return over_leading_axes(name, evaluate, result, gradient=gradient)
+    return over_leading_axes(name, functools.partial(library, np), result, gradient=gradient, library=library)
 
 
 def _irfft_gradient(g: Any, _y: Any, x: Any, *, n: int, norm: str) -> Any:

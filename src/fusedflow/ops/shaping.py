@@ -50,8 +50,8 @@ def _concatenate(*pieces: Array, shape: Shape, regions: Sequence[Region]) -> Arr
     return result
 
 
-def _embed(*pieces: Array, shape: Shape, regions: Sequence[Region]) -> Array:
-    result = np.zeros(shape, pieces[0].dtype)
+def _embed(xp: Any, *pieces: Array, shape: Shape, regions: Sequence[Region]) -> Array:
+    result: Array = xp.zeros(shape, pieces[0].dtype)
     for piece, region in zip(pieces, regions, strict=True):
         result[as_index(region)] += piece
     return result
@@ -107,6 +107,7 @@ SLICE: Op = moving(
     View(slice_map),
     lambda g, y, x, *, region: Cotangent(g, region=region),
     _wider_region,
+    library=lambda _, x, *, region: x[as_index(region)],
 )
 TRANSPOSE: Op = moving(
     "transpose",
@@ -115,6 +116,7 @@ TRANSPOSE: Op = moving(
     View(_transpose_map),
     lambda g, y, x, *, axes: apply(TRANSPOSE, g, axes=tuple(map(axes.index, range(x.ndim)))),
     lambda _, *, axes: {"axes": (0, *shifted(axes))},
+    library=lambda _, x, *, axes: x.transpose(axes),
 )
 RESHAPE: Op = moving(
     "reshape",
@@ -123,6 +125,7 @@ RESHAPE: Op = moving(
     View(lambda _, /, *, shape: (0, dense_strides(shape))),
     lambda g, y, x, *, shape: apply(RESHAPE, g, shape=x.shape),
     lambda size, *, shape: {"shape": (size, *shape)},
+    library=lambda _, x, *, shape: x.reshape(shape),
 )
 CONCATENATE: Op = _placing(
     "concatenate",
@@ -130,6 +133,6 @@ CONCATENATE: Op = _placing(
     Concatenation(lambda *, shape, regions: [slice_map(shape, region=region) for region in regions]),
 )
 # Adds its operands into zeros, where they may overlap: the gradient of any number of slices.
-EMBED = _placing("embed", _embed, None, simplify=_embed_by_cells)
+EMBED = _placing("embed", functools.partial(_embed, np), None, simplify=_embed_by_cells, library=_embed)
 
 OPS = (SLICE, TRANSPOSE, RESHAPE, CONCATENATE, EMBED)

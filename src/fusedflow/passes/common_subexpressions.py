@@ -10,10 +10,10 @@ from fusedflow.ir.structural import PARAMETER
 _COMPARED_BYTES = 4096
 
 
-def _key(attribute: Any) -> tuple[Any, ...]:
+def attribute_key(attribute: Any) -> tuple[Any, ...]:
     """Numbers are compared by their bits and type: 0.0 is not -0.0, and 1 is not True."""
     if isinstance(attribute, tuple):
-        return tuple(map(_key, attribute))
+        return tuple(map(attribute_key, attribute))
     if isinstance(attribute, np.ndarray | np.generic | float | complex):
         array = np.asarray(attribute)
         return (
@@ -33,7 +33,7 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
         if node.op is PARAMETER or node.op.effectful:
             return None
         twin = first.setdefault(
-            (node.op, node.inputs, _key(tuple(node.attrs.items())), node.control, node.device), node
+            (node.op, node.inputs, attribute_key(tuple(node.attrs.items())), node.control, node.device), node
         )
         return None if twin is node else twin.results
 

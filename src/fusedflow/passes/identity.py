@@ -8,8 +8,7 @@ def _changes_nothing(node: Node) -> bool:
         shape = node.specs[0].shape
         offset, strides = node.op.kind.index_map(shape, **node.attrs)
         return offset == 0 and is_dense(shape, strides)
-    # Between devices an identity is a transfer.
-    return node.op.marker and node.device in ("", node.inputs[0].node.device)
+    return node.op.marker
 
 
 def remove_identities(graph: Graph) -> Graph:

@@ -85,7 +85,8 @@ def _tidied(loop: Node, body: Graph, optimize: Callable[[Graph], Graph]) -> list
         body = replaced(replace(body, inputs=tuple(carries)), hoisted)
     given = [value for value, node in invariants.items() if node in body.inputs]
     operands = [*(loop.inputs[place] for place in changing), *given]
-    new = loop.derive(loop.op, *operands, body=give_outputs_own_memory(body), repeats=loop.attrs["repeats"]).node
+    course = {name: loop.attrs.get(name) for name in ("repeats", "steps")}
+    new = loop.derive(loop.op, *operands, body=give_outputs_own_memory(body), **course).node
     results = dict(enumerate(loop.inputs[: len(loop.specs)])) | dict(zip(changing, new.results, strict=True))
     # The first stays a result of the loop, so whatever waited for the old loop waits for the new one.
     return list(results.values())

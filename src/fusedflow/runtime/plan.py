@@ -88,7 +88,7 @@ class _Writer:
     def kernel(self, kernel: Kernel, schedule: Schedule) -> None:
         self._allocate(kernel.outputs)
         listing, frame, tiling = Listing(schedule.statements), schedule.frame, schedule.tiling
-        block = np.frombuffer(frame.block(), np.int64).copy()
+        block = np.frombuffer(b"".join([value.tobytes().ljust(8, b"\0") for value in frame.values()]), np.int64).copy()
         block[abi.ENTRY] = kernel_address(schedule, listing, self._fastmath)
         block[abi.CHUNKS], block[abi.MAILBOXES] = tiling.chunks, threads.MAILBOXES_ADDRESS
         # Getting the GIL back from a busy thread takes far longer than a tiny kernel does.

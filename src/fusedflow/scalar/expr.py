@@ -195,7 +195,8 @@ def cost(roots: Iterable[Expr]) -> int:
 
 @functools.cache
 def _routine_cost(body: Callable[..., Expr], *dtypes: np.dtype[Any]) -> int:
-    return cost([body(*map(unknown, dtypes))])
+    usual = postorder([body(*map(unknown, dtypes))], lambda expr: expr.args[::2] if expr.op == "rarely" else expr.args)
+    return sum(map(own_cost, usual))
 
 
 class Rewriter:

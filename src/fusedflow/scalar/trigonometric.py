@@ -1,10 +1,13 @@
 """Circular functions and their inverses."""
 
 import math
+from collections.abc import Callable
+from fractions import Fraction
 
 import numpy as np
 
 from fusedflow.scalar.arithmetic import at_least, at_most, isinf, signbit
+from fusedflow.scalar.coefficients import CONSTANTS
 from fusedflow.scalar.expr import Expr, copysign, fma, libm, like, rarely, routine, select, sqrt
 from fusedflow.scalar.floats import pieces, polynomial, rounding_shift
 
@@ -12,16 +15,57 @@ from fusedflow.scalar.floats import pieces, polynomial, rounding_shift
 _REDUCIBLE = {np.dtype(np.float32): 2.0**17, np.dtype(np.float64): 2.0**36}
 
 
-def _quarter_turns(size: Expr) -> tuple[Expr, Expr, Expr]:
-    """For `size = n * pi/2 + r`: an integer whose low bits are `n`, sin(r) and cos(r)."""
+# Enough bits of 2/pi to reduce the largest float32.
+_INVERSE_BITS = 224
+_INVERSE_HALF_PI = int(2**_INVERSE_BITS / Fraction(CONSTANTS["half_pi"]))
+
+
+def _quarter_turns(size: Expr) -> tuple[Expr, Expr]:
+    """For `size = n * pi/2 + r`: an integer whose low bits are `n`, and `r`."""
     shifted = fma(size, 2 / math.pi, rounding_shift(size))
     n, rest = shifted - rounding_shift(size), size
     for piece in pieces("half_pi", size, 3):
         rest = fma(n, -piece, rest)
-    square = rest * rest
-    sine = fma(rest * square, polynomial("sin", square), rest)
-    cosine = fma(fma(polynomial("cos", square), square, -0.5), square, 1.0)
-    return shifted.bits, sine, cosine
+    return shifted.bits, rest
+
+
+def _bits_of_inverse(start: Expr) -> Expr:
+    """64 bits of 2/pi, counted from its lowest."""
+
+    def word(first: int) -> Expr:
+        low, middle, high = (like(_INVERSE_HALF_PI >> 64 * (first + at) & (2**64 - 1), start) for at in range(3))
+        return select(start < 64, low, select(start < 128, middle, high))
+
+    within = start & 63
+    return word(0) >> within | (word(1) << 1) << (63 - within)
+
+
+def _many_quarter_turns(size: Expr) -> tuple[Expr, Expr]:
+    """The same for a huge float32, in integers (Payne and Hanek), so that a GPU needs no float64."""
+    bits = size.bits.astype(np.uint64)
+    mantissa = bits & (2**23 - 1) | 2**23
+    # Of 2/pi times the float's power of two, only two whole bits matter, and 94 bits of fraction are enough.
+    start = (_INVERSE_BITS - 94 + 150) - (bits >> 23)
+    turns = mantissa * _bits_of_inverse(start + 32) + (mantissa * (_bits_of_inverse(start) & (2**32 - 1)) >> 32)
+    fraction = (turns << 2).view(np.int64) >> 2
+    coarse = fraction.astype(size.dtype)
+    fine = (fraction - coarse.astype(np.int64)).astype(size.dtype)
+    high, low = pieces("half_pi", size, 2)
+    rest = fma(coarse, high, fma(fine, high, coarse * low)) * 2.0**-62
+    return ((turns + 2**61) >> 62).astype(np.uint32), rest + (size - size)  # Infinity gives NaN.
+
+
+def _circular(name: str, x: Expr, finish: Callable[[Expr, Expr, Expr], Expr]) -> Expr:
+    """`finish(turns, sine, cosine)` is given the quarter turns in `abs(x)`, and the sine and cosine of the rest."""
+
+    def reduced(turns: Expr, rest: Expr) -> Expr:
+        square = rest * rest
+        sine = fma(rest * square, polynomial("sin", square), rest)
+        return finish(turns, sine, fma(fma(polynomial("cos", square), square, -0.5), square, 1.0))
+
+    size = abs(x)
+    of_huge = reduced(*_many_quarter_turns(size)) if x.dtype == np.float32 else libm(name, x)
+    return rarely(size > _REDUCIBLE[x.dtype], of_huge, reduced(*_quarter_turns(size)))
 
 
 def _bit_as_sign(bits: Expr, bit: int, model: Expr) -> Expr:
@@ -37,26 +81,23 @@ def _sine_of_turns(turns: Expr, sine: Expr, cosine: Expr) -> Expr:
     return _flipped(select(signbit(_bit_as_sign(turns, 0, sine)), cosine, sine), _bit_as_sign(turns, 1, sine))
 
 
-def _unless_huge(name: str, x: Expr, result: Expr) -> Expr:
-    return rarely(abs(x) > _REDUCIBLE[x.dtype], libm(name, x), result)
-
-
 @routine
 def sin(x: Expr) -> Expr:
-    return _unless_huge("sin", x, _flipped(_sine_of_turns(*_quarter_turns(abs(x))), x))
+    return _circular("sin", x, lambda turns, sine, cosine: _flipped(_sine_of_turns(turns, sine, cosine), x))
 
 
 @routine
 def cos(x: Expr) -> Expr:
-    turns, sine, cosine = _quarter_turns(abs(x))
-    return _unless_huge("cos", x, _sine_of_turns(turns + 1, sine, cosine))
+    return _circular("cos", x, lambda turns, sine, cosine: _sine_of_turns(turns + 1, sine, cosine))
 
 
 @routine
 def tan(x: Expr) -> Expr:
-    turns, sine, cosine = _quarter_turns(abs(x))
-    odd = signbit(_bit_as_sign(turns, 0, x))
-    return _unless_huge("tan", x, _flipped(select(odd, -cosine, sine) / select(odd, sine, cosine), x))
+    def quotient(turns: Expr, sine: Expr, cosine: Expr) -> Expr:
+        odd = signbit(_bit_as_sign(turns, 0, x))
+        return _flipped(select(odd, -cosine, sine) / select(odd, sine, cosine), x)
+
+    return _circular("tan", x, quotient)
 
 
 def _half_angle(x: Expr) -> tuple[Expr, Expr]:

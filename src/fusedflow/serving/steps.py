@@ -102,7 +102,7 @@ def _op(name: str, wait: Wait, outline: Any, count: int, variables: Sequence[Var
         return [y.reshape(*both, *y.shape[1:]) for y in apply_multiple(op, *flat, *inputs[count:])], 0
 
     # As an effect it is never folded, which would freeze the variables that it reads.
-    op = Op(name, evaluate, result, effectful=True, batch=batch, **_no_derivatives(name))
+    op = Op(name, evaluate, result, effectful=True, needs_caller=True, batch=batch, **_no_derivatives(name))
     return op
 
 
@@ -116,6 +116,6 @@ def _no_derivatives(name: str) -> dict[str, Any]:
 def without_gradient(name: str, result: Any, arguments: Any) -> Any:
     """A finished call's result, as tensors that a tape takes to depend on the arguments."""
     outputs = list(map(as_tensor, present(result)))
-    op = Op(name, lambda *arrays: arrays[: len(outputs)], NotImplemented, **_no_derivatives(name))
+    op = Op(name, lambda *arrays: arrays[: len(outputs)], NotImplemented, needs_caller=True, **_no_derivatives(name))
     inputs = (as_tensor(leaf) for leaf in leaves_of(arguments) if isinstance(leaf, Tensor))
     return refilled(result, apply_multiple(op, *outputs, *inputs))

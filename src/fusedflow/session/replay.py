@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from fusedflow.devices import on_device
 from fusedflow.errors import InvalidArgumentError
 from fusedflow.functions.freezing import FrozenCall
 from fusedflow.functions.signature import check_shape
@@ -65,7 +66,8 @@ class Replay:
                 read = (tensor for tensor in op._inputs if isinstance(tensor, Variable))
                 seen = self._merged([seen, *(self._seen.get(variable.initializer, {}) for variable in read)])
             try:
-                self._replay(op, seen)
+                with on_device(op.device):
+                    self._replay(op, seen)
             except Exception as error:
                 error.add_note(located(f"  in the op {op.name!r}, made", op._location).replace("\n  at", " at", 1))
                 raise

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+import copy
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusedflow import gpus
+from fusedflow.compiler.placed import borrow
 from fusedflow.compiler.report import Report
 from fusedflow.contexts import setting
 from fusedflow.counters import COUNTS
-from fusedflow.devices import Placer, list_devices
+from fusedflow.devices import ANYWHERE, CLUSTER, IMAGINES_GPU, Placer, list_devices, requested_device, requesting
 from fusedflow.errors import DTypeError, FailedPreconditionError, FusedFlowError, InvalidArgumentError, NotFoundError
 from fusedflow.functions.executable import (
     Executable,
     array_or_scalar,
-    element_strides,
     is_regular,
     regular_copy,
 )
 from fusedflow.functions.signature import check_shape
 from fusedflow.ir.graph import Value
-from fusedflow.ir.spec import Array, Spec
+from fusedflow.ir.spec import Array, Spec, element_strides
 from fusedflow.locations import located
 from fusedflow.session.graph import DEFAULT_SESSION, Graph
 from fusedflow.session.operation import Operation
@@ -32,7 +34,7 @@ from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.conversion import without_loss
 from fusedflow.tracing.recording import GraphMember, default_graph
 from fusedflow.tracing.state import Slot
-from fusedflow.tracing.tensor import Tensor, traced_value, wrap
+from fusedflow.tracing.tensor import Tensor, contents_of, traced_value, wrap
 from fusedflow.tracing.trace import tracing
 from fusedflow.tracing.variable import Variable
 
@@ -64,7 +66,7 @@ class Session:
     `with session:` makes it and its graph the defaults, and closes it at the end.
 
     Args:
-        target: None, for this machine.
+        target: a `Cluster`, or None for this machine.
         graph: the default graph if not given, or else a new one.
         allow_soft_placement: run an op on a device that is present when the one it asks for is not.
         log_device_placement: print each op's device, the first time that a run needs the op.
@@ -72,18 +74,19 @@ class Session:
 
     def __init__(
         self,
-        target: None = None,
+        target: Any = None,
         graph: Graph | None = None,
         *,
         allow_soft_placement: bool = False,
         log_device_placement: bool = False,
     ) -> None:
-        if target not in (None, ""):
+        if not (target in (None, "") or hasattr(target, "_look_for_tasks")):
             hint = ". Write Session(graph=graph)" if isinstance(target, Graph) else ""
-            raise DTypeError(located(f"a session's target must be None, for this machine{hint}"))
+            raise DTypeError(located(f"a session's target must be a Cluster, or None for this machine{hint}"))
         if not isinstance(graph, Graph | None):
             raise DTypeError(located(f"graph must be an ff.Graph, not {type(graph).__name__}"))
         self._graph: Graph = graph or default_graph() or Graph()
+        self._cluster = target or None
         self._placer, self._logs_placement = Placer(allow_soft_placement), log_device_placement
         self._placed: set[Operation] = set()
         self._slots: dict[Variable, Slot] = {}
@@ -97,7 +100,8 @@ class Session:
         return self._graph
 
     def list_devices(self) -> list[str]:
-        return list_devices()
+        with setting(CLUSTER, self._cluster):
+            return list_devices()
 
     def as_default(self) -> AbstractContextManager[Session]:
         """Makes this the session that `eval` uses, in this thread. It neither sets the default graph nor closes."""
@@ -129,11 +133,25 @@ class Session:
         run = self._prepared(fetches, feed_dict, feeds)
         for place in run.irregular:
             feeds[place] = regular_copy(feeds[place])
-        return run.build(run.executable.run(feeds))
+        if self._cluster is CLUSTER.get() and requested_device() is ANYWHERE:
+            return run.build(run.executable.run(feeds))
+        with self._own_devices():
+            return run.build(run.executable.run(feeds))
+
+    @contextmanager
+    def _own_devices(self) -> Iterator[None]:
+        """A graph's ops took their devices when they were made, so the scopes round a run mean nothing."""
+        with setting(CLUSTER, self._cluster), requesting(None):
+            yield
 
     def explain(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Report:
         """The plan for such a run. Nothing is compiled or run."""
-        return self._prepared(fetches, feed_dict, []).executable.explain("run")
+        feeds: list[Array] = []
+        with self._own_devices(), setting(IMAGINES_GPU, True):
+            # What it imagines must leave nothing behind for a real run to find.
+            trial = copy.copy(self)
+            trial._slots, trial._runs, trial._placed = dict(self._slots), {}, set(self._placed)
+            return trial._prepared(fetches, feed_dict, feeds).executable.explain("run", feeds)
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -143,7 +161,8 @@ class Session:
         self._check_open()
         if variable._graph is None:
             return variable._slot
-        return self._slots.setdefault(self._graph._member(variable), Slot(variable._name))
+        with self._own_devices():
+            return self._slots.setdefault(self._graph._member(variable), Slot(variable._name, variable.op._device))
 
     def _prepared(self, fetches: Any, feed_dict: Mapping[Any, Any] | None, feeds: list[Array]) -> _Run:
         key = [_fetch_key(fetches)]
@@ -176,9 +195,13 @@ class Session:
             raise DTypeError(located(f"cannot feed the op {target.name!r}. Feed its result, {target.name + ':0'!r}"))
         return target
 
-    def _converted(self, value: Any, target: Any) -> Array:
+    def _converted(self, value: Any, target: Any) -> Any:
         if isinstance(value, GraphMember) and value._graph is not None:
             raise DTypeError(located(f"the value fed to {target.name!r} belongs to a graph. Feed an array"))
+        if gpus.holds(value):
+            value = contents_of(value._read()) if isinstance(value, Tensor) else borrow(value)
+            if value.dtype == target.dtype:
+                return value
         return without_loss(value, target.dtype, repr(target.name))
 
     def _fetched(self, fetch: Any) -> Any:
@@ -200,7 +223,8 @@ class Session:
         if len(set(targets)) < len(targets):
             raise InvalidArgumentError(located("feed_dict gives one tensor two values, by object and by name"))
         ops = needed_ops(leaves, dict.fromkeys(targets))
-        self._place(ops)
+        with self._own_devices():
+            self._place(ops)
 
         COUNTS["traces"] += 1
         outputs: list[tuple[str, Value]] = []

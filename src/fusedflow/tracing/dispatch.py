@@ -1,9 +1,13 @@
-"""The table from NumPy's callables to ours, through which Tensor's methods and operators go."""
+"""What Tensors reach in the layers above them. `fusedflow/__init__` fills it in."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
-#: Filled by `fusedflow/__init__`, because the functions in it are written over Tensor.
+#: From NumPy's callables to ours. Tensor's methods and operators go through it.
 NUMPY_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 #: The key of what handles a function that is not in the table: `(function, its name, args, kwargs)`.
 ANY_OTHER = "any other"
+
+#: `run(op, contents, attrs)` runs an op at once on any device, and `borrow(array)` wraps another library's GPU array.
+ELSEWHERE = SimpleNamespace()

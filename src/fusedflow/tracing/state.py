@@ -6,10 +6,16 @@ import os
 import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
+from fusedflow.contexts import setting
+from fusedflow.devices import ANYWHERE, CLUSTER, HERE, DeviceSpec, is_local, nearest, on_device
 from fusedflow.errors import FailedPreconditionError
+from fusedflow.ir.resident import Resident, home_of
 from fusedflow.ir.spec import Array
+from fusedflow.ir.structural import IDENTITY
 from fusedflow.locations import located
+from fusedflow.tracing.dispatch import ELSEWHERE
 
 # Held only while references are copied, never while anything is computed.
 _swap_lock = threading.RLock()
@@ -28,10 +34,13 @@ if hasattr(os, "register_at_fork"):
 class Slot:
     """One variable's value: a C-ordered array that is replaced, never written to."""
 
-    __slots__ = ("name", "turn", "value")
+    __slots__ = ("cluster", "home", "name", "turn", "value")
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, request: DeviceSpec = ANYWHERE) -> None:
         self.name = name
+        #: Without one, the value stays on whichever device of this machine made it.
+        self.home = "" if request == ANYWHERE else nearest(request)
+        self.cluster = CLUSTER.get() if self.home and not is_local(self.home) else None
         self.value: Array | None = None
         #: Held by a writer from before it reads until after it commits.
         self.turn = threading.RLock()
@@ -51,8 +60,17 @@ def read_all(slots: Sequence[Slot]) -> list[Array]:
     return values
 
 
+def _at_home(slot: Slot, value: Any) -> Any:
+    if slot.home or isinstance(value, Resident):
+        home = slot.home or (value.device if is_local(value.device) else HERE)
+        if (home, slot.cluster) != (home_of(value), getattr(value, "cluster", None)):
+            with on_device(home), setting(CLUSTER, slot.cluster):
+                (value,) = ELSEWHERE.run(IDENTITY, [value], {})
+    return value if value.flags.c_contiguous else value.copy()
+
+
 def commit(slots: Sequence[Slot], values: Sequence[Array]) -> None:
-    ordered = [value if value.flags.c_contiguous else value.copy() for value in values]
+    ordered = list(map(_at_home, slots, values))
     with _swap_lock:
         # No Python code runs between the first swap and the last, not even a finalizer, so Ctrl-C cannot split them.
         replaced = list(map(_VALUE, slots))

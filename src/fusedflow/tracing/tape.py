@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from fusedflow.devices import requested_name
 from fusedflow.errors import NoGradientError
 from fusedflow.ir.graph import Node, Value
 from fusedflow.ir.op import Op
@@ -37,10 +38,13 @@ class Step(NamedTuple):
     location: Location
     #: For each operand, whether a derivative flows through it.
     active: Sequence[bool]
+    #: What was asked for. Its derivatives ask for the same.
+    device: str = ""
 
     @staticmethod
     def of(node: Node) -> "Step":
-        return Step(node.op, node.inputs, node.attrs, node.results, node.location, _passable(node.op, node.inputs))
+        active = _passable(node.op, node.inputs)
+        return Step(node.op, node.inputs, node.attrs, node.results, node.location, active, node.device)
 
     def within(self, keys: Container[Hashable]) -> "Step":
         """The step with only those operands active that are among `keys`."""
@@ -104,7 +108,7 @@ class Tape(Recorder):
         active = [passes and self.tracks(item) for passes, item in zip(_passable(op, operands), operands, strict=True)]
         if any(active) and any(map(is_inexact, results)):
             location = (trace := current_trace()) and trace.location
-            self.steps.append(Step(op, operands, attrs, results, location or user_location(), active))
+            self.steps.append(Step(op, operands, attrs, results, location or user_location(), active, requested_name()))
             for result in results:
                 self.track(result)
 

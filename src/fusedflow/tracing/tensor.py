@@ -10,17 +10,19 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from fusedflow import gpus
 from fusedflow.config import current_options
-from fusedflow.devices import LOCAL_CPU, Placer, as_device_spec
+from fusedflow.devices import ANYWHERE, Placer, as_device_spec, gpu_index, on_device, requested_device
 from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 from fusedflow.ir.graph import Value
 from fusedflow.ir.interpreter import evaluate
 from fusedflow.ir.op import Op
+from fusedflow.ir.resident import Resident, home_of, on_host
 from fusedflow.ir.spec import Array, DType, Shape, Spec, supported_dtype
 from fusedflow.ir.structural import IDENTITY
 from fusedflow.locations import located, numpy_errors
 from fusedflow.tracing.cells import Cell, Contents, Layout, Link, Patch
-from fusedflow.tracing.dispatch import ANY_OTHER, NUMPY_FUNCTIONS
+from fusedflow.tracing.dispatch import ANY_OTHER, ELSEWHERE, NUMPY_FUNCTIONS
 from fusedflow.tracing.methods import ArrayMethods
 from fusedflow.tracing.recording import GraphMember
 from fusedflow.tracing.snapshots import private_copy
@@ -77,11 +79,14 @@ class Tensor(ArrayMethods, GraphMember):
 
     @property
     def device(self) -> str:
-        return LOCAL_CPU.to_string()
+        """Where its values are. A traced tensor has none yet, and names the CPU."""
+        return home_of(contents_of(self))
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Tensor:
-        Placer(is_soft=False).place(as_device_spec("CPU:0" if device == "cpu" else device), "the tensor")
-        return self
+        """A tensor with the same values on `device`, which must be present."""
+        request = as_device_spec("/job:localhost/CPU:0" if device == "cpu" else device)
+        with on_device(Placer(is_soft=False).place(request, "the tensor")):
+            return distinct(self._read())
 
     def eval(self, feed_dict: Any = None, session: Any = None) -> Any:
         """The value. An eager tensor needs no session for that."""
@@ -120,10 +125,19 @@ class Tensor(ArrayMethods, GraphMember):
         return np.array(np.broadcast_to(values, values.shape), dtype, copy=True if is_copy else copy)
 
     def __dlpack__(self, *, copy: bool | None = None, **kwargs: Any) -> Any:
-        return self.__array__(copy=copy).__dlpack__(**kwargs)
+        if (shared := self._on_gpu()) is None:
+            return self.__array__(copy=copy).__dlpack__(**kwargs)
+        check_no_derivative(self, "DLPack")
+        # A variable's value is never written to, and the receiver might.
+        is_copy = self._read() is not self if copy is None else copy
+        return (shared.copy("K") if is_copy else shared).__dlpack__(**kwargs)
 
     def __dlpack_device__(self) -> Any:
-        return self._values("DLPack").__dlpack_device__()
+        return (self._on_gpu() or np.empty(0)).__dlpack_device__()
+
+    def _on_gpu(self) -> Any:
+        contents = contents_of(self._read())
+        return None if gpu_index(home_of(contents)) is None else contents
 
     def __bool__(self) -> bool:
         way_out = "Use np.where(condition, a, b), with & | ~ for `and`, `or`, `not`"
@@ -326,7 +340,9 @@ def apply_multiple(op: Op, /, *operands: Tensor, **attrs: Any) -> list[Tensor]:
     contents: list[Any] = [contents_of(operand) for operand in operands]
     trace = current_trace() or next((operand._cell.trace for operand in operands if operand._cell.trace), None)
     results: Any
-    if trace is None:
+    if trace is None and (requested_device() is not ANYWHERE or any(isinstance(x, Resident) for x in contents)):
+        results = ELSEWHERE.run(op, contents, attrs)
+    elif trace is None:
         # A tape knows an array by its identity, so no result may be an operand itself.
         results = [result.view() for result in evaluate(op, contents, attrs, check_nans=current_options().check_nans)]
     else:
@@ -388,7 +404,7 @@ def known_values(tensor: Tensor) -> Array | None:
     """The tensor's values, unless they depend on an array argument. They must not be written to."""
     tensor = tensor._read()
     contents, trace = contents_of(tensor), tensor._cell.trace
-    return trace.known_value(contents) if trace and isinstance(contents, Value) else contents  # type: ignore[return-value]
+    return trace.known_value(contents) if trace and isinstance(contents, Value) else on_host(contents)
 
 
 def as_plain_array(value: Any, dtype: Any = None) -> Array:
@@ -396,6 +412,8 @@ def as_plain_array(value: Any, dtype: Any = None) -> Array:
         raise DTypeError(
             located(f"{type(value).__name__} would lose its meaning as a plain array. Convert it with np.asarray first")
         )
+    if not isinstance(value, Tensor) and gpus.holds(value):
+        value = ELSEWHERE.borrow(value)
     with np.errstate(all="ignore"), numpy_errors():
         return np.asarray(value, dtype)
 
@@ -409,6 +427,9 @@ def as_tensor(value: Any, dtype: Any = None) -> Tensor:
     if holds_tensor(value):
         stacked: Tensor = NUMPY_FUNCTIONS[np.stack]([as_tensor(item, dtype) for item in value])
         return stacked
+    if gpus.holds(value):
+        copied = wrap(ELSEWHERE.borrow(value).copy(), None, Layout.DENSE)
+        return copied if dtype is None else copied.astype(dtype, copy=False)
     array, trace = as_plain_array(value, dtype), current_trace()
     native = supported_dtype(array.dtype)
     private = private_copy(array, native) if trace and array is value and array.size > 1 else np.array(array, native)

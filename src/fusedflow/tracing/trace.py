@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from fusedflow.config import current_options
 from fusedflow.contexts import setting
+from fusedflow.devices import DeviceSpec, on_device, requested_name, requesting
 from fusedflow.errors import TraceError
 from fusedflow.ir.graph import Graph, Node, Value, make_node
 from fusedflow.ir.interpreter import interpret
@@ -52,6 +53,8 @@ class Trace:
         #: Every variable that is read, also after it is written.
         self.variables_used: dict[Any, None] = parent.variables_used if parent else {}
         self.has_made_variables = False
+        #: Each device that must be present, with what asks for it.
+        self.required: dict[DeviceSpec, str] = {}
         #: In the body of a `vmap`: the number of the lane.
         self.lane: Any = None
         #: The largest number in any slice. On a shorter axis a slice's length hides that it depends on the axis's.
@@ -75,7 +78,8 @@ class Trace:
         control = () if op is CONSTANT or op is PARAMETER else self.control
         if op.effectful:  # Effects keep their order.
             control = tuple(dict.fromkeys([*control, *self.effects[-1:]]))
-        node = make_node(op, inputs, attrs, self.location or user_location(), control)
+        device = "" if op is PARAMETER else requested_name()
+        node = make_node(op, inputs, attrs, self.location or user_location(), control, device)
         self.nodes.append(node)
         if op is PARAMETER or any(value.node in self.unknown for value in inputs):
             self.unknown.add(node)
@@ -127,17 +131,18 @@ def running(trace: Trace | None) -> AbstractContextManager[object]:
 
 
 @contextmanager
-def charged_to(location: Location) -> Iterator[None]:
-    """Within this, new nodes belong to that line of the user's code."""
-    trace = current_trace()
-    if trace is None:
-        yield
-        return
-    outer, trace.location = trace.location, location
-    try:
-        yield
-    finally:
-        trace.location = outer
+def charged_to(location: Location, device: str) -> Iterator[None]:
+    """Within this, ops belong to that line of the user's code, and run on that device."""
+    with on_device(device):
+        trace = current_trace()
+        if trace is None:
+            yield
+            return
+        outer, trace.location = trace.location, location
+        try:
+            yield
+        finally:
+            trace.location = outer
 
 
 @contextmanager
@@ -146,7 +151,8 @@ def tracing(
 ) -> Iterator[Trace]:
     trace = Trace(user_graph, value_of, parent)
     try:
-        with running(trace):
+        # The caller's device scope is applied when the trace is run, so one trace serves all of them.
+        with running(trace), nullcontext() if parent else requesting(None):
             yield trace
     finally:
         trace.is_open = False

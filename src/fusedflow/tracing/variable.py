@@ -11,7 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow import gpus
+from fusedflow.devices import on_device, requested_device
 from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError, TraceError
+from fusedflow.ir.resident import home_of
 from fusedflow.ir.spec import Array, Spec, supported_dtype
 from fusedflow.ir.structural import READ
 from fusedflow.locations import located, numpy_errors
@@ -82,7 +85,7 @@ class Variable(Tensor):
         if trace:
             trace.root.has_made_variables = True
         if graph is None:
-            self._slot = state.Slot(self._name)
+            self._slot = state.Slot(self._name, requested_device())
             state.commit([self._slot], [value])
         else:
             with running(None):
@@ -99,6 +102,10 @@ class Variable(Tensor):
         return variable
 
     def _known(self, value: Any, dtype: Any) -> Any:
+        if not isinstance(value, Tensor) and gpus.holds(value):
+            value = as_tensor(value)
+        if isinstance(value, Tensor) and (dtype is None or dtype == value.dtype) and not current_trace():
+            return contents_of(value._read())
         if dtype is not None and not isinstance(value, Tensor):
             value = without_loss(value, dtype, "the variable")
         array = known_values(as_tensor(value))
@@ -128,7 +135,12 @@ class Variable(Tensor):
 
     @property
     def device(self) -> str:
-        return str(self.op.device) if self._graph else super().device
+        return str(self.op.device) if self._graph else home_of(self._slot.value)
+
+    @property
+    def _request(self) -> str:
+        """The device that it is tied to, if any. Its updates run there."""
+        return "" if self._home else str(self.op.device) if self._graph else self._slot.home
 
     def assign(self, value: Any, name: str | None = None) -> Tensor:
         """Replaces the value with one of the same shape. Returns the new value."""
@@ -179,7 +191,7 @@ class Variable(Tensor):
     def _update(self, combine: Callable[[Tensor, Any], Tensor] | None, value: Any) -> Tensor:
         """Assigns `combine(old value, value)`, or just `value`."""
         trace = self._trace()
-        with contextlib.nullcontext() if trace else self._slot.turn:
+        with contextlib.nullcontext() if trace else self._slot.turn, on_device(self._request):
             operand = self._operand(value)
             new = operand if combine is None else self._operand(combine(self._read(), operand))
             if new.shape != self.shape:
@@ -193,7 +205,7 @@ class Variable(Tensor):
 
     def _operand(self, value: Any) -> Tensor:
         destination = f"the variable {self._name!r}"
-        if not isinstance(value, Tensor) and not holds_tensor(value):
+        if not (isinstance(value, Tensor) or holds_tensor(value) or gpus.holds(value)):
             return as_tensor(without_loss(value, self.dtype, destination))
         tensor = as_tensor(value)
         if not np.can_cast(tensor.dtype, self.dtype, "same_kind"):

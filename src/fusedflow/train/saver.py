@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fusedflow.errors import DTypeError, InvalidArgumentError, NotFoundError, ShapeError, TraceError
+from fusedflow.ir.resident import on_host
 from fusedflow.ir.spec import Array, Spec
 from fusedflow.locations import located, numpy_errors
 from fusedflow.session.collections import global_variables
@@ -83,7 +84,7 @@ class Saver:
             with numpy_errors():
                 prefix += f"-{operator.index(sess.run(global_step) if sess and is_fetch else global_step)}"
         with self._saving:
-            checkpoint.write(prefix, dict(zip(variables, state.read_all(slots), strict=True)))
+            checkpoint.write(prefix, dict(zip(variables, map(on_host, state.read_all(slots)), strict=True)))
             file = Path(prefix + checkpoint.SUFFIX).resolve()
             self._saved = [*(other for other in self._saved if other != file), file]
             while self._max_to_keep and len(self._saved) > self._max_to_keep:

@@ -113,4 +113,5 @@ def looped(op: Op, axes: tuple[int | None, ...]) -> Op:
         return one_or_tuple(in_lanes(rule, list(map(Lanes, tangents, axes)), results, operands, (), attrs))
 
     has_gradient = op.gradient or op.pullback
-    return Op(op.name, run, result, effectful=op.effectful, pullback=pullback if has_gradient else None, jvp=jvp)
+    rules: dict[str, Any] = {"pullback": pullback if has_gradient else None, "jvp": jvp}
+    return Op(op.name, run, result, effectful=op.effectful, needs_caller=op.needs_caller, **rules)

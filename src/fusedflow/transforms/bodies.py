@@ -84,6 +84,6 @@ def inline(graph: Graph, operands: Sequence[Any], apply_node: Callable[..., Sequ
     known = {Value(node): operand for node, operand in zip(graph.inputs, operands, strict=True)}
     for node in graph.nodes:
         if Value(node) not in known:
-            with charged_to(node.location):
+            with charged_to(node.location, node.device):
                 known.update(zip(node.results, apply_node(node, [known[value] for value in node.inputs]), strict=True))
     return [known[value] for value in graph.outputs]

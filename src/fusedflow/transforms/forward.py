@@ -23,7 +23,7 @@ def push_forward(
     for step in on_path(steps, [source for source, _ in seeds], targets):
         given = [tangents.get(key_of(x)) if on else None for x, on in zip(step.operands, step.active, strict=True)]
         if any(tangent is not None for tangent in given):
-            with charged_to(step.location):
+            with charged_to(step.location, step.device):
                 tangents.update(zip(map(key_of, step.results), push(step, given), strict=True))
     return [tangents.get(key_of(target)) for target in targets]
 

@@ -110,7 +110,7 @@ def sweep(
         for target, seed in seeds:
             totals[key_of(target)].add(seed)
         for step in reversed(on_path(steps, sources, [target for target, _ in seeds], stops)):
-            with charged_to(step.location):
+            with charged_to(step.location, step.device):
                 incoming = [None if key_of(y) in stops else totals[key_of(y)].of(y) for y in step.results]
                 for key in set(map(key_of, step.results)) - kept:
                     totals.pop(key, None)

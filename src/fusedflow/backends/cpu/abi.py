@@ -1,11 +1,8 @@
 """The agreement between kernels, the launcher and the runtime.
 
 A kernel is `int64 kernel(void **frame, int64 chunk, int64 thread)`. It returns its error word: 0, or the code
-of a failed requirement.
+of a failed requirement. The frame has a pointer for each number that `backends.frame` gives a `Memory`.
 """
-
-# The frame: pointers to the parameter block, to scratch, and to the input and then the output arrays.
-BLOCK, SCRATCH, FIRST_ARRAY = range(3)
 
 # The first words of the block: the kernel's address, its number of chunks, whether they are taken last first, the
 # address of the mailboxes, whether to release the GIL, and how many words of scratch the launcher is to provide.

@@ -6,7 +6,6 @@ from typing import Any
 
 from llvmlite import ir
 
-from fusedflow.backends.cpu.abi import BLOCK
 from fusedflow.backends.cpu.code import POINTER, Code, Ramp, Tail
 from fusedflow.backends.cpu.interrupts import Interrupts
 from fusedflow.backends.cpu.primitives import (
@@ -23,6 +22,7 @@ from fusedflow.backends.cpu.primitives import (
     widened,
 )
 from fusedflow.backends.cpu.transfers import Transfer, from_stored, stored_type, to_stored
+from fusedflow.backends.frame import BLOCK
 from fusedflow.fusion.loops import LANE, Assign, For, If, Let, Memory, Prefetch, Statement, Store, Variable, While
 from fusedflow.scalar.expr import Expr, Failure, walk
 from fusedflow.walks import postorder
@@ -86,6 +86,7 @@ class Emitter:
 
     def _for(self, loop: For) -> None:
         code, builder, start, stop = self._code, self._builder, self._plain(loop.start), self._plain(loop.stop)
+        assert isinstance(loop.step, int)
         step = loop.step * loop.lanes
         with code.at_most_once(start, stop) if loop.is_remainder else code.counting(start, stop, step) as index:
             if loop.lanes == 1:

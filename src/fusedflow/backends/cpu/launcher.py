@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 from fusedflow.backends.cpu import abi
 from fusedflow.backends.cpu.compilation import export, native
 from fusedflow.backends.cpu.primitives import I32, I64, call
+from fusedflow.backends.frame import BLOCK, SCRATCH
 
 WORD = 8
 # A job: the next chunk to claim, how many workers are done with it, its error word, and then the kernel's frame.
@@ -70,7 +71,7 @@ from_python_int, to_python_int = _external("PyLong_AsLongLong"), _external("PyLo
 
 @native
 def _run(job: int, chunk: int, thread: int) -> None:
-    block = peek(job + FRAME + WORD * abi.BLOCK)
+    block = peek(job + FRAME + WORD * BLOCK)
     error = call_kernel(peek(block + WORD * abi.ENTRY), job + FRAME, chunk, thread)
     if error:
         swap_if(job + ERROR, 0, error)
@@ -78,7 +79,7 @@ def _run(job: int, chunk: int, thread: int) -> None:
 
 @native
 def _run_chunks(job: int, thread: int) -> None:
-    block = peek(job + FRAME + WORD * abi.BLOCK)
+    block = peek(job + FRAME + WORD * BLOCK)
     chunks = peek(block + WORD * abi.CHUNKS)
     turn = fetch_add(job + NEXT_CHUNK, 1)
     while turn < chunks:
@@ -99,11 +100,11 @@ def launch(parameters: int, arguments: int, count: int) -> Any:
     poke(job + NEXT_CHUNK, 0)
     poke(job + FINISHED, 0)
     poke(job + ERROR, 0)
-    poke(job + FRAME + WORD * abi.BLOCK, block)
-    for place in range(abi.SCRATCH, count):
+    poke(job + FRAME + WORD * BLOCK, block)
+    for place in range(SCRATCH, count):
         poke(job + FRAME + WORD * place, peek(peek(arguments + WORD * place) + ARRAY_DATA))
     if own_scratch:
-        poke(job + FRAME + WORD * abi.SCRATCH, offers + WORD * workers)
+        poke(job + FRAME + WORD * SCRATCH, offers + WORD * workers)
     thread_state = release_gil() if peek(block + WORD * abi.RELEASES_GIL) else 0
     _run(job, abi.BEFORE, 0)
 

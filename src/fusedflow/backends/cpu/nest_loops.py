@@ -1,25 +1,31 @@
 """The loops that run one nest on one tile."""
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 
-from fusedflow.backends.cpu.addresses import ZERO, Addresses, Corner, Shift
-from fusedflow.backends.cpu.folds import Fold, Partials, plain_terms
-from fusedflow.backends.cpu.frame import Frame
-from fusedflow.backends.cpu.tiling import accumulates
+from fusedflow.backends.addresses import ZERO, Addresses, Corner, Shift
+from fusedflow.backends.cpu.caching import streams, to_next_tile
 from fusedflow.backends.cpu.vectors import NO_VECTORS, Vectors
-from fusedflow.fusion.affine import Affine
-from fusedflow.fusion.loops import LANE, For, If, Let, Memory, Prefetch, Statement, Store, argument, gathered, new_index
+from fusedflow.backends.folds import Fold, Partials, bank, banking, begin, plain_terms
+from fusedflow.backends.frame import Frame
+from fusedflow.backends.tiles import accumulates
+from fusedflow.fusion.loops import (
+    LANE,
+    Block,
+    For,
+    If,
+    Let,
+    Memory,
+    Prefetch,
+    Store,
+    gathered,
+    new_index,
+)
 from fusedflow.fusion.nests import Access, Nest, Sink
 from fusedflow.ir.op import State
-from fusedflow.ir.spec import dense_strides
 from fusedflow.scalar.arithmetic import at_most
 from fusedflow.scalar.expr import Expr, Rewriter
-
-Block = list[Statement]
 
 
 def _whole_steps_end(start: Expr, stop: Expr, lanes: int) -> Expr:
@@ -43,25 +49,6 @@ def _loops(
     ]
 
 
-def _banking(loop: For, folds: Sequence[Fold], is_repeated: bool = False) -> For:
-    """`loop` in blocks, with the float sums banked between them. A repeated loop may start with a sum to bank."""
-    banks = _bank(folds)
-    if not banks:
-        return loop
-    block, length = new_index(), plain_terms(folds) * loop.lanes
-    inner = replace(loop, start=block, stop=at_most(block + length, loop.stop))
-    first = banks if is_repeated else [If(block > loop.start, banks)]
-    return For(block, loop.start, loop.stop, [*first, inner], length)
-
-
-def _begin(folds: Sequence[Fold]) -> Block:
-    return [statement for fold in folds for statement in fold.begin()]
-
-
-def _bank(folds: Sequence[Fold]) -> Block:
-    return [statement for fold in folds for statement in fold.bank()]
-
-
 class NestLoops:
     def __init__(
         self, frame: Frame, nest: Nest, vectors: Vectors, corner: Corner = (), prefetched: Iterable[Access] = ()
@@ -74,7 +61,7 @@ class NestLoops:
         self._loads: dict[int, dict[Expr, None]] = defaultdict(dict)
         self._panels: dict[Access, Store] = {}
         self._folding = [sink for sink in nest.sinks if sink.reduction]
-        self._partials: list[Partials] = []
+        self._partials = Partials(frame, nest) if accumulates(nest) else None
         #: What a chunk does before its first tile, and what is done after the last chunk.
         self.opening: Block = []
         self.closing: Block = []
@@ -92,9 +79,9 @@ class NestLoops:
         self._stores: Block = [self._store(sink) for sink in nest.sinks if not sink.reduction]
         for access in prefetched:
             memory, index = self._at.of(access)
-            self._stores.append(Prefetch(memory, index + frame.to_next_tile(nest, access)))
-        if accumulates(nest):
-            self._make_partials()
+            self._stores.append(Prefetch(memory, index + to_next_tile(frame, nest, access)))
+        if self._partials:
+            self._combine(self._partials)
         self.statements = [*self._loaded(-1), *self._kept_loops(self._kept, 1)]
 
     def _leaf(self, leaf: Expr, shift: Shift, known: dict[tuple[Access, Shift], Expr]) -> Expr:
@@ -118,7 +105,7 @@ class NestLoops:
         (memory, index), new = self._at.of(sink.target), self._copies[0]
         if sink.target.is_indirect:
             return Store(memory, index + new[sink.terms[1]], new[sink.terms[0]])
-        return Store(memory, index, new[sink.terms[0]], self._frame.streams(self._nest, self._vectors, sink.target))
+        return Store(memory, index, new[sink.terms[0]], streams(self._frame, self._nest, self._vectors, sink.target))
 
     # Panels
 
@@ -162,14 +149,14 @@ class NestLoops:
         else:
             folds = [Fold(sink, lanes) for _ in self._copies for sink in self._folding]
             loop = For(self._at.indices[axis], *self._at.bounds[axis], self._step(axis, folds))
-            body = [_banking(loop, folds, is_repeated=bool(outer))]
+            body = [banking(loop, folds, is_repeated=bool(outer))]
         for axis in reversed(outer):
             body = [For(self._at.indices[axis], *self._at.bounds[axis], [*self._loaded(axis), *body])]
         results = iter([fold.result(lanes) for fold in folds])
         for copy, shift in enumerate(self._shifts):
             delivery = self._deliver([next(results) for _ in self._folding], shift)
             body += [If(shift[1].eq(copy), delivery)] if shift else delivery
-        return [*_begin(folds), *body]
+        return [*begin(folds), *body]
 
     def _step(self, axis: int, folds: Sequence[Fold]) -> Block:
         body = [*self._loaded(axis), *self._stores]
@@ -184,18 +171,18 @@ class NestLoops:
         index, (start, stop), lanes = self._at.indices[axis], self._at.bounds[axis], self._vectors.lanes
         if not self._vectors.widths:
             loop = For(index, start, stop, self._step(axis, folds), lanes=lanes, is_masked=True)
-            return [_banking(loop, folds, is_repeated)]
+            return [banking(loop, folds, is_repeated)]
         wide = [Fold(fold.sink, lanes, banks=False) for fold in folds]
         block, length, whole = new_index(), plain_terms(folds) * lanes, _whole_steps_end(start, stop, lanes)
         narrow = self._step(axis, folds)
         blocks = [
-            *([If(block > start, banks)] if (banks := _bank(folds)) else []),
-            *_begin(wide),
+            *([If(block > start, banks)] if (banks := bank(folds)) else []),
+            *begin(wide),
             For(index, block, at_most(block + length, whole), self._step(axis, wide), lanes=lanes),
             *(s for fold, part in zip(folds, wide, strict=True) for s in fold.add(part.result(fold.lanes))),
         ]
         return [
-            *(_bank(folds) if is_repeated else []),
+            *(bank(folds) if is_repeated else []),
             For(block, start, whole, blocks, length),
             *_loops(index, start, stop, lambda _: narrow, self._vectors, skip=1),
         ]
@@ -206,32 +193,19 @@ class NestLoops:
         if not self._partials:
             pairs = zip(self._folding, results, strict=True)
             return [Store(*self._at.of(sink.target, shift), state[-1]) for sink, state in pairs]
-        index = argument("chunk") * self._per_chunk + self._at.position(self._in_partials, shift)
-        return [s for partial, state in zip(self._partials, results, strict=True) for s in partial.add(index, state)]
+        return [s for number, state in enumerate(results) for s in self._partials.add(number, state, self._at, shift)]
 
-    def _make_partials(self) -> None:
-        nest, frame, kept = self._nest, self._frame, sorted(self._kept)
-        sizes = [nest.extents[axis] for axis in kept]
-        strides = dict(zip(kept, dense_strides(sizes), strict=True))
-        self._in_partials = Affine(0, tuple(strides.get(axis, 0) for axis in range(len(nest.extents))))
-        self._per_chunk = frame.integer(math.prod(sizes))
-        for fold in (Fold(sink, 1) for sink in self._folding):
-            members = [frame.shared_scratch(m.dtype, frame.chunks * math.prod(sizes)) for m in Partials.starts(fold)]
-            self._partials.append(Partials(fold, members))
-
+    def _combine(self, partials: Partials) -> None:
+        frame, kept = self._frame, sorted(self._kept)
         # These loops run seldom, so one masked register at a time will do.
         lanes = (self._vectors if kept else NO_VECTORS).native
-        element = new_index()
-        starts = [s for partial in self._partials for s in partial.begin(argument("chunk") * self._per_chunk + element)]
-        self.opening = [For(element, ZERO, self._per_chunk, starts)]
-
-        at, chunk = Addresses(frame, nest), new_index()
+        at, chunk = Addresses(frame, self._nest), new_index()
         folds = [Fold(sink, lanes) for sink in self._folding]
-        index = chunk * self._per_chunk + at.position(self._in_partials)
-        adding = [s for fold, part in zip(folds, self._partials, strict=True) for s in fold.add(part.state(index))]
+        adding = [s for fold, state in zip(folds, partials.states(chunk, at), strict=True) for s in fold.add(state)]
+        self.opening = [partials.opening()]
         self.closing = [
-            *_begin(folds),
-            _banking(For(chunk, ZERO, frame.integer(frame.chunks), adding), folds),
+            *begin(folds),
+            banking(For(chunk, ZERO, frame.integer(frame.tiles.chunks), adding), folds),
             *(Store(*at.of(fold.sink.target), fold.result(lanes)[-1]) for fold in folds),
         ]
         for axis in reversed(kept):

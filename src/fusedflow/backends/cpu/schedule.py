@@ -3,17 +3,18 @@
 import math
 from collections.abc import Sequence
 
-from fusedflow.backends.cpu.abi import AFTER, BEFORE
-from fusedflow.backends.cpu.addresses import ZERO
-from fusedflow.backends.cpu.frame import Frame
+from fusedflow.backends.addresses import ZERO, corner_of
+from fusedflow.backends.cpu.abi import AFTER, BEFORE, BLOCK_HEADER
+from fusedflow.backends.cpu.caching import prefetched
 from fusedflow.backends.cpu.nest_loops import NestLoops
 from fusedflow.backends.cpu.tiling import choose_tiling
 from fusedflow.backends.cpu.vectors import choose_vectors
+from fusedflow.backends.frame import Frame
 from fusedflow.fusion.kernels import Kernel, Repeat
 from fusedflow.fusion.loops import For, If, Let, Statement, Store, While, argument, new_index
-from fusedflow.fusion.nests import Access, Nest
+from fusedflow.fusion.nests import Nest
 from fusedflow.scalar.arithmetic import at_most
-from fusedflow.scalar.expr import INT64, Expr, literal
+from fusedflow.scalar.expr import INT64, literal
 
 
 class Schedule:
@@ -21,7 +22,7 @@ class Schedule:
         self.kernel = kernel
         self._vectors = choose_vectors(kernel)
         self.tiling = choose_tiling(kernel, self._vectors)
-        self.frame = Frame(kernel, self.tiling)
+        self.frame = Frame(kernel, self.tiling, BLOCK_HEADER)
         self._chunk = argument("chunk")
         if kernel.loop:
             self.statements = [If(self._chunk.eq(BEFORE), self._with_local_carries(self._repeat(kernel.loop)))]
@@ -51,35 +52,10 @@ class Schedule:
             *(Store(array, index, local[index]) for local, array, index in places),
         ]
 
-    def _prefetched(self) -> dict[Nest, list[Access]]:
-        """Memory would stand idle during the later passes over a tile, so the costliest fetches the next tile."""
-        body = self.kernel.body
-        found: dict[Nest, list[Access]] = {nest: [] for nest in body}
-        waiting = set(self.kernel.inputs if len(body) > 1 and self.kernel.rows else ())
-        for nest in sorted(body, key=lambda nest: -nest.cost):
-            vectors = self._vectors[nest]
-            for access in nest.usual_reads if vectors.lanes > 1 else ():
-                strides = access.address.strides
-                if access.buffer in waiting and all(strides) and strides[vectors.axis] == 1:
-                    waiting.remove(access.buffer)
-                    found[nest].append(access)
-        return found
-
     def _tiles(self) -> tuple[list[Statement], list[Statement]]:
         """What one chunk does, and what combines the chunks' partial results."""
-        tiling, integer = self.tiling, self.frame.integer
-        rest = tile = new_index()
-        corner: list[tuple[Expr, Expr]] = []
-        for row in reversed(range(len(tiling.tile))):
-            place = rest
-            if row:
-                count = integer(tiling.counts[row])
-                rest = place / count
-                place = place - rest * count
-            length = integer(tiling.tile[row])
-            start = place * length
-            corner.insert(0, (start, at_most(start + length, integer(self.kernel.rows[row]))))
-        ahead = self._prefetched()
+        tiling, integer, tile = self.tiling, self.frame.integer, new_index()
+        corner, ahead = corner_of(self.frame, tile), prefetched(self.kernel, self._vectors)
         nests = [NestLoops(self.frame, nest, self._vectors[nest], corner, ahead[nest]) for nest in self.kernel.body]
         body = [*(Let(bound) for bounds in corner for bound in bounds), *(s for nest in nests for s in nest.statements)]
         per_chunk = integer(tiling.tiles_per_chunk)

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 from fusedflow.backends.cpu.vectors import Vectors
+from fusedflow.backends.tiles import Tiles, accumulates
 from fusedflow.fusion.grouping import NARROWEST_TILE
 from fusedflow.fusion.kernels import Kernel
 from fusedflow.fusion.nests import SHORT, Nest
-from fusedflow.ir.spec import Shape
 
 # A first-level data cache.
 _TILE_BYTES = 32 * 1024
@@ -22,13 +22,9 @@ _MOST_PARTIAL_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True)
-class Tiling:
-    #: A tile's length along each row axis, and how many tiles there are along it.
-    tile: Shape
-    counts: Shape
-    #: A chunk is a run of tiles: the unit that a thread claims, and that has its own partial results.
+class Tiling(Tiles):
+    #: A chunk is a run of tiles, and the unit that a thread claims.
     tiles_per_chunk: int
-    chunks: int
     work: int
 
     @property
@@ -39,10 +35,6 @@ class Tiling:
     def is_shared(self) -> bool:
         """With less work the kernel is over before a second thread could help."""
         return self.chunks > 1 and self.work >= 3 * _CHUNK_WORK
-
-
-def accumulates(nest: Nest) -> bool:
-    return any(axis in nest.reduced for axis in nest.rows)
 
 
 def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectors]) -> Tiling:
@@ -68,7 +60,7 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectors]) -> Tiling:
         chunks = min(chunks, folded // 64, _MOST_PARTIAL_ELEMENTS * folded // nest.points)
     tiles_per_chunk = -(-math.prod(counts) // max(chunks, 1))
     chunks = -(-math.prod(counts) // tiles_per_chunk)
-    return Tiling(tuple(tile), counts, tiles_per_chunk, chunks, sum(work.values()))
+    return Tiling(tuple(tile), counts, chunks, tiles_per_chunk, sum(work.values()))
 
 
 def _fewest_rows(nest: Nest, axis: int, vectors: Vectors) -> int:

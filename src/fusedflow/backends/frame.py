@@ -1,33 +1,31 @@
 """What a kernel is handed: its arrays, its scratch, and the block of numbers that its code leaves open."""
 
-import functools
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
-from fusedflow.backends.cpu import host
-from fusedflow.backends.cpu.abi import BLOCK_HEADER, FIRST_ARRAY, SCRATCH
-from fusedflow.backends.cpu.tiling import Tiling
-from fusedflow.backends.cpu.vectors import Vectors
+from fusedflow.backends.tiles import Tiles
 from fusedflow.fusion.affine import Affine
 from fusedflow.fusion.kernels import Kernel
 from fusedflow.fusion.loops import Memory, argument
 from fusedflow.fusion.nests import SHORT, Access, Buffer, Nest
 from fusedflow.ir.spec import DType
-from fusedflow.scalar.expr import BOOL, INT64, Expr
+from fusedflow.scalar.expr import Expr
 
-# Streaming to part of a cache line is slow, so the lines at the ends of a run must be few among the rest.
-_SHORTEST_STREAM = 2048
-# A processor has only a few buffers in which to gather such lines.
-_MOST_STREAMS = 4
+# What a `Memory` may lie in: the parameters (on a GPU, a block's own memory), scratch, or an input or output array.
+BLOCK, SCRATCH, FIRST_ARRAY = range(3)
+
+# Scratch is dealt out in whole cache lines, so that threads never write to the same one.
+_LINE = 64
 
 
 class Frame:
-    def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
-        self.words: list[bytes] = [bytes(8)] * BLOCK_HEADER
+    def __init__(self, kernel: Kernel, tiles: Tiles, reserved_words: int = 0) -> None:
+        self.kernel, self.tiles = kernel, tiles
+        #: The parameters, as NumPy scalars.
+        self._values: list[Any] = [np.int64(0)] * reserved_words
         self.shared_bytes = self.thread_bytes = 0
-        self.chunks = tiling.chunks
-        self._kernel, self._tiling = kernel, tiling
         self._parameters: dict[Hashable, Expr] = {}
         self._memory: dict[Buffer, Memory] = {}
         self._arrays = {
@@ -36,11 +34,11 @@ class Frame:
         }
         # Scratch holds what all threads share, then a part for each thread. The sizes are known last.
         self._sizes = self.integer(0), self.integer(0)
-        self._thread_start = self._sizes[0] + argument("thread") * self._sizes[1]
+        self.thread_home = SCRATCH, self.after_shared(argument("thread"))
         #: For each tile buffer, the (stride, extent, length in a tile) of each row axis, outermost first.
         self._tile_axes = {
             sink.target.buffer: sorted(
-                zip((sink.target.address.strides[axis] for axis in nest.rows), kernel.rows, tiling.tile, strict=True),
+                zip((sink.target.address.strides[axis] for axis in nest.rows), kernel.rows, tiles.tile, strict=True),
                 reverse=True,
             )
             for nest in kernel.body
@@ -48,57 +46,39 @@ class Frame:
             if sink.target.buffer in kernel.tile_scratch
         }
 
-    def _parameter(self, key: Hashable, data: bytes, dtype: DType) -> Expr:
+    def _parameter(self, key: Hashable, value: Any) -> Expr:
         if key not in self._parameters:
-            self._parameters[key] = Expr("parameter", (), dtype, len(self.words))
-            self.words.append(data.ljust(8, b"\0"))
+            self._parameters[key] = Expr("parameter", (), value.dtype, len(self._values))
+            self._values.append(value)
         return self._parameters[key]
 
     def integer(self, value: int, shared_by: Hashable = None) -> Expr:
         """A parameter. Equal values get one slot only under one `shared_by`, lest coincidences change the code."""
-        key = object() if shared_by is None else (shared_by, value)
-        return self._parameter(key, np.int64(value).tobytes(), INT64)
+        return self._parameter(object() if shared_by is None else (shared_by, value), np.int64(value))
+
+    def flag(self, value: bool) -> Expr:
+        return self._parameter(object(), np.bool(value))
+
+    def settle(self, parameter: Expr, value: int) -> None:
+        self._values[parameter.payload] = parameter.dtype.type(value)
 
     def fixed(self, leaf: Expr) -> Expr:
         """A nest's leaf that is the same at every point."""
         if leaf.op == "constant":
-            return self._parameter(leaf.payload, leaf.payload.value.tobytes(), leaf.dtype)
+            return self._parameter(leaf.payload, leaf.payload.value[()])
         return self.integer(leaf.payload, "address") if leaf.op == "address" else leaf
 
     def span(self, nest: Nest, axis: int) -> int:
         """The most steps that a loop takes in one tile."""
-        return self._tiling.tile[nest.rows.index(axis)] if axis in nest.rows else nest.extents[axis]
+        return self.tiles.tile[nest.rows.index(axis)] if axis in nest.rows else nest.extents[axis]
 
-    def streams(self, nest: Nest, vectors: Vectors, target: Access) -> Expr | None:
-        """A parameter that says whether stores to `target` should go round the cache. None if they never could."""
-        kernel, strides, itemsize = self._kernel, target.address.strides, target.buffer.value.spec.dtype.itemsize
-        order = vectors.loop_order(nest)
-        is_adjacent = vectors.lanes > 1 and order[-1] == vectors.axis and strides[vectors.axis] == 1
-        is_suited = nest.rows and is_adjacent and itemsize >= 4 and len(nest.sinks) <= _MOST_STREAMS
-        if not (is_suited and target.buffer in self._only_written):
-            return None
-        run = 1
-        for axis in reversed(order):
-            if strides[axis] == run:
-                run *= self.span(nest, axis)
-        traffic = sum(buffer.value.spec.nbytes for buffer in (*kernel.inputs, *kernel.outputs))
-        is_large = traffic > 2 * host.cache_bytes() and SHORT * nest.points * itemsize > host.cache_bytes()
-        return self._parameter(object(), bytes([is_large and run * itemsize >= _SHORTEST_STREAM]), BOOL)
-
-    def to_next_tile(self, nest: Nest, access: Access) -> Expr:
-        """How far an address moves from one tile to the next."""
-        rows = zip(nest.rows, self._tiling.tile, self._tiling.counts, strict=True)
-        return self.integer(
-            [0, *(access.address.strides[axis] * length for axis, length, count in rows if count > 1)][-1]
-        )
-
-    @functools.cached_property
-    def _only_written(self) -> set[Buffer]:
-        read = {access.buffer for nest in self._kernel.nests for access in nest.reads}
-        return {buffer for buffer in self._kernel.outputs if not buffer.is_mutable and buffer not in read}
+    def after_shared(self, thread: Expr) -> Expr:
+        """Where the part of scratch for that thread starts."""
+        return self._sizes[0] + thread * self._sizes[1]
 
     def thread_scratch(self, dtype: DType, size: int) -> Memory:
-        memory = Memory(dtype, SCRATCH, self._thread_start + self.integer(self.thread_bytes))
+        array, start = self.thread_home
+        memory = Memory(dtype, array, start + self.integer(self.thread_bytes))
         self.thread_bytes += _padded(size * dtype.itemsize)
         return memory
 
@@ -114,7 +94,7 @@ class Frame:
         if buffer not in self._memory:
             spec = buffer.value.spec
             is_tiny = spec.size <= SHORT**2 and max(spec.shape, default=0) <= SHORT
-            if self._kernel.loop and is_tiny and buffer not in self._kernel.inputs:
+            if self.kernel.loop and is_tiny and buffer not in self.kernel.inputs:
                 self._memory[buffer] = Memory(spec.dtype, -1 - len(self._memory), length=spec.size)
             elif buffer in self._arrays:
                 self._memory[buffer] = self._arrays[buffer]
@@ -141,11 +121,11 @@ class Frame:
 
         return Affine(packed(access.address.offset), tuple(map(packed, access.address.strides)))
 
-    def block(self) -> bytes:
-        words = list(self.words)
-        for size, value in zip(self._sizes, (self.shared_bytes, self.thread_bytes), strict=True):
-            words[size.payload] = np.int64(value).tobytes()
-        return b"".join(words)
+    def values(self) -> list[Any]:
+        """The parameters, once all the statements have been made."""
+        self.settle(self._sizes[0], self.shared_bytes)
+        self.settle(self._sizes[1], self.thread_bytes)
+        return self._values
 
 
 def _packed_size(size: int, axes: list[tuple[int, int, int]]) -> int:
@@ -156,5 +136,4 @@ def _packed_size(size: int, axes: list[tuple[int, int, int]]) -> int:
 
 
 def _padded(size: int) -> int:
-    """Whole cache lines, so that threads never write to the same one."""
-    return -(-size // host.CACHE_LINE) * host.CACHE_LINE
+    return -(-size // _LINE) * _LINE

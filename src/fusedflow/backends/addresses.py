@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from fusedflow.backends.cpu.frame import Frame
+from fusedflow.backends.frame import Frame
 from fusedflow.fusion.affine import Affine
 from fusedflow.fusion.loops import Memory, new_index
 from fusedflow.fusion.nests import SHORT, Access, Buffer, Nest
+from fusedflow.scalar.arithmetic import at_most
 from fusedflow.scalar.expr import INT64, Expr, literal
 
 ZERO = literal(0, INT64)
@@ -16,10 +17,25 @@ Corner = Sequence[tuple[Expr, Expr]]
 Shift = tuple[int, Expr] | None
 
 
+def corner_of(frame: Frame, tile: Expr) -> Corner:
+    """The bounds of the tile with this number."""
+    rest, corner = tile, []
+    for row in reversed(range(len(frame.tiles.tile))):
+        place = rest
+        if row:
+            count = frame.integer(frame.tiles.counts[row])
+            rest = place / count
+            place = place - rest * count
+        length = frame.integer(frame.tiles.tile[row])
+        start = place * length
+        corner.append((start, at_most(start + length, frame.integer(frame.kernel.rows[row]))))
+    return corner[::-1]
+
+
 class Addresses:
-    def __init__(self, frame: Frame, nest: Nest, corner: Corner = ()) -> None:
+    def __init__(self, frame: Frame, nest: Nest, corner: Corner = (), indices: Sequence[Expr] = ()) -> None:
         self._frame, self._nest = frame, nest
-        self.indices = [new_index() for _ in nest.extents]
+        self.indices = indices or [new_index() for _ in nest.extents]
         tiled = dict(zip(nest.rows, corner, strict=False))
         self.bounds = [tiled.get(axis) or (ZERO, frame.integer(n)) for axis, n in enumerate(nest.extents)]
         self._bases: dict[tuple[Buffer | None, tuple[int, ...]], list[tuple[int, Expr]]] = {}

@@ -1,0 +1,30 @@
+"""Starting a scheduler and a worker process for each task, on loopback."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import dask
+from distributed import Client, Nanny, Scheduler, Security, SpecCluster
+
+from fusedflow.config import current_options
+
+_LOOPBACK = "127.0.0.1"
+_BLAS_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def start(names: Sequence[str], threads: int, tls: bool, cleanup: ExitStack) -> Any:
+    """Gives the client. A nanny restarts each worker that dies."""
+    security = Security.temporary() if tls else Security()
+    listening = {"host": _LOOPBACK, "protocol": "tls" if tls else "tcp", "security": security, "dashboard": False}
+    listening["dashboard_address"] = f"{_LOOPBACK}:0"
+    scheduler = {"cls": Scheduler, "options": {**listening, "port": 0, "allowed_failures": 0}}
+    # Dask cannot see what a worker holds for us, so its limit on memory would only pause or kill the worker.
+    own = {"nthreads": threads, "memory_limit": 0, "silence_logs": logging.CRITICAL}
+    workers = {name: {"cls": Nanny, "options": {**listening, **own, "name": name}} for name in names}
+    environment = dict.fromkeys(_BLAS_THREADS, str(threads)) | {"FUSEDFLOW_CACHE_DIR": str(current_options().cache_dir)}
+    with dask.config.set({"distributed.nanny.pre-spawn-environ": environment}):
+        processes = SpecCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL)
+    cleanup.enter_context(processes)
+    return cleanup.enter_context(Client(processes, security=security, set_as_default=False))

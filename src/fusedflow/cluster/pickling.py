@@ -1,0 +1,41 @@
+"""A part as bytes. Its ops may be closures, or hold code that was compiled in this process."""
+
+import io
+import operator
+import sys
+from typing import Any
+
+import cloudpickle
+
+from fusedflow import registry
+from fusedflow.authoring.user_op import UserOp
+from fusedflow.errors import InvalidArgumentError
+from fusedflow.ir.graph import Graph
+from fusedflow.ir.op import Op
+from fusedflow.locations import located
+
+
+def _is_importable(op: Any) -> bool:
+    try:
+        return op.__module__ != "__main__" and operator.attrgetter(op.__qualname__)(sys.modules[op.__module__]) is op
+    except (AttributeError, KeyError):
+        return False
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, UserOp) and not _is_importable(item):
+            return item._without_rules()
+        if isinstance(item, Op) and registry.OPS.get(item.name) is not item:
+            # Derivatives and batches have been taken by now, so their rules stay behind.
+            return (item.remake, ()) if item.remake else (Op, (item.name, item.evaluate, item.result, item.kind))
+        return super().reducer_override(item)
+
+
+def pickled(graph: Graph, fastmath: bool, task: str) -> bytes:
+    try:
+        _Pickler(stream := io.BytesIO()).dump((graph, fastmath))
+    except (TypeError, cloudpickle.pickle.PicklingError) as error:
+        ops = ", ".join(dict.fromkeys(node.op.name for node in graph.nodes if node.op.remake))
+        raise InvalidArgumentError(located(f"cannot send the ops {ops} to {task}: {error}")) from None
+    return stream.getvalue()

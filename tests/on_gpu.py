@@ -1,0 +1,275 @@
+"""Tests that need GPU:0. `make gpu` runs them on a card, and `test_cuda.py` in Numba's simulator."""
+
+import functools
+import math
+
+import fuzz
+import fuzz_writes
+import numpy as np
+import pytest
+from helpers import assert_same, normal
+from test_ufuncs import cases_for, compare
+
+import fusedflow as ff
+from asv_benchmarks import engines, gpu_race, race
+from fusedflow.backends.cuda.drivers import driver_of
+from fusedflow.gpus import IS_SIMULATED
+
+CPU, GPU = (f"/job:localhost/replica:0/task:0/device:{kind}:0" for kind in ("CPU", "GPU"))
+# The simulator takes about a third of a millisecond for each element.
+LONG, PROGRAMS, ELEMENTS = (70, 40, 600) if IS_SIMULATED else (300_001, 300, fuzz.MOST_ELEMENTS)
+on_gpu = functools.partial(ff.function, device="GPU:0")
+
+
+def check(function, *args, **tolerance):
+    """On the GPU alone, it gives NumPy's answers."""
+    compiled = on_gpu(function)
+    assert {step.device for step in compiled.explain(*args).steps if step.name != "transfer"} == {GPU}
+    assert_same(compiled(*args), function(*args), **tolerance)
+
+
+class Foreign:
+    """Another library's array. In the simulator it is one of NumPy's, which says that it is on a GPU."""
+
+    def __init__(self, values):
+        self.array = driver_of(0).upload(values)
+
+    def __array__(self, *_, **__):
+        raise TypeError("no implicit copy to the host")
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def values(self):
+        return driver_of(0).download(self.array)
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """The sizes of the arrays that cross between host and GPU."""
+    driver, sizes = driver_of(0), {"upload": [], "download": []}
+    for name, real in ((name, getattr(driver, name)) for name in sizes):
+        monkeypatch.setattr(driver, name, lambda x, name=name, real=real: sizes[name].append(x.size) or real(x))
+    return sizes
+
+
+def test_random_programs():
+    assert sum(fuzz.check_seed(seed, "GPU:0", ELEMENTS) for seed in range(PROGRAMS)) >= 0.9 * PROGRAMS
+
+
+def test_random_writes():
+    assert sum(fuzz_writes.check_seed(seed, "GPU:0") for seed in range(PROGRAMS // 3)) >= 0.2 * PROGRAMS
+
+
+@pytest.mark.parametrize("code", ["f4", "i1"] if IS_SIMULATED else "? i1 i4 i8 u2 u8 f4 f8".split())
+def test_ufuncs_on_awkward_values(code):
+    step = 7 if IS_SIMULATED else 1
+    cases = [(u, [np.ravel(x)[::step] for x in xs] if u.nin > 1 else xs) for u, xs in cases_for(*[np.dtype(code)] * 2)]
+    with ff.device("GPU:0"):
+        compare(cases)
+
+
+@pytest.mark.parametrize("threads", [4, 32] if IS_SIMULATED else [256])
+@pytest.mark.parametrize("shape", [(LONG, 5), (3, LONG), (33, 20)])
+def test_reductions_fuse_with_producers_and_consumers(shape, threads, monkeypatch):
+    def program(x):
+        e = np.exp(x - x.max(axis=1, keepdims=True))
+        return e / e.sum(axis=1, keepdims=True), x - (x * x).mean(axis=0), abs(x).sum(), x.argmin(), x.argmax(axis=0)
+
+    monkeypatch.setattr(driver_of(0), "threads", threads)
+    check(program, normal(*shape), rtol=1e-11, atol=1e-13)
+
+
+def test_a_long_float32_sum_does_not_drift():
+    x = np.full(5000 if IS_SIMULATED else 100_000_000, 0.1, np.float32)
+    assert on_gpu(np.sum)(x) == pytest.approx(x.sum(dtype=float), rel=1e-6)
+
+
+def test_gathers_scatters_and_index_errors():
+    def program(table, index, weights):
+        totals, last = np.zeros_like(table), np.zeros_like(table)
+        np.add.at(totals, index, weights[:, None] * table[index])
+        last[index] = weights[:, None]
+        return totals, last
+
+    table, index = normal(9, 3), np.arange(LONG) * 5 % 17 - 8
+    check(program, table, index, normal(LONG), rtol=1e-9, atol=1e-9)
+    index[-2] = 9
+    with pytest.raises(IndexError, match=r"on_gpu\.py"):
+        on_gpu(program)(table, index, normal(LONG))
+
+
+def test_random_numbers_are_the_cpus():
+    def draw(seed):
+        generator = ff.random.default_rng(seed)
+        return generator.integers(0, 1000, LONG), generator.random(LONG, np.float32), generator.standard_normal(LONG)
+
+    assert_same(on_gpu(draw)(np.int64(5)), ff.function(draw)(np.int64(5)), rtol=1e-12, atol=1e-14)
+
+
+def test_library_steps():
+    def program(a, b):
+        return (
+            np.tanh(a.T @ b),
+            np.sort(a),
+            np.argsort(b, 0),
+            np.cumsum(a[::-1], 0),
+            np.linalg.solve(a, b),
+            np.fft.rfft(a),
+        )
+
+    check(program, normal(12, 12), normal(12, 10), rtol=1e-9, atol=1e-11)
+    with pytest.raises(np.linalg.LinAlgError):
+        on_gpu(np.linalg.inv)(np.zeros((3, 3)))
+
+
+@ff.elementwise_op(gradient=lambda g, y, x: g / (1 + np.exp(-x)))
+def softplus(x):
+    return max(x, 0.0) + math.log1p(math.exp(-abs(x)))
+
+
+@ff.elementwise_op
+def halvings(x):
+    count = 0
+    while x > 1:
+        x, count = x / 2, count + 1
+    return count
+
+
+def test_plugin_ops_fuse_or_run_between_transfers():
+    x = 9 * normal(LONG)
+    fused, between = on_gpu(lambda x: softplus(x * 2) + 1), on_gpu(lambda x: halvings(x * 2) + 1)
+    assert [kernel.device for kernel in fused.explain(x).kernels] == [GPU]
+    assert_same(fused(x), np.logaddexp(2 * x, 0) + 1, rtol=1e-14)
+    assert [kernel.device for kernel in between.explain(x).kernels] == [GPU, CPU, GPU]
+    assert_same(between(x), np.ceil(np.log2(np.maximum(2 * x, 1))) + 1)
+
+
+def test_a_scan_does_not_wait_and_a_while_loop_stops(traffic):
+    x = ff.constant(np.ones(4096, np.float32)).to_device("GPU:0")
+    scanned = ff.scan(lambda carry, _: (carry * 2, None), x, length=2)[0]
+    assert (scanned.device, traffic["download"]) == (GPU, [])
+    assert_same(ff.while_loop(lambda x: x[0] < 3, lambda x: x * 2, x).numpy(), scanned.numpy())
+    assert set(scanned.numpy()) == {4}
+
+
+def test_eager_ops_and_tapes():
+    with ff.device("GPU:0"):
+        x, zeros = ff.constant([1.0, 2.0, 3.0]), ff.zeros(3)
+    with ff.GradientTape() as tape:
+        tape.watch(x)
+        y = np.sum(x[1:] ** 2 * np.array([1.0, 10.0]))
+    gradient = tape.gradient(y, x)
+    zeros[1] = y
+    assert {tensor.device for tensor in (x, zeros, y, gradient)} == {GPU}
+    assert (float(y), gradient.tolist(), zeros.tolist()) == (94, [0, 4, 60], [0, 94, 0])
+    with ff.device("CPU:0"):
+        assert (x + 1).device == CPU
+    assert (x.to_device("cpu").device, (x * 1j).tolist()) == (CPU, [1j, 2j, 3j])
+    assert ff.function(lambda y: x + y)(np.ones(3)).tolist() == [2, 3, 4]
+
+
+def test_variables_and_results_stay(traffic, tmp_path):
+    def run(device):
+        with ff.device(device):
+            w, data = ff.Variable(np.ones(9)), ff.constant(normal(9))
+        optimizer = ff.optimizers.Adam(0.1)
+
+        @ff.function
+        def step(data):
+            optimizer.minimize(lambda: np.sum((w - data) ** 2))
+            return w * 2
+
+        step(data)
+        for sizes in traffic.values():
+            sizes.clear()
+        return w, optimizer, [step(data) for _ in range(2)][-1]
+
+    expected, (w, optimizer, result) = run("CPU:0")[0].numpy(), run("GPU:0")
+    assert (w.device, result.device, traffic["download"]) == (GPU, GPU, [])
+    assert set(traffic["upload"]) <= {1}
+    saver = ff.Saver([w, optimizer])
+    path = saver.save(None, tmp_path / "model")
+    w.assign(np.zeros(9))
+    saver.restore(None, path)
+    assert w.device == GPU
+    assert_same(w.numpy(), expected, rtol=1e-13)
+
+
+def test_a_failed_run_changes_no_variable():
+    with ff.device("GPU:0"):
+        v = ff.Variable([1, 2])
+    with pytest.raises(IndexError):
+        ff.function(lambda i: v.assign_add(v[i]))(np.int64(2))
+    assert v.tolist() == [1, 2]
+
+
+def test_sessions_and_gradients_follow_devices():
+    with ff.Graph().as_default() as graph:
+        x = ff.placeholder(ff.float64, (None,))
+        with ff.device("/gpu:0"):
+            w = ff.Variable(2.0)
+            inner = np.sin(w * x)
+        with ff.device("/cpu:0"):
+            gradient = ff.gradients(np.sum(np.exp(inner)), [w])[0]
+    values = normal(7)
+    feeds = values, Foreign(values), ff.constant(Foreign(values))
+    with ff.Session(graph=graph) as session:
+        session.run(w.initializer)
+        where = {op: k.device for k in session.explain(gradient, {x: values}).kernels for op in k.ops}
+        assert (where["sin"], where["cos"], where["exp"]) == (GPU, GPU, CPU)
+        expected = np.sum(np.exp(np.sin(2 * values)) * np.cos(2 * values) * values)
+        for feed in feeds:
+            assert_same(session.run(gradient, {x: feed}), expected, rtol=1e-13)
+
+
+def test_other_libraries_arrays_pass_without_a_copy(traffic):
+    @ff.function
+    def program(x, out):
+        out[::2] += x[::2]
+        return x * 2
+
+    x, out = Foreign(np.arange(6.0)), Foreign(np.ones(6))
+    traffic["upload"].clear()
+    result = program(x, out)
+    driver = driver_of(0)
+    first, second = driver.xp.from_dlpack(result), driver.xp.from_dlpack(result)
+    assert (result.device, traffic) == (GPU, {"upload": [], "download": []})
+    assert driver.address(first) == driver.address(second)
+    assert (driver.download(first).tolist(), out.values().tolist()) == ([0, 2, 4, 6, 8, 10], [1, 1, 3, 1, 5, 1])
+    with pytest.raises(ff.errors.TraceError, match="overlap"):
+        program(x, x)
+    variable = ff.Variable(x)
+    driver.xp.from_dlpack(variable)[...] = 0
+    assert (variable.device, variable.tolist()) == (GPU, list(range(6)))
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_real_cupy_and_torch_on_streams_of_their_own(library):
+    xp = __import__(library)
+    stream = xp.cuda.Stream(non_blocking=True) if library == "cupy" else xp.cuda.stream(xp.cuda.Stream())
+    with stream:
+        x = xp.ones(1 << 26, **({"device": "cuda"} if library == "torch" else {}))
+        for _ in range(50):
+            x += 1
+        assert float(xp.from_dlpack(ff.function(lambda x: x * 2)(x)).min()) == 102
+
+
+def test_errors():
+    with pytest.raises(ff.errors.InvalidArgumentError, match=r"asks for /device:GPU:99.*device:GPU:0"):
+        ff.function(np.sin, device="GPU:99")(np.ones(2))
+    with pytest.raises(ff.errors.ResourceExhaustedError, match=r"(?s)GPU:0 is out of memory.*on_gpu\.py"):
+        on_gpu(lambda x: np.broadcast_to(x, (1 << 50,)) + 1)(np.ones(1))
+    assert on_gpu(np.negative)(np.ones(1)) == -1
+
+
+def test_our_side_of_the_race():
+    name = "small_logp"
+    inputs = gpu_race.WORKLOADS[name].inputs(np.random.default_rng(0))
+    on_cpu = race.arrays_in(engines.with_fusedflow(gpu_race.WORKLOADS[name])(inputs)())
+    assert_same([x[()] for x in race.answers(gpu_race.__name__, "fusedflow", name)], on_cpu, rtol=1e-13)
+    assert gpu_race.bytes_moved(name) == 3 * 16 * 8 + 8
+    assert gpu_race.copy_bandwidth(1000) > 0
