@@ -87,7 +87,9 @@ def test_training_matches_one_process_and_variables_stay_away(cluster, traffic):
     session = ff.Session(cluster, graph)
     session.run(initializer)
     losses = [session.run([step, loss])[1]]
-    assert len(session.explain(step).kernels) < 12
+    transfers = [transfer.reason for transfer in session.explain(step).steps if transfer.name == "transfer"]
+    assert len(transfers) == 4
+    assert all("/job:ps" in reason for reason in transfers)
     traffic["arrays"].clear()
     traffic["parts"].clear()
     losses += [session.run([step, loss])[1] for _ in range(EXAMPLE["STEPS"] - 1)]

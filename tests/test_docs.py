@@ -18,7 +18,7 @@ EXAMPLES = {
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile(EXAMPLES[page], page, "exec"), {"__name__": "example"})
+    exec(compile(EXAMPLES[page], page, "exec"), {"__name__": "__main__"})
 
 
 def test_demo():

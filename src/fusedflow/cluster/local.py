@@ -9,6 +9,8 @@ import dask
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster
 
 from fusedflow.config import current_options
+from fusedflow.errors import FailedPreconditionError
+from fusedflow.locations import located
 
 _LOOPBACK = "127.0.0.1"
 _BLAS_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -25,6 +27,10 @@ def start(names: Sequence[str], threads: int, tls: bool, cleanup: ExitStack) -> 
     workers = {name: {"cls": Nanny, "options": {**listening, **own, "name": name}} for name in names}
     environment = dict.fromkeys(_BLAS_THREADS, str(threads)) | {"FUSEDFLOW_CACHE_DIR": str(current_options().cache_dir)}
     with dask.config.set({"distributed.nanny.pre-spawn-environ": environment}):
-        processes = SpecCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL)
+        try:
+            processes = SpecCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL)
+        except RuntimeError as error:
+            way_out = 'Each imports the main script, so call Cluster.local under `if __name__ == "__main__":`'
+            raise FailedPreconditionError(located(f"the workers did not start ({error}). {way_out}")) from None
     cleanup.enter_context(processes)
     return cleanup.enter_context(Client(processes, security=security, set_as_default=False))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Container, Hashable, Iterable, Sequence
 from typing import Any
 
 from fusedflow.contexts import setting
+from fusedflow.devices import on_device
 from fusedflow.errors import InvalidArgumentError, NoGradientError, ShapeError
 from fusedflow.ir.graph import Value
 from fusedflow.ir.op import Elementwise
@@ -97,6 +98,26 @@ class _Total:
         return self._dense
 
 
+class _Totals:
+    """Each device sums its own share of a value's cotangent, so that only one array has to leave it."""
+
+    def __init__(self) -> None:
+        self._shares: dict[str, _Total] = defaultdict(_Total)
+
+    def add(self, new: Cotangent, device: str = "") -> None:
+        self._shares[device].add(new)
+
+    def of(self, contents: Contents) -> Cotangent | None:
+        total = _Total()
+        for device, share in self._shares.items():
+            with on_device(device):
+                part = share.of(contents)
+            if part:
+                total.add(part)
+        self._shares = defaultdict(_Total, {"": total})
+        return total.of(contents)
+
+
 def sweep(
     steps: Sequence[Step],
     seeds: Collection[tuple[Contents, Cotangent]],
@@ -104,7 +125,7 @@ def sweep(
     stops: Container[Hashable] = (),
 ) -> list[Cotangent | None]:
     """The cotangent of each source, given those of the targets in `seeds`. None if none reaches it."""
-    totals: dict[Hashable, _Total] = defaultdict(_Total)
+    totals: dict[Hashable, _Totals] = defaultdict(_Totals)
     kept = set(map(key_of, sources))
     with setting(DEFAULT_GRAPH, None):
         for target, seed in seeds:
@@ -117,7 +138,7 @@ def sweep(
                 if any(incoming):
                     for operand, cotangent in zip(step.operands, pull(step, incoming), strict=True):
                         if cotangent:
-                            totals[key_of(operand)].add(cotangent)
+                            totals[key_of(operand)].add(cotangent, step.device)
         return [totals[key_of(source)].of(source) for source in sources]
 
 
