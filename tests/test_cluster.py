@@ -1,6 +1,7 @@
 """Real Dask workers, on loopback. Starting them is slow, so most tests share one cluster."""
 
 import contextlib
+import copy
 import gc
 import math
 import os
@@ -182,9 +183,37 @@ def test_errors_name_the_line_and_the_task_and_change_nothing(cluster):
     assert (v.tolist(), program(np.int64(1)), v.tolist()) == ([1, 2], 3, [2, 3])
     with pytest.raises(ff.errors.InvalidArgumentError, match=r"task:7, but .*/job:ps.*task:0.*task:1"):
         ff.function(np.sin, device="/job:worker/task:7")(1.0)
+    with ff.device(PS), pytest.raises(StopIteration, match="on the task /job:ps"):
+        python_op(lambda x: next(iter(())))(0.0)
+    with ff.device(PS), pytest.raises(ff.errors.InvalidArgumentError, match="never see a change to the variable"):
+        python_op(lambda x: v.numpy()[0])(0.0)
     lock = threading.Lock()
     with ff.device(PS), pytest.raises(ff.errors.InvalidArgumentError, match="cannot send the ops probe to /job:ps"):
         python_op(lambda x: x + lock.locked())(0.0)
+
+
+def test_values_keep_to_their_devices(cluster, capsys):
+    server, first, _ = cluster.list_devices()
+    with ff.device(PS):
+        v = ff.Variable([1.0])
+    with ff.options(jit=False):
+        v.assign_add([1.0])
+    assert (v.device, copy.deepcopy(v).device, ff.function(lambda x: x, device=FIRST)(v).device) == (
+        server,
+        server,
+        first,
+    )
+    with ff.Graph().as_default() as graph:
+        step = ff.negative(v.assign([3.0], name="set"), name="follower")
+    ff.Session(cluster, graph, log_device_placement=True).run(step)
+    assert capsys.readouterr().out.splitlines() == [f"set: (Assign): {server}", f"follower: (Neg): {server}"]
+
+    with ff.Cluster(cluster.client), ff.device(PS):
+        other = ff.Variable([5.0])
+        with pytest.raises(ff.errors.InvalidArgumentError, match="two clusters"):
+            ff.function(lambda: (v.assign(other), other.assign(v)))()
+        v.assign(other)
+    assert v.tolist() == [5]
 
 
 def test_workers_let_go_of_old_values(cluster):
@@ -195,8 +224,17 @@ def test_workers_let_go_of_old_values(cluster):
 
     with ff.device(PS):
         v = ff.Variable(np.zeros(77))
+
+    @ff.function
+    def step(i):
+        new = v.assign_add(np.ones(77))
+        with ff.device(FIRST):
+            return new[i]
+
     for _ in range(10):
-        v.assign_add(np.ones(77))
+        step(np.int64(0))
+        with pytest.raises(IndexError):
+            step(np.int64(77))
     gc.collect()
     assert v.numpy()[0] == 10
     assert sum(cluster.client.run(held, on_error="ignore").values()) == 1

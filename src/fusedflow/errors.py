@@ -85,7 +85,7 @@ class UnavailableError(FusedFlowError, RuntimeError):
 
 
 class ResourceExhaustedError(FusedFlowError, MemoryError):
-    """A GPU is out of memory."""
+    """An array does not fit in memory, or in a GPU's."""
 
 
 class NotFoundError(FusedFlowError, KeyError):

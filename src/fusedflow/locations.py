@@ -12,13 +12,18 @@ import numpy as np
 
 from fusedflow import errors
 
-_LIBRARY_CODE = (os.path.dirname(__file__) + os.sep, os.path.dirname(np.__file__) + os.sep, contextlib.__file__)
+_LIBRARY_CODE = (
+    *(os.path.dirname(file) + os.sep for file in (__file__, np.__file__)),
+    contextlib.__file__,
+    "<fusedflow ",
+)
 
 # Most specific first: NumPy's AxisError is both a ValueError and an IndexError.
 _OUR_ERRORS: tuple[tuple[type[Exception], type[errors.FusedFlowError]], ...] = (
     (np.exceptions.AxisError, errors.AxisError),
     (np.linalg.LinAlgError, errors.LinAlgError),
     (AssertionError, errors.AssertionFailedError),
+    (MemoryError, errors.ResourceExhaustedError),
     (OverflowError, errors.IntegerOverflowError),
     (IndexError, errors.OutOfRangeError),
     (TypeError, errors.DTypeError),
@@ -56,7 +61,7 @@ def numpy_errors(location: Location | None = None) -> Iterator[None]:
         yield
     except errors.FusedFlowError:
         raise
-    except (AssertionError, OverflowError, IndexError, TypeError, ValueError) as error:
+    except (AssertionError, MemoryError, OverflowError, IndexError, TypeError, ValueError) as error:
         if hasattr(error, "__notes__"):  # It comes from a user's op, and says so.
             raise
         ours = next(ours for builtin, ours in _OUR_ERRORS if isinstance(error, builtin))

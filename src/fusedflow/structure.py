@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedflow.errors import DTypeError
+from fusedflow.errors import DTypeError, TraceError
 from fusedflow.locations import located
+
+# Walks over structures recurse, and this leaves them room under Python's limit.
+_DEEPEST = 100
 
 
 class Container(NamedTuple):
@@ -69,11 +72,17 @@ def _instance(value: Any, kind: Any) -> Container | None:
     return Container((kind, _typed(keys), names, limit), [*items, *(getattr(value, n) for n in names)], rebuild, labels)
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any, leaf_type: type | tuple[()] = ()) -> Any:
+def deeper(depth: int) -> int:
+    if depth >= _DEEPEST:
+        raise TraceError(located(f"a structure contains itself, or is nested too deeply (over {_DEEPEST} levels)"))
+    return depth + 1
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any, leaf_type: type | tuple[()] = (), depth: int = 0) -> Any:
     container = None if isinstance(value, leaf_type) else as_container(value)
     if container is None:
         return function(value)
-    return container.rebuild([map_leaves(function, child, leaf_type) for child in container.children])
+    return container.rebuild([map_leaves(function, child, leaf_type, deeper(depth)) for child in container.children])
 
 
 Builder = Callable[[Sequence[Any]], Any]
@@ -91,12 +100,12 @@ def builder(value: Any, leaf_builder: Callable[[Any], Builder]) -> Builder:
     return lambda flat: rebuild([part(flat) for part in parts])
 
 
-def leaves_of(value: Any, leaf_type: type | tuple[()] = ()) -> list[Any]:
+def leaves_of(value: Any, leaf_type: type | tuple[()] = (), depth: int = 0) -> list[Any]:
     """Instances of `leaf_type` are not looked into."""
     container = None if isinstance(value, leaf_type) else as_container(value)
-    return (
-        [value] if container is None else [leaf for child in container.children for leaf in leaves_of(child, leaf_type)]
-    )
+    if container is None:
+        return [value]
+    return [leaf for child in container.children for leaf in leaves_of(child, leaf_type, deeper(depth))]
 
 
 def with_leaves(value: Any, leaves: Iterable[Any]) -> Any:

@@ -56,9 +56,6 @@ class ArrayOp(UserOp):
 
         return self._op(attrs, evaluate=evaluate, result=result, remake=functools.partial(self._make, attrs))
 
-    def _without_rules(self) -> tuple[Callable[[], Any], tuple[()]]:
-        return functools.partial(array_op, self._fn, result=self._result, jit=self._jit, name=self._name), ()
-
     def _spec(self, declared: Any) -> Spec:
         if not isinstance(declared, TensorSpec) or declared.shape is None or None in declared.shape:
             message = f"the result rule of {self._name} must give a TensorSpec with a full shape, or a tuple of them"

@@ -104,9 +104,6 @@ class ElementwiseOp(UserOp):
 
         return self._op(attrs, evaluate=evaluate, result=result, kind=Elementwise(body), remake=remake), dtypes
 
-    def _without_rules(self) -> tuple[Callable[[], Any], tuple[()]]:
-        return functools.partial(elementwise_op, self._fn, dtype=self._dtype, name=self._name), ()
-
     def _failure(self, error: type[Exception], message: str) -> Failure:
         return Failure(error, located(f"the op {self._name} failed{': ' * bool(message)}{message}", self._location))
 

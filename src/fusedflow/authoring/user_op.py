@@ -5,13 +5,14 @@ import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fusedflow.authoring.rebinding import Rebinder
 from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 from fusedflow.functions.arguments import static_key
+from fusedflow.functions.function import is_found_by_name
 from fusedflow.functions.guards import Binding, Surroundings
 from fusedflow.functions.specialization import objects_in
 from fusedflow.ir.op import Op, Rule
@@ -55,6 +56,13 @@ def _by_value(leaf: Any) -> Any:
 
 class UserOp:
     """Call it as the function that it was made from. It gives Tensors, and takes `name=` in a graph."""
+
+    _arguments: tuple[Any, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        op = super().__new__(cls)
+        op._arguments = args, kwargs
+        return op
 
     def __init__(
         self, fn: Callable[..., Any], name: str | None, implements: Any, freezes_body: bool, **rules: Rule | None
@@ -102,10 +110,6 @@ class UserOp:
     def _as_helper(self) -> Any:
         """What another op's body calls in its place."""
         return self._body
-
-    def _without_rules(self) -> tuple[Callable[[], Any], tuple[()]]:
-        """For pickling it by value."""
-        raise NotImplementedError
 
     def _variant(self, key: Hashable, attrs: dict[str, Any], make: Callable[[], Any]) -> Any:
         """`make()`, which is called again if a name that the body uses has been rebound."""
@@ -166,7 +170,25 @@ class UserOp:
             raise TraceError(located(message, location or self._location)) from None
 
     def __reduce__(self) -> Any:
-        return self.__qualname__  # type: ignore[attr-defined]
+        if self.__module__ != "__main__" and is_found_by_name(self):
+            return self.__qualname__  # type: ignore[attr-defined]
+        return UserOp.__new__, (type(self),), (self._recipe, self._location)
+
+    def __setstate__(self, state: tuple[Callable[[], Any], Location]) -> None:
+        self._arguments = args, kwargs = state[0]()
+        type(self).__init__(self, *args, **kwargs)
+        self._location = state[1]
+
+    @functools.cached_property
+    def _recipe(self) -> Callable[[], Any]:
+        """pickle finds a script's function by name, and cloudpickle sends it whole. As one, this suits both."""
+        arguments = self._arguments
+
+        def recipe() -> Any:
+            return arguments
+
+        recipe.__module__, recipe.__qualname__ = self.__module__, f"{getattr(self, '__qualname__', '')}._recipe"
+        return recipe
 
     def __repr__(self) -> str:
         return f"<op {self._name}>"

@@ -119,6 +119,8 @@ class Link:
             while not concurrent.futures.wait([outcome], _POLL).done:
                 self._check_alive(addresses)
             return outcome.result()
+        except worker.PartFailedError as failure:
+            raise failure.args[0] from None
         except worker.StateLostError as error:
             self.epoch += 1
             raise UnavailableError(located(f"the task {error} has been restarted. {_WAY_OUT}")) from None

@@ -1,31 +1,22 @@
 """A part as bytes. Its ops may be closures, or hold code that was compiled in this process."""
 
 import io
-import operator
-import sys
 from typing import Any
 
 import cloudpickle
 
 from fusedflow import registry
-from fusedflow.authoring.user_op import UserOp
 from fusedflow.errors import InvalidArgumentError
 from fusedflow.ir.graph import Graph
 from fusedflow.ir.op import Op
 from fusedflow.locations import located
-
-
-def _is_importable(op: Any) -> bool:
-    try:
-        return op.__module__ != "__main__" and operator.attrgetter(op.__qualname__)(sys.modules[op.__module__]) is op
-    except (AttributeError, KeyError):
-        return False
+from fusedflow.tracing.variable import Variable
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, item: Any) -> Any:
-        if isinstance(item, UserOp) and not _is_importable(item):
-            return item._without_rules()
+        if isinstance(item, Variable):
+            raise TypeError(f"the task would never see a change to the variable {item.name!r}. Pass it as an input")
         if isinstance(item, Op) and registry.OPS.get(item.name) is not item:
             # Derivatives and batches have been taken by now, so their rules stay behind.
             return (item.remake, ()) if item.remake else (Op, (item.name, item.evaluate, item.result, item.kind))

@@ -1,5 +1,6 @@
 """Running a placed graph: a Dask task for each remote part, which gets its operands from whoever has them."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -29,7 +30,10 @@ class RemoteArray(Resident):
         link: Link = self.cluster._link
         addresses = link.addresses([self.device])
         sending = link.submit(self.device, addresses, worker.Supplies({}), (), held={0: self.claim.key}, sent=[0])
-        return np.array(link.gather([sending], addresses)[0][0], order="C")
+        try:
+            return np.array(link.gather([sending], addresses)[0][0], order="C")
+        finally:
+            sending.release()
 
 
 class ClusterPlan(LocalPlan):
@@ -52,17 +56,17 @@ class ClusterPlan(LocalPlan):
 
     def __call__(self, threads: int, *inputs: Any) -> Sequence[Any]:
         values = Values(self._placed, inputs)
-        step = _Step(self, values)
-        for part in self._order:
-            if is_local(part.device):
-                step.fetch(part.sources, part.after)
-                self._run(part, values, threads)
-            else:
-                step.start(part)
-        step.fetch(self.fetched, self._last)
-        self.registered.update(step.registering)
-        outputs = zip(self._placed.outputs, self._placed.destinations, strict=True)
-        return [values.output(value, device) if is_local(device) else step.kept[value] for value, device in outputs]
+        with contextlib.closing(_Step(self, values)) as step:
+            for part in self._order:
+                if is_local(part.device):
+                    step.fetch(part.sources, part.after)
+                    self._run(part, values, threads)
+                else:
+                    step.start(part)
+            step.fetch(self.fetched, self._last)
+            self.registered.update(step.registering)
+            outputs = zip(self._placed.outputs, self._placed.destinations, strict=True)
+            return [values.output(value, to) if is_local(to) else step.kept[value] for value, to in outputs]
 
 
 def _remote_first(parts: Sequence[Part]) -> list[Part]:
@@ -123,6 +127,11 @@ class _Step:
             # What Dask hands over may be read-only, or with workers in this process their own memory.
             self._values.made.update({value: np.array(found[self._plan.numbers[value]]) for value in missing})
             self._arrived.update(missing)
+
+    def close(self) -> None:
+        """Dask keeps a failed task's error while its future lives, and the error's traceback keeps this step."""
+        for future in self._futures.values():
+            future.release()
 
     def _home(self, value: Value) -> str:
         return self._plan.maker[value].device if value in self._plan.maker else self._plan.homes[value]

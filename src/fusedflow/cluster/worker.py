@@ -55,6 +55,10 @@ class StateLostError(UnavailableError):
     """The worker is not the process that the client has been talking to."""
 
 
+class PartFailedError(Exception):
+    """It carries an op's error past Dask and asyncio, which give meanings of their own to some kinds."""
+
+
 def _stores(worker: Any) -> dict[str, dict[str, Any]]:
     stores: dict[str, dict[str, Any]] = vars(worker).setdefault("fusedflow_stores", {})
     return stores
@@ -78,7 +82,7 @@ def carry_out(order: Order, supplies: Supplies, *parcels: Parcel) -> Parcel:
             results = store[order.part](worker.state.nthreads, *(values[number] for number in order.sources))
         except Exception as error:
             error.add_note(f"  on the task {order.task}")
-            raise
+            raise PartFailedError(error, order.task) from error
         values.update(zip(order.results, results, strict=True))
     store.update({key: values[number] for number, key in order.kept.items()})
     return {number: values[number] for number in order.sent}

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from fusedflow.config import current_options
+from fusedflow.config import current_options, options
 from fusedflow.devices import CLUSTER, HERE, nearest, on_device, requested_device
 from fusedflow.functions.executable import Executable
 from fusedflow.ir.graph import Value
@@ -62,5 +63,6 @@ def run_op(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any]) -> list[An
         (x.shape, Spec(y.shape, y.dtype), element_strides(y)) for x, y in zip(operands, sent, strict=True)
     )
     call = _Call(op, described, (attribute_key(tuple(attrs.items())), user_location()), attrs)
-    with on_device(device):
+    # NumPy could not take a value anywhere.
+    with on_device(device), options(jit=True, check_nans=False) if op is IDENTITY else nullcontext():
         return list(_executable(call).run(sent))

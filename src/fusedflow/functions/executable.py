@@ -13,10 +13,12 @@ from fusedflow.compiler.reporting import report_of_parts, report_of_program
 from fusedflow.config import current_options
 from fusedflow.contexts import setting
 from fusedflow.devices import ANYWHERE, CLUSTER, HERE, IMAGINES_GPU, Placer, is_local, requested_device
+from fusedflow.errors import InvalidArgumentError
 from fusedflow.ir.graph import Graph, Value
 from fusedflow.ir.interpreter import interpret
 from fusedflow.ir.resident import home_of, on_host
 from fusedflow.ir.spec import Array, Shape, dense_strides, supported_dtype
+from fusedflow.locations import located
 from fusedflow.passes.dead_code import remove_dead_code
 from fusedflow.passes.placement import all_on, is_tied_to_devices, place, with_host_constants
 from fusedflow.runtime.scheduler import Plan
@@ -121,8 +123,11 @@ class Executable:
         return plan(threads, *operands)
 
     def _cluster_for(self, operands: Sequence[Any]) -> Any:
-        owners = (getattr(item, "cluster", None) for item in (*self._writes, *operands))
-        return next(filter(None, owners), CLUSTER.get())
+        """What lives on any other comes through this process."""
+        written = {slot.cluster for slot in self._writes} - {None}
+        if len(written) > 1:
+            raise InvalidArgumentError(located("one run cannot assign to variables on two clusters"))
+        return next(filter(None, (*written, CLUSTER.get(), *(getattr(x, "cluster", None) for x in operands))), None)
 
     def _check_required(self) -> None:
         for request, subject in self._required.items():

@@ -27,7 +27,7 @@ from fusedflow.locations import located, user_location
 from fusedflow.structure import leaves_of, map_leaves
 from fusedflow.tracing.recording import DEFAULT_GRAPH, default_graph, recording_graph
 from fusedflow.tracing.tape import active_tapes, tapes_of
-from fusedflow.tracing.tensor import Tensor, as_tensor, distinct
+from fusedflow.tracing.tensor import Tensor, as_tensor, distinct, traced_value
 from fusedflow.tracing.trace import current_trace
 
 # Traces that one function keeps, in all and for one set of shapes. Beyond that the oldest go; kernels stay.
@@ -131,8 +131,15 @@ class Function:
         if trace is None or device is None:
             return self._call(fn, values)
         trace.root.required.setdefault(device, f"the function {self._title}")
+
+        def placed(leaf: Any) -> Any:
+            """An argument that is only handed back has met no op yet."""
+            if not isinstance(leaf, Tensor):
+                return leaf
+            return tensor if traced_value(tensor := leaf._read()).node.device else _fresh(tensor)
+
         with requesting(device):
-            return self._call(fn, values)
+            return map_leaves(placed, self._call(fn, values))
 
     def _specialization(self, values: Sequence[Any], leaves: list[Any], overlap: bool = False) -> Specialization:
         try:
@@ -231,10 +238,7 @@ class Function:
 
     def __reduce__(self) -> Any:
         module, name = getattr(self, "__module__", ""), getattr(self, "__qualname__", "")
-        found: Any = sys.modules.get(module)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        if found is not self:
+        if not is_found_by_name(self):
             return Function, (self._fn, self._settings)
         if module != "__main__" or not inspect.isfunction(self._fn):
             return name
@@ -279,6 +283,13 @@ class _Method:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         return self.__func__.explain(self.__self__, *args, **kwargs)
+
+
+def is_found_by_name(item: Any) -> bool:
+    found: Any = sys.modules.get(getattr(item, "__module__", ""))
+    for part in getattr(item, "__qualname__", "").split("."):
+        found = getattr(found, part, None)
+    return found is item
 
 
 def title_of(fn: Any) -> str:

@@ -1,6 +1,6 @@
 """A warm call as straight-line Python, with every check that the general way makes. It serves the latest trace."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,6 @@ from fusedflow.functions.arguments import BY_VALUE
 from fusedflow.functions.executable import Executable, is_regular
 from fusedflow.functions.guards import Binding
 from fusedflow.structure import Builder
-from fusedflow.tracing.recording import default_graph
-from fusedflow.tracing.tape import active_tapes
-from fusedflow.tracing.trace import current_trace
 
 #: From the positional arguments to the function's result, or to `MISSED`.
 Shortcut = Callable[[Sequence[Any]], Any]
@@ -39,8 +36,17 @@ def is_plain_argument(value: Any) -> bool:
     return is_regular(value) if type(value) is np.ndarray else type(value) is float or type(value) in BY_VALUE
 
 
-def make_shortcut(args: Sequence[Any], bindings: Sequence[Binding], executable: Executable, build: Builder) -> Shortcut:
-    """Only names made here go into the source. Everything else reaches it through the namespace."""
+def make_shortcut(
+    args: Sequence[Any],
+    scopes: Mapping[Callable[[], Any], Any],
+    bindings: Sequence[Binding],
+    executable: Executable,
+    build: Builder,
+) -> Shortcut:
+    """For arguments like these, while each of `scopes` gives that very object.
+
+    Only names made here go into the source. Everything else reaches it through the namespace.
+    """
     namespace: dict[str, Any] = {"current_options": current_options, "build": build, "MISSED": MISSED}
 
     def bound(value: Any) -> str:
@@ -48,8 +54,7 @@ def make_shortcut(args: Sequence[Any], bindings: Sequence[Binding], executable: 
         return name
 
     names, inputs = [f"a{place}" for place in range(len(args))], []
-    checks = [f"{bound(current_trace)}() is None", f"{bound(default_graph)}() is None", f"not {bound(active_tapes)}()"]
-    checks.append(f"{bound(requested_device)}() is {bound(ANYWHERE)}")
+    checks = [f"{bound(read)}() is {bound(usual)}" for read, usual in {**scopes, requested_device: ANYWHERE}.items()]
     for name, value in zip(names, args, strict=True):
         checks.append(f"type({name}) is {bound(type(value))}")
         if type(value) is np.ndarray:
@@ -59,7 +64,7 @@ def make_shortcut(args: Sequence[Any], bindings: Sequence[Binding], executable: 
         elif type(value) is float:
             inputs.append(f"{bound(np.asarray)}({name})")
         else:
-            checks.append(f"{name} == {bound(value)}")
+            checks.append(f"{name} {'==' if type(value) in BY_VALUE else 'is'} {bound(value)}")
     checks += [f"({name}.read() is {name}.expected or {name}.holds())" for name in map(bound, bindings)]
     if executable.has_variables:
         run = f"{bound(executable.run)}([{', '.join(inputs)}])"

@@ -25,12 +25,15 @@ from fusedflow.ir.graph import Value
 from fusedflow.ir.resident import Resident
 from fusedflow.ir.spec import Array, Shape, Spec, element_strides, supported_dtype
 from fusedflow.locations import located
-from fusedflow.structure import Builder, as_container, builder, leaves_of, map_leaves
+from fusedflow.structure import Builder, as_container, builder, deeper, leaves_of, map_leaves
 from fusedflow.tracing.cells import Layout
-from fusedflow.tracing.tape import Tape
+from fusedflow.tracing.recording import default_graph
+from fusedflow.tracing.tape import Tape, active_tapes
 from fusedflow.tracing.tensor import Tensor, Traced, assign, contents_of, traced_value, wrap
-from fusedflow.tracing.trace import Trace, tracing
+from fusedflow.tracing.trace import Trace, current_trace, tracing
 from fusedflow.tracing.weak import WeakFloat, float_parameter
+
+_NOT_RECORDING: dict[Callable[[], Any], Any] = {current_trace: None, default_graph: None, active_tapes: ()}
 
 
 def refuse_new_variables() -> NoReturn:
@@ -57,12 +60,10 @@ def _tensor_result(leaf: Any, places: Iterator[int]) -> Builder:
 def objects_in(arguments: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
     """The arguments' fixed leaves, and the classes of their containers, whose methods the function may call."""
 
-    def within(value: Any) -> list[Any]:
+    def within(value: Any, depth: int = 0) -> list[Any]:
         if container := as_container(value):
-            return [
-                type(value),
-                *(found for child in (*container.children, *container.labels) for found in within(child)),
-            ]
+            members = (*container.children, *container.labels)
+            return [type(value), *(found for child in members for found in within(child, deeper(depth)))]
         return [] if is_run_time(value) or value_key(value) else [value]
 
     return [(name, found) for name, value in arguments for found in within(value)]
@@ -213,7 +214,7 @@ class Specialization:
         if self._shortcut is None and self._is_plain and self.executable.plan:
             self._is_plain = all(map(is_plain_argument, args))
             if self._is_plain:
-                self._shortcut = make_shortcut(args, self.bindings, self.executable, self._build)
+                self._shortcut = make_shortcut(args, _NOT_RECORDING, self.bindings, self.executable, self._build)
         return self._shortcut
 
     def run(self, leaves: list[Any]) -> Any:

@@ -1,5 +1,6 @@
 """Recycled buffers. The page faults of fresh memory can cost as much as the kernel that fills it."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -7,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow.errors import ResourceExhaustedError
 from fusedflow.ir.spec import Array, Shape, Spec, is_dense
+from fusedflow.locations import located
 
 # Below this, malloc recycles well enough, and a lease would cost more than it saves.
 _SMALLEST = 1 << 18
@@ -41,13 +44,21 @@ class _Lease:
             total, count = total - block.size, count - 1
 
 
+def _new_block(size: int, shape: Shape) -> Array:
+    for _ in range(2):
+        with contextlib.suppress(MemoryError, ValueError):  # NumPy's error for a size beyond any address space.
+            return np.empty(size, np.uint8)
+        _idle.clear()
+    raise ResourceExhaustedError(located(f"there is no memory for an array of shape {shape} ({size:,} bytes)"))
+
+
 def _leased(size: int, interface: dict[str, Any]) -> Array:
     # The latest block is the likeliest to be in cache.
     for address, block in reversed(_idle.copy().items()):
         if block.size == size and _idle.pop(address, None) is block:
             break
     else:
-        block = np.empty(size, np.uint8)
+        block = _new_block(size, interface["shape"])
         address = -(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT
     return np.asarray(_Lease(address, block, interface))
 

@@ -93,6 +93,7 @@ class _Writer:
         block[abi.CHUNKS], block[abi.MAILBOXES] = tiling.chunks, threads.MAILBOXES_ADDRESS
         # Getting the GIL back from a busy thread takes far longer than a tiny kernel does.
         block[abi.RELEASES_GIL] = not tiling.is_brief
+        block[abi.UNINTERRUPTED] = tiling.uninterrupted_chunks
 
         workers, size, scratch = "0", frame.shared_bytes + frame.thread_bytes, self.bound(block)
         if tiling.is_shared:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +16,18 @@ from fusedflow.compiler.placed import borrow
 from fusedflow.compiler.report import Report
 from fusedflow.contexts import setting
 from fusedflow.counters import COUNTS
-from fusedflow.devices import ANYWHERE, CLUSTER, IMAGINES_GPU, Placer, list_devices, requested_device, requesting
+from fusedflow.devices import (
+    ANYWHERE,
+    CLUSTER,
+    HERE,
+    IMAGINES_GPU,
+    Placer,
+    as_device_spec,
+    list_devices,
+    nearest,
+    requested_device,
+    requesting,
+)
 from fusedflow.errors import DTypeError, FailedPreconditionError, FusedFlowError, InvalidArgumentError, NotFoundError
 from fusedflow.functions.executable import (
     Executable,
@@ -22,6 +35,7 @@ from fusedflow.functions.executable import (
     is_regular,
     regular_copy,
 )
+from fusedflow.functions.shortcut import MISSED, Shortcut, make_shortcut, no_shortcut
 from fusedflow.functions.signature import check_shape
 from fusedflow.ir.graph import Value
 from fusedflow.ir.spec import Array, Spec, element_strides
@@ -29,7 +43,7 @@ from fusedflow.locations import located
 from fusedflow.session.graph import DEFAULT_SESSION, Graph
 from fusedflow.session.operation import Operation
 from fusedflow.session.replay import Replay, needed_ops
-from fusedflow.structure import Builder, as_container, builder, leaves_of, map_leaves
+from fusedflow.structure import Builder, as_container, builder, deeper, leaves_of, map_leaves
 from fusedflow.tracing.cells import Layout
 from fusedflow.tracing.conversion import without_loss
 from fusedflow.tracing.recording import GraphMember, default_graph
@@ -41,20 +55,22 @@ from fusedflow.tracing.variable import Variable
 _MOST_PLANS = 512
 
 
-class _Run(NamedTuple):
+@dataclass
+class _Run:
     executable: Executable
     build: Builder
     #: Which feeds a kernel cannot read where they lie.
     irregular: list[int]
     #: The key holds their identities, which must not pass to other objects.
     fetches: list[Any]
+    shortcut: Shortcut | None = None
 
 
-def _fetch_key(fetches: Any) -> Hashable:
+def _fetch_key(fetches: Any, depth: int = 0) -> Hashable:
     if isinstance(fetches, GraphMember):
         return id(fetches)
     if container := as_container(fetches):
-        return container.key, *map(_fetch_key, container.children)
+        return container.key, *[_fetch_key(child, deeper(depth)) for child in container.children]
     if not isinstance(fetches, str):
         raise DTypeError(located(f"cannot fetch {fetches!r}: a fetch is a tensor, an op, a name, or a nest of those"))
     return fetches
@@ -88,9 +104,10 @@ class Session:
         self._graph: Graph = graph or default_graph() or Graph()
         self._cluster = target or None
         self._placer, self._logs_placement = Placer(allow_soft_placement), log_device_placement
-        self._placed: set[Operation] = set()
+        self._placed: dict[Operation, str] = {}
         self._slots: dict[Variable, Slot] = {}
         self._runs: dict[Hashable, _Run] = {}
+        self._shortcut: Shortcut = no_shortcut
         self._feed_targets: dict[Any, Tensor] = {}
         self._entered: list[ExitStack] = []
         self._is_closed = False
@@ -121,7 +138,7 @@ class Session:
     def close(self) -> None:
         """Lets go of the variables' values and the plans."""
         self._is_closed = True
-        self._slots, self._runs = {}, {}
+        self._slots, self._runs, self._shortcut = {}, {}, no_shortcut
 
     def run(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Any:
         """Runs what `fetches` need, each op once, and returns their values in the same structure. An op gives None.
@@ -129,14 +146,31 @@ class Session:
         `feed_dict` gives values to placeholders or any other tensors, by object or by name. If the run raises, no
         variable changes.
         """
+        request = (len(fetches), *fetches) if type(fetches) is list else (None, fetches)
+        if type(feed_dict) is dict:
+            request = (*request, *feed_dict, *feed_dict.values())
+        elif feed_dict is not None:
+            request = ()
+        if (result := self._shortcut(request)) is not MISSED:
+            return result
         feeds: list[Array] = []
         run = self._prepared(fetches, feed_dict, feeds)
+        if request and run.executable.plan and self._cluster is None:
+            self._take_shortcut(run, request, feeds)
         for place in run.irregular:
             feeds[place] = regular_copy(feeds[place])
         if self._cluster is CLUSTER.get() and requested_device() is ANYWHERE:
             return run.build(run.executable.run(feeds))
         with self._own_devices():
             return run.build(run.executable.run(feeds))
+
+    def _take_shortcut(self, run: _Run, request: Sequence[Any], feeds: Sequence[Array]) -> None:
+        """It serves requests for these very ops, with feeds that need no conversion."""
+        names, values = request[1 : len(request) - len(feeds)], request[len(request) - len(feeds) :]
+        is_plain = all(isinstance(name, GraphMember | str) for name in names) and all(map(operator.is_, values, feeds))
+        if is_plain and not run.irregular and all(type(value) is np.ndarray for value in values):
+            run.shortcut = run.shortcut or make_shortcut(request, {CLUSTER.get: None}, (), run.executable, run.build)
+            self._shortcut = run.shortcut
 
     @contextmanager
     def _own_devices(self) -> Iterator[None]:
@@ -150,7 +184,7 @@ class Session:
         with self._own_devices(), setting(IMAGINES_GPU, True):
             # What it imagines must leave nothing behind for a real run to find.
             trial = copy.copy(self)
-            trial._slots, trial._runs, trial._placed = dict(self._slots), {}, set(self._placed)
+            trial._slots, trial._runs, trial._placed = dict(self._slots), {}, dict(self._placed)
             return trial._prepared(fetches, feed_dict, feeds).executable.explain("run", feeds)
 
     def _check_open(self) -> None:
@@ -254,7 +288,14 @@ class Session:
     def _place(self, ops: Sequence[Operation]) -> None:
         for op in ops:
             if op not in self._placed:
-                device = self._placer.place(op._device, f"the op {op.name!r}", op._location)
-                self._placed.add(op)
+                self._placer.place(op._device, f"the op {op.name!r}", op._location)
+                self._placed[op] = self._device_of(op)
                 if self._logs_placement:
-                    print(f"{op.name}: ({op.type}): {device}")
+                    print(f"{op.name}: ({op.type}): {self._placed[op]}")
+
+    def _device_of(self, op: Operation) -> str:
+        if op._writes and op._writes[0]._request:
+            return nearest(as_device_spec(op._writes[0]._request))
+        sources = (x._request and nearest(as_device_spec(x._request)) for x in op._reads)
+        near = (*(self._placed.get(x.op) for x in op._inputs if x._graph), *sources)
+        return nearest(op._device, next((device for device in near if device and device != HERE), HERE))

@@ -21,6 +21,7 @@ from fusedflow.ir.resident import Resident, home_of, on_host
 from fusedflow.ir.spec import Array, DType, Shape, Spec, supported_dtype
 from fusedflow.ir.structural import IDENTITY
 from fusedflow.locations import located, numpy_errors
+from fusedflow.structure import deeper
 from fusedflow.tracing.cells import Cell, Contents, Layout, Link, Patch
 from fusedflow.tracing.dispatch import ANY_OTHER, ELSEWHERE, NUMPY_FUNCTIONS
 from fusedflow.tracing.methods import ArrayMethods
@@ -436,6 +437,8 @@ def as_tensor(value: Any, dtype: Any = None) -> Tensor:
     return wrap(private, None, Layout.of(array), is_scalar=not array.ndim and array is not value)
 
 
-def holds_tensor(value: Any) -> bool:
+def holds_tensor(value: Any, depth: int = 0) -> bool:
     """Whether `value` is a list or tuple with a tensor somewhere in it."""
-    return isinstance(value, list | tuple) and any(isinstance(item, Tensor) or holds_tensor(item) for item in value)
+    return isinstance(value, list | tuple) and any(
+        isinstance(item, Tensor) or holds_tensor(item, deeper(depth)) for item in value
+    )

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from fusedflow import gpus
-from fusedflow.devices import on_device, requested_device
+from fusedflow.contexts import setting
+from fusedflow.devices import CLUSTER, on_device, requested_device
 from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError, TraceError
 from fusedflow.ir.resident import home_of
 from fusedflow.ir.spec import Array, Spec, supported_dtype
@@ -182,7 +183,8 @@ class Variable(Tensor):
         return functools.partial(Variable, name=self._name), (self.numpy(), self._trainable)
 
     def __copy__(self) -> Variable:
-        return Variable(self, self._trainable, name=self._name)
+        with on_device(self._request), setting(CLUSTER, None if self._graph else self._slot.cluster):
+            return Variable(self, self._trainable, name=self._name)
 
     def _change(self, op_type: str, combine: Any, value: Any, name: str | None = None) -> Tensor:
         result: Tensor = recordable(op_type)(Variable._update)(self, combine, value, name=name)

@@ -13,7 +13,7 @@ from fusedflow.ir.spec import Array, Spec
 from fusedflow.locations import located, numpy_errors
 from fusedflow.session.collections import global_variables
 from fusedflow.session.session import Session
-from fusedflow.structure import as_container
+from fusedflow.structure import as_container, deeper
 from fusedflow.tracing import state
 from fusedflow.tracing.recording import GraphMember
 from fusedflow.tracing.trace import current_trace
@@ -23,6 +23,7 @@ from fusedflow.train import checkpoint
 
 def _by_path(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, Variable | Stateful]]:
     if container := as_container(nest):
+        deeper(len(path))
         for label, child in zip(container.labels or range(len(container.children)), container.children, strict=True):
             yield from _by_path(child, (*path, label))
     elif isinstance(nest, Variable | Stateful):

@@ -5,8 +5,9 @@ of a failed requirement. The frame has a pointer for each number that `backends.
 """
 
 # The first words of the block: the kernel's address, its number of chunks, whether they are taken last first, the
-# address of the mailboxes, whether to release the GIL, and how many words of scratch the launcher is to provide.
-ENTRY, CHUNKS, BACKWARDS, MAILBOXES, RELEASES_GIL, OWN_SCRATCH, BLOCK_HEADER = range(7)
+# address of the mailboxes, whether to release the GIL, how many words of scratch the launcher is to provide, and how
+# many chunks the caller runs before it checks for signals.
+ENTRY, CHUNKS, BACKWARDS, MAILBOXES, RELEASES_GIL, OWN_SCRATCH, UNINTERRUPTED, BLOCK_HEADER = range(8)
 
 # The error word of a kernel that leaves a Python exception pending.
 RAISED = -1

@@ -66,6 +66,7 @@ wait_for_lock = _external("PyThread_acquire_lock", 1)
 release_lock = _external("PyThread_release_lock")
 yield_core = _external("fusedflow_yield")
 release_gil, acquire_gil = _external("PyEval_SaveThread"), _external("PyEval_RestoreThread")
+check_signals = _instruction(lambda b: b.sext(call(b, "PyErr_CheckSignals", I32, []), I64))
 from_python_int, to_python_int = _external("PyLong_AsLongLong"), _external("PyLong_FromLongLong")
 
 
@@ -78,12 +79,20 @@ def _run(job: int, chunk: int, thread: int) -> None:
 
 
 @native
-def _run_chunks(job: int, thread: int) -> None:
+def _run_chunks(job: int, thread: int, thread_state: int) -> None:
+    """The caller passes the state in which it released the GIL, so that Ctrl-C can stop a long kernel."""
     block = peek(job + FRAME + WORD * BLOCK)
-    chunks = peek(block + WORD * abi.CHUNKS)
+    chunks, done = peek(block + WORD * abi.CHUNKS), 0
     turn = fetch_add(job + NEXT_CHUNK, 1)
     while turn < chunks:
         _run(job, chunks - 1 - turn if peek(block + WORD * abi.BACKWARDS) else turn, thread)
+        done += 1
+        if thread_state and done % peek(block + WORD * abi.UNINTERRUPTED) == 0:
+            acquire_gil(thread_state)
+            if check_signals():
+                poke(job + ERROR, abi.RAISED)
+                poke(job + NEXT_CHUNK, chunks)
+            release_gil()
         turn = fetch_add(job + NEXT_CHUNK, 1)
 
 
@@ -118,14 +127,15 @@ def launch(parameters: int, arguments: int, count: int) -> Any:
         if is_woken or swap_if(mailbox, abi.IDLE, job):
             poke(offers + WORD * offered, mailbox)
             offered += 1
-    _run_chunks(job, 0)
+    _run_chunks(job, 0, thread_state)
     taken = 0
     for offer in range(offered):
         taken += 1 - swap_if(peek(offers + WORD * offer), job, abi.IDLE)
     while peek(job + FINISHED) < taken:
         yield_core()
 
-    _run(job, abi.AFTER, 0)
+    if peek(job + ERROR) != abi.RAISED:
+        _run(job, abi.AFTER, 0)
     if thread_state:
         acquire_gil(thread_state)
     return 0 if peek(job + ERROR) == abi.RAISED else to_python_int(peek(job + ERROR))
@@ -138,7 +148,7 @@ def serve(mailbox: int, thread: int) -> Any:
     while mailbox:
         job = peek(mailbox)
         if job != abi.IDLE and swap_if(mailbox, job, abi.BUSY):
-            _run_chunks(job, thread)
+            _run_chunks(job, thread, 0)
             poke(mailbox, abi.IDLE)
             fetch_add(job + FINISHED, 1)  # From here on the job may be gone.
             waited = 0

@@ -6,6 +6,7 @@ Loading needs only llvmlite, so a process whose kernels are all cached never pay
 import ctypes
 import functools
 import hashlib
+import logging  # noqa: F401 (It locks at a fork too, and must do so after us, since Numba logs.)
 import os
 import sys
 import threading
@@ -25,21 +26,16 @@ from fusedflow.ir.spec import Array
 _addresses: dict[str, int] = {}
 _lock = threading.RLock()
 
-
-def _renew_lock() -> None:
-    global _lock  # noqa: PLW0603
-    _lock = threading.RLock()
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+    # A fork waits for a compile, or the child would inherit Numba's and LLVM's locks from a thread that it lacks.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @functools.cache
 def _environment() -> bytes:
     """All that machine code depends on beside its listing: the processor, Python's ABI, and our own generators."""
     package = Path(__file__).parents[2]
-    sources = sorted([*package.glob("scalar/*.py"), *package.glob("backends/cpu/*.py")])
+    sources = sorted([*package.glob("scalar/*.py"), *package.glob("backends/cpu/*.py"), package / "backends/frame.py"])
     facts = f"{host.description()} {llvm.llvm_version_info} {object.__basicsize__}"
     return hashlib.sha256(b"".join([facts.encode(), *(source.read_bytes() for source in sources)])).digest()
 

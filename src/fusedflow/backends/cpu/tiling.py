@@ -18,6 +18,8 @@ _FEWEST_PANEL_ROWS = 64
 # About 10 microseconds of work, in points times `Nest.cost`: much more than claiming a chunk takes.
 _CHUNK_WORK = 100_000
 _MOST_CHUNKS = 256
+# About a tenth of a second, which is as long as Ctrl-C should wait.
+_UNINTERRUPTED_WORK = 1_000_000_000
 _MOST_PARTIAL_ELEMENTS = 1 << 22
 
 
@@ -30,6 +32,10 @@ class Tiling(Tiles):
     @property
     def is_brief(self) -> bool:
         return self.work < _CHUNK_WORK
+
+    @property
+    def uninterrupted_chunks(self) -> int:
+        return 1 + _UNINTERRUPTED_WORK * self.chunks // (self.work + 1)
 
     @property
     def is_shared(self) -> bool:
@@ -53,7 +59,7 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectors]) -> Tiling:
         tile[row] = kernel.rows[row] if fits >= kernel.rows[row] else max(tile[row], whole_vectors)
 
     counts = tuple(-(-rows // length) for rows, length in zip(kernel.rows, tile, strict=True))
-    chunks = min(sum(work.values()) // _CHUNK_WORK, _MOST_CHUNKS)
+    chunks = min(sum(work.values()) // _CHUNK_WORK, _MOST_CHUNKS + sum(work.values()) // _UNINTERRUPTED_WORK)
     for nest in filter(accumulates, kernel.body):
         folded = math.prod(nest.extents[axis] for axis in nest.reduced)
         # Adding up the partial results takes one thread, and they take memory.

@@ -59,7 +59,9 @@ class Driver:
                 yield
         except MemoryError as error:
             way_out = "Use smaller arrays, or let go of Tensors that are no longer needed"
-            raise ResourceExhaustedError(located(f"GPU:{self.index} is out of memory ({error}). {way_out}")) from None
+            raise ResourceExhaustedError(
+                located(f"GPU:{self.index} is out of memory ({str(error).splitlines()[0]}). {way_out}")
+            ) from None
 
     def upload(self, array: Array) -> Any:
         return self.xp.array(array, array.dtype.newbyteorder("="), order="C")
