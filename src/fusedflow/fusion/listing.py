@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusedflow.fusion.loops import Assign, For, If, Let, Memory, Prefetch, Statement, Store, While
+from fusedflow.fusion.loops import Assign, For, If, Interleave, Let, Memory, Prefetch, Statement, Store, While
 from fusedflow.ir.spec import FUSED_DTYPES
 from fusedflow.scalar.expr import Expr, Failure, literal_value
 from fusedflow.walks import postorder
@@ -52,6 +52,8 @@ class Listing:
             case Store(memory, index, value, streams):
                 manner = "" if streams is None else f", streaming if {name(streams)}"
                 self._add(f"{self._place(memory, index)} = {name(value)}{manner}")
+            case Interleave(memory, index, values):
+                self._add(f"{self._place(memory, index)}, ... = {', '.join(map(name, values))}")
             case Prefetch(memory, index):
                 self._add(f"prefetch {self._place(memory, index)}")
             case If(condition, body):

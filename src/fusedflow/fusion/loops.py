@@ -70,6 +70,15 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Interleave:
+    """Stores its values at `index` and the places that follow."""
+
+    memory: Memory
+    index: Expr
+    values: Sequence[Expr]
+
+
+@dataclass(frozen=True)
 class AtomicAdd:
     memory: Memory
     index: Expr
@@ -122,7 +131,7 @@ class While:
     work: Expr
 
 
-Statement: TypeAlias = Let | Assign | Store | AtomicAdd | Barrier | Prefetch | If | For | While
+Statement: TypeAlias = Let | Assign | Store | Interleave | AtomicAdd | Barrier | Prefetch | If | For | While
 Block = list[Statement]
 
 

@@ -108,8 +108,12 @@ def expm1(x: Expr) -> Expr:
 @routine
 def tanh(x: Expr) -> Expr:
     size = at_most(abs(x), _negligible_exp(x) / 2)
-    grown = _moderate_expm1(size + size)
-    return copysign(grown / (grown + 2), x)
+    shift = rounding_shift(x) + exponent_bias(x)
+    shifted = fma(size, 2 / LN2, shift)
+    # One piece of log(2) will do: the more of it is taken away, the less the result depends on the rest.
+    rest, scale = fma(shifted - shift, -LN2 / 2, size), power_of_two(shifted.bits, x)
+    half_expm1 = fma(scale, fma(rest * rest, polynomial("exp", rest, stretch=2), rest), fma(scale, 0.5, -0.5))
+    return ((half_expm1 / (half_expm1 + 1)).bits | (x.bits ^ abs(x).bits)).view(x.dtype)
 
 
 @routine

@@ -49,9 +49,9 @@ def _pieces(name: str, dtype: np.dtype[Any], count: int) -> tuple[float, ...]:
     return tuple(found)
 
 
-def polynomial(name: str, x: Expr) -> Expr:
-    """A fitted polynomial at `x`."""
-    first, *rest = coefficients = POLYNOMIALS[name, x.dtype.name]
+def polynomial(name: str, x: Expr, stretch: int = 1) -> Expr:
+    """`stretch * P(stretch * x)` for a fitted polynomial `P`. With a power of two that is exact, and free."""
+    first, *rest = coefficients = [c * stretch**n for n, c in enumerate(POLYNOMIALS[name, x.dtype.name], 1)]
     if len(coefficients) <= 6:
         return _horner(coefficients, x)
     # Two chains halve the latency. The largest term stays outside them, so it is rounded only once.

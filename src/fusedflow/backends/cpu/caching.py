@@ -28,7 +28,7 @@ def streams(frame: Frame, nest: Nest, vectors: Vectors, target: Access) -> Expr 
         if strides[axis] == run:
             run *= frame.span(nest, axis)
     traffic = sum(buffer.value.spec.nbytes for buffer in (*kernel.inputs, *kernel.outputs))
-    is_large = traffic > 2 * host.cache_bytes() and SHORT * nest.points * itemsize > host.cache_bytes()
+    is_large = traffic > 1.25 * host.cache_bytes() and SHORT * nest.points * itemsize > host.cache_bytes()
     return frame.flag(is_large and run * itemsize >= _SHORTEST_STREAM)
 
 

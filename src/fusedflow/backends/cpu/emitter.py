@@ -23,7 +23,20 @@ from fusedflow.backends.cpu.primitives import (
 )
 from fusedflow.backends.cpu.transfers import Transfer, from_stored, stored_type, to_stored
 from fusedflow.backends.frame import BLOCK
-from fusedflow.fusion.loops import LANE, Assign, For, If, Let, Memory, Prefetch, Statement, Store, Variable, While
+from fusedflow.fusion.loops import (
+    LANE,
+    Assign,
+    For,
+    If,
+    Interleave,
+    Let,
+    Memory,
+    Prefetch,
+    Statement,
+    Store,
+    Variable,
+    While,
+)
 from fusedflow.scalar.expr import Expr, Failure, walk
 from fusedflow.walks import postorder
 
@@ -65,6 +78,8 @@ class Emitter:
                     case Store(memory, index, value, streams):
                         condition = None if streams is None else self._plain(streams)
                         self._transfer(memory, index).store(self._plain(value), condition)
+                    case Interleave(memory, index, values):
+                        self._transfer(memory, index).store_interleaved(list(map(self._plain, values)))
                     case Prefetch(memory, index):
                         self._transfer(memory, index).prefetch()
                     case If(condition, body):
@@ -182,7 +197,12 @@ class Emitter:
         if not isinstance(ramp, Ramp) or isinstance(other, Ramp) or lanes_of(other) > 1:
             return None
         base = getattr(self._builder, expr.op)(ramp.base, other)
-        return Ramp(base, self._builder.mul(ramp.stride, other) if expr.op == "mul" else ramp.stride)
+        if expr.op != "mul":
+            return Ramp(base, ramp.stride)
+        is_fixed = isinstance(ramp.stride, ir.Constant) and isinstance(other, ir.Constant)
+        return Ramp(
+            base, I64(ramp.stride.constant * other.constant) if is_fixed else self._builder.mul(ramp.stride, other)
+        )
 
     def _in_any_lane(self, condition: Any) -> Any:
         if lanes_of(condition) == 1:

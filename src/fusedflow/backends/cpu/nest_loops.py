@@ -10,11 +10,13 @@ from fusedflow.backends.cpu.vectors import NO_VECTORS, Vectors
 from fusedflow.backends.folds import Fold, Partials, bank, banking, begin, plain_terms
 from fusedflow.backends.frame import Frame
 from fusedflow.backends.tiles import accumulates
+from fusedflow.fusion.affine import Affine
 from fusedflow.fusion.loops import (
     LANE,
     Block,
     For,
     If,
+    Interleave,
     Let,
     Memory,
     Prefetch,
@@ -22,7 +24,7 @@ from fusedflow.fusion.loops import (
     gathered,
     new_index,
 )
-from fusedflow.fusion.nests import Access, Nest, Sink
+from fusedflow.fusion.nests import SHORT, Access, Nest, Sink
 from fusedflow.ir.op import State
 from fusedflow.scalar.arithmetic import at_most
 from fusedflow.scalar.expr import Expr, Rewriter
@@ -47,6 +49,20 @@ def _loops(
         *loops,
         For(index, at, stop, body(lanes), 1, lanes, is_masked=lanes > 1, is_remainder=lanes in vectors.widths),
     ]
+
+
+def _neighbours(nest: Nest, axis: int) -> list[list[Sink]]:
+    """Its stores, with those together that an unrolled axis makes side by side."""
+    groups: list[list[Sink]] = []
+    for sink in (sink for sink in nest.sinks if not sink.reduction):
+        buffer, (offset, strides), is_indirect = sink.target
+        is_short = axis >= 0 and 1 < strides[axis] <= SHORT and not is_indirect and not buffer.is_mutable
+        before = Access(buffer, Affine(offset - 1, strides))
+        group = next((g for g in groups if is_short and g[-1].target == before and len(g) < strides[axis]), None)
+        if group is None:
+            groups.append(group := [])
+        group.append(sink)
+    return groups
 
 
 class NestLoops:
@@ -76,7 +92,7 @@ class NestLoops:
             rewriter(nest.terms, functools.partial(self._leaf, shift=shift, known=leaves), gathered)
             for shift in self._shifts
         ]
-        self._stores: Block = [self._store(sink) for sink in nest.sinks if not sink.reduction]
+        self._stores: Block = list(map(self._store, _neighbours(nest, vectors.axis)))
         for access in prefetched:
             memory, index = self._at.of(access)
             self._stores.append(Prefetch(memory, index + to_next_tile(frame, nest, access)))
@@ -101,8 +117,10 @@ class NestLoops:
     def _loaded(self, axis: int) -> Block:
         return [Let(load) for load in self._loads[axis]]
 
-    def _store(self, sink: Sink) -> Store:
-        (memory, index), new = self._at.of(sink.target), self._copies[0]
+    def _store(self, sinks: Sequence[Sink]) -> Store | Interleave:
+        (memory, index), new, sink = self._at.of(sinks[0].target), self._copies[0], sinks[0]
+        if len(sinks) > 1:
+            return Interleave(memory, index, [new[member.terms[0]] for member in sinks])
         if sink.target.is_indirect:
             return Store(memory, index + new[sink.terms[1]], new[sink.terms[0]])
         return Store(memory, index, new[sink.terms[0]], streams(self._frame, self._nest, self._vectors, sink.target))

@@ -1,7 +1,7 @@
-"""Loads and stores of scalars and vectors. They assume no alignment, and touch no element that is not asked for."""
+"""Loads and stores of scalars and vectors. They assume no alignment, and stay between the first lane and the last."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -12,6 +12,11 @@ from fusedflow.backends.cpu.primitives import I8, I32, I64, call, element_type, 
 from fusedflow.ir.spec import DType
 
 _Storing = Callable[[Any], None]
+
+# Wider pieces reach memory no faster, and fewer rows are aligned for them.
+_STREAMED_BYTES = 16
+# Up to this stride, loading the gaps too and shuffling beats loading each lane.
+_LONGEST_SHUFFLED = 4
 
 
 def stored_type(dtype: DType) -> Any:
@@ -26,6 +31,10 @@ def to_stored(builder: ir.IRBuilder, value: Any, dtype: DType) -> Any:
     return builder.zext(value, widened(I8, lanes_of(value))) if dtype.kind == "b" else value
 
 
+def _shuffled(builder: ir.IRBuilder, first: Any, second: Any, places: Sequence[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(places)), list(places)))
+
+
 class Transfer:
     """The elements of `base` at `index`, which is a scalar, a `Ramp` or any vector."""
 
@@ -33,9 +42,10 @@ class Transfer:
         self._code, self._builder, self._base, self._dtype, self._index = code, code.builder, base, dtype, index
         self._element = stored_type(dtype)
         self._vector = widened(self._element, code.lanes)
-        is_adjacent = isinstance(index, Ramp) and isinstance(index.stride, ir.Constant) and index.stride.constant == 1
+        is_fixed = isinstance(index, Ramp) and isinstance(index.stride, ir.Constant)
+        self._stride = index.stride.constant if is_fixed else 0
         # Few processors mask narrow lanes, and LLVM would write out a branch for each.
-        self._moves_whole = is_adjacent and (code.tail is None or dtype.itemsize >= 4)
+        self._moves_whole = self._stride == 1 and (code.tail is None or dtype.itemsize >= 4)
 
     def _place(self, lane: Any) -> Any:
         code, index = self._code, self._index
@@ -65,6 +75,11 @@ class Transfer:
             with code.counting(I64(0), code.tail.count) as lane:
                 builder.store(self._load_lane(lane), code.element(slot, self._element, lane))
             return builder.load(slot)
+        if 0 < abs(self._stride) <= _LONGEST_SHUFFLED:
+            lowest = 0 if self._stride > 0 else code.lanes - 1
+            places = [(lane - lowest) * self._stride for lane in range(code.lanes)]
+            span = builder.load(self._place(I64(lowest)), typ=widened(self._element, max(places) + 1), align=1)
+            return _shuffled(builder, span, span, places)
         value = vector(ir.Undefined)
         for lane in map(I64, range(code.lanes)):
             value = builder.insert_element(value, self._load_lane(lane), lane)
@@ -87,6 +102,22 @@ class Transfer:
         else:
             self._store_lanes(value)
 
+    def store_interleaved(self, values: Sequence[Any]) -> None:
+        """The values go to neighbouring places. If they fill the stride, as x, y and z do, they go in one piece."""
+        code, builder, count = self._code, self._builder, len(values)
+        if code.tail or self._stride != count:
+            for offset, value in enumerate(values):
+                Transfer(code, code.element(self._base, self._element, I64(offset)), self._dtype, self._index).store(
+                    value
+                )
+            return
+        parts = [to_stored(builder, splat(builder, value, code.lanes), self._dtype) for value in values]
+        while len(parts) > 1:
+            pairs = zip(parts[::2], [*parts, parts[-1]][1::2], strict=True)
+            parts = [_shuffled(builder, a, b, range(2 * lanes_of(a))) for a, b in pairs]
+        order = [member * code.lanes + lane for lane in range(code.lanes) for member in range(count)]
+        self._store_whole(_shuffled(builder, parts[0], parts[0], order))
+
     def _either(self, condition: Any, if_true: _Storing, if_false: _Storing, value: Any) -> None:
         if condition is None:
             if_false(value)
@@ -106,7 +137,7 @@ class Transfer:
 
     def _stream_whole(self, value: Any) -> None:
         """LLVM takes a vector that is not aligned apart into words."""
-        builder, size = self._builder, min(host.vector_bytes(), self._dtype.itemsize * self._code.lanes)
+        builder, size = self._builder, min(_STREAMED_BYTES, self._dtype.itemsize * self._code.lanes)
         excess = builder.and_(builder.ptrtoint(self._place(I64(0)), I64), I64(size - 1))
         aligned, unaligned = (
             functools.partial(self._store_whole, streamed_alignment=bytes_) for bytes_ in (size, self._dtype.itemsize)
