@@ -1,161 +1,103 @@
-"""The launcher and the workers' loop, compiled by Numba. Neither holds the GIL, so a hand-off takes microseconds.
+"""The launcher and the workers' loop, as machine code. Neither holds the GIL, so a hand-off takes microseconds.
 
 A caller offers its job to idle workers and starts on the chunks at once. It withdraws any offer that has not been
 taken by the time the chunks run out. So it never waits for a worker that is asleep, busy with another caller, or
 lost in a fork.
 """
 
-from collections.abc import Callable
-from typing import Any
-
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
-
 from fusedflow.backends.cpu import abi
-from fusedflow.backends.cpu.compilation import export, native
-from fusedflow.backends.cpu.primitives import I32, I64, call
+from fusedflow.backends.cpu.words import WORD, Word, Words
 from fusedflow.backends.frame import BLOCK, SCRATCH
 
-WORD = 8
-# A job: the next chunk to claim, how many workers are done with it, its error word, and then the kernel's frame.
-NEXT_CHUNK, FINISHED, ERROR, FRAME = (WORD * word for word in (0, 8, 9, 16))
-# Where NumPy keeps an array's data pointer. Its C macros fix this.
-ARRAY_DATA = object.__basicsize__
+# A job's words: the next chunk to claim, how many workers are done with it, its error word, and the kernel's frame.
+NEXT_CHUNK, FINISHED, ERROR, FRAME = 0, 8, 9, 16
+# The word in which NumPy keeps an array's data pointer. Its C macros fix this.
+ARRAY_DATA = object.__basicsize__ // WORD
 # How often an idle worker yields its core before it sleeps: long enough for the next kernel of a plan to find it awake.
 PATIENCE = 400
 
 
-def _instruction(generate: Callable[..., Any]) -> Any:
-    """A function of int64s, for Numba code to call, whose body is `generate(builder, *values)`."""
-
-    @intrinsic  # type: ignore[untyped-decorator]
-    def function(_typing_context: Any, *args: Any) -> Any:
-        def lower(_context: Any, builder: Any, _signature: Any, packed: Any) -> Any:
-            return generate(builder, *(builder.extract_value(packed[0], place) for place in range(len(args))))
-
-        return types.int64(types.StarArgUniTuple(types.int64, len(args))), lower
-
-    return function
+def _run(code: Words, job: Word, chunk: Word | int, thread: Word | int) -> None:
+    error = job[FRAME + BLOCK][abi.ENTRY](job.at(FRAME), chunk, thread)
+    with code.when(error):
+        job.swap_if(ERROR, 0, error)
 
 
-def _word(builder: Any, address: Any) -> Any:
-    return builder.inttoptr(address, I64.as_pointer())
-
-
-def _external(name: str, *narrow_arguments: int) -> Any:
-    return _instruction(lambda builder, *args: call(builder, name, I64, [*args, *map(I32, narrow_arguments)]))
-
-
-def _poke(builder: Any, address: Any, value: Any) -> Any:
-    builder.store_atomic(value, _word(builder, address), "release", WORD)
-    return value
-
-
-peek = _instruction(lambda b, address: b.load_atomic(_word(b, address), "acquire", WORD))
-poke = _instruction(_poke)
-fetch_add = _instruction(lambda b, address, value: b.atomic_rmw("add", _word(b, address), value, "seq_cst"))
-swap_if = _instruction(
-    lambda b, address, old, new: b.zext(b.extract_value(b.cmpxchg(_word(b, address), old, new, "seq_cst"), 1), I64)
-)
-stack_words = _instruction(lambda b, count: b.ptrtoint(b.alloca(I64, count), I64))
-call_kernel = _instruction(
-    lambda b, entry, *args: b.call(b.inttoptr(entry, ir.FunctionType(I64, [I64] * 3).as_pointer()), args)
-)
-wait_for_lock = _external("PyThread_acquire_lock", 1)
-release_lock = _external("PyThread_release_lock")
-yield_core = _external("fusedflow_yield")
-release_gil, acquire_gil = _external("PyEval_SaveThread"), _external("PyEval_RestoreThread")
-check_signals = _instruction(lambda b: b.sext(call(b, "PyErr_CheckSignals", I32, []), I64))
-from_python_int, to_python_int = _external("PyLong_AsLongLong"), _external("PyLong_FromLongLong")
-
-
-@native
-def _run(job: int, chunk: int, thread: int) -> None:
-    block = peek(job + FRAME + WORD * BLOCK)
-    error = call_kernel(peek(block + WORD * abi.ENTRY), job + FRAME, chunk, thread)
-    if error:
-        swap_if(job + ERROR, 0, error)
-
-
-@native
-def _run_chunks(job: int, thread: int, thread_state: int) -> None:
+def _run_chunks(code: Words, job: Word, thread: Word | int, thread_state: Word | None = None) -> None:
     """The caller passes the state in which it released the GIL, so that Ctrl-C can stop a long kernel."""
-    block = peek(job + FRAME + WORD * BLOCK)
-    chunks, done = peek(block + WORD * abi.CHUNKS), 0
-    turn = fetch_add(job + NEXT_CHUNK, 1)
-    while turn < chunks:
-        _run(job, chunks - 1 - turn if peek(block + WORD * abi.BACKWARDS) else turn, thread)
-        done += 1
-        if thread_state and done % peek(block + WORD * abi.UNINTERRUPTED) == 0:
-            acquire_gil(thread_state)
-            if check_signals():
-                poke(job + ERROR, abi.RAISED)
-                poke(job + NEXT_CHUNK, chunks)
-            release_gil()
-        turn = fetch_add(job + NEXT_CHUNK, 1)
+    block, done = job[FRAME + BLOCK], code.variable(0)
+    chunks, turn = block[abi.CHUNKS], code.variable(job.increment(NEXT_CHUNK))
+    with code.as_long_as(lambda: turn[0] < chunks):
+        _run(code, job, code.select(block[abi.BACKWARDS], chunks - 1 - turn[0], turn[0]), thread)
+        if thread_state is not None:
+            done[0] += 1
+            with code.when(thread_state.ne(0) & done[0].eq(block[abi.UNINTERRUPTED])):
+                code.external("PyEval_RestoreThread", thread_state)
+                with code.when(code.external("PyErr_CheckSignals", gives_int=True)):
+                    job[ERROR], job[NEXT_CHUNK] = abi.RAISED, chunks
+                code.external("PyEval_SaveThread")
+                done[0] = 0
+        turn[0] = job.increment(NEXT_CHUNK)
 
 
-def launch(parameters: int, arguments: int, count: int) -> Any:
+def launch(code: Words, parameters: Word, arguments: Word, count: Word) -> Word:
     """The C function behind `kernel(workers, scratch, *arrays)`, a built-in method of the array of parameters.
 
     The first `workers` workers may help. It gives the error word.
     """
-    export()
-    block, workers = peek(parameters + ARRAY_DATA), from_python_int(peek(arguments))
-    own_scratch = peek(block + WORD * abi.OWN_SCRATCH)
-    job = stack_words(FRAME // WORD + count + workers + own_scratch)
-    offers = job + FRAME + WORD * count
-    poke(job + NEXT_CHUNK, 0)
-    poke(job + FINISHED, 0)
-    poke(job + ERROR, 0)
-    poke(job + FRAME + WORD * BLOCK, block)
-    for place in range(SCRATCH, count):
-        poke(job + FRAME + WORD * place, peek(peek(arguments + WORD * place) + ARRAY_DATA))
-    if own_scratch:
-        poke(job + FRAME + WORD * SCRATCH, offers + WORD * workers)
-    thread_state = release_gil() if peek(block + WORD * abi.RELEASES_GIL) else 0
-    _run(job, abi.BEFORE, 0)
+    block, workers = parameters[ARRAY_DATA], code.external("PyLong_AsLongLong", arguments[0])
+    job = code.on_stack(count + FRAME + workers + block[abi.OWN_SCRATCH])
+    frame, offers = job.at(FRAME), job.at(count + FRAME)
+    job[NEXT_CHUNK] = job[FINISHED] = job[ERROR] = 0
+    frame[BLOCK] = block
+    with code.counting(SCRATCH, count) as place:
+        frame[place] = arguments[place][ARRAY_DATA]
+    with code.when(block[abi.OWN_SCRATCH]):
+        frame[SCRATCH] = offers.at(workers)
+    thread_state, offered, taken = (code.variable(0) for _ in range(3))
+    with code.when(block[abi.RELEASES_GIL]):
+        thread_state[0] = code.external("PyEval_SaveThread")
+    _run(code, job, abi.BEFORE, 0)
 
-    mailboxes = peek(block + WORD * abi.MAILBOXES)
-    offered = 0
-    for worker in range(workers):
-        mailbox = mailboxes + WORD * abi.MAILBOX_WORDS * worker
-        is_woken = swap_if(mailbox, abi.ASLEEP, job)
-        if is_woken:
-            release_lock(peek(mailbox + WORD * abi.LOCK))
-        if is_woken or swap_if(mailbox, abi.IDLE, job):
-            poke(offers + WORD * offered, mailbox)
-            offered += 1
-    _run_chunks(job, 0, thread_state)
-    taken = 0
-    for offer in range(offered):
-        taken += 1 - swap_if(peek(offers + WORD * offer), job, abi.IDLE)
-    while peek(job + FINISHED) < taken:
-        yield_core()
+    with code.counting(0, workers) as worker:
+        mailbox = block[abi.MAILBOXES].at(worker * abi.MAILBOX_WORDS)
+        is_woken = mailbox.swap_if(abi.STATE, abi.ASLEEP, job)
+        with code.when(is_woken):
+            code.external("PyThread_release_lock", mailbox[abi.LOCK])
+        is_offered = code.variable(is_woken)
+        with code.when(is_woken.eq(0)):
+            is_offered[0] = mailbox.swap_if(abi.STATE, abi.IDLE, job)
+        offers[offered[0]] = mailbox
+        offered[0] += is_offered[0]
+    _run_chunks(code, job, 0, thread_state[0])
+    with code.counting(0, offered[0]) as offer:
+        taken[0] += offers[offer].swap_if(abi.STATE, job, abi.IDLE).eq(0)
+    with code.as_long_as(lambda: job[FINISHED] < taken[0]):
+        code.external("fusedflow_yield")
 
-    if peek(job + ERROR) != abi.RAISED:
-        _run(job, abi.AFTER, 0)
-    if thread_state:
-        acquire_gil(thread_state)
-    return 0 if peek(job + ERROR) == abi.RAISED else to_python_int(peek(job + ERROR))
+    with code.when(job[ERROR].ne(abi.RAISED)):
+        _run(code, job, abi.AFTER, 0)
+    with code.when(thread_state[0]):
+        code.external("PyEval_RestoreThread", thread_state[0])
+    result = code.variable(0)  # A null pointer tells Python of an exception.
+    with code.when(job[ERROR].ne(abi.RAISED)):
+        result[0] = code.external("PyLong_FromLongLong", job[ERROR])
+    return result[0]
 
 
-def serve(mailbox: int, thread: int) -> Any:
+def serve(code: Words, mailbox: Word, thread: Word) -> Word:
     """A worker's life. Its lock is held whenever it is awake."""
-    export()
-    waited = 0
-    while mailbox:
-        job = peek(mailbox)
-        if job != abi.IDLE and swap_if(mailbox, job, abi.BUSY):
-            _run_chunks(job, thread, 0)
-            poke(mailbox, abi.IDLE)
-            fetch_add(job + FINISHED, 1)  # From here on the job may be gone.
-            waited = 0
-        elif waited < PATIENCE:
-            yield_core()
-            waited += 1
-        elif swap_if(mailbox, abi.IDLE, abi.ASLEEP):
-            wait_for_lock(peek(mailbox + WORD * abi.LOCK))
-            waited = 0
-    return 0
+    waited = code.variable(0)
+    with code.as_long_as(lambda: mailbox):
+        job = mailbox[abi.STATE]
+        with code.when(job.ne(abi.IDLE)), code.when(mailbox.swap_if(abi.STATE, job, abi.BUSY)):
+            _run_chunks(code, job, thread)
+            mailbox[abi.STATE] = abi.IDLE
+            job.increment(FINISHED)  # From here on the job may be gone.
+            waited[0] = 0
+        code.external("fusedflow_yield")
+        waited[0] += 1
+        with code.when((waited[0] < PATIENCE).eq(0)), code.when(mailbox.swap_if(abi.STATE, abi.IDLE, abi.ASLEEP)):
+            code.external("PyThread_acquire_lock", mailbox[abi.LOCK], 1)
+            waited[0] = 0
+    return mailbox

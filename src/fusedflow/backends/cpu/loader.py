@@ -77,7 +77,7 @@ def kernel_address(schedule: Schedule, listing: Listing, fastmath: bool) -> int:
     def compile_as(name: str) -> bytes:
         from fusedflow.backends.cpu.compilation import compile_kernel
 
-        return bytes(compile_kernel(schedule.statements, listing.failures, fastmath, name))
+        return compile_kernel(schedule.statements, listing.failures, fastmath, name)
 
     return _address(f"fastmath={fastmath}\n{listing.text}", compile_as, is_kernel=True)
 
@@ -89,7 +89,7 @@ def launcher_address(function: str) -> int:
     def compile_as(name: str) -> bytes:
         from fusedflow.backends.cpu import compilation, launcher
 
-        return compilation.compile_function(getattr(launcher, function), name)
+        return compilation.compile_words(getattr(launcher, function), name)
 
     return _address(function, compile_as, is_kernel=False)
 

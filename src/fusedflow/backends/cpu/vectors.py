@@ -112,5 +112,5 @@ def _choose(nest: Nest) -> Vectors:
     registers = next((count for count in counts if count * jam * members <= _MOST_ACCUMULATORS or count == 2), 1)
     wide = min(registers * native, NARROWEST_TILE)
     # Where there is little else to do, masks are dear enough to be worth a third loop.
-    is_light = nest.cost <= _CHEAP and not strided and reuse_axis < 0 and wide > 2 * native
+    is_light = nest.cost <= _CHEAP and not strided and reuse_axis < 0 and wide > native
     return Vectors(axis, native, (wide, native) if is_light else (wide,), reuse_axis, jam, packed)
