@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from types import CodeType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -128,6 +129,12 @@ def make_plan(program: Program, fastmath: bool) -> Plan:
     return straight_line(program)
 
 
+@functools.lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    """Plans for other shapes differ only in their namespaces."""
+    return compile(source, "<fusedflow plan>", "exec")
+
+
 def _straight_line(program: Program, schedules: Mapping[Step, Schedule], fastmath: bool) -> Plan:
     writer = _Writer(program, fastmath)
     last_use = {buffer: step for step in program.steps for buffer in (*step.inputs, *step.outputs)}
@@ -147,6 +154,6 @@ def _straight_line(program: Program, schedules: Mapping[Step, Schedule], fastmat
         *writer.lines,
         f"return [{writer.listed(program.outputs)}]",
     ]
-    exec(compile("\n    ".join(lines), "<fusedflow plan>", "exec"), writer.namespace)
+    exec(_compiled("\n    ".join(lines)), writer.namespace)
     plan: Plan = writer.namespace["plan"]
     return plan

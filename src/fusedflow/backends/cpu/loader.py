@@ -77,7 +77,7 @@ def kernel_address(schedule: Schedule, listing: Listing, fastmath: bool) -> int:
     def compile_as(name: str) -> bytes:
         from fusedflow.backends.cpu.compilation import compile_kernel
 
-        return compile_kernel(schedule.statements, listing.failures, fastmath, name)
+        return compile_kernel(schedule.statements, listing.failures, fastmath, bool(schedule.kernel.loop), name)
 
     return _address(f"fastmath={fastmath}\n{listing.text}", compile_as, is_kernel=True)
 
