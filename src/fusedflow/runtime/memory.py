@@ -15,7 +15,9 @@ from fusedflow.locations import located
 # Below this, malloc recycles well enough, and a lease would cost more than it saves.
 _SMALLEST = 1 << 18
 _MOST_IDLE_BYTES, _MOST_IDLE_BLOCKS = 1 << 29, 64
-_ALIGNMENT = 64
+# NumPy's large arrays start 16 bytes into a page. Were a result a little further in, the processor would take each load
+# for one of the stores just before it, since it first compares only their places in the page.
+_ALIGNMENT = 4096
 
 # Blocks by their aligned address, oldest first. A lease can end at any moment on any thread, even inside this
 # module's own code, so there is no lock: a block belongs to whoever pops it.

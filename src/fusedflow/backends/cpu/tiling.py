@@ -72,10 +72,13 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectors]) -> Tiling:
 def _fewest_rows(nest: Nest, axis: int, vectors: Vectors) -> int:
     if vectors.packed and (axis == vectors.reuse_axis or axis in nest.reduced):
         return _FEWEST_PANEL_ROWS
-    steps = [(abs(a.address.strides[axis]), abs(a.address.strides[vectors.axis])) for a in nest.accesses]
+    accesses = [*nest.usual_reads, *(sink.target for sink in nest.sinks)]
+    steps = [(abs(a.address.strides[axis]), abs(a.address.strides[vectors.axis])) for a in accesses]
     is_transposed = any(along == 1 and across > 1 for along, across in steps)
     if axis == vectors.axis or is_transposed:
         return NARROWEST_TILE
-    # A whole row of a broadcast operand is reused anyway, by the next tile.
-    is_reused = any(along == 0 and across for along, across in steps) and (len(nest.rows) > 1 or axis in nest.reduced)
+    # A short row of a broadcast operand stays in cache anyway, and cutting it would break up the other streams.
+    is_long = nest.reduced or nest.extents[vectors.axis] * nest.widest_item > _TILE_BYTES
+    is_cut = axis in nest.reduced or (len(nest.rows) > 1 and is_long)
+    is_reused = is_cut and any(along == 0 and across for along, across in steps)
     return _FEWEST_REUSED_ROWS if is_reused else 1
