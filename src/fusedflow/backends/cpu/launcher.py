@@ -9,8 +9,11 @@ from fusedflow.backends.cpu import abi
 from fusedflow.backends.cpu.words import WORD, Word, Words
 from fusedflow.backends.frame import BLOCK, SCRATCH
 
-# A job's words: the next chunk to claim, how many workers are done with it, its error word, and the kernel's frame.
-NEXT_CHUNK, FINISHED, ERROR, FRAME = 0, 8, 9, 16
+# A job's words: the next chunk to claim, how many threads may take part, how many workers are done with it, its error
+# word, and the kernel's frame.
+NEXT_CHUNK, THREADS, FINISHED, ERROR, FRAME = 0, 1, 8, 9, 16
+# A claim takes this fraction of a thread's share of what is left.
+RUNS_A_THREAD = 3
 # The word in which NumPy keeps an array's data pointer. Its C macros fix this.
 ARRAY_DATA = object.__basicsize__ // WORD
 # How often an idle worker yields its core before it sleeps: long enough for the next kernel of a plan to find it awake.
@@ -24,20 +27,33 @@ def _run(code: Words, job: Word, chunk: Word | int, thread: Word | int) -> None:
 
 
 def _run_chunks(code: Words, job: Word, thread: Word | int, thread_state: Word | None = None) -> None:
-    """The caller passes the state in which it released the GIL, so that Ctrl-C can stop a long kernel."""
+    """A thread claims a run of chunks, which prefetchers can follow. Runs get shorter, so that all finish together.
+
+    The caller passes the state in which it released the GIL, so that Ctrl-C can stop a long kernel.
+    """
     block, done = job[FRAME + BLOCK], code.variable(0)
-    chunks, turn = block[abi.CHUNKS], code.variable(job.increment(NEXT_CHUNK))
-    with code.as_long_as(lambda: turn[0] < chunks):
-        _run(code, job, code.select(block[abi.BACKWARDS], chunks - 1 - turn[0], turn[0]), thread)
-        if thread_state is not None:
-            done[0] += 1
-            with code.when(thread_state.ne(0) & done[0].eq(block[abi.UNINTERRUPTED])):
-                code.external("PyEval_RestoreThread", thread_state)
-                with code.when(code.external("PyErr_CheckSignals", gives_int=True)):
-                    job[ERROR], job[NEXT_CHUNK] = abi.RAISED, chunks
-                code.external("PyEval_SaveThread")
-                done[0] = 0
-        turn[0] = job.increment(NEXT_CHUNK)
+    chunks = block[abi.CHUNKS]
+    with code.as_long_as(lambda: job[NEXT_CHUNK] < chunks):
+        count = (chunks - job[NEXT_CHUNK]) // (job[THREADS] * RUNS_A_THREAD)
+        count = code.select(count < 1, 1, count)
+        first = job.add(NEXT_CHUNK, count)
+        stop = code.select(chunks < first + count, chunks, first + count)
+        # Backwards, the runs come last first. Within one, memory is still best read forwards.
+        start = code.select(block[abi.BACKWARDS], chunks - stop, first)
+        with code.counting(0, stop - first) as place, code.when(job[ERROR].ne(abi.RAISED)):
+            _run(code, job, start + place, thread)
+            if thread_state is not None:
+                done[0] += 1
+                with code.when(thread_state.ne(0) & done[0].eq(block[abi.UNINTERRUPTED])):
+                    _heed_signals(code, job, thread_state)
+                    done[0] = 0
+
+
+def _heed_signals(code: Words, job: Word, thread_state: Word) -> None:
+    code.external("PyEval_RestoreThread", thread_state)
+    with code.when(code.external("PyErr_CheckSignals", gives_int=True)):
+        job[ERROR] = abi.RAISED
+    code.external("PyEval_SaveThread")
 
 
 def launch(code: Words, parameters: Word, arguments: Word, count: Word) -> Word:
@@ -49,7 +65,7 @@ def launch(code: Words, parameters: Word, arguments: Word, count: Word) -> Word:
     job = code.on_stack(count + FRAME + workers + block[abi.OWN_SCRATCH])
     frame, offers = job.at(FRAME), job.at(count + FRAME)
     job[NEXT_CHUNK] = job[FINISHED] = job[ERROR] = 0
-    frame[BLOCK] = block
+    job[THREADS], frame[BLOCK] = workers + 1, block
     with code.counting(SCRATCH, count) as place:
         frame[place] = arguments[place][ARRAY_DATA]
     with code.when(block[abi.OWN_SCRATCH]):
@@ -93,7 +109,7 @@ def serve(code: Words, mailbox: Word, thread: Word) -> Word:
         with code.when(job.ne(abi.IDLE)), code.when(mailbox.swap_if(abi.STATE, job, abi.BUSY)):
             _run_chunks(code, job, thread)
             mailbox[abi.STATE] = abi.IDLE
-            job.increment(FINISHED)  # From here on the job may be gone.
+            job.add(FINISHED, 1)  # From here on the job may be gone.
             waited[0] = 0
         code.external("fusedflow_yield")
         waited[0] += 1

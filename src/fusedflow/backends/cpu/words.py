@@ -32,7 +32,7 @@ class Word:
         self.words, self.value = words, value
 
     __add__, __sub__, __mul__ = map(_operator, (ir.IRBuilder.add, ir.IRBuilder.sub, ir.IRBuilder.mul))
-    __and__ = _operator(ir.IRBuilder.and_)
+    __and__, __floordiv__ = map(_operator, (ir.IRBuilder.and_, ir.IRBuilder.sdiv))
     __lt__, eq, ne = map(_comparison, ("<", "==", "!="))
 
     def _pointer(self, place: Word | int) -> Any:
@@ -47,9 +47,9 @@ class Word:
     def __setitem__(self, place: Word | int, new: Word | int) -> None:
         self.words.builder.store_atomic(raw(new), self._pointer(place), "release", WORD)
 
-    def increment(self, place: int) -> Word:
+    def add(self, place: int, amount: Word | int) -> Word:
         """Gives the value before."""
-        return self.words.of(self.words.builder.atomic_rmw("add", self._pointer(place), I64(1), "seq_cst"))
+        return self.words.of(self.words.builder.atomic_rmw("add", self._pointer(place), raw(amount), "seq_cst"))
 
     def swap_if(self, place: int, old: Word | int, new: Word | int) -> Word:
         """Gives whether it did."""
