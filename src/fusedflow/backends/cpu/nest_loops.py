@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from fusedflow.backends.addresses import ZERO, Addresses, Corner, Shift
 from fusedflow.backends.cpu.caching import streams, to_next_tile
@@ -27,20 +28,21 @@ from fusedflow.fusion.loops import (
 from fusedflow.fusion.nests import SHORT, Access, Nest, Sink
 from fusedflow.ir.op import State
 from fusedflow.scalar.arithmetic import at_most
-from fusedflow.scalar.expr import Expr, Rewriter
+from fusedflow.scalar.expr import Expr, Rewriter, select
+
+# In registers. On a shorter row, wide steps save less than setting them up and folding them down takes.
+_SHORT_ROW = 9
 
 
 def _whole_steps_end(start: Expr, stop: Expr, lanes: int) -> Expr:
     return stop - ((stop - start) & (lanes - 1))
 
 
-def _loops(
-    index: Expr, start: Expr, stop: Expr, body: Callable[[int], Block], vectors: Vectors, skip: int = 0
-) -> Block:
-    """`body(lanes)` in each width of vector in turn, but for the first `skip`, and then under a mask."""
+def _loops(index: Expr, start: Expr, stop: Expr, body: Callable[[int], Block], vectors: Vectors) -> Block:
+    """`body(lanes)` in each width of vector in turn, and then under a mask."""
     loops: Block = []
-    at = _whole_steps_end(start, stop, vectors.widths[skip - 1]) if skip else start
-    for lanes in vectors.widths[skip:]:
+    at = start
+    for lanes in vectors.widths:
         end = _whole_steps_end(start, stop, lanes)
         loops.append(For(index, at, end, body(lanes), lanes=lanes))
         at = end
@@ -192,6 +194,8 @@ class NestLoops:
             return [banking(loop, folds, is_repeated)]
         wide = [Fold(fold.sink, lanes, banks=False) for fold in folds]
         block, length, whole = new_index(), plain_terms(folds) * lanes, _whole_steps_end(start, stop, lanes)
+        if len(self._vectors.widths) > 1:
+            whole = select(stop - start < _SHORT_ROW * self._vectors.native, start, whole)
         narrow = self._step(axis, folds)
         blocks = [
             *([If(block > start, banks)] if (banks := bank(folds)) else []),
@@ -202,7 +206,7 @@ class NestLoops:
         return [
             *(bank(folds) if is_repeated else []),
             For(block, start, whole, blocks, length),
-            *_loops(index, start, stop, lambda _: narrow, self._vectors, skip=1),
+            *_loops(index, whole, stop, lambda _: narrow, replace(self._vectors, widths=self._vectors.widths[1:])),
         ]
 
     # Results
