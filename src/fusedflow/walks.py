@@ -15,9 +15,11 @@ def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]], known: C
         for item in pending[-1]:
             if item not in seen and item not in known:
                 seen.add(item)
-                path.append(item)
-                pending.append(iter(children(item)))
-                break
+                if inner := children(item):
+                    path.append(item)
+                    pending.append(iter(inner))
+                    break
+                yield item
         else:
             pending.pop()
             if path:

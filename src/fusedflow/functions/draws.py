@@ -25,8 +25,10 @@ def _global_generators() -> dict[str, Any]:
     return found
 
 
-def _state(generator: Any) -> bytes:
-    # NumPy's global generator is slow to pickle whole, and every trace looks at it.
+def _state(generator: Any) -> object:
+    # The global generators are slow to pickle, and every trace looks at them.
+    if type(generator) is random.Random:
+        return generator.getstate()
     return pickle.dumps(generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator)
 
 

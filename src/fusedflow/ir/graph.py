@@ -37,7 +37,8 @@ class Node:
 
     @property
     def results(self) -> tuple[Value, ...]:
-        return tuple([Value(self, position) for position in range(len(self.specs))])
+        count = len(self.specs)
+        return (Value(self),) if count == 1 else tuple([Value(self, position) for position in range(count)])
 
     def dependencies(self) -> list[Node]:
         return [*[value.node for value in self.inputs], *self.control]
@@ -91,7 +92,9 @@ def rewrite(graph: Graph, rule: Callable[[Node], Sequence[Value] | None]) -> Gra
         return control and tuple(dict.fromkeys(new for old in control for new in stand_ins.get(old, (old,))))
 
     for old in graph.nodes:
-        node = old.rewired(tuple([values.get(value, value) for value in old.inputs]), rewired(old.control))
+        node = old
+        if stand_ins:
+            node = old.rewired(tuple([values.get(value, value) for value in old.inputs]), rewired(old.control))
         replacement = rule(node)
         if replacement is not None:
             values.update(zip(old.results, replacement, strict=True))

@@ -89,7 +89,7 @@ def literal(value: Any, dtype: DTypeLike) -> Expr:
 
 
 def literal_value(expr: Expr) -> Any:
-    return np.frombuffer(expr.payload, expr.dtype)[0].item()
+    return np.frombuffer(expr.payload, expr.dtype).item()
 
 
 def like(value: Operand, model: Expr) -> Expr:
