@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SEED ?= $(shell date +%s)
+COUNT ?= 1000
 PLUGINS := $(wildcard plugins/*)
 
-.PHONY: demo test lint bench race costs gpu
+.PHONY: demo test lint bench race costs gpu fuzz
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -15,6 +17,9 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+fuzz: .venv/.installed
+	for fuzzer in tests/fuzz*.py; do $(BIN)/python $$fuzzer $(SEED) $(COUNT) || exit 1; done
 
 bench: .venv/.installed
 	$(BIN)/asv machine --yes

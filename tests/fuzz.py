@@ -188,6 +188,10 @@ def check_seed(seed, device=None, most_elements=MOST_ELEMENTS):
     return True
 
 
-if __name__ == "__main__":
+def main(check):
     first, count = map(int, sys.argv[1:])
-    print(sum(map(check_seed, range(first, first + count))), "of", count, "programs ran and agreed with NumPy")
+    print(sum(map(check, range(first, first + count))), "of", count, "programs ran and agreed with NumPy")
+
+
+if __name__ == "__main__":
+    main(check_seed)

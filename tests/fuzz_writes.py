@@ -5,10 +5,9 @@ python tests/fuzz_writes.py FIRST_SEED COUNT
 
 import random
 import re
-import sys
 
 import numpy as np
-from fuzz import Writer
+from fuzz import Writer, main
 from helpers import assert_same
 
 import fusedflow as ff
@@ -122,5 +121,4 @@ def check_seed(seed, device=None):
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    print(sum(map(check_seed, range(first, first + count))), "of", count, "programs ran and agreed with NumPy")
+    main(check_seed)

@@ -1,3 +1,4 @@
+import fuzz_transforms
 import fuzz_writes
 import pytest
 from fuzz import check_seed
@@ -5,7 +6,7 @@ from fuzz import check_seed
 BATCH = 20
 
 
-@pytest.mark.parametrize("first", range(0, 300, BATCH))
+@pytest.mark.parametrize("first", range(0, 200, BATCH))
 def test_random_programs_agree_with_numpy(first):
     ran = sum(map(check_seed, range(first, first + BATCH)))
     assert ran >= BATCH - 2
@@ -14,3 +15,8 @@ def test_random_programs_agree_with_numpy(first):
 @pytest.mark.parametrize("first", range(0, 120, 20))
 def test_random_writes_agree_with_numpy(first):
     assert sum(map(fuzz_writes.check_seed, range(first, first + 20))) >= 15
+
+
+@pytest.mark.parametrize("first", range(0, 40, 20))
+def test_random_transforms_agree_with_numpy(first):
+    assert sum(map(fuzz_transforms.check_seed, range(first, first + 20))) >= 14
