@@ -18,18 +18,19 @@ SIZES = (1, 2, 3, 4, 5, 8, 9, 17, 33, 70)
 UFUNCS = [ufunc for ufunc in ALL if ufunc not in (np.spacing, np.nextafter)]
 FUNCTIONS = (
     """
-{a}.{fold}(axis={axis}, keepdims=True); {a}.{fold}(); {a} - {a}.{fold}(axis={axis}, keepdims=True); {a}.astype('{dtype}')
+{a}.{fold}(axis={axis}, keepdims=True); {a}.{fold}(); {a} - {a}.{fold}(axis={axis}, keepdims=True)
+{a}.astype('{dtype}'); {a} ** 2; {a} * 0.7; np.sinc({a}); {a}[..., 1:]
 np.where({a} > 0.31, {a}, {b}); np.clip({a}, -0.41, 0.73); np.cumsum({a}, {axis}); np.cumprod({a}, {axis}); {a} @ {b}.mT
 np.maximum.accumulate({a}, {axis}); np.sort({a}, {axis}); np.median({a}, {axis}); np.quantile({a}, 0.3, {axis}); {a}.T
 np.take({a}, [0, -1, 0], {axis}); np.take_along_axis({a}, np.argsort({a}, {axis}, kind='stable'), {axis}); {a}[::-2]
-np.diff({a}, axis={axis}); np.gradient({a}, axis={axis}); np.roll({a}, 2, {axis}); np.pad({a}, 1, 'reflect'); {a}[..., 1:]
+np.diff({a}, axis={axis}); np.gradient({a}, axis={axis}); np.roll({a}, 2, {axis}); np.pad({a}, 1, 'reflect')
 np.concatenate([{a}, {b}], {axis}); np.stack([{a}, {b}], -1); np.repeat({a}, 2, {axis}); np.tile({a}, 2); np.tril({a})
 np.flip({a}, {axis}); {a}.ravel(); np.trace({a}); np.diagonal({a}); np.outer({a}, {b}[..., :2]); np.vecdot({a}, {b})
 np.einsum('...i,...j->...ji', {a}, {b}); np.tensordot({a}, {b}, 1); np.linalg.norm({a}, axis={axis}); np.cross({a}, {b})
-np.fft.rfft({a}).real; abs(np.fft.fft({a} + 1j * {b})); np.fft.irfft({a} + 0j); np.linalg.svdvals({a}); {a} ** 3
-np.linalg.solve(definite({a}), {a}); np.linalg.inv(definite({a})); np.linalg.cholesky(definite({a})); {a} ** 2
-np.linalg.slogdet(definite({a}))[1]; np.linalg.det(definite({a})); np.linalg.eigvalsh(definite({a})); {a} * 0.7
-np.convolve({a}.ravel(), {b}.ravel()[:3]); np.trapezoid({a}); np.polyval({b}.ravel()[:3], {a}); np.cov({a}); np.sinc({a})
+np.fft.rfft({a}).real; abs(np.fft.fft({a} + {b} * 1j)); np.fft.irfft({a} + 0j); np.linalg.svdvals({a}); {a} ** 3
+np.linalg.solve(definite({a}), {a}); np.linalg.inv(definite({a})); np.linalg.cholesky(definite({a}))
+np.linalg.slogdet(definite({a}))[1]; np.linalg.det(definite({a})); np.linalg.eigvalsh(definite({a}))
+np.convolve({a}.ravel(), {b}.ravel()[:3]); np.trapezoid({a}); np.polyval({b}.ravel()[:3], {a}); np.cov({a})
 written({a}, {b}); added_at({a}); {a}[{a} > 0.11].sum(); np.nansum({a}, {axis}); np.average({a}, {axis}, abs({b}) + 1)
 """.replace("\n", ";")
     .strip(";")

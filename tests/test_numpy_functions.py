@@ -187,3 +187,34 @@ def test_keywords_that_numpy_accepts():
         )  # fmt: skip
 
     check_every_way(program, whole(3))
+
+
+@pytest.mark.parametrize("lengths", [(9, 4), (4, 9), (5, 5), (50, 35), (34, 40), (3, 1)], ids=str)
+def test_convolutions(lengths):
+    def program(a, v):
+        return [f(a, v, mode) for f in (np.convolve, np.correlate) for mode in ("full", "same", "valid")]
+
+    a, v = normal(lengths[0]), normal(lengths[1], seed=1)
+    check_every_way(program, a, v, rtol=1e-10)
+    v[0] = np.inf
+    check(program, a, v, rtol=1e-10)
+    with ff.options(jit=False):
+        check(program, a + 1j * a[::-1], whole(lengths[1]) * 1j + 1, rtol=1e-10)
+        check(program, whole(lengths[0], dtype="i1") * 50, whole(lengths[1], dtype="i1"))
+
+
+def test_gradient_and_sinc():
+    def program(x, n):
+        slopes = *np.gradient(x, 0.5, 3), np.gradient(x, 0.1, axis=-1, edge_order=2), np.gradient(n[:2, 0])
+        return *slopes, np.sinc(x), np.sinc(n - 1)
+
+    check_every_way(program, normal(3, 12, dtype="f4"), whole(4, 2, dtype="i2"), rtol=1e-6)
+
+
+def test_a_padded_scalar_can_be_written_to():
+    def program(x):
+        padded = np.pad(x.sum(), 1)
+        padded[...] = 7
+        return padded
+
+    check(program, normal(3))

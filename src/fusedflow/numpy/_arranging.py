@@ -97,7 +97,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> A
             shapes = ((*a.shape[:axis], width, *a.shape[axis + 1 :]) for width in (before, after))
             sides = [stretched(fills[axis, side], shape) for side, shape in enumerate(shapes)]
         a = np.concatenate([sides[0], a, sides[1]], axis) if before or after else a  # type: ignore[assignment]
-    return a.copy("K")
+    return snapshot(a.copy("K"))  # Even of a scalar it is an array.
 
 
 def _repeated(a: Tensor, single: Sequence[int], many: Sequence[int], shape: Sequence[int]) -> Any:
@@ -194,21 +194,6 @@ def linspace(
     if dtype is not None:
         samples = (np.floor(samples) if np.issubdtype(dtype, np.integer) else samples).astype(dtype)
     return (samples, spacing if steps > 0 else np.nan) if retstep else samples
-
-
-@implements(np.diff)
-def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
-    a = as_tensor(a)
-    (axis,) = as_axes(axis, a.ndim)
-    if n < 0:
-        raise InvalidArgumentError(located("the order of a difference cannot be negative"))
-    pieces = [as_tensor(piece) for piece in (prepend, a, append) if piece is not None]
-    if n and len(pieces) > 1:
-        edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
-        a = np.concatenate([piece if piece.ndim else stretched(piece, edge) for piece in pieces], axis)
-    for _ in range(n):
-        a = (np.not_equal if a.dtype == bool else np.subtract)(along(a, axis, np.s_[1:]), along(a, axis, np.s_[:-1]))
-    return a
 
 
 def _beyond_diagonal(shape: tuple[int, ...]) -> Any:

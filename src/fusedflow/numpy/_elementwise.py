@@ -227,3 +227,10 @@ implements(np.allclose)(lambda *args, **options: isclose(*args, **options).all()
 def polyval(p: Any, x: Any) -> Any:
     x = as_tensor(x)
     return functools.reduce(lambda total, coefficient: total * x + coefficient, as_tensor(p), zeros_like(x))
+
+
+@implements(np.sinc)
+def sinc(x: Any) -> Any:
+    angle: Any = np.pi * as_tensor(x)
+    angle = np.where(angle != 0, angle, np.finfo(angle.dtype).eps)
+    return np.sin(angle) / angle

@@ -19,6 +19,7 @@ from fusedflow.numpy import (  # noqa: F401 (they fill FUNCTIONS)
     _reductions,
     _shaping,
     _statistics,
+    _stencils,
     _taking,
     _ufunc_methods,
 )
@@ -32,7 +33,9 @@ _OP_TYPES = {
     "subtract": "Sub", "multiply": "Mul", "divide": "RealDiv", "power": "Pow", "matmul": "MatMul", "negative": "Neg",
     "absolute": "Abs", "astype": "Cast", "getitem": "StridedSlice", "concatenate": "Concat",
 }  # fmt: skip
-_ELEMENTWISE = "where clip astype round around real imag copy nan_to_num isclose zeros_like ones_like full_like".split()
+_ELEMENTWISE = (
+    "where clip astype round around real imag copy nan_to_num isclose sinc zeros_like ones_like full_like".split()
+)
 # Tensors have no subclasses to keep, and one kind of memory.
 _MEANINGLESS = ("subok", "like", "device")
 
