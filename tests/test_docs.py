@@ -36,6 +36,7 @@ def test_example_programs(name):
     runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
 
 
-def test_the_list_of_functions_is_current():
-    page = runpy.run_path(str(ROOT / "tools/list_functions.py"))["page"]()
-    assert (ROOT / "docs/supported.md").read_text(encoding="utf-8") == page
+@pytest.mark.parametrize(("tool", "name"), [("list_functions", "supported"), ("list_api", "api")])
+def test_generated_pages_are_current(tool, name):
+    page = runpy.run_path(str(ROOT / f"tools/{tool}.py"))["page"]()
+    assert (ROOT / f"docs/{name}.md").read_text(encoding="utf-8") == page

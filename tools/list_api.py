@@ -14,14 +14,14 @@ import fusedflow.testing
 from fusedflow.compiler.report import Report, StepReport
 from fusedflow.counters import Stats
 from fusedflow.functions.function import Function
-from fusedflow.serving.batched import BatchedFunction
-from fusedflow.serving.queues import BatchStats
+from fusedflow.serving.batched import BatchedFunction, BatchStats
 
 INTRODUCTION = """# API reference
 
 Everything here keeps working in later releases, and nothing else is public. `ff` also has each
 [supported NumPy function](supported.md) and dtype under NumPy's name, and `ff.plugins` the ops of installed plugins.
-[Errors](functions.md#errors) are in `ff.errors`. `help()` tells more of each entry. `tools/list_api.py` writes this page.
+[Errors](functions.md#errors) are in `ff.errors`. `help()` tells more of each entry.
+`tools/list_api.py` writes this page.
 """
 MODULES = {"ff": ff, "ff.optimizers": ff.optimizers, "ff.random": ff.random, "fusedflow.testing": fusedflow.testing}
 #: Users get these from calls, and never make them.
@@ -49,7 +49,9 @@ def summary(item):
 def members(kind):
     """Each one's name, with its parameters if it has any, and its summary."""
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    inherited = {*dir(ff.Tensor)} if kind is ff.Variable else {*dir(np.ndarray)} if kind is ff.Tensor else set()
+    inherited = {ff.Variable: {*dir(ff.Tensor)}, ff.Tensor: {*dir(np.ndarray)} - {"device", "to_device"}}.get(
+        kind, set()
+    )
     for name in sorted({*dir(kind), *fields, *getattr(kind, "__annotations__", ())} - inherited - {"count", "index"}):
         if not name.startswith("_"):
             member = getattr(kind, name, None)
@@ -60,9 +62,15 @@ def members(kind):
 def sections():
     """Each heading, its summary, and its entries."""
     for prefix, module in MODULES.items():
-        items = {name: getattr(module, name) for name in module.__all__ if module is not ff or name not in ff._ARRAY_FUNCTIONS}
+        items = {
+            name: getattr(module, name)
+            for name in module.__all__
+            if module is not ff or name not in ff._ARRAY_FUNCTIONS
+        }
         ours = {name: item for name, item in items.items() if getattr(item, "__module__", "").startswith("fusedflow")}
-        functions = [(name + signature(item), summary(item)) for name, item in ours.items() if not inspect.isclass(item)]
+        functions = [
+            (name + signature(item), summary(item)) for name, item in ours.items() if not inspect.isclass(item)
+        ]
         if functions:
             yield f"`{prefix}`", "", functions
         for name, kind in ours.items():

@@ -90,10 +90,14 @@ class StepReport:
 
 
 class Report:
+    steps: tuple[StepReport, ...]
+    kernels: tuple[StepReport, ...]
+    #: How many nodes the optimizer removed, by cause.
+    removed: dict[str, int]
+
     def __init__(self, names: Names, steps: Sequence[StepReport], removed: Mapping[str, int], wiring: Wiring) -> None:
         self.steps = tuple(steps)
         self.kernels = tuple(step for step in steps if step._kernel)
-        #: How many nodes the optimizer removed, by cause.
         self.removed = dict(removed)
         self._names, self._wiring = names, wiring
 

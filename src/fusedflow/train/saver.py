@@ -73,13 +73,13 @@ class Saver:
         self._saved: list[Path] = []
         self._saving = threading.Lock()
 
-    def save(self, sess: Session | None, save_path: str | os.PathLike[str], global_step: Any = None) -> str:
-        """Writes `save_path`, or `save_path-STEP`, plus ".safetensors". Returns the path to give to `restore`.
+    def save(self, sess: Session | None, path: str | os.PathLike[str], global_step: Any = None) -> str:
+        """Writes `path`, or `path-STEP`, plus ".safetensors". Returns the path to give to `restore`.
 
         `sess` is None for variables that are in no graph.
         """
         variables = self._variables()
-        slots, prefix = _slots(variables, sess), _as_path(save_path)
+        slots, prefix = _slots(variables, sess), _as_path(path)
         if global_step is not None:
             is_fetch = isinstance(global_step, GraphMember | str) and sess is not None
             with numpy_errors():
@@ -92,14 +92,14 @@ class Saver:
                 self._saved.pop(0).unlink(missing_ok=True)
         return prefix
 
-    def restore(self, sess: Session | None, save_path: str | os.PathLike[str]) -> None:
+    def restore(self, sess: Session | None, path: str | os.PathLike[str]) -> None:
         """Gives every variable its saved value or, if that raises, changes none. They need not be initialised."""
-        variables, prefix = self._variables(), _as_path(save_path)
+        variables, prefix = self._variables(), _as_path(path)
         slots = _slots(variables, sess)
         arrays = checkpoint.read(prefix, self._own, folders=self._owners)
-        for path, owner in self._owners.items():
-            omitted = owner._omitted(_under(path, arrays), self._own)
-            arrays |= {f"{path}/{key}": array for key, array in omitted.items()}
+        for folder, owner in self._owners.items():
+            omitted = owner._omitted(_under(folder, arrays), self._own)
+            arrays |= {f"{folder}/{key}": array for key, array in omitted.items()}
         for key, variable in variables.items():
             if key not in arrays:
                 raise NotFoundError(located(f"the checkpoint {prefix!r} lacks {key}"))
@@ -108,8 +108,8 @@ class Saver:
                 raise error(located(f"{key!r} is {spec} in the checkpoint, but the variable is {variable._spec}"))
         with state.taking_turns(slots):
             state.commit(slots, [arrays[key] for key in variables])
-        for path, owner in self._owners.items():
-            owner._adopt(_under(path, arrays), self._own)
+        for folder, owner in self._owners.items():
+            owner._adopt(_under(folder, arrays), self._own)
 
     def _variables(self) -> dict[str, Variable]:
         """An optimizer makes most of its variables at its first step."""

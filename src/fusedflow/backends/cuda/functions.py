@@ -5,12 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusedflow.ir.spec import DType
+
 
 class Function(NamedTuple):
+    #: Empty if there is none.
     for_float32: str
     for_float64: str
     #: What the simulator calls in its place.
     on_numpy: Any
+
+    def name_for(self, dtype: DType) -> str:
+        return self.for_float64 if dtype.itemsize == 8 else self.for_float32
 
 
 def _fma(a: Any, b: Any, c: Any) -> Any:

@@ -55,7 +55,7 @@ def _operands(expr: Expr) -> Sequence[Expr]:
 
 
 def _has_function(name: str, dtype: DType) -> bool:
-    return dtype.kind == "f" and name in FUNCTIONS and bool(FUNCTIONS[name][dtype.itemsize == 8])
+    return dtype.kind == "f" and name in FUNCTIONS and bool(FUNCTIONS[name].name_for(dtype))
 
 
 def _literal(expr: Expr) -> str:
@@ -226,7 +226,7 @@ class Source:
         name = expr.payload.__name__ if op == "call" else op
         may_fuse = op == "mul" and (self._fastmath or is_fusible_product(expr))
         if _has_function(name, dtype) and not may_fuse:
-            return f"{FUNCTIONS[name][dtype.itemsize == 8]}({listed})"
+            return f"{FUNCTIONS[name].name_for(dtype)}({listed})"
         if op in _COMPARISONS:
             return f" {_COMPARISONS[op]} ".join(operands)
         if op == "div":
