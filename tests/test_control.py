@@ -339,3 +339,31 @@ def test_a_swap_copies_nothing():
 
     x = np.arange(1e6)
     assert_same(ff.fori_loop(1, len(x), swap, x), np.roll(x, -1))
+
+
+def test_a_branch_that_is_not_taken_raises_nothing():
+    x = np.arange(3.0)
+    untaken = ff.function(lambda p, k: ff.cond(p, lambda: x.sum() + ff.constant(2) ** k, lambda: x.sum()))
+    assert untaken(np.False_, -1) == 3
+    with pytest.raises(ValueError, match="negative integer powers"):
+        untaken(np.True_, -1)
+    never = ff.function(lambda n, a: ff.fori_loop(0, n, lambda _, c: c + a[a > 5].max(), np.float16(0)))
+    assert never(np.int64(0), x.astype("f2")) == 0
+
+
+def test_a_mapped_loop_over_no_lanes():
+    def count(i):
+        return ff.while_loop(lambda c: c < 2, lambda c: c + ff.constant([1, 1, 1])[c], i)
+
+    assert_same(ff.vmap(count)(np.zeros(0, int)), np.zeros(0, int))
+
+
+def test_long_bodies_meet_no_recursion_limit():
+    def loss(w):
+        for _ in range(1100):
+            w = w[::-1]
+        return ff.scan(lambda c, _: (sum([w] * 1100, c), None), np.ones(20), None, 2)[0].sum()
+
+    with ff.options(jit=False):
+        assert_same(ff.grad(loss)(np.ones(20)), np.full(20, 2200.0))
+    assert ff.function(loss).explain(np.ones(20)).kernels

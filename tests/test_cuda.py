@@ -98,7 +98,7 @@ def test_without_a_driver_or_the_extra(monkeypatch):
     assert "CUDA found no usable NVIDIA driver and card" in printed
     monkeypatch.setattr(gpus, "find_spec", lambda _: None)
     monkeypatch.setattr(gpus, "census", gpus.census.__wrapped__)
-    with pytest.raises(ff.errors.MissingExtraError, match=r'pip install "fusedflow\[cuda\]"'):
+    with pytest.raises(ff.errors.MissingExtraError, match=r'pip install "\.\[cuda\]"'):
         ff.function(np.sin, device="GPU:0")(1.0)
 
 

@@ -384,3 +384,22 @@ def test_an_error_class_with_a_constructor_of_its_own():
     for function in (checked, ff.function(checked)):
         with pytest.raises(DomainError, match=r"not in 0\.\.1"):
             function(-1.0)
+
+
+def test_an_integer_op_as_a_helper_keeps_its_dtype():
+    @ff.elementwise_op(dtype=np.uint8)
+    def byte(x):
+        return x
+
+    @ff.elementwise_op
+    def followed(x):
+        return byte(x)
+
+    @ff.elementwise_op
+    def by_numba(x):
+        n = byte(x)
+        while n > 50:
+            n //= 2
+        return n
+
+    assert [op(np.array([300])).item() for op in (byte, followed, by_numba)] == [44] * 3

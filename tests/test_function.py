@@ -398,3 +398,8 @@ def test_a_scripts_function_pickles_by_name_and_by_value():
 
 def test_numpy_functions_compile_directly():
     assert ff.function(np.var)(np.array([1.0, 3.0])) == 1
+
+
+def test_static_scalars_are_keyed_with_their_units():
+    seconds = ff.function(lambda x, span: x + int(span / np.timedelta64(1, "s")), static="span")
+    assert [seconds(np.int64(0), np.timedelta64(1, unit)) for unit in "sh"] == [1, 3600]

@@ -218,3 +218,18 @@ def test_a_padded_scalar_can_be_written_to():
         return padded
 
     check(program, normal(3))
+
+
+def test_complex_parts_that_are_not_finite_stay_apart():
+    x = np.array([complex(1, np.inf), complex(2, -np.inf), complex(3, np.nan), complex(np.inf, 4)])
+    for function in (lambda x: np.round(x, 1), lambda x: np.nan_to_num(x, posinf=np.inf)):
+        assert_same(ff.function(function)(x).view(float), function(x).view(float))
+
+
+def test_casts_are_checked_as_numpy_checks_them():
+    target = ff.constant(np.zeros(2, np.int8))
+    np.copyto(target, np.array([1, 2], np.uint64))
+    assert target.tolist() == [1, 2]
+    for refused in (lambda x: np.matmul(x, x, dtype=int), lambda x: np.repeat(x, np.array([1.7]))):
+        with pytest.raises(TypeError):
+            ff.function(refused)(normal(2))

@@ -20,8 +20,8 @@ INTRODUCTION = """# API reference
 
 Everything here keeps working in later releases, and nothing else is public. `ff` also has each
 [supported NumPy function](supported.md) and dtype under NumPy's name, and `ff.plugins` the ops of installed plugins.
-[Errors](functions.md#errors) are in `ff.errors`. `help()` tells more of each entry.
-`tools/list_api.py` writes this page.
+[Errors](functions.md#errors) are in `ff.errors`. `ff.hookimpl` marks [a plugin's hook](plugins.md).
+`help()` tells more of each entry. `tools/list_api.py` writes this page.
 """
 MODULES = {"ff": ff, "ff.optimizers": ff.optimizers, "ff.random": ff.random, "fusedflow.testing": fusedflow.testing}
 #: Users get these from calls, and never make them.

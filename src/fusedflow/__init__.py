@@ -24,7 +24,7 @@ from fusedflow.authoring.arrays import array_op
 from fusedflow.authoring.discovery import plugin_or_numpy as _plugin_or_numpy
 from fusedflow.authoring.elementwise import elementwise_op
 from fusedflow.cluster.cluster import Cluster
-from fusedflow.compiler.placed import borrow as _borrow
+from fusedflow.compiler.parts import borrow as _borrow
 from fusedflow.config import options
 from fusedflow.counters import stats
 from fusedflow.devices import DeviceSpec, list_devices

@@ -20,7 +20,7 @@ def has_extra() -> bool:
 
 def check_extra() -> None:
     if not has_extra():
-        raise MissingExtraError(located('a GPU needs the extra `cuda`. Run: pip install "fusedflow[cuda]"'))
+        raise MissingExtraError(located('a GPU needs the extra `cuda`. In a clone of fusedflow: pip install ".[cuda]"'))
 
 
 @functools.cache

@@ -18,6 +18,8 @@ _LIBRARY_CODE = (
     "<fusedflow ",
 )
 
+_AT = "\n  at "
+
 # Most specific first: NumPy's AxisError is both a ValueError and an IndexError.
 _OUR_ERRORS: tuple[tuple[type[Exception], type[errors.FusedFlowError]], ...] = (
     (np.exceptions.AxisError, errors.AxisError),
@@ -51,7 +53,7 @@ def located(message: str, location: Location | None = None) -> str:
     """`message`, followed by the user's line."""
     location = location or user_location()
     source = linecache.getline(*location).strip()
-    return f"{message}\n  at {location}" + (f"\n    {source}" if source else "")
+    return f"{message}{_AT}{location}" + (f"\n    {source}" if source else "")
 
 
 @contextlib.contextmanager
@@ -59,7 +61,9 @@ def numpy_errors(location: Location | None = None) -> Iterator[None]:
     """Lets NumPy validate arguments, and reports what it finds as our error at the user's line."""
     try:
         yield
-    except errors.FusedFlowError:
+    except errors.FusedFlowError as error:
+        if _AT not in str(error):
+            error.args = (located(str(error), location),)
         raise
     except (AssertionError, MemoryError, OverflowError, IndexError, TypeError, ValueError) as error:
         if hasattr(error, "__notes__"):  # It comes from a user's op, and says so.

@@ -10,9 +10,9 @@ import numpy as np
 from fusedflow.authoring.discovery import implementer_of
 from fusedflow.authoring.rebinding import Rebinder
 from fusedflow.authoring.scalars import BUILTINS, NUMBERS, REPLACEMENTS, Interruption, Scalar, Scalars
-from fusedflow.fusion.cuts import node_cost
 from fusedflow.ir.graph import Graph, Node, Value
 from fusedflow.ir.op import Elementwise
+from fusedflow.ir.properties import node_cost
 from fusedflow.ir.spec import DType
 from fusedflow.ir.structural import CONSTANT
 from fusedflow.locations import Location

@@ -60,10 +60,21 @@ class ElementwiseOp(UserOp):
         return self._apply(operands, {}, dtype)  # type: ignore[no-any-return]
 
     def _as_helper(self) -> Any:
-        body, kind = self._body, self._dtype and self._dtype.kind
-        if kind in ("i", "u"):
-            return lambda *args, **attrs: int(body(*args, **attrs))
-        return (lambda *args, **attrs: bool(body(*args, **attrs))) if kind == "b" else body
+        body, dtype = self._body, self._dtype
+        if dtype is None or dtype.kind == "f":
+            return body
+        convert: Any = bool if dtype.kind == "b" else int
+        if dtype.kind != "b" and dtype.itemsize < 8:
+            lowest, count = int(np.iinfo(dtype).min), 1 << 8 * dtype.itemsize
+
+            def convert(value: Any) -> Any:
+                return (int(value) - lowest) % count + lowest
+
+        def with_attributes(*args: Any, **attrs: Any) -> Any:
+            return convert(body(*args, **attrs))
+
+        # Numba cannot compile **.
+        return with_attributes if body.__code__.co_kwonlyargcount else lambda *args: convert(body(*args))
 
     def _apply(self, inputs: tuple[Any, ...], attrs: dict[str, Any], dtype: DType | None = None) -> Any:
         if any(isinstance(item, Selection) for item in inputs):

@@ -23,7 +23,9 @@ _ENTERED: ContextVar[tuple[ExitStack, ...]] = ContextVar("fusedflow_clusters_ent
 
 def _check_extra() -> None:
     if not all(map(find_spec, ("distributed", "cryptography"))):
-        raise MissingExtraError(located('a Cluster needs the extra `cluster`. Run: pip install "fusedflow[cluster]"'))
+        raise MissingExtraError(
+            located('a Cluster needs the extra `cluster`. In a clone of fusedflow: pip install ".[cluster]"')
+        )
 
 
 def _count(value: Any, what: str) -> int:

@@ -10,7 +10,8 @@ import numpy as np
 from fusedflow.cluster import worker
 from fusedflow.cluster.link import Claim, Link
 from fusedflow.cluster.pickling import pickled
-from fusedflow.compiler.placed import LocalPlan, Placed, Values
+from fusedflow.compiler.parts import LocalPlan, Values
+from fusedflow.compiler.placed import Placed
 from fusedflow.devices import HERE, is_local, short_name
 from fusedflow.ir.graph import Value
 from fusedflow.ir.resident import Resident

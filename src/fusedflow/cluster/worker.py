@@ -11,7 +11,7 @@ from typing import Any
 
 from distributed import get_worker
 
-from fusedflow.compiler.placed import PartPlan
+from fusedflow.compiler.parts import PartPlan
 from fusedflow.devices import HERE
 from fusedflow.errors import UnavailableError
 from fusedflow.ir.spec import Array

@@ -5,14 +5,15 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from fusedflow.compiler.placed import Placed, part_program
+from fusedflow.compiler.parts import part_program
+from fusedflow.compiler.placed import Placed
 from fusedflow.compiler.report import Names, Report, StepReport, Wiring
 from fusedflow.devices import HERE, gpu_index, short_name
-from fusedflow.fusion.cuts import is_view
 from fusedflow.fusion.kernels import Kernel
 from fusedflow.fusion.nests import Buffer
 from fusedflow.fusion.program import Program, Subprogram
 from fusedflow.ir.graph import Node, Value
+from fusedflow.ir.properties import is_view
 from fusedflow.ir.spec import Shape, dense_strides
 
 

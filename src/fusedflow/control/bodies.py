@@ -148,7 +148,7 @@ def per_lane(mask: Any, if_true: Tensor, if_false: Tensor) -> Any:
 
 def in_chosen_lanes(graph: Graph, operands: Sequence[Tensor], is_batched: Sequence[Any], mask: Any) -> list[Tensor]:
     """The graph's results where `mask` holds. If it might fail or never end, the other lanes copy a chosen one."""
-    if not is_harmless(graph):
+    if len(mask) and not is_harmless(graph):
         first, pairs = mask.argmax(), zip(operands, is_batched, strict=True)
         operands = [per_lane(mask, x, apply(GATHER, x, first)) if on else x for x, on in pairs]
     return [lanes.in_full(len(mask)) for lanes in in_lanes(graph, operands, is_batched)]

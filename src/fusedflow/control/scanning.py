@@ -109,26 +109,30 @@ def _as_loop(node: Node) -> list[Value]:
     return expansion(node, loop)
 
 
-def _plus(total: Tensor, term: Tensor | None, path: Path = ()) -> Tensor:
-    """Adds `term` to a view of `total`. The gradient of one element must not cost each step a whole pass."""
+def _plus(total: Tensor, term: Tensor | None) -> Tensor:
+    """The gradient of one element must not cost each step a whole pass, so `term` is taken apart into its updates."""
     if term is None:
         return total
     if total.size <= _FEW_ELEMENTS:
         return total + term
-    node = traced_value(term).node
-    op, parts = node.op, list(map(tensor_of, node.inputs))
-    if op is ADD_AT and not node.attrs["path"] and uniform_constant(node.inputs[0]) == 0:
-        return apply(ADD_AT, total, *parts[1:], path=path)
-    if op is ADD or op is IDENTITY or (op is RESHAPE and parts[0].shape == term.shape):
-        paths = [path] * len(parts)
-    elif op is TRANSPOSE:
-        paths = [(*path, view_step(TRANSPOSE, axes=tuple(map(node.attrs["axes"].index, range(term.ndim)))))]
-    elif op is EMBED:
-        paths = [(*path, view_step(SLICE, region=region)) for region in node.attrs["regions"]]
-    else:
-        return apply(ADD_AT, total, term, path=path) if path else total + term
-    for part, inner in zip(parts, paths, strict=True):
-        total = _plus(total, part, inner)
+    #: Each term, with the view of `total` that it is added to.
+    pending: list[tuple[Tensor, Path]] = [(term, ())]
+    while pending:
+        term, path = pending.pop()
+        node = traced_value(term).node
+        op, parts = node.op, list(map(tensor_of, node.inputs))
+        if op is ADD_AT and not node.attrs["path"] and uniform_constant(node.inputs[0]) == 0:
+            total = apply(ADD_AT, total, *parts[1:], path=path)
+        elif op is ADD or op is IDENTITY or (op is RESHAPE and parts[0].shape == term.shape):
+            pending += [(part, path) for part in reversed(parts)]
+        elif op is TRANSPOSE:
+            axes = tuple(map(node.attrs["axes"].index, range(term.ndim)))
+            pending.append((parts[0], (*path, view_step(TRANSPOSE, axes=axes))))
+        elif op is EMBED:
+            pairs = zip(parts, node.attrs["regions"], strict=True)
+            pending += [(part, (*path, view_step(SLICE, region=region))) for part, region in pairs][::-1]
+        else:
+            total = apply(ADD_AT, total, term, path=path) if path else total + term
     return total
 
 

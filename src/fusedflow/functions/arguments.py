@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow import gpus
-from fusedflow.compiler.placed import borrow
+from fusedflow.compiler.parts import borrow
 from fusedflow.errors import DTypeError
 from fusedflow.locations import located
 from fusedflow.structure import as_container
@@ -70,7 +70,7 @@ def value_key(value: Any) -> Hashable | None:
     if kind in BY_VALUE or isinstance(value, np.dtype):
         return kind, value
     if issubclass(kind, np.generic):
-        return kind, value.tobytes()
+        return kind, value.dtype, value.tobytes()
     if kind is float or kind is complex:  # By bits: -0.0 is not 0.0, and NaN is itself.
         return kind, struct.pack("dd", value.real, value.imag)
     if kind is slice:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow.compiler.parts import LocalPlan
 from fusedflow.compiler.pipeline import compile_graph, program_of
-from fusedflow.compiler.placed import STAYS, STAYS_IF_LOCAL, LocalPlan, Placed, divide
+from fusedflow.compiler.placed import STAYS, STAYS_IF_LOCAL, Placed, divide
 from fusedflow.compiler.report import Names, Report
 from fusedflow.compiler.reporting import report_of_parts, report_of_program
 from fusedflow.config import current_options

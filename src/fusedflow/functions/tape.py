@@ -7,35 +7,19 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from fusedflow.errors import DTypeError, FailedPreconditionError, InvalidArgumentError, TraceError
+from fusedflow.errors import FailedPreconditionError, InvalidArgumentError, TraceError
+from fusedflow.functions.seeds import finished, seeded, source_contents, steepest, tensors_in, wants_zeros, weighted
 from fusedflow.ir.graph import Value
 from fusedflow.locations import located, user_location
-from fusedflow.ops.rules import Cotangent, filled
-from fusedflow.structure import leaves_like, leaves_of, with_leaves
+from fusedflow.structure import leaves_of, with_leaves
 from fusedflow.tracing.cells import Contents
 from fusedflow.tracing.recording import recording_graph
 from fusedflow.tracing.tape import Tape, active_tapes, is_inexact
-from fusedflow.tracing.tensor import Tensor, as_tensor, contents_of, distinct
+from fusedflow.tracing.tensor import Tensor, as_tensor, distinct
 from fusedflow.tracing.trace import current_trace
 from fusedflow.tracing.variable import Variable
 from fusedflow.tracing.weak import in_the_guise_of
-from fusedflow.transforms.derivatives import like
-from fusedflow.transforms.reverse import sweep, tensor_of, zeros_like
-
-
-def source_contents(source: Tensor) -> Contents:
-    return source._anchor if isinstance(source, Variable) else contents_of(source._read())
-
-
-def seeded(target: Tensor, weight: Any) -> tuple[Contents, Cotangent]:
-    y = tensor_of(contents := source_contents(target))
-    return contents, Cotangent(filled(y.shape, 1, y.dtype) if weight is None else like(weight, y, "a cotangent"))
-
-
-def finished(cotangent: Cotangent | None, source: Contents, zeros: bool) -> Tensor | None:
-    if cotangent is None:
-        return distinct(zeros_like(tensor_of(source))) if zeros else None
-    return distinct(cotangent.settled())
+from fusedflow.transforms.reverse import sweep
 
 
 class _ValueTape(Tape):
@@ -75,38 +59,6 @@ class _ValueTape(Tape):
 def new_recorder(values: Any, watches_variables: bool) -> Any:
     graph = recording_graph(values)
     return _ValueTape(watches_variables) if graph is None else graph._new_tape(watches_variables)
-
-
-def tensors_in(nest: Any, role: str) -> list[Tensor]:
-    leaves = leaves_of(nest)
-    for leaf in leaves:
-        if not isinstance(leaf, Tensor):
-            way_out = "Make the inputs Tensors with ff.constant, or use ff.grad, which takes arrays"
-            raise DTypeError(located(f"a gradient's {role} must be a Tensor, not {type(leaf).__name__}. {way_out}"))
-    return leaves
-
-
-def weighted(target: Any, weights: Any) -> list[tuple[Tensor, Any]]:
-    """Each target, with its weight or None."""
-    targets = tensors_in(target, "target")
-    if weights is None:
-        return [(y, None) for y in targets]
-    # TensorFlow takes the weight of a lone target in a list too.
-    if isinstance(target, Tensor) and type(weights) is list and len(weights) == 1 and hasattr(weights[0], "shape"):
-        weights = weights[0] if len(weights[0].shape or ()) == len(target.shape or ()) else weights
-    return list(zip(targets, leaves_like(weights, target, "the output gradients", "the targets"), strict=True))
-
-
-def wants_zeros(unconnected_gradients: str) -> bool:
-    if unconnected_gradients not in ("none", "zero"):
-        raise InvalidArgumentError(located(f"unconnected_gradients is 'none' or 'zero', not {unconnected_gradients!r}"))
-    return unconnected_gradients == "zero"
-
-
-def steepest(recorder: Any, targets: Sequence[tuple[Tensor, Any]], sources: Sequence[Tensor], zeros: bool) -> list[Any]:
-    """TensorFlow's gradient points uphill, so it is the conjugate of a complex cotangent."""
-    seeds = [(y, w if w is None or y.dtype.kind != "c" else w.conjugate()) for y, w in targets]
-    return [g.conj() if g is not None and g.dtype.kind == "c" else g for g in recorder.gradients(seeds, sources, zeros)]
 
 
 class GradientTape:

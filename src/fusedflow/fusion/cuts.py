@@ -3,17 +3,13 @@
 A cut is not yet a store: nests that share their loops hand such a value over in a register.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Container
-from typing import Any
 
 from fusedflow.ir.graph import Graph, Node
-from fusedflow.ir.op import Elementwise, Gather, Overwrite, View
-from fusedflow.ir.properties import is_fused
-from fusedflow.ir.spec import DType
+from fusedflow.ir.op import Elementwise, Gather, Overwrite
+from fusedflow.ir.properties import is_fused, is_view, node_cost
 from fusedflow.ir.structural import IOTA, under_views, uniform_constant
-from fusedflow.scalar.expr import cost, unknown
 
 # About the price of a store and a load. Up to this, computing a value twice is no loss.
 _CHEAP = 12
@@ -21,22 +17,6 @@ _READ = 2
 _SLOW_IN_SCALARS = 24
 # LLVM's time grows faster than the length of a loop's body.
 _LARGEST_NEST = 600
-
-
-def is_view(node: Node) -> bool:
-    return isinstance(node.op.kind, View)
-
-
-@functools.lru_cache(maxsize=4096)
-def _body_cost(kind: Elementwise, dtypes: tuple[DType, ...], attrs: tuple[tuple[str, Any], ...]) -> int:
-    return cost([kind.body(*map(unknown, dtypes), **dict(attrs))])
-
-
-def node_cost(node: Node) -> int:
-    """Of one element of an elementwise node or a gather."""
-    if isinstance(node.op.kind, Gather):
-        return 2 * _READ * len(node.inputs)
-    return _body_cost(node.op.kind, tuple(value.spec.dtype for value in node.inputs), tuple(node.attrs.items()))
 
 
 def choose_cuts(graph: Graph, recomputed: Container[Node]) -> tuple[set[Node], set[Node]]:

@@ -4,14 +4,13 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from fusedflow.fusion.affine import Affine, restride
-from fusedflow.fusion.cuts import is_view
 from fusedflow.fusion.elements import Elements, NeedsCopyError, Reader
 from fusedflow.fusion.liveness import Liveness
 from fusedflow.fusion.margins import as_margined
 from fusedflow.fusion.nests import Access, Buffer, LoopStep, Nest, NumpyStep, Sink, settled
 from fusedflow.ir.graph import Graph, Node, Value
 from fusedflow.ir.op import Concatenation, Loop, Overwrite, Reduction
-from fusedflow.ir.properties import is_fused, versions
+from fusedflow.ir.properties import is_fused, is_view, versions
 from fusedflow.ir.spec import FUSED_DTYPES, Array, Shape, dense_strides, is_dense
 from fusedflow.ir.structural import CONSTANT, COPY, PARAMETER, UNSET
 from fusedflow.scalar.expr import INT64, Expr, walk

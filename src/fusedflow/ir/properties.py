@@ -5,19 +5,35 @@ from collections.abc import Iterator
 from typing import Any
 
 from fusedflow.ir.graph import Graph, Node, Value
-from fusedflow.ir.op import Concatenation, Elementwise, Loop, Overwrite, Reduction, View
+from fusedflow.ir.op import Concatenation, Elementwise, Gather, Loop, Overwrite, Reduction, View
 from fusedflow.ir.spec import FUSED_DTYPES, DType
-from fusedflow.scalar.expr import unknown, walk
+from fusedflow.scalar.expr import cost, unknown, walk
 
 
-@functools.lru_cache(maxsize=1024)
-def _scalar_ops(kind: Elementwise, dtypes: tuple[DType, ...], attrs: tuple[tuple[str, Any], ...]) -> frozenset[str]:
-    return frozenset(expr.op for expr in walk([kind.body(*map(unknown, dtypes), **dict(attrs))]))
+@functools.lru_cache(maxsize=4096)
+def _body_facts(
+    kind: Elementwise, dtypes: tuple[DType, ...], attrs: tuple[tuple[str, Any], ...]
+) -> tuple[frozenset[str], int]:
+    body = [kind.body(*map(unknown, dtypes), **dict(attrs))]
+    return frozenset(expr.op for expr in walk(body)), cost(body)
+
+
+def _facts_of(node: Node) -> tuple[frozenset[str], int]:
+    return _body_facts(node.op.kind, tuple([value.spec.dtype for value in node.inputs]), tuple(node.attrs.items()))
 
 
 def scalar_ops(node: Node) -> frozenset[str]:
     """The primitives in the body of an elementwise node."""
-    return _scalar_ops(node.op.kind, tuple(value.spec.dtype for value in node.inputs), tuple(node.attrs.items()))
+    return _facts_of(node)[0]
+
+
+def node_cost(node: Node) -> int:
+    """Of one element of an elementwise node or a gather."""
+    return 4 * len(node.inputs) if isinstance(node.op.kind, Gather) else _facts_of(node)[1]
+
+
+def is_view(node: Node) -> bool:
+    return isinstance(node.op.kind, View)
 
 
 def is_fused(node: Node) -> bool:
@@ -33,12 +49,12 @@ def is_total(node: Node) -> bool:
     kind, dtypes = node.op.kind, tuple(value.spec.dtype for value in node.inputs)
     if isinstance(kind, Elementwise):
         is_fused = FUSED_DTYPES.issuperset([*dtypes, node.specs[0].dtype])
-        return not is_fused or scalar_ops(node).isdisjoint(("require", "foreign"))
+        return scalar_ops(node).isdisjoint(("require", "foreign")) if is_fused else "failure" not in node.attrs
     return node.op.marker or isinstance(kind, View | Reduction | Concatenation)
 
 
-def has_body(node: Node) -> bool:
-    return any(isinstance(attribute, Graph) for attribute in node.attrs.values())
+def bodies(node: Node) -> dict[str, Graph]:
+    return {name: attribute for name, attribute in node.attrs.items() if isinstance(attribute, Graph)}
 
 
 def versions(value: Value) -> Iterator[Value]:

@@ -117,8 +117,9 @@ def tile(A: Any, reps: Any) -> Any:  # noqa: N803
 @implements(np.repeat)
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     (a, axis), repeats = flattened(a, axis), _fixed(repeats, "the length of a repeat")
-    if np.size(repeats) != 1:
-        with numpy_errors():
+    with numpy_errors():
+        np.repeat([], repeats if np.size(repeats) == 1 else 0)
+        if np.size(repeats) != 1:
             return along(a, axis, np.repeat(np.arange(a.shape[axis]), repeats))
     count, (*before, length), after = int(np.ravel(repeats)[0]), a.shape[: axis + 1], a.shape[axis + 1 :]
     return _repeated(

@@ -164,7 +164,7 @@ def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     if decimals == 0:
         return deliver(np.rint(a), out)
     if a.dtype.kind == "c":
-        return deliver(round(a.real, decimals) + 1j * round(a.imag, decimals), out)
+        return deliver(_complex(round(a.real, decimals), round(a.imag, decimals)), out)
     if a.dtype.kind == "b":
         return deliver(on_numpy(np.round, (a, decimals), {}, unsupported(f"rounding {a.dtype} to decimals")), out)
     scale = float(f"1e{abs(decimals)}")
@@ -182,6 +182,14 @@ def real(val: Any) -> Tensor:
 def imag(val: Any) -> Tensor:
     val = as_tensor(val)
     return _complex_part(val, elementwise.IMAG) if val.dtype.kind == "c" else zeros_like(val)
+
+
+def _complex(real: Any, imaginary: Any) -> Any:
+    """`1j * inf` has a real part of NaN."""
+    turned = imaginary * 1j
+    for is_odd, odd in ((imaginary == np.inf, np.inf), (imaginary == -np.inf, -np.inf), (np.isnan(imaginary), np.nan)):
+        turned = np.where(is_odd, complex(0, odd), turned)
+    return real + turned
 
 
 def _complex_part(x: Tensor, part: Op) -> Tensor:
@@ -208,7 +216,9 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
         return found
 
     a = as_tensor(x)
-    result = cleaned(a.real) + 1j * cleaned(a.imag) if a.dtype.kind == "c" else cleaned(a) if a.dtype.kind == "f" else a
+    result = (
+        _complex(cleaned(a.real), cleaned(a.imag)) if a.dtype.kind == "c" else cleaned(a) if a.dtype.kind == "f" else a
+    )
     return result.copy("K")[()] if copy or a._is_scalar else deliver(result, x)
 
 

@@ -10,6 +10,7 @@ from fusedflow.locations import located
 from fusedflow.numpy._common import (
     as_axes,
     as_dtype,
+    check_cast,
     common_shape,
     converted,
     deliver,
@@ -36,6 +37,8 @@ def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None, casting: 
     batch, inner = common_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-1]
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
     dtype = result_dtype([a, b]) if dtype is None else as_dtype(dtype)
+    for factor in (a, b):
+        check_cast(factor.dtype, dtype, casting)
     a, b = converted(a, dtype), converted(b, dtype)
     if b.ndim <= 2:  # One tall product beats a stack of small ones.
         a, b = reshaped(a, (math.prod(a.shape[:-1]), inner)), reshaped(b, (inner, math.prod(columns)))

@@ -20,6 +20,7 @@ from fusedflow.numpy._common import (
     reshaped,
     result_dtype,
     stretched,
+    weak_type,
 )
 from fusedflow.numpy._fallback import on_numpy
 from fusedflow.numpy._indexing import modify, write_at
@@ -86,7 +87,7 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
 def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
     def edit(x: Tensor) -> None:
         source = as_operand(src)
-        check_cast(source.dtype if isinstance(source, np.ndarray) else result_dtype([source, x]), x.dtype, casting)
+        check_cast(result_dtype([source, x]) if weak_type(source) else source.dtype, x.dtype, casting)
         write_at(x, ..., source if where is True else np.where(where, converted(source, x.dtype), x))
 
     modify(dst, edit)

@@ -47,7 +47,11 @@ def _define(ufunc: np.ufunc) -> None:
         count = math.prod(a.shape[at] for at in axes)
         rows = reshaped(np.moveaxis(a, axes, range(len(axes))), (count, *kept))
         start = rest.get("initial", ufunc.identity)
-        if "where" in rest or (start is None and not count) or (len(axes) > 1 and ufunc.__name__ not in _IN_ANY_ORDER):
+        if (
+            rest.get("where", True) is not True
+            or (start is None and not count)
+            or (len(axes) > 1 and ufunc.__name__ not in _IN_ANY_ORDER)
+        ):
             raise ShapeError(
                 located(f"{ufunc.__name__}.reduce needs some elements, takes no where=, or has only one axis")
             )

@@ -43,7 +43,7 @@ def _checked_index_body(index: Expr, length: Expr, *, size: int) -> Expr:
 
 def _required(x: Array, holds: Array, *, failure: Failure) -> Array:
     if not holds.all():
-        raise next(kind for kind in (IndexError, ValueError) if issubclass(failure.error, kind))(failure.message)
+        raise failure.exception()
     return x
 
 

@@ -5,19 +5,24 @@ import numpy as np
 from fusedflow.ir.graph import Graph, Node, Value, rewrite
 from fusedflow.ir.interpreter import evaluate
 from fusedflow.ir.op import Elementwise
-from fusedflow.ir.properties import has_body
+from fusedflow.ir.properties import bodies
 from fusedflow.ir.structural import BROADCAST, CONSTANT, under_views, uniform_constant
 
 
 def _folded(node: Node) -> list[Value] | None:
-    if not node.inputs or node.op.effectful or has_body(node):
+    if not node.inputs or node.op.effectful or bodies(node):
         return None
     if all(spec.size == 0 for spec in node.specs):
         arrays = [np.empty(*spec) for spec in node.specs]
     # A broadcast is free in a kernel, and as a constant it would fill memory.
     elif node.op is not BROADCAST and all(value.node.op is CONSTANT or not value.spec.size for value in node.inputs):
         operands = [value.node.attrs["value"] if value.spec.size else np.empty(*value.spec) for value in node.inputs]
-        arrays = evaluate(node.op, operands, node.attrs, node.location)
+        try:
+            arrays = evaluate(node.op, operands, node.attrs, node.location)
+        except Exception:
+            if all(operand.size for operand in operands):
+                return None  # It may be in a branch that is never taken. If not, the run raises this again.
+            raise
     else:
         return _before_broadcast(node) if isinstance(node.op.kind, Elementwise) else None
     return [node.derive(CONSTANT, value=array) for array in arrays]

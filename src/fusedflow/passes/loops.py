@@ -65,11 +65,20 @@ def _tidied(loop: Node, body: Graph, optimize: Callable[[Graph], Graph]) -> list
 
     def inside(value: Value, is_table: bool = False) -> Value:
         """Views and numbers move in, where they cost nothing and ops can see them. A table may need laying out."""
+        chain = []
+        if not is_table or uniform_constant(value) is not None:
+            while isinstance(value.node.op.kind, View):
+                chain.append(value.node)
+                value = value.node.inputs[0]
         if _is_free(value) and (not is_table or uniform_constant(value) is not None):
-            return Value(replace(value.node, inputs=tuple(map(inside, value.node.inputs)), control=()))
-        if value not in invariants:
-            invariants[value] = make_node(PARAMETER, (), {"spec": value.spec}, loop.location)
-        return Value(invariants[value])
+            inner = Value(replace(value.node, control=()))
+        else:
+            if value not in invariants:
+                invariants[value] = make_node(PARAMETER, (), {"spec": value.spec}, loop.location)
+            inner = Value(invariants[value])
+        for view in reversed(chain):
+            inner = Value(replace(view, inputs=(inner,), control=()))
+        return inner
 
     def replaced(body: Graph, stand_ins: dict[Node, Value]) -> Graph:
         tables = {under_views(node.inputs[0]).node for node in body.nodes if isinstance(node.op.kind, Gather)}

@@ -9,7 +9,7 @@ import numpy as np
 from fusedflow.devices import HERE, DeviceSpec, as_device_spec, gpu_index, is_local, nearest
 from fusedflow.ir.graph import Graph, Node, Value, make_node, rewrite
 from fusedflow.ir.op import Elementwise, Loop, Overwrite, View
-from fusedflow.ir.properties import is_fused, scalar_ops
+from fusedflow.ir.properties import bodies, is_fused, scalar_ops
 from fusedflow.ir.resident import Resident
 from fusedflow.ir.structural import CONSTANT, COPY, PARAMETER
 
@@ -17,13 +17,9 @@ from fusedflow.ir.structural import CONSTANT, COPY, PARAMETER
 _FEWEST_ELEMENTS_A_STEP = 4096
 
 
-def _bodies(node: Node) -> dict[str, Graph]:
-    return {name: attribute for name, attribute in node.attrs.items() if isinstance(attribute, Graph)}
-
-
 def _with_inner(node: Node) -> Iterator[Node]:
     yield node
-    for body in _bodies(node).values():
+    for body in bodies(node).values():
         for inner in body.nodes:
             yield from _with_inner(inner)
 
@@ -36,8 +32,8 @@ def with_devices(graph: Graph, device_of: Callable[[Node], str]) -> Graph:
         node = old.rewired(inputs, tuple(new[first] for first in old.control))
         if old.op is not PARAMETER:
             device = device_of(node) if inputs or node.op.effectful else ""
-            bodies = {name: all_on(body, device) for name, body in _bodies(old).items()}
-            node = replace(node, device=device, attrs={**old.attrs, **bodies})
+            inner = {name: all_on(body, device) for name, body in bodies(old).items()}
+            node = replace(node, device=device, attrs={**old.attrs, **inner})
         new[old] = node
     outputs = tuple(Value(new[node], position) for node, position in graph.outputs)
     return Graph(tuple(new.values()), graph.inputs, outputs, tuple(new[node] for node in graph.effects))
@@ -69,10 +65,8 @@ def with_dense_constants(graph: Graph) -> Graph:
     """In C order, as they will be once they have been sent."""
 
     def plain(node: Node) -> Sequence[Value] | None:
-        if bodies := _bodies(node):
-            return replace(
-                node, attrs={**node.attrs, **{k: with_dense_constants(v) for k, v in bodies.items()}}
-            ).results
+        if inner := bodies(node):
+            return replace(node, attrs={**node.attrs, **{k: with_dense_constants(v) for k, v in inner.items()}}).results
         array = node.attrs["value"] if node.op is CONSTANT else None
         if array is None or array.flags.c_contiguous:
             return None
@@ -109,7 +103,7 @@ def why_not_on_gpu(node: Node) -> str:
             dtypes = sorted({str(value.spec.dtype) for value in (*member.inputs, *member.results)})
             return f"{member.op.name} has no GPU form" + f" for {' and '.join(dtypes)}" * bool(member.op.kind)
     # An update's size is that of what it writes.
-    work = (m.inputs[1] if isinstance(m.op.kind, Overwrite) else Value(m) for m in members if not _bodies(m))
+    work = (m.inputs[1] if isinstance(m.op.kind, Overwrite) else Value(m) for m in members if not bodies(m))
     if isinstance(node.op.kind, Loop) and all(value.spec.size < _FEWEST_ELEMENTS_A_STEP for value in work):
         return f"each step of {node.op.name} is too small for a GPU"
     return ""

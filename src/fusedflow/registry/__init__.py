@@ -1,4 +1,4 @@
-"""The pluggy host. Every op, built-in ones too, enters through the `fusedflow_register_ops` hook."""
+"""The pluggy host. The ops of `ops/`, like those of plugins, enter through the `fusedflow_register_ops` hook."""
 
 import copyreg
 from collections.abc import Callable, Iterable

@@ -9,11 +9,11 @@ from fusedflow.backends.cuda.arrays import GpuArray
 from fusedflow.backends.cuda.drivers import Driver
 from fusedflow.backends.cuda.schedule import VECTOR_BYTES, Schedule
 from fusedflow.backends.cuda.source import Source
-from fusedflow.fusion.cuts import is_view
 from fusedflow.fusion.kernels import Kernel
 from fusedflow.fusion.nests import Buffer, NumpyStep
 from fusedflow.fusion.program import Program, Subprogram
 from fusedflow.ir.interpreter import evaluate
+from fusedflow.ir.properties import is_view
 from fusedflow.locations import numpy_errors
 from fusedflow.scalar.expr import Failure
 

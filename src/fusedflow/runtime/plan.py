@@ -10,13 +10,13 @@ import numpy as np
 from fusedflow.backends.cpu import abi
 from fusedflow.backends.cpu.loader import kernel_address, launcher
 from fusedflow.backends.cpu.schedule import Schedule
-from fusedflow.fusion.cuts import is_view
 from fusedflow.fusion.kernels import Kernel
 from fusedflow.fusion.listing import Listing
 from fusedflow.fusion.nests import Buffer, NumpyStep
 from fusedflow.fusion.program import Program, Step, Subprogram
 from fusedflow.ir.graph import Node
 from fusedflow.ir.interpreter import evaluate
+from fusedflow.ir.properties import is_view
 from fusedflow.ir.spec import Array
 from fusedflow.runtime import memory, threads
 from fusedflow.runtime.scheduler import OverlappedPlan, Plan, gains_from_overlap
@@ -116,6 +116,7 @@ def _serial_work(step: Step, schedules: Mapping[Step, Schedule]) -> int:
     if isinstance(step, Kernel):
         tiling = schedules[step].tiling
         work = 0 if tiling.is_shared else tiling.work
+        work += step.loop.work * (step.nodes[0].attrs["steps"] or 0) if step.loop else 0
     else:
         work = 0 if is_view(step.node) else _NUMPY_COST * sum(b.value.spec.size for b in (*step.inputs, *step.outputs))
     return work if work >= _LEAST_OVERLAPPED else 0

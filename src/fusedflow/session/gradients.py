@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow.errors import FailedPreconditionError, InvalidArgumentError
-from fusedflow.functions.tape import finished, seeded, source_contents, steepest, tensors_in, wants_zeros, weighted
+from fusedflow.functions.seeds import finished, seeded, source_contents, steepest, tensors_in, wants_zeros, weighted
 from fusedflow.ir.structural import IDENTITY
 from fusedflow.locations import located
 from fusedflow.numpy._tensor_functions import identity

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow import gpus
-from fusedflow.compiler.placed import borrow
+from fusedflow.compiler.parts import borrow
 from fusedflow.compiler.report import Report
 from fusedflow.contexts import setting
 from fusedflow.counters import COUNTS

@@ -18,7 +18,7 @@ from fusedflow.tracing.tape import Step
 from fusedflow.tracing.tensor import Tensor, apply_multiple, as_tensor, contents_of, own_cell
 from fusedflow.transforms.bodies import inline, trace_body
 from fusedflow.transforms.forward import push
-from fusedflow.transforms.reverse import one_or_tuple, pull, zeros_like
+from fusedflow.transforms.reverse import in_full, one_or_tuple, pull, zeros_like
 
 
 class Lanes(NamedTuple):
@@ -98,9 +98,9 @@ def looped(op: Op, axes: tuple[int | None, ...]) -> Op:
     def pullback(incoming: Any, results: Any, operands: Any, active: Any, /, **attrs: Any) -> Any:
         def rule(step: Step, seeds: Any, known: Any) -> Any:
             pairs = zip(pull(step, list(map(Cotangent, seeds))), known[len(results) :], strict=True)
-            return [g.settled() if g else zeros_like(x) for g, x in pairs]
+            return [in_full(g, x) for g, x in pairs]
 
-        seeds = [Lanes(g.settled() if g else zeros_like(y), 0) for g, y in zip(incoming, results, strict=True)]
+        seeds = [Lanes(in_full(g, y), 0) for g, y in zip(incoming, results, strict=True)]
         return in_lanes(rule, seeds, results, operands, active, attrs)
 
     def jvp(tangents: Any, y: Any, /, *operands: Tensor, **attrs: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from fusedflow.errors import TraceError
 from fusedflow.ir.graph import Graph, Node, Value, rewrite
+from fusedflow.ir.properties import bodies
 from fusedflow.ir.spec import Spec
 from fusedflow.ir.structural import CONSTANT
 from fusedflow.locations import located
@@ -67,7 +68,7 @@ def without_effects(graph: Graph, outputs: Sequence[Value]) -> Graph:
     def silenced(node: Node) -> Sequence[Value] | None:
         if not node.op.effectful:
             return None
-        inner = {name: without_effects(g, g.outputs) for name, g in node.attrs.items() if isinstance(g, Graph)}
+        inner = {name: without_effects(g, g.outputs) for name, g in bodies(node).items()}
         return replace(node, op=replace(node.op, effectful=False), attrs={**node.attrs, **inner}).results
 
     used = set(postorder([*graph.inputs, *(value.node for value in outputs)], _sources))

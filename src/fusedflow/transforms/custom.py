@@ -18,7 +18,7 @@ from fusedflow.tracing.trace import current_trace
 from fusedflow.tracing.weak import in_the_guise_of
 from fusedflow.transforms.batching import Lanes, map_lanes
 from fusedflow.transforms.bodies import inline, trace_body
-from fusedflow.transforms.reverse import conformed, tensor_of, zeros_like
+from fusedflow.transforms.reverse import conformed, in_full, tensor_of
 from fusedflow.walks import postorder
 
 # A rule that calls its own function would be traced for ever. Each level serves one more order of derivative.
@@ -68,7 +68,7 @@ def custom_gradient(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -
             message = f"the gradient of {name} must give one result for each of its {arrays} array arguments"
             raise InvalidArgumentError(located(f"{message}, but gave {len(parts)}"))
         found = conformed(name, [*parts, *of_variables], sources)
-        return [g.settled() if g else zeros_like(x) for g, x in zip(found, sources, strict=True)]
+        return [in_full(g, x) for g, x in zip(found, sources, strict=True)]
 
     others = _other_origins(tape, outputs, sources)
     backward_now, captured = _traced(backward, outputs) if current_trace() else (backward, [])
@@ -117,7 +117,7 @@ def _marker(name: str, backward: Backward, results: int, sources: int, others: i
             raise NoGradientError(
                 located(f"the custom gradient of {name} does not cover a value that it uses. {way_out}")
             )
-        seeds = [g.settled() if g else zeros_like(y) for g, y in zip(incoming, outputs, strict=True)]
+        seeds = [in_full(g, y) for g, y in zip(incoming, outputs, strict=True)]
         return [*[None] * results, *backward(*seeds, *operands[first_captured:]), *[None] * (others + captured)]
 
     def batch(inputs: Sequence[Tensor], axes: Axes) -> tuple[list[Tensor], int]:

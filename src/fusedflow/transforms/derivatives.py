@@ -17,7 +17,7 @@ from fusedflow.tracing.variable import Variable
 from fusedflow.tracing.weak import in_the_guise_of
 from fusedflow.transforms.batching import Lanes, map_lanes
 from fusedflow.transforms.forward import push_forward
-from fusedflow.transforms.reverse import sweep, zeros_like
+from fusedflow.transforms.reverse import in_full, sweep, zeros_like
 
 Argnums = int | tuple[int, ...]
 
@@ -97,7 +97,7 @@ class _Recording:
         """Of the sum of `y`, or of its chosen elements."""
         seed = Cotangent(filled(y.shape, 1, y.dtype), chosen)
         found = sweep(self.tape.steps, [(contents_of(y), seed)], [contents_of(x) for x in self.inputs])
-        return [distinct(g.settled() if g else zeros_like(x)) for g, x in zip(found, self.inputs, strict=True)]
+        return [distinct(in_full(g, x)) for g, x in zip(found, self.inputs, strict=True)]
 
 
 def value_and_grad(fn: Any, args: Any, kwargs: Any, *, argnums: Argnums, has_aux: bool) -> Any:

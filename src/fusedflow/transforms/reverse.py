@@ -32,6 +32,11 @@ def zeros_like(x: Tensor) -> Tensor:
     return filled(x.shape, 0, x.dtype)
 
 
+def in_full(cotangent: Cotangent | None, x: Tensor) -> Any:
+    """The cotangent of `x` as a plain tensor, with its zeros."""
+    return cotangent.settled() if cotangent else zeros_like(x)
+
+
 def one_or_tuple(items: Sequence[Any]) -> Any:
     return items[0] if len(items) == 1 else tuple(items)
 
@@ -167,7 +172,7 @@ def pull(step: Step, incoming: Sequence[Cotangent | None]) -> list[Cotangent | N
         # Whatever the rule makes of the dead elements is never used, NaN included.
         parts = run_rule(first.values)
         return [p and p._replace(live=first.live if p.live is None else p.live & first.live) for p in parts]
-    parts = run_rule(*(g.settled() if g else zeros_like(y) for g, y in zip(incoming, results, strict=True)))
+    parts = run_rule(*(in_full(g, y) for g, y in zip(incoming, results, strict=True)))
     if first and first.live is not None and op.linear:
         masks = run_rule(first.live, is_mask=True)
         return [part and mask and part._replace(live=mask.values) for part, mask in zip(parts, masks, strict=True)]

@@ -1,4 +1,4 @@
-"""The launcher and the workers' loop, as machine code. Neither holds the GIL, so a hand-off takes microseconds.
+"""The launcher and the workers' loop, as machine code. Neither needs the GIL, so a hand-off takes microseconds.
 
 A caller offers its job to idle workers and starts on the chunks at once. It withdraws any offer that has not been
 taken by the time the chunks run out. So it never waits for a worker that is asleep, busy with another caller, or

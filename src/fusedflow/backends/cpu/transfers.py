@@ -8,7 +8,18 @@ from llvmlite import ir
 
 from fusedflow.backends.cpu import host
 from fusedflow.backends.cpu.code import Code, Ramp
-from fusedflow.backends.cpu.primitives import I8, I32, I64, call, element_type, lanes_of, splat, suffix, widened
+from fusedflow.backends.cpu.primitives import (
+    I8,
+    I32,
+    I64,
+    call,
+    element_type,
+    lanes_of,
+    shuffled,
+    splat,
+    suffix,
+    widened,
+)
 from fusedflow.ir.spec import DType
 
 _Storing = Callable[[Any], None]
@@ -29,10 +40,6 @@ def from_stored(builder: ir.IRBuilder, value: Any, dtype: DType) -> Any:
 
 def to_stored(builder: ir.IRBuilder, value: Any, dtype: DType) -> Any:
     return builder.zext(value, widened(I8, lanes_of(value))) if dtype.kind == "b" else value
-
-
-def _shuffled(builder: ir.IRBuilder, first: Any, second: Any, places: Sequence[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(places)), list(places)))
 
 
 class Transfer:
@@ -79,7 +86,7 @@ class Transfer:
             lowest = 0 if self._stride > 0 else code.lanes - 1
             places = [(lane - lowest) * self._stride for lane in range(code.lanes)]
             span = builder.load(self._place(I64(lowest)), typ=widened(self._element, max(places) + 1), align=1)
-            return _shuffled(builder, span, span, places)
+            return shuffled(builder, span, span, places)
         value = vector(ir.Undefined)
         for lane in map(I64, range(code.lanes)):
             value = builder.insert_element(value, self._load_lane(lane), lane)
@@ -114,9 +121,9 @@ class Transfer:
         parts = [to_stored(builder, splat(builder, value, code.lanes), self._dtype) for value in values]
         while len(parts) > 1:
             pairs = zip(parts[::2], [*parts, parts[-1]][1::2], strict=True)
-            parts = [_shuffled(builder, a, b, range(2 * lanes_of(a))) for a, b in pairs]
+            parts = [shuffled(builder, a, b, range(2 * lanes_of(a))) for a, b in pairs]
         order = [member * code.lanes + lane for lane in range(code.lanes) for member in range(count)]
-        self._store_whole(_shuffled(builder, parts[0], parts[0], order))
+        self._store_whole(shuffled(builder, parts[0], parts[0], order))
 
     def _either(self, condition: Any, if_true: _Storing, if_false: _Storing, value: Any) -> None:
         if condition is None:
