@@ -122,6 +122,8 @@ def test_library_steps():
         )
 
     check(program, normal(12, 12), normal(12, 10), rtol=1e-9, atol=1e-11)
+    check(np.fft.irfft, np.full(8193, 1 + 100j, np.complex64), atol=1e-3, zero_signs=False)
+    check(np.copysign, np.ones(3), -0.0)
     with pytest.raises(np.linalg.LinAlgError):
         on_gpu(np.linalg.inv)(np.zeros((3, 3)))
 

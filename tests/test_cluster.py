@@ -30,7 +30,9 @@ def workers_of_this_process():
 
 @pytest.fixture(scope="module")
 def started():
+    environment = dict(os.environ)
     cluster = ff.Cluster.local({"ps": 1, "worker": 2})
+    assert os.environ == environment
     yield cluster
     assert len(workers_of_this_process()) == 3
     cluster.close()

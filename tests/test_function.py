@@ -1,5 +1,6 @@
 """Arguments, results, and when a function is traced again."""
 
+import array
 import collections
 import dataclasses
 import functools
@@ -15,6 +16,7 @@ import pytest
 from helpers import assert_same, check, normal, run_python
 
 import fusedflow as ff
+from fusedflow.functions.code import is_installed
 
 Pair = collections.namedtuple("Pair", "left right")
 SCALE = 2.0
@@ -403,3 +405,42 @@ def test_numpy_functions_compile_directly():
 def test_static_scalars_are_keyed_with_their_units():
     seconds = ff.function(lambda x, span: x + int(span / np.timedelta64(1, "s")), static="span")
     assert [seconds(np.int64(0), np.timedelta64(1, unit)) for unit in "sh"] == [1, 3600]
+
+
+def swap(d):
+    d["a"], d["b"] = d["b"], d["a"]
+
+
+def advance(d):
+    d["time"] += 0.5
+
+
+def count(d):
+    d["steps"] += 1
+
+
+@pytest.mark.parametrize("change", [swap, advance, count])
+def test_a_change_to_an_arguments_container_is_refused_unless_it_is_returned(change):
+    state = {"a": X, "b": -X, "time": 0.0, "steps": 0}
+    with pytest.raises(ff.errors.TraceError, match="stores a value in 'd'"):
+        ff.function(change)(state)
+    returned = ff.function(lambda d: change(d) or d)(state)
+    change(state)
+    np.testing.assert_equal(returned, state)
+
+
+def test_buffers_are_run_time_values():
+    values = array.array("d", [1, 2])
+    scaled(values)
+    values[0] = 7
+    assert_same(scaled(values), np.array([14.0, 4]))
+
+
+def test_the_stand_in_for_numpy_reduces_lists_of_traced_values():
+    assert_same(ff.function(lambda x: ff.numpy.mean([x, 3 * x], axis=0))(X), 2 * X)
+
+
+def test_a_package_installed_into_any_folder_is_not_searched(tmp_path, monkeypatch):
+    (tmp_path / "theirs-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert [is_installed(str(tmp_path / name / "core.py")) for name in ("theirs", "ours")] == [True, False]

@@ -118,6 +118,20 @@ def test_ctrl_c_during_a_compile(after):
     assert_same(compiled(x), expected)
 
 
+def test_ctrl_c_while_numba_is_imported(tmp_path):
+    code = """
+        import signal, sys, numpy as np, fusedflow as ff
+        sys.addaudithook(
+            lambda event, args: event == "import" and args[0] == "numba.core.types.scalars" and signal.raise_signal(2)
+        )
+        try:
+            ff.function(np.negative)(np.ones(1))
+        except KeyboardInterrupt:
+            print(ff.function(np.negative)(np.ones(1)))
+    """
+    assert run_python(code, FUSEDFLOW_CACHE_DIR=tmp_path) == "[-1.]"
+
+
 def test_a_full_disk_warns_once_and_leaves_nothing(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -175,3 +175,10 @@ def test_input_signature():
             scale(*args)
     with ff.Session():
         assert scale(ff.placeholder(ff.float32, (None, None)), {"k": 1}).shape == (None, 2)
+
+
+def test_a_variable_converts_to_a_copy():
+    variable = ff.Variable([1.0, 2.0])
+    for convert in (np.asarray, np.from_dlpack):
+        convert(variable)[0] = 5
+        assert convert(variable).tolist() == [1, 2]

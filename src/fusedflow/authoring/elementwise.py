@@ -138,9 +138,9 @@ class ElementwiseOp(UserOp):
         return evaluate, body
 
     def _by_numba(self, dtypes: Sequence[DType], attrs: dict[str, Any], dtype: DType) -> _Forms:
-        from fusedflow.backends.cpu import foreign_code
-
         with self._compiling():
+            from fusedflow.backends.cpu import foreign_code
+
             function = self._rebinder()
             run = foreign_code.over_elements(function(self._body), dtypes, dtype, map(function, attrs.values()))
         failure = self._failure(InvalidArgumentError, "its body raised an error")

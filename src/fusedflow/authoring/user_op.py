@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fusedflow.authoring.rebinding import Rebinder
+from fusedflow.backends.importing import import_numba
 from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 from fusedflow.functions.arguments import static_key
 from fusedflow.functions.function import is_found_by_name
@@ -154,12 +155,14 @@ class UserOp:
 
     def _rebinder(self) -> Rebinder:
         """Gives a function as Numba compiles it, with its plain helpers compiled too."""
+        import_numba()
         from fusedflow.backends.cpu.foreign_code import jitted
 
         return Rebinder(jitted, {})
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
+        import_numba()
         from fusedflow.backends.cpu.foreign_code import COMPILE_ERRORS, summary
 
         try:

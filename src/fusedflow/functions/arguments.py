@@ -1,5 +1,6 @@
 """Telling run-time values from what is fixed per trace, and the key that a trace is found under."""
 
+import array
 import struct
 import types
 from collections.abc import Hashable
@@ -19,12 +20,17 @@ from fusedflow.tracing.variable import Variable
 BY_VALUE = frozenset({int, bool, str, bytes, type(None), type(...), range})
 
 
+_BUFFERS = frozenset({array.array, bytearray, memoryview})
+
+
 class InGraphError(Exception):
     """An argument belongs to a graph, so the call is to be recorded there."""
 
 
 def is_run_time(value: Any) -> bool:
     kind = type(value)
+    if kind in _BUFFERS:
+        return True
     return kind is float or (hasattr(kind, "__array__") and not issubclass(kind, str | bytes | Variable | np.poly1d))
 
 
@@ -50,8 +56,8 @@ def key_of(value: Any, leaves: list[Any]) -> Hashable:
         contents: Any = contents_of(value)
         return Tensor, contents.shape, contents.strides, contents.dtype, value._layout, value._is_scalar
     if gpus.holds(value):
-        leaves.append(array := borrow(value))
-        return kind, array.shape, array.strides, array.dtype, array.device
+        leaves.append(lent := borrow(value))
+        return kind, lent.shape, lent.strides, lent.dtype, lent.device
     return kind, key_of(as_plain_array(value), leaves)
 
 

@@ -2,10 +2,13 @@
 
 import dis
 import functools
+import glob
 import os
 import site
+import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
@@ -18,8 +21,13 @@ _INSTALLED = tuple(
 )
 
 
+@functools.lru_cache(maxsize=1024)
 def is_installed(file: str | None) -> bool:
-    return file is None or file.startswith((*_INSTALLED, "<frozen"))
+    if file is None or file.startswith((*_INSTALLED, "<frozen")):
+        return True
+    # As by `pip install --target`.
+    packages = (folder for folder in Path(file).parents if str(folder.parent) in sys.path)
+    return any(any(folder.parent.glob(f"{glob.escape(folder.name)}-*.dist-info")) for folder in packages)
 
 
 class Mentions(NamedTuple):

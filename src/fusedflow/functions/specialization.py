@@ -11,6 +11,7 @@ from fusedflow.compiler.report import Report
 from fusedflow.counters import COUNTS
 from fusedflow.errors import InvalidArgumentError, NoGradientError, TraceError
 from fusedflow.functions.arguments import identity_of, is_run_time, value_key
+from fusedflow.functions.containers import Containers
 from fusedflow.functions.executable import (
     Executable,
     array_or_scalar,
@@ -69,17 +70,6 @@ def objects_in(arguments: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
     return [(name, found) for name, value in arguments for found in within(value)]
 
 
-def _check_nothing_is_stored(arguments: Iterable[tuple[str, Any]], given: Iterable[Tensor], result: Any) -> None:
-    """The function has copies of its arguments' containers, so the caller would never see what is put in them."""
-    known = {*map(id, given), *map(id, leaves_of(result))}
-    for name, value in arguments:
-        if any(isinstance(leaf, Traced) and id(leaf) not in known for leaf in leaves_of(value)):
-            way_out = "Return it, or write into the array that is there with [...] = or +="
-            raise TraceError(
-                located(f"the function stores a value in {name!r}, where the caller cannot see it. {way_out}")
-            )
-
-
 class Specialization:
     def __init__(
         self,
@@ -118,8 +108,9 @@ class Specialization:
                 name: v if name in static else map_leaves(lambda x: next(rest) if is_run_time(x) else x, v)
                 for name, v in arguments
             }
+            containers = Containers({name: value for name, value in given.items() if name not in static})
             result = call(function, list(given.values()))
-            _check_nothing_is_stored(given.items(), stand_ins.values(), result)
+            containers.check_nothing_is_lost(given.items(), stand_ins.values(), result)
             self._build_arrays = builder(result, lambda leaf: self._result(leaf, outputs))
             places = itertools.count()
             self._build_tensors = builder(result, lambda leaf: _tensor_result(leaf, places))

@@ -15,8 +15,10 @@ from fusedflow.numpy._creation import CREATORS as _CREATORS
 from fusedflow.numpy._table import entry as _entry
 from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
 from fusedflow.tracing.tape import tapes_of as _tapes_of
-from fusedflow.tracing.tensor import Tensor as _Tensor
+from fusedflow.tracing.tensor import holds_tensor as _holds_tensor
 from fusedflow.tracing.trace import current_trace as _current_trace
+
+_TAKE_LISTS = "take sort argsort sum prod mean median std var max min argmax argmin any all cumsum dot"
 
 
 def _creator(name: str) -> _typing.Any:
@@ -38,12 +40,12 @@ def _creator(name: str) -> _typing.Any:
 
 
 def _for_any_tensor(name: str) -> _typing.Any:
-    """NumPy hands these over only if their first argument is a tensor, and some versions know no `descending`."""
+    """NumPy hands these over only if their first argument is itself a tensor. Some versions know no `descending`."""
     theirs = getattr(_numpy, name)
 
     @_functools.wraps(theirs, assigned=("__name__", "__qualname__", "__doc__"), updated=())
     def call(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any:
-        has_tensor = any(isinstance(item, _Tensor) for item in (*args, *kwargs.values()))
+        has_tensor = _holds_tensor([*args, *kwargs.values()])
         return (_NUMPY_FUNCTIONS[theirs] if has_tensor else theirs)(*args, **kwargs)
 
     call.__module__ = __name__
@@ -51,7 +53,7 @@ def _for_any_tensor(name: str) -> _typing.Any:
 
 
 globals().update({name: _creator(name) for name in _CREATORS})
-globals().update({name: _for_any_tensor(name) for name in ("take", "sort", "argsort")})
+globals().update({name: _for_any_tensor(name) for name in _TAKE_LISTS.split()})
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -69,6 +69,10 @@ def _transform(name: str, result: Rule, gradient: Rule) -> Op:
     """The operand already has the length that a transform of `n` points takes."""
 
     def library(xp: Any, x: Array, *, n: int, norm: str) -> Any:
+        if name == "irfft" and xp is not np:  # NumPy ignores these imaginary parts, and cuFFT does not always.
+            x = x.copy()
+            for own_mirror in (0, -1)[: 2 - n % 2]:
+                x[..., own_mirror] = x[..., own_mirror].real
         return getattr(xp.fft, name)(x, n, norm=norm)
 
     return over_leading_axes(name, functools.partial(library, np), result, gradient=gradient, library=library)

@@ -122,7 +122,7 @@ class Tensor(ArrayMethods, GraphMember):
         values = self._values("making a plain NumPy array", way_out)
         check_no_derivative(self, "making a plain NumPy array")
         # Read-only if it is no copy. In a function it stands for the array itself, so a write must not be lost.
-        is_copy = copy or (copy is None and self._cell.trace is None)
+        is_copy = copy or (copy is None and self._read()._cell.trace is None)
         return np.array(np.broadcast_to(values, values.shape), dtype, copy=True if is_copy else copy)
 
     def __dlpack__(self, *, copy: bool | None = None, **kwargs: Any) -> Any:
@@ -233,7 +233,9 @@ class Tensor(ArrayMethods, GraphMember):
 
 def check_no_derivative(tensor: Tensor, use: str) -> None:
     if active_tapes():
-        way_out = "Use NumPy's functions on the tensor, or ff.stop_gradient if that is what you mean"
+        way_out = (
+            "Use NumPy's functions on the tensor itself, not on a list of them, or ff.stop_gradient if you mean it"
+        )
         check_untracked(contents_of(tensor._read()), use, way_out)
 
 

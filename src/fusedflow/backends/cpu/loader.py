@@ -19,6 +19,7 @@ import llvmlite.binding as llvm
 from fusedflow.backends import cache
 from fusedflow.backends.cpu import host
 from fusedflow.backends.cpu.schedule import Schedule
+from fusedflow.backends.importing import import_numba
 from fusedflow.counters import COUNTS
 from fusedflow.fusion.listing import Listing
 from fusedflow.ir.spec import Array
@@ -63,9 +64,9 @@ def _address(text: str, compile_as: Callable[[str], bytes], is_kernel: bool) -> 
         if key not in _addresses:
             engine, symbol = _engine(), f"fusedflow_{key}"
             cached = cache.load(key)
-            compiled = cached or compile_as(symbol)
-            if not cached:
-                cache.save(key, compiled)
+            if (compiled := cached) is None:
+                import_numba()
+                cache.save(key, compiled := compile_as(symbol))
             engine.add_object_file(llvm.ObjectFileRef.from_data(compiled))
             engine.finalize_object()
             _addresses[key] = engine.get_function_address(symbol)

@@ -24,6 +24,8 @@ from fusedflow.locations import located
 #: `launch(blocks, shared_bytes, arguments, arrays)`. The arguments hold the arrays' addresses.
 Launcher = Callable[[int, int, Sequence[Any], Sequence[Any]], None]
 THREADS_PER_BLOCK = 256
+# Up to this size, copying an array on the host is cheaper than waiting for the GPU to have taken it.
+_COPIED_BYTES = 1 << 20
 
 
 class Driver:
@@ -108,6 +110,13 @@ class _CuPy(Driver):
         module.load(code)
         function = module.get_function(entry)
         return lambda blocks, shared_bytes, arguments, _: function((blocks,), (self.threads,), arguments, shared_bytes)
+
+    def upload(self, array: Array) -> Any:
+        # CuPy reads pinned memory in its own time, when the caller may have refilled it. And it fills a 0-d array,
+        # which loses the sign of a zero.
+        is_small, dtype = array.nbytes <= _COPIED_BYTES, array.dtype.newbyteorder("=")
+        source = np.array(array, copy=is_small or None, ndmin=1)
+        return self.xp.array(source, dtype, order="C", blocking=not is_small).reshape(array.shape)
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
