@@ -99,8 +99,11 @@ def twice_in_a_loop(program, is_native):
     return looped
 
 
+UNFIT = r"with a traced start does not fit|shape \(2,.* does not broadcast"
+
+
 def check_seed(seed, device=None):
-    """Returns whether the program ran, rather than meeting one of the two refusals that it may."""
+    """Returns whether the program ran, rather than meeting one of the refusals that it may."""
     writer, namespace = Mutator(seed), {"np": np}
     exec(writer.source(), namespace)
     (their_wholes, theirs), (our_wholes, ours) = writer.inputs(), writer.inputs()
@@ -109,11 +112,17 @@ def check_seed(seed, device=None):
         plain, compiled = twice_in_a_loop(plain, False), twice_in_a_loop(plain, True)
     try:
         expected = plain(*theirs)
+    except ValueError:  # The writer saw other values under a mask.
+        return False
+    try:
         with ff.options(jit=seed % 8 != 0):
             assert_same(ff.function(compiled, device=device)(*ours), expected, zero_signs=False)
         assert_same(list(our_wholes), list(their_wholes), zero_signs=False)
     except Exception as error:
         if isinstance(error, ff.errors.TraceError) and re.search("reshaped array|length of x.mask", str(error)):
+            return False
+        # NumPy would cut such a slice short at the end of an axis.
+        if isinstance(error, ff.errors.FusedFlowError) and " + 2]" in writer.source() and re.search(UNFIT, str(error)):
             return False
         error.add_note(f"seed {seed}, {writer.dtype}{writer.shape}, arguments {writer.arguments}\n{writer.source()}")
         raise

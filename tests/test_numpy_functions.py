@@ -196,6 +196,7 @@ def test_convolutions(lengths):
 
     a, v = normal(lengths[0]), normal(lengths[1], seed=1)
     check_every_way(program, a, v, rtol=1e-10)
+    check(program, -abs(a), 0 * abs(v))
     v[0] = np.inf
     check(program, a, v, rtol=1e-10)
     with ff.options(jit=False):

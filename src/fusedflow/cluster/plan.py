@@ -133,6 +133,7 @@ class _Step:
         """Dask keeps a failed task's error while its future lives, and the error's traceback keeps this step."""
         for future in self._futures.values():
             future.release()
+        self.kept.clear()
 
     def _home(self, value: Value) -> str:
         return self._plan.maker[value].device if value in self._plan.maker else self._plan.homes[value]

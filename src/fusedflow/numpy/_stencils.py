@@ -86,7 +86,7 @@ def _sliding(signal: Any, weights: Any, mode: str) -> Any:
     if count <= _MOST_SLICES:
         starts = positions((length,), 0)
         terms = (inside(starts + at, padded[at : at + length] * weights[at]) for at in range(count))
-        return functools.reduce(operator.add, terms)
+        return functools.reduce(operator.add, terms, signal.dtype.type(0))
     places = positions((length, count), 0) + positions((length, count), 1)
     return inside(places, padded[places] * weights).sum(1, signal.dtype)
 
