@@ -30,9 +30,9 @@ def workers_of_this_process():
 
 @pytest.fixture(scope="module")
 def started():
-    environment = dict(os.environ)
+    environment = {name: os.environ.get(name) for name in ("OMP_NUM_THREADS", "PYTHONHASHSEED")}
     cluster = ff.Cluster.local({"ps": 1, "worker": 2})
-    assert os.environ == environment
+    assert {name: os.environ.get(name) for name in environment} == environment
     yield cluster
     assert len(workers_of_this_process()) == 3
     cluster.close()

@@ -21,6 +21,10 @@ def test_examples(page, tmp_path, monkeypatch):
     exec(compile(EXAMPLES[page], page, "exec"), {"__name__": "__main__"})
 
 
+def test_data_parallel_training():
+    assert "the weights differ from one process's by" in run_python(None, ROOT / "examples/data_parallel.py")
+
+
 def test_demo():
     printed = run_python(None, ROOT / "examples/demo.py")
     assert printed.count("The answers agree with NumPy's") == printed.count("times as fast") == 2
