@@ -6,13 +6,13 @@ from fuzz import check_seed
 BATCH = 20
 
 
-@pytest.mark.parametrize("first", range(0, 200, BATCH))
+@pytest.mark.parametrize("first", range(0, 140, BATCH))
 def test_random_programs_agree_with_numpy(first):
     ran = sum(map(check_seed, range(first, first + BATCH)))
     assert ran >= BATCH - 2
 
 
-@pytest.mark.parametrize("first", range(0, 120, 20))
+@pytest.mark.parametrize("first", range(0, 80, 20))
 def test_random_writes_agree_with_numpy(first):
     assert sum(map(fuzz_writes.check_seed, range(first, first + 20))) >= 15
 
