@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import threading
-import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -89,32 +88,36 @@ def test_a_fork_during_another_threads_compile():
     assert printed == "3"
 
 
-def interrupted(run, after):
-    """How long `run` goes on after a Ctrl-C."""
-    timer = threading.Timer(after, os.kill, (os.getpid(), signal.SIGINT))
-    start = time.monotonic()
-    timer.start()
-    with pytest.raises(KeyboardInterrupt):
-        run()
-        time.sleep(60)
-    return time.monotonic() - start - after
-
-
 @pytest.mark.parametrize("threads", [1, 2])
 def test_ctrl_c_stops_a_long_kernel(threads):
     total = ff.Variable(0.0)
     pairs = ff.function(lambda x: total.assign(np.sin(x[:, None] - x).sum() + len(x)))
     with ff.options(threads=threads):
         pairs(np.zeros(1000))
-        assert interrupted(lambda: pairs(np.zeros(1_000_000)), 0.3) < 30  # It would take most of an hour.
+        gc.collect()  # Python drops a Ctrl-C that lands in a finalizer.
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            pairs(np.zeros(1_000_000))  # It would take most of an hour.
         assert (total.numpy(), pairs(np.zeros(2000))) == (1000, 2000)
 
 
-@pytest.mark.parametrize("after", [0.002, 0.02, 0.05, 0.1, 0.2])
-def test_ctrl_c_during_a_compile(after):
-    program, expected = novel(f"{after} seconds pass" * 30)
+@pytest.mark.parametrize(
+    "stage",
+    [
+        "fusedflow.tracing.trace.make_node",
+        "fusedflow.fusion.program.group_units",
+        "fusedflow.backends.cpu.emitter.emit_primitive",
+        "fusedflow.backends.cpu.compilation._Library._optimize_final_module",
+        "fusedflow.backends.cache.save",
+        "llvmlite.binding.ExecutionEngine.get_function_address",
+    ],
+)
+def test_ctrl_c_during_a_compile(stage, monkeypatch):
+    program, expected = novel(stage)
     compiled, x = ff.function(program), np.arange(3, dtype=np.uint16)
-    interrupted(lambda: compiled(x), after)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(stage, lambda *_, **__: signal.raise_signal(signal.SIGINT))
+        compiled(x)
     assert_same(compiled(x), expected)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -11,6 +12,7 @@ from llvmlite import ir
 
 from fusedflow.backends.cuda.functions import FUNCTIONS
 from fusedflow.backends.cuda.source import TYPE_NAMES
+from fusedflow.backends.importing import import_numba
 from fusedflow.errors import FailedPreconditionError
 from fusedflow.gpus import IS_SIMULATED, check_extra
 from fusedflow.locations import located
@@ -120,8 +122,11 @@ def _others() -> list[Callable[..., Any]]:
 @functools.cache
 def _cuda() -> Any:
     check_extra()
-    # numba-cuda 0.30 registers np.row_stack on first use, and NumPy 2.5 no longer has it.
-    with mock.patch.object(np, "row_stack", getattr(np, "row_stack", lambda arrays: None), create=True):
+    import_numba()
+    # On first use, numba-cuda 0.30 names np.row_stack, which NumPy 2.5 lacks, and uses what that deprecates.
+    row_stack = getattr(np, "row_stack", lambda arrays: None)
+    with mock.patch.object(np, "row_stack", row_stack, create=True), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
         from numba import cuda
 
         if not IS_SIMULATED:
