@@ -85,13 +85,13 @@ class Mutator(Writer):
 
 
 def twice_in_a_loop(program, is_native):
-    """The program as the body of a loop, whose carries are copies of the arguments."""
+    """The program as the body of a loop, whose carries are C-ordered copies of the arguments."""
 
     def step(carries, _):
         return carries, [np.copy(result) for result in program(*carries)]
 
     def looped(*arguments):
-        carries = [np.copy(argument) for argument in arguments]
+        carries = [np.copy(argument, "K" if is_native else "C") for argument in arguments]
         if is_native:
             return ff.scan(step, carries, length=2)
         return carries, list(map(np.stack, zip(step(carries, 0)[1], step(carries, 1)[1], strict=True)))

@@ -50,6 +50,14 @@ def normal(*shape, dtype=np.float64, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
+def count_halvings(x):
+    """A scalar body that only Numba can compile, since its loop depends on the data."""
+    count = 0
+    while x > 1:
+        x, count = x / 2, count + 1
+    return count
+
+
 def run_python(code, *args, **environment):
     """Runs code, or with `code=None` just the arguments, in a new interpreter. Returns what it printed."""
     command = [] if code is None else ["-c", textwrap.dedent(code)]

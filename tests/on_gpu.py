@@ -7,7 +7,7 @@ import fuzz
 import fuzz_writes
 import numpy as np
 import pytest
-from helpers import assert_same, normal
+from helpers import assert_same, count_halvings, normal
 from test_ufuncs import cases_for, compare
 
 import fusedflow as ff
@@ -133,12 +133,7 @@ def softplus(x):
     return max(x, 0.0) + math.log1p(math.exp(-abs(x)))
 
 
-@ff.elementwise_op
-def halvings(x):
-    count = 0
-    while x > 1:
-        x, count = x / 2, count + 1
-    return count
+halvings = ff.elementwise_op(count_halvings)
 
 
 def test_plugin_ops_fuse_or_run_between_transfers():

@@ -15,7 +15,7 @@ import distributed
 import numpy as np
 import psutil
 import pytest
-from helpers import assert_same, normal
+from helpers import assert_same, count_halvings, normal
 
 import fusedflow as ff
 from fusedflow.cluster.link import Link
@@ -149,12 +149,7 @@ def test_eager_ops_tapes_and_plugins(cluster, capsys):
     def softplus(x, *, scale):
         return scale * math.log1p(math.exp(x))
 
-    @ff.elementwise_op
-    def halvings(x):
-        count = 0
-        while x > 1:
-            x, count = x / 2, count + 1
-        return count
+    halvings = ff.elementwise_op(count_halvings)
 
     with ff.device(PS):
         w = ff.Variable([0.0, 5.0])
