@@ -14,6 +14,12 @@ def whole(*shape, dtype=np.float32):
     return np.rint(3 * normal(*shape)).astype(dtype)
 
 
+@pytest.fixture(params=[32, 64])
+def each_vector_size(request, monkeypatch):
+    monkeypatch.setattr(host, "vector_bytes", lambda: request.param)
+
+
+@pytest.mark.usefixtures("each_vector_size")
 @pytest.mark.parametrize("dtype", [np.float32, np.int64])
 def test_streamed_results_are_whole_at_every_alignment(monkeypatch, dtype):
     monkeypatch.setattr(host, "cache_bytes", lambda: 0)
@@ -24,6 +30,22 @@ def test_streamed_results_are_whole_at_every_alignment(monkeypatch, dtype):
         assert_same(compiled(x), (np.diff(x), x[:, 1:] * 2))
 
 
+@pytest.mark.usefixtures("each_vector_size")
+def test_streamed_rows_are_cut_only_where_that_aligns_them(monkeypatch):
+    def program(x):
+        return x[:, 1:] * 2, (x[:, 1:] + x[:, :-1]).astype(np.float64)
+
+    def loops(width):
+        return ff.function(program).explain(whole(70, width + 1)).kernels[0].source.count(" for ")
+
+    monkeypatch.setattr(host, "cache_bytes", lambda: 0)
+    assert loops(1025) == loops(1024) + 1 == loops(101) + 1
+    for width in (101, 512, 513, 527, 8193, 8207):
+        check(program, whole(7, width + 1))
+    check(lambda x: np.concatenate([x[:3], x * 2, x[1:] - 1]), whole(20001))
+
+
+@pytest.mark.usefixtures("each_vector_size")
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC"])
 def test_blocked_products_at_every_remainder(orders):
     compiled = ff.function(np.matmul)

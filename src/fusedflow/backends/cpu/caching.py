@@ -13,23 +13,59 @@ _SHORTEST_STREAM = 2048
 _MOST_STREAMS = 4
 
 
-def streams(frame: Frame, nest: Nest, vectors: Vectors, target: Access) -> Expr | None:
-    """A parameter that says whether stores to `target` should go round the cache. None if they never could."""
-    kernel, strides, itemsize = frame.kernel, target.address.strides, target.buffer.value.spec.dtype.itemsize
-    order = vectors.loop_order(nest)
-    is_adjacent = vectors.lanes > 1 and order[-1] == vectors.axis and strides[vectors.axis] == 1
-    is_suited = nest.rows and is_adjacent and itemsize >= 4 and len(nest.sinks) <= _MOST_STREAMS
-    if not is_suited or target.buffer not in kernel.outputs or target.buffer.is_mutable:
-        return None
-    if any(access.buffer is target.buffer for other in kernel.nests for access in other.reads):
-        return None
-    run = 1
-    for axis in reversed(order):
-        if strides[axis] == run:
-            run *= frame.span(nest, axis)
-    traffic = sum(buffer.value.spec.nbytes for buffer in (*kernel.inputs, *kernel.outputs))
-    is_large = traffic > 1.25 * host.cache_bytes() and SHORT * nest.points * itemsize > host.cache_bytes()
-    return frame.flag(is_large and run * itemsize >= _SHORTEST_STREAM)
+class Streams:
+    """Which of a nest's stores go round the cache."""
+
+    def __init__(self, frame: Frame, nest: Nest, vectors: Vectors) -> None:
+        self._frame, self._nest, self._vectors = frame, nest, vectors
+        targets = [sink.target for sink in nest.sinks if not sink.reduction]
+        self._able = [target for target in targets if self._is_able(target)]
+        self._wanted = [target for target in self._able if self._is_worthwhile(target)]
+        #: A store that is not aligned, but will be once a few elements are peeled from the start of each row.
+        self.peeled = next(filter(self._needs_peeling, self._wanted[:1]), None)
+
+    def condition(self, target: Access) -> Expr | None:
+        """A parameter that says whether stores to `target` are streamed. None if they never could be."""
+        if target not in self._able:
+            return None
+        is_aligned = target.address == self.peeled.address if self.peeled else self._is_aligned(target)
+        return self._frame.flag(target in self._wanted and is_aligned)
+
+    def to_alignment(self, index: Expr) -> Expr:
+        """The elements from `index` to the next aligned one. A large result itself starts on a page."""
+        return -index & (host.streamed_bytes() // min(map(_itemsize, self._wanted)) - 1)
+
+    def _is_able(self, target: Access) -> bool:
+        kernel, nest, vectors = self._frame.kernel, self._nest, self._vectors
+        is_innermost = vectors.lanes > 1 and vectors.loop_order(nest)[-1] == vectors.axis
+        is_adjacent = is_innermost and target.address.strides[vectors.axis] == 1
+        is_suited = nest.rows and is_adjacent and _itemsize(target) >= 4 and len(nest.sinks) <= _MOST_STREAMS
+        if not is_suited or target.buffer not in kernel.outputs or target.buffer.is_mutable:
+            return False
+        return not any(access.buffer is target.buffer for other in kernel.nests for access in other.reads)
+
+    def _is_worthwhile(self, target: Access) -> bool:
+        kernel, nest, itemsize = self._frame.kernel, self._nest, _itemsize(target)
+        run = 1
+        for axis in reversed(self._vectors.loop_order(nest)):
+            if target.address.strides[axis] == run:
+                run *= self._frame.span(nest, axis)
+        traffic = sum(buffer.value.spec.nbytes for buffer in (*kernel.inputs, *kernel.outputs))
+        is_large = traffic > 1.25 * host.cache_bytes() and SHORT * nest.points * itemsize > host.cache_bytes()
+        return is_large and run * itemsize >= _SHORTEST_STREAM
+
+    def _is_aligned(self, target: Access) -> bool:
+        offset, strides = target.address
+        steps = [stride for axis, stride in enumerate(strides) if axis != self._vectors.axis]
+        return not any(step * _itemsize(target) % host.streamed_bytes() for step in (offset, *steps))
+
+    def _needs_peeling(self, target: Access) -> bool:
+        is_long = self._frame.span(self._nest, self._vectors.axis) * _itemsize(target) >= _SHORTEST_STREAM
+        return is_long and not self._nest.reduced and not self._is_aligned(target)
+
+
+def _itemsize(access: Access) -> int:
+    return access.buffer.value.spec.dtype.itemsize
 
 
 def prefetched(kernel: Kernel, vectors: dict[Nest, Vectors]) -> dict[Nest, list[Access]]:

@@ -21,6 +21,18 @@ def vector_bytes() -> int:
     return 64 if features.get("avx512f") else 32 if features.get("avx2") else 16
 
 
+def vector_registers() -> int:
+    return 32 if vector_bytes() == 64 else 16
+
+
+def streamed_bytes() -> int:
+    """The aligned piece in which a store goes round the cache.
+
+    A whole line at once is fastest. Half a line is no faster than a quarter, for which more rows are aligned.
+    """
+    return CACHE_LINE if vector_bytes() == CACHE_LINE else 16
+
+
 @functools.cache
 def cache_bytes() -> int:
     """How much of the last-level cache one program can count on. A very large one is shared among many."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from fusedflow.backends.addresses import ZERO, Addresses, Corner, Shift
-from fusedflow.backends.cpu.caching import streams, to_next_tile
+from fusedflow.backends.cpu.caching import Streams, to_next_tile
 from fusedflow.backends.cpu.vectors import NO_VECTORS, Vectors
 from fusedflow.backends.folds import Fold, Partials, bank, banking, begin, plain_terms
 from fusedflow.backends.frame import Frame
@@ -72,7 +72,7 @@ class NestLoops:
         self, frame: Frame, nest: Nest, vectors: Vectors, corner: Corner = (), prefetched: Iterable[Access] = ()
     ) -> None:
         self._frame, self._nest, self._vectors = frame, nest, vectors
-        self._at = Addresses(frame, nest, corner)
+        self._at, self._streams = Addresses(frame, nest, corner), Streams(frame, nest, vectors)
         self._order = vectors.loop_order(nest)
         self._kept = [axis for axis in self._order if axis not in nest.reduced]
         #: Each load stands just inside the last loop that moves it.
@@ -125,7 +125,7 @@ class NestLoops:
             return Interleave(memory, index, [new[member.terms[0]] for member in sinks])
         if sink.target.is_indirect:
             return Store(memory, index + new[sink.terms[1]], new[sink.terms[0]])
-        return Store(memory, index, new[sink.terms[0]], streams(self._frame, self._nest, self._vectors, sink.target))
+        return Store(memory, index, new[sink.terms[0]], self._streams.condition(sink.target))
 
     # Panels
 
@@ -155,11 +155,22 @@ class NestLoops:
         def body(lanes: int) -> Block:
             return [*self._loaded(axis), *self._kept_loops(inner, lanes)]
 
+        if axis == vectors.axis and self._streams.peeled:
+            return self._peeled_loops(self._streams.peeled, body(1))
         if axis == vectors.axis:
             return _loops(index, start, stop, body if self._folding else lambda _: body(1), vectors)
         if axis == vectors.reuse_axis:
             return [*self._packing(), For(index, start, stop, body(lanes), vectors.jam)]
         return [For(index, start, stop, body(lanes))]
+
+    def _peeled_loops(self, target: Access, body: Block) -> Block:
+        """A row in two parts, of which the second is aligned for `target`. They share one copy of the loops."""
+        axis, part = self._vectors.axis, new_index()
+        index, (start, stop) = self._at.indices[axis], self._at.bounds[axis]
+        first = Addresses(self._frame, self._nest, indices=[start if at is index else at for at in self._at.indices])
+        cut = at_most(start + self._streams.to_alignment(first.of(target)[1]), stop)
+        bounds = select(part > 0, cut, start), select(part > 0, stop, cut)
+        return [For(part, ZERO, ZERO + 2, _loops(index, *bounds, lambda _: body, self._vectors))]
 
     def _folded_loops(self, lanes: int) -> Block:
         *outer, axis = self._order[len(self._kept) :]

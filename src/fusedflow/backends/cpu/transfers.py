@@ -24,8 +24,6 @@ from fusedflow.ir.spec import DType
 
 _Storing = Callable[[Any], None]
 
-# Wider pieces reach memory no faster, and fewer rows are aligned for them.
-_STREAMED_BYTES = 16
 # Up to this stride, loading the gaps too and shuffling beats loading each lane.
 _LONGEST_SHUFFLED = 4
 
@@ -144,7 +142,7 @@ class Transfer:
 
     def _stream_whole(self, value: Any) -> None:
         """LLVM takes a vector that is not aligned apart into words."""
-        builder, size = self._builder, min(_STREAMED_BYTES, self._dtype.itemsize * self._code.lanes)
+        builder, size = self._builder, min(host.streamed_bytes(), self._dtype.itemsize * self._code.lanes)
         excess = builder.and_(builder.ptrtoint(self._place(I64(0)), I64), I64(size - 1))
         aligned, unaligned = (
             functools.partial(self._store_whole, streamed_alignment=bytes_) for bytes_ in (size, self._dtype.itemsize)

@@ -11,8 +11,6 @@ from fusedflow.fusion.nests import SHORT, Access, Nest
 _LONGEST_STEP = 1000
 # Moving lanes one at a time, against moving a whole vector.
 _STRIDED = 6
-# Enough to hide the latency of additions. With more, no registers are left for their terms.
-_MOST_ACCUMULATORS = 8
 # Up to this cost of one point, the loads and the loop itself are much of the work.
 _CHEAP = 26
 # The most elements in a panel, which has to stay in the second-level cache.
@@ -99,9 +97,11 @@ def _choose(nest: Nest) -> Vectors:
     reuse_axis, packed = _reuse(nest, axis, 2 * native)
     members = sum(len(sink.terms) for sink in nest.sinks if sink.reduction)
     only_folds = all(sink.reduction for sink in nest.sinks)
+    # They hide the latency of additions. With more, no registers are left for their terms.
+    most_accumulators = host.vector_registers() // 2
     jam = 1
     if reuse_axis >= 0 and axis not in nest.reduced and only_folds and nest.cost <= _CHEAP:
-        jam = max(1, min(nest.extents[reuse_axis], _MOST_ACCUMULATORS // 2 // members))
+        jam = max(1, min(nest.extents[reuse_axis], most_accumulators // 2 // members))
     elif not packed:
         reuse_axis = -1
 
@@ -109,7 +109,7 @@ def _choose(nest: Nest) -> Vectors:
     strided = sum(_step(a, axis) not in (0, 1) for a in accesses if a not in packed)
     length = nest.cost + 8 * native * strided + 40 * members
     counts = (count for count in (4, 2) if count * length <= _LONGEST_STEP)
-    registers = next((count for count in counts if count * jam * members <= _MOST_ACCUMULATORS or count == 2), 1)
+    registers = next((count for count in counts if count * jam * members <= most_accumulators or count == 2), 1)
     wide = min(registers * native, NARROWEST_TILE)
     # Where there is little else to do, masks are dear enough to be worth a third loop.
     is_light = nest.cost <= _CHEAP and not strided and reuse_axis < 0 and wide > native
