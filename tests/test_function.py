@@ -165,6 +165,34 @@ def test_rebinding_a_global_traces_again_even_through_helpers(monkeypatch):
         assert_same([caller(X) for caller in callers], [X * scale] * 4)
 
 
+@pytest.mark.parametrize(
+    ("container", "view"),
+    [
+        (collections.UserList([2]), None),
+        (collections.UserDict({0: 2}), None),
+        (collections.ChainMap({}, {0: 2}), None),
+        (array.array("d", [2]), None),
+        (bytearray([2]), None),
+        ({0: 2}, types.MappingProxyType),
+        ({0: 2}, dict.values),
+        ({0: 2}, dict.items),
+        (collections.OrderedDict({0: 2}), collections.OrderedDict.values),
+    ],
+)
+def test_rebinding_an_item_of_any_standard_container_traces_again(container, view):
+    seen, traces = view(container) if view else container, []
+
+    def program(x):
+        traces.append(None)
+        return x * (seen[0] if hasattr(seen, "__getitem__") else np.max(list(seen)))
+
+    compiled = ff.function(program)
+    for item in (2, 2, 5, 5):
+        container[0] = item
+        assert_same(compiled(X), X * item)
+    assert len(traces) == 2
+
+
 def test_closed_over_arrays_are_frozen_until_rebound():
     offset = np.ones(3)
     shifted = ff.function(lambda x: x + offset)

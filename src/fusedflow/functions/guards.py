@@ -4,11 +4,13 @@ They are found by reading code, not by watching it run. From the function, the s
 code mentions into helpers, modules, classes and objects, but not into installed libraries.
 """
 
+import array
 import functools
+import gc
 import operator
 import sys
 import types
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,6 +35,8 @@ _USED_UNNAMED = [
 ]
 # Packages whose functions may be compiled directly, and that are too large to search.
 _NEVER_REBOUND = {"fusedflow", "numpy", "scipy"}
+_CONTAINERS = (list, tuple, dict, deque, set, frozenset, bytearray, array.array)
+_VIEWS_OF_A_MAPPING: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 # A longer container is data rather than structure, and only its length is watched.
 LONGEST_WATCHED = 1024
 
@@ -167,6 +171,8 @@ class Surroundings:
                 inner = value.__bases__
         elif draws.is_generator(value):
             self._generators[label] = value
+        elif isinstance(value, _VIEWS_OF_A_MAPPING):
+            inner = gc.get_referents(value)  # No attribute leads to the mapping.
         elif isinstance(value, functools.partial):
             inner = (value.func, *value.args, *value.keywords.values())
         elif isinstance(value, staticmethod | classmethod | property):
@@ -179,8 +185,10 @@ class Surroundings:
             inner = [getattr(value, name, None) for name in ("__self__", "__func__")]
             inner += [getattr(value, "__wrapped__", None)] * (inner[1] is None)
         else:
-            if isinstance(value, list | tuple | dict | deque | set | frozenset):
+            if isinstance(value, _CONTAINERS):
                 self._visit_container(label, value)
+            elif isinstance(value, UserList | UserDict | ChainMap):
+                self._bind_name(label, value, vars(value), "maps" if isinstance(value, ChainMap) else "data")
             self._namespaces.append((label, value))
             inner = (type(value),)
         self._pending += [(label, item) for item in inner]
