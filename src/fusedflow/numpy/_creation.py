@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow.locations import numpy_errors
+from fusedflow.errors import InvalidArgumentError
+from fusedflow.locations import located, numpy_errors
 from fusedflow.numpy._arranging import diag, linspace, meshgrid, tile
 from fusedflow.numpy._common import as_dtype, converted, implements, shaped_like, stretched
 from fusedflow.numpy._fallback import on_numpy
@@ -63,6 +64,8 @@ def copy(a: Any, order: str = "K") -> Tensor:
 
 def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0) -> Tensor:
     tensor = as_tensor(object) if dtype is None else converted(object, as_dtype(dtype))
+    if copy is False and (isinstance(object, list | tuple) or getattr(object, "dtype", tensor.dtype) != tensor.dtype):
+        raise InvalidArgumentError(located("this array cannot be made without a copy. Pass copy=None to allow one"))
     is_ordered = order in ("K", "A") or (tensor._layout is Layout.DENSE and (order == "C" or tensor.ndim < 2))
     if tensor is not object or tensor._is_scalar or copy:
         tensor = snapshot(distinct(tensor), new_layout(order, tensor))

@@ -55,9 +55,9 @@ _running(CUMSUM, 0, np.cumsum, np.cumulative_sum)
 _running(CUMPROD, 1, np.cumprod, np.cumulative_prod)
 
 
-def _kind(kind: Any, stable: Any) -> Any:
+def _kind(kind: Any, order: Any, stable: Any) -> Any:
     with numpy_errors():
-        np.sort([], kind=kind, stable=stable)
+        np.sort([], kind=kind, order=order, stable=stable)
     return "stable" if stable else kind
 
 
@@ -66,8 +66,8 @@ def sort(
     a: Any, axis: Any = -1, kind: Any = None, order: None = None, *, stable: Any = None, descending: Any = False
 ) -> Any:
     if descending:
-        return np.take_along_axis(as_tensor(a), argsort(a, axis, descending=True), axis)
-    return on_axis(SORT, *flattened(a, axis), kind=_kind(kind, stable))
+        return np.take_along_axis(as_tensor(a), argsort(a, axis, kind, order, stable=stable, descending=True), axis)
+    return on_axis(SORT, *flattened(a, axis), kind=_kind(kind, order, stable))
 
 
 @implements(np.argsort)
@@ -75,9 +75,10 @@ def argsort(
     a: Any, axis: Any = -1, kind: Any = None, order: None = None, *, stable: Any = None, descending: Any = False
 ) -> Any:
     a, axis = flattened(a, axis)
+    kind = _kind(kind, order, stable)
     if descending:  # Ties keep their order, and NaNs stay last.
         return on_axis(ARGSORT, -a if a.dtype.kind in "fc" else ~a, axis, kind="stable")
-    return on_axis(ARGSORT, a, axis, kind=_kind(kind, stable))
+    return on_axis(ARGSORT, a, axis, kind=kind)
 
 
 def _of_sorted_rows(a: Any, axis: Any, keepdims: bool, pick: Callable[[Any], Any]) -> Any:
