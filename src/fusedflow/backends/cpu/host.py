@@ -7,6 +7,8 @@ import llvmlite.binding as llvm
 
 CACHE_LINE = 64
 _LARGEST_CACHE = 32 << 20
+# A Xeon's cores share their cache over a mesh, and writing to it is slower than streaming to memory.
+_LARGEST_XEON_CACHE = 8 << 20
 
 
 @functools.cache
@@ -39,7 +41,8 @@ def cache_bytes() -> int:
     kilobytes = [
         int(size.read_text().strip("K\n")) for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")
     ]
-    return min(1024 * max(kilobytes, default=_LARGEST_CACHE), _LARGEST_CACHE)
+    is_xeon = vector_bytes() == 64 and not name().startswith("znver")
+    return min(1024 * max(kilobytes, default=_LARGEST_CACHE), _LARGEST_XEON_CACHE if is_xeon else _LARGEST_CACHE)
 
 
 def name() -> str:
