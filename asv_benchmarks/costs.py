@@ -1,5 +1,6 @@
 """What fusedflow and JAX take before a program runs at full speed. Each workload gets new processes."""
 
+import compileall
 import gc
 import json
 import os
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import time
 import timeit
+from importlib.resources import files
 
 import numpy as np
 
@@ -24,9 +26,9 @@ COSTS = {
 
 
 def first_call_extra(run, kept):
-    """Results are kept, so that both calls pay for fresh memory."""
-    first, second = timeit.repeat(lambda: kept.append(run()), "gc.enable()", repeat=2, number=1, globals={"gc": gc})
-    return first - second
+    """Results are kept, so that all calls pay for fresh memory."""
+    first, *later = timeit.repeat(lambda: kept.append(run()), "gc.enable()", repeat=3, number=1, globals={"gc": gc})
+    return first - min(later)
 
 
 def shortened(inputs, by):
@@ -67,6 +69,8 @@ def measure(engine, name):
 
 
 def main():
+    # pip has done this for JAX, as it would for a wheel of ours, but not for a checkout.
+    compileall.compile_dir(files("fusedflow"), quiet=1)
     found = [[measure(engine, name) for engine in ("fusedflow", "jax")] for name in WORKLOADS]
     print("| Geometric mean | fusedflow, ms | JAX, ms | Ratio |\n|---|--:|--:|--:|")
     for cost, label in COSTS.items():
