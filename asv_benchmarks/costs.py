@@ -25,9 +25,9 @@ COSTS = {
 }
 
 
-def first_call_extra(run, kept):
-    """Results are kept, so that all calls pay for fresh memory."""
-    first, *later = timeit.repeat(lambda: kept.append(run()), "gc.enable()", repeat=3, number=1, globals={"gc": gc})
+def first_call_extra(run, keep=lambda _: None):
+    """If the first call must pay for fresh memory, `keep` the results so that the others do too."""
+    first, *later = timeit.repeat(lambda: keep(run()), "gc.enable()", repeat=3, number=1, globals={"gc": gc})
     return first - min(later)
 
 
@@ -38,9 +38,11 @@ def shortened(inputs, by):
 
 def with_empty_cache(engine, name):
     large, kept = Workload(lambda _, x: x + 1, None), []
-    compiler = first_call_extra(ENGINES[engine](large)([np.ones(10**6)]), kept)
+    compiler = first_call_extra(ENGINES[engine](large)([np.ones(10**6)]), kept.append)
     bind, inputs = ENGINES[engine](WORKLOADS[name]), WORKLOADS[name].inputs(np.random.default_rng(0))
-    first, *others = (first_call_extra(bind(shortened(inputs, by)), kept) for by in range(4))
+    first = first_call_extra(bind(inputs), kept.append)
+    kept.clear()  # Page faults vary by more than a new shape costs.
+    others = [first_call_extra(bind(shortened(inputs, by))) for by in (1, 2, 3)]
     return {"compiler": compiler, "compile": first, "shape": statistics.median(others)}
 
 
