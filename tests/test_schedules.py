@@ -31,15 +31,15 @@ def test_streamed_results_are_whole_at_every_alignment(monkeypatch, dtype):
 
 
 @pytest.mark.usefixtures("each_vector_size")
-def test_streamed_rows_are_cut_only_where_that_aligns_them(monkeypatch):
+def test_peeled_rows_are_whole_and_need_no_other_code(monkeypatch):
     def program(x):
         return x[:, 1:] * 2, (x[:, 1:] + x[:, :-1]).astype(np.float64)
 
-    def loops(width):
-        return ff.function(program).explain(whole(70, width + 1)).kernels[0].source.count(" for ")
+    def source(width):
+        return ff.function(program).explain(whole(70, width + 1)).kernels[0].source
 
     monkeypatch.setattr(host, "cache_bytes", lambda: 0)
-    assert loops(1025) == loops(1024) + 1 == loops(101) + 1
+    assert source(1025) == source(1024) == source(101)
     for width in (101, 512, 513, 527, 8193, 8207):
         check(program, whole(7, width + 1))
     check(lambda x: np.concatenate([x[:3], x * 2, x[1:] - 1]), whole(20001))

@@ -21,19 +21,20 @@ class Streams:
         targets = [sink.target for sink in nest.sinks if not sink.reduction]
         self._able = [target for target in targets if self._is_able(target)]
         self._wanted = [target for target in self._able if self._is_worthwhile(target)]
-        #: A store that is not aligned, but will be once a few elements are peeled from the start of each row.
-        self.peeled = next(filter(self._needs_peeling, self._wanted[:1]), None)
+        #: The store that may be aligned by peeling a few elements from each row. Sizes have no say in the code.
+        self.lead = next(filter(self._may_be_unaligned, self._able[:1]), None)
+        self.peels = self.lead is not None and self._needs_peeling(self.lead)
 
     def condition(self, target: Access) -> Expr | None:
         """A parameter that says whether stores to `target` are streamed. None if they never could be."""
         if target not in self._able:
             return None
-        is_aligned = target.address == self.peeled.address if self.peeled else self._is_aligned(target)
+        is_aligned = target.address == self.lead.address if self.lead and self.peels else self._is_aligned(target)
         return self._frame.flag(target in self._wanted and is_aligned)
 
     def to_alignment(self, index: Expr) -> Expr:
         """The elements from `index` to the next aligned one. A large result itself starts on a page."""
-        return -index & (host.streamed_bytes() // min(map(_itemsize, self._wanted)) - 1)
+        return -index & (host.streamed_bytes() // min(map(_itemsize, self._able)) - 1)
 
     def _is_able(self, target: Access) -> bool:
         kernel, nest, vectors = self._frame.kernel, self._nest, self._vectors
@@ -59,9 +60,12 @@ class Streams:
         steps = [stride for axis, stride in enumerate(strides) if axis != self._vectors.axis]
         return not any(step * _itemsize(target) % host.streamed_bytes() for step in (offset, *steps))
 
+    def _may_be_unaligned(self, target: Access) -> bool:
+        return not self._nest.reduced and (len(self._nest.extents) > 1 or target.address.offset != 0)
+
     def _needs_peeling(self, target: Access) -> bool:
         is_long = self._frame.span(self._nest, self._vectors.axis) * _itemsize(target) >= _SHORTEST_STREAM
-        return is_long and not self._nest.reduced and not self._is_aligned(target)
+        return is_long and target in self._wanted and not self._is_aligned(target)
 
 
 def _itemsize(access: Access) -> int:

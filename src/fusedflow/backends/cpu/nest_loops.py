@@ -155,8 +155,8 @@ class NestLoops:
         def body(lanes: int) -> Block:
             return [*self._loaded(axis), *self._kept_loops(inner, lanes)]
 
-        if axis == vectors.axis and self._streams.peeled:
-            return self._peeled_loops(self._streams.peeled, body(1))
+        if axis == vectors.axis and self._streams.lead:
+            return self._peeled_loops(self._streams.lead, body(1))
         if axis == vectors.axis:
             return _loops(index, start, stop, body if self._folding else lambda _: body(1), vectors)
         if axis == vectors.reuse_axis:
@@ -164,13 +164,16 @@ class NestLoops:
         return [For(index, start, stop, body(lanes))]
 
     def _peeled_loops(self, target: Access, body: Block) -> Block:
-        """A row in two parts, of which the second is aligned for `target`. They share one copy of the loops."""
+        """A row in two parts, of which the second is aligned for `target`. Unless it peels, the first is skipped."""
         axis, part = self._vectors.axis, new_index()
         index, (start, stop) = self._at.indices[axis], self._at.bounds[axis]
         first = Addresses(self._frame, self._nest, indices=[start if at is index else at for at in self._at.indices])
-        cut = at_most(start + self._streams.to_alignment(first.of(target)[1]), stop)
+        peels = self._frame.flag(self._streams.peels)
+        cut = select(peels, at_most(start + self._streams.to_alignment(first.of(target)[1]), stop), start)
         bounds = select(part > 0, cut, start), select(part > 0, stop, cut)
-        return [For(part, ZERO, ZERO + 2, _loops(index, *bounds, lambda _: body, self._vectors))]
+        return [
+            For(part, select(peels, ZERO, ZERO + 1), ZERO + 2, _loops(index, *bounds, lambda _: body, self._vectors))
+        ]
 
     def _folded_loops(self, lanes: int) -> Block:
         *outer, axis = self._order[len(self._kept) :]
