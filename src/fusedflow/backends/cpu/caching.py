@@ -51,8 +51,7 @@ class Streams:
         for axis in reversed(self._vectors.loop_order(nest)):
             if target.address.strides[axis] == run:
                 run *= self._frame.span(nest, axis)
-        traffic = sum(buffer.value.spec.nbytes for buffer in (*kernel.inputs, *kernel.outputs))
-        is_large = traffic > 1.25 * host.cache_bytes() and SHORT * nest.points * itemsize > host.cache_bytes()
+        is_large = _exceeds_cache(kernel) and SHORT * nest.points * itemsize > host.cache_bytes()
         return is_large and run * itemsize >= _SHORTEST_STREAM
 
     def _is_aligned(self, target: Access) -> bool:
@@ -72,10 +71,19 @@ def _itemsize(access: Access) -> int:
     return access.buffer.value.spec.dtype.itemsize
 
 
+def _exceeds_cache(kernel: Kernel) -> bool:
+    return sum(buffer.value.spec.nbytes for buffer in (*kernel.inputs, *kernel.outputs)) > 1.25 * host.cache_bytes()
+
+
+def prefetches(frame: Frame) -> Expr:
+    """Memory would stand idle during later passes over a tile. A single pass gains only if it outgrows the cache."""
+    return frame.flag(len(frame.kernel.body) > 1 or _exceeds_cache(frame.kernel))
+
+
 def prefetched(kernel: Kernel, vectors: dict[Nest, Vectors]) -> dict[Nest, list[Access]]:
-    """Memory would stand idle during the later passes over a tile, so the costliest fetches the next tile."""
+    """The costliest nest that reads an input fetches its next tile."""
     found: dict[Nest, list[Access]] = {nest: [] for nest in kernel.body}
-    waiting = set(kernel.inputs if len(kernel.body) > 1 and kernel.rows else ())
+    waiting = set(kernel.inputs if kernel.rows else ())
     for nest in sorted(kernel.body, key=lambda nest: -nest.cost):
         for access in nest.usual_reads if vectors[nest].lanes > 1 else ():
             strides = access.address.strides

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from fusedflow.backends.addresses import ZERO, Addresses, Corner, Shift
-from fusedflow.backends.cpu.caching import Streams, to_next_tile
+from fusedflow.backends.cpu.caching import Streams, prefetches, to_next_tile
 from fusedflow.backends.cpu.vectors import NO_VECTORS, Vectors
 from fusedflow.backends.folds import Fold, Partials, bank, banking, begin, plain_terms
 from fusedflow.backends.frame import Frame
@@ -95,9 +95,8 @@ class NestLoops:
             for shift in self._shifts
         ]
         self._stores: Block = list(map(self._store, _neighbours(nest, vectors.axis)))
-        for access in prefetched:
-            memory, index = self._at.of(access)
-            self._stores.append(Prefetch(memory, index + to_next_tile(frame, nest, access)))
+        if hints := list(map(self._prefetch, prefetched)):
+            self._stores.append(If(prefetches(frame), hints))
         if self._partials:
             self._combine(self._partials)
         self.statements = [*self._loaded(-1), *self._kept_loops(self._kept, 1)]
@@ -126,6 +125,10 @@ class NestLoops:
         if sink.target.is_indirect:
             return Store(memory, index + new[sink.terms[1]], new[sink.terms[0]])
         return Store(memory, index, new[sink.terms[0]], self._streams.condition(sink.target))
+
+    def _prefetch(self, access: Access) -> Prefetch:
+        memory, index = self._at.of(access)
+        return Prefetch(memory, index + to_next_tile(self._frame, self._nest, access))
 
     # Panels
 
