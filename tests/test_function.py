@@ -193,6 +193,12 @@ def test_rebinding_an_item_of_any_standard_container_traces_again(container, vie
     assert len(traces) == 2
 
 
+def test_copy_false_takes_a_byte_swapped_array_as_numpy_does():
+    swapped = X.astype(X.dtype.newbyteorder())
+    assert_same(ff.function(lambda x: ff.numpy.asarray(x, float, copy=False) + 1)(X), X + 1)
+    assert_same(ff.function(lambda x: x + ff.numpy.asarray(swapped, copy=False))(X), 2 * X)
+
+
 def test_closed_over_arrays_are_frozen_until_rebound():
     offset = np.ones(3)
     shifted = ff.function(lambda x: x + offset)

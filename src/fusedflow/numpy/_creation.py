@@ -64,7 +64,8 @@ def copy(a: Any, order: str = "K") -> Tensor:
 
 def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0) -> Tensor:
     tensor = as_tensor(object) if dtype is None else converted(object, as_dtype(dtype))
-    if copy is False and (isinstance(object, list | tuple) or getattr(object, "dtype", tensor.dtype) != tensor.dtype):
+    is_cast = dtype is not None and getattr(object, "dtype", dtype) != dtype
+    if copy is False and (is_cast or isinstance(object, list | tuple)):
         raise InvalidArgumentError(located("this array cannot be made without a copy. Pass copy=None to allow one"))
     is_ordered = order in ("K", "A") or (tensor._layout is Layout.DENSE and (order == "C" or tensor.ndim < 2))
     if tensor is not object or tensor._is_scalar or copy:
