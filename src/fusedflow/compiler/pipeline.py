@@ -27,7 +27,8 @@ def _rewritten(graph: Graph) -> tuple[Graph, dict[str, int]]:
     live = remove_dead_code(graph)
     removed = {"unused": len(graph.nodes) - len(live.nodes)}
     for run, cause in PASSES:
-        graph, live = live, remove_dead_code(run(live))
+        graph, new = live, run(live)
+        live = graph if new is graph else remove_dead_code(new)
         if cause:
             removed[cause] = len(graph.nodes) - len(live.nodes)
     return live, removed

@@ -1,5 +1,6 @@
 """A random draw made while tracing would give the same numbers on every call, so it is refused."""
 
+import marshal
 import pickle
 import random
 import sys
@@ -29,7 +30,11 @@ def _state(generator: Any) -> object:
     # The global generators are slow to pickle, and every trace looks at them.
     if type(generator) is random.Random:
         return generator.getstate()
-    return pickle.dumps(generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator)
+    return (
+        marshal.dumps(generator.get_state(legacy=False), 2)
+        if hasattr(generator, "get_state")
+        else pickle.dumps(generator)
+    )
 
 
 def _is_alone() -> bool:

@@ -1,5 +1,6 @@
 """Positions as affine functions of loop indices. Every view is followed through `restride`."""
 
+import functools
 from typing import NamedTuple
 
 from fusedflow.ir.spec import Shape
@@ -30,6 +31,7 @@ def _merged_dimensions(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
     return dimensions
 
 
+@functools.lru_cache(maxsize=256)
 def restride(position: Affine, extents: Shape, shape: Shape, offset: int, strides: Shape) -> Affine:
     """Where the element at C-order `position` in an array of `shape` lies, if that array has `offset` and `strides`."""
     dimensions = _merged_dimensions(shape, strides)

@@ -45,14 +45,14 @@ class Variable:
         return Expr("variable", (), self.dtype, self)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Let:
     """Evaluates an expression here, rather than in the loop that uses it."""
 
     value: Expr
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Assign:
     """The first assignment declares the variable. Carries and accumulators are variables."""
 
@@ -60,7 +60,7 @@ class Assign:
     value: Expr
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Store:
     memory: Memory
     index: Expr
@@ -69,7 +69,7 @@ class Store:
     streams: Expr | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Interleave:
     """Stores its values at `index` and the places that follow."""
 
@@ -78,19 +78,19 @@ class Interleave:
     values: Sequence[Expr]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class AtomicAdd:
     memory: Memory
     index: Expr
     value: Expr
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Barrier:
     """The threads of a GPU's block wait for one another."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Prefetch:
     """A hint that these elements will be wanted. They need not exist."""
 
@@ -98,13 +98,13 @@ class Prefetch:
     index: Expr
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class If:
     condition: Expr
     body: Sequence[Statement]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class For:
     """With several `lanes`, that many iterations run side by side, and what depends on `index` is a vector.
 
@@ -122,7 +122,7 @@ class For:
     is_remainder: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class While:
     """It also ends once a requirement has failed. It can be interrupted, after every so much `work`."""
 

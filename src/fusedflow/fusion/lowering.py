@@ -46,9 +46,12 @@ class Lowering:
 
         done_after: dict[Node, frozenset[Unit]] = {}
         waits_for: dict[Node, frozenset[Unit]] = {}
+        has_order = bool(graph.effects) or any(node.control for node in graph.nodes)
         for node in graph.nodes:
             first = len(self.units)
             self._lower(node, node in cuts)
+            if not has_order:
+                continue
             waits = frozenset[Unit]().union(
                 *(waits_for[value.node] for value in node.inputs), *(done_after[other] for other in node.control)
             )

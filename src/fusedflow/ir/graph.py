@@ -79,9 +79,10 @@ class Graph:
 
 
 def rewrite(graph: Graph, rule: Callable[[Node], Sequence[Value] | None]) -> Graph:
-    """A new graph in which `rule` has been offered each node, already wired to its rewritten dependencies.
+    """A graph in which `rule` has been offered each node, already wired to its rewritten dependencies.
 
-    The rule returns the values that replace the node's results, or None to keep the node.
+    The rule returns the values that replace the node's results, or None to keep the node. If it keeps them all, the
+    result is `graph` itself.
     """
     # Only what has changed is recorded, so a pass with little to do takes little time.
     values: dict[Value, Value] = {}
@@ -105,5 +106,7 @@ def rewrite(graph: Graph, rule: Callable[[Node], Sequence[Value] | None]) -> Gra
         if node is not old:
             values.update(zip(old.results, node.results, strict=True))
             stand_ins[old] = (node,)
+    if not stand_ins:
+        return graph
     outputs = tuple(values.get(value, value) for value in graph.outputs)
     return Graph(tuple(nodes), graph.inputs, outputs, rewired(graph.effects))

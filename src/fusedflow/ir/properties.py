@@ -38,10 +38,11 @@ def is_view(node: Node) -> bool:
 
 def is_fused(node: Node) -> bool:
     """Whether a kernel can compute the node. Its loops always run at least once."""
-    kind, specs = node.op.kind, (*node.specs, *(value.spec for value in node.inputs))
+    kind = node.op.kind
     if kind is None or isinstance(kind, Loop) or (isinstance(kind, Overwrite) and not node.inputs[1].spec.size):
         return False
-    return node.specs[0].size > 0 and all(spec.dtype in FUSED_DTYPES for spec in specs)
+    dtypes = [spec.dtype for spec in node.specs] + [value.spec.dtype for value in node.inputs]
+    return 0 not in node.specs[0].shape and FUSED_DTYPES.issuperset(dtypes)
 
 
 def is_total(node: Node) -> bool:

@@ -23,8 +23,8 @@ Operand: TypeAlias = "Expr | float"
 
 def _operator(op: str, reflected: bool = False, dtype: np.dtype[Any] | None = None) -> Callable[[Expr, Operand], Expr]:
     def method(self: Expr, other: Operand) -> Expr:
-        args = (self, like(other, self))
-        return Expr(op, args[::-1] if reflected else args, dtype or self.dtype)
+        operand = like(other, self)
+        return Expr(op, (operand, self) if reflected else (self, operand), dtype or self.dtype)
 
     return method
 
@@ -88,13 +88,16 @@ def literal(value: Any, dtype: DTypeLike) -> Expr:
     return Expr("literal", (), array.dtype, array.tobytes())
 
 
+_whole_number = functools.lru_cache(maxsize=1024)(literal)
+
+
 def literal_value(expr: Expr) -> Any:
     return np.frombuffer(expr.payload, expr.dtype).item()
 
 
 def like(value: Operand, model: Expr) -> Expr:
     if not isinstance(value, Expr):
-        return literal(value, model.dtype)
+        return _whole_number(value, model.dtype) if type(value) is int else literal(value, model.dtype)
     assert value.dtype == model.dtype, f"{value.dtype} meets {model.dtype} without a cast"
     return value
 
