@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusedflow.fusion.loops import Assign, For, If, Interleave, Let, Memory, Prefetch, Statement, Store, While
+from fusedflow.fusion.loops import Assign, For, If, Interleave, Let, Memory, Prefetch, Statement, Store, Sweep, While
 from fusedflow.ir.spec import FUSED_DTYPES
 from fusedflow.scalar.expr import Expr, Failure, literal_value
 from fusedflow.walks import postorder
@@ -56,6 +56,8 @@ class Listing:
                 self._add(f"{self._place(memory, index)}, ... = {', '.join(map(name, values))}")
             case Prefetch(memory, index):
                 self._add(f"prefetch {self._place(memory, index)}")
+            case Sweep(memory, cursor, share):
+                self._add(f"prefetch {share} a lane from {self._place(memory, cursor.value)}, and advance")
             case If(condition, body):
                 self._block(f"if {name(condition)}:", body)
             case While(condition, body, work):

@@ -99,6 +99,15 @@ class Prefetch:
 
 
 @dataclass(slots=True)
+class Sweep:
+    """Prefetches `share` elements for each lane, starting at `cursor`, and moves the cursor past them."""
+
+    memory: Memory
+    cursor: Variable
+    share: float
+
+
+@dataclass(slots=True)
 class If:
     condition: Expr
     body: Sequence[Statement]
@@ -131,7 +140,7 @@ class While:
     work: Expr
 
 
-Statement: TypeAlias = Let | Assign | Store | Interleave | AtomicAdd | Barrier | Prefetch | If | For | While
+Statement: TypeAlias = Let | Assign | Store | Interleave | AtomicAdd | Barrier | Prefetch | Sweep | If | For | While
 Block = list[Statement]
 
 

@@ -1,4 +1,4 @@
-"""Working with the cache: which stores go round it, and which loads are announced to it."""
+"""Which stores go round the cache."""
 
 from fusedflow.backends.cpu import host
 from fusedflow.backends.cpu.vectors import Vectors
@@ -73,27 +73,3 @@ def _itemsize(access: Access) -> int:
 
 def _exceeds_cache(kernel: Kernel) -> bool:
     return sum(buffer.value.spec.nbytes for buffer in (*kernel.inputs, *kernel.outputs)) > 1.25 * host.cache_bytes()
-
-
-def prefetches(frame: Frame) -> Expr:
-    """Memory would stand idle during later passes over a tile. A single pass gains only if it outgrows the cache."""
-    return frame.flag(len(frame.kernel.body) > 1 or _exceeds_cache(frame.kernel))
-
-
-def prefetched(kernel: Kernel, vectors: dict[Nest, Vectors]) -> dict[Nest, list[Access]]:
-    """The costliest nest that reads an input fetches its next tile."""
-    found: dict[Nest, list[Access]] = {nest: [] for nest in kernel.body}
-    waiting = set(kernel.inputs if kernel.rows else ())
-    for nest in sorted(kernel.body, key=lambda nest: -nest.cost):
-        for access in nest.usual_reads if vectors[nest].lanes > 1 else ():
-            strides = access.address.strides
-            if access.buffer in waiting and all(strides) and strides[vectors[nest].axis] == 1:
-                waiting.remove(access.buffer)
-                found[nest].append(access)
-    return found
-
-
-def to_next_tile(frame: Frame, nest: Nest, access: Access) -> Expr:
-    """How far an address moves from one tile to the next."""
-    rows = zip(nest.rows, frame.tiles.tile, frame.tiles.counts, strict=True)
-    return frame.integer([0, *(access.address.strides[axis] * length for axis, length, count in rows if count > 1)][-1])

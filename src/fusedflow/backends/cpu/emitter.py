@@ -1,5 +1,6 @@
 """A statement tree as LLVM IR, with explicit vectors. LLVM's own vectoriser gives up too easily to rely on."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -34,6 +35,7 @@ from fusedflow.fusion.loops import (
     Prefetch,
     Statement,
     Store,
+    Sweep,
     Variable,
     While,
 )
@@ -81,7 +83,11 @@ class Emitter:
                     case Interleave(memory, index, values):
                         self._transfer(memory, index).store_interleaved(list(map(self._plain, values)))
                     case Prefetch(memory, index):
-                        self._transfer(memory, index).prefetch()
+                        self._transfer(memory, index).prefetch(self._code.lanes)
+                    case Sweep(memory, cursor, share):
+                        count, slot = math.ceil(share * self._code.lanes), self._variables[cursor][0]
+                        self._transfer(memory, place := cursor.value).prefetch(count)
+                        self._builder.store(self._builder.add(self._plain(place), I64(count)), slot)
                     case If(condition, body):
                         with self._builder.if_then(self._plain(condition)):
                             self._block(body, {})

@@ -2,11 +2,12 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from fusedflow.backends.addresses import ZERO, Addresses, Corner, Shift
-from fusedflow.backends.cpu.caching import Streams, prefetches, to_next_tile
+from fusedflow.backends.cpu.caching import Streams
+from fusedflow.backends.cpu.prefetching import Prefetches
 from fusedflow.backends.cpu.vectors import NO_VECTORS, Vectors
 from fusedflow.backends.folds import Fold, Partials, bank, banking, begin, plain_terms
 from fusedflow.backends.frame import Frame
@@ -20,7 +21,6 @@ from fusedflow.fusion.loops import (
     Interleave,
     Let,
     Memory,
-    Prefetch,
     Store,
     gathered,
     new_index,
@@ -69,7 +69,7 @@ def _neighbours(nest: Nest, axis: int) -> list[list[Sink]]:
 
 class NestLoops:
     def __init__(
-        self, frame: Frame, nest: Nest, vectors: Vectors, corner: Corner = (), prefetched: Iterable[Access] = ()
+        self, frame: Frame, nest: Nest, vectors: Vectors, corner: Corner = (), prefetches: Prefetches | None = None
     ) -> None:
         self._frame, self._nest, self._vectors = frame, nest, vectors
         self._at, self._streams = Addresses(frame, nest, corner), Streams(frame, nest, vectors)
@@ -95,8 +95,7 @@ class NestLoops:
             for shift in self._shifts
         ]
         self._stores: Block = list(map(self._store, _neighbours(nest, vectors.axis)))
-        if hints := list(map(self._prefetch, prefetched)):
-            self._stores.append(If(prefetches(frame), hints))
+        self._stores += prefetches.of(nest, self._at) if prefetches else []
         if self._partials:
             self._combine(self._partials)
         self.statements = [*self._loaded(-1), *self._kept_loops(self._kept, 1)]
@@ -125,10 +124,6 @@ class NestLoops:
         if sink.target.is_indirect:
             return Store(memory, index + new[sink.terms[1]], new[sink.terms[0]])
         return Store(memory, index, new[sink.terms[0]], self._streams.condition(sink.target))
-
-    def _prefetch(self, access: Access) -> Prefetch:
-        memory, index = self._at.of(access)
-        return Prefetch(memory, index + to_next_tile(self._frame, self._nest, access))
 
     # Panels
 

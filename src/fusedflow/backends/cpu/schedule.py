@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from fusedflow.backends.addresses import ZERO, corner_of
 from fusedflow.backends.cpu.abi import AFTER, BEFORE, BLOCK_HEADER
-from fusedflow.backends.cpu.caching import prefetched
 from fusedflow.backends.cpu.nest_loops import NestLoops
+from fusedflow.backends.cpu.prefetching import Prefetches
 from fusedflow.backends.cpu.tiling import choose_tiling
 from fusedflow.backends.cpu.vectors import choose_vectors
 from fusedflow.backends.frame import Frame
@@ -55,9 +55,11 @@ class Schedule:
     def _tiles(self) -> tuple[list[Statement], list[Statement]]:
         """What one chunk does, and what combines the chunks' partial results."""
         tiling, integer, tile = self.tiling, self.frame.integer, new_index()
-        corner, ahead = corner_of(self.frame, tile), prefetched(self.kernel, self._vectors)
-        nests = [NestLoops(self.frame, nest, self._vectors[nest], corner, ahead[nest]) for nest in self.kernel.body]
-        body = [*(Let(bound) for bounds in corner for bound in bounds), *(s for nest in nests for s in nest.statements)]
+        corner = corner_of(self.frame, tile)
+        ahead = Prefetches(self.frame, self._vectors, corner)
+        nests = [NestLoops(self.frame, nest, self._vectors[nest], corner, ahead) for nest in self.kernel.body]
+        bounds = [Let(bound) for bounds in corner for bound in bounds]
+        body = [*bounds, *ahead.opening, *(s for nest in nests for s in nest.statements)]
         per_chunk = integer(tiling.tiles_per_chunk)
         first = self._chunk * per_chunk
         tiles = For(tile, first, at_most(first + per_chunk, integer(math.prod(tiling.counts))), body)

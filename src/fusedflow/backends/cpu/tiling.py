@@ -11,6 +11,8 @@ from fusedflow.fusion.nests import SHORT, Nest
 
 # A first-level data cache.
 _TILE_BYTES = 32 * 1024
+# It also holds the next tile and what the nests hand on. Only to avoid cutting an inner axis may a tile fill it.
+_USUAL_TILE_BYTES = _TILE_BYTES // 4
 # Enough rows for what they share (a partial result, a cache line, a broadcast operand) to be used several times.
 _FEWEST_REUSED_ROWS = 8
 # Packing a panel takes as long as using it for up to a dozen rows.
@@ -51,10 +53,10 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectors]) -> Tiling:
             for row, axis in enumerate(nest.rows):
                 tile[row] = min(kernel.rows[row], max(tile[row], _fewest_rows(nest, axis, vectors[nest])))
 
-    # Grow from the innermost axis outwards, until the largest nest fills the cache.
+    # Grow from the innermost axis outwards, until the largest nest fills its share of the cache.
     row_bytes = max([1, *(nest.points // math.prod(kernel.rows) * nest.widest_item for nest in kernel.body)])
     for row in reversed(range(len(tile))):
-        fits = _TILE_BYTES * tile[row] // (row_bytes * math.prod(tile))
+        fits = (_TILE_BYTES if row else _USUAL_TILE_BYTES) * tile[row] // (row_bytes * math.prod(tile))
         whole_vectors = fits - fits % NARROWEST_TILE if fits > NARROWEST_TILE else fits
         tile[row] = kernel.rows[row] if fits >= kernel.rows[row] else max(tile[row], whole_vectors)
 

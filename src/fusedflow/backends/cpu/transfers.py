@@ -90,10 +90,12 @@ class Transfer:
             value = builder.insert_element(value, self._load_lane(lane), lane)
         return value
 
-    def prefetch(self) -> None:
-        for lane in range(0, self._code.lanes, host.CACHE_LINE // self._dtype.itemsize):
-            for_reading, into_second_level, data = I32(0), I32(2), I32(1)
-            operands = [self._place(I64(lane)), for_reading, into_second_level, data]
+    def prefetch(self, count: int) -> None:
+        """That many adjacent elements, from the first lane's on."""
+        for offset in range(0, count, host.CACHE_LINE // self._dtype.itemsize):
+            for_reading, into_first_level, data = I32(0), I32(3), I32(1)
+            place = self._code.element(self._place(I64(0)), self._element, I64(offset))
+            operands = [place, for_reading, into_first_level, data]
             call(self._builder, "llvm.prefetch.p0", ir.VoidType(), operands)
 
     def store(self, value: Any, streams: Any = None) -> None:

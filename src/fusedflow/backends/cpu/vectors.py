@@ -110,7 +110,7 @@ def _choose(nest: Nest) -> Vectors:
     length = nest.cost + 8 * native * strided + 40 * members
     counts = (count for count in (4, 2) if count * length <= _LONGEST_STEP)
     registers = next((count for count in counts if count * jam * members <= most_accumulators or count == 2), 1)
-    wide = min(registers * native, NARROWEST_TILE)
     # Where there is little else to do, masks are dear enough to be worth a third loop.
-    is_light = nest.cost <= _CHEAP and not strided and reuse_axis < 0 and wide > native
-    return Vectors(axis, native, (wide, native) if is_light else (wide,), reuse_axis, jam, packed)
+    is_light = nest.cost <= _CHEAP and not strided and reuse_axis < 0
+    wide = min(registers * native, NARROWEST_TILE * (2 if is_light and axis not in nest.rows else 1))
+    return Vectors(axis, native, (wide, native) if is_light and wide > native else (wide,), reuse_axis, jam, packed)
