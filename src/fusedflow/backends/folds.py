@@ -12,8 +12,8 @@ from fusedflow.fusion.loops import Assign, Block, For, If, Let, Store, Variable,
 from fusedflow.fusion.nests import Nest, Sink
 from fusedflow.ir.op import Reduction, State
 from fusedflow.ir.spec import dense_strides
-from fusedflow.scalar.arithmetic import at_most, isfinite, two_sum
-from fusedflow.scalar.expr import Expr, fma, is_fusible_product, select
+from fusedflow.scalar.arithmetic import at_most, lost_in_sum
+from fusedflow.scalar.expr import Expr, fma, is_fusible_product
 
 # A lane adds this many terms plainly, as NumPy's pairwise sum does, before its sum moves on without loss.
 _PLAIN_TERMS = 16
@@ -90,8 +90,7 @@ def plain_terms(folds: Sequence[Fold]) -> int:
 
 
 def _exact_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    total, lost = two_sum(a, b)
-    return total, select(isfinite(lost), lost, 0.0)
+    return a + b, lost_in_sum(a, b)
 
 
 class Partials:

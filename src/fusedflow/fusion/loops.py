@@ -19,7 +19,7 @@ from fusedflow.ir.spec import DType
 from fusedflow.scalar.expr import INT64, Expr
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Memory:
     """Elements at a byte offset from one of the caller's arrays. Scratch is such an array too.
 
@@ -35,7 +35,7 @@ class Memory:
         return Expr("load", (index,), self.dtype, self)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Variable:
     dtype: DType
     lanes: int = 1

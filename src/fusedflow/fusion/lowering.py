@@ -41,7 +41,7 @@ class Lowering:
         self._viewed: dict[Value, Buffer] = {}
         self._reader = Reader(self._stored, self._save)
         #: For each input, the values that may live in it.
-        self._tenants = {buffer: set[Value]() for buffer in inputs}
+        self._tenants: dict[Buffer, set[Value]] = {buffer: set() for buffer in inputs}
         self._tenants |= {inputs[place]: set(versions(graph.outputs[output])) for place, output in in_place.items()}
 
         done_after: dict[Node, frozenset[Unit]] = {}

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusedflow.errors import DTypeError, InvalidArgumentError
 from fusedflow.ir.op import Op
-from fusedflow.ir.spec import supported_dtype
+from fusedflow.ir.spec import DType, supported_dtype
 from fusedflow.locations import located
 from fusedflow.numpy._common import (
     FUNCTIONS,
@@ -37,16 +37,22 @@ def _loop_operands(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any, casting
     if ufunc in _COMPARISONS:
         operands = [_comparable(*operands), _comparable(*operands[::-1])]
     kinds = [weak_type(item) or item.dtype for item in operands]
-    signature = (None,) * ufunc.nin + (None if dtype is None else as_dtype(dtype),) * ufunc.nout
+    loop = _loop_dtypes(ufunc, None if dtype is None else as_dtype(dtype), casting, *kinds)
+    return [converted(item, kind) for item, kind in zip(operands, loop, strict=True)]
+
+
+@functools.lru_cache(maxsize=4096, typed=True)  # A dtype is equal to the Python type that stands for it.
+def _loop_dtypes(ufunc: np.ufunc, dtype: DType | None, casting: Any, *kinds: Any) -> tuple[DType, ...]:
+    signature = (None,) * ufunc.nin + (dtype,) * ufunc.nout
     try:
         loop = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), signature=signature, casting=casting)
     except TypeError:
         names = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
-        wanted = "" if dtype is None else f" with dtype={as_dtype(dtype)}"
+        wanted = "" if dtype is None else f" with dtype={dtype}"
         raise DTypeError(located(f"{ufunc.__name__} is not defined for {names}{wanted}")) from None
     if any(kind.kind == "O" for kind in loop):  # Only Python ints are being compared.
         loop = (np.dtype(np.int64),) * ufunc.nin
-    return [converted(item, supported_dtype(kind)) for item, kind in zip(operands, loop, strict=False)]
+    return tuple(map(supported_dtype, loop[: ufunc.nin]))
 
 
 def _comparable(item: Any, other: Any) -> Any:

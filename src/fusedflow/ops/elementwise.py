@@ -4,6 +4,7 @@ After the body comes the gradient rule for each operand. A complex cotangent is 
 function has the rule that it has for reals.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +33,7 @@ class Family(list[Op]):
         return self[-1]
 
     def ufunc(self, ufunc: np.ufunc, body: Body | None, *gradient: Rule | None, **rules: Any) -> Op:
+        @functools.cache
         def dtype(*dtypes: DType) -> DType:
             return ufunc.resolve_dtypes((*dtypes, None))[-1]
 

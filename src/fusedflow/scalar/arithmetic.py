@@ -88,6 +88,13 @@ def two_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return total, (a - (total - b_part)) + (b - b_part)
 
 
+@routine
+def lost_in_sum(a: Expr, b: Expr) -> Expr:
+    """Nothing is lost from a sum that is not finite."""
+    lost = two_sum(a, b)[1]
+    return select(isfinite(lost), lost, 0.0)
+
+
 def _quotient_by_floats(a: Expr, b: Expr) -> Expr:
     """Exact for up to 32 bits, and unlike integer division it has a vector instruction."""
     return (a.astype(np.float64) / b.astype(np.float64)).astype(a.dtype)

@@ -28,13 +28,14 @@ from fusedflow.fusion.loops import (
 from fusedflow.fusion.nests import SHORT, Access, Nest, Sink
 from fusedflow.ir.op import State
 from fusedflow.scalar.arithmetic import at_most
-from fusedflow.scalar.expr import Expr, Rewriter, select
+from fusedflow.scalar.expr import Expr, Rewriter, like, routine, select
 
 # In registers. On a shorter row, wide steps save less than setting them up and folding them down takes.
 _SHORT_ROW = 9
 
 
-def _whole_steps_end(start: Expr, stop: Expr, lanes: int) -> Expr:
+@routine
+def _whole_steps_end(start: Expr, stop: Expr, lanes: Expr) -> Expr:
     return stop - ((stop - start) & (lanes - 1))
 
 
@@ -43,7 +44,7 @@ def _loops(index: Expr, start: Expr, stop: Expr, body: Callable[[int], Block], v
     loops: Block = []
     at = start
     for lanes in vectors.widths:
-        end = _whole_steps_end(start, stop, lanes)
+        end = _whole_steps_end(start, stop, like(lanes, start))
         loops.append(For(index, at, end, body(lanes), lanes=lanes))
         at = end
     lanes = vectors.native
@@ -89,7 +90,8 @@ class NestLoops:
         for copy in range(1, vectors.jam):
             left = self._at.bounds[vectors.reuse_axis][1] - self._at.indices[vectors.reuse_axis]
             self._shifts.append((vectors.reuse_axis, at_most(left - 1, copy)))
-        rewriter, leaves = Rewriter(), dict[tuple[Access, Shift], Expr]()
+        rewriter = Rewriter()
+        leaves: dict[tuple[Access, Shift], Expr] = {}
         self._copies = [
             rewriter(nest.terms, functools.partial(self._leaf, shift=shift, known=leaves), gathered)
             for shift in self._shifts
@@ -168,10 +170,9 @@ class NestLoops:
         first = Addresses(self._frame, self._nest, indices=[start if at is index else at for at in self._at.indices])
         peels = self._frame.flag(self._streams.peels)
         cut = select(peels, at_most(start + self._streams.to_alignment(first.of(target)[1]), stop), start)
-        bounds = select(part > 0, cut, start), select(part > 0, stop, cut)
-        return [
-            For(part, select(peels, ZERO, ZERO + 1), ZERO + 2, _loops(index, *bounds, lambda _: body, self._vectors))
-        ]
+        is_second = part > 0
+        bounds = select(is_second, cut, start), select(is_second, stop, cut)
+        return [For(part, select(peels, ZERO, 1), like(2, ZERO), _loops(index, *bounds, lambda _: body, self._vectors))]
 
     def _folded_loops(self, lanes: int) -> Block:
         *outer, axis = self._order[len(self._kept) :]
@@ -205,7 +206,11 @@ class NestLoops:
             loop = For(index, start, stop, self._step(axis, folds), lanes=lanes, is_masked=True)
             return [banking(loop, folds, is_repeated)]
         wide = [Fold(fold.sink, lanes, banks=False) for fold in folds]
-        block, length, whole = new_index(), plain_terms(folds) * lanes, _whole_steps_end(start, stop, lanes)
+        block, length, whole = (
+            new_index(),
+            plain_terms(folds) * lanes,
+            _whole_steps_end(start, stop, like(lanes, start)),
+        )
         if len(self._vectors.widths) > 1:
             whole = select(stop - start < _SHORT_ROW * self._vectors.native, start, whole)
         narrow = self._step(axis, folds)
