@@ -105,7 +105,8 @@ class Transfer:
         if self._moves_whole and code.tail:
             self._either(streams, functools.partial(self._store_lanes, streams=True), self._store_part, value)
         elif self._moves_whole or code.lanes == 1:
-            self._either(streams, self._stream_whole, self._store_whole, value)
+            can_stream = None if streams is None else builder.and_(streams, self._is_aligned())
+            self._either(can_stream, self._stream, self._store_whole, value)
         else:
             self._store_lanes(value)
 
@@ -139,17 +140,20 @@ class Transfer:
         if streamed_alignment:
             store.set_metadata("nontemporal", self._builder.module.add_metadata([I32(1)]))
 
-    def _store_whole(self, value: Any, streamed_alignment: int = 0) -> None:
-        self._write(value, I64(0), streamed_alignment)
+    def _store_whole(self, value: Any) -> None:
+        self._write(value, I64(0))
 
-    def _stream_whole(self, value: Any) -> None:
-        """LLVM takes a vector that is not aligned apart into words."""
-        builder, size = self._builder, min(host.streamed_bytes(), self._dtype.itemsize * self._code.lanes)
-        excess = builder.and_(builder.ptrtoint(self._place(I64(0)), I64), I64(size - 1))
-        aligned, unaligned = (
-            functools.partial(self._store_whole, streamed_alignment=bytes_) for bytes_ in (size, self._dtype.itemsize)
-        )
-        self._either(builder.icmp_signed("==", excess, I64(0)), aligned, unaligned, value)
+    @property
+    def _streamed_bytes(self) -> int:
+        return min(host.streamed_bytes(), self._dtype.itemsize * self._code.lanes)
+
+    def _is_aligned(self) -> Any:
+        builder = self._builder
+        excess = builder.and_(builder.ptrtoint(self._place(I64(0)), I64), I64(self._streamed_bytes - 1))
+        return builder.icmp_signed("==", excess, I64(0))
+
+    def _stream(self, value: Any) -> None:
+        self._write(value, I64(0), self._streamed_bytes)
 
     def _store_part(self, value: Any) -> None:
         """Some processors take ten times as long over a masked store, so a full vector goes without."""
