@@ -5,6 +5,7 @@ import os
 import mpmath as mp
 import numpy as np
 import pytest
+from helpers import assert_same
 
 import fusedflow as ff
 
@@ -94,9 +95,16 @@ class TestWithinFourUlp:
         y = np.concatenate([reaching, rng.uniform(-3, 3, x.size), np.rint(reaching)]).astype(dtype)
         assert worst_error(np.power, mp.power, np.concatenate([x, x, -x]), y) <= LIMIT
 
-    @pytest.mark.parametrize("exponent", [3, 4, 5, -2])
-    def test_small_integer_power(self, exponent, dtype):
-        assert worst_error(lambda x: x**exponent, lambda x: x**exponent, samples(dtype)) <= LIMIT
+    @pytest.mark.parametrize("exponent", [3, 4, 5, 6, 15, 16, -2, -3, -16, 1.5, 2.5, 15.5, -0.5, -1.5, -7.5])
+    def test_constant_power(self, exponent, dtype):
+        info = np.finfo(dtype)
+        # Bases whose powers cover the whole range, and pass both of its ends.
+        logs = np.linspace(info.minexp - info.nmant - 2, info.maxexp + 2, 2 * COUNT) / exponent
+        bases = np.concatenate([samples(dtype), 2 ** logs.clip(info.minexp, info.maxexp - 1)], dtype=dtype)
+        assert worst_error(lambda x: x**exponent, lambda x: x**exponent, bases) <= LIMIT
+        special = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 4, -4], dtype)
+        with np.errstate(all="ignore"):
+            assert_same(ff.function(lambda x: x**exponent)(special), special**exponent)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -40,6 +40,7 @@ CASES = {
     "broadcast": [([A[:, :1]], {"shape": (4, 2, 3)}), ([A[0, 0]], {"shape": (2,)})],
     "cast": [([A], {"dtype": np.dtype("f4")}), ([A], {"dtype": np.dtype("c16")}), ([COMPLEX], {"dtype": A.dtype})],
     "where": [([A > 0, A, B], {})],
+    "fixed_power": [([A], {"exponent": 5.0}), ([ABOVE_ONE], {"exponent": -1.5})],
     "real": [([COMPLEX], {})],
     "imag": [([COMPLEX], {})],
     **{name: [([A], {})] for name in ("modf_fraction", "frexp_mantissa", "frexp_exponent")},

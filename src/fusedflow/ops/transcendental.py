@@ -18,6 +18,8 @@ from fusedflow.tracing.tensor import Tensor, apply
 OPS = Family()
 _ufunc = OPS.ufunc
 _LN2, _LN10 = math.log(2), math.log(10)
+# Each exponent up to here has code of its own, so there must not be too many.
+_LARGEST_FIXED_POWER = 16
 
 
 def _power(x: Expr, y: Expr) -> Expr:
@@ -37,8 +39,9 @@ def _simplify_power(node: Node) -> Value | None:
         return None
     if spec.dtype.kind == "f" and constant in (0.5, -1):
         return node.derive(SQRT if constant == 0.5 else RECIPROCAL, base)
-    if constant not in (1, 2, 3, 4):  # Each product rounds, so a longer chain could pass 4 ULP.
-        return None
+    if constant not in (1, 2, 3, 4):  # Each product rounds, so a longer plain chain could pass 4 ULP.
+        is_fixed = spec.dtype.kind == "f" and 0 < abs(constant) <= _LARGEST_FIXED_POWER and not constant % 0.5
+        return node.derive(FIXED_POWER, base, exponent=float(constant)) if is_fixed else None
     square = node.derive(SQUARE, base)
     if constant == 3:
         return node.derive(MULTIPLY, square, base)
@@ -90,6 +93,13 @@ UNIFORM_POWER: Op = OPS.op(
     *_power_rules(lambda x, p: apply(UNIFORM_POWER, x, p)),
     simplify=_simplify_power,
     batch=_batched_power,
+)
+FIXED_POWER = OPS.op(
+    "fixed_power",
+    lambda x, *, exponent: np.power(x, exponent),
+    lambda dtype, *, exponent: dtype,
+    lambda x, *, exponent: exponential.fixed_power(exponent)(x),
+    lambda g, y, x, *, exponent: g * (exponent * x ** (exponent - 1)),
 )
 _ufunc(np.float_power, exponential.power, *_power_rules(np.power))
 _ufunc(np.cbrt, exponential.cbrt, lambda g, y, x: g / (3 * y * y))

@@ -1,6 +1,8 @@
 """Exponentials, logarithms, powers and hyperbolic functions, with no tables and no branch on the common path."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -245,6 +247,36 @@ def power(x: Expr, y: Expr) -> Expr:
     result = select((x < 0) & isfinite(x) & ~whole | x.ne(x) | y.ne(y), math.nan, result)
     result = select(x.eq(1) | y.eq(0) | x.eq(-1) & isinf(y), 1.0, result)
     return rarely(~((x > 0) & (x < math.inf) & isfinite(y)), result, ordinary)
+
+
+@functools.cache
+def fixed_power(exponent: float) -> Callable[[Expr], Expr]:
+    """The routine for an exponent that is a multiple of a half. A listing knows a routine by its name."""
+
+    def body(x: Expr) -> Expr:
+        return _by_squaring(x, exponent)
+
+    body.__name__ = f"power[{exponent}]"
+    return routine(body)
+
+
+def _by_squaring(x: Expr, exponent: float) -> Expr:
+    """Each product keeps what its rounding lost."""
+    whole, has_root = divmod(abs(exponent), 1)
+    high, low = x, like(0.0, x)
+    for digit in f"{int(whole):b}"[1:]:
+        high, low = _product(high, low, high, low)
+        high, low = _product(high, low, x, 0.0) if digit == "1" else (high, low)
+    if has_root:
+        high, low = _product(high, low, sqrt(x), 0.0) if whole else (sqrt(x), low)
+    if exponent > 0:
+        result = high + low
+    else:
+        inverse = 1 / high
+        result = fma(inverse, fma(-inverse, low, fma(-inverse, high, 1.0)), inverse)
+    # Nearer the ends of the range, what is lost could not be held.
+    least = smallest_normal(x) * 2.0 ** mantissa_bits(x)
+    return rarely(~((abs(high) > least) & (abs(high) < 1 / least)), power(x, like(exponent, x)), result)
 
 
 @routine
