@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import assert_same, check, normal
+from helpers import assert_same, check, kernel_count, normal
 
 import fusedflow as ff
 from fusedflow.backends.cpu import host
@@ -28,6 +28,33 @@ def test_streamed_results_are_whole_at_every_alignment(monkeypatch, dtype):
     for width in range(1000, 1034):
         x = whole(70, width, dtype=dtype)
         assert_same(compiled(x), (np.diff(x), x[:, 1:] * 2))
+
+
+@pytest.mark.usefixtures("each_vector_size")
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.uint8])
+@pytest.mark.parametrize("members", [2, 3, 4, 7])
+def test_short_axes_are_taken_apart_and_streamed_back_together(monkeypatch, dtype, members):
+    def program(x):
+        return x[..., ::-1] * x.max(axis=-1, keepdims=True), x[..., ::-1, 0] + x[..., -1]
+
+    monkeypatch.setattr(host, "cache_bytes", lambda: 0)
+    x = whole(20001, members, dtype=dtype)
+    source = ff.function(program).explain(x).kernels[0].source
+    assert any("..." in line and "streaming" in line for line in source.splitlines()) == (x.itemsize >= 4)
+    check(program, x)
+    for length in (1024, 1025):
+        check(program, whole(9, length + 1, members, dtype=dtype)[:, 1:])
+
+
+@pytest.mark.parametrize(("shape", "kernels"), [((40, 9000), 1), ((1000, 100), 1), ((1000, 3000), 2)])
+def test_passes_share_strips_of_columns_only_if_wide_ones_stay_in_cache(shape, kernels):
+    def blur(x):
+        across = np.sqrt(abs(x[:, 1:] + x[:, :-1])) / 3
+        return across[1:] + across[:-1]
+
+    x = whole(*shape, dtype=np.float32)
+    check(blur, x)
+    assert kernel_count(blur, x) == kernels
 
 
 @pytest.mark.usefixtures("each_vector_size")

@@ -27,6 +27,8 @@ _LARGEST_KERNEL, _LOOPS = 2400, 50
 _CACHED_POINTS = 1 << 17
 # A tile takes at least this much of the axis that is contiguous in memory.
 NARROWEST_TILE = 32
+# A strip of columns is read at memory's speed only if it is this wide.
+WIDE_STRIP = 512
 # Partial results cost little if they are few, or if many elements go into each.
 _FEW_PARTIALS, _LONG_FOLD = 4096, 256
 # What runs before or after the tiles has one thread, so it must be brief or a small share of the work.
@@ -228,7 +230,7 @@ def _share_tiles(first: Group, second: Group) -> Group:
     rows = tuple(first.rows[row] for row, _ in pairs)
     for nest, axes in body.items():
         is_columnar = len(nest.extents) - 1 in axes and len(axes) < len(nest.extents)
-        tile_points = nest.points // math.prod(rows) * (min(NARROWEST_TILE, nest.extents[-1]) if is_columnar else 1)
+        tile_points = nest.points // math.prod(rows) * (min(WIDE_STRIP, nest.extents[-1]) if is_columnar else 1)
         if tile_points > _CACHED_POINTS and (is_columnar or math.prod(rows) <= SHORT):
             raise _RefusedError("what the two share would not stay in cache")
     return Group(0, body=body, rows=rows)

@@ -56,10 +56,9 @@ class Listing:
                 declaration = "" if variable in self._names else f": {_TYPES[variable.dtype]} x {variable.lanes}"
                 self._add(f"{self._names.setdefault(variable, f'v{len(self._lines)}')}{declaration} = {source}")
             case Store(memory, index, value, streams):
-                manner = "" if streams is None else f", streaming if {name(streams)}"
-                self._add(f"{self._place(memory, index)} = {name(value)}{manner}")
-            case Interleave(memory, index, values):
-                self._add(f"{self._place(memory, index)}, ... = {', '.join(map(name, values))}")
+                self._add(f"{self._place(memory, index)} = {name(value)}{self._manner(streams)}")
+            case Interleave(memory, index, values, streams):
+                self._add(f"{self._place(memory, index)}, ... = {', '.join(map(name, values))}{self._manner(streams)}")
             case Prefetch(memory, index):
                 self._add(f"prefetch {self._place(memory, index)}")
             case Sweep(memory, cursor, share):
@@ -77,6 +76,9 @@ class Listing:
                 else:
                     self._block(heading, body)
                 self._last_body = body
+
+    def _manner(self, streams: Expr | None) -> str:
+        return "" if streams is None else f", streaming if {self._name(streams)}"
 
     def _place(self, memory: Memory, index: Expr) -> str:
         offset = "" if memory.offset is None else f" + {self._name(memory.offset)}"

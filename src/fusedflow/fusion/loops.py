@@ -76,6 +76,7 @@ class Interleave:
     memory: Memory
     index: Expr
     values: Sequence[Expr]
+    streams: Expr | None = None
 
 
 @dataclass(slots=True)

@@ -80,8 +80,9 @@ class Emitter:
                     case Store(memory, index, value, streams):
                         condition = None if streams is None else self._plain(streams)
                         self._transfer(memory, index).store(self._plain(value), condition)
-                    case Interleave(memory, index, values):
-                        self._transfer(memory, index).store_interleaved(list(map(self._plain, values)))
+                    case Interleave(memory, index, values, streams):
+                        condition = None if streams is None else self._plain(streams)
+                        self._transfer(memory, index).store_interleaved(list(map(self._plain, values)), condition)
                     case Prefetch(memory, index):
                         self._transfer(memory, index).prefetch(self._code.lanes)
                     case Sweep(memory, cursor, share):

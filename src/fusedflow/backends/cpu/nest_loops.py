@@ -73,7 +73,8 @@ class NestLoops:
         self, frame: Frame, nest: Nest, vectors: Vectors, corner: Corner = (), prefetches: Prefetches | None = None
     ) -> None:
         self._frame, self._nest, self._vectors = frame, nest, vectors
-        self._at, self._streams = Addresses(frame, nest, corner), Streams(frame, nest, vectors)
+        stored = _neighbours(nest, vectors.axis)
+        self._at, self._streams = Addresses(frame, nest, corner), Streams(frame, nest, vectors, stored)
         self._order = vectors.loop_order(nest)
         self._kept = [axis for axis in self._order if axis not in nest.reduced]
         #: Each load stands just inside the last loop that moves it.
@@ -96,7 +97,7 @@ class NestLoops:
             rewriter(nest.terms, functools.partial(self._leaf, shift=shift, known=leaves), gathered)
             for shift in self._shifts
         ]
-        self._stores: Block = list(map(self._store, _neighbours(nest, vectors.axis)))
+        self._stores: Block = list(map(self._store, stored))
         self._stores += prefetches.of(nest, self._at) if prefetches else []
         if self._partials:
             self._combine(self._partials)
@@ -121,11 +122,12 @@ class NestLoops:
 
     def _store(self, sinks: Sequence[Sink]) -> Store | Interleave:
         (memory, index), new, sink = self._at.of(sinks[0].target), self._copies[0], sinks[0]
+        streams = self._streams.condition(sink.target)
         if len(sinks) > 1:
-            return Interleave(memory, index, [new[member.terms[0]] for member in sinks])
+            return Interleave(memory, index, [new[member.terms[0]] for member in sinks], streams)
         if sink.target.is_indirect:
             return Store(memory, index + new[sink.terms[1]], new[sink.terms[0]])
-        return Store(memory, index, new[sink.terms[0]], self._streams.condition(sink.target))
+        return Store(memory, index, new[sink.terms[0]], streams)
 
     # Panels
 

@@ -32,18 +32,21 @@ class Prefetches:
         fetchers: dict[Buffer, Nest] = {}
         for nest in sorted(kernel.body if kernel.rows else (), key=lambda nest: -nest.cost):
             passes = [other for other in kernel.body if (other.extents, other.rows) == (nest.extents, nest.rows)]
-            for access in _streams(nest, vectors[nest]):
+            for access in _streams(nest) if vectors[nest].lanes > 1 else ():
                 if access.buffer not in kernel.inputs or fetchers.setdefault(access.buffer, nest) is not nest:
                     continue
-                offset, strides = access.address
-                if len(passes) == 1 or nest.rows != (0,) or strides != dense_strides(nest.extents):
+                (offset, strides), members = access.address, access.address.strides[-1]
+                is_adjacent = strides[vectors[nest].axis] == 1
+                is_dense = 0 < members <= SHORT and strides == tuple(members * n for n in dense_strides(nest.extents))
+                if is_dense and nest.rows == (0,) and (len(passes) > 1 or not is_adjacent):
+                    cursor, memory = Variable(INT64), frame.memory(access.buffer)
+                    start = corner[0][1] * frame.integer(strides[0]) + frame.integer(offset)
+                    self.opening.append(Assign(cursor, start))
+                    for other in passes:
+                        share = other.cost / sum(each.cost for each in passes)
+                        self._sweeps[other].append(Sweep(memory, cursor, share * members * vectors[other].jam))
+                elif is_adjacent:
                     self._reads[nest].append(access)
-                    continue
-                cursor, memory = Variable(INT64), frame.memory(access.buffer)
-                self.opening.append(Assign(cursor, corner[0][1] * frame.integer(strides[0]) + frame.integer(offset)))
-                for other in passes:
-                    share = other.cost / sum(each.cost for each in passes)
-                    self._sweeps[other].append(Sweep(memory, cursor, share * vectors[other].jam))
 
     def of(self, nest: Nest, at: Addresses) -> Block:
         """For each step of the nest's innermost loop."""
@@ -64,12 +67,11 @@ class Prefetches:
         return _BYTES_AHEAD // access.buffer.value.spec.dtype.itemsize if is_straight else distance
 
 
-def _streams(nest: Nest, vectors: Vectors) -> Iterator[Access]:
-    """The reads that move through memory in whole vectors. Close neighbours count as one."""
+def _streams(nest: Nest) -> Iterator[Access]:
+    """The reads that move along every axis. Close neighbours count as one."""
     last: dict[object, int] = {}
-    for access in sorted(nest.usual_reads, key=lambda access: -access.address.offset) if vectors.lanes > 1 else ():
+    for access in sorted(nest.usual_reads, key=lambda access: -access.address.offset):
         buffer, (offset, strides), _ = access
-        if all(strides) and strides[vectors.axis] == 1:
-            if last.get((buffer, strides), math.inf) > offset + SHORT:
-                yield access
-            last[buffer, strides] = offset
+        if all(strides) and last.get((buffer, strides), math.inf) > offset + SHORT:
+            yield access
+        last[buffer, strides] = offset

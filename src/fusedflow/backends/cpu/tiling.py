@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fusedflow.backends.cpu.vectors import Vectors
 from fusedflow.backends.tiles import Tiles, accumulates
-from fusedflow.fusion.grouping import NARROWEST_TILE
+from fusedflow.fusion.grouping import NARROWEST_TILE, WIDE_STRIP
 from fusedflow.fusion.kernels import Kernel
 from fusedflow.fusion.nests import SHORT, Nest
 
@@ -77,6 +77,9 @@ def _fewest_rows(nest: Nest, axis: int, vectors: Vectors) -> int:
     accesses = [*nest.usual_reads, *(sink.target for sink in nest.sinks)]
     steps = [(abs(a.address.strides[axis]), abs(a.address.strides[vectors.axis])) for a in accesses]
     is_transposed = any(along == 1 and across > 1 for along, across in steps)
+    if axis == vectors.axis == len(nest.extents) - 1 and len(nest.rows) < len(nest.extents):
+        # Narrower strips only where there would be too few to share out.
+        return min(WIDE_STRIP, NARROWEST_TILE * (1 + nest.extents[axis] // (NARROWEST_TILE * SHORT)))
     if axis == vectors.axis or is_transposed:
         return NARROWEST_TILE
     # A short row of a broadcast operand stays in cache anyway, and cutting it would break up the other streams.

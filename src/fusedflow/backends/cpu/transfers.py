@@ -1,7 +1,7 @@
 """Loads and stores of scalars and vectors. They assume no alignment, and stay between the first lane and the last."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -38,6 +38,16 @@ def from_stored(builder: ir.IRBuilder, value: Any, dtype: DType) -> Any:
 
 def to_stored(builder: ir.IRBuilder, value: Any, dtype: DType) -> Any:
     return builder.zext(value, widened(I8, lanes_of(value))) if dtype.kind == "b" else value
+
+
+def _picked(builder: ir.IRBuilder, vectors: Sequence[Any], sources: Sequence[tuple[int, int]]) -> Any:
+    """For each lane, a vector's number and a lane of it. LLVM would take one long shuffle apart into elements."""
+    lanes, result = len(sources), vectors[0]
+    order = [lane if number == 0 else 0 for number, lane in sources]
+    for later in range(1, len(vectors)):
+        order = [lanes + lane if number == later else kept for kept, (number, lane) in zip(order, sources, strict=True)]
+        result, order = shuffled(builder, result, vectors[later], order), list(range(lanes))
+    return result if len(vectors) > 1 else shuffled(builder, result, result, order)
 
 
 class Transfer:
@@ -81,14 +91,21 @@ class Transfer:
                 builder.store(self._load_lane(lane), code.element(slot, self._element, lane))
             return builder.load(slot)
         if 0 < abs(self._stride) <= _LONGEST_SHUFFLED:
-            lowest = 0 if self._stride > 0 else code.lanes - 1
-            places = [(lane - lowest) * self._stride for lane in range(code.lanes)]
-            span = builder.load(self._place(I64(lowest)), typ=widened(self._element, max(places) + 1), align=1)
-            return shuffled(builder, span, span, places)
+            return self._load_with_gaps()
         value = vector(ir.Undefined)
         for lane in map(I64, range(code.lanes)):
             value = builder.insert_element(value, self._load_lane(lane), lane)
         return value
+
+    def _load_with_gaps(self) -> Any:
+        """In whole vectors. The last overlaps the one before, so as to end on the last element that is wanted."""
+        code, lanes, stride = self._code, self._code.lanes, self._stride
+        lowest = 0 if stride > 0 else lanes - 1
+        places = [(lane - lowest) * stride for lane in range(lanes)]
+        starts = [min(start, max(places) + 1 - lanes) for start in range(0, max(places) + 1, lanes)]
+        pointers = [code.element(self._place(I64(lowest)), self._element, I64(start)) for start in starts]
+        parts = [self._builder.load(pointer, typ=self._vector, align=1) for pointer in pointers]
+        return _picked(self._builder, parts, [(place // lanes, place - starts[place // lanes]) for place in places])
 
     def prefetch(self, count: int) -> None:
         """That many adjacent elements, from the first lane's on."""
@@ -105,13 +122,12 @@ class Transfer:
         if self._moves_whole and code.tail:
             self._either(streams, functools.partial(self._store_lanes, streams=True), self._store_part, value)
         elif self._moves_whole or code.lanes == 1:
-            can_stream = None if streams is None else builder.and_(streams, self._is_aligned())
-            self._either(can_stream, self._stream, self._store_whole, value)
+            self._store_whole_or_stream({0: value}, streams)
         else:
             self._store_lanes(value)
 
-    def store_interleaved(self, values: Sequence[Any]) -> None:
-        """The values go to neighbouring places. If they fill the stride, as x, y and z do, they go in one piece."""
+    def store_interleaved(self, values: Sequence[Any], streams: Any = None) -> None:
+        """The values go to neighbouring places. If they fill the stride, as x, y and z do, they go as whole vectors."""
         code, builder, count = self._code, self._builder, len(values)
         if code.tail or self._stride != count:
             for offset, value in enumerate(values):
@@ -120,11 +136,10 @@ class Transfer:
                 )
             return
         parts = [to_stored(builder, splat(builder, value, code.lanes), self._dtype) for value in values]
-        while len(parts) > 1:
-            pairs = zip(parts[::2], [*parts, parts[-1]][1::2], strict=True)
-            parts = [shuffled(builder, a, b, range(2 * lanes_of(a))) for a, b in pairs]
-        order = [member * code.lanes + lane for lane in range(code.lanes) for member in range(count)]
-        self._store_whole(shuffled(builder, parts[0], parts[0], order))
+        order = [(member, lane) for lane in range(code.lanes) for member in range(count)]
+        starts = range(0, len(order), code.lanes)
+        pieces = {start: _picked(builder, parts, order[start : start + code.lanes]) for start in starts}
+        self._store_whole_or_stream(pieces, streams)
 
     def _either(self, condition: Any, if_true: _Storing, if_false: _Storing, value: Any) -> None:
         if condition is None:
@@ -135,25 +150,27 @@ class Transfer:
                 with branch:
                     store(value)
 
-    def _write(self, value: Any, lane: Any, streamed_alignment: int = 0) -> None:
-        store = self._builder.store(value, self._place(lane), align=streamed_alignment or 1)
+    def _write(self, value: Any, place: Any, streamed_alignment: int = 0) -> None:
+        store = self._builder.store(value, place, align=streamed_alignment or 1)
         if streamed_alignment:
             store.set_metadata("nontemporal", self._builder.module.add_metadata([I32(1)]))
 
     def _store_whole(self, value: Any) -> None:
-        self._write(value, I64(0))
+        self._write(value, self._place(I64(0)))
 
-    @property
-    def _streamed_bytes(self) -> int:
-        return min(host.streamed_bytes(), self._dtype.itemsize * self._code.lanes)
+    def _store_whole_or_stream(self, pieces: Mapping[int, Any], streams: Any) -> None:
+        """Each piece comes with its distance from the first lane. Only what is aligned can be streamed."""
+        code, builder, first = self._code, self._builder, self._place(I64(0))
+        size = min(host.streamed_bytes(), self._dtype.itemsize * code.lanes)
 
-    def _is_aligned(self) -> Any:
-        builder = self._builder
-        excess = builder.and_(builder.ptrtoint(self._place(I64(0)), I64), I64(self._streamed_bytes - 1))
-        return builder.icmp_signed("==", excess, I64(0))
+        def write(alignment: int, pieces: Mapping[int, Any]) -> None:
+            for distance, piece in pieces.items():
+                self._write(piece, code.element(first, self._element, I64(distance)), alignment)
 
-    def _stream(self, value: Any) -> None:
-        self._write(value, I64(0), self._streamed_bytes)
+        if streams is not None:
+            excess = builder.and_(builder.ptrtoint(first, I64), I64(size - 1))
+            streams = builder.and_(streams, builder.icmp_signed("==", excess, I64(0)))
+        self._either(streams, functools.partial(write, size), functools.partial(write, 0), pieces)
 
     def _store_part(self, value: Any) -> None:
         """Some processors take ten times as long over a masked store, so a full vector goes without."""
@@ -170,9 +187,9 @@ class Transfer:
         code, builder = self._code, self._builder
         if not code.tail:
             for lane in map(I64, range(code.lanes)):
-                self._write(builder.extract_element(value, lane), lane)
+                self._write(builder.extract_element(value, lane), self._place(lane))
             return
         slot = code.spilled(value)
         with code.counting(I64(0), code.tail.count) as lane:
             item = builder.load(code.element(slot, self._element, lane), typ=self._element)
-            self._write(item, lane, streams * self._dtype.itemsize)
+            self._write(item, self._place(lane), streams * self._dtype.itemsize)
