@@ -81,6 +81,23 @@ def test_blocked_products_at_every_remainder(orders):
         assert_same(compiled(a, b), a @ b, zero_signs=False)
 
 
+@pytest.mark.parametrize("shape", [(2049, 9), (5003, 70)])
+def test_a_sum_over_a_long_batch_joins_the_pass_that_makes_its_terms(shape):
+    def gradient(x, y):
+        return x.T @ (x - y)
+
+    x, y = whole(*shape), whole(shape[0], 1)
+    check(gradient, x, y, zero_signs=False)
+    assert kernel_count(gradient, x, y) <= 2
+
+
+@pytest.mark.usefixtures("each_vector_size")
+@pytest.mark.parametrize("width", [16, 24, 32, 48])
+def test_short_runs_of_whole_lines_are_streamed_whole(monkeypatch, width):
+    monkeypatch.setattr(host, "cache_bytes", lambda: 0)
+    check(lambda x: np.concatenate([x[..., width:] * 2, x[..., :width] + 1], axis=-1), whole(11, 301, 2 * width))
+
+
 def test_a_product_may_fuse_its_terms_but_a_written_sum_may_not():
     a, b = np.full(64, 0.1), np.repeat([0.1, -0.1], 32)
     assert ff.function(lambda a, b: (a * b).sum())(a, b) == 0

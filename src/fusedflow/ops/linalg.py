@@ -6,13 +6,13 @@ import numpy as np
 
 from fusedflow.devices import gpu_index
 from fusedflow.ir.graph import Node, Value
-from fusedflow.ir.op import Op
+from fusedflow.ir.op import Elementwise, Op
 from fusedflow.ir.spec import FUSED_DTYPES, Spec
-from fusedflow.ir.structural import BROADCAST
+from fusedflow.ir.structural import BROADCAST, under_views
 from fusedflow.ops.elementwise import Family
 from fusedflow.ops.reductions import SUM
 from fusedflow.ops.rules import Axes, all_batched
-from fusedflow.ops.shaping import RESHAPE
+from fusedflow.ops.shaping import RESHAPE, TRANSPOSE
 from fusedflow.scalar import arithmetic
 from fusedflow.scalar.expr import Expr, fusible_product
 from fusedflow.tracing.tensor import Tensor, apply
@@ -22,6 +22,9 @@ _SKINNY = 4
 # Within these bounds on the products, on a sum's length and on the right operand, fusing gains more than BLAS does by
 # working in blocks that stay in cache.
 _MOST_PRODUCTS, _LONGEST_SUM, _LARGEST_RIGHT = 1 << 27, 2048, 1 << 19
+# A weight's gradient, or a covariance, sums over a whole batch. With up to this many rows it joins the pass that makes
+# its operand, which gains more than BLAS would, whose threads go on spinning against ours.
+_MOST_BATCH_SUMS = 128
 
 
 def _term(a: Expr, b: Expr) -> Expr:
@@ -38,6 +41,8 @@ def _as_sum(node: Node) -> Value | None:
     (*batch, rows, inner), columns = a.spec.shape, b.spec.shape[-1]
     is_skinny = rows <= _SKINNY or min(inner, columns) <= 2 * _SKINNY
     is_short = inner <= _LONGEST_SUM and inner * columns <= _LARGEST_RIGHT
+    is_computed = any(isinstance(under_views(factor).node.op.kind, Elementwise) for factor in (a, b))
+    is_short |= is_computed and a.node.op is TRANSPOSE and b.node.op is not TRANSPOSE and rows <= _MOST_BATCH_SUMS
     is_moderate = is_short and a.spec.size * columns <= _MOST_PRODUCTS and gpu_index(node.device) is None
     if a.spec.dtype not in FUSED_DTYPES or (a.spec.dtype.kind == "f" and not is_skinny and not is_moderate):
         return None

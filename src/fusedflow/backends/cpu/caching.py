@@ -55,12 +55,13 @@ class Streams:
             if target.address.strides[axis] == run:
                 run *= self._frame.span(nest, axis)
         is_large = _exceeds_cache(kernel) and SHORT * nest.points * members * itemsize > host.cache_bytes()
-        return is_large and run * itemsize >= _SHORTEST_STREAM
+        fills_lines = self._is_aligned(target, host.CACHE_LINE) and not run * itemsize % host.CACHE_LINE
+        return is_large and (fills_lines or run * itemsize >= _SHORTEST_STREAM)
 
-    def _is_aligned(self, target: Access) -> bool:
+    def _is_aligned(self, target: Access, size: int = 0) -> bool:
         offset, strides = target.address
         steps = [stride for axis, stride in enumerate(strides) if axis != self._vectors.axis]
-        return not any(step * _itemsize(target) % host.streamed_bytes() for step in (offset, *steps))
+        return not any(step * _itemsize(target) % (size or host.streamed_bytes()) for step in (offset, *steps))
 
     def _may_be_unaligned(self, target: Access) -> bool:
         offset, strides = target.address
