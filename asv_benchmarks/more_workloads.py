@@ -59,6 +59,24 @@ def attention(xp, query, key, value):
     return e / xp.sum(e, axis=1, keepdims=True) @ value
 
 
+def planck(xp, wavelength, temperature):
+    return 2.0 / wavelength**5 / xp.expm1(1.4 / (wavelength * temperature))
+
+
+def box_blur(xp, image):
+    across = (image[:, :-2] + image[:, 1:-1] + image[:, 2:]) / 3
+    return (across[:-2] + across[1:-1] + across[2:]) / 3
+
+
+def log_softmax(xp, logits):
+    shifted = logits - xp.max(logits, axis=1, keepdims=True)
+    return shifted - xp.log(xp.sum(xp.exp(shifted), axis=1, keepdims=True))
+
+
+def deep_regression(xp, first, second, last, features, target):
+    return xp.mean((xp.tanh(xp.tanh(features @ first) @ second) @ last - target) ** 2)
+
+
 def rosenbrock(xp, x):
     return xp.sum(100.0 * (x[1:] - x[:-1] ** 2) ** 2 + (1.0 - x[:-1]) ** 2)
 
@@ -98,6 +116,14 @@ MORE_WORKLOADS = {
     "nearest_centre": Workload(nearest_centre, lambda r: (normal(r, (30_000, 12), f32), normal(r, (50, 12), f32))),
     "kernel_density": Workload(kernel_density, lambda r: (normal(r, 500), normal(r, 5000))),
     "attention": Workload(attention, lambda r: tuple(normal(r, (1024, 64), f32) for _ in range(3))),
+    "planck": Workload(planck, lambda r: (r.uniform(0.3, 3, M), r.uniform(0.3, 3, M))),
+    "box_blur": Workload(box_blur, lambda r: (r.random((2000, 3000), f32),)),
+    "log_softmax": Workload(log_softmax, lambda r: (normal(r, (200_000, 20), f32),)),
+    "deep_regression": Workload(
+        deep_regression,
+        lambda r: tuple(normal(r, shape, f32, 0.2) for shape in ((20, 64), (64, 64), (64, 1), (8192, 20), (8192, 1))),
+        wrt=(0, 1, 2),
+    ),
     "rosenbrock": Workload(rosenbrock, lambda r: (normal(r, 2 * M),), wrt=(0,)),
     "lennard_jones": Workload(lennard_jones, lambda r: (normal(r, (1000, 3), scale=3.0),), wrt=(0,)),
     "rms_norm_loss": Workload(
