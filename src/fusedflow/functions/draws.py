@@ -30,11 +30,9 @@ def _state(generator: Any) -> object:
     # The global generators are slow to pickle, and every trace looks at them.
     if type(generator) is random.Random:
         return generator.getstate()
-    return (
-        marshal.dumps(generator.get_state(legacy=False), 2)
-        if hasattr(generator, "get_state")
-        else pickle.dumps(generator)
-    )
+    if hasattr(generator, "get_state"):
+        return marshal.dumps(generator.get_state(legacy=False), 2)  # Later versions depend on reference counts.
+    return pickle.dumps(generator)
 
 
 def _is_alone() -> bool:

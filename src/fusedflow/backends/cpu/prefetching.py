@@ -20,7 +20,7 @@ class Prefetches:
     """An input is fetched ahead by the costliest nest that reads it.
 
     If a tile of it is one piece of memory, all passes over that tile take turns to fetch the next, each for its share
-    of the time.
+    of the time. Such a sweep also serves a single pass whose lanes are not adjacent.
     """
 
     def __init__(self, frame: Frame, vectors: dict[Nest, Vectors], corner: Corner) -> None:
