@@ -1,10 +1,9 @@
 """A statement tree as text that determines its machine code. It is both what people read and the cache's key."""
 
-import functools
 from collections.abc import Sequence
 
 from fusedflow.fusion.loops import Assign, For, If, Interleave, Let, Memory, Prefetch, Statement, Store, Sweep, While
-from fusedflow.ir.spec import FUSED_DTYPES, DType
+from fusedflow.ir.spec import FUSED_DTYPES
 from fusedflow.scalar.expr import Expr, Failure, literal_value
 from fusedflow.walks import postorder
 
@@ -14,11 +13,6 @@ _TYPES = {dtype: dtype.name for dtype in FUSED_DTYPES}
 
 def _operands(expr: Expr) -> Sequence[Expr]:
     return (*expr.args, expr.payload.offset) if expr.op == "load" and expr.payload.offset is not None else expr.args
-
-
-@functools.lru_cache(maxsize=1024)
-def _literal(bits: bytes, dtype: DType) -> str:
-    return f"{_TYPES[dtype]}({literal_value(Expr('literal', (), dtype, bits))!r})"
 
 
 class Listing:
@@ -91,7 +85,7 @@ class Listing:
         if root not in names:
             for expr in postorder([root], _operands, names):
                 if expr.op == "literal":
-                    names[expr] = _literal(expr.payload, expr.dtype)
+                    names[expr] = f"{_TYPES[expr.dtype]}({literal_value(expr)!r})"
                 elif expr.op == "parameter":
                     names[expr] = f"{_TYPES[expr.dtype]}(p{expr.payload})"
                 elif expr.op == "argument":

@@ -42,8 +42,9 @@ def _as_sum(node: Node) -> Value | None:
     is_skinny = rows <= _SKINNY or min(inner, columns) <= 2 * _SKINNY
     is_short = inner <= _LONGEST_SUM and inner * columns <= _LARGEST_RIGHT
     is_computed = any(isinstance(under_views(factor).node.op.kind, Elementwise) for factor in (a, b))
-    is_short |= is_computed and a.node.op is TRANSPOSE and b.node.op is not TRANSPOSE and rows <= _MOST_BATCH_SUMS
-    is_moderate = is_short and a.spec.size * columns <= _MOST_PRODUCTS and gpu_index(node.device) is None
+    is_over_a_batch = a.node.op is TRANSPOSE and b.node.op is not TRANSPOSE and rows <= _MOST_BATCH_SUMS
+    gains = is_short or (is_over_a_batch and is_computed)
+    is_moderate = gains and a.spec.size * columns <= _MOST_PRODUCTS and gpu_index(node.device) is None
     if a.spec.dtype not in FUSED_DTYPES or (a.spec.dtype.kind == "f" and not is_skinny and not is_moderate):
         return None
     factors = (

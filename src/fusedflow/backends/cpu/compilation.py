@@ -50,9 +50,7 @@ def _generator() -> Any:
 
 
 @global_compiler_lock  # type: ignore[untyped-decorator]
-def _compiled(
-    name: str, count: int, emit: Callable[..., Any], is_sequential: bool = False, is_plain: bool = False
-) -> bytes:
+def _compiled(name: str, count: int, emit: Callable[..., Any], is_sequential: bool = False) -> bytes:
     """Object code for a function of `count` words, whose result is `emit(builder, *arguments)`.
 
     This skips Numba's front end, which would take half a second to load, and has nothing to add.
@@ -61,8 +59,7 @@ def _compiled(
     library.is_sequential = is_sequential
     module = library.create_ir_module(name)
     function = ir.Function(module, ir.FunctionType(I64, [I64] * count), name)
-    for attribute in ("nounwind", "noinline", "optnone") if is_plain else ("nounwind",):
-        function.attributes.add(attribute)
+    function.attributes.add("nounwind")
     builder = ir.IRBuilder(function.append_basic_block())
     builder.ret(emit(builder, *function.args))
     library.add_ir_module(module)
@@ -83,5 +80,4 @@ def compile_words(function: Callable[..., Word], name: str) -> bytes:
         code = Words(builder)
         return function(code, *map(code.of, arguments)).value
 
-    # Optimising these few steps would delay a first result by far more than it could save.
-    return bytes(_compiled(name, function.__code__.co_argcount - 1, emit, is_plain=True))
+    return bytes(_compiled(name, function.__code__.co_argcount - 1, emit))

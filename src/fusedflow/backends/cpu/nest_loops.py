@@ -28,14 +28,13 @@ from fusedflow.fusion.loops import (
 from fusedflow.fusion.nests import SHORT, Access, Nest, Sink
 from fusedflow.ir.op import State
 from fusedflow.scalar.arithmetic import at_most
-from fusedflow.scalar.expr import Expr, Rewriter, like, routine, select
+from fusedflow.scalar.expr import Expr, Rewriter, like, select
 
 # In registers. On a shorter row, wide steps save less than setting them up and folding them down takes.
 _SHORT_ROW = 9
 
 
-@routine
-def _whole_steps_end(start: Expr, stop: Expr, lanes: Expr) -> Expr:
+def _whole_steps_end(start: Expr, stop: Expr, lanes: int) -> Expr:
     return stop - ((stop - start) & (lanes - 1))
 
 
@@ -44,7 +43,7 @@ def _loops(index: Expr, start: Expr, stop: Expr, body: Callable[[int], Block], v
     loops: Block = []
     at = start
     for lanes in vectors.widths:
-        end = _whole_steps_end(start, stop, like(lanes, start))
+        end = _whole_steps_end(start, stop, lanes)
         loops.append(For(index, at, end, body(lanes), lanes=lanes))
         at = end
     lanes = vectors.native
@@ -208,11 +207,7 @@ class NestLoops:
             loop = For(index, start, stop, self._step(axis, folds), lanes=lanes, is_masked=True)
             return [banking(loop, folds, is_repeated)]
         wide = [Fold(fold.sink, lanes, banks=False) for fold in folds]
-        block, length, whole = (
-            new_index(),
-            plain_terms(folds) * lanes,
-            _whole_steps_end(start, stop, like(lanes, start)),
-        )
+        block, length, whole = new_index(), plain_terms(folds) * lanes, _whole_steps_end(start, stop, lanes)
         if len(self._vectors.widths) > 1:
             whole = select(stop - start < _SHORT_ROW * self._vectors.native, start, whole)
         narrow = self._step(axis, folds)
