@@ -49,7 +49,7 @@ def waiting(run, finish):
 
 def with_fusedflow(workload):
     import fusedflow as ff
-    from fusedflow.backends.cuda.drivers import driver_of
+    from fusedflow._compiler.backends.cuda.drivers import driver_of
 
     def bound(inputs):
         run = engines.with_fusedflow(workload)([ff.constant(array).to_device("GPU:0") for array in inputs])
@@ -79,7 +79,7 @@ ENGINES = {"fusedflow": with_fusedflow, "jax": with_jax, "torch": with_torch}
 
 def copy_bandwidth(size=1 << 30):
     """Bytes read and written in a second."""
-    from fusedflow.backends.cuda.drivers import driver_of
+    from fusedflow._compiler.backends.cuda.drivers import driver_of
 
     driver = driver_of(0)
     copy = waiting(functools.partial(driver.xp.copyto, *driver.xp.ones((2, size), np.uint8)), driver.finish)

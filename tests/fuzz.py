@@ -15,7 +15,7 @@ import numpy as np
 from helpers import FUSED_DTYPES, assert_same
 
 import fusedflow as ff
-from fusedflow.backends.cpu import host
+from fusedflow._compiler.backends.cpu import host
 
 SIZES = (0, 1, 1, 2, 3, 3, 4, 5, 8, 9, 12, 17, 24, 33, 40, 64, 100, 130, 300, 700, 2100, 9000)
 MOST_ELEMENTS = 400_000

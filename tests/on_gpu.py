@@ -12,8 +12,8 @@ from test_ufuncs import cases_for, compare
 
 import fusedflow as ff
 from asv_benchmarks import engines, gpu_race, race
-from fusedflow.backends.cuda.drivers import driver_of
-from fusedflow.gpus import IS_SIMULATED
+from fusedflow._base.gpus import IS_SIMULATED
+from fusedflow._compiler.backends.cuda.drivers import driver_of
 
 CPU, GPU = (f"/job:localhost/replica:0/task:0/device:{kind}:0" for kind in ("CPU", "GPU"))
 # The simulator takes about a third of a millisecond for each element.

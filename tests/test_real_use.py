@@ -14,9 +14,9 @@ import pytest
 from helpers import assert_same, normal, run_python
 
 import fusedflow as ff
-from fusedflow.backends import cache
-from fusedflow.backends.cpu import host
-from fusedflow.functions import function
+from fusedflow._compiler.backends import cache
+from fusedflow._compiler.backends.cpu import host
+from fusedflow._jit import function
 
 
 def novel(name):
@@ -76,7 +76,7 @@ def test_a_fork_during_another_threads_compile():
                 x = np.tanh(x) + np.arcsinh(x)
             return x
         ff.function(np.negative)(np.ones(10))
-        import fusedflow.backends.cpu.compilation as compilation
+        import fusedflow._compiler.backends.cpu.compilation as compilation
         started, real = threading.Event(), compilation.Emitter.emit
         compilation.Emitter.emit = lambda *args: started.set() or real(*args)
         threading.Thread(target=ff.function(slow), args=(np.ones(10, "f4"),)).start()
@@ -104,11 +104,11 @@ def test_ctrl_c_stops_a_long_kernel(threads):
 @pytest.mark.parametrize(
     "stage",
     [
-        "fusedflow.tracing.trace.make_node",
-        "fusedflow.fusion.program.group_units",
-        "fusedflow.backends.cpu.emitter.emit_primitive",
-        "fusedflow.backends.cpu.compilation._Library._optimize_final_module",
-        "fusedflow.backends.cache.save",
+        "fusedflow._frontend.tracing.trace.make_node",
+        "fusedflow._compiler.fusion.program.group_units",
+        "fusedflow._compiler.backends.cpu.emitter.emit_primitive",
+        "fusedflow._compiler.backends.cpu.compilation._Library._optimize_final_module",
+        "fusedflow._compiler.backends.cache.save",
         "llvmlite.binding.ExecutionEngine.get_function_address",
     ],
 )
@@ -163,7 +163,7 @@ def test_the_cache_is_private_and_bounded(tmp_path, monkeypatch):
 def test_another_processors_kernels_are_not_loaded(tmp_path):
     code = """
         import numpy as np, fusedflow as ff
-        from fusedflow.backends.cpu import host
+        from fusedflow._compiler.backends.cpu import host
         host.description = lambda: {!r}
         print(ff.function(np.negative)(np.ones(2)), ff.stats().kernels_loaded)
     """

@@ -12,7 +12,7 @@ import mpmath as mp
 import numpy as np
 
 mp.mp.dps = 70
-TARGET = Path(__file__).parents[1] / "src/fusedflow/scalar/coefficients.py"
+TARGET = Path(__file__).parents[1] / "src/fusedflow/_ir/scalar/coefficients.py"
 MARGIN = mp.mpf("1.002")  # Range reduction rounds, so arguments stray a little outside their interval.
 EXP_REACH = mp.log(2) / 2 * MARGIN
 LOG_REACH = (3 - 2 * mp.sqrt(2)) ** 2 * MARGIN

@@ -11,10 +11,10 @@ import numpy as np
 
 import fusedflow as ff
 import fusedflow.testing
-from fusedflow.compiler.report import Report, StepReport
-from fusedflow.counters import Stats
-from fusedflow.functions.function import Function
-from fusedflow.serving.batched import BatchedFunction, BatchStats
+from fusedflow._base.counters import Stats
+from fusedflow._compiler.explain.report import Report, StepReport
+from fusedflow._features.serving.batched import BatchedFunction, BatchStats
+from fusedflow._jit.function import Function
 
 INTRODUCTION = """# API reference
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fusedflow import ops, registry
-from fusedflow.numpy._creation import CREATORS
-from fusedflow.numpy._table import numpy_functions
-from fusedflow.tracing.methods import ArrayMethods
+from fusedflow._frontend import ops, registry
+from fusedflow._frontend.numpy.creation import CREATORS
+from fusedflow._frontend.numpy.table import numpy_functions
+from fusedflow._frontend.tracing.methods import ArrayMethods
 
 INTRODUCTION = """# Supported functions
 

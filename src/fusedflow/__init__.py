@@ -19,37 +19,17 @@ from numpy import (
     uint64,
 )
 
-from fusedflow import errors, numpy, ops, optimizers, plugins, random, registry
-from fusedflow.authoring.arrays import array_op
-from fusedflow.authoring.discovery import plugin_or_numpy as _plugin_or_numpy
-from fusedflow.authoring.elementwise import elementwise_op
-from fusedflow.cluster.cluster import Cluster
-from fusedflow.compiler.parts import borrow as _borrow
-from fusedflow.config import options
-from fusedflow.counters import stats
-from fusedflow.devices import DeviceSpec, list_devices
-from fusedflow.functions.control import cond, fori_loop, scan, while_loop
-from fusedflow.functions.eager import run_op as _run_op
-from fusedflow.functions.function import function
-from fusedflow.functions.signature import TensorSpec
-from fusedflow.functions.tape import GradientTape
-from fusedflow.functions.transformed import custom_gradient, grad, hessian, jacobian, jvp, value_and_grad, vjp, vmap
-from fusedflow.numpy._effects import assert_that, print
-from fusedflow.numpy._table import numpy_functions as _numpy_functions
-from fusedflow.numpy._tensor_functions import (
-    cast,
-    constant,
-    identity,
-    reduce_max,
-    reduce_mean,
-    reduce_min,
-    reduce_sum,
-    stop_gradient,
-)
-from fusedflow.numpy._tensor_functions import under_numpy_names as _under_numpy_names
-from fusedflow.registry import hookimpl
-from fusedflow.serving.batched import nondifferentiable_batch_function
-from fusedflow.session.building import (
+from fusedflow import errors, numpy, optimizers, plugins, random
+from fusedflow._base.config import options
+from fusedflow._base.counters import stats
+from fusedflow._base.devices import DeviceSpec, list_devices
+from fusedflow._compiler.parts import borrow as _borrow
+from fusedflow._features.authoring.arrays import array_op
+from fusedflow._features.authoring.discovery import plugin_or_numpy as _plugin_or_numpy
+from fusedflow._features.authoring.elementwise import elementwise_op
+from fusedflow._features.cluster.cluster import Cluster
+from fusedflow._features.serving.batched import nondifferentiable_batch_function
+from fusedflow._features.session.building import (
     control_dependencies,
     device,
     get_default_graph,
@@ -59,7 +39,7 @@ from fusedflow.session.building import (
     no_op,
     placeholder,
 )
-from fusedflow.session.collections import (
+from fusedflow._features.session.collections import (
     add_to_collection,
     add_to_collections,
     get_collection,
@@ -71,18 +51,39 @@ from fusedflow.session.collections import (
     trainable_variables,
     variables_initializer,
 )
-from fusedflow.session.gradients import gradients
-from fusedflow.session.graph import Graph, GraphKeys
-from fusedflow.session.operation import Operation
-from fusedflow.session.session import Session
-from fusedflow.session.tensorboard import write_graph
-from fusedflow.tracing.dispatch import ANY_OTHER as _ANY_OTHER
-from fusedflow.tracing.dispatch import ELSEWHERE as _ELSEWHERE
-from fusedflow.tracing.dispatch import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
-from fusedflow.tracing.tensor import Tensor
-from fusedflow.tracing.variable import Variable
-from fusedflow.train.checkpoint import latest_checkpoint
-from fusedflow.train.saver import Saver
+from fusedflow._features.session.gradients import gradients
+from fusedflow._features.session.graph import Graph, GraphKeys
+from fusedflow._features.session.operation import Operation
+from fusedflow._features.session.session import Session
+from fusedflow._features.session.tensorboard import write_graph
+from fusedflow._features.train.checkpoint import latest_checkpoint
+from fusedflow._features.train.saver import Saver
+from fusedflow._frontend import ops, registry
+from fusedflow._frontend.numpy.effects import assert_that, print
+from fusedflow._frontend.numpy.table import numpy_functions as _numpy_functions
+from fusedflow._frontend.numpy.tensor_functions import (
+    cast,
+    constant,
+    identity,
+    reduce_max,
+    reduce_mean,
+    reduce_min,
+    reduce_sum,
+    stop_gradient,
+)
+from fusedflow._frontend.numpy.tensor_functions import under_numpy_names as _under_numpy_names
+from fusedflow._frontend.registry import hookimpl
+from fusedflow._frontend.tracing.dispatch import ANY_OTHER as _ANY_OTHER
+from fusedflow._frontend.tracing.dispatch import ELSEWHERE as _ELSEWHERE
+from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
+from fusedflow._frontend.tracing.tensor import Tensor
+from fusedflow._frontend.tracing.variable import Variable
+from fusedflow._jit.control import cond, fori_loop, scan, while_loop
+from fusedflow._jit.eager import run_op as _run_op
+from fusedflow._jit.function import function
+from fusedflow._jit.signature import TensorSpec
+from fusedflow._jit.tape import GradientTape
+from fusedflow._jit.transformed import custom_gradient, grad, hessian, jacobian, jvp, value_and_grad, vjp, vmap
 
 __version__ = "0.1.0"
 

@@ -5,11 +5,12 @@ import platform
 from importlib.metadata import version
 
 import fusedflow
-from fusedflow import gpus, registry
-from fusedflow.authoring import discovery
-from fusedflow.backends import cache
-from fusedflow.backends.cpu import host
-from fusedflow.config import current_options
+from fusedflow._base import gpus
+from fusedflow._base.config import current_options
+from fusedflow._compiler.backends import cache
+from fusedflow._compiler.backends.cpu import host
+from fusedflow._features.authoring import discovery
+from fusedflow._frontend import registry
 
 
 def info() -> None:

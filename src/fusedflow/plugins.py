@@ -1,8 +1,8 @@
 """The ops that installed plugins publish, each under its name. Asking for one loads the plugins."""
 
-from fusedflow import registry as _registry
-from fusedflow.authoring.discovery import discover as _discover
-from fusedflow.authoring.user_op import UserOp as _UserOp
+from fusedflow._features.authoring.discovery import discover as _discover
+from fusedflow._features.authoring.user_op import UserOp as _UserOp
+from fusedflow._frontend import registry as _registry
 
 
 def __dir__() -> list[str]:

@@ -1,0 +1,87 @@
+"""Options: defaults from the environment, overridden within `with options(...)`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, fields, replace
+from numbers import Integral
+from pathlib import Path
+
+import platformdirs
+
+from fusedflow._base.contexts import setting
+from fusedflow.errors import InvalidArgumentError
+
+_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    threads: int
+    cache_dir: Path
+    jit: bool = True
+    check_nans: bool = False
+    max_nodes: int = 500_000
+
+
+def switch(value: object, label: str) -> bool:
+    if (found := _SWITCHES.get(str(value).strip().lower())) is None:
+        raise InvalidArgumentError(f"{label} must be true or false, not {value!r}")
+    return found
+
+
+def _checked(name: str, value: object, label: str) -> object:
+    if name == "cache_dir":
+        if isinstance(value, str | os.PathLike) and os.fspath(value):
+            return Path(value).expanduser().absolute()
+        expected = "a path"
+    elif name in ("jit", "check_nans"):
+        return switch(value, label)
+    else:
+        if isinstance(value, str | Integral) and str(value).strip().isdecimal() and int(value) > 0:
+            return int(value)
+        expected = "a positive integer"
+    raise InvalidArgumentError(f"{label} must be {expected}, not {value!r}")
+
+
+def _from_environment() -> Options:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    defaults = Options(threads=cores, cache_dir=platformdirs.user_cache_path("fusedflow"))
+    variables = {field.name: f"FUSEDFLOW_{field.name.upper()}" for field in fields(Options)}
+    given = {name: _checked(name, os.environ[key], key) for name, key in variables.items() if os.environ.get(key)}
+    return replace(defaults, **given)  # type: ignore[arg-type]
+
+
+_OPTIONS = ContextVar("fusedflow_options", default=_from_environment())  # noqa: B039 (Options is immutable)
+current_options = _OPTIONS.get
+
+
+def using(chosen: Options) -> AbstractContextManager[Options]:
+    return setting(_OPTIONS, chosen)
+
+
+@contextmanager
+def options(
+    *,
+    threads: int | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    jit: bool | None = None,
+    check_nans: bool | None = None,
+    max_nodes: int | None = None,
+) -> Iterator[Options]:
+    """Changes options within a `with` block, for this thread or task, and yields those in force.
+
+    Each default comes from the environment variable `FUSEDFLOW_<NAME>`, read at import.
+
+    Args:
+        threads: the most threads that one kernel uses. Results do not depend on it.
+        cache_dir: where compiled kernels are kept.
+        jit: when false, every op runs on NumPy.
+        check_nans: run every op on NumPy, and raise `NaNError` at the first that makes a NaN.
+        max_nodes: the most ops that one trace may record.
+    """
+    given = {"threads": threads, "cache_dir": cache_dir, "jit": jit, "check_nans": check_nans, "max_nodes": max_nodes}
+    changes = {name: _checked(name, value, name) for name, value in given.items() if value is not None}
+    with using(replace(_OPTIONS.get(), **changes)) as changed:  # type: ignore[arg-type]
+        yield changed

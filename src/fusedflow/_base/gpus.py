@@ -1,0 +1,46 @@
+"""Which GPUs this machine has, and why it has none."""
+
+import functools
+import os
+from importlib.util import find_spec
+from typing import Any
+
+from fusedflow._base.locations import located
+from fusedflow.errors import MissingExtraError
+
+IS_SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
+
+# DLPack's codes for CUDA's own memory and its managed memory.
+_CUDA_MEMORY = (2, 13)
+
+
+def has_extra() -> bool:
+    return IS_SIMULATED or all(map(find_spec, ("numba_cuda", "cupy")))
+
+
+def check_extra() -> None:
+    if not has_extra():
+        raise MissingExtraError(located('a GPU needs the extra `cuda`. In a clone of fusedflow: pip install ".[cuda]"'))
+
+
+@functools.cache
+def census() -> tuple[int, str]:
+    """How many there are, and if there are none, the reason."""
+    if IS_SIMULATED:
+        return 1, ""
+    if not has_extra():
+        return 0, "the extra `cuda` is not installed"
+    import cupy
+
+    try:
+        return cupy.cuda.runtime.getDeviceCount(), ""
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        return 0, f"CUDA found no usable NVIDIA driver and card ({error})"
+
+
+def holds(value: Any) -> bool:
+    """Whether `value` is an array in a GPU's memory."""
+    try:
+        return hasattr(type(value), "__dlpack_device__") and value.__dlpack_device__()[0] in _CUDA_MEMORY
+    except TypeError:  # Arrow refuses even this question for an array that DLPack cannot describe.
+        return False

@@ -1,0 +1,85 @@
+"""The disk cache of machine code. It is disposable: whatever is missing or damaged is compiled again."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+from fusedflow._base.config import current_options
+
+_SUFFIX = ".ffkernel"
+_DIGEST_BYTES = hashlib.sha256().digest_size
+# Some twenty thousand kernels. The folder is measured at a process's first save, and then after every so many.
+_MOST_BYTES, _SAVES_BETWEEN_TRIMS = 256 << 20, 256
+_saves = itertools.count()
+_unwritable: set[Path] = set()
+
+
+def _digest(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    """Whoever could have written a kernel could run code as this user."""
+    return not hasattr(os, "geteuid") or (status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022)
+
+
+def load(key: str) -> bytes | None:
+    path = current_options().cache_dir / (key + _SUFFIX)
+    try:
+        with path.open("rb") as file:
+            data = file.read() if _is_trusted(os.fstat(file.fileno())) else b""
+    except OSError:
+        return None
+    digest, content = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+    if digest != _digest(key, content):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # The least recently used go first.
+    return content
+
+
+def save(key: str, content: bytes) -> None:
+    folder = current_options().cache_dir
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if next(_saves) % _SAVES_BETWEEN_TRIMS == 0:
+            _trim()
+        descriptor, draft = tempfile.mkstemp(_SUFFIX, dir=folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_digest(key, content) + content)
+            os.replace(draft, folder / (key + _SUFFIX))
+        finally:
+            Path(draft).unlink(missing_ok=True)
+    except OSError as error:
+        if folder not in _unwritable:
+            _unwritable.add(folder)
+            warnings.warn(f"fusedflow cannot cache kernels in {folder}: {error.strerror}", RuntimeWarning, stacklevel=1)
+
+
+def _trim() -> None:
+    found = []
+    for path in entries():
+        with contextlib.suppress(FileNotFoundError):  # Another process may be doing the same.
+            found.append(((status := path.stat()).st_mtime, status.st_size, path))
+    total = 0
+    for _, size, path in sorted(found, reverse=True):
+        if (total := total + size) > _MOST_BYTES:
+            path.unlink(missing_ok=True)
+
+
+def entries() -> list[Path]:
+    return list(current_options().cache_dir.glob("*" + _SUFFIX))
+
+
+def clear() -> int:
+    """Removes the cached kernels, and nothing else in their folder. Returns how many there were."""
+    found = entries()
+    for path in found:
+        with contextlib.suppress(FileNotFoundError):
+            path.unlink()
+    return len(found)

@@ -1,0 +1,83 @@
+"""Numba's part: compiling kernels and the launcher to object code. Imported only when the cache lacks one."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba.core import codegen
+from numba.core.compiler_lock import global_compiler_lock
+
+from fusedflow._compiler.backends.cpu.emitter import Emitter
+from fusedflow._compiler.backends.cpu.primitives import I64
+from fusedflow._compiler.backends.cpu.words import Word, Words
+from fusedflow._ir.scalar.expr import Failure
+from fusedflow._ir.statements import Statement
+
+
+class _Library(codegen.AOTCodeLibrary):  # type: ignore[misc]
+    """A kernel's loops come shaped and vectorised. Only a scan's scalar steps gain from more than three passes."""
+
+    is_sequential = False
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+        builder = self._codegen._pass_builder(opt=1)
+        passes = builder.getFunctionPassManager() if self.is_sequential else llvm.create_new_function_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_new_gvn_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module.get_function(self.name), builder)
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+
+class _Generator(codegen.JITCPUCodegen):  # type: ignore[misc]
+    """It leaves loading to us. Numba's engine calls back into Python, where a Ctrl-C would be lost."""
+
+    _library_class = _Library
+
+    def _add_module(self, _module: Any) -> None:
+        pass
+
+
+@functools.cache
+def _generator() -> Any:
+    return _Generator("fusedflow")
+
+
+@global_compiler_lock  # type: ignore[untyped-decorator]
+def _compiled(name: str, count: int, emit: Callable[..., Any], is_sequential: bool = False) -> bytes:
+    """Object code for a function of `count` words, whose result is `emit(builder, *arguments)`.
+
+    This skips Numba's front end, which would take half a second to load, and has nothing to add.
+    """
+    library = _generator().create_library(name)
+    library.is_sequential = is_sequential
+    module = library.create_ir_module(name)
+    function = ir.Function(module, ir.FunctionType(I64, [I64] * count), name)
+    function.attributes.add("nounwind")
+    builder = ir.IRBuilder(function.append_basic_block())
+    builder.ret(emit(builder, *function.args))
+    library.add_ir_module(module)
+    return bytes(library.emit_native_object())
+
+
+def compile_kernel(
+    statements: Sequence[Statement], failures: Mapping[Failure, int], fastmath: bool, is_sequential: bool, name: str
+) -> bytes:
+    def emit(builder: ir.IRBuilder, frame: Any, chunk: Any, thread: Any) -> Any:
+        return Emitter(builder, {"frame": frame, "chunk": chunk, "thread": thread}, failures, fastmath).emit(statements)
+
+    return bytes(_compiled(name, 3, emit, is_sequential))
+
+
+def compile_words(function: Callable[..., Word], name: str) -> bytes:
+    def emit(builder: ir.IRBuilder, *arguments: Any) -> Any:
+        code = Words(builder)
+        return function(code, *map(code.of, arguments)).value
+
+    return bytes(_compiled(name, function.__code__.co_argcount - 1, emit))

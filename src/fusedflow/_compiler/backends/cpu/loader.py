@@ -1,0 +1,121 @@
+"""Getting machine code into this process: from memory, from the disk cache, or from Numba.
+
+Loading needs only llvmlite, so a process whose kernels are all cached never pays for importing Numba.
+"""
+
+import ctypes
+import functools
+import hashlib
+import inspect
+import logging  # noqa: F401 (It locks at a fork too, and must do so after us, since Numba logs.)
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from fusedflow._base.counters import COUNTS
+from fusedflow._compiler.backends import cache, cpu, frame
+from fusedflow._compiler.backends.cpu import host
+from fusedflow._compiler.backends.cpu.schedule import Schedule
+from fusedflow._compiler.backends.importing import import_numba
+from fusedflow._ir import scalar
+from fusedflow._ir.listing import Listing
+from fusedflow._ir.spec import Array
+
+_addresses: dict[str, int] = {}
+_lock = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    # A fork waits for a compile, or the child would inherit Numba's and LLVM's locks from a thread that it lacks.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@functools.cache
+def _environment() -> bytes:
+    """All that machine code depends on beside its listing: the processor, Python's ABI, and our own generators."""
+    sources = sorted(file for package in (scalar, cpu) for file in Path(package.__path__[0]).glob("*.py"))
+    sources.append(Path(inspect.getfile(frame)))
+    facts = f"{host.description()} {llvm.llvm_version_info} {object.__basicsize__}"
+    return hashlib.sha256(b"".join([facts.encode(), *(source.read_bytes() for source in sources)])).digest()
+
+
+@functools.cache
+def _engine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    if sys.platform == "win32":
+        yield_core = ctypes.windll.kernel32.SwitchToThread
+    else:
+        yield_core = ctypes.CDLL(None).sched_yield
+    llvm.add_symbol("fusedflow_yield", ctypes.cast(yield_core, ctypes.c_void_p).value)
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.detach = engine.close = lambda: None  # Workers still run its code while the interpreter shuts down.
+    return engine
+
+
+def _address(text: str, compile_as: Callable[[str], bytes], is_kernel: bool) -> int:
+    key = hashlib.sha256(_environment() + text.encode()).hexdigest()[:40]
+    if key in _addresses:
+        return _addresses[key]
+    with _lock:
+        if key not in _addresses:
+            engine, symbol = _engine(), f"fusedflow_{key}"
+            cached = cache.load(key)
+            if (compiled := cached) is None:
+                import_numba()
+                cache.save(key, compiled := compile_as(symbol))
+            engine.add_object_file(llvm.ObjectFileRef.from_data(compiled))
+            engine.finalize_object()
+            _addresses[key] = engine.get_function_address(symbol)
+            COUNTS["kernels_loaded" if cached else "kernels_compiled"] += is_kernel
+    return _addresses[key]
+
+
+def kernel_address(schedule: Schedule, listing: Listing, fastmath: bool) -> int:
+    def compile_as(name: str) -> bytes:
+        from fusedflow._compiler.backends.cpu.compilation import compile_kernel
+
+        return compile_kernel(schedule.statements, listing.failures, fastmath, bool(schedule.kernel.loop), name)
+
+    return _address(f"fastmath={fastmath}\n{listing.text}", compile_as, is_kernel=True)
+
+
+@functools.cache
+def launcher_address(function: str) -> int:
+    """The address of `launch` or `serve`."""
+
+    def compile_as(name: str) -> bytes:
+        from fusedflow._compiler.backends.cpu import compilation, launcher
+
+        return compilation.compile_words(getattr(launcher, function), name)
+
+    return _address(function, compile_as, is_kernel=False)
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_FAST_CALL = 0x80
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+_LAUNCH = _MethodDefinition(b"kernel", None, _FAST_CALL, None)
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_LAUNCH))  # Built-ins point at it until the interpreter is gone.
+
+
+def launcher(parameters: Array) -> Callable[..., int]:
+    """A call through ctypes would take ten times as long as this built-in does."""
+    _LAUNCH.function = launcher_address("launch")
+    builtin: Callable[..., int] = _new_builtin(ctypes.addressof(_LAUNCH), parameters, None)
+    return builtin

@@ -1,0 +1,149 @@
+"""The scalar primitives as LLVM instructions. Each works alike on scalars and on vectors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from fusedflow._ir.scalar.expr import Expr, literal_value
+from fusedflow._ir.spec import DType
+
+I1, I8, I32, I64 = map(ir.IntType, (1, 8, 32, 64))
+
+# op: (for floats, for signed integers, for unsigned integers and bools)
+_BINARY = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "and": ("", "and_", "and_"),
+    "or": ("", "or_", "or_"),
+    "xor": ("", "xor", "xor"),
+    "shl": ("", "shl", "shl"),
+    "shr": ("", "ashr", "lshr"),
+}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_INTRINSICS = {name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint", "fma", "copysign")}
+_INTRINSICS |= {"abs": "fabs", "popcount": "ctpop"}
+
+
+def element_type(dtype: DType) -> Any:
+    if dtype.kind == "f":
+        return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+    return I1 if dtype.kind == "b" else ir.IntType(8 * dtype.itemsize)
+
+
+def lanes_of(value: Any) -> int:
+    return value.type.count if isinstance(value.type, ir.VectorType) else 1
+
+
+def widened(element: Any, lanes: int) -> Any:
+    return ir.VectorType(element, lanes) if lanes > 1 else element
+
+
+def constant(expr: Expr) -> Any:
+    return ir.Constant(element_type(expr.dtype), literal_value(expr))
+
+
+class _Splat(ir.Constant):  # type: ignore[misc]
+    """llvmlite would spell out every lane."""
+
+    def __init__(self, vector: Any, element: Any) -> None:
+        self.type, self.constant = vector, element
+
+    def _get_reference(self) -> str:
+        return f"splat ({self.constant})"
+
+
+def splat(builder: ir.IRBuilder, value: Any, lanes: int) -> Any:
+    if lanes_of(value) >= lanes:
+        return value
+    vector = ir.VectorType(value.type, lanes)
+    if isinstance(value, ir.Constant):
+        return _Splat(vector, value)
+    first = builder.insert_element(ir.Constant(vector, ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, lanes), None))
+
+
+def call(builder: ir.IRBuilder, name: str, result: Any, args: Sequence[Any]) -> Any:
+    function = builder.module.globals.get(name)
+    if function is None:
+        function = ir.Function(builder.module, ir.FunctionType(result, [arg.type for arg in args]), name)
+    return builder.call(function, args)
+
+
+def suffix(llvm_type: Any) -> str:
+    """How an overloaded intrinsic's name spells a type."""
+    if isinstance(llvm_type, ir.VectorType):
+        return f"v{llvm_type.count}{llvm_type.element.intrinsic_name}"
+    return str(llvm_type.intrinsic_name)
+
+
+def emit_primitive(builder: ir.IRBuilder, expr: Expr, args: Sequence[Any], flags: Sequence[str]) -> Any:
+    lanes = max(map(lanes_of, args))
+    args = [splat(builder, arg, lanes) for arg in args]
+    op, source, result = expr.op, expr.args[0].dtype, widened(element_type(expr.dtype), lanes)
+    if op in _BINARY:
+        if source.kind == "f":
+            return getattr(builder, _BINARY[op][0])(*args, flags=flags)
+        return getattr(builder, _BINARY[op][1 if source.kind == "i" else 2])(*args)
+    if op in _COMPARISONS:
+        if source.kind == "f":
+            return (builder.fcmp_unordered if op == "ne" else builder.fcmp_ordered)(_COMPARISONS[op], *args)
+        return (builder.icmp_signed if source.kind == "i" else builder.icmp_unsigned)(_COMPARISONS[op], *args)
+    if op in _INTRINSICS:
+        return call(builder, f"llvm.{_INTRINSICS[op]}.{suffix(result)}", result, args)
+    if op == "select":
+        return builder.select(*args)
+    if op == "neg":
+        return builder.fneg(args[0])
+    if op == "bitcast":
+        return builder.bitcast(args[0], result)
+    if op == "half":
+        return _half(builder, args[0], expr.payload)
+    assert op == "cast", op
+    return _cast(builder, args[0], source, expr.dtype)
+
+
+def _half(builder: ir.IRBuilder, vector: Any, side: int) -> Any:
+    count = lanes_of(vector) // 2
+    if count == 1:
+        return builder.extract_element(vector, I32(side))
+    return shuffled(builder, vector, vector, range(side * count, (side + 1) * count))
+
+
+def shuffled(builder: ir.IRBuilder, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+    """The given lanes of two vectors laid end to end."""
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
+
+
+def _cast(builder: ir.IRBuilder, value: Any, source: DType, target: DType) -> Any:
+    lanes = lanes_of(value)
+    result = widened(element_type(target), lanes)
+    if source.kind == "f" and target.kind == "f":
+        return (builder.fpext if target.itemsize > source.itemsize else builder.fptrunc)(value, result)
+    if target.kind == "f":
+        return (builder.sitofp if source.kind == "i" else builder.uitofp)(value, result)
+    if source.kind != "f":
+        if source.kind != "b" and target.itemsize < source.itemsize:
+            return builder.trunc(value, result)
+        return value if value.type == result else (builder.sext if source.kind == "i" else builder.zext)(value, result)
+    # As in NumPy, a float goes through a signed integer that is wide enough, so -1.0 wraps to the largest unsigned.
+    through = widened(I32 if target.itemsize < 4 or target == "i4" else I64, lanes)
+    whole = _frozen(builder, builder.fptosi(value, through))
+    if target == "u8":
+        is_negative = builder.fcmp_ordered("<", value, ir.Constant(value.type, None))
+        return builder.select(is_negative, whole, _frozen(builder, builder.fptoui(value, result)))
+    return whole if through == result else builder.trunc(whole, result)
+
+
+class _Freeze(ir.Instruction):  # type: ignore[misc]
+    def descr(self, buf: list[str]) -> None:
+        buf.append(f"freeze {self.type} {self.operands[0].get_reference()}\n")
+
+
+def _frozen(builder: ir.IRBuilder, value: Any) -> Any:
+    """An out-of-range conversion is poison to LLVM, which could undo later guards. This makes it an ordinary value."""
+    instruction = _Freeze(builder.block, value.type, "freeze", [value])
+    builder._insert(instruction)
+    return instruction

@@ -1,0 +1,271 @@
+"""A statement tree as the source of a `numba.cuda` kernel. The GPU's compiler and the simulator get the same text.
+
+Only names made here go into it. It calls the functions of `functions`, and those that `toolchain` and `emulation` each
+define. Arrays are bare addresses.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from fusedflow._base.walks import postorder
+from fusedflow._compiler.backends.cuda.functions import FUNCTIONS
+from fusedflow._compiler.backends.cuda.schedule import VECTOR_BYTES, Schedule
+from fusedflow._compiler.backends.frame import BLOCK, FIRST_ARRAY, SCRATCH
+from fusedflow._ir.scalar.expr import INT64, Expr, Failure, is_fusible_product, literal_value
+from fusedflow._ir.spec import FUSED_DTYPES, DType
+from fusedflow._ir.statements import LANE, Assign, AtomicAdd, Barrier, For, If, Let, Memory, Statement, Store, Variable
+
+#: A launch passes these, then the address of each array, and then the frame's parameters.
+LEADING_ARGUMENTS = ("first_phase", "last_phase", "is_aligned", "error", "first_code", "scratch")
+TYPE_NAMES = {dtype: "boolean" if dtype.kind == "b" else dtype.name for dtype in FUSED_DTYPES}
+
+_OPERATORS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shl": "<<",
+    "shr": ">>",
+}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_PROLOGUE = (
+    "thread, threads = int64(cuda.threadIdx.x), int64(cuda.blockDim.x)",
+    "chunk, chunks = int64(cuda.blockIdx.x), int64(cuda.gridDim.x)",
+    f"shared = (address_of(cuda.shared.array(0, uint8)) + {VECTOR_BYTES - 1}) & -{VECTOR_BYTES}",
+)
+
+
+class _Ramp(NamedTuple):
+    """`base + lane`, which shows that a vector's elements are adjacent."""
+
+    base: str
+
+
+#: A name for each lane, or one for all of them.
+_Lanes = list[str]
+
+
+def _operands(expr: Expr) -> Sequence[Expr]:
+    return expr.args[3:] if expr.op == "within" else expr.args[::2] if expr.op == "rarely" else expr.args
+
+
+def _has_function(name: str, dtype: DType) -> bool:
+    return dtype.kind == "f" and name in FUNCTIONS and bool(FUNCTIONS[name].name_for(dtype))
+
+
+def _literal(expr: Expr) -> str:
+    value = literal_value(expr)
+    if expr.dtype.kind == "b":
+        return repr(value)
+    is_special = expr.is_float and not math.isfinite(value)
+    return f"{TYPE_NAMES[expr.dtype]}({str(value).upper() if is_special else repr(value)})"
+
+
+def _cast(value: str, source: DType, target: DType) -> str:
+    # As in NumPy, a float goes through a signed integer that is wide enough, so -1.0 wraps to the largest unsigned.
+    name = TYPE_NAMES[target]
+    if source.kind != "f" or target.kind == "f":
+        return f"{name}({value})"
+    signed = f"{name}({'int32' if target.itemsize < 4 or target == 'i4' else 'int64'}({value}))"
+    return f"select({value} < {TYPE_NAMES[source]}(0), {signed}, uint64({value}))" if target == "u8" else signed
+
+
+class Source:
+    def __init__(self, schedule: Schedule, fastmath: bool) -> None:
+        #: In the order of their codes, which start at 1.
+        self.failures: dict[Failure, int] = {}
+        self._fastmath, self._lanes, self._indent = fastmath, 1, "    "
+        self._values: dict[Expr, _Lanes | _Ramp] = {}
+        self._variables: dict[Variable, str] = {}
+        frame = schedule.frame
+        arrays = [f"a{place}" for place in range(len(frame.kernel.inputs) + len(frame.kernel.outputs))]
+        parameters = [f"p{place}" for place in range(len(frame.values()))]
+        self.argument_dtypes = [INT64] * (len(LEADING_ARGUMENTS) + len(arrays)) + [v.dtype for v in frame.values()]
+        self._lines = [f"def kernel({', '.join([*LEADING_ARGUMENTS, *arrays, *parameters])}):"]
+        for line in _PROLOGUE:
+            self._add(line)
+        for statement in schedule.statements:
+            self._statement(statement)
+        types = ", ".join(TYPE_NAMES[dtype] for dtype in self.argument_dtypes)
+        self.text = "\n".join([f"SIGNATURE = ({types})", *self._lines, ""])
+
+    def _add(self, line: str) -> None:
+        self._lines.append(self._indent + line)
+
+    def _named(self, code: str) -> str:
+        self._add(f"{(name := f't{len(self._lines)}')} = {code}")
+        return name
+
+    @contextmanager
+    def _block(self, heading: str) -> Iterator[None]:
+        self._add(heading)
+        outer, known = (self._indent, self._lanes), len(self._values)
+        self._indent += "    "
+        yield
+        self._indent, self._lanes = outer
+        while len(self._values) > known:
+            self._values.popitem()
+
+    def _statement(self, statement: Statement) -> None:
+        match statement:
+            case Let(value):
+                self._evaluate(value)
+            case Assign(variable, value):
+                source = self._one(value)
+                self._add(f"{self._variables.setdefault(variable, f'v{len(self._variables)}')} = {source}")
+            case Store(memory, index, value):
+                self._store(memory, index, value)
+            case AtomicAdd(memory, index, value):
+                self._add(f"atomic_add({self._base(memory)}, {self._one(index)}, {self._one(value)})")
+            case Barrier():
+                self._add("cuda.syncthreads()")
+            case If(condition, body):
+                with self._block(f"if {self._one(condition)}:"):
+                    self._statements(body)
+            case For():
+                self._for(statement)
+            case _:
+                raise AssertionError(statement)
+
+    def _statements(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            self._statement(statement)
+
+    def _for(self, loop: For) -> None:
+        """As a `while`, since `range` would divide to find its length."""
+        step = self._one(loop.step * loop.lanes) if isinstance(loop.step, Expr) else loop.step * loop.lanes
+        stop, index = self._one(loop.stop), self._named(self._one(loop.start))
+        with self._block(f"while {index} < {stop}:"):
+            self._lanes = loop.lanes
+            self._values[loop.index] = _Ramp(index) if loop.lanes > 1 else [index]
+            self._statements(loop.body)
+            self._add(f"{index} += {step}")
+
+    def _evaluate(self, root: Expr) -> _Lanes | _Ramp:
+        for expr in postorder([root], _operands, self._values):
+            self._values[expr] = self._compute(expr)
+        return self._values[root]
+
+    def _each(self, expr: Expr) -> _Lanes:
+        value = self._evaluate(expr)
+        return [f"({value.base} + {lane})" for lane in range(self._lanes)] if isinstance(value, _Ramp) else value
+
+    def _one(self, expr: Expr) -> str:
+        (name,) = self._each(expr)
+        return name
+
+    def _compute(self, expr: Expr) -> _Lanes | _Ramp:
+        match expr.op:
+            case "literal":
+                return [_literal(expr)]
+            case "argument":
+                return [expr.payload]
+            case "parameter":
+                return [f"p{expr.payload}"]
+            case "variable":
+                return [self._named(self._variables[expr.payload])]
+            case "lane":
+                return _Ramp("int64(0)") if self._lanes > 1 else ["int64(0)"]
+            case "load":
+                return self._load(expr.payload, expr.args[0])
+            case "within":
+                return self._evaluate(expr.args[3])
+            case "rarely":
+                return self._rarely(*expr.args)
+            case "half":
+                lanes = self._each(expr.args[0])
+                return lanes if len(lanes) == 1 else lanes[expr.payload * len(lanes) // 2 :][: len(lanes) // 2]
+            case "call" if not _has_function(expr.payload.__name__, expr.dtype):
+                fastmath, self._fastmath = self._fastmath, False
+                lanes = self._each(expr.payload(*expr.args))
+                self._fastmath = fastmath
+                return lanes
+            case "require":
+                code = self.failures.setdefault(expr.payload, len(self.failures) + 1)
+                for holds in self._each(expr.args[0]):
+                    self._add(f"require({holds}, error, first_code + {code})")
+                return self._each(expr.args[1])
+        if ramp := self._ramp(expr):
+            return ramp
+        operands = [self._each(arg) for arg in expr.args]
+        count = max(map(len, operands))
+        return [
+            self._named(self._operation(expr, [names[lane % len(names)] for names in operands]))
+            for lane in range(count)
+        ]
+
+    def _rarely(self, condition: Expr, rare: Expr, usual: Expr) -> _Lanes:
+        def in_every_lane(expr: Expr) -> _Lanes:
+            return (lanes := self._each(expr)) * (self._lanes // len(lanes))
+
+        conditions, results = in_every_lane(condition), list(map(self._named, in_every_lane(usual)))
+        with self._block(f"if {' | '.join(conditions)}:"):
+            for result, holds, value in zip(results, conditions, in_every_lane(rare), strict=True):
+                self._add(f"{result} = select({holds}, {value}, {result})")
+        return results
+
+    def _ramp(self, expr: Expr) -> _Lanes | _Ramp | None:
+        if expr.op not in ("add", "sub"):
+            return None
+        first, second = (self._values[arg] for arg in expr.args)
+        if expr.op == "sub" and expr.args[1] is LANE and isinstance(first, _Ramp):
+            return [first.base]
+        if expr.op == "add" and isinstance(second, _Ramp):
+            first, second = second, first
+        if isinstance(first, _Ramp) and not isinstance(second, _Ramp) and len(second) == 1:
+            return _Ramp(self._named(f"{first.base} {_OPERATORS[expr.op]} {second[0]}"))
+        return None
+
+    def _operation(self, expr: Expr, operands: Sequence[str]) -> str:
+        op, dtype, listed = expr.op, expr.dtype, ", ".join(operands)
+        name = expr.payload.__name__ if op == "call" else op
+        may_fuse = op == "mul" and (self._fastmath or is_fusible_product(expr))
+        if _has_function(name, dtype) and not may_fuse:
+            return f"{FUNCTIONS[name].name_for(dtype)}({listed})"
+        if op in _COMPARISONS:
+            return f" {_COMPARISONS[op]} ".join(operands)
+        if op == "div":
+            return f"quotient({listed})"
+        if op in _OPERATORS:
+            # Numba widens narrow integers, and NumPy does not.
+            code = f" {_OPERATORS[op]} ".join(operands)
+            return f"{TYPE_NAMES[dtype]}({code})" if dtype.kind in "iu" and dtype.itemsize < 8 else code
+        if op == "cast":
+            return _cast(listed, expr.args[0].dtype, dtype)
+        if op == "bitcast":
+            return f"bitcast({TYPE_NAMES[dtype]}, {listed})"
+        return f"-{listed}" if op == "neg" else f"{op}({listed})"
+
+    def _base(self, memory: Memory) -> str:
+        offset = [] if memory.offset is None else [self._one(memory.offset)]
+        start = (
+            []
+            if memory.array == BLOCK
+            else ["scratch" if memory.array == SCRATCH else f"a{memory.array - FIRST_ARRAY}"]
+        )
+        return " + ".join([*start, *offset])
+
+    def _access(self, verb: str, memory: Memory, lanes: int) -> str:
+        """What a block keeps for itself may be in shared or in global memory."""
+        return f"{verb}{'_own' * (memory.array == BLOCK)}{lanes if lanes > 1 else ''}"
+
+    def _load(self, memory: Memory, index: Expr) -> _Lanes:
+        start, place = f"{TYPE_NAMES[memory.dtype]}, {self._base(memory)}", self._values[index]
+        if not isinstance(place, _Ramp):
+            return [self._named(f"{self._access('load', memory, 1)}({start}, {at})") for at in self._each(index)]
+        names = [f"t{len(self._lines)}_{lane}" for lane in range(self._lanes)]
+        self._add(f"{', '.join(names)} = {self._access('load', memory, self._lanes)}({start}, {place.base})")
+        return names
+
+    def _store(self, memory: Memory, index: Expr, value: Expr) -> None:
+        base, place, values = self._base(memory), self._evaluate(index), self._each(value)
+        if isinstance(place, _Ramp):
+            listed = ", ".join(values * (self._lanes // len(values)))
+            self._add(f"{self._access('store', memory, self._lanes)}({base}, {place.base}, ({listed}))")
+        else:
+            self._add(f"{self._access('store', memory, 1)}({base}, {self._one(index)}, {self._one(value)})")

@@ -1,0 +1,1 @@
+"""The report that `explain` gives, as text, HTML and DOT."""

@@ -1,0 +1,144 @@
+"""What `explain` returns: the steps of a plan, as text, DOT and HTML."""
+
+import html
+import math
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fusedflow._base.devices import HERE, gpu_index, short_name
+from fusedflow._base.locations import located
+from fusedflow._compiler.backends.cpu.schedule import Schedule
+from fusedflow._compiler.explain.drawing import as_dot, as_svg, boxes_of
+from fusedflow._compiler.fusion.kernels import Kernel
+from fusedflow._ir.graph import Node, Value
+from fusedflow._ir.listing import Listing
+from fusedflow.errors import InvalidArgumentError
+
+_MOST_DRAWN = 400
+
+
+class Names(NamedTuple):
+    """What the user calls a program, its inputs and its outputs."""
+
+    title: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+
+class Wiring(NamedTuple):
+    """What a drawing needs beside the steps."""
+
+    inputs: Sequence[Value]
+    constants: Sequence[Value]
+    outputs: Sequence[Value]
+    #: What the parameters of a plan's parts stand for.
+    origins: Mapping[Node, Value]
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """A kernel, a step that a library runs, or a transfer between devices."""
+
+    name: str
+    #: The names of the ops that it computes.
+    ops: tuple[str, ...]
+    #: Traffic to and from arrays. What stays in registers or in a tile is not counted.
+    bytes_read: int
+    bytes_written: int
+    #: Why it ends where it does.
+    reason: str
+    _reads: tuple[str, ...] = field(repr=False)
+    _writes: tuple[str, ...] = field(repr=False)
+    _nodes: tuple[Node, ...] = field(repr=False)
+    _kernel: Kernel | None = field(default=None, repr=False)
+    #: Where it runs. For a transfer, where its values go.
+    device: str = HERE
+    _fastmath: bool = field(default=False, repr=False)
+
+    @property
+    def source(self) -> str:
+        """A kernel's code, for reading: its loops, or for a GPU its `numba.cuda` source. The notation may change."""
+        if self._kernel is None or gpu_index(self.device) is None:
+            return Listing(Schedule(self._kernel).statements).text if self._kernel else ""
+        from fusedflow._compiler.backends.cuda import drivers, schedule, source
+
+        return source.Source(schedule.Schedule(self._kernel, drivers.THREADS_PER_BLOCK), self._fastmath).text
+
+    def ptx(self, cc: tuple[int, int] = (9, 0)) -> str:
+        """A GPU kernel's PTX for that compute capability. It needs the extra `cuda`, but no GPU."""
+        if self._kernel is None or gpu_index(self.device) is None:
+            raise InvalidArgumentError(located(f"{self.name} is no GPU kernel, so it has no PTX"))
+        from fusedflow._compiler.backends.cuda.toolchain import to_ptx
+
+        return to_ptx(self.source, cc)
+
+    @property
+    def _heading(self) -> str:
+        return self.name if self.device == HERE or not self._nodes else f"{self.name} on {short_name(self.device)}"
+
+    def _facts(self) -> dict[str, str]:
+        counts = Counter(self.ops or ["copy"])
+        return {
+            "ops": ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items()),
+            "reads": f"{', '.join(self._reads) or 'nothing'} ({_size(self.bytes_read)})",
+            "writes": f"{', '.join(self._writes) or 'nothing'} ({_size(self.bytes_written)})",
+            "ends": self.reason,
+        }
+
+
+class Report:
+    steps: tuple[StepReport, ...]
+    kernels: tuple[StepReport, ...]
+    #: How many nodes the optimizer removed, by cause.
+    removed: dict[str, int]
+
+    def __init__(self, names: Names, steps: Sequence[StepReport], removed: Mapping[str, int], wiring: Wiring) -> None:
+        self.steps = tuple(steps)
+        self.kernels = tuple(step for step in steps if step._kernel)
+        self.removed = dict(removed)
+        self._names, self._wiring = names, wiring
+
+    def _summary(self) -> str:
+        others = Counter(step.name for step in self.steps if not step._kernel)
+        counts = [(len(self.kernels), "kernel"), (others.pop("NumPy step", 0), "NumPy step")]
+        counts += [(count, noun) for noun, count in others.items()]
+        steps = ", ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
+        moved = sum(step.bytes_read + step.bytes_written for step in self.steps)
+        removed = ", ".join(f"{count} {cause}" for cause, count in self.removed.items() if count) or "none"
+        return f"{self._names.title}: {steps}, {_size(moved)} moved; nodes removed: {removed}"
+
+    def __str__(self) -> str:
+        lines = [self._summary()]
+        for step in self.steps:
+            lines.append(step._heading)
+            for label, text in step._facts().items():
+                lines.append(textwrap.fill(text, 100, initial_indent=f"  {label:<8}", subsequent_indent=" " * 10))
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def to_html(self) -> str:
+        """A table of the steps, and a drawing with a box round each kernel. Notebooks show this."""
+
+        def row(tag: str, cells: Iterable[str]) -> str:
+            return f"<tr>{''.join(f'<{tag} style=text-align:left>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        rows = [row("td", (step._heading, *step._facts().values())) for step in self.steps]
+        table = f"<table cellpadding=5>{row('th', ('step', 'ops', 'reads', 'writes', 'ends'))}{''.join(rows)}</table>"
+        boxes = boxes_of(self)
+        picture = as_svg(boxes) if len(boxes) <= _MOST_DRAWN else "<p>The plan is too large to draw. See to_dot().</p>"
+        return f'<p>{html.escape(self._summary())}</p>{table}<div style="overflow:auto">{picture}</div>'
+
+    _repr_html_ = to_html
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's language, with a box round each kernel."""
+        return as_dot(self._names.title, boxes_of(self))
+
+
+def _size(count: int) -> str:
+    power = min(int(math.log10(max(count, 1))) // 3, 4)
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

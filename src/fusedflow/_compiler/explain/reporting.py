@@ -1,0 +1,97 @@
+"""Describing a compiled graph's steps for a report."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from fusedflow._base.devices import HERE, gpu_index, short_name
+from fusedflow._compiler.explain.report import Names, Report, StepReport, Wiring
+from fusedflow._compiler.fusion.kernels import Kernel
+from fusedflow._compiler.fusion.nests import Buffer
+from fusedflow._compiler.fusion.program import Program, Subprogram
+from fusedflow._compiler.parts import part_program
+from fusedflow._compiler.placed import Placed
+from fusedflow._ir.graph import Node, Value
+from fusedflow._ir.properties import is_view
+from fusedflow._ir.spec import Shape, dense_strides
+
+
+def _bytes_touched(kernel: Kernel, buffers: Sequence[Buffer]) -> int:
+    touched: Counter[Buffer] = Counter()
+    for nest in kernel.nests:
+        for buffer, address, is_indirect in nest.accesses:
+            steps = zip(nest.extents, address.strides, strict=True)
+            touched[buffer] += (
+                buffer.value.spec.size if kernel.loop else math.prod(n for n, s in steps if s or is_indirect)
+            )
+    return sum(min(touched[buffer], buffer.value.spec.size) * buffer.value.spec.dtype.itemsize for buffer in buffers)
+
+
+def _why_numpy(node: Node) -> str:
+    dtypes = sorted({str(spec.dtype) for spec in (*node.specs, *(value.spec for value in node.inputs))})
+    return f"{node.op.name} has no fused form" + (f" for {' and '.join(dtypes)}" if node.op.kind else "")
+
+
+def _steps(
+    program: Program, numbers: Iterator[int], device: str = HERE, fastmath: bool = False
+) -> Iterator[StepReport]:
+    for step in program.steps:
+        if isinstance(step, Kernel):
+            name, nodes, kernel = f"kernel {next(numbers)}", step.nodes, step
+            read, written = (_bytes_touched(step, buffers) for buffers in (step.inputs, step.outputs))
+            reason = "; ".join(step.reasons) or "its results are the final ones"
+        elif not is_view(step.node):
+            name, nodes, kernel, reason = "NumPy step", (step.node,), None, _why_numpy(step.node)
+            if isinstance(step, Subprogram):
+                name, reason = "Python loop", f"it runs a plan of {len(step.body.steps)} steps, since {step.reason}"
+            read, written = (sum(buffer.value.spec.nbytes for buffer in side) for side in (step.inputs, step.outputs))
+        else:
+            continue
+        if gpu_index(device) is not None:
+            name, reason = (text.replace("NumPy", "CuPy") for text in (name, reason))
+        reads, writes = (tuple(str(buffer.value.spec) for buffer in side) for side in (step.inputs, step.outputs))
+        ops = tuple(node.op.name for node in nodes)
+        yield StepReport(name, ops, read, written, reason, reads, writes, nodes, kernel, device, fastmath)
+
+
+def _values(buffers: Iterable[Buffer]) -> list[Value]:
+    return [buffer.value for buffer in buffers]
+
+
+def report_of_program(names: Names, program: Program, removed: Mapping[str, int]) -> Report:
+    wiring = Wiring(_values(program.inputs), _values(program.constants), _values(program.outputs), {})
+    return Report(names, list(_steps(program, itertools.count(1))), removed, wiring)
+
+
+def report_of_parts(names: Names, placed: Placed, input_strides: Sequence[Shape], fastmath: bool) -> Report:
+    steps: list[StepReport] = []
+    numbers, constants, origins = itertools.count(1), list[Value](), dict[Node, Value]()
+    homes = dict(zip(placed.inputs, placed.homes, strict=True))
+    strides, made = dict(zip(placed.inputs, input_strides, strict=True)), {value: value for value in placed.inputs}
+    arrived = set(homes.items())
+
+    def transfer(values: Iterable[Value], device: str, why: Iterable[str] = ()) -> None:
+        sent = [value for value in dict.fromkeys(values) if (value, device) not in arrived]
+        arrived.update((value, device) for value in sent)
+        for home in dict.fromkeys(homes[value] for value in sent):
+            specs = [value.spec for value in sent if homes[value] == home]
+            size, listed = sum(spec.nbytes for spec in specs), tuple(map(str, specs))
+            reason = "; ".join([f"from {short_name(home)} to {short_name(device)}", *dict.fromkeys(why)])
+            steps.append(StepReport("transfer", (), size, size, reason, listed, listed, (), device=device))
+
+    for part in placed.parts:
+        transfer(part.sources, part.device, [placed.misfits[node] for node in part.members if node in placed.misfits])
+        given = [strides[x] if homes[x] == part.device else dense_strides(x.spec.shape) for x in part.sources]
+        program = part_program(part.graph, part.device, given)
+        steps += _steps(program, numbers, part.device, fastmath)
+        constants += _values(program.constants)
+        origins.update(zip(part.graph.inputs, map(made.__getitem__, part.sources), strict=True))
+        for value, buffer in zip(part.results, program.outputs, strict=True):
+            homes[value], made[value] = part.device, buffer.value
+            strides[value] = buffer.strides or dense_strides(value.spec.shape)
+            arrived.add((value, part.device))
+    for device in dict.fromkeys(placed.destinations):
+        transfer((x for x, to in zip(placed.outputs, placed.destinations, strict=True) if to == device), device)
+    wiring = Wiring(placed.inputs, constants, [made[value] for value in placed.outputs], origins)
+    return Report(names, steps, placed.removed, wiring)

@@ -1,0 +1,97 @@
+"""Which values get a loop nest of their own. All others are computed again wherever they are used.
+
+A cut is not yet a store: nests that share their loops hand such a value over in a register.
+"""
+
+from collections import defaultdict
+from collections.abc import Container
+
+from fusedflow._ir.graph import Graph, Node
+from fusedflow._ir.op import Elementwise, Gather, Overwrite
+from fusedflow._ir.properties import is_fused, is_view, node_cost
+from fusedflow._ir.structural import IOTA, under_views, uniform_constant
+
+# About the price of a store and a load. Up to this, computing a value twice is no loss.
+_CHEAP = 12
+_READ = 2
+_SLOW_IN_SCALARS = 24
+# LLVM's time grows faster than the length of a loop's body.
+_LARGEST_NEST = 600
+
+
+def choose_cuts(graph: Graph, recomputed: Container[Node]) -> tuple[set[Node], set[Node]]:
+    """The nodes that have to get a nest, and those of them that were cut only to save work.
+
+    Nodes in `recomputed` are not cut to save work.
+    """
+    own_cost = {
+        node: node_cost(node)
+        for node in graph.nodes
+        if isinstance(node.op.kind, Elementwise | Gather) and is_fused(node)
+    }
+    users: dict[Node, dict[Node, None]] = defaultdict(dict)
+    needed = [*graph.outputs, *(value for node in graph.effects for value in node.results)]
+    for node in graph.nodes:
+        for value in node.inputs:
+            users[value.node][node] = None
+        needed += [value for first in node.control for value in first.results]
+        if not is_view(node) and not is_fused(node):
+            needed += node.inputs
+        elif isinstance(node.op.kind, Gather):
+            needed.append(node.inputs[0])
+    forced = {under_views(value).node for value in needed}
+    shared, spread = _reuse(graph, users)
+    # A scatter takes one element at a time, so costly work for it is better done beforehand, in vectors.
+    scatters = [node for node in graph.nodes if isinstance(node.op.kind, Overwrite) and node.inputs[2:]]
+    scattered = {
+        under_views(value).node for node in scatters for value in node.inputs[1:] if node.inputs[2].spec.size > 1
+    }
+
+    # Forwards: a reused value is a candidate once the work behind it is more than cheap.
+    candidates: set[Node] = set()
+    behind: dict[Node, int] = {}
+    for node, own in own_cost.items():
+        sources = [under_views(value).node for value in set(node.inputs) if uniform_constant(value) is None]
+        total = own + sum(behind.get(source, _READ) for source in sources)
+        # A scalar is computed before the loop wherever it stands.
+        is_repeated = node in spread and node.specs[0].size > 1
+        if node in scattered and total > _SLOW_IN_SCALARS:
+            forced.add(node)
+        elif node.op is IOTA:
+            behind[node] = 0
+        elif node not in recomputed and (is_repeated or (total > _CHEAP and (node in shared or node in spread))):
+            candidates.add(node)
+        elif node not in forced:
+            behind[node] = total
+
+    # Backwards: a candidate whose users all sit in one nest, at one index, needs no cut after all.
+    cuts = set(forced)
+    home: dict[Node, tuple[Node, Node] | None] = {}  # The nest's root, and the last view on the way from it.
+    size: dict[Node, int] = defaultdict(int)
+    for node in reversed(graph.nodes):
+        homes = {home[user] for user in users[node]}
+        found = homes.pop() if len(homes) == 1 else None
+        if is_view(node):
+            home[node] = found and (found[0], node)
+            continue
+        if node in own_cost:
+            is_full = found is not None and size[found[0]] + own_cost[node] > _LARGEST_NEST
+            if is_full or (node in candidates and (found is None or node in spread)):
+                cuts.add(node)
+        home[node] = found = (node, node) if node in cuts or node not in own_cost else found
+        if found:
+            size[found[0]] += own_cost.get(node, 0) + 1
+    return cuts, (cuts & candidates) - forced
+
+
+def _reuse(graph: Graph, users: dict[Node, dict[Node, None]]) -> tuple[set[Node], set[Node]]:
+    """Looking through views: the nodes with several users, and the nodes that are broadcast."""
+    shared: set[Node] = set()
+    spread: set[Node] = set()
+    for node in reversed(graph.nodes):
+        views = [user for user in users[node] if is_view(user)]
+        if len(users[node]) > 1 or any(view in shared for view in views):
+            shared.add(node)
+        if any(view in spread or view.specs[0].size > view.inputs[0].spec.size for view in views):
+            spread.add(node)
+    return shared, spread

@@ -1,0 +1,277 @@
+"""Which nests share a kernel.
+
+A kernel cuts its *row axes* into tiles and runs all of its nests on one tile before the next, so what they share
+is still in cache. Nests can do that as long as each row needs only the same row of the others. Groups merge
+along the edges that save the most traffic first, and each merge may give up row axes. Afterwards, small groups
+join a neighbour, to run before or after its tiles.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fusedflow._base.walks import postorder
+from fusedflow._compiler.fusion.affine import owns_digit
+from fusedflow._compiler.fusion.lowering import Lowering, Unit
+from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, LoopStep, Nest, NumpyStep
+from fusedflow._ir.spec import Shape
+
+# Compile time, in the units of `Nest.cost`, and what a nest's loops and stores add to it.
+_LARGEST_KERNEL, _LOOPS = 2400, 50
+# A tile with more points has left the second-level cache by the time that the next nest starts.
+_CACHED_POINTS = 1 << 17
+# A tile takes at least this much of the axis that is contiguous in memory.
+NARROWEST_TILE = 32
+# A strip of columns is read at memory's speed only if it is this wide.
+WIDE_STRIP = 512
+# Partial results cost little if they are few, or if many elements go into each.
+_FEW_PARTIALS, _LONG_FOLD = 4096, 256
+# What runs before or after the tiles has one thread, so it must be brief or a small share of the work.
+_BRIEF, _SMALL_SHARE = 1 << 15, 64
+
+
+@dataclass(eq=False)
+class Group:
+    position: int
+    step: NumpyStep | LoopStep | None = None
+    #: Each nest, with its axis for each row axis.
+    body: dict[Nest, Shape] = field(default_factory=dict)
+    rows: Shape = ()
+    before: list[Nest] = field(default_factory=list)
+    after: list[Nest] = field(default_factory=list)
+    points: int = 0
+    cost: int = 0
+    producers: set[Group] = field(default_factory=set)
+    consumers: set[Group] = field(default_factory=set)
+    #: Why it was not merged with what uses its results.
+    reasons: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def nests(self) -> list[Nest]:
+        return [*self.before, *self.body, *self.after]
+
+    def is_minor_beside(self, other: Group) -> bool:
+        is_brief = self.points <= _BRIEF or self.points * _SMALL_SHARE <= other.points
+        return self.points == 1 or (self.points * SHORT < other.points and is_brief)
+
+
+class _Edge(NamedTuple):
+    traffic: int
+    first: Unit
+    second: Unit
+    is_dependency: bool
+
+
+class _RefusedError(Exception):
+    """Two groups stay apart, for the reason given."""
+
+
+def reads_of(unit: Unit) -> list[Buffer]:
+    if isinstance(unit, Nest):
+        return [access.buffer for access in unit.reads]
+    return [*unit.inputs, *(unit.outputs if isinstance(unit, LoopStep) else ())]
+
+
+def writes_of(unit: Unit) -> list[Buffer]:
+    return [sink.target.buffer for sink in unit.sinks] if isinstance(unit, Nest) else list(unit.outputs)
+
+
+def group_units(lowering: Lowering) -> list[Group]:
+    """Groups in an order in which they can run."""
+    group_of = {unit: _alone(unit, position) for position, unit in enumerate(lowering.units)}
+    edges = sorted([*_edges(lowering), *_edges_among(lowering.effects)], key=lambda edge: -edge.traffic)
+    dependencies = [(edge.first, edge.second) for edge in edges if edge.is_dependency]
+    dependencies += [(first, unit) for unit, awaited in lowering.awaited.items() for first in awaited]
+    for first, second in dependencies:
+        group_of[first].consumers.add(group_of[second])
+        group_of[second].producers.add(group_of[first])
+
+    refusals: dict[_Edge, str] = {}
+    for merge in (_share_tiles, _attach_minor):
+        # One merge can clear the way for another that was refused.
+        while _merge_along(edges, merge, group_of, refusals):
+            edges = [edge for edge in edges if group_of[edge.first] is not group_of[edge.second]]
+    for edge in edges:
+        if edge.is_dependency:
+            group_of[edge.first].reasons[refusals[edge]] = None
+    return sorted(set(group_of.values()), key=lambda group: group.position)
+
+
+def _alone(unit: Unit, position: int) -> Group:
+    if not isinstance(unit, Nest):
+        return Group(position, step=unit)
+    cost = unit.cost + _LOOPS * bool(unit.extents)
+    if unit.is_ordered:
+        return Group(position, body={unit: ()}, points=unit.points, cost=cost)
+    folded = math.prod(unit.extents[axis] for axis in unit.reduced)
+    # In a matrix product, the partial results would be more traffic than the operands.
+    reads_each_once = any(SHORT * access.buffer.value.spec.size >= unit.points for access in unit.reads)
+    can_accumulate = unit.points // folded <= _FEW_PARTIALS or (folded >= _LONG_FOLD and reads_each_once)
+    axes = tuple(axis for axis in range(len(unit.extents)) if can_accumulate or axis not in unit.reduced)
+    rows = tuple(unit.extents[axis] for axis in axes)
+    return Group(position, body={unit: axes}, rows=rows, points=unit.points, cost=cost)
+
+
+def _edges(lowering: Lowering) -> Iterator[_Edge]:
+    """From each writer of a buffer to each reader, and from both to what overwrites it.
+
+    Those between successive nests that read, or fill, the same buffer are no dependencies.
+    """
+    writers: dict[Buffer, list[Unit]] = defaultdict(list)
+    readers: dict[Buffer, list[Unit]] = defaultdict(list)
+    last_reader: dict[Buffer, Nest] = {}
+
+    def edge(buffer: Buffer, first: Unit, second: Unit, is_dependency: bool) -> _Edge:
+        touched = [buffer.value.spec.size, *(unit.points for unit in (first, second) if isinstance(unit, Nest))]
+        return _Edge(min(touched) * buffer.value.spec.dtype.itemsize, first, second, is_dependency)
+
+    for unit in lowering.units:
+        for buffer in dict.fromkeys(reads_of(unit)):
+            readers[buffer.base or buffer].append(unit)
+            yield from (edge(buffer, writer, unit, True) for writer in writers[buffer])
+            if isinstance(unit, Nest):
+                if buffer in last_reader:
+                    yield edge(buffer, last_reader[buffer], unit, False)
+                last_reader[buffer] = unit
+        if isinstance(unit, LoopStep):
+            yield from _edges_among([writer for buffer in unit.outputs for writer in writers[buffer]])
+        for buffer in writes_of(unit):
+            if unit in lowering.overwriting:
+                earlier = dict.fromkeys([*writers.pop(buffer, ()), *readers.pop(buffer, ())])
+                yield from (edge(buffer, other, unit, True) for other in earlier if other is not unit)
+            yield from (edge(buffer, writer, unit, False) for writer in writers[buffer][-1:])
+            writers[buffer].append(unit)
+
+
+def _edges_among(units: list[Unit]) -> Iterator[_Edge]:
+    """Updates that run together, or the starts of a loop's carries, share no data. One kernel is fewer launches."""
+    nests = [unit for unit in units if isinstance(unit, Nest)]
+    by_size = sorted(nests, key=lambda nest: nest.points)
+    return (_Edge(0, first, second, False) for first, second in itertools.pairwise(by_size))
+
+
+def _merge_along(
+    edges: list[_Edge],
+    merge: Callable[[Group, Group], Group | None],
+    group_of: dict[Unit, Group],
+    refusals: dict[_Edge, str],
+) -> bool:
+    has_merged = False
+    for edge in edges:
+        first, second = sorted((group_of[edge.first], group_of[edge.second]), key=lambda group: group.position)
+        if first is second:
+            continue
+        try:
+            if step := second.step or first.step:
+                who = "NumPy" if isinstance(step, NumpyStep) else "a loop"
+                raise _RefusedError(f"{who} takes over for {step.node.op.name}")
+            if first.cost + second.cost > _LARGEST_KERNEL:
+                raise _RefusedError("a larger kernel would be slow to compile")
+            if (merged := merge(first, second)) is None:
+                continue
+            _contract(first, second, merged)
+        except _RefusedError as refusal:
+            refusals[edge] = str(refusal)
+        else:
+            group_of.update(dict.fromkeys(merged.nests, merged))
+            has_merged = True
+    return has_merged
+
+
+def _contract(first: Group, second: Group, merged: Group) -> None:
+    """Puts `merged` in the place of both, and keeps the positions in dependency order (Pearce and Kelly)."""
+
+    def between(groups: set[Group]) -> list[Group]:
+        return [group for group in groups if first.position < group.position < second.position]
+
+    needed = set(postorder(between(second.producers), lambda group: between(group.producers)))
+    if any(first in group.producers for group in needed):
+        raise _RefusedError("a step between the two needs all of its result first")
+    waiting = set(postorder(between(first.consumers), lambda group: between(group.consumers))) if needed else set()
+    slots = sorted(group.position for group in (first, second, *needed, *waiting))
+    early, late = (sorted(groups, key=lambda group: group.position) for groups in (needed, waiting))
+    for group, slot in (*zip([*early, merged], slots, strict=False), *zip(late[::-1], slots[::-1], strict=False)):
+        group.position = slot
+
+    both = {first, second}
+    merged.points, merged.cost = max(first.points, second.points), first.cost + second.cost
+    merged.producers = (first.producers | second.producers) - both
+    merged.consumers = (first.consumers | second.consumers) - both
+    for neighbours in (*(g.consumers for g in merged.producers), *(g.producers for g in merged.consumers)):
+        neighbours.difference_update(both)
+        neighbours.add(merged)
+
+
+def _attach_minor(first: Group, second: Group) -> Group | None:
+    if second.is_minor_beside(first):
+        return Group(0, body=first.body, rows=first.rows, before=first.before, after=first.after + second.nests)
+    if first.is_minor_beside(second):
+        return Group(0, body=second.body, rows=second.rows, before=first.nests + second.before, after=second.after)
+    return None
+
+
+def _share_tiles(first: Group, second: Group) -> Group:
+    pairs = _shared_rows(first, second)
+    side = 0 if first.points >= second.points else 1
+    major, minor = (first, second) if side == 0 else (second, first)
+    pairs.sort(key=lambda pair: pair[side])
+    if minor.is_minor_beside(major) and [pair[side] for pair in pairs] != list(range(len(pairs))):
+        raise _RefusedError("its result is needed whole, and joining along the other axis would scatter the reads")
+    body = {
+        nest: tuple(axes[pair[which]] for pair in pairs)
+        for which, group in enumerate((first, second))
+        for nest, axes in group.body.items()
+    }
+    rows = tuple(first.rows[row] for row, _ in pairs)
+    for nest, axes in body.items():
+        is_columnar = len(nest.extents) - 1 in axes and len(axes) < len(nest.extents)
+        tile_points = nest.points // math.prod(rows) * (min(WIDE_STRIP, nest.extents[-1]) if is_columnar else 1)
+        if tile_points > _CACHED_POINTS and (is_columnar or math.prod(rows) <= SHORT):
+            raise _RefusedError("what the two share would not stay in cache")
+    return Group(0, body=body, rows=rows)
+
+
+def _shared_rows(first: Group, second: Group) -> list[tuple[int, int]]:
+    """The pairs of row axes, one of each group, that can be tiled as one."""
+    written: dict[Buffer, list[tuple[Nest, Access]]] = defaultdict(list)
+    for nest in first.body:
+        for sink in nest.sinks:
+            written[sink.target.buffer].append((nest, sink.target))
+    handed_over = [
+        (*writer, nest, access) for nest in second.body for access in nest.reads for writer in written[access.buffer]
+    ]
+    # What is overwritten must have been done with, in the same row.
+    for nest in second.body:
+        for target in (sink.target for sink in nest.sinks if sink.target.buffer.is_mutable):
+            handed_over += [(n, a, nest, target) for n in first.body for a in n.accesses if a.buffer is target.buffer]
+
+    def stays_in_row(mine: int, theirs: int) -> bool:
+        return all(
+            not (target.is_indirect or access.is_indirect)
+            and target.address.strides[first.body[writer][mine]] == access.address.strides[second.body[reader][theirs]]
+            and owns_digit(target.address, writer.extents, first.body[writer][mine])
+            and owns_digit(access.address, reader.extents, second.body[reader][theirs])
+            for writer, target, reader, access in handed_over
+        )
+
+    def walks(group: Group, row: int) -> set[tuple[Buffer, int]]:
+        steps = ((a.buffer, a.address.strides[axes[row]]) for nest, axes in group.body.items() for a in nest.accesses)
+        return {(buffer, step) for buffer, step in steps if step}
+
+    pairs: dict[int, int] = {}
+    for mine, theirs in itertools.product(range(len(first.rows)), range(len(second.rows))):
+        is_free = mine not in pairs and theirs not in pairs.values() and first.rows[mine] == second.rows[theirs]
+        if is_free and (stays_in_row(mine, theirs) if handed_over else walks(first, mine) & walks(second, theirs)):
+            pairs[mine] = theirs
+    if pairs:
+        return list(pairs.items())
+    if not handed_over and first.rows == second.rows != ():
+        return [(row, row) for row in range(len(first.rows))]
+    if any(writer.reduced for writer, *_ in handed_over):
+        raise _RefusedError("the next step needs a reduction that is complete only after the last row")
+    raise _RefusedError("the next step reads other rows of its result")

@@ -1,0 +1,238 @@
+"""From a group of nests to a kernel: its final loops, and where each value lives."""
+
+import itertools
+import math
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from fusedflow._compiler.fusion.affine import Affine
+from fusedflow._compiler.fusion.grouping import Group
+from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, Nest, Sink, settled
+from fusedflow._ir.graph import Node
+from fusedflow._ir.scalar.expr import Expr, Rewriter
+from fusedflow._ir.spec import Shape
+
+# The code that unrolling may make of one nest, in the units of `Nest.cost`.
+_LARGEST_UNROLLED = 1000
+# Nests that share nothing join one loop only while a prefetcher could still follow all its arrays.
+_MOST_STREAMS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """Runs its parts in order, for as long as `flag` holds true."""
+
+    flag: Buffer
+    parts: "tuple[Nest | Repeat, ...]"
+    #: Of one step, in points times `Nest.cost`.
+    work: int
+
+    @property
+    def nests(self) -> list[Nest]:
+        return [nest for part in self.parts for nest in (part.nests if isinstance(part, Repeat) else [part])]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Runs `before` once, then `body` on every tile of `rows` in any order, then `after` once.
+
+    A nest of the body that folds a row axis has its result only when `after` starts.
+    """
+
+    rows: Shape
+    before: tuple[Nest, ...]
+    body: tuple[Nest, ...]
+    after: tuple[Nest, ...]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    #: Values that never leave a tile. All others that are neither inputs nor outputs last for the whole run.
+    tile_scratch: frozenset[Buffer]
+    nodes: tuple[Node, ...]
+    reasons: tuple[str, ...]
+    #: In place of the three phases.
+    loop: Repeat | None = None
+
+    @property
+    def nests(self) -> list[Nest]:
+        return self.loop.nests if self.loop else [*self.before, *self.body, *self.after]
+
+
+def make_kernel(group: Group, outside: Container[Buffer]) -> Kernel:
+    """`outside` holds the buffers that anything but this group touches."""
+    body = _coalesce_rows(_drop_inner_folded_rows([replace(nest, rows=axes) for nest, axes in group.body.items()]))
+    phases = [_merge_loops(_unroll(nests)) for nests in (group.before, body, group.after)]
+
+    read: set[Buffer] = set()
+    after, body, before = (without_dead_stores(nests, read, outside) for nests in reversed(phases))
+    nests = [*before, *body, *after]
+    written = dict.fromkeys(sink.target.buffer for nest in nests for sink in nest.sinks)
+    lasting = {access.buffer for nest in (*before, *after) for access in nest.accesses}
+    return Kernel(
+        rows=tuple(body[0].extents[axis] for axis in body[0].rows) if body else (),
+        before=tuple(before),
+        body=tuple(body),
+        after=tuple(after),
+        inputs=tuple(dict.fromkeys(a.buffer for nest in nests for a in nest.reads if a.buffer not in written)),
+        outputs=tuple(buffer for buffer in written if buffer in outside),
+        tile_scratch=frozenset(
+            buffer for buffer in written if not (buffer in outside or buffer in lasting or buffer.is_mutable)
+        ),
+        nodes=tuple(dict.fromkeys(node for nest in group.nests for node in nest.nodes)),
+        reasons=tuple(group.reasons),
+    )
+
+
+def without_dead_stores(nests: Sequence[Nest], read: set[Buffer], outside: Container[Buffer]) -> list[Nest]:
+    """Drops the stores that nobody reads now that registers carry their values. What is left is added to `read`."""
+    kept = []
+    for nest in reversed(nests):
+        if sinks := tuple(sink for sink in nest.sinks if sink.target.buffer in read or sink.target.buffer in outside):
+            kept.append(_coalesce_inner(replace(nest, sinks=sinks)))
+            read.update(access.buffer for access in kept[-1].reads)
+    return kept[::-1]
+
+
+def in_sequence(nests: Sequence[Nest]) -> list[Nest]:
+    """For a loop's body. A tiny nest is unrolled whole, so that its values can stay in registers from step to step."""
+
+    def is_tiny(nest: Nest) -> bool:
+        is_short = max(nest.extents, default=0) <= SHORT and nest.points * nest.cost <= _LARGEST_UNROLLED
+        return is_short and not nest.is_ordered
+
+    return _merge_loops(_unrolled(nest, 0) if is_tiny(nest) else _unroll([nest])[0] for nest in nests)
+
+
+def _without_rows(nests: Sequence[Nest], dropped: Container[int]) -> list[Nest]:
+    if not dropped:
+        return list(nests)
+    return [replace(n, rows=tuple(axis for row, axis in enumerate(n.rows) if row not in dropped)) for n in nests]
+
+
+def _drop_inner_folded_rows(nests: Sequence[Nest]) -> list[Nest]:
+    """A fold along an inner axis needs no partial results if outer axes give the threads enough to share."""
+    dropped = {
+        row
+        for nest in nests
+        for row, axis in enumerate(nest.rows)
+        if axis in nest.reduced
+        and math.prod(nest.extents[outer] for outer in nest.rows[:row] if outer not in nest.reduced) > SHORT
+    }
+    return _without_rows(nests, dropped)
+
+
+def _runs_on(nest: Nest, axis: int) -> bool:
+    """Whether `axis` and the next walk every array as one longer axis would."""
+    return all(a.strides[axis] == a.strides[axis + 1] * nest.extents[axis + 1] for a in nest.affines)
+
+
+def _joined(nest: Nest, axis: int) -> Nest:
+    extents = (*nest.extents[:axis], nest.extents[axis] * nest.extents[axis + 1], *nest.extents[axis + 2 :])
+    return nest.reordered((other for other in range(len(nest.extents)) if other != axis), extents)
+
+
+def _coalesce_rows(nests: list[Nest]) -> list[Nest]:
+    for row in reversed(range(len(nests[0].rows) - 1)):
+        if all(nest.rows[row] + 1 == nest.rows[row + 1] and _runs_on(nest, nest.rows[row]) for nest in nests):
+            nests = [_joined(nest, nest.rows[row]) for nest in nests]
+    return nests
+
+
+def _coalesce_inner(nest: Nest) -> Nest:
+    for axis in reversed(range(len(nest.extents) - 1)):
+        if axis not in nest.rows and axis + 1 not in nest.rows and _runs_on(nest, axis):
+            nest = _joined(nest, axis)
+    return nest
+
+
+def _short_tail(nest: Nest) -> int:
+    """The first of the innermost axes that are too short to fill a vector, if a longer axis could take over."""
+    first, copies = len(nest.extents), 1
+    while not nest.is_ordered and max(nest.extents[:first], default=0) > SHORT >= nest.extents[first - 1]:
+        copies *= nest.extents[first - 1]
+        if copies * nest.cost > _LARGEST_UNROLLED:
+            break
+        first -= 1
+    return first
+
+
+def _unroll(nests: Sequence[Nest]) -> list[Nest]:
+    short_rows = {row for nest in nests for row, axis in enumerate(nest.rows) if axis >= _short_tail(nest)}
+    if nests and len(short_rows) < len(nests[0].rows):
+        nests = _without_rows(nests, short_rows)
+    return [_unrolled(nest, max([_short_tail(nest), *(axis + 1 for axis in nest.rows)])) for nest in nests]
+
+
+def _unrolled(nest: Nest, first: int) -> Nest:
+    if first == len(nest.extents):
+        return nest
+    rewriter = Rewriter()
+    sinks: dict[Access, Sink] = {}
+    for index in itertools.product(*map(range, nest.extents[first:])):
+
+        def fixed(affine: Affine, index: Shape = index) -> Affine:
+            moved = sum(at * step for at, step in zip(index, affine.strides[first:], strict=True))
+            return Affine(affine.offset + moved, affine.strides[:first])
+
+        for sink in nest.moved_sinks(fixed, rewriter):
+            if sink.reduction and sink.target in sinks:
+                sinks[sink.target] = sink._replace(terms=sink.reduction.combine(sinks[sink.target].terms, sink.terms))
+            else:
+                sinks[sink.target] = sink
+    return replace(nest, extents=nest.extents[:first], sinks=tuple(map(settled, sinks.values())))
+
+
+class _Loop:
+    """Nests that run as one. What one stores and the next reads, at the same point, stays in a register."""
+
+    def __init__(self, nest: Nest) -> None:
+        self.extents, self.rows = nest.extents, nest.rows
+        self.reduced: Shape = ()
+        self.sinks: list[Sink] = []
+        self.written: set[Buffer] = set()
+        self.touched: dict[Buffer, set[Access]] = {}
+        self._is_ordered = nest.is_ordered
+        self._registers: dict[Access, Expr] = {}
+        self._rewriter = Rewriter()
+
+    def accepts(self, nest: Nest) -> bool:
+        buffers = {access.buffer for access in nest.accesses}
+        return (
+            (not buffers.isdisjoint(self.touched) or len(buffers.union(self.touched)) <= _MOST_STREAMS)
+            and not (self._is_ordered or nest.is_ordered)
+            and all(self._may_overwrite(sink) for sink in nest.sinks if sink.target.buffer.is_mutable)
+            and (self.extents, self.rows) == (nest.extents, nest.rows)
+            and (not self.reduced or nest.reduced in ((), self.reduced))
+            and all(access in self._registers for access in nest.reads if access.buffer in self.written)
+        )
+
+    def _may_overwrite(self, sink: Sink) -> bool:
+        """At each point, loads come before stores. A fold's store comes later still."""
+        target = sink.target
+        if target.buffer in self.written and target not in self._registers:
+            return False
+        return self.touched.get(target.buffer, set()) <= (set() if target.is_indirect else {target})
+
+    def add(self, nest: Nest) -> None:
+        new = self._rewriter(nest.terms, lambda leaf: self._registers.get(leaf.payload, leaf))
+        for sink in nest.sinks:
+            self.sinks.append(sink._replace(terms=tuple(new[term] for term in sink.terms)))
+            self.written.add(sink.target.buffer)
+            if not sink.reduction and not sink.target.is_indirect:
+                self._registers[sink.target] = new[sink.terms[0]]
+        for access in nest.accesses:
+            self.touched.setdefault(access.buffer, set()).add(access)
+        self.reduced = self.reduced or nest.reduced
+
+
+def _merge_loops(nests: Iterable[Nest]) -> list[Nest]:
+    loops: list[_Loop] = []
+    for nest in nests:
+        needs = {access.buffer for access in nest.reads}
+        spoils = {sink.target.buffer for sink in nest.sinks if sink.target.buffer.is_mutable}
+        awaited = (at for at, loop in enumerate(loops) if loop.written & needs or not spoils.isdisjoint(loop.touched))
+        earliest = max(awaited, default=0)
+        loop = next((loop for loop in loops[earliest:] if loop.accepts(nest)), None)
+        if loop is None:
+            loops.append(loop := _Loop(nest))
+        loop.add(nest)
+    return [Nest(loop.extents, tuple(loop.sinks), rows=loop.rows) for loop in loops]

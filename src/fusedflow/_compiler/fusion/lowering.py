@@ -1,0 +1,278 @@
+"""From a graph to loop nests and other steps, in an order in which they can run."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from fusedflow._compiler.fusion.affine import Affine, restride
+from fusedflow._compiler.fusion.elements import Elements, NeedsCopyError, Reader
+from fusedflow._compiler.fusion.liveness import Liveness
+from fusedflow._compiler.fusion.margins import as_margined
+from fusedflow._compiler.fusion.nests import Access, Buffer, LoopStep, Nest, NumpyStep, Sink, settled
+from fusedflow._ir.graph import Graph, Node, Value
+from fusedflow._ir.op import Concatenation, Loop, Overwrite, Reduction
+from fusedflow._ir.properties import is_fused, is_view, versions
+from fusedflow._ir.scalar.expr import INT64, Expr, walk
+from fusedflow._ir.spec import FUSED_DTYPES, Array, Shape, dense_strides, is_dense
+from fusedflow._ir.structural import CONSTANT, COPY, PARAMETER, UNSET
+
+Unit = Nest | NumpyStep | LoopStep
+
+
+def _is_fusable(value: Value) -> bool:
+    return value.spec.dtype in FUSED_DTYPES and value.spec.size > 0
+
+
+class Lowering:
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Buffer], cuts: set[Node], in_place: Mapping[int, int], rebinds: bool
+    ) -> None:
+        """`in_place` names the inputs that may be written to, each with the output that is to end up in it.
+
+        If the caller `rebinds`, an array with the same strides will do as well.
+        """
+        self.units: list[Unit] = []
+        #: Those that write over a buffer's earlier contents.
+        self.overwriting: set[Unit] = set()
+        #: What each unit must wait for because of control inputs.
+        self.awaited: dict[Unit, frozenset[Unit]] = {}
+        self.constants: dict[Buffer, Array] = {}
+        self._graph = graph
+        self._stored = {Value(node): buffer for node, buffer in zip(graph.inputs, inputs, strict=True)}
+        self._viewed: dict[Value, Buffer] = {}
+        self._reader = Reader(self._stored, self._save)
+        #: For each input, the values that may live in it.
+        self._tenants: dict[Buffer, set[Value]] = {buffer: set() for buffer in inputs}
+        self._tenants |= {inputs[place]: set(versions(graph.outputs[output])) for place, output in in_place.items()}
+
+        done_after: dict[Node, frozenset[Unit]] = {}
+        waits_for: dict[Node, frozenset[Unit]] = {}
+        has_order = bool(graph.effects) or any(node.control for node in graph.nodes)
+        for node in graph.nodes:
+            first = len(self.units)
+            self._lower(node, node in cuts)
+            if not has_order:
+                continue
+            waits = frozenset[Unit]().union(
+                *(waits_for[value.node] for value in node.inputs), *(done_after[other] for other in node.control)
+            )
+            self.awaited.update(dict.fromkeys(self.units[first:], waits))
+            if len(self.units) > first:
+                done_after[node], waits_for[node] = frozenset(self.units[first:]), frozenset()
+            else:  # It happens inside its users, which inherit its waits.
+                viewed = done_after[node.inputs[0].node] if is_view(node) else ()
+                done_after[node], waits_for[node] = waits.union(viewed), waits
+        #: The units that the graph's effects ask for, in order, whether or not an output needs them.
+        asked = frozenset[Unit]().union(*(done_after[node] for node in graph.effects))
+        self.effects = [unit for unit in self.units if unit in asked]
+        homes = {output: inputs[place] for place, output in in_place.items()}
+        self.outputs = [self._output(value, homes.get(place), rebinds) for place, value in enumerate(graph.outputs)]
+
+    @functools.cached_property
+    def _liveness(self) -> Liveness:
+        return Liveness(self._graph)
+
+    def _lower(self, node: Node, is_cut: bool) -> None:
+        kind, value = node.op.kind, Value(node)
+        if node.op is CONSTANT:
+            array = node.attrs["value"]
+            buffer = self._stored[value] = Buffer(value, tuple(s // array.itemsize for s in array.strides))
+            self.constants[buffer] = array
+        elif is_view(node) or value in self._stored or node.op is UNSET:
+            pass
+        elif isinstance(kind, Loop):
+            self._loop(node)
+        elif not is_fused(node):
+            self._stored.update(zip(node.results, self._on_numpy(node), strict=True))
+        elif isinstance(kind, Concatenation):
+            margined = None if is_cut else as_margined(node, kind)
+            if not (margined and self._reader.takes_in_pieces(value, margined)):
+                self._concatenate(node, kind)
+        elif isinstance(kind, Overwrite):
+            self._overwrite(node, kind)
+        elif isinstance(kind, Reduction):
+            self._stored[value] = self._nest(value, node.inputs[0], node.attrs["axes"], kind)
+        elif is_cut:
+            self._stored[value] = self._nest(value, value)
+
+    def _on_numpy(self, node: Node) -> tuple[Buffer, ...]:
+        outputs = tuple(map(_new_buffer, node.results))
+        self.units.append(NumpyStep(node, tuple(map(self._array, node.inputs)), outputs))
+        return outputs
+
+    def _array(self, value: Value) -> Buffer:
+        """`value` for NumPy's use: a view of a stored value costs nothing."""
+        chain = []
+        while value not in self._stored and value not in self._viewed:
+            chain.append(value)
+            value = value.node.inputs[0]
+        buffer = self._stored.get(value) or self._viewed[value]
+        for view in reversed(chain):
+            self._viewed[view] = Buffer(view, (), base=buffer.base or buffer)
+            self.units.append(NumpyStep(view.node, (buffer,), (self._viewed[view],)))
+            buffer = self._viewed[view]
+        return buffer
+
+    def _copy(self, value: Value) -> Buffer:
+        """New room for `value`, in C order."""
+        if value.node.op is UNSET:
+            return _new_buffer(value)
+        if _is_fusable(value):
+            return self._nest(value, value, c_order=True)
+        return self._on_numpy(value.node.derive(COPY, value).node)[0]
+
+    def _save(self, value: Value) -> None:
+        self._stored[value] = self._copy(value)
+
+    def _concatenate(self, node: Node, kind: Concatenation) -> None:
+        buffer = _new_buffer(Value(node))
+        for piece, placement in zip(node.inputs, kind.index_maps(**node.attrs), strict=True):
+            if piece.spec.size:
+                extents, position, terms, nodes = self._reader.elements(node, piece)
+                address = restride(position, extents, piece.spec.shape, *placement)
+                self.units.append(Nest(extents, (Sink(Access(buffer, address), terms),), (*nodes, node)))
+        self._stored[Value(node)] = buffer
+
+    def _nest(
+        self, value: Value, source: Value, axes: Shape = (), reduction: Reduction | None = None, c_order: bool = False
+    ) -> Buffer:
+        """Adds the nest that stores `source`, or folds it over `axes`, as `value`."""
+        shape = source.spec.shape
+        extents, position, (term,), nodes = self._reader.elements(value.node, source)
+        long = [dimension for dimension, size in enumerate(shape) if size > 1]
+        loops, order = list(range(len(extents))), list(range(len(shape)))
+        # Loops follow the operands through memory, and the result is laid out to match. A plain copy is in C order.
+        if len(extents) == len(long) > 1 and not c_order and (reduction or any(n.op is not COPY for n in nodes)):
+            loops = _memory_order(len(long), [access.address for access in _reads([term])])
+            order = [*(dimension for dimension in order if dimension not in long), *(long[loop] for loop in loops)]
+
+        def strides_over(dimensions: Sequence[int]) -> Shape:
+            strides = dict(zip(dimensions, dense_strides([shape[d] for d in dimensions]), strict=True))
+            return tuple(strides.get(dimension, 0) for dimension in range(len(shape)))
+
+        strides = strides_over([dimension for dimension in order if dimension not in axes])
+        buffer = Buffer(value, tuple(stride for dimension, stride in enumerate(strides) if dimension not in axes))
+        target = Access(buffer, restride(position, extents, shape, 0, strides))
+        if reduction:
+            place = Expr("position", (), INT64, restride(position, extents, shape, 0, strides_over(axes)))
+            nest = Nest(extents, (settled(Sink(target, reduction.lift(term, place), reduction)),), (*nodes, value.node))
+        else:
+            nest = Nest(extents, (Sink(target, (term,)),), nodes)
+        self.units.append(_in_order(nest, loops))
+        return buffer
+
+    # Writing in place
+
+    def _claim(self, old: Value, new: Value) -> Buffer | None:
+        """The buffer of `old`, for `new` to take over. Whatever still needs its contents is stored first."""
+        buffer = self._stored.get(old)
+        if buffer is None or buffer in self.constants or new not in self._tenants.get(buffer, [new]):
+            return None
+        needed = self._liveness.needed_after(old, new.node, self._stored)
+        # The result has to end up in an input anyway.
+        if buffer not in self._tenants and sum(value.spec.size for value in needed) >= old.spec.size:
+            return None
+        for value in needed:
+            self._save(value)
+        return buffer
+
+    def _slot(self, node: Node, buffer: Buffer) -> Value:
+        """The part of `buffer` that `node` writes to."""
+        view = node.derive(PARAMETER, spec=node.specs[0])
+        self._stored[view] = buffer
+        for op, attrs in node.attrs["path"]:
+            view = node.derive(op, view, **dict(attrs))
+        return view
+
+    def _can_reach(self, node: Node, buffer: Buffer | None) -> bool:
+        try:
+            return buffer is not None and bool(self._reader.placement(self._slot(node, buffer)))
+        except NeedsCopyError:
+            return False
+
+    def _overwrite(self, node: Node, kind: Overwrite) -> None:
+        old, new, *indices = node.inputs
+        buffer = self._claim(old, Value(node)) if self._can_reach(node, self._stored.get(old)) else None
+        is_replaced = not indices and not kind.combine and new.spec.size == old.spec.size
+        buffer = buffer or (_new_buffer(Value(node)) if is_replaced else self._copy(old))
+        slot = self._slot(node, buffer)
+        held = node.derive(kind.read, slot, *indices) if indices else slot
+        found = self._reader.elements(node, new, held)
+        if _reads_ahead(found, buffer):
+            for operand in dict.fromkeys([new, *indices]):
+                if any(access.buffer is buffer for access in _reads(self._reader.elements(node, operand).terms)):
+                    self._save(operand)
+            found = self._reader.elements(node, new, held)
+        term, target = found.terms
+        term = kind.combine(target, term) if kind.combine else term
+        sink = Sink(target.args[0].payload, (term, target.args[1])) if indices else Sink(target.payload, (term,))
+        self._write(Nest(found.extents, (sink,), (*(other for other in found.nodes if other is not held.node), node)))
+        self._stored[Value(node)] = buffer
+
+    def _write(self, nest: Nest) -> None:
+        if not nest.is_ordered:
+            nest = _in_order(nest, _memory_order(len(nest.extents), [access.address for access in nest.accesses]))
+        nest.sinks[0].target.buffer.is_mutable = True
+        self.units.append(nest)
+        self.overwriting.add(nest)
+
+    def _loop(self, node: Node) -> None:
+        for value in node.inputs[len(node.specs) :]:
+            if value not in self._stored:
+                self._save(value)
+        invariants = tuple(self._stored[value] for value in node.inputs[len(node.specs) :])
+        carries: list[Buffer] = []
+        for old, new in zip(node.inputs, node.results, strict=False):
+            held = self._stored.get(old)
+            is_free = held and held not in (*invariants, *carries) and is_dense(old.spec.shape, held.strides)
+            carries.append((self._claim(old, new) if is_free else None) or self._copy(old))
+            carries[-1].is_mutable = True
+        self.units.append(LoopStep(node, invariants, tuple(carries)))
+        self.overwriting.add(self.units[-1])
+        self._stored.update(zip(node.results, carries, strict=True))
+
+    def _output(self, value: Value, home: Buffer | None, rebinds: bool) -> Buffer:
+        buffer = self._stored.get(value)
+        will_do = home is None or buffer is home or (rebinds and buffer and buffer.strides == home.strides)
+        if home is None or will_do or not _is_fusable(value):
+            return self._array(value)
+        whole = value.node.derive(PARAMETER, spec=value.spec)
+        self._stored[whole] = home
+        extents, _, (term, target), _ = self._reader.elements(value.node, value, whole)
+        self._write(Nest(extents, (Sink(target.payload, (term,)),)))
+        return home
+
+
+def _new_buffer(value: Value) -> Buffer:
+    return Buffer(value, dense_strides(value.spec.shape))
+
+
+def _reads(terms: Sequence[Expr]) -> list[Access]:
+    return [expr.payload for expr in walk(terms) if expr.op == "read"]
+
+
+def _reads_ahead(found: Elements, buffer: Buffer) -> bool:
+    """Whether a point of an update could read what another has written."""
+    term, target = found.terms
+    harmless = None if target.args else target.payload
+    reads = _reads([term, *target.args[1:]])
+    return bool(found.extents) and any(access.buffer is buffer and access != harmless for access in reads)
+
+
+def _in_order(nest: Nest, loops: list[int]) -> Nest:
+    return nest if loops == sorted(loops) else nest.reordered(loops, tuple(nest.extents[axis] for axis in loops))
+
+
+def _memory_order(count: int, addresses: Sequence[Affine]) -> list[int]:
+    """The loops from outermost to innermost, as most of the addresses would have them."""
+    order: list[int] = []
+    for axis in range(count):
+        place = len(order)
+        for other_place, other in reversed(list(enumerate(order))):
+            pairs = [(abs(address.strides[axis]), abs(address.strides[other])) for address in addresses]
+            votes = sum((mine > theirs) - (mine < theirs) for mine, theirs in pairs if mine and theirs)
+            if votes < 0:
+                break
+            if votes > 0:
+                place = other_place
+        order.insert(place, axis)
+    return order

@@ -1,0 +1,102 @@
+"""Running the parts that are on this machine's CPU and GPUs, and moving values between them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusedflow._base.devices import gpu_index, is_local
+from fusedflow._compiler.fusion.program import Program, fuse
+from fusedflow._compiler.passes.cutting import Part
+from fusedflow._compiler.placed import Placed
+from fusedflow._compiler.runtime.plan import make_plan
+from fusedflow._compiler.runtime.scheduler import Plan
+from fusedflow._ir.graph import Graph, Value
+from fusedflow._ir.resident import Resident, on_host
+from fusedflow._ir.spec import Shape, element_strides
+
+
+def borrow(foreign: Any) -> Resident:
+    from fusedflow._compiler.backends.cuda.arrays import GpuArray
+
+    return GpuArray.borrowed(foreign)
+
+
+def moved(value: Any, device: str) -> Any:
+    """`value` on a device of this machine. If it was elsewhere, it is a copy."""
+    if (index := gpu_index(device)) is None:
+        return on_host(value)
+    from fusedflow._compiler.backends.cuda.arrays import on_gpu
+    from fusedflow._compiler.backends.cuda.drivers import driver_of
+
+    return on_gpu(value, driver_of(index))
+
+
+def part_program(graph: Graph, device: str, strides: Sequence[Shape]) -> Program:
+    return fuse(graph, strides, {}, loops_in_kernels=gpu_index(device) is None)
+
+
+class PartPlan:
+    """A part's operands come from other parts, so it is compiled once their strides are seen."""
+
+    def __init__(self, graph: Graph, device: str, fastmath: bool) -> None:
+        self._graph, self._device, self._fastmath = graph, device, fastmath
+        self._plans: dict[tuple[Shape, ...], Plan] = {}
+
+    def __call__(self, threads: int, *operands: Any) -> Sequence[Any]:
+        strides = tuple(map(element_strides, operands))
+        if strides not in self._plans:
+            self._plans[strides] = self._compiled(part_program(self._graph, self._device, strides))
+        return self._plans[strides](threads, *operands)
+
+    def _compiled(self, program: Program) -> Any:
+        if (index := gpu_index(self._device)) is None:
+            return make_plan(program, self._fastmath)
+        from fusedflow._compiler.backends.cuda.drivers import driver_of
+        from fusedflow._compiler.runtime.gpu_plan import GpuPlan
+
+        return GpuPlan(program, driver_of(index), self._fastmath)
+
+
+class Values:
+    """What one run has made so far. Each value goes to a device once, however many parts there use it."""
+
+    def __init__(self, placed: Placed, inputs: Sequence[Any]) -> None:
+        self._given: dict[int, Any] = {}
+        self.made: dict[Value, Any] = dict(zip(placed.inputs, inputs, strict=True))
+        self._copies: dict[Value, dict[str, Any]] = {}
+
+    def on(self, value: Value, device: str) -> Any:
+        copies = self._copies.setdefault(value, {})
+        if device not in copies:
+            copies[device] = moved(self.made[value], device)
+        return copies[device]
+
+    def release(self, values: Sequence[Value]) -> None:
+        for value in values:
+            del self.made[value]
+            self._copies.pop(value, None)
+
+    def output(self, value: Value, device: str) -> Any:
+        """In memory that no other output has."""
+        array = moved(self.made[value], device)
+        is_taken = id(array) in self._given
+        self._given[id(array)] = array
+        return array.copy() if is_taken else array
+
+
+class LocalPlan:
+    def __init__(self, placed: Placed, fastmath: bool) -> None:
+        self._placed = placed
+        self._plans = {p: PartPlan(p.graph, p.device, fastmath) for p in placed.parts if is_local(p.device)}
+        last_use = {value: part for part in placed.parts for value in part.sources if value not in placed.outputs}
+        self._dead = {part: [value for value in part.sources if last_use.get(value) is part] for part in placed.parts}
+
+    def _run(self, part: Part, values: Values, threads: int) -> None:
+        operands = [values.on(source, part.device) for source in part.sources]
+        values.made.update(zip(part.results, self._plans[part](threads, *operands), strict=True))
+
+    def __call__(self, threads: int, *inputs: Any) -> Sequence[Any]:
+        values = Values(self._placed, inputs)
+        for part in self._placed.parts:
+            self._run(part, values, threads)
+            values.release(self._dead[part])
+        return list(map(values.output, self._placed.outputs, self._placed.destinations))

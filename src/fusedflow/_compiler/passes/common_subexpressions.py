@@ -1,0 +1,40 @@
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from fusedflow._ir.graph import Graph, Node, Value, rewrite
+from fusedflow._ir.structural import PARAMETER
+
+# Larger constants are compared by identity, which the tracer preserves for an array that is used twice.
+_COMPARED_BYTES = 4096
+
+
+def attribute_key(attribute: Any) -> tuple[Any, ...]:
+    """Numbers are compared by their bits and type: 0.0 is not -0.0, and 1 is not True."""
+    if isinstance(attribute, tuple):
+        return tuple(map(attribute_key, attribute))
+    if isinstance(attribute, np.ndarray | np.generic | float | complex):
+        array = np.asarray(attribute)
+        return (
+            type(attribute),
+            array.dtype,
+            array.shape,
+            array.tobytes() if array.nbytes <= _COMPARED_BYTES else id(array),
+        )
+    return type(attribute), attribute
+
+
+def merge_common_subexpressions(graph: Graph) -> Graph:
+    """Keeps one of each set of nodes that compute the same thing."""
+    first: dict[Hashable, Node] = {}
+
+    def earlier(node: Node) -> tuple[Value, ...] | None:
+        if node.op is PARAMETER or node.op.effectful:
+            return None
+        twin = first.setdefault(
+            (node.op, node.inputs, attribute_key(tuple(node.attrs.items())), node.control, node.device), node
+        )
+        return None if twin is node else twin.results
+
+    return rewrite(graph, earlier)

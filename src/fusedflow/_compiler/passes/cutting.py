@@ -1,0 +1,91 @@
+"""Cutting a placed graph into parts, each of which runs on one device without waiting for another."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusedflow._base.devices import HERE
+from fusedflow._base.walks import postorder
+from fusedflow._compiler.passes.outputs import give_outputs_own_memory
+from fusedflow._ir.graph import Graph, Node, Value, make_node
+from fusedflow._ir.op import View
+from fusedflow._ir.structural import PARAMETER
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    device: str
+    graph: Graph
+    #: The values of the whole graph that its inputs and its outputs stand for.
+    sources: Sequence[Value]
+    results: Sequence[Value]
+    #: The parts that it must wait for, whether or not a value comes from them.
+    after: Sequence["Part"]
+    #: The nodes of the whole graph that it computes.
+    members: Sequence[Node]
+
+
+def is_free(node: Node) -> bool:
+    """Whether each part that uses it should make it again: sending a constant or a broadcast would cost more."""
+    if isinstance(node.op.kind, View):
+        return node.specs[0].size >= node.inputs[0].spec.size and not node.control
+    return not node.inputs and node.op is not PARAMETER and not node.op.effectful and not node.control
+
+
+def cut(graph: Graph) -> list[Part]:
+    """In an order in which they can run. Its outputs must be nodes with devices."""
+    kept = {*(value.node for value in graph.outputs), *graph.effects}
+    #: A part is the nodes of one device that lie behind the same number of crossings.
+    home: dict[Node, tuple[int, str]] = {}
+    awaited: dict[Node, set[Node]] = {}
+    for node in graph.nodes:
+        awaited[node] = {
+            first for other in node.dependencies() for first in ([other] if other in home else awaited[other])
+        }
+        if node.op is not PARAMETER and node.device and (node in kept or not is_free(node)):
+            stages = (home[first][0] + (home[first][1] != node.device) for first in awaited[node])
+            home[node] = max(stages, default=0), node.device
+    members: dict[tuple[int, str], list[Node]] = defaultdict(list)
+    for node, key in home.items():
+        members[key].append(node)
+
+    def is_copied(node: Node) -> bool:
+        return node not in home and node.op is not PARAMETER
+
+    order = {node: place for place, node in enumerate(graph.nodes)}
+    contents = {
+        key: sorted(postorder(own, lambda node: filter(is_copied, node.dependencies())), key=order.__getitem__)
+        for key, own in members.items()
+    }
+    wanted = set(graph.outputs)
+    for key, nodes in contents.items():
+        wanted.update(value for node in nodes for value in node.inputs if home.get(value.node) != key)
+        kept.update(first for node in nodes for first in node.control if home.get(first, key) != key)
+
+    parts: dict[tuple[int, str], Part] = {}
+    # The caller waits for its own CPU, so whatever else can start then is started first.
+    for key in sorted(members, key=lambda key: (key[0], key[1] == HERE, key[1])):
+        results = [value for node in members[key] for value in node.results if value in wanted]
+        part_graph, sources = _extracted(contents[key], results, [node for node in members[key] if node in kept])
+        after = {home[first] for node in members[key] for first in awaited[node]} - {key}
+        parts[key] = Part(key[1], part_graph, sources, results, [parts[other] for other in sorted(after)], members[key])
+    return list(parts.values())
+
+
+def _extracted(nodes: Sequence[Node], results: Sequence[Value], effects: Sequence[Node]) -> tuple[Graph, list[Value]]:
+    """These nodes as a graph, and the values that it takes from outside."""
+    new: dict[Node, Node] = {}
+    parameters: dict[Value, Node] = {}
+
+    def inside(value: Value) -> Value:
+        if value.node in new:
+            return Value(new[value.node], value.position)
+        if value not in parameters:
+            parameters[value] = make_node(PARAMETER, (), {"spec": value.spec}, value.node.location)
+        return Value(parameters[value])
+
+    for node in nodes:
+        new[node] = node.rewired(tuple(map(inside, node.inputs)), tuple(new[c] for c in node.control if c in new))
+    inputs = tuple(parameters.values())
+    graph = Graph((*inputs, *new.values()), inputs, tuple(map(inside, results)), tuple(new[node] for node in effects))
+    return give_outputs_own_memory(graph), list(parameters)

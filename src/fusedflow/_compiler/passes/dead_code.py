@@ -1,0 +1,12 @@
+from dataclasses import replace
+
+from fusedflow._ir.graph import Graph
+
+
+def remove_dead_code(graph: Graph) -> Graph:
+    """Drops the nodes that neither an output nor an effect depends on."""
+    live = {*graph.inputs, *graph.effects, *(value.node for value in graph.outputs)}
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(node.dependencies())
+    return replace(graph, nodes=tuple([node for node in graph.nodes if node in live]))

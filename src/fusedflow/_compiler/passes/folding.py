@@ -1,0 +1,71 @@
+import math
+
+import numpy as np
+
+from fusedflow._ir.graph import Graph, Node, Value, rewrite
+from fusedflow._ir.interpreter import evaluate
+from fusedflow._ir.op import Elementwise
+from fusedflow._ir.properties import bodies
+from fusedflow._ir.structural import BROADCAST, CONSTANT, under_views, uniform_constant
+
+
+def _folded(node: Node) -> list[Value] | None:
+    if not node.inputs or node.op.effectful or bodies(node):
+        return None
+    if all(spec.size == 0 for spec in node.specs):
+        arrays = [np.empty(*spec) for spec in node.specs]
+    # A broadcast is free in a kernel, and as a constant it would fill memory.
+    elif node.op is not BROADCAST and all(value.node.op is CONSTANT or not value.spec.size for value in node.inputs):
+        operands = [value.node.attrs["value"] if value.spec.size else np.empty(*value.spec) for value in node.inputs]
+        try:
+            arrays = evaluate(node.op, operands, node.attrs, node.location)
+        except Exception:
+            if all(operand.size for operand in operands):
+                return None  # It may be in a branch that is never taken. If not, the run raises this again.
+            raise
+    else:
+        return _before_broadcast(node) if isinstance(node.op.kind, Elementwise) else None
+    return [node.derive(CONSTANT, value=array) for array in arrays]
+
+
+def _unbroadcast(value: Value) -> Value:
+    if (constant := uniform_constant(value)) is not None:
+        source = under_views(value)
+        return source.node.derive(CONSTANT, value=constant) if source.spec.shape else source
+    while value.node.op is BROADCAST:
+        value = value.node.inputs[0]
+    return value
+
+
+def _before_broadcast(node: Node) -> list[Value] | None:
+    """An elementwise op whose operands all repeat along an axis need not. Gradients and `vmap` make many."""
+    if any(under_views(value) == value or value.node.control for value in node.inputs):
+        return None
+    sources = [_unbroadcast(value) for value in node.inputs]
+    shape = np.broadcast_shapes(*(source.spec.shape for source in sources))
+    if math.prod(shape) >= node.specs[0].size:
+        return None
+    operands = [
+        source if source.spec.shape == shape else node.derive(BROADCAST, source, shape=shape) for source in sources
+    ]
+    small = node.derive(node.op, *operands, **node.attrs)
+    (small,) = _folded(small.node) or [small]
+    return [node.derive(BROADCAST, small, shape=node.specs[0].shape)]
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Evaluates nodes whose operands are constant or empty. No later stage has to loop over nothing."""
+    return rewrite(graph, _folded)
+
+
+def _simplified(node: Node) -> list[Value] | None:
+    cheaper = node.op.simplify(node) if node.op.simplify else None
+    # A replacement that is an old node would not wait for this one's control inputs.
+    if cheaper is None or (node.control and cheaper in node.inputs):
+        return None
+    return cheaper if isinstance(cheaper, list) else [cheaper]
+
+
+def simplify(graph: Graph) -> Graph:
+    """Applies each op's own rule for a cheaper form."""
+    return rewrite(graph, _simplified)

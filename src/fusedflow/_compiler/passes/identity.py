@@ -1,0 +1,38 @@
+from fusedflow._ir.graph import Graph, Node, Value
+from fusedflow._ir.op import View
+from fusedflow._ir.spec import is_dense
+
+
+def _changes_nothing(node: Node) -> bool:
+    if isinstance(node.op.kind, View) and node.specs[0] == node.inputs[0].spec:
+        shape = node.specs[0].shape
+        offset, strides = node.op.kind.index_map(shape, **node.attrs)
+        return offset == 0 and is_dense(shape, strides)
+    return node.op.marker
+
+
+def remove_identities(graph: Graph) -> Graph:
+    """Bypasses identities, and views that change nothing. Whatever waited for one waits for its control inputs."""
+    if not any(map(_changes_nothing, graph.nodes)):
+        return graph
+    values: dict[Value, Value] = {}
+    inherited: dict[Node, tuple[Node, ...]] = {}
+    stand_ins: dict[Node, list[Node]] = {}
+    nodes = []
+
+    def awaited(inputs: tuple[Value, ...], control: tuple[Node, ...]) -> tuple[Node, ...]:
+        handed_on = [first for old in (*(value.node for value in inputs), *control) for first in inherited.get(old, ())]
+        return tuple(dict.fromkeys([*(new for old in control for new in stand_ins[old]), *handed_on]))
+
+    for old in graph.nodes:
+        inputs, control = tuple(values[value] for value in old.inputs), awaited(old.inputs, old.control)
+        if _changes_nothing(old):
+            values.update(zip(old.results, inputs, strict=False))
+            stand_ins[old], inherited[old] = [values[value].node for value in old.results], control
+            continue
+        node = old.rewired(inputs, control)
+        values.update(zip(old.results, node.results, strict=True))
+        stand_ins[old] = [node]
+        nodes.append(node)
+    outputs = tuple(values[value] for value in graph.outputs)
+    return Graph(tuple(nodes), graph.inputs, outputs, awaited(graph.outputs, graph.effects))

@@ -1,0 +1,116 @@
+"""Tidying each loop: what it need not carry, what belongs inside its body, and what belongs before it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from fusedflow._base.walks import postorder
+from fusedflow._compiler.passes.dead_code import remove_dead_code
+from fusedflow._compiler.passes.identity import remove_identities
+from fusedflow._compiler.passes.outputs import give_outputs_own_memory
+from fusedflow._ir.graph import Graph, Node, Value, make_node, rewrite
+from fusedflow._ir.op import Gather, Loop, View
+from fusedflow._ir.properties import is_total
+from fusedflow._ir.structural import CONSTANT, IOTA, PARAMETER, UNSET, under_views, uniform_constant
+
+
+def tidy_loops(graph: Graph, optimize: Callable[[Graph], Graph]) -> Graph:
+    """`optimize` is run on each body, before the loops in that are tidied."""
+    loops = [node for node in graph.nodes if isinstance(node.op.kind, Loop)]
+    if not loops:
+        return graph
+    # Last first, since a loop that loses a carry may no longer need the result of an earlier one.
+    used, needed = set(graph.outputs), {}
+    for node in reversed(graph.nodes):
+        if isinstance(node.op.kind, Loop):
+            needed[node], live = _needed(node, [value in used for value in node.results])
+            used.update(value for value, inner in zip(node.inputs, needed[node].inputs, strict=True) if inner in live)
+        else:
+            used.update(node.inputs)
+    bodies = iter(needed[node] for node in loops)
+
+    def tidied(node: Node) -> list[Value] | None:
+        return _tidied(node, next(bodies), optimize) if isinstance(node.op.kind, Loop) else None
+
+    return remove_dead_code(rewrite(graph, tidied))
+
+
+def _needed(loop: Node, is_used: Sequence[bool]) -> tuple[Graph, set[Node]]:
+    """The body, in which each carry that nothing needs stays as it is, and the nodes that are needed."""
+    body: Graph = loop.attrs["body"]
+    places = {node: place for place, node in enumerate(body.inputs[: len(body.outputs)])}
+
+    def sources(node: Node) -> list[Node]:
+        return [body.outputs[places[node]].node] if node in places else node.dependencies()
+
+    roots = [node for node, place in places.items() if is_used[place] or not place]
+    live = set(postorder([*roots, *body.effects], sources))
+    outputs = (body.outputs[place] if node in live else Value(node) for node, place in places.items())
+    return remove_dead_code(replace(body, outputs=tuple(outputs))), live
+
+
+def _is_free(value: Value) -> bool:
+    """Whether a kernel needs no memory for it, beyond what it is a view of."""
+    op = value.node.op
+    return isinstance(op.kind, View) or op is IOTA or (op is CONSTANT and value.spec.size == 1)
+
+
+def _tidied(loop: Node, body: Graph, optimize: Callable[[Graph], Graph]) -> list[Value]:
+    body = remove_identities(body)
+    changing = [
+        place for place, output in enumerate(body.outputs) if output.node is not body.inputs[place] or not place
+    ]
+    carries = [body.inputs[place] for place in changing]
+    outer = {node: value for node, value in zip(body.inputs, loop.inputs, strict=True) if node not in carries}
+    invariants: dict[Value, Node] = {}
+
+    def inside(value: Value, is_table: bool = False) -> Value:
+        """Views and numbers move in, where they cost nothing and ops can see them. A table may need laying out."""
+        chain = []
+        if not is_table or uniform_constant(value) is not None:
+            while isinstance(value.node.op.kind, View):
+                chain.append(value.node)
+                value = value.node.inputs[0]
+        if _is_free(value) and (not is_table or uniform_constant(value) is not None):
+            inner = Value(replace(value.node, control=()))
+        else:
+            if value not in invariants:
+                invariants[value] = make_node(PARAMETER, (), {"spec": value.spec}, loop.location)
+            inner = Value(invariants[value])
+        for view in reversed(chain):
+            inner = Value(replace(view, inputs=(inner,), control=()))
+        return inner
+
+    def replaced(body: Graph, stand_ins: dict[Node, Value]) -> Graph:
+        tables = {under_views(node.inputs[0]).node for node in body.nodes if isinstance(node.op.kind, Gather)}
+        found = ([inside(stand_ins[node], node in tables)] if node in stand_ins else None for node in body.nodes)
+        body = remove_dead_code(rewrite(body, lambda _: next(found)))
+        present = set(body.nodes)
+        return replace(body, inputs=(*carries, *(node for node in invariants.values() if node in present)))
+
+    body = replace(body, inputs=tuple(carries), outputs=tuple(body.outputs[place] for place in changing))
+    body = tidy_loops(optimize(replaced(body, outer)), optimize)
+    if loop.attrs["repeats"]:
+        hoisted = _hoisted(loop, body, {node: value for value, node in invariants.items()})
+        body = replaced(replace(body, inputs=tuple(carries)), hoisted)
+    given = [value for value, node in invariants.items() if node in body.inputs]
+    operands = [*(loop.inputs[place] for place in changing), *given]
+    course = {name: loop.attrs.get(name) for name in ("repeats", "steps")}
+    new = loop.derive(loop.op, *operands, body=give_outputs_own_memory(body), **course).node
+    results = dict(enumerate(loop.inputs[: len(loop.specs)])) | dict(zip(changing, new.results, strict=True))
+    # The first stays a result of the loop, so whatever waited for the old loop waits for the new one.
+    return list(results.values())
+
+
+def _hoisted(loop: Node, body: Graph, invariants: dict[Node, Value]) -> dict[Node, Value]:
+    """The body's nodes that are the same on every step, each with a copy for outside the loop."""
+    outside = dict(invariants)
+    for node in body.nodes:
+        is_invariant = all(value.node in outside for value in node.inputs)
+        if (
+            is_invariant
+            and node.op not in (PARAMETER, UNSET)
+            and not node.op.effectful
+            and (not node.inputs or is_total(node))
+        ):
+            outside[node] = loop.derive(node.op, *(outside[value.node] for value in node.inputs), **node.attrs)
+    return {node: value for node, value in outside.items() if node not in invariants and not _is_free(value)}

@@ -1,0 +1,136 @@
+"""Giving every node a device. What asks for none goes where its data is."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fusedflow._base.devices import HERE, DeviceSpec, as_device_spec, gpu_index, is_local, nearest
+from fusedflow._ir.graph import Graph, Node, Value, make_node, rewrite
+from fusedflow._ir.op import Elementwise, Loop, Overwrite, View
+from fusedflow._ir.properties import bodies, is_fused, scalar_ops
+from fusedflow._ir.resident import Resident
+from fusedflow._ir.structural import CONSTANT, COPY, PARAMETER
+
+# A step of a loop is at least one launch, in which time a CPU does this many elements.
+_FEWEST_ELEMENTS_A_STEP = 4096
+
+
+def _with_inner(node: Node) -> Iterator[Node]:
+    yield node
+    for body in bodies(node).values():
+        for inner in body.nodes:
+            yield from _with_inner(inner)
+
+
+def with_devices(graph: Graph, device_of: Callable[[Node], str]) -> Graph:
+    """`device_of` is asked of each node that does work, once its operands have their devices. Bodies follow suit."""
+    new: dict[Node, Node] = {}
+    for old in graph.nodes:
+        inputs = tuple(Value(new[node], position) for node, position in old.inputs)
+        node = old.rewired(inputs, tuple(new[first] for first in old.control))
+        if old.op is not PARAMETER:
+            device = device_of(node) if inputs or node.op.effectful else ""
+            inner = {name: all_on(body, device) for name, body in bodies(old).items()}
+            node = replace(node, device=device, attrs={**old.attrs, **inner})
+        new[old] = node
+    outputs = tuple(Value(new[node], position) for node, position in graph.outputs)
+    return Graph(tuple(new.values()), graph.inputs, outputs, tuple(new[node] for node in graph.effects))
+
+
+def all_on(graph: Graph, device: str) -> Graph:
+    return with_devices(graph, lambda _: device)
+
+
+def is_tied_to_devices(graph: Graph) -> bool:
+    return any(
+        inner.device or (inner.op is CONSTANT and isinstance(inner.attrs["value"], Resident))
+        for node in graph.nodes
+        for inner in (_with_inner(node) if node.attrs else [node])
+    )
+
+
+def with_host_constants(graph: Graph) -> Graph:
+    """A function may close over a tensor that lives elsewhere."""
+
+    def fetched(node: Node) -> list[Value] | None:
+        is_away = node.op is CONSTANT and isinstance(node.attrs["value"], Resident)
+        return [node.derive(CONSTANT, value=node.attrs["value"].host())] if is_away else None
+
+    return rewrite(graph, fetched)
+
+
+def with_dense_constants(graph: Graph) -> Graph:
+    """In C order, as they will be once they have been sent."""
+
+    def plain(node: Node) -> Sequence[Value] | None:
+        if inner := bodies(node):
+            return replace(node, attrs={**node.attrs, **{k: with_dense_constants(v) for k, v in inner.items()}}).results
+        array = node.attrs["value"] if node.op is CONSTANT else None
+        if array is None or array.flags.c_contiguous:
+            return None
+        return [node.derive(CONSTANT, value=np.array(array, order="C"))]
+
+    return rewrite(graph, plain)
+
+
+def place(graph: Graph, homes: Mapping[Node, str], scope: DeviceSpec) -> Graph:
+    """`homes` tells where each input lives, and `scope` is the request round the whole graph."""
+    card = next((home for home in homes.values() if gpu_index(home) is not None), HERE)
+
+    @functools.cache
+    def resolved(request: str, neighbour: str) -> str:
+        return nearest(scope.make_merged_spec(as_device_spec(request)), neighbour)
+
+    def device_of(node: Node) -> str:
+        members = list(_with_inner(node))
+        sources = (homes.get(value.node, value.node.device) or HERE for value in node.inputs)
+        request = next((member.device for member in members if member.device), "")
+        device = resolved(request, next((device for device in sources if device != HERE), card))
+        return HERE if not is_local(device) and any(member.op.needs_caller for member in members) else device
+
+    return with_devices(graph, device_of)
+
+
+def why_not_on_gpu(node: Node) -> str:
+    """Empty if it can run there."""
+    members = [member for member in _with_inner(node) if member.inputs or member.op.effectful]
+    for member in members:
+        if isinstance(member.op.kind, Elementwise) and is_fused(member) and "foreign" in scalar_ops(member):
+            return f"the body of {member.op.name} is compiled for the CPU alone"
+        if not (is_fused(member) or member.op.library or isinstance(member.op.kind, View | Loop)):
+            dtypes = sorted({str(value.spec.dtype) for value in (*member.inputs, *member.results)})
+            return f"{member.op.name} has no GPU form" + f" for {' and '.join(dtypes)}" * bool(member.op.kind)
+    # An update's size is that of what it writes.
+    work = (m.inputs[1] if isinstance(m.op.kind, Overwrite) else Value(m) for m in members if not bodies(m))
+    if isinstance(node.op.kind, Loop) and all(value.spec.size < _FEWEST_ELEMENTS_A_STEP for value in work):
+        return f"each step of {node.op.name} is too small for a GPU"
+    return ""
+
+
+def without_gpu_misfits(graph: Graph) -> tuple[Graph, dict[Node, str]]:
+    """Moves to the CPU what has no GPU form, and tells why each such node is there."""
+    reasons: list[str] = []
+
+    def device_of(node: Node) -> str:
+        reasons.append("" if gpu_index(node.device) is None else why_not_on_gpu(node))
+        return HERE if reasons[-1] else node.device or HERE
+
+    graph = with_devices(graph, device_of)
+    asked = (node for node in graph.nodes if node.device)
+    return graph, {node: reason for node, reason in zip(asked, reasons, strict=True) if reason}
+
+
+def delivered(graph: Graph, homes: Mapping[Node, str], destinations: Sequence[str]) -> Graph:
+    """Copies each output that would not otherwise get memory of its own. Moving it to this machine gives it that."""
+    nodes, outputs, taken = list(graph.nodes), [], set[Value]()
+    for value, destination in zip(graph.outputs, destinations, strict=True):
+        origin = homes.get(value.node, value.node.device)
+        if origin == destination and value.node not in homes and value not in taken:
+            taken.add(value)
+        elif not origin or origin == destination or not is_local(destination):
+            nodes.append(make_node(COPY, [value], {}, value.node.location, device=destination))
+            value = Value(nodes[-1])  # noqa: PLW2901
+        outputs.append(value)
+    return replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))

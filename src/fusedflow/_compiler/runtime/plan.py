@@ -1,0 +1,160 @@
+"""A fused program as straight-line Python: allocate, launch, release. A plan holds no state between calls."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from types import CodeType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from fusedflow._compiler.backends.cpu import abi
+from fusedflow._compiler.backends.cpu.loader import kernel_address, launcher
+from fusedflow._compiler.backends.cpu.schedule import Schedule
+from fusedflow._compiler.fusion.kernels import Kernel
+from fusedflow._compiler.fusion.nests import Buffer, NumpyStep
+from fusedflow._compiler.fusion.program import Program, Step, Subprogram
+from fusedflow._compiler.runtime import memory, threads
+from fusedflow._compiler.runtime.scheduler import OverlappedPlan, Plan, gains_from_overlap
+from fusedflow._ir.graph import Node
+from fusedflow._ir.interpreter import evaluate
+from fusedflow._ir.listing import Listing
+from fusedflow._ir.properties import is_view
+from fusedflow._ir.scalar.expr import Failure
+from fusedflow._ir.spec import Array
+
+# Bytes of scratch. This is less than a page, so it cannot reach past the guard at the end of a stack.
+_MOST_ON_STACK = 2048
+# A rough cost of each element that a NumPy step reads or writes, in the units of `Nest.cost`.
+_NUMPY_COST = 30
+# A step of less work spends too much of its time holding the GIL to overlap with another.
+_LEAST_OVERLAPPED = 500_000
+
+
+def _fail(failures: Sequence[Failure], code: int) -> NoReturn:
+    raise failures[code - 1].exception()
+
+
+def _run_on_numpy(node: Node, *operands: Array) -> list[Array]:
+    results = evaluate(node.op, operands, node.attrs, node.location)
+    if is_view(node):
+        return results
+
+    # Kernels count on C order, and callers on getting memory that is theirs alone.
+    for place, result in enumerate(results):
+        is_shared = any(np.may_share_memory(result, other) for other in (*operands, *results[:place]))
+        if is_shared or not (result.flags.c_contiguous and result.flags.writeable):
+            results[place] = result.copy()
+    return results
+
+
+class _Writer:
+    """Only names made here go into the source. Everything else reaches it through the namespace."""
+
+    def __init__(self, program: Program, fastmath: bool) -> None:
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {"hire": threads.hire, "scratch": memory.scratch, "fail": _fail}
+        self.names = {buffer: f"a{place}" for place, buffer in enumerate(program.inputs)}
+        self._constants, self._fastmath = program.constants, fastmath
+        self._goes_backwards = False
+
+    def bound(self, value: Any) -> str:
+        name = f"g{len(self.namespace)}"
+        self.namespace[name] = value
+        return name
+
+    def listed(self, buffers: Sequence[Buffer]) -> str:
+        for buffer in buffers:
+            if buffer not in self.names:
+                is_constant = buffer in self._constants
+                self.names[buffer] = self.bound(self._constants[buffer]) if is_constant else f"a{len(self.names)}"
+        return "".join(f"{self.names[buffer]}, " for buffer in buffers)
+
+    def numpy_step(self, step: NumpyStep) -> None:
+        run = self.bound(functools.partial(_run_on_numpy, step.node))
+        self.lines.append(f"[{self.listed(step.outputs)}] = {run}({self.listed(step.inputs)})")
+
+    def loop(self, step: Subprogram) -> None:
+        self._allocate(step.outputs)
+        body, carries = self.bound(make_plan(step.body, self._fastmath)), self.listed(step.outputs)
+        flag = self.names[step.outputs[0]]
+        self.lines.append(f"while {flag}: [{carries}] = {body}(threads, {carries}{self.listed(step.inputs)})")
+
+    def _allocate(self, buffers: Sequence[Buffer]) -> None:
+        for buffer in buffers:
+            if buffer not in self.names:  # Several steps may write to one.
+                allocate = self.bound(memory.allocator(buffer.value.spec, buffer.strides))
+                self.listed([buffer])
+                self.lines.append(f"{self.names[buffer]} = {allocate}()")
+
+    def kernel(self, kernel: Kernel, schedule: Schedule) -> None:
+        self._allocate(kernel.outputs)
+        listing, frame, tiling = Listing(schedule.statements), schedule.frame, schedule.tiling
+        block = np.frombuffer(b"".join([value.tobytes().ljust(8, b"\0") for value in frame.values()]), np.int64).copy()
+        block[abi.ENTRY] = kernel_address(schedule, listing, self._fastmath)
+        block[abi.CHUNKS], block[abi.MAILBOXES] = tiling.chunks, threads.MAILBOXES_ADDRESS
+        # Getting the GIL back from a busy thread takes far longer than a tiny kernel does.
+        block[abi.RELEASES_GIL] = not tiling.is_brief
+        block[abi.UNINTERRUPTED] = tiling.uninterrupted_chunks
+
+        workers, size, scratch = "0", frame.shared_bytes + frame.thread_bytes, self.bound(block)
+        if tiling.is_shared:
+            # A kernel starts where the last one ended, which is what the cache still holds.
+            block[abi.BACKWARDS], self._goes_backwards = self._goes_backwards, not self._goes_backwards
+            self.lines.append(f"workers = hire(min(threads, {tiling.chunks}) - 1)")
+            workers, scratch = "workers", f"scratch({size} + workers * {frame.thread_bytes})" if size else scratch
+        elif size > _MOST_ON_STACK:
+            scratch = f"scratch({size})"
+        else:
+            block[abi.OWN_SCRATCH] = size // block.itemsize
+        call = f"{self.bound(launcher(block))}({workers}, {scratch}, {self.listed([*kernel.inputs, *kernel.outputs])})"
+        self.lines.append(
+            f"if code := {call}: fail({self.bound(list(listing.failures))}, code)" if listing.failures else call
+        )
+
+
+def _serial_work(step: Step, schedules: Mapping[Step, Schedule]) -> int:
+    if isinstance(step, Kernel):
+        tiling = schedules[step].tiling
+        work = 0 if tiling.is_shared else tiling.work
+        work += step.loop.work * (step.nodes[0].attrs["steps"] or 0) if step.loop else 0
+    else:
+        work = 0 if is_view(step.node) else _NUMPY_COST * sum(b.value.spec.size for b in (*step.inputs, *step.outputs))
+    return work if work >= _LEAST_OVERLAPPED else 0
+
+
+def make_plan(program: Program, fastmath: bool) -> Plan:
+    schedules: dict[Step, Schedule] = {step: Schedule(step) for step in program.steps if isinstance(step, Kernel)}
+    straight_line = functools.partial(_straight_line, schedules=schedules, fastmath=fastmath)
+    if gains_from_overlap(program, {step: _serial_work(step, schedules) for step in program.steps}):
+        return OverlappedPlan(program, straight_line)
+    return straight_line(program)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    """Plans for other shapes differ only in their namespaces."""
+    return compile(source, "<fusedflow plan>", "exec")
+
+
+def _straight_line(program: Program, schedules: Mapping[Step, Schedule], fastmath: bool) -> Plan:
+    writer = _Writer(program, fastmath)
+    last_use = {buffer: step for step in program.steps for buffer in (*step.inputs, *step.outputs)}
+    kept = {*program.inputs, *program.constants, *program.outputs}
+    for step in program.steps:
+        if isinstance(step, Kernel):
+            writer.kernel(step, schedules[step])
+        elif isinstance(step, Subprogram):
+            writer.loop(step)
+        else:
+            writer.numpy_step(step)
+        touched = dict.fromkeys((*step.inputs, *step.outputs))
+        if dead := [buffer for buffer in touched if last_use[buffer] is step and buffer not in kept]:
+            writer.lines.append(f"del {writer.listed(dead)}")
+    lines = [
+        f"def plan(threads, {writer.listed(program.inputs)}):",
+        *writer.lines,
+        f"return [{writer.listed(program.outputs)}]",
+    ]
+    exec(_compiled("\n    ".join(lines)), writer.namespace)
+    plan: Plan = writer.namespace["plan"]
+    return plan

@@ -1,0 +1,1 @@
+"""What is built on compiled functions: sessions, training, serving, clusters and new ops."""

@@ -1,0 +1,241 @@
+"""Random numbers that are made inside kernels. Each is a function of a key, the draw's number and its own position."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.locations import located, numpy_errors
+from fusedflow._base.structure import map_leaves
+from fusedflow._frontend.numpy.common import (
+    as_dtype,
+    broadcast_together,
+    common_shape,
+    converted,
+    required,
+    shaped_like,
+)
+from fusedflow._frontend.ops.indexing import positions
+from fusedflow._frontend.ops.random import BELOW, PHILOX
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor
+from fusedflow._frontend.tracing.trace import current_trace
+from fusedflow._frontend.tracing.variable import Stateful, Variable
+from fusedflow._ir.spec import DType, Shape
+from fusedflow._ir.structural import IOTA
+from fusedflow._jit.function import QuietFunction, settings_of
+from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError, TraceError
+
+_WORD = np.dtype(np.uint64)
+
+
+class _Draw(QuietFunction):
+    """A method that is compiled. Its sizes are fixed, though they be NumPy's integers."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        super().__init__(method, settings_of(method))
+        self._plain_count = -1
+
+    def _conformed(self, values: Iterable[Any]) -> list[Any]:
+        def fixed(leaf: Any) -> Any:
+            return int(leaf) if isinstance(leaf, np.integer) else leaf
+
+        named = zip(self._names, values, strict=True)
+        return [map_leaves(fixed, v) if name == "size" else fixed(v) if name in ("a", "x") else v for name, v in named]
+
+
+def _block(*key_and_counter: Any) -> list[Any]:
+    operands = broadcast_together([converted(part, _WORD) for part in key_and_counter])
+    return [apply(PHILOX, *operands, word=word) for word in (0, 1)]
+
+
+def _numbered(shape: Shape) -> Any:
+    return apply(IOTA, size=math.prod(shape)).reshape(shape)
+
+
+def _shape(size: Any, *parameters: Any) -> Shape:
+    shapes = [as_tensor(parameter).shape for parameter in parameters]
+    if size is None:
+        return common_shape(shapes)
+    with numpy_errors():
+        shape: Shape = shaped_like(size).shape
+    if common_shape([shape, *shapes]) != shape:
+        raise ShapeError(located(f"parameters of shapes {shapes} do not fit a draw of size {shape}"))
+    return shape
+
+
+def _float_dtype(dtype: Any) -> DType:
+    if (found := as_dtype(dtype)) not in (np.float32, np.float64):
+        raise DTypeError(located(f"random floats are float32 or float64, not {found}"))
+    return found
+
+
+def _fraction(word: Any, dtype: DType) -> Any:
+    """In [0, 1), from the word's top bits."""
+    bits = np.finfo(dtype).nmant + 1
+    return (word >> (64 - bits)).astype(np.int32 if bits < 32 else np.int64).astype(dtype) * 2.0**-bits
+
+
+class Generator(Stateful):
+    """Its methods are like those of NumPy's generator, but give other numbers. Make one with `default_rng`."""
+
+    def __init__(self, seed: Any = None) -> None:
+        key, self._home = _key(seed), current_trace()
+        make = Variable._within_trace if self._home else lambda value, name: Variable(value, False, name=name)
+        self._key, self._draws = make(key, "rng/key"), make(np.uint64(0), "rng/draws")
+        self._draws._counts_for_all_lanes = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._draws._counts_for_all_lanes = True
+
+    def _stream(self) -> tuple[Tensor, Tensor]:
+        """The key and the number of a new draw. Each `vmap` lane that shares the generator has a key of its own."""
+        if self._home and not self._home.is_open:
+            raise TraceError(
+                located("this generator was made inside a function, and lasts for one call. Make it outside")
+            )
+        key, number, trace = as_tensor(self._key), as_tensor(self._draws), current_trace()
+        self._draws.assign(number + 1)
+        while trace is not None and trace is not self._home:
+            if trace.lane is not None:
+                key = _block(key, trace.lane, ~number)[0]
+            trace = trace.parent
+        return key, number
+
+    def _words(self, shape: Shape) -> list[Any]:
+        key, number = self._stream()
+        return _block(key, _numbered(shape), number)
+
+    def _in_pairs(self, shape: Shape, make: Callable[[Any, Any], tuple[Any, Any]]) -> Any:
+        """Elements `2k` and `2k + 1`, in C order, are what `make` gives for block `k`."""
+        if shape and not shape[-1] % 2:
+            pairs = (*shape[:-1], shape[-1] // 2)
+            first, second = make(*self._words(pairs))
+            return np.where(positions((*pairs, 2), len(pairs)), second[..., None], first[..., None]).reshape(shape)
+        # Rows would straddle the pairs, so each element works out its own.
+        (key, number), place = self._stream(), _numbered(shape)
+        return np.where(place & 1, *make(*_block(key, place >> 1, number))[::-1])[()]
+
+    @_Draw
+    def random(self, size: Any = None, dtype: Any = np.float64) -> Any:
+        """Uniform in [0, 1)."""
+        dtype = _float_dtype(dtype)
+        return self._in_pairs(_shape(size), lambda first, second: (_fraction(first, dtype), _fraction(second, dtype)))
+
+    @_Draw
+    def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
+        low, high = (converted(bound, np.dtype(float)) for bound in (low, high))
+        width = required(high - low, ~(high < low), InvalidArgumentError, "uniform needs low <= high")
+        return low + width * self.random(_shape(size, low, high))
+
+    @_Draw
+    def standard_normal(self, size: Any = None, dtype: Any = np.float64) -> Any:
+        dtype = _float_dtype(dtype)
+
+        def box_muller(first: Any, second: Any) -> tuple[Any, Any]:
+            # Float32's own fractions would cut the tails off at 5.8.
+            tail = ((first >> 1).astype(np.int64).astype(dtype) + 0.5) * 2.0**-63
+            radius, angle = np.sqrt(-2 * np.log(tail)), _fraction(second, dtype) * (2 * np.pi)
+            return radius * np.cos(angle), radius * np.sin(angle)
+
+        return self._in_pairs(_shape(size), box_muller)
+
+    @_Draw
+    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
+        scale = converted(scale, np.dtype(float))
+        scale = required(scale, ~(scale < 0), InvalidArgumentError, "the scale of a normal cannot be negative")
+        return as_tensor(loc) + scale * self.standard_normal(_shape(size, loc, scale))
+
+    @_Draw
+    def integers(
+        self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False
+    ) -> Any:
+        """From `low` up to `high`, or from 0 up to `low`. `high` itself is drawn only with `endpoint`."""
+        dtype, (low, high) = as_dtype(dtype), (0, low) if high is None else (low, high)
+        high = high if type(high) is int else as_tensor(high)
+        last = high if endpoint else high - 1
+        bounds: Any = [as_tensor(x, dtype) if type(x) is int else as_tensor(x) for x in (low, last)]
+        if any(kind not in "biu" for kind in (dtype.kind, *(bound.dtype.kind for bound in bounds))):
+            raise DTypeError(located("integers takes integer bounds and an integer dtype"))
+        is_valid = (bounds[0] <= bounds[1]) & (bounds[1] <= high)
+        for bound in bounds:
+            is_valid &= bound.astype(dtype) == bound
+        first, last = (bound.astype(_WORD) for bound in bounds)
+        span = required(last - first + 1, is_valid, InvalidArgumentError, f"integers needs low < high, within {dtype}")
+        words = self._words(_shape(size, *bounds))
+        drawn = np.where(span == 0, words[0], apply(BELOW, *broadcast_together([*words, span])))
+        return (first + drawn).astype(dtype)
+
+    @_Draw
+    def permutation(self, x: Any, axis: int = 0) -> Any:
+        """A shuffled copy of an array, or of `arange(x)`."""
+        if type(x) is int:
+            return np.argsort(self._words(_shape(x))[0], stable=True)
+        x = as_tensor(x)
+        return np.take(x, self.permutation(np.size(x, axis)), axis)
+
+    @_Draw
+    def choice(
+        self, a: Any, size: Any = None, replace: bool = True, p: Any = None, axis: int = 0, shuffle: bool = True
+    ) -> Any:
+        """From an array or from `arange(a)`, with probabilities `p`. The order is random, whatever `shuffle` is."""
+        count, shape = a if type(a) is int else np.size(as_tensor(a), axis), _shape(size)
+        wanted = math.prod(shape)
+        if wanted > count and (count <= 0 or not replace):
+            raise InvalidArgumentError(located(f"{wanted} cannot be chosen from {count}, with replace={replace}"))
+        if p is None:
+            places = self.integers(max(count, 1), size=shape) if replace else self.permutation(count)[:wanted]
+        else:
+            places = self._weighted(as_tensor(p), count, wanted, replace)
+        return places.reshape(shape)[()] if type(a) is int else np.take(as_tensor(a), places.reshape(shape), axis)
+
+    def _weighted(self, p: Any, count: int, wanted: int, replace: bool) -> Any:
+        if p.shape != (count,):
+            raise ShapeError(located(f"p has shape {p.shape}, but there are {count} things to choose from"))
+        tolerance, p = np.finfo(np.result_type(p.dtype, np.float32)).eps ** 0.5, p.astype(float)
+        is_valid = (p >= 0).all() & (abs(p.sum() - 1) <= tolerance) & ((p > 0).sum() >= (1 if replace else wanted))
+        p = required(p, is_valid, InvalidArgumentError, "p must sum to 1, with none negative and enough above 0")
+        if replace:
+            totals = np.cumsum(p)
+            return np.searchsorted(totals / totals[-1], self.random(wanted), "right")
+        # Whichever of these exponential clocks ring first.
+        return np.argsort(-np.log1p(-self.random(count)) / p, stable=True)[:wanted]
+
+    @_Draw
+    def _seeds(self, count: int) -> Any:
+        return self._words(_shape(count))[0]
+
+    def spawn(self, n_children: int) -> list[Generator]:
+        """Independent generators. It counts as a draw."""
+        return list(map(Generator, self._seeds(int(n_children))))
+
+    def _state(self, beside: Mapping[str, Variable]) -> dict[str, Variable]:
+        return {"key": self._key, "draws": self._draws}
+
+
+def _key(seed: Any) -> Any:
+    if isinstance(seed, Tensor):
+        if seed.shape or seed.dtype.kind not in "iu":
+            raise DTypeError(located(f"a seed must be an integer, not {seed._spec}"))
+        return seed.astype(_WORD)
+    if seed is None and current_trace():
+        raise TraceError(
+            located("a generator that is made inside a function restarts on each call, so it needs a seed")
+        )
+    if isinstance(seed, int | np.integer) and 0 <= int(seed) < 2**64:
+        return np.uint64(seed)
+    with numpy_errors():
+        sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
+        return sequence.generate_state(1, np.uint64)[0]
+
+
+def default_rng(seed: Any = None) -> Generator:
+    """A generator that draws afresh on each call of a compiled function, each loop step and each `vmap` lane.
+
+    Args:
+        seed: an integer, which may be traced; whatever `np.random.SeedSequence` takes; or None for fresh entropy.
+    """
+    return seed if isinstance(seed, Generator) else Generator(seed)

@@ -1,0 +1,209 @@
+"""`nondifferentiable_batch_function`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fusedflow._base.locations import located, user_location
+from fusedflow._base.structure import map_leaves
+from fusedflow._features.serving.merging import Call, Merger, has_rows, joined, row_count
+from fusedflow._features.serving.queues import Batcher, Limits, Request
+from fusedflow._features.serving.steps import record_call, without_gradient
+from fusedflow._frontend.tracing.recording import default_graph, recording_graph
+from fusedflow._frontend.tracing.tape import active_tapes
+from fusedflow._frontend.tracing.tensor import Tensor, as_plain_array, as_tensor, own_cell
+from fusedflow._frontend.tracing.trace import current_trace
+from fusedflow._frontend.tracing.variable import Variable
+from fusedflow._ir.op import Rule
+from fusedflow._ir.spec import Array
+from fusedflow._jit.function import QuietFunction, settings_of, title_of
+from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchStats:
+    #: Those that were accepted, and those that met a full queue.
+    calls: int = 0
+    rejected: int = 0
+    #: Runs of the body, and how many of them tried a part of a failed batch again.
+    batches: int = 0
+    retries: int = 0
+    #: Over all runs: the rows of calls, and those that were added to reach an allowed size.
+    rows: int = 0
+    padding: int = 0
+
+
+class BatchedFunction:
+    """A function whose concurrent calls run as one batch."""
+
+    def __init__(
+        self, fn: Callable[..., Any], limits: Limits, sizes: list[int], jit: bool, result: Rule | None
+    ) -> None:
+        if not callable(fn) or inspect.iscoroutinefunction(fn):
+            raise DTypeError(located(f"only a plain function can be batched, not {fn!r}"))
+        functools.update_wrapper(self, fn, updated=())
+        self._name, self._limits, self._jit, self._result = title_of(fn), limits, jit, result
+        self._fn, self._merger = fn, Merger(self._name, fn, jit, sizes, user_location())
+        self._batcher = Batcher(self._name, limits, self._run)
+        self._as_op = QuietFunction(functools.partial(BatchedFunction._record, self), settings_of(None))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if current_trace():
+            return self._record((args, kwargs))
+        is_plain = not kwargs and default_graph() is None and all(type(value) is np.ndarray for value in args)
+        if not is_plain and (graph := recording_graph((args, kwargs))):
+            return graph._record(self._name, self._record, [(args, kwargs)], {}, None)
+        if active_tapes():
+            return self._on_tapes((args, kwargs))
+        return self._wait((args, kwargs), {})
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Queues a call, on copies of its arrays. It can be cancelled until the first of its rows is run."""
+        if current_trace() or recording_graph((args, kwargs)):
+            raise TraceError(located(f"in a function or a graph, call {self._name} itself, not submit or acall"))
+        return self._submit(map_leaves(_copied, (args, kwargs)), {}, will_wait=False)
+
+    async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A call that does not block the event loop."""
+        import asyncio  # It is slow to import.
+
+        return await asyncio.wrap_future(self.submit(*args, **kwargs))
+
+    def stats(self) -> BatchStats:
+        return BatchStats(**self._batcher.counts())
+
+    def close(self) -> None:
+        """Runs the calls that are waiting, waits for them, and refuses any more."""
+        self._batcher.close()
+
+    def _record(self, arguments: Any) -> Any:
+        return record_call(self._name, self._fn, self._jit, self._result, self._wait, arguments)
+
+    def _on_tapes(self, arguments: Any) -> Any:
+        """As an op, so that a gradient through it is an error rather than lost."""
+        if self._jit or self._result:
+            return self._as_op(arguments)
+        return without_gradient(self._name, self._wait(map_leaves(_untracked, arguments), {}), arguments)
+
+    def _wait(self, arguments: Any, values: Mapping[Variable, Array]) -> Any:
+        future = self._submit(arguments, values, will_wait=True)
+        try:
+            return future.result()
+        except BaseException:
+            future.cancel()  # After Ctrl-C, nobody wants its rows.
+            raise
+
+    def _submit(self, arguments: Any, values: Mapping[Variable, Array], will_wait: bool) -> Future[Any]:
+        call = Call(arguments, values)
+        rows = row_count(self._name, call.arrays)
+        if rows > self._limits.rows and not self._limits.may_split:
+            message = f"{self._name} takes at most {self._limits.rows} rows, not {rows}, since splitting is off"
+            raise InvalidArgumentError(located(message))
+        return self._batcher.submit(
+            call.key, Request(rows, call, _as_tensors if call.has_tensors else joined), will_wait
+        )
+
+    def _run(self, parts: Any) -> Any:
+        rows = sum(part.stop - part.start for part in parts)
+        self._batcher.count(batches=1, rows=rows, padding=self._merger.padded(rows) - rows)
+        return self._merger(parts)
+
+    def __get__(self, instance: Any, _owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __reduce__(self) -> Any:
+        return self.__qualname__  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        return f"<batched function {self._name}>"
+
+
+class _Method:
+    """Each object has queues of its own, and all share the threads."""
+
+    def __init__(self, function: BatchedFunction, instance: Any) -> None:
+        self.__func__, self.__self__ = function, instance
+        self.submit, self.acall = (functools.partial(method, instance) for method in (function.submit, function.acall))
+        self.stats, self.close = function.stats, function.close
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+
+def _as_tensors(results: Any) -> Any:
+    return map_leaves(lambda y: y if y is None else as_tensor(y), joined(results))
+
+
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return own_cell(leaf) if has_rows(leaf) else leaf
+    return as_plain_array(leaf).copy() if has_rows(leaf) else leaf
+
+
+def _untracked(leaf: Any) -> Any:
+    return leaf.numpy() if isinstance(leaf, Tensor) and has_rows(leaf) else leaf
+
+
+def _at_least(least: int, name: str, value: Any) -> int:
+    if not hasattr(value, "__index__") or isinstance(value, bool) or operator.index(value) < least:
+        raise InvalidArgumentError(located(f"{name} must be an integer of at least {least}, not {value!r}"))
+    return operator.index(value)
+
+
+def nondifferentiable_batch_function(
+    num_batch_threads: int | Callable[..., Any] = 1,
+    max_batch_size: int = 256,
+    batch_timeout_micros: int = 1000,
+    allowed_batch_sizes: Iterable[int] | None = None,
+    max_enqueued_batches: int = 10,
+    enable_large_batch_splitting: bool = True,
+    jit: bool = True,
+    result: Rule | None = None,
+) -> Any:
+    """Merges concurrent calls along axis 0 of every array argument, and runs the body once. Use it bare or called.
+
+    The body must treat rows independently. If it raises, it is run again on parts of the batch.
+
+    Args:
+        num_batch_threads: how many batches may run at once.
+        max_batch_size: in rows. A full batch starts at once.
+        batch_timeout_micros: how long a batch that is not full waits, from its first call.
+        allowed_batch_sizes: in rising order. A batch is padded to the next, and the last is the largest.
+        max_enqueued_batches: how many may wait in one queue. A call beyond that raises `UnavailableError`.
+        enable_large_batch_splitting: lets a call's rows go into several batches.
+        jit: compile the body. Otherwise it may be any Python, and gets NumPy arrays.
+        result: with `jit=False`, for use in functions and graphs: the arguments' TensorSpecs in, the results' out.
+    """
+    fn, threads = (num_batch_threads, 1) if callable(num_batch_threads) else (None, num_batch_threads)
+    most = _at_least(1, "max_batch_size", max_batch_size)
+    given = [] if allowed_batch_sizes is None else list(allowed_batch_sizes)
+    sizes = [_at_least(1, "each of allowed_batch_sizes", size) for size in given]
+    largest = sizes[-1] if sizes else most
+    if any(itertools.starmap(operator.ge, itertools.pairwise(sizes))) or largest > most:
+        raise InvalidArgumentError(located(f"allowed_batch_sizes must rise, to at most max_batch_size, unlike {sizes}"))
+    if largest < most and not enable_large_batch_splitting:
+        raise InvalidArgumentError(
+            located("with splitting off, the last of allowed_batch_sizes must be max_batch_size")
+        )
+    if result is not None and not callable(result):
+        raise DTypeError(located("result= must be a function from the arguments' TensorSpecs to the result's"))
+    limits = Limits(
+        _at_least(1, "num_batch_threads", threads),
+        largest,
+        _at_least(0, "batch_timeout_micros", batch_timeout_micros) / 1e6,
+        _at_least(1, "max_enqueued_batches", max_enqueued_batches),
+        bool(enable_large_batch_splitting),
+    )
+    decorate = functools.partial(BatchedFunction, limits=limits, sizes=sizes, jit=jit, result=result)
+    return decorate if fn is None else decorate(fn)

@@ -1,0 +1,272 @@
+"""A user's graph: named ops in the order of their creation, scopes, and collections."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusedflow._base.contexts import setting
+from fusedflow._base.devices import DeviceSpec, requested_device, requesting
+from fusedflow._base.locations import located
+from fusedflow._base.structure import leaves_of, map_leaves
+from fusedflow._features.session.gradients import GraphTape
+from fusedflow._features.session.names import NameCounter, as_name, check_name
+from fusedflow._features.session.operation import Call, GraphTensor, Members, Operation, Outline
+from fusedflow._features.session.probing import probe
+from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH, GraphMember
+from fusedflow._frontend.tracing.tape import active_tapes
+from fusedflow._frontend.tracing.tensor import Tensor, as_plain_array, own_cell
+from fusedflow._frontend.tracing.variable import Variable
+from fusedflow.errors import DTypeError, FailedPreconditionError, InvalidArgumentError, NotFoundError
+
+DEFAULT_SESSION: ContextVar[Any] = ContextVar("fusedflow_session", default=None)
+
+
+class GraphKeys:
+    """The usual names of collections."""
+
+    GLOBAL_VARIABLES = "variables"
+    TRAINABLE_VARIABLES = "trainable_variables"
+    LOCAL_VARIABLES = "local_variables"
+    MODEL_VARIABLES = "model_variables"
+    MOVING_AVERAGE_VARIABLES = "moving_average_variables"
+    LOSSES = "losses"
+    REGULARIZATION_LOSSES = "regularization_losses"
+    SUMMARIES = "summaries"
+    UPDATE_OPS = "update_ops"
+    TRAIN_OP = "train_op"
+    INIT_OP = "init_op"
+    GLOBAL_STEP = "global_step"
+    SAVERS = "savers"
+
+
+class _Scope(NamedTuple):
+    prefix: str = ""
+    control: tuple[Operation, ...] = ()
+
+
+_SCOPES: ContextVar[Mapping[Graph, _Scope]] = ContextVar("fusedflow_scopes", default=MappingProxyType({}))
+
+
+def _frozen(leaf: Any) -> Any:
+    """An argument as it is now, whatever is written to it later."""
+    if isinstance(leaf, Tensor):
+        return leaf if isinstance(leaf, GraphTensor | Variable) else own_cell(leaf)
+    is_array = hasattr(type(leaf), "__array__") and not isinstance(leaf, np.generic)
+    return as_plain_array(leaf).copy() if is_array else leaf
+
+
+class Graph:
+    """A set of ops for a Session to run. Ops join it within `as_default()`, or when their inputs are its own."""
+
+    def __init__(self) -> None:
+        self._ops: dict[str, Operation] = {}
+        self._collections: dict[Any, Members] = {}
+        self._names = NameCounter()
+        self._finalized = False
+        self._lock = threading.RLock()
+
+    # Scopes
+
+    def as_default(self) -> AbstractContextManager[Graph]:
+        """Within this, in this thread, ops are added to the graph rather than run."""
+        return setting(DEFAULT_GRAPH, self)
+
+    @property
+    def _scope(self) -> _Scope:
+        return _SCOPES.get().get(self, _Scope())
+
+    def _within(self, **changes: Any) -> AbstractContextManager[Any]:
+        return setting(_SCOPES, {**_SCOPES.get(), self: self._scope._replace(**changes)})
+
+    @contextmanager
+    def name_scope(self, name: str | None) -> Iterator[str]:
+        """Prefixes the names of new ops. A name that ends in "/" enters that scope again; "" or None is the root."""
+        prefix = ""
+        if name is not None and name != "":
+            check_name(name, self._scope.prefix)
+            prefix = name if name.endswith("/") else self._unique(name) + "/"
+        with self._within(prefix=prefix):
+            yield prefix
+
+    def control_dependencies(self, control_inputs: Iterable[Any] | None) -> AbstractContextManager[Any]:
+        """Ops made within this run after `control_inputs`. None clears the enclosing scopes."""
+        if control_inputs is None:
+            return self._within(control=())
+        if isinstance(control_inputs, GraphMember | str) or not isinstance(control_inputs, Iterable):
+            raise DTypeError(located(f"control_dependencies takes a list of ops, not {type(control_inputs).__name__}"))
+        return self._within(control=tuple(dict.fromkeys([*self._scope.control, *map(self._op_of, control_inputs)])))
+
+    def device(self, device_name: str | DeviceSpec | None) -> AbstractContextManager[Any]:
+        return requesting(device_name)
+
+    # Looking up
+
+    def get_operations(self) -> list[Operation]:
+        return list(self._ops.values())
+
+    def get_operation_by_name(self, name: str) -> Operation:
+        found = self._by_name(name, is_tensor=False)
+        assert isinstance(found, Operation)
+        return found
+
+    def get_tensor_by_name(self, name: str) -> Tensor:
+        found = self._by_name(name, is_tensor=True)
+        assert isinstance(found, Tensor)
+        return found
+
+    def _by_name(self, name: str, is_tensor: bool | None = None) -> Operation | Tensor:
+        if not isinstance(name, str):
+            raise DTypeError(located(f"a name is a string, not {type(name).__name__}"))
+        op_name, colon, position = name.partition(":")
+        if is_tensor not in (None, bool(colon)) or (colon and not position.isdecimal()):
+            example = f"an op is named like {op_name!r}, and its first result {op_name + ':0'!r}"
+            raise InvalidArgumentError(
+                located(f"{name!r} does not name {'an op' if is_tensor is False else 'a tensor'}: {example}")
+            )
+        op = self._ops.get(op_name)
+        if op is None:
+            raise NotFoundError(located(f"the graph has no op named {op_name!r}"))
+        if colon and int(position) >= len(op._outputs):
+            raise NotFoundError(located(f"the op {op_name!r} has {len(op._outputs)} results, so there is no {name!r}"))
+        return op._outputs[int(position)] if colon else op
+
+    def _member(self, item: Any) -> Any:
+        """The op or tensor of this graph that `item` is, or names."""
+        if isinstance(item, str):
+            return self._by_name(item)
+        if not isinstance(item, GraphMember) or item._graph is None:
+            raise DTypeError(
+                located(f"expected an op or a tensor of a graph, or its name, but got {type(item).__name__}")
+            )
+        if item._graph is not self:
+            raise InvalidArgumentError(located(f"{item!r} belongs to another graph"))
+        return item
+
+    def _op_of(self, item: Any) -> Operation:
+        member = self._member(item)
+        return member if isinstance(member, Operation) else member.op
+
+    # Collections
+
+    def add_to_collection(self, name: Any, value: Any) -> None:
+        self._check_open()
+        self.get_collection_ref(name).append(value)
+
+    def add_to_collections(self, names: Any, value: Any) -> None:
+        for name in [names] if isinstance(names, str) else dict.fromkeys(names):
+            self.add_to_collection(name, value)
+
+    def get_collection(self, name: Any, scope: str | None = None) -> list[Any]:
+        """A copy of the collection. `scope` is a regular expression that the start of an item's name must match."""
+        items = self._collections.get(name, ())
+        return Members(i for i in items if scope is None or (hasattr(i, "name") and re.match(scope, i.name)))
+
+    def get_collection_ref(self, name: Any) -> list[Any]:
+        """The collection itself, which may be changed in place."""
+        return self._collections.setdefault(name, Members())
+
+    # Building
+
+    def finalize(self) -> None:
+        """Makes it an error to add anything, which catches ops that are made by mistake in a training loop."""
+        self._finalized = True
+
+    @property
+    def finalized(self) -> bool:
+        return self._finalized
+
+    def _check_open(self) -> None:
+        if self._finalized:
+            raise FailedPreconditionError(located("the graph is finalized, so nothing can be added to it"))
+
+    def _unique(self, name: str) -> str:
+        with self._lock:
+            return self._names.unique(self._scope.prefix + name)
+
+    def _add(
+        self,
+        op_type: str,
+        name: str | None,
+        inputs: Sequence[Any] = (),
+        control: Iterable[Operation] = (),
+        outlines: Sequence[Outline] = (),
+        call: Call | None = None,
+        writes: Iterable[Variable] = (),
+    ) -> Operation:
+        self._check_open()
+        scope, name = self._scope, as_name(op_type) if name is None else name
+        check_name(name, scope.prefix)
+        # An input that already waits for an op passes that on. A variable's own op does nothing, and passes on nothing.
+        carriers = [tensor.op for tensor in inputs if isinstance(tensor, GraphTensor)]
+        inherited = set(carriers).union(*(op._awaits for op in carriers))
+        edges = dict.fromkeys([*control, *(op for op in scope.control if op not in inherited)])
+        with self._lock:
+            # As in TensorFlow, `name=scope` gives an op the name of the scope that was just opened.
+            is_scope = name.endswith("/") and name[:-1] not in self._ops
+            unique = name[:-1] if is_scope else self._unique(name.rstrip("/"))
+            while unique in self._ops:
+                unique = self._names.unique(unique)
+            op = Operation(self, unique, op_type, inputs, list(edges), requested_device())
+            op._call, op._writes, op._awaits, op._number = call, tuple(writes), frozenset(scope.control), len(self._ops)
+            op._outputs = tuple(GraphTensor(op, position, outline) for position, outline in enumerate(outlines))
+            self._ops[unique] = op
+        return op
+
+    def _record(
+        self, op_type: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], name: str | None
+    ) -> Any:
+        """Adds a call as one op. Returns its results; or the op, if it gives None."""
+        call = Call(function, *map_leaves(_frozen, (tuple(args), kwargs)))
+        findings = probe(self, call, keeps_constant=op_type == "Const")
+        outlines = [leaf for leaf in leaves_of(findings.result) if isinstance(leaf, Outline)]
+        if not outlines and findings.result is not None and not findings.has_effects:
+            return findings.result  # A question such as np.ndim(x).
+        op = self._add(op_type, name, list(findings.inputs), (), outlines, call, findings.writes)
+        op._result_places = [
+            place for place, leaf in enumerate(leaves_of(findings.result)) if isinstance(leaf, Outline)
+        ]
+        op._reads = tuple(findings.reads)
+        for tape in active_tapes():
+            if tape.home is self:
+                tape.record(op)
+        outputs = iter(op._outputs)
+        return (
+            map_leaves(lambda leaf: next(outputs) if isinstance(leaf, Outline) else leaf, findings.result)
+            if outlines
+            else op
+        )
+
+    def _add_variable(
+        self, variable: Variable, value: Any, name: str | None, collections: Iterable[str] | None
+    ) -> None:
+        keys = (
+            [collections]
+            if isinstance(collections, str)
+            else [GraphKeys.GLOBAL_VARIABLES]
+            if collections is None
+            else list(collections)
+        )
+        with self._within(control=()):
+            op = self._add("Variable", name)
+            variable._graph, variable._name, variable.op, op._outputs = self, op.name, op, (variable,)
+            with self._within(prefix=op.name + "/"):
+                variable.initializer = variable.assign(value).op
+        self.add_to_collections(keys + [GraphKeys.TRAINABLE_VARIABLES] * variable.trainable, variable)
+
+    def _new_tape(self, watches_variables: bool) -> GraphTape:
+        return GraphTape(self, watches_variables)
+
+    def _run(self, fetch: Any, feed_dict: Any, session: Any) -> Any:
+        session = session or DEFAULT_SESSION.get()
+        if session is None:
+            way_out = "Use `with session.as_default():`, or pass session="
+            raise InvalidArgumentError(located(f"there is no default session to run {fetch.name!r} in. {way_out}"))
+        return session.run(fetch, feed_dict)

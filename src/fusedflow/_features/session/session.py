@@ -1,0 +1,301 @@
+"""Sessions: the values of a graph's variables, and a plan for each combination of fetches and feeds."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base import gpus
+from fusedflow._base.contexts import setting
+from fusedflow._base.counters import COUNTS
+from fusedflow._base.devices import (
+    ANYWHERE,
+    CLUSTER,
+    HERE,
+    IMAGINES_GPU,
+    Placer,
+    as_device_spec,
+    list_devices,
+    nearest,
+    requested_device,
+    requesting,
+)
+from fusedflow._base.locations import located
+from fusedflow._base.structure import Builder, as_container, builder, deeper, leaves_of, map_leaves
+from fusedflow._compiler.explain.report import Report
+from fusedflow._compiler.parts import borrow
+from fusedflow._features.session.graph import DEFAULT_SESSION, Graph
+from fusedflow._features.session.operation import Operation
+from fusedflow._features.session.replay import Replay, needed_ops
+from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.conversion import without_loss
+from fusedflow._frontend.tracing.recording import GraphMember, default_graph
+from fusedflow._frontend.tracing.state import Slot
+from fusedflow._frontend.tracing.tensor import Tensor, contents_of, traced_value, wrap
+from fusedflow._frontend.tracing.trace import tracing
+from fusedflow._frontend.tracing.variable import Variable
+from fusedflow._ir.graph import Value
+from fusedflow._ir.spec import Array, Spec, element_strides
+from fusedflow._jit.executable import (
+    Executable,
+    array_or_scalar,
+    is_regular,
+    regular_copy,
+)
+from fusedflow._jit.shortcut import MISSED, Shortcut, make_shortcut, no_shortcut
+from fusedflow._jit.signature import check_shape
+from fusedflow.errors import DTypeError, FailedPreconditionError, FusedFlowError, InvalidArgumentError, NotFoundError
+
+_MOST_PLANS = 512
+
+
+@dataclass
+class _Run:
+    executable: Executable
+    build: Builder
+    #: Which feeds a kernel cannot read where they lie.
+    irregular: list[int]
+    #: The key holds their identities, which must not pass to other objects.
+    fetches: list[Any]
+    shortcut: Shortcut | None = None
+
+
+def _fetch_key(fetches: Any, depth: int = 0) -> Hashable:
+    if isinstance(fetches, GraphMember):
+        return id(fetches)
+    if container := as_container(fetches):
+        return container.key, *[_fetch_key(child, deeper(depth)) for child in container.children]
+    if not isinstance(fetches, str):
+        raise DTypeError(located(f"cannot fetch {fetches!r}: a fetch is a tensor, an op, a name, or a nest of those"))
+    return fetches
+
+
+class Session:
+    """Runs a graph, and holds the values of its variables. Any thread may call `run`.
+
+    `with session:` makes it and its graph the defaults, and closes it at the end.
+
+    Args:
+        target: a `Cluster`, or None for this machine.
+        graph: the default graph if not given, or else a new one.
+        allow_soft_placement: run an op on a device that is present when the one it asks for is not.
+        log_device_placement: print each op's device, the first time that a run needs the op.
+    """
+
+    def __init__(
+        self,
+        target: Any = None,
+        graph: Graph | None = None,
+        *,
+        allow_soft_placement: bool = False,
+        log_device_placement: bool = False,
+    ) -> None:
+        if not (target in (None, "") or hasattr(target, "_look_for_tasks")):
+            hint = ". Write Session(graph=graph)" if isinstance(target, Graph) else ""
+            raise DTypeError(located(f"a session's target must be a Cluster, or None for this machine{hint}"))
+        if not isinstance(graph, Graph | None):
+            raise DTypeError(located(f"graph must be an ff.Graph, not {type(graph).__name__}"))
+        self._graph: Graph = graph or default_graph() or Graph()
+        self._cluster = target or None
+        self._placer, self._logs_placement = Placer(allow_soft_placement), log_device_placement
+        self._placed: dict[Operation, str] = {}
+        self._slots: dict[Variable, Slot] = {}
+        self._runs: dict[Hashable, _Run] = {}
+        self._shortcut: Shortcut = no_shortcut
+        self._feed_targets: dict[Any, Tensor] = {}
+        self._entered: list[ExitStack] = []
+        self._is_closed = False
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph
+
+    def list_devices(self) -> list[str]:
+        with setting(CLUSTER, self._cluster):
+            return list_devices()
+
+    def as_default(self) -> AbstractContextManager[Session]:
+        """Makes this the session that `eval` uses, in this thread. It neither sets the default graph nor closes."""
+        return setting(DEFAULT_SESSION, self)
+
+    def __enter__(self) -> Session:
+        self._check_open()
+        self._entered.append(stack := ExitStack())
+        stack.callback(self.close)
+        stack.enter_context(self.as_default())
+        stack.enter_context(self._graph.as_default())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.pop().close()
+
+    def close(self) -> None:
+        """Lets go of the variables' values and the plans."""
+        self._is_closed = True
+        self._slots, self._runs, self._shortcut = {}, {}, no_shortcut
+
+    def run(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Any:
+        """Runs what `fetches` need, each op once, and returns their values in the same structure. An op gives None.
+
+        `feed_dict` gives values to placeholders or any other tensors, by object or by name. If the run raises, no
+        variable changes.
+        """
+        request = (len(fetches), *fetches) if type(fetches) is list else (None, fetches)
+        if type(feed_dict) is dict:
+            request = (*request, *feed_dict, *feed_dict.values())
+        elif feed_dict is not None:
+            request = ()
+        if (result := self._shortcut(request)) is not MISSED:
+            return result
+        feeds: list[Array] = []
+        run = self._prepared(fetches, feed_dict, feeds)
+        if request and run.executable.plan and self._cluster is None:
+            self._take_shortcut(run, request, feeds)
+        for place in run.irregular:
+            feeds[place] = regular_copy(feeds[place])
+        if self._cluster is CLUSTER.get() and requested_device() is ANYWHERE:
+            return run.build(run.executable.run(feeds))
+        with self._own_devices():
+            return run.build(run.executable.run(feeds))
+
+    def _take_shortcut(self, run: _Run, request: Sequence[Any], feeds: Sequence[Array]) -> None:
+        """It serves requests for these very ops, with feeds that need no conversion."""
+        names, values = request[1 : len(request) - len(feeds)], request[len(request) - len(feeds) :]
+        is_plain = all(isinstance(name, GraphMember | str) for name in names) and all(map(operator.is_, values, feeds))
+        if is_plain and not run.irregular and all(type(value) is np.ndarray for value in values):
+            run.shortcut = run.shortcut or make_shortcut(request, {CLUSTER.get: None}, (), run.executable, run.build)
+            self._shortcut = run.shortcut
+
+    @contextmanager
+    def _own_devices(self) -> Iterator[None]:
+        """A graph's ops took their devices when they were made, so the scopes round a run mean nothing."""
+        with setting(CLUSTER, self._cluster), requesting(None):
+            yield
+
+    def explain(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Report:
+        """The plan for such a run. Nothing is compiled or run."""
+        feeds: list[Array] = []
+        with self._own_devices(), setting(IMAGINES_GPU, True):
+            # What it imagines must leave nothing behind for a real run to find.
+            trial = copy.copy(self)
+            trial._slots, trial._runs, trial._placed = dict(self._slots), {}, dict(self._placed)
+            return trial._prepared(fetches, feed_dict, feeds).executable.explain("run", feeds)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise FailedPreconditionError(located("the session is closed"))
+
+    def _slot(self, variable: Variable) -> Slot:
+        self._check_open()
+        if variable._graph is None:
+            return variable._slot
+        with self._own_devices():
+            return self._slots.setdefault(self._graph._member(variable), Slot(variable._name, variable.op._device))
+
+    def _prepared(self, fetches: Any, feed_dict: Mapping[Any, Any] | None, feeds: list[Array]) -> _Run:
+        key = [_fetch_key(fetches)]
+        targets = []
+        if feed_dict is not None:
+            if type(feed_dict) is not dict and not isinstance(feed_dict, Mapping):
+                raise DTypeError(located(f"feed_dict must be a dict, not {type(feed_dict).__name__}"))
+            for name, value in feed_dict.items():
+                target = self._feed_targets.get(name)
+                if target is None:
+                    target = self._feed_targets[name] = self._feed_target(name)
+                is_ready = type(value) is np.ndarray and value.dtype == target._spec.dtype
+                array = value if is_ready else self._converted(value, target)
+                key += id(target), array.shape, array.strides
+                targets.append(target)
+                feeds.append(array)
+        found = self._runs.get(tuple(key))
+        if found is None:
+            found = self._runs[tuple(key)] = self._prepare(fetches, targets, feeds)
+            if len(self._runs) > _MOST_PLANS:
+                self._runs.pop(next(iter(self._runs.copy())), None)
+        return found
+
+    def _feed_target(self, key: Any) -> Tensor:
+        try:
+            target = self._graph._member(key)
+        except FusedFlowError as error:
+            raise DTypeError(f"cannot feed {key!r}: {error}") from None
+        if not isinstance(target, Tensor):
+            raise DTypeError(located(f"cannot feed the op {target.name!r}. Feed its result, {target.name + ':0'!r}"))
+        return target
+
+    def _converted(self, value: Any, target: Any) -> Any:
+        if isinstance(value, GraphMember) and value._graph is not None:
+            raise DTypeError(located(f"the value fed to {target.name!r} belongs to a graph. Feed an array"))
+        if gpus.holds(value):
+            value = contents_of(value._read()) if isinstance(value, Tensor) else borrow(value)
+            if value.dtype == target.dtype:
+                return value
+        return without_loss(value, target.dtype, repr(target.name))
+
+    def _fetched(self, fetch: Any) -> Any:
+        if isinstance(fetch, Tensor) and fetch._graph is None:
+            return fetch
+        try:
+            return self._graph._member(fetch)
+        except NotFoundError as error:
+            raise InvalidArgumentError(f"cannot fetch {fetch!r}: {error}") from None
+
+    def _prepare(self, fetches: Any, targets: Sequence[Any], feeds: Sequence[Array]) -> _Run:
+        self._check_open()
+        if not self._graph._ops and not any(isinstance(leaf, GraphMember) for leaf in leaves_of(fetches)):
+            raise FailedPreconditionError(located("the session's graph is empty. Add ops within graph.as_default()"))
+        fetches = map_leaves(self._fetched, fetches)
+        leaves = leaves_of(fetches)
+        for target, array in zip(targets, feeds, strict=True):
+            check_shape(target.shape, array.shape, repr(target.name))
+        if len(set(targets)) < len(targets):
+            raise InvalidArgumentError(located("feed_dict gives one tensor two values, by object and by name"))
+        ops = needed_ops(leaves, dict.fromkeys(targets))
+        with self._own_devices():
+            self._place(ops)
+
+        COUNTS["traces"] += 1
+        outputs: list[tuple[str, Value]] = []
+
+        def result(fetch: Any) -> Builder:
+            if isinstance(fetch, Operation):
+                return lambda _: None
+            if fetch._graph is None and not isinstance(fetch, Variable):
+                return lambda _: fetch.numpy()
+            place = len(outputs)
+            outputs.append((fetch.name, traced_value(fetch)))
+            return array_or_scalar(place, len(outputs[-1][1].spec.shape))
+
+        with tracing(self._graph, lambda tensor: replay.value_of(tensor)) as trace:
+            fed = {
+                target: wrap(trace.parameter(Spec(array.shape, target.dtype)), trace, Layout.of(array), not array.ndim)
+                for target, array in zip(targets, feeds, strict=True)
+            }
+            replay = Replay(trace, fed)
+            replay.run(ops, leaves)
+            build = builder(fetches, result)
+        regular = [array if is_regular(array) else regular_copy(array) for array in feeds]
+        inputs = [(target.name, element_strides(array)) for target, array in zip(targets, regular, strict=True)]
+        irregular = [place for place, array in enumerate(feeds) if not is_regular(array)]
+        return _Run(Executable(trace, inputs, outputs, self._slot), build, irregular, leaves)
+
+    def _place(self, ops: Sequence[Operation]) -> None:
+        for op in ops:
+            if op not in self._placed:
+                self._placer.place(op._device, f"the op {op.name!r}", op._location)
+                self._placed[op] = self._device_of(op)
+                if self._logs_placement:
+                    print(f"{op.name}: ({op.type}): {self._placed[op]}")
+
+    def _device_of(self, op: Operation) -> str:
+        if op._writes and op._writes[0]._request:
+            return nearest(as_device_spec(op._writes[0]._request))
+        sources = (x._request and nearest(as_device_spec(x._request)) for x in op._reads)
+        near = (*(self._placed.get(x.op) for x in op._inputs if x._graph), *sources)
+        return nearest(op._device, next((device for device in near if device and device != HERE), HERE))

@@ -1,0 +1,67 @@
+"""Writing a graph, or a report's plan, for TensorBoard to draw."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from fusedflow._base.locations import located
+from fusedflow._compiler.explain.drawing import boxes_of
+from fusedflow._compiler.explain.report import Report
+from fusedflow._features.session.graph import Graph
+from fusedflow._features.session.names import NameCounter, as_name
+from fusedflow.errors import DTypeError, MissingExtraError
+
+
+class _Entry(NamedTuple):
+    name: str
+    op: str
+    inputs: Sequence[str]
+    #: Anything with a shape and a dtype.
+    results: Sequence[Any]
+    device: str = ""
+
+
+def _graph_entries(graph: Graph) -> Iterator[_Entry]:
+    for op in graph.get_operations():
+        inputs = [tensor.name.removesuffix(":0") for tensor in op.inputs]
+        yield _Entry(
+            op.name, op.type, [*inputs, *(f"^{other.name}" for other in op.control_inputs)], op.outputs, op.device
+        )
+
+
+def _report_entries(report: Report) -> Iterator[_Entry]:
+    counter, names = NameCounter(), {}
+    for box in boxes_of(report):
+        # TensorBoard draws a box round each name scope.
+        scope = f"{box.kernel.replace(' ', '_')}/" if box.kernel else ""
+        names[box] = counter.unique(scope + as_name(box.label.replace(" ", "_").removesuffix(":0").replace("/", ".")))
+        yield _Entry(names[box], box.role, [names[source] for source in box.sources], box.specs)
+
+
+def write_graph(graph_or_report: Graph | Report, logdir: str | os.PathLike[str]) -> None:
+    """Writes an event file into `logdir`. See it with `tensorboard --logdir LOGDIR`, under Graphs."""
+    if not isinstance(graph_or_report, Graph | Report):
+        raise DTypeError(located(f"write_graph takes a Graph or a report, not {type(graph_or_report).__name__}"))
+    try:
+        from tensorboard.compat.proto import event_pb2, graph_pb2
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+    except ImportError as error:
+        raise MissingExtraError(
+            'write_graph needs TensorBoard. In a clone of fusedflow: pip install ".[viz]"'
+        ) from error
+
+    definition = graph_pb2.GraphDef()
+    is_graph = isinstance(graph_or_report, Graph)
+    for entry in _graph_entries(graph_or_report) if is_graph else _report_entries(graph_or_report):  # type: ignore[arg-type]
+        node = definition.node.add(name=entry.name, op=entry.op, input=entry.inputs, device=entry.device)
+        for result in entry.results:
+            shape = node.attr["_output_shapes"].list.shape.add(unknown_rank=result.shape is None)
+            for size in result.shape or ():
+                shape.dim.add(size=-1 if size is None else size)
+            node.attr["dtypes"].list.s.append(str(result.dtype).encode())
+    writer = EventFileWriter(os.path.abspath(logdir))
+    try:
+        writer.add_event(event_pb2.Event(wall_time=time.time(), graph_def=definition.SerializeToString()))
+    finally:
+        writer.close()

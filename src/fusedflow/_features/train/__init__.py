@@ -1,0 +1,1 @@
+"""Training: optimizers, and checkpoints of their state."""

@@ -1,0 +1,277 @@
+"""Optimizers, with Keras's formulas. They work eagerly, within `ff.function`, and in graphs."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.contexts import setting
+from fusedflow._base.devices import on_device
+from fusedflow._base.locations import located, user_location
+from fusedflow._base.structure import leaves_of
+from fusedflow._features.session.building import control_dependencies, device, group, name_scope
+from fusedflow._features.session.gradients import gradients, variables_behind
+from fusedflow._features.session.graph import DEFAULT_SESSION, GraphKeys
+from fusedflow._features.session.operation import Operation
+from fusedflow._features.session.session import Session
+from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH, recording_graph
+from fusedflow._frontend.tracing.tape import TAPES
+from fusedflow._frontend.tracing.tensor import Tensor, as_tensor
+from fusedflow._frontend.tracing.trace import current_trace, running
+from fusedflow._frontend.tracing.variable import Stateful, Variable
+from fusedflow._ir.spec import Array, Spec
+from fusedflow._jit.function import function
+from fusedflow._jit.signature import check_shape
+from fusedflow._jit.tape import GradientTape
+from fusedflow.errors import DTypeError, InvalidArgumentError, NotFoundError, ShapeError
+
+
+@contextmanager
+def _eagerly() -> Iterator[None]:
+    with running(None), setting(DEFAULT_GRAPH, None):
+        yield
+
+
+def _read(loss: Any) -> Any:
+    return loss.read_value() if isinstance(loss, Variable) else loss
+
+
+def _trainable(variables: Iterable[Variable]) -> list[Variable]:
+    """In the order of their creation, which unlike that of their use is the same in a resumed run."""
+    return sorted((variable for variable in variables if variable.trainable), key=lambda variable: variable._number)
+
+
+def _fraction(name: str, value: float, may_be_one: bool = False) -> float:
+    if not isinstance(value, Real) or not (0 <= value < 1 or (may_be_one and value == 1)):
+        raise InvalidArgumentError(
+            located(f"{name} must be a number from 0 {'to' if may_be_one else 'up to'} 1, not {value!r}")
+        )
+    return float(value)
+
+
+class _Optimizer(Stateful):
+    def __init__(self, learning_rate: Any, moments: Sequence[str]) -> None:
+        self._name, self._moment_names = type(self).__name__, moments
+        self._owns_rate = not (isinstance(learning_rate, Variable) or getattr(learning_rate, "_graph", None))
+        shape = getattr(learning_rate, "shape", None)
+        if shape or not isinstance(learning_rate, Real | Tensor | np.ndarray):
+            raise DTypeError(located(f"learning_rate must be a number or a scalar tensor, not {learning_rate!r}"))
+        if trace := current_trace():
+            trace.root.has_made_variables = True
+        # They hold their own values even in a graph, so that the rate can be set with no session at hand.
+        with _eagerly():
+            self._rate: Any = (
+                Variable(learning_rate, False, name="learning_rate", dtype=float) if self._owns_rate else learning_rate
+            )
+        self._iterations = Variable(0, trainable=False, name=f"{self._name}/iterations")
+        #: The variables of the first call, and then each one's moments. A restore may bring the moments first.
+        self._places: dict[Variable, int] = {}
+        self._compiled_step = function(_step)
+        self._moments: list[list[Variable]] = []
+
+    @property
+    def learning_rate(self) -> Any:
+        """A Variable, or the tensor that was given. Setting it takes effect at the next step, compiled or not."""
+        return self._rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        if self._rate._graph is not None:
+            raise InvalidArgumentError(located("this learning rate belongs to a graph. Feed it, or run its assign op"))
+        if graph := getattr(value, "_graph", None):  # Such as `learning_rate *= 0.5` gives within `with session:`.
+            session = DEFAULT_SESSION.get()
+            value = (session if session and session.graph is graph else Session(graph=graph)).run(value)
+        with setting(DEFAULT_GRAPH, None):
+            self._rate.assign(value)
+
+    @property
+    def iterations(self) -> Variable:
+        """How many steps have been taken."""
+        return self._iterations
+
+    def minimize(self, loss: Any, var_list: Any = None, *, global_step: Variable | None = None) -> Operation | None:
+        """Takes one step down `loss`: a graph's tensor, or a function of no arguments. In a graph it returns that op.
+
+        `var_list` is by default every trainable variable that the loss depends on.
+        """
+        if callable(loss):
+            with GradientTape(watch_accessed_variables=var_list is None) as tape:
+                tape.watch([] if var_list is None else var_list)
+                value = _read(loss())
+            variables = _trainable(tape.watched_variables()) if var_list is None else leaves_of(var_list)
+            found = tape.gradient(value, variables)
+        elif isinstance(loss, Tensor) and (loss._graph or current_trace()):
+            loss, trace = _read(loss), current_trace()
+            known = trace.variables_used if trace else variables_behind(loss)
+            variables = _trainable(known) if var_list is None else leaves_of(var_list)
+            found = gradients(loss, variables)
+        else:
+            raise DTypeError(located("outside a graph, the loss must be a function of no arguments that computes it"))
+        pairs = [pair for pair in zip(found, variables, strict=True) if var_list is not None or pair[0] is not None]
+        return self.apply_gradients(pairs, global_step=global_step)
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[Any, Variable]], *, global_step: Variable | None = None
+    ) -> Operation | None:
+        """Takes one step, for all variables or for none. In a graph it returns the group that does so."""
+        given = [tuple(pair) if isinstance(pair, tuple | list) else () for pair in grads_and_vars]
+        if not all(len(pair) == 2 and isinstance(pair[1], Variable) for pair in given):
+            raise DTypeError(located("apply_gradients takes pairs of a gradient and a Variable, in that order"))
+        pairs = [(g if isinstance(g, Tensor) else np.asarray(g), variable) for g, variable in given if g is not None]
+        if not pairs:
+            raise InvalidArgumentError(located("there are no gradients: the loss depends on none of the variables"))
+        if len({variable for _, variable in given}) < len(given):
+            raise InvalidArgumentError(located("a variable is listed twice"))
+        for g, variable in pairs:
+            check_shape(variable.shape, g.shape, f"the variable {variable._name!r}")
+            if variable.dtype.kind not in "fc":
+                raise DTypeError(
+                    located(f"the variable {variable._name!r} holds {variable.dtype}, so it cannot be trained")
+                )
+        if skipped := [variable._name for g, variable in given if g is None]:
+            message = f"these variables have no gradient, and are skipped: {', '.join(skipped)}"
+            warnings.warn_explicit(message, RuntimeWarning, *user_location())
+
+        graph = recording_graph(pairs)
+        with nullcontext() if graph is None else graph.as_default():
+            self._build([variable for _, variable in given], graph)
+            counters = [self._iterations, *([] if global_step is None else [global_step])]
+            steps = [(variable, self._moments[self._places[variable]], g) for g, variable in pairs]
+            if graph is None:
+                with setting(TAPES, ()):
+                    self._compiled_step(self, self._rate, counters, steps)
+                return None
+            with name_scope(self._name) as scope:
+                updates = []
+                for step in steps:
+                    with on_device(step[0]._request):
+                        updates.append(graph._record(f"Apply{self._name}", self._update, (self._rate, *step), {}, None))
+                with control_dependencies(updates):
+                    train_op = group(updates, [counter.assign_add(1) for counter in counters], name=scope)
+            graph.add_to_collection(GraphKeys.TRAIN_OP, train_op)
+            return train_op
+
+    def _build(self, variables: Sequence[Variable], graph: Any) -> None:
+        if self._places:
+            for variable in variables:
+                if variable not in self._places:
+                    message = f"the optimizer's first call did not have the variable {variable._name!r}"
+                    raise InvalidArgumentError(located(f"{message}. Make a new optimizer for a new set of variables"))
+            return
+        if self._moments and [moments[0]._spec for moments in self._moments] != list(map(_moment_spec, variables)):
+            raise ShapeError(located("the optimizer was restored for other variables, or for these in another order"))
+        if graph is not None:
+            if self._iterations._graph is not graph:
+                self._iterations = Variable(0, trainable=False, name=f"{self._name}/iterations")
+            if self._owns_rate:
+                self._rate._name = graph._unique(f"{self._name}/learning_rate")
+                graph.add_to_collection(GraphKeys.GLOBAL_VARIABLES, self._rate)
+        self._moments = self._moments or [[self._moment(x, name) for name in self._moment_names] for x in variables]
+        self._places = {variable: place for place, variable in enumerate(variables)}
+
+    def _moment(self, variable: Variable, name: str) -> Variable:
+        with name_scope(""), device(None), device(variable._request):
+            return Variable(np.zeros(*_moment_spec(variable)), False, name=f"{variable._name}/{self._name}/{name}")
+
+    def _update(self, rate: Any, variable: Variable, moments: Sequence[Variable], gradient: Any) -> None:
+        with on_device(variable._request):
+            rate, gradient = as_tensor(rate), as_tensor(gradient).astype(_moment_spec(variable).dtype)
+            variable.assign_add(self._change(rate, gradient, *moments))
+
+    def _change(self, rate: Any, gradient: Any, *moments: Any) -> Any:
+        """Updates the moments, and gives what to add to the variable."""
+        raise NotImplementedError
+
+    def _state(self, beside: Mapping[str, Variable]) -> dict[str, Variable]:
+        """Moments are keyed by their variables' keys if those are all saved too, and otherwise by their order."""
+        state = {"iterations": self._iterations} | ({"learning_rate": self._rate} if self._owns_rate else {})
+        keys = {variable: f"of/{key}" for key, variable in beside.items()}
+        is_keyed = self._places and self._places.keys() <= keys.keys()
+        labels = [keys[variable] for variable in self._places] if is_keyed else range(len(self._moments))
+        for label, moments in zip(labels, self._moments, strict=True):
+            state |= {f"{name}/{label}": moment for name, moment in zip(self._moment_names, moments, strict=True)}
+        return state
+
+    def _saved_labels(self, saved: Mapping[str, Array]) -> list[str]:
+        labels = [key.partition("/")[2] for key in saved if key.partition("/")[0] in self._moment_names[:1]]
+        return sorted(labels, key=lambda label: (len(label), label))
+
+    def _omitted(self, saved: Mapping[str, Array], beside: Mapping[str, Variable]) -> dict[str, Array]:
+        if saved.get("iterations") == 0:
+            return {key: variable._anchor for key, variable in self._state(beside).items() if key not in saved}
+        if saved and not self._places:
+            if {key.partition("/")[0] for key in saved if "/" in key} != {*self._moment_names}:
+                message = f"the checkpoint holds another kind of optimizer than this {self._name}"
+                raise InvalidArgumentError(located(message))
+            for label in self._saved_labels(saved):
+                if label.startswith("of/") and label[3:] not in beside:
+                    message = f"the optimizer was saved with the variable {label[3:]!r}, and must be restored with it"
+                    raise NotFoundError(located(message))
+        return {}
+
+    def _adopt(self, saved: Mapping[str, Array], beside: Mapping[str, Variable]) -> None:
+        if not self._places:
+            labels = self._saved_labels(saved)
+            self._places = {beside[label[3:]]: at for at, label in enumerate(labels) if label.startswith("of/")}
+            with _eagerly():
+                self._moments = [
+                    [Variable(saved[f"{name}/{label}"], trainable=False, name=name) for name in self._moment_names]
+                    for label in labels
+                ]
+
+
+def _moment_spec(variable: Variable) -> Spec:
+    """A squared gradient underflows in float16."""
+    return Spec(variable.shape, np.result_type(variable.dtype, np.float32))
+
+
+def _step(optimizer: _Optimizer, rate: Any, counters: Sequence[Variable], steps: Sequence[Any]) -> None:
+    for step in steps:
+        optimizer._update(rate, *step)
+    for counter in counters:
+        counter.assign_add(1)
+
+
+class SGD(_Optimizer):
+    """Gradient descent: `velocity = momentum * velocity - learning_rate * gradient` is added to the variable."""
+
+    def __init__(self, learning_rate: Any = 0.01, momentum: float = 0.0, nesterov: bool = False) -> None:
+        self._momentum, self._nesterov = _fraction("momentum", momentum, may_be_one=True), bool(nesterov)
+        super().__init__(learning_rate, ["velocity"] if momentum else [])
+
+    momentum = property(lambda self: self._momentum)
+    nesterov = property(lambda self: self._nesterov)
+
+    def _change(self, rate: Any, gradient: Any, *moments: Any) -> Any:
+        descent = -rate.astype(gradient.dtype) * gradient
+        if not moments:
+            return descent
+        velocity = moments[0].assign(self._momentum * moments[0] + descent)
+        return self._momentum * velocity + descent if self._nesterov else velocity
+
+
+class Adam(_Optimizer):
+    """Kingma and Ba's method, in the form that corrects the rate, rather than each moment, for bias."""
+
+    def __init__(
+        self, learning_rate: Any = 0.001, beta_1: float = 0.9, beta_2: float = 0.999, epsilon: float = 1e-7
+    ) -> None:
+        self._beta_1, self._beta_2 = _fraction("beta_1", beta_1), _fraction("beta_2", beta_2)
+        self._epsilon = _fraction("epsilon", epsilon, may_be_one=True)
+        super().__init__(learning_rate, ["mean", "square"])
+
+    beta_1 = property(lambda self: self._beta_1)
+    beta_2 = property(lambda self: self._beta_2)
+    epsilon = property(lambda self: self._epsilon)
+
+    def _change(self, rate: Any, gradient: Any, *moments: Any) -> Any:
+        step = self._iterations + 1
+        corrected = rate * np.sqrt(1 - self._beta_2**step) / (1 - self._beta_1**step)
+        mean = moments[0].assign_add((1 - self._beta_1) * (gradient - moments[0]))
+        square = moments[1].assign_add((1 - self._beta_2) * (gradient * gradient.conj() - moments[1]))
+        return -corrected.astype(gradient.dtype) * mean / (np.sqrt(square) + self._epsilon)

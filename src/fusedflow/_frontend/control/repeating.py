@@ -1,0 +1,96 @@
+"""The op of `while_loop`. It is the compiler's own kind of loop, which the others expand to."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from fusedflow._base.locations import located
+from fusedflow._frontend.control.bodies import (
+    Flat,
+    chosen,
+    in_chosen_lanes,
+    in_lanes,
+    moving,
+    per_lane,
+    pushed_forward,
+    quietly,
+    reach,
+    record,
+    run,
+    scattered,
+    split,
+)
+from fusedflow._frontend.ops.rules import Axes, batch_size
+from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple
+from fusedflow._frontend.transforms.batching import Lanes, looped
+from fusedflow._frontend.transforms.bodies import trace_body
+from fusedflow._ir.graph import Graph
+from fusedflow._ir.op import Loop, Op
+from fusedflow._ir.spec import Array
+from fusedflow.errors import NoGradientError
+
+
+def repeat(step: Flat, carries: Sequence[Tensor], op: Op | None = None, **attrs: Any) -> list[Tensor]:
+    """Replaces the carries by `step(*carries)` while the first of them is true."""
+    body, captured = trace_body(step, [carry._spec for carry in carries], "a loop")
+    return record(op or WHILE, [*carries, *captured], body=body, **({"repeats": True} | attrs))
+
+
+def _evaluate(*arrays: Array, body: Graph, **_: Any) -> tuple[Array, ...]:
+    carries, invariants = split(arrays, len(body.outputs))
+    while carries[0]:
+        carries = run(body, *carries, *invariants)
+    return tuple(carries)
+
+
+def _no_gradient(*_: Any, **__: Any) -> Any:
+    raise NoGradientError(located("reverse mode through while_loop needs max_steps. Give that, or use ff.scan"))
+
+
+def _jvp(tangents: Sequence[Tensor], _y: Any, *operands: Tensor, body: Graph, **attrs: Any) -> list[Tensor | None]:
+    count, function = len(body.outputs), quietly(body)
+    active, carried = reach(body, moving(tangents), count, by_derivatives=True)
+    fixed = scattered(chosen(tangents[count:], active[count:]), active[count:])
+
+    def step(*state: Tensor) -> list[Tensor]:
+        given = [*scattered(state[count:], carried), *fixed]
+        new, new_tangents = pushed_forward(function, [*state[:count], *operands[count:]], given)
+        return [*new, *chosen(new_tangents, carried)]
+
+    return scattered(repeat(step, [*operands[:count], *chosen(tangents[:count], carried)], **attrs)[count:], carried)
+
+
+def _batch(inputs: Sequence[Tensor], axes: Axes, *, body: Graph, **attrs: Any) -> tuple[list[Tensor], Any]:
+    count, size = len(body.outputs), batch_size(inputs, axes)
+    is_batched, _ = reach(body, [axis == 0 for axis in axes], count, by_derivatives=False)
+    lanes_differ = is_batched[0]
+    if lanes_differ and body.effects:  # They must happen just as often as in each lane by itself.
+        return apply_multiple(looped(replace(WHILE, effectful=True), tuple(axes)), *inputs, body=body, **attrs), 0
+    is_batched[:count] = [on or lanes_differ for on in is_batched[:count]]
+
+    def widened(lanes: Sequence[Lanes]) -> list[Any]:
+        return [x.in_full(size) if on else x.tensor for x, on in zip(lanes, is_batched, strict=False)]
+
+    def together(*carries: Tensor) -> list[Tensor]:
+        return widened(in_lanes(body, [*carries, *inputs[count:]], is_batched))
+
+    def apart(_any: Tensor, *carries: Tensor) -> list[Tensor]:
+        found = in_chosen_lanes(body, [*carries, *inputs[count:]], is_batched, carries[0])
+        new = [per_lane(carries[0], *pair) for pair in zip(found, carries, strict=True)]
+        return [new[0].any(), *new]
+
+    start = widened(list(map(Lanes, inputs[:count], axes)))
+    if lanes_differ:
+        return repeat(apart, [start[0].any(), *start], **attrs)[1:], 0
+    return repeat(together, start, **attrs), [0 if on else None for on in is_batched[:count]]
+
+
+WHILE: Op = Op(
+    "while_loop",
+    _evaluate,
+    lambda *specs, body, **_: specs[: len(body.outputs)],
+    Loop(),
+    pullback=lambda *args, reverse_mode=_no_gradient, **attrs: reverse_mode(*args, **attrs),
+    jvp=_jvp,
+    batch=_batch,
+)

@@ -1,0 +1,261 @@
+"""`cond`, `scan`, `fori_loop` and `while_loop` over nested values, with variables in their bodies."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.locations import located, numpy_errors
+from fusedflow._base.structure import as_container, leaves_like, leaves_of, map_leaves
+from fusedflow._frontend.control.bodies import record, split
+from fusedflow._frontend.control.branching import record_branches
+from fusedflow._frontend.control.repeating import WHILE
+from fusedflow._frontend.control.scanning import SCAN, BoundedPullback, Course, element_spec
+from fusedflow._frontend.numpy.common import as_operand, converted, required, result_dtype, weak_type
+from fusedflow._frontend.ops.rules import filled
+from fusedflow._frontend.tracing.tensor import (
+    Tensor,
+    as_tensor,
+    distinct,
+    is_numeric,
+    known_values,
+    own_cell,
+    traced_value,
+)
+from fusedflow._frontend.tracing.trace import Trace, current_trace, running
+from fusedflow._frontend.tracing.variable import Variable
+from fusedflow._frontend.tracing.weak import WeakFloat, in_the_guise_of
+from fusedflow._frontend.transforms.bodies import Body, trace_body
+from fusedflow._frontend.transforms.derivatives import present, refilled
+from fusedflow._frontend.transforms.reverse import tensor_of
+from fusedflow._ir.scalar.expr import BOOL, INT64
+from fusedflow._ir.spec import DType, Spec
+from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError
+
+
+def _trace() -> Trace:
+    trace = current_trace()
+    assert trace is not None
+    return trace
+
+
+class _Assigned(dict[Variable, None]):
+    """The variables that a body assigns to. They are known only after a first trace of it."""
+
+    def values_now(self) -> list[Tensor]:
+        return [tensor_of(_trace().read(variable, variable._spec)) for variable in self]
+
+    def collect(self) -> list[Tensor]:
+        """At the end of the body."""
+        self.update(dict.fromkeys(_trace().variables_written))
+        _trace().variables_written.clear()
+        return self.values_now()
+
+    def assign(self, values: Sequence[Tensor]) -> None:
+        for variable, value in zip(self, values, strict=True):
+            _trace().write(variable, traced_value(value))
+
+
+def _arrays(nest: Any, subject: str) -> list[Any]:
+    for leaf in (leaves := present(nest)):
+        if not is_numeric(leaf):
+            raise DTypeError(located(f"{subject} may hold only arrays and numbers, not {type(leaf).__name__}"))
+    return leaves
+
+
+def _matching(nest: Any, model: Any, subject: str, model_name: str) -> list[Any]:
+    leaves = leaves_like(nest, model, subject, model_name)
+    pairs = zip(leaves, leaves_of(model), strict=True)
+    if any((ours is None) != (theirs is None) or as_container(ours) for ours, theirs in pairs):
+        raise DTypeError(located(f"{subject} do not have the structure of {model_name}"))
+    return _arrays(leaves, subject)
+
+
+def _truth(value: Any, subject: str) -> Tensor:
+    if (tensor := as_tensor(value)).shape:
+        raise ShapeError(located(f"{subject} must be a scalar, but has shape {tensor.shape}. Use .any() or .all()"))
+    return converted(tensor, BOOL)
+
+
+def _count(value: Any, subject: str) -> int:
+    with numpy_errors():
+        if (count := operator.index(value)) < 0:
+            raise InvalidArgumentError(located(f"{subject} cannot be negative"))
+    return count
+
+
+class _Carry:
+    """What goes round a loop. A Python number takes the dtype that the body gives it."""
+
+    def __init__(self, init: Any, name: str) -> None:
+        self._init, self._name, self._assigned = init, name, _Assigned()
+        leaves = _arrays(init, f"the initial value of {name}")
+        self._given, self._start, self._weak = leaves, list(map(as_tensor, leaves)), list(map(weak_type, leaves))
+
+    def start(self) -> list[Tensor]:
+        return [*self._start, *self._assigned.values_now()]
+
+    def _nested(self, tensors: Sequence[Any]) -> Any:
+        pairs = zip(tensors, self._weak, strict=True)
+        return refilled(
+            self._init, [in_the_guise_of(0.0, x) if weak is float and type(x) is not int else x for x, weak in pairs]
+        )
+
+    def traced(self, step: Callable[..., tuple[Any, Sequence[Any]]], specs: Sequence[Spec]) -> Body:
+        """`step(carry, *more)` gives the new carry and more results. The graph has the carries first, on both sides."""
+
+        def flat(*parameters: Any, with_ints: bool = False) -> list[Any]:
+            carry, values, more = split(parameters, len(self._start), len(self._assigned))
+            if with_ints:
+                carry = [given if type(given) is int else x for given, x in zip(self._given, carry, strict=True)]
+            _trace().visible.update(zip(self._assigned, map(traced_value, values), strict=True))
+            new, results = step(self._nested(carry), *more)
+            leaves = _matching(new, self._init, f"the carries that the body of {self._name} gives", "its initial value")
+            return [*map(self._conformed, range(len(leaves)), leaves), *self._assigned.collect(), *results]
+
+        if int in self._weak:
+            # Only a real Python int promotes as one. A body that cannot take it gets an int64.
+            with contextlib.suppress(Exception):
+                given = [*(carry._spec for carry in self.start()), *specs]
+                trace_body(functools.partial(flat, with_ints=True), given, self._name)
+        while True:
+            assumed = [carry._spec for carry in self.start()], list(self._weak)
+            body = trace_body(flat, [*assumed[0], *specs], self._name)
+            if assumed == ([carry._spec for carry in self.start()], self._weak):
+                return body
+
+    def _conformed(self, place: int, leaf: Any) -> Tensor:
+        start, weak, new = self._start[place], self._weak[place], as_operand(leaf)
+        dtype = result_dtype([new, start]) if weak_type(new) else new.dtype
+        if weak is int and dtype.kind == "f":
+            self._adopt(place, np.dtype(float), float)
+        elif weak and not (weak_type(new) and dtype == start.dtype) and (weak is not int or dtype != start.dtype):
+            self._adopt(
+                place, dtype if np.can_cast(start.dtype, dtype, "same_kind") or weak is int else start.dtype, None
+            )
+        elif (found := Spec(np.shape(new), dtype)) != start._spec:
+            message = f"carry {place} of {self._name} starts as {start._spec}, but the body gives {found}"
+            error = DTypeError if found.shape == start.shape else ShapeError
+            raise error(located(f"{message}. It must keep its shape and dtype"))
+        return converted(new, dtype)
+
+    def _adopt(self, place: int, dtype: DType, weak: type | None) -> None:
+        with running(_trace().parent):
+            self._start[place], self._weak[place] = converted(self._given[place], dtype), weak
+
+    def finished(self, results: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+        carry, values, rest = split(results, len(self._start), len(self._assigned))
+        self._assigned.assign(values)
+        return self._nested(list(map(distinct, carry))), rest
+
+
+def scan(body: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: bool) -> tuple[Any, Any]:
+    sequences = list(map(as_tensor, _arrays(xs, "the xs of scan")))
+    lengths = {*(x.shape[:1] for x in sequences), *([] if length is None else [(_count(length, "length"),)])}
+    if len(lengths) != 1 or () in lengths:
+        found = f"it has shapes {[x.shape for x in sequences]} and length={length}"
+        raise ShapeError(located(f"scan needs one length, from length= or the first axis of all of xs, but {found}"))
+    ((steps,),) = lengths
+    # The last carry gives even a loop that has only effects a result.
+    carry, elements = _Carry((init, False), "scan"), None
+
+    def step(state: Any, *x: Tensor) -> tuple[Any, list[Any]]:
+        nonlocal elements
+        returned = body(state[0], refilled(xs, x))
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise DTypeError(located("the body of scan must return a pair: (carry, y). y may be None"))
+        elements = returned[1]
+        return (returned[0], state[1]), _arrays(elements, "the results of the body of scan")
+
+    graph, captured = carry.traced(step, list(map(element_spec, sequences)))
+    start = carry.start()
+    if steps:
+        course = Course(len(start), len(sequences), steps, bool(reverse))
+        results = record(SCAN, [*start, *sequences, *captured], body=graph, course=course)
+    else:
+        results = [*start, *(filled((0, *y.spec.shape), 0, y.spec.dtype) for y in graph.outputs[len(start) :])]
+    (last, _), ys = carry.finished(results)
+    return last, refilled(elements, ys)
+
+
+def fori_loop(body: Callable[..., Any], lower: Any, upper: Any, init: Any) -> Any:
+    bounds = [as_tensor(bound) for bound in (lower, upper)]
+    if any(bound.shape or bound.dtype.kind not in "iu" for bound in bounds):
+        raise DTypeError(
+            located(f"the bounds of fori_loop must be integers, not {bounds[0]._spec} and {bounds[1]._spec}")
+        )
+    first, stop = (converted(bound, INT64) for bound in bounds)
+
+    def step(state: Any) -> Any:
+        return state[0] + 1, body(*state)
+
+    if (steps := known_values(stop - first)) is None:
+        return while_loop(lambda state: state[0] < stop, step, (first, init), None, "fori_loop")[1]
+    return scan(lambda state, _: (step(state), None), (first, init), None, max(int(steps), 0), False)[0][1]
+
+
+def while_loop(
+    cond_fn: Callable[..., Any], body: Callable[..., Any], init: Any, max_steps: Any, name: str = "while_loop"
+) -> Any:
+    limit = None if max_steps is None else _count(max_steps, "max_steps")
+
+    def going_on(state: Any, steps: Any) -> Tensor:
+        flag = _truth(cond_fn(state), f"the condition of {name}")
+        if limit is None:
+            return flag
+        return required(
+            flag, ~flag | (steps < limit), InvalidArgumentError, f"{name} needs more than max_steps={limit}"
+        )
+
+    def step(state: Any) -> tuple[Any, list[Any]]:
+        _, steps, new = state[0], state[1] + 1, body(state[2])
+        return (going_on(new, steps), steps, new), []
+
+    zero = as_tensor(0)
+    carry = _Carry((going_on(map_leaves(_own, init), zero), zero, init), name)
+    graph, captured = carry.traced(step, [])
+    attrs = {} if limit is None else {"reverse_mode": BoundedPullback(max(limit, 1))}
+    return carry.finished(record(WHILE, [*carry.start(), *captured], body=graph, repeats=True, **attrs))[0][2]
+
+
+def _own(leaf: Any) -> Any:
+    """What a body may write to without the caller seeing it."""
+    is_array = isinstance(leaf, Tensor | np.ndarray) and not isinstance(leaf, Variable | WeakFloat)
+    return own_cell(as_tensor(leaf)) if is_array else leaf
+
+
+def cond(true_fn: Callable[..., Any], false_fn: Callable[..., Any], predicate: Any, operands: Any) -> Any:
+    flag = _truth(predicate, "the predicate of cond")
+    if not isinstance(predicate, Tensor):
+        return (true_fn if predicate else false_fn)(*map_leaves(_own, operands))
+    assigned, dtypes = _Assigned(), list[DType]()
+    #: What each branch returned, and its arrays in the order of the first's.
+    seen: list[tuple[Any, list[Any]]] = []
+
+    def traced(function: Callable[..., Any]) -> Body:
+        def flat() -> list[Any]:
+            result = function(*map_leaves(_own, operands))
+            leaves = _matching(result, seen[0][0] if seen else result, "the results of false_fn", "those of true_fn")
+            seen.append((result, list(map(as_operand, leaves))))
+            # The last result gives even a branch that has only effects one.
+            return [*(map(converted, leaves, dtypes) if dtypes else leaves), *assigned.collect(), False]
+
+        return trace_body(flat, [], "cond")
+
+    while True:
+        seen.clear()
+        bodies = traced(true_fn), traced(false_fn)
+        pairs = list(zip(seen[0][1], seen[1][1], strict=True))
+        for yes, no in pairs:
+            if (shapes := [() if weak_type(x) else x._spec.shape for x in (yes, no)])[0] != shapes[1]:
+                raise ShapeError(located(f"the branches of cond give shapes {shapes[0]} and {shapes[1]}"))
+        dtypes[:] = map(result_dtype, pairs)
+        first, second = ([value.spec for value in body.graph.outputs] for body in bodies)
+        if first == second and [spec.dtype for spec in first[: len(dtypes)]] == dtypes:
+            break
+    results, values, _ = split(record_branches(flag, *bodies), len(pairs), len(assigned))
+    assigned.assign(values)
+    return refilled(seen[0][0], results)

@@ -1,0 +1,73 @@
+"""NumPy functions that have no op. They can run only where the values are known: eagerly, or on constants."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.locations import located, numpy_errors
+from fusedflow._base.structure import leaves_of, map_leaves
+from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, check_no_derivative, known_values, perhaps_view_of
+from fusedflow._frontend.tracing.trace import current_trace
+from fusedflow._frontend.tracing.weak import WeakFloat
+from fusedflow._ir.spec import Array
+from fusedflow.errors import TraceError
+
+_WRITERS = {operator.setitem, np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal}
+
+
+def unsupported(what: str) -> str:
+    return f"{what} is not supported on traced arrays. Do that part outside the function"
+
+
+def _may_hold_floats(result: Any) -> bool:
+    return (
+        not isinstance(result, int | str | bytes | None) and getattr(result, "dtype", np.dtype("O")).kind not in "biu"
+    )
+
+
+def any_other(function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    return on_numpy(function, args, kwargs, unsupported(name))
+
+
+def on_numpy(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], refusal: str) -> Any:
+    """NumPy works on copies. What it writes to them is written back, and a view of one stays tied to its tensor."""
+    lent: list[tuple[Tensor, Array, Array]] = []
+
+    def unwrapped(item: Any) -> Any:
+        if not isinstance(item, Tensor):
+            return item
+        values = None if item._graph else known_values(item)
+        if values is None:
+            raise TraceError(located(refusal))
+        if type(item) is WeakFloat:
+            return float(values)
+        if item._is_scalar:
+            return values[()]
+        lent.append((item, values, values.copy("K")))
+        return lent[-1][2]
+
+    def wrapped(item: Any) -> Any:
+        if not isinstance(item, np.ndarray | np.generic) or item.dtype.kind not in "biufc":
+            return item
+        for tensor, _, copy in lent:
+            if item is copy:
+                return tensor
+            if np.may_share_memory(item, copy):
+                return perhaps_view_of(tensor._read(), as_tensor(item))
+        return item if current_trace() or item is kwargs.get("out") else as_tensor(item)
+
+    plain_args, plain_kwargs = map_leaves(unwrapped, (args, kwargs))
+    with numpy_errors():
+        result = function(*plain_args, **plain_kwargs)
+    if any(copy.shape != values.shape for _, values, copy in lent):
+        raise TraceError(located("a tensor's shape cannot be changed in place. Use np.reshape or np.resize"))
+    written = [(tensor, copy) for tensor, values, copy in lent if copy.tobytes() != values.tobytes()]
+    if written or function in _WRITERS or any(map(_may_hold_floats, leaves_of(result))):
+        for item in leaves_of((args, kwargs)):
+            if isinstance(item, Tensor):
+                check_no_derivative(item, f"{getattr(function, '__name__', 'this')}, which NumPy runs by itself,")
+    for tensor, copy in written:
+        tensor._write(as_tensor(copy))
+    return map_leaves(wrapped, result)

@@ -1,0 +1,169 @@
+"""`np.linalg`: factorisations, solves and norms."""
+
+import math
+import operator
+from collections import namedtuple
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.locations import located
+from fusedflow._frontend.numpy.common import as_axes, common_shape, converted, implements, reshaped, stretched
+from fusedflow._frontend.ops import decompositions as ops
+from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, as_tensor
+from fusedflow.errors import DTypeError, InvalidArgumentError, LinAlgError, ShapeError
+
+EighResult = namedtuple("EighResult", "eigenvalues eigenvectors")
+QRResult = namedtuple("QRResult", "Q R")
+SlogdetResult = namedtuple("SlogdetResult", "sign logabsdet")
+SVDResult = namedtuple("SVDResult", "U S Vh")
+
+
+def _inexact(x: Any) -> Any:
+    x = as_tensor(x)
+    return x if x.dtype.kind in "fc" else converted(x, np.dtype(float))
+
+
+def _matrix(a: Any, is_square: bool = True) -> Any:
+    a = _inexact(a)
+    if a.ndim < 2 or (is_square and a.shape[-1] != a.shape[-2]):
+        raise LinAlgError(
+            located(f"this needs a {'square ' * is_square}matrix, or a stack of them, not shape {a.shape}")
+        )
+    if a.dtype == np.float16:
+        raise DTypeError(located("linalg does not take float16"))
+    return a
+
+
+@implements(np.linalg.solve)
+def solve(a: Any, b: Any) -> Any:
+    a, b = _matrix(a), _inexact(b)
+    if b.ndim == 1:
+        return solve(a, b[:, None])[..., 0]
+    if b.shape[-2:-1] != a.shape[-1:]:
+        raise ShapeError(located(f"solve cannot take shapes {a.shape} and {b.shape}"))
+    stack, dtype = common_shape([a.shape[:-2], b.shape[:-2]]), np.result_type(a, b)
+    return apply(ops.SOLVE, *(stretched(converted(x, dtype), stack + x.shape[-2:]) for x in (a, b)))
+
+
+implements(np.linalg.inv)(lambda a: apply(ops.INV, _matrix(a)))
+implements(np.linalg.det)(lambda a: apply(ops.DET, _matrix(a)))
+implements(np.linalg.slogdet)(lambda a: SlogdetResult(*apply_multiple(ops.SLOGDET, _matrix(a))))
+
+
+def _triangle(a: Any, which: str) -> Tensor:
+    """With the triangle that is to be read as the lower one."""
+    if which.upper() not in ("L", "U"):
+        raise InvalidArgumentError(located(f"UPLO is 'L' or 'U', not {which!r}"))
+    lower: Tensor = _matrix(a) if which.upper() == "L" else _matrix(a).conj().mT
+    return lower
+
+
+@implements(np.linalg.cholesky)
+def cholesky(a: Any, /, *, upper: bool = False) -> Any:
+    lower = apply(ops.CHOLESKY, _triangle(a, "U" if upper else "L"))
+    return lower.conj().mT if upper else lower
+
+
+@implements(np.linalg.eigh)
+def eigh(a: Any, UPLO: str = "L") -> Any:  # noqa: N803
+    return EighResult(*apply_multiple(ops.EIGH, _triangle(a, UPLO)))
+
+
+@implements(np.linalg.eigvalsh)
+def eigvalsh(a: Any, UPLO: str = "L") -> Any:  # noqa: N803
+    return apply(ops.EIGVALSH, _triangle(a, UPLO))
+
+
+@implements(np.linalg.svdvals)
+def svdvals(x: Any, /) -> Any:
+    return apply(ops.SVDVALS, _matrix(x, is_square=False))
+
+
+@implements(np.linalg.svd)
+def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+    a = _matrix(a, is_square=hermitian)
+    a = np.tril(a) + np.tril(a, -1).conj().mT if hermitian else a
+    return SVDResult(*apply_multiple(ops.SVD, a, full=bool(full_matrices))) if compute_uv else svdvals(a)
+
+
+@implements(np.linalg.qr)
+def qr(a: Any, mode: str = "reduced") -> Any:
+    if mode not in ("reduced", "complete", "r"):
+        raise InvalidArgumentError(located(f"the mode of qr is 'reduced', 'complete' or 'r', not {mode!r}"))
+    factors = QRResult(*apply_multiple(ops.QR, _matrix(a, is_square=False), full=mode == "complete"))
+    return factors.R if mode == "r" else factors
+
+
+def _is_significant(values: Any, share: Any) -> Any:
+    return values > as_tensor(share)[..., None] * values.max(-1, keepdims=True, initial=0)
+
+
+@implements(np.linalg.pinv)
+def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = 1e-15) -> Any:
+    u, s, vh = svd(a, full_matrices=False, hermitian=hermitian)
+    share = rcond if rcond is not None else max(np.shape(a)[-2:]) * np.finfo(s.dtype).eps if rtol is None else rtol
+    return vh.conj().mT @ (np.where(_is_significant(s, share), 1 / s, 0)[..., None] * u.conj().mT)
+
+
+@implements(np.linalg.matrix_rank)
+def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Any:  # noqa: N803
+    a = as_tensor(A)
+    if a.ndim < 2:
+        return a.any().astype(np.int64)
+    s = svd(a, compute_uv=False, hermitian=hermitian)
+    if tol is not None:
+        return (s > as_tensor(tol)[..., None]).sum(-1)
+    return _is_significant(s, max(a.shape[-2:]) * np.finfo(s.dtype).eps if rtol is None else rtol).sum(-1)
+
+
+@implements(np.linalg.matrix_power)
+def matrix_power(a: Any, n: int) -> Any:
+    a, size, n = as_tensor(a), _matrix(a).shape[-1], operator.index(n)
+    if not n:
+        return stretched(as_tensor(np.eye(size, dtype=a.dtype)), a.shape).copy()
+    a, n = (np.linalg.inv(a), -n) if n < 0 else (a, n)
+    result = a
+    for bit in f"{n:b}"[1:]:
+        result = result @ result @ a if bit == "1" else result @ result
+    return result
+
+
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    x, over = _inexact(x), {"axis": axis, "keepdims": keepdims}
+    if isinstance(ord, str):
+        raise InvalidArgumentError(located(f"a vector has no norm of order {ord!r}"))
+    if ord == 2:
+        return np.sqrt((x.real**2 + x.imag**2 if x.dtype.kind == "c" else x * x).sum(**over))
+    sizes = abs(x)
+    if math.isinf(ord):
+        return sizes.max(initial=0, **over) if ord > 0 else sizes.min(**over)
+    return (sizes**ord).sum(**over) ** (1 / ord) if ord else (sizes != 0).sum(dtype=sizes.dtype, **over)
+
+
+@implements(np.linalg.matrix_norm)
+def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+    x = _inexact(x)
+    if ord in ("fro", "f"):
+        found = vector_norm(x, axis=(-2, -1))
+    elif ord == "nuc":
+        found = svdvals(x).sum(-1)
+    elif ord in (1, -1, 2, -2, math.inf, -math.inf):
+        sizes = svdvals(x) if abs(ord) == 2 else abs(x).sum(-2 if abs(ord) == 1 else -1)
+        found = sizes.max(-1, initial=0) if ord > 0 else sizes.min(-1)
+    else:
+        raise InvalidArgumentError(located(f"a matrix has no norm of order {ord!r}"))
+    return reshaped(found, (*found.shape, 1, 1)) if keepdims else found
+
+
+@implements(np.linalg.norm)
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    x = as_tensor(x)
+    axes = tuple(range(x.ndim)) if axis is None else as_axes(axis, x.ndim)
+    if len(axes) == 1 or (ord is None and axis is None):
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
+    if len(axes) != 2:
+        raise ShapeError(located(f"a norm is over one axis or two, not {len(axes)}"))
+    found = matrix_norm(np.moveaxis(x, axes, (-2, -1)), ord="fro" if ord is None else ord)
+    return np.expand_dims(found, axes) if keepdims else found

@@ -1,0 +1,239 @@
+"""Running totals, order statistics, reductions that skip NaN, and covariances."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.locations import located, numpy_errors
+from fusedflow._frontend.numpy.common import (
+    as_axes,
+    as_dtype,
+    as_operand,
+    converted,
+    deliver,
+    implements,
+    required,
+    result_dtype,
+)
+from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
+from fusedflow._frontend.numpy.reductions import accumulator
+from fusedflow._frontend.numpy.taking import along, flattened
+from fusedflow._frontend.ops.reductions import highest, lowest
+from fusedflow._frontend.ops.sequences import ARGSORT, CUMPROD, CUMSUM, SORT
+from fusedflow._frontend.tracing.tensor import apply, as_tensor
+from fusedflow._ir.op import Op
+from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError
+
+
+def on_axis(op: Op, a: Any, axis: int, **attrs: Any) -> Any:
+    found: Any = apply(op, np.moveaxis(a, axis, -1), **attrs)
+    return np.moveaxis(found, -1, axis)
+
+
+def _running(op: Op, identity: int, classic: Any, standard: Any) -> None:
+    @implements(classic)
+    def running(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
+        a, axis = flattened(a, axis)
+        working = as_dtype(dtype or (accumulator(a.dtype) if out is None else np.result_type(a.dtype, out.dtype)))
+        return deliver(on_axis(op, converted(a, working), axis), out, "unsafe")
+
+    @implements(standard)
+    def cumulative(
+        x: Any, /, *, axis: Any = None, dtype: Any = None, out: Any = None, include_initial: bool = False
+    ) -> Any:
+        if axis is None and np.ndim(x) > 1:
+            raise InvalidArgumentError(located(f"{standard.__name__} needs an axis, unless it is given a vector"))
+        totals, axis = flattened(running(x, axis, dtype), axis)
+        widths = [(int(include_initial and at == axis), 0) for at in range(totals.ndim)]
+        return deliver(np.pad(totals, widths, constant_values=identity), out, "unsafe")
+
+
+_running(CUMSUM, 0, np.cumsum, np.cumulative_sum)
+_running(CUMPROD, 1, np.cumprod, np.cumulative_prod)
+
+
+def _kind(kind: Any, order: Any, stable: Any) -> Any:
+    with numpy_errors():
+        np.sort([], kind=kind, order=order, stable=stable)
+    return "stable" if stable else kind
+
+
+@implements(np.sort)
+def sort(
+    a: Any, axis: Any = -1, kind: Any = None, order: None = None, *, stable: Any = None, descending: Any = False
+) -> Any:
+    if descending:
+        return np.take_along_axis(as_tensor(a), argsort(a, axis, kind, order, stable=stable, descending=True), axis)
+    return on_axis(SORT, *flattened(a, axis), kind=_kind(kind, order, stable))
+
+
+@implements(np.argsort)
+def argsort(
+    a: Any, axis: Any = -1, kind: Any = None, order: None = None, *, stable: Any = None, descending: Any = False
+) -> Any:
+    a, axis = flattened(a, axis)
+    kind = _kind(kind, order, stable)
+    if descending:  # Ties keep their order, and NaNs stay last.
+        return on_axis(ARGSORT, -a if a.dtype.kind in "fc" else ~a, axis, kind="stable")
+    return on_axis(ARGSORT, a, axis, kind=kind)
+
+
+def _of_sorted_rows(a: Any, axis: Any, keepdims: bool, pick: Callable[[Any], Any]) -> Any:
+    """`pick` takes the values in order along a first axis, and may put axes of its own in the place of that."""
+    a = as_tensor(a)
+    axes = tuple(range(a.ndim)) if axis is None else as_axes(axis, a.ndim)
+    kept = [size for at, size in enumerate(a.shape) if at not in axes]
+    rows = sort(np.moveaxis(a, axes, range(len(axes))).reshape(math.prod(a.shape[at] for at in axes), *kept), 0)
+    found = pick(rows)
+    if len(rows) and a.dtype.kind in "fc":
+        found = np.where(np.isnan(rows[-1]), np.nan, found)
+    own = found.shape[: found.ndim - len(kept)]
+    return found.reshape(*own, *(1 if at in axes else n for at, n in enumerate(a.shape))) if keepdims else found[()]
+
+
+@implements(np.median)
+def median(a: Any, axis: Any = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False) -> Any:
+    def middle(rows: Any) -> Any:
+        return rows[(len(rows) - 1) // 2 : len(rows) // 2 + 1].mean(0)
+
+    return deliver(_of_sorted_rows(a, axis, keepdims, middle), out)
+
+
+@implements(np.quantile)
+def quantile(
+    a: Any,
+    q: Any,
+    axis: Any = None,
+    out: Any = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+    *,
+    weights: Any = None,
+) -> Any:
+    if method != "linear" or weights is not None:
+        options = {"method": method, "keepdims": keepdims, "weights": weights}
+        return on_numpy(np.quantile, (a, q, axis, out), options, unsupported("a quantile that is not plain and linear"))
+    dtype, share = result_dtype([as_tensor(a), as_operand(q), 1.0]), converted(as_tensor(q), np.dtype(float))
+    share = required(share, (share >= 0) & (share <= 1), InvalidArgumentError, "a quantile must be within its range")
+
+    def between(rows: Any) -> Any:
+        place = share * (len(rows) - 1)
+        below = np.floor(place).astype(np.int64)
+        low, high = (np.take(rows, at, 0, mode="clip").astype(dtype) for at in (below, below + 1))
+        part = (place - below).astype(dtype).reshape(place.shape + (1,) * (rows.ndim - 1))
+        return np.where(part < 0.5, low + (high - low) * part, high - (high - low) * (1 - part))
+
+    return deliver(_of_sorted_rows(a, axis, keepdims, between), out)
+
+
+implements(np.percentile)(lambda a, q, *args, **options: quantile(a, as_operand(q) / 100, *args, **options))
+
+
+def _skipping_nans(function: Any, plain: Any) -> None:
+    @implements(function)
+    def reduce(a: Any, *args: Any, where: Any = True, **options: Any) -> Any:
+        a = as_tensor(a)
+        found = plain(a, *args, where=~np.isnan(a) & where, **options)
+        if plain not in (np.var, np.std) or a.dtype.kind not in "fc":
+            return found
+        given = dict(zip(("axis", "dtype", "out", "ddof", "keepdims"), args, strict=False)) | options
+        count = np.sum(~np.isnan(a) & where, given.get("axis"), keepdims=given.get("keepdims", False))
+        has_freedom = count > given.get("correction", given.get("ddof", 0))
+        return deliver(np.where(has_freedom, found, np.nan)[()], given.get("out"))
+
+
+for _name in ("sum", "prod", "mean", "var", "std"):
+    _skipping_nans(getattr(np, f"nan{_name}"), getattr(np, _name))
+
+
+def _extreme_number(function: Any, plain: Any, worst: Callable[[Any], Any]) -> None:
+    @implements(function)
+    def reduce(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+        a = as_tensor(a)
+        found = plain(np.where(np.isnan(a), a.dtype.type(worst(a.dtype)), a), axis, keepdims=keepdims)
+        if a.dtype.kind in "fc":
+            found = np.where(np.isnan(a).all(axis, keepdims=keepdims), np.nan, found)[()]
+        return deliver(found, out)
+
+
+_extreme_number(np.nanmax, np.max, lowest)
+_extreme_number(np.nanmin, np.min, highest)
+
+
+@implements(np.count_nonzero)
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return as_tensor(a).astype(bool).sum(axis, keepdims=keepdims)
+
+
+@implements(np.ptp)
+def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+    return np.subtract(as_tensor(a).max(axis, keepdims=keepdims), as_tensor(a).min(axis, keepdims=keepdims), out=out)
+
+
+@implements(np.average)
+def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
+    a = as_tensor(a)
+    if weights is None and not returned:
+        return a.mean(axis, keepdims=keepdims)
+    weights = np.ones_like(a) if weights is None else as_tensor(weights)
+    dtype = np.result_type(a.dtype, weights.dtype, *[float] * (a.dtype.kind in "biu"))
+    if weights.shape != a.shape:
+        axes = () if axis is None else as_axes(axis, a.ndim)
+        if not axes or weights.shape != tuple(a.shape[at] for at in axes):
+            raise ShapeError(located(f"weights of shape {weights.shape} do not fit shape {a.shape} along axis={axis}"))
+        weights = np.moveaxis(weights.reshape(weights.shape + (1,) * (a.ndim - len(axes))), range(len(axes)), axes)
+    total = weights.sum(axis, dtype, keepdims=keepdims)
+    total = required(total, total != 0, InvalidArgumentError, "the weights of an average sum to zero")
+    mean = np.multiply(a, weights, dtype=dtype).sum(axis, keepdims=keepdims) / total
+    return (mean, np.broadcast_to(total, mean.shape).copy()) if returned else mean
+
+
+@implements(np.trapezoid)
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+    y, axis = flattened(y, operator.index(axis))
+    if x is not None:
+        x = as_tensor(x)
+        dx = np.diff(x, axis=axis - y.ndim) if x.ndim > 1 else np.diff(x).reshape(-1, *[1] * (y.ndim - 1 - axis))
+    return (dx * (along(y, axis, np.s_[1:]) + along(y, axis, np.s_[:-1])) / 2.0).sum(axis)
+
+
+@implements(np.cov)
+def cov(
+    m: Any,
+    y: Any = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: Any = None,
+    fweights: Any = None,
+    aweights: Any = None,
+    *,
+    dtype: Any = None,
+) -> Any:
+    given = [as_tensor(item) for item in (m, y) if item is not None]
+    if any(item.ndim > 2 for item in given):
+        raise ShapeError(located("cov takes vectors and matrices"))
+    rows = [np.atleast_2d(item if rowvar else item.T) for item in given]
+    x = np.concatenate(rows).astype(dtype or np.result_type(*given, float))
+    factors = [converted(as_tensor(w), np.dtype(float)) for w in (fweights, aweights) if w is not None]
+    factors = [required(w, w >= 0, InvalidArgumentError, "weights cannot be negative") for w in factors]
+    ddof, weights = (not bias) if ddof is None else ddof, math.prod(factors) if factors else None
+    mean, total = average(x, 1, weights, returned=True, keepdims=True)
+    freedom = total[0, 0].real - (ddof if aweights is None else ddof * np.sum(weights * factors[-1]) / total[0, 0].real)
+    x = x - mean
+    products = x @ (x if weights is None else x * weights).T.conj()
+    return (products * (1 / np.maximum(freedom, 0))).astype(products.dtype).squeeze()
+
+
+@implements(np.corrcoef)
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Any:
+    covariance = cov(x, y, rowvar, dtype=dtype)
+    if covariance.dtype.kind == "c":
+        raise DTypeError(located("corrcoef takes real values"))
+    if not covariance.ndim:
+        return covariance / covariance
+    deviation = np.sqrt(np.diag(covariance))
+    return np.clip(covariance / deviation[:, None] / deviation, -1, 1)

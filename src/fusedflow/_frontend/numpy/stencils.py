@@ -1,0 +1,103 @@
+"""Functions of an element and its neighbours: differences and convolutions."""
+
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.locations import located
+from fusedflow._frontend.numpy.common import as_axes, converted, implements, result_dtype, stretched
+from fusedflow._frontend.numpy.taking import along
+from fusedflow._frontend.ops.indexing import positions
+from fusedflow._frontend.tracing.tensor import as_tensor
+from fusedflow.errors import InvalidArgumentError, ShapeError, TraceError
+
+# Up to this many, each weight is a term of its own over a slice, which vectorises. More are gathered.
+_MOST_SLICES = 32
+
+
+@implements(np.diff)
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    a = as_tensor(a)
+    (axis,) = as_axes(axis, a.ndim)
+    if n < 0:
+        raise InvalidArgumentError(located("the order of a difference cannot be negative"))
+    pieces = [as_tensor(piece) for piece in (prepend, a, append) if piece is not None]
+    if n and len(pieces) > 1:
+        edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
+        a = np.concatenate([piece if piece.ndim else stretched(piece, edge) for piece in pieces], axis)
+    for _ in range(n):
+        a = (np.not_equal if a.dtype == bool else np.subtract)(along(a, axis, np.s_[1:]), along(a, axis, np.s_[:-1]))
+    return a
+
+
+@implements(np.gradient)
+def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    f = as_tensor(f)
+    f = converted(f, np.dtype(float)) if f.dtype.kind in "iu" else f
+    axes = range(f.ndim) if axis is None else as_axes(axis, f.ndim)
+    if any(map(np.ndim, spacings)):
+        raise TraceError(located("on traced arrays, gradient takes a number for each spacing, not coordinates"))
+    if len(spacings) not in (0, 1, len(axes)) or edge_order not in (1, 2):
+        raise InvalidArgumentError(located("gradient takes one spacing or one for each axis, and edge_order 1 or 2"))
+    steps = spacings if len(spacings) == len(axes) else (spacings or (1.0,)) * len(axes)
+    slopes = tuple(_slope(f, axis, step, edge_order) for axis, step in zip(axes, steps, strict=True))
+    return slopes[0] if len(slopes) == 1 else slopes
+
+
+def _slope(f: Any, axis: int, step: Any, edge_order: int) -> Any:
+    if f.shape[axis] <= edge_order:
+        raise ShapeError(located(f"gradient needs more than {edge_order} elements along axis {axis}"))
+
+    def at(start: int) -> Any:
+        return along(f, axis, slice(start, start + 1 or None))
+
+    middle = (along(f, axis, np.s_[2:]) - along(f, axis, np.s_[:-2])) / (2.0 * step)
+    if edge_order == 1:
+        first, last = (at(1) - at(0)) / step, (at(-1) - at(-2)) / step
+    else:
+        first = -1.5 / step * at(0) + 2.0 / step * at(1) + -0.5 / step * at(2)
+        last = 0.5 / step * at(-3) + -2.0 / step * at(-2) + 1.5 / step * at(-1)
+    return np.concatenate([converted(part, f.dtype) for part in (first, middle, last)], axis)
+
+
+def _vectors(name: str, a: Any, v: Any) -> list[Any]:
+    pair = [np.atleast_1d(as_tensor(x)) for x in (a, v)]
+    if any(x.ndim != 1 or not x.size for x in pair):
+        raise ShapeError(located(f"{name} takes two vectors that are not empty"))
+    return [converted(x, result_dtype(pair)) for x in pair]
+
+
+def _sliding(signal: Any, weights: Any, mode: str) -> Any:
+    """The sum of products for each place of the weights along the signal, which is no shorter than they are."""
+    count = len(weights)
+    margins = {"valid": (0, 0), "same": (count // 2, (count - 1) // 2), "full": (count - 1, count - 1)}
+    if mode not in margins:
+        raise InvalidArgumentError(located(f"mode must be 'valid', 'same' or 'full', not {mode!r}"))
+    padded = np.pad(signal, margins[mode]) if any(margins[mode]) else signal
+    length, before = len(padded) - count + 1, margins[mode][0]
+
+    def inside(place: Any, term: Any) -> Any:
+        """The padding is not there, so an infinite weight must not make NaN of it."""
+        is_inside = (place >= before) & (place < before + len(signal))
+        return term if padded is signal else np.where(is_inside, term, term.dtype.type(0))
+
+    if count <= _MOST_SLICES:
+        starts = positions((length,), 0)
+        terms = (inside(starts + at, padded[at : at + length] * weights[at]) for at in range(count))
+        return functools.reduce(operator.add, terms, signal.dtype.type(0))
+    places = positions((length, count), 0) + positions((length, count), 1)
+    return inside(places, padded[places] * weights).sum(1, signal.dtype)
+
+
+@implements(np.convolve)
+def convolve(a: Any, v: Any, mode: str = "full") -> Any:
+    signal, weights = sorted(_vectors("convolve", a, v), key=len, reverse=True)
+    return _sliding(signal, weights[::-1], mode)
+
+
+@implements(np.correlate)
+def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+    a, v = _vectors("correlate", a, v)
+    return _sliding(a, v.conj(), mode) if len(a) >= len(v) else _sliding(v.conj(), a, mode)[::-1]

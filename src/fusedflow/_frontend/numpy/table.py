@@ -1,0 +1,66 @@
+"""The table from NumPy's callables to ours."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.locations import located
+from fusedflow._frontend.numpy import (  # noqa: F401 (they fill FUNCTIONS)
+    arranging,
+    creation,
+    einsum,
+    fft,
+    indexing,
+    linalg,
+    products,
+    reductions,
+    shaping,
+    statistics,
+    stencils,
+    taking,
+    ufunc_methods,
+)
+from fusedflow._frontend.numpy.common import FUNCTIONS
+from fusedflow._frontend.numpy.elementwise import ufunc_of
+from fusedflow._frontend.numpy.selections import UnknownLengthError, on_selections
+from fusedflow._frontend.tracing.recording import recordable
+from fusedflow._ir.op import Op
+from fusedflow.errors import DTypeError
+
+# Where TensorFlow's name for an op is not NumPy's in capitals.
+_OP_TYPES = {
+    "subtract": "Sub", "multiply": "Mul", "divide": "RealDiv", "power": "Pow", "matmul": "MatMul", "negative": "Neg",
+    "absolute": "Abs", "astype": "Cast", "getitem": "StridedSlice", "concatenate": "Concat",
+}  # fmt: skip
+_ELEMENTWISE = (
+    "where clip astype round around real imag copy nan_to_num isclose sinc zeros_like ones_like full_like".split()
+)
+# Tensors have no subclasses to keep, and one kind of memory.
+_MEANINGLESS = ("subok", "like", "device")
+
+
+def entry(name: str, function: Callable[..., Any], is_elementwise: bool = False) -> Callable[..., Any]:
+    """`function` as users call it: with any of NumPy's keywords, and within a graph too."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        kwargs = {key: item for key, item in kwargs.items() if key not in _MEANINGLESS}
+        try:
+            return function(*args, **kwargs)
+        except UnknownLengthError:
+            return on_selections(name, is_elementwise, function, args, kwargs)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:
+                raise
+            raise DTypeError(located(f"{name}(){str(error).partition('()')[2]}")) from None
+
+    return recordable(_OP_TYPES.get(name) or name.title().replace("_", ""))(call)
+
+
+def numpy_functions(ops: Iterable[Op]) -> dict[Any, Callable[..., Any]]:
+    functions = FUNCTIONS | {op.implements: ufunc_of(op) for op in ops if op.implements}
+    return {theirs: entry(theirs.__name__, ours, _is_elementwise(theirs)) for theirs, ours in functions.items()}
+
+
+def _is_elementwise(function: Any) -> bool:
+    return function.signature is None if isinstance(function, np.ufunc) else function.__name__ in _ELEMENTWISE

@@ -1,0 +1,236 @@
+"""Functions that read or write at given places."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.locations import located, numpy_errors
+from fusedflow._frontend.numpy.common import (
+    as_axes,
+    as_operand,
+    check_cast,
+    converted,
+    deliver,
+    implements,
+    required,
+    reshaped,
+    result_dtype,
+    stretched,
+    weak_type,
+)
+from fusedflow._frontend.numpy.fallback import on_numpy
+from fusedflow._frontend.numpy.indexing import modify, write_at
+from fusedflow._frontend.numpy.selections import Selection
+from fusedflow._frontend.ops.indexing import ADD_AT, GATHER, MAXIMUM_AT, MINIMUM_AT, positions
+from fusedflow._frontend.ops.rules import filled
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, known_values, snapshot
+from fusedflow._ir.op import Op
+from fusedflow._ir.scalar.expr import INT64
+from fusedflow.errors import InvalidArgumentError, ShapeError, TraceError
+
+
+def flattened(a: Any, axis: Any) -> tuple[Any, int]:
+    """The array and an axis of it, where None stands for all of its elements in order."""
+    a = as_tensor(a)
+    if axis is None or not a.ndim:
+        a, axis = reshaped(a, (a.size,)), axis or 0
+    with numpy_errors():
+        return a, as_axes(operator.index(axis), a.ndim)[0]
+
+
+def along(a: Any, axis: int, part: Any) -> Any:
+    return a[(slice(None),) * axis + (part,)]
+
+
+def _within(indices: Any, size: int, mode: str) -> Any:
+    if mode not in ("raise", "wrap", "clip"):
+        raise InvalidArgumentError(located(f"mode is 'raise', 'wrap' or 'clip', not {mode!r}"))
+    indices = indices if isinstance(indices, Selection) else as_tensor(indices)
+    indices = indices.astype(INT64) if indices.dtype.kind in "biu" else indices
+    return indices if mode == "raise" else indices % size if mode == "wrap" else np.clip(indices, 0, size - 1)
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
+    a, axis = flattened(a, axis)
+    found = along(a, axis, _within(indices, a.shape[axis], mode))
+    return deliver(found.copy("K"), out)
+
+
+def _along(a: Tensor, indices: Any, axis: int) -> tuple[Any, ...]:
+    if (indices := as_tensor(indices)).ndim != a.ndim:
+        raise ShapeError(
+            located(f"indices of shape {indices.shape} need as many axes as the array, of shape {a.shape}")
+        )
+    others = (positions(tuple(n if b == at else 1 for b, n in enumerate(a.shape)), at) for at in range(a.ndim))
+    return tuple(indices if at == axis else other for at, other in enumerate(others))
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
+    arr, axis = flattened(arr, axis)
+    return arr[_along(arr, indices, axis)]
+
+
+@implements(np.put_along_axis)
+def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
+    def edit(x: Any) -> None:
+        x = x.reshape(-1) if axis is None else x
+        write_at(x, _along(x, indices, flattened(x, axis)[1]), values)
+
+    modify(arr, edit)
+
+
+@implements(np.copyto)
+def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
+    def edit(x: Tensor) -> None:
+        source = as_operand(src)
+        check_cast(result_dtype([source, x]) if weak_type(source) else source.dtype, x.dtype, casting)
+        write_at(x, ..., source if where is True else np.where(where, converted(source, x.dtype), x))
+
+    modify(dst, edit)
+
+
+@implements(np.fill_diagonal)
+def fill_diagonal(a: Any, val: Any) -> None:
+    def edit(x: Tensor) -> None:
+        if x.ndim < 2 or (x.ndim > 2 and len(set(x.shape)) > 1):
+            raise ShapeError(located(f"an array of shape {x.shape} has no diagonal to fill"))
+        places = positions((min(x.shape),), 0)
+        write_at(x, (places,) * x.ndim, take(val, places, mode="wrap"))
+
+    modify(a, edit)
+
+
+def _unbuffered(ufunc: np.ufunc, op: Op) -> None:
+    @implements(ufunc.at)
+    def at(a: Any, indices: Any, b: Any, /) -> None:
+        def edit(x: Any) -> None:
+            values = as_operand(b)
+            # A sum of integers wraps alike before the cast and after it, but an extreme does not.
+            if not (op is ADD_AT and {x.dtype.kind, result_dtype([values]).kind} <= {"i", "u"}):
+                check_cast(result_dtype([x, values]), x.dtype, "same_kind" if x.dtype.kind in "fc" else "safe")
+            write_at(x, indices, -converted(values, x.dtype) if ufunc is np.subtract else values, op)
+
+        modify(a, edit)
+
+
+for _ufunc, _op in ((np.add, ADD_AT), (np.subtract, ADD_AT), (np.maximum, MAXIMUM_AT), (np.minimum, MINIMUM_AT)):
+    _unbuffered(_ufunc, _op)
+
+
+def _totals(length: int, places: Tensor, weights: Tensor) -> Any:
+    if weights.shape != places.shape:
+        raise ShapeError(located(f"weights of shape {weights.shape} do not match values of shape {places.shape}"))
+    return snapshot(apply(ADD_AT, filled((length,), 0, weights.dtype), weights, places, path=()))
+
+
+@implements(np.bincount)
+def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
+    x, length = as_tensor(x), operator.index(minlength)
+    if x.ndim != 1 or length < 0:
+        raise ShapeError(located("bincount takes a vector, and a minlength that is not negative"))
+    check_cast(x.dtype if x.size else INT64, INT64, "same_kind")
+    if (known := known_values(x)) is not None:
+        length = max(length, int(known.max(initial=0)) + bool(x.size))
+    elif not length:
+        raise TraceError(located("the length of a bincount depends on the data. Give minlength=, above every value"))
+    places: Any = converted(x, INT64)
+    is_inside = (places >= 0) & (places < length)
+    message = f"bincount needs values from 0 to {length - 1}, since a compiled one cannot grow"
+    places = required(np.where(is_inside, places, 0), is_inside, InvalidArgumentError, message)  # type: ignore[arg-type]
+    return _totals(
+        length, places, filled(x.shape, 1, INT64) if weights is None else converted(weights, np.dtype(float))
+    )
+
+
+@implements(np.searchsorted)
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
+    """A binary search with no branches, which fuses as any gathers do."""
+    table, values = as_tensor(a) if sorter is None else take(a, sorter), as_tensor(v)
+    dtype = np.result_type(table.dtype, values.dtype)
+    if (
+        table._cell.trace is values._cell.trace is None
+        or dtype.kind == "c"
+        or table.ndim != 1
+        or side not in ("left", "right")
+    ):
+        refusal = "searchsorted takes a real vector, and side='left' or 'right'"
+        return as_tensor(on_numpy(np.searchsorted, (table, values, side), {}, refusal))
+    table, wanted = converted(table, dtype), np.astype(values, dtype)  # type: ignore[call-overload]
+
+    def is_before(places: Any) -> Any:
+        found: Any = apply(GATHER, table, places)
+        # NaN sorts last.
+        return ~(found >= wanted) & ~np.isnan(found) if side == "left" else (found <= wanted) | np.isnan(wanted)
+
+    first, count = filled(values.shape, 0, INT64), table.size
+    while count > 1:
+        middle = first + count // 2
+        first, count = np.where(is_before(middle), middle, first), count - count // 2  # type: ignore[assignment]
+    return first + is_before(first) if count else first
+
+
+@implements(np.digitize)
+def digitize(x: Any, bins: Any, right: bool = False) -> Any:
+    edges: Any = as_tensor(bins)
+    side, is_falling = "left" if right else "right", (edges[:1] > edges[-1:]).any()
+    rising: Any = np.where(is_falling, edges[::-1], edges)
+    places = searchsorted(rising, x, side)
+    places = required(places, (rising[:-1] <= rising[1:]).all(), InvalidArgumentError, "bins must be monotonic")
+    return np.where(is_falling, len(edges) - places, places)[()]
+
+
+def _edges(a: Any, bins: Any, bounds: Any) -> Any:
+    if np.ndim(bins):
+        edges: Any = as_tensor(bins)
+        return required(edges, (edges[:-1] <= edges[1:]).all(), InvalidArgumentError, "bins must increase")
+    if (count := operator.index(bins)) < 1:
+        raise InvalidArgumentError(located("bins must be positive"))
+    low, high = map(as_operand, bounds if bounds is not None else (a.min(), a.max()) if a.size else (0, 1))
+    dtype = result_dtype([a, low, high, 1.0])
+    low, high = (converted(bound, result_dtype([low, high, 1.0])) for bound in (low, high))
+    margin = (low == high).astype(low.dtype) * 0.5
+    is_valid = np.isfinite(low) & np.isfinite(high) & (low <= high)
+    edges = np.linspace(low - margin, high + margin, count + 1, dtype=dtype)
+    return required(edges, is_valid, InvalidArgumentError, "the range of a histogram must be finite, and rising")
+
+
+@implements(np.histogram)
+def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
+    if isinstance(bins, str):
+        refusal = f"with bins={bins!r} the number of bins depends on the data. Give a number, or the edges"
+        return on_numpy(np.histogram, (a, bins, range, density, weights), {}, refusal)
+    a = as_tensor(a)
+    edges = _edges(a.astype(np.uint8) if a.dtype == bool else a, bins, range)
+    count, is_inside = len(edges) - 1, (a >= edges[0]) & (a <= edges[-1])
+    # What lies outside goes to one more bin, which is dropped.
+    places = np.where(is_inside, searchsorted(edges[1:-1], a, "right"), count)
+    totals = _totals(count + 1, places, filled(a.shape, 1, INT64) if weights is None else as_tensor(weights))[:-1]  # type: ignore[arg-type]
+    return totals / np.diff(edges).astype(float) / totals.sum() if density else totals.copy(), edges
+
+
+@implements(np.interp)
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Any:
+    x, xp = (converted(as_tensor(item), np.dtype(float)) for item in (x, xp))
+    fp = converted(as_tensor(fp), np.result_type(as_tensor(fp).dtype, float))
+    if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
+        raise ShapeError(located(f"interp takes two vectors of one length, not shapes {xp.shape} and {fp.shape}"))
+    if period is not None:
+        period, left, right = abs(period), None, None
+        order = np.argsort(xp % period)
+        x, xp, fp = x % period, (xp % period)[order], fp[order]
+        xp, fp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period]), np.concatenate([fp[-1:], fp, fp[:1]])
+    inside: Any = stretched(fp[0], x.shape)
+    if len(xp) > 1:
+        at = searchsorted(xp[1:-1], x, "right")
+        x0, x1, f0, f1 = (apply(GATHER, table, at) for table in (xp[:-1], xp[1:], fp[:-1], fp[1:]))
+        slope = (f1 - f0) / (x1 - x0)
+        # As in NumPy, what an infinity spoils from one end is tried from the other.
+        inside = np.where(x == x1, f1, slope * (x - x0) + f0)
+        for other in (np.where(x == x0, f0, slope * (x - x1) + f1), np.where((f0 == f1) & (x == x), f0, math.nan)):
+            inside = np.where(np.isnan(inside), other, inside)
+    below, above = (fp[end] if given is None else converted(given, fp.dtype) for given, end in ((left, 0), (right, -1)))
+    return np.where(x < xp[0], below, np.where(x > xp[-1], above, inside))[()]

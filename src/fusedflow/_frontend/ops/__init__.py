@@ -1,0 +1,27 @@
+"""The built-in ops, a file per family. This module is the plugin that registers them."""
+
+from collections.abc import Callable
+
+from fusedflow._frontend.ops import (
+    decompositions,
+    effects,
+    elementwise,
+    indexing,
+    linalg,
+    random,
+    reductions,
+    sequences,
+    shaping,
+    transcendental,
+)
+from fusedflow._frontend.registry import hookimpl
+from fusedflow._ir import structural
+from fusedflow._ir.op import Op
+
+
+@hookimpl
+def fusedflow_register_ops(register: Callable[[Op], None]) -> None:
+    fused = (structural, elementwise, transcendental, random, shaping, indexing, reductions)
+    for family in (*fused, linalg, decompositions, sequences, effects):
+        for op in family.OPS:
+            register(op)

@@ -1,0 +1,37 @@
+"""Ops that are run for what they do. They have no results."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TextIO
+
+from fusedflow._frontend.tracing.tensor import apply_multiple
+from fusedflow._ir.op import Op
+from fusedflow._ir.spec import Array
+
+
+def _print(*arrays: Array, render: Callable[[Sequence[Array]], str], file: TextIO | None) -> tuple[()]:
+    # One write, so that lines from several threads do not mingle.
+    (file or sys.stdout).write(render(arrays))
+    return ()
+
+
+def _assert(holds: Array, *, message: str) -> tuple[()]:
+    if not holds:
+        raise AssertionError(message)
+    return ()
+
+
+def _no_results(*_: Any, **__: Any) -> tuple[()]:
+    return ()
+
+
+PRINT = Op("print", _print, _no_results, effectful=True, needs_caller=True)
+ASSERT: Op = Op(
+    "assert",
+    _assert,
+    _no_results,
+    effectful=True,
+    batch=lambda inputs, _, **attrs: (tuple(apply_multiple(ASSERT, inputs[0].all(), **attrs)), ()),
+)
+
+OPS = (PRINT, ASSERT)

@@ -1,0 +1,204 @@
+"""Elementwise ops. A body sees scalars that already have the dtypes of NumPy's inner loop.
+
+After the body comes the gradient rule for each operand. A complex cotangent is not conjugated, so an analytic
+function has the rule that it has for reals.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusedflow._frontend.ops.rules import Cotangent, over_leading_axes
+from fusedflow._ir.graph import Node, Value
+from fusedflow._ir.op import Elementwise, Op, Rule
+from fusedflow._ir.scalar import arithmetic, expr, floats
+from fusedflow._ir.scalar.expr import BOOL, Expr, select
+from fusedflow._ir.spec import DType, Spec
+from fusedflow._ir.structural import uniform_constant
+
+Body = Callable[..., Expr]
+
+
+class Family(list[Op]):
+    """Defines elementwise ops, and lists them."""
+
+    def op(self, name: str, evaluate: Rule, dtype: Rule, body: Body | None, *gradient: Rule | None, **rules: Any) -> Op:
+        def result(*operands: Spec, **attrs: Any) -> Spec:
+            return Spec(operands[0].shape, dtype(*(operand.dtype for operand in operands), **attrs))
+
+        self.append(Op(name, evaluate, result, Elementwise(body) if body else None, gradient=gradient or None, **rules))
+        return self[-1]
+
+    def ufunc(self, ufunc: np.ufunc, body: Body | None, *gradient: Rule | None, **rules: Any) -> Op:
+        @functools.cache
+        def dtype(*dtypes: DType) -> DType:
+            return ufunc.resolve_dtypes((*dtypes, None))[-1]
+
+        return self.op(ufunc.__name__, ufunc, dtype, body, *gradient, implements=ufunc, **rules)
+
+
+OPS = Family()
+_op, _ufunc = OPS.op, OPS.ufunc
+
+
+def _same(dtype: DType, *_: DType) -> DType:
+    return dtype
+
+
+def _comparison(compare: Callable[[Expr, Expr], Expr]) -> Body:
+    def body(a: Expr, b: Expr) -> Expr:
+        if a.dtype == b.dtype:
+            return compare(a, b)
+        # int64 against uint64: a negative number is below every unsigned one.
+        below = (a < 0, b < 0)
+        return select(below[0] | below[1], compare(below[1], below[0]), compare(a.bits, b.bits))
+
+    return body
+
+
+def _logical(combine: Body) -> Body:
+    return lambda *operands: combine(*(operand.astype(BOOL) for operand in operands))
+
+
+def _rounding(primitive: Body) -> Body:
+    return lambda x: primitive(x) if x.is_float else x
+
+
+def _reciprocal(x: Expr) -> Expr:
+    # NumPy takes an integer's reciprocal in floating point; that of zero is whatever infinity converts to.
+    if x.is_float:
+        return 1 / x
+    with np.errstate(all="ignore"):
+        of_zero = np.reciprocal(x.dtype.type(0))
+    return select(x.eq(0), expr.literal(of_zero, x.dtype), select(abs(x).eq(1), x, 0))
+
+
+def _cast(x: Any, *, dtype: DType) -> Any:
+    return (x.real if x.dtype.kind == "c" and dtype.kind not in "cb" else x).astype(dtype)
+
+
+def _real_dtype(dtype: DType) -> DType:
+    return np.finfo(dtype).dtype
+
+
+def _passed(g: Any, *_: Any, **__: Any) -> Any:
+    return g
+
+
+def _sign_gradient(g: Any, y: Any, x: Any) -> Any:
+    return 1j * (g * y).imag / x if x.dtype.kind == "c" else None
+
+
+def _choice(wins: Rule) -> tuple[Rule, Rule]:
+    """The rules of an op that picks one of two operands. In a tie they share."""
+    return (
+        lambda g, y, a, b: Cotangent(np.where(a == b, g * 0.5, g), wins(a, b)),
+        lambda g, y, a, b: Cotangent(np.where(a == b, g * 0.5, g), wins(b, a)),
+    )
+
+
+def _without_factor_one(node: Node) -> Value | None:
+    a, b = node.inputs
+    if node.specs[0].dtype.kind == "c":  # (inf + 0j) * 1 has a NaN in it.
+        return None
+    return a if uniform_constant(b) == 1 else b if uniform_constant(a) == 1 else None
+
+
+def _known_choice(node: Node) -> Value | None:
+    condition = uniform_constant(node.inputs[0])
+    return None if condition is None else node.inputs[1 if condition else 2]
+
+
+def _known_conjunction(node: Node) -> Value | None:
+    return next((value for value in node.inputs if uniform_constant(value) == 0), None)
+
+
+CAST = _op("cast", _cast, lambda _, *, dtype: dtype, lambda x, *, dtype: x.astype(dtype), _passed)
+WHERE = _op(
+    "where",
+    np.where,
+    lambda _, dtype, __: dtype,
+    select,
+    None,
+    lambda g, y, condition, a, b: Cotangent(g, condition),
+    lambda g, y, condition, a, b: Cotangent(g, ~condition),
+    simplify=_known_choice,
+)
+REAL = _op("real", np.real, _real_dtype, lambda x: x, _passed)
+IMAG = _op("imag", np.imag, _real_dtype, lambda x: expr.like(0, x), lambda g, y, x: -1j * g)
+
+# Arithmetic
+ADD = _ufunc(np.add, arithmetic.add, _passed, _passed)
+MULTIPLY = _ufunc(
+    np.multiply, arithmetic.multiply, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a, simplify=_without_factor_one
+)
+SQUARE = _ufunc(np.square, lambda x: x * x, lambda g, y, x: g * (2 * x))
+SQRT = _ufunc(np.sqrt, expr.sqrt, lambda g, y, x: g * 0.5 / y)
+RECIPROCAL = _ufunc(np.reciprocal, _reciprocal, lambda g, y, x: -g * y * y)
+_ufunc(np.subtract, operator.sub, _passed, lambda g, *_: -g)
+_ufunc(np.divide, operator.truediv, lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b) * y)
+_ufunc(np.floor_divide, arithmetic.floor_divide, None, None)
+_ufunc(np.remainder, arithmetic.remainder, _passed, lambda g, y, a, b: -g * (a // b))
+_ufunc(np.fmod, arithmetic.fmod, _passed, lambda g, y, a, b: g * np.rint((y - a) / b))
+_ufunc(np.negative, operator.neg, lambda g, *_: -g)
+_ufunc(np.positive, lambda x: x, _passed)
+_ufunc(np.conjugate, lambda x: x, lambda g, *_: g.conj())
+_ufunc(np.absolute, abs, lambda g, y, x: g * np.sign(x).conj())
+_ufunc(np.fabs, abs, lambda g, y, x: g * np.sign(x))
+_ufunc(np.sign, arithmetic.sign, _sign_gradient)
+_ufunc(np.heaviside, arithmetic.heaviside, None, lambda g, y, x, at_zero: Cotangent(g, x == 0))
+_ufunc(np.maximum, arithmetic.maximum, *_choice(lambda mine, other: ~(mine < other)))
+_ufunc(np.minimum, arithmetic.minimum, *_choice(lambda mine, other: ~(mine > other)))
+_ufunc(np.fmax, arithmetic.fmax, *_choice(lambda mine, other: (mine >= other) | np.isnan(other)))
+_ufunc(np.fmin, arithmetic.fmin, *_choice(lambda mine, other: (mine <= other) | np.isnan(other)))
+# Euclid's loop runs a different number of times in each lane, so NumPy runs it.
+OPS += (over_leading_axes(ufunc.__name__, ufunc, lambda a, _: a, implements=ufunc) for ufunc in (np.gcd, np.lcm))
+
+# Comparisons and logic
+_ufunc(np.equal, _comparison(Expr.eq))
+_ufunc(np.not_equal, _comparison(Expr.ne))
+_ufunc(np.less, _comparison(operator.lt))
+_ufunc(np.less_equal, _comparison(operator.le))
+_ufunc(np.greater, _comparison(operator.gt))
+_ufunc(np.greater_equal, _comparison(operator.ge))
+_ufunc(np.logical_and, _logical(operator.and_))
+_ufunc(np.logical_or, _logical(operator.or_))
+_ufunc(np.logical_xor, _logical(operator.xor))
+_ufunc(np.logical_not, _logical(operator.invert))
+
+# Bits
+_ufunc(np.bitwise_and, operator.and_, simplify=_known_conjunction)
+_ufunc(np.bitwise_or, operator.or_)
+_ufunc(np.bitwise_xor, operator.xor)
+_ufunc(np.invert, operator.invert)
+_ufunc(np.left_shift, arithmetic.left_shift)
+_ufunc(np.right_shift, arithmetic.right_shift)
+_ufunc(np.bitwise_count, lambda x: expr.popcount(abs(x)).astype(np.uint8))
+
+# The anatomy of floats
+_ufunc(np.isnan, arithmetic.isnan)
+_ufunc(np.isinf, arithmetic.isinf)
+_ufunc(np.isfinite, arithmetic.isfinite)
+_ufunc(np.signbit, arithmetic.signbit)
+_ufunc(np.copysign, expr.copysign, lambda g, y, a, b: np.where(np.signbit(a) == np.signbit(b), g, -g), None)
+_ufunc(np.floor, _rounding(expr.floor), None)
+_ufunc(np.ceil, _rounding(expr.ceil), None)
+_ufunc(np.trunc, _rounding(expr.trunc), None)
+_ufunc(np.rint, expr.rint, None)
+_ufunc(np.ldexp, floats.ldexp, lambda g, y, x, shift: np.ldexp(g, shift), None)
+_ufunc(np.nextafter, floats.nextafter, _passed, None)
+_ufunc(np.spacing, floats.spacing, None)
+
+# The halves of ufuncs with two results.
+FRACTION = _op("modf_fraction", lambda x: np.modf(x)[0], _same, floats.fractional_part, _passed)
+MANTISSA = _op(
+    "frexp_mantissa",
+    lambda x: np.frexp(x)[0],
+    _same,
+    floats.frexp_mantissa,
+    lambda g, y, x: np.ldexp(g, -np.frexp(x)[1]),
+)
+EXPONENT = _op("frexp_exponent", lambda x: np.frexp(x)[1], lambda _: np.dtype(np.int32), floats.frexp_exponent)

@@ -1,0 +1,158 @@
+"""Reading and writing at computed places. Indices reach these ops checked, as int64s of one shape."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedflow._frontend.ops.elementwise import Family
+from fusedflow._frontend.ops.rules import Axes, Cotangent, all_batched, batch_size, filled
+from fusedflow._frontend.ops.shaping import RESHAPE, WIDENED, moving
+from fusedflow._frontend.tracing.cells import Path
+from fusedflow._frontend.tracing.tensor import Tensor, apply
+from fusedflow._ir.op import Gather, Op, Overwrite, Rule, View
+from fusedflow._ir.scalar import arithmetic
+from fusedflow._ir.scalar.expr import Expr, Failure, require, select
+from fusedflow._ir.spec import Array, Shape, Spec, dense_strides
+from fusedflow._ir.structural import BROADCAST, IOTA
+from fusedflow.errors import OutOfRangeError
+
+_ELEMENTWISE = Family()
+
+
+def positions(shape: Shape, axis: int) -> Tensor:
+    """Each element's index along `axis`. It takes no memory."""
+    column = apply(RESHAPE, apply(IOTA, size=shape[axis]), shape=(shape[axis], *[1] * len(shape[axis:][1:])))
+    return apply(BROADCAST, column, shape=shape)
+
+
+def _checked_index(index: Array, _length: Array, *, size: int) -> Array:
+    if (is_outside := (index < -size) | (index >= size)).any():
+        raise IndexError(f"index {index[is_outside].flat[0]} is out of bounds for an axis of size {size}")
+    return np.where(index < 0, index + size, index)
+
+
+def _checked_index_body(index: Expr, length: Expr, *, size: int) -> Expr:
+    wrapped = select(index < 0, index + length, index)
+    is_inside = wrapped.bits < length.bits
+    failure = Failure(OutOfRangeError, f"an index is out of bounds for an axis of size {size}")
+    # The kernel runs on after a failure, so it needs a safe place to go.
+    return require(is_inside, select(is_inside, wrapped, 0), failure)
+
+
+def _required(x: Array, holds: Array, *, failure: Failure) -> Array:
+    if not holds.all():
+        raise failure.exception()
+    return x
+
+
+# The size is an operand too, so that it is no part of a kernel's code.
+CHECKED_INDEX = _ELEMENTWISE.op("check_index", _checked_index, lambda dtype, *_, size: dtype, _checked_index_body)
+REQUIRE = _ELEMENTWISE.op(
+    "require",
+    _required,
+    lambda dtype, _, *, failure: dtype,
+    lambda x, holds, *, failure: require(holds, x, failure),
+    lambda g, *_, failure: g,
+    None,
+)
+
+
+def _batched_gather(inputs: Sequence[Tensor], axes: Axes) -> tuple[Any, int]:
+    x, *indices = inputs
+    if 0 not in axes[1:]:
+        return apply(GATHER, np.moveaxis(x, 0, len(indices)), *indices), indices[0].ndim  # type: ignore[type-var]
+    indices = all_batched(indices, axes[1:])
+    return apply(GATHER, x, *([] if axes[0] is None else [positions(indices[0].shape, 0)]), *indices), 0
+
+
+def _gather_gradient(g: Tensor, _y: Tensor, x: Tensor, *indices: Tensor) -> tuple[Any, ...]:
+    return apply(ADD_AT, filled(x.shape, 0, g.dtype), g, *indices, path=()), *[None] * len(indices)
+
+
+GATHER: Op = Op(
+    "gather",
+    lambda x, *indices: x[indices],
+    lambda x, *indices: Spec(indices[0].shape + x.shape[len(indices) :], x.dtype),
+    Gather(),
+    gradient=_gather_gradient,
+    linear=True,
+    batch=_batched_gather,
+)
+
+
+def read_at(x: Tensor, path: Path, indices: Sequence[Tensor]) -> Tensor:
+    for op, attrs in path:
+        x = apply(op, x, **dict(attrs))
+    return apply(GATHER, x, *indices) if indices else x
+
+
+def _overwriting(name: str, write: Rule, combine: Rule | None, gradient: Rule, linear: bool) -> Op:
+    def evaluate(x: Array, new: Array, *indices: Array, path: Path) -> Array:
+        view = result = x.copy()
+        for step, attrs in path:
+            view = np.asarray(step.evaluate(view, **dict(attrs)))
+        write(view, indices or ..., new)
+        return result
+
+    def batch(inputs: Sequence[Tensor], axes: Axes, *, path: Path) -> tuple[Tensor, int]:
+        (x, new, *indices), size = all_batched(inputs, axes), batch_size(inputs, axes)
+        wider = tuple((step, tuple(WIDENED[step](size, **dict(attrs)).items())) for step, attrs in path)
+        return apply(op, x, new, *([positions(indices[0].shape, 0)] if indices else []), *indices, path=wider), 0
+
+    def rule(g: Tensor, y: Tensor, x: Tensor, new: Tensor, *indices: Tensor, path: Path) -> tuple[Any, ...]:
+        return *gradient(g, y, x, new, indices, path), *[None] * len(indices)
+
+    op = Op(
+        name, evaluate, lambda x, *_, path: x, Overwrite(GATHER, combine), gradient=rule, linear=linear, batch=batch
+    )
+    return op
+
+
+def _update_gradient(g: Tensor, _y: Any, _x: Any, new: Tensor, indices: Sequence[Tensor], path: Path) -> Any:
+    of_new: Any = read_at(g, path, indices)
+    if indices and indices[0].size > 1:  # Of several writes to one place, the last counts.
+        order = apply(IOTA, size=indices[0].size).reshape(indices[0].shape)
+        places = filled(read_at(g, path, ()).shape[: len(indices)], 0, order.dtype)
+        is_last = apply(GATHER, apply(UPDATE, places, order, *indices, path=()), *indices) == order
+        of_new = np.where(is_last.reshape(order.shape + (1,) * (new.ndim - order.ndim)), of_new, g.dtype.type(0))
+    return apply(UPDATE, g, filled(new.shape, 0, g.dtype), *indices, path=path), of_new
+
+
+def _extreme_gradient(g: Tensor, y: Tensor, x: Tensor, new: Tensor, indices: Sequence[Tensor], path: Path) -> Any:
+    keeps, wins = x == y, new == read_at(y, path, indices)
+    share = g / apply(ADD_AT, keeps.astype(g.dtype), wins.astype(g.dtype), *indices, path=path)
+    return Cotangent(share, keeps), Cotangent(read_at(share, path, indices), wins)
+
+
+UPDATE: Op = _overwriting("update", operator.setitem, None, _update_gradient, linear=True)
+ADD_AT: Op = _overwriting(
+    "add_at", np.add.at, arithmetic.add, lambda g, y, x, new, indices, path: (g, read_at(g, path, indices)), linear=True
+)
+MAXIMUM_AT = _overwriting("maximum_at", np.maximum.at, arithmetic.maximum, _extreme_gradient, linear=False)
+MINIMUM_AT = _overwriting("minimum_at", np.minimum.at, arithmetic.minimum, _extreme_gradient, linear=False)
+
+
+def _window(x: Array, *, offset: int, shape: Shape, strides: Shape) -> Array:
+    in_bytes = (*x.strides[:-1], *(stride * x.strides[-1] for stride in strides))
+    return np.lib.stride_tricks.as_strided(x[..., offset:], (*x.shape[:-1], *shape), in_bytes)
+
+
+def _window_gradient(g: Any, _y: Tensor, x: Tensor, *, offset: int, shape: Shape, strides: Shape) -> Any:
+    places = sum((positions(shape, axis) * stride for axis, stride in enumerate(strides)), filled(shape, offset, int))
+    terms = np.moveaxis(g, range(x.ndim - 1), range(1 - x.ndim, 0))
+    return np.moveaxis(apply(ADD_AT, filled((x.shape[-1], *x.shape[:-1]), 0, g.dtype), terms, places, path=()), 0, -1)  # type: ignore[type-var]
+
+
+# Any strided view of the last axis.
+WINDOW = moving(
+    "window",
+    _window,
+    lambda x, *, offset, shape, strides: Spec((*x.shape[:-1], *shape), x.dtype),
+    View(lambda whole, /, *, offset, shape, strides: (offset, (*dense_strides(whole)[:-1], *strides))),
+    _window_gradient,
+    lambda _, **attrs: attrs,
+)
+
+OPS = (*_ELEMENTWISE, GATHER, UPDATE, ADD_AT, MAXIMUM_AT, MINIMUM_AT, WINDOW)

@@ -1,0 +1,78 @@
+"""The matrix product: BLAS for large float matrices, and a multiply-and-sum that fuses for the rest."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fusedflow._base.devices import gpu_index
+from fusedflow._frontend.ops.elementwise import Family
+from fusedflow._frontend.ops.reductions import SUM
+from fusedflow._frontend.ops.rules import Axes, all_batched
+from fusedflow._frontend.ops.shaping import RESHAPE, TRANSPOSE
+from fusedflow._frontend.tracing.tensor import Tensor, apply
+from fusedflow._ir.graph import Node, Value
+from fusedflow._ir.op import Elementwise, Op
+from fusedflow._ir.scalar import arithmetic
+from fusedflow._ir.scalar.expr import Expr, fusible_product
+from fusedflow._ir.spec import FUSED_DTYPES, Spec
+from fusedflow._ir.structural import BROADCAST, under_views
+
+# With a side this short each element is used too few times for BLAS's packing to pay.
+_SKINNY = 4
+# Within these bounds on the products, on a sum's length and on the right operand, fusing gains more than BLAS does by
+# working in blocks that stay in cache.
+_MOST_PRODUCTS, _LONGEST_SUM, _LARGEST_RIGHT = 1 << 27, 2048, 1 << 19
+# A weight's gradient, or a covariance, sums over a whole batch. With up to this many rows it joins the pass that makes
+# its operand, which gains more than BLAS would, whose threads go on spinning against ours.
+_MOST_BATCH_SUMS = 128
+
+
+def _term(a: Expr, b: Expr) -> Expr:
+    return fusible_product(a, b) if a.is_float else arithmetic.multiply(a, b)
+
+
+OPS = Family()
+# As in BLAS, a term need not be rounded before it is added.
+_PRODUCT = OPS.op("product", np.multiply, lambda a, _: a, _term, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
+
+
+def _as_sum(node: Node) -> Value | None:
+    a, b = node.inputs
+    (*batch, rows, inner), columns = a.spec.shape, b.spec.shape[-1]
+    is_skinny = rows <= _SKINNY or min(inner, columns) <= 2 * _SKINNY
+    is_short = inner <= _LONGEST_SUM and inner * columns <= _LARGEST_RIGHT
+    is_computed = any(isinstance(under_views(factor).node.op.kind, Elementwise) for factor in (a, b))
+    is_over_a_batch = a.node.op is TRANSPOSE and b.node.op is not TRANSPOSE and rows <= _MOST_BATCH_SUMS
+    gains = is_short or (is_over_a_batch and is_computed)
+    is_moderate = gains and a.spec.size * columns <= _MOST_PRODUCTS and gpu_index(node.device) is None
+    if a.spec.dtype not in FUSED_DTYPES or (a.spec.dtype.kind == "f" and not is_skinny and not is_moderate):
+        return None
+    factors = (
+        node.derive(BROADCAST, node.derive(RESHAPE, factor, shape=shape), shape=(*batch, rows, inner, columns))
+        for factor, shape in ((a, (*batch, rows, inner, 1)), (b, (*batch, 1, inner, columns)))
+    )
+    return node.derive(SUM, node.derive(_PRODUCT, *factors), axes=(len(batch) + 1,))
+
+
+def _batched(inputs: Sequence[Tensor], axes: Axes) -> tuple[Tensor, int]:
+    a, b = inputs
+    # Where one matrix meets a batch, one tall product beats a stack of small ones.
+    if axes[1] is None and b.ndim == 2:
+        return a @ b, 0
+    if axes[0] is None and a.ndim == 2:
+        return (b.mT @ a.mT).mT, 0
+    return apply(MATMUL, *all_batched(inputs, axes)), 0
+
+
+# Both operands are stacks of matrices, with equal batch axes and dtypes.
+MATMUL: Op = Op(
+    "matmul",
+    np.matmul,
+    lambda a, b: Spec((*a.shape[:-1], b.shape[-1]), a.dtype),
+    simplify=_as_sum,
+    library=lambda xp, a, b: xp.matmul(a, b),
+    gradient=(lambda g, y, a, b: apply(MATMUL, g, b.mT), lambda g, y, a, b: apply(MATMUL, a.mT, g)),
+    batch=_batched,
+)
+
+OPS.append(MATMUL)

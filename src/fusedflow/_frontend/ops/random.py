@@ -1,0 +1,37 @@
+"""Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). The same lines run on arrays and on scalar expressions."""
+
+from typing import Any
+
+import numpy as np
+
+from fusedflow._frontend.ops.elementwise import Family
+
+_LOW = 0xFFFFFFFF
+_MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
+
+
+def _philox(key: Any, low: Any, high: Any, *, word: int) -> Any:
+    """The lower or upper uint64 of the block for a 128-bit counter. Only the low half of each variable counts."""
+    a, b, c, d, first_key, second_key = low, low >> 32, high, high >> 32, key, key >> 32
+    for _ in range(10):
+        left, right = (a & _LOW) * _MULTIPLIERS[0], (c & _LOW) * _MULTIPLIERS[1]
+        a, b, c, d = (right >> 32) ^ b ^ first_key, right, (left >> 32) ^ d ^ second_key, left
+        first_key, second_key = first_key + _KEY_STEPS[0], second_key + _KEY_STEPS[1]
+    return (c & _LOW) | (d << 32) if word else (a & _LOW) | (b << 32)
+
+
+def _high_product(a: Any, b: Any) -> Any:
+    middle = (a >> 32) * (b & _LOW) + (((a & _LOW) * (b & _LOW)) >> 32)
+    other = (a & _LOW) * (b >> 32) + (middle & _LOW)
+    return (a >> 32) * (b >> 32) + (middle >> 32) + (other >> 32)
+
+
+def _below(high: Any, low: Any, bound: Any) -> Any:
+    """`bound` times a 128-bit fraction, rounded down. Its bias is under 2**-64, so nothing need be rejected."""
+    rest = high * bound
+    return _high_product(high, bound) + (rest + _high_product(low, bound) < rest).astype(np.uint64)
+
+
+OPS = Family()
+PHILOX = OPS.op("philox", _philox, lambda dtype, *_, word: dtype, _philox)
+BELOW = OPS.op("random_below", _below, lambda dtype, *_: dtype, _below)

@@ -1,0 +1,124 @@
+"""Reductions. The operand already has the dtype to accumulate in, and the folded axes are dropped."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedflow._frontend.ops.rules import Axes, Cotangent, shifted
+from fusedflow._frontend.tracing.tensor import Tensor, apply
+from fusedflow._ir.op import Op, Reduction, Rule, State
+from fusedflow._ir.scalar import arithmetic
+from fusedflow._ir.scalar.arithmetic import isnan
+from fusedflow._ir.scalar.expr import INT64, Expr, literal, select
+from fusedflow._ir.spec import Array, DType, Shape, Spec
+from fusedflow._ir.structural import BROADCAST
+
+
+def lowest(dtype: DType) -> Any:
+    return -math.inf if dtype.kind in "fc" else False if dtype.kind == "b" else np.iinfo(dtype).min
+
+
+def highest(dtype: DType) -> Any:
+    return math.inf if dtype.kind in "fc" else True if dtype.kind == "b" else np.iinfo(dtype).max
+
+
+def _kept(shape: Shape, axes: Shape) -> Shape:
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def _spread(folded: Tensor, x: Tensor, axes: Shape) -> Tensor:
+    """A reduction's result, repeated along the axes that it folded."""
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    return apply(BROADCAST, folded.reshape(kept), shape=x.shape)
+
+
+def _shared_by_ties(g: Tensor, y: Tensor, x: Tensor, *, axes: Shape) -> Cotangent:
+    is_extreme = (x == _spread(y, x, axes)) | np.isnan(x)
+    count = is_extreme.sum(axes, np.result_type(x.dtype, np.float32))
+    return Cotangent(_spread((g / count).astype(x.dtype), x, axes), is_extreme)
+
+
+def _product_gradient(g: Tensor, _y: Tensor, x: Any, *, axes: Shape) -> Any:
+    moved = np.moveaxis(x, axes, range(-len(axes), 0))
+    rows = moved.reshape(*g.shape, math.prod(x.shape[axis] for axis in axes))
+    return np.moveaxis(_times_the_others(g[..., None], rows).reshape(moved.shape), range(-len(axes), 0), axes)
+
+
+def _times_the_others(g: Any, x: Any) -> Any:
+    """For each element of a row, `g` times the product of the rest. It halves the row, and never divides."""
+    half, is_odd = divmod(x.shape[-1], 2)
+    if not half:
+        return np.broadcast_to(g, x.shape)
+    first, second, last = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    rest = _times_the_others(g, np.concatenate([first * second, last], -1) if is_odd else first * second)
+    return np.concatenate([rest[..., :half] * second, rest[..., :half] * first, rest[..., half:]], -1)
+
+
+def _fold(
+    name: str, ufunc: np.ufunc, start: Callable[[DType], Any], combine: Callable[[Expr, Expr], Expr], gradient: Rule
+) -> Op:
+    op: Op = Op(
+        name,
+        lambda x, *, axes: ufunc.reduce(x, axes, x.dtype),
+        lambda x, *, axes: Spec(_kept(x.shape, axes), x.dtype),
+        Reduction(
+            lambda dtype: (literal(start(dtype), dtype),),
+            lambda a, b: (combine(a[0], b[0]),),
+            additive=ufunc is np.add,
+        ),
+        gradient=gradient,
+        linear=ufunc is np.add,
+        batch=lambda inputs, _, *, axes: (apply(op, *inputs, axes=shifted(axes)), 0),
+    )
+    return op
+
+
+def _search(find: Callable[..., Any], worst: Callable[[DType], Any], no_better: Callable[[Expr, Expr], Expr]) -> Op:
+    """The first position of the best element, over one axis or all. NaN is better than any number."""
+
+    def evaluate(x: Array, *, axes: Shape) -> Any:
+        return find(x, axes[0] if len(axes) == 1 else None)
+
+    def wins(new: Expr, held: Expr) -> Expr:
+        return ~no_better(new, held) & ~isnan(held)
+
+    def advance(a: State, b: State) -> State:
+        take = wins(b[0], a[0])
+        return select(take, b[0], a[0]), select(take, b[1], a[1])
+
+    def combine(a: State, b: State) -> State:
+        take = wins(b[0], a[0]) | ~wins(a[0], b[0]) & (b[1] < a[1])
+        return select(take, b[0], a[0]), select(take, b[1], a[1])
+
+    def batch(inputs: Sequence[Tensor], _: Axes, *, axes: Shape) -> tuple[Tensor, int]:
+        (x,) = inputs
+        if len(axes) != 1:
+            x, axes = x.reshape(len(x), math.prod(x.shape[1:])), (0,)
+        return apply(op, x, axes=shifted(axes)), 0
+
+    op = Op(
+        find.__name__,
+        evaluate,
+        lambda x, *, axes: Spec(_kept(x.shape, axes), INT64),
+        Reduction(
+            # If nothing is better than the worst, the first element is the answer.
+            lambda dtype: (literal(worst(dtype), dtype), literal(0, INT64)),
+            combine,
+            lift=lambda element, position: (element, position),
+            advance=advance,
+        ),
+        batch=batch,
+    )
+    return op
+
+
+SUM = _fold("sum", np.add, lambda _: 0, arithmetic.add, lambda g, y, x, *, axes: _spread(g, x, axes))
+PROD = _fold("prod", np.multiply, lambda _: 1, arithmetic.multiply, _product_gradient)
+MAX = _fold("max", np.maximum, lowest, arithmetic.maximum, _shared_by_ties)
+MIN = _fold("min", np.minimum, highest, arithmetic.minimum, _shared_by_ties)
+ARGMAX = _search(np.argmax, lowest, lambda new, held: new <= held)
+ARGMIN = _search(np.argmin, highest, lambda new, held: new >= held)
+
+OPS = (SUM, PROD, MAX, MIN, ARGMAX, ARGMIN)

@@ -1,0 +1,138 @@
+"""Ops that move elements."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedflow._frontend.ops.elementwise import ADD
+from fusedflow._frontend.ops.regions import TooIntricateError, as_index, cells, region_shape, relative, slice_map, whole
+from fusedflow._frontend.ops.rules import Axes, Cotangent, Region, all_batched, shifted
+from fusedflow._frontend.tracing.tensor import Tensor, apply
+from fusedflow._ir.graph import Node, Value
+from fusedflow._ir.op import Concatenation, Op, Rule, View
+from fusedflow._ir.spec import FUSED_DTYPES, Array, Shape, Spec, dense_strides
+from fusedflow._ir.structural import BROADCAST, CONSTANT
+
+# Each term is code in a kernel. Enough for a nine-point stencil.
+_MOST_TERMS = 128
+
+WIDENED: dict[Op, Rule] = {}
+
+
+def moving(name: str, evaluate: Rule, result: Rule, kind: Any, gradient: Any, widen: Rule, **rules: Any) -> Op:
+    """`widen(size, **attrs)` gives the attributes for operands that have a batch axis in front."""
+
+    def batch(inputs: Sequence[Tensor], axes: Axes, /, **attrs: Any) -> tuple[Tensor, int]:
+        operands = all_batched(inputs, axes)
+        return apply(op, *operands, **widen(len(operands[0]), **attrs)), 0
+
+    op = Op(name, evaluate, result, kind, gradient=gradient, linear=True, batch=batch, **rules)
+    WIDENED[op] = widen
+    return op
+
+
+def _transpose_map(operand: Shape, /, *, axes: Shape) -> tuple[int, Shape]:
+    strides = dense_strides(operand)
+    return 0, tuple(strides[axis] for axis in axes)
+
+
+def _wider_region(size: int, *, region: Region) -> dict[str, Any]:
+    return {"region": (range(size), *region)}
+
+
+def _concatenate(*pieces: Array, shape: Shape, regions: Sequence[Region]) -> Array:
+    result = np.empty(shape, pieces[0].dtype)
+    for piece, region in zip(pieces, regions, strict=True):
+        result[as_index(region)] = piece
+    return result
+
+
+def _embed(xp: Any, *pieces: Array, shape: Shape, regions: Sequence[Region]) -> Array:
+    result: Array = xp.zeros(shape, pieces[0].dtype)
+    for piece, region in zip(pieces, regions, strict=True):
+        result[as_index(region)] += piece
+    return result
+
+
+def _embed_by_cells(node: Node) -> Value | None:
+    """Within a cell the sum is a plain elementwise one, so the gradient of a stencil is one pass."""
+    (shape, dtype), regions = node.specs[0], node.attrs["regions"]
+    members = [place for place, piece in enumerate(node.inputs) if piece.spec.size]
+    if dtype not in FUSED_DTYPES or len(members) > _MOST_TERMS:
+        return None
+    try:
+        found = list(itertools.islice(cells(shape, regions, members), _MOST_TERMS + 1))
+    except TooIntricateError:
+        return None
+    if sum(len(inside) or 1 for _, inside in found) > _MOST_TERMS:
+        return None
+
+    def total(cell: Region, inside: Sequence[int]) -> Value:
+        if not inside:
+            return node.derive(BROADCAST, node.derive(CONSTANT, value=np.zeros((), dtype)), shape=region_shape(cell))
+        parts = (node.derive(SLICE, node.inputs[at], region=relative(cell, regions[at])) for at in inside)
+        terms = (node.derive(RESHAPE, part, shape=region_shape(cell)) for part in parts)
+        return functools.reduce(functools.partial(node.derive, ADD), terms)
+
+    return node.derive(CONCATENATE, *itertools.starmap(total, found), shape=shape, regions=tuple(c for c, _ in found))
+
+
+def _placing(name: str, evaluate: Rule, kind: Concatenation | None, **rules: Any) -> Op:
+    """An op that puts each operand in one of the `regions` of a new array of `shape`."""
+    return moving(
+        name,
+        evaluate,
+        lambda *pieces, shape, regions: Spec(shape, pieces[0].dtype),
+        kind,
+        lambda g, *_, shape, regions: tuple(apply(SLICE, g, region=region) for region in regions),
+        lambda size, *, shape, regions: {"shape": (size, *shape), "regions": tuple((range(size), *r) for r in regions)},
+        **rules,
+    )
+
+
+def concatenated(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    before, after = pieces[0].shape[:axis], pieces[0].shape[axis + 1 :]
+    ends = [0, *itertools.accumulate(piece.shape[axis] for piece in pieces)]
+    regions = tuple((*whole(before), range(*bounds), *whole(after)) for bounds in itertools.pairwise(ends))
+    return apply(CONCATENATE, *pieces, shape=(*before, ends[-1], *after), regions=regions)
+
+
+SLICE: Op = moving(
+    "slice",
+    lambda x, *, region: x[as_index(region)],
+    lambda x, *, region: Spec(region_shape(region), x.dtype),
+    View(slice_map),
+    lambda g, y, x, *, region: Cotangent(g, region=region),
+    _wider_region,
+    library=lambda _, x, *, region: x[as_index(region)],
+)
+TRANSPOSE: Op = moving(
+    "transpose",
+    np.transpose,
+    lambda x, *, axes: Spec(tuple(x.shape[axis] for axis in axes), x.dtype),
+    View(_transpose_map),
+    lambda g, y, x, *, axes: apply(TRANSPOSE, g, axes=tuple(map(axes.index, range(x.ndim)))),
+    lambda _, *, axes: {"axes": (0, *shifted(axes))},
+    library=lambda _, x, *, axes: x.transpose(axes),
+)
+RESHAPE: Op = moving(
+    "reshape",
+    lambda x, *, shape: x.reshape(shape),
+    lambda x, *, shape: Spec(shape, x.dtype),
+    View(lambda _, /, *, shape: (0, dense_strides(shape))),
+    lambda g, y, x, *, shape: apply(RESHAPE, g, shape=x.shape),
+    lambda size, *, shape: {"shape": (size, *shape)},
+    library=lambda _, x, *, shape: x.reshape(shape),
+)
+CONCATENATE: Op = _placing(
+    "concatenate",
+    _concatenate,
+    Concatenation(lambda *, shape, regions: [slice_map(shape, region=region) for region in regions]),
+)
+# Adds its operands into zeros, where they may overlap: the gradient of any number of slices.
+EMBED = _placing("embed", functools.partial(_embed, np), None, simplify=_embed_by_cells, library=_embed)
+
+OPS = (SLICE, TRANSPOSE, RESHAPE, CONCATENATE, EMBED)

@@ -1,0 +1,61 @@
+"""The pluggy host. The ops of `ops/`, like those of plugins, enter through the `fusedflow_register_ops` hook."""
+
+import copyreg
+from collections.abc import Callable, Iterable
+from types import MappingProxyType
+from typing import Any
+
+import pluggy
+
+from fusedflow._ir.op import Op
+from fusedflow.errors import InvalidArgumentError
+
+hookimpl = pluggy.HookimplMarker("fusedflow")
+
+
+class _Hooks:
+    @pluggy.HookspecMarker("fusedflow")
+    def fusedflow_register_ops(self, register: Callable[[Op], None]) -> None:
+        """Call `register(op)` for each op that the plugin provides."""
+
+
+#: Built-in ops are `Op`s. A plugin's make an `Op` for each set of attributes.
+_ops: dict[str, Any] = {}
+OPS = MappingProxyType(_ops)
+
+
+def offered_by(plugin: object) -> list[Any]:
+    # A manager of its own, so that one plugin's failure is not another's.
+    manager = pluggy.PluginManager("fusedflow")
+    manager.add_hookspecs(_Hooks)
+    manager.register(plugin)
+    manager.check_pending()
+    if not manager.hook.fusedflow_register_ops.get_hookimpls():
+        raise InvalidArgumentError("it has no function fusedflow_register_ops under @ff.hookimpl")
+    offered: list[Any] = []
+    manager.hook.fusedflow_register_ops(register=offered.append)
+    return offered
+
+
+def add(ops: Iterable[Any]) -> None:
+    """Registers all of them, or none."""
+    known = dict(_ops)
+    for op in ops:
+        if known.setdefault(op.name, op) is not op:
+            raise InvalidArgumentError(f"an op named {op.name!r} is already registered")
+    _ops.update(known)
+
+
+def remove(name: str) -> None:
+    del _ops[name]
+
+
+def lookup(name: str) -> Any:
+    return _ops[name]
+
+
+def _pickle_by_name(op: Op) -> Any:
+    return (lookup, (op.name,)) if _ops.get(op.name) is op else op.__reduce_ex__(2)
+
+
+copyreg.pickle(Op, _pickle_by_name)

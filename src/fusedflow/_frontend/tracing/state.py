@@ -1,0 +1,88 @@
+"""Where variables keep their values, and how a run reads and replaces several of them as one."""
+
+import itertools
+import operator
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+from fusedflow._base.contexts import setting
+from fusedflow._base.devices import ANYWHERE, CLUSTER, HERE, DeviceSpec, is_local, nearest, on_device
+from fusedflow._base.locations import located
+from fusedflow._frontend.tracing.dispatch import ELSEWHERE
+from fusedflow._ir.resident import Resident, home_of
+from fusedflow._ir.spec import Array
+from fusedflow._ir.structural import IDENTITY
+from fusedflow.errors import FailedPreconditionError
+
+# Held only while references are copied, never while anything is computed.
+_swap_lock = threading.RLock()
+_VALUE = operator.attrgetter("value")
+
+
+def _renew_lock() -> None:
+    global _swap_lock  # noqa: PLW0603
+    _swap_lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+class Slot:
+    """One variable's value: a C-ordered array that is replaced, never written to."""
+
+    __slots__ = ("cluster", "home", "name", "turn", "value")
+
+    def __init__(self, name: str, request: DeviceSpec = ANYWHERE) -> None:
+        self.name = name
+        #: Without one, the value stays on whichever device of this machine made it.
+        self.home = "" if request == ANYWHERE else nearest(request)
+        self.cluster = CLUSTER.get() if self.home and not is_local(self.home) else None
+        self.value: Array | None = None
+        #: Held by a writer from before it reads until after it commits.
+        self.turn = threading.RLock()
+
+
+def read_all(slots: Sequence[Slot]) -> list[Array]:
+    with _swap_lock:
+        values = list(map(_VALUE, slots))
+    for slot, value in zip(slots, values, strict=True):
+        if value is None:
+            raise FailedPreconditionError(
+                located(
+                    f"the variable {slot.name!r} has no value in this session. "
+                    "Run ff.global_variables_initializer(), or restore a checkpoint"
+                )
+            )
+    return values
+
+
+def _at_home(slot: Slot, value: Any) -> Any:
+    if slot.home or isinstance(value, Resident):
+        home = slot.home or (value.device if is_local(value.device) else HERE)
+        if (home, slot.cluster) != (home_of(value), getattr(value, "cluster", None)):
+            with on_device(home), setting(CLUSTER, slot.cluster):
+                (value,) = ELSEWHERE.run(IDENTITY, [value], {})
+    return value if value.flags.c_contiguous else value.copy()
+
+
+def commit(slots: Sequence[Slot], values: Sequence[Array]) -> None:
+    ordered = list(map(_at_home, slots, values))
+    with _swap_lock:
+        # No Python code runs between the first swap and the last, not even a finalizer, so Ctrl-C cannot split them.
+        replaced = list(map(_VALUE, slots))
+        list(map(setattr, slots, itertools.repeat("value"), ordered))
+    del replaced
+
+
+def taking_turns(slots: Sequence[Slot]) -> AbstractContextManager[object]:
+    """Keeps other writers of these slots waiting. One order for all of them rules out deadlock."""
+    if len(slots) == 1:
+        return slots[0].turn
+    with ExitStack() as stack:
+        for slot in sorted(slots, key=id):
+            stack.enter_context(slot.turn)
+        return stack.pop_all()

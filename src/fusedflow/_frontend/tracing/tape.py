@@ -1,0 +1,134 @@
+"""A tape notes the ops that are applied to the values it watches, whether they run at once or are traced."""
+
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from fusedflow._base.devices import requested_name
+from fusedflow._base.locations import Location, located, user_location
+from fusedflow._frontend.tracing.cells import Contents
+from fusedflow._frontend.tracing.trace import Trace, current_trace
+from fusedflow._ir.graph import Node, Value
+from fusedflow._ir.op import Op
+from fusedflow._ir.structural import CONSTANT
+from fusedflow.errors import NoGradientError
+
+TAPES: ContextVar[tuple[Any, ...]] = ContextVar("fusedflow_tapes", default=())
+active_tapes = TAPES.get
+
+
+def key_of(contents: Any) -> Hashable:
+    """Contents never change, so they are known by identity. A constant node is the array that it holds."""
+    if type(contents) is not Value:
+        return id(contents)
+    return id(contents.node.attrs["value"]) if contents.node.op is CONSTANT else contents
+
+
+def is_inexact(contents: Any) -> bool:
+    """Whether it can have a derivative."""
+    return (contents.spec if type(contents) is Value else contents).dtype.kind in "fc"
+
+
+class Step(NamedTuple):
+    op: Op
+    operands: Sequence[Contents]
+    attrs: Mapping[str, Any]
+    results: Sequence[Contents]
+    location: Location
+    #: For each operand, whether a derivative flows through it.
+    active: Sequence[bool]
+    #: What was asked for. Its derivatives ask for the same.
+    device: str = ""
+
+    @staticmethod
+    def of(node: Node) -> "Step":
+        active = _passable(node.op, node.inputs)
+        return Step(node.op, node.inputs, node.attrs, node.results, node.location, active, node.device)
+
+    def within(self, keys: Container[Hashable]) -> "Step":
+        """The step with only those operands active that are among `keys`."""
+        pairs = zip(self.active, self.operands, strict=True)
+        return self._replace(active=[is_active and key_of(operand) in keys for is_active, operand in pairs])
+
+
+def _passable(op: Op, operands: Sequence[Contents]) -> list[bool]:
+    return [place not in op.blocked and is_inexact(operand) for place, operand in enumerate(operands)]
+
+
+class Recorder:
+    """What tapes have in common with those that record a user's graph."""
+
+    def __init__(self, home: Any, watches_variables: bool) -> None:
+        #: Whose ops it records: an outermost trace, a user's graph, or None for eager ones.
+        self.home = home
+        self.watches_variables = watches_variables
+        self.variables: dict[Any, None] = {}
+        #: Whatever is watched, or was made from it, by key. Holding it keeps the key from being reused.
+        self.tracked: dict[Hashable, Any] = {}
+
+    def __enter__(self) -> Any:
+        TAPES.set((*active_tapes(), self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        TAPES.set(tuple(tape for tape in active_tapes() if tape is not self))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        token = TAPES.set(tuple(tape for tape in active_tapes() if tape is not self))
+        try:
+            yield
+        finally:
+            TAPES.reset(token)
+
+    def track(self, contents: Any) -> None:
+        if is_inexact(contents):
+            self.tracked[key_of(contents)] = contents
+
+    def watch_variable(self, variable: Any) -> None:
+        self.variables[variable] = None
+        self.track(variable._anchor)
+
+    def notice(self, variable: Any) -> None:
+        if self.watches_variables and variable.trainable:
+            self.watch_variable(variable)
+
+    def tracks(self, contents: Any) -> bool:
+        return key_of(contents) in self.tracked
+
+
+class Tape(Recorder):
+    def __init__(self, watches_variables: bool = False) -> None:
+        self.trace = current_trace()
+        super().__init__(self.trace and self.trace.root, watches_variables)
+        self.steps: list[Step] = []
+
+    def record(self, op: Op, operands: Sequence[Contents], attrs: Mapping[str, Any], results: Sequence[Any]) -> None:
+        active = [passes and self.tracks(item) for passes, item in zip(_passable(op, operands), operands, strict=True)]
+        if any(active) and any(map(is_inexact, results)):
+            location = (trace := current_trace()) and trace.location
+            self.steps.append(Step(op, operands, attrs, results, location or user_location(), active, requested_name()))
+            for result in results:
+                self.track(result)
+
+
+class FullTape(Tape):
+    """Records the body of a function that brings its own gradient, and so may turn tensors into anything."""
+
+    def tracks(self, contents: Any) -> bool:
+        return True
+
+
+def tapes_of(trace: Trace | None) -> list[Tape]:
+    """The tapes that record in `trace`."""
+    home = trace and trace.root
+    return [tape for tape in active_tapes() if tape.home is home]
+
+
+def check_untracked(contents: Contents, use: str, way_out: str) -> None:
+    for tape in reversed(active_tapes()):
+        if isinstance(tape, FullTape):
+            return
+        if tape.tracks(contents):
+            raise NoGradientError(located(f"{use} would lose the derivative that is being recorded. {way_out}"))

@@ -1,0 +1,158 @@
+"""A trace records the nodes that one run of a Python function makes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.config import current_options
+from fusedflow._base.contexts import setting
+from fusedflow._base.devices import DeviceSpec, on_device, requested_name, requesting
+from fusedflow._base.locations import Location, located, user_location
+from fusedflow._base.walks import postorder
+from fusedflow._ir.graph import Graph, Node, Value, make_node
+from fusedflow._ir.interpreter import interpret
+from fusedflow._ir.op import Op
+from fusedflow._ir.spec import Array, Spec
+from fusedflow._ir.structural import CONSTANT, PARAMETER
+from fusedflow.errors import TraceError
+
+_CURRENT: ContextVar[Trace | None] = ContextVar("fusedflow_trace", default=None)
+current_trace = _CURRENT.get
+
+
+class Trace:
+    def __init__(self, user_graph: Any, value_of: Callable[[Any], Any], parent: Trace | None = None) -> None:
+        #: A body that is traced within another trace may use that trace's values. The outermost holds all constants.
+        self.parent, self._root = parent, parent and parent.root
+        #: When the trace is of a part of a user's graph: that graph, and the value of each of its tensors.
+        self.user_graph, self.value_of = user_graph, value_of
+        #: Those of the values that a run has made so far.
+        self.replayed: Mapping[Any, Any] = {}
+        self.nodes: list[Node] = []
+        self.parameters: list[Node] = []
+        #: Nodes that must run, whether or not a result needs them.
+        self.effects: list[Node] = []
+        #: What new nodes wait for, and the line that they are charged to if it is not the one running.
+        self.control: tuple[Node, ...] = ()
+        self.location: Location | None = parent.location if parent else None
+        #: The parameters that stand for Python floats, with this call's values.
+        self.floats: dict[Node, float] = parent.floats if parent else {}
+        #: The nodes that depend on any other parameter.
+        self.unknown: set[Node] = parent.unknown if parent else set()
+        #: Those of the floats whose value Python has seen. The trace holds for that value alone.
+        self.fixed: set[Node] = parent.fixed if parent else set()
+        #: Variables' values: as the run finds them, as it leaves them, and as a read would now see them.
+        self.variables_read: dict[Any, Value] = {}
+        self.variables_written: dict[Any, Value] = {}
+        self.visible: dict[Any, Value] = {}
+        #: Every variable that is read, also after it is written.
+        self.variables_used: dict[Any, None] = parent.variables_used if parent else {}
+        self.has_made_variables = False
+        #: Each device that must be present, with what asks for it.
+        self.required: dict[DeviceSpec, str] = {}
+        #: In the body of a `vmap`: the number of the lane.
+        self.lane: Any = None
+        #: The largest number in any slice. On a shorter axis a slice's length hides that it depends on the axis's.
+        self.slice_reach = 0
+        self.is_open = True
+        self._max_nodes = current_options().max_nodes
+        self._constants: dict[int, Value] = {}
+
+    @property
+    def root(self) -> Trace:
+        return self._root or self
+
+    def record(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Node:
+        if len(self.nodes) >= self._max_nodes:
+            raise TraceError(
+                located(
+                    f"the function has more than max_nodes = {self._max_nodes} ops. Python loops unroll: "
+                    "call the function from the loop, or raise the limit with ff.options(max_nodes=...)"
+                )
+            )
+        control = () if op is CONSTANT or op is PARAMETER else self.control
+        if op.effectful:  # Effects keep their order.
+            control = tuple(dict.fromkeys([*control, *self.effects[-1:]]))
+        device = "" if op is PARAMETER else requested_name()
+        node = make_node(op, inputs, attrs, self.location or user_location(), control, device)
+        self.nodes.append(node)
+        if op is PARAMETER or any(value.node in self.unknown for value in inputs):
+            self.unknown.add(node)
+        if op.effectful:
+            self.effects.append(node)
+        return node
+
+    def parameter(self, spec: Spec) -> Value:
+        self.parameters.append(self.record(PARAMETER, (), {"spec": spec}))
+        return Value(self.parameters[-1])
+
+    def constant(self, array: Array) -> Value:
+        """The node for an array that nobody will write to."""
+        if self.parent:
+            return self.parent.constant(array)
+        if id(array) not in self._constants:
+            self._constants[id(array)] = Value(self.record(CONSTANT, (), {"value": array}))
+        return self._constants[id(array)]
+
+    def read(self, variable: Any, spec: Spec) -> Value:
+        if variable in self.visible:
+            return self.visible[variable]
+        if self.parent:
+            return self.parent.read(variable, spec)
+        if variable not in self.variables_read:
+            self.variables_read[variable] = self.parameter(spec)
+        return self.variables_read[variable]
+
+    def write(self, variable: Any, value: Value) -> None:
+        self.visible[variable] = value
+        if variable._home is not self:
+            self.variables_written[variable] = value
+
+    def known_value(self, value: Value) -> Array | None:
+        """What `value` holds, if it depends on no array argument. The floats it depends on become fixed."""
+        if value.node in self.unknown:
+            return None
+        nodes = tuple(postorder([value.node], lambda node: [source.node for source in node.inputs]))
+        inputs = tuple(node for node in nodes if node.op is PARAMETER)
+        if not all(self.is_open and node in self.floats for node in inputs):
+            return None
+        self.fixed.update(inputs)
+        return interpret(Graph(nodes, inputs, (value,)), [np.asarray(self.floats[node]) for node in inputs])[0]
+
+
+def running(trace: Trace | None) -> AbstractContextManager[object]:
+    """Within this, ops are recorded in `trace`, or run at once if it is None."""
+    return setting(_CURRENT, trace)
+
+
+@contextmanager
+def charged_to(location: Location, device: str) -> Iterator[None]:
+    """Within this, ops belong to that line of the user's code, and run on that device."""
+    with on_device(device):
+        trace = current_trace()
+        if trace is None:
+            yield
+            return
+        outer, trace.location = trace.location, location
+        try:
+            yield
+        finally:
+            trace.location = outer
+
+
+@contextmanager
+def tracing(
+    user_graph: Any = None, value_of: Callable[[Any], Any] = lambda tensor: tensor, parent: Trace | None = None
+) -> Iterator[Trace]:
+    trace = Trace(user_graph, value_of, parent)
+    try:
+        # The caller's device scope is applied when the trace is run, so one trace serves all of them.
+        with running(trace), nullcontext() if parent else requesting(None):
+            yield trace
+    finally:
+        trace.is_open = False

@@ -1,0 +1,163 @@
+"""`grad` and its relatives, over nested arguments. Each is a tape and a sweep within the current trace."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.locations import located
+from fusedflow._base.structure import leaves_like, leaves_of, map_leaves
+from fusedflow._frontend.numpy.common import converted
+from fusedflow._frontend.ops.rules import Cotangent, filled
+from fusedflow._frontend.tracing.tape import Tape
+from fusedflow._frontend.tracing.tensor import (
+    Tensor,
+    as_tensor,
+    assign,
+    contents_of,
+    distinct,
+    is_numeric,
+    traced_value,
+)
+from fusedflow._frontend.tracing.variable import Variable
+from fusedflow._frontend.tracing.weak import in_the_guise_of
+from fusedflow._frontend.transforms.batching import Lanes, map_lanes
+from fusedflow._frontend.transforms.forward import push_forward
+from fusedflow._frontend.transforms.reverse import in_full, sweep, zeros_like
+from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError, TraceError
+
+Argnums = int | tuple[int, ...]
+
+
+def check_differentiable(leaf: Any, subject: str) -> None:
+    dtype = (leaf if isinstance(leaf, Tensor) else np.asarray(leaf)).dtype if is_numeric(leaf) else None
+    if dtype is None or dtype.kind not in "fc":
+        found = type(leaf).__name__ if dtype is None or type(leaf) in (int, bool) else dtype
+        way_out = "Convert it to float, or pass it in an argument that is not differentiated"
+        raise DTypeError(located(f"cannot differentiate with respect to {subject}, which holds {found}. {way_out}"))
+
+
+def like(value: Any, model: Tensor, subject: str) -> Tensor:
+    """A tangent or cotangent that the user gave for `model`."""
+    tensor = as_tensor(value)
+    if tensor.shape != model.shape:
+        raise ShapeError(located(f"{subject} has shape {tensor.shape}, but belongs to a value of shape {model.shape}"))
+    if tensor.dtype.kind == "c" and model.dtype.kind != "c":
+        raise DTypeError(located(f"{subject} is complex, but belongs to a value of {model.dtype}"))
+    return converted(tensor, model.dtype)
+
+
+def split_aux(result: Any, has_aux: bool) -> tuple[Any, tuple[Any, ...]]:
+    if not has_aux:
+        return result, ()
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise DTypeError(located("with has_aux=True, the function must return a pair: (result, aux)"))
+    return result[0], (result[1],)
+
+
+def present(nest: Any) -> list[Any]:
+    return [leaf for leaf in leaves_of(nest) if leaf is not None]
+
+
+def refilled(nest: Any, leaves: Sequence[Any]) -> Any:
+    rest = iter(leaves)
+    return map_leaves(lambda leaf: None if leaf is None else next(rest), nest)
+
+
+class _Recording:
+    """One call of a function, on a tape that watches some of its arguments."""
+
+    def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any, argnums: Argnums, has_aux: bool) -> None:
+        numbers = argnums if isinstance(argnums, tuple) else (argnums,)
+        if any(not -len(args) <= number < len(args) for number in numbers):
+            raise DTypeError(located(f"argnums is {argnums}, but the call has {len(args)} positional arguments"))
+        places = [number % len(args) for number in numbers]
+        if len(set(places)) < len(places):
+            raise InvalidArgumentError(located(f"argnums {argnums} names an argument twice"))
+        self.primals = tuple(args[place] for place in places) if isinstance(argnums, tuple) else args[argnums]
+        self.tape, self.inputs = Tape(), list[Tensor]()
+        watched: list[tuple[Any, Tensor]] = []
+
+        def watch(place: int, leaf: Any) -> Tensor | None:
+            if leaf is None:
+                return None
+            check_differentiable(leaf, f"argument {place}")
+            self.inputs.append(x := distinct(as_tensor(leaf)))
+            self.tape.track(contents_of(x))
+            watched.append((leaf, in_the_guise_of(leaf, x)))
+            return watched[-1][1]
+
+        given = list(args)
+        for place in places:
+            given[place] = map_leaves(functools.partial(watch, place), args[place])
+        with self.tape:
+            self.result, self.aux = split_aux(fn(*given, **kwargs), has_aux)
+            for leaf in present(self.result):
+                if not is_numeric(leaf):
+                    raise DTypeError(located(f"cannot differentiate a result that holds a {type(leaf).__name__}"))
+            self.outputs = [distinct(as_tensor(leaf)) for leaf in present(self.result)]
+        for leaf, stand_in in watched:
+            if stand_in._cell.version and isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
+                assign(leaf, stand_in)
+
+    def gradients(self, y: Tensor, chosen: Tensor | None = None) -> list[Tensor]:
+        """Of the sum of `y`, or of its chosen elements."""
+        seed = Cotangent(filled(y.shape, 1, y.dtype), chosen)
+        found = sweep(self.tape.steps, [(contents_of(y), seed)], [contents_of(x) for x in self.inputs])
+        return [distinct(in_full(g, x)) for g, x in zip(found, self.inputs, strict=True)]
+
+
+def value_and_grad(fn: Any, args: Any, kwargs: Any, *, argnums: Argnums, has_aux: bool) -> Any:
+    run = _Recording(fn, args, kwargs, argnums, has_aux)
+    if not is_numeric(run.result) or run.outputs[0].shape or run.outputs[0].dtype.kind != "f":
+        found = run.outputs[0]._spec if is_numeric(run.result) else f"a {type(run.result).__name__}"
+        way_out = "Use has_aux=True for more results" if isinstance(run.result, tuple) else "Sum it, or use ff.jacobian"
+        raise TraceError(located(f"a gradient needs a real scalar result, but the function gives {found}. {way_out}"))
+    (value,) = run.outputs
+    gradients = refilled(run.primals, run.gradients(value))
+    return (value, *run.aux) if has_aux else value, gradients
+
+
+def grad(fn: Any, args: Any, kwargs: Any, *, argnums: Argnums, has_aux: bool) -> Any:
+    value, gradients = value_and_grad(fn, args, kwargs, argnums=argnums, has_aux=has_aux)
+    return (gradients, value[1]) if has_aux else gradients
+
+
+def jvp(fn: Any, args: Any, _kwargs: Any, *, has_aux: bool) -> Any:
+    primals, tangents = args
+    run = _Recording(fn, primals, {}, tuple(range(len(primals))), has_aux)
+    given = present(leaves_like(tangents, primals, "the tangents", "the primals"))
+    seeds = [(contents_of(x), like(t, x, "a tangent")) for x, t in zip(run.inputs, given, strict=True)]
+    found = push_forward(run.tape.steps, seeds, [traced_value(y) for y in run.outputs])
+    results = [distinct(zeros_like(y) if t is None else t) for t, y in zip(found, run.outputs, strict=True)]
+    return run.result, refilled(run.result, results), *run.aux
+
+
+def jacobian(fn: Any, args: Any, kwargs: Any, *, argnums: Argnums, has_aux: bool) -> Any:
+    run = _Recording(fn, args, kwargs, argnums, has_aux)
+
+    def rows_of(y: Tensor) -> Any:
+        if y.dtype.kind != "f":
+            raise DTypeError(located(f"a Jacobian needs real floating-point results, not {y.dtype}"))
+        if not y.ndim:
+            return refilled(run.primals, run.gradients(y))
+        places = as_tensor(np.arange(y.size))
+
+        def row(place: Tensor) -> list[Tensor]:
+            # As a mask, so that an infinite slope in one row puts no NaN in the others.
+            return run.gradients(y, (places == place).reshape(y.shape))
+
+        rows = zip(map_lanes(row, [Lanes(places, 0)], "a gradient"), run.inputs, strict=True)
+        return refilled(run.primals, [found.in_full(y.size).reshape(y.shape + x.shape).copy() for found, x in rows])
+
+    result = refilled(run.result, list(map(rows_of, run.outputs)))
+    return (result, *run.aux) if has_aux else result
+
+
+def hessian(fn: Any, args: Any, kwargs: Any, *, argnums: Argnums, has_aux: bool) -> Any:
+    def first(*args: Any, **kwargs: Any) -> Any:
+        return jacobian(fn, args, kwargs, argnums=argnums, has_aux=has_aux)
+
+    # Reverse mode twice, since a custom gradient has no forward mode.
+    return jacobian(first, args, kwargs, argnums=argnums, has_aux=has_aux)

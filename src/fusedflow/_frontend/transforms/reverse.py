@@ -1,0 +1,207 @@
+"""The reverse sweep, which `grad`, tapes and `gradients` share. It runs eagerly or traced, as any Tensor code does."""
+
+from collections import defaultdict
+from collections.abc import Collection, Container, Hashable, Iterable, Sequence
+from typing import Any
+
+from fusedflow._base.contexts import setting
+from fusedflow._base.devices import on_device
+from fusedflow._base.locations import located
+from fusedflow._base.walks import postorder
+from fusedflow._frontend.numpy.common import converted, reshaped, stretched
+from fusedflow._frontend.ops.reductions import SUM
+from fusedflow._frontend.ops.regions import whole
+from fusedflow._frontend.ops.rules import Cotangent, filled
+from fusedflow._frontend.ops.shaping import EMBED
+from fusedflow._frontend.tracing.cells import Contents, Layout
+from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH
+from fusedflow._frontend.tracing.tape import Step, is_inexact, key_of
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, own_cell, wrap
+from fusedflow._frontend.tracing.trace import charged_to, current_trace
+from fusedflow._ir.graph import Value
+from fusedflow._ir.op import Elementwise
+from fusedflow._ir.spec import Shape
+from fusedflow.errors import InvalidArgumentError, NoGradientError, ShapeError
+
+
+def tensor_of(contents: Contents) -> Tensor:
+    return wrap(contents, current_trace() if isinstance(contents, Value) else None, Layout.UNKNOWN)
+
+
+def zeros_like(x: Tensor) -> Tensor:
+    return filled(x.shape, 0, x.dtype)
+
+
+def in_full(cotangent: Cotangent | None, x: Tensor) -> Any:
+    """The cotangent of `x` as a plain tensor, with its zeros."""
+    return cotangent.settled() if cotangent else zeros_like(x)
+
+
+def one_or_tuple(items: Sequence[Any]) -> Any:
+    return items[0] if len(items) == 1 else tuple(items)
+
+
+def steps_behind(values: Iterable[Contents]) -> list[Step]:
+    """Every traced op that `values` come from."""
+    roots = [value.node for value in values if isinstance(value, Value)]
+    return [Step.of(node) for node in postorder(roots, lambda node: [value.node for value in node.inputs])]
+
+
+def on_path(
+    steps: Iterable[Step], sources: Iterable[Any], targets: Iterable[Any], stops: Container[Hashable] = ()
+) -> list[Step]:
+    """The steps that lead from a source to a target, with only the operands that come from a source left active."""
+    reached, onward = set(map(key_of, sources)), []
+    for step in steps:
+        narrowed = step.within(reached)
+        if any(narrowed.active):
+            onward.append(narrowed)
+            reached.update(key for key in map(key_of, filter(is_inexact, step.results)) if key not in stops)
+    needed, path = set(map(key_of, targets)), []
+    for step in reversed(onward):
+        if any(key in needed and key in reached and key not in stops for key in map(key_of, step.results)):
+            path.append(step)
+            needed.update(key_of(item) for item, active in zip(step.operands, step.active, strict=True) if active)
+    return path[::-1]
+
+
+def check_has_rule(step: Step) -> None:
+    if step.op.gradient is None and step.op.pullback is None:
+        way_out = "Wrap its result in ff.stop_gradient, or give it one with gradient= or ff.custom_gradient"
+        raise NoGradientError(located(f"{step.op.name} has no gradient. {way_out}", step.location))
+
+
+class _Total:
+    """The sum of a value's cotangents so far. Those of slices wait, to be put together at once."""
+
+    def __init__(self) -> None:
+        self._dense: Cotangent | None = None
+        self._patches: list[Cotangent] = []
+
+    def add(self, new: Cotangent) -> None:
+        old = self._dense
+        if new.region is not None:
+            self._patches.append(new)
+        elif old is None:
+            self._dense = new
+        elif old.live is new.live:
+            self._dense = Cotangent(old.values + new.values, new.live)
+        else:
+            live = None if old.live is None or new.live is None else old.live | new.live
+            self._dense = Cotangent(old.settled() + new.settled(), live)
+
+    def of(self, contents: Contents) -> Cotangent | None:
+        if self._patches:
+            shape = tensor_of(contents).shape
+            parts = [*self._patches, *([self._dense._replace(region=whole(shape))] if self._dense else [])]
+            attrs = {"shape": shape, "regions": tuple(part.region for part in parts)}
+            live = None
+            if any(part.live is not None for part in parts) and (self._dense is None or self._dense.live is not None):
+                masks = (filled(part.values.shape, True, bool) if part.live is None else part.live for part in parts)
+                live = apply(EMBED, *masks, **attrs)
+            self._dense, self._patches = Cotangent(apply(EMBED, *map(Cotangent.settled, parts), **attrs), live), []
+        return self._dense
+
+
+class _Totals:
+    """Each device sums its own share of a value's cotangent, so that only one array has to leave it."""
+
+    def __init__(self) -> None:
+        self._shares: dict[str, _Total] = defaultdict(_Total)
+
+    def add(self, new: Cotangent, device: str = "") -> None:
+        self._shares[device].add(new)
+
+    def of(self, contents: Contents) -> Cotangent | None:
+        total = _Total()
+        for device, share in self._shares.items():
+            with on_device(device):
+                part = share.of(contents)
+            if part:
+                total.add(part)
+        self._shares = defaultdict(_Total, {"": total})
+        return total.of(contents)
+
+
+def sweep(
+    steps: Sequence[Step],
+    seeds: Collection[tuple[Contents, Cotangent]],
+    sources: Sequence[Contents],
+    stops: Container[Hashable] = (),
+) -> list[Cotangent | None]:
+    """The cotangent of each source, given those of the targets in `seeds`. None if none reaches it."""
+    totals: dict[Hashable, _Totals] = defaultdict(_Totals)
+    kept = set(map(key_of, sources))
+    with setting(DEFAULT_GRAPH, None):
+        for target, seed in seeds:
+            totals[key_of(target)].add(seed)
+        for step in reversed(on_path(steps, sources, [target for target, _ in seeds], stops)):
+            with charged_to(step.location, step.device):
+                incoming = [None if key_of(y) in stops else totals[key_of(y)].of(y) for y in step.results]
+                for key in set(map(key_of, step.results)) - kept:
+                    totals.pop(key, None)
+                if any(incoming):
+                    for operand, cotangent in zip(step.operands, pull(step, incoming), strict=True):
+                        if cotangent:
+                            totals[key_of(operand)].add(cotangent, step.device)
+        return [totals[key_of(source)].of(source) for source in sources]
+
+
+def pull(step: Step, incoming: Sequence[Cotangent | None]) -> list[Cotangent | None]:
+    """The cotangents of a step's active operands."""
+    check_has_rule(step)
+    op, operands, results = step.op, list(map(tensor_of, step.operands)), list(map(tensor_of, step.results))
+
+    def active_part(given: Any, is_mask: bool = False) -> list[Cotangent | None]:
+        parts = conformed(op.name, given, operands, is_mask)
+        return [part if active else None for part, active in zip(parts, step.active, strict=True)]
+
+    def run_rule(*given: Tensor, is_mask: bool = False) -> list[Cotangent | None]:
+        # A cotangent may be shared, and a rule may write to what it is given.
+        arguments = [one_or_tuple(list(map(own_cell, given))), one_or_tuple(results), *operands]
+        rules: Any = op.gradient
+        if callable(rules):
+            return active_part(rules(*arguments, **step.attrs), is_mask)
+        chosen = zip(rules, step.active, strict=True)
+        return active_part([rule(*arguments, **step.attrs) if rule and on else None for rule, on in chosen], is_mask)
+
+    if op.pullback:
+        return active_part(op.pullback(incoming, results, operands, step.active, **step.attrs))
+    first = incoming[0]
+    if first and first.live is not None and isinstance(op.kind, Elementwise):
+        # Whatever the rule makes of the dead elements is never used, NaN included.
+        parts = run_rule(first.values)
+        return [p and p._replace(live=first.live if p.live is None else p.live & first.live) for p in parts]
+    parts = run_rule(*(in_full(g, y) for g, y in zip(incoming, results, strict=True)))
+    if first and first.live is not None and op.linear:
+        masks = run_rule(first.live, is_mask=True)
+        return [part and mask and part._replace(live=mask.values) for part, mask in zip(parts, masks, strict=True)]
+    return parts
+
+
+def conformed(name: str, given: Any, operands: Sequence[Tensor], is_mask: bool = False) -> list[Cotangent | None]:
+    """What a rule returned, as one cotangent of the right shape and dtype for each operand, or None."""
+    parts = given if type(given) in (tuple, list) else [given]
+    if len(parts) != len(operands):
+        message = f"the gradient of {name} must give one result for each of its {len(operands)} inputs"
+        raise InvalidArgumentError(located(f"{message}, but gave {len(parts)}"))
+
+    def fitted(part: Any, operand: Tensor) -> Cotangent:
+        cotangent = part if isinstance(part, Cotangent) else Cotangent(as_tensor(part))
+        if cotangent.region is not None:
+            return cotangent
+        values = _summed_to(cotangent.values, operand.shape, name)
+        return Cotangent(values if is_mask else converted(values, operand.dtype), cotangent.live)
+
+    return [None if part is None else fitted(part, operand) for part, operand in zip(parts, operands, strict=True)]
+
+
+def _summed_to(x: Tensor, shape: Shape, name: str) -> Tensor:
+    if x.shape == shape:
+        return x
+    if not x.ndim:
+        return stretched(x, shape)
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    if len(padded) != x.ndim or any(want not in (1, have) for want, have in zip(padded, x.shape, strict=True)):
+        raise ShapeError(located(f"the gradient of {name} gave shape {x.shape} for an input of shape {shape}"))
+    return reshaped(apply(SUM, x, axes=tuple(a for a, size in enumerate(padded) if size != x.shape[a])), shape)

@@ -1,0 +1,112 @@
+"""Immutable nodes, and graphs of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fusedflow._base.locations import Location
+from fusedflow._base.walks import postorder
+from fusedflow._ir.op import Op
+from fusedflow._ir.spec import Spec
+
+
+class Value(NamedTuple):
+    """One result of a node."""
+
+    node: Node
+    position: int = 0
+
+    @property
+    def spec(self) -> Spec:
+        return self.node.specs[self.position]
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    op: Op
+    inputs: tuple[Value, ...]
+    attrs: Mapping[str, Any]
+    specs: tuple[Spec, ...]
+    location: Location
+    #: Nodes that must run first, though no value comes from them.
+    control: tuple[Node, ...] = ()
+    #: The requested device; empty for the default.
+    device: str = ""
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        count = len(self.specs)
+        return (Value(self),) if count == 1 else tuple([Value(self, position) for position in range(count)])
+
+    def dependencies(self) -> list[Node]:
+        return [*[value.node for value in self.inputs], *self.control]
+
+    def rewired(self, inputs: tuple[Value, ...], control: tuple[Node, ...]) -> Node:
+        if inputs == self.inputs and control == self.control:
+            return self
+        return Node(self.op, inputs, self.attrs, self.specs, self.location, control, self.device)
+
+    def derive(self, op: Op, /, *inputs: Value, **attrs: Any) -> Value:
+        """The result of a new node that takes over this one's line, device and control inputs."""
+        return Value(make_node(op, inputs, attrs, self.location, self.control, self.device))
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} -> {', '.join(map(str, self.specs))} at {self.location}>"
+
+
+def make_node(
+    op: Op,
+    inputs: Sequence[Value],
+    attrs: Mapping[str, Any],
+    location: Location,
+    control: tuple[Node, ...] = (),
+    device: str = "",
+) -> Node:
+    specs = op.result(*[value.spec for value in inputs], **attrs)
+    return Node(op, tuple(inputs), attrs, (specs,) if isinstance(specs, Spec) else specs, location, control, device)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    #: Dependencies first. Being the first field, it also lets a graph of any depth pickle without recursion.
+    nodes: tuple[Node, ...]
+    inputs: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+    #: Nodes that must run although no output needs them.
+    effects: tuple[Node, ...] = ()
+
+
+def rewrite(graph: Graph, rule: Callable[[Node], Sequence[Value] | None]) -> Graph:
+    """A graph in which `rule` has been offered each node, already wired to its rewritten dependencies.
+
+    The rule returns the values that replace the node's results, or None to keep the node. If it keeps them all, the
+    result is `graph` itself.
+    """
+    # Only what has changed is recorded, so a pass with little to do takes little time.
+    values: dict[Value, Value] = {}
+    stand_ins: dict[Node, tuple[Node, ...]] = {}
+    nodes: dict[Node, None] = {}
+
+    def rewired(control: tuple[Node, ...]) -> tuple[Node, ...]:
+        return control and tuple(dict.fromkeys(new for old in control for new in stand_ins.get(old, (old,))))
+
+    for old in graph.nodes:
+        node = old
+        if stand_ins:
+            node = old.rewired(tuple([values.get(value, value) for value in old.inputs]), rewired(old.control))
+        replacement = rule(node)
+        if replacement is not None:
+            values.update(zip(old.results, replacement, strict=True))
+            stand_ins[old] = tuple(value.node for value in replacement)
+            nodes.update(dict.fromkeys(postorder(stand_ins[old], Node.dependencies, nodes)))
+            continue
+        nodes[node] = None
+        if node is not old:
+            values.update(zip(old.results, node.results, strict=True))
+            stand_ins[old] = (node,)
+    if not stand_ins:
+        return graph
+    outputs = tuple(values.get(value, value) for value in graph.outputs)
+    return Graph(tuple(nodes), graph.inputs, outputs, rewired(graph.effects))

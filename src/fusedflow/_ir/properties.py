@@ -1,0 +1,66 @@
+"""What can be told of a node from its kind."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from fusedflow._ir.graph import Graph, Node, Value
+from fusedflow._ir.op import Concatenation, Elementwise, Gather, Loop, Overwrite, Reduction, View
+from fusedflow._ir.scalar.expr import cost, unknown, walk
+from fusedflow._ir.spec import FUSED_DTYPES, DType
+
+
+@functools.lru_cache(maxsize=4096)
+def _body_facts(
+    kind: Elementwise, dtypes: tuple[DType, ...], attrs: tuple[tuple[str, Any], ...]
+) -> tuple[frozenset[str], int]:
+    body = [kind.body(*map(unknown, dtypes), **dict(attrs))]
+    return frozenset(expr.op for expr in walk(body)), cost(body)
+
+
+def _facts_of(node: Node) -> tuple[frozenset[str], int]:
+    return _body_facts(node.op.kind, tuple([value.spec.dtype for value in node.inputs]), tuple(node.attrs.items()))
+
+
+def scalar_ops(node: Node) -> frozenset[str]:
+    """The primitives in the body of an elementwise node."""
+    return _facts_of(node)[0]
+
+
+def node_cost(node: Node) -> int:
+    """Of one element of an elementwise node or a gather."""
+    return 4 * len(node.inputs) if isinstance(node.op.kind, Gather) else _facts_of(node)[1]
+
+
+def is_view(node: Node) -> bool:
+    return isinstance(node.op.kind, View)
+
+
+def is_fused(node: Node) -> bool:
+    """Whether a kernel can compute the node. Its loops always run at least once."""
+    kind = node.op.kind
+    if kind is None or isinstance(kind, Loop) or (isinstance(kind, Overwrite) and not node.inputs[1].spec.size):
+        return False
+    dtypes = [spec.dtype for spec in node.specs] + [value.spec.dtype for value in node.inputs]
+    return 0 not in node.specs[0].shape and FUSED_DTYPES.issuperset(dtypes)
+
+
+def is_total(node: Node) -> bool:
+    """Whether it is known to give a result for any operands, and to do nothing else."""
+    kind, dtypes = node.op.kind, tuple(value.spec.dtype for value in node.inputs)
+    if isinstance(kind, Elementwise):
+        is_fused = FUSED_DTYPES.issuperset([*dtypes, node.specs[0].dtype])
+        return scalar_ops(node).isdisjoint(("require", "foreign")) if is_fused else "failure" not in node.attrs
+    return node.op.marker or isinstance(kind, View | Reduction | Concatenation)
+
+
+def bodies(node: Node) -> dict[str, Graph]:
+    return {name: attribute for name, attribute in node.attrs.items() if isinstance(attribute, Graph)}
+
+
+def versions(value: Value) -> Iterator[Value]:
+    """`value`, and back from it each value whose memory it could take over."""
+    yield value
+    while value.node.op.marker or isinstance(value.node.op.kind, Overwrite | Loop):
+        value = value.node.inputs[value.position]
+        yield value

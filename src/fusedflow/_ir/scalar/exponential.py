@@ -1,0 +1,326 @@
+"""Exponentials, logarithms, powers and hyperbolic functions, with no tables and no branch on the common path."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from fusedflow._ir.scalar.arithmetic import at_least, at_most, isfinite, isinf, signbit, two_sum
+from fusedflow._ir.scalar.expr import (
+    Expr,
+    copysign,
+    fma,
+    libm,
+    like,
+    literal,
+    literal_value,
+    rarely,
+    routine,
+    select,
+    sqrt,
+    trunc,
+)
+from fusedflow._ir.scalar.floats import (
+    exponent_bias,
+    mantissa_bits,
+    pieces,
+    polynomial,
+    power_of_two,
+    rounding_shift,
+    smallest_normal,
+)
+
+LN2 = math.log(2)
+
+
+class _Reduced(NamedTuple):
+    """`x` as `n * log(2) + rest`. The low bits of `biased` hold `n + bias`."""
+
+    n: Expr
+    biased: Expr
+    rest: Expr
+
+
+def _reduce(x: Expr, bias: int, ln2_pieces: int = 2) -> _Reduced:
+    shift = rounding_shift(x) + bias
+    shifted = fma(x, 1 / LN2, shift)
+    n = shifted - shift
+    for piece in pieces("ln2", x, ln2_pieces):
+        x = fma(n, -piece, x)
+    return _Reduced(n, shifted.bits, x)
+
+
+def _saturation(x: Expr) -> float:
+    """A power of two beyond which every result is zero or infinite."""
+    return exponent_bias(x) + mantissa_bits(x) + 4
+
+
+def _clamped(x: Expr, limit: float) -> Expr:
+    return at_least(at_most(x, limit), -limit)
+
+
+def _scaled(x: Expr, twice_biased: Expr) -> Expr:
+    """`x * 2**n` in two steps, so that results overflow and become subnormal as they should."""
+    half = twice_biased >> 1
+    return x * power_of_two(half, x) * power_of_two(twice_biased - half, x)
+
+
+def _exp_near_zero(x: Expr) -> Expr:
+    return fma(fma(polynomial("exp", x), x, 1.0), x, 1.0)
+
+
+def _exp(x: Expr, halved: bool = False) -> Expr:
+    reduced = _reduce(_clamped(x, _saturation(x) * LN2), 2 * exponent_bias(x) - halved)
+    return _scaled(_exp_near_zero(reduced.rest), reduced.biased)
+
+
+@routine
+def exp(x: Expr) -> Expr:
+    return _exp(x)
+
+
+@routine
+def exp2(x: Expr) -> Expr:
+    x = _clamped(x, _saturation(x))
+    shift = rounding_shift(x) + 2 * exponent_bias(x)
+    shifted = x + shift
+    return _scaled(_exp_near_zero((x - (shifted - shift)) * LN2), shifted.bits)
+
+
+def _negligible_exp(x: Expr) -> float:
+    """Beyond this, exp(-x) vanishes beside 1."""
+    return (mantissa_bits(x) + 4) * LN2
+
+
+def _moderate_expm1(x: Expr) -> Expr:
+    """exp(x) - 1, where exp(x) is a normal number."""
+    _, biased, rest = _reduce(x, exponent_bias(x))
+    scale = power_of_two(biased, x)
+    return fma(scale, fma(rest * rest, polynomial("exp", rest), rest), scale - 1)
+
+
+@routine
+def expm1(x: Expr) -> Expr:
+    limit = _negligible_exp(x)
+    return rarely(x > limit, exp(x), copysign(_moderate_expm1(at_least(x, -limit)), x))
+
+
+@routine
+def tanh(x: Expr) -> Expr:
+    size = at_most(abs(x), _negligible_exp(x) / 2)
+    shift = rounding_shift(x) + exponent_bias(x)
+    shifted = fma(size, 2 / LN2, shift)
+    # One piece of log(2) will do: the more of it is taken away, the less the result depends on the rest.
+    rest, scale = fma(shifted - shift, -LN2 / 2, size), power_of_two(shifted.bits, x)
+    half_expm1 = fma(scale, fma(rest * rest, polynomial("exp", rest, stretch=2), rest), fma(scale, 0.5, -0.5))
+    return ((half_expm1 / (half_expm1 + 1)).bits | (x.bits ^ abs(x).bits)).view(x.dtype)
+
+
+@routine
+def sinh(x: Expr) -> Expr:
+    size = abs(x)
+    grown = _moderate_expm1(size)
+    moderate = 0.5 * (grown + grown / (grown + 1))
+    return copysign(rarely(size > _negligible_exp(x), _exp(size, halved=True), moderate), x)
+
+
+@routine
+def cosh(x: Expr) -> Expr:
+    half = _exp(abs(x), halved=True)
+    return half + 0.25 / half
+
+
+def _split(x: Expr, may_be_subnormal: bool = True) -> tuple[Expr, Expr]:
+    """A positive finite `x` as `2**exponent * (1 + f)`, with `1 + f` within a factor of sqrt(2) of 1."""
+    width = mantissa_bits(x)
+    zero_point = like(2.0**width + exponent_bias(x), x)
+    if may_be_subnormal:
+        subnormal = x < smallest_normal(x)
+        x = select(subnormal, x * 2.0**width, x)
+        zero_point = select(subnormal, literal_value(zero_point) + width, zero_point)
+    low = like(math.sqrt(0.5), x).bits
+    carried = x.bits + (like(1.0, x).bits - low)
+    # Placing the field under a large power of two converts it; few processors convert vectors of int64.
+    exponent = ((carried >> width) | like(2.0**width, x).bits).view(x.dtype) - zero_point
+    return exponent, ((carried & ((1 << width) - 1)) + low).view(x.dtype) - 1
+
+
+def _log(exponent: Expr, f: Expr, correction: Expr | None = None) -> Expr:
+    """log(2**exponent * (1 + f)) + correction, from log(1 + f) = 2 atanh(s) and 2s = f - sf."""
+    s = f / (2 + f)
+    square = s * s
+    high, low = pieces("ln2", f, 2)
+    small = exponent * low if correction is None else fma(exponent, low, correction)
+    return fma(exponent, high, f + fma(s, fma(square, polynomial("log", square), -f), small))
+
+
+def _log_of_special(x: Expr) -> Expr:
+    return select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
+
+
+def _outside_log_domain(x: Expr, inside: Expr) -> Expr:
+    return rarely(~((x > 0) & (x < math.inf)), _log_of_special(x), inside)
+
+
+@routine
+def log(x: Expr) -> Expr:
+    is_normal = (x >= smallest_normal(x)) & (x < math.inf)
+    special = rarely((x > 0) & (x < smallest_normal(x)), libm("log", x), _log_of_special(x))
+    return rarely(~is_normal, special, _log(*_split(x, may_be_subnormal=False)))
+
+
+@routine
+def log1p(x: Expr) -> Expr:
+    total = 1 + x
+    lost = x - (total - 1)
+    return copysign(_outside_log_domain(total, _log(*_split(total, may_be_subnormal=False), lost / total)), x)
+
+
+@routine
+def log2(x: Expr) -> Expr:
+    exponent, f = _split(x)
+    return _outside_log_domain(x, fma(_log(like(0.0, x), f), 1 / LN2, exponent))
+
+
+def _product(a: Expr, a_low: Expr | float, b: Expr | float, b_low: Expr | float) -> tuple[Expr, Expr]:
+    """The product of two double-word numbers."""
+    high = a * b
+    return high, fma(a, b_low, fma(a_low, like(b, a), fma(a, b, -high)))
+
+
+def _ordered_sum(large: Expr, small: Expr) -> tuple[Expr, Expr]:
+    """`two_sum` for operands whose order is known (Dekker)."""
+    total = large + small
+    return total, small - (total - large)
+
+
+def _log_extended(x: Expr) -> tuple[Expr, Expr]:
+    """log(x) as a sum of two floats, good to about 12 bits more than one."""
+    exponent, f = _split(x)
+    denominator, denominator_low = _ordered_sum(like(2.0, f), f)
+    inverse = 1 / denominator
+    s = f * inverse
+    s_low = fma(-s, denominator_low, fma(-s, denominator, f)) * inverse
+    square = s * s
+    square_low = fma(s + s, s_low, fma(s, s, -square))
+    two_thirds, two_thirds_low = pieces("two_thirds", x, 2)
+    series, series_low = _ordered_sum(like(two_thirds, x), square * polynomial("log_extended", square))
+    cubic, cubic_low = _product(*_product(square, square_low, s, s_low), series, series_low + two_thirds_low)
+    fraction, fraction_low = _ordered_sum(s + s, cubic)
+    whole, whole_low = _product(exponent, 0.0, *pieces("ln2", x, 2))
+    total, total_low = two_sum(whole, fraction)
+    return _ordered_sum(total, total_low + (whole_low + (fraction_low + fma(s_low, 2.0, cubic_low))))
+
+
+@routine
+def log10(x: Expr) -> Expr:
+    # The extra precision makes log10(1000) exactly 3, which floor(log10(x)) relies on.
+    high, low = _product(*_log_extended(x), *pieces("inverse_ln10", x, 2))
+    return _outside_log_domain(x, high + low)
+
+
+def _positive_power(x: Expr, y: Expr) -> Expr:
+    """x**y for positive finite x. Results that a float can hold exactly come out exact."""
+    if x.dtype == np.float32:
+        wide = x.astype(np.float64)
+        return exp(y.astype(np.float64) * _log(*_split(wide, may_be_subnormal=False))).astype(x.dtype)
+    high, low = _product(*_log_extended(x), y, 0.0)
+    limit = _saturation(x) * LN2
+    n, biased, rest = _reduce(_clamped(high, limit), 2 * exponent_bias(x), ln2_pieces=1)
+    rest_low = fma(n, -pieces("ln2", x, 2)[1], select(abs(high) < limit, low, 0.0))
+    linear, linear_low = _ordered_sum(like(1.0, x), rest)
+    curve = fma(rest * rest, polynomial("exp", rest), linear_low)
+    return _scaled(linear + fma(rest_low, linear + curve, curve), biased)
+
+
+@routine
+def power(x: Expr, y: Expr) -> Expr:
+    size = abs(x)
+    ordinary = _positive_power(size, y)
+    whole = trunc(y).eq(y)
+    odd = whole & trunc(y * 0.5).ne(y * 0.5)
+    limit = select((size > 1).eq(y > 0), math.inf, like(0.0, x))
+    result = select(size.eq(0) | isinf(x) | isinf(y), limit, ordinary)
+    result = select(odd & signbit(x), -result, result)
+    result = select((x < 0) & isfinite(x) & ~whole | x.ne(x) | y.ne(y), math.nan, result)
+    result = select(x.eq(1) | y.eq(0) | x.eq(-1) & isinf(y), 1.0, result)
+    return rarely(~((x > 0) & (x < math.inf) & isfinite(y)), result, ordinary)
+
+
+@functools.cache
+def fixed_power(exponent: float) -> Callable[[Expr], Expr]:
+    """The routine for an exponent that is a multiple of a half. A listing knows a routine by its name."""
+
+    def body(x: Expr) -> Expr:
+        return _by_squaring(x, exponent)
+
+    body.__name__ = f"power[{exponent}]"
+    return routine(body)
+
+
+def _by_squaring(x: Expr, exponent: float) -> Expr:
+    """Each product keeps what its rounding lost."""
+    whole, has_root = divmod(abs(exponent), 1)
+    high, low = x, like(0.0, x)
+    for digit in f"{int(whole):b}"[1:]:
+        high, low = _product(high, low, high, low)
+        high, low = _product(high, low, x, 0.0) if digit == "1" else (high, low)
+    if has_root:
+        high, low = _product(high, low, sqrt(x), 0.0) if whole else (sqrt(x), low)
+    if exponent > 0:
+        result = high + low
+    else:
+        inverse = 1 / high
+        result = fma(inverse, fma(-inverse, low, fma(-inverse, high, 1.0)), inverse)
+    # Nearer the ends of the range, what is lost could not be held.
+    least = smallest_normal(x) * 2.0 ** mantissa_bits(x)
+    return rarely(~((abs(high) > least) & (abs(high) < 1 / least)), power(x, like(exponent, x)), result)
+
+
+@routine
+def cbrt(x: Expr) -> Expr:
+    size = abs(x)
+    guess = exp(_log(*_split(size)) * (1 / 3))
+    root = fma(size / guess / guess - guess, 1 / 3, guess)
+    return select((size > 0) & (size < math.inf), copysign(root, x), x)
+
+
+def _logaddexp(a: Expr, b: Expr, of_gap: Expr, of_tie: float) -> Expr:
+    # A tie includes two infinities of one sign, whose difference is NaN.
+    return select(a.eq(b), a + of_tie, at_least(a, b) + of_gap)
+
+
+@routine
+def logaddexp(a: Expr, b: Expr) -> Expr:
+    return _logaddexp(a, b, log1p(exp(-abs(a - b))), LN2)
+
+
+@routine
+def logaddexp2(a: Expr, b: Expr) -> Expr:
+    return _logaddexp(a, b, log1p(exp2(-abs(a - b))) * (1 / LN2), 1.0)
+
+
+def _log1p_or_log_twice(size: Expr, moderate: Expr) -> Expr:
+    """log1p(moderate), or log(2 * size) once `size` is so large that its square might overflow."""
+    large = size > 2.0 ** (mantissa_bits(size) + 2)
+    return log1p(select(large, size, moderate)) + select(large, LN2, literal(0, size.dtype))
+
+
+@routine
+def arcsinh(x: Expr) -> Expr:
+    size = abs(x)
+    return copysign(_log1p_or_log_twice(size, fma(size, size / (1 + sqrt(fma(x, x, 1.0))), size)), x)
+
+
+@routine
+def arccosh(x: Expr) -> Expr:
+    excess = x - 1
+    return select(x < 1, math.nan, _log1p_or_log_twice(x, excess + sqrt(fma(excess, excess, excess + excess))))
+
+
+@routine
+def arctanh(x: Expr) -> Expr:
+    size = abs(x)
+    return copysign(0.5 * log1p((size + size) / (1 - size)), x)

@@ -1,0 +1,219 @@
+"""Scalar expressions. Their primitives are all that a back end has to implement.
+
+Operands of a primitive share one dtype, integers wrap, and floats round after every step.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fusedflow._base.walks import postorder
+
+BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
+
+Operand: TypeAlias = "Expr | float"
+
+
+def _operator(op: str, reflected: bool = False, dtype: np.dtype[Any] | None = None) -> Callable[[Expr, Operand], Expr]:
+    def method(self: Expr, other: Operand) -> Expr:
+        operand = like(other, self)
+        return Expr(op, (operand, self) if reflected else (self, operand), dtype or self.dtype)
+
+    return method
+
+
+class Expr:
+    """A node of a scalar computation. Equality is identity: compare values with `eq` and `ne`."""
+
+    __slots__ = ("args", "dtype", "op", "payload")
+
+    def __init__(self, op: str, args: tuple[Expr, ...], dtype: np.dtype[Any], payload: Any = None) -> None:
+        self.op, self.args, self.dtype, self.payload = op, args, dtype, payload
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    # On integers `/` truncates, and its divisor must be neither 0 nor -1.
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    # A shift must be by less than the width. It is arithmetic for signed integers.
+    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+    __lt__, __gt__ = _operator("lt", False, BOOL), _operator("lt", True, BOOL)
+    __le__, __ge__ = _operator("le", False, BOOL), _operator("le", True, BOOL)
+    eq, ne = _operator("eq", False, BOOL), _operator("ne", False, BOOL)
+
+    def __neg__(self) -> Expr:
+        return Expr("neg", (self,), self.dtype) if self.is_float else 0 - self
+
+    def __invert__(self) -> Expr:
+        return self ^ literal(~self.dtype.type(0), self.dtype)
+
+    def __abs__(self) -> Expr:
+        if self.is_float:
+            return Expr("abs", (self,), self.dtype)
+        return select(self < 0, -self, self) if self.dtype.kind == "i" else self
+
+    def __bool__(self) -> bool:
+        raise TypeError("a scalar expression has no value yet: use select()")
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    @property
+    def bits(self) -> Expr:
+        """The same bits as an unsigned integer."""
+        return self.view(f"u{self.dtype.itemsize}")
+
+    def view(self, dtype: DTypeLike) -> Expr:
+        return self if self.dtype == dtype else Expr("bitcast", (self,), np.dtype(dtype))
+
+    def astype(self, dtype: DTypeLike) -> Expr:
+        """The converted value; some value or other if a float does not fit an integer."""
+        if self.dtype == dtype:
+            return self
+        return self.ne(0) if dtype == BOOL else Expr("cast", (self,), np.dtype(dtype))
+
+
+def literal(value: Any, dtype: DTypeLike) -> Expr:
+    """A number that is part of the code. It is held as bytes, so that 0.0 and -0.0 differ."""
+    array = np.array(value, dtype)
+    return Expr("literal", (), array.dtype, array.tobytes())
+
+
+_whole_number = functools.lru_cache(maxsize=1024)(literal)
+
+
+def literal_value(expr: Expr) -> Any:
+    return np.frombuffer(expr.payload, expr.dtype).item()
+
+
+def like(value: Operand, model: Expr) -> Expr:
+    if not isinstance(value, Expr):
+        return _whole_number(value, model.dtype) if type(value) is int else literal(value, model.dtype)
+    assert value.dtype == model.dtype, f"{value.dtype} meets {model.dtype} without a cast"
+    return value
+
+
+def _alike(*values: Operand) -> tuple[Expr, ...]:
+    model = next(value for value in values if isinstance(value, Expr))
+    return tuple(like(value, model) for value in values)
+
+
+def _function(op: str) -> Callable[..., Expr]:
+    def function(*operands: Operand) -> Expr:
+        args = _alike(*operands)
+        return Expr(op, args, args[0].dtype)
+
+    return function
+
+
+sqrt, floor, ceil, trunc, rint = map(_function, ("sqrt", "floor", "ceil", "trunc", "rint"))
+fma, copysign, popcount = map(_function, ("fma", "copysign", "popcount"))
+
+
+def fusible_product(a: Expr, b: Expr) -> Expr:
+    """`a * b`, which a sum may take in without rounding it first."""
+    return Expr("mul", (a, like(b, a)), a.dtype, "fusible")
+
+
+def is_fusible_product(expr: Expr) -> bool:
+    return expr.op == "mul" and expr.payload == "fusible"
+
+
+def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    args = _alike(if_true, if_false)
+    return Expr("select", (condition, *args), args[0].dtype)
+
+
+def rarely(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
+    """`select`, but `if_true` is computed only when some lane of the vector needs it."""
+    return Expr("rarely", (condition, if_true, like(if_false, if_true)), if_true.dtype)
+
+
+def libm(name: str, *args: Expr) -> Expr:
+    """A call of the C library's float64 function, lane by lane: for slow paths."""
+    return Expr("libm", tuple(arg.astype(np.float64) for arg in args), np.dtype(np.float64), name).astype(args[0].dtype)
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: type[Exception]
+    message: str
+
+    def exception(self) -> Exception:
+        """Made without its constructor, since that of a user's class may want other arguments."""
+        return self.error.__new__(self.error, self.message)
+
+
+def require(condition: Expr, value: Expr, failure: Failure) -> Expr:
+    """`value`. If `condition` is false anywhere, the run ends with `failure`."""
+    return Expr("require", (condition, value), value.dtype, failure)
+
+
+def foreign(address: int, operands: Iterable[Expr], dtype: np.dtype[Any], failure: Failure) -> Expr:
+    """A call of `int64 f(int64 count, result *, operand *, ...)` on the lanes in use. It fails by returning 1."""
+    return Expr("foreign", (Expr("address", (), INT64, address), *operands), dtype, failure)
+
+
+def routine(body: Callable[..., Expr]) -> Callable[..., Expr]:
+    """Keeps a function as one node, of its first operand's dtype, until a back end expands or replaces it."""
+
+    @functools.wraps(body)
+    def call(*args: Expr) -> Expr:
+        return Expr("call", args, args[0].dtype, body)
+
+    return call
+
+
+def walk(roots: Iterable[Expr]) -> Iterable[Expr]:
+    return postorder(roots, attrgetter("args"))
+
+
+def unknown(dtype: np.dtype[Any]) -> Expr:
+    return Expr("unknown", (), dtype)
+
+
+# Rough costs, where an addition is 1.
+_COSTS = {"literal": 0, "unknown": 0, "constant": 0, "bitcast": 0, "read": 2, "div": 5, "sqrt": 6, "foreign": 100}
+
+
+def own_cost(expr: Expr) -> int:
+    if expr.op == "call":
+        return _routine_cost(expr.payload, *[arg.dtype for arg in expr.args])
+    return _COSTS.get(expr.op, 1)
+
+
+def cost(roots: Iterable[Expr]) -> int:
+    """An estimate of both the time and the code that evaluating `roots` takes."""
+    return sum(map(own_cost, walk(roots)))
+
+
+@functools.cache
+def _routine_cost(body: Callable[..., Expr], *dtypes: np.dtype[Any]) -> int:
+    usual = postorder([body(*map(unknown, dtypes))], lambda expr: expr.args[::2] if expr.op == "rarely" else expr.args)
+    return sum(map(own_cost, usual))
+
+
+class Rewriter:
+    """Rebuilds expressions with new leaves. Equal results, from any of its calls, are one object."""
+
+    def __init__(self) -> None:
+        self._shared: dict[Hashable, Expr] = {}
+
+    def __call__(
+        self, roots: Iterable[Expr], leaf: Callable[[Expr], Expr], inner: Callable[[Expr], Expr] = lambda expr: expr
+    ) -> dict[Expr, Expr]:
+        new: dict[Expr, Expr] = {}
+        for old in walk(roots):
+            args = tuple([new[arg] for arg in old.args])
+            expr = inner(Expr(old.op, args, old.dtype, old.payload)) if args else leaf(old)
+            new[old] = self._shared.setdefault((expr.op, expr.args, expr.dtype, expr.payload), expr)
+        return new

@@ -1,0 +1,128 @@
+"""The anatomy of IEEE floats, and the functions that only take them apart or put them together."""
+
+import functools
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from fusedflow._ir.scalar.arithmetic import at_least, at_most, isfinite, isinf, isnan
+from fusedflow._ir.scalar.coefficients import CONSTANTS, POLYNOMIALS
+from fusedflow._ir.scalar.expr import Expr, copysign, fma, like, routine, select, sqrt, trunc
+
+
+def mantissa_bits(x: Expr) -> int:
+    return int(np.finfo(x.dtype).nmant)
+
+
+def exponent_bias(x: Expr) -> int:
+    return int(np.finfo(x.dtype).maxexp) - 1
+
+
+def smallest_normal(x: Expr) -> float:
+    return float(np.finfo(x.dtype).smallest_normal)
+
+
+def rounding_shift(x: Expr) -> float:
+    """Adding this rounds a small number to an integer, and leaves that integer in the low bits."""
+    return 1.5 * 2.0 ** mantissa_bits(x)
+
+
+def power_of_two(biased_exponent: Expr, model: Expr) -> Expr:
+    """The float whose exponent field holds the low bits of `biased_exponent`."""
+    return (biased_exponent << mantissa_bits(model)).view(model.dtype)
+
+
+def pieces(name: str, x: Expr, count: int) -> tuple[float, ...]:
+    """A named constant as a sum of `count` floats of `x`'s dtype, largest first."""
+    return _pieces(name, x.dtype, count)
+
+
+@functools.cache
+def _pieces(name: str, dtype: np.dtype[Any], count: int) -> tuple[float, ...]:
+    rest, found = Fraction(CONSTANTS[name]), []
+    for _ in range(count):
+        found.append(float(dtype.type(float(rest))))
+        rest -= Fraction(found[-1])
+    return tuple(found)
+
+
+def polynomial(name: str, x: Expr, stretch: int = 1) -> Expr:
+    """`stretch * P(stretch * x)` for a fitted polynomial `P`. With a power of two that is exact, and free."""
+    first, *rest = coefficients = [c * stretch**n for n, c in enumerate(POLYNOMIALS[name, x.dtype.name], 1)]
+    if len(coefficients) <= 6:
+        return _horner(coefficients, x)
+    # Two chains halve the latency. The largest term stays outside them, so it is rounded only once.
+    square = x * x
+    return fma(fma(_horner(rest[1::2], square), x, _horner(rest[::2], square)), x, first)
+
+
+def _horner(coefficients: Sequence[float], x: Expr) -> Expr:
+    total = like(coefficients[-1], x)
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def _normalised(x: Expr) -> tuple[Expr, Expr]:
+    """`x` scaled out of the subnormal range, and its exponent as `frexp` counts it."""
+    lift = mantissa_bits(x) + 1
+    subnormal = abs(x) < smallest_normal(x)
+    scaled = select(subnormal, x * 2.0**lift, x)
+    exponent = (abs(scaled).bits >> mantissa_bits(x)).astype(np.int32) - (exponent_bias(x) - 1)
+    return scaled, select(subnormal, exponent - lift, exponent)
+
+
+def frexp_mantissa(x: Expr) -> Expr:
+    fraction = _normalised(x)[0].bits & ((1 << mantissa_bits(x)) - 1)
+    mantissa = copysign((fraction | like(0.5, x).bits).view(x.dtype), x)
+    return select(isfinite(x) & x.ne(0), mantissa, x)
+
+
+def frexp_exponent(x: Expr) -> Expr:
+    return select(isfinite(x) & x.ne(0), _normalised(x)[1], 0)
+
+
+@routine
+def ldexp(x: Expr, shift: Expr) -> Expr:
+    reach = 2 * exponent_bias(x) - 4
+    shift = at_least(at_most(shift, 2 * reach), -2 * reach).astype(np.int32)
+    exponent = at_least(at_most(frexp_exponent(x) + shift, reach), -reach)
+    # Two factors reach past the range of one, and only the second product can round.
+    half = exponent >> 1
+    first, second = (
+        power_of_two((part + exponent_bias(x)).astype(x.bits.dtype), x) for part in (half, exponent - half)
+    )
+    return frexp_mantissa(x) * first * second
+
+
+def fractional_part(x: Expr) -> Expr:
+    return copysign(select(isinf(x), 0.0, x - trunc(x)), x)
+
+
+@routine
+def nextafter(x: Expr, towards: Expr) -> Expr:
+    away_from_zero = (x < towards).eq(x > 0)
+    stepped = select(away_from_zero, x.bits + 1, x.bits - 1).view(x.dtype)
+    stepped = select(x.eq(0), copysign(float(np.finfo(x.dtype).smallest_subnormal), towards), stepped)
+    return select(isnan(x) | isnan(towards), x + towards, select(x.eq(towards), towards, stepped))
+
+
+def spacing(x: Expr) -> Expr:
+    x = x + 0.0  # NumPy steps up from either zero.
+    return select(isfinite(x), (x.bits + 1).view(x.dtype) - x, math.nan)
+
+
+@routine
+def hypot(a: Expr, b: Expr) -> Expr:
+    if a.dtype == np.float32:
+        wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
+        length = sqrt(fma(wide_a, wide_a, wide_b * wide_b)).astype(a.dtype)
+    else:
+        large, small = at_least(abs(a), abs(b)), at_most(abs(b), abs(a))
+        scale = select(large > 2.0**500, 2.0**-600, select(large < 2.0**-400, 2.0**600, like(1.0, a)))
+        large, small = large * scale, small * scale
+        length = sqrt(fma(large, large, small * small)) / scale
+    return select(isinf(a) | isinf(b), math.inf, length)

@@ -1,0 +1,60 @@
+"""What is known of an array before it has values."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from fusedflow._base.locations import located
+from fusedflow.errors import DTypeError
+
+Array: TypeAlias = np.ndarray[Any, Any]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+FUSED_DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))
+_SUPPORTED = {dtype: dtype for dtype in (*FUSED_DTYPES, *map(np.dtype, ("f2", "c8", "c16")))}
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+def supported_dtype(dtype: DType) -> DType:
+    """`dtype` in this machine's byte order, if tensors can hold it."""
+    found = _SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))
+    if found is None:
+        raise DTypeError(
+            located(f"dtype {dtype} is not supported: use bool, an integer, or a float or complex of up to 64 bits")
+        )
+    return found
+
+
+def dense_strides(shape: Sequence[int]) -> Shape:
+    """The strides, in elements, of a C-ordered array."""
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def is_dense(shape: Shape, strides: Shape) -> bool:
+    """Whether `strides` walk `shape` in C order without gaps."""
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense_strides(shape), strict=True))
+
+
+def element_strides(array: Array) -> Shape:
+    return tuple(stride // array.itemsize for stride in array.strides)

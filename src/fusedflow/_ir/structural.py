@@ -1,0 +1,80 @@
+"""The ops that give a graph its structure, which the compiler itself makes and removes."""
+
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from fusedflow._ir.graph import Value
+from fusedflow._ir.op import Elementwise, Op, View
+from fusedflow._ir.scalar.expr import unknown
+from fusedflow._ir.spec import Array, Shape, Spec, dense_strides
+
+
+def _unfed(*, spec: Spec) -> NoReturn:
+    raise AssertionError(f"a {spec} parameter was given no value")
+
+
+def _broadcast_map(operand: Shape, /, *, shape: Shape) -> tuple[int, Shape]:
+    strides = (0 if size == 1 else stride for size, stride in zip(operand, dense_strides(operand), strict=True))
+    return 0, (0,) * (len(shape) - len(operand)) + tuple(strides)
+
+
+def _batched_broadcast(inputs: Any, _axes: Any, *, shape: Shape) -> tuple[Any, int]:
+    size, *own = inputs[0].shape
+    return np.broadcast_to(inputs[0].reshape(size, *[1] * (len(shape) - len(own)), *own), (size, *shape)), 0
+
+
+def _first(x: Any, *_: Any) -> Any:
+    return x
+
+
+def _unchanged(name: str, **rules: Any) -> Op:
+    return Op(name, _first, _first, Elementwise(_first), **rules)
+
+
+PARAMETER = Op("parameter", _unfed, lambda *, spec: spec)
+CONSTANT = Op("constant", lambda *, value: value, lambda *, value: Spec(value.shape, value.dtype))
+IDENTITY = _unchanged("identity", marker=True, gradient=lambda g, *_: g)
+STOP_GRADIENT = _unchanged("stop_gradient", marker=True, blocked=[0])
+# A variable's value, and its anchor, which stands for all of its values in derivatives.
+READ = _unchanged("read", marker=True, blocked=[0], gradient=(None, lambda g, *_: g))
+COPY = replace(_unchanged("copy", gradient=lambda g, *_: g), evaluate=lambda x: x.copy(), library=lambda _, x: x.copy())
+BROADCAST = Op(
+    "broadcast",
+    np.broadcast_to,
+    lambda x, *, shape: Spec(shape, x.dtype),
+    View(_broadcast_map),
+    gradient=lambda g, *_, shape: g,  # The sweep sums every cotangent down to its operand's shape.
+    linear=True,
+    batch=_batched_broadcast,
+    library=lambda xp, x, *, shape: xp.broadcast_to(x, shape),
+)
+
+# Each element is its own position, so as far as fusion goes this is elementwise, of no operands.
+IOTA = Op(
+    "iota",
+    lambda *, size: np.arange(size, dtype=np.int64),
+    lambda *, size: Spec((size,), np.dtype(np.int64)),
+    Elementwise(lambda *, size: unknown(np.dtype(np.int64))),
+)
+# The start of a loop's carry that is written before it is read.
+UNSET = Op("unset", lambda *, spec: np.zeros(*spec), lambda *, spec: spec)
+
+OPS = (PARAMETER, CONSTANT, IOTA, UNSET, IDENTITY, STOP_GRADIENT, READ, COPY, BROADCAST)
+
+
+def under_views(value: Value) -> Value:
+    """The value that `value` is a view of, or itself."""
+    while isinstance(value.node.op.kind, View):
+        value = value.node.inputs[0]
+    return value
+
+
+def uniform_constant(value: Value) -> Array | None:
+    """The one constant that fills `value`, as a 0-d array, if there is one."""
+    source = under_views(value)
+    if source.node.op is CONSTANT and source.spec.size == 1:
+        constant: Array = np.asarray(source.node.attrs["value"]).reshape(())
+        return constant
+    return None

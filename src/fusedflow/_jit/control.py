@@ -1,0 +1,52 @@
+"""The public branches and loops. Called directly they are compiled; within a trace they are part of it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.locations import located
+from fusedflow._frontend.control import structured
+from fusedflow._jit.function import Function, settings_of
+from fusedflow.errors import DTypeError
+
+
+def _compiled(construct: Callable[..., Any], *bodies: Callable[..., Any]) -> Function:
+    for body in bodies:
+        if not callable(body):
+            raise DTypeError(located(f"{construct.__name__} needs a function, not {type(body).__name__}"))
+    return Function(functools.partial(construct, *bodies), settings_of(bodies[-1]))
+
+
+def _fixed(number: Any) -> Any:
+    return int(number) if issubclass(type(number), np.integer) else number
+
+
+def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:
+    """`true_fn(*operands)` if the scalar `pred` is true, and otherwise `false_fn(*operands)`. Only one is run."""
+    return _compiled(structured.cond, true_fn, false_fn)(pred, operands)
+
+
+def scan(body: Callable[..., Any], init: Any, xs: Any = None, length: int | None = None, reverse: bool = False) -> Any:
+    """Runs `carry, y = body(carry, x)` for each `x` along the first axis of `xs`. Gives the last carry, and the ys.
+
+    Args:
+        length: the number of steps, if there is no `xs`.
+        reverse: go from the last `x` to the first. Each `y` still stands where its `x` does.
+    """
+    return _compiled(structured.scan, body)(init, xs, _fixed(length), bool(reverse))
+
+
+def fori_loop(lower: Any, upper: Any, body: Callable[..., Any], init: Any) -> Any:
+    """Runs `carry = body(i, carry)` for each `i` in `range(lower, upper)`. Reverse mode needs fixed bounds."""
+    return _compiled(structured.fori_loop, body)(_fixed(lower), _fixed(upper), init)
+
+
+def while_loop(cond_fn: Callable[..., Any], body: Callable[..., Any], init: Any, max_steps: int | None = None) -> Any:
+    """Runs `carry = body(carry)` while `cond_fn(carry)` is true.
+
+    Args:
+        max_steps: it is an error to need more. Reverse mode needs this, and keeps room for that many carries.
+    """
+    return _compiled(structured.while_loop, cond_fn, body)(init, _fixed(max_steps))

@@ -1,0 +1,153 @@
+"""A finished trace, ready to run: compiled for its devices or on NumPy, and atomic for its variables."""
+
+import operator
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.config import current_options
+from fusedflow._base.contexts import setting
+from fusedflow._base.devices import ANYWHERE, CLUSTER, HERE, IMAGINES_GPU, Placer, is_local, requested_device
+from fusedflow._base.locations import located
+from fusedflow._base.structure import Builder
+from fusedflow._compiler.explain.report import Names, Report
+from fusedflow._compiler.explain.reporting import report_of_parts, report_of_program
+from fusedflow._compiler.parts import LocalPlan
+from fusedflow._compiler.passes.dead_code import remove_dead_code
+from fusedflow._compiler.passes.placement import all_on, is_tied_to_devices, place, with_host_constants
+from fusedflow._compiler.pipeline import compile_graph, program_of
+from fusedflow._compiler.placed import STAYS, STAYS_IF_LOCAL, Placed, divide
+from fusedflow._compiler.runtime.scheduler import Plan
+from fusedflow._frontend.tracing import state
+from fusedflow._frontend.tracing.trace import Trace
+from fusedflow._ir.graph import Graph, Value
+from fusedflow._ir.interpreter import interpret
+from fusedflow._ir.resident import home_of, on_host
+from fusedflow._ir.spec import Array, Shape, dense_strides, supported_dtype
+from fusedflow.errors import InvalidArgumentError
+
+_PLAIN = frozenset([np.ndarray])
+
+
+def is_regular(array: Array) -> bool:
+    """Whether a kernel can read the array where it lies."""
+    return array.dtype.isnative and not any(stride % array.itemsize for stride in array.strides)
+
+
+def regular_copy(array: Array) -> Array:
+    return np.array(array, supported_dtype(array.dtype))
+
+
+def array_or_scalar(place: int, ndim: int) -> Builder:
+    return operator.itemgetter(place) if ndim else lambda arrays: arrays[place][()]
+
+
+class Executable:
+    def __init__(
+        self,
+        trace: Trace,
+        inputs: Sequence[tuple[str, Shape]],
+        outputs: Sequence[tuple[str, Value]],
+        slot_of: Callable[[Any], state.Slot] = operator.attrgetter("_slot"),
+        fastmath: bool = False,
+        in_place: Mapping[int, int] | None = None,
+        fetched: Container[int] | None = None,
+    ) -> None:
+        """`inputs` names the trace's first parameters and gives their strides. The others are its variables.
+
+        `in_place` gives the output that belongs in an input, for each input that a run may write to. If only some
+        outputs are to be `fetched` as NumPy arrays, the others stay on their devices.
+        """
+        self._reads = [slot_of(variable) for variable in trace.variables_read]
+        self._writes = [slot_of(variable) for variable in trace.variables_written]
+        updates = list(trace.variables_written.values())
+        effects = (*trace.effects, *(value.node for value in updates))
+        self.graph = Graph(tuple(trace.nodes), tuple(trace.parameters), (*(v for _, v in outputs), *updates), effects)
+        self._strides = [strides for _, strides in inputs]
+        self._strides += [dense_strides(value.spec.shape) for value in trace.variables_read.values()]
+        self._input_names = [*(name for name, _ in inputs), *(slot.name for slot in self._reads)]
+        self._output_names = [*(name for name, _ in outputs), *(f"new {slot.name}" for slot in self._writes)]
+        self._fastmath, self._in_place = fastmath, in_place or {}
+        self._wishes = [HERE if fetched is None or place in fetched else STAYS for place in range(len(outputs))]
+        self._wishes += [slot.home or STAYS_IF_LOCAL for slot in self._writes]
+        self._required = trace.required
+        self._is_tied = any(slot.home for slot in self._writes) or is_tied_to_devices(self.graph)
+        #: For when nothing asks for a device, and every operand is a NumPy array.
+        self.plan: Plan | None = None
+        self._placed_plans: dict[Hashable, Plan] = {}
+
+    @property
+    def has_variables(self) -> bool:
+        return bool(self._reads or self._writes)
+
+    def run_reading(self, inputs: Sequence[Array]) -> tuple[Sequence[Array], list[Array]]:
+        """Also gives the values that the run found in its variables."""
+        with state.taking_turns(self._writes):
+            values = state.read_all(self._reads)
+            return self.run(inputs, values), values
+
+    def run(self, inputs: Sequence[Array], values: Sequence[Array] = ()) -> Sequence[Array]:
+        if not self._writes:
+            return self._launch([*inputs, *(values or state.read_all(self._reads))] if self._reads else inputs)
+        with state.taking_turns(self._writes):
+            outputs = self._launch([*inputs, *(values or state.read_all(self._reads))])
+            state.commit(self._writes, outputs[-len(self._writes) :])
+        return outputs[: -len(self._writes)]
+
+    def _launch(self, operands: Sequence[Any]) -> Sequence[Array]:
+        options = current_options()
+        if options.check_nans or not options.jit:
+            self._check_required()
+            return interpret(remove_dead_code(self.graph), list(map(on_host, operands)), options.check_nans)
+        if self._is_tied or requested_device() is not ANYWHERE or not _PLAIN.issuperset(map(type, operands)):
+            return self._launch_placed(options.threads, operands)
+        if self.plan is None:
+            self._check_required()
+            self.plan = compile_graph(self.graph, self._strides, self._fastmath, self._in_place)
+        return self.plan(options.threads, *operands)
+
+    def _launch_placed(self, threads: int, operands: Sequence[Any]) -> Sequence[Array]:
+        cluster = self._cluster_for(operands)
+        operands = [x.host() if getattr(x, "cluster", None) not in (None, cluster) else x for x in operands]
+        key = requested_device(), cluster, *map(home_of, operands)
+        if (plan := self._placed_plans.get(key)) is None:
+            with setting(CLUSTER, cluster):
+                placed = self._placed(key[2:])
+            if isinstance(placed, Graph):
+                plan = compile_graph(placed, self._strides, self._fastmath, self._in_place)
+            elif all(map(is_local, placed.devices)):
+                plan = LocalPlan(placed, self._fastmath)
+            else:
+                plan = cluster._plan(placed, self._fastmath)
+            self._placed_plans[key] = plan
+        return plan(threads, *operands)
+
+    def _cluster_for(self, operands: Sequence[Any]) -> Any:
+        """What lives on any other comes through this process."""
+        written = {slot.cluster for slot in self._writes} - {None}
+        if len(written) > 1:
+            raise InvalidArgumentError(located("one run cannot assign to variables on two clusters"))
+        return next(filter(None, (*written, CLUSTER.get(), *(getattr(x, "cluster", None) for x in operands))), None)
+
+    def _check_required(self) -> None:
+        for request, subject in self._required.items():
+            Placer(is_soft=False).place(request, subject)
+
+    def _placed(self, homes: Sequence[Any]) -> Graph | Placed:
+        """Its parts, unless all of it is for this machine's CPU."""
+        self._check_required()
+        graph = place(self.graph, dict(zip(self.graph.inputs, homes, strict=True)), requested_device())
+        live = remove_dead_code(graph)
+        if {*homes, *self._wishes, *(node.device for node in live.nodes)} <= {HERE, STAYS, STAYS_IF_LOCAL}:
+            return with_host_constants(all_on(graph, ""))
+        return divide(with_host_constants(graph), homes, self._wishes)
+
+    def explain(self, title: str, inputs: Sequence[Any]) -> Report:
+        names = Names(title, self._input_names, self._output_names)
+        homes = [*map(home_of, inputs), *(slot.home or home_of(slot.value) for slot in self._reads)]
+        with setting(IMAGINES_GPU, True), setting(CLUSTER, self._cluster_for([*inputs, *self._reads])):
+            placed = self._placed(homes)
+        if isinstance(placed, Graph):
+            return report_of_program(names, *program_of(placed, self._strides, self._in_place))
+        return report_of_parts(names, placed, self._strides, self._fastmath)

@@ -1,0 +1,153 @@
+"""The public derivatives and `vmap`. Called directly they are compiled; within a trace they are inlined."""
+
+import contextlib
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.locations import located, numpy_errors
+from fusedflow._base.structure import leaves_like, leaves_of, map_leaves
+from fusedflow._frontend.numpy.tensor_functions import identity
+from fusedflow._frontend.tracing.recording import recording_graph
+from fusedflow._frontend.tracing.tape import active_tapes
+from fusedflow._frontend.tracing.tensor import Tensor
+from fusedflow._frontend.tracing.trace import current_trace
+from fusedflow._frontend.transforms import custom, derivatives, mapping
+from fusedflow._frontend.transforms.derivatives import Argnums, check_differentiable, present, refilled, split_aux
+from fusedflow._jit.function import Function, settings_of, title_of
+from fusedflow._jit.tape import new_recorder
+from fusedflow.errors import DTypeError
+
+AnyFunction = Callable[..., Any]
+
+
+class _Transformed:
+    """`transform(fn, args, kwargs, **options)` as a function of `fn`'s arguments. Unlike a closure, it pickles."""
+
+    def __init__(self, transform: AnyFunction, fn: AnyFunction, **options: Any) -> None:
+        if not callable(fn):
+            raise DTypeError(located(f"{transform.__name__} needs a function, not {type(fn).__name__}"))
+        functools.update_wrapper(self, fn, updated=())
+        self.__name__ = f"{transform.__name__}({title_of(fn)})"
+        self._transform, self._options = transform, options
+        self.__wrapped__ = fn
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._transform(self.__wrapped__, args, kwargs, **self._options)
+
+
+def _compiled(transformed: _Transformed) -> Function:
+    return Function(transformed, settings_of(transformed.__wrapped__))
+
+
+def _derivative(transform: AnyFunction, fn: AnyFunction, argnums: int | Sequence[int], has_aux: bool) -> Function:
+    with numpy_errors():
+        numbers: Argnums = (
+            tuple(map(operator.index, argnums)) if isinstance(argnums, Sequence) else operator.index(argnums)
+        )
+    transformed = _Transformed(transform, fn, argnums=numbers, has_aux=has_aux)
+    # With the function's own parameters a call needs no binding, and an argument can be passed by name. Counting from
+    # the end, though, needs the arguments as they were passed.
+    if np.min(numbers, initial=0) == 0:
+        with contextlib.suppress(ValueError):
+            transformed.__signature__ = inspect.signature(fn)  # type: ignore[attr-defined]
+    return _compiled(transformed)
+
+
+def grad(fn: AnyFunction, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """The gradient of a function that gives a real scalar, in the structure of the argument.
+
+    Args:
+        argnums: the positional argument to differentiate, or several, for a tuple of gradients.
+        has_aux: `fn` returns `(scalar, aux)`, and the new function `(gradient, aux)`.
+    """
+    return _derivative(derivatives.grad, fn, argnums, has_aux)
+
+
+def value_and_grad(fn: AnyFunction, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """Like `grad`, but the new function returns `(what fn returns, gradient)`."""
+    return _derivative(derivatives.value_and_grad, fn, argnums, has_aux)
+
+
+def jacobian(fn: AnyFunction, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """For each result and each differentiated array, the derivatives, with the result's axes first."""
+    return _derivative(derivatives.jacobian, fn, argnums, has_aux)
+
+
+def hessian(fn: AnyFunction, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """The Jacobian of the Jacobian."""
+    return _derivative(derivatives.hessian, fn, argnums, has_aux)
+
+
+def vmap(fn: AnyFunction, in_axes: Any = 0, out_axes: Any = 0) -> Function:
+    """`fn` applied to each slice of its arguments, with the results stacked, as one fused program.
+
+    Args:
+        in_axes: the axis to map, or None for an argument that every slice shares. It may be a tuple with one entry
+            for each positional argument, and may follow their nesting. Keyword arguments are mapped along axis 0.
+        out_axes: where the new axis goes in the results, in the same form.
+    """
+    return _compiled(_Transformed(mapping.vmap, fn, in_axes=in_axes, out_axes=out_axes))
+
+
+def jvp(fn: AnyFunction, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> Any:
+    """Forward mode: `(fn(*primals), its derivative along tangents)`, followed by the aux result if there is one."""
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise DTypeError(located("jvp takes its primals and tangents as tuples, with an entry for each argument"))
+    return _compiled(_Transformed(derivatives.jvp, fn, has_aux=has_aux))(tuple(primals), tuple(tangents))
+
+
+def vjp(fn: AnyFunction, *primals: Any, has_aux: bool = False) -> Any:
+    """Reverse mode: `(fn(*primals), pullback)`, followed by the aux result if there is one.
+
+    `pullback(cotangent)` takes the structure of the result, and gives a tuple with a cotangent for each primal.
+    """
+    for place, primal in enumerate(primals):
+        for leaf in present(primal):
+            check_differentiable(leaf, f"argument {place}")
+    recorder = new_recorder(primals, watches_variables=False)
+    sources = [recorder.stand_in(leaf) for leaf in present(primals)]
+    with recorder:
+        compiled = fn if isinstance(fn, Function) else Function(fn, settings_of(fn))
+        result, aux = split_aux(compiled(*refilled(primals, sources)), has_aux)
+        # Copies, so that the caller may write to the result.
+        targets = [identity(leaf) if isinstance(leaf, Tensor) else leaf for leaf in present(result)]
+
+    def as_given(nest: Any, arguments: Any) -> Any:
+        """Arrays in, arrays out."""
+        if (
+            current_trace()
+            or active_tapes()
+            or recorder.home
+            or any(isinstance(x, Tensor) for x in leaves_of(arguments))
+        ):
+            return nest
+        return map_leaves(lambda leaf: leaf.numpy() if isinstance(leaf, Tensor) else leaf, nest)
+
+    def pullback(cotangent: Any) -> tuple[Any, ...]:
+        seeds = present(leaves_like(cotangent, result, "the cotangents", "the function's result"))
+        pairs = [(y, g) for y, g in zip(targets, seeds, strict=True) if isinstance(y, Tensor)]
+        found: tuple[Any, ...] = refilled(primals, recorder.gradients(pairs, sources, zeros=True))
+        return as_given(found, (primals, cotangent))  # type: ignore[no-any-return]
+
+    return as_given(result, primals), pullback, *as_given(aux, primals)
+
+
+def custom_gradient(f: AnyFunction) -> AnyFunction:
+    """Gives a function its own gradient, for reverse mode. `f` returns `(result, gradient function)`.
+
+    The gradient function takes a cotangent for each array in the result, and gives one for each array among the
+    positional arguments. If it takes `variables=`, it is handed the trainable variables that `f` reads, if any, and
+    must then return `(cotangents of the arguments, cotangents of the variables)`.
+    """
+    transformed = _Transformed(custom.custom_gradient, f)
+
+    @functools.wraps(f)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (_compiled(transformed) if recording_graph((args, kwargs)) else transformed)(*args, **kwargs)
+
+    return call

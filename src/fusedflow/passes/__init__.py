@@ -1,1 +1,0 @@
-"""Functions from graph to graph. `compiler.pipeline` puts them in order."""

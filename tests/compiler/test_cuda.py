@@ -1,0 +1,110 @@
+"""The CUDA back end with no GPU: its kernels are compiled for one, and run in Numba's simulator."""
+
+import functools
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import normal, run_python
+
+import fusedflow as ff
+from asv_benchmarks.workloads import WORKLOADS
+from fusedflow._base import gpus
+from fusedflow._compiler.backends.cuda import drivers, toolchain
+
+ELEMENTWISE = ("triad", "gelu", "black_scholes", "haversine", "adam")
+
+
+def explain(function, *args):
+    return ff.function(function, device="GPU:0").explain(*args)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_workloads_compile_to_cubins(name):
+    workload = WORKLOADS[name]
+    program, inputs = functools.partial(workload.program, np), workload.inputs(np.random.default_rng(0))
+    report = explain(ff.value_and_grad(program, workload.wrt) if workload.wrt else program, *inputs)
+    assert len(report.kernels) in ((1,) if name not in ("standardize", "mlp_loss") else (2, 3))
+    for kernel in report.kernels:
+        ptx = kernel.ptx(cc=(9, 0))
+        assert ".target sm_90" in ptx
+        assert toolchain.to_cubin(ptx, (9, 0)).startswith(b"\x7fELF")
+        assert (".f64" in ptx) == (inputs[0].dtype == np.float64)
+        if name in ELEMENTWISE:
+            vector = "v4.f32" if inputs[0].dtype == np.float32 else "v2.f64"
+            assert ptx.count(f"ld.global.{vector}") >= len(inputs)
+            assert f"st.global.{vector}" in ptx
+
+
+def test_float32_stays_float32_and_products_are_rounded():
+    @ff.elementwise_op
+    def softplus(x):
+        return max(x, 0.0) + math.log1p(math.exp(-abs(x)))
+
+    def functions(x):
+        return np.sin(x) + np.tan(x) + x**x + np.hypot(x, 2) + x % 3 + softplus(x) + np.log10(x)
+
+    x = normal(1000, dtype=np.float32)
+    (kernel,) = explain(functions, x).kernels
+    assert ".f64" not in kernel.ptx()
+    (kernel,) = explain(lambda x: x * x + x, x).kernels
+    assert "def kernel(" in kernel.source
+    assert re.findall(r"mul\.rn\.f32|fma", kernel.ptx()) == ["mul.rn.f32"] * 5
+
+
+def test_the_report_shows_transfers_and_what_stays_on_the_cpu():
+    report = explain(lambda a: np.linalg.eigvalsh(np.exp(a) @ a) * 2, normal(64, 64))
+    headings = [line for line in str(report).splitlines()[1:] if not line.startswith(" ")]
+    assert headings == [
+        *("transfer", "kernel 1 on GPU:0", "CuPy step on GPU:0"),
+        *("transfer", "NumPy step", "transfer", "kernel 2 on GPU:0", "transfer"),
+    ]
+    assert report.steps[3].reason == "from GPU:0 to CPU:0; eigvalsh has no GPU form"
+    assert report.to_dot().count("->") == 6
+    assert "kernel 2 on GPU:0" in report.to_html()
+    with pytest.raises(ff.errors.InvalidArgumentError, match="no GPU kernel"):
+        report.steps[4].ptx()
+
+
+def test_a_new_shape_or_constant_needs_no_new_kernel():
+    sources = {explain(lambda x, n=n: (x * (n / 7)).sum(1), normal(n, 3 * n)).kernels[0].source for n in (500, 701)}
+    assert len(sources) == 1
+
+
+def test_cubins_are_cached_on_disk(tmp_path, monkeypatch):
+    source = explain(np.negative, normal(100)).kernels[0].source
+    with ff.options(cache_dir=tmp_path):
+        entry, code = drivers._cubin(source, (9, 0))
+        assert entry.encode() in code
+        monkeypatch.delattr(toolchain, "to_ptx")
+        assert drivers._cubin(source, (9, 0)) == (entry, code)
+
+
+def test_without_a_driver_or_the_extra(monkeypatch):
+    printed = run_python(
+        """
+        import fusedflow as ff
+        f = ff.function(ff.negative, device="GPU:0")
+        f.explain(1.0)
+        try:
+            f(1.0)
+        except ff.errors.InvalidArgumentError as error:
+            print(error)
+        """,
+        CUDA_VISIBLE_DEVICES="",
+    )
+    assert "CUDA found no usable NVIDIA driver and card" in printed
+    monkeypatch.setattr(gpus, "find_spec", lambda _: None)
+    monkeypatch.setattr(gpus, "census", gpus.census.__wrapped__)
+    with pytest.raises(ff.errors.MissingExtraError, match=r'pip install "\.\[cuda\]"'):
+        ff.function(np.sin, device="GPU:0")(1.0)
+
+
+@pytest.mark.parametrize("part", ["random or ufuncs", "not (random or ufuncs or real)"])
+def test_in_the_simulator(part):
+    """It cannot share a process with the compiler. Only a real card can hold CuPy's and PyTorch's arrays."""
+    tests = str(Path(__file__).parents[1] / "on_gpu.py")
+    printed = run_python(None, "-m", "pytest", "-q", tests, "-k", part, NUMBA_ENABLE_CUDASIM=1)
+    assert re.search(r"\d+ passed", printed)

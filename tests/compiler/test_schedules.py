@@ -1,0 +1,160 @@
+"""The CPU's faster ways (streaming, blocking, margins, shortcuts) at the edges of where they apply."""
+
+import itertools
+
+import numpy as np
+import pytest
+from helpers import assert_same, check, kernel_count, normal
+
+import fusedflow as ff
+from fusedflow._compiler.backends.cpu import host
+
+
+def whole(*shape, dtype=np.float32):
+    return np.rint(3 * normal(*shape)).astype(dtype)
+
+
+@pytest.fixture(params=[32, 64])
+def each_vector_size(request, monkeypatch):
+    monkeypatch.setattr(host, "vector_bytes", lambda: request.param)
+
+
+@pytest.mark.usefixtures("each_vector_size")
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_streamed_results_are_whole_at_every_alignment(monkeypatch, dtype):
+    monkeypatch.setattr(host, "cache_bytes", lambda: 0)
+    compiled = ff.function(lambda x: (x[:, 1:] - x[:, :-1], x[:, 1:] * 2))
+    assert "streaming" in compiled.explain(whole(70, 1000, dtype=dtype)).kernels[0].source
+    for width in range(1000, 1034):
+        x = whole(70, width, dtype=dtype)
+        assert_same(compiled(x), (np.diff(x), x[:, 1:] * 2))
+
+
+@pytest.mark.usefixtures("each_vector_size")
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.uint8])
+@pytest.mark.parametrize("members", [2, 3, 4, 7])
+def test_short_axes_are_taken_apart_and_streamed_back_together(monkeypatch, dtype, members):
+    def program(x):
+        return x[..., ::-1] * x.max(axis=-1, keepdims=True), x[..., ::-1, 0] + x[..., -1]
+
+    monkeypatch.setattr(host, "cache_bytes", lambda: 0)
+    x = whole(20001, members, dtype=dtype)
+    source = ff.function(program).explain(x).kernels[0].source
+    assert any("..." in line and "streaming" in line for line in source.splitlines()) == (x.itemsize >= 4)
+    check(program, x)
+    for length in (1024, 1025):
+        check(program, whole(9, length + 1, members, dtype=dtype)[:, 1:])
+
+
+@pytest.mark.parametrize(("shape", "kernels"), [((40, 9000), 1), ((1000, 100), 1), ((1000, 3000), 2)])
+def test_passes_share_strips_of_columns_only_if_wide_ones_stay_in_cache(shape, kernels):
+    def blur(x):
+        across = np.sqrt(abs(x[:, 1:] + x[:, :-1])) / 3
+        return across[1:] + across[:-1]
+
+    x = whole(*shape, dtype=np.float32)
+    check(blur, x)
+    assert kernel_count(blur, x) == kernels
+
+
+@pytest.mark.usefixtures("each_vector_size")
+def test_peeled_rows_are_whole_and_need_no_other_code(monkeypatch):
+    def program(x):
+        return x[:, 1:] * 2, (x[:, 1:] + x[:, :-1]).astype(np.float64)
+
+    def source(width):
+        return ff.function(program).explain(whole(70, width + 1)).kernels[0].source
+
+    monkeypatch.setattr(host, "cache_bytes", lambda: 0)
+    assert source(1025) == source(1024) == source(101)
+    for width in (101, 512, 513, 527, 8193, 8207):
+        check(program, whole(7, width + 1))
+    check(lambda x: np.concatenate([x[:3], x * 2, x[1:] - 1]), whole(20001))
+
+
+@pytest.mark.usefixtures("each_vector_size")
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC"])
+def test_blocked_products_at_every_remainder(orders):
+    compiled = ff.function(np.matmul)
+    for rows, inner, columns in itertools.product((9, 10, 11, 64, 131), (9, 300), (9, 16, 47)):
+        a, b = whole(rows, inner).copy(orders[0]), whole(inner, columns).copy(orders[1])
+        assert_same(compiled(a, b), a @ b, zero_signs=False)
+
+
+@pytest.mark.parametrize("shape", [(2049, 9), (5003, 70)])
+def test_a_sum_over_a_long_batch_joins_the_pass_that_makes_its_terms(shape):
+    def gradient(x, y):
+        return x.T @ (x - y)
+
+    x, y = whole(*shape), whole(shape[0], 1)
+    check(gradient, x, y, zero_signs=False)
+    assert kernel_count(gradient, x, y) <= 2
+
+
+@pytest.mark.usefixtures("each_vector_size")
+@pytest.mark.parametrize("width", [16, 24, 32, 48])
+def test_short_runs_of_whole_lines_are_streamed_whole(monkeypatch, width):
+    monkeypatch.setattr(host, "cache_bytes", lambda: 0)
+    check(lambda x: np.concatenate([x[..., width:] * 2, x[..., :width] + 1], axis=-1), whole(11, 301, 2 * width))
+
+
+def test_a_product_may_fuse_its_terms_but_a_written_sum_may_not():
+    a, b = np.full(64, 0.1), np.repeat([0.1, -0.1], 32)
+    assert ff.function(lambda a, b: (a * b).sum())(a, b) == 0
+
+
+def test_long_sums_do_not_drift_in_any_schedule():
+    x = np.full((64, 3, 5000), 0.1, np.float32)
+    for function in (lambda x: x.sum((0, 2)), lambda x: x.reshape(-1, 20).T @ x.reshape(-1, 20)[:, :3]):
+        np.testing.assert_allclose(ff.function(function)(x), function(x.astype(np.float64)), rtol=2e-6)
+    check(lambda x: x.sum((0, 2)), whole(20, 12, 1300))
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "wrap", "reflect", "symmetric"])
+def test_margins_are_read_in_place(mode):
+    def blurred(x):
+        padded = np.pad(x, ((1, 2), (3, 1)), mode)
+        return padded[:-3, 4:] + padded[3:, :-4] * 2
+
+    for shape in [(9, 9), (40, 33), (20, 130)]:
+        check(blurred, whole(*shape))
+    assert sum(kernel.bytes_written for kernel in ff.function(blurred).explain(whole(300, 300)).kernels) < 400_000
+
+
+def test_a_rolled_array_is_read_before_it_is_overwritten():
+    def step(u, flags):
+        held = np.roll(u, -1, 0)
+        u[...] = np.roll(u, (1, 1), (0, 1)) + u
+        return held + 1, np.roll(flags, 2, 1) ^ flags
+
+    ours, theirs, flags = whole(30, 50), whole(30, 50), whole(30, 50) > 0
+    assert_same(ff.function(step)(ours, flags), step(theirs, flags))
+    assert_same(ours, theirs)
+
+
+def test_a_warm_call_still_makes_every_check():
+    offset = 1
+
+    @ff.function
+    def compiled(x, scale, power):
+        return np.log(x**power * scale + offset)
+
+    def warm():
+        return [compiled(x, 2.0, 1) for _ in range(3)][-1]
+
+    x = np.arange(6.0).reshape(2, 3)
+    others = [x[:1], np.asfortranarray(x), x.astype(">f8"), x.astype(np.int64), x.tolist()[0][1], x[:, ::-1]]
+    for arguments in [*((other, 2.0, 1) for other in others), (x, 3.0, 1), (x, 2, 1), (x, 2.0, 2), (x, 2.0, True)]:
+        warm()
+        np.testing.assert_allclose(compiled(*arguments), compiled.__wrapped__(*arguments), rtol=1e-15)
+    warm()
+    with ff.options(check_nans=True), pytest.raises(ff.errors.NaNError):
+        compiled(x, -2.0, 1)
+    with pytest.raises(TypeError):
+        compiled(np.ma.masked_array(x), 2.0, 1)
+    with ff.GradientTape():
+        assert isinstance(compiled(x, 2.0, 1), ff.Tensor)
+    with ff.Graph().as_default():
+        assert isinstance(compiled(x, 2.0, 1), ff.Tensor)
+    offset = 5
+    assert_same(compiled(x, 2.0, 1), np.log(x * 2 + 5), rtol=1e-15)
