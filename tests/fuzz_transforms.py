@@ -7,9 +7,9 @@ import random
 import warnings
 
 import numpy as np
+from frontend.test_ufuncs import ALL
 from fuzz import main, make_input
 from helpers import FUSED_DTYPES
-from test_ufuncs import ALL
 
 import fusedflow as ff
 

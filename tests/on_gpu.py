@@ -7,8 +7,8 @@ import fuzz
 import fuzz_writes
 import numpy as np
 import pytest
+from frontend.test_ufuncs import cases_for, compare
 from helpers import assert_same, count_halvings, normal
-from test_ufuncs import cases_for, compare
 
 import fusedflow as ff
 from asv_benchmarks import engines, gpu_race, race

@@ -98,7 +98,9 @@ SMOOTH = [
 def test_rules(call, monkeypatch):
     function, args, _ = program(call)
     function.name, function.gradient, function.jvp = call, True, None
-    monkeypatch.setattr(ff.testing, "options", lambda **_: ff.options(jit=False))  # The values were compiled above.
+    monkeypatch.setattr(
+        ff._features.authoring.checker, "options", lambda **_: ff.options(jit=False)
+    )  # The values were compiled above.
     check_op(function, *args)
 
 
@@ -202,7 +204,10 @@ EXTENSIONS = {
 def test_the_array_api_standard():
     assert set(STANDARD) <= set(ff.__all__)
     for module, names in EXTENSIONS.items():
-        assert all(getattr(getattr(fnp, module), name) in ff.tracing.dispatch.NUMPY_FUNCTIONS for name in names.split())
+        assert all(
+            getattr(getattr(fnp, module), name) in ff._frontend.tracing.dispatch.NUMPY_FUNCTIONS
+            for name in names.split()
+        )
 
     def portable(x):
         xp = x.__array_namespace__(api_version="2024.12")

@@ -22,7 +22,7 @@ def peak_bytes(function, *args):
     compiled = ff.function(function)
     with ff.options(jit=True):
         compiled(*args)
-    ff.runtime.memory._idle.clear()
+    ff._compiler.runtime.memory._idle.clear()
     tracemalloc.start()
     try:
         compiled(*args)

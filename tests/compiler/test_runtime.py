@@ -111,7 +111,7 @@ def test_large_results_are_recycled_only_when_no_view_is_left():
 
 
 def test_idle_memory_is_bounded():
-    memory = ff.runtime.memory
+    memory = ff._compiler.runtime.memory
     held = [memory.scratch(40_000_000 + size) for size in range(20)]
     del held
     assert 400e6 < sum(block.size for block in memory._idle.values()) <= 2**29

@@ -64,7 +64,7 @@ def test_several_results():
 
 
 def test_any_python_may_implement_a_numpy_function(monkeypatch):
-    monkeypatch.setitem(ff.tracing.dispatch.NUMPY_FUNCTIONS, np.unwrap, None)
+    monkeypatch.setitem(ff._frontend.tracing.dispatch.NUMPY_FUNCTIONS, np.unwrap, None)
 
     @ff.array_op(result=same, gradient=lambda g, *_, **__: g, implements=np.unwrap)
     def unwrap(p, *, discont=None):

@@ -365,7 +365,7 @@ def test_integers_stay_exact(monkeypatch):
     assert op(lambda x, t: x * (t % 60))(np.float32(1), 1700000001).numpy() == 21
     assert op(lambda n: n**5)(10**5).numpy() == 1e25
     assert op(lambda x: truncated_half(x) * 2)(5.0).numpy() == 4
-    monkeypatch.setitem(ff.tracing.dispatch.NUMPY_FUNCTIONS, np.lcm, None)
+    monkeypatch.setitem(ff._frontend.tracing.dispatch.NUMPY_FUNCTIONS, np.lcm, None)
     op(lambda a, b: a * b // math.gcd(a, b), implements=np.lcm)
     assert np.lcm(ff.constant(1000000007), 998244353).numpy() == 1000000007 * 998244353
 

@@ -91,7 +91,7 @@ def test_a_plugin_for_one_test():
 
 
 def test_an_implemented_ufunc_keeps_its_conventions(monkeypatch):
-    monkeypatch.setitem(ff.tracing.dispatch.NUMPY_FUNCTIONS, scipy.special.exp10, None)
+    monkeypatch.setitem(ff._frontend.tracing.dispatch.NUMPY_FUNCTIONS, scipy.special.exp10, None)
     ff.elementwise_op(lambda x: 10.0**x, implements=scipy.special.exp10)
     out = np.zeros(2, np.float32)
     ff.function(lambda x, out: scipy.special.exp10(x, out=out, where=x > 1))(np.array([1, 2], np.float32), out)
