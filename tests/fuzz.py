@@ -177,7 +177,9 @@ def check_seed(seed, device=None, most_elements=MOST_ELEMENTS):
         expected = namespace["program"](*theirs)
         # With no cache to speak of, even small results are streamed.
         with ff.options(threads=1 + seed % 3), mock.patch.object(host, "cache_bytes", lambda: seed % 2 * 2**25):
-            assert_same(ff.function(namespace["program"], device=device)(*ours), expected, zero_signs=False)
+            assert_same(
+                ff.function(namespace["program"], device=device, strict=True)(*ours), expected, zero_signs=False
+            )
         for mine, other in zip(ours, theirs, strict=True):
             np.testing.assert_array_equal(mine, other)
     except Exception as error:

@@ -153,7 +153,9 @@ def check_seed(seed):
             elif transform == "scan":
                 found = [y[1] for y in ff.scan(lambda carry, xs: (carry, program(*xs)), 0, twice)[1]]
             else:
-                found = in_a_graph(program, inputs) if transform == "graph" else ff.function(program)(*inputs)
+                found = (
+                    in_a_graph(program, inputs) if transform == "graph" else ff.function(program, strict=True)(*inputs)
+                )
             assert [(y.shape, y.dtype) for y in found] == [(y.shape, y.dtype) for y in expected]
             assert are_close(found, expected, tolerance), (found, expected)
             if transform == "grad" and not is_single:

@@ -116,7 +116,7 @@ def check_seed(seed, device=None):
         return False
     try:
         with ff.options(jit=seed % 8 != 0):
-            assert_same(ff.function(compiled, device=device)(*ours), expected, zero_signs=False)
+            assert_same(ff.function(compiled, device=device, strict=True)(*ours), expected, zero_signs=False)
         assert_same(list(our_wholes), list(their_wholes), zero_signs=False)
     except Exception as error:
         if isinstance(error, ff.errors.TraceError) and re.search("reshaped array|length of x.mask", str(error)):

@@ -19,9 +19,10 @@ def assert_same(actual, expected, rtol=0.0, atol=0.0, zero_signs=True):
         for one, other in zip(actual, expected, strict=True):
             assert_same(one, other, rtol, atol, zero_signs)
         return
-    expected = np.asarray(expected)[()]
-    assert isinstance(actual, np.ndarray if expected.ndim else np.generic), type(actual)
-    assert (actual.dtype, actual.shape) == (expected.dtype.newbyteorder("="), expected.shape)
+    assert isinstance(actual, np.ndarray | np.generic) or type(actual) is type(expected), type(actual)
+    assert np.ndim(actual) or isinstance(actual, np.generic) or type(actual) is type(expected), type(actual)
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.dtype.newbyteorder("="), actual.shape) == (expected.dtype.newbyteorder("="), expected.shape)
     if (rtol or atol) and expected.dtype.kind in "fc":
         np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
     else:
@@ -32,16 +33,16 @@ def assert_same(actual, expected, rtol=0.0, atol=0.0, zero_signs=True):
 
 
 def check(function, *args, **tolerance):
-    """Compares the compiled function with plain NumPy, and returns its result."""
+    """Compares the function, compiled whole, with plain NumPy, and returns its result."""
     with np.errstate(all="ignore"):
         expected = function(*args)
-    actual = ff.function(function)(*args)
+    actual = ff.function(function, strict=True)(*args)
     assert_same(actual, expected, **tolerance)
     return actual
 
 
 def kernel_count(function, *args):
-    report = ff.function(function).explain(*args)
+    report = ff.function(function, strict=True).explain(*args)
     assert len(report.steps) == len(report.kernels), report
     return len(report.kernels)
 

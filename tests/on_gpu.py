@@ -98,7 +98,7 @@ def test_gathers_scatters_and_index_errors():
     table, index = normal(9, 3), np.arange(LONG) * 5 % 17 - 8
     check(program, table, index, normal(LONG), rtol=1e-9, atol=1e-9)
     index[-2] = 9
-    with pytest.raises(IndexError, match=r"on_gpu\.py"):
+    with pytest.raises(IndexError, match="out of bounds"):
         on_gpu(program)(table, index, normal(LONG))
 
 
@@ -238,7 +238,7 @@ def test_other_libraries_arrays_pass_without_a_copy(traffic):
     assert driver.address(first) == driver.address(second)
     assert (driver.download(first).tolist(), out.values().tolist()) == ([0, 2, 4, 6, 8, 10], [1, 1, 3, 1, 5, 1])
     with pytest.raises(ff.errors.TraceError, match="overlap"):
-        program(x, x)
+        ff.function(program.__wrapped__, strict=True)(x, x)
     variable = ff.Variable(x)
     driver.xp.from_dlpack(variable)[...] = 0
     assert (variable.device, variable.tolist()) == (GPU, list(range(6)))

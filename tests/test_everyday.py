@@ -8,6 +8,7 @@ from helpers import assert_same, check, kernel_count, normal
 
 import fusedflow as ff
 import fusedflow.numpy as fnp
+from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS
 from fusedflow.testing import check_op
 
 V, M, T, S = normal(7), normal(4, 5), normal(2, 3, 4), normal(4, 4) + 4 * np.eye(4)
@@ -204,10 +205,7 @@ EXTENSIONS = {
 def test_the_array_api_standard():
     assert set(STANDARD) <= set(ff.__all__)
     for module, names in EXTENSIONS.items():
-        assert all(
-            getattr(getattr(fnp, module), name) in ff._frontend.tracing.dispatch.NUMPY_FUNCTIONS
-            for name in names.split()
-        )
+        assert all(getattr(getattr(fnp, module), name) in NUMPY_FUNCTIONS for name in names.split())
 
     def portable(x):
         xp = x.__array_namespace__(api_version="2024.12")

@@ -16,7 +16,7 @@ from helpers import assert_same, normal, run_python
 import fusedflow as ff
 from fusedflow._compiler.backends import cache
 from fusedflow._compiler.backends.cpu import host
-from fusedflow._jit import function
+from fusedflow._jit import region
 
 
 def novel(name):
@@ -173,8 +173,8 @@ def test_another_processors_kernels_are_not_loaded(tmp_path):
 
 @pytest.mark.parametrize("what", ["shapes", "closures"])
 def test_memory_stays_flat(what, monkeypatch):
-    monkeypatch.setattr(function, "_MOST_KEYS", 20)
-    doubled = ff.function(lambda x: (x * 2).sum())
+    monkeypatch.setattr(region, "_MOST_KEYS", 20)
+    doubled = ff.function(lambda x: (x * 2).sum(), strict=True)
 
     def blocks_after(numbers):
         for n in numbers:
@@ -196,7 +196,8 @@ def test_more_than_two_to_the_31_elements():
 
 def test_absurd_requests_are_refused_under_a_memory_cap():
     printed = run_python("""
-        import resource, numpy as np, fusedflow as ff
+        import functools, resource, numpy as np, fusedflow as ff
+        strict = functools.partial(ff.function, strict=True)
         ff.function(np.negative)(np.ones(10**6))
         resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
         def endless(x):
@@ -208,13 +209,13 @@ def test_absurd_requests_are_refused_under_a_memory_cap():
             return leaf
         x, session = np.ones(10**6), ff.Session()
         for attempt in (
-            lambda: ff.function(endless)(x),
-            lambda: ff.function(np.negative)(nested(x)),
-            lambda: ff.function(lambda x: nested(x))(x),
+            lambda: strict(endless)(x),
+            lambda: strict(np.negative)(nested(x)),
+            lambda: strict(lambda x: nested(x))(x),
             lambda: ff.grad(np.sum)(nested(x)),
             lambda: ff.constant(nested(1.0)),
             lambda: session.run(nested("x")),
-            lambda: ff.function(lambda x: x[:, None, None, None] * x[:, None, None] * x[:, None] * x)(x),
+            lambda: strict(lambda x: x[:, None, None, None] * x[:, None, None] * x[:, None] * x)(x),
             lambda: ff.function(lambda x: x[:, None] * x)(x),
             lambda: ff.constant(x)[:, None] * x,
         ):

@@ -114,20 +114,21 @@ def test_read_only_and_byte_swapped_inputs():
 
 @pytest.mark.parametrize("dtype", ["f8", "c16"])
 @pytest.mark.parametrize("jit", [True, False])
-def test_results_share_no_memory(dtype, jit):
+def test_results_share_memory_just_as_in_numpy(dtype, jit):
     stored = np.ones(4, dtype)
 
-    @ff.function
     def program(x):
         y, total = x + 1, x.reshape(2, 2).sum(0)
-        return x * 1.0, x, ff.identity(x), x[::-1], x.real, y, y, y[1:], y.reshape(2, 2), total, total[None], stored
+        return x * 1.0, x, x.copy(), x[::-1], x.real, y, y, y[1:], y.reshape(2, 2), total, total[None], stored
+
+    def sharing(function):
+        arrays = [x, stored, *function(x), *function(x)]
+        assert all(array.flags.writeable for array in arrays)
+        return [[(a is b, np.shares_memory(a, b)) for b in arrays] for a in arrays]
 
     x = np.arange(4).astype(dtype)
     with ff.options(jit=jit):
-        arrays = [x, stored, *program(x), *program(x)]
-    for place, array in enumerate(arrays):
-        assert array.flags.writeable
-        assert not any(np.shares_memory(array, other) for other in arrays[:place])
+        assert sharing(ff.function(program, strict=True)) == sharing(program)
 
 
 def test_in_place_writes_do_not_overwrite_what_they_read():

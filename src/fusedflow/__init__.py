@@ -59,6 +59,7 @@ from fusedflow._features.session.tensorboard import write_graph
 from fusedflow._features.train.checkpoint import latest_checkpoint
 from fusedflow._features.train.saver import Saver
 from fusedflow._frontend import ops, registry
+from fusedflow._frontend.capture import calls as _capture
 from fusedflow._frontend.numpy.effects import assert_that, print
 from fusedflow._frontend.numpy.table import numpy_functions as _numpy_functions
 from fusedflow._frontend.numpy.tensor_functions import (
@@ -178,6 +179,13 @@ __all__ = [
 _ARRAY_FUNCTIONS = {name: ours for name, ours in _under_numpy_names(_NUMPY_FUNCTIONS).items() if name not in __all__}
 __all__ += list(_ARRAY_FUNCTIONS)
 globals().update(_ARRAY_FUNCTIONS)
+
+_capture.traceable(*_ARRAY_FUNCTIONS.values(), constant, identity, stop_gradient, cast, gives_tensors=True)
+_capture.traceable(reduce_max, reduce_mean, reduce_min, reduce_sum, gives_tensors=True)
+_capture.traceable(function, grad, value_and_grad, jacobian, hessian, jvp, vjp, vmap, custom_gradient, gradients)
+_capture.traceable(cond, scan, fori_loop, while_loop, print, assert_that, Variable, GradientTape, TensorSpec)
+_capture.traceable(device, name_scope, control_dependencies, group, no_op)
+_capture.makes_state(Variable)
 
 if _typing.TYPE_CHECKING:
 

@@ -17,6 +17,7 @@ __all__ = [
     "NoGradientError",
     "NotFoundError",
     "OutOfRangeError",
+    "PerformanceWarning",
     "ResourceExhaustedError",
     "ShapeError",
     "TraceError",
@@ -96,3 +97,7 @@ class NotFoundError(FusedFlowError, KeyError):
 
 class MissingExtraError(FusedFlowError, ImportError):
     """An optional dependency is not installed."""
+
+
+class PerformanceWarning(RuntimeWarning):
+    """A compiled function spends most of its time in Python, or keeps being compiled again."""

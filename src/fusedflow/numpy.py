@@ -10,6 +10,7 @@ import typing as _typing
 
 import numpy as _numpy
 
+from fusedflow._frontend.capture.calls import same_as as _same_as
 from fusedflow._frontend.numpy.creation import CREATORS as _CREATORS
 from fusedflow._frontend.numpy.table import entry as _entry
 from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
@@ -36,6 +37,7 @@ def _creator(name: str) -> _typing.Any:
         return theirs(*args, **kwargs)
 
     create.__module__ = __name__
+    _same_as(create, theirs)
     return create
 
 
@@ -49,6 +51,7 @@ def _for_any_tensor(name: str) -> _typing.Any:
         return (_NUMPY_FUNCTIONS[theirs] if has_tensor else theirs)(*args, **kwargs)
 
     call.__module__ = __name__
+    _same_as(call, theirs)
     return call
 
 

@@ -155,10 +155,11 @@ def test_kernel_size_is_capped():
             x = x * 0.999 + 0.001
         return x
 
-    report = ff.function(chain).explain(normal(50))
+    unrolled = ff.vmap(chain)
+    report = unrolled.explain(normal(50))
     assert 1 < len(report.kernels) < 20
     assert "slow to compile" in report.kernels[0].reason
-    check(chain, normal(50))
+    assert_same(unrolled(normal(50)), chain(normal(50)))
 
 
 def test_large_products_go_to_blas_without_a_copy():

@@ -39,6 +39,9 @@ def test_the_text_says_what_runs_and_why_it_ends():
         "  reads   float64[100, 50], float64[] (40 kB)",
         "  writes  float64[100, 50] (40 kB)",
         "  ends    its results are the final ones",
+        "   12          | def network(x, w):",
+        "   13 compiled |     hidden = np.tanh(np.sort(x @ w))",
+        "   14 compiled |     return hidden / hidden.sum()",
     ]
     assert "tanh(" in report.kernels[1].source
     assert ff.stats().kernels_compiled == before

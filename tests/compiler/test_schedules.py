@@ -150,8 +150,9 @@ def test_a_warm_call_still_makes_every_check():
     warm()
     with ff.options(check_nans=True), pytest.raises(ff.errors.NaNError):
         compiled(x, -2.0, 1)
-    with pytest.raises(TypeError):
-        compiled(np.ma.masked_array(x), 2.0, 1)
+    assert type(compiled(np.ma.masked_array(x), 2.0, 1)) is np.ma.MaskedArray
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+        compiled(x, -2.0, 1)
     with ff.GradientTape():
         assert isinstance(compiled(x, 2.0, 1), ff.Tensor)
     with ff.Graph().as_default():

@@ -126,7 +126,7 @@ def test_a_result_with_the_wrong_rows(body):
         with pytest.raises(FailedPreconditionError, match=r"a row for each row.* for 2 rows\n  at .*test_batching"):
             future.result()
     with pytest.raises(ValueError, match="a row for each row"):
-        ff.function(lambda x: function(x))(rows(1, 2))
+        ff.function(lambda x: function(x), strict=True)(rows(1, 2))
 
 
 def test_the_backlog_is_bounded_and_threads_run_side_by_side():

@@ -190,7 +190,7 @@ def test_attributes_in_any_order(loops):
     assert_same(ff.function(lambda x: affine(x, shift=1, scale=3.0) - affine(x))(x), x + 1)
     assert [ff.grad(lambda x, k: affine(x, scale=k))(1.0, k) for k in (3.0, 4.0)] == [3, 4]
     with pytest.raises(ff.errors.TraceError, match="needs the value of a traced array"):
-        ff.function(lambda x: affine(x, scale=x))(x)
+        ff.function(lambda x: affine(x, scale=x), strict=True)(x)
     with pytest.raises(ff.errors.DTypeError, match=r"affine\(\).*'slope'"):
         affine(x, slope=1)
 

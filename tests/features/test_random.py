@@ -8,6 +8,7 @@ from helpers import assert_same, kernel_count
 import fusedflow as ff
 from fusedflow._frontend.ops.random import BELOW, PHILOX
 from fusedflow._frontend.tracing.tensor import apply
+from fusedflow._jit.function import own_function
 
 # From the known-answer file of Random123: key, counter and block, as 32-bit words.
 KNOWN_ANSWERS = [
@@ -21,7 +22,7 @@ KNOWN_ANSWERS = [
 def test_known_answers(jit):
     words = np.array([[int(word, 16) for word in line.split()] for line in KNOWN_ANSWERS], "<u4").view("<u8").T
     with ff.options(jit=jit):
-        found = ff.function(lambda *given: [apply(PHILOX, *given, word=word) for word in (0, 1)])(*words[:3])
+        found = own_function(lambda *given: [apply(PHILOX, *given, word=word) for word in (0, 1)])(*words[:3])
         assert_same(found, list(words[3:]))
         assert ff.random.default_rng(0).random(2).tolist() == [(int(word) >> 11) / 2**53 for word in words[3:, 0]]
         high, low, bound = np.random.default_rng(0).integers(0, 2**64, (3, 50), np.uint64)
@@ -104,7 +105,7 @@ def test_a_generator_made_inside_restarts():
         rng = ff.random.default_rng(seed)
         return ff.scan(lambda c, _: (c, rng.random()), 0, length=2)[1], rng.spawn(2)[1].random()
 
-    compiled, outside = ff.function(seeded), ff.random.default_rng(3)
+    compiled, outside = ff.function(seeded, strict=True), ff.random.default_rng(3)
     expected = np.array([outside.random(), outside.random()]), outside.spawn(2)[1].random()
     assert_same([compiled(3), compiled(3)], [expected, expected])
     assert_same([lanes[1] for lanes in ff.vmap(seeded)(np.array([1, 3]))], expected)

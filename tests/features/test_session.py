@@ -8,7 +8,7 @@ import pytest
 from helpers import assert_same, normal
 
 import fusedflow as ff
-from fusedflow.errors import AssertionFailedError, FailedPreconditionError, InvalidArgumentError, TraceError
+from fusedflow.errors import AssertionFailedError, FailedPreconditionError, InvalidArgumentError
 
 
 @pytest.fixture(params=[True, False], ids=["compiled", "on NumPy"])
@@ -223,8 +223,7 @@ def test_a_function_keeps_what_it_closed_over_when_it_was_called(sess):
     settings = types.SimpleNamespace(factor=2)
     z = ff.function(lambda t: t * settings.factor)(x)
     settings.factor = 3
-    with pytest.raises(TraceError, match=r"settings\.factor has changed"):
-        sess.run(z, {x: [1]})
+    assert sess.run(z, {x: [1]}) == [2]
 
 
 def test_a_function_keeps_arrays_and_layers_that_it_closed_over(sess):
@@ -238,8 +237,7 @@ def test_a_function_keeps_arrays_and_layers_that_it_closed_over(sess):
     model = types.SimpleNamespace(bias=np.zeros(1))
     z = ff.function(lambda t: t + model.bias)(x)
     model.bias += 1
-    with pytest.raises(TraceError, match=r"model\.bias has changed"):
-        sess.run(z, {x: [1]})
+    assert sess.run(z, {x: [1]}) == [1]
 
 
 @pytest.mark.parametrize("part", [np.s_[1000:], np.s_[::1000], np.s_[:-1000], np.s_[1000:2000], np.s_[:1]])

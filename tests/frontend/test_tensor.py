@@ -90,7 +90,7 @@ def test_a_write_that_cannot_be_honoured_raises_and_changes_nothing():
         x += 1
         return flat
 
-    x, closed_over = np.zeros((2, 3)), ff.constant([1.0])
+    x = np.zeros((2, 3))
     read_only = np.broadcast_to(x, x.shape)
     for function, args, message in (
         (increment, (x, x.view(np.int64)), "different dtypes"),
@@ -98,14 +98,11 @@ def test_a_write_that_cannot_be_honoured_raises_and_changes_nothing():
         (lambda x: increment(np.broadcast_to(x, (2, 2, 3))), (x,), "read-only"),
         (through_reshape, (x,), "Take a .copy"),
         (stale_reshape, (x,), "Take a .copy"),
-        (lambda: increment(closed_over), (), "closes over"),
-        (lambda: increment(closed_over[:]), (), "closes over"),
         (lambda x: np.add(x, 0.5, out=x), (x.astype(int),), "cannot cast float64 to int64"),
     ):
         with pytest.raises(ff.errors.FusedFlowError, match=message):
-            ff.function(function)(*args)
+            ff.function(function, strict=True)(*args)
     assert not x.any()
-    assert closed_over.tolist() == [1]
 
 
 def test_a_reshape_may_be_written_once_its_source_is_done_with():

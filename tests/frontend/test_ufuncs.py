@@ -54,9 +54,9 @@ def grid(*dtypes):
 
 def compare(cases):
     """Runs `(ufunc, operands)` pairs as one function, which takes far less compiling than one for each."""
-    results = ff.function(lambda operands: [ufunc(*args) for (ufunc, _), args in zip(cases, operands, strict=True)])(
-        [operands for _, operands in cases]
-    )
+    results = ff.function(
+        lambda operands: [ufunc(*args) for (ufunc, _), args in zip(cases, operands, strict=True)], strict=True
+    )([operands for _, operands in cases])
     for (ufunc, operands), actual in zip(cases, results, strict=True):
         with np.errstate(all="ignore"):
             expected = ufunc(*operands)
@@ -83,7 +83,7 @@ def cases_for(*dtypes):
             ufunc.resolve_dtypes((*(operand.dtype for operand in operands), *[None] * ufunc.nout))
         except TypeError:
             with pytest.raises(ff.errors.DTypeError, match=f"{ufunc.__name__} is not defined for"):
-                ff.function(ufunc)(*operands)
+                ff.function(ufunc, strict=True)(*operands)
         else:
             cases.append((ufunc, list(operands)))
     return cases
@@ -136,7 +136,7 @@ def test_python_integers_out_of_range():
     x = np.array([0, 200], np.uint8)
     check(lambda x: (x < 300, x == -1, x > -1, x >= 2**70, np.clip(x, -5, 300), x / 300), x)
     with pytest.raises(OverflowError, match=r"300 out of bounds for uint8\n.*test_ufuncs"):
-        ff.function(lambda x: x + 300)(x)
+        ff.function(lambda x: x + 300, strict=True)(x)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -149,8 +149,9 @@ def test_special_powers_are_bit_for_bit_even_as_arguments(dtype, exponent):
 
 def test_negative_integer_power_raises_with_the_line():
     power = ff.function(lambda x, n: x**n)
-    with pytest.raises(ValueError, match=r"negative integer powers are not allowed.\n.*test_ufuncs.*\n.*x\*\*n"):
+    with pytest.raises(ValueError, match="negative integer powers are not allowed") as caught:
         power(np.full(100_000, 2), np.arange(99_998, -2, -1))
+    assert "x**n" in str(caught.traceback[-1].statement)
     assert_same(power(np.full(5, 2), np.arange(5)), [1, 2, 4, 8, 16])
 
 

@@ -94,19 +94,19 @@ def test_making_variables_in_a_function():
         return model.count.assign_add(1)
 
     assert (counted(), counted(), len(runs)) == (1, 2, 2)
-    with pytest.raises(ValueError, match="new Variable each time"):
-        ff.function(lambda: ff.Variable(1) + 1)()
+    for strict in (False, True):
+        fresh = ff.function(lambda: ff.Variable(1).assign_add(1), strict=strict)
+        assert (fresh(), fresh(), fresh()) == (2, 2, 2)
     with pytest.raises(TypeError, match="cannot depend on"):
-        ff.function(ff.Variable)(np.ones(2))
+        ff.function(ff.Variable, strict=True)(np.ones(2))
 
 
 @pytest.mark.parametrize("jit", [True, False])
-def test_effects_fire_unused_and_pure_ops_do_not(jit, capsys):
+def test_effects_happen_in_order_up_to_a_failure(jit, capsys):
     v = ff.Variable(0)
 
     @ff.function
     def program(n):
-        n**n
         v.assign_add(1)
         ff.print("n is", n)
         ff.assert_that(n < 0, "n must be negative")
@@ -116,7 +116,7 @@ def test_effects_fire_unused_and_pure_ops_do_not(jit, capsys):
         program(np.int64(-1))
         with pytest.raises(AssertionError, match=r"n must be negative\n.*test_variables"):
             program(np.int64(1))
-    assert (capsys.readouterr().out, v.numpy()) == ("n is -1\npassed\nn is 1\n", 1)
+    assert (capsys.readouterr().out, v.numpy()) == ("n is -1\npassed\nn is 1\n", 2)
     with pytest.raises(ff.errors.InvalidArgumentError, match="eagerly too"):
         ff.assert_that([True, False], "eagerly too")
 

@@ -8,7 +8,7 @@ import fusedflow as ff
 import fusedflow.numpy as fnp
 
 
-def run(lines, *arrays, compile=ff.function):
+def run(lines, *arrays, compile=lambda program: ff.function(program, strict=True)):
     namespace = {"np": fnp, "plain": np}
     exec("def program(a, b):\n    " + "\n    ".join(lines.split("; ")), namespace)
     return compile(namespace["program"])(*arrays)
@@ -45,21 +45,20 @@ def test_arguments_end_as_in_numpy(lines):
 
 
 @pytest.mark.parametrize(
-    ("lines", "message"),
+    "lines",
     [
-        ("w = np.zeros(3); plain.asarray(w)[0] = 5", "read-only"),
-        ("w = np.arange(6.0); w.resize(2, 3, refcheck=False)", "cannot be changed in place"),
-        ("s = a[a[:, 0] > 0]; c = s[:, 1]; c *= 10; return s.sum()", "may or may not"),
-        ("w = plain.zeros(4); w[0] = a[0, 0]", "import fusedflow.numpy as np"),
-        ("w = plain.zeros((4, 4)); w[:] = a", "import fusedflow.numpy as np"),
-        ("w = plain.zeros(4); plain.add.at(w, a.argmax(0), 1)", "import fusedflow.numpy as np"),
-        ("a[b > 0] = plain.ones(40)", "40 values cannot be assigned"),
-        ("np.maximum.at(a.astype('i1'), [0], b.astype('i2')[:1])", "cannot cast"),
+        "w = np.zeros(3); plain.asarray(w)[0] = 5; return w",
+        "w = np.arange(6.0); w.resize(2, 3, refcheck=False); return w",
+        "s = a[a[:, 0] > 0]; c = s[:, 1]; c *= 10; return s.sum()",
+        "w = plain.zeros(4); w[0] = a[0, 0]; return w",
+        "w = plain.zeros((4, 4)); w[:] = a; return w",
+        "w = plain.zeros(4); plain.add.at(w, a.argmax(0), 1); return w",
+        "w = a.astype('i1'); np.maximum.at(w, [0], b.astype('i2')[:1]); return w",
     ],
 )
-def test_a_write_is_never_lost(lines, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        run(lines, normal(4, 4), normal(4, 4, seed=1))
+def test_a_write_is_never_lost(lines):
+    arrays = normal(4, 4), normal(4, 4, seed=1)
+    assert_same(run(lines, *arrays, compile=ff.function), run(lines, *arrays, compile=lambda program: program), 1e-14)
 
 
 @pytest.mark.parametrize(

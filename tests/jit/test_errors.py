@@ -1,6 +1,5 @@
 """Bad input gets a short error, with the user's line, of the type that a NumPy user would catch."""
 
-import math
 import random
 
 import numpy as np
@@ -38,55 +37,42 @@ CASES = [
     (lambda x: np.add.reduceat(x, [0]), TraceError, "add.reduceat is not supported"),
     (lambda x: x.nonzero(), TraceError, r"\.nonzero\(\) is not supported"),
     (lambda x: np.where(x), TraceError, "depends on the data"),
-    (lambda x: x if x.sum() > 0 else -x, TraceError, "`if`.*np.where"),
-    (lambda x: math.exp(x[0, 0]), TraceError, r"np\.\* rather than math"),
-    (lambda x: range(x.argmax()), TraceError, "Python int"),
+    (lambda x: x if x.sum() > 0 else -x, TraceError, "depends on the data. Use np.where"),
+    (lambda x: range(x.argmax()), TraceError, "depends on the data"),
     (lambda x: x[: x.argmax()], TraceError, "Python int"),
-    (lambda x: np.asarray(x), TraceError, "import fusedflow.numpy as np"),
-    (lambda x: np.zeros((2, 3)).__iadd__(x), TraceError, "import fusedflow.numpy as np"),
-    (lambda x: np.zeros((2, 3)).__setitem__(0, x[0]), TraceError, "import fusedflow.numpy as np"),
-    (lambda x: np.zeros(3).__setitem__(0, x[0, 0]), TraceError, "import fusedflow.numpy as np"),
-    (lambda x: x + np.random.rand(3), TraceError, "global random state"),
-    (lambda x: x + randn(3), TraceError, "NumPy's global random state"),
-    (lambda x: x + random.random(), TraceError, "Python's global random state"),
+    (lambda x: x + np.random.rand(3), TraceError, "it calls RandomState.rand"),
+    (lambda x: x + randn(3), TraceError, "it calls RandomState.randn"),
+    (lambda x: x + random.random(), TraceError, "it calls Random.random"),
     (lambda x: x.sum(foo=1), TypeError, r"sum\(\) got an unexpected keyword argument 'foo'"),
-    (lambda x: x * np.ma.ones(3), DTypeError, "MaskedArray would lose its meaning"),
+    (lambda x: x * np.ma.ones(3), TraceError, "it calls"),
 ]
 
 
 @pytest.mark.parametrize(("function", "error", "message"), CASES, ids=[message for *_, message in CASES])
 def test_errors_name_the_users_line(function, error, message):
     with pytest.raises(error, match=message) as caught:
-        ff.function(function)(X)
+        ff.function(function, strict=True)(X)
     assert isinstance(caught.value, FusedFlowError)
     assert f"{__file__}:{function.__code__.co_firstlineno}\n" in str(caught.value)
     assert len(str(caught.value).splitlines()) == 3
 
 
 @pytest.mark.parametrize(
-    "argument", [np.array(["a"]), np.zeros(2, "M8[s]"), np.zeros(2, object), np.ma.ones(2), X.view(np.matrix)], ids=repr
+    "argument", [np.array(["a"]), np.zeros(2, "M8[s]"), np.ma.ones(2), X.view(np.matrix)], ids=repr
 )
-def test_unsupported_arguments_name_the_call(argument):
-    with pytest.raises(DTypeError, match=r"test_errors.py:\d+\n +ff.function"):
-        ff.function(lambda x: x)(argument)
+def test_unsupported_arguments_name_their_use(argument):
+    with pytest.raises(TraceError, match=r"test_errors.py:\d+\n +ff.function"):
+        ff.function(lambda x: np.sort(x), strict=True)(argument)
 
 
-def test_a_draw_from_a_generator_is_refused_but_a_seeded_constant_is_not():
-    rng = np.random.default_rng(0)
-    for function, args in ((lambda x, noise: x + noise.normal(size=3), (X, rng)), (lambda x: x + rng.random(), (X,))):
-        with pytest.raises(TraceError, match=f"would be frozen.*\n.*:{function.__code__.co_firstlineno}"):
-            ff.function(function)(*args)
-    assert ff.function(lambda x: x + np.random.default_rng(0).random(3))(X).shape == (2, 3)
+def test_a_traced_value_cannot_outlive_its_body():
+    def leaking(x):
+        leaked = []
+        ff.scan(lambda carry, row: (carry, leaked.append(row + 1)), 0, x)
+        return leaked[0].sum()
 
-
-def test_a_traced_value_cannot_outlive_its_trace():
-    leaked = []
-    ff.function(lambda x: leaked.append(x + 1))(X)
-    for use in (lambda: leaked[0] * 2, lambda: np.asarray(leaked[0]), lambda: ff.function(lambda x: x + leaked[0])(X)):
-        with pytest.raises(TraceError, match="outside its function"):
-            use()
     with pytest.raises(TraceError, match="outside its function"):
-        ff.function(lambda x: x)(leaked[0])
+        ff.grad(leaking)(X)
 
 
 def test_a_failed_trace_leaves_everything_usable():
@@ -99,7 +85,7 @@ def test_a_failed_trace_leaves_everything_usable():
 
 def test_max_nodes():
     with ff.options(max_nodes=50), pytest.raises(TraceError, match="more than max_nodes = 50"):
-        ff.function(lambda x: sum([x] * 100))(X)
+        ff.function(lambda x: sum([x] * 100), strict=True)(X)
 
 
 def test_check_nans_names_the_first_op_to_make_one():

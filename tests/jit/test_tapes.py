@@ -66,7 +66,7 @@ def test_copies_are_sources_of_their_own(run):
         before = np.copy(x)
         with ff.GradientTape() as tape:
             tape.watch(x)
-            copy, same = ff.identity(x), ff.function(lambda x: x)(x)
+            copy, same = ff.identity(x), ff.function(lambda x: x.copy())(x)
             y = x + 10 * copy + 100 * same + 1000 * before + ff.stop_gradient(x) * 5
         return tape.gradient(y, [x, copy, same])
 

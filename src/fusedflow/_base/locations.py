@@ -4,9 +4,10 @@ import contextlib
 import linecache
 import os
 import sys
-from collections.abc import Iterator
-from types import FrameType
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from types import CodeType, FrameType
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -38,6 +39,19 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
+F = TypeVar("F", bound=Callable[..., object])
+
+#: While the user's code is interpreted rather than run, this gives its line.
+INTERPRETED: ContextVar[Callable[[], Location] | None] = ContextVar("fusedflow_interpreted", default=None)
+_INTERPRETERS: list[CodeType] = []
+
+
+def interprets_user_code(function: F) -> F:
+    """Marks the function whose frame stands for the line that `INTERPRETED` gives."""
+    _INTERPRETERS.append(function.__code__)
+    return function
+
+
 def is_ours(kind: type) -> bool:
     return kind.__module__.partition(".")[0] == "fusedflow"
 
@@ -46,6 +60,8 @@ def user_location() -> Location:
     """The innermost line on the stack that is neither ours nor NumPy's."""
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_CODE):
+        if (line := INTERPRETED.get()) and any(frame.f_code is code for code in _INTERPRETERS):
+            return line()
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno)
 
@@ -55,6 +71,20 @@ def located(message: str, location: Location | None = None) -> str:
     location = location or user_location()
     source = linecache.getline(*location).strip()
     return f"{message}{_AT}{location}" + (f"\n    {source}" if source else "")
+
+
+def location_in(message: str) -> Location | None:
+    """The location that `located` has added to a message."""
+    file, _, line = message.partition(_AT)[2].partition("\n")[0].rpartition(":")
+    return Location(file, int(line)) if line.isdigit() else None
+
+
+def brief(message: str, file: str = "", line: int = 0) -> str:
+    """The first sentence of a located message, with its location unless that is the one given."""
+    sentence, location = message.partition(_AT)[0].partition(". ")[0], location_in(message)
+    if location is None or location == (file, line):
+        return sentence
+    return f"{sentence} ({f'line {location.line}' if location.file == file else location})"
 
 
 @contextlib.contextmanager

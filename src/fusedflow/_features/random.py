@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._base.structure import map_leaves
+from fusedflow._frontend.capture.calls import Native, traceable
 from fusedflow._frontend.numpy.common import (
     as_dtype,
     broadcast_together,
@@ -20,7 +21,7 @@ from fusedflow._frontend.numpy.common import (
 )
 from fusedflow._frontend.ops.indexing import positions
 from fusedflow._frontend.ops.random import BELOW, PHILOX
-from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor
+from fusedflow._frontend.tracing.tensor import Tensor, Traced, apply, as_tensor
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.variable import Stateful, Variable
 from fusedflow._ir.spec import DType, Shape
@@ -35,15 +36,20 @@ class _Draw(QuietFunction):
     """A method that is compiled. Its sizes are fixed, though they be NumPy's integers."""
 
     def __init__(self, method: Callable[..., Any]) -> None:
-        super().__init__(method, settings_of(method))
-        self._plain_count = -1
+        super().__init__(Native(method), settings_of(method))
 
-    def _conformed(self, values: Iterable[Any]) -> list[Any]:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         def fixed(leaf: Any) -> Any:
-            return int(leaf) if isinstance(leaf, np.integer) else leaf
+            return int(leaf) if type(leaf) is not Traced and isinstance(leaf, np.integer) else leaf
 
-        named = zip(self._names, values, strict=True)
-        return [map_leaves(fixed, v) if name == "size" else fixed(v) if name in ("a", "x") else v for name, v in named]
+        def given(name: str, value: Any) -> Any:
+            return map_leaves(fixed, value) if name == "size" else fixed(value) if name in ("a", "x") else value
+
+        args = (*map(given, self._positional, args), *args[len(self._positional) :])
+        return super().__call__(*args, **{name: given(name, value) for name, value in kwargs.items()})
+
+
+traceable(_Draw.__call__)
 
 
 def _block(*key_and_counter: Any) -> list[Any]:
@@ -239,3 +245,6 @@ def default_rng(seed: Any = None) -> Generator:
         seed: an integer, which may be traced; whatever `np.random.SeedSequence` takes; or None for fresh entropy.
     """
     return seed if isinstance(seed, Generator) else Generator(seed)
+
+
+traceable(Generator, default_rng)

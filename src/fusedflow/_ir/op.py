@@ -101,6 +101,8 @@ class Op:
     implements: Callable[..., Any] | None = None
     #: An effect is never folded or merged with another.
     effectful: bool = False
+    #: If true, this opaque op raises an error for some operands.
+    may_fail: bool = False
     #: Its results are its first operands. It only marks them, and the optimizer removes it.
     marker: bool = False
     #: It uses things of the calling process, so it runs on no other device.

@@ -54,6 +54,13 @@ def is_total(node: Node) -> bool:
     return node.op.marker or isinstance(kind, View | Reduction | Concatenation)
 
 
+def may_fail(node: Node) -> bool:
+    """Whether it can raise an error that depends on its operands' values."""
+    if isinstance(node.op.kind, Elementwise):
+        return not is_total(node)
+    return node.op.may_fail or any(may_fail(inner) for body in bodies(node).values() for inner in body.nodes)
+
+
 def bodies(node: Node) -> dict[str, Graph]:
     return {name: attribute for name, attribute in node.attrs.items() if isinstance(attribute, Graph)}
 

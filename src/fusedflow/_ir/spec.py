@@ -33,6 +33,10 @@ class Spec(NamedTuple):
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
+def is_supported(dtype: DType) -> bool:
+    return dtype.kind in "biufc" and dtype.newbyteorder("=") in _SUPPORTED
+
+
 def supported_dtype(dtype: DType) -> DType:
     """`dtype` in this machine's byte order, if tensors can hold it."""
     found = _SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))

@@ -17,7 +17,7 @@ from fusedflow._ir.op import Op, View
 from fusedflow._ir.resident import Resident, home_of, on_host
 from fusedflow._ir.spec import Shape, Spec, element_strides
 from fusedflow._ir.structural import BROADCAST, IDENTITY
-from fusedflow._jit.executable import Executable
+from fusedflow._jit.executable import Executable, graph_of
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,9 @@ def _executable(call: _Call) -> Executable:
     with tracing() as trace:
         given = [(trace.parameter(spec), shape) for shape, spec, _ in call.operands]
         operands = [x if x.spec.shape == to else Value(trace.record(BROADCAST, [x], {"shape": to})) for x, to in given]
-        outputs = [("result", value) for value in trace.record(call.op, operands, call.attrs).results]
-    return Executable(trace, [("operand", strides) for *_, strides in call.operands], outputs, fetched=())
+        outputs = trace.record(call.op, operands, call.attrs).results
+    graph, inputs = graph_of(trace, [x for x, _ in given], outputs), [("operand", x[-1]) for x in call.operands]
+    return Executable(trace, graph, inputs, ["result"] * len(outputs), fetched=())
 
 
 def _compact(operand: Any) -> Any:

@@ -24,50 +24,48 @@ from fusedflow._frontend.tracing.trace import Trace
 from fusedflow._ir.graph import Graph, Value
 from fusedflow._ir.interpreter import interpret
 from fusedflow._ir.resident import home_of, on_host
-from fusedflow._ir.spec import Array, Shape, dense_strides, supported_dtype
+from fusedflow._ir.spec import Array, Shape, dense_strides
 from fusedflow.errors import InvalidArgumentError
 
 _PLAIN = frozenset([np.ndarray])
-
-
-def is_regular(array: Array) -> bool:
-    """Whether a kernel can read the array where it lies."""
-    return array.dtype.isnative and not any(stride % array.itemsize for stride in array.strides)
-
-
-def regular_copy(array: Array) -> Array:
-    return np.array(array, supported_dtype(array.dtype))
 
 
 def array_or_scalar(place: int, ndim: int) -> Builder:
     return operator.itemgetter(place) if ndim else lambda arrays: arrays[place][()]
 
 
+def graph_of(trace: Trace, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+    """The trace's variables follow these inputs and outputs. Nothing may use its other parameters."""
+    parameters = tuple(value.node for value in (*inputs, *trace.variables_read.values()))
+    updates, unused = list(trace.variables_written.values()), set(trace.parameters) - set(parameters)
+    nodes = tuple(node for node in trace.nodes if node not in unused)
+    return Graph(nodes, parameters, (*outputs, *updates), (*trace.effects, *(value.node for value in updates)))
+
+
 class Executable:
     def __init__(
         self,
         trace: Trace,
+        graph: Graph,
         inputs: Sequence[tuple[str, Shape]],
-        outputs: Sequence[tuple[str, Value]],
+        outputs: Sequence[str],
         slot_of: Callable[[Any], state.Slot] = operator.attrgetter("_slot"),
         fastmath: bool = False,
         in_place: Mapping[int, int] | None = None,
         fetched: Container[int] | None = None,
     ) -> None:
-        """`inputs` names the trace's first parameters and gives their strides. The others are its variables.
+        """`inputs` gives the names and strides, and `outputs` the names, of those that are not the trace's variables.
 
         `in_place` gives the output that belongs in an input, for each input that a run may write to. If only some
         outputs are to be `fetched` as NumPy arrays, the others stay on their devices.
         """
+        self.graph = graph
         self._reads = [slot_of(variable) for variable in trace.variables_read]
         self._writes = [slot_of(variable) for variable in trace.variables_written]
-        updates = list(trace.variables_written.values())
-        effects = (*trace.effects, *(value.node for value in updates))
-        self.graph = Graph(tuple(trace.nodes), tuple(trace.parameters), (*(v for _, v in outputs), *updates), effects)
         self._strides = [strides for _, strides in inputs]
         self._strides += [dense_strides(value.spec.shape) for value in trace.variables_read.values()]
         self._input_names = [*(name for name, _ in inputs), *(slot.name for slot in self._reads)]
-        self._output_names = [*(name for name, _ in outputs), *(f"new {slot.name}" for slot in self._writes)]
+        self._output_names = [*outputs, *(f"new {slot.name}" for slot in self._writes)]
         self._fastmath, self._in_place = fastmath, in_place or {}
         self._wishes = [HERE if fetched is None or place in fetched else STAYS for place in range(len(outputs))]
         self._wishes += [slot.home or STAYS_IF_LOCAL for slot in self._writes]
@@ -143,7 +141,9 @@ class Executable:
             return with_host_constants(all_on(graph, ""))
         return divide(with_host_constants(graph), homes, self._wishes)
 
-    def explain(self, title: str, inputs: Sequence[Any]) -> Report:
+    def explain(self, title: str, inputs: Sequence[Any] | None = None) -> Report:
+        """With no `inputs`, they are taken to be on this machine's CPU."""
+        inputs = [None] * (len(self._strides) - len(self._reads)) if inputs is None else inputs
         names = Names(title, self._input_names, self._output_names)
         homes = [*map(home_of, inputs), *(slot.home or home_of(slot.value) for slot in self._reads)]
         with setting(IMAGINES_GPU, True), setting(CLUSTER, self._cluster_for([*inputs, *self._reads])):

@@ -1,240 +1,306 @@
-"""`ff.function`: binds arguments, and finds or makes the trace that holds for them."""
+"""`ff.function`: finds or captures the region for a call, and splits the function where there is none."""
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
+import os
 import sys
 import threading
+import time
 import types
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypedDict, Unpack, overload
 
+import numpy as np
+
+from fusedflow._base import gpus
 from fusedflow._base.contexts import setting
-from fusedflow._base.devices import DeviceSpec, as_device_spec, requesting
-from fusedflow._base.locations import located, user_location
-from fusedflow._base.structure import leaves_of, map_leaves
-from fusedflow._compiler.explain.report import Report
+from fusedflow._base.devices import DeviceSpec, Placer, as_device_spec, requesting
+from fusedflow._base.locations import brief, located, location_in, user_location
+from fusedflow._base.structure import as_container, leaves_of, map_leaves
+from fusedflow._compiler.explain.report import Report, joined
+from fusedflow._frontend.capture.calls import Native, transparent
+from fusedflow._frontend.capture.core import Capture, Mode, Policy, follow, opened
+from fusedflow._frontend.capture.prologue import Memo
+from fusedflow._frontend.capture.values import MISSING, RaisedError
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH, default_graph, recording_graph
-from fusedflow._frontend.tracing.tape import active_tapes, tapes_of
-from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, distinct, traced_value
+from fusedflow._frontend.tracing.tape import tapes_of
+from fusedflow._frontend.tracing.tensor import Tensor, distinct, traced_value
 from fusedflow._frontend.tracing.trace import current_trace
-from fusedflow._jit.arguments import InGraphError, is_run_time, key_of, static_key
-from fusedflow._jit.freezing import FrozenCall
-from fusedflow._jit.overlap import OverlapError, Window, add_bases
-from fusedflow._jit.shortcut import MISSED, Shortcut, no_shortcut
+from fusedflow._jit.attempt import Attempt, Outcome, attempt, call_within_trace, plain_error
+from fusedflow._jit.context import is_debugged, raises_float_errors, usual_threads
+from fusedflow._jit.region import PYTHON, Region, RegionCache, explain
 from fusedflow._jit.signature import TensorSpec, conform
-from fusedflow._jit.specialization import Specialization, objects_in, refuse_new_variables
-from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
+from fusedflow._jit.splitting import Activation, Ledger, Splitter
+from fusedflow._jit.survey import survey, uniform_listing
+from fusedflow.errors import DTypeError, InvalidArgumentError, PerformanceWarning, TraceError
 
-# Traces that one function keeps, in all and for one set of shapes. Beyond that the oldest go; kernels stay.
-_MOST_KEYS, _MOST_PER_KEY = 512, 32
-_RETRACES_BEFORE_WARNING = 5
+# After this many calls in a row that each needed a capture, a function tries less and less often.
+_PATIENCE = 32
+# That is, unless the plain function takes longer than a capture does.
+_SECONDS_OF_CAPTURE = 0.005
+_RECAPTURES_BEFORE_WARNING = 5
+_SECONDS_BEFORE_WARNING = 0.1
 
-_Parameter = inspect.Parameter
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
 class Settings(NamedTuple):
-    static: tuple[str, ...]
-    device: DeviceSpec | None
-    fastmath: bool
-    input_signature: tuple[Any, ...] | None
+    static: tuple[str, ...] = ()
+    device: DeviceSpec | None = None
+    fastmath: bool = False
+    input_signature: tuple[Any, ...] | None = None
+    mode: Mode = Mode.SPLIT
 
 
 class Function:
-    """A function that is traced and compiled for each kind of arguments that it meets."""
+    """A function that is captured and compiled for each kind of arguments that it meets."""
+
+    #: Whether constants that keep changing are the user's to hear of.
+    _warns_of_recaptures = True
 
     def __init__(self, fn: Callable[..., Any], settings: Settings) -> None:
         if not callable(fn):
             raise DTypeError(located(f"ff.function needs a function, not {type(fn).__name__}"))
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._settings, self._static = fn, settings, settings.static
-        self._title = title_of(fn)
+        self._fn, self._settings, self._title = (
+            fn.__func__ if isinstance(fn, staticmethod) else fn,
+            settings,
+            title_of(fn),
+        )
         try:
-            self._signature = inspect.signature(fn, follow_wrapped=False)
+            self._signature = inspect.signature(fn, follow_wrapped=bool(settings.static) or isinstance(fn, Native))
         except ValueError:  # Some built-ins do not tell.
             self._signature = _ANY_ARGUMENTS
-        if self._static and not self._signature.parameters.keys() >= set(self._static):
-            self._signature = inspect.signature(fn)  # A decorator may hide the names.
-        self._names = tuple(self._signature.parameters)
-        for name in self._static:
-            if name not in self._names:
+        parameters = self._signature.parameters
+        for name in settings.static:
+            if name not in parameters:
                 raise InvalidArgumentError(located(f"static names {name!r}, but {self._title} has no such parameter"))
-        is_plain = all(p.kind <= _Parameter.POSITIONAL_OR_KEYWORD for p in self._signature.parameters.values())
-        #: A call with this many positional arguments and no others needs no binding.
-        self._plain_count = len(self._names) if is_plain and settings.input_signature is None else -1
-        kinds = [p.kind for p in self._signature.parameters.values()]
-        self._takes_anything = (
-            kinds == [_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD] and not settings.input_signature
-        )
+        self._positional = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         # A method's signature leaves out the object.
-        described = [name for name in self._names if name not in ("self", "cls", *self._static)]
+        described = [name for name in parameters if name not in ("self", "cls", *settings.static)]
         if len(settings.input_signature or ()) > len(described):
             raise DTypeError(located(f"input_signature has more entries than {self._title} has parameters"))
         self._declared = dict(zip(described, settings.input_signature or (), strict=False))
-        self._traces: dict[Hashable, list[Specialization]] = {}
-        self._shortcut: Shortcut = no_shortcut
-        self._retraces: Counter[str] = Counter()
-        self._last_fixed: list[Hashable] = []
-        self._lock = threading.RLock()
+        self._cache, self._splitter = RegionCache(_PATIENCE), Splitter(settings.fastmath)
+        self._recaptures: Counter[str] = Counter()
+        self._has_warned = False
+        self._locks: dict[int, threading.RLock] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and (result := self._shortcut(args)) is not MISSED:
-            return result
-        values = self._bind(args, kwargs) if kwargs or len(args) != self._plain_count else args
+        if threads := usual_threads():
+            cache = self._cache
+            region = cache.latest
+            if (result := cache.enter(threads, args, kwargs)) is PYTHON and region:
+                cache.misses.failures = 0
+                return self._run_as_python(args, kwargs, region)
+            if result is not MISSING and result is not PYTHON:
+                cache.misses.failures = 0
+                return result
+        return self._dispatch(threads, args, kwargs)
+
+    def _dispatch(self, threads: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if current_trace() is not None:
-            return map_leaves(_fresh, self._placed_call(self._fn, values))
-        if default_graph() is None:
-            leaves: list[Any] = []
-            try:
-                specialization = self._specialization(values, leaves)
-            except InGraphError:
-                pass
-            else:
-                if active_tapes() and (tapes := tapes_of(None)):
-                    return specialization.run_on_tapes(
-                        leaves, tapes, functools.partial(Function, settings=settings_of(self))
+            return self._inline(args, kwargs)
+        if default_graph() is not None:
+            return self._record(args, kwargs)
+        mode, is_taped = self._settings.mode, bool(tapes_of(None))
+        if self._declared and recording_graph((args, kwargs)):
+            return self._record(args, kwargs)
+        args, kwargs = self._normalized(args, kwargs)
+        if raises_float_errors() and mode is not Mode.WHOLE:
+            reason = located("kernels cannot raise the floating-point errors that np.errstate asks for")
+            if mode is Mode.STRICT:
+                raise TraceError(reason)
+            return self._run_as_python(args, kwargs, None, reason)
+        if mode is not Mode.WHOLE and is_debugged():
+            return self._run_as_python(args, kwargs, None)
+
+        cache, key = self._cache, (is_taped, *map(_coarse_key, args))
+        result, region = cache.run(key, threads, args, kwargs)
+        if region is None:
+            if _belongs_to_graph(args, kwargs):
+                return self._record(args, kwargs)
+            if not cache.misses.is_due() and mode is Mode.SPLIT:
+                start = time.perf_counter()
+                result = self._run_as_python(args, kwargs, None)
+                if time.perf_counter() - start > _SECONDS_OF_CAPTURE:
+                    cache.misses.failures = _PATIENCE - 1
+                return result
+            result, region = self._capture_and_run(key, threads, args, kwargs)
+        if region.is_reusable and not (is_taped or self._declared):
+            cache.prefer(region)
+        return self._run_as_python(args, kwargs, region) if result is PYTHON or result is MISSING else result
+
+    def _capture_and_run(self, key: Any, threads: int, args: Any, kwargs: Any) -> tuple[Any, Region]:
+        cache, settings, newest = self._cache, self._settings, self._cache.newest(key)
+        # One lock for each process, since at a fork another thread may hold it.
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
+            if cache.newest(key) is not newest:  # Another thread was first.
+                result, region = cache.run(key, threads, args, kwargs)
+                if region:
+                    return result, region
+            found = self._attempt(args, kwargs, cache.history, is_taped=key[0])
+            self._check(found)
+            pullback = functools.partial(_pullback_function, settings_of(self)) if key[0] else None
+            region = Region(found, settings.fastmath, compiled=pullback)
+            if region.is_reusable:
+                cache.add(key, region)
+            self._count_recapture(found.capture.heap.changed & found.capture.heap.pinned)
+        del found  # It holds the arguments, and each array that it has folded.
+        return region.enter(threads, args, kwargs), region
+
+    def _attempt(self, args: Any, kwargs: Any, history: Any, is_taped: bool = False) -> Attempt:
+        names = [*self._positional, *(f"argument {place}" for place in range(len(self._positional), len(args)))]
+        static = self._settings.static
+
+        def body(capture: Capture) -> Outcome:
+            prologue = capture.prologue
+
+            def argument(source: str, name: str) -> Any:
+                symbol = prologue.let(source)
+                if name in static and any(
+                    isinstance(leaf, np.ndarray | Tensor) for leaf in leaves_of(prologue[symbol])
+                ):
+                    raise DTypeError(
+                        located(f"the static argument {name!r} holds an array. Arrays are always run-time values")
                     )
-                if not kwargs and (values is args or self._takes_anything):
-                    self._shortcut = specialization.shortcut(args) or self._shortcut
-                try:
-                    return specialization.run(leaves)
-                except OverlapError:
-                    leaves.clear()
-                return self._specialization(values, leaves, overlap=True).run(leaves)
-        return self._record(values)
+                return capture.heap.adopt(symbol, name, is_argument=True, is_static=name in static)
+
+            prologue.guard(
+                f"len(first) == {len(args)} and "
+                + (f"[*second] == {prologue.constant([*kwargs])}" if kwargs else "not second")
+            )
+            given = [argument(f"first[{place}]", name) for place, name in enumerate(names[: len(args)])]
+            named = {name: argument(f"second[{prologue.constant(name)}]", name) for name in kwargs}
+            return Outcome(
+                self._placed_call(functools.partial(follow, self._fn), given, named),
+                is_taped or _has_tensors(args, kwargs),
+            )
+
+        arguments = frozenset([*names[: len(args)], *kwargs]) - {"self", "cls"}
+        is_churning = self._cache.misses.is_exhausted and self._settings.mode is Mode.SPLIT
+        return attempt(body, args, kwargs, history, Policy(self._settings.mode, arguments, is_churning=is_churning))
+
+    def _check(self, found: Attempt) -> None:
+        """Raises the error of a capture that may not fall back on Python."""
+        error, mode = found.error, self._settings.mode
+        if error is None or (mode is Mode.SPLIT and "static argument" not in str(error)):
+            return
+        # The plain function fails too, and what it has written by then must stay written.
+        if (
+            mode is Mode.STRICT
+            and not isinstance(error, TraceError)
+            and (isinstance(error, RaisedError) or found.capture.has_written)
+        ):
+            return
+        raise plain_error(error)
+
+    def _run_as_python(self, args: Any, kwargs: Any, region: Region | None, reason: str = "") -> Any:
+        """Splits the function if capture has failed. After a failed check, it runs as it is, to fail as Python does."""
+        fn, ledger, device = self._fn, Ledger(), self._settings.device
+        if region and region.reason and self._settings.mode is Mode.SPLIT and region.splitting.is_due():
+            fn = Activation(self._splitter, ledger, backoff=region.splitting).enter(fn)
+            ledger.lap()
+        if device is not None:
+            Placer(is_soft=False).place(device, f"the function {self._title}")
+        with self._on_device():
+            result = fn(*args, **kwargs)
+        ledger.leave_python()
+        if reason := reason or (region.reason if region else ""):
+            self._warn_if_slow(ledger, reason)
+        return _without_tensors(result, args, kwargs)
+
+    def _warn_if_slow(self, ledger: Ledger, reason: str) -> None:
+        in_python = sum(ledger.in_python.values())
+        if (
+            self._has_warned
+            or in_python <= ledger.in_kernels
+            or in_python + ledger.in_kernels <= _SECONDS_BEFORE_WARNING
+        ):
+            return
+        self._has_warned = True
+        slowest = max(ledger.in_python, key=ledger.in_python.__getitem__)
+        location, reason = slowest[0].blame(slowest[1]) if slowest else (location_in(reason) or user_location(), reason)
+        message = (
+            f"{self._title} spent {in_python:.2g} s in Python, most of it here, because {brief(reason, *location)}"
+        )
+        warnings.warn_explicit(located(message, location), PerformanceWarning, *location)
+
+    def _count_recapture(self, labels: Iterable[str]) -> None:
+        for label in labels if self._warns_of_recaptures else ():
+            self._recaptures[label] += 1
+            if self._recaptures[label] == _RECAPTURES_BEFORE_WARNING:
+                message = f"{self._title} keeps being compiled again, because it depends on the value of {label!r}, which keeps changing"
+                warnings.warn_explicit(message, PerformanceWarning, *user_location())
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
-        """The plan for these arguments. Nothing is compiled or run."""
-        try:
-            with setting(DEFAULT_GRAPH, None):
-                leaves: list[Any] = []
-                return self._specialization(self._bind(args, kwargs), leaves).explain(self._title, leaves)
-        except InGraphError:
-            raise DTypeError(located("explain takes arrays. For a graph's tensors, use Session.explain")) from None
+        """The plan for these arguments, and which lines run as Python and why. Nothing is compiled or run."""
+        with setting(DEFAULT_GRAPH, None):
+            if _belongs_to_graph(args, kwargs):
+                raise DTypeError(located("explain takes arrays. For a graph's tensors, use Session.explain"))
+            args, kwargs = self._normalized(args, kwargs)
+            found = self._attempt(args, kwargs, copy.deepcopy(self._cache.history))
+            if found.error is None:
+                return joined(
+                    self._title, [explain(found, self._title, self._settings.fastmath)], uniform_listing(self._fn, "")
+                )
+            if self._settings.mode is not Mode.SPLIT:
+                raise plain_error(found.error)
+            with self._on_device():
+                return survey(self._splitter, self._title, self._fn, args, kwargs, str(found.error))
 
-    def _record(self, values: Sequence[Any]) -> Any:
+    def _inline(self, args: Any, kwargs: Any) -> Any:
+        """A call within a trace adds to that trace."""
+        return self._placed_call(functools.partial(follow, self._fn), *self._normalized(args, kwargs))
+
+    def _record(self, args: Any, kwargs: Any) -> Any:
         """Adds the call to a graph, as one op."""
-        objects = objects_in(zip(self._names, values, strict=True))
-        call = FrozenCall(self._fn, lambda fn, values: self._call(fn, self._conformed(values)), objects)
-        with nullcontext() if self._settings.device is None else requesting(self._settings.device):
-            result = recording_graph(values)._record(self._title, call, values, {}, None)
-        call.freeze()
-        return result
+        with self._on_device():
+            return recording_graph((args, kwargs))._record(
+                self._title, RecordedCall(self), args, {"kwargs": kwargs}, None
+            )
 
-    def _placed_call(self, fn: Callable[..., Any], values: Sequence[Any]) -> Any:
+    def _on_device(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._settings.device is None else requesting(self._settings.device)
+
+    def _placed_call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         trace, device = current_trace(), self._settings.device
         if trace is None or device is None:
-            return self._call(fn, values)
+            return fn(*args, **kwargs)
         trace.root.required.setdefault(device, f"the function {self._title}")
 
         def placed(leaf: Any) -> Any:
             """An argument that is only handed back has met no op yet."""
-            if not isinstance(leaf, Tensor):
+            if not isinstance(leaf, Tensor) or not follow(isinstance, leaf, Tensor):
                 return leaf
-            return tensor if traced_value(tensor := leaf._read()).node.device else _fresh(tensor)
+            return tensor if traced_value(tensor := leaf._read()).node.device else distinct(tensor)
 
         with requesting(device):
-            return map_leaves(placed, self._call(fn, values))
+            result = fn(*args, **kwargs)
+            return map_leaves(placed, opened(result)) if type(result) is tuple or isinstance(result, Tensor) else result
 
-    def _specialization(self, values: Sequence[Any], leaves: list[Any], overlap: bool = False) -> Specialization:
-        try:
-            if self._static:
-                pairs = zip(self._names, values, strict=True)
-                key = tuple([static_key(v, name) if name in self._static else key_of(v, leaves) for name, v in pairs])
-            else:
-                key = tuple([key_of(value, leaves) for value in values])
-        except RecursionError:
-            raise TraceError(located("an argument contains itself, or is nested too deeply")) from None
-        windows: tuple[Window, ...] = ()
-        if overlap:
-            windows = add_bases(leaves)
-            key = (*key, windows)
-        for known in self._traces.get(key, ()):
-            if known.objection(leaves) is None:
-                return known
-        with self._lock:
-            return self._trace(key, values, leaves, windows)
-
-    def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        if self._takes_anything:
-            return [args, kwargs]
+    def _normalized(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Applies `input_signature`. A transform also gets by position whatever can be passed so."""
+        if not self._declared and not (kwargs and self._settings.mode is Mode.WHOLE):
+            return args, kwargs
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise DTypeError(located(f"{self._title}(): {error}")) from None
         bound.apply_defaults()
-        return self._conformed(bound.arguments.values())
-
-    def _conformed(self, values: Iterable[Any]) -> list[Any]:
-        given = zip(self._names, values, strict=True)
-        return [conform(self._declared[name], v, name) if name in self._declared else v for name, v in given]
-
-    def _call(self, fn: Callable[..., Any], values: Sequence[Any]) -> Any:
-        # Some functions, NumPy's among them, refuse to be handed their own defaults.
-        pairs = list(zip(self._signature.parameters.values(), values, strict=True))
-        needed = max(
-            (at for at, (p, v) in enumerate(pairs) if p.kind < p.KEYWORD_ONLY and v is not p.default), default=-1
-        )
-        given = {p.name: v for at, (p, v) in enumerate(pairs) if at < needed or v is not p.default}
-        bound = inspect.BoundArguments(self._signature, given)
-        try:
-            return fn(*bound.args, **bound.kwargs)
-        except ValueError as error:
-            if isinstance(error.__cause__, TraceError):  # `array[0] = traced` hides our error behind NumPy's.
-                raise error.__cause__ from None
-            raise
-
-    def _trace(
-        self, key: Hashable, values: Sequence[Any], leaves: list[Any], windows: Sequence[Window]
-    ) -> Specialization:
-        siblings = self._traces.get(key, [])
-        objections = [known.objection(leaves) for known in siblings]
-        if None in objections:  # Another thread was first.
-            return siblings[objections.index(None)]
-        arguments = list(zip(self._names, values, strict=True))
-        self._shortcut = no_shortcut  # It could keep a trace alive that is about to be dropped.
-        self._count_retrace(arguments, objections[0] if objections else None)
-        # A function that makes its variables on first use is traced again, as it will run from then on.
-        for _ in range(2):
-            new = Specialization(
-                self._fn, self._placed_call, arguments, self._static, leaves, windows, self._settings.fastmath
-            )
-            if not new.has_made_variables:
-                break
-        else:
-            refuse_new_variables()
-        traces = self._traces
-        new.watch_objects(lambda _: traces.pop(key, None))
-        if new.side_effects:
-            for known in (known for group in list(traces.values()) for known in group):
-                known.forgive(new.side_effects)
-        # A trace whose variables have been rebound would keep their old values alive.
-        current = [known for known in siblings if all(binding.holds() for binding in known.bindings)]
-        traces[key] = [new, *current][:_MOST_PER_KEY]
-        if len(traces) > _MOST_KEYS:
-            traces.pop(next(iter(traces.copy())), None)
-        return new
-
-    def _count_retrace(self, arguments: list[tuple[str, Any]], objection: str | None) -> None:
-        fixed = [static_key(v, n) if n in self._static else n == "self" or _fixed_part(v) for n, v in arguments]
-        changed = [name for name, new, old in zip(self._names, fixed, self._last_fixed, strict=False) if new != old]
-        self._last_fixed = fixed
-        for name in [objection] if objection else changed:
-            self._retraces[name] += 1
-            if self._retraces[name] == _RETRACES_BEFORE_WARNING:
-                message = (
-                    f"{self._title} keeps being traced again, because {name!r} keeps changing. "
-                    "A number that only enters arithmetic can be passed as a NumPy scalar, and state kept in a Variable"
-                )
-                warnings.warn_explicit(message, RuntimeWarning, *user_location())
+        for name, declared in self._declared.items():
+            bound.arguments[name] = conform(declared, opened(bound.arguments[name]), name)
+        return bound.args, bound.kwargs
 
     def __get__(self, instance: Any, _owner: type | None = None) -> Any:
-        return self if instance is None or isinstance(self._fn, staticmethod) else _Method(self, instance)
+        is_static = isinstance(self.__wrapped__, staticmethod)  # type: ignore[attr-defined]
+        return self if instance is None or is_static else BoundFunction(self, instance)
 
     def __reduce__(self) -> Any:
         module, name = getattr(self, "__module__", ""), getattr(self, "__qualname__", "")
@@ -252,13 +318,40 @@ class Function:
 
 
 class QuietFunction(Function):
-    """For our own use, where fixed arguments that keep changing are no mistake of the user's."""
+    """For our own use, where constants that keep changing are no mistake of the user's."""
 
-    def _count_retrace(self, *_: Any) -> None:
-        pass
+    _warns_of_recaptures = False
 
 
-class _Method:
+transparent(Function.__call__)
+
+
+def own_function(fn: Callable[..., Any], like: Any = None) -> Function:
+    """Compiles a function of our own as one graph, with the settings of the user's function `like`."""
+    return QuietFunction(Native(fn), settings_of(like))
+
+
+def _pullback_function(settings: Settings, fn: Callable[..., Any]) -> Function:
+    return QuietFunction(Native(fn), settings)
+
+
+class RecordedCall:
+    """A function as a graph's op. It is traced again for each new shape, and each time sees the state that it first saw."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._memo: Memo = {}
+
+    def __call__(self, *args: Any, kwargs: Any) -> Any:
+        function = self._function
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return call_within_trace(function._fn, args, kwargs, self._memo)
+
+        return function._placed_call(call, *function._normalized(args, kwargs))
+
+
+class BoundFunction:
     # A bound method that has `explain` too.
 
     def __init__(self, function: Function, instance: Any) -> None:
@@ -273,7 +366,7 @@ class _Method:
         return getattr(self.__func__, name)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Method) and self.__wrapped__ == other.__wrapped__
+        return isinstance(other, BoundFunction) and self.__wrapped__ == other.__wrapped__
 
     def __hash__(self) -> int:
         return hash(self.__wrapped__)
@@ -283,6 +376,42 @@ class _Method:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         return self.__func__.explain(self.__self__, *args, **kwargs)
+
+
+def _coarse_key(value: Any) -> Hashable:
+    """Narrows down the regions whose guards are worth trying."""
+    return (value.shape, value.dtype) if type(value) is np.ndarray else None
+
+
+def _nested_leaves(value: Any, depth: int = 4) -> list[Any]:
+    """The leaves near the top of a structure. It is quick for a huge one, and ends for one that contains itself."""
+    container = (
+        as_container(value) if depth and (not isinstance(value, list | tuple | dict) or len(value) <= 256) else None
+    )
+    return (
+        [value]
+        if container is None
+        else [leaf for child in container.children for leaf in _nested_leaves(child, depth - 1)]
+    )
+
+
+def _belongs_to_graph(args: Any, kwargs: Any) -> bool:
+    return any(isinstance(leaf, Tensor) and leaf._graph for leaf in _nested_leaves((args, kwargs), 6))
+
+
+def _has_tensors(args: Any, kwargs: Any) -> bool:
+    return any(isinstance(leaf, Tensor) or gpus.holds(leaf) for leaf in _nested_leaves((args, kwargs), 6))
+
+
+def _without_tensors(result: Any, args: Any, kwargs: Any) -> Any:
+    """A function gives Tensors only if it is given some, or a tape is recording, however it has run."""
+    if type(result) is np.ndarray or not any(
+        isinstance(leaf, Tensor) and not leaf._graph for leaf in _nested_leaves(result)
+    ):
+        return result
+    if tapes_of(None) or _has_tensors(args, kwargs):
+        return result
+    return map_leaves(lambda leaf: leaf.numpy() if isinstance(leaf, Tensor) else leaf, result)
 
 
 def is_found_by_name(item: Any) -> bool:
@@ -297,21 +426,10 @@ def title_of(fn: Any) -> str:
 
 
 def settings_of(fn: Any) -> Settings:
-    """For a function that is derived from `fn`, and has other parameters."""
-    owner = getattr(fn, "__func__", fn)
-    given = owner._settings if isinstance(owner, Function) else Settings((), None, False, None)
-    return given._replace(static=(), input_signature=None)
-
-
-def _fresh(result: Any) -> Any:
-    """An inlined function's results share no memory with its arguments either."""
-    return distinct(as_tensor(result)) if isinstance(result, Tensor) and not result._is_scalar else result
-
-
-def _fixed_part(value: Any) -> Hashable:
-    return tuple(
-        key_of(leaf, []) for leaf in leaves_of(value) if not is_run_time(leaf) and not isinstance(leaf, Tensor)
-    )
+    """For a transform of `fn`, which has other parameters, and needs one graph."""
+    owner = fn.__func__ if isinstance(fn, BoundFunction | types.MethodType) else fn
+    given = owner._settings if isinstance(owner, Function) else Settings()
+    return given._replace(static=(), input_signature=None, mode=Mode.WHOLE)
 
 
 class _Keywords(TypedDict, total=False):
@@ -319,6 +437,7 @@ class _Keywords(TypedDict, total=False):
     device: str | DeviceSpec | None
     fastmath: bool
     input_signature: Sequence[Any] | None
+    strict: bool
 
 
 @overload
@@ -332,15 +451,19 @@ def function(
     device: str | DeviceSpec | None = None,
     fastmath: bool = False,
     input_signature: Sequence[Any] | None = None,
+    strict: bool = False,
 ) -> Any:
     """Compiles NumPy code into fused kernels. Use it as `@ff.function` or `@ff.function(...)`.
 
+    The function behaves as the plain one does. What cannot be compiled runs as Python, and `.explain` shows where.
+
     Args:
-        fn: the function. It runs once for each new combination of shapes, dtypes, layouts and fixed values.
-        static: names of parameters that are fixed for a trace, as ints and strings always are.
+        fn: the function.
+        static: names of parameters whose numbers are compiled in, however often they change.
         device: where it must run. Unlike `ff.device`, a device that is absent is an error.
         fastmath: allows fused multiply-adds and multiplying by reciprocals, which change the last bits.
         input_signature: a `TensorSpec`, or a nest of them, for each of the first parameters that is not static.
+        strict: raise `TraceError` rather than run any part as Python.
     """
     if input_signature is not None and not (
         isinstance(input_signature, Sequence)
@@ -352,5 +475,6 @@ def function(
         None if device is None else as_device_spec(device),
         fastmath,
         None if input_signature is None else tuple(input_signature),
+        Mode.STRICT if strict else Mode.SPLIT,
     )
     return functools.partial(Function, settings=settings) if fn is None else Function(fn, settings)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import operator
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._base.structure import leaves_like, leaves_of, map_leaves
+from fusedflow._frontend.capture.calls import Native, transparent
+from fusedflow._frontend.capture.core import Held, follow, followed, opened
 from fusedflow._frontend.numpy.tensor_functions import identity
 from fusedflow._frontend.tracing.recording import recording_graph
 from fusedflow._frontend.tracing.tape import active_tapes
@@ -18,7 +21,7 @@ from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.transforms import custom, derivatives, mapping
 from fusedflow._frontend.transforms.derivatives import Argnums, check_differentiable, present, refilled, split_aux
-from fusedflow._jit.function import Function, settings_of, title_of
+from fusedflow._jit.function import Function, is_found_by_name, settings_of, title_of
 from fusedflow._jit.tape import new_recorder
 from fusedflow.errors import DTypeError
 
@@ -37,7 +40,32 @@ class _Transformed:
         self.__wrapped__ = fn
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._transform(self.__wrapped__, args, kwargs, **self._options)
+        # The transform copies the containers that it looks into. The function gets the others as they are.
+        given = [opened(arg) if self._transforms(place, len(args)) else Held(arg) for place, arg in enumerate(args)]
+        named = {name: opened(arg) if self._transforms(None, 0) else Held(arg) for name, arg in kwargs.items()}
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return opened(
+                follow(self.__wrapped__, *map(_released, args), **{k: _released(v) for k, v in kwargs.items()})
+            )
+
+        call.__name__ = title_of(self.__wrapped__)
+        return self._transform(call, tuple(given), named, **self._options)
+
+    def _transforms(self, place: int | None, count: int) -> bool:
+        """Whether the argument at this place, or with None one that is passed by name, is differentiated or mapped."""
+        if (argnums := self._options.get("argnums")) is not None:
+            return place is not None and any(number in (place, place - count) for number in np.ravel(argnums))
+        axes = self._options.get("in_axes", 0)
+        is_listed = isinstance(axes, tuple | list) and len(axes) == count
+        return place is None or (axes[place] if is_listed else axes) is not None
+
+
+def _released(value: Any) -> Any:
+    return value.value if type(value) is Held else value
+
+
+transparent(_Transformed.__call__)
 
 
 def _compiled(transformed: _Transformed) -> Function:
@@ -134,7 +162,7 @@ def vjp(fn: AnyFunction, *primals: Any, has_aux: bool = False) -> Any:
         found: tuple[Any, ...] = refilled(primals, recorder.gradients(pairs, sources, zeros=True))
         return as_given(found, (primals, cotangent))  # type: ignore[no-any-return]
 
-    return as_given(result, primals), pullback, *as_given(aux, primals)
+    return as_given(result, primals), Native(pullback), *as_given(aux, primals)
 
 
 def custom_gradient(f: AnyFunction) -> AnyFunction:
@@ -144,10 +172,34 @@ def custom_gradient(f: AnyFunction) -> AnyFunction:
     positional arguments. If it takes `variables=`, it is handed the trainable variables that `f` reads, if any, and
     must then return `(cotangents of the arguments, cotangents of the variables)`.
     """
-    transformed = _Transformed(custom.custom_gradient, f)
+    return _CustomGradient(f)
 
-    @functools.wraps(f)
+
+class _CustomGradient:
+    def __init__(self, f: AnyFunction) -> None:
+        self._transformed = _Transformed(_with_followed_rule, f)
+        functools.update_wrapper(self, f, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        in_graph = current_trace() is None and recording_graph((args, kwargs))
+        return (_compiled(self._transformed) if in_graph else self._transformed)(*args, **kwargs)
+
+    def __get__(self, instance: Any, _owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        return self.__qualname__ if is_found_by_name(self) else (custom_gradient, (self._transformed.__wrapped__,))  # type: ignore[attr-defined]
+
+
+def _with_followed_rule(fn: AnyFunction, args: Any, kwargs: dict[str, Any]) -> Any:
+    @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (_compiled(transformed) if recording_graph((args, kwargs)) else transformed)(*args, **kwargs)
+        returned = fn(*args, **kwargs)
+        has_rule = isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])
+        return (returned[0], followed(returned[1])) if has_rule else returned
 
-    return call
+    return custom.custom_gradient(call, args, kwargs)
+
+
+_with_followed_rule.__name__ = "custom_gradient"
+transparent(_CustomGradient.__call__)

@@ -1,11 +1,14 @@
 """What `explain` returns: the steps of a plan, as text, DOT and HTML."""
 
 import html
+import itertools
+import linecache
 import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from types import CodeType
 from typing import NamedTuple
 
 from fusedflow._base.devices import HERE, gpu_index, short_name
@@ -89,11 +92,44 @@ class StepReport:
         }
 
 
+class SourceLine(NamedTuple):
+    """A line of the user's function."""
+
+    file: str
+    number: int
+    text: str
+    #: "compiled", "Python", or "" for a line that does nothing.
+    runs_as: str
+    #: Why it runs as Python.
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.number:>5} {self.runs_as:<8} | {self.text}" + (
+            f"\n{'':>14} |   ^ {self.reason}" if self.reason else ""
+        )
+
+
+def source_lines(code: CodeType, reasons: Mapping[int, str]) -> list[SourceLine]:
+    """A function's lines. `reasons` has "" for each that is compiled, and otherwise why it runs as Python."""
+    lines = []
+    for number in range(code.co_firstlineno, max(reasons, default=0) + 1):
+        text, reason = linecache.getline(code.co_filename, number).rstrip(), reasons.get(number)
+        is_idle = (
+            reason is None or (text and text.lstrip()[:1] == "#") or (not text and linecache.getlines(code.co_filename))
+        )
+        runs_as = "" if is_idle else "Python" if reason else "compiled"
+        is_repeated = is_idle or reason == reasons.get(number - 1)
+        lines.append(SourceLine(code.co_filename, number, text, runs_as, "" if is_repeated else reason or ""))
+    return lines
+
+
 class Report:
     steps: tuple[StepReport, ...]
     kernels: tuple[StepReport, ...]
     #: How many nodes the optimizer removed, by cause.
     removed: dict[str, int]
+    #: The function's source, and that of each helper that has been split.
+    lines: tuple[SourceLine, ...] = ()
 
     def __init__(self, names: Names, steps: Sequence[StepReport], removed: Mapping[str, int], wiring: Wiring) -> None:
         self.steps = tuple(steps)
@@ -116,7 +152,7 @@ class Report:
             lines.append(step._heading)
             for label, text in step._facts().items():
                 lines.append(textwrap.fill(text, 100, initial_indent=f"  {label:<8}", subsequent_indent=" " * 10))
-        return "\n".join(lines)
+        return "\n".join([*lines, *map(str, self.lines)])
 
     __repr__ = __str__
 
@@ -130,13 +166,29 @@ class Report:
         table = f"<table cellpadding=5>{row('th', ('step', 'ops', 'reads', 'writes', 'ends'))}{''.join(rows)}</table>"
         boxes = boxes_of(self)
         picture = as_svg(boxes) if len(boxes) <= _MOST_DRAWN else "<p>The plan is too large to draw. See to_dot().</p>"
-        return f'<p>{html.escape(self._summary())}</p>{table}<div style="overflow:auto">{picture}</div>'
+        source = html.escape("\n".join(map(str, self.lines)))
+        return (
+            f'<p>{html.escape(self._summary())}</p><pre>{source}</pre>{table}<div style="overflow:auto">{picture}</div>'
+        )
 
     _repr_html_ = to_html
 
     def to_dot(self) -> str:
         """The graph in Graphviz's language, with a box round each kernel."""
         return as_dot(self._names.title, boxes_of(self))
+
+
+def joined(title: str, reports: Sequence[Report], lines: Sequence[SourceLine]) -> Report:
+    """One report for the regions of a function."""
+    numbers = itertools.count(1)
+    steps = [replace(s, name=f"kernel {next(numbers)}") if s._kernel else s for report in reports for s in report.steps]
+    names = [[name for report in reports for name in report._names[side]] for side in (1, 2)]
+    values = [[value for report in reports for value in report._wiring[side]] for side in range(3)]
+    origins = {node: value for report in reports for node, value in report._wiring.origins.items()}
+    removed = {cause: sum(other.removed[cause] for other in reports) for report in reports for cause in report.removed}
+    whole = Report(Names(title, *names), steps, removed, Wiring(*values, origins))  # type: ignore[arg-type, call-arg]
+    whole.lines = tuple(lines)
+    return whole
 
 
 def _size(count: int) -> str:

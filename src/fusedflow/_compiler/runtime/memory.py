@@ -24,7 +24,7 @@ _ALIGNMENT = 4096
 _idle: dict[int, Array] = {}
 
 
-class _Lease:
+class Lease:
     """The base of a large result and of all its views. When the last of them goes, the block is free again."""
 
     __slots__ = ("__array_interface__", "_address", "_block")
@@ -62,7 +62,7 @@ def _leased(size: int, interface: dict[str, Any]) -> Array:
     else:
         block = _new_block(size, interface["shape"])
         address = -(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT
-    return np.asarray(_Lease(address, block, interface))
+    return np.asarray(Lease(address, block, interface))
 
 
 def allocator(spec: Spec, strides: Shape) -> Callable[[], Array]:

@@ -27,7 +27,6 @@ class ArrayOp(UserOp):
             raise DTypeError(located("result= must be a function from the inputs' TensorSpecs to the result's"))
         super().__init__(fn, name, implements, freezes_body=jit, **rules)
         self._result, self._jit = result, jit
-        self._guarded.append(result)
 
     def _apply(self, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
         op = self._variant((), attrs, functools.partial(self._make, attrs))
@@ -54,7 +53,9 @@ class ArrayOp(UserOp):
                 raise
             return self._checked(returned, declared)
 
-        return self._op(attrs, evaluate=evaluate, result=result, remake=functools.partial(self._make, attrs))
+        return self._op(
+            attrs, evaluate=evaluate, result=result, may_fail=True, remake=functools.partial(self._make, attrs)
+        )
 
     def _spec(self, declared: Any) -> Spec:
         if not isinstance(declared, TensorSpec) or declared.shape is None or None in declared.shape:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.config import options
+from fusedflow._frontend.capture.calls import Native
 from fusedflow._frontend.tracing.tensor import apply_multiple, as_tensor
 from fusedflow._ir.op import Op
 from fusedflow._ir.spec import Array
-from fusedflow._jit.function import function
+from fusedflow._jit.function import own_function
 from fusedflow._jit.transformed import jvp, vjp, vmap
 from fusedflow.errors import NoGradientError
 
@@ -39,9 +40,9 @@ def check_op(op: Any, /, *inputs: Any, **attrs: Any) -> None:
     with options(jit=False, check_nans=False), np.errstate(all="ignore"):
         with _blaming(op, "result"):
             expected = [y.numpy() for y in call(*arrays)]
-            _compare(function(call)(*arrays), expected, "traced, against eager")
+            _compare(own_function(call)(*arrays), expected, "traced, against eager")
             with options(jit=True):
-                _compare(function(call)(*arrays), expected, "compiled, against eager")
+                _compare(own_function(call)(*arrays), expected, "compiled, against eager")
         if any(y.dtype.kind in "fc" for y in expected):
             _check_derivatives(op, call, arrays)
         with _blaming(op, "batch"):
@@ -81,13 +82,13 @@ def _check_derivatives(op: Any, call: _Flat, arrays: Sequence[Array]) -> None:
     if not primals:
         return
 
-    @function
+    @own_function
     def value(*moved: Any) -> list[Any]:
         given = dict(enumerate(arrays)) | dict(zip(places, moved, strict=True))
         return [y for y in call(*given.values()) if y.dtype.kind in "fc"]
 
     weights = _random_like(value(*primals), 0)
-    first_order = function(functools.partial(_pulled_back, value, weights))
+    first_order = own_function(functools.partial(_pulled_back, value, weights))
     has_gradient = op.gradient is not None or getattr(op, "pullback", None) is not None
     if has_gradient:
         with _blaming(op, "gradient"):
@@ -97,7 +98,7 @@ def _check_derivatives(op: Any, call: _Flat, arrays: Sequence[Array]) -> None:
                 _compare(first_order(*primals), expected, "compiled, against NumPy")
         with _blaming(op, "second derivative through the gradient"), suppress(NoGradientError):
             again = _random_like(primals, 1)
-            _check_differences(first_order, primals, again, function(_pulled_back)(first_order, again, *primals))
+            _check_differences(first_order, primals, again, own_function(_pulled_back)(first_order, again, *primals))
 
     # Forward mode is checked wherever it exists. Only a rule that was given has to.
     with _blaming(op, "gradient" if op.jvp is None else "jvp"), suppress(*[NoGradientError] * (op.jvp is None)):
@@ -167,7 +168,9 @@ def _check_batches(call: _Flat, arrays: Sequence[Array]) -> None:
             axes = [-(size % 2) if place in mapped else None for place in range(count)]
             columns = zip(zip(*lanes, strict=True), axes, strict=True)
             stacked = [xs[0] if axis is None else np.stack(xs, axis) for xs, axis in columns]
-            _compare(vmap(call, axes)(*stacked), expected, f"in_axes={axes} and a batch of {size}, against a loop")
+            _compare(
+                vmap(Native(call), axes)(*stacked), expected, f"in_axes={axes} and a batch of {size}, against a loop"
+            )
 
 
 def _varied(x: Array, lane: int) -> Array:

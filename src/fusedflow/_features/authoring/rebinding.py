@@ -5,8 +5,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fusedflow._jit.code import mentions
-from fusedflow._jit.guards import cell_contents
+from fusedflow._features.authoring.dependencies import cell_contents, mentions
 
 _LIBRARIES = {"numpy", "scipy", "numba", "math", "cmath"}
 

@@ -12,7 +12,10 @@ import numpy as np
 from fusedflow._base.locations import Location, located, user_location
 from fusedflow._base.structure import map_leaves
 from fusedflow._compiler.backends.importing import import_numba
+from fusedflow._features.authoring.dependencies import Dependencies
 from fusedflow._features.authoring.rebinding import Rebinder
+from fusedflow._frontend.capture.calls import traceable
+from fusedflow._frontend.capture.core import followed, guard
 from fusedflow._frontend.numpy.common import converted, weak_type
 from fusedflow._frontend.numpy.elementwise import as_ufunc
 from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
@@ -24,8 +27,6 @@ from fusedflow._ir.op import Op, Rule
 from fusedflow._ir.spec import DType
 from fusedflow._jit.arguments import static_key
 from fusedflow._jit.function import is_found_by_name
-from fusedflow._jit.guards import Binding, Surroundings
-from fusedflow._jit.specialization import objects_in
 from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 
 _MOST_VARIANTS = 256
@@ -36,7 +37,7 @@ IS_DISCOVERING = ContextVar("fusedflow_discovering", default=False)
 
 class _Variant(NamedTuple):
     made: Any
-    bindings: list[Binding]
+    dependencies: Dependencies
     #: The key holds the identities of some.
     attrs: Mapping[str, Any]
 
@@ -82,8 +83,6 @@ class UserOp:
         self._signature = inspect.signature(self._body)
         code = getattr(self._body, "__code__", None)
         self._location = Location(code.co_filename, code.co_firstlineno) if code else user_location()
-        #: What a trace depends on. A body that stays Python sees its globals afresh on each run.
-        self._guarded = [*rules.values(), *[self._body] * freezes_body]
         self._variants: dict[Hashable, _Variant] = {}
         if implements is not None and not IS_DISCOVERING.get():
             NUMPY_FUNCTIONS[implements] = self._dispatcher()
@@ -116,16 +115,19 @@ class UserOp:
         """`make()`, which is called again if a name that the body uses has been rebound."""
         key = (key, static_key(map_leaves(_by_value, dict(sorted(attrs.items()))), "attribute"))
         found = self._variants.get(key)
-        if found is None or not all(binding.holds() for binding in found.bindings):
-            surroundings = Surroundings(self._body, objects_in(attrs.items())) if self._freezes_body else None
-            found = _Variant(make(), surroundings.settle()[0] if surroundings else [], attrs)
+        if found is None or not found.dependencies.are_unchanged():
+            # A body that stays Python sees its globals afresh on each run.
+            found = _Variant(make(), Dependencies([self._body, *attrs.values()] if self._freezes_body else []), attrs)
             self._variants[key] = found
             if len(self._variants) > _MOST_VARIANTS:
                 self._variants.pop(next(iter(self._variants.copy())), None)
+        guard(found.dependencies.are_unchanged)
         return found.made
 
     def _op(self, attrs: Mapping[str, Any], **fields: Any) -> Op:
-        rules: dict[str, Any] = {role: functools.partial(rule, **attrs) for role, rule in self._rules.items() if rule}
+        rules: dict[str, Any] = {
+            role: functools.partial(followed(rule), **attrs) for role, rule in self._rules.items() if rule
+        }
         return Op(self._name, **(rules | fields))
 
     def _dispatcher(self) -> Callable[..., Any]:
@@ -195,3 +197,6 @@ class UserOp:
 
     def __repr__(self) -> str:
         return f"<op {self._name}>"
+
+
+traceable(UserOp.__call__, gives_tensors=True)

@@ -17,6 +17,7 @@ from fusedflow._base.structure import map_leaves
 from fusedflow._features.serving.merging import Call, Merger, has_rows, joined, row_count
 from fusedflow._features.serving.queues import Batcher, Limits, Request
 from fusedflow._features.serving.steps import record_call, without_gradient
+from fusedflow._frontend.capture.calls import traceable
 from fusedflow._frontend.tracing.recording import default_graph, recording_graph
 from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor, as_plain_array, as_tensor, own_cell
@@ -24,7 +25,7 @@ from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._ir.op import Rule
 from fusedflow._ir.spec import Array
-from fusedflow._jit.function import QuietFunction, settings_of, title_of
+from fusedflow._jit.function import own_function, title_of
 from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class BatchedFunction:
         self._name, self._limits, self._jit, self._result = title_of(fn), limits, jit, result
         self._fn, self._merger = fn, Merger(self._name, fn, jit, sizes, user_location())
         self._batcher = Batcher(self._name, limits, self._run)
-        self._as_op = QuietFunction(functools.partial(BatchedFunction._record, self), settings_of(None))
+        self._as_op = own_function(functools.partial(BatchedFunction._record, self))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if current_trace():
@@ -127,6 +128,9 @@ class BatchedFunction:
 
     def __repr__(self) -> str:
         return f"<batched function {self._name}>"
+
+
+traceable(BatchedFunction.__call__)
 
 
 class _Method:

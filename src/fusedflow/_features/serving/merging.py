@@ -14,18 +14,19 @@ from fusedflow._base.config import current_options, using
 from fusedflow._base.locations import Location, located
 from fusedflow._base.structure import as_container, builder, leaves_of, map_leaves, with_leaves
 from fusedflow._features.serving.queues import Part, WholeBatchError
+from fusedflow._frontend.capture.core import followed
 from fusedflow._frontend.tracing.tensor import Tensor, as_plain_array, traced_value
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._ir.spec import Array
-from fusedflow._jit.arguments import is_run_time, static_key
-from fusedflow._jit.function import QuietFunction, settings_of
+from fusedflow._jit.arguments import is_array_like, static_key
+from fusedflow._jit.function import Function, own_function
 from fusedflow.errors import FailedPreconditionError, ShapeError, TraceError
 
 
 def has_rows(leaf: Any) -> bool:
     """Whether an argument is merged. The others select a queue."""
-    return is_run_time(leaf) and not isinstance(leaf, float | np.generic)
+    return is_array_like(leaf) and not isinstance(leaf, float | np.generic)
 
 
 def row_count(name: str, arrays: Sequence[Any]) -> int:
@@ -101,7 +102,7 @@ class Merger:
         self._name, self._fn, self._jit, self._sizes, self._location = name, fn, jit, sizes, location
         self._has_fixed_list = False
         self._handles: dict[Variable, _Handle] = {}
-        self._compiled: dict[int, QuietFunction] = {}
+        self._compiled: dict[int, Function] = {}
 
     def padded(self, rows: int) -> int:
         return self._sizes[bisect.bisect_left(self._sizes, rows)] if self._sizes and rows else rows
@@ -144,8 +145,8 @@ class Merger:
             return self._fn(*args, **kwargs)
         # One for each process: at a fork a worker may hold the function's lock.
         if (process := os.getpid()) not in self._compiled:
-            body = functools.partial(_with_values, self._name, self._fn)
-            self._compiled.setdefault(process, QuietFunction(body, settings_of(self._fn)))
+            body = functools.partial(_with_values, self._name, followed(self._fn))
+            self._compiled.setdefault(process, own_function(body, like=self._fn))
         pairs = [(self._hidden(variable), array) for variable, array in values.items()]
         return self._compiled[process](args, kwargs or None, pairs or None)
 

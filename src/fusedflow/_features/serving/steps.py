@@ -15,6 +15,7 @@ from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._frontend.transforms.derivatives import present, refilled
 from fusedflow._ir.op import Op, Rule
 from fusedflow._ir.spec import Array, Spec
+from fusedflow._jit.attempt import call_within_trace
 from fusedflow._jit.signature import TensorSpec
 from fusedflow.errors import DTypeError, FusedFlowError, NoGradientError, ShapeError, TraceError
 
@@ -35,7 +36,10 @@ def _traced_result(name: str, fn: Callable[..., Any], outline: Any) -> tuple[Any
 
     with tracing(outer.user_graph, refuse) as trace:
         args, kwargs = map_leaves(stand_in, outline, TensorSpec)
-        result = map_leaves(lambda y: TensorSpec(*as_tensor(y)._spec) if has_rows(y) else y, fn(*args, **kwargs))
+        result = map_leaves(
+            lambda y: TensorSpec(*as_tensor(y)._spec) if has_rows(y) else y,
+            call_within_trace(fn, args, kwargs, makes_stores=False),
+        )
     check_assigns_nothing(name, trace.variables_written)
     outer.root.has_made_variables |= trace.has_made_variables
     return result, list(trace.variables_read)

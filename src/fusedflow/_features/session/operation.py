@@ -66,6 +66,11 @@ class Call:
         return result
 
 
+def refuse_new_variables() -> NoReturn:
+    message = "the function makes a new Variable each time that it runs. Make it outside, or only if there is none yet"
+    raise InvalidArgumentError(located(message))
+
+
 def refuse_write() -> NoReturn:
     raise TraceError(
         located("a graph's tensors cannot be written to. Use a Variable, or write to a copy in ff.function")

@@ -15,7 +15,7 @@ import numpy as np
 
 from fusedflow._base.locations import located
 from fusedflow._base.structure import leaves_of, map_leaves
-from fusedflow._features.session.operation import Call, GraphTensor, Outline, Size
+from fusedflow._features.session.operation import Call, GraphTensor, Outline, Size, refuse_new_variables
 from fusedflow._frontend.tracing.cells import Layout
 from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, known_values, traced_value, wrap
 from fusedflow._frontend.tracing.trace import tracing
@@ -23,7 +23,6 @@ from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._ir.graph import Value
 from fusedflow._ir.spec import Shape, Spec
 from fusedflow._jit.signature import PartialShape, TensorSpec
-from fusedflow._jit.specialization import refuse_new_variables
 from fusedflow.errors import TraceError
 
 # (size, rank where that is unknown too). Sizes with many divisors suit most reshapes.

@@ -7,15 +7,14 @@ from fusedflow._base.devices import on_device
 from fusedflow._base.locations import located
 from fusedflow._base.structure import leaves_of
 from fusedflow._base.walks import postorder
-from fusedflow._features.session.operation import GraphTensor, Operation
+from fusedflow._features.session.operation import GraphTensor, Operation, refuse_new_variables
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, traced_value
 from fusedflow._frontend.tracing.trace import Trace
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.structural import IDENTITY
-from fusedflow._jit.freezing import FrozenCall
+from fusedflow._jit.function import RecordedCall
 from fusedflow._jit.signature import check_shape
-from fusedflow._jit.specialization import refuse_new_variables
 from fusedflow.errors import InvalidArgumentError
 
 
@@ -102,7 +101,7 @@ class Replay:
         trace.visible = self._at_start | {variable: version.value for variable, version in versions.items()}
         trace.variables_written, trace.control = {}, control
         # Within a function, its own lines say more than the line that called it.
-        trace.location = None if isinstance(op._call.function, FrozenCall) else op._location
+        trace.location = None if isinstance(op._call.function, RecordedCall) else op._location
         first_effect, first_node = len(trace.effects), len(trace.nodes)
         leaves = leaves_of(op._call.run(self.value_of))
         if trace.has_made_variables:

@@ -33,6 +33,8 @@ from fusedflow._compiler.parts import borrow
 from fusedflow._features.session.graph import DEFAULT_SESSION, Graph
 from fusedflow._features.session.operation import Operation
 from fusedflow._features.session.replay import Replay, needed_ops
+from fusedflow._features.session.shortcut import MISSED, Shortcut, make_shortcut, no_shortcut
+from fusedflow._frontend.capture.inputs import is_regular, regular_copy
 from fusedflow._frontend.tracing.cells import Layout
 from fusedflow._frontend.tracing.conversion import without_loss
 from fusedflow._frontend.tracing.recording import GraphMember, default_graph
@@ -42,13 +44,7 @@ from fusedflow._frontend.tracing.trace import tracing
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._ir.graph import Value
 from fusedflow._ir.spec import Array, Spec, element_strides
-from fusedflow._jit.executable import (
-    Executable,
-    array_or_scalar,
-    is_regular,
-    regular_copy,
-)
-from fusedflow._jit.shortcut import MISSED, Shortcut, make_shortcut, no_shortcut
+from fusedflow._jit.executable import Executable, array_or_scalar, graph_of
 from fusedflow._jit.signature import check_shape
 from fusedflow.errors import DTypeError, FailedPreconditionError, FusedFlowError, InvalidArgumentError, NotFoundError
 
@@ -169,7 +165,7 @@ class Session:
         names, values = request[1 : len(request) - len(feeds)], request[len(request) - len(feeds) :]
         is_plain = all(isinstance(name, GraphMember | str) for name in names) and all(map(operator.is_, values, feeds))
         if is_plain and not run.irregular and all(type(value) is np.ndarray for value in values):
-            run.shortcut = run.shortcut or make_shortcut(request, {CLUSTER.get: None}, (), run.executable, run.build)
+            run.shortcut = run.shortcut or make_shortcut(request, run.executable, run.build)
             self._shortcut = run.shortcut
 
     @contextmanager
@@ -283,7 +279,10 @@ class Session:
         regular = [array if is_regular(array) else regular_copy(array) for array in feeds]
         inputs = [(target.name, element_strides(array)) for target, array in zip(targets, regular, strict=True)]
         irregular = [place for place, array in enumerate(feeds) if not is_regular(array)]
-        return _Run(Executable(trace, inputs, outputs, self._slot), build, irregular, leaves)
+        graph = graph_of(trace, list(map(Value, trace.parameters[: len(inputs)])), [value for _, value in outputs])
+        return _Run(
+            Executable(trace, graph, inputs, [name for name, _ in outputs], self._slot), build, irregular, leaves
+        )
 
     def _place(self, ops: Sequence[Operation]) -> None:
         for op in ops:

@@ -19,13 +19,14 @@ from fusedflow._features.session.gradients import gradients, variables_behind
 from fusedflow._features.session.graph import DEFAULT_SESSION, GraphKeys
 from fusedflow._features.session.operation import Operation
 from fusedflow._features.session.session import Session
+from fusedflow._frontend.capture.calls import makes_state, traceable
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH, recording_graph
 from fusedflow._frontend.tracing.tape import TAPES
 from fusedflow._frontend.tracing.tensor import Tensor, as_tensor
 from fusedflow._frontend.tracing.trace import current_trace, running
 from fusedflow._frontend.tracing.variable import Stateful, Variable
 from fusedflow._ir.spec import Array, Spec
-from fusedflow._jit.function import function
+from fusedflow._jit.function import own_function
 from fusedflow._jit.signature import check_shape
 from fusedflow._jit.tape import GradientTape
 from fusedflow.errors import DTypeError, InvalidArgumentError, NotFoundError, ShapeError
@@ -71,7 +72,7 @@ class _Optimizer(Stateful):
         self._iterations = Variable(0, trainable=False, name=f"{self._name}/iterations")
         #: The variables of the first call, and then each one's moments. A restore may bring the moments first.
         self._places: dict[Variable, int] = {}
-        self._compiled_step = function(_step)
+        self._compiled_step = own_function(_step)
         self._moments: list[list[Variable]] = []
 
     @property
@@ -275,3 +276,7 @@ class Adam(_Optimizer):
         mean = moments[0].assign_add((1 - self._beta_1) * (gradient - moments[0]))
         square = moments[1].assign_add((1 - self._beta_2) * (gradient * gradient.conj() - moments[1]))
         return -corrected.astype(gradient.dtype) * mean / (np.sqrt(square) + self._epsilon)
+
+
+traceable(SGD, Adam)
+makes_state(SGD, Adam)

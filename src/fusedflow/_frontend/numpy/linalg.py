@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections import namedtuple
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,10 @@ from fusedflow._frontend.ops import decompositions as ops
 from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, as_tensor
 from fusedflow.errors import DTypeError, InvalidArgumentError, LinAlgError, ShapeError
 
-EighResult = namedtuple("EighResult", "eigenvalues eigenvectors")
-QRResult = namedtuple("QRResult", "Q R")
-SlogdetResult = namedtuple("SlogdetResult", "sign logabsdet")
-SVDResult = namedtuple("SVDResult", "U S Vh")
+# NumPy does not export these classes.
+EighResult, QRResult, SlogdetResult, SVDResult = (
+    type(function(np.empty((0, 0)))) for function in (np.linalg.eigh, np.linalg.qr, np.linalg.slogdet, np.linalg.svd)
+)
 
 
 def _inexact(x: Any) -> Any:

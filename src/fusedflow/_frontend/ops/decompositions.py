@@ -36,10 +36,20 @@ def _slogdet_gradient(g: Any, y: Any, a: Any) -> Any:
 
 
 SOLVE: Op = over_leading_axes(
-    "solve", np.linalg.solve, lambda _, b: b, gradient=_solve_gradient, library=lambda xp, a, b: xp.linalg.solve(a, b)
+    "solve",
+    np.linalg.solve,
+    lambda _, b: b,
+    may_fail=True,
+    gradient=_solve_gradient,
+    library=lambda xp, a, b: xp.linalg.solve(a, b),
 )
 INV = over_leading_axes(
-    "inv", np.linalg.inv, lambda a: a, gradient=lambda g, y, a: -y.mT @ g @ y.mT, library=lambda xp, a: xp.linalg.inv(a)
+    "inv",
+    np.linalg.inv,
+    lambda a: a,
+    may_fail=True,
+    gradient=lambda g, y, a: -y.mT @ g @ y.mT,
+    library=lambda xp, a: xp.linalg.inv(a),
 )
 DET = over_leading_axes(
     "det", np.linalg.det, _matrices, gradient=lambda g, y, a: (g * y)[..., None, None] * apply(INV, a).mT
@@ -58,7 +68,7 @@ def _factoring(name: str, evaluate: Rule, result: Rule, uphill: Rule, **rules: A
     def pullback(incoming: Sequence[Cotangent | None], results: Any, operands: Any, _active: Any, **attrs: Any) -> Any:
         return [uphill([g.settled().conj() if g else None for g in incoming], results, *operands, **attrs).conj()]
 
-    return over_leading_axes(name, evaluate, result, pullback=pullback, **rules)
+    return over_leading_axes(name, evaluate, result, may_fail=True, pullback=pullback, **rules)
 
 
 def _lower_half(a: Any) -> Any:

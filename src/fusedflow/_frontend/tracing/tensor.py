@@ -19,7 +19,6 @@ from fusedflow._frontend.tracing.cells import Cell, Contents, Layout, Link, Patc
 from fusedflow._frontend.tracing.dispatch import ANY_OTHER, ELSEWHERE, NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.methods import ArrayMethods
 from fusedflow._frontend.tracing.recording import GraphMember
-from fusedflow._frontend.tracing.snapshots import private_copy
 from fusedflow._frontend.tracing.tape import active_tapes, check_untracked, tapes_of
 from fusedflow._frontend.tracing.trace import Trace, current_trace, running
 from fusedflow._ir.graph import Value
@@ -433,9 +432,8 @@ def as_tensor(value: Any, dtype: Any = None) -> Tensor:
     if gpus.holds(value):
         copied = wrap(ELSEWHERE.borrow(value).copy(), None, Layout.DENSE)
         return copied if dtype is None else copied.astype(dtype, copy=False)
-    array, trace = as_plain_array(value, dtype), current_trace()
-    native = supported_dtype(array.dtype)
-    private = private_copy(array, native) if trace and array is value and array.size > 1 else np.array(array, native)
+    array = as_plain_array(value, dtype)
+    private = np.array(array, supported_dtype(array.dtype))
     return wrap(private, None, Layout.of(array), is_scalar=not array.ndim and array is not value)
 
 

@@ -7,8 +7,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
-
 from fusedflow._base.config import current_options
 from fusedflow._base.contexts import setting
 from fusedflow._base.devices import DeviceSpec, on_device, requested_name, requesting
@@ -20,6 +18,9 @@ from fusedflow._ir.op import Op
 from fusedflow._ir.spec import Array, Spec
 from fusedflow._ir.structural import CONSTANT, PARAMETER
 from fusedflow.errors import TraceError
+
+# Evaluating any op takes as long as this many elements do.
+_ELEMENTS_PER_OP = 10_000
 
 _CURRENT: ContextVar[Trace | None] = ContextVar("fusedflow_trace", default=None)
 current_trace = _CURRENT.get
@@ -40,12 +41,12 @@ class Trace:
         #: What new nodes wait for, and the line that they are charged to if it is not the one running.
         self.control: tuple[Node, ...] = ()
         self.location: Location | None = parent.location if parent else None
-        #: The parameters that stand for Python floats, with this call's values.
-        self.floats: dict[Node, float] = parent.floats if parent else {}
+        #: The parameters whose values in this call Python may look at.
+        self.known: dict[Node, Array] = parent.known if parent else {}
         #: The nodes that depend on any other parameter.
         self.unknown: set[Node] = parent.unknown if parent else set()
-        #: Those of the floats whose value Python has seen. The trace holds for that value alone.
-        self.fixed: set[Node] = parent.fixed if parent else set()
+        #: Those that it has looked at. The trace holds for these values alone.
+        self.pinned: set[Node] = parent.pinned if parent else set()
         #: Variables' values: as the run finds them, as it leaves them, and as a read would now see them.
         self.variables_read: dict[Any, Value] = {}
         self.variables_written: dict[Any, Value] = {}
@@ -59,6 +60,8 @@ class Trace:
         self.lane: Any = None
         #: The largest number in any slice. On a shorter axis a slice's length hides that it depends on the axis's.
         self.slice_reach = 0
+        #: The work, in elements, of evaluating known values.
+        self.evaluated = 0
         self.is_open = True
         self._max_nodes = current_options().max_nodes
         self._constants: dict[int, Value] = {}
@@ -114,15 +117,16 @@ class Trace:
             self.variables_written[variable] = value
 
     def known_value(self, value: Value) -> Array | None:
-        """What `value` holds, if it depends on no array argument. The floats it depends on become fixed."""
+        """What `value` holds, if it depends only on known parameters, which become pinned."""
         if value.node in self.unknown:
             return None
         nodes = tuple(postorder([value.node], lambda node: [source.node for source in node.inputs]))
         inputs = tuple(node for node in nodes if node.op is PARAMETER)
-        if not all(self.is_open and node in self.floats for node in inputs):
+        if not all(self.is_open and node in self.known for node in inputs):
             return None
-        self.fixed.update(inputs)
-        return interpret(Graph(nodes, inputs, (value,)), [np.asarray(self.floats[node]) for node in inputs])[0]
+        self.pinned.update(inputs)
+        self.root.evaluated += sum(_ELEMENTS_PER_OP + spec.size for node in nodes for spec in node.specs)
+        return interpret(Graph(nodes, inputs, (value,)), [self.known[node] for node in inputs])[0]
 
 
 def running(trace: Trace | None) -> AbstractContextManager[object]:

@@ -10,8 +10,7 @@ from fusedflow._frontend.tracing.cells import Layout
 from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor, contents_of, known_values, wrap
-from fusedflow._frontend.tracing.trace import Trace, current_trace
-from fusedflow._ir.spec import Spec
+from fusedflow._frontend.tracing.trace import current_trace
 
 # These stay in the graph, so that `0.5 * dt` does not trace again for each `dt`.
 _TRACED = {np.add, np.subtract, np.multiply, np.divide, np.power, np.negative, np.positive, np.absolute}
@@ -87,13 +86,6 @@ class WeakFloat(Tensor):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(float(self) if hasattr(float, name) else 0.0, name)
-
-
-def float_parameter(trace: Trace, value: float) -> WeakFloat:
-    parameter = trace.parameter(Spec((), np.dtype(np.float64)))
-    trace.floats[parameter.node] = value
-    trace.unknown.remove(parameter.node)
-    return wrap(parameter, trace, Layout.DENSE, is_scalar=True, cls=WeakFloat)  # type: ignore[return-value]
 
 
 def in_the_guise_of(value: Any, tensor: Tensor) -> Any:

@@ -1,0 +1,336 @@
+"""Calls of NumPy. On traced values they become nodes, and on constants they are made at once."""
+
+import functools
+import operator
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.structure import as_container, deeper, leaves_of, map_leaves
+from fusedflow._frontend.capture.containers import shallow_copy
+from fusedflow._frontend.capture.core import Callback, Capture, Held, Mode, Recipe, handles, handles_instances, opened
+from fusedflow._frontend.capture.heap import base_of
+from fusedflow._frontend.capture.numbers import as_computed, is_scalar, promoted
+from fusedflow._frontend.capture.objects import can_instantiate, lookup
+from fusedflow._frontend.capture.values import (
+    MISSING,
+    Computed,
+    Flat,
+    Number,
+    describe,
+    is_constant,
+    is_tensor,
+    natively,
+    unsupported,
+)
+from fusedflow._frontend.numpy.common import converted, required
+from fusedflow._frontend.numpy.creation import CREATORS
+from fusedflow._frontend.numpy.table import entry
+from fusedflow._frontend.tracing.dispatch import ANY_OTHER, NUMPY_FUNCTIONS
+from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, contents_of, own_cell, wrap
+from fusedflow._frontend.tracing.weak import WeakFloat
+from fusedflow._ir.scalar.expr import INT64
+from fusedflow._ir.spec import is_supported
+
+# More items than this cannot be taken one by one without a long unrolled loop.
+_MOST_ITEMS = 500
+
+# NumPy's pure functions that do not hand arrays over, beside the creators.
+_PURE = """dtype finfo iinfo issubdtype isdtype promote_types broadcast_shapes indices hanning hamming blackman bartlett
+kaiser triu_indices tril_indices diag_indices"""
+# These hand arrays over, but use files, print options or addresses.
+_IMPURE = """save savez savez_compressed savetxt array2string array_str array_repr shares_memory may_share_memory"""
+_PURE_PACKAGES = ("scipy.special", "scipy.linalg", "numpy.fft")
+#: The methods of an array that work on one whose values are known, though no op stands for them.
+METHODS_OF_KNOWN = ("nonzero", "compress", "choose", "argpartition", "tolist")
+_NOT_UNIFORM = (np.power, np.float_power, np.ldexp, operator.pow, operator.ipow, operator.matmul, np.matmul)
+
+
+@dataclass(frozen=True)
+class Method:
+    """A method by its name, so that one call serves a stand-in and the real array."""
+
+    name: str
+
+    def __call__(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(owner, self.name)(*args, **kwargs)
+
+
+@handles(opened)
+def open_value(capture: Capture, _: Any, value: Any, depth: int = 0) -> Any:
+    kind: Any = type(value)
+    if is_constant(value) or is_tensor(value) or kind is Held or kind is Callback:
+        return value
+    if kind is Number:
+        return capture.inputs.number(value) if type(value.value) is float else capture.pin(value)
+    if kind is Computed:
+        if value.types == (float,):
+            return wrap(contents_of(own := own_cell(value.tensor)), own._cell.trace, own._layout, True, WeakFloat)
+        return promoted(capture, value, [])
+    if kind is Flat:
+        return value.array.flatten()
+    if kind is slice:
+        return slice(*open_value(capture, None, (value.start, value.stop, value.step)))
+    if base_of(kind) not in (None, set, frozenset) or hasattr(kind, "__dataclass_fields__"):
+        container = as_container(shallow_copy(capture, value)) if can_instantiate(kind) else None
+        if container is None:
+            unsupported(f"{describe(value)} cannot be taken apart")
+        return capture.make(
+            container.rebuild([open_value(capture, None, x, deeper(depth)) for x in container.children])
+        )
+    return _from_array_like(capture, value) if capture.heap.is_external(value) or id(value) in capture.made else value
+
+
+def _from_array_like(capture: Capture, value: Any) -> Any:
+    """The array that NumPy would make of an object that has no arithmetic of its own. Any other stays as it is."""
+    kind, heap = type(value), capture.heap
+    is_buffer = kind.__name__ in ("array", "bytearray", "memoryview") and kind.__module__ in ("array", "builtins")
+    if not is_buffer and (issubclass(kind, type) or (method := lookup(capture, kind, "__array__")) is MISSING):
+        return value
+    protocols = ["__array_ufunc__", "__array_function__", "__array_wrap__"]
+    if any(hasattr(kind, name) for name in protocols[: 1 if capture.policy.mode is Mode.WHOLE else 3]):
+        unsupported(
+            f"{describe(value)} has behaviour of its own, which is not compiled. Convert it with np.asarray first"
+        )
+    if not is_buffer and type(method) is types.FunctionType and capture.policy.mode is not Mode.WHOLE:
+        return capture.call(method, value)
+    if not heap.is_external(value):
+        return capture.call(method, value)
+    return heap.adopt(capture.prologue.call(np.asarray, heap.symbol(value)), heap.label(value))
+
+
+def is_array_like(capture: Capture, value: Any) -> bool:
+    return is_tensor(open_value(capture, None, value))
+
+
+def _as_traced(capture: Capture, leaf: Any) -> Any:
+    """An array that NumPy has made at once becomes a constant of the trace, so that it can be written to."""
+    if type(leaf) is np.ndarray and is_supported(leaf.dtype):
+        tensor = own_cell(as_tensor(leaf))
+        if leaf.flags.f_contiguous and not leaf.flags.c_contiguous:
+            capture.fortran_ordered[id(tensor)] = tensor
+        return tensor
+    if isinstance(leaf, np.ndarray) and not is_tensor(leaf):
+        unsupported(f"it makes {describe(leaf)}, which is not compiled")
+    return own_cell(leaf) if type(leaf) is Tensor else leaf
+
+
+def is_tensor_typed(capture: Capture, leaf: Any) -> bool:
+    return is_tensor(leaf) and (id(leaf) in capture.tensor_typed or not issubclass(type(leaf), Traced | WeakFloat))
+
+
+def traced_results(capture: Capture, result: Any, operands: list[Any], gives_tensors: bool = False) -> Any:
+    """The stand-ins for what a function of NumPy's, or one of ours, has returned."""
+    result = map_leaves(functools.partial(_as_traced, capture), result)
+    if gives_tensors or any(is_tensor_typed(capture, leaf) for leaf in operands):
+        for leaf in leaves_of(result):
+            if is_tensor(leaf) and not any(leaf is operand for operand in operands):
+                capture.tensor_typed[id(leaf)] = leaf
+    return result
+
+
+def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`ours` is what stands for `function` on tensors. With no tensors and no `ours`, NumPy's own result is taken."""
+    given, named = open_value(capture, None, (args, kwargs))
+    operands = leaves_of((given, named))
+    if not all(is_tensor(x) or is_constant(x) or type(x) in (slice, type) for x in operands):
+        return capture.unknown(function, *args, **kwargs)
+    if ours is None and any(map(is_tensor, operands)):
+        ours = NUMPY_FUNCTIONS.get(function) or functools.partial(_without_op, function)
+    result = traced_results(capture, ours(*given, **named) if ours else natively(function, *given, **named), operands)
+    sources = [x for x in operands if issubclass(type(x), Traced)]
+    for place, leaf in enumerate(result) if isinstance(result, tuple | list) else [(None, result)]:
+        if issubclass(type(leaf), Traced) and not any(leaf is x for x in sources):
+            if any(x._cell is leaf._cell or x._cell in (leaf._cell.twins or ()) for x in sources):
+                capture.recipes[id(leaf)] = leaf, Recipe(function, given, named, place)
+            elif named.get("order") == "F" or (function == Method("copy") and given[1:] == ("F",)):
+                capture.fortran_ordered[id(leaf)] = leaf
+    return result
+
+
+def _without_op(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    module = getattr(function, "__module__", None)
+    return NUMPY_FUNCTIONS[ANY_OTHER](
+        function, f"{module}.{function.__name__}" if module else function.__name__, args, kwargs
+    )
+
+
+def is_numpy_function(function: Any) -> bool:
+    """For a function written in Python. A plugin may have brought an op for it."""
+    return function in NUMPY_FUNCTIONS or str(function.__module__).startswith(_PURE_PACKAGES)
+
+
+@handles_instances(type(np.sum))
+@handles(*(getattr(np, name) for name in _PURE.split()))
+def numpy_function(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if function is np.where or function is np.clip:
+        args = _promote(capture, args[: function is np.where]) + _promote(capture, args[function is np.where :])
+    return call_numpy(capture, function, None, args, kwargs)
+
+
+handles(*(getattr(np, name) for name in _IMPURE.split()))(Capture.unknown)
+
+
+@handles_instances(np.ufunc)
+def _ufunc(capture: Capture, ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
+    if all("O" in loop for loop in ufunc.types):  # It calls a Python function.
+        return capture.unknown(ufunc, *args, **kwargs)
+    if ufunc not in _NOT_UNIFORM and "dtype" not in kwargs:
+        args = _promote(capture, args[: ufunc.nin]) + args[ufunc.nin :]
+    return call_numpy(capture, ufunc, None, args, kwargs)
+
+
+def _promote(capture: Capture, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Gives a dtype to the numbers that have no weak form as tensors, so that they need not be pinned."""
+
+    def needs_dtype(x: Any) -> bool:
+        return (type(x) is Computed and x.types != (float,)) or (type(x) is Number and type(x.value) is not float)
+
+    if not any(map(needs_dtype, operands)) or not all(is_tensor(x) or is_scalar(x) or needs_dtype(x) for x in operands):
+        return operands
+    others = [0.0 if type(x) in (Number, Computed) else x for x in operands if not needs_dtype(x)]
+    if len(operands) > 1 and not any(is_tensor(x) or isinstance(x, np.generic) for x in others):
+        return operands
+    return tuple(promoted(capture, x, others) if needs_dtype(x) else x for x in operands)
+
+
+def array_operation(capture: Capture, function: Any, *operands: Any) -> Any:
+    """An operator, of which some operand is NumPy's."""
+    if function not in _NOT_UNIFORM:
+        operands = _promote(capture, operands)
+    return call_numpy(capture, function, lambda *xs: function(*(_strong(x) for x in xs)), operands, {})
+
+
+def _strong(operand: Any) -> Any:
+    return as_tensor(operand) if isinstance(operand, np.generic) and not is_tensor(operand) else operand
+
+
+def _register_creator(name: str, creator: Callable[..., Any]) -> None:
+    ours = entry(name, creator)
+
+    @handles(getattr(np, name))
+    def create(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call_numpy(capture, function, ours, args, kwargs)
+
+
+for _name, _creator in CREATORS.items():
+    _register_creator(_name, _creator)
+
+
+@handles(*(kind for kind in set(np.sctypeDict.values()) if is_supported(np.dtype(kind))))
+def _scalar_type(capture: Capture, kind: Any, value: Any = 0) -> Any:
+    def cast(x: Any) -> Any:
+        return converted(x, np.dtype(kind))[()] if leaves_of(x) != [x] or is_tensor(x) else natively(kind, x)
+
+    return call_numpy(capture, kind, None if is_constant(value) else cast, (value,), {})
+
+
+@handles(np.isscalar, np.iterable)
+def _kind_test(capture: Capture, function: Any, value: Any) -> Any:
+    if type(value) in (Number, Computed) or (is_tensor(value) and value._is_scalar):
+        return function is np.isscalar
+    if is_tensor(value):
+        return function is np.iterable and value.ndim > 0
+    return (
+        function(value)
+        if is_constant(value) or type(value) in (list, tuple, dict)
+        else capture.unknown(function, value)
+    )
+
+
+@handles(np.ndindex)
+def _ndindex(capture: Capture, function: Any, *shape: Any) -> Iterator[Any]:
+    yield from natively(function, *capture.plain(shape))
+
+
+@handles(*(type(maker).__getitem__ for maker in (np.r_, np.mgrid, np.s_)))
+def _index_trick(capture: Capture, method: Any, maker: Any, index: Any) -> Any:
+    capture.prologue.guard_identity(capture.heap.symbol(maker))
+    return (
+        index
+        if maker is np.s_
+        else call_numpy(capture, functools.partial(method, maker), None, (capture.plain(index),), {})
+    )
+
+
+@handles_instances(Method)
+def _method(capture: Capture, method: Method, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if type(owner) is np.ufunc:
+        return call_numpy(
+            capture, getattr(owner, method.name), functools.partial(_ufunc_method, method, owner), args, kwargs
+        )
+    if (
+        method.name == "item"
+        and not args
+        and owner.size == 1
+        and owner.dtype.kind != "c"
+        and not is_tensor_typed(capture, owner)
+    ):
+        return capture.call({"b": bool, "f": float}.get(owner.dtype.kind, int), owner.reshape(())[()])
+    if method.name == "clip":
+        owner, *bounds = _promote(capture, (owner, *args[:2]))
+        args = (*bounds, *args[2:])
+    return call_numpy(capture, method, method, (owner, *args), kwargs)
+
+
+def _ufunc_method(method: Method, ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
+    if all("O" in loop for loop in ufunc.types):
+        unsupported(f"it calls {ufunc.__name__}.{method.name}, which is not compiled")
+    return method(ufunc, *args, **kwargs)
+
+
+def _index(capture: Capture, array: Tensor, index: Any) -> Any:
+    """An index in which the numbers that change are scalars of the trace."""
+    parts = list(index) if type(index) is tuple else [index]
+    is_basic = all(type(part) is slice or type(part) in (int, Number) for part in parts) and len(parts) <= array.ndim
+    for axis, part in enumerate(parts):
+        if type(part) is Number and type(part.value) is int and is_basic:
+            # Checked in the prologue, the index cannot fail in the kernel, so writes need not wait for it.
+            size = array._spec.shape[axis]
+            if -size <= part.value < size:
+                capture.prologue.guard(f"{-size} <= {part.symbol} < {size}")
+                parts[axis] = capture.inputs.number(part, INT64)
+                capture.safe_indices.add(contents_of(parts[axis]))
+    return tuple(parts) if type(index) is tuple else parts[0]
+
+
+def get_item(capture: Capture, array: Any, index: Any) -> Any:
+    if type(array) is Flat:
+        array = capture.call(Method("flatten"), array.array)
+        found = get_item(capture, array, index)
+        return found if found._is_scalar else capture.call(Method("copy"), found)
+    return call_numpy(capture, operator.getitem, operator.getitem, (array, _index(capture, array, index)), {})
+
+
+def set_item(capture: Capture, array: Any, index: Any, value: Any) -> None:
+    if type(array) is Flat:
+        flat = capture.call(Method("flatten"), array.array)
+        set_item(capture, flat, index, value if is_scalar(value) else unsupported("it assigns a sequence to .flat"))
+        array, index, value = array.array, ..., flat.reshape(array.array.shape)
+    if (
+        type(value) is Computed
+        or (type(value) is Number and type(value.value) is not complex)
+        or (is_tensor(value) and value._is_scalar and value.dtype.kind != "c")
+    ):
+        value = _storable(as_computed(capture, value).tensor, array.dtype)
+    call_numpy(capture, operator.setitem, operator.setitem, (array, _index(capture, array, index), value), {})
+
+
+def _storable(scalar: Any, dtype: Any) -> Any:
+    """Unlike an array, a scalar is refused by an array of integers that cannot hold it."""
+    if dtype.kind not in "iu" or np.can_cast(scalar.dtype, dtype):
+        return scalar
+    limits = np.iinfo(dtype)
+    return required(
+        scalar, (scalar > limits.min - 1) & (scalar < limits.max + 1), OverflowError, f"the number does not fit {dtype}"
+    )
+
+
+def iterate_array(capture: Capture, array: Any) -> Iterator[Any]:
+    array = capture.call(Method("flatten"), array.array) if type(array) is Flat else array
+    if len(array) > _MOST_ITEMS and not capture.needs_one_graph:
+        unsupported("the loop is too long to unroll")
+    return (get_item(capture, array, place) for place in range(len(array)))

@@ -1,0 +1,336 @@
+"""One capture: its state, and the dispatch of every call to the handler that understands it.
+
+Attribute access, operators and iteration are calls too, of `getattr`, `operator.add`, `iter` and so on. What has no
+handler is unknown, and stays Python.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from fusedflow._base.locations import located
+from fusedflow._base.structure import deeper, map_leaves
+from fusedflow._frontend.capture.heap import Heap, History, Store, base_of
+from fusedflow._frontend.capture.inputs import Input, Inputs, Window
+from fusedflow._frontend.capture.prologue import Prologue
+from fusedflow._frontend.capture.values import (
+    Computed,
+    Flat,
+    Number,
+    UnknownValueError,
+    describe,
+    is_constant,
+    is_tensor,
+    natively,
+    unsupported,
+)
+from fusedflow._frontend.numpy.fallback import on_numpy
+from fusedflow._frontend.tracing.tape import active_tapes
+from fusedflow._frontend.tracing.tensor import Tensor, Traced, check_no_derivative, known_values
+from fusedflow._frontend.tracing.trace import Trace, current_trace, running
+from fusedflow._frontend.tracing.weak import WeakFloat
+from fusedflow._ir.spec import Array
+
+#: `handler(capture, function, *args, **kwargs)` gives the result of a call.
+Handler = Callable[..., Any]
+H = TypeVar("H", bound=Handler)
+
+# A longer container is data rather than structure. Guarding each item would cost more than compiling saves.
+_LONGEST = 1024
+
+# A guard on the values of a larger array would take too long.
+_LARGEST_SETTING = 1 << 16
+
+_BY_IDENTITY: dict[int, tuple[Any, Handler]] = {}
+_BY_TYPE: dict[type, Handler] = {}
+
+ACTIVE: ContextVar[Capture | None] = ContextVar("fusedflow_capture", default=None)
+
+
+def handles(*functions: Any) -> Callable[[H], H]:
+    """Registers the handler of calls to these functions."""
+
+    def register(handler: H) -> H:
+        _BY_IDENTITY.update({id(function): (function, handler) for function in functions})
+        return handler
+
+    return register
+
+
+def handles_instances(*kinds: type) -> Callable[[H], H]:
+    """Registers the handler of calls to any instance of these classes."""
+
+    def register(handler: H) -> H:
+        _BY_TYPE.update(dict.fromkeys(kinds, handler))
+        return handler
+
+    return register
+
+
+class Mode(enum.Enum):
+    #: What cannot be captured will run as Python.
+    SPLIT = enum.auto()
+    #: What cannot be captured is an error.
+    STRICT = enum.auto()
+    #: A transform needs one graph, so loops unroll however long they are.
+    WHOLE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Policy:
+    mode: Mode
+    #: The names of the function's parameters. With None, every array counts as an argument.
+    arguments: frozenset[str] | None = None
+    #: The kinds of dtype of the inputs whose values Python may look at, if they are likely to be settings. It costs a
+    #: guard on those values.
+    reveals: str = ""
+    #: If false, arrays are copied into the trace, which is then not run by a region.
+    has_inputs: bool = True
+    #: Whether unknown functions are really called. The capture then serves one call, and is never repeated.
+    runs_unknown_calls: bool = False
+    #: Whether the code keeps being captured again, so that it may not depend on a number that changes.
+    is_churning: bool = False
+    windows: Mapping[int, Window] = field(default_factory=dict)
+
+
+class Recipe(NamedTuple):
+    """How a view was made, so that it can be made again from the real array."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: Its place, if the function gave several.
+    place: int | None
+
+
+class Held:
+    """Hides a value from code that walks nested containers."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Capture:
+    def __init__(self, prologue: Prologue, trace: Trace, history: History, policy: Policy) -> None:
+        self.prologue, self.trace, self.policy = prologue, trace, policy
+        self.inputs = Inputs(prologue, trace, policy.windows, not policy.has_inputs)
+        self.heap = Heap(prologue, self.inputs, history, _LONGEST if policy.mode is Mode.SPLIT else math.inf)
+        self.heap.on_array = self._adopted
+        #: By identity: the callables and objects that the user's code made, and those that our own functions gave it.
+        self.made: dict[int, Any] = {}
+        self.natives: dict[int, Any] = {}
+        #: By identity: the stand-ins that would be Tensors in the plain function, and those in Fortran order.
+        self.tensor_typed: dict[int, Any] = {}
+        self.fortran_ordered: dict[int, Any] = {}
+        self.recipes: dict[int, tuple[Tensor, Recipe]] = {}
+        #: Context managers of our own or NumPy's that have really been entered.
+        self.entered: list[Any] = []
+        #: The frames of generators that wait within a `try` or a `with`.
+        self.suspended: set[object] = set()
+        #: Indices that the prologue has checked.
+        self.safe_indices: set[object] = set()
+        #: The kinds of dtype of the inputs that could have been revealed.
+        self.setting_kinds: set[str] = set()
+        self.instructions = 0
+        self.is_reusable = True
+
+    def _adopted(self, tensor: Tensor, symbol: str) -> None:
+        if not isinstance(self.prologue[symbol], np.ndarray | np.generic):
+            self.tensor_typed[id(tensor)] = tensor
+        if self.inputs.all and (latest := self.inputs.all[-1]).tensor is tensor and self._is_setting(latest):
+            self.setting_kinds.add(tensor.dtype.kind)
+            if tensor.dtype.kind in self.policy.reveals:
+                self.inputs.reveal(latest)
+
+    def _is_setting(self, input: Input) -> bool:
+        """Whether an input is likely to be the same on the next call, as a size, a table or a mask is."""
+        tensor, policy = input.tensor, self.policy
+        is_argument = policy.arguments is None or re.split(r"[.\[]", input.label)[0] in policy.arguments
+        if tensor._is_scalar and tensor.dtype.kind in "biu" and id(tensor) not in self.tensor_typed:
+            return not policy.is_churning
+        is_steady = tensor.size <= _LARGEST_SETTING and input.label not in self.heap.history.changing
+        return not is_argument and (is_steady or policy.mode is not Mode.SPLIT)
+
+    @property
+    def has_written(self) -> bool:
+        return self.heap.has_written or any(input.tensor._cell.version for input in self.inputs.all)
+
+    @property
+    def needs_one_graph(self) -> bool:
+        return self.policy.mode is Mode.WHOLE or current_trace() is not self.trace or bool(active_tapes())
+
+    @property
+    def size(self) -> int:
+        return len(self.trace.nodes) + len(self.prologue.lines) // 4
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if found := _BY_IDENTITY.get(id(function)):
+            return found[1](self, function, *args, **kwargs)
+        handler = next(_BY_TYPE[kind] for kind in type(function).__mro__ if kind in _BY_TYPE)
+        return handler(self, function, *args, **kwargs)
+
+    def truth(self, value: Any) -> bool:
+        return value if type(value) is bool else bool(self.plain(self.call(bool, value)))
+
+    def iterate(self, value: Any) -> Iterator[Any]:
+        """A real iterator over the stand-ins of a value's items."""
+        iterator: Iterator[Any] = self.call(iter, value)
+        return iterator
+
+    def make(self, value: Any) -> Any:
+        self.made[id(value)] = value
+        return value
+
+    def type_of(self, value: Any) -> type:
+        """The type that the value has in the plain function."""
+        kind = type(value)
+        if kind is Number:
+            return type(value.value)
+        if kind is Computed:
+            return value.types[0] if len(value.types) == 1 else unsupported("this value's type depends on the data")
+        if kind is Flat:
+            return np.flatiter
+        if kind is Callback:
+            return self.type_of(value.__wrapped__)
+        if kind is WeakFloat:
+            return float
+        if kind is Tensor or issubclass(kind, Traced):
+            if self.heap.is_external(value):
+                return type(self.prologue[self.heap.symbol(value)])
+            return Tensor if id(value) in self.tensor_typed else value.dtype.type if value._is_scalar else np.ndarray
+        return kind
+
+    def pin(self, number: Number) -> Any:
+        if self.policy.is_churning and type(number.value) is not bool:
+            unsupported(f"it depends on the value of {', '.join(sorted(number.labels))}, which keeps changing")
+        return self.heap.pin(number)
+
+    def plain(self, value: Any, depth: int = 0) -> Any:
+        """The real value, for a pure built-in function. Containers are copies, and the numbers in them are pinned."""
+        kind: Any = type(value)
+        if is_constant(value) or kind is type:
+            return value
+        if kind is Number:
+            return self.pin(value)
+        if kind is Computed:
+            which = 0 if value.which is None else int(_known(value.which))
+            return value.types[which](_known(value.tensor)[()])
+        if is_tensor(value) and id(value) not in self.tensor_typed:
+            values = _known(value)
+            return float(values) if kind is WeakFloat else values[()] if value._is_scalar else values.copy()
+        if kind is slice:
+            return slice(*self.plain((value.start, value.stop, value.step)))
+        if kind is dict:
+            return {self.plain(k): self.plain(v, deeper(depth)) for k, v in self.heap.contents(value).items()}
+        if kind in (tuple, list) or (kind in (set, frozenset) and not self.heap.is_external(value)):
+            return kind(self.plain(item, deeper(depth)) for item in self.heap.contents(value))
+        return unsupported(f"it needs the value of {describe(value)}")
+
+    def unknown(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Handles what capture does not understand. Only a transform, which cannot split, really makes the call."""
+        if function is getattr:
+            subject = f"reads .{args[1]} of {describe(args[0])}"
+        elif getattr(function, "__module__", "") in ("_operator", "builtins") and args and function is not print:
+            subject = f"applies {describe(function)} to {', '.join(describe(self._real(arg)) for arg in args[:2])}"
+        else:
+            subject = f"calls {describe(function)}"
+        if not self.policy.runs_unknown_calls:
+            unsupported(f"it {subject}, which is not compiled")
+        self._check_runs_once(subject)
+        self.is_reusable = False
+
+        def run(*held: Any, **named: Any) -> Held:
+            held, named = map_leaves(lambda leaf: leaf.value if type(leaf) is Held else leaf, (held, named))
+            with running(None):
+                return Held(natively(self._real(function), *held, **named))
+
+        refusal = f"it {subject}, which is not compiled, with traced values"
+        held, named = self._held((args, kwargs), subject)
+        return self.heap.fixed(on_numpy(run, held, named, refusal).value, describe(function))
+
+    def _check_runs_once(self, subject: str) -> None:
+        trace = current_trace()
+        while trace and trace.parent:
+            if trace.lane is None:
+                unsupported(f"it {subject}, which is not compiled, in a body that is traced")
+            trace = trace.parent
+
+    def _real(self, value: Any) -> Any:
+        return self.prologue[self.heap.symbol(value)] if self.heap.is_external(value) else value
+
+    def _held(self, value: Any, subject: str) -> Any:
+        """A value as an argument of a real call."""
+        kind: Any = type(value)
+        if kind is Number or kind is Computed:
+            return self.plain(value)
+        if is_constant(value) or is_tensor(value):
+            return value
+        if self.heap.is_external(value) and base_of(kind) is not tuple:
+            changed: list[Store] = self.heap.journal()
+            if any(store.owner is value or store.owner is getattr(value, "__dict__", None) for store in changed):
+                unsupported(f"it {subject}, which is not compiled, after changing {self.heap.label(value)}")
+            return Held(self._real(value))
+        if kind is dict:
+            return {key: self._held(item, subject) for key, item in value.items()}
+        if kind is tuple or kind is list:
+            return kind(self._held(item, subject) for item in value)
+        return unsupported(f"it {subject}, which is not compiled, with {describe(value)} that it has made")
+
+
+def _known(tensor: Tensor) -> Array:
+    if (values := known_values(tensor)) is None:
+        way_out = "Use np.where or ff.cond to choose, and NumPy's functions to compute"
+        raise UnknownValueError(located(f"Python needs a value that depends on the data. {way_out}"))
+    if tensor.dtype.kind in "fc":
+        check_no_derivative(tensor, "taking a number's value")
+    return values
+
+
+class Callback:
+    """One of the user's functions, as our own code is handed it. Calls of it are captured too."""
+
+    def __init__(self, function: Any) -> None:
+        self.__wrapped__ = function
+        self.__name__ = getattr(
+            function.func if type(function) is functools.partial else function, "__name__", "function"
+        )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return opened(follow(self.__wrapped__, *args, **kwargs))
+
+
+def _current_capture() -> Capture | None:
+    capture, trace = ACTIVE.get(), current_trace()
+    return capture if capture and trace and trace.root is capture.trace.root else None
+
+
+def follow(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls one of the user's functions. During a capture it is interpreted, and gives stand-ins."""
+    capture = _current_capture()
+    return function(*args, **kwargs) if capture is None else capture.call(follow, function, *args, **kwargs)
+
+
+def followed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that our own code may call during a capture, without missing what it reads and writes."""
+    return function if type(function) is Callback else Callback(function)
+
+
+def opened(value: Any) -> Any:
+    """A value as our own code needs it: with tensors for numbers that change, and local copies of containers."""
+    capture = _current_capture()
+    return value if capture is None else capture.call(opened, value)
+
+
+def guard(holds: Callable[[], bool]) -> None:
+    """Lets what is being captured serve later calls only while a condition holds."""
+    if capture := _current_capture():
+        capture.prologue.guard(f"{capture.prologue.constant(holds)}()")

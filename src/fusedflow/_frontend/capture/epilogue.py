@@ -1,0 +1,192 @@
+"""The straight-line Python that runs after a region's kernels: it makes the real results, and replays the journal."""
+
+import types
+from collections import Counter, deque
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.structure import deeper
+from fusedflow._frontend.capture.arrays import is_tensor_typed
+from fusedflow._frontend.capture.core import Callback, Capture, Mode
+from fusedflow._frontend.capture.heap import base_of
+from fusedflow._frontend.capture.objects import can_instantiate, native_base
+from fusedflow._frontend.capture.slots import slots_of
+from fusedflow._frontend.capture.values import MISSING, Computed, Number, describe, is_constant, is_tensor, unsupported
+from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.tensor import Tensor, Traced, traced_value, wrap
+from fusedflow._frontend.tracing.variable import Stateful, Variable
+from fusedflow._frontend.tracing.weak import WeakFloat
+from fusedflow._ir.graph import Value
+from fusedflow._ir.spec import Array
+
+_DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+
+
+def eager(array: Array) -> Tensor:
+    return wrap(array, None, Layout.of(array), is_scalar=not array.ndim)
+
+
+class Epilogue:
+    """Values *escape* through `build`, which gives an expression for each. The plan's outputs are `o0`, `o1` and so on."""
+
+    def __init__(self, capture: Capture) -> None:
+        self.outputs: list[Value] = []
+        #: The places of the outputs that stay Tensors, and so may stay on their devices.
+        self.tensors: set[int] = set()
+        self._capture, self._constant = capture, capture.prologue.constant
+        self._symbols: dict[int, str] = {}
+        #: The arrays that escape, each with its symbol and whether it is to be a Tensor.
+        self._arrays: dict[tuple[int, bool], tuple[Tensor, str, bool]] = {}
+        self._mentioned: list[tuple[Tensor, str, bool]] = []
+        self._lines: list[str] = []
+        self._count = 0
+
+    def build(self, value: Any, as_tensors: bool | None = None, depth: int = 0) -> str:
+        """Args:
+        as_tensors: whether arrays become Tensors. By default each has the type that the plain function gives it.
+        """
+        capture, kind = self._capture, type(value)
+        if kind is Number:
+            return str(value.symbol)
+        if kind is Callback:
+            return self.build(value.__wrapped__)
+        is_converted = is_tensor(value) and as_tensors not in (None, is_tensor_typed(capture, value))
+        if capture.heap.is_external(value) and not is_converted:
+            return capture.heap.symbol(value)
+        if is_constant(value) or issubclass(kind, (type, *_DESCRIPTORS)) or value is MISSING:
+            return self._constant(value)
+        if is_tensor(value) and kind is not WeakFloat and (is_converted or kind is Tensor or issubclass(kind, Traced)):
+            return self._array(value, as_tensors)
+        if id(value) in self._symbols:
+            return self._symbols[id(value)]
+        if kind is Computed or kind is WeakFloat:
+            return self._define(value, self._number(value if kind is Computed else Computed(value._read(), (float,))))
+        if (
+            isinstance(value, Variable | Stateful)
+            and capture.trace.has_made_variables
+            and not getattr(value, "_home", None)
+        ):
+            return self._constant(value)  # The capture that made it serves one call alone.
+        return self._object(value, lambda item: self.build(item, as_tensors, deeper(depth)))
+
+    def _array(self, array: Tensor, as_tensors: bool | None) -> str:
+        as_tensor = is_tensor_typed(self._capture, array) if as_tensors is None else as_tensors
+        self._mentioned.append(
+            self._arrays.setdefault((id(array), as_tensor), (array, f"a{len(self._arrays)}", as_tensor))
+        )
+        return self._mentioned[-1][1]
+
+    def _name(self, value: Any) -> str:
+        self._count += 1
+        self._capture.make(value)  # So that its identity is not used again.
+        return self._symbols.setdefault(id(value), f"e{self._count}")
+
+    def _define(self, value: Any, expression: str) -> str:
+        self._lines.append(f"{self._name(value)} = {expression}")
+        return self._symbols[id(value)]
+
+    def _output(self, tensor: Any) -> str:
+        self.outputs.append(traced_value(tensor))
+        return f"o{len(self.outputs) - 1}"
+
+    def _number(self, number: Computed) -> str:
+        kind = (
+            self._constant(number.types[0])
+            if number.which is None
+            else f"{self._constant(number.types)}[{self._output(number.which)}]"
+        )
+        return f"{kind}({self._output(number.tensor)}[()])"
+
+    def _object(self, value: Any, build: Any) -> str:
+        cls: Any = type(value)
+        base = base_of(cls)
+        if cls is slice:
+            return self._define(value, f"slice({build(value.start)}, {build(value.stop)}, {build(value.step)})")
+        if cls is types.MethodType and type(value.__func__) is types.FunctionType:
+            return self._define(value, f"{self._constant(cls)}({build(value.__func__)}, {build(value.__self__)})")
+        if not can_instantiate(cls) or issubclass(cls, BaseException) or id(value) in self._capture.natives:
+            unsupported(f"{describe(value)} that it makes outlives it")
+
+        def listed(items: Any) -> str:
+            return "".join(f"{build(item)}, " for item in items)
+
+        if cls is tuple:
+            return self._define(value, f"({listed(value)})")
+        new = f"{self._constant(native_base(cls).__new__)}({self._constant(cls)}"
+        # A mutable object is made before its parts, which may lead back to it.
+        symbol = self._define(
+            value,
+            f"{new}, ({listed(base.__iter__(value))}))"
+            if base in (tuple, frozenset)
+            else {list: "[]", dict: "{}"}.get(cls, f"{new})"),
+        )
+        if base not in (None, tuple, frozenset):
+            items = base.items(value) if issubclass(base, dict) else base.__iter__(value)
+            limit = f", {self._constant(value.maxlen)}" if base is deque else ""
+            filled = listed(items)
+            self._lines.append(f"{self._constant(base.__init__)}({symbol}, ({filled}){limit})")
+        for slot in slots_of(cls):
+            try:
+                item = slot.__get__(value)
+            except AttributeError:
+                continue
+            self._lines.append(f"{self._constant(slot)}.__set__({symbol}, {build(item)})")
+        if cls.__dictoffset__ and (namespace := object.__getattribute__(value, "__dict__")):
+            built = build(namespace)
+            self._lines.append(
+                f"{symbol}.__dict__.update({built})"
+                if native_base(cls) is types.SimpleNamespace
+                else f"object.__setattr__({symbol}, '__dict__', {built})"
+            )
+        return symbol
+
+    def finish(self) -> list[str]:
+        """The lines that make everything that was built."""
+        objects, lines, made = self._lines, list[str](), set[str]()
+        sharers = Counter(array._cell for array, _, _ in self._arrays.values() if isinstance(array, Traced))
+
+        def make(array: Tensor, symbol: str, as_tensor: bool) -> None:
+            if symbol in made:
+                return
+            made.add(symbol)
+            if as_tensor != is_tensor_typed(self._capture, array) or not self._must_be_view(array, sharers):
+                lines.append(f"{symbol} = {self._fresh(array, as_tensor)}")
+                return
+            function, args, kwargs, place = self._capture.recipes[id(array)][1]
+            self._lines, self._mentioned = (arguments := []), (sources := [])
+            call = f"{self._constant(function)}(*{self.build(args)}, **{self.build(kwargs)})"
+            for source in sources:
+                make(*source)
+            lines.extend([*arguments, f"{symbol} = {call}" + ("" if place is None else f"[{place}]")])
+
+        for entry in list(self._arrays.values()):
+            make(*entry)
+        return [*lines, *objects]
+
+    def _must_be_view(self, array: Tensor, sharers: Counter[Any]) -> bool:
+        """Whether anyone could tell the view from a copy."""
+        if id(array) not in self._capture.recipes or array._is_scalar:
+            return False
+        array._cell.check_readable()
+        root, is_read_only = array, False
+        while root._link:
+            root, is_read_only = root._link.parent, is_read_only or root._link.write is None
+        cells = {array._cell, *(array._cell.twins or ())}
+        is_input = any(input.tensor._cell in cells for input in self._capture.inputs.all)
+        return is_input or is_read_only or sum(sharers[cell] for cell in cells) > 1
+
+    def _fresh(self, array: Tensor, as_tensor: bool) -> str:
+        output = self._output(array)
+        if as_tensor:
+            self.tensors.add(len(self.outputs) - 1)
+            return f"{self._constant(eager)}({output})"
+        if not array.ndim:
+            is_scalar = (
+                array._is_scalar or self._capture.policy.mode is Mode.WHOLE or is_tensor_typed(self._capture, array)
+            )
+            return f"{output}[()]" if is_scalar else output
+        if id(array) in self._capture.fortran_ordered:
+            return f"{self._constant(np.asfortranarray)}({output})"
+        is_reordered = array.ndim > 1 and array._read()._layout is Layout.DENSE
+        return f"{self._constant(np.ascontiguousarray)}({output})" if is_reordered else output

@@ -1,0 +1,154 @@
+"""The arrays and numbers that a region takes from outside. Each becomes a parameter of the outermost trace."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusedflow._base import gpus
+from fusedflow._frontend.capture.prologue import Prologue
+from fusedflow._frontend.capture.values import Number, is_tensor
+from fusedflow._frontend.numpy.common import path_view, step
+from fusedflow._frontend.ops.indexing import WINDOW
+from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.dispatch import ELSEWHERE
+from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, contents_of, own_cell, wrap
+from fusedflow._frontend.tracing.trace import Trace, running
+from fusedflow._frontend.tracing.weak import WeakFloat
+from fusedflow._ir.graph import Value
+from fusedflow._ir.spec import Array, DType, Shape, Spec, element_strides, is_supported, supported_dtype
+
+
+@dataclass(eq=False)
+class Input:
+    label: str
+    #: The user's object, and the array that the plan is given for it.
+    symbol: str
+    operand: str
+    parameter: Value
+    tensor: Tensor
+    strides: Shape
+
+
+class Window(NamedTuple):
+    """Where an array lies within the one that spans all those that it overlaps. All figures are in elements."""
+
+    span: Array
+    offset: int
+
+
+def is_regular(array: Array) -> bool:
+    """Whether a kernel can read the array where it lies."""
+    return array.dtype.isnative and not any(stride % array.itemsize for stride in array.strides)
+
+
+def regular_copy(array: Array) -> Array:
+    return np.array(array, supported_dtype(array.dtype))
+
+
+def is_array(value: Any) -> bool:
+    """Whether it can be an input. Subclasses of ndarray, and pandas objects, have behaviour of their own."""
+    kind = type(value)
+    if kind is np.ndarray or kind is np.memmap or issubclass(kind, np.generic):
+        return kind.__module__ == "numpy" and is_supported(value.dtype)
+    return is_tensor(value) or gpus.holds(value)
+
+
+def _tensor_key(tensor: Tensor) -> Hashable:
+    contents: Any = contents_of(tensor)
+    return contents.shape, contents.strides, contents.dtype, tensor._layout, tensor._is_scalar
+
+
+def _resident_key(array: Any) -> Hashable:
+    return array.shape, array.strides, array.dtype, array.device
+
+
+class Inputs:
+    """The inputs of one capture.
+
+    Args:
+        windows: by identity, the arrays that overlap a written one. They are traced as views of one parameter.
+        are_constants: if true, arrays are copied into the trace instead.
+    """
+
+    def __init__(self, prologue: Prologue, trace: Trace, windows: Mapping[int, Window], are_constants: bool) -> None:
+        self.constants: list[Tensor] = []
+        self._are_constants = are_constants
+        self.all: list[Input] = []
+        #: By the identity of each span: its input, and the symbols of the arrays in it.
+        self.spans: dict[int, tuple[Input, list[str]]] = {}
+        self._prologue, self._trace, self._windows = prologue, trace, windows
+        self._numbers: dict[tuple[str, DType | None], Tensor] = {}
+
+    def array(self, symbol: str, label: str) -> Tensor:
+        prologue = self._prologue
+        value, operand = prologue[symbol], symbol
+        if self._are_constants:
+            with running(self._trace):
+                self.constants.append(own_cell(as_tensor(value)))
+            return self.constants[-1]
+        if is_tensor(value):
+            with running(None):
+                prologue.guard(f"{prologue.call(_tensor_key, symbol)} == {prologue.constant(_tensor_key(value))}")
+                operand = prologue.call(contents_of, symbol)
+            layout, is_scalar = value._layout, value._is_scalar
+        elif isinstance(value, np.generic):
+            operand, layout, is_scalar = prologue.call(np.asarray, symbol), Layout.DENSE, True
+        elif isinstance(value, np.ndarray):
+            shape, strides, dtype = map(prologue.constant, (value.shape, value.strides, value.dtype))
+            prologue.guard(
+                f"{symbol}.shape == {shape} and {symbol}.strides == {strides} "
+                f"and ({symbol}.dtype is {dtype} or {symbol}.dtype == {dtype})"
+            )
+            if id(value) in self._windows:
+                return self._window(symbol, label)
+            operand = symbol if type(value) is np.ndarray else prologue.call(np.asarray, symbol)
+            layout, is_scalar = Layout.of(value), False
+        else:
+            symbol = operand = prologue.call(ELSEWHERE.borrow, symbol)
+            prologue.guard(
+                f"{prologue.call(_resident_key, symbol)} == {prologue.constant(_resident_key(prologue[symbol]))}"
+            )
+            layout, is_scalar = Layout.of(prologue[symbol]), False
+        if not is_regular(prologue[operand]):
+            operand = prologue.call(regular_copy, operand)
+        return self._add(label, symbol, operand, prologue[operand], layout, is_scalar).tensor
+
+    def number(self, number: Number, dtype: DType | None = None) -> Tensor:
+        """A number as a scalar of `dtype`, or with no dtype as a weak float. Its value stays known."""
+        if (number.symbol, dtype) not in self._numbers:
+            prologue, label = self._prologue, ", ".join(sorted(number.labels))
+            operand = prologue.call(np.asarray, number.symbol, *([] if dtype is None else [prologue.constant(dtype)]))
+            kind = WeakFloat if dtype is None else None
+            added = self._add(label, number.symbol, operand, prologue[operand], Layout.DENSE, True, kind)
+            if dtype is None:
+                self.reveal(added)
+            self._numbers[number.symbol, dtype] = added.tensor
+        return self._numbers[number.symbol, dtype]
+
+    def reveal(self, input: Input) -> None:
+        """Lets Python see the input's value. If it looks, the region holds for that value alone."""
+        self._trace.known[input.parameter.node] = self._prologue[input.operand]
+        self._trace.unknown.discard(input.parameter.node)
+
+    def _add(
+        self, label: str, symbol: str, operand: str, array: Array, layout: Layout, is_scalar: bool, kind: Any = None
+    ) -> Input:
+        parameter = self._trace.parameter(Spec(array.shape, supported_dtype(array.dtype)))
+        tensor = wrap(parameter, self._trace, layout, is_scalar, kind)
+        self.all.append(Input(label, symbol, operand, parameter, tensor, element_strides(array)))
+        return self.all[-1]
+
+    def _window(self, symbol: str, label: str) -> Tensor:
+        array = self._prologue[symbol]
+        span, offset = self._windows[id(array)]
+        if id(span) not in self.spans:
+            # The prologue can make the span only once it has all of the arrays, so its symbol is set then.
+            self.spans[id(span)] = self._add(label, "", "", span, Layout.DENSE, False), []
+        whole, members = self.spans[id(span)]
+        members.append(symbol)
+        self._prologue.guard(f"{symbol}.flags.writeable is {array.flags.writeable}")
+        path = (step(WINDOW, offset=offset, shape=array.shape, strides=element_strides(array)),)
+        with running(self._trace):
+            return path_view(whole.tensor, path, Layout.of(array), array.flags.writeable)

@@ -1,0 +1,302 @@
+"""Arithmetic on Python's numbers, and `math`.
+
+On numbers that the prologue reads, it is done there, by Python itself. On those that a kernel computes, it becomes
+nodes, with a check wherever Python would raise an error or leave 64 bits.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.contexts import setting
+from fusedflow._frontend.capture.core import Capture, handles
+from fusedflow._frontend.capture.values import (
+    MISSING,
+    PYTHON_NUMBERS,
+    Computed,
+    Number,
+    RaisedError,
+    is_constant,
+    is_python_number,
+    is_tensor,
+    natively,
+    unsupported,
+)
+from fusedflow._frontend.numpy.common import converted, required
+from fusedflow._frontend.tracing.tape import TAPES
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, contents_of
+from fusedflow._frontend.tracing.trace import current_trace
+from fusedflow._frontend.tracing.weak import WeakFloat
+from fusedflow._ir.graph import Value
+from fusedflow._ir.op import Op
+from fusedflow._ir.scalar.expr import BOOL, INT64
+from fusedflow._ir.spec import DType, Spec
+
+FLOAT64 = np.dtype(np.float64)
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+_COMPARISONS = (operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge)
+_BITWISE = (operator.and_, operator.or_, operator.xor, operator.invert)
+_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.pow, operator.neg, operator.pos, operator.abs)
+# In arithmetic these behave alike, but for rounding.
+_WIDE_TYPES = {bool, int, float, np.int64, np.float32, np.float64}
+_MOST_TYPES = 16
+
+_UFUNCS = {
+    getattr(math, name): getattr(np, name.replace("a", "arc", 1) if name[0] == "a" else name)
+    for name in """sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh
+    acosh atanh hypot fabs copysign degrees radians fmod isnan isinf isfinite""".split()
+} | {math.pow: np.power}
+_ROUNDINGS = {math.floor: np.floor, math.ceil: np.ceil, math.trunc: np.trunc, int: np.trunc, round: np.rint}
+_OVERFLOWING = (np.exp, np.exp2, np.expm1, np.sinh, np.cosh, np.power, np.hypot)
+_TOTAL = (np.cbrt, np.arctan, np.arctan2, np.tanh, np.arcsinh, np.fabs, np.copysign, np.degrees, np.radians)
+_SLOPES = {math.erf: 2 / math.sqrt(math.pi), math.erfc: -2 / math.sqrt(math.pi)}
+
+
+def derive(capture: Capture, function: Callable[..., Any], *operands: Any) -> Any:
+    """Applies a pure function to constants and `Number`s, in the prologue."""
+    numbers, prologue = [item for item in operands if type(item) is Number], capture.prologue
+    try:
+        value = natively(function, *(item.value if type(item) is Number else item for item in operands))
+    except RaisedError:
+        value = MISSING  # It raises for just these values, so they are pinned below.
+    if not numbers or type(value) not in PYTHON_NUMBERS:
+        return natively(function, *capture.plain(operands)) if numbers or value is MISSING else value
+    symbol = prologue.call(function, *(x.symbol if type(x) is Number else prologue.constant(x) for x in operands))
+    if function in (operator.pow, min, max):  # The type of the result depends on the values.
+        prologue.guard_type(symbol)
+    return Number(symbol, value, frozenset().union(*(number.labels for number in numbers)))
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether it is a real number, of Python's or of NumPy's."""
+    if is_tensor(value):
+        return bool(value._is_scalar and value.dtype.kind != "c")
+    real = value.value if type(value) is Number else value
+    return (
+        type(value) is Computed
+        or type(real) in (bool, int, float)
+        or (is_constant(real) and isinstance(real, np.integer | np.floating | np.bool_))
+    )
+
+
+def as_computed(capture: Capture, value: Any) -> Computed:
+    if type(value) is Computed:
+        return value
+    if type(value) is Number:
+        kind = type(value.value)
+        return Computed(as_tensor(capture.inputs.number(value, None if kind is float else np.dtype(kind))), (kind,))
+    tensor = as_tensor(value, np.dtype(type(value)) if type(value) in PYTHON_NUMBERS else None)
+    if tensor.shape or tensor.dtype.kind == "c":
+        unsupported(f"it needs one real number, not {tensor._spec}")
+    kind = float if type(value) is WeakFloat else tensor.dtype.type if is_tensor(value) else type(value)
+    return Computed(tensor, (kind,))
+
+
+def _result(tensor: Any, types: Sequence[type], which: Any = None) -> Any:
+    if len(set(types)) > 1:
+        return Computed(tensor, tuple(types), which) if len(types) <= _MOST_TYPES else unsupported("too many types")
+    tensor = converted(tensor, np.dtype(types[0]))[()]
+    return Computed(tensor, (types[0],)) if types[0] in PYTHON_NUMBERS else tensor
+
+
+def _is_known(capture: Capture, tensor: Tensor) -> bool:
+    contents = contents_of(tensor)
+    return not isinstance(contents, Value) or contents.node not in capture.trace.unknown
+
+
+def _which(value: Computed) -> Any:
+    return 0 if value.which is None else value.which
+
+
+def _checked(y: Any, operands: Sequence[Any], may_overflow: bool) -> Any:
+    """`y`, unless `math` would raise: where it makes a NaN from numbers, or an infinity from finite ones."""
+    had_nan = functools.reduce(operator.or_, map(np.isnan, operands))
+    were_finite = functools.reduce(operator.and_, map(np.isfinite, operands))
+    is_defined, is_bounded = ~np.isnan(y) | had_nan, ~np.isinf(y) | ~were_finite
+    if may_overflow:
+        return required(
+            required(y, is_defined, ValueError, "math domain error"), is_bounded, OverflowError, "math range error"
+        )
+    return required(y, is_defined & is_bounded, ValueError, "math domain error")
+
+
+def _fitting_int64(y: Any, estimate: Any) -> Any:
+    return required(y, abs(estimate) < 2.0**62, OverflowError, "the number does not fit a 64-bit integer")
+
+
+def scalar_operation(capture: Capture, function: Any, *values: Any) -> Any:
+    """An operator on scalars of which some have Python's types, and some come from a kernel."""
+    if function not in (*_ARITHMETIC, *_DIVISIONS, *_COMPARISONS, *_BITWISE):
+        return natively(function, *capture.plain(values))
+    operands = [as_computed(capture, value) for value in values]
+    cases = list(itertools.product(*(operand.types for operand in operands)))
+    types = [type(natively(function, *(kind(1) for kind in case))) for case in cases]
+    dtype = np.result_type(
+        *(operand.tensor.dtype for operand in operands), *([] if function in _BITWISE and types == [bool] else [INT64])
+    )
+    if not _WIDE_TYPES.issuperset(itertools.chain(*cases)) or (
+        function is operator.pow and dtype.kind != "f" and not (type(values[1]) is int and values[1] >= 0)
+    ):
+        return natively(function, *capture.plain(values))
+    tensors: list[Any] = [converted(operand.tensor, dtype) for operand in operands]
+    y = function(*tensors)
+    # A loop's carry has no type in plain Python, so there it follows IEEE.
+    trace = current_trace()
+    if trace and (trace is capture.trace or trace.lane is not None) and any(kind in PYTHON_NUMBERS for kind in types):
+        if function in _DIVISIONS and not (is_constant(values[1]) and values[1]):
+            y = required(y, tensors[1] != 0, ZeroDivisionError, "division by zero")
+        elif function is operator.pow and dtype.kind == "f":
+            y = _checked(y, tensors, may_overflow=True)
+    if int in types and dtype.kind == "i" and function in _ARITHMETIC:
+        y = _fitting_int64(y, function(*(converted(tensor, FLOAT64) for tensor in tensors)))
+    if len(set(types)) == 1:
+        return _result(y, types)
+    return _result(y, types, functools.reduce(lambda at, x: at * len(x.types) + _which(x), operands, 0))
+
+
+def promoted(capture: Capture, value: Number | Computed, others: Sequence[Any]) -> Any:
+    """A number in the dtype that NumPy would give it beside these operands."""
+    kinds = value.types if type(value) is Computed else (capture.type_of(value),)
+    beside = [0.0 if type(x) is WeakFloat else x.dtype if is_tensor(x) else x for x in others]
+    dtypes: set[DType] = {np.result_type(kind(0), *beside) for kind in kinds}
+    if len(dtypes) > 1:
+        unsupported("the dtype of the result depends on the data")
+    dtype = dtypes.pop()
+    if type(value) is Number:
+        fits = dtype.kind not in "iu" or np.iinfo(dtype).min <= value.value <= np.iinfo(dtype).max
+        return capture.inputs.number(value, dtype) if fits else capture.pin(value)
+    assert isinstance(value, Computed)
+    tensor = converted(value.tensor, dtype)
+    if dtype.kind in "iu" and dtype != value.tensor.dtype and int in kinds:
+        tensor = required(
+            tensor, tensor == value.tensor, OverflowError, f"a Python integer is out of bounds for {dtype}"
+        )
+    return tensor
+
+
+@handles(min, max)
+def _extreme(capture: Capture, function: Any, *args: Any, key: Any = None, default: Any = MISSING) -> Any:
+    items = list(capture.iterate(args[0])) if len(args) == 1 else list(args)
+    if not items:
+        return natively(function, items) if default is MISSING else default
+    if key is None and all(map(is_python_number, items)) and len(items) > 1:
+        return derive(capture, function, *items)
+    best, *rest = items
+    score = best if key is None else capture.call(key, best)
+    for item in rest:
+        rival = item if key is None else capture.call(key, item)
+        is_better = capture.call(operator.lt if function is min else operator.gt, rival, score)
+        if (
+            key is None
+            and is_scalar(item)
+            and is_scalar(best)
+            and (is_tensor(is_better) or type(is_better) is Computed)
+        ):
+            best = score = _select(capture, as_computed(capture, is_better).tensor, item, best)
+        elif capture.truth(is_better):
+            best, score = item, rival
+    return best
+
+
+def _select(capture: Capture, condition: Tensor, *choices: Any) -> Any:
+    yes, no = (as_computed(capture, choice) for choice in choices)
+    types = list(dict.fromkeys((*yes.types, *no.types)))
+
+    def places(value: Computed) -> Any:
+        found = [types.index(kind) for kind in value.types]
+        return found[0] if value.which is None else as_tensor(found)[value.which]
+
+    which = np.where(condition, places(yes), places(no)) if len(types) > 1 else None
+    return _result(np.where(condition, yes.tensor, no.tensor)[()], types, which)
+
+
+@handles(float, int, bool, round, operator.index)
+def _convert(capture: Capture, function: Any, *args: Any, **kwargs: Any) -> Any:
+    if not args or kwargs:
+        return natively(function, *capture.plain(args), **capture.plain(kwargs))
+    value = args[0]
+    if all(is_constant(arg) or type(arg) is Number for arg in args):
+        return derive(capture, function, *args)
+    if not is_tensor(value) and type(value) is not Computed:
+        return capture.call(convert_object, function, *args)
+    if function is bool and is_tensor(value) and value.size == 1:
+        value = value.reshape(())
+    if len(args) > 1 and function is round and capture.type_of(value) is not float:
+        return capture.call(np.round, value, args[1])
+    return _on_kernel_values(capture, function, [value, *args[1:]])
+
+
+def convert_object(function: Any, value: Any, *args: Any) -> Any:
+    """`float(value)` or its like, by the object's special methods. Its handler is in `protocols`."""
+    raise NotImplementedError
+
+
+@handles(*(function for function in vars(math).values() if callable(function) and function is not math.prod))
+def _math(capture: Capture, function: Any, *args: Any, **kwargs: Any) -> Any:
+    if function is math.fsum or function is math.dist:
+        columns = [list(capture.iterate(arg)) for arg in args]
+        count = len(columns[0])
+        function, args = _gathering(function, count, len(columns)), tuple(itertools.chain(*columns))
+    if kwargs:
+        function = functools.partial(function, **capture.plain(kwargs))
+    if all(is_constant(arg) or type(arg) is Number for arg in args):
+        return derive(capture, function, *args)
+    return _on_kernel_values(
+        capture, function, [x if is_tensor(x) or is_scalar(x) else capture.call(float, x) for x in args]
+    )
+
+
+def _gathering(function: Any, count: int, columns: int) -> Callable[..., Any]:
+    """A function of sequences as one of their items."""
+    return lambda *items: function(*([items[:count], items[count:]] if columns == 2 else [items]))
+
+
+def _on_kernel_values(capture: Capture, function: Any, values: Sequence[Any]) -> Any:
+    operands = [as_computed(capture, value) for value in values]
+    tensors: list[Any] = [operand.tensor for operand in operands]
+    first, floats = tensors[0], [converted(tensor, FLOAT64) for tensor in tensors]
+    if function is float or (function is bool and not _is_known(capture, first)):
+        return _result(converted(first, BOOL) if function is bool else floats[0], [function])
+    if isinstance(ufunc := _UFUNCS.get(function), np.ufunc) and len(floats) == ufunc.nin:
+        y = ufunc(*floats)
+        if y.dtype == bool:
+            return _result(y, [bool])
+        return _result(y if ufunc in _TOTAL else _checked(y, floats, ufunc in _OVERFLOWING), [float])
+    if function is math.log and len(floats) == 2:
+        return capture.call(operator.truediv, *(_on_kernel_values(capture, function, [x]) for x in operands))
+    if function is math.hypot:
+        return functools.reduce(lambda a, b: _on_kernel_values(capture, function, [a, b]), operands, 0.0)
+    samples = [
+        value if is_constant(value) else operand.types[0](1) for value, operand in zip(values, operands, strict=True)
+    ]
+    try:
+        kind = type(function(*samples))
+    except ValueError:
+        kind = float
+    if kind is not float and all(_is_known(capture, tensor) for tensor in tensors):
+        with setting(TAPES, ()):  # An integer has no derivative to lose.
+            return natively(function, *capture.plain(tuple(operands)))
+    if len(tensors) == 1 and (function in _ROUNDINGS or function is operator.index):
+        whole = _ROUNDINGS[function](floats[0]) if first.dtype.kind == "f" else first
+        return _result(first if first.dtype == INT64 else _fitting_int64(whole, floats[0]), [int])
+    if kind not in (bool, int, float):
+        unsupported(f"{function.__name__} of a computed number is not compiled")
+    return _result(apply(_python_step(function, kind), *tensors), [kind])
+
+
+@functools.lru_cache(maxsize=256)
+def _python_step(function: Any, kind: type) -> Op:
+    """An op that calls one of Python's functions of numbers between kernels."""
+    slope = _SLOPES.get(function)
+    return Op(
+        getattr(function, "__name__", "math"),
+        lambda *arrays: np.array(function(*(array.item() for array in arrays)), kind),
+        lambda *_: Spec((), np.dtype(kind)),
+        may_fail=True,
+        gradient=None if slope is None else lambda g, _y, x: (g * slope * np.exp(-x * x),),
+    )

@@ -1,0 +1,374 @@
+"""Operators, iteration and the built-in functions. Each picks by its operands among numbers, arrays and objects."""
+
+import functools
+import itertools
+import math
+import operator
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.contexts import setting
+from fusedflow._frontend.capture.arrays import array_operation, get_item, is_array_like, iterate_array, set_item
+from fusedflow._frontend.capture.core import Capture, handles
+from fusedflow._frontend.capture.numbers import convert_object, derive, is_scalar, scalar_operation
+from fusedflow._frontend.capture.objects import is_mutable_class, lookup, special_method
+from fusedflow._frontend.capture.values import (
+    MISSING,
+    Computed,
+    Flat,
+    Number,
+    RaisedError,
+    StandIn,
+    is_constant,
+    is_python_number,
+    is_tensor,
+    natively,
+)
+from fusedflow._frontend.tracing.tape import TAPES
+from fusedflow._frontend.tracing.weak import WeakFloat
+
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+_MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
+#: For each binary operator: the names of its method and of the reflected one.
+_METHODS: dict[Any, tuple[str, str]] = {
+    **{getattr(operator, f"__{name}__"): (f"__{name}__", f"__r{name}__") for name in _ARITHMETIC},
+    **{getattr(operator, name): (f"__{name}__", f"__{mirror}__") for name, mirror in _MIRRORED.items()},
+    divmod: ("__divmod__", "__rdivmod__"),
+}
+_IN_PLACE = {getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__") for name in _ARITHMETIC}
+
+
+def _is_numpys(value: Any) -> bool:
+    return (is_tensor(value) and type(value) is not WeakFloat) or (is_constant(value) and isinstance(value, np.generic))
+
+
+def _is_number(value: Any) -> bool:
+    return is_python_number(value) or type(value) in (Computed, WeakFloat)
+
+
+def _numeric(capture: Capture, function: Any, *operands: Any) -> Any:
+    """An operator on numbers and arrays, or `MISSING` if an operand is something else."""
+    if all(map(is_constant, operands)) or all(map(is_python_number, operands)):
+        return derive(capture, function, *operands)
+    if all(map(_is_number, operands)):
+        if all(map(is_scalar, operands)):
+            return scalar_operation(capture, function, *operands)
+        return (
+            array_operation(capture, function, *operands)
+            if capture.needs_one_graph
+            else natively(function, *capture.plain(operands))
+        )
+    if all(_is_number(x) or _is_numpys(x) or type(x) is Flat for x in operands):
+        return array_operation(capture, function, *operands)
+    is_array = any(is_tensor(x) and not x._is_scalar for x in operands)
+    if is_array and any(type(x) in (list, tuple, range) for x in operands):
+        return array_operation(capture, function, *operands)
+    return MISSING
+
+
+@handles(operator.neg, operator.pos, operator.invert, operator.abs, abs)
+def _unary(capture: Capture, function: Any, value: Any) -> Any:
+    if (result := _numeric(capture, operator.abs if function is abs else function, value)) is not MISSING:
+        return result
+    return capture.call(special_method(capture, value, f"__{function.__name__}__"))
+
+
+def _try_method(capture: Capture, owner: Any, name: str, other: Any) -> Any:
+    if _is_number(owner) or (method := special_method(capture, owner, name, MISSING)) is MISSING:
+        return NotImplemented
+    if getattr(getattr(method, "__func__", None), "__objclass__", None) is object:
+        if name == "__ne__" and (equal := _try_method(capture, owner, "__eq__", other)) is not NotImplemented:
+            return not capture.truth(equal)
+        return NotImplemented
+    return capture.call(method, other)
+
+
+@handles(*_METHODS)
+def _binary(capture: Capture, function: Any, a: Any, b: Any) -> Any:
+    if (result := _numeric(capture, function, a, b)) is not MISSING:
+        return result
+    if function is operator.or_ and all(isinstance(x, type | types.UnionType | None) for x in (a, b)):
+        return natively(function, a, b)
+    name, reflected = _METHODS[function]
+    attempts = [(a, name, b), (b, reflected, a)]
+    first, second = (MISSING if _is_number(x) else capture.type_of(x) for x in (a, b))
+    if first is second and name[2:4] not in _MIRRORED:
+        attempts.pop()
+    elif MISSING not in (first, second) and first is not second and issubclass(second, first):
+        if name[2:4] in _MIRRORED or lookup(capture, second, reflected) is not lookup(capture, first, reflected):
+            attempts.reverse()
+    for owner, method, other in attempts:
+        if _is_numpys(owner):
+            if lookup(capture, type(other), "__array_ufunc__") is None:  # NumPy's way for a class to claim operators.
+                continue
+            if is_constant(other) or not is_array_like(capture, other):
+                return capture.unknown(function, a, b)
+            return array_operation(capture, function, a, b)
+        if (result := _try_method(capture, owner, method, other)) is not NotImplemented:
+            return result
+    if function in (operator.eq, operator.ne):
+        is_same = not (_is_number(a) or _is_number(b)) and capture.call(operator.is_, a, b)
+        return is_same == (function is operator.eq)
+    return capture.unknown(function, a, b)
+
+
+@handles(*_IN_PLACE)
+def _in_place(capture: Capture, function: Any, a: Any, b: Any) -> Any:
+    if is_tensor(a) and not a._is_scalar:
+        return array_operation(capture, function, a, b)
+    if not (is_tensor(a) or is_constant(a)):
+        if (result := _try_method(capture, a, f"__{function.__name__}__", b)) is not NotImplemented:
+            return result
+    return _binary(capture, _IN_PLACE[function], a, b)
+
+
+@handles(pow)
+def _power(capture: Capture, _: Any, *args: Any) -> Any:
+    return _binary(capture, operator.pow, *args) if len(args) == 2 else natively(pow, *capture.plain(args))
+
+
+@handles(operator.getitem)
+def _getitem(capture: Capture, _: Any, owner: Any, index: Any) -> Any:
+    if is_tensor(owner) or type(owner) is Flat:
+        return get_item(capture, owner, index)
+    if is_constant(owner):
+        return natively(operator.getitem, owner, capture.plain(index))
+    if isinstance(owner, type):
+        return capture.unknown(operator.getitem, owner, index)
+    return capture.call(special_method(capture, owner, "__getitem__"), index)
+
+
+@handles(operator.setitem)
+def _setitem(capture: Capture, _: Any, owner: Any, index: Any, value: Any) -> None:
+    if is_tensor(owner) or type(owner) is Flat:
+        set_item(capture, owner, index, value)
+    else:
+        capture.call(special_method(capture, owner, "__setitem__"), index, value)
+
+
+@handles(operator.delitem)
+def _delitem(capture: Capture, _: Any, owner: Any, index: Any) -> None:
+    capture.call(special_method(capture, owner, "__delitem__"), index)
+
+
+@handles(operator.contains)
+def _contains(capture: Capture, _: Any, owner: Any, item: Any) -> Any:
+    if is_tensor(owner):
+        return capture.call(np.any, capture.call(operator.eq, owner, item))
+    if is_constant(owner) and type(owner) not in (tuple, frozenset):
+        return derive(capture, operator.contains, owner, item if type(item) is Number else capture.plain(item))
+    if (method := special_method(capture, owner, "__contains__", MISSING)) is not MISSING:
+        return capture.call(method, item)
+    return any(x is item or capture.truth(capture.call(operator.eq, x, item)) for x in capture.iterate(owner))
+
+
+@handles(len)
+def _len(capture: Capture, _: Any, value: Any) -> Any:
+    if is_constant(value):
+        return natively(len, value)
+    if is_tensor(value) and not value._is_scalar:
+        return len(value)
+    return capture.call(special_method(capture, value, "__len__"))
+
+
+@handles(convert_object)
+def _convert_object(capture: Capture, _: Any, function: Any, value: Any, *args: Any) -> Any:
+    if function is not bool:
+        return (
+            capture.call(special_method(capture, value, f"__{function.__name__}__", MISSING), *args)
+            if lookup(capture, type(value), f"__{function.__name__}__") is not MISSING
+            else capture.unknown(function, value, *args)
+        )
+    for name in ("__bool__", "__len__"):
+        if lookup(capture, capture.type_of(value), name) is not MISSING:
+            return capture.call(bool, capture.call(special_method(capture, value, name)))
+    return True
+
+
+@handles(operator.not_, operator.truth)
+def _truth(capture: Capture, function: Any, value: Any) -> Any:
+    return function(capture.truth(value))
+
+
+# Iteration. Each iterator that capture holds is a real, local one, whose items are stand-ins.
+
+
+def is_local_iterator(capture: Capture, value: Any) -> bool:
+    return hasattr(type(value), "__next__") and not (is_mutable_class(type(value)) or capture.heap.is_external(value))
+
+
+def _stepping(capture: Capture, function: Any, arguments: Iterator[Any], end: type[Exception]) -> Iterator[Any]:
+    """Calls a function until it raises `end`."""
+    for args in arguments:
+        try:
+            item = capture.call(function, *args)
+        except RaisedError as raised:
+            if isinstance(raised.error, end):
+                return
+            raise
+        yield item
+
+
+@handles(iter)
+def _iter(capture: Capture, _: Any, value: Any) -> Any:
+    if is_local_iterator(capture, value):
+        return value
+    if is_constant(value):
+        return natively(iter, value)
+    if type(value) is Flat or (is_tensor(value) and not value._is_scalar and value.ndim):
+        return iterate_array(capture, value)
+    if isinstance(value, type):
+        iterator = capture.unknown(iter, value)
+    elif (method := special_method(capture, value, "__iter__", MISSING)) is not MISSING:
+        iterator = capture.call(method)
+    elif lookup(capture, capture.type_of(value), "__getitem__") is not MISSING and not is_tensor(value):
+        return _stepping(capture, special_method(capture, value, "__getitem__"), zip(itertools.count()), IndexError)
+    else:
+        raise RaisedError(TypeError(f"{capture.type_of(value).__name__!r} object is not iterable"))
+    if is_local_iterator(capture, iterator):
+        return iterator
+    return _stepping(capture, next, itertools.repeat((iterator,)), StopIteration)
+
+
+@handles(next)
+def _next(capture: Capture, _: Any, iterator: Any, default: Any = MISSING) -> Any:
+    try:
+        if not is_local_iterator(capture, iterator):
+            return capture.call(special_method(capture, iterator, "__next__"))
+        if (item := next(iterator, MISSING)) is MISSING:
+            raise RaisedError(StopIteration())
+    except RaisedError as raised:
+        if default is MISSING or not isinstance(raised.error, StopIteration):
+            raise
+        return default
+    return item
+
+
+@handles(reversed)
+def _reversed(capture: Capture, _: Any, value: Any) -> Any:
+    if is_constant(value) or type(value) is tuple:
+        return natively(reversed, value)
+    if is_tensor(value) or lookup(capture, type(value), "__reversed__") is MISSING:
+        places = reversed(range(capture.plain(capture.call(len, value))))
+        return (capture.call(operator.getitem, value, place) for place in places)
+    return capture.call(special_method(capture, value, "__reversed__"))
+
+
+@handles(zip, itertools.chain, itertools.product, itertools.pairwise, itertools.cycle)
+def _over_iterables(capture: Capture, function: Any, *iterables: Any, **options: Any) -> Any:
+    return function(*map(capture.iterate, iterables), **capture.plain(options))
+
+
+@handles(enumerate, itertools.islice, itertools.combinations, itertools.combinations_with_replacement)
+@handles(itertools.permutations)
+def _over_one_iterable(capture: Capture, function: Any, iterable: Any, *args: Any, **options: Any) -> Any:
+    return function(capture.iterate(iterable), *capture.plain(args), **capture.plain(options))
+
+
+@handles(itertools.repeat)
+def _repeat(capture: Capture, function: Any, value: Any, *count: Any) -> Any:
+    return function(value, *capture.plain(count))
+
+
+@handles(map)
+def _map(capture: Capture, _: Any, function: Any, *iterables: Any) -> Any:
+    return map(functools.partial(capture.call, function), *map(capture.iterate, iterables))
+
+
+@handles(itertools.starmap)
+def _starmap(capture: Capture, _: Any, function: Any, iterable: Any) -> Any:
+    return (capture.call(function, *capture.iterate(args)) for args in capture.iterate(iterable))
+
+
+@handles(filter)
+def _filter(capture: Capture, _: Any, test: Any, iterable: Any) -> Any:
+    return filter(lambda x: capture.truth(x if test is None else capture.call(test, x)), capture.iterate(iterable))
+
+
+@handles(itertools.accumulate)
+def _accumulate(capture: Capture, function: Any, iterable: Any, func: Any = operator.add, **initial: Any) -> Any:
+    return function(capture.iterate(iterable), functools.partial(capture.call, func), **initial)
+
+
+@handles(functools.reduce)
+def _reduce(capture: Capture, _: Any, function: Any, iterable: Any, *initial: Any) -> Any:
+    return functools.reduce(functools.partial(capture.call, function), capture.iterate(iterable), *initial)
+
+
+@handles(sum, math.prod)
+def _total(capture: Capture, function: Any, iterable: Any, start: Any = MISSING) -> Any:
+    combine, neutral = (operator.add, 0) if function is sum else (operator.mul, 1)
+    start = neutral if start is MISSING else start
+    items = iterable if is_constant(iterable) else tuple(capture.iterate(iterable))
+    if is_constant(start) and is_constant(items):
+        return natively(function, items, start=start)
+    if function is sum and all(map(is_python_number, (start, *items))):  # Python adds floats with compensation.
+        return derive(capture, _sum_of, start, *items)
+    return _reduce(capture, None, combine, items, start)
+
+
+def _sum_of(start: Any, *items: Any) -> Any:
+    return sum(items, start)
+
+
+@handles(any, all)
+def _quantifier(capture: Capture, function: Any, iterable: Any) -> Any:
+    return function(map(capture.truth, capture.iterate(iterable)))
+
+
+# Functions of plain values.
+
+
+@handles(range, chr, ord, bin, hex, oct, itertools.count)
+def pure_call(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args = tuple(list(arg) if is_local_iterator(capture, arg) else arg for arg in args)
+    return natively(function, *capture.plain(args), **capture.plain(kwargs))
+
+
+@handles(complex)
+def _complex(capture: Capture, function: Any, *args: Any) -> Any:
+    return derive(capture, function, *(arg if type(arg) is Number else capture.plain(arg) for arg in args))
+
+
+@handles(slice)
+def _slice(_capture: Capture, _: Any, *args: Any) -> Any:
+    return natively(slice, *args)
+
+
+@handles(str, repr, ascii, format)
+def _text(capture: Capture, function: Any, *args: Any) -> Any:
+    is_object = args and is_mutable_class(type(args[0])) and not (is_tensor(args[0]) or isinstance(args[0], StandIn))
+    if args and (is_object or _shows_an_array(args[0])):
+        name = {str: "__str__", format: "__format__"}.get(function, "__repr__")
+        if type(method := lookup(capture, type(args[0]), name)) is types.FunctionType and not is_tensor(args[0]):
+            return capture.call(method, *args, *([""] if function is format and len(args) == 1 else []))
+        return capture.unknown(function, *args)
+    with setting(TAPES, ()):  # Text has no derivative to lose.
+        return pure_call(capture, function, *args)
+
+
+def _shows_an_array(value: Any) -> bool:
+    """The text of an array depends on NumPy's print options."""
+    return is_tensor(value) and not value._is_scalar
+
+
+@handles(operator.itemgetter, operator.attrgetter)
+def _getter(capture: Capture, function: Any, key: Any) -> Any:
+    if function is operator.attrgetter:
+        return capture.make(functools.partial(_attribute_path, key.split(".")))
+    return capture.make(functools.partial(_item_at, key))
+
+
+def _attribute_path(names: list[str], owner: Any) -> Any:
+    return functools.reduce(getattr, names, owner)
+
+
+def _item_at(key: Any, owner: Any) -> Any:
+    return owner[key]
+
+
+handles(_attribute_path)(lambda capture, _, names, owner: _reduce(capture, None, getattr, names, owner))
+handles(_item_at)(lambda capture, _, key, owner: _getitem(capture, None, owner, key))

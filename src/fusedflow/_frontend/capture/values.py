@@ -1,0 +1,155 @@
+"""The values that capture works with, beside real constants, local objects and traced tensors."""
+
+import enum
+import struct
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from types import CodeType, FrameType, TracebackType
+from typing import Any, NoReturn, cast
+
+import numpy as np
+
+from fusedflow._base.locations import located
+from fusedflow._frontend.tracing.tensor import Tensor
+from fusedflow.errors import TraceError
+
+PYTHON_NUMBERS = (bool, int, float, complex)
+_ATOMS = frozenset({*PYTHON_NUMBERS, str, bytes, range, type(None), type(...), type(NotImplemented)})
+
+
+class _Missing(enum.Enum):
+    MISSING = enum.auto()
+
+
+#: Stands for an absent key, attribute or variable.
+MISSING: Any = _Missing.MISSING
+
+
+class UnsupportedError(TraceError):
+    """Capture does not understand something. The user's handlers never see this."""
+
+
+class UnknownValueError(TraceError):
+    """Python needs a value that only a kernel will have, as for an `if`."""
+
+
+class RaisedError(Exception):
+    """Carries an exception that the plain function would raise here too. Only these reach the user's handlers."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(located(f"it raises {type(error).__name__}"))
+        self.error = error
+        #: The code and line of each frame that it has left, innermost first.
+        self.frames: list[tuple[CodeType, int]] = []
+
+    def with_frames(self) -> BaseException:
+        """The exception, with a traceback through the lines that were interpreted."""
+        traceback = None
+        for code, line in self.frames:
+            stub = compile("\n" * (line - 1) + "frame = _getframe()", code.co_filename, "exec")
+            exec(stub.replace(co_name=code.co_name), namespace := {"_getframe": sys._getframe})
+            traceback = TracebackType(traceback, cast(FrameType, namespace["frame"]), -1, line)
+        return self.error.with_traceback(traceback)
+
+
+def unsupported(reason: str) -> NoReturn:
+    raise UnsupportedError(located(reason))
+
+
+def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a pure function on real values, so any exception is the one that the plain function would meet."""
+    try:
+        return function(*args, **kwargs)
+    except (RaisedError, TraceError, RecursionError, Warning):
+        raise
+    except Exception as error:
+        raise RaisedError(error) from None
+
+
+class StandIn:
+    """Native code must never decide anything from a stand-in, so each way of asking is refused."""
+
+    __slots__ = ()
+
+    def _refuse(self, *_: object) -> NoReturn:
+        unsupported("a number that changes between calls is used in a way that cannot be compiled")
+
+    __bool__ = __eq__ = __ne__ = __hash__ = __str__ = __format__ = _refuse
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Number(StandIn):
+    """A Python number that the prologue reads or computes on each call."""
+
+    symbol: str
+    #: Its value in this call.
+    value: Any
+    #: The labels of the sources that it comes from.
+    labels: frozenset[str]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Computed(StandIn):
+    """A scalar that a kernel computes, but whose Python type is not a NumPy array's element: `float(x.sum())`.
+
+    `max(x.sum(), 0.0)` has one of several types. Then `which` is the index of the one that it has.
+    """
+
+    tensor: Tensor
+    types: tuple[type, ...]
+    which: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Flat(StandIn):
+    """`array.flat`."""
+
+    array: Tensor
+
+
+def is_tensor(value: Any) -> bool:
+    return issubclass(type(value), Tensor)
+
+
+def is_python_number(value: Any) -> bool:
+    return type(value) in PYTHON_NUMBERS or type(value) is Number
+
+
+def is_constant(value: Any) -> bool:
+    """Whether the value is immutable all the way down, and its methods are pure."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return True
+    if kind is tuple or kind is frozenset:
+        return all(map(is_constant, value))
+    if kind is slice:
+        return is_constant((value.start, value.stop, value.step))
+    if issubclass(kind, np.generic):
+        return kind.__module__ == "numpy" and kind is not np.void
+    return issubclass(kind, np.dtype | np.finfo | np.iinfo)
+
+
+def value_key(value: Any) -> Hashable | None:
+    """A key that is equal only for constants that behave alike, or None for anything else."""
+    kind: Any = type(value)
+    if not is_constant(value):
+        return None
+    if issubclass(kind, np.generic):
+        return kind, value.dtype, value.tobytes()
+    if kind is float or kind is complex:  # By bits, since -0.0 is not 0.0 and NaN is itself.
+        return kind, struct.pack("dd", value.real, value.imag)
+    if kind is slice or kind is range:
+        return kind, *map(value_key, (value.start, value.stop, value.step))
+    if kind is tuple or kind is frozenset:
+        return kind, *map(value_key, value)
+    return (kind, value.dtype) if kind is np.finfo or kind is np.iinfo else (kind, value)
+
+
+def describe(value: Any) -> str:
+    """A name for a function or an object in a message. It runs none of the object's code."""
+    if type(value) is np.ndarray:
+        return f"an array of dtype {value.dtype}"
+    if isinstance(value, type) or type(value).__name__.endswith(("function", "method", "descriptor", "ufunc")):
+        return str(getattr(value, "__qualname__", None) or getattr(value, "__name__", "a function"))
+    return f"a {type(value).__name__}"

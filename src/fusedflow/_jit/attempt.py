@@ -1,0 +1,212 @@
+"""One try at capturing a piece of code. It has no effects, so it can be dropped, or repeated in another way."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusedflow._base.contexts import setting
+from fusedflow._base.counters import COUNTS
+from fusedflow._base.locations import located
+from fusedflow._base.structure import map_leaves
+from fusedflow._frontend.capture.core import ACTIVE, Capture, Mode, Policy, opened
+from fusedflow._frontend.capture.epilogue import Epilogue
+from fusedflow._frontend.capture.heap import History
+from fusedflow._frontend.capture.inputs import Input
+from fusedflow._frontend.capture.prologue import Memo, Prologue
+from fusedflow._frontend.capture.values import RaisedError, UnknownValueError, UnsupportedError, is_tensor, unsupported
+from fusedflow._frontend.tracing.tensor import Tensor, traced_value
+from fusedflow._frontend.tracing.trace import Trace, current_trace, tracing
+from fusedflow._ir.graph import Value
+from fusedflow._jit.overlap import are_apart, offsets, spanning, windows_for
+from fusedflow.errors import InvalidArgumentError, NoGradientError, TraceError
+
+
+class Outcome(NamedTuple):
+    value: Any
+    #: Whether its arrays become Tensors or NumPy's. With None, each has the type that the plain code gives it.
+    as_tensors: bool | None = None
+
+
+#: Interprets the code. The prologue's parameters are `first` and `second`.
+Body = Callable[[Capture], Outcome]
+
+
+@dataclass
+class Attempt:
+    capture: Capture
+    #: Why the code cannot be compiled, if it cannot.
+    error: Exception | None = None
+    #: The inputs that the graph uses. Those that are written come first, and have their new contents beside them.
+    inputs: list[Input] = field(default_factory=list)
+    new_contents: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    tensor_outputs: set[int] = field(default_factory=set)
+    #: The epilogue: the lines that make objects, those that store them, and the expression of the result.
+    lines: list[str] = field(default_factory=list)
+    stores: list[tuple[Any, str]] = field(default_factory=list)
+    result: str = ""
+
+
+class _OverlapError(Exception):
+    def __init__(self, written: list[Any], others: list[Any]) -> None:
+        self.written, self.others = written, others
+
+
+@contextlib.contextmanager
+def _capturing(capture: Capture) -> Iterator[Capture]:
+    try:
+        with setting(ACTIVE, capture), np.errstate(all="ignore"):
+            try:
+                yield capture
+            finally:
+                for manager in reversed(capture.entered):
+                    manager.__exit__(None, None, None)
+        if capture.suspended or capture.entered:
+            unsupported("it leaves a generator or a context manager unfinished")
+    finally:
+        capture.suspended.clear()
+
+
+def attempt(body: Body, first: Any, second: Any, history: History, policy: Policy) -> Attempt:
+    """Captures the code, assuming as little as will do."""
+    COUNTS["traces"] += 1
+    while True:
+        found = _try(body, first, second, history, policy)
+        error = found.error
+        if isinstance(error, _OverlapError) and not (policy.windows or policy.runs_unknown_calls):
+            try:
+                policy = replace(policy, windows=windows_for(error.written, error.others))
+            except UnsupportedError as refusal:
+                return replace(found, error=refusal)
+        elif isinstance(error, _OverlapError):
+            return replace(
+                found, error=UnsupportedError(located("it writes to arrays that overlap. Pass a copy of one"))
+            )
+        elif found.capture.setting_kinds & set(kinds := _kinds_to_reveal(error, policy)) - set(policy.reveals):
+            policy = replace(policy, reveals=kinds)
+        elif isinstance(error, UnsupportedError) and policy.mode is Mode.WHOLE and not policy.runs_unknown_calls:
+            policy = replace(policy, reveals="biufc", runs_unknown_calls=True)
+        else:
+            return found
+
+
+def _kinds_to_reveal(error: Exception | None, policy: Policy) -> str:
+    """A branch on floats is on data, which will change. Anything else may be on a table or a mask."""
+    if not isinstance(error, TraceError) or isinstance(error, UnsupportedError | NoGradientError):
+        return ""
+    return "biu" if isinstance(error, UnknownValueError) and policy.mode is not Mode.WHOLE else "biufc"
+
+
+def _try(body: Body, first: Any, second: Any, history: History, policy: Policy) -> Attempt:
+    with tracing() as trace:
+        found = Attempt(Capture(Prologue({"first": first, "second": second}), trace, history, policy))
+        try:
+            with _capturing(found.capture):
+                _finish(found, body(found.capture))
+        except Exception as error:
+            found.error = error
+        _guard_known_values(found.capture)
+    return found
+
+
+def _guard_known_values(capture: Capture) -> None:
+    prologue = capture.prologue
+    for input in capture.inputs.all:
+        if input.parameter.node in capture.trace.pinned:
+            capture.heap.pinned.add(input.label)
+            if input.tensor._is_scalar and not is_tensor(prologue[input.symbol]):
+                prologue.guard_value(input.symbol)
+            else:
+                capture.heap.note(input.label, hash(prologue[input.operand].tobytes()))
+                prologue.guard(f"{input.operand}.tobytes() == {prologue.constant(prologue[input.operand].tobytes())}")
+
+
+def _finish(found: Attempt, outcome: Outcome) -> None:
+    """Works out what leaves the code: its result, its stores, and the arrays that it has written to."""
+    capture = found.capture
+    epilogue, constant, journal = Epilogue(capture), capture.prologue.constant, capture.heap.journal()
+    for store in journal:
+        arguments = ", ".join(map(epilogue.build, (store.owner, *store.arguments)))
+        found.stores.append((store.owner, f"{constant(store.function)}({arguments})"))
+    found.result = epilogue.build(outcome.value, outcome.as_tensors)
+    found.lines, found.outputs, found.tensor_outputs = epilogue.finish(), epilogue.outputs, epilogue.tensors
+    capture.heap.guard_no_aliases(journal)
+
+    for input in capture.inputs.all:
+        input.tensor._cell.check_readable()
+    written = [input for input in capture.inputs.all if input.tensor._cell.version]
+    found.new_contents = [traced_value(input.tensor) for input in written]
+    trace = capture.trace
+    used = {value.node for node in trace.nodes for value in node.inputs} | trace.pinned
+    used |= {value.node for value in (*found.outputs, *found.new_contents, *trace.variables_written.values())}
+    found.inputs = [*written, *(x for x in capture.inputs.all if x.parameter.node in used and x not in written)]
+    _guard_writes(capture, found.inputs, len(written))
+
+
+def _guard_writes(capture: Capture, inputs: list[Input], written: int) -> None:
+    prologue = capture.prologue
+    for input, members in capture.inputs.spans.values():
+        input.symbol = input.operand = span = prologue.call(spanning, *members)
+        places = prologue.call(offsets, span, *members)
+        prologue.guard(f"{places} == {prologue.constant(prologue[places])}")
+    for input in inputs[:written]:
+        if isinstance(target := prologue[input.symbol], np.ndarray):
+            prologue.guard(f"{input.symbol}.flags.writeable is {target.flags.writeable}")
+            if not target.flags.writeable:
+                raise InvalidArgumentError(located(f"the function writes to {input.label!r}, which is read-only"))
+    symbols = [input.symbol for input in inputs if not input.tensor._is_scalar]
+    if written and len(symbols) > 1:
+        arrays = [prologue[symbol] for symbol in symbols]
+        condition = f"{prologue.constant(are_apart)}({written}, {', '.join(symbols)})"
+        prologue.guard(condition if (is_apart := are_apart(written, *arrays)) else f"not {condition}")
+        if not is_apart:
+            raise _OverlapError(arrays[:written], arrays[written:])
+
+
+def plain_error(error: Exception) -> BaseException:
+    """What to raise for a capture that cannot fall back on Python."""
+    return error.with_frames() if isinstance(error, RaisedError) else error
+
+
+def call_within_trace(
+    function: Any, args: Any, kwargs: Any, memo: Memo | None = None, makes_stores: bool = True
+) -> Any:
+    """Calls the user's function in a trace that has no prologue, such as a graph's. What it reads becomes constants.
+
+    Args:
+        memo: what earlier calls have read. Only the first call's stores are made.
+        makes_stores: if false, it is called only to see the shapes of its results.
+    """
+    trace: Trace | None = current_trace()
+    assert trace is not None
+    is_first = not memo
+    policy = Policy(Mode.WHOLE, runs_unknown_calls=True, has_inputs=False)
+    capture = Capture(Prologue({}, memo), trace, History(), policy)
+
+    def stand_in(leaf: Any) -> Any:
+        return leaf if isinstance(leaf, Tensor) else capture.heap.fixed(leaf, "an argument")
+
+    try:
+        with _capturing(capture):
+            args, kwargs = map_leaves(stand_in, (args, kwargs))
+            result = opened(capture.call(capture.heap.fixed(function, "the function"), *args, **kwargs))
+            epilogue, constant = Epilogue(capture), capture.prologue.constant
+            stores = [
+                f"{constant(s.function)}({', '.join(map(epilogue.build, (s.owner, *s.arguments)))})"
+                for s in capture.heap.journal()
+            ]
+            lines = epilogue.finish()
+            if makes_stores and (epilogue.outputs or any(array._cell.version for array in capture.inputs.constants)):
+                unsupported("a function in a graph cannot store arrays outside itself. Keep them in Variables")
+    except RaisedError as raised:
+        raise raised.with_frames() from None
+    if is_first and makes_stores:
+        exec("\n".join([*lines, *stores]), capture.prologue.snapshot())
+        if memo and trace.root.has_made_variables:
+            memo.clear()  # From now on it finds its variables.
+    return result

@@ -1,0 +1,77 @@
+"""The nodes that can fail at run time. When one does, the plain code is run instead, to fail in Python's own way.
+
+For that, no check may be optimised away, and nothing may have been written or printed before it fails.
+"""
+
+from collections.abc import Collection, Container, Sequence
+from dataclasses import replace
+
+from fusedflow._base.walks import postorder
+from fusedflow._frontend.ops.effects import ASSERT, BARRIER
+from fusedflow._frontend.ops.indexing import CHECKED_INDEX
+from fusedflow._ir.graph import Graph, Node, Value, make_node
+from fusedflow._ir.op import Gather, Overwrite, View
+from fusedflow._ir.properties import may_fail, versions
+from fusedflow._ir.structural import BROADCAST, under_views
+
+
+def checks_in(graph: Graph, safe_indices: Container[Value]) -> list[Node]:
+    """`safe_indices` are known to be in range."""
+
+    def is_safe(node: Node) -> bool:
+        if node.op is not CHECKED_INDEX:
+            return False
+        index, size = under_views(node.inputs[0]), node.attrs["size"]
+        values = index.node.attrs.get("value")
+        return index in safe_indices or (values is not None and bool(((values >= -size) & (values < size)).all()))
+
+    return [node for node in graph.nodes if node.inputs and may_fail(node) and not is_safe(node)]
+
+
+def _fully_read(node: Node) -> list[Node]:
+    """The operands of which the node uses every element."""
+    kind = node.op.kind
+    is_partial = isinstance(kind, View) and node.op is not BROADCAST and node.specs[0].size < node.inputs[0].spec.size
+    skipped = 1 if is_partial or isinstance(kind, Gather | Overwrite) else 0
+    return [*(value.node for value in node.inputs[skipped:]), *node.control]
+
+
+def with_checks_kept(graph: Graph, checks: Sequence[Node]) -> Graph:
+    """Makes an effect of each check that the outputs would not evaluate in full."""
+    evaluated = set(postorder([*graph.effects, *(value.node for value in graph.outputs)], _fully_read))
+    kept = []
+    for check in reversed(checks):
+        if check not in evaluated:
+            kept.append(check)
+            evaluated.update(postorder([check], _fully_read, evaluated))
+    return replace(graph, effects=(*graph.effects, *reversed(kept)))
+
+
+def writers_of(graph: Graph, outputs: Collection[int]) -> set[Node]:
+    """The nodes that may store into the arrays that these outputs belong in."""
+    return {value.node for place in outputs for value in versions(graph.outputs[place]) if value.node.inputs}
+
+
+def lasting_effects(graph: Graph) -> set[Node]:
+    return {node for node in graph.nodes if node.op.effectful and node.op is not ASSERT}
+
+
+def with_checks_first(graph: Graph, checks: Sequence[Node], later: set[Node]) -> Graph | None:
+    """A graph in which `later` nodes wait for all checks, or None if a check needs one of them."""
+    if not checks or not later:
+        return graph
+    early = set(postorder(checks, Node.dependencies))
+    if early & later:
+        return None
+    barrier = make_node(BARRIER, (), {}, checks[-1].location, tuple(checks), checks[-1].device)
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        if node not in early:
+            control = (*(new.get(first, first) for first in node.control), *([barrier] if node in later else []))
+            new[node] = node.rewired(tuple(Value(new.get(v.node, v.node), v.position) for v in node.inputs), control)
+    return Graph(
+        (*(node for node in graph.nodes if node in early), barrier, *new.values()),
+        graph.inputs,
+        tuple(Value(new.get(value.node, value.node), value.position) for value in graph.outputs),
+        (barrier, *(new.get(node, node) for node in graph.effects)),
+    )

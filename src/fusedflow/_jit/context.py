@@ -1,0 +1,64 @@
+"""The circumstances of a call: scopes, options, NumPy's error state and debuggers."""
+
+import contextvars
+import sys
+from collections.abc import Callable
+
+import numpy as np
+
+from fusedflow._base.config import current_options
+from fusedflow._base.devices import ANYWHERE, requested_device
+from fusedflow._frontend.tracing.recording import default_graph
+from fusedflow._frontend.tracing.tape import active_tapes
+from fusedflow._frontend.tracing.trace import current_trace
+
+
+def _error_state_reader() -> Callable[[], object]:
+    """NumPy keeps its error state in a context variable. Comparing that is twenty times faster than `np.geterr`."""
+    with np.errstate(all="ignore"):
+        (variable,) = contextvars.copy_context()
+    return variable.get
+
+
+_error_state = contextvars.Context().run(_error_state_reader)
+#: The latest error state that was found to raise nothing.
+_lenient_state: object = None
+
+
+def _monitoring_debugger() -> object:
+    return sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID) if sys.version_info >= (3, 12) else None
+
+
+def usual_threads() -> int:
+    """The number of threads if a plan can be called directly, and otherwise 0."""
+    options = current_options()
+    is_usual = (
+        current_trace() is None
+        and default_graph() is None
+        and not active_tapes()
+        and requested_device() is ANYWHERE
+        and options.jit
+        and not options.check_nans
+        and _error_state() is _lenient_state
+        and sys.gettrace() is None
+        and (sys.version_info < (3, 12) or not _monitoring_debugger())
+    )
+    return options.threads if is_usual else 0
+
+
+def is_debugged() -> bool:
+    """Whether a debugger may stop at the user's lines. Coverage tools trace too, but should see the usual behaviour."""
+    tracer = sys.gettrace()
+    is_coverage = type(getattr(tracer, "__self__", tracer)).__module__.startswith("coverage")
+    return bool(_monitoring_debugger()) or (tracer is not None and not is_coverage)
+
+
+def raises_float_errors() -> bool:
+    """Whether NumPy is to do more about floating-point errors than warn, which kernels cannot."""
+    global _lenient_state  # noqa: PLW0603
+    if _error_state() is _lenient_state:
+        return False
+    if not {"ignore", "warn"}.issuperset(np.geterr().values()):
+        return True
+    _lenient_state = _error_state()
+    return False

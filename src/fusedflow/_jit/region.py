@@ -1,0 +1,278 @@
+"""A captured piece of code as one generated function: the prologue, the plan and the epilogue."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.locations import located
+from fusedflow._compiler.explain.report import Report
+from fusedflow._frontend.capture.core import Mode
+from fusedflow._frontend.capture.epilogue import eager
+from fusedflow._frontend.capture.heap import History
+from fusedflow._frontend.capture.values import MISSING
+from fusedflow._frontend.tracing.tape import tapes_of
+from fusedflow._frontend.tracing.tensor import Tensor, assign
+from fusedflow._ir.graph import Graph
+from fusedflow._ir.resident import Resident
+from fusedflow._ir.spec import Array
+from fusedflow._jit.attempt import Attempt
+from fusedflow._jit.checks import checks_in, lasting_effects, with_checks_first, with_checks_kept, writers_of
+from fusedflow._jit.executable import Executable, graph_of
+from fusedflow._jit.taped import TapedCall
+from fusedflow.errors import (
+    FailedPreconditionError,
+    NaNError,
+    NoGradientError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+
+# Regions that one piece of code keeps, in all and for one set of shapes. Beyond that the oldest go; kernels stay.
+_MOST_KEYS, _MOST_PER_KEY = 512, 32
+# The plain code would not raise these, so running it would hide them.
+_NOT_FROM_CHECKS = (NaNError, ResourceExhaustedError, FailedPreconditionError, UnavailableError)
+
+
+class _Python(enum.Enum):
+    PYTHON = enum.auto()
+
+
+#: What a region gives when the plain code is to run instead. It gives `MISSING` when one of its guards fails.
+PYTHON: Any = _Python.PYTHON
+#: `entry(threads, first, second)`. With no threads, the call goes the general way, by devices and options.
+Entry = Callable[[int, Any, Any], Any]
+
+_TEMPLATE = """
+def region(threads, first, second):
+    try:
+        {prologue}
+    except Exception:
+        return MISSING
+    {rest}
+"""
+_RUN = """try:
+        [{outputs}] = (plan if threads else launch)(threads, {operands})
+    except Exception as error:
+        if not may_rerun(error):
+            raise
+        return PYTHON"""
+
+
+def no_region(_threads: int, _first: Any, _second: Any) -> Any:
+    return MISSING
+
+
+class Backoff:
+    """Makes tries that come to nothing ever rarer."""
+
+    def __init__(self, patience: int) -> None:
+        self.failures, self._patience = 0, patience
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.failures > self._patience
+
+    def is_due(self) -> bool:
+        """Counts a failure, unless `failures` is then reset."""
+        self.failures = count = self.failures + 1
+        return count <= self._patience or not count & (count - 1)
+
+
+class Region:
+    """Args:
+    reason: why the code is left to Python although it was captured.
+    compiled: for a call under a tape, makes the function that computes its pullback.
+    """
+
+    def __init__(
+        self, attempt: Attempt, fastmath: bool, reason: str = "", compiled: Callable[[Any], Any] | None = None
+    ) -> None:
+        capture = attempt.capture
+        #: Why the code runs as Python, if it does. The error itself would keep the arguments alive.
+        self.reason = reason or str(attempt.error or "")
+        #: For code that runs as Python: whether splitting it has lately been of use.
+        self.splitting = Backoff(4)
+        self.is_reusable = capture.is_reusable and not capture.trace.has_made_variables
+        self.referents = capture.prologue.referents
+        self.executable: Executable | None = None
+        prologue = capture.prologue.lines if self.is_reusable else []
+        namespace = dict(capture.prologue.constants) if self.is_reusable else capture.prologue.snapshot()
+        namespace["PYTHON"] = PYTHON
+        if self.reason:
+            rest = ["return PYTHON"]
+        else:
+            rest = [*self._plan_lines(attempt, fastmath, namespace, compiled), *attempt.lines]
+            rest += [*(line for _, line in attempt.stores), f"return {attempt.result}"]
+        source = _TEMPLATE.format(prologue="\n        ".join(prologue or ["pass"]), rest="\n    ".join(rest))
+        exec(_compiled(source), namespace)
+        self.enter: Entry = namespace.pop("region")
+        for name in namespace.keys() - {*self.enter.__code__.co_names, "__builtins__", "launch"}:
+            del namespace[name]  # Capture names many objects that no guard needs, and must not keep them alive.
+
+    def _plan_lines(self, attempt: Attempt, fastmath: bool, namespace: dict[str, Any], compiled: Any) -> list[str]:
+        self.executable, may_rerun = make_executable(attempt, fastmath, may_write=not compiled)
+        if not self.executable.graph.outputs and not self.executable.graph.effects:
+            return []
+        prologue, count = attempt.capture.prologue, len(attempt.outputs)
+        targets = [prologue[input.symbol] for input in attempt.inputs[: len(attempt.new_contents)]]
+        namespace["launch"] = (
+            _taped_launcher(attempt, self.executable, compiled) if compiled else _launcher(self.executable)
+        )
+        namespace["plan"] = functools.partial(_first_launch, self.executable, weakref.ref(self))
+        namespace.update(may_rerun=may_rerun, write_back=_write_back)
+        outputs = "".join(f"o{place}, " for place in range(count + len(targets)))
+        lines = [_RUN.format(outputs=outputs, operands=", ".join(input.operand for input in attempt.inputs))]
+        for place, (input, _) in enumerate(zip(attempt.inputs, targets, strict=False), count):
+            lines.append(
+                f"if o{place} is not {input.operand} or {input.operand} is not {input.symbol}: write_back({input.symbol}, o{place})"
+            )
+        return lines
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(source: str) -> Any:
+    """Regions for other shapes differ only in their constants."""
+    return compile(source, "<fusedflow region>", "exec")
+
+
+def make_executable(
+    attempt: Attempt, fastmath: bool, may_write: bool = True
+) -> tuple[Executable, Callable[[Exception], bool]]:
+    """Also gives the test of whether the plain code is to run after an error."""
+    capture, count = attempt.capture, len(attempt.outputs)
+    prologue, trace, written = capture.prologue, capture.trace, attempt.inputs[: len(attempt.new_contents)]
+    graph = graph_of(trace, [input.parameter for input in attempt.inputs], [*attempt.outputs, *attempt.new_contents])
+    in_place = {
+        at: count + at for at, input in enumerate(written) if may_write and _has_own_elements(prologue[input.symbol])
+    }
+    checks = checks_in(graph, capture.safe_indices)
+    can_rerun = bool(checks) and capture.policy.mode is not Mode.WHOLE
+    if can_rerun:
+        graph = with_checks_kept(graph, checks)
+    effects = lasting_effects(graph) if can_rerun else set()
+    ordered: Graph | None = with_checks_first(graph, checks, effects | writers_of(graph, in_place.values()))
+    if ordered is None:
+        ordered, in_place = with_checks_first(graph, checks, effects), {}
+    can_rerun &= ordered is not None
+
+    fetched = set(range(count)) - attempt.tensor_outputs
+    fetched |= {count + at for at, input in enumerate(written) if isinstance(prologue[input.symbol], np.ndarray)}
+    names = [*(f"result {place}" for place in range(count)), *(f"new {input.label}" for input in written)]
+    inputs = [(input.label, input.strides) for input in attempt.inputs]
+    executable = Executable(
+        trace, ordered or graph, inputs, names, fastmath=fastmath, in_place=in_place, fetched=fetched
+    )
+    return executable, lambda error: can_rerun and not isinstance(error, _NOT_FROM_CHECKS)
+
+
+def explain(attempt: Attempt, title: str, fastmath: bool = False) -> Report:
+    operands = [attempt.capture.prologue[input.operand] for input in attempt.inputs]
+    return make_executable(attempt, fastmath)[0].explain(title, operands)
+
+
+def _has_own_elements(target: Any) -> bool:
+    """Whether a plan may write into it. A Tensor's contents never change."""
+    return isinstance(target, np.ndarray) and all(
+        step or n <= 1 for step, n in zip(target.strides, target.shape, strict=True)
+    )
+
+
+def _write_back(target: Any, new: Array) -> None:
+    if isinstance(target, Tensor):
+        assign(target, eager(new))
+    elif isinstance(target, Resident):
+        target.overwrite(new)
+    else:
+        np.copyto(target, new)
+
+
+def _launcher(executable: Executable) -> Callable[..., Sequence[Array]]:
+    return lambda _threads, *operands: executable.run(operands)
+
+
+def _first_launch(executable: Executable, region: Callable[[], Region | None], _threads: int, *operands: Any) -> Any:
+    """Compiles the plan, and lets later calls go straight to it."""
+    outputs = executable.run(operands)
+    if owner := region():
+        namespace = owner.enter.__globals__
+        namespace["plan"] = executable.plan if executable.plan and not executable.has_variables else namespace["launch"]
+    return outputs
+
+
+def _taped_launcher(attempt: Attempt, executable: Executable, compiled: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Runs the region as one step of the eager tapes."""
+    count, prologue = len(attempt.outputs), attempt.capture.prologue
+    call = TapedCall(executable.graph, count + len(attempt.new_contents), compiled)
+    variables = list(map(weakref.ref, attempt.capture.trace.variables_used))
+    is_plain = [not isinstance(prologue[input.symbol], Tensor) for input in attempt.inputs]
+    labels = [input.label for input in attempt.inputs]
+
+    def launch(_threads: int, *operands: Any) -> Sequence[Array]:
+        tapes = tapes_of(None)
+        for tape, variable in itertools.product(tapes, variables):
+            tape.notice(variable())
+        # The caller, or this very call, may change a plain array before the gradient is taken.
+        kept = [x.copy("K") if plain else x for x, plain in zip(operands, is_plain, strict=True)]
+        outputs, values = executable.run_reading(operands)
+        call.record(tapes, [*kept, *values], outputs)
+        for label, plain, new in zip(labels, is_plain, outputs[count:], strict=False):
+            if plain and any(tape.tracks(new) for tape in tapes):
+                message = f"the function writes to {label!r}, a plain array, which a tape cannot follow"
+                raise NoGradientError(located(f"{message}. Make it an ff.constant or a Variable"))
+        return outputs
+
+    return launch
+
+
+class RegionCache:
+    """The regions of one piece of code, and what their captures have learnt."""
+
+    def __init__(self, patience: int) -> None:
+        self.history = History()
+        #: Counts the calls in a row that found no region.
+        self.misses = Backoff(patience)
+        self.latest: Region | None = None
+        self.enter: Entry = no_region
+        self._regions: dict[Hashable, list[Region]] = {}
+
+    def run(self, key: Hashable, threads: int, first: Any, second: Any) -> tuple[Any, Region | None]:
+        """The result of the first region whose guards hold, and that region."""
+        for region in self._regions.get(key, ()):
+            if (result := region.enter(threads, first, second)) is not MISSING:
+                self.misses.failures = 0
+                return result, region
+        return MISSING, None
+
+    def newest(self, key: Hashable) -> Region | None:
+        """The newest region under a key."""
+        return next(iter(self._regions.get(key, ())), None)
+
+    def prefer(self, region: Region) -> None:
+        self.latest, self.enter = region, region.enter
+
+    def add(self, key: Hashable, region: Region) -> None:
+        forget = functools.partial(_forget, weakref.ref(self), key, weakref.ref(region))
+        region.referents = [weakref.ref(referent, forget) for referent in region.referents]
+        self._regions[key] = [region, *self._regions.get(key, ())][:_MOST_PER_KEY]
+        if len(self._regions) > _MOST_KEYS:
+            self._regions.pop(next(iter(self._regions.copy())), None)
+
+    def remove(self, key: Hashable, region: Region) -> None:
+        self._regions[key] = [other for other in self._regions.get(key, ()) if other is not region]
+        if self.latest is region:
+            self.latest, self.enter = None, no_region
+
+
+def _forget(
+    cache: Callable[[], RegionCache | None], key: Hashable, region: Callable[[], Region | None], _: Any
+) -> None:
+    """A region holds its variables' values, so it goes when they do."""
+    if (owner := cache()) and (dead := region()):
+        owner.remove(key, dead)

@@ -1,0 +1,162 @@
+"""The regions that start at one statement of a split function: how far they reach, and running them."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import threading
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fusedflow._frontend.capture.core import Capture, Mode, Policy
+from fusedflow._frontend.capture.frame import Frame
+from fusedflow._frontend.capture.heap import History
+from fusedflow._frontend.capture.values import MISSING, unsupported
+from fusedflow._jit.attempt import Attempt, Outcome, attempt
+from fusedflow._jit.costs import overhead, saving
+from fusedflow._jit.liveness import Names, bound_names, own_nodes
+from fusedflow._jit.region import PYTHON, Region, RegionCache
+from fusedflow._jit.rewriting import HEAD, Outline, Statement
+
+TOO_SMALL = "it does too little to pay for a call of a kernel"
+# After this many captures in a row that were never used again, a site tries less and less often.
+_PATIENCE = 3
+
+
+class Unit(NamedTuple):
+    """A statement, or just its head."""
+
+    statement: Statement
+    is_head: bool = False
+
+
+class Plan(NamedTuple):
+    """The outcome of capturing from a statement on."""
+
+    attempt: Attempt
+    units: Sequence[Unit]
+    #: Why the first statement stays Python, if it does.
+    reason: str = ""
+
+
+class _Variables(dict[str, Any]):
+    """A frame's variables, which are taken from the running function as they are needed."""
+
+    def __init__(self, capture: Capture, outline: Outline) -> None:
+        self._capture, self._cells = capture, outline.cells
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if name not in self:
+            prologue = self._capture.prologue
+            source = (
+                f"second[{self._cells.index(name)}]"
+                if name in self._cells
+                else f"first.get({prologue.constant(name)}, MISSING)"
+            )
+            self[name] = self._capture.heap.adopt(prologue.let(source), name)
+        return self[name]
+
+
+class Site:
+    def __init__(self, outline: Outline, statement: Statement, scope: types.FunctionType, fastmath: bool) -> None:
+        """`scope` is any function with the right globals."""
+        self.statement = statement
+        #: The statements of the latest region, or why there was none.
+        self.units: Sequence[Unit] = ()
+        self.reason = ""
+        self.cache = RegionCache(_PATIENCE)
+        self.cache.history.changing |= outline.varying
+        self._outline, self._scope, self._fastmath = outline, scope, fastmath
+        self._lock = threading.RLock()
+
+    def run(self, threads: int, variables: Mapping[str, Any], cells: Any) -> tuple[Any, bool]:
+        """The number of statements done and their results, or `PYTHON`. Also whether the region was there already."""
+        cache = self.cache
+        result, region = cache.run(None, threads, variables, cells)
+        if region:
+            self.reason = region.reason
+            return result, True
+        if not cache.misses.is_due():
+            self.reason = "the shapes or values that it depends on keep changing"
+            return PYTHON, False
+        with self._lock:
+            plan = self.plan(variables, cells, cache.history)
+            region = Region(plan.attempt, self._fastmath, plan.reason)
+            self.units, self.reason = () if plan.reason else plan.units, plan.reason
+            cache.add(None, region)
+        result = region.enter(threads, variables, cells)
+        return PYTHON if result is MISSING else result, False
+
+    def plan(self, variables: Mapping[str, Any], cells: Any, history: History) -> Plan:
+        """Captures as far as it can, and then keeps the statements that gain the most."""
+        whole = list(itertools.takewhile(_can_be_captured, self.statement.rest))
+        units = [*map(Unit, whole), *(Unit(s, True) for s in self.statement.rest[len(whole) :][:1] if s.head)]
+        while True:
+            savings: list[float] = []
+            found = self.capture(units, variables, cells, history, savings)
+            if (
+                found.error
+                and len(savings) < len(units)
+                and not (failed := units[len(savings)]).is_head
+                and failed.statement.head
+            ):
+                units = [*units[: len(savings)], Unit(failed.statement, is_head=True)]
+                continue
+            usable = savings[: len(units) - 1] if found.error else savings
+            if not usable:
+                return Plan(found, units, str(found.error or "it deletes a variable"))
+            best = max(usable)
+            if best <= (
+                0 if found.error else overhead(found.capture.trace.nodes, len(found.inputs) + len(found.outputs))
+            ):
+                return Plan(found, units, TOO_SMALL)
+            if not found.error and usable.index(best) == len(units) - 1:
+                return Plan(found, units)
+            units = units[: usable.index(best) + 1]
+
+    def capture(
+        self, units: Sequence[Unit], variables: Any, cells: Any, history: History, savings: list[float]
+    ) -> Attempt:
+        """Adds to `savings` the estimate after each unit that it gets through."""
+        outline = self._outline
+
+        def body(capture: Capture) -> Outcome:
+            savings.clear()
+            frame_variables, scope = _Variables(capture, outline), capture.heap.fixed(self._scope, "")
+            out: dict[str, Any] = {}
+            seen = 0
+            for unit in units:
+                value = Frame(capture, _code(outline, unit), scope, frame_variables, outline.first_parameter).start()
+                out = {HEAD: value} if unit.is_head else {}
+                savings.append((savings[-1] if savings else 0) + saving(capture.trace.nodes[seen:]))
+                seen = len(capture.trace.nodes)
+            bound = frozenset[str]().union(*(bound_names(unit.statement.node) for unit in units if not unit.is_head))
+            for name in sorted(bound & outline.locals & frame_variables.keys()):
+                is_live = bool(units) and name in self._live_after(units[-1])
+                if frame_variables[name] is MISSING and is_live:
+                    unsupported(f"it may leave {name!r} without a value")
+                if is_live or frame_variables[name] is None:  # People assign None to free an object.
+                    out[name] = frame_variables[name]
+            return Outcome((sum(not unit.is_head for unit in units), out))
+
+        return attempt(body, variables, cells, history, Policy(Mode.SPLIT, is_churning=self.cache.misses.is_exhausted))
+
+    def _live_after(self, unit: Unit) -> Names:
+        return self._outline.live_after_head(unit.statement) if unit.is_head else unit.statement.live_after
+
+
+def _can_be_captured(statement: Statement) -> bool:
+    deleted = (
+        part for part in own_nodes(statement.node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Del)
+    )
+    return statement.is_self_contained and not any(deleted)
+
+
+def _code(outline: Outline, unit: Unit) -> types.CodeType:
+    if unit not in outline.codes:
+        head = unit.statement.head
+        outline.codes[unit] = outline.code_of(
+            ast.copy_location(ast.Return(head), head) if head and unit.is_head else unit.statement.node
+        )
+    return outline.codes[unit]

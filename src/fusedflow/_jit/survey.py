@@ -1,0 +1,163 @@
+"""For `explain`: which lines of a split function are compiled, found without running any."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import functools
+import inspect
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.locations import brief
+from fusedflow._compiler.explain.report import Report, SourceLine, joined, source_lines
+from fusedflow._frontend.capture.values import MISSING, RaisedError
+from fusedflow._jit.attempt import Attempt
+from fusedflow._jit.liveness import bound_names
+from fusedflow._jit.region import explain
+from fusedflow._jit.rewriting import Statement
+from fusedflow._jit.sites import Site, Unit
+from fusedflow._jit.splitting import SplitCode, Splitter
+
+_UNKNOWN = "it uses a value that Python computes, so call the function once to see"
+#: For each line: why it is Python, or "" if it is compiled.
+Marks = dict[int, str]
+
+
+def python_function(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Sequence[Any], dict[str, Any]]:
+    """The function under any partials, bound methods and callable objects, with the arguments that it gets."""
+    if isinstance(fn, functools.partial):
+        return python_function(fn.func, (*fn.args, *args), fn.keywords | kwargs)
+    if isinstance(fn, types.MethodType):
+        return python_function(fn.__func__, (fn.__self__, *args), kwargs)
+    if inspect.isfunction(type(fn).__call__) and not hasattr(fn, "__wrapped__"):
+        return type(fn).__call__, (fn, *args), kwargs
+    return fn, args, kwargs
+
+
+def uniform_listing(fn: Any, reason: str) -> list[SourceLine]:
+    """The source of a function whose lines all run in one way."""
+    function = inspect.unwrap(python_function(fn, (), {})[0])
+    if not inspect.isfunction(function):
+        return []
+    code = function.__code__
+    lines = [line for place in code.co_positions() for line in place[:2] if line and place[3]]
+    return source_lines(code, dict.fromkeys(range(min(lines, default=1), max(lines, default=0) + 1), reason))
+
+
+def _mark(marks: Marks, statement: Statement, reason: str, is_whole: bool) -> None:
+    node = statement.node
+    last = node.end_lineno if is_whole or not statement.blocks else statement.blocks[0][0].node.lineno - 1
+    marks.update(dict.fromkeys(range(node.lineno, max(last or 0, node.lineno) + 1), reason))
+
+
+class _Survey:
+    """Goes through the statements as a call would, with zeros for what kernels would compute."""
+
+    def __init__(self, split: SplitCode, title: str, variables: dict[str, Any] | None, cells: Sequence[Any]) -> None:
+        self.marks: Marks = {}
+        self.reports: list[Report] = []
+        self._split, self._title, self._variables, self._cells = split, title, variables, cells
+
+    def block(self, block: Sequence[Statement]) -> None:
+        place = 0
+        while place < len(block):
+            statement = block[place]
+            units, reason = self._region(self._split.sites[statement.number])
+            for unit in units:
+                _mark(self.marks, unit.statement, "", not unit.is_head)
+            if not units:
+                _mark(
+                    self.marks, statement, brief(reason, self._split.original.co_filename, statement.node.lineno), False
+                )
+            if not units or units[-1].is_head:
+                self._in_python(units[-1].statement if units else statement, has_head=bool(units))
+            place += len(units) or 1
+
+    def _region(self, site: Site) -> tuple[Sequence[Unit], str]:
+        statement = site.statement
+        if not statement.is_self_contained and not statement.head:
+            return (), "it leaves its block, or suspends the function"
+        if self._variables is not None:
+            plan = site.plan(self._variables, self._cells, copy.deepcopy(site.cache.history))
+            error = plan.attempt.error
+            if not plan.reason:
+                self.reports.append(explain(plan.attempt, self._title))
+                self._preview(plan.attempt)
+                return plan.units, ""
+            is_unknown = isinstance(error, RaisedError) and isinstance(error.error, NameError)
+            if not (is_unknown or "has no value" in str(error)) or not plan.reason.startswith(str(error)):
+                return (), plan.reason
+        if site.units and (region := site.cache.newest(None)) and region.executable:
+            self.reports.append(region.executable.explain(self._title))
+            for unit in site.units:
+                self._forget(unit.statement)
+            return site.units, ""
+        return (), site.reason or _UNKNOWN
+
+    def _in_python(self, statement: Statement, has_head: bool) -> None:
+        node = statement.node
+        if isinstance(node, ast.For):  # Its body is surveyed for the first trip.
+            first = ast.parse("[_] = next(zip(_))").body[0]
+            first.targets[0].elts, first.value.args[0].args = [node.target], [node.iter]  # type: ignore[attr-defined]
+            self._evaluate(
+                Statement(statement.number, ast.copy_location(first, node), None, live_after=bound_names(node))
+            )
+        elif not statement.blocks and not has_head:
+            self._evaluate(statement)
+        for block in statement.blocks:
+            self.block(block)
+
+    def _evaluate(self, statement: Statement) -> None:
+        if self._variables is not None and statement.is_self_contained:
+            site = self._split.sites[statement.number]
+            found = site.capture([Unit(statement)], self._variables, self._cells, copy.deepcopy(site.cache.history), [])
+            if found.error:
+                self._forget(statement)
+            else:
+                self._preview(found)
+
+    def _forget(self, statement: Statement) -> None:
+        for name in bound_names(statement.node):
+            (self._variables or {}).pop(name, None)
+
+    def _preview(self, found: Attempt) -> None:
+        """Binds the variables that a region would. Its other stores are not made."""
+        namespace = found.capture.prologue.snapshot()
+        namespace |= {f"o{at}": np.zeros(*value.spec) for at, value in enumerate(found.outputs)}
+        stores = [line for owner, line in found.stores if any(owner is cell for cell in self._cells)]
+        exec("\n".join([*found.lines, *stores, f"result = {found.result}"]), namespace)
+        assert self._variables is not None
+        self._variables.update(namespace["result"][1])
+
+
+def _cell(value: Any) -> types.CellType:
+    return types.CellType() if value is MISSING else types.CellType(value)
+
+
+def _contents(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if cell != types.CellType():
+            yield name, cell.cell_contents
+
+
+def survey(splitter: Splitter, title: str, fn: Any, args: Any, kwargs: Any, reason: str) -> Report:
+    """The report of a function that cannot be captured whole, for `reason`."""
+    function, args, kwargs = python_function(fn, args, kwargs)
+    split = splitter.split(function) if inspect.isfunction(function) else None
+    if split is None:
+        return joined(title, [], uniform_listing(fn, f"it cannot be split, and {brief(reason)}"))
+    bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+    bound.apply_defaults()
+    variables = dict(_contents(function)) | bound.arguments
+    surveys = [_Survey(split, title, variables, [_cell(variables.get(name, MISSING)) for name in split.outline.cells])]
+    helpers = [other for other, _ in list(splitter.known.values()) if other and other is not split]
+    surveys += [_Survey(helper, title, None, ()) for helper in helpers]
+    for each, code in zip(surveys, [split, *helpers], strict=True):
+        each.block(code.outline.body)
+    pairs = zip(surveys, [split, *helpers], strict=True)
+    listings = [line for each, code in pairs for line in source_lines(code.original, each.marks)]
+    return joined(title, [report for each in surveys for report in each.reports], listings)
