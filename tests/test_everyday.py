@@ -8,6 +8,7 @@ from helpers import assert_same, check, kernel_count, normal
 
 import fusedflow as ff
 import fusedflow.numpy as fnp
+from fusedflow._features.authoring import checker
 from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS
 from fusedflow.testing import check_op
 
@@ -99,9 +100,7 @@ SMOOTH = [
 def test_rules(call, monkeypatch):
     function, args, _ = program(call)
     function.name, function.gradient, function.jvp = call, True, None
-    monkeypatch.setattr(
-        ff._features.authoring.checker, "options", lambda **_: ff.options(jit=False)
-    )  # The values were compiled above.
+    monkeypatch.setattr(checker, "options", lambda **_: ff.options(jit=False))  # The values were compiled above.
     check_op(function, *args)
 
 

@@ -1,3 +1,4 @@
+import fuzz_programs
 import fuzz_transforms
 import fuzz_writes
 import pytest
@@ -20,3 +21,9 @@ def test_random_writes_agree_with_numpy(first):
 @pytest.mark.parametrize("first", range(0, 40, 20))
 def test_random_transforms_agree_with_numpy(first):
     assert sum(map(fuzz_transforms.check_seed, range(first, first + 20))) >= 14
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_whole_programs_behave_as_plain_python(first):
+    for seed in range(first, first + 50):
+        fuzz_programs.check(seed)

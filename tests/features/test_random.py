@@ -27,7 +27,7 @@ def test_known_answers(jit):
         assert ff.random.default_rng(0).random(2).tolist() == [(int(word) >> 11) / 2**53 for word in words[3:, 0]]
         high, low, bound = np.random.default_rng(0).integers(0, 2**64, (3, 50), np.uint64)
         exact = [((int(a) << 64 | int(b)) * int(n)) >> 128 for a, b, n in zip(high, low, bound, strict=True)]
-        assert ff.function(lambda *given: apply(BELOW, *given))(high, low, bound).tolist() == exact
+        assert own_function(lambda *given: apply(BELOW, *given))(high, low, bound).tolist() == exact
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,7 @@ def test_static_arguments(traces):
 
 def test_repeated_retracing_warns_once_and_names_the_argument():
     compiled = ff.function(lambda x, step: x + np.ones(step).sum())
-    with pytest.warns(RuntimeWarning, match="'step' keeps changing") as caught:
+    with pytest.warns(RuntimeWarning, match="'step', which keeps changing") as caught:
         for step in range(20):
             assert_same(compiled(X, step), X + step)
     assert [warning.filename for warning in caught] == [__file__]

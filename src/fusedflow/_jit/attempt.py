@@ -51,6 +51,11 @@ class Attempt:
     stores: list[tuple[Any, str]] = field(default_factory=list)
     result: str = ""
 
+    def __del__(self) -> None:
+        # The capture has cycles, and must not keep the user's arrays alive until the next garbage collection.
+        for part in (self.capture.prologue, self.capture.heap, self.capture.inputs, self.capture):
+            vars(part).clear()
+
 
 class _OverlapError(Exception):
     def __init__(self, written: list[Any], others: list[Any]) -> None:
@@ -82,11 +87,11 @@ def attempt(body: Body, first: Any, second: Any, history: History, policy: Polic
             try:
                 policy = replace(policy, windows=windows_for(error.written, error.others))
             except UnsupportedError as refusal:
-                return replace(found, error=refusal)
+                found.error = refusal.with_traceback(None)
+                return found
         elif isinstance(error, _OverlapError):
-            return replace(
-                found, error=UnsupportedError(located("it writes to arrays that overlap. Pass a copy of one"))
-            )
+            found.error = UnsupportedError(located("it writes to arrays that overlap. Pass a copy of one"))
+            return found
         elif found.capture.setting_kinds & set(kinds := _kinds_to_reveal(error, policy)) - set(policy.reveals):
             policy = replace(policy, reveals=kinds)
         elif isinstance(error, UnsupportedError) and policy.mode is Mode.WHOLE and not policy.runs_unknown_calls:
@@ -109,7 +114,9 @@ def _try(body: Body, first: Any, second: Any, history: History, policy: Policy) 
             with _capturing(found.capture):
                 _finish(found, body(found.capture))
         except Exception as error:
-            found.error = error
+            # A traceback would tie the arguments into a cycle, and is only wanted if the error will be raised.
+            found.error = error.with_traceback(None) if policy.mode is Mode.SPLIT else error
+            error.__context__ = None
         _guard_known_values(found.capture)
     return found
 

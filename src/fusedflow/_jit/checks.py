@@ -3,7 +3,8 @@
 For that, no check may be optimised away, and nothing may have been written or printed before it fails.
 """
 
-from collections.abc import Collection, Container, Sequence
+import itertools
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import replace
 
 from fusedflow._base.walks import postorder
@@ -57,21 +58,31 @@ def lasting_effects(graph: Graph) -> set[Node]:
 
 
 def with_checks_first(graph: Graph, checks: Sequence[Node], later: set[Node]) -> Graph | None:
-    """A graph in which `later` nodes wait for all checks, or None if a check needs one of them."""
+    """A graph in which `later` nodes wait for all checks, or None if a check needs the result of one of them."""
     if not checks or not later:
         return graph
-    early = set(postorder(checks, Node.dependencies))
+
+    def needs(node: Node) -> list[Node]:
+        """An assertion waits for the prints before it, but the plain code will make those if it fails."""
+        return [*(value.node for value in node.inputs), *(first for first in node.control if first not in later)]
+
+    early = set(postorder(checks, needs))
     if early & later:
         return None
-    barrier = make_node(BARRIER, (), {}, checks[-1].location, tuple(checks), checks[-1].device)
     new: dict[Node, Node] = {}
-    for node in graph.nodes:
-        if node not in early:
-            control = (*(new.get(first, first) for first in node.control), *([barrier] if node in later else []))
-            new[node] = node.rewired(tuple(Value(new.get(v.node, v.node), v.position) for v in node.inputs), control)
-    return Graph(
-        (*(node for node in graph.nodes if node in early), barrier, *new.values()),
-        graph.inputs,
-        tuple(Value(new.get(value.node, value.node), value.position) for value in graph.outputs),
-        (barrier, *(new.get(node, node) for node in graph.effects)),
-    )
+
+    def moved(values: Iterable[Value]) -> tuple[Value, ...]:
+        return tuple(Value(new[value.node], value.position) for value in values)
+
+    for node in filter(early.__contains__, graph.nodes):
+        new[node] = node.rewired(moved(node.inputs), tuple(new[first] for first in node.control if first in early))
+    barrier = make_node(BARRIER, (), {}, checks[-1].location, tuple(map(new.__getitem__, checks)), checks[-1].device)
+    nodes = [*new.values(), barrier]
+    latest_effect = barrier
+    for node in itertools.filterfalse(early.__contains__, graph.nodes):
+        waits = [latest_effect] if node.op.effectful else [barrier] if node in later else []
+        nodes.append(
+            new.setdefault(node, node.rewired(moved(node.inputs), (*map(new.__getitem__, node.control), *waits)))
+        )
+        latest_effect = nodes[-1] if node.op.effectful else latest_effect
+    return Graph(tuple(nodes), graph.inputs, moved(graph.outputs), (barrier, *map(new.__getitem__, graph.effects)))

@@ -45,6 +45,7 @@ class RaisedError(Exception):
 
     def with_frames(self) -> BaseException:
         """The exception, with a traceback through the lines that were interpreted."""
+        self.error.args = tuple(arg.value if type(arg) is Number else arg for arg in self.error.args)
         traceback = None
         for code, line in self.frames:
             stub = compile("\n" * (line - 1) + "frame = _getframe()", code.co_filename, "exec")

@@ -1,0 +1,323 @@
+"""Functions that cannot be captured whole: their behaviour, what stays compiled, and how the user finds out."""
+
+import asyncio
+import contextlib
+import functools
+import importlib.util
+import logging
+import sys
+import time
+import traceback
+import warnings
+import weakref
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.linalg
+from helpers import assert_same, normal, run_python
+
+import fusedflow as ff
+from fusedflow._jit.executable import Executable
+
+X = normal(20_000)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Grows by one for each run of a region."""
+    log, launch = [], Executable._launch
+    monkeypatch.setattr(Executable, "_launch", lambda self, operands: log.append(None) or launch(self, operands))
+    with ff.device("/CPU:0"):  # Within a scope, no call goes straight to its plan.
+        yield log
+
+
+def marks(report):
+    return {line.text.strip(): line.runs_as for line in report.lines if line.runs_as}
+
+
+def smoothed(x):
+    y = np.tanh(x) * 2 + 1
+    print("smoothing")
+    return np.sqrt(y * y + 1) - x
+
+
+def test_a_function_splits_round_a_statement(capsys, launches):
+    compiled = ff.function(smoothed)
+    report = compiled.explain(X)
+    assert (capsys.readouterr().out, launches, len(report.kernels)) == ("", [], 2)
+    assert list(marks(report).values()) == ["compiled", "Python", "compiled"]
+    assert "it calls print" in str(report)
+    assert "it calls print" in report.to_html()
+    assert_same([compiled(X), compiled(X)], [smoothed(X)] * 2, rtol=1e-14)
+    assert (capsys.readouterr().out, len(launches)) == ("smoothing\n" * 3, 4)
+
+
+def test_strict_raises_instead(capsys):
+    with pytest.raises(ff.errors.TraceError, match=r'it calls print.*\n.*\n +print\("smoothing"\)'):
+        ff.function(smoothed, strict=True)(X)
+    assert not capsys.readouterr().out
+
+
+class Solver:
+    def __init__(self):
+        self.__field, self.residuals = X.copy(), []
+
+    def relax(self, rate):
+        change = rate * (np.roll(self.__field, 1) - self.__field)
+        self.__field += change
+        logging.getLogger("solver").info("relaxed")
+        return np.abs(change * 2).max()
+
+    def solve(self, steps):
+        for step in range(steps):
+            with contextlib.suppress(ZeroDivisionError):
+                self.residuals.append(self.relax(1 / (step + 2)))
+            if step % 100 == 99:
+                print(step)
+        return self.__field
+
+
+def test_loops_and_helpers_keep_their_kernels(capsys, caplog, launches):
+    ours, theirs, compiled, start = Solver(), Solver(), ff.function(Solver.solve), ff.stats().traces
+    with caplog.at_level(logging.INFO), warnings.catch_warnings(action="ignore"):
+        assert_same([compiled(ours, 200), ours.residuals], [theirs.solve(200), theirs.residuals], rtol=1e-9)
+    assert (len(launches), capsys.readouterr().out) == (400, "99\n199\n" * 2)
+    assert ff.stats().traces - start < 40
+    assert {(record.funcName, record.lineno) for record in caplog.records} == {
+        ("relax", Solver.relax.__code__.co_firstlineno + 3)
+    }
+    lines = marks(compiled.explain(ours, 200))
+    assert (lines["self.__field += change"], lines["print(step)"]) == ("compiled", "Python")
+
+
+def test_a_long_loop_is_never_unrolled(launches):
+    def decay(x):
+        for step in range(1000):
+            x = x * 0.999 + np.sin(x) / (step + 1)
+        return x
+
+    compiled, start = ff.function(decay), ff.stats()
+    assert_same(compiled(X), decay(X), rtol=1e-9)
+    assert (len(launches), ff.stats().kernels_compiled - start.kernels_compiled <= 1) == (1000, True)
+    assert "too long to unroll" in str(compiled.explain(X))
+    with pytest.raises(ff.errors.TraceError, match="too long to unroll"):
+        ff.function(decay, strict=True)(X)
+
+
+def test_a_while_loops_test_is_compiled(launches):
+    def halve(x):
+        while np.abs(x * x - x).max() > 0.1:
+            x = np.tanh(x) / 2
+        return x
+
+    assert_same(ff.function(halve)(X), halve(X), rtol=1e-14)
+    assert set(marks(ff.function(halve).explain(X)).values()) == {"compiled", "Python"}
+    assert len(launches) > 5
+
+
+def test_slices_that_move_end_a_region_and_no_more(launches):
+    def windows(x):
+        total = 0.0
+        for start in range(400):
+            part = x[start : start + 10_000]
+            total += np.exp(part * 0.5).sum()
+        return total
+
+    start = ff.stats().traces
+    assert_same(ff.function(windows)(X), windows(X), rtol=1e-13)
+    assert (len(launches), ff.stats().traces - start < 25) == (400, True)
+
+
+def test_generators_and_coroutines(launches):
+    def powers(x):
+        for _ in range(2):
+            x = np.exp(-x * x) + 1
+            yield x
+
+    async def later(x):
+        await asyncio.sleep(0)
+        return np.exp(-x * x) + 1
+
+    assert_same(list(ff.function(powers)(X)), list(powers(X)), rtol=1e-14)
+    assert_same(asyncio.run(ff.function(later)(X)), np.exp(-X * X) + 1, rtol=1e-14)
+    assert len(launches) == 3
+
+
+class Angle(np.ndarray):
+    def sum(self):
+        return np.asarray(self).sum() % 360
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        pd.Series([1.0, np.nan, 3.0], list("abc")),
+        pd.DataFrame({"a": [1.0, np.nan]}),
+        np.ma.array([1.0, 2.0], mask=[0, 1]),
+        np.array([300.0, 100.0]).view(Angle),
+        np.array([1, 2], "m8[s]"),
+        np.array([1, 2], np.longdouble),
+        np.array([2**70, 1], object),
+    ],
+    ids=lambda value: f"{type(value).__name__} of {getattr(value, 'dtype', 'columns')}",
+)
+def test_other_arrays_keep_their_behaviour(value, launches):
+    def program(value, x):
+        total = (value * 2).sum()
+        return total, np.exp(x * x).sum()
+
+    (ours, rest), (theirs, expected) = ff.function(program)(value, X), program(value, X)
+    assert (type(ours), repr(ours), rest, len(launches)) == (type(theirs), repr(theirs), pytest.approx(expected), 1)
+
+
+def test_pandas_finds_variables_in_the_frame():
+    def above(frame, x):
+        limit = np.exp(x * x).mean()  # noqa: F841
+        return frame.query("a > @limit")
+
+    assert ff.function(above)(pd.DataFrame({"a": [0, 1e9]}), X).index.tolist() == [1]
+
+
+def test_a_function_that_looks_at_its_own_variables_is_left_alone():
+    def described(x):
+        y = np.exp(x * x) + 1  # noqa: F841
+        return sorted(locals())
+
+    assert ff.function(described)(X) == ["x", "y"]
+
+
+def test_old_arrays_are_freed_as_in_python():
+    def program(x):
+        x = np.exp(x) + 1
+        first = weakref.ref(x)
+        x = np.exp(-x) + 1
+        return first() is None
+
+    assert ff.function(program)(X)
+
+
+def test_errstate_is_honoured():
+    def program(x):
+        y = np.exp(x) * 2
+        with np.errstate(invalid="raise"):
+            return np.sqrt(y - 2) * 3 + 1
+
+    with pytest.raises(FloatingPointError):
+        ff.function(program)(X)
+
+
+def test_tracebacks_show_the_users_lines():
+    def inner(y):
+        return scipy.linalg.inv(y * 0)
+
+    def outer(x):
+        y = np.tanh(x) * 2 + 1
+        return inner(y[:4].reshape(2, 2))
+
+    with pytest.raises(np.linalg.LinAlgError) as caught:
+        ff.function(outer)(X)
+    frames = [(frame.name, frame.line) for frame in traceback.extract_tb(caught.tb) if frame.filename == __file__]
+    assert frames[1:] == [("outer", "return inner(y[:4].reshape(2, 2))"), ("inner", "return scipy.linalg.inv(y * 0)")]
+
+
+def test_a_debugger_stops_at_each_line_with_real_values():
+    @ff.function
+    def program(x):
+        y = x * 2
+        return y + 1
+
+    def debugger(frame, event, _):
+        if event == "line" and frame.f_code.co_name == "program":
+            stops.append({name: type(value) for name, value in frame.f_locals.items()})
+        return debugger
+
+    stops, previous = [], sys.gettrace()
+    program(X)
+    sys.settrace(debugger)
+    try:
+        program(X)
+    finally:
+        sys.settrace(previous)
+    assert stops == [{"x": np.ndarray}, {"x": np.ndarray, "y": np.ndarray}]
+
+
+def test_slow_python_warns_once_and_names_the_line():
+    @ff.function
+    def program(x, seconds):
+        y = np.exp(x) * 2 + 1
+        time.sleep(seconds)
+        return y
+
+    program(X, 0.0)
+    with pytest.warns(ff.errors.PerformanceWarning, match=r"it calls sleep.*\n.*\n +time.sleep\(seconds\)") as caught:
+        program(X, 0.15)
+        program(X, 0.15)
+    assert [warning.lineno for warning in caught] == [program.__wrapped__.__code__.co_firstlineno + 3]
+
+
+def test_a_function_with_assertions_splits_under_pytest(launches):
+    def program(x):
+        y = np.exp(x) * 2 + 1
+        assert y.min() > 0, "negative"
+        return np.log(y * y) + 1
+
+    assert_same(ff.function(program)(X), program(X), rtol=1e-14)
+    assert len(launches) == 2
+
+
+def test_an_edited_file_is_not_believed(tmp_path):
+    text = "import numpy as np\ndef program(x):\n    id(x)\n    return np.exp(x) * 2 + 1\n"
+    (path := tmp_path / "edited.py").write_text(text)
+    specification = importlib.util.spec_from_file_location("edited", path)
+    specification.loader.exec_module(module := importlib.util.module_from_spec(specification))
+    path.write_text(text.replace("+", "-"))
+    assert_same(ff.function(module.program)(X), np.exp(X) * 2 + 1)
+
+
+def test_with_no_source_it_is_whole_or_plain(capsys):
+    exec(
+        "def fused(x):\n    return np.exp(x) * 2\ndef noisy(x):\n    print(1)\n    return fused(x)", names := {"np": np}
+    )
+    assert len(ff.function(names["fused"]).explain(X).kernels) == 1
+    assert_same(ff.function(names["noisy"])(X), np.exp(X) * 2)
+    assert (capsys.readouterr().out, "it calls print" in str(ff.function(names["noisy"]).explain(X))) == ("1\n", True)
+
+
+def test_a_notebooks_cell_is_split():
+    printed = run_python('''
+        from IPython.core.interactiveshell import InteractiveShell
+        InteractiveShell().run_cell("""
+        import numpy as np, fusedflow as ff
+        @ff.function
+        def program(x):
+            y = np.exp(x) * 2 + 1
+            print(y.shape)
+            return np.log(y * y) + x
+        x = np.ones(20_000)
+        program(x)
+        print(len(program.explain(x).kernels))
+        """).raise_error()
+    ''')
+    assert printed.split() == ["(20000,)", "2"]
+
+
+def test_decorated_wrappers_partials_and_lambdas(capsys, launches):
+    @functools.wraps(smoothed)
+    def wrapper(*args):
+        return smoothed(*args)
+
+    class Smoother:
+        __call__ = staticmethod(smoothed)
+
+    for function in (wrapper, functools.partial(smoothed), lambda x: smoothed(x), Smoother()):
+        assert_same(ff.function(function)(X), smoothed(X), rtol=1e-14)
+    assert len(launches) >= 6
+
+
+def test_a_tape_sees_through_a_function_that_splits(capsys):
+    x = ff.constant(X)
+    with ff.GradientTape() as tape:
+        tape.watch(x)
+        y = ff.function(smoothed)(x)
+    assert_same(tape.gradient(y, x).numpy(), ff.grad(lambda x: smoothed(x).sum())(X), rtol=1e-9)
