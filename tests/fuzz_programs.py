@@ -268,7 +268,9 @@ def check_seed(seed, jit):
     code = compile(source, name, "exec")
     # The arrays are tiny, so most programs are told that any region is worth its call.
     costs = (
-        mock.patch.multiple(sites, overhead=lambda *_: 0, saving=lambda _: 1) if seed % 4 else contextlib.nullcontext()
+        mock.patch.multiple(sites, overhead=lambda *_: 0, saving=lambda capture: capture.instructions)
+        if seed % 4
+        else contextlib.nullcontext()
     )
     try:
         with warnings.catch_warnings(action="ignore"), ff.options(jit=jit), costs:

@@ -41,6 +41,10 @@ class DTypeError(FusedFlowError, TypeError):
     """A type or dtype is unsupported, or an operation is not defined for it."""
 
 
+class NotSupportedError(DTypeError, TraceError):
+    """NumPy may take this dtype or argument, but a trace does not."""
+
+
 class InvalidArgumentError(FusedFlowError, ValueError):
     """An argument has the right type and a wrong value."""
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fusedflow._base.locations import located
-from fusedflow.errors import DTypeError
+from fusedflow.errors import NotSupportedError
 
 Array: TypeAlias = np.ndarray[Any, Any]
 DType: TypeAlias = np.dtype[Any]
@@ -41,7 +41,7 @@ def supported_dtype(dtype: DType) -> DType:
     """`dtype` in this machine's byte order, if tensors can hold it."""
     found = _SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))
     if found is None:
-        raise DTypeError(
+        raise NotSupportedError(
             located(f"dtype {dtype} is not supported: use bool, an integer, or a float or complex of up to 64 bits")
         )
     return found

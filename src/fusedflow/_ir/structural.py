@@ -40,6 +40,8 @@ STOP_GRADIENT = _unchanged("stop_gradient", marker=True, blocked=[0])
 # A variable's value, and its anchor, which stands for all of its values in derivatives.
 READ = _unchanged("read", marker=True, blocked=[0], gradient=(None, lambda g, *_: g))
 COPY = replace(_unchanged("copy", gradient=lambda g, *_: g), evaluate=lambda x: x.copy(), library=lambda _, x: x.copy())
+# It does nothing, but no kernel spans it. So what waits for it starts only once what it waits for has succeeded.
+BARRIER = Op("barrier", lambda: (), lambda: (), effectful=True)
 BROADCAST = Op(
     "broadcast",
     np.broadcast_to,

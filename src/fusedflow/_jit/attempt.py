@@ -22,6 +22,7 @@ from fusedflow._frontend.capture.values import RaisedError, UnknownValueError, U
 from fusedflow._frontend.tracing.tensor import Tensor, traced_value
 from fusedflow._frontend.tracing.trace import Trace, current_trace, tracing
 from fusedflow._ir.graph import Value
+from fusedflow._jit.costs import saving
 from fusedflow._jit.overlap import are_apart, offsets, spanning, windows_for
 from fusedflow.errors import InvalidArgumentError, NoGradientError, TraceError
 
@@ -41,6 +42,8 @@ class Attempt:
     capture: Capture
     #: Why the code cannot be compiled, if it cannot.
     error: Exception | None = None
+    #: An estimate of the microseconds that compiling saves.
+    saving: float = 0
     #: The inputs that the graph uses. Those that are written come first, and have their new contents beside them.
     inputs: list[Input] = field(default_factory=list)
     new_contents: list[Value] = field(default_factory=list)
@@ -143,6 +146,7 @@ def _finish(found: Attempt, outcome: Outcome) -> None:
     found.result = epilogue.build(outcome.value, outcome.as_tensors)
     found.lines, found.outputs, found.tensor_outputs = epilogue.finish(), epilogue.outputs, epilogue.tensors
     capture.heap.guard_no_aliases(journal)
+    found.saving = saving(capture)
 
     for input in capture.inputs.all:
         input.tensor._cell.check_readable()

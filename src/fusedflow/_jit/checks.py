@@ -8,12 +8,12 @@ from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import replace
 
 from fusedflow._base.walks import postorder
-from fusedflow._frontend.ops.effects import ASSERT, BARRIER
+from fusedflow._frontend.ops.effects import ASSERT
 from fusedflow._frontend.ops.indexing import CHECKED_INDEX
 from fusedflow._ir.graph import Graph, Node, Value, make_node
 from fusedflow._ir.op import Gather, Overwrite, View
 from fusedflow._ir.properties import may_fail, versions
-from fusedflow._ir.structural import BROADCAST, under_views
+from fusedflow._ir.structural import BARRIER, BROADCAST, under_views
 
 
 def checks_in(graph: Graph, safe_indices: Container[Value]) -> list[Node]:

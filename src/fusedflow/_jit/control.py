@@ -9,7 +9,7 @@ import numpy as np
 from fusedflow._base.locations import located
 from fusedflow._frontend.capture.core import followed
 from fusedflow._frontend.control import structured
-from fusedflow._jit.function import Function, own_function
+from fusedflow._jit.function import Function, own_function, settings_of
 from fusedflow.errors import DTypeError
 
 
@@ -17,7 +17,7 @@ def _compiled(construct: Callable[..., Any], *bodies: Callable[..., Any]) -> Fun
     for body in bodies:
         if not callable(body):
             raise DTypeError(located(f"{construct.__name__} needs a function, not {type(body).__name__}"))
-    return own_function(functools.partial(construct, *map(followed, bodies)), like=bodies[-1])
+    return own_function(functools.partial(construct, *map(followed, bodies)), settings_of(bodies[-1]))
 
 
 def _fixed(number: Any) -> Any:

@@ -1,50 +1,92 @@
-"""Whether a part of a function is worth a call of its own. Times are estimates in microseconds."""
+"""Whether code is worth compiling, and worth capturing again. Times are estimates in microseconds.
+
+Nothing here reads a clock, so a program takes the same path, and rounds in the same way, on every run.
+"""
 
 from collections.abc import Sequence
 
-from fusedflow._ir.graph import Node
+from fusedflow._base.walks import postorder
+from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.tracing.tensor import traced_value
+from fusedflow._ir.graph import Graph, Node
 from fusedflow._ir.op import Elementwise, Overwrite, Reduction
-from fusedflow._ir.properties import is_fused, is_view, node_cost
+from fusedflow._ir.properties import bodies, is_fused, is_view, node_cost, versions
 from fusedflow._ir.structural import under_views
+from fusedflow._jit.checks import checks_in
 
 # What NumPy takes for a call on arrays, for one on scalars, and for each element of a cheap op.
 _ARRAY_CALL, _SCALAR_CALL, _ELEMENT = 0.6, 0.06, 0.0006
 # What a region takes beside its kernels, what each array adds, and what a step that NumPy runs for it adds.
 _REGION, _OPERAND, _NUMPY_STEP = 7.0, 0.4, 5.0
+_CAPTURE = 5000.0
 
 
 def _elements(node: Node) -> int:
-    kind = node.op.kind
-    return (
-        node.inputs[1]
-        if isinstance(kind, Overwrite)
-        else node.inputs[0]
-        if isinstance(kind, Reduction)
-        else node.results[0]
-    ).spec.size
+    if isinstance(node.op.kind, Overwrite | Reduction):
+        return node.inputs[isinstance(node.op.kind, Overwrite)].spec.size
+    return node.specs[0].size
 
 
-def saving(nodes: Sequence[Node]) -> float:
-    """What Python would spend on these nodes that a kernel does not."""
-    total = 0.0
-    for node in nodes:
-        if not node.inputs or is_view(node) or node.op.marker:
-            continue
-        if node.op.effectful or "body" in node.attrs:  # Called from Python, control flow is traced each time.
-            total += _REGION * 10
-        elif not is_fused(node):
-            total -= _NUMPY_STEP
-        elif (count := _elements(node)) == 1:
-            total += _SCALAR_CALL
-        elif any(under_views(value).spec.size > 1 for value in node.inputs):
-            weight = 1 + node_cost(node) / 20 if isinstance(node.op.kind, Elementwise) else 1
-            total += _ARRAY_CALL + _ELEMENT * count * weight
+def _computations(nodes: Sequence[Node]) -> list[Node]:
+    return [node for node in nodes if node.inputs and not is_view(node) and not node.op.marker]
+
+
+def _saving(node: Node) -> float:
+    if node.op.effectful or bodies(node):  # Called from Python, control flow is traced each time.
+        return _CAPTURE if bodies(node) else 0
+    if not is_fused(node):
+        # Unlike NumPy's own, such a step stores each cast, and cannot use a temporary again.
+        return -_NUMPY_STEP - (3 * _ELEMENT * _elements(node) if node.op.kind else 0)
+    if _elements(node) == 1:
+        return _SCALAR_CALL
+    if all(under_views(value).spec.size == 1 for value in node.inputs):
+        return 0
+    weight = 1 + node_cost(node) / 20 if isinstance(node.op.kind, Elementwise) else 1
+    return _ARRAY_CALL + _ELEMENT * _elements(node) * weight
+
+
+def saving(capture: Capture) -> float:
+    """What Python would spend on the code so far that its kernels do not."""
+    nodes = capture.trace.nodes
+    total = sum(map(_saving, _computations(nodes)))
+    written = [traced_value(input.tensor) for input in capture.inputs.all if input.tensor._cell.version]
+    if written and (checks := checks_in(Graph(tuple(nodes), (), ()), capture.safe_indices)):
+        writers = {value.node for last in written for value in versions(last) if value.node.inputs}
+        if not writers.isdisjoint(postorder(checks, Node.dependencies)):  # Then the arrays cannot be updated in place.
+            total -= 2 * _ELEMENT * sum(value.spec.size for value in written)
     return total
 
 
 def overhead(nodes: Sequence[Node], operands: int) -> float:
     """What a region costs, with the one pass over its data that any kernel makes."""
-    largest = max(
-        (_elements(node) for node in nodes if node.inputs and is_fused(node) and not is_view(node)), default=0
-    )
-    return _REGION + _OPERAND * operands + _ELEMENT * largest * 1.1
+    largest = max((_elements(node) for node in _computations(nodes) if is_fused(node)), default=0)
+    return _REGION + _OPERAND * operands + 1.1 * _ELEMENT * largest
+
+
+def is_slower_than_numpy(capture: Capture) -> bool:
+    """Whether a whole function is mostly large operations on dtypes that kernels lack."""
+    nodes = _computations(capture.trace.nodes)
+    is_plain = not capture.tensor_typed and not capture.trace.effects and not any(node.device for node in nodes)
+    return is_plain and sum(_saving(node) for node in nodes if node.op.kind) < -20 * _REGION * max(len(nodes) // 8, 1)
+
+
+class Backoff:
+    """Makes tries that come to nothing ever rarer."""
+
+    def __init__(self, patience: int) -> None:
+        self.failures, self._patience, self._earned = 0, patience, 0.0
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.failures > self._patience
+
+    def is_due(self) -> bool:
+        """Whether to try. It counts as a failure until something makes up for it."""
+        self.failures = count = self.failures + 1
+        return count <= self._patience or not count & (count - 1)
+
+    def earn(self, gain: float) -> None:
+        """Once regions have saved what a capture costs, one failure is forgiven."""
+        self._earned += gain
+        if self._earned > _CAPTURE:
+            self.failures, self._earned = max(min(self.failures, self._patience) - 1, 0), 0.0

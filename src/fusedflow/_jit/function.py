@@ -8,44 +8,40 @@ import inspect
 import os
 import sys
 import threading
-import time
 import types
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypedDict, Unpack, overload
 
-import numpy as np
-
-from fusedflow._base import gpus
 from fusedflow._base.contexts import setting
 from fusedflow._base.devices import DeviceSpec, Placer, as_device_spec, requesting
-from fusedflow._base.locations import brief, located, location_in, user_location
-from fusedflow._base.structure import as_container, leaves_of, map_leaves
+from fusedflow._base.locations import located, user_location
+from fusedflow._base.structure import leaves_of, map_leaves
 from fusedflow._compiler.explain.report import Report, joined
 from fusedflow._frontend.capture.calls import Native, transparent
 from fusedflow._frontend.capture.core import Capture, Mode, Policy, follow, opened
+from fusedflow._frontend.capture.heap import History
 from fusedflow._frontend.capture.prologue import Memo
-from fusedflow._frontend.capture.values import MISSING, RaisedError
+from fusedflow._frontend.capture.values import MISSING, RaisedError, UnsupportedError
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH, default_graph, recording_graph
 from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import Tensor, distinct, traced_value
 from fusedflow._frontend.tracing.trace import current_trace
+from fusedflow._jit.arguments import belong_to_graph, coarse_key, hold_tensors, static_key
 from fusedflow._jit.attempt import Attempt, Outcome, attempt, call_within_trace, plain_error
 from fusedflow._jit.context import is_debugged, raises_float_errors, usual_threads
-from fusedflow._jit.region import PYTHON, Region, RegionCache, explain
+from fusedflow._jit.costs import is_slower_than_numpy
+from fusedflow._jit.fallback import Fallback
+from fusedflow._jit.region import KEEPS_CHANGING, PYTHON, Region, RegionCache, explain
 from fusedflow._jit.signature import TensorSpec, conform
-from fusedflow._jit.splitting import Activation, Ledger, Splitter
 from fusedflow._jit.survey import survey, uniform_listing
 from fusedflow.errors import DTypeError, InvalidArgumentError, PerformanceWarning, TraceError
 
-# After this many calls in a row that each needed a capture, a function tries less and less often.
+# After this many calls in a row that each needed a capture that did not pay for itself, a function tries less and less often.
 _PATIENCE = 32
-# That is, unless the plain function takes longer than a capture does.
-_SECONDS_OF_CAPTURE = 0.005
 _RECAPTURES_BEFORE_WARNING = 5
-_SECONDS_BEFORE_WARNING = 0.1
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
@@ -56,6 +52,9 @@ class Settings(NamedTuple):
     fastmath: bool = False
     input_signature: tuple[Any, ...] | None = None
     mode: Mode = Mode.SPLIT
+
+
+_FOR_TRANSFORMS = Settings(mode=Mode.WHOLE)
 
 
 class Function:
@@ -87,162 +86,115 @@ class Function:
         if len(settings.input_signature or ()) > len(described):
             raise DTypeError(located(f"input_signature has more entries than {self._title} has parameters"))
         self._declared = dict(zip(described, settings.input_signature or (), strict=False))
-        self._cache, self._splitter = RegionCache(_PATIENCE), Splitter(settings.fastmath)
+        self._cache, self._fallback = RegionCache(_PATIENCE), Fallback(self._fn, self._title, settings.fastmath)
         self._recaptures: Counter[str] = Counter()
-        self._has_warned = False
         self._locks: dict[int, threading.RLock] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if threads := usual_threads():
-            cache = self._cache
-            region = cache.latest
-            if (result := cache.enter(threads, args, kwargs)) is PYTHON and region:
+        cache = self._cache
+        if (threads := usual_threads()) and (region := cache.latest):
+            if (result := region.enter(threads, args, kwargs)) is not MISSING:
                 cache.misses.failures = 0
-                return self._run_as_python(args, kwargs, region)
-            if result is not MISSING and result is not PYTHON:
-                cache.misses.failures = 0
-                return result
+                return self._run_as_python(args, kwargs, region) if result is PYTHON else result
         return self._dispatch(threads, args, kwargs)
 
     def _dispatch(self, threads: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if current_trace() is not None:
-            return self._inline(args, kwargs)
-        if default_graph() is not None:
-            return self._record(args, kwargs)
-        mode, is_taped = self._settings.mode, bool(tapes_of(None))
-        if self._declared and recording_graph((args, kwargs)):
+            return self._placed_call(functools.partial(follow, self._fn), *self._normalized(args, kwargs))
+        if default_graph() is not None or (self._declared and belong_to_graph(args, kwargs)):
             return self._record(args, kwargs)
         args, kwargs = self._normalized(args, kwargs)
+        cache, mode, is_taped = self._cache, self._settings.mode, bool(tapes_of(None))
         if raises_float_errors() and mode is not Mode.WHOLE:
             reason = located("kernels cannot raise the floating-point errors that np.errstate asks for")
             if mode is Mode.STRICT:
                 raise TraceError(reason)
-            return self._run_as_python(args, kwargs, None, reason)
+            return self._run_as_python(args, kwargs, reason=reason)
         if mode is not Mode.WHOLE and is_debugged():
-            return self._run_as_python(args, kwargs, None)
+            return self._run_as_python(args, kwargs)
 
-        cache, key = self._cache, (is_taped, *map(_coarse_key, args))
+        key = (is_taped, *map(coarse_key, args))
         result, region = cache.run(key, threads, args, kwargs)
-        if region is None:
-            if _belongs_to_graph(args, kwargs):
-                return self._record(args, kwargs)
-            if not cache.misses.is_due() and mode is Mode.SPLIT:
-                start = time.perf_counter()
-                result = self._run_as_python(args, kwargs, None)
-                if time.perf_counter() - start > _SECONDS_OF_CAPTURE:
-                    cache.misses.failures = _PATIENCE - 1
-                return result
+        if region:
+            cache.misses.failures = 0
+        elif belong_to_graph(args, kwargs):
+            return self._record(args, kwargs)
+        elif cache.misses.is_due() or mode is not Mode.SPLIT:
             result, region = self._capture_and_run(key, threads, args, kwargs)
+            cache.misses.earn(region.gain)
+        else:
+            return self._run_as_python(args, kwargs, reason=located(KEEPS_CHANGING))
         if region.is_reusable and not (is_taped or self._declared):
-            cache.prefer(region)
+            cache.latest = region
         return self._run_as_python(args, kwargs, region) if result is PYTHON or result is MISSING else result
 
     def _capture_and_run(self, key: Any, threads: int, args: Any, kwargs: Any) -> tuple[Any, Region]:
-        cache, settings, newest = self._cache, self._settings, self._cache.newest(key)
-        # One lock for each process, since at a fork another thread may hold it.
+        cache, settings, newest, is_taped = self._cache, self._settings, self._cache.newest(key), key[0]
+        # There is a lock for each process, since at a fork another thread may hold it.
         with self._locks.setdefault(os.getpid(), threading.RLock()):
             if cache.newest(key) is not newest:  # Another thread was first.
                 result, region = cache.run(key, threads, args, kwargs)
                 if region:
                     return result, region
-            found = self._attempt(args, kwargs, cache.history, is_taped=key[0])
-            self._check(found)
-            pullback = functools.partial(_pullback_function, settings_of(self)) if key[0] else None
+            found = self._attempt(args, kwargs, cache.history, is_taped)
+            if found.error and not _may_run_as_python(found, settings.mode):
+                raise plain_error(found.error)
+            pullback = functools.partial(own_function, settings=settings_of(self)) if is_taped else None
             region = Region(found, settings.fastmath, compiled=pullback)
             if region.is_reusable:
                 cache.add(key, region)
             self._count_recapture(found.capture.heap.changed & found.capture.heap.pinned)
-        del found  # It holds the arguments, and each array that it has folded.
+        del found  # It holds each array that it has folded.
         return region.enter(threads, args, kwargs), region
 
-    def _attempt(self, args: Any, kwargs: Any, history: Any, is_taped: bool = False) -> Attempt:
-        names = [*self._positional, *(f"argument {place}" for place in range(len(self._positional), len(args)))]
-        static = self._settings.static
+    def _attempt(self, args: Any, kwargs: Any, history: History, is_taped: bool = False) -> Attempt:
+        static, mode = self._settings.static, self._settings.mode
+        names = [*self._positional[: len(args)], *(f"argument {at}" for at in range(len(self._positional), len(args)))]
+        for name, value in (*zip(names, args, strict=True), *kwargs.items()):
+            if name in static:
+                static_key(value, name)  # It refuses arrays.
 
         def body(capture: Capture) -> Outcome:
             prologue = capture.prologue
 
             def argument(source: str, name: str) -> Any:
-                symbol = prologue.let(source)
-                if name in static and any(
-                    isinstance(leaf, np.ndarray | Tensor) for leaf in leaves_of(prologue[symbol])
-                ):
-                    raise DTypeError(
-                        located(f"the static argument {name!r} holds an array. Arrays are always run-time values")
-                    )
-                return capture.heap.adopt(symbol, name, is_argument=True, is_static=name in static)
+                return capture.heap.adopt(prologue.let(source), name, is_argument=True, is_static=name in static)
 
-            prologue.guard(
-                f"len(first) == {len(args)} and "
-                + (f"[*second] == {prologue.constant([*kwargs])}" if kwargs else "not second")
-            )
-            given = [argument(f"first[{place}]", name) for place, name in enumerate(names[: len(args)])]
+            keywords = f"[*second] == {prologue.constant([*kwargs])}" if kwargs else "not second"
+            prologue.guard(f"len(first) == {len(args)} and {keywords}")
+            given = [argument(f"first[{place}]", name) for place, name in enumerate(names)]
             named = {name: argument(f"second[{prologue.constant(name)}]", name) for name in kwargs}
-            return Outcome(
-                self._placed_call(functools.partial(follow, self._fn), given, named),
-                is_taped or _has_tensors(args, kwargs),
-            )
+            result = self._placed_call(functools.partial(follow, self._fn), given, named)
+            if mode is Mode.SPLIT and is_slower_than_numpy(capture):
+                raise UnsupportedError(located("most of its work is on dtypes that kernels lack"))
+            return Outcome(result, as_tensors=is_taped or hold_tensors(args, kwargs))
 
-        arguments = frozenset([*names[: len(args)], *kwargs]) - {"self", "cls"}
-        is_churning = self._cache.misses.is_exhausted and self._settings.mode is Mode.SPLIT
-        return attempt(body, args, kwargs, history, Policy(self._settings.mode, arguments, is_churning=is_churning))
+        is_churning = self._cache.misses.is_exhausted and mode is Mode.SPLIT
+        policy = Policy(mode, frozenset([*names, *kwargs]) - {"self", "cls"}, is_churning=is_churning)
+        return attempt(body, args, kwargs, history, policy)
 
-    def _check(self, found: Attempt) -> None:
-        """Raises the error of a capture that may not fall back on Python."""
-        error, mode = found.error, self._settings.mode
-        if error is None or (mode is Mode.SPLIT and "static argument" not in str(error)):
-            return
-        # The plain function fails too, and what it has written by then must stay written.
-        if (
-            mode is Mode.STRICT
-            and not isinstance(error, TraceError)
-            and (isinstance(error, RaisedError) or found.capture.has_written)
-        ):
-            return
-        raise plain_error(error)
-
-    def _run_as_python(self, args: Any, kwargs: Any, region: Region | None, reason: str = "") -> Any:
+    def _run_as_python(self, args: Any, kwargs: Any, region: Region | None = None, reason: str = "") -> Any:
         """Splits the function if capture has failed. After a failed check, it runs as it is, to fail as Python does."""
-        fn, ledger, device = self._fn, Ledger(), self._settings.device
-        if region and region.reason and self._settings.mode is Mode.SPLIT and region.splitting.is_due():
-            fn = Activation(self._splitter, ledger, backoff=region.splitting).enter(fn)
-            ledger.lap()
-        if device is not None:
-            Placer(is_soft=False).place(device, f"the function {self._title}")
+        reason, settings = region.reason if region else reason, self._settings
+        splitting = region.splitting if region and reason and settings.mode is Mode.SPLIT else None
+        if settings.device is None:
+            return self._fallback.run(args, kwargs, reason, splitting)
+        Placer(is_soft=False).place(settings.device, f"the function {self._title}")
         with self._on_device():
-            result = fn(*args, **kwargs)
-        ledger.leave_python()
-        if reason := reason or (region.reason if region else ""):
-            self._warn_if_slow(ledger, reason)
-        return _without_tensors(result, args, kwargs)
-
-    def _warn_if_slow(self, ledger: Ledger, reason: str) -> None:
-        in_python = sum(ledger.in_python.values())
-        if (
-            self._has_warned
-            or in_python <= ledger.in_kernels
-            or in_python + ledger.in_kernels <= _SECONDS_BEFORE_WARNING
-        ):
-            return
-        self._has_warned = True
-        slowest = max(ledger.in_python, key=ledger.in_python.__getitem__)
-        location, reason = slowest[0].blame(slowest[1]) if slowest else (location_in(reason) or user_location(), reason)
-        message = (
-            f"{self._title} spent {in_python:.2g} s in Python, most of it here, because {brief(reason, *location)}"
-        )
-        warnings.warn_explicit(located(message, location), PerformanceWarning, *location)
+            return self._fallback.run(args, kwargs, reason, splitting)
 
     def _count_recapture(self, labels: Iterable[str]) -> None:
         for label in labels if self._warns_of_recaptures else ():
             self._recaptures[label] += 1
             if self._recaptures[label] == _RECAPTURES_BEFORE_WARNING:
-                message = f"{self._title} keeps being compiled again, because it depends on the value of {label!r}, which keeps changing"
+                cause = f"it depends on the value of {label!r}, which keeps changing"
+                message = f"{self._title} keeps being compiled again, because {cause}"
                 warnings.warn_explicit(message, PerformanceWarning, *user_location())
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """The plan for these arguments, and which lines run as Python and why. Nothing is compiled or run."""
         with setting(DEFAULT_GRAPH, None):
-            if _belongs_to_graph(args, kwargs):
+            if belong_to_graph(args, kwargs):
                 raise DTypeError(located("explain takes arrays. For a graph's tensors, use Session.explain"))
             args, kwargs = self._normalized(args, kwargs)
             found = self._attempt(args, kwargs, copy.deepcopy(self._cache.history))
@@ -253,11 +205,7 @@ class Function:
             if self._settings.mode is not Mode.SPLIT:
                 raise plain_error(found.error)
             with self._on_device():
-                return survey(self._splitter, self._title, self._fn, args, kwargs, str(found.error))
-
-    def _inline(self, args: Any, kwargs: Any) -> Any:
-        """A call within a trace adds to that trace."""
-        return self._placed_call(functools.partial(follow, self._fn), *self._normalized(args, kwargs))
+                return survey(self._fallback.splitter, self._title, self._fn, args, kwargs, str(found.error))
 
     def _record(self, args: Any, kwargs: Any) -> Any:
         """Adds the call to a graph, as one op."""
@@ -302,6 +250,12 @@ class Function:
         is_static = isinstance(self.__wrapped__, staticmethod)  # type: ignore[attr-defined]
         return self if instance is None or is_static else BoundFunction(self, instance)
 
+    def __getattr__(self, name: str) -> Any:
+        """A decorator under this one may have given the function attributes."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._fn, name)
+
     def __reduce__(self) -> Any:
         module, name = getattr(self, "__module__", ""), getattr(self, "__qualname__", "")
         if not is_found_by_name(self):
@@ -326,17 +280,20 @@ class QuietFunction(Function):
 transparent(Function.__call__)
 
 
-def own_function(fn: Callable[..., Any], like: Any = None) -> Function:
-    """Compiles a function of our own as one graph, with the settings of the user's function `like`."""
-    return QuietFunction(Native(fn), settings_of(like))
-
-
-def _pullback_function(settings: Settings, fn: Callable[..., Any]) -> Function:
+def own_function(fn: Callable[..., Any], settings: Settings = _FOR_TRANSFORMS) -> Function:
+    """Compiles a function of our own as one graph."""
     return QuietFunction(Native(fn), settings)
 
 
+def _may_run_as_python(failed: Attempt, mode: Mode) -> bool:
+    if mode is not Mode.STRICT or isinstance(failed.error, TraceError):
+        return mode is Mode.SPLIT
+    # The plain function fails too, and what it has written by then must stay written.
+    return isinstance(failed.error, RaisedError) or failed.capture.has_written
+
+
 class RecordedCall:
-    """A function as a graph's op. It is traced again for each new shape, and each time sees the state that it first saw."""
+    """A function as a graph's op. It is traced for each new shape, and always sees the state that it first saw."""
 
     def __init__(self, function: Function) -> None:
         self._function = function
@@ -376,42 +333,6 @@ class BoundFunction:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         return self.__func__.explain(self.__self__, *args, **kwargs)
-
-
-def _coarse_key(value: Any) -> Hashable:
-    """Narrows down the regions whose guards are worth trying."""
-    return (value.shape, value.dtype) if type(value) is np.ndarray else None
-
-
-def _nested_leaves(value: Any, depth: int = 4) -> list[Any]:
-    """The leaves near the top of a structure. It is quick for a huge one, and ends for one that contains itself."""
-    container = (
-        as_container(value) if depth and (not isinstance(value, list | tuple | dict) or len(value) <= 256) else None
-    )
-    return (
-        [value]
-        if container is None
-        else [leaf for child in container.children for leaf in _nested_leaves(child, depth - 1)]
-    )
-
-
-def _belongs_to_graph(args: Any, kwargs: Any) -> bool:
-    return any(isinstance(leaf, Tensor) and leaf._graph for leaf in _nested_leaves((args, kwargs), 6))
-
-
-def _has_tensors(args: Any, kwargs: Any) -> bool:
-    return any(isinstance(leaf, Tensor) or gpus.holds(leaf) for leaf in _nested_leaves((args, kwargs), 6))
-
-
-def _without_tensors(result: Any, args: Any, kwargs: Any) -> Any:
-    """A function gives Tensors only if it is given some, or a tape is recording, however it has run."""
-    if type(result) is np.ndarray or not any(
-        isinstance(leaf, Tensor) and not leaf._graph for leaf in _nested_leaves(result)
-    ):
-        return result
-    if tapes_of(None) or _has_tensors(args, kwargs):
-        return result
-    return map_leaves(lambda leaf: leaf.numpy() if isinstance(leaf, Tensor) else leaf, result)
 
 
 def is_found_by_name(item: Any) -> bool:

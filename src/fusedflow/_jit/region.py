@@ -24,6 +24,7 @@ from fusedflow._ir.resident import Resident
 from fusedflow._ir.spec import Array
 from fusedflow._jit.attempt import Attempt
 from fusedflow._jit.checks import checks_in, lasting_effects, with_checks_first, with_checks_kept, writers_of
+from fusedflow._jit.costs import Backoff
 from fusedflow._jit.executable import Executable, graph_of
 from fusedflow._jit.taped import TapedCall
 from fusedflow.errors import (
@@ -43,6 +44,8 @@ _NOT_FROM_CHECKS = (NaNError, ResourceExhaustedError, FailedPreconditionError, U
 class _Python(enum.Enum):
     PYTHON = enum.auto()
 
+
+KEEPS_CHANGING = "the shapes or values that it depends on keep changing"
 
 #: What a region gives when the plain code is to run instead. It gives `MISSING` when one of its guards fails.
 PYTHON: Any = _Python.PYTHON
@@ -65,30 +68,12 @@ _RUN = """try:
         return PYTHON"""
 
 
-def no_region(_threads: int, _first: Any, _second: Any) -> Any:
-    return MISSING
-
-
-class Backoff:
-    """Makes tries that come to nothing ever rarer."""
-
-    def __init__(self, patience: int) -> None:
-        self.failures, self._patience = 0, patience
-
-    @property
-    def is_exhausted(self) -> bool:
-        return self.failures > self._patience
-
-    def is_due(self) -> bool:
-        """Counts a failure, unless `failures` is then reset."""
-        self.failures = count = self.failures + 1
-        return count <= self._patience or not count & (count - 1)
-
-
 class Region:
-    """Args:
-    reason: why the code is left to Python although it was captured.
-    compiled: for a call under a tape, makes the function that computes its pullback.
+    """One specialization of a piece of code. If capture has failed, it only tells when it would fail again.
+
+    Args:
+        reason: why the code is left to Python although it was captured.
+        compiled: for a call under a tape, makes the function that computes its pullback.
     """
 
     def __init__(
@@ -100,6 +85,7 @@ class Region:
         #: For code that runs as Python: whether splitting it has lately been of use.
         self.splitting = Backoff(4)
         self.is_reusable = capture.is_reusable and not capture.trace.has_made_variables
+        self.gain = 0.0 if self.reason else max(attempt.saving, 0)
         self.referents = capture.prologue.referents
         self.executable: Executable | None = None
         prologue = capture.prologue.lines if self.is_reusable else []
@@ -236,26 +222,21 @@ class RegionCache:
 
     def __init__(self, patience: int) -> None:
         self.history = History()
-        #: Counts the calls in a row that found no region.
+        #: Counts the calls that found no region.
         self.misses = Backoff(patience)
         self.latest: Region | None = None
-        self.enter: Entry = no_region
         self._regions: dict[Hashable, list[Region]] = {}
 
     def run(self, key: Hashable, threads: int, first: Any, second: Any) -> tuple[Any, Region | None]:
         """The result of the first region whose guards hold, and that region."""
         for region in self._regions.get(key, ()):
             if (result := region.enter(threads, first, second)) is not MISSING:
-                self.misses.failures = 0
                 return result, region
         return MISSING, None
 
     def newest(self, key: Hashable) -> Region | None:
         """The newest region under a key."""
         return next(iter(self._regions.get(key, ())), None)
-
-    def prefer(self, region: Region) -> None:
-        self.latest, self.enter = region, region.enter
 
     def add(self, key: Hashable, region: Region) -> None:
         forget = functools.partial(_forget, weakref.ref(self), key, weakref.ref(region))
@@ -267,7 +248,7 @@ class RegionCache:
     def remove(self, key: Hashable, region: Region) -> None:
         self._regions[key] = [other for other in self._regions.get(key, ()) if other is not region]
         if self.latest is region:
-            self.latest, self.enter = None, no_region
+            self.latest = None
 
 
 def _forget(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import itertools
-import threading
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,11 +15,11 @@ from fusedflow._frontend.capture.values import MISSING, unsupported
 from fusedflow._jit.attempt import Attempt, Outcome, attempt
 from fusedflow._jit.costs import overhead, saving
 from fusedflow._jit.liveness import Names, bound_names, own_nodes
-from fusedflow._jit.region import PYTHON, Region, RegionCache
+from fusedflow._jit.region import KEEPS_CHANGING, PYTHON, Region, RegionCache
 from fusedflow._jit.rewriting import HEAD, Outline, Statement
 
 TOO_SMALL = "it does too little to pay for a call of a kernel"
-# After this many captures in a row that were never used again, a site tries less and less often.
+# After this many captures in a row that have not paid for themselves, a site tries less and less often.
 _PATIENCE = 3
 
 
@@ -68,25 +67,24 @@ class Site:
         self.cache = RegionCache(_PATIENCE)
         self.cache.history.changing |= outline.varying
         self._outline, self._scope, self._fastmath = outline, scope, fastmath
-        self._lock = threading.RLock()
 
     def run(self, threads: int, variables: Mapping[str, Any], cells: Any) -> tuple[Any, bool]:
         """The number of statements done and their results, or `PYTHON`. Also whether the region was there already."""
         cache = self.cache
         result, region = cache.run(None, threads, variables, cells)
-        if region:
-            self.reason = region.reason
-            return result, True
-        if not cache.misses.is_due():
-            self.reason = "the shapes or values that it depends on keep changing"
-            return PYTHON, False
-        with self._lock:
+        was_known = region is not None
+        if region is None:
+            if not cache.misses.is_due():
+                self.reason = KEEPS_CHANGING
+                return PYTHON, False
             plan = self.plan(variables, cells, cache.history)
-            region = Region(plan.attempt, self._fastmath, plan.reason)
-            self.units, self.reason = () if plan.reason else plan.units, plan.reason
-            cache.add(None, region)
-        result = region.enter(threads, variables, cells)
-        return PYTHON if result is MISSING else result, False
+            cache.add(None, region := Region(plan.attempt, self._fastmath, plan.reason))
+            self.units = () if plan.reason else plan.units
+            del plan
+            result = region.enter(threads, variables, cells)
+        self.reason = region.reason
+        cache.misses.earn(region.gain)
+        return PYTHON if result is MISSING else result, was_known
 
     def plan(self, variables: Mapping[str, Any], cells: Any, history: History) -> Plan:
         """Captures as far as it can, and then keeps the statements that gain the most."""
@@ -95,21 +93,15 @@ class Site:
         while True:
             savings: list[float] = []
             found = self.capture(units, variables, cells, history, savings)
-            if (
-                found.error
-                and len(savings) < len(units)
-                and not (failed := units[len(savings)]).is_head
-                and failed.statement.head
-            ):
+            failed = units[len(savings)] if found.error and len(savings) < len(units) else None
+            if failed and not failed.is_head and failed.statement.head:
                 units = [*units[: len(savings)], Unit(failed.statement, is_head=True)]
                 continue
             usable = savings[: len(units) - 1] if found.error else savings
             if not usable:
                 return Plan(found, units, str(found.error or "it deletes a variable"))
-            best = max(usable)
-            if best <= (
-                0 if found.error else overhead(found.capture.trace.nodes, len(found.inputs) + len(found.outputs))
-            ):
+            best, operands = max(usable), len(found.inputs) + len(found.outputs)
+            if best <= overhead(() if found.error else found.capture.trace.nodes, operands):
                 return Plan(found, units, TOO_SMALL)
             if not found.error and usable.index(best) == len(units) - 1:
                 return Plan(found, units)
@@ -125,12 +117,10 @@ class Site:
             savings.clear()
             frame_variables, scope = _Variables(capture, outline), capture.heap.fixed(self._scope, "")
             out: dict[str, Any] = {}
-            seen = 0
             for unit in units:
                 value = Frame(capture, _code(outline, unit), scope, frame_variables, outline.first_parameter).start()
                 out = {HEAD: value} if unit.is_head else {}
-                savings.append((savings[-1] if savings else 0) + saving(capture.trace.nodes[seen:]))
-                seen = len(capture.trace.nodes)
+                savings.append(saving(capture))
             bound = frozenset[str]().union(*(bound_names(unit.statement.node) for unit in units if not unit.is_head))
             for name in sorted(bound & outline.locals & frame_variables.keys()):
                 is_live = bool(units) and name in self._live_after(units[-1])

@@ -16,7 +16,8 @@ from fusedflow._frontend.tracing.recording import default_graph
 from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._jit.context import is_debugged, raises_float_errors, usual_threads
-from fusedflow._jit.region import PYTHON, Backoff
+from fusedflow._jit.costs import Backoff
+from fusedflow._jit.region import PYTHON
 from fusedflow._jit.rewriting import ACTIVATION, Outline
 from fusedflow._jit.sites import TOO_SMALL, Site
 from fusedflow._jit.source import definition_of

@@ -80,7 +80,7 @@ class _Survey:
     def _region(self, site: Site) -> tuple[Sequence[Unit], str]:
         statement = site.statement
         if not statement.is_self_contained and not statement.head:
-            return (), "it leaves its block, or suspends the function"
+            return (), "a region cannot jump, return from a block or yield"
         if self._variables is not None:
             plan = site.plan(self._variables, self._cells, copy.deepcopy(site.cache.history))
             error = plan.attempt.error

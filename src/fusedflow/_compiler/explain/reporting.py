@@ -15,6 +15,7 @@ from fusedflow._compiler.placed import Placed
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.properties import is_view
 from fusedflow._ir.spec import Shape, dense_strides
+from fusedflow._ir.structural import BARRIER
 
 
 def _bytes_touched(kernel: Kernel, buffers: Sequence[Buffer]) -> int:
@@ -41,7 +42,7 @@ def _steps(
             name, nodes, kernel = f"kernel {next(numbers)}", step.nodes, step
             read, written = (_bytes_touched(step, buffers) for buffers in (step.inputs, step.outputs))
             reason = "; ".join(step.reasons) or "its results are the final ones"
-        elif not is_view(step.node):
+        elif not is_view(step.node) and step.node.op is not BARRIER:
             name, nodes, kernel, reason = "NumPy step", (step.node,), None, _why_numpy(step.node)
             if isinstance(step, Subprogram):
                 name, reason = "Python loop", f"it runs a plan of {len(step.body.steps)} steps, since {step.reason}"

@@ -21,6 +21,7 @@ from fusedflow._ir.listing import Listing
 from fusedflow._ir.properties import is_view
 from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.spec import Array
+from fusedflow._ir.structural import BARRIER
 
 # Bytes of scratch. This is less than a page, so it cannot reach past the guard at the end of a stack.
 _MOST_ON_STACK = 2048
@@ -145,7 +146,7 @@ def _straight_line(program: Program, schedules: Mapping[Step, Schedule], fastmat
             writer.kernel(step, schedules[step])
         elif isinstance(step, Subprogram):
             writer.loop(step)
-        else:
+        elif step.node.op is not BARRIER:
             writer.numpy_step(step)
         touched = dict.fromkeys((*step.inputs, *step.outputs))
         if dead := [buffer for buffer in touched if last_use[buffer] is step and buffer not in kept]:

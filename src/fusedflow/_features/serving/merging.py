@@ -20,7 +20,7 @@ from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._ir.spec import Array
 from fusedflow._jit.arguments import is_array_like, static_key
-from fusedflow._jit.function import Function, own_function
+from fusedflow._jit.function import Function, own_function, settings_of
 from fusedflow.errors import FailedPreconditionError, ShapeError, TraceError
 
 
@@ -146,7 +146,7 @@ class Merger:
         # One for each process: at a fork a worker may hold the function's lock.
         if (process := os.getpid()) not in self._compiled:
             body = functools.partial(_with_values, self._name, followed(self._fn))
-            self._compiled.setdefault(process, own_function(body, like=self._fn))
+            self._compiled.setdefault(process, own_function(body, settings_of(self._fn)))
         pairs = [(self._hidden(variable), array) for variable, array in values.items()]
         return self._compiled[process](args, kwargs or None, pairs or None)
 

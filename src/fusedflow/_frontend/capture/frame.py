@@ -124,7 +124,13 @@ class Frame:
         """The result of the call."""
         if self.code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
             unsupported("it is a coroutine")
+        if self._is_over_budget() and not self.capture.needs_one_graph:
+            unsupported("it makes too many calls to follow")
         return self._generate() if self.code.co_flags & inspect.CO_GENERATOR else self._run()
+
+    def _is_over_budget(self) -> bool:
+        capture = self.capture
+        return capture.instructions > _MOST_INSTRUCTIONS or capture.trace.evaluated > _MOST_EVALUATED
 
     def _generate(self) -> Generator[Any, Any, Any]:
         while True:
@@ -193,8 +199,7 @@ class Frame:
         loop.trips += 1
         trips = 1 + loop.trips + operator.length_hint(iterator)
         size = (capture.size - loop.size_at_start) * trips // loop.trips
-        is_slow = capture.instructions > _MOST_INSTRUCTIONS or capture.trace.evaluated > _MOST_EVALUATED
-        if size > (_SMALL_LOOP if trips > _FEW_TRIPS else _LARGE_LOOP) or is_slow:
+        if size > (_SMALL_LOOP if trips > _FEW_TRIPS else _LARGE_LOOP) or self._is_over_budget():
             self._next = head + 1  # So that the reason names the loop's first line.
             unsupported("the loop is too long to unroll")
 

@@ -26,7 +26,7 @@ from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, distinc
 from fusedflow._ir.op import Op
 from fusedflow._ir.scalar.expr import BOOL
 from fusedflow._ir.spec import DType, supported_dtype
-from fusedflow.errors import DTypeError, InvalidArgumentError
+from fusedflow.errors import DTypeError, InvalidArgumentError, NotSupportedError
 
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 
@@ -72,7 +72,7 @@ def as_ufunc(ufunc: np.ufunc, compute: Callable[..., Any]) -> Callable[..., Any]
     ) -> Any:
         if rest.keys() - {"order", "subok"} or not ufunc.nin <= len(args) <= ufunc.nargs:
             given = ", ".join([f"{len(args)} positional arguments", *(f"{name}=" for name in rest)])
-            raise DTypeError(located(f"{ufunc.__name__} cannot be called with {given}"))
+            raise NotSupportedError(located(f"{ufunc.__name__} cannot be called with {given}"))
         outs = args[ufunc.nin :] or (out if isinstance(out, tuple) else (out,) * ufunc.nout)
         operands = _loop_operands(ufunc, args[: ufunc.nin], dtype, casting)
         is_uniform_power = ufunc is np.power and operands[1].size == 1 and operands[1].dtype.kind == "f"

@@ -26,7 +26,7 @@ from fusedflow._frontend.numpy.elementwise import ufunc_of
 from fusedflow._frontend.numpy.selections import UnknownLengthError, on_selections
 from fusedflow._frontend.tracing.recording import recordable
 from fusedflow._ir.op import Op
-from fusedflow.errors import DTypeError
+from fusedflow.errors import NotSupportedError
 
 # Where TensorFlow's name for an op is not NumPy's in capitals.
 _OP_TYPES = {
@@ -52,7 +52,7 @@ def entry(name: str, function: Callable[..., Any], is_elementwise: bool = False)
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise
-            raise DTypeError(located(f"{name}(){str(error).partition('()')[2]}")) from None
+            raise NotSupportedError(located(f"{name}(){str(error).partition('()')[2]}")) from None
 
     return recordable(_OP_TYPES.get(name) or name.title().replace("_", ""))(call)
 

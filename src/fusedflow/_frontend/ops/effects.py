@@ -34,7 +34,5 @@ ASSERT: Op = Op(
     may_fail=True,
     batch=lambda inputs, _, **attrs: (tuple(apply_multiple(ASSERT, inputs[0].all(), **attrs)), ()),
 )
-#: It does nothing, but no kernel spans it, so what waits for it starts only once what it waits for has succeeded.
-BARRIER = Op("barrier", _no_results, _no_results, effectful=True)
 
 OPS = (PRINT, ASSERT)
