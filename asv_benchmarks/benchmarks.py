@@ -7,13 +7,15 @@ import statistics
 import tempfile
 import time
 import timeit
+import types
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 import fusedflow as ff
 
-from . import programs
+from . import ordinary, programs
 from .engines import with_fusedflow
 from .race import WORKLOADS
 
@@ -103,6 +105,17 @@ class Overheads:
 
     track_warm_call_over_bare_numba.unit = "ratio"
 
+    def track_each_captured_array(self):
+        """What one more array that is reached through an object adds to a warm call."""
+        total = ff.function(lambda model: sum(layer.weights for layer in model))
+        few, many = ([types.SimpleNamespace(weights=self.x + 1) for _ in range(count)] for count in (2, 12))
+        times = [
+            min(timeit.repeat(functools.partial(total, model), number=2000, repeat=ROUNDS)) for model in (few, many)
+        ]
+        return (times[1] - times[0]) / 10 / 2000 * 1e6
+
+    track_each_captured_array.unit = "microseconds"
+
     def time_new_shape(self):
         x = np.ones(next(self.lengths))
         self.compiled(x, x)
@@ -120,7 +133,8 @@ class Growth:
         """The time to trace, optimise and compile 10,000 ops, over that for 1,000."""
         with tempfile.TemporaryDirectory() as cache, ff.options(cache_dir=cache):
             ff.function(np.negative)(np.ones(100))
-            run = functools.partial(ff.function(programs.OF_ANY_LENGTH[name]), np.ones(100))
+            unrolled = ff.vmap(programs.OF_ANY_LENGTH[name], (0, None))  # A transform needs one graph.
+            run = functools.partial(unrolled, np.ones((1, 100)))
             few, many = (timeit.timeit(functools.partial(run, ops), number=1) for ops in (self.ops, 10 * self.ops))
         return many / few
 
@@ -194,6 +208,19 @@ class Plugins:
 
     def track_huber_over_built_in_ops(self, _dtype):
         return self.over_built_in(huber, lambda x: np.where(abs(x) < 1, 0.5 * x * x, abs(x) - 0.5))
+
+
+class Ordinary:
+    params = (list(ordinary.PROGRAMS),)
+    param_names = ("program",)
+    unit = "ratio"
+
+    def track_plain_over_ours(self, name):
+        plain, arguments = ordinary.PROGRAMS[name]
+        ours, theirs = (lambda f=f: f(*arguments(np.random.default_rng(0))) for f in (ff.function(plain), plain))
+        with warnings.catch_warnings(action="ignore", category=ff.errors.PerformanceWarning):
+            np.testing.assert_allclose(ours(), theirs(), rtol=1e-9, atol=1e-12)
+            return time_ratio(theirs, ours, 1)
 
 
 class Programs:

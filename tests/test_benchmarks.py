@@ -32,7 +32,7 @@ def test_benchmark(suite, name, monkeypatch):
     if name.startswith("timeraw_"):
         run_python(found)
     elif name.startswith("track_"):
-        assert found == 0 if "other_sizes" in name else found > 0
+        assert found == 0 if "other_sizes" in name else found > 0 or "captured" in name  # A difference of times.
 
 
 @pytest.mark.parametrize("name", MORE_WORKLOADS)

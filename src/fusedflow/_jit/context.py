@@ -1,6 +1,7 @@
 """The circumstances of a call: scopes, options, NumPy's error state and debuggers."""
 
 import contextvars
+import functools
 import sys
 from collections.abc import Callable
 
@@ -25,25 +26,24 @@ _error_state = contextvars.Context().run(_error_state_reader)
 _lenient_state: object = None
 
 
-def _monitoring_debugger() -> object:
-    return sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID) if sys.version_info >= (3, 12) else None
+#: Gives the name of the debugger that uses `sys.monitoring`, whose number is 0, or None.
+_monitoring_debugger = functools.partial(sys.monitoring.get_tool, 0) if hasattr(sys, "monitoring") else type(None)
 
 
-def usual_threads() -> int:
-    """The number of threads if a plan can be called directly, and otherwise 0."""
+def usual_threads(is_transform: bool = False) -> int:
+    """The number of threads if a plan can be called directly, and otherwise 0. A transform never runs as Python."""
     options = current_options()
-    is_usual = (
+    if (
         current_trace() is None
         and default_graph() is None
         and not active_tapes()
         and requested_device() is ANYWHERE
         and options.jit
         and not options.check_nans
-        and _error_state() is _lenient_state
-        and sys.gettrace() is None
-        and (sys.version_info < (3, 12) or not _monitoring_debugger())
-    )
-    return options.threads if is_usual else 0
+        and (is_transform or (_error_state() is _lenient_state and not sys.gettrace() and not _monitoring_debugger()))
+    ):
+        return options.threads
+    return 0
 
 
 def is_debugged() -> bool:

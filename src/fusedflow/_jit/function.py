@@ -67,11 +67,14 @@ class Function:
         if not callable(fn):
             raise DTypeError(located(f"ff.function needs a function, not {type(fn).__name__}"))
         functools.update_wrapper(self, fn, updated=())
+        if inspect.isfunction(fn):  # A decorator under this one may have given it attributes.
+            vars(self).update({name: value for name, value in vars(fn).items() if not name.startswith("_")})
         self._fn, self._settings, self._title = (
             fn.__func__ if isinstance(fn, staticmethod) else fn,
             settings,
             title_of(fn),
         )
+        self._is_static, self._is_transform = isinstance(fn, staticmethod), settings.mode is Mode.WHOLE
         try:
             self._signature = inspect.signature(fn, follow_wrapped=bool(settings.static) or isinstance(fn, Native))
         except ValueError:  # Some built-ins do not tell.
@@ -92,7 +95,7 @@ class Function:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         cache = self._cache
-        if (threads := usual_threads()) and (region := cache.latest):
+        if (threads := usual_threads(self._is_transform)) and (region := cache.latest):
             if (result := region.enter(threads, args, kwargs)) is not MISSING:
                 cache.misses.failures = 0
                 return self._run_as_python(args, kwargs, region) if result is PYTHON else result
@@ -247,14 +250,7 @@ class Function:
         return bound.args, bound.kwargs
 
     def __get__(self, instance: Any, _owner: type | None = None) -> Any:
-        is_static = isinstance(self.__wrapped__, staticmethod)  # type: ignore[attr-defined]
-        return self if instance is None or is_static else BoundFunction(self, instance)
-
-    def __getattr__(self, name: str) -> Any:
-        """A decorator under this one may have given the function attributes."""
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._fn, name)
+        return self if instance is None or self._is_static else BoundFunction(self, instance)
 
     def __reduce__(self) -> Any:
         module, name = getattr(self, "__module__", ""), getattr(self, "__qualname__", "")
@@ -308,13 +304,13 @@ class RecordedCall:
         return function._placed_call(call, *function._normalized(args, kwargs))
 
 
-class BoundFunction:
-    # A bound method that has `explain` too.
+class BoundFunction(functools.partial[Any]):
+    # A bound method that has `explain` too. As a partial it is made and called with no Python code.
 
-    def __init__(self, function: Function, instance: Any) -> None:
-        self.__func__, self.__self__ = function, instance
-
+    __func__ = property(lambda self: self.func)
+    __self__ = property(lambda self: self.args[0])
     __wrapped__ = property(lambda self: types.MethodType(self.__func__, self.__self__))
+    __signature__ = property(lambda self: inspect.signature(self.__wrapped__))
     __doc__ = property(lambda self: self.__func__.__doc__)
 
     def __getattr__(self, name: str) -> Any:
@@ -328,8 +324,11 @@ class BoundFunction:
     def __hash__(self) -> int:
         return hash(self.__wrapped__)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__(self.__self__, *args, **kwargs)
+    def __reduce__(self) -> Any:
+        return BoundFunction, (self.func, *self.args)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         return self.__func__.explain(self.__self__, *args, **kwargs)

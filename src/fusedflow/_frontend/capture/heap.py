@@ -222,13 +222,27 @@ class Heap:
             return access.get(owner, key, MISSING)
         table = self._table(access, owner)
         if key not in table.items and not table.is_complete:
-            prologue, symbol = self.prologue, self.symbol(owner)
-            if access is CLASS_ATTRIBUTES:  # A class is always a constant, and its namespace is a live view.
-                symbol = prologue.let(f"{prologue.constant(vars(owner))}.get({prologue.constant(key)}, MISSING)")
-            else:
-                symbol = prologue.call(access.get, symbol, prologue.constant(key), "MISSING")
+            symbol = self._read(access, owner, key)
             table.items[key] = self.adopt(symbol, label or self._item_label(owner, key))
         return table.items.get(key, MISSING)
+
+    def _read(self, access: Access, owner: Any, key: Any) -> str:
+        """A key that is present is read in the fastest way. If it has gone, the error makes the prologue miss."""
+        prologue, name = self.prologue, self.prologue.constant(key)
+        # A class is always a constant, and its namespace is a live view.
+        symbol = prologue.constant(vars(owner)) if access is CLASS_ATTRIBUTES else self.symbol(owner)
+        if access is SLOTS:
+            is_present = key is CONTENTS and prologue.is_live and _get_slot(owner, key, MISSING) is not MISSING
+            return (
+                prologue.let(f"{symbol}.cell_contents")
+                if is_present
+                else prologue.call(_get_slot, symbol, name, "MISSING")
+            )
+        if access is not CLASS_ATTRIBUTES and type(owner) is not dict:
+            return prologue.call(dict.get, symbol, name, "MISSING")
+        return prologue.let(
+            f"{symbol}[{name}]" if prologue.is_live and key in prologue[symbol] else f"{symbol}.get({name}, MISSING)"
+        )
 
     def _item_label(self, owner: Any, key: Any) -> str:
         return f"{self.label(owner)}[{key!r}]" if is_constant(key) else f"{self.label(owner)}[{id(key)}]"
@@ -314,6 +328,9 @@ class Heap:
 
     def _all(self, base: Any, owner: Any) -> list[Any]:
         prologue = self.prologue
+        if type(owner) is base and not owner and prologue.is_live:
+            prologue.guard(f"not {self.symbol(owner)}")
+            return []
         if base.__len__(owner) > self._longest:
             unsupported(f"it uses each item of {self.label(owner)}, and only {self._longest} are compiled")
         return self._items(
@@ -389,5 +406,9 @@ def _is_bound(function: types.BuiltinFunctionType) -> bool:
     return not isinstance(function.__self__, types.ModuleType | type | None)
 
 
+def _has_self(value: Any) -> bool:
+    return hasattr(type(value), "__self__") or "__self__" in getattr(value, "__dict__", ())
+
+
 def _is_method(value: Any) -> bool:
-    return type(value) is types.MethodType or (is_ours(type(value)) and "__self__" in getattr(value, "__dict__", ()))
+    return type(value) is types.MethodType or (is_library_class(type(value)) and _has_self(value))

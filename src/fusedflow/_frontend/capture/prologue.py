@@ -35,6 +35,8 @@ class Prologue:
         self._symbols: dict[str, str] = {}
         self._guards: set[str] = set()
         self._memo = memo
+        #: Whether reads see the objects as they are now.
+        self.is_live = memo is None
 
     def __getitem__(self, symbol: str) -> Any:
         return self.constants[symbol] if symbol in self.constants else self._values[symbol]
