@@ -18,7 +18,8 @@ EXAMPLES = {
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile(EXAMPLES[page], page, "exec"), {"__name__": "__main__"})
+    (script := tmp_path / "example.py").write_text(EXAMPLES[page], encoding="utf-8")
+    exec(compile(EXAMPLES[page], script, "exec"), {"__name__": "__main__"})
 
 
 def test_data_parallel_training():

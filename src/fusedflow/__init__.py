@@ -28,6 +28,7 @@ from fusedflow._features.authoring.arrays import array_op
 from fusedflow._features.authoring.discovery import plugin_or_numpy as _plugin_or_numpy
 from fusedflow._features.authoring.elementwise import elementwise_op
 from fusedflow._features.cluster.cluster import Cluster
+from fusedflow._features.pickles import register_old_modules as _register_old_modules
 from fusedflow._features.serving.batched import nondifferentiable_batch_function
 from fusedflow._features.session.building import (
     control_dependencies,
@@ -186,6 +187,7 @@ _capture.traceable(function, grad, value_and_grad, jacobian, hessian, jvp, vjp, 
 _capture.traceable(cond, scan, fori_loop, while_loop, print, assert_that, Variable, GradientTape, TensorSpec)
 _capture.traceable(device, name_scope, control_dependencies, group, no_op)
 _capture.makes_state(Variable)
+_register_old_modules()
 
 if _typing.TYPE_CHECKING:
 

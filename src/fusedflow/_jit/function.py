@@ -244,7 +244,10 @@ class Function:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise DTypeError(located(f"{self._title}(): {error}")) from None
-        bound.apply_defaults()
+        # Some functions, NumPy's among them, refuse to be handed their own defaults, so only gaps are filled.
+        needed = [at for at, name in enumerate(self._positional) if name in bound.arguments or name in self._declared]
+        for name in (*self._positional[: max(needed, default=0)], *self._declared):
+            bound.arguments.setdefault(name, self._signature.parameters[name].default)
         for name, declared in self._declared.items():
             bound.arguments[name] = conform(declared, opened(bound.arguments[name]), name)
         return bound.args, bound.kwargs

@@ -75,6 +75,12 @@ class _Optimizer(Stateful):
         self._compiled_step = own_function(_step)
         self._moments: list[list[Variable]] = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_compiled_step"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _compiled_step=own_function(_step))
+
     @property
     def learning_rate(self) -> Any:
         """A Variable, or the tensor that was given. Setting it takes effect at the next step, compiled or not."""

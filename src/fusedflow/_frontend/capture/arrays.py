@@ -25,6 +25,7 @@ from fusedflow._frontend.capture.values import (
     is_tensor,
     natively,
     unsupported,
+    value_key,
 )
 from fusedflow._frontend.numpy.common import converted, required
 from fusedflow._frontend.numpy.creation import CREATORS
@@ -305,7 +306,16 @@ def get_item(capture: Capture, array: Any, index: Any) -> Any:
     return call_numpy(capture, operator.getitem, operator.getitem, (array, _index(capture, array, index)), {})
 
 
+def _is_view_at(capture: Capture, view: Any, array: Any, index: Any) -> bool:
+    if id(view) not in capture.recipes or (key := value_key(index)) is None or view._cell is not array._cell:
+        return False
+    recipe = capture.recipes[id(view)][1]
+    return recipe.function is operator.getitem and recipe.args[0] is array and value_key(recipe.args[1]) == key
+
+
 def set_item(capture: Capture, array: Any, index: Any, value: Any) -> None:
+    if is_tensor(array) and _is_view_at(capture, value, array, index) and array._cell.version:
+        return  # `x[1:] += y` ends by assigning the view to itself.
     if type(array) is Flat:
         flat = capture.call(Method("flatten"), array.array)
         set_item(capture, flat, index, value if is_scalar(value) else unsupported("it assigns a sequence to .flat"))

@@ -1,0 +1,44 @@
+"""Opens the pickles of earlier releases, which name things by the private modules that they were then in."""
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from fusedflow._base import devices, locations
+from fusedflow._features.authoring import arrays, elementwise, user_op
+from fusedflow._frontend.capture.core import Mode
+from fusedflow._frontend.numpy import linalg
+from fusedflow._frontend.tracing import tensor, variable
+from fusedflow._frontend.transforms import derivatives, mapping
+from fusedflow._jit import signature, transformed
+from fusedflow._jit.function import Function, Settings
+
+
+def _function(fn: Callable[..., Any], settings: Settings) -> Function:
+    """Settings had no mode, since every function was traced as one graph."""
+    return Function(fn, settings._replace(mode=Mode.WHOLE) if isinstance(fn, transformed._Transformed) else settings)
+
+
+_MOVED: dict[str, object] = {
+    "authoring.arrays": arrays,
+    "authoring.elementwise": elementwise,
+    "authoring.user_op": user_op,
+    "devices": devices,
+    "functions.function": types.SimpleNamespace(Function=_function, Settings=Settings),
+    "functions.signature": signature,
+    "functions.transformed": transformed,
+    "locations": locations,
+    "numpy._linalg": linalg,
+    "tracing.tensor": tensor,
+    "tracing.variable": variable,
+    "transforms.derivatives": derivatives,
+    "transforms.mapping": mapping,
+}
+
+
+def register_old_modules() -> None:
+    for path, names in _MOVED.items():
+        for name in (f"fusedflow.{path.partition('.')[0]}", f"fusedflow.{path}"):
+            sys.modules.setdefault(name, types.ModuleType(name))
+        vars(sys.modules[name]).update({key: item for key, item in vars(names).items() if not key.startswith("__")})
