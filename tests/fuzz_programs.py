@@ -99,36 +99,40 @@ STATE = "G K F M TABLE LOG QUEUE SHARED SLOT".split()
 # A is an array of four, S a number, I an index, C a condition, O an object, L a list and D a dict. a, s and o are
 # variables that can be assigned to.
 GRAMMAR = {
-    "A": """a; a; a; a; G; O.w; O.half; SLOT.w; TABLE["a"]; D["a"]; items[I]; QUEUE[-1]; M[I]; M[:, I]; M.T[1]; (A + A)
-        (A - S); (S * A); (A * A % 7); np.abs(A); np.maximum(A, S); np.where(A > S, A, S); A[::-1]; A.copy(); -A
-        np.zeros(4); np.full(4, S); np.array([S, S, 1, S]); np.asarray(A); np.arange(4); A.astype(np.float32)
-        A.reshape(2, 2).T.ravel(); A.reshape(2, 2).reshape(4); np.roll(A, 1); np.sort(A); np.cumsum(A); O.apply(A)
-        O(A, shift=S); HELPER(A, S); (A if C else A); Pair(A, S).left; Record(A).data; sum([A, A]); (O + O).w
-        [x * 2 for x in (A, A)][I]; next(pieces(A)); list(pieces(A))[I]; (lambda x, k=S: x + k)(A); A[[0, 2, 1, I]]
-        D.get("b", A); RNG.integers(0, 5, 4); np.unique(np.arange(4) + 0 * (A > 0)); np.add(A, 1, out=a); np.clip(A, -1, S)
+    "A": """a; a; a; a; G; O.w; O.half; SLOT.w; TABLE["a"]; D["a"]; items[I]; QUEUE[-1]; M[I]; M[:, I]; M.T[1]
+        (A + A); (A - S); (S * A); (A * A % 7); np.abs(A); np.maximum(A, S); np.where(A > S, A, S); A[::-1]
+        A.copy(); -A; np.zeros(4); np.full(4, S); np.array([S, S, 1, S]); np.asarray(A); np.arange(4)
+        A.astype(np.float32); A.reshape(2, 2).T.ravel(); A.reshape(2, 2).reshape(4); np.roll(A, 1); np.sort(A)
+        np.cumsum(A); O.apply(A); O(A, shift=S); HELPER(A, S); (A if C else A); Pair(A, S).left; Record(A).data
+        sum([A, A]); (O + O).w; [x * 2 for x in (A, A)][I]; next(pieces(A)); list(pieces(A))[I]
+        (lambda x, k=S: x + k)(A); A[[0, 2, 1, I]]; D.get("b", A); RNG.integers(0, 5, 4)
+        np.unique(np.arange(4) + 0 * (A > 0)); np.add(A, 1, out=a); np.clip(A, -1, S)
         np.concatenate([A[2:], A[:2]]); np.floor(A).astype(int); np.ones_like(A)""",
-    "S": """s; s; s; K; F; O.t; O.n; SLOT.t; D["k"]; Base.gain; 0; 1; 2; 0.5; -1.5; A[I]; A.sum(); A.max(); float(S); O[I]
-        (S + S); (S - S); (S * S % 5); (S / S // 1); (S // S); abs(S); min(S, S); max(S, S, 0); int(S); len(L); bump()
-        math.floor(S); math.sqrt(S) // 1; (S if C else S); round(S); A[I].item(); A.argmax(); np.float32(S); -S; (S > S)
-        A[A > 0].sum(); len(A[A > S]); Record(A).weight; bool(S); getattr(O, "extra", 3); math.fabs(S); A.size""",
+    "S": """s; s; s; K; F; O.t; O.n; SLOT.t; D["k"]; Base.gain; 0; 1; 2; 0.5; -1.5; A[I]; A.sum(); A.max()
+        float(S); O[I]; (S + S); (S - S); (S * S % 5); (S / S // 1); (S // S); abs(S); min(S, S); max(S, S, 0)
+        int(S); len(L); bump(); math.floor(S); math.sqrt(S) // 1; (S if C else S); round(S); A[I].item(); A.argmax()
+        np.float32(S); -S; (S > S); A[A > 0].sum(); len(A[A > S]); Record(A).weight; bool(S); getattr(O, "extra", 3)
+        math.fabs(S); A.size""",
     "I": "0; 1; -1; 0; 1; 2; K; O.n % 4; n; int(S) % 4; np.abs(A).argmin(); 5",
-    "C": """S > S; n > 1; flag; not flag; A.sum() > 0; "b" in D; L; O is SHARED; a is a; isinstance(S, float); K == 2
-        (C and C); (C or C); hasattr(O, "extra"); type(S) is int; (A > 0).any()""",
+    "C": """S > S; n > 1; flag; not flag; A.sum() > 0; "b" in D; L; O is SHARED; a is a; isinstance(S, float)
+        K == 2; (C and C); (C or C); hasattr(O, "extra"); type(S) is int; (A > 0).any()""",
     "O": "o; o; model; SHARED",
     "L": "LOG; O.log; items",
     "D": "TABLE; options",
 }
-STATEMENTS = """a = A; a = A; a = A; a = A; s = S; s = S; s += S; a += A; a *= 2; a[I] = S; a[1:] = A[:-1]; a[a > S] = S
-    a, a = A, A; O.w = A; O.w += A; O.half = A; O.t += S; O.n += 1; O.extra = S; SLOT.w = A; SLOT.t -= 1; G = A; G[I] += 1
-    K = (K + 1) % 3; F = S; M[I] = A; M[:, I] *= -1; D["a"] = A; D["b"] = A; D["k"] += 1; D.pop("b", None); del D["b"]
-    D.update(k=S); D.setdefault("b", A); LOG.append(A); O.log.append(S); LOG.append((S, [A])); items.append(A); items.pop()
-    items[I] = A; items.reverse(); QUEUE.append(A); o = Model(A); o = O; Base.gain = S; bump(2); print(S, flag); HELPER(A, S)
-    print(f'{S:.2f}'); assert C; np.add.at(a, [0, 0, I], 1); LOG.append(Record(A, S)); LOG.append(O); a.sort(); s, *_ = A
-    a.fill(S); LOG.append({"x": A, **D}); LOG.append(sorted(D)); np.copyto(a, A); s: float = S"""
-BLOCKS = """if C:; if C:|else:; for _ in range(2):; for n in range(3):; for a in (A, A):; for s in A:; try:|except Exception:
-    for n, a in enumerate(list(items)):; try:|except (KeyError, IndexError) as error:|finally:; with noting(LOG) as s:
-    with contextlib.suppress(ArithmeticError):; for _ in range(2):|else:; with np.errstate(all="ignore"):
-    while bump() < 9 and C:"""
+STATEMENTS = """a = A; a = A; a = A; a = A; s = S; s = S; s += S; a += A; a *= 2; a[I] = S; a[1:] = A[:-1]
+        a[a > S] = S; a, a = A, A; O.w = A; O.w += A; O.half = A; O.t += S; O.n += 1; O.extra = S; SLOT.w = A
+        SLOT.t -= 1; G = A; G[I] += 1; K = (K + 1) % 3; F = S; M[I] = A; M[:, I] *= -1; D["a"] = A; D["b"] = A
+        D["k"] += 1; D.pop("b", None); del D["b"]; D.update(k=S); D.setdefault("b", A); LOG.append(A)
+        O.log.append(S); LOG.append((S, [A])); items.append(A); items.pop(); items[I] = A; items.reverse()
+        QUEUE.append(A); o = Model(A); o = O; Base.gain = S; bump(2); print(S, flag); HELPER(A, S)
+        print(f'{S:.2f}'); assert C; np.add.at(a, [0, 0, I], 1); LOG.append(Record(A, S)); LOG.append(O); a.sort()
+        s, *_ = A; a.fill(S); LOG.append({"x": A, **D}); LOG.append(sorted(D)); np.copyto(a, A); s: float = S"""
+BLOCKS = """if C:; if C:|else:; for _ in range(2):; for n in range(3):; for a in (A, A):; for s in A:
+        try:|except Exception:; for n, a in enumerate(list(items)):
+        try:|except (KeyError, IndexError) as error:|finally:; with noting(LOG) as s:
+        with contextlib.suppress(ArithmeticError):; for _ in range(2):|else:; with np.errstate(all="ignore"):
+        while bump() < 9 and C:"""
 EXITS = ["return A", "raise ValueError(S)", "break", "continue"]
 RESULTS = ["A", "S", "(A, S)", "(A, A, O)", "[A, {'s': S}]", "Pair(A, A[1:])", "None", "L"]
 
@@ -286,7 +290,7 @@ def check_seed(seed, jit):
 
 
 def check(seed):
-    """Compiling takes far longer than capturing, so only some programs get kernels. The rest run their graphs on NumPy."""
+    """Compiling is slow, so only some programs get kernels. The rest run their graphs on NumPy."""
     check_seed(seed, jit=seed % 25 == 1)
 
 

@@ -60,7 +60,7 @@ from fusedflow._features.session.tensorboard import write_graph
 from fusedflow._features.train.checkpoint import latest_checkpoint
 from fusedflow._features.train.saver import Saver
 from fusedflow._frontend import ops, registry
-from fusedflow._frontend.capture import calls as _capture
+from fusedflow._frontend.capture import library as _capture
 from fusedflow._frontend.numpy.effects import assert_that, print
 from fusedflow._frontend.numpy.table import numpy_functions as _numpy_functions
 from fusedflow._frontend.numpy.tensor_functions import (

@@ -10,7 +10,7 @@ import typing as _typing
 
 import numpy as _numpy
 
-from fusedflow._frontend.capture.calls import same_as as _same_as
+from fusedflow._frontend.capture.library import same_as as _same_as
 from fusedflow._frontend.numpy.creation import CREATORS as _CREATORS
 from fusedflow._frontend.numpy.table import entry as _entry
 from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS

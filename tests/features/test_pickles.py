@@ -18,7 +18,8 @@ CHECK = """
     assert (found["tensor"].tolist(), found["sgd"].learning_rate.numpy()) == ([3, 4], 0.1)
     assert found["rng"].random() == [rng.random(), rng.random()][1]
     assert found["function"]([1, 2]).tolist() == [-1, -2]
-    assert [np.sum(np.hstack([f(np.ones(2))] if at != 1 else f(np.ones(2)))) for at, f in enumerate(found["transforms"])] == [2, 4, 2, 0, 2]
+    results = [transform(np.ones(2)) for transform in found["transforms"]]
+    np.testing.assert_equal(results, [np.ones(2), (2, np.ones(2)), np.ones(2), np.zeros((2, 2)), np.ones(2)])
     assert type(found["factors"][0]) is type(np.linalg.qr(np.eye(2)))
 """
 

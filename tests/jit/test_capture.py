@@ -40,7 +40,7 @@ def outcome(function, *args):
 
 @scenario
 def globals_are_read_afresh_and_written_back(jit):
-    global OFFSET, CALLS  # noqa: PLW0603
+    global OFFSET, CALLS
     OFFSET, CALLS = np.ones(3), 0
 
     @jit
@@ -267,7 +267,8 @@ def min_and_max_pick_as_python_does(jit):
 def errors_of_pythons_arithmetic(jit):
     functions = [
         lambda x: 1 / float(x[0]), lambda x: math.sqrt(x[0] - 1), lambda x: math.log(x[0]), lambda x: int(x[1]),
-        lambda x: math.exp(x[2]), lambda x: float(x[0] - 1) ** 0.5, lambda x: int(x[2]) ** 9, lambda x: math.gamma(x[0]),
+        lambda x: math.exp(x[2]), lambda x: float(x[0] - 1) ** 0.5, lambda x: int(x[2]) ** 9,
+        lambda x: math.gamma(x[0]),
     ]  # fmt: skip
     inputs = np.array([1.0, 2.5, 0.0]), np.array([0.0, np.nan, 1e4])
     return [repr(outcome(jit(function), x)) for function in functions for x in inputs]
@@ -345,7 +346,7 @@ def the_standard_librarys_tools(jit):
 
     @jit
     def program(x, config):
-        import math as maths  # noqa: PLC0415
+        import math as maths
 
         scaled = logged(functools.partial(np.multiply, 2))
         pairs = sorted(zip(itertools.count(), config["rates"]), key=operator.itemgetter(1), reverse=True)
@@ -509,3 +510,10 @@ def test_a_traced_body_may_not_change_an_object():
     with pytest.raises(ff.errors.TraceError, match="cannot change state"):
         ff.scan(body, 0.0, length=3)
     assert state.steps == 0
+
+
+def test_a_library_function_that_is_swapped_is_seen():
+    holder = types.SimpleNamespace()
+    compiled = ff.function(lambda x: holder.function(x), strict=True)
+    for holder.function, expected in ((ff.exp, np.exp(X)), (ff.negative, -X), (np.isscalar, False), (copy.copy, X)):
+        assert np.allclose(compiled(X), expected)

@@ -181,7 +181,7 @@ def test_pandas_finds_variables_in_the_frame():
 
 def test_a_function_that_looks_at_its_own_variables_is_left_alone():
     def described(x):
-        y = np.exp(x * x) + 1  # noqa: F841
+        y = np.exp(x * x) + 1
         return sorted(locals())
 
     assert ff.function(described)(X) == ["x", "y"]

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._base.structure import map_leaves
-from fusedflow._frontend.capture.calls import Native, traceable
+from fusedflow._frontend.capture.library import Native, traceable
 from fusedflow._frontend.numpy.common import (
     as_dtype,
     broadcast_together,

@@ -20,9 +20,9 @@ from fusedflow._base.devices import DeviceSpec, Placer, as_device_spec, requesti
 from fusedflow._base.locations import located, user_location
 from fusedflow._base.structure import leaves_of, map_leaves
 from fusedflow._compiler.explain.report import Report, joined
-from fusedflow._frontend.capture.calls import Native, transparent
 from fusedflow._frontend.capture.core import Capture, Mode, Policy, follow, opened
 from fusedflow._frontend.capture.heap import History
+from fusedflow._frontend.capture.library import Native, transparent
 from fusedflow._frontend.capture.prologue import Memo
 from fusedflow._frontend.capture.values import MISSING, RaisedError, UnsupportedError
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH, default_graph, recording_graph
@@ -39,7 +39,7 @@ from fusedflow._jit.signature import TensorSpec, conform
 from fusedflow._jit.survey import survey, uniform_listing
 from fusedflow.errors import DTypeError, InvalidArgumentError, PerformanceWarning, TraceError
 
-# After this many calls in a row that each needed a capture that did not pay for itself, a function tries less and less often.
+# After this many captures in a row that have not paid for themselves, a function tries less and less often.
 _PATIENCE = 32
 _RECAPTURES_BEFORE_WARNING = 5
 
@@ -95,10 +95,10 @@ class Function:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         cache = self._cache
-        if (threads := usual_threads(self._is_transform)) and (region := cache.latest):
-            if (result := region.enter(threads, args, kwargs)) is not MISSING:
-                cache.misses.failures = 0
-                return self._run_as_python(args, kwargs, region) if result is PYTHON else result
+        threads, region = usual_threads(self._is_transform), cache.latest
+        if threads and region and (result := region.enter(threads, args, kwargs)) is not MISSING:
+            cache.misses.failures = 0
+            return self._run_as_python(args, kwargs, region) if result is PYTHON else result
         return self._dispatch(threads, args, kwargs)
 
     def _dispatch(self, threads: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -334,7 +334,8 @@ class BoundFunction(functools.partial[Any]):
         return repr(self.__wrapped__)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
-        return self.__func__.explain(self.__self__, *args, **kwargs)
+        report: Report = self.__func__.explain(self.__self__, *args, **kwargs)
+        return report
 
 
 def is_found_by_name(item: Any) -> bool:

@@ -33,7 +33,7 @@ def are_apart(written: int, *arrays: Any) -> bool:
     """Whether each of the first few arrays shares memory with no other."""
     owners = set()
     for array in arrays:
-        base = array.base if type(array) is np.ndarray else False
+        base: Any = array.base if type(array) is np.ndarray else False
         if base is not None and type(base) is not Lease and (type(base) is not np.ndarray or not _is_owner(base)):
             break
         owners.add(id(array if base is None else base))
@@ -53,7 +53,7 @@ def windows_for(written: Sequence[Any], others: Sequence[Any]) -> dict[int, Wind
         is_joined = [any(_may_overlap(array, member) for member in group) for group in groups]
         joined = [member for group, flag in zip(groups, is_joined, strict=True) if flag for member in group]
         groups = [*(group for group, flag in zip(groups, is_joined, strict=True) if not flag), [*joined, array]]
-    windows = {}
+    windows: dict[int, Window] = {}
     for group in groups:
         if len(group) > 1 and any(member is array for member in group for array in written):
             if not _can_be_spanned(group):

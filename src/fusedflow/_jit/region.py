@@ -20,7 +20,6 @@ from fusedflow._frontend.capture.values import MISSING
 from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import Tensor, assign
 from fusedflow._ir.graph import Graph
-from fusedflow._ir.resident import Resident
 from fusedflow._ir.spec import Array
 from fusedflow._jit.attempt import Attempt
 from fusedflow._jit.checks import checks_in, lasting_effects, with_checks_first, with_checks_kept, writers_of
@@ -106,19 +105,17 @@ class Region:
         self.executable, may_rerun = make_executable(attempt, fastmath, may_write=not compiled)
         if not self.executable.graph.outputs and not self.executable.graph.effects:
             return []
-        prologue, count = attempt.capture.prologue, len(attempt.outputs)
-        targets = [prologue[input.symbol] for input in attempt.inputs[: len(attempt.new_contents)]]
+        count, written = len(attempt.outputs), attempt.inputs[: len(attempt.new_contents)]
         namespace["launch"] = (
             _taped_launcher(attempt, self.executable, compiled) if compiled else _launcher(self.executable)
         )
         namespace["plan"] = functools.partial(_first_launch, self.executable, weakref.ref(self))
         namespace.update(may_rerun=may_rerun, write_back=_write_back)
-        outputs = "".join(f"o{place}, " for place in range(count + len(targets)))
+        outputs = "".join(f"o{place}, " for place in range(count + len(written)))
         lines = [_RUN.format(outputs=outputs, operands=", ".join(input.operand for input in attempt.inputs))]
-        for place, (input, _) in enumerate(zip(attempt.inputs, targets, strict=False), count):
-            lines.append(
-                f"if o{place} is not {input.operand} or {input.operand} is not {input.symbol}: write_back({input.symbol}, o{place})"
-            )
+        for place, input in enumerate(written, count):
+            is_done = f"o{place} is {input.operand} is {input.symbol}"
+            lines.append(f"if not ({is_done}): write_back({input.symbol}, o{place})")
         return lines
 
 
@@ -173,10 +170,10 @@ def _has_own_elements(target: Any) -> bool:
 def _write_back(target: Any, new: Array) -> None:
     if isinstance(target, Tensor):
         assign(target, eager(new))
-    elif isinstance(target, Resident):
-        target.overwrite(new)
-    else:
+    elif isinstance(target, np.ndarray):
         np.copyto(target, new)
+    else:
+        target.overwrite(new)  # Another library's array on a GPU.
 
 
 def _launcher(executable: Executable) -> Callable[..., Sequence[Array]]:

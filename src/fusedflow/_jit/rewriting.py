@@ -239,7 +239,7 @@ class Outline:
             block.clear()
         node = _Entering().visit(node)
         for block, inner in zip(blocks, statement.blocks, strict=True):
-            block += self._split(inner)
+            block.extend(self._split(inner))
         if statement.head:
             name = "test" if isinstance(node, ast.If) else "value"
             choice = _parsed(_HEAD, node)[0].value

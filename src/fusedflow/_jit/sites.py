@@ -126,8 +126,8 @@ class Site:
                 is_live = bool(units) and name in self._live_after(units[-1])
                 if frame_variables[name] is MISSING and is_live:
                     unsupported(f"it may leave {name!r} without a value")
-                if is_live or frame_variables[name] is None:  # People assign None to free an object.
-                    out[name] = frame_variables[name]
+                # A dead variable's value is never made, but its old one is still let go.
+                out[name] = frame_variables[name] if is_live else None
             return Outcome((sum(not unit.is_head for unit in units), out))
 
         return attempt(body, variables, cells, history, Policy(Mode.SPLIT, is_churning=self.cache.misses.is_exhausted))

@@ -51,6 +51,7 @@ def compile_like(original: types.CodeType, node: ast.stmt, outer_names: Sequence
     for _ in range(3 if classes else 2):
         # Any code in the defaults comes before the function's own.
         code = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)][-1]
+    assert isinstance(code, types.CodeType)
     return code.replace(co_name=original.co_name, co_qualname=original.co_qualname)
 
 

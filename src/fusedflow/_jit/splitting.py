@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import time
 import types
 from collections import defaultdict
@@ -147,10 +146,9 @@ class Activation:
         if kind is types.FunctionType:
             if callee.__module__ is not None and callee.__module__.startswith("fusedflow."):
                 return functools.partial(self._ledger.timed, callee)
-            split = self._splitter.split(callee)
-            backoff = split and (split.splitting if self._split else self._backoff)
-            if split is None or (self._split and not backoff.is_due()):
+            if (split := self._splitter.split(callee)) is None or (self._split and not split.splitting.is_due()):
                 return callee
+            backoff = split.splitting if self._split else self._backoff
             return split.instance(callee, Activation(self._splitter, self._ledger, split, backoff, self))
         if kind is types.MethodType:
             entered = self.enter(callee.__func__)
@@ -159,10 +157,8 @@ class Activation:
             return kind(self.enter(callee.func), *callee.args, **callee.keywords)
         if is_ours(kind):
             return functools.partial(self._ledger.timed, callee)
-        if (
-            type(call := getattr(kind, "__call__", None)) is types.FunctionType
-            and inspect.getattr_static(kind, "__call__") is call
-        ):  # noqa: B004
+        call = next((vars(cls)["__call__"] for cls in kind.__mro__ if "__call__" in vars(cls)), None)
+        if type(call) is types.FunctionType:
             return self.enter(types.MethodType(call, callee))
         return callee
 

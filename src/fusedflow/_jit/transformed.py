@@ -12,8 +12,8 @@ import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._base.structure import leaves_like, leaves_of, map_leaves
-from fusedflow._frontend.capture.calls import Native, transparent
 from fusedflow._frontend.capture.core import Held, follow, followed, opened
+from fusedflow._frontend.capture.library import Native, transparent
 from fusedflow._frontend.numpy.tensor_functions import identity
 from fusedflow._frontend.tracing.recording import recording_graph
 from fusedflow._frontend.tracing.tape import active_tapes

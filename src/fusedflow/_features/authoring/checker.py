@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.config import options
-from fusedflow._frontend.capture.calls import Native
+from fusedflow._frontend.capture.library import Native
 from fusedflow._frontend.tracing.tensor import apply_multiple, as_tensor
 from fusedflow._ir.op import Op
 from fusedflow._ir.spec import Array

@@ -14,8 +14,8 @@ from fusedflow._base.structure import map_leaves
 from fusedflow._compiler.backends.importing import import_numba
 from fusedflow._features.authoring.dependencies import Dependencies
 from fusedflow._features.authoring.rebinding import Rebinder
-from fusedflow._frontend.capture.calls import traceable
 from fusedflow._frontend.capture.core import followed, guard
+from fusedflow._frontend.capture.library import traceable
 from fusedflow._frontend.numpy.common import converted, weak_type
 from fusedflow._frontend.numpy.elementwise import as_ufunc
 from fusedflow._frontend.numpy.fallback import on_numpy, unsupported

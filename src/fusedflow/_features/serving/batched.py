@@ -17,7 +17,7 @@ from fusedflow._base.structure import map_leaves
 from fusedflow._features.serving.merging import Call, Merger, has_rows, joined, row_count
 from fusedflow._features.serving.queues import Batcher, Limits, Request
 from fusedflow._features.serving.steps import record_call, without_gradient
-from fusedflow._frontend.capture.calls import traceable
+from fusedflow._frontend.capture.library import traceable
 from fusedflow._frontend.tracing.recording import default_graph, recording_graph
 from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor, as_plain_array, as_tensor, own_cell

@@ -19,7 +19,7 @@ from fusedflow._features.session.gradients import gradients, variables_behind
 from fusedflow._features.session.graph import DEFAULT_SESSION, GraphKeys
 from fusedflow._features.session.operation import Operation
 from fusedflow._features.session.session import Session
-from fusedflow._frontend.capture.calls import makes_state, traceable
+from fusedflow._frontend.capture.library import makes_state, traceable
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH, recording_graph
 from fusedflow._frontend.tracing.tape import TAPES
 from fusedflow._frontend.tracing.tensor import Tensor, as_tensor

@@ -31,7 +31,7 @@ from fusedflow._frontend.numpy.common import converted, required
 from fusedflow._frontend.numpy.creation import CREATORS
 from fusedflow._frontend.numpy.table import entry
 from fusedflow._frontend.tracing.dispatch import ANY_OTHER, NUMPY_FUNCTIONS
-from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, contents_of, own_cell, wrap
+from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, contents_of, own_cell, traced_value, wrap
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import is_supported
@@ -294,7 +294,7 @@ def _index(capture: Capture, array: Tensor, index: Any) -> Any:
             if -size <= part.value < size:
                 capture.prologue.guard(f"{-size} <= {part.symbol} < {size}")
                 parts[axis] = capture.inputs.number(part, INT64)
-                capture.safe_indices.add(contents_of(parts[axis]))
+                capture.safe_indices.add(traced_value(parts[axis]))
     return tuple(parts) if type(index) is tuple else parts[0]
 
 

@@ -30,6 +30,8 @@ def _methods(names: str, *classes: type) -> list[Any]:
 def _contents(capture: Capture, method: Any, owner: Any, will_change: bool = False) -> Any:
     if not issubclass(type(owner), method.__objclass__):
         raise RaisedError(TypeError(f"{method.__name__} needs a {method.__objclass__.__name__}"))
+    if type(owner) in _DICT_VIEWS and capture.heap.is_external(owner):
+        unsupported(f"it uses {capture.heap.label(owner)}, which is a view of a dict")
     return owner if type(owner) in _DICT_VIEWS else capture.heap.contents(owner, will_change)
 
 
@@ -318,21 +320,19 @@ def _set_method(capture: Capture, method: Any, owner: Any, *args: Any) -> Any:
 # Copies.
 
 
+def items_of(container: Any, base: Any) -> list[Any]:
+    """What `base` would be given to make a container like this one. No method of a subclass runs."""
+    return list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
+
+
 def shallow_copy(capture: Capture, value: Any) -> Any:
     """A local object with the same items and attributes. None of its class's code runs."""
     cls: Any = type(value)
     heap, base = capture.heap, base_of(cls)
-    contents = heap.contents(value) if base else None
-    if base in (tuple, frozenset):
-        duplicate = base.__new__(cls, contents)
-    else:
-        duplicate = native_base(cls).__new__(cls)
-        if base:
-            base.__init__(
-                duplicate,
-                base.items(contents) if issubclass(base, dict) else list(base.__iter__(contents)),
-                *([contents.maxlen] if base is deque else []),
-            )
+    items = items_of(heap.contents(value), base) if base else []
+    duplicate = base.__new__(cls, items) if base in (tuple, frozenset) else native_base(cls).__new__(cls)
+    if base not in (None, tuple, frozenset):
+        base.__init__(duplicate, items, *([heap.field(value, "maxlen")] if base is deque else []))
     for slot in slots_of(cls):
         if (item := heap.get(SLOTS, value, slot)) is not MISSING:
             slot.__set__(duplicate, item)

@@ -10,6 +10,7 @@ import enum
 import functools
 import math
 import re
+import types
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -38,6 +39,7 @@ from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, check_no_derivative, known_values
 from fusedflow._frontend.tracing.trace import Trace, current_trace, running
 from fusedflow._frontend.tracing.weak import WeakFloat
+from fusedflow._ir.graph import Value
 from fusedflow._ir.spec import Array
 
 #: `handler(capture, function, *args, **kwargs)` gives the result of a call.
@@ -137,7 +139,7 @@ class Capture:
         #: The frames of generators that wait within a `try` or a `with`.
         self.suspended: set[object] = set()
         #: Indices that the prologue has checked.
-        self.safe_indices: set[object] = set()
+        self.safe_indices: set[Value] = set()
         #: The kinds of dtype of the inputs that could have been revealed.
         self.setting_kinds: set[str] = set()
         self.instructions = 0
@@ -174,9 +176,16 @@ class Capture:
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if found := _BY_IDENTITY.get(id(function)):
+            if type(function) is types.FunctionType:
+                self.guard_identity(function)
             return found[1](self, function, *args, **kwargs)
         handler = next(_BY_TYPE[kind] for kind in type(function).__mro__ if kind in _BY_TYPE)
         return handler(self, function, *args, **kwargs)
+
+    def guard_identity(self, function: types.FunctionType) -> None:
+        """A Python function is usually known by its code. One that is not interpreted must be this very one."""
+        if self.heap.is_external(function):
+            self.prologue.guard_identity(self.heap.symbol(function))
 
     def truth(self, value: Any) -> bool:
         return value if type(value) is bool else bool(self.plain(self.call(bool, value)))
@@ -190,9 +199,9 @@ class Capture:
         self.made[id(value)] = value
         return value
 
-    def type_of(self, value: Any) -> type:
+    def type_of(self, value: Any) -> Any:
         """The type that the value has in the plain function."""
-        kind = type(value)
+        kind: type = type(value)
         if kind is Number:
             return type(value.value)
         if kind is Computed:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fusedflow._base.structure import deeper
 from fusedflow._frontend.capture.arrays import is_tensor_typed
+from fusedflow._frontend.capture.containers import items_of
 from fusedflow._frontend.capture.core import Callback, Capture, Mode
 from fusedflow._frontend.capture.heap import base_of
 from fusedflow._frontend.capture.objects import can_instantiate, native_base
@@ -28,7 +29,7 @@ def eager(array: Array) -> Tensor:
 
 
 class Epilogue:
-    """Values *escape* through `build`, which gives an expression for each. The plan's outputs are `o0`, `o1` and so on."""
+    """Values *escape* through `build`, which gives an expression for each. The plan's outputs are `o0` and so on."""
 
     def __init__(self, capture: Capture) -> None:
         self.outputs: list[Value] = []
@@ -43,9 +44,7 @@ class Epilogue:
         self._count = 0
 
     def build(self, value: Any, as_tensors: bool | None = None, depth: int = 0) -> str:
-        """Args:
-        as_tensors: whether arrays become Tensors. By default each has the type that the plain function gives it.
-        """
+        """`as_tensors` says whether arrays become Tensors. By default each has its type in the plain function."""
         capture, kind = self._capture, type(value)
         if kind is Number:
             return str(value.symbol)
@@ -108,24 +107,19 @@ class Epilogue:
         if not can_instantiate(cls) or issubclass(cls, BaseException) or id(value) in self._capture.natives:
             unsupported(f"{describe(value)} that it makes outlives it")
 
-        def listed(items: Any) -> str:
-            return "".join(f"{build(item)}, " for item in items)
+        def listed() -> str:
+            return f"({''.join(f'{build(item)}, ' for item in items_of(value, base))})"
 
         if cls is tuple:
-            return self._define(value, f"({listed(value)})")
+            return self._define(value, listed())
         new = f"{self._constant(native_base(cls).__new__)}({self._constant(cls)}"
-        # A mutable object is made before its parts, which may lead back to it.
-        symbol = self._define(
-            value,
-            f"{new}, ({listed(base.__iter__(value))}))"
-            if base in (tuple, frozenset)
-            else {list: "[]", dict: "{}"}.get(cls, f"{new})"),
-        )
-        if base not in (None, tuple, frozenset):
-            items = base.items(value) if issubclass(base, dict) else base.__iter__(value)
-            limit = f", {self._constant(value.maxlen)}" if base is deque else ""
-            filled = listed(items)
-            self._lines.append(f"{self._constant(base.__init__)}({symbol}, ({filled}){limit})")
+        if base in (tuple, frozenset):
+            symbol = self._define(value, f"{new}, {listed()})")
+        else:  # A mutable object is made before its parts, which may lead back to it.
+            symbol = self._define(value, {list: "[]", dict: "{}"}.get(cls, f"{new})"))
+            if base:
+                arguments = [symbol, listed(), *([self._constant(value.maxlen)] if base is deque else [])]
+                self._lines.append(f"{self._constant(base.__init__)}({', '.join(arguments)})")
         for slot in slots_of(cls):
             try:
                 item = slot.__get__(value)
@@ -154,7 +148,7 @@ class Epilogue:
                 lines.append(f"{symbol} = {self._fresh(array, as_tensor)}")
                 return
             function, args, kwargs, place = self._capture.recipes[id(array)][1]
-            self._lines, self._mentioned = (arguments := []), (sources := [])
+            arguments, sources = self._lines, self._mentioned = list[str](), list[tuple[Tensor, str, bool]]()
             call = f"{self._constant(function)}(*{self.build(args)}, **{self.build(kwargs)})"
             for source in sources:
                 make(*source)
@@ -171,7 +165,8 @@ class Epilogue:
         array._cell.check_readable()
         root, is_read_only = array, False
         while root._link:
-            root, is_read_only = root._link.parent, is_read_only or root._link.write is None
+            is_read_only |= root._link.write is None
+            root = root._link.parent
         cells = {array._cell, *(array._cell.twins or ())}
         is_input = any(input.tensor._cell in cells for input in self._capture.inputs.all)
         return is_input or is_read_only or sum(sharers[cell] for cell in cells) > 1

@@ -50,7 +50,7 @@ class Instruction(NamedTuple):
     handler: Handler | None
 
 
-Operation = Callable[["Frame", Instruction], None]
+Operation = Callable[["Frame", Instruction], object]
 OPERATIONS: dict[str, Operation] = {}
 
 

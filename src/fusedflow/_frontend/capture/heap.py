@@ -22,7 +22,17 @@ from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.trace import current_trace
 
 _BASES = (OrderedDict, dict, list, deque, tuple, set, frozenset)
-_UNIQUE = (type, types.ModuleType, types.CodeType, enum.Enum, np.ufunc, type(np.sum), type(str.join), type(int.__add__))
+_UNIQUE = (
+    type,
+    types.ModuleType,
+    types.CodeType,
+    types.UnionType,
+    enum.Enum,
+    np.ufunc,
+    type(np.sum),
+    type(str.join),
+    type(int.__add__),
+)
 
 
 def base_of(kind: type) -> Any:
@@ -51,7 +61,7 @@ def _get_slot(owner: Any, descriptor: Any, default: Any) -> Any:
 
 
 ITEMS = Access(dict.get, dict.__setitem__, dict.__delitem__)
-ORDERED_ITEMS = Access(dict.get, OrderedDict.__setitem__, OrderedDict.__delitem__)  # type: ignore[arg-type]
+ORDERED_ITEMS = Access(dict.get, OrderedDict.__setitem__, OrderedDict.__delitem__)
 CLASS_ATTRIBUTES = Access(lambda cls, name, default: vars(cls).get(name, default), type.__setattr__, type.__delattr__)
 #: The keys are the descriptors of slots, or that of a cell's contents.
 SLOTS = Access(
@@ -100,9 +110,7 @@ class _Sequence:
 
 
 class Heap:
-    """Args:
-    longest: the most items of a container that are read one by one.
-    """
+    """The external objects of one capture. It reads at most `longest` items of a container one by one."""
 
     def __init__(self, prologue: Prologue, inputs: Inputs, history: History, longest: float) -> None:
         self.prologue, self.inputs = prologue, inputs
@@ -293,7 +301,7 @@ class Heap:
         expression = f"{prologue.call(list.__len__, self.symbol(owner))} + {len(sequence.appended)}"
         return self.adopt(prologue.let(expression), f"len({self.label(owner)}) + {len(sequence.appended)}")
 
-    def item(self, owner: Any, index: int | Number) -> Any:
+    def item(self, owner: Any, index: Any) -> Any:
         """One item of an external list, without reading the others. It is `MISSING` if that cannot be done."""
         sequence, prologue = self._sequence(owner), self.prologue
         place = index.value if type(index) is Number else index
@@ -354,7 +362,7 @@ class Heap:
 
     def key(self, value: Any) -> Any:
         """A value as a key of a real dict or set, whose hash and equality run none of the user's code."""
-        kind = type(value)
+        kind: Any = type(value)
         if kind is Number:
             return self.pin(value)
         if is_constant(value):

@@ -356,7 +356,7 @@ _does("END_SEND")(lambda frame, _: frame.push(frame.take(2)[1]))
 
 @_does("RAISE_VARARGS RERAISE")
 def _raise(frame: Frame, i: Instruction) -> None:
-    error = frame.pop() if i.name == "RERAISE" else frame.take(i.arg)[0] if i.arg else frame.exception
+    error: Any = frame.pop() if i.name == "RERAISE" else frame.take(i.arg)[0] if i.arg else frame.exception
     error = frame.capture.call(error) if isinstance(error, type) else error
     if not issubclass(type(error), BaseException):
         unsupported("it raises something that is no exception")

@@ -238,10 +238,9 @@ def convert_object(function: Any, value: Any, *args: Any) -> Any:
 
 @handles(*(function for function in vars(math).values() if callable(function) and function is not math.prod))
 def _math(capture: Capture, function: Any, *args: Any, **kwargs: Any) -> Any:
-    if function is math.fsum or function is math.dist:
+    if function.__name__ in ("fsum", "dist", "sumprod"):
         columns = [list(capture.iterate(arg)) for arg in args]
-        count = len(columns[0])
-        function, args = _gathering(function, count, len(columns)), tuple(itertools.chain(*columns))
+        function, args = _gathering(function, len(columns[0]), len(columns)), tuple(itertools.chain(*columns))
     if kwargs:
         function = functools.partial(function, **capture.plain(kwargs))
     if all(is_constant(arg) or type(arg) is Number for arg in args):
@@ -274,6 +273,7 @@ def _on_kernel_values(capture: Capture, function: Any, values: Sequence[Any]) ->
     samples = [
         value if is_constant(value) else operand.types[0](1) for value, operand in zip(values, operands, strict=True)
     ]
+    kind: Any
     try:
         kind = type(function(*samples))
     except ValueError:
@@ -290,7 +290,7 @@ def _on_kernel_values(capture: Capture, function: Any, values: Sequence[Any]) ->
 
 
 @functools.lru_cache(maxsize=256)
-def _python_step(function: Any, kind: type) -> Op:
+def _python_step(function: Any, kind: Any) -> Op:
     """An op that calls one of Python's functions of numbers between kernels."""
     slope = _SLOPES.get(function)
     return Op(

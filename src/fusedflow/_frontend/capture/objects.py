@@ -185,16 +185,17 @@ def _attribute(capture: Capture, owner: Any, name: str) -> Any:
         return capture.heap.fixed(getattr(owner, name), name)
     if issubclass(kind, BaseException) and name.startswith("__") and name not in ("__class__", "__init__"):
         return capture.unknown(getattr, owner, name)  # Capture keeps no tracebacks or causes.
-    getter = lookup(capture, kind, "__getattribute__")
-    if type(getter) is not types.FunctionType and not issubclass(getter.__objclass__, BaseException):
-        if getter.__objclass__ not in _USUAL_LOOKUP or issubclass(kind, np.ndarray):
-            return capture.unknown(getattr, owner, name)
+    return _instance_attribute(capture, owner, name)
+
+
+def _instance_attribute(capture: Capture, owner: Any, name: str) -> Any:
+    kind, getter = type(owner), lookup(capture, type(owner), "__getattribute__")
+    is_in_python = type(getter) is types.FunctionType
+    is_usual = is_in_python or getter.__objclass__ in _USUAL_LOOKUP or issubclass(getter.__objclass__, BaseException)
+    if not is_usual or issubclass(kind, np.ndarray):
+        return capture.unknown(getattr, owner, name)
     try:
-        return (
-            capture.call(getter, owner, name)
-            if type(getter) is types.FunctionType
-            else _usual_attribute(capture, None, owner, name)
-        )
+        return capture.call(getter, owner, name) if is_in_python else _usual_attribute(capture, None, owner, name)
     except RaisedError as raised:
         if (
             not isinstance(raised.error, AttributeError)
@@ -304,7 +305,7 @@ def _isinstance(capture: Capture, function: Any, value: Any, classes: Any) -> An
 
 
 @handles(type)
-def _type(capture: Capture, _: Any, *args: Any) -> type:
+def _type(capture: Capture, _: Any, *args: Any) -> Any:
     return capture.type_of(args[0]) if len(args) == 1 else unsupported("it makes a class")
 
 
@@ -313,7 +314,7 @@ def _callable(capture: Capture, _: Any, value: Any) -> bool:
     return lookup(capture, capture.type_of(value), "__call__") is not MISSING
 
 
-def native_base(cls: type) -> type:
+def native_base(cls: type) -> Any:
     """The nearest class written in C."""
     return next(base for base in cls.__mro__ if not is_mutable_class(base))
 
@@ -333,7 +334,7 @@ def _instantiate(capture: Capture, cls: type, /, *args: Any, **kwargs: Any) -> A
         and (setup := lookup(capture, type(instance), "__init__")) is not object.__init__
     ):
         capture.call(setup, instance, *args, **kwargs)
-    elif (args or kwargs) and cls.__new__ is object.__new__:
+    elif (args or kwargs) and lookup(capture, cls, "__new__") is object.__new__:
         unsupported(f"{cls.__name__}() takes no arguments")
     return instance
 

@@ -95,11 +95,12 @@ def _binary(capture: Capture, function: Any, a: Any, b: Any) -> Any:
     name, reflected = _METHODS[function]
     attempts = [(a, name, b), (b, reflected, a)]
     first, second = (MISSING if _is_number(x) else capture.type_of(x) for x in (a, b))
-    if first is second and name[2:4] not in _MIRRORED:
+    is_comparison = name.strip("_") in _MIRRORED
+    if first is second and not is_comparison:
         attempts.pop()
-    elif MISSING not in (first, second) and first is not second and issubclass(second, first):
-        if name[2:4] in _MIRRORED or lookup(capture, second, reflected) is not lookup(capture, first, reflected):
-            attempts.reverse()
+    is_subclass = MISSING not in (first, second) and first is not second and issubclass(second, first)
+    if is_subclass and (is_comparison or lookup(capture, second, reflected) is not lookup(capture, first, reflected)):
+        attempts.reverse()
     for owner, method, other in attempts:
         if _is_numpys(owner):
             if lookup(capture, type(other), "__array_ufunc__") is None:  # NumPy's way for a class to claim operators.
@@ -119,10 +120,9 @@ def _binary(capture: Capture, function: Any, a: Any, b: Any) -> Any:
 def _in_place(capture: Capture, function: Any, a: Any, b: Any) -> Any:
     if is_tensor(a) and not a._is_scalar:
         return array_operation(capture, function, a, b)
-    if not (is_tensor(a) or is_constant(a)):
-        if (result := _try_method(capture, a, f"__{function.__name__}__", b)) is not NotImplemented:
-            return result
-    return _binary(capture, _IN_PLACE[function], a, b)
+    is_immutable = is_tensor(a) or is_constant(a)
+    result = NotImplemented if is_immutable else _try_method(capture, a, f"__{function.__name__}__", b)
+    return _binary(capture, _IN_PLACE[function], a, b) if result is NotImplemented else result
 
 
 @handles(pow)
@@ -177,11 +177,8 @@ def _len(capture: Capture, _: Any, value: Any) -> Any:
 @handles(convert_object)
 def _convert_object(capture: Capture, _: Any, function: Any, value: Any, *args: Any) -> Any:
     if function is not bool:
-        return (
-            capture.call(special_method(capture, value, f"__{function.__name__}__", MISSING), *args)
-            if lookup(capture, type(value), f"__{function.__name__}__") is not MISSING
-            else capture.unknown(function, value, *args)
-        )
+        method = special_method(capture, value, f"__{function.__name__}__", MISSING)
+        return capture.unknown(function, value, *args) if method is MISSING else capture.call(method, *args)
     for name in ("__bool__", "__len__"):
         if lookup(capture, capture.type_of(value), name) is not MISSING:
             return capture.call(bool, capture.call(special_method(capture, value, name)))

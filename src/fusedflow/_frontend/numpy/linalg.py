@@ -13,9 +13,8 @@ from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, as
 from fusedflow.errors import DTypeError, InvalidArgumentError, LinAlgError, ShapeError
 
 # NumPy does not export these classes.
-EighResult, QRResult, SlogdetResult, SVDResult = (
-    type(function(np.empty((0, 0)))) for function in (np.linalg.eigh, np.linalg.qr, np.linalg.slogdet, np.linalg.svd)
-)
+_FACTORINGS: Any = np.linalg.eigh, np.linalg.qr, np.linalg.slogdet, np.linalg.svd
+EighResult, QRResult, SlogdetResult, SVDResult = (type(function(np.empty((0, 0)))) for function in _FACTORINGS)
 
 
 def _inexact(x: Any) -> Any:
