@@ -75,8 +75,7 @@ from fusedflow._frontend.numpy.tensor_functions import (
 )
 from fusedflow._frontend.numpy.tensor_functions import under_numpy_names as _under_numpy_names
 from fusedflow._frontend.registry import hookimpl
-from fusedflow._frontend.tracing.dispatch import ANY_OTHER as _ANY_OTHER
-from fusedflow._frontend.tracing.dispatch import ELSEWHERE as _ELSEWHERE
+from fusedflow._frontend.tracing.dispatch import LATE as _LATE
 from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.variable import Variable
@@ -91,8 +90,7 @@ __version__ = "0.1.0"
 
 registry.add(registry.offered_by(ops))
 _NUMPY_FUNCTIONS.update(_numpy_functions(registry.OPS.values()))
-_NUMPY_FUNCTIONS[_ANY_OTHER] = _plugin_or_numpy
-_ELSEWHERE.run, _ELSEWHERE.borrow = _run_op, _borrow
+_LATE.call_unlisted, _LATE.run_on_device, _LATE.borrow_gpu_array = _plugin_or_numpy, _run_op, _borrow
 
 __all__ = [
     "Cluster",

@@ -11,7 +11,7 @@ from fusedflow._base.locations import user_location
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.pipeline import compile_graph, optimize
 from fusedflow._frontend import registry
-from fusedflow._ir.graph import Graph, Node, Value, make_node
+from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.interpreter import interpret
 from fusedflow._ir.op import Op
 from fusedflow._ir.spec import Spec
@@ -25,7 +25,7 @@ def node(op, *inputs, control=(), device="", **attrs):
 
 
 def graph_of(x, *outputs):
-    return Graph(tuple(postorder([x, *outputs], Node.dependencies)), (x,), tuple(map(Value, outputs)))
+    return DataflowGraph(tuple(postorder([x, *outputs], Node.dependencies)), (x,), tuple(map(Value, outputs)))
 
 
 @pytest.fixture

@@ -5,11 +5,11 @@ from typing import Any
 
 from fusedflow._base.devices import gpu_index, is_local
 from fusedflow._compiler.fusion.program import Program, fuse
-from fusedflow._compiler.passes.cutting import Part
+from fusedflow._compiler.passes.partitioning import Part
 from fusedflow._compiler.placed import Placed
 from fusedflow._compiler.runtime.plan import make_plan
 from fusedflow._compiler.runtime.scheduler import Plan
-from fusedflow._ir.graph import Graph, Value
+from fusedflow._ir.graph import DataflowGraph, Value
 from fusedflow._ir.resident import Resident, on_host
 from fusedflow._ir.spec import Shape, element_strides
 
@@ -30,14 +30,14 @@ def moved(value: Any, device: str) -> Any:
     return on_gpu(value, driver_of(index))
 
 
-def part_program(graph: Graph, device: str, strides: Sequence[Shape]) -> Program:
+def part_program(graph: DataflowGraph, device: str, strides: Sequence[Shape]) -> Program:
     return fuse(graph, strides, {}, loops_in_kernels=gpu_index(device) is None)
 
 
 class PartPlan:
     """A part's operands come from other parts, so it is compiled once their strides are seen."""
 
-    def __init__(self, graph: Graph, device: str, fastmath: bool) -> None:
+    def __init__(self, graph: DataflowGraph, device: str, fastmath: bool) -> None:
         self._graph, self._device, self._fastmath = graph, device, fastmath
         self._plans: dict[tuple[Shape, ...], Plan] = {}
 

@@ -11,7 +11,7 @@ from fusedflow._compiler.passes.loops import tidy_loops
 from fusedflow._compiler.passes.outputs import give_outputs_own_memory
 from fusedflow._compiler.runtime.plan import make_plan
 from fusedflow._compiler.runtime.scheduler import Plan
-from fusedflow._ir.graph import Graph
+from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.spec import Shape
 
 # Each pass, with what the report calls the nodes that it removes.
@@ -23,7 +23,7 @@ PASSES = (
 )
 
 
-def _rewritten(graph: Graph) -> tuple[Graph, dict[str, int]]:
+def _rewritten(graph: DataflowGraph) -> tuple[DataflowGraph, dict[str, int]]:
     live = remove_dead_code(graph)
     removed = {"unused": len(graph.nodes) - len(live.nodes)}
     for run, cause in PASSES:
@@ -34,14 +34,14 @@ def _rewritten(graph: Graph) -> tuple[Graph, dict[str, int]]:
     return live, removed
 
 
-def optimize(graph: Graph) -> tuple[Graph, dict[str, int]]:
+def optimize(graph: DataflowGraph) -> tuple[DataflowGraph, dict[str, int]]:
     """The optimised graph, and how many nodes went for each cause."""
     graph, removed = _rewritten(graph)
     return tidy_loops(graph, lambda body: _rewritten(body)[0]), removed
 
 
 def program_of(
-    graph: Graph, input_strides: Sequence[Shape], in_place: Mapping[int, int]
+    graph: DataflowGraph, input_strides: Sequence[Shape], in_place: Mapping[int, int]
 ) -> tuple[Program, dict[str, int]]:
     """For one CPU. `in_place` names the inputs that may be written to, each with the output that belongs there."""
     optimized, removed = optimize(graph)
@@ -49,6 +49,9 @@ def program_of(
 
 
 def compile_graph(
-    graph: Graph, input_strides: Sequence[Shape], fastmath: bool = False, in_place: Mapping[int, int] | None = None
+    graph: DataflowGraph,
+    input_strides: Sequence[Shape],
+    fastmath: bool = False,
+    in_place: Mapping[int, int] | None = None,
 ) -> Plan:
     return make_plan(program_of(graph, input_strides, in_place or {})[0], fastmath)

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fusedflow._base.devices import HERE, is_local
-from fusedflow._compiler.passes.cutting import Part, cut
+from fusedflow._compiler.passes.partitioning import Part, partition
 from fusedflow._compiler.passes.placement import delivered, with_dense_constants, without_gpu_misfits
 from fusedflow._compiler.pipeline import optimize
-from fusedflow._ir.graph import Graph, Node, Value
+from fusedflow._ir.graph import DataflowGraph, Node, Value
 
 #: As a destination: where the value is made. Or there only if that is on this machine, and otherwise on the CPU.
 STAYS, STAYS_IF_LOCAL = "", "local"
@@ -29,7 +29,7 @@ class Placed:
         return {*self.homes, *(part.device for part in self.parts), *self.destinations}
 
 
-def divide(graph: Graph, homes: Sequence[str], wishes: Sequence[str]) -> Placed:
+def divide(graph: DataflowGraph, homes: Sequence[str], wishes: Sequence[str]) -> Placed:
     """The nodes of `graph` have their devices. Its inputs live at `homes`, and its outputs are wanted at `wishes`."""
     home = dict(zip(graph.inputs, homes, strict=True))
 
@@ -42,4 +42,6 @@ def divide(graph: Graph, homes: Sequence[str], wishes: Sequence[str]) -> Placed:
     graph, removed = optimize(graph)
     graph, misfits = without_gpu_misfits(with_dense_constants(graph))
     graph = delivered(graph, home, destinations)
-    return Placed(list(map(Value, graph.inputs)), homes, cut(graph), graph.outputs, destinations, removed, misfits)
+    return Placed(
+        list(map(Value, graph.inputs)), homes, partition(graph), graph.outputs, destinations, removed, misfits
+    )

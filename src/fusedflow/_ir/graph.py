@@ -69,7 +69,7 @@ def make_node(
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Graph:
+class DataflowGraph:
     #: Dependencies first. Being the first field, it also lets a graph of any depth pickle without recursion.
     nodes: tuple[Node, ...]
     inputs: tuple[Node, ...]
@@ -78,7 +78,7 @@ class Graph:
     effects: tuple[Node, ...] = ()
 
 
-def rewrite(graph: Graph, rule: Callable[[Node], Sequence[Value] | None]) -> Graph:
+def rewrite(graph: DataflowGraph, rule: Callable[[Node], Sequence[Value] | None]) -> DataflowGraph:
     """A graph in which `rule` has been offered each node, already wired to its rewritten dependencies.
 
     The rule returns the values that replace the node's results, or None to keep the node. If it keeps them all, the
@@ -109,4 +109,4 @@ def rewrite(graph: Graph, rule: Callable[[Node], Sequence[Value] | None]) -> Gra
     if not stand_ins:
         return graph
     outputs = tuple(values.get(value, value) for value in graph.outputs)
-    return Graph(tuple(nodes), graph.inputs, outputs, rewired(graph.effects))
+    return DataflowGraph(tuple(nodes), graph.inputs, outputs, rewired(graph.effects))

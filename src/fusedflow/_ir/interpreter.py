@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import Location, located, numpy_errors
-from fusedflow._ir.graph import Graph, Value
+from fusedflow._ir.graph import DataflowGraph, Value
 from fusedflow._ir.op import Elementwise, Op
 from fusedflow._ir.spec import Array
 from fusedflow.errors import NaNError
@@ -36,7 +36,7 @@ def _has_new_nan(op: Op, operands: Sequence[Array], result: Array) -> bool:
     return bool(new.any())
 
 
-def interpret(graph: Graph, inputs: Sequence[Array], check_nans: bool = False) -> list[Array]:
+def interpret(graph: DataflowGraph, inputs: Sequence[Array], check_nans: bool = False) -> list[Array]:
     """The graph's outputs, as arrays that share no memory."""
     last_use = {value: node for node in graph.nodes for value in node.inputs}
     for value in graph.outputs:

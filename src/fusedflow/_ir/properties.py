@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from fusedflow._ir.graph import Graph, Node, Value
+from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Concatenation, Elementwise, Gather, Loop, Overwrite, Reduction, View
 from fusedflow._ir.scalar.expr import cost, unknown, walk
 from fusedflow._ir.spec import FUSED_DTYPES, DType
@@ -61,8 +61,8 @@ def may_fail(node: Node) -> bool:
     return node.op.may_fail or any(may_fail(inner) for body in bodies(node).values() for inner in body.nodes)
 
 
-def bodies(node: Node) -> dict[str, Graph]:
-    return {name: attribute for name, attribute in node.attrs.items() if isinstance(attribute, Graph)}
+def bodies(node: Node) -> dict[str, DataflowGraph]:
+    return {name: attribute for name, attribute in node.attrs.items() if isinstance(attribute, DataflowGraph)}
 
 
 def versions(value: Value) -> Iterator[Value]:

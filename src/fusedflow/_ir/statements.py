@@ -5,7 +5,7 @@ Beside the scalar primitives it may hold:
 
 - `argument` (a name) and `parameter` (a slot of the parameter block), which are fixed for a call;
 - `index`, the counter of a `For`, and `lane`, which counts the lanes of a vector;
-- `load` (from a `Memory`, at any computed index) and `variable` (the present value of a `Variable`);
+- `load` (from a `Memory`, at any computed index) and `variable` (the present value of a `Local`);
 - `half` (0 or 1), the lower or upper lanes of a vector.
 """
 
@@ -36,7 +36,7 @@ class Memory:
 
 
 @dataclass(slots=True, eq=False)
-class Variable:
+class Local:
     dtype: DType
     lanes: int = 1
 
@@ -56,7 +56,7 @@ class Let:
 class Assign:
     """The first assignment declares the variable. Carries and accumulators are variables."""
 
-    variable: Variable
+    variable: Local
     value: Expr
 
 
@@ -104,7 +104,7 @@ class Sweep:
     """Prefetches `share` elements for each lane, starting at `cursor`, and moves the cursor past them."""
 
     memory: Memory
-    cursor: Variable
+    cursor: Local
     share: float
 
 

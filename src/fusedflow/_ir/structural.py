@@ -1,11 +1,12 @@
 """The ops that give a graph its structure, which the compiler itself makes and removes."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
 
-from fusedflow._ir.graph import Value
+from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.op import Elementwise, Op, View
 from fusedflow._ir.scalar.expr import unknown
 from fusedflow._ir.spec import Array, Shape, Spec, dense_strides
@@ -80,3 +81,29 @@ def uniform_constant(value: Value) -> Array | None:
         constant: Array = np.asarray(source.node.attrs["value"]).reshape(())
         return constant
     return None
+
+
+def extract(
+    nodes: Iterable[Node], outputs: Sequence[Value], effects: Iterable[Node] = (), inputs: Sequence[Node] = ()
+) -> tuple[DataflowGraph, list[Value]]:
+    """Makes a graph of some nodes, in their order. Control edges from other nodes are dropped.
+
+    Each value that they take from other nodes becomes a parameter after `inputs`. Those values are returned too.
+    """
+    new = {node: node for node in inputs}
+    parameters: dict[Value, Node] = {}
+
+    def inside(value: Value) -> Value:
+        if value.node in new:
+            return Value(new[value.node], value.position)
+        if value not in parameters:
+            parameters[value] = make_node(PARAMETER, (), {"spec": value.spec}, value.node.location)
+        return Value(parameters[value])
+
+    for node in nodes:
+        if node not in new:
+            new[node] = node.rewired(tuple(map(inside, node.inputs)), tuple(new[c] for c in node.control if c in new))
+    results = tuple(map(inside, outputs))
+    copies, every_input = list(new.values())[len(inputs) :], (*inputs, *parameters.values())
+    graph = DataflowGraph((*every_input, *copies), every_input, results, tuple(new[node] for node in effects))
+    return graph, list(parameters)

@@ -10,13 +10,13 @@ from dataclasses import replace
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.ops.effects import ASSERT
 from fusedflow._frontend.ops.indexing import CHECKED_INDEX
-from fusedflow._ir.graph import Graph, Node, Value, make_node
+from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.op import Gather, Overwrite, View
 from fusedflow._ir.properties import may_fail, versions
 from fusedflow._ir.structural import BARRIER, BROADCAST, under_views
 
 
-def checks_in(graph: Graph, safe_indices: Container[Value]) -> list[Node]:
+def checks_in(graph: DataflowGraph, safe_indices: Container[Value]) -> list[Node]:
     """`safe_indices` are known to be in range."""
 
     def is_safe(node: Node) -> bool:
@@ -37,7 +37,7 @@ def _fully_read(node: Node) -> list[Node]:
     return [*(value.node for value in node.inputs[skipped:]), *node.control]
 
 
-def with_checks_kept(graph: Graph, checks: Sequence[Node]) -> Graph:
+def with_checks_kept(graph: DataflowGraph, checks: Sequence[Node]) -> DataflowGraph:
     """Makes an effect of each check that the outputs would not evaluate in full."""
     evaluated = set(postorder([*graph.effects, *(value.node for value in graph.outputs)], _fully_read))
     kept = []
@@ -48,16 +48,16 @@ def with_checks_kept(graph: Graph, checks: Sequence[Node]) -> Graph:
     return replace(graph, effects=(*graph.effects, *reversed(kept)))
 
 
-def writers_of(graph: Graph, outputs: Collection[int]) -> set[Node]:
+def writers_of(graph: DataflowGraph, outputs: Collection[int]) -> set[Node]:
     """The nodes that may store into the arrays that these outputs belong in."""
     return {value.node for place in outputs for value in versions(graph.outputs[place]) if value.node.inputs}
 
 
-def lasting_effects(graph: Graph) -> set[Node]:
+def lasting_effects(graph: DataflowGraph) -> set[Node]:
     return {node for node in graph.nodes if node.op.effectful and node.op is not ASSERT}
 
 
-def with_checks_first(graph: Graph, checks: Sequence[Node], later: set[Node]) -> Graph | None:
+def with_checks_first(graph: DataflowGraph, checks: Sequence[Node], later: set[Node]) -> DataflowGraph | None:
     """A graph in which `later` nodes wait for all checks, or None if a check needs the result of one of them."""
     if not checks or not later:
         return graph
@@ -85,4 +85,6 @@ def with_checks_first(graph: Graph, checks: Sequence[Node], later: set[Node]) ->
             new.setdefault(node, node.rewired(moved(node.inputs), (*map(new.__getitem__, node.control), *waits)))
         )
         latest_effect = nodes[-1] if node.op.effectful else latest_effect
-    return Graph(tuple(nodes), graph.inputs, moved(graph.outputs), (barrier, *map(new.__getitem__, graph.effects)))
+    return DataflowGraph(
+        tuple(nodes), graph.inputs, moved(graph.outputs), (barrier, *map(new.__getitem__, graph.effects))
+    )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.tracing.tensor import traced_value
-from fusedflow._ir.graph import Graph, Node
+from fusedflow._ir.graph import DataflowGraph, Node
 from fusedflow._ir.op import Elementwise, Overwrite, Reduction
 from fusedflow._ir.properties import bodies, is_fused, is_view, node_cost, versions
 from fusedflow._ir.structural import under_views
@@ -50,7 +50,7 @@ def saving(capture: Capture) -> float:
     nodes = capture.trace.nodes
     total = sum(map(_saving, _computations(nodes)))
     written = [traced_value(input.tensor) for input in capture.inputs.all if input.tensor._cell.version]
-    if written and (checks := checks_in(Graph(tuple(nodes), (), ()), capture.safe_indices)):
+    if written and (checks := checks_in(DataflowGraph(tuple(nodes), (), ()), capture.safe_indices)):
         writers = {value.node for last in written for value in versions(last) if value.node.inputs}
         if not writers.isdisjoint(postorder(checks, Node.dependencies)):  # Then the arrays cannot be updated in place.
             total -= 2 * _ELEMENT * sum(value.spec.size for value in written)

@@ -21,7 +21,7 @@ from fusedflow._compiler.placed import STAYS, STAYS_IF_LOCAL, Placed, divide
 from fusedflow._compiler.runtime.scheduler import Plan
 from fusedflow._frontend.tracing import state
 from fusedflow._frontend.tracing.trace import Trace
-from fusedflow._ir.graph import Graph, Value
+from fusedflow._ir.graph import DataflowGraph, Value
 from fusedflow._ir.interpreter import interpret
 from fusedflow._ir.resident import home_of, on_host
 from fusedflow._ir.spec import Array, Shape, dense_strides
@@ -34,19 +34,19 @@ def array_or_scalar(place: int, ndim: int) -> Builder:
     return operator.itemgetter(place) if ndim else lambda arrays: arrays[place][()]
 
 
-def graph_of(trace: Trace, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+def graph_of(trace: Trace, inputs: Sequence[Value], outputs: Sequence[Value]) -> DataflowGraph:
     """The trace's variables follow these inputs and outputs. Nothing may use its other parameters."""
     parameters = tuple(value.node for value in (*inputs, *trace.variables_read.values()))
     updates, unused = list(trace.variables_written.values()), set(trace.parameters) - set(parameters)
     nodes = tuple(node for node in trace.nodes if node not in unused)
-    return Graph(nodes, parameters, (*outputs, *updates), (*trace.effects, *(value.node for value in updates)))
+    return DataflowGraph(nodes, parameters, (*outputs, *updates), (*trace.effects, *(value.node for value in updates)))
 
 
 class Executable:
     def __init__(
         self,
         trace: Trace,
-        graph: Graph,
+        graph: DataflowGraph,
         inputs: Sequence[tuple[str, Shape]],
         outputs: Sequence[str],
         slot_of: Callable[[Any], state.Slot] = operator.attrgetter("_slot"),
@@ -112,7 +112,7 @@ class Executable:
         if (plan := self._placed_plans.get(key)) is None:
             with setting(CLUSTER, cluster):
                 placed = self._placed(key[2:])
-            if isinstance(placed, Graph):
+            if isinstance(placed, DataflowGraph):
                 plan = compile_graph(placed, self._strides, self._fastmath, self._in_place)
             elif all(map(is_local, placed.devices)):
                 plan = LocalPlan(placed, self._fastmath)
@@ -132,7 +132,7 @@ class Executable:
         for request, subject in self._required.items():
             Placer(is_soft=False).place(request, subject)
 
-    def _placed(self, homes: Sequence[Any]) -> Graph | Placed:
+    def _placed(self, homes: Sequence[Any]) -> DataflowGraph | Placed:
         """Its parts, unless all of it is for this machine's CPU."""
         self._check_required()
         graph = place(self.graph, dict(zip(self.graph.inputs, homes, strict=True)), requested_device())
@@ -148,6 +148,6 @@ class Executable:
         homes = [*map(home_of, inputs), *(slot.home or home_of(slot.value) for slot in self._reads)]
         with setting(IMAGINES_GPU, True), setting(CLUSTER, self._cluster_for([*inputs, *self._reads])):
             placed = self._placed(homes)
-        if isinstance(placed, Graph):
+        if isinstance(placed, DataflowGraph):
             return report_of_program(names, *program_of(placed, self._strides, self._in_place))
         return report_of_parts(names, placed, self._strides, self._fastmath)

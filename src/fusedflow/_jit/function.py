@@ -19,7 +19,7 @@ from fusedflow._base.contexts import setting
 from fusedflow._base.devices import DeviceSpec, Placer, as_device_spec, requesting
 from fusedflow._base.locations import located, user_location
 from fusedflow._base.structure import leaves_of, map_leaves
-from fusedflow._compiler.explain.report import Report, joined
+from fusedflow._compiler.explain.report import Report, combined_report
 from fusedflow._frontend.capture.core import Capture, Mode, Policy, follow, opened
 from fusedflow._frontend.capture.heap import History
 from fusedflow._frontend.capture.library import Native, transparent
@@ -202,7 +202,7 @@ class Function:
             args, kwargs = self._normalized(args, kwargs)
             found = self._attempt(args, kwargs, copy.deepcopy(self._cache.history))
             if found.error is None:
-                return joined(
+                return combined_report(
                     self._title, [explain(found, self._title, self._settings.fastmath)], uniform_listing(self._fn, "")
                 )
             if self._settings.mode is not Mode.SPLIT:

@@ -9,7 +9,7 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
-Names = frozenset[str]
+NameSet = frozenset[str]
 
 
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
@@ -21,7 +21,7 @@ def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
             yield from own_nodes(child)
 
 
-def bound_names(node: ast.AST) -> Names:
+def bound_names(node: ast.AST) -> NameSet:
     nodes = list(own_nodes(node))
     private = {part for each in nodes if isinstance(each, ast.comprehension) for part in ast.walk(each.target)}
     names = set()
@@ -35,7 +35,7 @@ def bound_names(node: ast.AST) -> Names:
     return frozenset(names - {""})
 
 
-def used_names(node: ast.AST) -> Names:
+def used_names(node: ast.AST) -> NameSet:
     """Words in strings count, since pandas and numexpr find such variables in their caller's frame."""
     names = set()
     for part in ast.walk(node):
@@ -62,22 +62,22 @@ def blocks_of(statement: ast.stmt) -> list[list[ast.stmt]]:
 class _Exits(NamedTuple):
     """What is live where `break`, `continue` and an exception lead."""
 
-    on_break: Names = frozenset()
-    on_continue: Names = frozenset()
-    on_error: Names = frozenset()
+    on_break: NameSet = frozenset()
+    on_continue: NameSet = frozenset()
+    on_error: NameSet = frozenset()
 
 
-def live_after(body: Sequence[ast.stmt]) -> dict[ast.stmt, Names]:
+def live_after(body: Sequence[ast.stmt]) -> dict[ast.stmt, NameSet]:
     """For each statement, the variables that may be read before they are bound again."""
-    found: dict[ast.stmt, Names] = {}
+    found: dict[ast.stmt, NameSet] = {}
 
-    def block(statements: Sequence[ast.stmt], live: Names, exits: _Exits) -> Names:
+    def block(statements: Sequence[ast.stmt], live: NameSet, exits: _Exits) -> NameSet:
         for statement in reversed(statements):
             found[statement] = live | exits.on_error
             live = before(statement, live, exits) | exits.on_error
         return live
 
-    def before(statement: ast.stmt, live: Names, exits: _Exits) -> Names:
+    def before(statement: ast.stmt, live: NameSet, exits: _Exits) -> NameSet:
         match statement:
             case ast.Break() | ast.Continue():
                 return exits.on_break if isinstance(statement, ast.Break) else exits.on_continue

@@ -19,7 +19,7 @@ from fusedflow._frontend.capture.heap import History
 from fusedflow._frontend.capture.values import MISSING
 from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import Tensor, assign
-from fusedflow._ir.graph import Graph
+from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.spec import Array
 from fusedflow._jit.attempt import Attempt
 from fusedflow._jit.checks import checks_in, lasting_effects, with_checks_first, with_checks_kept, writers_of
@@ -140,7 +140,7 @@ def make_executable(
     if can_rerun:
         graph = with_checks_kept(graph, checks)
     effects = lasting_effects(graph) if can_rerun else set()
-    ordered: Graph | None = with_checks_first(graph, checks, effects | writers_of(graph, in_place.values()))
+    ordered: DataflowGraph | None = with_checks_first(graph, checks, effects | writers_of(graph, in_place.values()))
     if ordered is None:
         ordered, in_place = with_checks_first(graph, checks, effects), {}
     can_rerun &= ordered is not None

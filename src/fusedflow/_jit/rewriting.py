@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fusedflow._jit.liveness import LOOPS, Names, blocks_of, bound_names, live_after, own_nodes, used_names
+from fusedflow._jit.liveness import LOOPS, NameSet, blocks_of, bound_names, live_after, own_nodes, used_names
 from fusedflow._jit.source import Definition, compile_like, define, parameters
 
 ACTIVATION = "__ff__"
@@ -42,16 +42,16 @@ _INTROSPECTION = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "_getfr
 
 
 @dataclass(eq=False)
-class Statement:
+class SourceStatement:
     """A place where a region may start."""
 
     number: int
     node: ast.stmt
     #: The statement round it, and those from it to the end of its block.
-    parent: "Statement | None"
-    rest: list["Statement"] = field(default_factory=list)
-    blocks: list[list["Statement"]] = field(default_factory=list)
-    live_after: Names = frozenset()
+    parent: "SourceStatement | None"
+    rest: list["SourceStatement"] = field(default_factory=list)
+    blocks: list[list["SourceStatement"]] = field(default_factory=list)
+    live_after: NameSet = frozenset()
 
     @functools.cached_property
     def is_self_contained(self) -> bool:
@@ -131,7 +131,7 @@ def _parsed(template: str, model: ast.stmt, **fields: Any) -> list[Any]:
     return [_placed(node, start) for node in ast.parse(template.format(**fields)).body]
 
 
-class Outline:
+class FunctionSyntax:
     """A function's statements and variables. It gives the code of each statement, and of the rewritten function."""
 
     def __init__(self, code: types.CodeType, definition: Definition) -> None:
@@ -145,7 +145,7 @@ class Outline:
         self.cells = sorted({*code.co_freevars, *(bound & set(code.co_cellvars))})
         self.locals = bound - set(self.cells)
         self.first_parameter = next(iter(code.co_varnames), "")
-        self.statements: list[Statement] = []
+        self.statements: list[SourceStatement] = []
         #: The code of each statement and head that has been captured.
         self.codes: dict[object, types.CodeType] = {}
         body = [_Plain().visit(node) for node in definition.body]
@@ -170,33 +170,33 @@ class Outline:
         return not is_mangled and not names & _INTROSPECTION
 
     def _block(
-        self, nodes: Sequence[ast.stmt], parent: Statement | None, live: dict[ast.stmt, Names]
-    ) -> list[Statement]:
+        self, nodes: Sequence[ast.stmt], parent: SourceStatement | None, live: dict[ast.stmt, NameSet]
+    ) -> list[SourceStatement]:
         block = []
         for node in nodes:
-            block.append(statement := Statement(len(self.statements), node, parent, live_after=live[node]))
+            block.append(statement := SourceStatement(len(self.statements), node, parent, live_after=live[node]))
             self.statements.append(statement)
             statement.blocks = [self._block(inner, statement, live) for inner in blocks_of(node)]
         for place, statement in enumerate(block):
             statement.rest = block[place:]
         return block
 
-    def live_after_head(self, statement: Statement) -> Names:
+    def live_after_head(self, statement: SourceStatement) -> NameSet:
         if isinstance(statement.node, ast.Return):
             return statement.live_after & frozenset().union(
                 *(used_names(s.node) for s in self._ancestors(statement) if not isinstance(s.node, (ast.If, *LOOPS)))
             )
         return statement.live_after | used_names(statement.node) | self._live_at_jumps(statement)
 
-    def _live_at_jumps(self, statement: Statement) -> Names:
+    def _live_at_jumps(self, statement: SourceStatement) -> NameSet:
         loop = next((outer for outer in self._ancestors(statement) if isinstance(outer.node, LOOPS)), None)
         if loop is None or statement.is_self_contained:
             return frozenset()
         return loop.live_after | loop.blocks[0][-1].live_after
 
     @staticmethod
-    def _ancestors(statement: Statement) -> list[Statement]:
-        return [statement.parent, *Outline._ancestors(statement.parent)] if statement.parent else []
+    def _ancestors(statement: SourceStatement) -> list[SourceStatement]:
+        return [statement.parent, *FunctionSyntax._ancestors(statement.parent)] if statement.parent else []
 
     def code_of(self, node: ast.stmt) -> types.CodeType:
         """A statement as a function of all the locals."""
@@ -217,10 +217,10 @@ class Outline:
         definition.body = [*declarations, *start, *self._split(self.body)]
         return compile_like(self._code, definition, [*self._code.co_freevars, ACTIVATION])
 
-    def _split(self, block: Sequence[Statement]) -> list[ast.stmt]:
+    def _split(self, block: Sequence[SourceStatement]) -> list[ast.stmt]:
         return [node for statement in block for node in self._visiting(statement)]
 
-    def _visiting(self, statement: Statement) -> list[ast.stmt]:
+    def _visiting(self, statement: SourceStatement) -> list[ast.stmt]:
         node = statement.node
         if not statement.is_self_contained and statement.head is None:
             return self._in_python(statement)
@@ -231,7 +231,7 @@ class Outline:
         covered.orelse = self._in_python(statement)
         return [visit, covered]
 
-    def _in_python(self, statement: Statement) -> list[ast.stmt]:
+    def _in_python(self, statement: SourceStatement) -> list[ast.stmt]:
         node: Any = copy.deepcopy(statement.node)
         originals = [list(block) for block in blocks_of(node)]
         blocks = blocks_of(node)

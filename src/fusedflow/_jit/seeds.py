@@ -28,7 +28,7 @@ def seeded(target: Tensor, weight: Any) -> tuple[Contents, Cotangent]:
 def finished(cotangent: Cotangent | None, source: Contents, zeros: bool) -> Tensor | None:
     if cotangent is None:
         return distinct(zeros_like(tensor_of(source))) if zeros else None
-    return distinct(cotangent.settled())
+    return distinct(cotangent.materialized())
 
 
 def tensors_in(nest: Any, role: str) -> list[Tensor]:

@@ -14,27 +14,27 @@ from fusedflow._frontend.capture.heap import History
 from fusedflow._frontend.capture.values import MISSING, unsupported
 from fusedflow._jit.attempt import Attempt, Outcome, attempt
 from fusedflow._jit.costs import overhead, saving
-from fusedflow._jit.liveness import Names, bound_names, own_nodes
+from fusedflow._jit.liveness import NameSet, bound_names, own_nodes
 from fusedflow._jit.region import KEEPS_CHANGING, PYTHON, Region, RegionCache
-from fusedflow._jit.rewriting import HEAD, Outline, Statement
+from fusedflow._jit.rewriting import HEAD, FunctionSyntax, SourceStatement
 
 TOO_SMALL = "it does too little to pay for a call of a kernel"
 # After this many captures in a row that have not paid for themselves, a site tries less and less often.
 _PATIENCE = 3
 
 
-class Unit(NamedTuple):
+class Fragment(NamedTuple):
     """A statement, or just its head."""
 
-    statement: Statement
+    statement: SourceStatement
     is_head: bool = False
 
 
-class Plan(NamedTuple):
+class Proposal(NamedTuple):
     """The outcome of capturing from a statement on."""
 
     attempt: Attempt
-    units: Sequence[Unit]
+    units: Sequence[Fragment]
     #: Why the first statement stays Python, if it does.
     reason: str = ""
 
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
 class _Variables(dict[str, Any]):
     """A frame's variables, which are taken from the running function as they are needed."""
 
-    def __init__(self, capture: Capture, outline: Outline) -> None:
+    def __init__(self, capture: Capture, outline: FunctionSyntax) -> None:
         self._capture, self._cells = capture, outline.cells
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -58,11 +58,13 @@ class _Variables(dict[str, Any]):
 
 
 class Site:
-    def __init__(self, outline: Outline, statement: Statement, scope: types.FunctionType, fastmath: bool) -> None:
+    def __init__(
+        self, outline: FunctionSyntax, statement: SourceStatement, scope: types.FunctionType, fastmath: bool
+    ) -> None:
         """`scope` is any function with the right globals."""
         self.statement = statement
         #: The statements of the latest region, or why there was none.
-        self.units: Sequence[Unit] = ()
+        self.units: Sequence[Fragment] = ()
         self.reason = ""
         self.cache = RegionCache(_PATIENCE)
         self.cache.history.changing |= outline.varying
@@ -86,29 +88,29 @@ class Site:
         cache.misses.earn(region.gain)
         return PYTHON if result is MISSING else result, was_known
 
-    def plan(self, variables: Mapping[str, Any], cells: Any, history: History) -> Plan:
+    def plan(self, variables: Mapping[str, Any], cells: Any, history: History) -> Proposal:
         """Captures as far as it can, and then keeps the statements that gain the most."""
         whole = list(itertools.takewhile(_can_be_captured, self.statement.rest))
-        units = [*map(Unit, whole), *(Unit(s, True) for s in self.statement.rest[len(whole) :][:1] if s.head)]
+        units = [*map(Fragment, whole), *(Fragment(s, True) for s in self.statement.rest[len(whole) :][:1] if s.head)]
         while True:
             savings: list[float] = []
             found = self.capture(units, variables, cells, history, savings)
             failed = units[len(savings)] if found.error and len(savings) < len(units) else None
             if failed and not failed.is_head and failed.statement.head:
-                units = [*units[: len(savings)], Unit(failed.statement, is_head=True)]
+                units = [*units[: len(savings)], Fragment(failed.statement, is_head=True)]
                 continue
             usable = savings[: len(units) - 1] if found.error else savings
             if not usable:
-                return Plan(found, units, str(found.error or "it deletes a variable"))
+                return Proposal(found, units, str(found.error or "it deletes a variable"))
             best, operands = max(usable), len(found.inputs) + len(found.outputs)
             if best <= overhead(() if found.error else found.capture.trace.nodes, operands):
-                return Plan(found, units, TOO_SMALL)
+                return Proposal(found, units, TOO_SMALL)
             if not found.error and usable.index(best) == len(units) - 1:
-                return Plan(found, units)
+                return Proposal(found, units)
             units = units[: usable.index(best) + 1]
 
     def capture(
-        self, units: Sequence[Unit], variables: Any, cells: Any, history: History, savings: list[float]
+        self, units: Sequence[Fragment], variables: Any, cells: Any, history: History, savings: list[float]
     ) -> Attempt:
         """Adds to `savings` the estimate after each unit that it gets through."""
         outline = self._outline
@@ -132,18 +134,18 @@ class Site:
 
         return attempt(body, variables, cells, history, Policy(Mode.SPLIT, is_churning=self.cache.misses.is_exhausted))
 
-    def _live_after(self, unit: Unit) -> Names:
+    def _live_after(self, unit: Fragment) -> NameSet:
         return self._outline.live_after_head(unit.statement) if unit.is_head else unit.statement.live_after
 
 
-def _can_be_captured(statement: Statement) -> bool:
+def _can_be_captured(statement: SourceStatement) -> bool:
     deleted = (
         part for part in own_nodes(statement.node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Del)
     )
     return statement.is_self_contained and not any(deleted)
 
 
-def _code(outline: Outline, unit: Unit) -> types.CodeType:
+def _code(outline: FunctionSyntax, unit: Fragment) -> types.CodeType:
     if unit not in outline.codes:
         head = unit.statement.head
         outline.codes[unit] = outline.code_of(

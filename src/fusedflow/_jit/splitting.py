@@ -17,7 +17,7 @@ from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._jit.context import is_debugged, raises_float_errors, usual_threads
 from fusedflow._jit.costs import Backoff
 from fusedflow._jit.region import PYTHON
-from fusedflow._jit.rewriting import ACTIVATION, Outline
+from fusedflow._jit.rewriting import ACTIVATION, FunctionSyntax
 from fusedflow._jit.sites import TOO_SMALL, Site
 from fusedflow._jit.source import definition_of
 
@@ -29,7 +29,7 @@ _NOTHING_DONE = 0, ()
 class SplitCode:
     """The rewritten form of one function's code, and its sites."""
 
-    def __init__(self, function: types.FunctionType, outline: Outline, fastmath: bool) -> None:
+    def __init__(self, function: types.FunctionType, outline: FunctionSyntax, fastmath: bool) -> None:
         self.original, self.outline, self.code = function.__code__, outline, outline.rewritten()
         scope = types.FunctionType((lambda: None).__code__, function.__globals__)
         self.sites = [Site(outline, statement, scope, fastmath) for statement in outline.statements]
@@ -63,7 +63,7 @@ class Splitter:
         key = id(function.__code__), id(function.__globals__)
         if key not in self.known:
             definition = definition_of(function) if is_users(function) else None
-            outline = Outline(function.__code__, definition) if definition else None
+            outline = FunctionSyntax(function.__code__, definition) if definition else None
             split = SplitCode(function, outline, self._fastmath) if outline and outline.can_be_rewritten else None
             self.known.setdefault(key, (split, (function.__code__, function.__globals__)))
         return self.known[key][0]

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import brief
-from fusedflow._compiler.explain.report import Report, SourceLine, joined, source_lines
+from fusedflow._compiler.explain.report import Report, SourceLine, combined_report, source_lines
 from fusedflow._frontend.capture.values import MISSING, RaisedError
 from fusedflow._jit.attempt import Attempt
 from fusedflow._jit.liveness import bound_names
 from fusedflow._jit.region import explain
-from fusedflow._jit.rewriting import Statement
-from fusedflow._jit.sites import Site, Unit
+from fusedflow._jit.rewriting import SourceStatement
+from fusedflow._jit.sites import Fragment, Site
 from fusedflow._jit.splitting import SplitCode, Splitter
 
 _UNKNOWN = "it uses a value that Python computes, so call the function once to see"
@@ -48,7 +48,7 @@ def uniform_listing(fn: Any, reason: str) -> list[SourceLine]:
     return source_lines(code, dict.fromkeys(range(min(lines, default=1), max(lines, default=0) + 1), reason))
 
 
-def _mark(marks: Marks, statement: Statement, reason: str, is_whole: bool) -> None:
+def _mark(marks: Marks, statement: SourceStatement, reason: str, is_whole: bool) -> None:
     node = statement.node
     last = node.end_lineno if is_whole or not statement.blocks else statement.blocks[0][0].node.lineno - 1
     marks.update(dict.fromkeys(range(node.lineno, max(last or 0, node.lineno) + 1), reason))
@@ -62,7 +62,7 @@ class _Survey:
         self.reports: list[Report] = []
         self._split, self._title, self._variables, self._cells = split, title, variables, cells
 
-    def block(self, block: Sequence[Statement]) -> None:
+    def block(self, block: Sequence[SourceStatement]) -> None:
         place = 0
         while place < len(block):
             statement = block[place]
@@ -77,7 +77,7 @@ class _Survey:
                 self._in_python(units[-1].statement if units else statement, has_head=bool(units))
             place += len(units) or 1
 
-    def _region(self, site: Site) -> tuple[Sequence[Unit], str]:
+    def _region(self, site: Site) -> tuple[Sequence[Fragment], str]:
         statement = site.statement
         if not statement.is_self_contained and not statement.head:
             return (), "a region cannot jump, return from a block or yield"
@@ -98,29 +98,31 @@ class _Survey:
             return site.units, ""
         return (), site.reason or _UNKNOWN
 
-    def _in_python(self, statement: Statement, has_head: bool) -> None:
+    def _in_python(self, statement: SourceStatement, has_head: bool) -> None:
         node = statement.node
         if isinstance(node, ast.For):  # Its body is surveyed for the first trip.
             first = ast.parse("[_] = next(zip(_))").body[0]
             first.targets[0].elts, first.value.args[0].args = [node.target], [node.iter]  # type: ignore[attr-defined]
             self._evaluate(
-                Statement(statement.number, ast.copy_location(first, node), None, live_after=bound_names(node))
+                SourceStatement(statement.number, ast.copy_location(first, node), None, live_after=bound_names(node))
             )
         elif not statement.blocks and not has_head:
             self._evaluate(statement)
         for block in statement.blocks:
             self.block(block)
 
-    def _evaluate(self, statement: Statement) -> None:
+    def _evaluate(self, statement: SourceStatement) -> None:
         if self._variables is not None and statement.is_self_contained:
             site = self._split.sites[statement.number]
-            found = site.capture([Unit(statement)], self._variables, self._cells, copy.deepcopy(site.cache.history), [])
+            found = site.capture(
+                [Fragment(statement)], self._variables, self._cells, copy.deepcopy(site.cache.history), []
+            )
             if found.error:
                 self._forget(statement)
             else:
                 self._preview(found)
 
-    def _forget(self, statement: Statement) -> None:
+    def _forget(self, statement: SourceStatement) -> None:
         for name in bound_names(statement.node):
             (self._variables or {}).pop(name, None)
 
@@ -149,7 +151,7 @@ def survey(splitter: Splitter, title: str, fn: Any, args: Any, kwargs: Any, reas
     function, args, kwargs = python_function(fn, args, kwargs)
     split = splitter.split(function) if inspect.isfunction(function) else None
     if split is None:
-        return joined(title, [], uniform_listing(fn, f"it cannot be split, and {brief(reason)}"))
+        return combined_report(title, [], uniform_listing(fn, f"it cannot be split, and {brief(reason)}"))
     bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
     bound.apply_defaults()
     variables = dict(_contents(function)) | bound.arguments
@@ -160,4 +162,4 @@ def survey(splitter: Splitter, title: str, fn: Any, args: Any, kwargs: Any, reas
         each.block(code.outline.body)
     pairs = zip(surveys, [split, *helpers], strict=True)
     listings = [line for each, code in pairs for line in source_lines(code.original, each.marks)]
-    return joined(title, [report for each in surveys for report in each.reports], listings)
+    return combined_report(title, [report for each in surveys for report in each.reports], listings)

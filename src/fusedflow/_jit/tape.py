@@ -15,7 +15,7 @@ from fusedflow._frontend.tracing.tape import Tape, active_tapes, is_inexact
 from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, distinct
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.variable import Variable
-from fusedflow._frontend.tracing.weak import in_the_guise_of
+from fusedflow._frontend.tracing.weak import with_weak_type_of
 from fusedflow._frontend.transforms.reverse import sweep
 from fusedflow._ir.graph import Value
 from fusedflow._jit.seeds import finished, seeded, source_contents, steepest, tensors_in, wants_zeros, weighted
@@ -40,7 +40,7 @@ class _ValueTape(Tape):
         """A watched tensor that holds `value`, and that nothing has used yet."""
         tensor = distinct(as_tensor(value))
         if self.trace:
-            tensor = in_the_guise_of(value, tensor)
+            tensor = with_weak_type_of(value, tensor)
         self.watch(tensor)
         return tensor
 

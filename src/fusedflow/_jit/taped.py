@@ -12,14 +12,14 @@ from fusedflow._frontend.tracing.tape import Tape, is_inexact
 from fusedflow._frontend.tracing.tensor import Tensor, contents_of, distinct
 from fusedflow._frontend.transforms.bodies import inline, without_effects
 from fusedflow._frontend.transforms.reverse import sweep, tensor_of
-from fusedflow._ir.graph import Graph
+from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.op import Op
 from fusedflow._ir.spec import Array
 from fusedflow._ir.structural import CONSTANT
 
 
 class TapedCall:
-    def __init__(self, graph: Graph, outputs: int, compiled: Callable[[Any], Any]) -> None:
+    def __init__(self, graph: DataflowGraph, outputs: int, compiled: Callable[[Any], Any]) -> None:
         self._graph = without_effects(graph, graph.outputs[:outputs])
         #: Among these are the tensors that the function closes over, and its variables' anchors.
         self._constants = [node.attrs["value"] for node in self._graph.nodes if node.op is CONSTANT]

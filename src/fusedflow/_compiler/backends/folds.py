@@ -13,7 +13,7 @@ from fusedflow._ir.op import Reduction, State
 from fusedflow._ir.scalar.arithmetic import at_most, lost_in_sum
 from fusedflow._ir.scalar.expr import Expr, fma, is_fusible_product
 from fusedflow._ir.spec import dense_strides
-from fusedflow._ir.statements import Assign, Block, For, If, Let, Store, Variable, argument, new_index
+from fusedflow._ir.statements import Assign, Block, For, If, Let, Local, Store, argument, new_index
 
 # A lane adds this many terms plainly, as NumPy's pairwise sum does, before its sum moves on without loss.
 _PLAIN_TERMS = 16
@@ -29,8 +29,8 @@ class Fold:
         self.sink, self.reduction, self.lanes = sink, sink.reduction, lanes
         self.start = sink.reduction.start(sink.terms[0].dtype)
         self.is_compensated = banks and sink.reduction.additive and sink.terms[0].is_float
-        self._running = [Variable(member.dtype, lanes) for member in self.start]
-        self._banked = [Variable(self.start[0].dtype, lanes)] if self.is_compensated else []
+        self._running = [Local(member.dtype, lanes) for member in self.start]
+        self._banked = [Local(self.start[0].dtype, lanes)] if self.is_compensated else []
 
     def begin(self) -> Block:
         return [*map(Assign, self._running, self.start), *map(Assign, self._banked, self.start)]

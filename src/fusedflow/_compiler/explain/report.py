@@ -178,7 +178,7 @@ class Report:
         return as_dot(self._names.title, boxes_of(self))
 
 
-def joined(title: str, reports: Sequence[Report], lines: Sequence[SourceLine]) -> Report:
+def combined_report(title: str, reports: Sequence[Report], lines: Sequence[SourceLine]) -> Report:
     """One report for the regions of a function."""
     numbers = itertools.count(1)
     steps = [replace(s, name=f"kernel {next(numbers)}") if s._kernel else s for report in reports for s in report.steps]

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Container
 
 from fusedflow._base.walks import postorder
-from fusedflow._ir.graph import Graph, Node, Value
+from fusedflow._ir.graph import DataflowGraph, Node, Value
 
 
 class Liveness:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: DataflowGraph) -> None:
         self._order = {node: place for place, node in enumerate(graph.nodes)}
         self._outputs = set(graph.outputs)
         self._users: dict[Value, list[Node]] = defaultdict(list)

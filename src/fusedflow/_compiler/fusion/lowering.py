@@ -8,7 +8,7 @@ from fusedflow._compiler.fusion.elements import Elements, NeedsCopyError, Reader
 from fusedflow._compiler.fusion.liveness import Liveness
 from fusedflow._compiler.fusion.margins import as_margined
 from fusedflow._compiler.fusion.nests import Access, Buffer, LoopStep, Nest, NumpyStep, Sink, settled
-from fusedflow._ir.graph import Graph, Node, Value
+from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Concatenation, Loop, Overwrite, Reduction
 from fusedflow._ir.properties import is_fused, is_view, versions
 from fusedflow._ir.scalar.expr import INT64, Expr, walk
@@ -24,7 +24,12 @@ def _is_fusable(value: Value) -> bool:
 
 class Lowering:
     def __init__(
-        self, graph: Graph, inputs: Sequence[Buffer], cuts: set[Node], in_place: Mapping[int, int], rebinds: bool
+        self,
+        graph: DataflowGraph,
+        inputs: Sequence[Buffer],
+        cuts: set[Node],
+        in_place: Mapping[int, int],
+        rebinds: bool,
     ) -> None:
         """`in_place` names the inputs that may be written to, each with the output that is to end up in it.
 
@@ -41,8 +46,10 @@ class Lowering:
         self._viewed: dict[Value, Buffer] = {}
         self._reader = Reader(self._stored, self._save)
         #: For each input, the values that may live in it.
-        self._tenants: dict[Buffer, set[Value]] = {buffer: set() for buffer in inputs}
-        self._tenants |= {inputs[place]: set(versions(graph.outputs[output])) for place, output in in_place.items()}
+        self._allowed_aliases: dict[Buffer, set[Value]] = {buffer: set() for buffer in inputs}
+        self._allowed_aliases |= {
+            inputs[place]: set(versions(graph.outputs[output])) for place, output in in_place.items()
+        }
 
         done_after: dict[Node, frozenset[Unit]] = {}
         waits_for: dict[Node, frozenset[Unit]] = {}
@@ -165,11 +172,11 @@ class Lowering:
     def _claim(self, old: Value, new: Value) -> Buffer | None:
         """The buffer of `old`, for `new` to take over. Whatever still needs its contents is stored first."""
         buffer = self._stored.get(old)
-        if buffer is None or buffer in self.constants or new not in self._tenants.get(buffer, [new]):
+        if buffer is None or buffer in self.constants or new not in self._allowed_aliases.get(buffer, [new]):
             return None
         needed = self._liveness.needed_after(old, new.node, self._stored)
         # The result has to end up in an input anyway.
-        if buffer not in self._tenants and sum(value.spec.size for value in needed) >= old.spec.size:
+        if buffer not in self._allowed_aliases and sum(value.spec.size for value in needed) >= old.spec.size:
             return None
         for value in needed:
             self._save(value)

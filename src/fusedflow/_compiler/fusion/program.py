@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from fusedflow._compiler.fusion.cuts import choose_cuts
 from fusedflow._compiler.fusion.grouping import Group, group_units, reads_of, writes_of
 from fusedflow._compiler.fusion.kernels import Kernel, make_kernel
 from fusedflow._compiler.fusion.lowering import Lowering
+from fusedflow._compiler.fusion.materialization import choose_cuts
 from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, Nest, NumpyStep
 from fusedflow._compiler.fusion.repeats import TooLargeError, as_kernel
-from fusedflow._ir.graph import Graph, Node, Value
+from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.spec import Array, Shape
 
 
@@ -41,7 +41,7 @@ class Program:
 
 
 def fuse(
-    graph: Graph,
+    graph: DataflowGraph,
     strides: Sequence[Shape],
     in_place: Mapping[int, int],
     rebinds: bool = False,
@@ -53,7 +53,7 @@ def fuse(
 
 
 def _fuse(
-    graph: Graph,
+    graph: DataflowGraph,
     strides: Sequence[Shape],
     in_place: Mapping[int, int],
     rebinds: bool,

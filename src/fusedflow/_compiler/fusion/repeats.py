@@ -2,9 +2,9 @@
 
 import itertools
 
-from fusedflow._compiler.fusion.cuts import choose_cuts
 from fusedflow._compiler.fusion.kernels import Kernel, Repeat, in_sequence, without_dead_stores
 from fusedflow._compiler.fusion.lowering import Lowering
+from fusedflow._compiler.fusion.materialization import choose_cuts
 from fusedflow._compiler.fusion.nests import Buffer, LoopStep, Nest, NumpyStep
 from fusedflow._ir.spec import Array
 

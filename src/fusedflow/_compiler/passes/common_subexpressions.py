@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._ir.graph import Graph, Node, Value, rewrite
+from fusedflow._ir.graph import DataflowGraph, Node, Value, rewrite
 from fusedflow._ir.structural import PARAMETER
 
 # Larger constants are compared by identity, which the tracer preserves for an array that is used twice.
@@ -25,7 +25,7 @@ def attribute_key(attribute: Any) -> tuple[Any, ...]:
     return type(attribute), attribute
 
 
-def merge_common_subexpressions(graph: Graph) -> Graph:
+def merge_common_subexpressions(graph: DataflowGraph) -> DataflowGraph:
     """Keeps one of each set of nodes that compute the same thing."""
     first: dict[Hashable, Node] = {}
 

@@ -1,9 +1,9 @@
 from dataclasses import replace
 
-from fusedflow._ir.graph import Graph
+from fusedflow._ir.graph import DataflowGraph
 
 
-def remove_dead_code(graph: Graph) -> Graph:
+def remove_dead_code(graph: DataflowGraph) -> DataflowGraph:
     """Drops the nodes that neither an output nor an effect depends on."""
     live = {*graph.inputs, *graph.effects, *(value.node for value in graph.outputs)}
     for node in reversed(graph.nodes):

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 
-from fusedflow._ir.graph import Graph, Node, Value, rewrite
+from fusedflow._ir.graph import DataflowGraph, Node, Value, rewrite
 from fusedflow._ir.interpreter import evaluate
 from fusedflow._ir.op import Elementwise
 from fusedflow._ir.properties import bodies
@@ -53,7 +53,7 @@ def _before_broadcast(node: Node) -> list[Value] | None:
     return [node.derive(BROADCAST, small, shape=node.specs[0].shape)]
 
 
-def fold_constants(graph: Graph) -> Graph:
+def fold_constants(graph: DataflowGraph) -> DataflowGraph:
     """Evaluates nodes whose operands are constant or empty. No later stage has to loop over nothing."""
     return rewrite(graph, _folded)
 
@@ -66,6 +66,6 @@ def _simplified(node: Node) -> list[Value] | None:
     return cheaper if isinstance(cheaper, list) else [cheaper]
 
 
-def simplify(graph: Graph) -> Graph:
+def simplify(graph: DataflowGraph) -> DataflowGraph:
     """Applies each op's own rule for a cheaper form."""
     return rewrite(graph, _simplified)

@@ -1,4 +1,4 @@
-from fusedflow._ir.graph import Graph, Node, Value
+from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import View
 from fusedflow._ir.spec import is_dense
 
@@ -11,7 +11,7 @@ def _changes_nothing(node: Node) -> bool:
     return node.op.marker
 
 
-def remove_identities(graph: Graph) -> Graph:
+def remove_identities(graph: DataflowGraph) -> DataflowGraph:
     """Bypasses identities, and views that change nothing. Whatever waited for one waits for its control inputs."""
     if not any(map(_changes_nothing, graph.nodes)):
         return graph
@@ -35,4 +35,4 @@ def remove_identities(graph: Graph) -> Graph:
         stand_ins[old] = [node]
         nodes.append(node)
     outputs = tuple(values[value] for value in graph.outputs)
-    return Graph(tuple(nodes), graph.inputs, outputs, awaited(graph.outputs, graph.effects))
+    return DataflowGraph(tuple(nodes), graph.inputs, outputs, awaited(graph.outputs, graph.effects))

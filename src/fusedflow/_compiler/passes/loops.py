@@ -7,13 +7,13 @@ from fusedflow._base.walks import postorder
 from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.identity import remove_identities
 from fusedflow._compiler.passes.outputs import give_outputs_own_memory
-from fusedflow._ir.graph import Graph, Node, Value, make_node, rewrite
+from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node, rewrite
 from fusedflow._ir.op import Gather, Loop, View
 from fusedflow._ir.properties import is_total
 from fusedflow._ir.structural import CONSTANT, IOTA, PARAMETER, UNSET, under_views, uniform_constant
 
 
-def tidy_loops(graph: Graph, optimize: Callable[[Graph], Graph]) -> Graph:
+def tidy_loops(graph: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> DataflowGraph:
     """`optimize` is run on each body, before the loops in that are tidied."""
     loops = [node for node in graph.nodes if isinstance(node.op.kind, Loop)]
     if not loops:
@@ -34,9 +34,9 @@ def tidy_loops(graph: Graph, optimize: Callable[[Graph], Graph]) -> Graph:
     return remove_dead_code(rewrite(graph, tidied))
 
 
-def _needed(loop: Node, is_used: Sequence[bool]) -> tuple[Graph, set[Node]]:
+def _needed(loop: Node, is_used: Sequence[bool]) -> tuple[DataflowGraph, set[Node]]:
     """The body, in which each carry that nothing needs stays as it is, and the nodes that are needed."""
-    body: Graph = loop.attrs["body"]
+    body: DataflowGraph = loop.attrs["body"]
     places = {node: place for place, node in enumerate(body.inputs[: len(body.outputs)])}
 
     def sources(node: Node) -> list[Node]:
@@ -54,7 +54,7 @@ def _is_free(value: Value) -> bool:
     return isinstance(op.kind, View) or op is IOTA or (op is CONSTANT and value.spec.size == 1)
 
 
-def _tidied(loop: Node, body: Graph, optimize: Callable[[Graph], Graph]) -> list[Value]:
+def _tidied(loop: Node, body: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> list[Value]:
     body = remove_identities(body)
     changing = [
         place for place, output in enumerate(body.outputs) if output.node is not body.inputs[place] or not place
@@ -80,7 +80,7 @@ def _tidied(loop: Node, body: Graph, optimize: Callable[[Graph], Graph]) -> list
             inner = Value(replace(view, inputs=(inner,), control=()))
         return inner
 
-    def replaced(body: Graph, stand_ins: dict[Node, Value]) -> Graph:
+    def replaced(body: DataflowGraph, stand_ins: dict[Node, Value]) -> DataflowGraph:
         tables = {under_views(node.inputs[0]).node for node in body.nodes if isinstance(node.op.kind, Gather)}
         found = ([inside(stand_ins[node], node in tables)] if node in stand_ins else None for node in body.nodes)
         body = remove_dead_code(rewrite(body, lambda _: next(found)))
@@ -101,7 +101,7 @@ def _tidied(loop: Node, body: Graph, optimize: Callable[[Graph], Graph]) -> list
     return list(results.values())
 
 
-def _hoisted(loop: Node, body: Graph, invariants: dict[Node, Value]) -> dict[Node, Value]:
+def _hoisted(loop: Node, body: DataflowGraph, invariants: dict[Node, Value]) -> dict[Node, Value]:
     """The body's nodes that are the same on every step, each with a copy for outside the loop."""
     outside = dict(invariants)
     for node in body.nodes:

@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from fusedflow._ir.graph import Graph, Value
+from fusedflow._ir.graph import DataflowGraph, Value
 from fusedflow._ir.op import Elementwise, View
 from fusedflow._ir.spec import is_dense
 from fusedflow._ir.structural import COPY
@@ -21,7 +21,7 @@ def _storage(value: Value) -> Value | None:
     return viewed
 
 
-def give_outputs_own_memory(graph: Graph) -> Graph:
+def give_outputs_own_memory(graph: DataflowGraph) -> DataflowGraph:
     """Copies each output that would otherwise share memory with an argument, a constant or another output."""
     taken: set[Value | None] = {None}
     nodes, outputs = list(graph.nodes), []

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fusedflow._base.devices import HERE, DeviceSpec, as_device_spec, gpu_index, is_local, nearest
-from fusedflow._ir.graph import Graph, Node, Value, make_node, rewrite
+from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node, rewrite
 from fusedflow._ir.op import Elementwise, Loop, Overwrite, View
 from fusedflow._ir.properties import bodies, is_fused, scalar_ops
 from fusedflow._ir.resident import Resident
@@ -24,7 +24,7 @@ def _with_inner(node: Node) -> Iterator[Node]:
             yield from _with_inner(inner)
 
 
-def with_devices(graph: Graph, device_of: Callable[[Node], str]) -> Graph:
+def with_devices(graph: DataflowGraph, device_of: Callable[[Node], str]) -> DataflowGraph:
     """`device_of` is asked of each node that does work, once its operands have their devices. Bodies follow suit."""
     new: dict[Node, Node] = {}
     for old in graph.nodes:
@@ -36,14 +36,14 @@ def with_devices(graph: Graph, device_of: Callable[[Node], str]) -> Graph:
             node = replace(node, device=device, attrs={**old.attrs, **inner})
         new[old] = node
     outputs = tuple(Value(new[node], position) for node, position in graph.outputs)
-    return Graph(tuple(new.values()), graph.inputs, outputs, tuple(new[node] for node in graph.effects))
+    return DataflowGraph(tuple(new.values()), graph.inputs, outputs, tuple(new[node] for node in graph.effects))
 
 
-def all_on(graph: Graph, device: str) -> Graph:
+def all_on(graph: DataflowGraph, device: str) -> DataflowGraph:
     return with_devices(graph, lambda _: device)
 
 
-def is_tied_to_devices(graph: Graph) -> bool:
+def is_tied_to_devices(graph: DataflowGraph) -> bool:
     return any(
         inner.device or (inner.op is CONSTANT and isinstance(inner.attrs["value"], Resident))
         for node in graph.nodes
@@ -51,7 +51,7 @@ def is_tied_to_devices(graph: Graph) -> bool:
     )
 
 
-def with_host_constants(graph: Graph) -> Graph:
+def with_host_constants(graph: DataflowGraph) -> DataflowGraph:
     """A function may close over a tensor that lives elsewhere."""
 
     def fetched(node: Node) -> list[Value] | None:
@@ -61,7 +61,7 @@ def with_host_constants(graph: Graph) -> Graph:
     return rewrite(graph, fetched)
 
 
-def with_dense_constants(graph: Graph) -> Graph:
+def with_dense_constants(graph: DataflowGraph) -> DataflowGraph:
     """In C order, as they will be once they have been sent."""
 
     def plain(node: Node) -> Sequence[Value] | None:
@@ -75,7 +75,7 @@ def with_dense_constants(graph: Graph) -> Graph:
     return rewrite(graph, plain)
 
 
-def place(graph: Graph, homes: Mapping[Node, str], scope: DeviceSpec) -> Graph:
+def place(graph: DataflowGraph, homes: Mapping[Node, str], scope: DeviceSpec) -> DataflowGraph:
     """`homes` tells where each input lives, and `scope` is the request round the whole graph."""
     card = next((home for home in homes.values() if gpu_index(home) is not None), HERE)
 
@@ -109,7 +109,7 @@ def why_not_on_gpu(node: Node) -> str:
     return ""
 
 
-def without_gpu_misfits(graph: Graph) -> tuple[Graph, dict[Node, str]]:
+def without_gpu_misfits(graph: DataflowGraph) -> tuple[DataflowGraph, dict[Node, str]]:
     """Moves to the CPU what has no GPU form, and tells why each such node is there."""
     reasons: list[str] = []
 
@@ -122,7 +122,7 @@ def without_gpu_misfits(graph: Graph) -> tuple[Graph, dict[Node, str]]:
     return graph, {node: reason for node, reason in zip(asked, reasons, strict=True) if reason}
 
 
-def delivered(graph: Graph, homes: Mapping[Node, str], destinations: Sequence[str]) -> Graph:
+def delivered(graph: DataflowGraph, homes: Mapping[Node, str], destinations: Sequence[str]) -> DataflowGraph:
     """Copies each output that would not otherwise get memory of its own. Moving it to this machine gives it that."""
     nodes, outputs, taken = list(graph.nodes), [], set[Value]()
     for value, destination in zip(graph.outputs, destinations, strict=True):

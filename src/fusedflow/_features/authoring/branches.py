@@ -13,7 +13,7 @@ from fusedflow._features.authoring.discovery import implementer_of
 from fusedflow._features.authoring.rebinding import Rebinder
 from fusedflow._features.authoring.scalars import BUILTINS, NUMBERS, REPLACEMENTS, Interruption, Scalar, Scalars
 from fusedflow._frontend.ops.elementwise import WHERE
-from fusedflow._ir.graph import Graph, Node, Value
+from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Elementwise
 from fusedflow._ir.properties import node_cost
 from fusedflow._ir.scalar.expr import BOOL, Expr, Failure, literal, rarely
@@ -151,7 +151,7 @@ class _PassedOnError(Exception):
 
 class Followed(NamedTuple):
     #: It gives the body's result, and then the condition of each failure.
-    graph: Graph
+    graph: DataflowGraph
     failures: list[Failure]
 
     @property
@@ -186,10 +186,12 @@ def follow(
     nodes = _behind(*parameters, *outputs)
     if _cost(nodes) > _LARGEST_BODY:
         return None
-    return Followed(Graph(tuple(nodes), tuple(value.node for value in parameters), tuple(outputs)), list(failures))
+    return Followed(
+        DataflowGraph(tuple(nodes), tuple(value.node for value in parameters), tuple(outputs)), list(failures)
+    )
 
 
-def scalar_function(graph: Graph) -> Callable[..., list[Expr]]:
+def scalar_function(graph: DataflowGraph) -> Callable[..., list[Expr]]:
     """The graph's outputs as scalar expressions. A costly side of a branch runs only if some lane takes it."""
     skipped: dict[Node, int] = {}
     for node in graph.nodes:

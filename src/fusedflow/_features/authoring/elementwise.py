@@ -19,7 +19,7 @@ from fusedflow._frontend.numpy.selections import Selection, elementwise
 from fusedflow._frontend.ops.rules import filled
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._frontend.transforms.bodies import trace_body
-from fusedflow._ir.graph import Graph
+from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.interpreter import interpret
 from fusedflow._ir.op import Elementwise, Op, Rule
 from fusedflow._ir.scalar.expr import INT64, Expr, Failure, foreign, require
@@ -118,7 +118,7 @@ class ElementwiseOp(UserOp):
     def _failure(self, error: type[Exception], message: str) -> Failure:
         return Failure(error, located(f"the op {self._name} failed{': ' * bool(message)}{message}", self._location))
 
-    def _inlined(self, graph: Graph, raised: Sequence[Failure]) -> _Forms:
+    def _inlined(self, graph: DataflowGraph, raised: Sequence[Failure]) -> _Forms:
         graph = remove_dead_code(merge_common_subexpressions(simplify(graph)))
         failures, function = [self._failure(f.error, f.message) for f in raised], scalar_function(graph)
 

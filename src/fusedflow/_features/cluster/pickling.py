@@ -8,7 +8,7 @@ import cloudpickle
 from fusedflow._base.locations import located
 from fusedflow._frontend import registry
 from fusedflow._frontend.tracing.variable import Variable
-from fusedflow._ir.graph import Graph
+from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.op import Op
 from fusedflow.errors import InvalidArgumentError
 
@@ -23,7 +23,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(item)
 
 
-def pickled(graph: Graph, fastmath: bool, task: str) -> bytes:
+def pickled(graph: DataflowGraph, fastmath: bool, task: str) -> bytes:
     try:
         _Pickler(stream := io.BytesIO()).dump((graph, fastmath))
     except (TypeError, cloudpickle.pickle.PicklingError) as error:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusedflow._base.devices import HERE, is_local, short_name
 from fusedflow._compiler.parts import LocalPlan, Values
-from fusedflow._compiler.passes.cutting import Part
+from fusedflow._compiler.passes.partitioning import Part
 from fusedflow._compiler.placed import Placed
 from fusedflow._features.cluster import worker
 from fusedflow._features.cluster.link import Claim, Link

@@ -15,6 +15,7 @@ from fusedflow._base.locations import Location, located
 from fusedflow._base.structure import as_container, builder, leaves_of, map_leaves, with_leaves
 from fusedflow._features.serving.queues import Part, WholeBatchError
 from fusedflow._frontend.capture.core import followed
+from fusedflow._frontend.tracing.recording import replaying
 from fusedflow._frontend.tracing.tensor import Tensor, as_plain_array, traced_value
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.variable import Variable
@@ -89,10 +90,10 @@ class _Handle:
 def _with_values(name: str, fn: Callable[..., Any], args: Any, kwargs: Any, values: Any) -> Any:
     trace: Any = current_trace()
     for handle, value in values or ():
-        trace.user_graph = trace.user_graph or handle.variable._graph
         trace.visible[handle.variable] = traced_value(value)
     args, kwargs = map_leaves(lambda leaf: leaf.variable if isinstance(leaf, _Handle) else leaf, (args, kwargs or {}))
-    result = fn(*args, **kwargs)
+    with replaying(next(filter(None, (handle.variable._graph for handle, _ in values or ())), None)):
+        result = fn(*args, **kwargs)
     check_assigns_nothing(name, trace.variables_written)
     return result
 

@@ -8,6 +8,7 @@ from fusedflow._base.structure import leaves_of, map_leaves
 from fusedflow._features.serving.merging import check_assigns_nothing, has_rows, row_count, row_fault
 from fusedflow._frontend.ops.rules import Axes, all_batched
 from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.recording import replayed_graph, replaying
 from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, as_tensor, wrap
 from fusedflow._frontend.tracing.trace import current_trace, tracing
 from fusedflow._frontend.tracing.variable import Variable
@@ -34,7 +35,8 @@ def _traced_result(name: str, fn: Callable[..., Any], outline: Any) -> tuple[Any
         is_spec = isinstance(leaf, TensorSpec)
         return wrap(trace.parameter(Spec(leaf.shape, leaf.dtype)), trace, Layout.DENSE) if is_spec else leaf
 
-    with tracing(outer.user_graph, refuse) as trace:
+    graph = replayed_graph()
+    with tracing() as trace, replaying(graph, refuse):
         args, kwargs = map_leaves(stand_in, outline, TensorSpec)
         result = map_leaves(
             lambda y: TensorSpec(*as_tensor(y)._spec) if has_rows(y) else y,

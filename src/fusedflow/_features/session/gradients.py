@@ -10,7 +10,7 @@ from fusedflow._base.walks import postorder
 from fusedflow._features.session.operation import GraphTensor, Operation
 from fusedflow._features.session.probing import probe
 from fusedflow._frontend.numpy.tensor_functions import identity
-from fusedflow._frontend.tracing.recording import recording_graph
+from fusedflow._frontend.tracing.recording import recording_graph, replay_scope
 from fusedflow._frontend.tracing.tape import Recorder, Step, is_inexact, key_of
 from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.trace import current_trace
@@ -38,9 +38,9 @@ class _Gradients:
         self._stops = stops
 
     def __call__(self, targets: Targets, sources: Sequence[Tensor]) -> list[Any]:
-        trace = current_trace()
-        assert trace is not None
-        stops = [trace.replayed[stop] for stop in self._stops if isinstance(trace.replayed.get(stop), Tensor)]
+        scope = replay_scope()
+        assert scope is not None
+        stops = [scope.values[stop] for stop in self._stops if isinstance(scope.values.get(stop), Tensor)]
         return _swept(targets, sources, stops, zeros=True)
 
 

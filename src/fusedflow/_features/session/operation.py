@@ -13,9 +13,8 @@ import numpy as np
 from fusedflow._base.devices import DeviceSpec
 from fusedflow._base.locations import Location, located, user_location
 from fusedflow._base.structure import map_leaves
-from fusedflow._frontend.tracing.recording import GraphMember
+from fusedflow._frontend.tracing.recording import GraphMember, replay_scope
 from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, own_cell, snapshot, view_of
-from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._ir.spec import Array
 from fusedflow._jit.signature import TensorSpec
@@ -157,18 +156,18 @@ class GraphTensor(Tensor):
 
         if ufunc not in _ON_SIZES or not all(map(is_size, operands)):
             return super()._operate(ufunc, *operands)
-        if trace := current_trace():
-            return _ON_SIZES[ufunc](*(item if type(item) is int else trace.value_of(item) for item in operands))
+        if scope := replay_scope():
+            return _ON_SIZES[ufunc](*(item if type(item) is int else scope.value_of(item) for item in operands))
         return self._graph._record(ufunc.__name__, lambda *sizes: Size(_ON_SIZES[ufunc](*sizes)), operands, {}, None)
 
     def _read(self) -> Tensor:
-        trace = current_trace()
-        if trace is None or trace.user_graph is None:
+        scope = replay_scope()
+        if scope is None or scope.graph is None:
             way_out = "Fetch it with Session.run or .eval(); in place of `if`, use np.where"
             raise TraceError(located(f"{self.name!r} belongs to a graph, and has a value only in a run. {way_out}"))
-        if trace.user_graph is not self._graph:
+        if scope.graph is not self._graph:
             raise InvalidArgumentError(located(f"{self.name!r} belongs to another graph"))
-        value = as_tensor(trace.value_of(self))
+        value = as_tensor(scope.value_of(self))
         return view_of(value, snapshot, lambda *_: refuse_write(), value._layout) if value.ndim else value
 
     def _write(self, new: Tensor) -> None:

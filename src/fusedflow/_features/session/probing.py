@@ -17,6 +17,7 @@ from fusedflow._base.locations import located
 from fusedflow._base.structure import leaves_of, map_leaves
 from fusedflow._features.session.operation import Call, GraphTensor, Outline, Size, refuse_new_variables
 from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.recording import replaying
 from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, known_values, traced_value, wrap
 from fusedflow._frontend.tracing.trace import tracing
 from fusedflow._frontend.tracing.variable import Variable
@@ -92,7 +93,7 @@ class _Prober:
             given.append((tensor, value))
             return wrap(value, trace, Layout.DENSE, is_scalar=not shape)
 
-        with tracing(self._graph, value_of) as trace:
+        with tracing() as trace, replaying(self._graph, value_of) as scope:
             try:
                 returned = self._call.run(value_of)
                 result = map_leaves(self._outlined, returned)
@@ -103,7 +104,7 @@ class _Prober:
                 self.errors.append(error)
                 return
             finally:
-                self.slice_reach = max(self.slice_reach, trace.slice_reach)
+                self.slice_reach = max(self.slice_reach, scope.largest_slice_bound)
         if trace.has_made_variables:
             if self._has_made_variables:
                 refuse_new_variables()

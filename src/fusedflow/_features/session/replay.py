@@ -42,8 +42,7 @@ class Replay:
 
     def __init__(self, trace: Trace, fed: Mapping[Any, Tensor]) -> None:
         self._trace, self._fed = trace, fed
-        self._values: dict[Any, Any] = dict(fed)
-        trace.replayed = self._values
+        self.values: dict[Any, Any] = dict(fed)
         self._at_start = {key: traced_value(tensor) for key, tensor in fed.items() if isinstance(key, Variable)}
         self._latest: dict[Variable, _Version] = {}
         self._seen: dict[Operation, dict[Variable, _Version]] = {}
@@ -53,7 +52,7 @@ class Replay:
         self._pure: dict[Operation, tuple[Node, ...]] = {}
 
     def value_of(self, tensor: GraphTensor) -> Any:
-        return self._values[tensor]
+        return self.values[tensor]
 
     def run(self, ops: Sequence[Operation], fetches: Sequence[Any]) -> None:
         # An initial value may be made from other variables, which this same run may be initialising.
@@ -111,14 +110,14 @@ class Replay:
         for output, place in zip(op._outputs, op._result_places, strict=True):
             assert isinstance(output, GraphTensor)
             if output._outline.is_size:
-                self._values.setdefault(output, int(leaves[place]))
+                self.values.setdefault(output, int(leaves[place]))
                 continue
             # An old node would not carry this op's control inputs, and a gradient could not tell the two apart.
             result = as_tensor(leaves[place])
             check_shape(output.shape, result.shape, f"{output.name!r}, by what was known when it was made,")
             if control or len(op._outputs) > 1 or traced_value(result).node not in made:
                 result = apply(IDENTITY, result)
-            self._values.setdefault(output, result)
+            self.values.setdefault(output, result)
             results.append(traced_value(result).node)
         written = {variable: _Version(op._number, value) for variable, value in trace.variables_written.items()}
         if written:

@@ -37,7 +37,7 @@ from fusedflow._features.session.shortcut import MISSED, Shortcut, make_shortcut
 from fusedflow._frontend.capture.inputs import is_regular, regular_copy
 from fusedflow._frontend.tracing.cells import Layout
 from fusedflow._frontend.tracing.conversion import without_loss
-from fusedflow._frontend.tracing.recording import GraphMember, default_graph
+from fusedflow._frontend.tracing.recording import GraphMember, default_graph, replaying
 from fusedflow._frontend.tracing.state import Slot
 from fusedflow._frontend.tracing.tensor import Tensor, contents_of, traced_value, wrap
 from fusedflow._frontend.tracing.trace import tracing
@@ -268,12 +268,13 @@ class Session:
             outputs.append((fetch.name, traced_value(fetch)))
             return array_or_scalar(place, len(outputs[-1][1].spec.shape))
 
-        with tracing(self._graph, lambda tensor: replay.value_of(tensor)) as trace:
+        with tracing() as trace, replaying(self._graph, lambda tensor: replay.value_of(tensor)) as scope:
             fed = {
                 target: wrap(trace.parameter(Spec(array.shape, target.dtype)), trace, Layout.of(array), not array.ndim)
                 for target, array in zip(targets, feeds, strict=True)
             }
             replay = Replay(trace, fed)
+            scope.values = replay.values
             replay.run(ops, leaves)
             build = builder(fetches, result)
         regular = [array if is_regular(array) else regular_copy(array) for array in feeds]

@@ -30,7 +30,7 @@ from fusedflow._frontend.capture.values import (
 from fusedflow._frontend.numpy.common import converted, required
 from fusedflow._frontend.numpy.creation import CREATORS
 from fusedflow._frontend.numpy.table import entry
-from fusedflow._frontend.tracing.dispatch import ANY_OTHER, NUMPY_FUNCTIONS
+from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, contents_of, own_cell, traced_value, wrap
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.scalar.expr import INT64
@@ -103,7 +103,7 @@ def _from_array_like(capture: Capture, value: Any) -> Any:
     return heap.adopt(capture.prologue.call(np.asarray, heap.symbol(value)), heap.label(value))
 
 
-def is_array_like(capture: Capture, value: Any) -> bool:
+def converts_to_array(capture: Capture, value: Any) -> bool:
     return is_tensor(open_value(capture, None, value))
 
 
@@ -145,7 +145,7 @@ def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: di
     sources = [x for x in operands if issubclass(type(x), Traced)]
     for place, leaf in enumerate(result) if isinstance(result, tuple | list) else [(None, result)]:
         if issubclass(type(leaf), Traced) and not any(leaf is x for x in sources):
-            if any(x._cell is leaf._cell or x._cell in (leaf._cell.twins or ()) for x in sources):
+            if any(x._cell is leaf._cell or x._cell in (leaf._cell.may_alias or ()) for x in sources):
                 capture.recipes[id(leaf)] = leaf, Recipe(function, given, named, place)
             elif named.get("order") == "F" or (function == Method("copy") and given[1:] == ("F",)):
                 capture.fortran_ordered[id(leaf)] = leaf
@@ -154,9 +154,7 @@ def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: di
 
 def _without_op(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     module = getattr(function, "__module__", None)
-    return NUMPY_FUNCTIONS[ANY_OTHER](
-        function, f"{module}.{function.__name__}" if module else function.__name__, args, kwargs
-    )
+    return LATE.call_unlisted(function, f"{module}.{function.__name__}" if module else function.__name__, args, kwargs)
 
 
 def is_numpy_function(function: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fusedflow._frontend.capture.core import Capture, handles
-from fusedflow._frontend.capture.heap import ITEMS, ORDERED_ITEMS, SLOTS, Access, base_of
+from fusedflow._frontend.capture.heap import ITEMS, ORDERED_ITEMS, SLOTS, Accessors, base_of
 from fusedflow._frontend.capture.objects import can_instantiate, lookup, native_base, special_method
 from fusedflow._frontend.capture.slots import slots_of
 from fusedflow._frontend.capture.values import (
@@ -189,7 +189,7 @@ def _compare(capture: Capture, method: Any, a: Any, b: Any) -> Any:
 # Dicts.
 
 
-def _access(owner: Any) -> Access:
+def _access(owner: Any) -> Accessors:
     if not issubclass(type(owner), dict):
         raise RaisedError(TypeError("the method needs a dict"))
     return ORDERED_ITEMS if issubclass(type(owner), OrderedDict) else ITEMS

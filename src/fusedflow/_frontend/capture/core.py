@@ -20,7 +20,7 @@ import numpy as np
 
 from fusedflow._base.locations import located
 from fusedflow._base.structure import deeper, map_leaves
-from fusedflow._frontend.capture.heap import Heap, History, Store, base_of
+from fusedflow._frontend.capture.heap import Heap, History, JournalEntry, base_of
 from fusedflow._frontend.capture.inputs import Input, Inputs, Window
 from fusedflow._frontend.capture.prologue import Prologue
 from fusedflow._frontend.capture.values import (
@@ -284,7 +284,7 @@ class Capture:
         if is_constant(value) or is_tensor(value):
             return value
         if self.heap.is_external(value) and base_of(kind) is not tuple:
-            changed: list[Store] = self.heap.journal()
+            changed: list[JournalEntry] = self.heap.journal()
             if any(store.owner is value or store.owner is getattr(value, "__dict__", None) for store in changed):
                 unsupported(f"it {subject}, which is not compiled, after changing {self.heap.label(value)}")
             return Held(self._real(value))

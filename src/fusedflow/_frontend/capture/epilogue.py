@@ -167,7 +167,7 @@ class Epilogue:
         while root._link:
             is_read_only |= root._link.write is None
             root = root._link.parent
-        cells = {array._cell, *(array._cell.twins or ())}
+        cells = {array._cell, *(array._cell.may_alias or ())}
         is_input = any(input.tensor._cell in cells for input in self._capture.inputs.all)
         return is_input or is_read_only or sum(sharers[cell] for cell in cells) > 1
 

@@ -45,7 +45,7 @@ def is_library_class(kind: type) -> bool:
     return is_ours(kind) and not issubclass(kind, tuple) and not hasattr(kind, "__dataclass_fields__")
 
 
-class Access(NamedTuple):
+class Accessors(NamedTuple):
     """How one kind of mapping from keys to values is used. `get` takes a default."""
 
     get: Callable[[Any, Any, Any], Any]
@@ -60,11 +60,13 @@ def _get_slot(owner: Any, descriptor: Any, default: Any) -> Any:
         return default
 
 
-ITEMS = Access(dict.get, dict.__setitem__, dict.__delitem__)
-ORDERED_ITEMS = Access(dict.get, OrderedDict.__setitem__, OrderedDict.__delitem__)
-CLASS_ATTRIBUTES = Access(lambda cls, name, default: vars(cls).get(name, default), type.__setattr__, type.__delattr__)
+ITEMS = Accessors(dict.get, dict.__setitem__, dict.__delitem__)
+ORDERED_ITEMS = Accessors(dict.get, OrderedDict.__setitem__, OrderedDict.__delitem__)
+CLASS_ATTRIBUTES = Accessors(
+    lambda cls, name, default: vars(cls).get(name, default), type.__setattr__, type.__delattr__
+)
 #: The keys are the descriptors of slots, or that of a cell's contents.
-SLOTS = Access(
+SLOTS = Accessors(
     _get_slot, lambda owner, slot, value: slot.__set__(owner, value), lambda owner, slot: slot.__delete__(owner)
 )
 CONTENTS = vars(types.CellType)["cell_contents"]
@@ -81,7 +83,7 @@ class History:
 
 
 @dataclass
-class Store:
+class JournalEntry:
     """An entry in the journal: `function(owner, *arguments)`."""
 
     function: Callable[..., Any]
@@ -94,8 +96,8 @@ class _Table:
     """What is known of an external mapping. Until it is complete, `items` has only the keys that were used."""
 
     items: dict[Any, Any] = field(default_factory=dict)
-    stores: list[Store] = field(default_factory=list)
-    latest: dict[Any, Store] = field(default_factory=dict)
+    stores: list[JournalEntry] = field(default_factory=list)
+    latest: dict[Any, JournalEntry] = field(default_factory=dict)
     is_complete: bool = False
 
 
@@ -125,7 +127,7 @@ class Heap:
         self._externals: dict[int, tuple[Any, str, str]] = {}
         #: By the identity of a real object: its stand-in.
         self._stand_ins: dict[int, Any] = {}
-        self._tables: dict[tuple[int, Access], tuple[Any, _Table]] = {}
+        self._tables: dict[tuple[int, Accessors], tuple[Any, _Table]] = {}
         self._sequences: dict[int, tuple[Any, _Sequence]] = {}
 
     def is_external(self, value: Any) -> bool:
@@ -224,7 +226,7 @@ class Heap:
             return self.fixed(getattr(prologue[symbol], name), label)
         return self.adopt(prologue.let(f"{symbol}.{name}"), label)
 
-    def get(self, access: Access, owner: Any, key: Any, label: str | None = None) -> Any:
+    def get(self, access: Accessors, owner: Any, key: Any, label: str | None = None) -> Any:
         """The value under a key, or `MISSING`."""
         if not self.is_external(owner):
             return access.get(owner, key, MISSING)
@@ -234,7 +236,7 @@ class Heap:
             table.items[key] = self.adopt(symbol, label or self._item_label(owner, key))
         return table.items.get(key, MISSING)
 
-    def _read(self, access: Access, owner: Any, key: Any) -> str:
+    def _read(self, access: Accessors, owner: Any, key: Any) -> str:
         """A key that is present is read in the fastest way. If it has gone, the error makes the prologue miss."""
         prologue, name = self.prologue, self.prologue.constant(key)
         # A class is always a constant, and its namespace is a live view.
@@ -255,7 +257,7 @@ class Heap:
     def _item_label(self, owner: Any, key: Any) -> str:
         return f"{self.label(owner)}[{key!r}]" if is_constant(key) else f"{self.label(owner)}[{id(key)}]"
 
-    def set(self, access: Access, owner: Any, key: Any, value: Any) -> None:
+    def set(self, access: Accessors, owner: Any, key: Any, value: Any) -> None:
         """Stores a value, or deletes the key if the value is `MISSING`."""
         function, arguments = (access.delete, (key,)) if value is MISSING else (access.set, (key, value))
         if not self.is_external(owner):
@@ -267,14 +269,14 @@ class Heap:
         if earlier and value is not MISSING:  # Nothing can have seen the earlier value, so it is never made.
             earlier.arguments, table.latest[key] = arguments, earlier
         else:
-            table.stores.append(Store(function, owner, arguments))
+            table.stores.append(JournalEntry(function, owner, arguments))
             if value is not MISSING:
                 table.latest[key] = table.stores[-1]
         table.items[key] = value
         if table.is_complete and value is MISSING:
             del table.items[key]
 
-    def _table(self, access: Access, owner: Any) -> _Table:
+    def _table(self, access: Accessors, owner: Any) -> _Table:
         return self._tables.setdefault((id(owner), access), (owner, _Table()))[1]
 
     def _sequence(self, owner: Any) -> _Sequence:
@@ -345,7 +347,7 @@ class Heap:
             prologue.let(f"[*{prologue.constant(base.__iter__)}({self.symbol(owner)})]"), self.label(owner)
         )
 
-    def _complete(self, access: Access, owner: Any, base: Any) -> dict[Any, Any]:
+    def _complete(self, access: Accessors, owner: Any, base: Any) -> dict[Any, Any]:
         table = self._table(access, owner)
         if not table.is_complete:
             keys = map(self.key, self._all(base, owner))
@@ -382,7 +384,7 @@ class Heap:
     def _is_real(self, value: Any) -> bool:
         return not issubclass(type(value), Tensor) or hasattr(value, "_slot") or value._graph is not None
 
-    def journal(self) -> list[Store]:
+    def journal(self) -> list[JournalEntry]:
         """The stores that bring the external objects to their final state."""
         stores = [store for _, table in self._tables.values() for store in table.stores]
         for owner, sequence in self._sequences.values():
@@ -394,11 +396,11 @@ class Heap:
                 is_prefix = len(old) <= len(now) and all(map(operator.is_, old, now))
                 new = now[len(old) :] if is_prefix else now
                 if not is_prefix:
-                    stores.append(Store(base.clear, owner, ()))
-            stores += [Store(base.append, owner, (item,)) for item in new]
+                    stores.append(JournalEntry(base.clear, owner, ()))
+            stores += [JournalEntry(base.append, owner, (item,)) for item in new]
         return stores
 
-    def guard_no_aliases(self, stores: Iterable[Store]) -> None:
+    def guard_no_aliases(self, stores: Iterable[JournalEntry]) -> None:
         """Guards that each object that was changed is none of those that were taken to be others."""
         changed = {id(store.owner) for store in stores}
         by_kind: dict[type, dict[int, str]] = {}

@@ -12,7 +12,7 @@ from fusedflow._frontend.capture.values import Number, is_tensor
 from fusedflow._frontend.numpy.common import path_view, step
 from fusedflow._frontend.ops.indexing import WINDOW
 from fusedflow._frontend.tracing.cells import Layout
-from fusedflow._frontend.tracing.dispatch import ELSEWHERE
+from fusedflow._frontend.tracing.dispatch import LATE
 from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, contents_of, own_cell, wrap
 from fusedflow._frontend.tracing.trace import Trace, running
 from fusedflow._frontend.tracing.weak import WeakFloat
@@ -106,7 +106,7 @@ class Inputs:
             operand = symbol if type(value) is np.ndarray else prologue.call(np.asarray, symbol)
             layout, is_scalar = Layout.of(value), False
         else:
-            symbol = operand = prologue.call(ELSEWHERE.borrow, symbol)
+            symbol = operand = prologue.call(LATE.borrow_gpu_array, symbol)
             prologue.guard(
                 f"{prologue.call(_resident_key, symbol)} == {prologue.constant(_resident_key(prologue[symbol]))}"
             )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.contexts import setting
-from fusedflow._frontend.capture.arrays import array_operation, get_item, is_array_like, iterate_array, set_item
+from fusedflow._frontend.capture.arrays import array_operation, converts_to_array, get_item, iterate_array, set_item
 from fusedflow._frontend.capture.core import Capture, handles
 from fusedflow._frontend.capture.numbers import convert_object, derive, is_scalar, scalar_operation
 from fusedflow._frontend.capture.objects import is_mutable_class, lookup, special_method
@@ -105,7 +105,7 @@ def _binary(capture: Capture, function: Any, a: Any, b: Any) -> Any:
         if _is_numpys(owner):
             if lookup(capture, type(other), "__array_ufunc__") is None:  # NumPy's way for a class to claim operators.
                 continue
-            if is_constant(other) or not is_array_like(capture, other):
+            if is_constant(other) or not converts_to_array(capture, other):
                 return capture.unknown(function, a, b)
             return array_operation(capture, function, a, b)
         if (result := _try_method(capture, owner, method, other)) is not NotImplemented:

@@ -17,7 +17,7 @@ from fusedflow._frontend.transforms.batching import Lanes, batched_node
 from fusedflow._frontend.transforms.bodies import inline, without_effects
 from fusedflow._frontend.transforms.forward import push_forward
 from fusedflow._frontend.transforms.reverse import sweep, zeros_like
-from fusedflow._ir.graph import Graph, Node, Value
+from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.interpreter import interpret
 from fusedflow._ir.op import Op
 from fusedflow._ir.properties import is_total
@@ -49,16 +49,16 @@ def or_zeros(items: Sequence[Tensor | None], models: Sequence[Tensor]) -> list[T
     return [zeros_like(model) if item is None else item for item, model in zip(items, models, strict=True)]
 
 
-def run(graph: Graph, *arrays: Array) -> list[Array]:
+def run(graph: DataflowGraph, *arrays: Array) -> list[Array]:
     return interpret(graph, arrays, current_options().check_nans)
 
 
 def record(op: Op, operands: Sequence[Tensor], **attrs: Any) -> list[Tensor]:
-    has_effects = any(isinstance(attribute, Graph) and attribute.effects for attribute in attrs.values())
+    has_effects = any(isinstance(attribute, DataflowGraph) and attribute.effects for attribute in attrs.values())
     return apply_multiple(replace(op, effectful=True) if has_effects else op, *operands, **attrs)
 
 
-def quietly(graph: Graph) -> Flat:
+def as_pure_function(graph: DataflowGraph) -> Flat:
     """The graph as a function, for a derivative that has to compute it again."""
     pure = without_effects(graph, graph.outputs)
     return lambda *operands: inline(pure, operands)
@@ -79,7 +79,9 @@ def expansion(node: Node, function: Flat) -> list[Value]:
     return [values[value] for value in results]
 
 
-def reach(body: Graph, marked: Sequence[Any], carries: int, by_derivatives: bool) -> tuple[list[bool], list[bool]]:
+def dependence_fixpoint(
+    body: DataflowGraph, marked: Sequence[Any], carries: int, by_derivatives: bool
+) -> tuple[list[bool], list[bool]]:
     """Which inputs and outputs come to depend on the marked inputs, as the first few go round and round."""
     inputs = list(map(bool, marked))
     while True:
@@ -110,7 +112,7 @@ def pulled_back(
     """The cotangent of each active operand, given those of the results."""
     tape, sources, results = _taped(function, operands, active)
     given = [(traced_value(y), Cotangent(g)) for y, g in zip(results, seeds, strict=True) if g is not None]
-    return [g.settled() if g else None for g in sweep(tape.steps, given, sources)]
+    return [g.materialized() if g else None for g in sweep(tape.steps, given, sources)]
 
 
 def pushed_forward(
@@ -123,21 +125,21 @@ def pushed_forward(
     return results, or_zeros(push_forward(tape.steps, seeds, list(map(traced_value, results))), results)
 
 
-def settled(incoming: Sequence[Cotangent | None]) -> list[Tensor | None]:
-    return [g.settled() if g else None for g in incoming]
+def dense_cotangents(incoming: Sequence[Cotangent | None]) -> list[Tensor | None]:
+    return [g.materialized() if g else None for g in incoming]
 
 
-def moving(tangents: Sequence[Tensor]) -> list[bool]:
+def nonzero_tangents(tangents: Sequence[Tensor]) -> list[bool]:
     return [is_inexact(t) and uniform_constant(traced_value(t)) != 0 for t in tangents]
 
 
-def in_lanes(graph: Graph, operands: Sequence[Tensor], is_batched: Sequence[Any]) -> list[Lanes]:
+def in_lanes(graph: DataflowGraph, operands: Sequence[Tensor], is_batched: Sequence[Any]) -> list[Lanes]:
     return inline(
         graph, [Lanes(x, 0 if on else None) for x, on in zip(operands, is_batched, strict=True)], batched_node
     )
 
 
-def is_harmless(graph: Graph) -> bool:
+def is_harmless(graph: DataflowGraph) -> bool:
     """Whether it may be run on operands that it was not meant for."""
     return all(is_total(node) for node in graph.nodes if node.inputs)
 
@@ -146,7 +148,9 @@ def per_lane(mask: Any, if_true: Tensor, if_false: Tensor) -> Any:
     return np.where(mask.reshape(len(mask), *[1] * (if_true.ndim - 1)), if_true, if_false)
 
 
-def in_chosen_lanes(graph: Graph, operands: Sequence[Tensor], is_batched: Sequence[Any], mask: Any) -> list[Tensor]:
+def in_chosen_lanes(
+    graph: DataflowGraph, operands: Sequence[Tensor], is_batched: Sequence[Any], mask: Any
+) -> list[Tensor]:
     """The graph's results where `mask` holds. If it might fail or never end, the other lanes copy a chosen one."""
     if len(mask) and not is_harmless(graph):
         first, pairs = mask.argmax(), zip(operands, is_batched, strict=True)

@@ -7,21 +7,21 @@ from typing import Any
 from fusedflow._base.locations import user_location
 from fusedflow._frontend.control.bodies import (
     Flat,
+    as_pure_function,
     chosen,
+    dense_cotangents,
     expansion,
     in_chosen_lanes,
     in_lanes,
     is_harmless,
-    moving,
+    nonzero_tangents,
     or_zeros,
     per_lane,
     pulled_back,
     pushed_forward,
-    quietly,
     record,
     run,
     scattered,
-    settled,
 )
 from fusedflow._frontend.control.repeating import WHILE, repeat
 from fusedflow._frontend.ops.rules import Axes, batch_size, filled
@@ -29,7 +29,7 @@ from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, as
 from fusedflow._frontend.transforms.batching import looped
 from fusedflow._frontend.transforms.bodies import Body, inline, trace_body
 from fusedflow._frontend.transforms.reverse import tensor_of
-from fusedflow._ir.graph import Graph, Node, Value, make_node
+from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.op import Op
 from fusedflow._ir.properties import versions
 from fusedflow._ir.structural import PARAMETER, UNSET
@@ -40,7 +40,7 @@ _AT_MOST_ONCE = replace(WHILE, name="cond")
 def record_branches(predicate: Tensor, *bodies: Body) -> list[Tensor]:
     shared = list(dict.fromkeys(traced_value(x) for body in bodies for x in body.captured))
 
-    def widened(body: Body) -> Graph:
+    def widened(body: Body) -> DataflowGraph:
         own = dict(zip(map(traced_value, body.captured), body.graph.inputs, strict=True))
         inputs = tuple(own.get(x) or make_node(PARAMETER, (), {"spec": x.spec}, user_location()) for x in shared)
         return replace(body.graph, nodes=(*inputs, *body.graph.nodes[len(own) :]), inputs=inputs)
@@ -56,7 +56,7 @@ def branch(predicate: Tensor, if_true: Flat, if_false: Flat) -> list[Tensor]:
 
 def _as_loops(node: Node) -> list[Value]:
     """Two loops that run at most once. A result that is an operand, perhaps updated, starts as that operand."""
-    graphs: list[Graph] = [node.attrs["if_true"], node.attrs["if_false"]]
+    graphs: list[DataflowGraph] = [node.attrs["if_true"], node.attrs["if_false"]]
     homes: dict[int, int] = {}
     for graph in graphs:
         for place, output in enumerate(graph.outputs):
@@ -69,7 +69,7 @@ def _as_loops(node: Node) -> list[Value]:
         results = [starts[at] if at in starts else apply(UNSET, spec=spec) for at, spec in enumerate(node.specs)]
         for graph, is_taken in zip(graphs, (predicate, ~predicate), strict=True):
 
-            def once(_flag: Tensor, *carries: Tensor, graph: Graph = graph) -> list[Any]:
+            def once(_flag: Tensor, *carries: Tensor, graph: DataflowGraph = graph) -> list[Any]:
                 return [
                     False,
                     *inline(graph, [carries[homes[at]] if at in homes else x for at, x in enumerate(operands)]),
@@ -81,34 +81,38 @@ def _as_loops(node: Node) -> list[Value]:
     return expansion(node, loops)
 
 
-def _pullback(incoming: Any, _results: Any, operands: Any, active: Any, **graphs: Graph) -> list[Tensor | None]:
+def _pullback(incoming: Any, _results: Any, operands: Any, active: Any, **graphs: DataflowGraph) -> list[Tensor | None]:
     predicate, *inputs = operands
-    seeds = settled(incoming)
+    seeds = dense_cotangents(incoming)
 
-    def backward(graph: Graph) -> Flat:
-        return lambda: or_zeros(pulled_back(quietly(graph), inputs, active[1:], seeds), chosen(operands, active))
+    def backward(graph: DataflowGraph) -> Flat:
+        return lambda: or_zeros(
+            pulled_back(as_pure_function(graph), inputs, active[1:], seeds), chosen(operands, active)
+        )
 
     return scattered(branch(predicate, *map(backward, graphs.values())), active)
 
 
-def _jvp(tangents: Sequence[Tensor], _y: Any, predicate: Tensor, *inputs: Tensor, **graphs: Graph) -> list[Tensor]:
-    active = moving(tangents[1:])
+def _jvp(
+    tangents: Sequence[Tensor], _y: Any, predicate: Tensor, *inputs: Tensor, **graphs: DataflowGraph
+) -> list[Tensor]:
+    active = nonzero_tangents(tangents[1:])
     given = scattered(chosen(tangents[1:], active), active)
 
-    def forward(graph: Graph) -> Flat:
-        return lambda: pushed_forward(quietly(graph), inputs, given)[1]
+    def forward(graph: DataflowGraph) -> Flat:
+        return lambda: pushed_forward(as_pure_function(graph), inputs, given)[1]
 
     return branch(predicate, *map(forward, graphs.values()))
 
 
-def _batch(inputs: Sequence[Tensor], axes: Axes, **graphs: Graph) -> tuple[list[Tensor], int]:
+def _batch(inputs: Sequence[Tensor], axes: Axes, **graphs: DataflowGraph) -> tuple[list[Tensor], int]:
     (predicate, *operands), size = inputs, batch_size(inputs, axes)
     is_batched = [axis == 0 for axis in axes[1:]]
 
-    def together(graph: Graph) -> Flat:
+    def together(graph: DataflowGraph) -> Flat:
         return lambda: [lanes.in_full(size) for lanes in in_lanes(graph, operands, is_batched)]
 
-    def apart(graph: Graph, mask: Any) -> list[Tensor]:
+    def apart(graph: DataflowGraph, mask: Any) -> list[Tensor]:
         def taken() -> list[Tensor]:
             return in_chosen_lanes(graph, operands, is_batched, mask)
 

@@ -7,14 +7,14 @@ from typing import Any
 from fusedflow._base.locations import located
 from fusedflow._frontend.control.bodies import (
     Flat,
+    as_pure_function,
     chosen,
+    dependence_fixpoint,
     in_chosen_lanes,
     in_lanes,
-    moving,
+    nonzero_tangents,
     per_lane,
     pushed_forward,
-    quietly,
-    reach,
     record,
     run,
     scattered,
@@ -24,7 +24,7 @@ from fusedflow._frontend.ops.rules import Axes, batch_size
 from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple
 from fusedflow._frontend.transforms.batching import Lanes, looped
 from fusedflow._frontend.transforms.bodies import trace_body
-from fusedflow._ir.graph import Graph
+from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.op import Loop, Op
 from fusedflow._ir.spec import Array
 from fusedflow.errors import NoGradientError
@@ -36,7 +36,7 @@ def repeat(step: Flat, carries: Sequence[Tensor], op: Op | None = None, **attrs:
     return record(op or WHILE, [*carries, *captured], body=body, **({"repeats": True} | attrs))
 
 
-def _evaluate(*arrays: Array, body: Graph, **_: Any) -> tuple[Array, ...]:
+def _evaluate(*arrays: Array, body: DataflowGraph, **_: Any) -> tuple[Array, ...]:
     carries, invariants = split(arrays, len(body.outputs))
     while carries[0]:
         carries = run(body, *carries, *invariants)
@@ -47,9 +47,11 @@ def _no_gradient(*_: Any, **__: Any) -> Any:
     raise NoGradientError(located("reverse mode through while_loop needs max_steps. Give that, or use ff.scan"))
 
 
-def _jvp(tangents: Sequence[Tensor], _y: Any, *operands: Tensor, body: Graph, **attrs: Any) -> list[Tensor | None]:
-    count, function = len(body.outputs), quietly(body)
-    active, carried = reach(body, moving(tangents), count, by_derivatives=True)
+def _jvp(
+    tangents: Sequence[Tensor], _y: Any, *operands: Tensor, body: DataflowGraph, **attrs: Any
+) -> list[Tensor | None]:
+    count, function = len(body.outputs), as_pure_function(body)
+    active, carried = dependence_fixpoint(body, nonzero_tangents(tangents), count, by_derivatives=True)
     fixed = scattered(chosen(tangents[count:], active[count:]), active[count:])
 
     def step(*state: Tensor) -> list[Tensor]:
@@ -60,9 +62,9 @@ def _jvp(tangents: Sequence[Tensor], _y: Any, *operands: Tensor, body: Graph, **
     return scattered(repeat(step, [*operands[:count], *chosen(tangents[:count], carried)], **attrs)[count:], carried)
 
 
-def _batch(inputs: Sequence[Tensor], axes: Axes, *, body: Graph, **attrs: Any) -> tuple[list[Tensor], Any]:
+def _batch(inputs: Sequence[Tensor], axes: Axes, *, body: DataflowGraph, **attrs: Any) -> tuple[list[Tensor], Any]:
     count, size = len(body.outputs), batch_size(inputs, axes)
-    is_batched, _ = reach(body, [axis == 0 for axis in axes], count, by_derivatives=False)
+    is_batched, _ = dependence_fixpoint(body, [axis == 0 for axis in axes], count, by_derivatives=False)
     lanes_differ = is_batched[0]
     if lanes_differ and body.effects:  # They must happen just as often as in each lane by itself.
         return apply_multiple(looped(replace(WHILE, effectful=True), tuple(axes)), *inputs, body=body, **attrs), 0

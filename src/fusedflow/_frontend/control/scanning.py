@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from fusedflow._frontend.control.bodies import (
+    as_pure_function,
     chosen,
+    dense_cotangents,
+    dependence_fixpoint,
     expansion,
     in_lanes,
-    moving,
+    nonzero_tangents,
     or_zeros,
     pulled_back,
     pushed_forward,
-    quietly,
-    reach,
     record,
     run,
     scattered,
-    settled,
     split,
 )
 from fusedflow._frontend.control.branching import branch
@@ -34,7 +34,7 @@ from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, traced_
 from fusedflow._frontend.transforms.batching import Lanes
 from fusedflow._frontend.transforms.bodies import inline, trace_body
 from fusedflow._frontend.transforms.reverse import tensor_of, zeros_like
-from fusedflow._ir.graph import Graph, Node, Value
+from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Op
 from fusedflow._ir.spec import Array, Spec
 from fusedflow._ir.structural import IDENTITY, UNSET, uniform_constant
@@ -44,7 +44,7 @@ _COUNTED = replace(WHILE, name="scan")
 
 
 @dataclass(frozen=True)
-class Course:
+class ScanParams:
     """How many of the operands are carries and sequences, and the way along those."""
 
     carries: int
@@ -70,15 +70,17 @@ def scan_over(
     """`step(carries, elements)` gives the new carries and then the elements of the results."""
     specs = [*(carry._spec for carry in carries), *map(element_spec, xs)]
     body, captured = trace_body(lambda *given: step(*split(given, len(carries))), specs, "a loop")
-    return record(SCAN, [*carries, *xs, *captured], body=body, course=Course(len(carries), len(xs), length, reverse))
+    return record(
+        SCAN, [*carries, *xs, *captured], body=body, course=ScanParams(len(carries), len(xs), length, reverse)
+    )
 
 
-def _result(*specs: Spec, body: Graph, course: Course) -> tuple[Spec, ...]:
+def _result(*specs: Spec, body: DataflowGraph, course: ScanParams) -> tuple[Spec, ...]:
     elements = (value.spec for value in body.outputs[course.carries :])
     return *specs[: course.carries], *(Spec((course.length, *spec.shape), spec.dtype) for spec in elements)
 
 
-def _evaluate(*arrays: Array, body: Graph, course: Course) -> tuple[Array, ...]:
+def _evaluate(*arrays: Array, body: DataflowGraph, course: ScanParams) -> tuple[Array, ...]:
     carries, xs, invariants = course.parts(arrays)
     ys = [np.empty((course.length, *value.spec.shape), value.spec.dtype) for value in body.outputs[course.carries :]]
     for at in range(course.length)[:: -1 if course.reverse else 1]:
@@ -136,9 +138,11 @@ def _plus(total: Tensor, term: Tensor | None) -> Tensor:
     return total
 
 
-def _pullback(incoming: Any, _results: Any, operands: Any, active: Any, *, body: Graph, course: Course) -> list[Any]:
+def _pullback(
+    incoming: Any, _results: Any, operands: Any, active: Any, *, body: DataflowGraph, course: ScanParams
+) -> list[Any]:
     """Runs forwards again, keeping each step's carries, and then backwards over them."""
-    function, count = quietly(body), course.carries
+    function, count = as_pure_function(body), course.carries
     start, xs, invariants = course.parts(operands)
     history = scan_over(
         lambda carries, elements: [*function(*carries, *elements, *invariants)[:count], *carries],
@@ -147,9 +151,11 @@ def _pullback(incoming: Any, _results: Any, operands: Any, active: Any, *, body:
         course.length,
         course.reverse,
     )[count:]
-    active, reached = reach(body, active, count, by_derivatives=True)
+    active, reached = dependence_fixpoint(body, active, count, by_derivatives=True)
     in_carries, in_xs, in_invariants = course.parts(active)
-    of_carries, of_ys = split(settled([g if on else None for g, on in zip(incoming, reached, strict=True)]), count)
+    of_carries, of_ys = split(
+        dense_cotangents([g if on else None for g, on in zip(incoming, reached, strict=True)]), count
+    )
     has_seed = [g is not None for g in of_ys]
 
     def step(state: list[Tensor], elements: list[Tensor]) -> list[Tensor]:
@@ -166,9 +172,9 @@ def _pullback(incoming: Any, _results: Any, operands: Any, active: Any, *, body:
     return scattered([*of_start, *of_xs, *of_invariants], active)
 
 
-def _jvp(tangents: Sequence[Tensor], _y: Any, *operands: Tensor, body: Graph, course: Course) -> list[Any]:
-    function, count = quietly(body), course.carries
-    active, reached = reach(body, moving(tangents), count, by_derivatives=True)
+def _jvp(tangents: Sequence[Tensor], _y: Any, *operands: Tensor, body: DataflowGraph, course: ScanParams) -> list[Any]:
+    function, count = as_pure_function(body), course.carries
+    active, reached = dependence_fixpoint(body, nonzero_tangents(tangents), count, by_derivatives=True)
     (start, xs, invariants), flags = course.parts(operands), course.parts(active)
     of_start, of_xs, of_invariants = map(chosen, course.parts(tangents), flags)
 
@@ -183,9 +189,11 @@ def _jvp(tangents: Sequence[Tensor], _y: Any, *operands: Tensor, body: Graph, co
     )
 
 
-def _batch(inputs: Sequence[Tensor], axes: Axes, *, body: Graph, course: Course) -> tuple[list[Tensor], list[Any]]:
+def _batch(
+    inputs: Sequence[Tensor], axes: Axes, *, body: DataflowGraph, course: ScanParams
+) -> tuple[list[Tensor], list[Any]]:
     count, size = course.carries, batch_size(inputs, axes)
-    is_batched, reached = reach(body, [axis == 0 for axis in axes], count, by_derivatives=False)
+    is_batched, reached = dependence_fixpoint(body, [axis == 0 for axis in axes], count, by_derivatives=False)
     start, xs, invariants = course.parts(list(map(Lanes, inputs, axes)))
 
     def widened(lanes: Sequence[Lanes]) -> list[Tensor]:
@@ -208,8 +216,10 @@ class BoundedPullback:
 
     max_steps: int
 
-    def __call__(self, incoming: Any, _results: Any, operands: Any, active: Any, *, body: Graph, **_: Any) -> list[Any]:
-        function = quietly(body)
+    def __call__(
+        self, incoming: Any, _results: Any, operands: Any, active: Any, *, body: DataflowGraph, **_: Any
+    ) -> list[Any]:
+        function = as_pure_function(body)
 
         def as_scan(*given: Tensor) -> list[Tensor]:
             start, invariants = split(given, len(body.outputs))
@@ -219,4 +229,4 @@ class BoundedPullback:
 
             return scan_over(step, start, [], self.max_steps, reverse=False)
 
-        return scattered(pulled_back(as_scan, operands, active, settled(incoming)), active)
+        return scattered(pulled_back(as_scan, operands, active, dense_cotangents(incoming)), active)

@@ -13,7 +13,7 @@ from fusedflow._base.structure import as_container, leaves_like, leaves_of, map_
 from fusedflow._frontend.control.bodies import record, split
 from fusedflow._frontend.control.branching import record_branches
 from fusedflow._frontend.control.repeating import WHILE
-from fusedflow._frontend.control.scanning import SCAN, BoundedPullback, Course, element_spec
+from fusedflow._frontend.control.scanning import SCAN, BoundedPullback, ScanParams, element_spec
 from fusedflow._frontend.numpy.common import as_operand, converted, required, result_dtype, weak_type
 from fusedflow._frontend.ops.rules import filled
 from fusedflow._frontend.tracing.tensor import (
@@ -27,7 +27,7 @@ from fusedflow._frontend.tracing.tensor import (
 )
 from fusedflow._frontend.tracing.trace import Trace, current_trace, running
 from fusedflow._frontend.tracing.variable import Variable
-from fusedflow._frontend.tracing.weak import WeakFloat, in_the_guise_of
+from fusedflow._frontend.tracing.weak import WeakFloat, with_weak_type_of
 from fusedflow._frontend.transforms.bodies import Body, trace_body
 from fusedflow._frontend.transforms.derivatives import present, refilled
 from fusedflow._frontend.transforms.reverse import tensor_of
@@ -101,7 +101,7 @@ class _Carry:
     def _nested(self, tensors: Sequence[Any]) -> Any:
         pairs = zip(tensors, self._weak, strict=True)
         return refilled(
-            self._init, [in_the_guise_of(0.0, x) if weak is float and type(x) is not int else x for x, weak in pairs]
+            self._init, [with_weak_type_of(0.0, x) if weak is float and type(x) is not int else x for x, weak in pairs]
         )
 
     def traced(self, step: Callable[..., tuple[Any, Sequence[Any]]], specs: Sequence[Spec]) -> Body:
@@ -173,7 +173,7 @@ def scan(body: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: boo
     graph, captured = carry.traced(step, list(map(element_spec, sequences)))
     start = carry.start()
     if steps:
-        course = Course(len(start), len(sequences), steps, bool(reverse))
+        course = ScanParams(len(start), len(sequences), steps, bool(reverse))
         results = record(SCAN, [*start, *sequences, *captured], body=graph, course=course)
     else:
         results = [*start, *(filled((0, *y.spec.shape), 0, y.spec.dtype) for y in graph.outputs[len(start) :])]

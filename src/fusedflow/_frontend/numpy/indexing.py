@@ -24,24 +24,24 @@ from fusedflow._frontend.numpy.offsets import known_difference
 from fusedflow._frontend.numpy.selections import Selection, assign_selected, select
 from fusedflow._frontend.ops.indexing import CHECKED_INDEX, GATHER, UPDATE, positions
 from fusedflow._frontend.ops.regions import region_shape, slice_map
-from fusedflow._frontend.ops.rules import Region, filled
+from fusedflow._frontend.ops.rules import SliceBox, filled
 from fusedflow._frontend.ops.shaping import RESHAPE, SLICE, TRANSPOSE
 from fusedflow._frontend.tracing.cells import Layout, Patch
+from fusedflow._frontend.tracing.recording import replay_scope
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, known_values, patched, snapshot, view_of, write
-from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._ir.op import Op
 from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import Shape, is_dense
 from fusedflow.errors import DTypeError, OutOfRangeError, TraceError
 
 
-def _region(shape: Shape, parts: Sequence[Any]) -> tuple[Region, Shape]:
+def _region(shape: Shape, parts: Sequence[Any]) -> tuple[SliceBox, Shape]:
     """What a basic index selects on each axis, and the shape that it gives."""
     with numpy_errors():
         result_shape = shaped_like(shape)[tuple(parts)].shape
-    if trace := current_trace():
+    if scope := replay_scope():
         numbers = [n for part in parts if isinstance(part, slice) for n in (part.start, part.stop, part.step) if n]
-        trace.root.slice_reach = max([trace.root.slice_reach, *(abs(int(number)) for number in numbers)])
+        scope.largest_slice_bound = max([scope.largest_slice_bound, *(abs(int(number)) for number in numbers)])
     given = [part for part in parts if part is not None]
     given += [slice(None)] * (len(shape) - len(given))
     return tuple(range(size)[part] for size, part in zip(shape, given, strict=True)), result_shape

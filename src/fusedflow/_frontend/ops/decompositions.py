@@ -66,7 +66,7 @@ def _factoring(name: str, evaluate: Rule, result: Rule, uphill: Rule, **rules: A
     """
 
     def pullback(incoming: Sequence[Cotangent | None], results: Any, operands: Any, _active: Any, **attrs: Any) -> Any:
-        return [uphill([g.settled().conj() if g else None for g in incoming], results, *operands, **attrs).conj()]
+        return [uphill([g.materialized().conj() if g else None for g in incoming], results, *operands, **attrs).conj()]
 
     return over_leading_axes(name, evaluate, result, may_fail=True, pullback=pullback, **rules)
 

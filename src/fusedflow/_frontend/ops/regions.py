@@ -5,22 +5,22 @@ import math
 from collections.abc import Iterator, Sequence
 from types import EllipsisType
 
-from fusedflow._frontend.ops.rules import Region
+from fusedflow._frontend.ops.rules import SliceBox
 from fusedflow._ir.spec import Shape, dense_strides
 
 # A stride is cut into at most this many interleaved cells.
 _MOST_PHASES = 8
 
 
-def whole(shape: Shape) -> Region:
+def whole(shape: Shape) -> SliceBox:
     return tuple(map(range, shape))
 
 
-def region_shape(region: Region) -> Shape:
+def region_shape(region: SliceBox) -> Shape:
     return tuple(len(part) for part in region if isinstance(part, range))
 
 
-def as_index(region: Region) -> tuple[int | slice | EllipsisType, ...]:
+def as_index(region: SliceBox) -> tuple[int | slice | EllipsisType, ...]:
     """It gives a view even of one element."""
 
     def as_slice(part: range) -> slice:
@@ -29,7 +29,7 @@ def as_index(region: Region) -> tuple[int | slice | EllipsisType, ...]:
     return *(as_slice(part) if isinstance(part, range) else part for part in region), ...
 
 
-def slice_map(operand: Shape, /, *, region: Region) -> tuple[int, Shape]:
+def slice_map(operand: Shape, /, *, region: SliceBox) -> tuple[int, Shape]:
     axes = list(zip(region, dense_strides(operand), strict=True))
     offset = sum((part.start if isinstance(part, range) else part) * stride for part, stride in axes)
     return offset, tuple(part.step * stride for part, stride in axes if isinstance(part, range))
@@ -39,7 +39,9 @@ class TooIntricateError(Exception):
     """The regions would cut the array into too many cells."""
 
 
-def cells(shape: Shape, regions: Sequence[Region], members: Sequence[int]) -> Iterator[tuple[Region, Sequence[int]]]:
+def cells(
+    shape: Shape, regions: Sequence[SliceBox], members: Sequence[int]
+) -> Iterator[tuple[SliceBox, Sequence[int]]]:
     """Cuts an array into cells, each wholly in or out of each region. Yields them with the regions that they are in.
 
     `members` numbers the regions to consider, none of which is empty.
@@ -63,7 +65,7 @@ def _as_range(part: int | range) -> range:
     return part if isinstance(part, range) else range(part, part + 1)
 
 
-def relative(cell: Region, region: Region) -> Region:
+def relative(cell: SliceBox, region: SliceBox) -> SliceBox:
     """Where a cell lies in an array that holds just `region`."""
 
     def positions(part: range, span: range) -> range:

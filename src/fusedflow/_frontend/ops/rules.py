@@ -11,7 +11,7 @@ from fusedflow._ir.spec import Shape
 from fusedflow._ir.structural import BROADCAST
 
 #: For each axis, the one position that is taken, or the range that is kept.
-Region: TypeAlias = tuple[int | range, ...]
+SliceBox: TypeAlias = tuple[int | range, ...]
 #: For each operand, 0 if it has a batch axis in front, and otherwise None.
 Axes: TypeAlias = Sequence[int | None]
 
@@ -23,9 +23,9 @@ class Cotangent(NamedTuple):
     #: Where this is false the cotangent is exactly zero, whatever `values` holds, and stays so through later rules.
     live: Any = None
     #: The part of the operand that `values` covers, if not all.
-    region: Region | None = None
+    region: SliceBox | None = None
 
-    def settled(self) -> Any:
+    def materialized(self) -> Any:
         return self.values if self.live is None else np.where(self.live, self.values, self.values.dtype.type(0))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusedflow._frontend.ops.elementwise import ADD
 from fusedflow._frontend.ops.regions import TooIntricateError, as_index, cells, region_shape, relative, slice_map, whole
-from fusedflow._frontend.ops.rules import Axes, Cotangent, Region, all_batched, shifted
+from fusedflow._frontend.ops.rules import Axes, Cotangent, SliceBox, all_batched, shifted
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Concatenation, Op, Rule, View
@@ -39,18 +39,18 @@ def _transpose_map(operand: Shape, /, *, axes: Shape) -> tuple[int, Shape]:
     return 0, tuple(strides[axis] for axis in axes)
 
 
-def _wider_region(size: int, *, region: Region) -> dict[str, Any]:
+def _wider_region(size: int, *, region: SliceBox) -> dict[str, Any]:
     return {"region": (range(size), *region)}
 
 
-def _concatenate(*pieces: Array, shape: Shape, regions: Sequence[Region]) -> Array:
+def _concatenate(*pieces: Array, shape: Shape, regions: Sequence[SliceBox]) -> Array:
     result = np.empty(shape, pieces[0].dtype)
     for piece, region in zip(pieces, regions, strict=True):
         result[as_index(region)] = piece
     return result
 
 
-def _embed(xp: Any, *pieces: Array, shape: Shape, regions: Sequence[Region]) -> Array:
+def _embed(xp: Any, *pieces: Array, shape: Shape, regions: Sequence[SliceBox]) -> Array:
     result: Array = xp.zeros(shape, pieces[0].dtype)
     for piece, region in zip(pieces, regions, strict=True):
         result[as_index(region)] += piece
@@ -70,7 +70,7 @@ def _embed_by_cells(node: Node) -> Value | None:
     if sum(len(inside) or 1 for _, inside in found) > _MOST_TERMS:
         return None
 
-    def total(cell: Region, inside: Sequence[int]) -> Value:
+    def total(cell: SliceBox, inside: Sequence[int]) -> Value:
         if not inside:
             return node.derive(BROADCAST, node.derive(CONSTANT, value=np.zeros((), dtype)), shape=region_shape(cell))
         parts = (node.derive(SLICE, node.inputs[at], region=relative(cell, regions[at])) for at in inside)

@@ -48,26 +48,26 @@ class Cell:
     trace: Trace | None
     version: int = 0
     #: Cells that may or may not share memory with this one in NumPy. Either reading is right until one is written.
-    twins: WeakSet[Cell] | None = None
+    may_alias: WeakSet[Cell] | None = None
     #: Where a twin was written. From then on this cell's contents are in doubt.
-    spoilt_at: Location | None = None
+    invalidated_at: Location | None = None
 
     def entangle(self, twin: Cell) -> None:
-        self.twins = twin.twins = WeakSet([self]) if self.twins is None else self.twins
-        self.twins.add(twin)
+        self.may_alias = twin.may_alias = WeakSet([self]) if self.may_alias is None else self.may_alias
+        self.may_alias.add(twin)
 
     def rebind(self, contents: Contents) -> None:
-        for twin in self.twins or ():
+        for twin in self.may_alias or ():
             if twin is not self:
                 if twin.trace is None:  # An eager tensor outlives the mistake, so it must not be spoilt.
                     raise _doubt(user_location())
-                twin.spoilt_at = user_location()
+                twin.invalidated_at = user_location()
         self.contents = contents
         self.version += 1
 
     def check_readable(self) -> None:
-        if self.spoilt_at:
-            raise _doubt(self.spoilt_at)
+        if self.invalidated_at:
+            raise _doubt(self.invalidated_at)
         trace = self.trace
         if trace is None or (trace.is_open and (current_trace() or trace).root is trace.root):
             return

@@ -1,13 +1,34 @@
-"""What Tensors reach in the layers above them. `fusedflow/__init__` fills it in."""
+"""What Tensors need from the layers above them. Importing `fusedflow` fills it in."""
 
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from fusedflow._ir.op import Op
+from fusedflow._ir.spec import Array
 
 #: From NumPy's callables to ours. Tensor's methods and operators go through it.
 NUMPY_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-#: The key of what handles a function that is not in the table: `(function, its name, args, kwargs)`.
-ANY_OTHER = "any other"
 
-#: `run(op, contents, attrs)` runs an op at once on any device, and `borrow(array)` wraps another library's GPU array.
-ELSEWHERE = SimpleNamespace()
+
+class _UnlistedCall(Protocol):
+    def __call__(
+        self, function: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any], /
+    ) -> Any: ...
+
+
+class _OpRunner(Protocol):
+    def __call__(self, op: Op, operands: Sequence[Array], attrs: Mapping[str, Any], /) -> list[Array]: ...
+
+
+class LateBindings:
+    """The functions that the front end calls, but cannot import."""
+
+    #: Calls a NumPy function that is not in the table: through a plugin's op, or on known values.
+    call_unlisted: _UnlistedCall
+    #: Runs an op at once, on whichever device is asked for or holds its operands.
+    run_on_device: _OpRunner
+    #: Wraps another library's GPU array as a `Resident`, without a copy.
+    borrow_gpu_array: Callable[[object], Any]
+
+
+LATE = LateBindings()

@@ -1,13 +1,16 @@
 """While a user's graph is being built, calls are recorded in it rather than run. The graph itself is in `session/`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
+from fusedflow._base.contexts import setting
 from fusedflow._base.locations import located
 from fusedflow._base.structure import leaves_of
-from fusedflow._frontend.tracing.trace import current_trace
+from fusedflow._frontend.tracing.trace import Trace, current_trace
 from fusedflow.errors import InvalidArgumentError
 
 DEFAULT_GRAPH: ContextVar[Any] = ContextVar("fusedflow_graph", default=None)
@@ -45,3 +48,41 @@ def recordable(op_type: str) -> Callable[[Callable[..., Any]], Callable[..., Any
         return call
 
     return decorate
+
+
+@dataclass
+class ReplayScope:
+    """The state of a trace that is made from a user's graph."""
+
+    graph: Any
+    #: Gives the traced value of one of the graph's tensors.
+    value_of: Callable[[Any], Any]
+    root: Trace
+    #: The values that a run has made so far.
+    values: Mapping[Any, Any] = field(default_factory=dict)
+    #: The largest number in any slice. On a shorter axis, a slice's length hides that it depends on the axis's length.
+    largest_slice_bound: int = 0
+
+
+_REPLAY: ContextVar[ReplayScope | None] = ContextVar("fusedflow_replay", default=None)
+
+
+@contextmanager
+def replaying(graph: Any, value_of: Callable[[Any], Any] = lambda tensor: tensor) -> Iterator[ReplayScope]:
+    """Within this, the current trace may use the tensors and variables of `graph`."""
+    trace = current_trace()
+    assert trace is not None
+    with setting(_REPLAY, scope := ReplayScope(graph, value_of, trace.root)):
+        yield scope
+
+
+def replay_scope() -> ReplayScope | None:
+    """The scope of the current trace, if it is made from a user's graph."""
+    scope, trace = _REPLAY.get(), current_trace()
+    return scope if scope and trace and trace.root is scope.root else None
+
+
+def replayed_graph() -> Any:
+    """The user's graph that the current trace is made from, or None."""
+    scope = replay_scope()
+    return scope and scope.graph

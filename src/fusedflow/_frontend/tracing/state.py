@@ -11,7 +11,7 @@ from typing import Any
 from fusedflow._base.contexts import setting
 from fusedflow._base.devices import ANYWHERE, CLUSTER, HERE, DeviceSpec, is_local, nearest, on_device
 from fusedflow._base.locations import located
-from fusedflow._frontend.tracing.dispatch import ELSEWHERE
+from fusedflow._frontend.tracing.dispatch import LATE
 from fusedflow._ir.resident import Resident, home_of
 from fusedflow._ir.spec import Array
 from fusedflow._ir.structural import IDENTITY
@@ -65,7 +65,7 @@ def _at_home(slot: Slot, value: Any) -> Any:
         home = slot.home or (value.device if is_local(value.device) else HERE)
         if (home, slot.cluster) != (home_of(value), getattr(value, "cluster", None)):
             with on_device(home), setting(CLUSTER, slot.cluster):
-                (value,) = ELSEWHERE.run(IDENTITY, [value], {})
+                (value,) = LATE.run_on_device(IDENTITY, [value], {})
     return value if value.flags.c_contiguous else value.copy()
 
 

@@ -16,7 +16,7 @@ from fusedflow._base.devices import ANYWHERE, Placer, as_device_spec, gpu_index,
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._base.structure import deeper
 from fusedflow._frontend.tracing.cells import Cell, Contents, Layout, Link, Patch
-from fusedflow._frontend.tracing.dispatch import ANY_OTHER, ELSEWHERE, NUMPY_FUNCTIONS
+from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.methods import ArrayMethods
 from fusedflow._frontend.tracing.recording import GraphMember
 from fusedflow._frontend.tracing.tape import active_tapes, check_untracked, tapes_of
@@ -239,7 +239,7 @@ def check_no_derivative(tensor: Tensor, use: str) -> None:
 
 
 def _without_op(function: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return NUMPY_FUNCTIONS[ANY_OTHER](function, name, args, kwargs)
+    return LATE.call_unlisted(function, name, args, kwargs)
 
 
 class Traced(Tensor):
@@ -343,7 +343,7 @@ def apply_multiple(op: Op, /, *operands: Tensor, **attrs: Any) -> list[Tensor]:
     trace = current_trace() or next((operand._cell.trace for operand in operands if operand._cell.trace), None)
     results: Any
     if trace is None and (requested_device() is not ANYWHERE or any(isinstance(x, Resident) for x in contents)):
-        results = ELSEWHERE.run(op, contents, attrs)
+        results = LATE.run_on_device(op, contents, attrs)
     elif trace is None:
         # A tape knows an array by its identity, so no result may be an operand itself.
         results = [result.view() for result in evaluate(op, contents, attrs, check_nans=current_options().check_nans)]
@@ -415,7 +415,7 @@ def as_plain_array(value: Any, dtype: Any = None) -> Array:
             located(f"{type(value).__name__} would lose its meaning as a plain array. Convert it with np.asarray first")
         )
     if not isinstance(value, Tensor) and gpus.holds(value):
-        value = ELSEWHERE.borrow(value)
+        value = LATE.borrow_gpu_array(value)
     with np.errstate(all="ignore"), numpy_errors():
         return np.asarray(value, dtype)
 
@@ -430,7 +430,7 @@ def as_tensor(value: Any, dtype: Any = None) -> Tensor:
         stacked: Tensor = NUMPY_FUNCTIONS[np.stack]([as_tensor(item, dtype) for item in value])
         return stacked
     if gpus.holds(value):
-        copied = wrap(ELSEWHERE.borrow(value).copy(), None, Layout.DENSE)
+        copied = wrap(LATE.borrow_gpu_array(value).copy(), None, Layout.DENSE)
         return copied if dtype is None else copied.astype(dtype, copy=False)
     array = as_plain_array(value, dtype)
     private = np.array(array, supported_dtype(array.dtype))

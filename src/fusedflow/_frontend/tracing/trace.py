@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -12,7 +12,7 @@ from fusedflow._base.contexts import setting
 from fusedflow._base.devices import DeviceSpec, on_device, requested_name, requesting
 from fusedflow._base.locations import Location, located, user_location
 from fusedflow._base.walks import postorder
-from fusedflow._ir.graph import Graph, Node, Value, make_node
+from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.interpreter import interpret
 from fusedflow._ir.op import Op
 from fusedflow._ir.spec import Array, Spec
@@ -27,13 +27,9 @@ current_trace = _CURRENT.get
 
 
 class Trace:
-    def __init__(self, user_graph: Any, value_of: Callable[[Any], Any], parent: Trace | None = None) -> None:
+    def __init__(self, parent: Trace | None = None) -> None:
         #: A body that is traced within another trace may use that trace's values. The outermost holds all constants.
         self.parent, self._root = parent, parent and parent.root
-        #: When the trace is of a part of a user's graph: that graph, and the value of each of its tensors.
-        self.user_graph, self.value_of = user_graph, value_of
-        #: Those of the values that a run has made so far.
-        self.replayed: Mapping[Any, Any] = {}
         self.nodes: list[Node] = []
         self.parameters: list[Node] = []
         #: Nodes that must run, whether or not a result needs them.
@@ -58,8 +54,6 @@ class Trace:
         self.required: dict[DeviceSpec, str] = {}
         #: In the body of a `vmap`: the number of the lane.
         self.lane: Any = None
-        #: The largest number in any slice. On a shorter axis a slice's length hides that it depends on the axis's.
-        self.slice_reach = 0
         #: The work, in elements, of evaluating known values.
         self.evaluated = 0
         self.is_open = True
@@ -126,7 +120,7 @@ class Trace:
             return None
         self.pinned.update(inputs)
         self.root.evaluated += sum(_ELEMENTS_PER_OP + spec.size for node in nodes for spec in node.specs)
-        return interpret(Graph(nodes, inputs, (value,)), [self.known[node] for node in inputs])[0]
+        return interpret(DataflowGraph(nodes, inputs, (value,)), [self.known[node] for node in inputs])[0]
 
 
 def running(trace: Trace | None) -> AbstractContextManager[object]:
@@ -150,10 +144,8 @@ def charged_to(location: Location, device: str) -> Iterator[None]:
 
 
 @contextmanager
-def tracing(
-    user_graph: Any = None, value_of: Callable[[Any], Any] = lambda tensor: tensor, parent: Trace | None = None
-) -> Iterator[Trace]:
-    trace = Trace(user_graph, value_of, parent)
+def tracing(parent: Trace | None = None) -> Iterator[Trace]:
+    trace = Trace(parent)
     try:
         # The caller's device scope is applied when the trace is run, so one trace serves all of them.
         with running(trace), nullcontext() if parent else requesting(None):

@@ -18,7 +18,7 @@ from fusedflow._base.locations import located, numpy_errors
 from fusedflow._frontend.tracing import state
 from fusedflow._frontend.tracing.cells import Layout
 from fusedflow._frontend.tracing.conversion import without_loss
-from fusedflow._frontend.tracing.recording import recordable, recording_graph
+from fusedflow._frontend.tracing.recording import recordable, recording_graph, replayed_graph
 from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import (
     Tensor,
@@ -72,7 +72,7 @@ class Variable(Tensor):
         value = initial_value() if callable(initial_value) else initial_value
         self._trainable, self._is_scalar, self._name = bool(trainable), False, name or "Variable"
         self._number, trace = next(_NUMBERS), current_trace()
-        graph = trace.user_graph if trace else recording_graph(value)
+        graph = replayed_graph() if trace else recording_graph(value)
         if dtype is not None:
             with numpy_errors():
                 dtype = supported_dtype(np.dtype(dtype))
@@ -218,9 +218,9 @@ class Variable(Tensor):
 
     def _trace(self) -> Trace | None:
         trace = current_trace()
-        if self._graph is not None and (trace is None or trace.user_graph is None):
+        if self._graph is not None and replayed_graph() is None:
             raise TraceError(located(f"the variable {self._name!r} belongs to a graph. Its value is in a Session"))
-        if trace and self._graph not in (None, trace.user_graph):
+        if trace and self._graph not in (None, replayed_graph()):
             raise InvalidArgumentError(located(f"the variable {self._name!r} belongs to another graph"))
         return trace
 

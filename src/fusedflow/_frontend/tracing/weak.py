@@ -88,7 +88,7 @@ class WeakFloat(Tensor):
         return getattr(float(self) if hasattr(float, name) else 0.0, name)
 
 
-def in_the_guise_of(value: Any, tensor: Tensor) -> Any:
+def with_weak_type_of(value: Any, tensor: Tensor) -> Any:
     """`tensor` in a cell of its own, promoting as `value` does. Outside a trace only a Python float can be weak."""
     if type(value) is float and current_trace() is None:
         return value

@@ -14,7 +14,7 @@ from fusedflow._frontend.ops.rules import Axes, all_batched
 from fusedflow._frontend.tracing.tape import FullTape, active_tapes, is_inexact, key_of
 from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, as_tensor, contents_of, distinct, is_numeric
 from fusedflow._frontend.tracing.trace import current_trace
-from fusedflow._frontend.tracing.weak import in_the_guise_of
+from fusedflow._frontend.tracing.weak import with_weak_type_of
 from fusedflow._frontend.transforms.batching import Lanes, map_lanes
 from fusedflow._frontend.transforms.bodies import inline, trace_body
 from fusedflow._frontend.transforms.reverse import conformed, in_full, tensor_of
@@ -39,7 +39,7 @@ def custom_gradient(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -
     sources = [distinct(as_tensor(leaf)) for leaf in leaves if is_array(leaf)]
     rest = iter(sources)
 
-    given = map_leaves(lambda leaf: in_the_guise_of(leaf, next(rest)) if is_array(leaf) else leaf, args)
+    given = map_leaves(lambda leaf: with_weak_type_of(leaf, next(rest)) if is_array(leaf) else leaf, args)
     with FullTape(watches_variables=True) as tape:
         returned = fn(*given, **kwargs)
         if not isinstance(returned, tuple) or len(returned) != 2 or not callable(returned[1]):

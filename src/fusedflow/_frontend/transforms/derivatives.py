@@ -21,7 +21,7 @@ from fusedflow._frontend.tracing.tensor import (
     traced_value,
 )
 from fusedflow._frontend.tracing.variable import Variable
-from fusedflow._frontend.tracing.weak import in_the_guise_of
+from fusedflow._frontend.tracing.weak import with_weak_type_of
 from fusedflow._frontend.transforms.batching import Lanes, map_lanes
 from fusedflow._frontend.transforms.forward import push_forward
 from fusedflow._frontend.transforms.reverse import in_full, sweep, zeros_like
@@ -85,7 +85,7 @@ class _Recording:
             check_differentiable(leaf, f"argument {place}")
             self.inputs.append(x := distinct(as_tensor(leaf)))
             self.tape.track(contents_of(x))
-            watched.append((leaf, in_the_guise_of(leaf, x)))
+            watched.append((leaf, with_weak_type_of(leaf, x)))
             return watched[-1][1]
 
         given = list(args)

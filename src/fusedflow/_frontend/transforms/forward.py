@@ -62,13 +62,13 @@ def _transposed(step: Step, tangents: Sequence[Tensor | None]) -> list[Tensor | 
             tape.track(source)
         cotangents = pull(step, [Cotangent(g) if is_inexact(g) else None for g in stand_ins])
         seeds = [
-            (contents_of(g.settled()), Cotangent(t if g.region is None else apply(SLICE, t, region=g.region)))
+            (contents_of(g.materialized()), Cotangent(t if g.region is None else apply(SLICE, t, region=g.region)))
             for g, t in zip(cotangents, tangents, strict=True)
             if g and t is not None
         ]
     way_out = f"Give {step.op.name} a jvp= rule"
     try:
-        found = [g and g.settled() for g in sweep(tape.steps, seeds, sources)]
+        found = [g and g.materialized() for g in sweep(tape.steps, seeds, sources)]
     except NoGradientError as error:
         cause = str(error).partition(". ")[0]
         message = f"forward mode has to differentiate the gradient of {step.op.name}, but {cause}. {way_out}"

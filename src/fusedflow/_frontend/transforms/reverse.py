@@ -34,7 +34,7 @@ def zeros_like(x: Tensor) -> Tensor:
 
 def in_full(cotangent: Cotangent | None, x: Tensor) -> Any:
     """The cotangent of `x` as a plain tensor, with its zeros."""
-    return cotangent.settled() if cotangent else zeros_like(x)
+    return cotangent.materialized() if cotangent else zeros_like(x)
 
 
 def one_or_tuple(items: Sequence[Any]) -> Any:
@@ -88,7 +88,7 @@ class _Total:
             self._dense = Cotangent(old.values + new.values, new.live)
         else:
             live = None if old.live is None or new.live is None else old.live | new.live
-            self._dense = Cotangent(old.settled() + new.settled(), live)
+            self._dense = Cotangent(old.materialized() + new.materialized(), live)
 
     def of(self, contents: Contents) -> Cotangent | None:
         if self._patches:
@@ -99,7 +99,7 @@ class _Total:
             if any(part.live is not None for part in parts) and (self._dense is None or self._dense.live is not None):
                 masks = (filled(part.values.shape, True, bool) if part.live is None else part.live for part in parts)
                 live = apply(EMBED, *masks, **attrs)
-            self._dense, self._patches = Cotangent(apply(EMBED, *map(Cotangent.settled, parts), **attrs), live), []
+            self._dense, self._patches = Cotangent(apply(EMBED, *map(Cotangent.materialized, parts), **attrs), live), []
         return self._dense
 
 

@@ -33,12 +33,12 @@ from fusedflow._ir.statements import (
     If,
     Interleave,
     Let,
+    Local,
     Memory,
     Prefetch,
     Statement,
     Store,
     Sweep,
-    Variable,
     While,
 )
 
@@ -55,7 +55,7 @@ class Emitter:
         self._flags: Sequence[str] = ("contract", "arcp") if fastmath else ()
         self._values: dict[Expr, Any] = {}
         #: Each variable's slot, and the tail that it was declared in.
-        self._variables: dict[Variable, tuple[Any, Tail | None]] = {}
+        self._variables: dict[Local, tuple[Any, Tail | None]] = {}
         self._arrays: dict[int, Any] = {}
         self._parameters: dict[int, Any] = {}
         self._interrupts: Interrupts | None = None
@@ -137,7 +137,7 @@ class Emitter:
         builder.branch(test)
         builder.position_at_end(done)
 
-    def _assign(self, variable: Variable, value: Any) -> None:
+    def _assign(self, variable: Local, value: Any) -> None:
         code, builder = self._code, self._builder
         value = splat(builder, value, variable.lanes)
         if variable not in self._variables:

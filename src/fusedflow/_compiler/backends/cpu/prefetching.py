@@ -10,7 +10,7 @@ from fusedflow._compiler.backends.frame import Frame
 from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, Nest
 from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import dense_strides
-from fusedflow._ir.statements import Assign, Block, Prefetch, Sweep, Variable
+from fusedflow._ir.statements import Assign, Block, Local, Prefetch, Sweep
 
 # Enough to cover memory's latency, and little enough to stay in the first-level cache.
 _BYTES_AHEAD = 2048
@@ -39,7 +39,7 @@ class Prefetches:
                 is_adjacent = strides[vectors[nest].axis] == 1
                 is_dense = 0 < members <= SHORT and strides == tuple(members * n for n in dense_strides(nest.extents))
                 if is_dense and nest.rows == (0,) and (len(passes) > 1 or not is_adjacent):
-                    cursor, memory = Variable(INT64), frame.memory(access.buffer)
+                    cursor, memory = Local(INT64), frame.memory(access.buffer)
                     start = corner[0][1] * frame.integer(strides[0]) + frame.integer(offset)
                     self.opening.append(Assign(cursor, start))
                     for other in passes:

@@ -15,7 +15,7 @@ from fusedflow._compiler.backends.cuda.schedule import VECTOR_BYTES, Schedule
 from fusedflow._compiler.backends.frame import BLOCK, FIRST_ARRAY, SCRATCH
 from fusedflow._ir.scalar.expr import INT64, Expr, Failure, is_fusible_product, literal_value
 from fusedflow._ir.spec import FUSED_DTYPES, DType
-from fusedflow._ir.statements import LANE, Assign, AtomicAdd, Barrier, For, If, Let, Memory, Statement, Store, Variable
+from fusedflow._ir.statements import LANE, Assign, AtomicAdd, Barrier, For, If, Let, Local, Memory, Statement, Store
 
 #: A launch passes these, then the address of each array, and then the frame's parameters.
 LEADING_ARGUMENTS = ("first_phase", "last_phase", "is_aligned", "error", "first_code", "scratch")
@@ -81,7 +81,7 @@ class Source:
         self.failures: dict[Failure, int] = {}
         self._fastmath, self._lanes, self._indent = fastmath, 1, "    "
         self._values: dict[Expr, _Lanes | _Ramp] = {}
-        self._variables: dict[Variable, str] = {}
+        self._variables: dict[Local, str] = {}
         frame = schedule.frame
         arrays = [f"a{place}" for place in range(len(frame.kernel.inputs) + len(frame.kernel.outputs))]
         parameters = [f"p{place}" for place in range(len(frame.values()))]

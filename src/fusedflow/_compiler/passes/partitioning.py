@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from fusedflow._base.devices import HERE
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.passes.outputs import give_outputs_own_memory
-from fusedflow._ir.graph import Graph, Node, Value, make_node
+from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import View
-from fusedflow._ir.structural import PARAMETER
+from fusedflow._ir.structural import PARAMETER, extract
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
     device: str
-    graph: Graph
+    graph: DataflowGraph
     #: The values of the whole graph that its inputs and its outputs stand for.
     sources: Sequence[Value]
     results: Sequence[Value]
@@ -32,7 +32,7 @@ def is_free(node: Node) -> bool:
     return not node.inputs and node.op is not PARAMETER and not node.op.effectful and not node.control
 
 
-def cut(graph: Graph) -> list[Part]:
+def partition(graph: DataflowGraph) -> list[Part]:
     """In an order in which they can run. Its outputs must be nodes with devices."""
     kept = {*(value.node for value in graph.outputs), *graph.effects}
     #: A part is the nodes of one device that lie behind the same number of crossings.
@@ -66,26 +66,8 @@ def cut(graph: Graph) -> list[Part]:
     # The caller waits for its own CPU, so whatever else can start then is started first.
     for key in sorted(members, key=lambda key: (key[0], key[1] == HERE, key[1])):
         results = [value for node in members[key] for value in node.results if value in wanted]
-        part_graph, sources = _extracted(contents[key], results, [node for node in members[key] if node in kept])
+        part_graph, sources = extract(contents[key], results, [node for node in members[key] if node in kept])
+        part_graph = give_outputs_own_memory(part_graph)
         after = {home[first] for node in members[key] for first in awaited[node]} - {key}
         parts[key] = Part(key[1], part_graph, sources, results, [parts[other] for other in sorted(after)], members[key])
     return list(parts.values())
-
-
-def _extracted(nodes: Sequence[Node], results: Sequence[Value], effects: Sequence[Node]) -> tuple[Graph, list[Value]]:
-    """These nodes as a graph, and the values that it takes from outside."""
-    new: dict[Node, Node] = {}
-    parameters: dict[Value, Node] = {}
-
-    def inside(value: Value) -> Value:
-        if value.node in new:
-            return Value(new[value.node], value.position)
-        if value not in parameters:
-            parameters[value] = make_node(PARAMETER, (), {"spec": value.spec}, value.node.location)
-        return Value(parameters[value])
-
-    for node in nodes:
-        new[node] = node.rewired(tuple(map(inside, node.inputs)), tuple(new[c] for c in node.control if c in new))
-    inputs = tuple(parameters.values())
-    graph = Graph((*inputs, *new.values()), inputs, tuple(map(inside, results)), tuple(new[node] for node in effects))
-    return give_outputs_own_memory(graph), list(parameters)

@@ -6,7 +6,7 @@ A cut is not yet a store: nests that share their loops hand such a value over in
 from collections import defaultdict
 from collections.abc import Container
 
-from fusedflow._ir.graph import Graph, Node
+from fusedflow._ir.graph import DataflowGraph, Node
 from fusedflow._ir.op import Elementwise, Gather, Overwrite
 from fusedflow._ir.properties import is_fused, is_view, node_cost
 from fusedflow._ir.structural import IOTA, under_views, uniform_constant
@@ -19,7 +19,7 @@ _SLOW_IN_SCALARS = 24
 _LARGEST_NEST = 600
 
 
-def choose_cuts(graph: Graph, recomputed: Container[Node]) -> tuple[set[Node], set[Node]]:
+def choose_cuts(graph: DataflowGraph, recomputed: Container[Node]) -> tuple[set[Node], set[Node]]:
     """The nodes that have to get a nest, and those of them that were cut only to save work.
 
     Nodes in `recomputed` are not cut to save work.
@@ -84,7 +84,7 @@ def choose_cuts(graph: Graph, recomputed: Container[Node]) -> tuple[set[Node], s
     return cuts, (cuts & candidates) - forced
 
 
-def _reuse(graph: Graph, users: dict[Node, dict[Node, None]]) -> tuple[set[Node], set[Node]]:
+def _reuse(graph: DataflowGraph, users: dict[Node, dict[Node, None]]) -> tuple[set[Node], set[Node]]:
     """Looking through views: the nodes with several users, and the nodes that are broadcast."""
     shared: set[Node] = set()
     spread: set[Node] = set()
