@@ -1,4 +1,4 @@
-"""Writes `docs/supported.md` from the table that NumPy's calls are dispatched through.
+"""Writes `docs/supported.md`, and the stub of `ff`'s array functions, from the table that NumPy's calls are dispatched through.
 
 python tools/list_functions.py
 """
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+import fusedflow as ff
 from fusedflow._frontend import ops, registry
 from fusedflow._frontend.numpy.creation import CREATORS
 from fusedflow._frontend.numpy.table import numpy_functions
@@ -17,6 +18,14 @@ INTRODUCTION = """# Supported functions
 
 These work on traced values, under every name that NumPy has for them. [NumPy support](numpy.md) gives their limits.
 `tools/list_functions.py` writes this page.
+"""
+STUB = """# The functions that `ff` has under NumPy's names, for type checkers. `tools/list_functions.py` writes this file.
+
+import collections.abc as _abc
+import typing as _typing
+
+_ArrayFunction: _typing.TypeAlias = _abc.Callable[..., _typing.Any]
+
 """
 MODULES = ("numpy", "numpy.linalg", "numpy.fft")
 METHODS = {"reduce": "`ufunc.reduce` and `ufunc.outer`", "accumulate": "`ufunc.accumulate`", "at": "`ufunc.at`"}
@@ -38,5 +47,11 @@ def page():
     return INTRODUCTION + "".join(f"\n## {title}\n\n{text}\n" for title, text in zip(sections, lists, strict=True))
 
 
+def stub():
+    names = "".join(f"{name}: _ArrayFunction\n" for name in sorted(ff._ARRAY_FUNCTIONS))
+    return STUB + names
+
+
 if __name__ == "__main__":
     (Path(__file__).parents[1] / "docs/supported.md").write_text(page(), encoding="utf-8")
+    (Path(__file__).parents[1] / "src/fusedflow/_array_functions.pyi").write_text(stub(), encoding="utf-8")

@@ -80,8 +80,8 @@ from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS as _NUMPY_FUNCT
 from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._jit.control import cond, fori_loop, scan, while_loop
+from fusedflow._jit.decorator import function
 from fusedflow._jit.eager import run_op as _run_op
-from fusedflow._jit.function import function
 from fusedflow._jit.signature import TensorSpec
 from fusedflow._jit.tape import GradientTape
 from fusedflow._jit.transformed import custom_gradient, grad, hessian, jacobian, jvp, value_and_grad, vjp, vmap
@@ -188,5 +188,4 @@ _capture.makes_state(Variable)
 _register_old_modules()
 
 if _typing.TYPE_CHECKING:
-
-    def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]: ...
+    from fusedflow._array_functions import *  # noqa: F403

@@ -59,8 +59,12 @@ globals().update({name: _creator(name) for name in _CREATORS})
 globals().update({name: _for_any_tensor(name) for name in _TAKE_LISTS.split()})
 
 
-def __getattr__(name: str) -> _typing.Any:
-    return getattr(_numpy, name)
+if _typing.TYPE_CHECKING:
+    from numpy import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> _typing.Any:
+        return getattr(_numpy, name)
 
 
 def __dir__() -> list[str]:

@@ -15,9 +15,22 @@ from fusedflow._jit import signature, transformed
 from fusedflow._jit.function import Function, Settings
 
 
-def _function(fn: Callable[..., Any], settings: Settings) -> Function:
+def _function(fn: Callable[..., Any], settings: Settings) -> Function[Any, Any]:
     """Settings had no mode, since every function was traced as one graph."""
     return Function(fn, settings._replace(mode=Mode.WHOLE) if isinstance(fn, transformed._Transformed) else settings)
+
+
+class _Method:
+    """A bound method was pickled as an object with these two attributes."""
+
+    __func__: Any
+    __self__: object
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__.explain(self.__self__, *args, **kwargs)
 
 
 _MOVED: dict[str, object] = {
@@ -25,7 +38,7 @@ _MOVED: dict[str, object] = {
     "authoring.elementwise": elementwise,
     "authoring.user_op": user_op,
     "devices": devices,
-    "functions.function": types.SimpleNamespace(Function=_function, Settings=Settings),
+    "functions.function": types.SimpleNamespace(Function=_function, Settings=Settings, _Method=_Method),
     "functions.signature": signature,
     "functions.transformed": transformed,
     "locations": locations,

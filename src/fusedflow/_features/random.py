@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 
@@ -32,10 +32,13 @@ from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError, Trace
 _WORD = np.dtype(np.uint64)
 
 
-class _Draw(QuietFunction):
+P = ParamSpec("P")
+
+
+class _Draw(QuietFunction[P, Any]):
     """A method that is compiled. Its sizes are fixed, though they be NumPy's integers."""
 
-    def __init__(self, method: Callable[..., Any]) -> None:
+    def __init__(self, method: Callable[P, Any]) -> None:
         super().__init__(Native(method), settings_of(method))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

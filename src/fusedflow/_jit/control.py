@@ -13,7 +13,7 @@ from fusedflow._jit.function import Function, own_function, settings_of
 from fusedflow.errors import DTypeError
 
 
-def _compiled(construct: Callable[..., Any], *bodies: Callable[..., Any]) -> Function:
+def _compiled(construct: Callable[..., Any], *bodies: Callable[..., Any]) -> Function[Any, Any]:
     for body in bodies:
         if not callable(body):
             raise DTypeError(located(f"{construct.__name__} needs a function, not {type(body).__name__}"))
@@ -25,7 +25,7 @@ def _fixed(number: Any) -> Any:
 
 
 def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:
-    """`true_fn(*operands)` if the scalar `pred` is true, and otherwise `false_fn(*operands)`. Only one is run."""
+    """Returns `true_fn(*operands)` if the scalar `pred` is true, and otherwise `false_fn(*operands)`. Only one runs."""
     return _compiled(structured.cond, true_fn, false_fn)(pred, operands)
 
 
@@ -35,6 +35,10 @@ def scan(body: Callable[..., Any], init: Any, xs: Any = None, length: int | None
     Args:
         length: the number of steps, if there is no `xs`.
         reverse: go from the last `x` to the first. Each `y` still stands where its `x` does.
+
+    Example:
+        >>> ff.scan(lambda total, x: (total + x, total), 0, np.array([1, 2, 3]))
+        (np.int64(6), array([0, 1, 3]))
     """
     return _compiled(structured.scan, body)(init, xs, _fixed(length), bool(reverse))
 
@@ -49,5 +53,9 @@ def while_loop(cond_fn: Callable[..., Any], body: Callable[..., Any], init: Any,
 
     Args:
         max_steps: it is an error to need more. Reverse mode needs this, and keeps room for that many carries.
+
+    Example:
+        >>> int(ff.while_loop(lambda n: n < 100, lambda n: n * 3, 1))
+        243
     """
     return _compiled(structured.while_loop, cond_fn, body)(init, _fixed(max_steps))

@@ -23,9 +23,9 @@ from fusedflow._jit.executable import Executable, graph_of
 @dataclass(frozen=True)
 class _Call:
     op: Op
-    #: Each operand's shape, and the spec and strides of what is passed for it.
+    #: For each operand: its shape, and the spec and strides of the compact array that is passed for it.
     operands: tuple[tuple[Shape, Spec, Shape], ...]
-    #: For the attributes, and the line that errors are to name.
+    #: Identifies the attributes, and the line that errors are to name.
     key: Hashable
     attrs: Mapping[str, Any] = field(compare=False)
 
@@ -41,7 +41,7 @@ def _executable(call: _Call) -> Executable:
 
 
 def _compact(operand: Any) -> Any:
-    """A broadcast array is sent as its source."""
+    """Drops an array's broadcast axes, so that only its distinct elements are sent."""
     if isinstance(operand, Resident):
         return operand
     return operand[(*(slice(None if stride else 1) for stride in operand.strides), ...)]
@@ -64,6 +64,6 @@ def run_op(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any]) -> list[An
         (x.shape, Spec(y.shape, y.dtype), element_strides(y)) for x, y in zip(operands, sent, strict=True)
     )
     call = _Call(op, described, (attribute_key(tuple(attrs.items())), user_location()), attrs)
-    # NumPy could not take a value anywhere.
+    # The interpreter cannot move a value between devices, so an identity is always compiled.
     with on_device(device), options(jit=True, check_nans=False) if op is IDENTITY else nullcontext():
         return list(_executable(call).run(sent))

@@ -35,7 +35,7 @@ def array_or_scalar(place: int, ndim: int) -> Builder:
 
 
 def graph_of(trace: Trace, inputs: Sequence[Value], outputs: Sequence[Value]) -> DataflowGraph:
-    """The trace's variables follow these inputs and outputs. Nothing may use its other parameters."""
+    """Makes a trace's graph. Its variables follow the given inputs and outputs, and its other parameters must be unused."""
     parameters = tuple(value.node for value in (*inputs, *trace.variables_read.values()))
     updates, unused = list(trace.variables_written.values()), set(trace.parameters) - set(parameters)
     nodes = tuple(node for node in trace.nodes if node not in unused)
@@ -71,7 +71,7 @@ class Executable:
         self._wishes += [slot.home or STAYS_IF_LOCAL for slot in self._writes]
         self._required = trace.required
         self._is_tied = any(slot.home for slot in self._writes) or is_tied_to_devices(self.graph)
-        #: For when nothing asks for a device, and every operand is a NumPy array.
+        #: The plan to use when nothing asks for a device, and every operand is a NumPy array.
         self.plan: Plan | None = None
         self._placed_plans: dict[Hashable, Plan] = {}
 
@@ -80,7 +80,7 @@ class Executable:
         return bool(self._reads or self._writes)
 
     def run_reading(self, inputs: Sequence[Array]) -> tuple[Sequence[Array], list[Array]]:
-        """Also gives the values that the run found in its variables."""
+        """Runs the graph. Returns its outputs, and the values that it read from its variables."""
         with state.taking_turns(self._writes):
             values = state.read_all(self._reads)
             return self.run(inputs, values), values
@@ -122,7 +122,7 @@ class Executable:
         return plan(threads, *operands)
 
     def _cluster_for(self, operands: Sequence[Any]) -> Any:
-        """What lives on any other comes through this process."""
+        """Chooses the cluster of a run. Operands on any other cluster are fetched through this process."""
         written = {slot.cluster for slot in self._writes} - {None}
         if len(written) > 1:
             raise InvalidArgumentError(located("one run cannot assign to variables on two clusters"))
@@ -133,7 +133,7 @@ class Executable:
             Placer(is_soft=False).place(request, subject)
 
     def _placed(self, homes: Sequence[Any]) -> DataflowGraph | Placed:
-        """Its parts, unless all of it is for this machine's CPU."""
+        """Places the graph. It is partitioned, unless all of it runs on this machine's CPU."""
         self._check_required()
         graph = place(self.graph, dict(zip(self.graph.inputs, homes, strict=True)), requested_device())
         live = remove_dead_code(graph)
@@ -142,7 +142,7 @@ class Executable:
         return divide(with_host_constants(graph), homes, self._wishes)
 
     def explain(self, title: str, inputs: Sequence[Any] | None = None) -> Report:
-        """With no `inputs`, they are taken to be on this machine's CPU."""
+        """Reports the plan. If `inputs` are not given, they are taken to be on this machine's CPU."""
         inputs = [None] * (len(self._strides) - len(self._reads)) if inputs is None else inputs
         names = Names(title, self._input_names, self._output_names)
         homes = [*map(home_of, inputs), *(slot.home or home_of(slot.value) for slot in self._reads)]

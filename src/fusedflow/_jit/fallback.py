@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from fusedflow._base.locations import brief, located, location_in, user_location
 from fusedflow._jit.arguments import without_tensors
@@ -10,16 +10,18 @@ from fusedflow._jit.costs import Backoff
 from fusedflow._jit.splitting import Activation, Ledger, Splitter
 from fusedflow.errors import PerformanceWarning
 
+R = TypeVar("R")
+
 _SECONDS_BEFORE_WARNING = 0.1
 
 
-class Fallback:
-    def __init__(self, fn: Callable[..., Any], title: str, fastmath: bool) -> None:
+class Fallback(Generic[R]):
+    def __init__(self, fn: Callable[..., R], title: str, fastmath: bool) -> None:
         self.splitter = Splitter(fastmath)
         self._fn, self._title = fn, title
         self._has_warned = False
 
-    def run(self, args: Any, kwargs: dict[str, Any], reason: str = "", splitting: Backoff | None = None) -> Any:
+    def run(self, args: Any, kwargs: dict[str, Any], reason: str = "", splitting: Backoff | None = None) -> R:
         """Calls the function, split into regions if `splitting` says that this is worth a try.
 
         Args:
@@ -33,7 +35,8 @@ class Fallback:
         ledger.leave_python()
         if reason and not self._has_warned:
             self._warn_if_slow(ledger, reason)
-        return without_tensors(result, args, kwargs)
+        converted: R = without_tensors(result, args, kwargs)
+        return converted
 
     def _warn_if_slow(self, ledger: Ledger, reason: str) -> None:
         in_python = sum(ledger.in_python.values())

@@ -1,4 +1,4 @@
-"""`ff.function`: finds or captures the region for a call, and splits the function where there is none."""
+"""A compiled function. It finds or captures the region for a call, and splits the function where there is none."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import threading
 import types
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, TypedDict, Unpack, overload
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 from fusedflow._base.contexts import setting
-from fusedflow._base.devices import DeviceSpec, Placer, as_device_spec, requesting
+from fusedflow._base.devices import DeviceSpec, Placer, requesting
 from fusedflow._base.locations import located, user_location
-from fusedflow._base.structure import leaves_of, map_leaves
+from fusedflow._base.structure import map_leaves
 from fusedflow._compiler.explain.report import Report, combined_report
 from fusedflow._frontend.capture.core import Capture, Mode, Policy, follow, opened
 from fusedflow._frontend.capture.heap import History
@@ -34,10 +34,15 @@ from fusedflow._jit.attempt import Attempt, Outcome, attempt, call_within_trace,
 from fusedflow._jit.context import is_debugged, raises_float_errors, usual_threads
 from fusedflow._jit.costs import is_slower_than_numpy
 from fusedflow._jit.fallback import Fallback
+from fusedflow._jit.methods import BoundFunction
 from fusedflow._jit.region import KEEPS_CHANGING, PYTHON, Region, RegionCache, explain
-from fusedflow._jit.signature import TensorSpec, conform
+from fusedflow._jit.signature import conform
 from fusedflow._jit.survey import survey, uniform_listing
 from fusedflow.errors import DTypeError, InvalidArgumentError, PerformanceWarning, TraceError
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
 
 # After this many captures in a row that have not paid for themselves, a function tries less and less often.
 _PATIENCE = 32
@@ -57,23 +62,22 @@ class Settings(NamedTuple):
 _FOR_TRANSFORMS = Settings(mode=Mode.WHOLE)
 
 
-class Function:
+class Function(Generic[P, R]):
     """A function that is captured and compiled for each kind of arguments that it meets."""
 
+    __name__: str
+    __wrapped__: Callable[P, R]
     #: Whether constants that keep changing are the user's to hear of.
     _warns_of_recaptures = True
 
-    def __init__(self, fn: Callable[..., Any], settings: Settings) -> None:
+    def __init__(self, fn: Callable[P, R], settings: Settings) -> None:
         if not callable(fn):
             raise DTypeError(located(f"ff.function needs a function, not {type(fn).__name__}"))
         functools.update_wrapper(self, fn, updated=())
         if inspect.isfunction(fn):  # A decorator under this one may have given it attributes.
             vars(self).update({name: value for name, value in vars(fn).items() if not name.startswith("_")})
-        self._fn, self._settings, self._title = (
-            fn.__func__ if isinstance(fn, staticmethod) else fn,
-            settings,
-            title_of(fn),
-        )
+        self._fn: Callable[..., R] = fn.__func__ if isinstance(fn, staticmethod) else fn
+        self._settings, self._title = settings, title_of(fn)
         self._is_static, self._is_transform = isinstance(fn, staticmethod), settings.mode is Mode.WHOLE
         try:
             self._signature = inspect.signature(fn, follow_wrapped=bool(settings.static) or isinstance(fn, Native))
@@ -93,13 +97,15 @@ class Function:
         self._recaptures: Counter[str] = Counter()
         self._locks: dict[int, threading.RLock] = {}
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         cache = self._cache
+        result: R
         threads, region = usual_threads(self._is_transform), cache.latest
         if threads and region and (result := region.enter(threads, args, kwargs)) is not MISSING:
             cache.misses.failures = 0
             return self._run_as_python(args, kwargs, region) if result is PYTHON else result
-        return self._dispatch(threads, args, kwargs)
+        result = self._dispatch(threads, args, kwargs)
+        return result
 
     def _dispatch(self, threads: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if current_trace() is not None:
@@ -176,7 +182,7 @@ class Function:
         policy = Policy(mode, frozenset([*names, *kwargs]) - {"self", "cls"}, is_churning=is_churning)
         return attempt(body, args, kwargs, history, policy)
 
-    def _run_as_python(self, args: Any, kwargs: Any, region: Region | None = None, reason: str = "") -> Any:
+    def _run_as_python(self, args: Any, kwargs: Any, region: Region | None = None, reason: str = "") -> R:
         """Splits the function if capture has failed. After a failed check, it runs as it is, to fail as Python does."""
         reason, settings = region.reason if region else reason, self._settings
         splitting = region.splitting if region and reason and settings.mode is Mode.SPLIT else None
@@ -194,8 +200,11 @@ class Function:
                 message = f"{self._title} keeps being compiled again, because {cause}"
                 warnings.warn_explicit(message, PerformanceWarning, *user_location())
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
-        """The plan for these arguments, and which lines run as Python and why. Nothing is compiled or run."""
+    def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> Report:
+        """Reports the plan for these arguments, and which lines run as Python and why. Nothing is compiled or run."""
+        return self._explain(args, kwargs)
+
+    def _explain(self, args: Any, kwargs: Any) -> Report:
         with setting(DEFAULT_GRAPH, None):
             if belong_to_graph(args, kwargs):
                 raise DTypeError(located("explain takes arrays. For a graph's tensors, use Session.explain"))
@@ -252,6 +261,12 @@ class Function:
             bound.arguments[name] = conform(declared, opened(bound.arguments[name]), name)
         return bound.args, bound.kwargs
 
+    @overload
+    def __get__(self, instance: None, _owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Function[Concatenate[Any, Q], R], instance: object, _owner: type | None = None
+    ) -> BoundFunction[Q, R]: ...
     def __get__(self, instance: Any, _owner: type | None = None) -> Any:
         return self if instance is None or self._is_static else BoundFunction(self, instance)
 
@@ -270,7 +285,7 @@ class Function:
         return f"<ff.function {self._title}>"
 
 
-class QuietFunction(Function):
+class QuietFunction(Function[P, R]):
     """For our own use, where constants that keep changing are no mistake of the user's."""
 
     _warns_of_recaptures = False
@@ -279,7 +294,7 @@ class QuietFunction(Function):
 transparent(Function.__call__)
 
 
-def own_function(fn: Callable[..., Any], settings: Settings = _FOR_TRANSFORMS) -> Function:
+def own_function(fn: Callable[..., Any], settings: Settings = _FOR_TRANSFORMS) -> Function[Any, Any]:
     """Compiles a function of our own as one graph."""
     return QuietFunction(Native(fn), settings)
 
@@ -294,7 +309,7 @@ def _may_run_as_python(failed: Attempt, mode: Mode) -> bool:
 class RecordedCall:
     """A function as a graph's op. It is traced for each new shape, and always sees the state that it first saw."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function[Any, Any]) -> None:
         self._function = function
         self._memo: Memo = {}
 
@@ -305,37 +320,6 @@ class RecordedCall:
             return call_within_trace(function._fn, args, kwargs, self._memo)
 
         return function._placed_call(call, *function._normalized(args, kwargs))
-
-
-class BoundFunction(functools.partial[Any]):
-    # A bound method that has `explain` too. As a partial it is made and called with no Python code.
-
-    __func__ = property(lambda self: self.func)
-    __self__ = property(lambda self: self.args[0])
-    __wrapped__ = property(lambda self: types.MethodType(self.__func__, self.__self__))
-    __signature__ = property(lambda self: inspect.signature(self.__wrapped__))
-    __doc__ = property(lambda self: self.__func__.__doc__)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("__name__", "__qualname__"):
-            raise AttributeError(name)
-        return getattr(self.__func__, name)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, BoundFunction) and self.__wrapped__ == other.__wrapped__
-
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
-
-    def __reduce__(self) -> Any:
-        return BoundFunction, (self.func, *self.args)
-
-    def __repr__(self) -> str:
-        return repr(self.__wrapped__)
-
-    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
-        report: Report = self.__func__.explain(self.__self__, *args, **kwargs)
-        return report
 
 
 def is_found_by_name(item: Any) -> bool:
@@ -354,51 +338,3 @@ def settings_of(fn: Any) -> Settings:
     owner = fn.__func__ if isinstance(fn, BoundFunction | types.MethodType) else fn
     given = owner._settings if isinstance(owner, Function) else Settings()
     return given._replace(static=(), input_signature=None, mode=Mode.WHOLE)
-
-
-class _Keywords(TypedDict, total=False):
-    static: str | Iterable[str]
-    device: str | DeviceSpec | None
-    fastmath: bool
-    input_signature: Sequence[Any] | None
-    strict: bool
-
-
-@overload
-def function(fn: Callable[..., Any], **settings: Unpack[_Keywords]) -> Function: ...
-@overload
-def function(fn: None = None, **settings: Unpack[_Keywords]) -> Callable[[Callable[..., Any]], Function]: ...
-def function(
-    fn: Callable[..., Any] | None = None,
-    *,
-    static: str | Iterable[str] = (),
-    device: str | DeviceSpec | None = None,
-    fastmath: bool = False,
-    input_signature: Sequence[Any] | None = None,
-    strict: bool = False,
-) -> Any:
-    """Compiles NumPy code into fused kernels. Use it as `@ff.function` or `@ff.function(...)`.
-
-    The function behaves as the plain one does. What cannot be compiled runs as Python, and `.explain` shows where.
-
-    Args:
-        fn: the function.
-        static: names of parameters whose numbers are compiled in, however often they change.
-        device: where it must run. Unlike `ff.device`, a device that is absent is an error.
-        fastmath: allows fused multiply-adds and multiplying by reciprocals, which change the last bits.
-        input_signature: a `TensorSpec`, or a nest of them, for each of the first parameters that is not static.
-        strict: raise `TraceError` rather than run any part as Python.
-    """
-    if input_signature is not None and not (
-        isinstance(input_signature, Sequence)
-        and all(isinstance(s, TensorSpec) for s in leaves_of(input_signature, TensorSpec))
-    ):
-        raise DTypeError(located("input_signature must be a list of ff.TensorSpec, or of nests of them"))
-    settings = Settings(
-        (static,) if isinstance(static, str) else tuple(static),
-        None if device is None else as_device_spec(device),
-        fastmath,
-        None if input_signature is None else tuple(input_signature),
-        Mode.STRICT if strict else Mode.SPLIT,
-    )
-    return functools.partial(Function, settings=settings) if fn is None else Function(fn, settings)

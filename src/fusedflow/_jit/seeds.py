@@ -1,4 +1,4 @@
-"""What goes into a reverse sweep and what comes out, with TensorFlow's meaning. Tapes and `gradients` share it."""
+"""The seeds and results of reverse mode, with TensorFlow's conventions. Tapes and `gradients` share them."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def tensors_in(nest: Any, role: str) -> list[Tensor]:
 
 
 def weighted(target: Any, weights: Any) -> list[tuple[Tensor, Any]]:
-    """Each target, with its weight or None."""
+    """Pairs each target with its output gradient, or with None."""
     targets = tensors_in(target, "target")
     if weights is None:
         return [(y, None) for y in targets]
@@ -58,6 +58,6 @@ def wants_zeros(unconnected_gradients: str) -> bool:
 
 
 def steepest(recorder: Any, targets: Sequence[tuple[Tensor, Any]], sources: Sequence[Tensor], zeros: bool) -> list[Any]:
-    """TensorFlow's gradient points uphill, so it is the conjugate of a complex cotangent."""
+    """Computes gradients as TensorFlow defines them: they point uphill, so they conjugate complex cotangents."""
     seeds = [(y, w if w is None or y.dtype.kind != "c" else w.conjugate()) for y, w in targets]
     return [g.conj() if g is not None and g.dtype.kind == "c" else g for g in recorder.gradients(seeds, sources, zeros)]

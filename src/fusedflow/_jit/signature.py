@@ -1,4 +1,4 @@
-"""What a user declares of an array: for placeholders and for `input_signature`."""
+"""Declared shapes and dtypes, for placeholders and for `input_signature`."""
 
 import operator
 from collections.abc import Iterable
@@ -43,7 +43,7 @@ def check_shape(declared: PartialShape, shape: PartialShape, subject: str) -> No
 
 
 def conform(declared: Any, value: Any, name: str) -> Any:
-    """An argument, checked against its part of an `input_signature`. Python numbers and lists become arrays."""
+    """Checks an argument against its part of an `input_signature`. Python numbers and lists become arrays."""
     subject = f"the argument {name!r}"
     if not isinstance(declared, TensorSpec):
         pairs = paired_children(declared, value)

@@ -37,7 +37,7 @@ class _ValueTape(Tape):
             self.track(self._watched.setdefault(id(tensor), (tensor, source_contents(tensor)))[1])
 
     def stand_in(self, value: Any) -> Tensor:
-        """A watched tensor that holds `value`, and that nothing has used yet."""
+        """Makes a watched tensor that holds `value`, and that nothing has used yet."""
         tensor = distinct(as_tensor(value))
         if self.trace:
             tensor = with_weak_type_of(value, tensor)
@@ -67,6 +67,13 @@ class GradientTape:
     Args:
         persistent: allows more than one call of `gradient`.
         watch_accessed_variables: if false, variables need `watch` too.
+
+    Example:
+        >>> w = ff.Variable(3.0)
+        >>> with ff.GradientTape() as tape:
+        ...     y = w * w
+        >>> float(tape.gradient(y, w))
+        6.0
     """
 
     def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
@@ -104,9 +111,11 @@ class GradientTape:
             self._opened(leaf).watch(leaf)
 
     def watched_variables(self) -> tuple[Variable, ...]:
+        """Returns the variables that the tape watches, in the order in which it met them."""
         return tuple(self._opened().variables)
 
     def stop_recording(self) -> AbstractContextManager[None]:
+        """Returns a context manager within which the tape records nothing."""
         paused: AbstractContextManager[None] = self._opened().paused()
         return paused
 
@@ -122,7 +131,7 @@ class GradientTape:
     def gradient(
         self, target: Any, sources: Any, output_gradients: Any = None, unconnected_gradients: str = "none"
     ) -> Any:
-        """The gradient of the sum of `target`, weighted by `output_gradients`, in the structure of `sources`.
+        """Returns the gradient of the sum of `target`, weighted by `output_gradients`, in the structure of `sources`.
 
         A source that the target does not depend on gets None, or zeros with `unconnected_gradients="zero"`.
         """

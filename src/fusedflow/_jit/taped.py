@@ -21,7 +21,7 @@ from fusedflow._ir.structural import CONSTANT
 class TapedCall:
     def __init__(self, graph: DataflowGraph, outputs: int, compiled: Callable[[Any], Any]) -> None:
         self._graph = without_effects(graph, graph.outputs[:outputs])
-        #: Among these are the tensors that the function closes over, and its variables' anchors.
+        #: The graph's constants, which include its variables' anchors.
         self._constants = [node.attrs["value"] for node in self._graph.nodes if node.op is CONSTANT]
         self._compiled = compiled
         self._pullbacks: dict[Hashable, Any] = {}

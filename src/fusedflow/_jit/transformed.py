@@ -6,7 +6,7 @@ import inspect
 import operator
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -26,10 +26,12 @@ from fusedflow._jit.tape import new_recorder
 from fusedflow.errors import DTypeError
 
 AnyFunction = Callable[..., Any]
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class _Transformed:
-    """`transform(fn, args, kwargs, **options)` as a function of `fn`'s arguments. Unlike a closure, it pickles."""
+    """Calls `transform(fn, args, kwargs, **options)` with its own arguments. Unlike a closure, it pickles."""
 
     def __init__(self, transform: AnyFunction, fn: AnyFunction, **options: Any) -> None:
         if not callable(fn):
@@ -68,11 +70,13 @@ def _released(value: Any) -> Any:
 transparent(_Transformed.__call__)
 
 
-def _compiled(transformed: _Transformed) -> Function:
+def _compiled(transformed: _Transformed) -> Function[Any, Any]:
     return Function(transformed, settings_of(transformed.__wrapped__))
 
 
-def _derivative(transform: AnyFunction, fn: AnyFunction, argnums: int | Sequence[int], has_aux: bool) -> Function:
+def _derivative(
+    transform: AnyFunction, fn: AnyFunction, argnums: int | Sequence[int], has_aux: bool
+) -> Function[Any, Any]:
     with numpy_errors():
         numbers: Argnums = (
             tuple(map(operator.index, argnums)) if isinstance(argnums, Sequence) else operator.index(argnums)
@@ -86,51 +90,59 @@ def _derivative(transform: AnyFunction, fn: AnyFunction, argnums: int | Sequence
     return _compiled(transformed)
 
 
-def grad(fn: AnyFunction, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
-    """The gradient of a function that gives a real scalar, in the structure of the argument.
+def grad(fn: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function[P, Any]:
+    """Makes a function that gives the gradient of `fn`, whose result is a real scalar, nested as the argument is.
 
     Args:
         argnums: the positional argument to differentiate, or several, for a tuple of gradients.
         has_aux: `fn` returns `(scalar, aux)`, and the new function `(gradient, aux)`.
+
+    Example:
+        >>> ff.grad(lambda x: np.sum(x**2))(np.array([1.0, 2.0]))
+        array([2., 4.])
     """
     return _derivative(derivatives.grad, fn, argnums, has_aux)
 
 
-def value_and_grad(fn: AnyFunction, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+def value_and_grad(fn: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function[P, Any]:
     """Like `grad`, but the new function returns `(what fn returns, gradient)`."""
     return _derivative(derivatives.value_and_grad, fn, argnums, has_aux)
 
 
-def jacobian(fn: AnyFunction, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
-    """For each result and each differentiated array, the derivatives, with the result's axes first."""
+def jacobian(fn: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function[P, Any]:
+    """Makes a function that gives the derivatives of each result by each differentiated array, result axes first."""
     return _derivative(derivatives.jacobian, fn, argnums, has_aux)
 
 
-def hessian(fn: AnyFunction, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
-    """The Jacobian of the Jacobian."""
+def hessian(fn: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function[P, Any]:
+    """Makes a function that gives all second derivatives: the Jacobian of the Jacobian."""
     return _derivative(derivatives.hessian, fn, argnums, has_aux)
 
 
-def vmap(fn: AnyFunction, in_axes: Any = 0, out_axes: Any = 0) -> Function:
-    """`fn` applied to each slice of its arguments, with the results stacked, as one fused program.
+def vmap(fn: Callable[P, Any], in_axes: Any = 0, out_axes: Any = 0) -> Function[P, Any]:
+    """Makes a function that applies `fn` to each slice of its arguments and stacks the results, as one program.
 
     Args:
         in_axes: the axis to map, or None for an argument that every slice shares. It may be a tuple with one entry
             for each positional argument, and may follow their nesting. Keyword arguments are mapped along axis 0.
         out_axes: where the new axis goes in the results, in the same form.
+
+    Example:
+        >>> ff.vmap(np.dot, in_axes=(0, None))(np.eye(2), np.array([3.0, 4.0]))
+        array([3., 4.])
     """
     return _compiled(_Transformed(mapping.vmap, fn, in_axes=in_axes, out_axes=out_axes))
 
 
 def jvp(fn: AnyFunction, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> Any:
-    """Forward mode: `(fn(*primals), its derivative along tangents)`, followed by the aux result if there is one."""
+    """Differentiates in forward mode. Returns `(fn(*primals), its derivative along tangents)`, then any aux result."""
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise DTypeError(located("jvp takes its primals and tangents as tuples, with an entry for each argument"))
     return _compiled(_Transformed(derivatives.jvp, fn, has_aux=has_aux))(tuple(primals), tuple(tangents))
 
 
 def vjp(fn: AnyFunction, *primals: Any, has_aux: bool = False) -> Any:
-    """Reverse mode: `(fn(*primals), pullback)`, followed by the aux result if there is one.
+    """Differentiates in reverse mode. Returns `(fn(*primals), pullback)`, then any aux result.
 
     `pullback(cotangent)` takes the structure of the result, and gives a tuple with a cotangent for each primal.
     """
@@ -146,7 +158,7 @@ def vjp(fn: AnyFunction, *primals: Any, has_aux: bool = False) -> Any:
         targets = [identity(leaf) if isinstance(leaf, Tensor) else leaf for leaf in present(result)]
 
     def as_given(nest: Any, arguments: Any) -> Any:
-        """Arrays in, arrays out."""
+        """Converts Tensors to arrays, unless the caller works with Tensors."""
         if (
             current_trace()
             or active_tapes()
@@ -165,12 +177,17 @@ def vjp(fn: AnyFunction, *primals: Any, has_aux: bool = False) -> Any:
     return as_given(result, primals), Native(pullback), *as_given(aux, primals)
 
 
-def custom_gradient(f: AnyFunction) -> AnyFunction:
+def custom_gradient(f: Callable[P, tuple[R, AnyFunction]]) -> Callable[P, R]:
     """Gives a function its own gradient, for reverse mode. `f` returns `(result, gradient function)`.
 
     The gradient function takes a cotangent for each array in the result, and gives one for each array among the
     positional arguments. If it takes `variables=`, it is handed the trainable variables that `f` reads, if any, and
     must then return `(cotangents of the arguments, cotangents of the variables)`.
+
+    Example:
+        >>> rounded = ff.custom_gradient(lambda x: (np.round(x), lambda g: g))
+        >>> float(ff.grad(rounded)(1.4))
+        1.0
     """
     return _CustomGradient(f)
 

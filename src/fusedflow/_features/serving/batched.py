@@ -8,7 +8,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import numpy as np
 
@@ -45,7 +45,11 @@ class BatchStats:
     padding: int = 0
 
 
-class BatchedFunction:
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class BatchedFunction(Generic[P, R]):
     """A function whose concurrent calls run as one batch."""
 
     def __init__(
@@ -59,7 +63,11 @@ class BatchedFunction:
         self._batcher = Batcher(self._name, limits, self._run)
         self._as_op = own_function(functools.partial(BatchedFunction._record, self))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = self._dispatch(args, kwargs)
+        return result
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if current_trace():
             return self._record((args, kwargs))
         is_plain = not kwargs and default_graph() is None and all(type(value) is np.ndarray for value in args)
@@ -69,13 +77,13 @@ class BatchedFunction:
             return self._on_tapes((args, kwargs))
         return self._wait((args, kwargs), {})
 
-    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Queues a call, on copies of its arrays. It can be cancelled until the first of its rows is run."""
         if current_trace() or recording_graph((args, kwargs)):
             raise TraceError(located(f"in a function or a graph, call {self._name} itself, not submit or acall"))
         return self._submit(map_leaves(_copied, (args, kwargs)), {}, will_wait=False)
 
-    async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
+    async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """A call that does not block the event loop."""
         import asyncio  # It is slow to import.
 
@@ -136,7 +144,7 @@ traceable(BatchedFunction.__call__)
 class _Method:
     """Each object has queues of its own, and all share the threads."""
 
-    def __init__(self, function: BatchedFunction, instance: Any) -> None:
+    def __init__(self, function: BatchedFunction[Any, Any], instance: Any) -> None:
         self.__func__, self.__self__ = function, instance
         self.submit, self.acall = (functools.partial(method, instance) for method in (function.submit, function.acall))
         self.stats, self.close = function.stats, function.close
@@ -165,6 +173,23 @@ def _at_least(least: int, name: str, value: Any) -> int:
     return operator.index(value)
 
 
+class _Decorator(Protocol):
+    def __call__(self, fn: Callable[P, R], /) -> BatchedFunction[P, R]: ...
+
+
+@overload
+def nondifferentiable_batch_function(num_batch_threads: Callable[P, R]) -> BatchedFunction[P, R]: ...
+@overload
+def nondifferentiable_batch_function(
+    num_batch_threads: int = ...,
+    max_batch_size: int = ...,
+    batch_timeout_micros: int = ...,
+    allowed_batch_sizes: Iterable[int] | None = ...,
+    max_enqueued_batches: int = ...,
+    enable_large_batch_splitting: bool = ...,
+    jit: bool = ...,
+    result: Rule | None = ...,
+) -> _Decorator: ...
 def nondifferentiable_batch_function(
     num_batch_threads: int | Callable[..., Any] = 1,
     max_batch_size: int = 256,
@@ -209,5 +234,8 @@ def nondifferentiable_batch_function(
         _at_least(1, "max_enqueued_batches", max_enqueued_batches),
         bool(enable_large_batch_splitting),
     )
-    decorate = functools.partial(BatchedFunction, limits=limits, sizes=sizes, jit=jit, result=result)
+
+    def decorate(body: Callable[P, R]) -> BatchedFunction[P, R]:
+        return BatchedFunction(body, limits, sizes, jit, result)
+
     return decorate if fn is None else decorate(fn)

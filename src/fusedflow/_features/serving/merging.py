@@ -103,7 +103,7 @@ class Merger:
         self._name, self._fn, self._jit, self._sizes, self._location = name, fn, jit, sizes, location
         self._has_fixed_list = False
         self._handles: dict[Variable, _Handle] = {}
-        self._compiled: dict[int, Function] = {}
+        self._compiled: dict[int, Function[Any, Any]] = {}
 
     def padded(self, rows: int) -> int:
         return self._sizes[bisect.bisect_left(self._sizes, rows)] if self._sizes and rows else rows

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -181,7 +181,8 @@ class Tensor(ArrayMethods, GraphMember):
     def __reduce__(self) -> Any:
         return as_tensor, (self.numpy(),)
 
-    def __getattr__(self, name: str) -> Any:
+    def _method_of_numpy(self, name: str) -> Any:
+        """Gives an ndarray method that has no op, and so works only on known values."""
         if name.startswith("_") or not callable(getattr(np.ndarray, name, None)):
             hint = ". It has no memory layout of its own" * (name in ("strides", "flags", "base", "data", "ctypes"))
             raise AttributeError(f"'Tensor' object has no attribute {name!r}{hint}")
@@ -190,6 +191,18 @@ class Tensor(ArrayMethods, GraphMember):
             return getattr(array, name)(*args, **kwargs)
 
         return functools.partial(_without_op, method, f".{name}()", self)
+
+    if TYPE_CHECKING:  # A graph's tensors have these.
+
+        @property
+        def name(self) -> str: ...
+        @property
+        def op(self) -> Any: ...
+        @property
+        def graph(self) -> Any: ...
+
+    else:  # A type checker that saw this would accept any misspelt attribute.
+        __getattr__ = _method_of_numpy
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if (function := ufunc if method == "__call__" else getattr(ufunc, method)) in NUMPY_FUNCTIONS:
