@@ -1,4 +1,4 @@
-"""Writes `docs/supported.md`, and the stub of `ff`'s array functions, from the table that NumPy's calls are dispatched through.
+"""Writes `docs/supported.md`, and the stub of `ff`'s array functions, from the dispatch table.
 
 python tools/list_functions.py
 """
@@ -19,7 +19,8 @@ INTRODUCTION = """# Supported functions
 These work on traced values, under every name that NumPy has for them. [NumPy support](numpy.md) gives their limits.
 `tools/list_functions.py` writes this page.
 """
-STUB = """# The functions that `ff` has under NumPy's names, for type checkers. `tools/list_functions.py` writes this file.
+STUB = """# The functions that `ff` has under NumPy's names, for type checkers.
+# `tools/list_functions.py` writes this file.
 
 import collections.abc as _abc
 import typing as _typing

@@ -358,6 +358,97 @@ def the_standard_librarys_tools(jit):
     return [program(X, {"rates": rates, "name": "a"}) for rates in ([1, 3], [2, 1], [0.5, 4])]
 
 
+@scenario
+def layouts_are_numpys(jit):
+    compiled = jit(
+        lambda a: (
+            np.zeros_like(a), np.array(a), np.sort(a), np.concatenate([a, a]), a * 1j, np.zeros(a.shape, float, "F"),
+            (a + 1)[:, :2], a.T[None].transpose(2, 0, 1) * 2, a.copy(), np.cumsum(a, 0),
+        )
+    )  # fmt: skip
+    matrix = np.arange(12.0).reshape(3, 4)
+    layouts = (matrix, np.asfortranarray(matrix), matrix.astype(">f8"))
+    return [[(y.dtype.str, y.flags.c_contiguous, y.flags.f_contiguous) for y in compiled(a)] for a in layouts]
+
+
+@scenario
+def a_view_keeps_the_index_that_it_was_made_with(jit):
+    @jit
+    def window(a, cursor):
+        view = a[cursor : cursor + 2]
+        cursor[...] += 1
+        return view
+
+    return window(X, cursor := np.array(0)), cursor
+
+
+@scenario
+def large_integers_are_not_rounded(jit):
+    stamps = np.array([2**60 + 1, 3])
+    return jit(lambda t: (max(0.0, t.max()), min(math.inf, t[0]), int(t[0]) == float(t[0])))(stamps)
+
+
+@scenario
+def corners_of_numpys_types(jit):
+    @jit
+    def program(x, k):
+        total = [0.0, 0.0, 0.0]
+        total += x
+        for place, value in enumerate(x.flat):
+            x[(place + 1) % 3] += value
+        small = np.array([x[0] * k], "i1")
+        return total, np.allclose(x, x), np.real(k) * x.astype("f4"), x[:0].max(initial=0), max(x, key=abs), small
+
+    return program(X.copy(), 2.0), outcome(program, X.copy(), 200.0)
+
+
+@scenario
+def more_ways_to_change_containers(jit):
+    class Axis(enum.IntEnum):
+        Y = 1
+
+    seen, cache, slots, log = set(), collections.OrderedDict(a=1, b=2), [None] * 3, []
+    record = log.append
+
+    @jit
+    def program(x, k):
+        program.calls += 1
+        seen.add(k)
+        cache.move_to_end("a")
+        cache.update(zip("cd", x, strict=False))
+        slots[k] = x * k
+        record(cache.popitem(last=False))
+        return dict(enumerate(x)), x[Axis.Y], np.mean(collections.deque([x, x]), axis=0), divmod(float(x[2]), 3)
+
+    program.calls = 0
+    return [program(X, k) for k in (0, 1, 2, 1)], sorted(seen), cache, slots, log, program.calls
+
+
+@scenario
+def a_class_changes_its_bases(jit):
+    first, second = (type("Base", (), {"gain": gain}) for gain in (1, 2))
+    model, compiled = type("Model", (first,), {})(), jit(lambda model, x: x * model.gain)
+    before = compiled(model, X)
+    type(model).__bases__ = (second,)
+    return before, compiled(model, X)
+
+
+@scenario
+def numpys_errors_reach_handlers(jit):
+    state = types.SimpleNamespace(tries=0)
+
+    @jit
+    def guarded(x):
+        try:
+            return x[5]
+        except IndexError:
+            return x * 2
+        finally:
+            state.tries += 1
+
+    return guarded(X), state.tries
+
+
 @pytest.mark.parametrize("strict", [True, False])
 @pytest.mark.parametrize("play", SCENARIOS, ids=lambda play: play.__name__)
 def test_it_behaves_as_the_plain_function(play, strict):

@@ -1,15 +1,19 @@
 """Functions that cannot be captured whole: their behaviour, what stays compiled, and how the user finds out."""
 
 import asyncio
+import collections
 import contextlib
 import functools
 import importlib.util
+import inspect
 import logging
+import math
 import sys
 import time
 import traceback
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -172,9 +176,9 @@ def test_other_arrays_keep_their_behaviour(value, launches):
 
 
 def test_pandas_finds_variables_in_the_frame():
-    def above(frame, x):
+    def above(frame, x, rule="a > @limit"):
         limit = np.exp(x * x).mean()  # noqa: F841
-        return frame.query("a > @limit")
+        return frame.query(rule)
 
     assert ff.function(above)(pd.DataFrame({"a": [0, 1e9]}), X).index.tolist() == [1]
 
@@ -321,3 +325,120 @@ def test_a_tape_sees_through_a_function_that_splits(capsys):
         tape.watch(x)
         y = ff.function(smoothed)(x)
     assert_same(tape.gradient(y, x).numpy(), ff.grad(lambda x: smoothed(x).sum())(X), rtol=1e-9)
+
+
+def test_threads_lose_no_writes():
+    slots, rows, queue, state = [None] * 40, np.zeros((40, 1000)), collections.deque(range(40)), {"calls": 0}
+
+    @ff.function
+    def work(x):
+        k = queue.popleft()
+        rows[k] += 1
+        slots[k] = np.sin(x * k).sum() + math.log(rows[k].sum())
+
+    @ff.function
+    def count(x):
+        state["calls"] += 1
+        return np.sin(x) * 2
+
+    with ThreadPoolExecutor(4) as pool, warnings.catch_warnings(action="ignore"):
+        list(pool.map(work, [X] * 40))
+        list(pool.map(count, [X] * 400))
+    assert_same(slots, [np.sin(X * k).sum() + math.log(1000) for k in range(40)], rtol=1e-9)
+    assert ((rows == 1).all(), state) == (True, {"calls": 400})
+
+
+def test_a_write_reaches_elements_that_share_memory():
+    def poke(view):
+        view[0] = 5
+        return view.sum()
+
+    base = np.zeros(1)
+    assert (ff.function(poke)(np.lib.stride_tricks.as_strided(base, (3,), (0,))), base[0]) == (15, 5)
+
+
+def test_an_array_like_keeps_its_own_operators():
+    class Quantity:
+        __array_priority__ = 10
+
+        def __array__(self, dtype=None, copy=None):
+            return X
+
+        def __radd__(self, other):
+            return "mine"
+
+    assert ff.function(lambda x, quantity: x + quantity)(X, Quantity()) == "mine"
+
+
+def test_other_warnings_are_given():
+    for function, category in (
+        (lambda z: z.astype(float), np.exceptions.ComplexWarning),
+        (lambda z: z[:0].mean(), RuntimeWarning),
+    ):
+        compiled = ff.function(function)
+        for _ in range(2):
+            with pytest.warns(category), np.errstate(all="ignore"):
+                compiled(X + 1j)
+
+
+def test_recursion_goes_as_deep_as_in_python():
+    @ff.function
+    def countdown(x, n):
+        return countdown(x + 1, n - 1) if n else x
+
+    limit = sys.getrecursionlimit()
+    with warnings.catch_warnings(action="ignore"):
+        assert countdown(np.zeros(1), 600) == 600
+    assert sys.getrecursionlimit() == limit
+
+
+def test_a_variable_that_is_not_used_again_still_keeps_its_object():
+    class Resource:
+        pass
+
+    def program(holder, x):
+        kept = holder.pop()  # noqa: F841
+        y = np.exp(x * x) + 1
+        return alive() is not None, y
+
+    holder = [Resource()]
+    alive = weakref.ref(holder[0])
+    assert ff.function(program)(holder, X)[0]
+
+
+def test_inspect_sees_what_kind_of_function_it_is():
+    assert inspect.isgeneratorfunction(ff.function(lambda: (yield)))
+
+
+def test_a_long_loop_keeps_its_derivatives_compiled(launches):
+    def descend(x):
+        for _ in range(100):
+            with ff.GradientTape() as tape:
+                tape.watch(x)
+                loss = np.sum((x - 1) ** 2)
+            x = x - 0.125 * tape.gradient(loss, x) - 0.125 * ff.grad(lambda x: np.sum((x - 1) ** 2))(x)
+        return x
+
+    start = ff.stats().traces
+    assert_same(ff.function(descend)(np.zeros(3)), np.ones(3), rtol=1e-14)
+    assert (len(launches), ff.stats().traces - start < 20) == (100, True)
+
+
+def test_recursion_is_not_followed_far():
+    def halves(x):
+        return x.sum() if len(x) < 20 else halves(x[: len(x) // 2]) + halves(x[len(x) // 2 :])
+
+    start = ff.stats().traces
+    with warnings.catch_warnings(action="ignore"):
+        assert ff.function(halves)(X) == pytest.approx(X.sum())
+    assert ff.stats().traces - start < 60
+
+
+def test_explain_does_not_take_what_it_cannot_know_for_an_error():
+    def collect(x):
+        rows = []
+        while len(rows) < x[0]:
+            rows.append(x * 2)
+        return np.stack(rows)
+
+    assert "call the function once" in ff.function(collect).explain(X + 9).lines[-1].reason

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -15,15 +16,17 @@ from fusedflow._base.locations import located
 from fusedflow._base.structure import map_leaves
 from fusedflow._frontend.capture.core import ACTIVE, Capture, Mode, Policy, opened
 from fusedflow._frontend.capture.epilogue import Epilogue
-from fusedflow._frontend.capture.heap import History
 from fusedflow._frontend.capture.inputs import Input
 from fusedflow._frontend.capture.prologue import Memo, Prologue
+from fusedflow._frontend.capture.sources import History
 from fusedflow._frontend.capture.values import RaisedError, UnknownValueError, UnsupportedError, is_tensor, unsupported
 from fusedflow._frontend.tracing.tensor import Tensor, traced_value
 from fusedflow._frontend.tracing.trace import Trace, current_trace, tracing
 from fusedflow._ir.graph import Value
-from fusedflow._jit.costs import saving
-from fusedflow._jit.overlap import are_apart, offsets, spanning, windows_for
+from fusedflow._ir.properties import versions
+from fusedflow._ir.spec import FUSED_DTYPES
+from fusedflow._jit.costs import capture_time, checks_follow_writes, saving
+from fusedflow._jit.overlap import are_apart, offsets, overlaps_itself, spanning, windows_for
 from fusedflow.errors import InvalidArgumentError, NoGradientError, TraceError
 
 
@@ -86,6 +89,7 @@ def attempt(body: Body, first: Any, second: Any, history: History, policy: Polic
     while True:
         found = _try(body, first, second, history, policy)
         error = found.error
+        history.effort += capture_time(found.capture)
         if isinstance(error, _OverlapError) and not (policy.windows or policy.runs_unknown_calls):
             try:
                 policy = replace(policy, windows=windows_for(error.written, error.others))
@@ -116,6 +120,8 @@ def _try(body: Body, first: Any, second: Any, history: History, policy: Policy) 
         try:
             with _capturing(found.capture):
                 _finish(found, body(found.capture))
+        except RecursionError:
+            found.error = UnsupportedError(located("its calls or its data are nested too deeply"))
         except Exception as error:
             # A traceback would tie the arguments into a cycle, and is only wanted if the error will be raised.
             found.error = error.with_traceback(None) if policy.mode is Mode.SPLIT else error
@@ -139,13 +145,13 @@ def _guard_known_values(capture: Capture) -> None:
 def _finish(found: Attempt, outcome: Outcome) -> None:
     """Works out what leaves the code: its result, its stores, and the arrays that it has written to."""
     capture = found.capture
-    epilogue, constant, journal = Epilogue(capture), capture.prologue.constant, capture.heap.journal()
+    epilogue, constant, journal = Epilogue(capture), capture.prologue.constant, capture.heap.journal
     for store in journal:
         arguments = ", ".join(map(epilogue.build, (store.owner, *store.arguments)))
         found.stores.append((store.owner, f"{constant(store.function)}({arguments})"))
     found.result = epilogue.build(outcome.value, outcome.as_tensors)
     found.lines, found.outputs, found.tensor_outputs = epilogue.finish(), epilogue.outputs, epilogue.tensors
-    capture.heap.guard_no_aliases(journal)
+    capture.heap.guard_no_aliases()
     found.saving = saving(capture)
 
     for input in capture.inputs.all:
@@ -157,6 +163,16 @@ def _finish(found: Attempt, outcome: Outcome) -> None:
     used |= {value.node for value in (*found.outputs, *found.new_contents, *trace.variables_written.values())}
     found.inputs = [*written, *(x for x in capture.inputs.all if x.parameter.node in used and x not in written)]
     _guard_writes(capture, found.inputs, len(written))
+    if capture.policy.mode is Mode.SPLIT and any(map(_is_partial_copy, written, itertools.repeat(capture))):
+        unsupported("it could not update a part of an array in place")
+
+
+def _is_partial_copy(input: Input, capture: Capture) -> bool:
+    """Whether all of an array would be copied back after a write to a part. That would undo other processes' writes."""
+    *updates, oldest = versions(traced_value(input.tensor))
+    if oldest != input.parameter or not isinstance(capture.prologue[input.symbol], np.ndarray):
+        return False
+    return bool(updates) and (input.tensor.dtype not in FUSED_DTYPES or checks_follow_writes(capture))
 
 
 def _guard_writes(capture: Capture, inputs: list[Input], written: int) -> None:
@@ -170,6 +186,8 @@ def _guard_writes(capture: Capture, inputs: list[Input], written: int) -> None:
             prologue.guard(f"{input.symbol}.flags.writeable is {target.flags.writeable}")
             if not target.flags.writeable:
                 raise InvalidArgumentError(located(f"the function writes to {input.label!r}, which is read-only"))
+            if overlaps_itself(target):
+                unsupported(f"it writes to {input.label}, whose elements share memory with one another")
     symbols = [input.symbol for input in inputs if not input.tensor._is_scalar]
     if written and len(symbols) > 1:
         arrays = [prologue[symbol] for symbol in symbols]
@@ -209,7 +227,7 @@ def call_within_trace(
             epilogue, constant = Epilogue(capture), capture.prologue.constant
             stores = [
                 f"{constant(s.function)}({', '.join(map(epilogue.build, (s.owner, *s.arguments)))})"
-                for s in capture.heap.journal()
+                for s in capture.heap.journal
             ]
             lines = epilogue.finish()
             if makes_stores and (epilogue.outputs or any(array._cell.version for array in capture.inputs.constants)):

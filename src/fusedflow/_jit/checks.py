@@ -16,8 +16,8 @@ from fusedflow._ir.properties import may_fail, versions
 from fusedflow._ir.structural import BARRIER, BROADCAST, under_views
 
 
-def checks_in(graph: DataflowGraph, safe_indices: Container[Value]) -> list[Node]:
-    """`safe_indices` are known to be in range."""
+def checks_in(nodes: Iterable[Node], safe_indices: Container[Value]) -> list[Node]:
+    """Picks out the nodes that may fail. The `safe_indices` are known to be in range."""
 
     def is_safe(node: Node) -> bool:
         if node.op is not CHECKED_INDEX:
@@ -26,7 +26,7 @@ def checks_in(graph: DataflowGraph, safe_indices: Container[Value]) -> list[Node
         values = index.node.attrs.get("value")
         return index in safe_indices or (values is not None and bool(((values >= -size) & (values < size)).all()))
 
-    return [node for node in graph.nodes if node.inputs and may_fail(node) and not is_safe(node)]
+    return [node for node in nodes if node.inputs and may_fail(node) and not is_safe(node)]
 
 
 def _fully_read(node: Node) -> list[Node]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.tracing.tensor import traced_value
-from fusedflow._ir.graph import DataflowGraph, Node
+from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Elementwise, Overwrite, Reduction
 from fusedflow._ir.properties import bodies, is_fused, is_view, node_cost, versions
 from fusedflow._ir.structural import under_views
@@ -18,7 +18,9 @@ from fusedflow._jit.checks import checks_in
 _ARRAY_CALL, _SCALAR_CALL, _ELEMENT = 0.6, 0.06, 0.0006
 # What a region takes beside its kernels, what each array adds, and what a step that NumPy runs for it adds.
 _REGION, _OPERAND, _NUMPY_STEP = 7.0, 0.4, 5.0
-_CAPTURE = 5000.0
+_CAPTURE, _EAGER_OP = 5000.0, 30.0
+# What a function may spend on capturing and compiling its regions at first, and what is added now and then.
+_ALLOWANCE, _TOP_UP = 1e6, 3e5
 
 
 def _elements(node: Node) -> int:
@@ -45,16 +47,23 @@ def _saving(node: Node) -> float:
     return _ARRAY_CALL + _ELEMENT * _elements(node) * weight
 
 
+def _written(capture: Capture) -> list[Value]:
+    return [traced_value(input.tensor) for input in capture.inputs.all if input.tensor._cell.version]
+
+
+def checks_follow_writes(capture: Capture) -> bool:
+    """Whether something that may fail needs the new contents of an input, which then cannot be updated in place."""
+    writers = {value.node for last in _written(capture) for value in versions(last) if value.node.inputs}
+    checks = checks_in(capture.trace.nodes, capture.safe_indices) if writers else []
+    return not writers.isdisjoint(postorder(checks, Node.dependencies))
+
+
 def saving(capture: Capture) -> float:
     """What Python would spend on the code so far that its kernels do not."""
-    nodes = capture.trace.nodes
-    total = sum(map(_saving, _computations(nodes)))
-    written = [traced_value(input.tensor) for input in capture.inputs.all if input.tensor._cell.version]
-    if written and (checks := checks_in(DataflowGraph(tuple(nodes), (), ()), capture.safe_indices)):
-        writers = {value.node for last in written for value in versions(last) if value.node.inputs}
-        if not writers.isdisjoint(postorder(checks, Node.dependencies)):  # Then the arrays cannot be updated in place.
-            total -= 2 * _ELEMENT * sum(value.spec.size for value in written)
-    return total
+    copied = sum(value.spec.size for value in _written(capture)) if checks_follow_writes(capture) else 0
+    # Called from Python, a transform is captured each time, and a tape takes each operation by itself.
+    transforms = _EAGER_OP * len(capture.trace.nodes) if capture.uses_transforms else 0
+    return sum(map(_saving, _computations(capture.trace.nodes))) + transforms - 2 * _ELEMENT * copied
 
 
 def overhead(nodes: Sequence[Node], operands: int) -> float:
@@ -63,11 +72,40 @@ def overhead(nodes: Sequence[Node], operands: int) -> float:
     return _REGION + _OPERAND * operands + 1.1 * _ELEMENT * largest
 
 
-def is_slower_than_numpy(capture: Capture) -> bool:
-    """Whether a whole function is mostly large operations on dtypes that kernels lack."""
+def why_slower_than_python(capture: Capture) -> str:
+    """Why a function that can be captured whole should not be, or "" if it should."""
     nodes = _computations(capture.trace.nodes)
-    is_plain = not capture.tensor_typed and not capture.trace.effects and not any(node.device for node in nodes)
-    return is_plain and sum(_saving(node) for node in nodes if node.op.kind) < -20 * _REGION * max(len(nodes) // 8, 1)
+    if capture.tensor_typed or capture.trace.effects or capture.trace.variables_used or any(n.device for n in nodes):
+        return ""
+    if not nodes and len(capture.prologue.lines) > 100 and not capture.inputs.all:
+        return "it only computes with Python's numbers"
+    is_slow = sum(_saving(node) for node in nodes if node.op.kind) < -20 * _REGION * max(len(nodes) // 8, 1)
+    return "most of its work is on dtypes that kernels lack" if is_slow else ""
+
+
+def capture_time(capture: Capture) -> float:
+    return 500 + 3 * capture.instructions + 50 * len(capture.trace.nodes) + 20 * len(capture.prologue.lines)
+
+
+def compile_time(capture: Capture) -> float:
+    """For kernels that are not in the cache."""
+    return 30_000 + 800 * capture.size
+
+
+class Budget:
+    """Bounds what one function spends on regions, so that no program makes a call much slower than it was."""
+
+    def __init__(self) -> None:
+        self.left, self._calls = _ALLOWANCE, 0
+
+    def count_call(self) -> None:
+        self._calls += 1
+        if self._calls > 1 and not self._calls & (self._calls - 1):
+            self.left = min(self.left + _TOP_UP, _ALLOWANCE)
+
+    def earn(self, gain: float) -> None:
+        """Gains are only estimates, so most of each is kept in hand."""
+        self.left = min(self.left + gain / 4, _ALLOWANCE)
 
 
 class Backoff:

@@ -35,7 +35,7 @@ def array_or_scalar(place: int, ndim: int) -> Builder:
 
 
 def graph_of(trace: Trace, inputs: Sequence[Value], outputs: Sequence[Value]) -> DataflowGraph:
-    """Makes a trace's graph. Its variables follow the given inputs and outputs, and its other parameters must be unused."""
+    """Makes a trace's graph. Its variables follow the given inputs and outputs. Other parameters must be unused."""
     parameters = tuple(value.node for value in (*inputs, *trace.variables_read.values()))
     updates, unused = list(trace.variables_written.values()), set(trace.parameters) - set(parameters)
     nodes = tuple(node for node in trace.nodes if node not in unused)
@@ -66,7 +66,7 @@ class Executable:
         self._strides += [dense_strides(value.spec.shape) for value in trace.variables_read.values()]
         self._input_names = [*(name for name, _ in inputs), *(slot.name for slot in self._reads)]
         self._output_names = [*outputs, *(f"new {slot.name}" for slot in self._writes)]
-        self._fastmath, self._in_place = fastmath, in_place or {}
+        self._fastmath, self.in_place = fastmath, in_place or {}
         self._wishes = [HERE if fetched is None or place in fetched else STAYS for place in range(len(outputs))]
         self._wishes += [slot.home or STAYS_IF_LOCAL for slot in self._writes]
         self._required = trace.required
@@ -102,7 +102,7 @@ class Executable:
             return self._launch_placed(options.threads, operands)
         if self.plan is None:
             self._check_required()
-            self.plan = compile_graph(self.graph, self._strides, self._fastmath, self._in_place)
+            self.plan = compile_graph(self.graph, self._strides, self._fastmath, self.in_place)
         return self.plan(options.threads, *operands)
 
     def _launch_placed(self, threads: int, operands: Sequence[Any]) -> Sequence[Array]:
@@ -113,7 +113,7 @@ class Executable:
             with setting(CLUSTER, cluster):
                 placed = self._placed(key[2:])
             if isinstance(placed, DataflowGraph):
-                plan = compile_graph(placed, self._strides, self._fastmath, self._in_place)
+                plan = compile_graph(placed, self._strides, self._fastmath, self.in_place)
             elif all(map(is_local, placed.devices)):
                 plan = LocalPlan(placed, self._fastmath)
             else:
@@ -149,5 +149,5 @@ class Executable:
         with setting(IMAGINES_GPU, True), setting(CLUSTER, self._cluster_for([*inputs, *self._reads])):
             placed = self._placed(homes)
         if isinstance(placed, DataflowGraph):
-            return report_of_program(names, *program_of(placed, self._strides, self._in_place))
+            return report_of_program(names, *program_of(placed, self._strides, self.in_place))
         return report_of_parts(names, placed, self._strides, self._fastmath)

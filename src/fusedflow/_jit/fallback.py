@@ -1,5 +1,7 @@
 """Running a compiled function as Python, and telling the user when that is where the time goes."""
 
+import sys
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -13,6 +15,14 @@ from fusedflow.errors import PerformanceWarning
 R = TypeVar("R")
 
 _SECONDS_BEFORE_WARNING = 0.1
+_OWN_FRAMES, _SHALLOW = 6, 8
+_LIMIT_LOCK = threading.Lock()
+
+
+def _raise_recursion_limit(by: int) -> None:
+    if by:
+        with _LIMIT_LOCK:
+            sys.setrecursionlimit(sys.getrecursionlimit() + by)
 
 
 class Fallback(Generic[R]):
@@ -20,6 +30,7 @@ class Fallback(Generic[R]):
         self.splitter = Splitter(fastmath)
         self._fn, self._title = fn, title
         self._has_warned = False
+        self._depth = 0
 
     def run(self, args: Any, kwargs: dict[str, Any], reason: str = "", splitting: Backoff | None = None) -> R:
         """Calls the function, split into regions if `splitting` says that this is worth a try.
@@ -29,9 +40,19 @@ class Fallback(Generic[R]):
         """
         fn, ledger = self._fn, Ledger()
         if splitting and splitting.is_due():
+            if not self._depth:
+                self.splitter.budget.count_call()
             fn = Activation(self.splitter, ledger, backoff=splitting).enter(fn)
             ledger.lap()
-        result = fn(*args, **kwargs)
+        self._depth += 1
+        # In a recursive function, our own frames must not use up the user's limit.
+        extra = _OWN_FRAMES if self._depth > _SHALLOW else 0
+        _raise_recursion_limit(extra)
+        try:
+            result = fn(*args, **kwargs)
+        finally:
+            self._depth -= 1
+            _raise_recursion_limit(-extra)
         ledger.leave_python()
         if reason and not self._has_warned:
             self._warn_if_slow(ledger, reason)

@@ -21,9 +21,9 @@ from fusedflow._base.locations import located, user_location
 from fusedflow._base.structure import map_leaves
 from fusedflow._compiler.explain.report import Report, combined_report
 from fusedflow._frontend.capture.core import Capture, Mode, Policy, follow, opened
-from fusedflow._frontend.capture.heap import History
 from fusedflow._frontend.capture.library import Native, transparent
 from fusedflow._frontend.capture.prologue import Memo
+from fusedflow._frontend.capture.sources import History
 from fusedflow._frontend.capture.values import MISSING, RaisedError, UnsupportedError
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH, default_graph, recording_graph
 from fusedflow._frontend.tracing.tape import tapes_of
@@ -32,7 +32,7 @@ from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._jit.arguments import belong_to_graph, coarse_key, hold_tensors, static_key
 from fusedflow._jit.attempt import Attempt, Outcome, attempt, call_within_trace, plain_error
 from fusedflow._jit.context import is_debugged, raises_float_errors, usual_threads
-from fusedflow._jit.costs import is_slower_than_numpy
+from fusedflow._jit.costs import why_slower_than_python
 from fusedflow._jit.fallback import Fallback
 from fusedflow._jit.methods import BoundFunction
 from fusedflow._jit.region import KEEPS_CHANGING, PYTHON, Region, RegionCache, explain
@@ -76,6 +76,8 @@ class Function(Generic[P, R]):
         functools.update_wrapper(self, fn, updated=())
         if inspect.isfunction(fn):  # A decorator under this one may have given it attributes.
             vars(self).update({name: value for name, value in vars(fn).items() if not name.startswith("_")})
+            # With these, `inspect` can tell a generator function or a coroutine function.
+            vars(self).update({name: getattr(fn, name) for name in ("__code__", "__defaults__", "__kwdefaults__")})
         self._fn: Callable[..., R] = fn.__func__ if isinstance(fn, staticmethod) else fn
         self._settings, self._title = settings, title_of(fn)
         self._is_static, self._is_transform = isinstance(fn, staticmethod), settings.mode is Mode.WHOLE
@@ -174,8 +176,8 @@ class Function(Generic[P, R]):
             given = [argument(f"first[{place}]", name) for place, name in enumerate(names)]
             named = {name: argument(f"second[{prologue.constant(name)}]", name) for name in kwargs}
             result = self._placed_call(functools.partial(follow, self._fn), given, named)
-            if mode is Mode.SPLIT and is_slower_than_numpy(capture):
-                raise UnsupportedError(located("most of its work is on dtypes that kernels lack"))
+            if mode is Mode.SPLIT and (reason := why_slower_than_python(capture)):
+                raise UnsupportedError(located(reason))
             return Outcome(result, as_tensors=is_taped or hold_tensors(args, kwargs))
 
         is_churning = self._cache.misses.is_exhausted and mode is Mode.SPLIT

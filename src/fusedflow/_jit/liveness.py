@@ -36,7 +36,7 @@ def bound_names(node: ast.AST) -> NameSet:
 
 
 def used_names(node: ast.AST) -> NameSet:
-    """Words in strings count, since pandas and numexpr find such variables in their caller's frame."""
+    """The names that a node may read. Words in strings count, since formulas may name their caller's variables."""
     names = set()
     for part in ast.walk(node):
         if isinstance(part, ast.Name) and not isinstance(part.ctx, ast.Store):
@@ -67,7 +67,7 @@ class _Exits(NamedTuple):
     on_error: NameSet = frozenset()
 
 
-def live_after(body: Sequence[ast.stmt]) -> dict[ast.stmt, NameSet]:
+def live_after(body: Sequence[ast.stmt], always: NameSet) -> dict[ast.stmt, NameSet]:
     """For each statement, the variables that may be read before they are bound again."""
     found: dict[ast.stmt, NameSet] = {}
 
@@ -113,5 +113,5 @@ def live_after(body: Sequence[ast.stmt]) -> dict[ast.stmt, NameSet]:
             everything |= entry
         return everything
 
-    block(body, frozenset(), _Exits())
+    block(body, always, _Exits(on_error=always))
     return found

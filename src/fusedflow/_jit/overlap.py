@@ -46,6 +46,16 @@ def _is_owner(array: Array) -> bool:
     return array.base is None
 
 
+def overlaps_itself(array: Array) -> bool:
+    """Whether two elements may lie in one place, as in a broadcast or a sliding window."""
+    extent = array.itemsize
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(array.strides, array.shape, strict=True)):
+        if size > 1 and stride < extent and array.size:
+            return True
+        extent += stride * max(size - 1, 0)
+    return False
+
+
 def windows_for(written: Sequence[Any], others: Sequence[Any]) -> dict[int, Window]:
     """By identity, a window for each array that may overlap a written one, directly or through others."""
     groups: list[list[Any]] = []

@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 import functools
 import itertools
+import os
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -15,7 +17,7 @@ from fusedflow._base.locations import located
 from fusedflow._compiler.explain.report import Report
 from fusedflow._frontend.capture.core import Mode
 from fusedflow._frontend.capture.epilogue import eager
-from fusedflow._frontend.capture.heap import History
+from fusedflow._frontend.capture.sources import History
 from fusedflow._frontend.capture.values import MISSING
 from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import Tensor, assign
@@ -50,6 +52,9 @@ KEEPS_CHANGING = "the shapes or values that it depends on keep changing"
 PYTHON: Any = _Python.PYTHON
 #: `entry(threads, first, second)`. With no threads, the call goes the general way, by devices and options.
 Entry = Callable[[int, Any, Any], Any]
+
+# There is one for each process, since at a fork another thread may hold it.
+_LOCKS: dict[int, threading.RLock] = {}
 
 _TEMPLATE = """
 def region(threads, first, second):
@@ -97,9 +102,16 @@ class Region:
             rest += [*(line for _, line in attempt.stores), f"return {attempt.result}"]
         source = _TEMPLATE.format(prologue="\n        ".join(prologue or ["pass"]), rest="\n    ".join(rest))
         exec(_compiled(source), namespace)
-        self.enter: Entry = namespace.pop("region")
-        for name in namespace.keys() - {*self.enter.__code__.co_names, "__builtins__", "launch"}:
+        entry, self.namespace = namespace.pop("region"), namespace
+        self.enter: Entry = functools.partial(_exclusively, entry) if self._needs_lock(attempt) else entry
+        for name in namespace.keys() - {*entry.__code__.co_names, "__builtins__", "launch"}:
             del namespace[name]  # Capture names many objects that no guard needs, and must not keep them alive.
+
+    def _needs_lock(self, attempt: Attempt) -> bool:
+        """Whether two threads in it could lose each other's writes. One with effects may wait for another thread."""
+        if self.executable is None or lasting_effects(self.executable.graph):
+            return False
+        return attempt.capture.heap.reads_and_writes or len(self.executable.in_place) < len(attempt.new_contents)
 
     def _plan_lines(self, attempt: Attempt, fastmath: bool, namespace: dict[str, Any], compiled: Any) -> list[str]:
         self.executable, may_rerun = make_executable(attempt, fastmath, may_write=not compiled)
@@ -119,6 +131,11 @@ class Region:
         return lines
 
 
+def _exclusively(entry: Entry, threads: int, first: Any, second: Any) -> Any:
+    with _LOCKS.get(process := os.getpid()) or _LOCKS.setdefault(process, threading.RLock()):
+        return entry(threads, first, second)
+
+
 @functools.lru_cache(maxsize=256)
 def _compiled(source: str) -> Any:
     """Regions for other shapes differ only in their constants."""
@@ -128,14 +145,16 @@ def _compiled(source: str) -> Any:
 def make_executable(
     attempt: Attempt, fastmath: bool, may_write: bool = True
 ) -> tuple[Executable, Callable[[Exception], bool]]:
-    """Also gives the test of whether the plain code is to run after an error."""
+    """Makes the executable of a capture, and the test of whether the plain code is to run after an error in it."""
     capture, count = attempt.capture, len(attempt.outputs)
     prologue, trace, written = capture.prologue, capture.trace, attempt.inputs[: len(attempt.new_contents)]
     graph = graph_of(trace, [input.parameter for input in attempt.inputs], [*attempt.outputs, *attempt.new_contents])
     in_place = {
-        at: count + at for at, input in enumerate(written) if may_write and _has_own_elements(prologue[input.symbol])
+        at: count + at
+        for at, input in enumerate(written)
+        if may_write and isinstance(prologue[input.symbol], np.ndarray)
     }
-    checks = checks_in(graph, capture.safe_indices)
+    checks = checks_in(graph.nodes, capture.safe_indices)
     can_rerun = bool(checks) and capture.policy.mode is not Mode.WHOLE
     if can_rerun:
         graph = with_checks_kept(graph, checks)
@@ -160,13 +179,6 @@ def explain(attempt: Attempt, title: str, fastmath: bool = False) -> Report:
     return make_executable(attempt, fastmath)[0].explain(title, operands)
 
 
-def _has_own_elements(target: Any) -> bool:
-    """Whether a plan may write into it. A Tensor's contents never change."""
-    return isinstance(target, np.ndarray) and all(
-        step or n <= 1 for step, n in zip(target.strides, target.shape, strict=True)
-    )
-
-
 def _write_back(target: Any, new: Array) -> None:
     if isinstance(target, Tensor):
         assign(target, eager(new))
@@ -184,7 +196,7 @@ def _first_launch(executable: Executable, region: Callable[[], Region | None], _
     """Compiles the plan, and lets later calls go straight to it."""
     outputs = executable.run(operands)
     if owner := region():
-        namespace = owner.enter.__globals__
+        namespace = owner.namespace
         namespace["plan"] = executable.plan if executable.plan and not executable.has_variables else namespace["launch"]
     return outputs
 

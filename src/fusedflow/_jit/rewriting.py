@@ -39,6 +39,8 @@ if {name} and ({name} := {name}.next_trip()): pass
 """
 # With one of these, a function could see our variables among its own.
 _INTROSPECTION = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "_getframe", "currentframe", "f_locals"}
+# pandas and numexpr evaluate text among their caller's variables.
+_READS_CALLER = {"query", "eval", "evaluate"}
 
 
 @dataclass(eq=False)
@@ -77,8 +79,11 @@ class _Plain(ast.NodeTransformer):
     """Takes out declarations, which go to the top of the function, and annotations, which locals never evaluate."""
 
     def visit(self, node: Any) -> Any:
-        if isinstance(node, ast.Global | ast.Nonlocal) or (isinstance(node, ast.AnnAssign) and not node.value):
+        if isinstance(node, ast.Global | ast.Nonlocal):
             return ast.copy_location(ast.Pass(), node)
+        if isinstance(node, ast.AnnAssign) and not node.value:  # It only makes the name local.
+            binding = ast.If(ast.Constant(False), [ast.Assign([node.target], ast.Constant(None))], [])
+            return _placed(binding if node.simple else ast.Pass(), node)
         if isinstance(node, ast.AnnAssign) and node.value:
             return ast.copy_location(ast.Assign([node.target], node.value), node)
         if isinstance(node, ast.While) and not node.orelse and not isinstance(node.test, ast.Constant):
@@ -149,7 +154,10 @@ class FunctionSyntax:
         #: The code of each statement and head that has been captured.
         self.codes: dict[object, types.CodeType] = {}
         body = [_Plain().visit(node) for node in definition.body]
-        self.body = self._block(body, None, live_after(body))
+        called = {getattr(n.func, "attr", None) for n in ast.walk(definition) if isinstance(n, ast.Call)}
+        #: The variables that a callee may look up in this frame.
+        self._exposed = self.locals if called & _READS_CALLER else frozenset[str]()
+        self.body = self._block(body, None, live_after(body, self._exposed))
         #: The variables that loops bind, and that are therefore expected to change.
         self.varying = frozenset[str]().union(
             *(bound_names(s.node) for s in self.statements if isinstance(s.node, LOOPS))

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from fusedflow._frontend.capture.core import Capture, Mode, Policy
 from fusedflow._frontend.capture.frame import Frame
-from fusedflow._frontend.capture.heap import History
-from fusedflow._frontend.capture.values import MISSING, unsupported
+from fusedflow._frontend.capture.sources import History
+from fusedflow._frontend.capture.values import MISSING, Number, is_constant, unsupported
 from fusedflow._jit.attempt import Attempt, Outcome, attempt
-from fusedflow._jit.costs import overhead, saving
+from fusedflow._jit.costs import Budget, compile_time, overhead, saving
 from fusedflow._jit.liveness import NameSet, bound_names, own_nodes
 from fusedflow._jit.region import KEEPS_CHANGING, PYTHON, Region, RegionCache
 from fusedflow._jit.rewriting import HEAD, FunctionSyntax, SourceStatement
@@ -58,35 +58,56 @@ class _Variables(dict[str, Any]):
 
 
 class Site:
+    """A statement, and the regions that start at it. `scope` is any function with the right globals."""
+
     def __init__(
-        self, outline: FunctionSyntax, statement: SourceStatement, scope: types.FunctionType, fastmath: bool
+        self,
+        outline: FunctionSyntax,
+        statement: SourceStatement,
+        scope: types.FunctionType,
+        fastmath: bool,
+        budget: Budget,
     ) -> None:
-        """`scope` is any function with the right globals."""
         self.statement = statement
         #: The statements of the latest region, or why there was none.
         self.units: Sequence[Fragment] = ()
         self.reason = ""
         self.cache = RegionCache(_PATIENCE)
         self.cache.history.changing |= outline.varying
-        self._outline, self._scope, self._fastmath = outline, scope, fastmath
+        self._outline, self._scope, self._fastmath, self._budget = outline, scope, fastmath, budget
+        #: The sizes of the regions so far. One of the same size is likely to have the same kernels.
+        self._sizes: set[int] = set()
 
     def run(self, threads: int, variables: Mapping[str, Any], cells: Any) -> tuple[Any, bool]:
-        """The number of statements done and their results, or `PYTHON`. Also whether the region was there already."""
+        """Gives the number of statements done and their results, or `PYTHON`, and whether the region was cached."""
         cache = self.cache
         result, region = cache.run(None, threads, variables, cells)
-        was_known = region is not None
+        was_cached = region is not None
         if region is None:
+            if self._budget.left <= 0:
+                self.reason = self.reason or "compiling other parts has taken long enough for now"
+                return PYTHON, False
             if not cache.misses.is_due():
                 self.reason = KEEPS_CHANGING
                 return PYTHON, False
-            plan = self.plan(variables, cells, cache.history)
-            cache.add(None, region := Region(plan.attempt, self._fastmath, plan.reason))
-            self.units = () if plan.reason else plan.units
-            del plan
+            region = self._new_region(variables, cells)
             result = region.enter(threads, variables, cells)
         self.reason = region.reason
         cache.misses.earn(region.gain)
-        return PYTHON if result is MISSING else result, was_known
+        self._budget.earn(region.gain)
+        return PYTHON if result is MISSING else result, was_cached
+
+    def _new_region(self, variables: Mapping[str, Any], cells: Any) -> Region:
+        history = self.cache.history
+        effort, plan = history.effort, self.plan(variables, cells, history)
+        self._budget.left -= history.effort - effort
+        if not plan.reason:
+            capture = plan.attempt.capture
+            self._budget.left -= compile_time(capture) / (10 if capture.size in self._sizes else 1)
+            self._sizes.add(capture.size)
+        self.cache.add(None, region := Region(plan.attempt, self._fastmath, plan.reason))
+        self.units = () if plan.reason else plan.units
+        return region
 
     def plan(self, variables: Mapping[str, Any], cells: Any, history: History) -> Proposal:
         """Captures as far as it can, and then keeps the statements that gain the most."""
@@ -126,16 +147,23 @@ class Site:
             bound = frozenset[str]().union(*(bound_names(unit.statement.node) for unit in units if not unit.is_head))
             for name in sorted(bound & outline.locals & frame_variables.keys()):
                 is_live = bool(units) and name in self._live_after(units[-1])
-                if frame_variables[name] is MISSING and is_live:
+                if (value := frame_variables[name]) is MISSING and is_live:
                     unsupported(f"it may leave {name!r} without a value")
-                # A dead variable's value is never made, but its old one is still let go.
-                out[name] = frame_variables[name] if is_live else None
+                # A dead array is never made, but the variable's old value is still let go.
+                out[name] = value if is_live or _is_cheap(capture, value) else None
             return Outcome((sum(not unit.is_head for unit in units), out))
 
         return attempt(body, variables, cells, history, Policy(Mode.SPLIT, is_churning=self.cache.misses.is_exhausted))
 
     def _live_after(self, unit: Fragment) -> NameSet:
         return self._outline.live_after_head(unit.statement) if unit.is_head else unit.statement.live_after
+
+
+def _is_cheap(capture: Capture, value: Any) -> bool:
+    """Whether a variable can be given its value at no real cost. It may be what keeps an object alive."""
+    if type(value) in (tuple, list) and not capture.heap.is_external(value):
+        return all(type(item) is not list and _is_cheap(capture, item) for item in value)
+    return capture.heap.is_external(value) or is_constant(value) or type(value) is Number
 
 
 def _can_be_captured(statement: SourceStatement) -> bool:

@@ -52,7 +52,14 @@ def compile_like(original: types.CodeType, node: ast.stmt, outer_names: Sequence
         # Any code in the defaults comes before the function's own.
         code = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)][-1]
     assert isinstance(code, types.CodeType)
-    return code.replace(co_name=original.co_name, co_qualname=original.co_qualname)
+    return _renamed(code, code.co_qualname, original.co_qualname).replace(co_name=original.co_name)
+
+
+def _renamed(code: types.CodeType, old: str, new: str) -> types.CodeType:
+    """Replaces the start of the qualified names of a function and of those within it."""
+    constants = [_renamed(item, old, new) if isinstance(item, types.CodeType) else item for item in code.co_consts]
+    name = new + code.co_qualname.removeprefix(old) if code.co_qualname.startswith(old) else code.co_qualname
+    return code.replace(co_qualname=name, co_consts=tuple(constants))
 
 
 def _fingerprint(code: types.CodeType, skipped: set[int]) -> Iterator[tuple[Any, ...]]:

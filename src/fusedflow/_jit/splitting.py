@@ -15,7 +15,7 @@ from fusedflow._frontend.tracing.recording import default_graph
 from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._jit.context import is_debugged, raises_float_errors, usual_threads
-from fusedflow._jit.costs import Backoff
+from fusedflow._jit.costs import Backoff, Budget
 from fusedflow._jit.region import PYTHON
 from fusedflow._jit.rewriting import ACTIVATION, FunctionSyntax
 from fusedflow._jit.sites import TOO_SMALL, Site
@@ -29,10 +29,10 @@ _NOTHING_DONE = 0, ()
 class SplitCode:
     """The rewritten form of one function's code, and its sites."""
 
-    def __init__(self, function: types.FunctionType, outline: FunctionSyntax, fastmath: bool) -> None:
+    def __init__(self, function: types.FunctionType, outline: FunctionSyntax, fastmath: bool, budget: Budget) -> None:
         self.original, self.outline, self.code = function.__code__, outline, outline.rewritten()
         scope = types.FunctionType((lambda: None).__code__, function.__globals__)
-        self.sites = [Site(outline, statement, scope, fastmath) for statement in outline.statements]
+        self.sites = [Site(outline, statement, scope, fastmath, budget) for statement in outline.statements]
         #: Whether splitting it has lately been of use, when it is called as a helper.
         self.splitting = Backoff(_IDLE_TRIPS)
 
@@ -55,7 +55,7 @@ class Splitter:
     """The split forms of a function and of its helpers."""
 
     def __init__(self, fastmath: bool) -> None:
-        self._fastmath = fastmath
+        self._fastmath, self.budget = fastmath, Budget()
         #: By the identities of code and globals, which are kept beside it.
         self.known: dict[tuple[int, int], tuple[SplitCode | None, Any]] = {}
 
@@ -64,7 +64,11 @@ class Splitter:
         if key not in self.known:
             definition = definition_of(function) if is_users(function) else None
             outline = FunctionSyntax(function.__code__, definition) if definition else None
-            split = SplitCode(function, outline, self._fastmath) if outline and outline.can_be_rewritten else None
+            split = (
+                SplitCode(function, outline, self._fastmath, self.budget)
+                if outline and outline.can_be_rewritten
+                else None
+            )
             self.known.setdefault(key, (split, (function.__code__, function.__globals__)))
         return self.known[key][0]
 
@@ -108,13 +112,8 @@ class Activation:
         backoff: Any = None,
         caller: Activation | None = None,
     ) -> None:
-        self._splitter, self._ledger, self._split, self._backoff, self._caller = (
-            splitter,
-            ledger,
-            split,
-            backoff,
-            caller,
-        )
+        self._splitter, self._ledger, self._caller = splitter, ledger, caller
+        self._split, self._backoff = split, backoff
         self.regions_run = 0
 
     def visit(self, number: int, variables: dict[str, Any], cells: Any) -> tuple[int, Any]:

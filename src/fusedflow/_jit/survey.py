@@ -14,15 +14,17 @@ import numpy as np
 
 from fusedflow._base.locations import brief
 from fusedflow._compiler.explain.report import Report, SourceLine, combined_report, source_lines
-from fusedflow._frontend.capture.values import MISSING, RaisedError
+from fusedflow._frontend.capture.values import MISSING
 from fusedflow._jit.attempt import Attempt
 from fusedflow._jit.liveness import bound_names
 from fusedflow._jit.region import explain
 from fusedflow._jit.rewriting import SourceStatement
-from fusedflow._jit.sites import Fragment, Site
+from fusedflow._jit.sites import TOO_SMALL, Fragment, Site
 from fusedflow._jit.splitting import SplitCode, Splitter
+from fusedflow.errors import TraceError
 
 _UNKNOWN = "it uses a value that Python computes, so call the function once to see"
+_JUMPS = "a region cannot jump, return from a block or yield"
 #: For each line: why it is Python, or "" if it is compiled.
 Marks = dict[int, str]
 
@@ -51,7 +53,10 @@ def uniform_listing(fn: Any, reason: str) -> list[SourceLine]:
 def _mark(marks: Marks, statement: SourceStatement, reason: str, is_whole: bool) -> None:
     node = statement.node
     last = node.end_lineno if is_whole or not statement.blocks else statement.blocks[0][0].node.lineno - 1
-    marks.update(dict.fromkeys(range(node.lineno, max(last or 0, node.lineno) + 1), reason))
+    for line in range(node.lineno, max(last or 0, node.lineno) + 1):
+        # Of several statements on one line, the first that has a real cause to be Python speaks for it.
+        if line not in marks or (marks[line] in ("", TOO_SMALL, _JUMPS) and reason not in ("", TOO_SMALL, _JUMPS)):
+            marks[line] = reason
 
 
 class _Survey:
@@ -80,16 +85,17 @@ class _Survey:
     def _region(self, site: Site) -> tuple[Sequence[Fragment], str]:
         statement = site.statement
         if not statement.is_self_contained and not statement.head:
-            return (), "a region cannot jump, return from a block or yield"
+            return (), _JUMPS
         if self._variables is not None:
             plan = site.plan(self._variables, self._cells, copy.deepcopy(site.cache.history))
-            error = plan.attempt.error
             if not plan.reason:
                 self.reports.append(explain(plan.attempt, self._title))
                 self._preview(plan.attempt)
                 return plan.units, ""
-            is_unknown = isinstance(error, RaisedError) and isinstance(error.error, NameError)
-            if not (is_unknown or "has no value" in str(error)) or not plan.reason.startswith(str(error)):
+            # An error may only come of a variable that is unknown here, or a list that Python would have filled.
+            error = plan.attempt.error
+            is_doubtful = error is not None and (not isinstance(error, TraceError) or "has no value" in str(error))
+            if not site.units and not (is_doubtful and self.marks and plan.reason == str(error)):
                 return (), plan.reason
         if site.units and (region := site.cache.newest(None)) and region.executable:
             self.reports.append(region.executable.explain(self._title))

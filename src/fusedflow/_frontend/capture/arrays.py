@@ -1,9 +1,11 @@
 """Calls of NumPy. On traced values they become nodes, and on constants they are made at once."""
 
+import enum
 import functools
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +14,10 @@ import numpy as np
 from fusedflow._base.structure import as_container, deeper, leaves_of, map_leaves
 from fusedflow._frontend.capture.containers import shallow_copy
 from fusedflow._frontend.capture.core import Callback, Capture, Held, Mode, Recipe, handles, handles_instances, opened
-from fusedflow._frontend.capture.heap import base_of
 from fusedflow._frontend.capture.numbers import as_computed, is_scalar, promoted
-from fusedflow._frontend.capture.objects import can_instantiate, lookup
+from fusedflow._frontend.capture.objects import can_instantiate, is_mutable_class, lookup
+from fusedflow._frontend.capture.shadows import gives_scalar
+from fusedflow._frontend.capture.sources import base_of
 from fusedflow._frontend.capture.values import (
     MISSING,
     Computed,
@@ -23,6 +26,7 @@ from fusedflow._frontend.capture.values import (
     describe,
     is_constant,
     is_tensor,
+    map_operands,
     natively,
     unsupported,
     value_key,
@@ -30,9 +34,11 @@ from fusedflow._frontend.capture.values import (
 from fusedflow._frontend.numpy.common import converted, required
 from fusedflow._frontend.numpy.creation import CREATORS
 from fusedflow._frontend.numpy.table import entry
+from fusedflow._frontend.ops.elementwise import CAST
 from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, contents_of, own_cell, traced_value, wrap
 from fusedflow._frontend.tracing.weak import WeakFloat
+from fusedflow._ir.graph import Node
 from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import is_supported
 
@@ -47,6 +53,10 @@ _IMPURE = """save savez savez_compressed savetxt array2string array_str array_re
 _PURE_PACKAGES = ("scipy.special", "scipy.linalg", "numpy.fft")
 #: The methods of an array that work on one whose values are known, though no op stands for them.
 METHODS_OF_KNOWN = ("nonzero", "compress", "choose", "argpartition", "tolist")
+_DEFERRED_TO = sorted(
+    set(dir(np.ndarray))
+    - {*dir(object), *"__array__ __len__ __getitem__ __iter__ __module__ shape dtype ndim size".split()}
+)
 _NOT_UNIFORM = (np.power, np.float_power, np.ldexp, operator.pow, operator.ipow, operator.matmul, np.matmul)
 
 
@@ -91,8 +101,9 @@ def _from_array_like(capture: Capture, value: Any) -> Any:
     is_buffer = kind.__name__ in ("array", "bytearray", "memoryview") and kind.__module__ in ("array", "builtins")
     if not is_buffer and (issubclass(kind, type) or (method := lookup(capture, kind, "__array__")) is MISSING):
         return value
-    protocols = ["__array_ufunc__", "__array_function__", "__array_wrap__"]
-    if any(hasattr(kind, name) for name in protocols[: 1 if capture.policy.mode is Mode.WHOLE else 3]):
+    # NumPy defers to an object's own operators, and to methods such as `sum`. A transform converts what it can.
+    names = ["__array_ufunc__"] if capture.policy.mode is Mode.WHOLE or is_buffer else _DEFERRED_TO
+    if any(name in vars(cls) for cls in kind.__mro__ for name in names):
         unsupported(
             f"{describe(value)} has behaviour of its own, which is not compiled. Convert it with np.asarray first"
         )
@@ -110,10 +121,7 @@ def converts_to_array(capture: Capture, value: Any) -> bool:
 def _as_traced(capture: Capture, leaf: Any) -> Any:
     """An array that NumPy has made at once becomes a constant of the trace, so that it can be written to."""
     if type(leaf) is np.ndarray and is_supported(leaf.dtype):
-        tensor = own_cell(as_tensor(leaf))
-        if leaf.flags.f_contiguous and not leaf.flags.c_contiguous:
-            capture.fortran_ordered[id(tensor)] = tensor
-        return tensor
+        return own_cell(as_tensor(leaf))
     if isinstance(leaf, np.ndarray) and not is_tensor(leaf):
         unsupported(f"it makes {describe(leaf)}, which is not compiled")
     return own_cell(leaf) if type(leaf) is Tensor else leaf
@@ -135,21 +143,59 @@ def traced_results(capture: Capture, result: Any, operands: list[Any], gives_ten
 
 def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`ours` is what stands for `function` on tensors. With no tensors and no `ours`, NumPy's own result is taken."""
-    given, named = open_value(capture, None, (args, kwargs))
+    given, named = _without_deques(open_value(capture, None, (args, kwargs)))
     operands = leaves_of((given, named))
     if not all(is_tensor(x) or is_constant(x) or type(x) in (slice, type) for x in operands):
         return capture.unknown(function, *args, **kwargs)
     if ours is None and any(map(is_tensor, operands)):
         ours = NUMPY_FUNCTIONS.get(function) or functools.partial(_without_op, function)
+    if capture.policy.mode is Mode.SPLIT and _has_too_few_values(function, given, named):
+        unsupported("NumPy warns that there are too few values")
+    first_node = len(capture.trace.nodes)
     result = traced_results(capture, ours(*given, **named) if ours else natively(function, *given, **named), operands)
+    if capture.policy.mode is Mode.SPLIT and any(map(_drops_imaginary_part, capture.trace.nodes[first_node:])):
+        unsupported("NumPy warns that it discards an imaginary part")
     sources = [x for x in operands if issubclass(type(x), Traced)]
     for place, leaf in enumerate(result) if isinstance(result, tuple | list) else [(None, result)]:
         if issubclass(type(leaf), Traced) and not any(leaf is x for x in sources):
-            if any(x._cell is leaf._cell or x._cell in (leaf._cell.may_alias or ()) for x in sources):
-                capture.recipes[id(leaf)] = leaf, Recipe(function, given, named, place)
-            elif named.get("order") == "F" or (function == Method("copy") and given[1:] == ("F",)):
-                capture.fortran_ordered[id(leaf)] = leaf
+            _note_recipe(capture, leaf, Recipe(function, given, named, place, False), sources)
+    if _may_differ_in_type(capture, function, result, sources):
+        result._is_scalar = result._is_scalar if result._link else gives_scalar(function, given, named)
     return result
+
+
+def _without_deques(arguments: Any) -> Any:
+    """NumPy takes a deque as it takes a list."""
+    return map_leaves(lambda leaf: _without_deques(list(leaf)) if type(leaf) is deque else leaf, arguments, deque)
+
+
+def _has_too_few_values(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    name = str(getattr(function, "name", None) or getattr(function, "__name__", ""))
+    if name.removeprefix("nan") not in ("mean", "var", "std", "median") or not args or type(args[0]) is not Traced:
+        return False
+    return type(ddof := kwargs.get("ddof", 0)) is int and args[0].size <= ddof
+
+
+def _drops_imaginary_part(node: Node) -> bool:
+    return node.op is CAST and node.inputs[0].spec.dtype.kind == "c" and node.specs[0].dtype.kind in "iuf"
+
+
+def _note_recipe(capture: Capture, array: Tensor, recipe: Recipe, sources: list[Tensor]) -> None:
+    cells = {array._cell, *(array._cell.may_alias or ())}
+    if any(source._cell in cells for source in sources):
+        # An index may be written to before the view is made again.
+        args, kwargs = map_operands(lambda x: x if x._cell in cells or x._is_scalar else own_cell(x), recipe[1:3])
+        recipe = recipe._replace(args=args, kwargs=kwargs, is_view=True)
+    capture.recipes[id(array)] = array, recipe
+
+
+def _may_differ_in_type(capture: Capture, function: Any, result: Any, sources: list[Tensor]) -> bool:
+    """On 0-d and empty arrays, NumPy's functions follow no rule in giving scalars or 0-d arrays, so they are asked."""
+    is_regular = isinstance(function, np.ufunc) or getattr(function, "__module__", "") == "_operator"
+    if is_regular or type(result) is not Traced or result.ndim or is_tensor_typed(capture, result):
+        return False
+    is_new = not any(result is source for source in sources)
+    return is_new and bool(sources) and all(type(x) is Traced and (not x.ndim or not x.size) for x in sources)
 
 
 def _without_op(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -168,6 +214,19 @@ def numpy_function(capture: Capture, function: Any, /, *args: Any, **kwargs: Any
     if function is np.where or function is np.clip:
         args = _promote(capture, args[: function is np.where]) + _promote(capture, args[function is np.where :])
     return call_numpy(capture, function, None, args, kwargs)
+
+
+@handles(np.allclose, np.array_equal, np.array_equiv)
+def _test_of_arrays(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = call_numpy(capture, function, None, args, kwargs)
+    return result if is_tensor_typed(capture, result) else capture.call(bool, result)
+
+
+@handles(np.real, np.imag)
+def _part(capture: Capture, function: Any, val: Any) -> Any:
+    if type(val) in (Number, Computed):
+        return capture.call(getattr, val, function.__name__)
+    return call_numpy(capture, function, None, (val,), {})
 
 
 handles(*(getattr(np, name) for name in _IMPURE.split()))(Capture.unknown)
@@ -212,6 +271,17 @@ def _register_creator(name: str, creator: Callable[..., Any]) -> None:
 
     @handles(getattr(np, name))
     def create(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_convertible = (
+            args
+            and not is_tensor(args[0])
+            and is_mutable_class(type(args[0]))
+            and hasattr(args[0].__class__, "__array__")
+        )
+        if is_convertible and (args[1:] or kwargs):  # Its own `__array__` would be given the dtype.
+            return capture.unknown(function, *args, **kwargs)
+        dtype = kwargs.get("dtype", args[1] if args[1:] else None)
+        if function in (np.array, np.asarray) and dtype is not None and args and type(args[0]) in (list, tuple):
+            args = (_storable_items(capture, args[0], np.dtype(capture.plain(dtype))), *args[1:])
         return call_numpy(capture, function, ours, args, kwargs)
 
 
@@ -283,7 +353,9 @@ def _ufunc_method(method: Method, ufunc: np.ufunc, /, *args: Any, **kwargs: Any)
 
 def _index(capture: Capture, array: Tensor, index: Any) -> Any:
     """An index in which the numbers that change are scalars of the trace."""
-    parts = list(index) if type(index) is tuple else [index]
+    parts = [
+        capture.plain(x) if isinstance(x, enum.IntEnum) else x for x in (index if type(index) is tuple else [index])
+    ]
     is_basic = all(type(part) is slice or type(part) in (int, Number) for part in parts) and len(parts) <= array.ndim
     for axis, part in enumerate(parts):
         if type(part) is Number and type(part.value) is int and is_basic:
@@ -308,7 +380,12 @@ def _is_view_at(capture: Capture, view: Any, array: Any, index: Any) -> bool:
     if id(view) not in capture.recipes or (key := value_key(index)) is None or view._cell is not array._cell:
         return False
     recipe = capture.recipes[id(view)][1]
-    return recipe.function is operator.getitem and recipe.args[0] is array and value_key(recipe.args[1]) == key
+    return (
+        recipe.is_view
+        and recipe.function is operator.getitem
+        and recipe.args[0] is array
+        and value_key(recipe.args[1]) == key
+    )
 
 
 def set_item(capture: Capture, array: Any, index: Any, value: Any) -> None:
@@ -327,6 +404,13 @@ def set_item(capture: Capture, array: Any, index: Any, value: Any) -> None:
     call_numpy(capture, operator.setitem, operator.setitem, (array, _index(capture, array, index), value), {})
 
 
+def _storable_items(capture: Capture, items: Any, dtype: Any) -> Any:
+    if type(items) in (list, tuple):
+        return [_storable_items(capture, item, dtype) for item in capture.heap.contents(items)]
+    is_computed = is_scalar(items) and (type(items) is Computed or type(items) is Traced)
+    return _storable(as_computed(capture, items).tensor, dtype) if is_computed else items
+
+
 def _storable(scalar: Any, dtype: Any) -> Any:
     """Unlike an array, a scalar is refused by an array of integers that cannot hold it."""
     if dtype.kind not in "iu" or np.can_cast(scalar.dtype, dtype):
@@ -338,7 +422,13 @@ def _storable(scalar: Any, dtype: Any) -> Any:
 
 
 def iterate_array(capture: Capture, array: Any) -> Iterator[Any]:
-    array = capture.call(Method("flatten"), array.array) if type(array) is Flat else array
-    if len(array) > _MOST_ITEMS and not capture.needs_one_graph:
+    if type(array) is Flat:
+        array.items = array.items or _items_at(capture, array.array, array.array.size, np.ndindex(array.array.shape))
+        return array.items
+    return _items_at(capture, array, len(array), range(len(array)))
+
+
+def _items_at(capture: Capture, array: Tensor, count: int, places: Iterable[Any]) -> Iterator[Any]:
+    if count > _MOST_ITEMS and not capture.needs_one_graph:
         unsupported("the loop is too long to unroll")
-    return (get_item(capture, array, place) for place in range(len(array)))
+    return (get_item(capture, array, place) for place in places)

@@ -16,6 +16,7 @@ from fusedflow._frontend.capture.core import Capture, handles
 from fusedflow._frontend.capture.library import library_attribute
 from fusedflow._frontend.capture.numbers import derive
 from fusedflow._frontend.capture.objects import attribute_of_value
+from fusedflow._frontend.capture.shadows import shadow_of
 from fusedflow._frontend.capture.values import (
     Computed,
     Flat,
@@ -55,6 +56,8 @@ def _number_attribute(capture: Capture, number: Any, name: str) -> Any:
         return derive(capture, getattr, number, name)
     if type(number) is not Computed or len(number.types) == 1:
         natively(getattr, capture.type_of(number), name)
+    if name == "imag" and capture.type_of(number) in (int, float):
+        return capture.type_of(number)(0)
     return number if name == "real" else capture.call(getattr, capture.plain(number), name)
 
 
@@ -68,6 +71,8 @@ def _constant_attribute(capture: Capture, owner: Any, name: str) -> Any:
 def _array_attribute(capture: Capture, array: Any, name: str) -> Any:
     if not is_tensor_typed(capture, array):
         natively(getattr, capture.type_of(array), name)
+    if name == "dtype" and capture.inputs.has_swapped and (shadow := shadow_of(capture, array)) is not None:
+        return shadow.dtype
     if name in _ARRAY_FACTS:
         return getattr(array, name)
     if name == "flat":

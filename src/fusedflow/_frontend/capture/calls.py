@@ -1,5 +1,6 @@
 """Calls of functions, methods and callable objects: the user's are followed, and the rest have handlers."""
 
+import enum
 import functools
 import sys
 import types
@@ -28,6 +29,7 @@ from fusedflow._frontend.capture.values import (
     unsupported,
 )
 from fusedflow._frontend.numpy import effects
+from fusedflow._frontend.tracing.trace import current_trace
 
 # Following is right for any Python code. These packages would only lead to something unknown, and slowly.
 _OPAQUE = (sys.stdlib_module_names | {"numpy", "scipy", "pandas", "fusedflow"}) - {
@@ -89,7 +91,11 @@ def _merged(capture: Capture, partial: Any, args: Any, kwargs: Any) -> tuple[Any
 
 @handles_instances(types.MethodDescriptorType, types.WrapperDescriptorType)
 def _c_method(capture: Capture, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if issubclass(method.__objclass__, _CONSTANT_TYPES) and args and (is_constant(args[0]) or type(args[0]) is slice):
+    if (
+        issubclass(method.__objclass__, _CONSTANT_TYPES)
+        and args
+        and (is_constant(args[0]) or isinstance(args[0], slice | enum.Enum))
+    ):
         return _pure_method(capture, method, *args, **kwargs)
     if issubclass(method.__objclass__, BaseException) and method.__name__ == "__init__" and id(args[0]) in capture.made:
         return natively(method, *args, **kwargs)
@@ -140,7 +146,7 @@ def _update_wrapper(capture: Capture, _: Any, wrapper: Any, wrapped: Any, **_opt
 
 @handles(print)
 def _print(capture: Capture, function: Any, *args: Any, **kwargs: Any) -> Any:
-    if capture.policy.mode is not Mode.WHOLE or "file" in kwargs:
+    if (capture.policy.mode is not Mode.WHOLE and current_trace() is capture.trace) or "file" in kwargs:
         return capture.unknown(function, *args, **kwargs)
     kwargs.pop("flush", None)
     return capture.call(effects.print, *args, **kwargs)

@@ -2,14 +2,16 @@
 
 import copy
 import operator
+import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
 from fusedflow._frontend.capture.core import Capture, handles
-from fusedflow._frontend.capture.heap import ITEMS, ORDERED_ITEMS, SLOTS, Accessors, base_of
+from fusedflow._frontend.capture.heap import ITEMS, MEMBERS, ORDERED_ITEMS, SLOTS, Accessors
 from fusedflow._frontend.capture.objects import can_instantiate, lookup, native_base, special_method
 from fusedflow._frontend.capture.slots import slots_of
+from fusedflow._frontend.capture.sources import base_of
 from fusedflow._frontend.capture.values import (
     MISSING,
     Number,
@@ -27,17 +29,17 @@ def _methods(names: str, *classes: type) -> list[Any]:
     return [vars(cls)[name] for cls in classes for name in names.split() if name in vars(cls)]
 
 
-def _contents(capture: Capture, method: Any, owner: Any, will_change: bool = False) -> Any:
+def _contents(capture: Capture, method: Any, owner: Any) -> Any:
     if not issubclass(type(owner), method.__objclass__):
         raise RaisedError(TypeError(f"{method.__name__} needs a {method.__objclass__.__name__}"))
     if type(owner) in _DICT_VIEWS and capture.heap.is_external(owner):
         unsupported(f"it uses {capture.heap.label(owner)}, which is a view of a dict")
-    return owner if type(owner) in _DICT_VIEWS else capture.heap.contents(owner, will_change)
+    return owner if type(owner) in _DICT_VIEWS else capture.heap.contents(owner)
 
 
 def _are_equal(capture: Capture, a: Any, b: Any) -> bool:
     """Equality as containers test it: identity first."""
-    if a is b and (not is_tensor(a) or not a._is_scalar):
+    if a is b:
         return True
     if capture.heap.is_external(a) and capture.heap.is_external(b):
         capture.call(operator.is_, a, b)  # This guards that they stay distinct.
@@ -84,12 +86,9 @@ def _equal(capture: Capture, method: Any, a: Any, b: Any) -> Any:
 # Lists, tuples and deques.
 
 
-@handles(list.append, deque.append)
+@handles(list.append, deque.append, deque.appendleft)
 def _append(capture: Capture, method: Any, owner: Any, item: Any) -> None:
-    if capture.heap.is_external(owner):
-        capture.heap.append(owner, item)
-    else:
-        natively(method, owner, item)
+    capture.heap.change(method, owner, item)
 
 
 @handles(list.extend, deque.extend, list.__iadd__, deque.__iadd__)
@@ -102,7 +101,7 @@ def _extend(capture: Capture, method: Any, owner: Any, items: Any) -> Any:
 @handles(list.__init__, deque.__init__)
 def _fill(capture: Capture, method: Any, owner: Any, iterable: Any = (), *args: Any, **kwargs: Any) -> None:
     items = list(capture.iterate(iterable))
-    natively(method, _contents(capture, method, owner, True), items, *capture.plain(args), **capture.plain(kwargs))
+    capture.heap.change(method, owner, items, *capture.plain((*args, *kwargs.values())))
 
 
 @handles(*_methods("__getitem__", list, tuple, deque))
@@ -117,17 +116,14 @@ def _item(capture: Capture, method: Any, owner: Any, index: Any) -> Any:
 @handles(*_methods("__setitem__ insert", list, deque))
 def _put(capture: Capture, method: Any, owner: Any, index: Any, value: Any) -> None:
     value = list(capture.iterate(value)) if type(index) is slice else value
-    natively(method, _contents(capture, method, owner, True), capture.plain(index), value)
+    may_vary = type(index) is Number and method is list.__setitem__
+    capture.heap.change(method, owner, index if may_vary else capture.plain(index), value)
 
 
-@handles(deque.appendleft)
-def _prepend(capture: Capture, method: Any, owner: Any, item: Any) -> None:
-    method(_contents(capture, method, owner, True), item)
-
-
-@handles(*_methods("pop popleft clear reverse rotate __delitem__", list, deque))
+@handles(*_methods("pop popleft clear reverse rotate __delitem__ __imul__", list, deque))
 def _rearrange(capture: Capture, method: Any, owner: Any, *args: Any) -> Any:
-    return natively(method, _contents(capture, method, owner, True), *capture.plain(args))
+    result = capture.heap.change(method, owner, *capture.plain(args))
+    return owner if method is list.__imul__ else result
 
 
 @handles(*_methods("copy __mul__ __rmul__", list, tuple))
@@ -144,13 +140,13 @@ def _join(capture: Capture, method: Any, a: Any, b: Any) -> Any:
 
 @handles(*_methods("index count remove", list, tuple, deque))
 def _search(capture: Capture, method: Any, owner: Any, item: Any) -> Any:
-    contents = _contents(capture, method, owner, will_change=method.__name__ == "remove")
+    contents = _contents(capture, method, owner)
     places = (at for at, other in enumerate(method.__objclass__.__iter__(contents)) if _are_equal(capture, other, item))
     if method.__name__ == "count":
         return len(list(places))
     if (place := next(places, None)) is None:
         raise RaisedError(ValueError("the item is not in the sequence"))
-    return place if method.__name__ == "index" else method.__objclass__.__delitem__(contents, place)
+    return place if method.__name__ == "index" else capture.heap.change(method.__objclass__.__delitem__, owner, place)
 
 
 @handles(sorted)
@@ -237,6 +233,21 @@ def _pop(capture: Capture, _: Any, owner: Any, key: Any, default: Any = MISSING)
     return default if found is MISSING else found
 
 
+@handles(*_methods("popitem", dict, OrderedDict))
+def _popitem(capture: Capture, method: Any, owner: Any, last: Any = True) -> tuple[Any, Any]:
+    if not (keys := list(method.__objclass__.keys(_contents(capture, method, owner)))):
+        raise RaisedError(KeyError("the dictionary is empty"))
+    key = keys[-1 if capture.truth(last) else 0]
+    return key, _pop(capture, None, owner, key)
+
+
+@handles(OrderedDict.move_to_end)
+def _move_to_end(capture: Capture, method: Any, owner: Any, key: Any, last: Any = True) -> None:
+    if not capture.truth(last):
+        return capture.unknown(method, owner, key, last)  # type: ignore[no-any-return]
+    return _store(capture, None, owner, key, _pop(capture, None, owner, key))
+
+
 @handles(*_methods("setdefault", dict, OrderedDict))
 def _setdefault(capture: Capture, _: Any, owner: Any, key: Any, default: Any = None) -> Any:
     if not _has_key(capture, None, owner, key):
@@ -251,7 +262,10 @@ def _clear(capture: Capture, method: Any, owner: Any) -> None:
 
 
 def _pairs(capture: Capture, source: Any) -> Iterator[Any]:
-    if capture.call(hasattr, source, "keys"):
+    is_builtin = type(source) in _DICT_VIEWS or (
+        hasattr(type(source), "__next__") and not hasattr(type(source), "keys")
+    )
+    if not is_builtin and capture.call(hasattr, source, "keys"):
         for key in list(capture.iterate(capture.call(capture.call(getattr, source, "keys")))):
             yield key, capture.call(operator.getitem, source, key)
     else:
@@ -285,36 +299,44 @@ def dict_from_keys(capture: Capture, keys: Any, value: Any = None) -> dict[Any, 
     return dict.fromkeys(map(capture.heap.key, capture.iterate(keys)), value)
 
 
-# Sets. An external one can only be read.
+# Sets.
 
 
 @handles(*_methods("__contains__", set, frozenset))
 def _is_member(capture: Capture, method: Any, owner: Any, item: Any) -> Any:
-    heap, prologue = capture.heap, capture.prologue
-    if heap.is_external(owner) and is_constant(key := heap.key(item)):
-        return prologue.guard_value(prologue.call(method, heap.symbol(owner), prologue.constant(key)))
-    return heap.key(item) in _contents(capture, method, owner)
+    return capture.heap.get(MEMBERS, owner, capture.heap.key(item)) is not MISSING
+
+
+@handles(set.add, set.discard, set.remove)
+def _set_member(capture: Capture, method: Any, owner: Any, item: Any) -> None:
+    if method is set.remove and not _is_member(capture, None, owner, item):
+        raise RaisedError(KeyError(item))
+    capture.heap.set(MEMBERS, owner, capture.heap.key(item), True if method is set.add else MISSING)
 
 
 _SET_ALGEBRA = """__init__ update union intersection difference issubset issuperset isdisjoint copy clear __or__ __and__
 __sub__ __xor__ __ior__ __eq__ __ne__ __le__ __lt__ __ge__ __gt__"""
 
 
-@handles(*_methods(f"add discard remove {_SET_ALGEBRA}", set, frozenset))
+@handles(*_methods(_SET_ALGEBRA, set, frozenset))
 def _set_method(capture: Capture, method: Any, owner: Any, *args: Any) -> Any:
     if capture.heap.is_external(owner):
         return capture.unknown(method, owner, *args)
-    if method.__name__ in ("add", "discard", "remove"):
-        return natively(method, owner, *map(capture.heap.key, args))
     if method.__name__.startswith("__") and method is not set.__init__ and not isinstance(args[0], set | frozenset):
         return NotImplemented
-    others = [
-        arg
-        if type(arg) in (set, frozenset) and not capture.heap.is_external(arg)
-        else [*map(capture.heap.key, capture.iterate(arg))]
-        for arg in args
-    ]
-    return natively(method, owner, *others)
+
+    def members(other: Any) -> Any:
+        is_local_set = type(other) in (set, frozenset) and not capture.heap.is_external(other)
+        return other if is_local_set else list(map(capture.heap.key, capture.iterate(other)))
+
+    return natively(method, owner, *map(members, args))
+
+
+@handles(*_methods("__and__ __or__ __sub__ __xor__ __eq__ __ne__ __le__ __ge__", _DICT_VIEWS[0]))
+def _key_algebra(capture: Capture, method: Any, keys: Any, other: Any) -> Any:
+    if type(other) not in (set, _DICT_VIEWS[0]) or capture.heap.is_external(other):
+        return capture.unknown(method, keys, other)
+    return method(_contents(capture, method, keys), other)
 
 
 # Copies.
@@ -348,7 +370,7 @@ def _copy(capture: Capture, function: Any, value: Any) -> Any:
 
     def copied(item: Any) -> Any:
         kind = type(item)
-        if is_constant(item) or kind is Number or (is_tensor(item) and item._is_scalar):
+        if is_constant(item) or kind in (Number, types.FunctionType, type) or (is_tensor(item) and item._is_scalar):
             return item
         if id(item) not in copies:
             if capture.heap.is_external(item) and function is copy.deepcopy:
@@ -363,11 +385,18 @@ def _copy(capture: Capture, function: Any, value: Any) -> Any:
         if function is copy.deepcopy and kind in (list, tuple, dict):
             contents = capture.heap.contents(item)
             return {k: copied(v) for k, v in contents.items()} if kind is dict else kind(map(copied, contents))
-        hooks = ("__copy__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
-        is_usual = all(getattr(kind, hook, None) is getattr(object, hook, None) for hook in hooks)
-        if function is copy.copy and can_instantiate(kind) and is_usual and (kind in (list, dict) or not base_of(kind)):
-            return shallow_copy(capture, item)
-        return capture.unknown(function, item)
+        hooks = ("__copy__", "__deepcopy__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+        is_usual = kind is types.SimpleNamespace or all(
+            getattr(kind, hook, None) is getattr(object, hook, None) for hook in hooks
+        )
+        if not (can_instantiate(kind) and is_usual and (kind in (list, dict) or not base_of(kind))):
+            return capture.unknown(function, item)
+        copies[id(item)] = new = shallow_copy(capture, item)
+        if function is copy.deepcopy:
+            if slots_of(kind):
+                return capture.unknown(function, item)
+            vars(new).update({name: copied(part) for name, part in vars(new).items()})
+        return new
 
     originals: list[str] = []
     result = copied(value)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import math
 import re
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -20,9 +19,10 @@ import numpy as np
 
 from fusedflow._base.locations import located
 from fusedflow._base.structure import deeper, map_leaves
-from fusedflow._frontend.capture.heap import Heap, History, JournalEntry, base_of
+from fusedflow._frontend.capture.heap import Heap, JournalEntry
 from fusedflow._frontend.capture.inputs import Input, Inputs, Window
 from fusedflow._frontend.capture.prologue import Prologue
+from fusedflow._frontend.capture.sources import History, base_of, is_in_traced_body
 from fusedflow._frontend.capture.values import (
     Computed,
     Flat,
@@ -40,17 +40,17 @@ from fusedflow._frontend.tracing.tensor import Tensor, Traced, check_no_derivati
 from fusedflow._frontend.tracing.trace import Trace, current_trace, running
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Value
+from fusedflow._ir.op import Overwrite, Reduction
 from fusedflow._ir.spec import Array
 
 #: `handler(capture, function, *args, **kwargs)` gives the result of a call.
 Handler = Callable[..., Any]
 H = TypeVar("H", bound=Handler)
 
-# A longer container is data rather than structure. Guarding each item would cost more than compiling saves.
-_LONGEST = 1024
-
 # A guard on the values of a larger array would take too long.
 _LARGEST_SETTING = 1 << 16
+
+_NODES_PER_NEST = 20
 
 _BY_IDENTITY: dict[int, tuple[Any, Handler]] = {}
 _BY_TYPE: dict[type, Handler] = {}
@@ -105,13 +105,14 @@ class Policy:
 
 
 class Recipe(NamedTuple):
-    """How a view was made, so that it can be made again from the real array."""
+    """How an array was made. A view is made again from the real array in this way."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     #: Its place, if the function gave several.
     place: int | None
+    is_view: bool
 
 
 class Held:
@@ -125,14 +126,14 @@ class Capture:
     def __init__(self, prologue: Prologue, trace: Trace, history: History, policy: Policy) -> None:
         self.prologue, self.trace, self.policy = prologue, trace, policy
         self.inputs = Inputs(prologue, trace, policy.windows, not policy.has_inputs)
-        self.heap = Heap(prologue, self.inputs, history, _LONGEST if policy.mode is Mode.SPLIT else math.inf)
+        self.heap = Heap(prologue, self.inputs, history, may_split=policy.mode is Mode.SPLIT)
         self.heap.on_array = self._adopted
         #: By identity: the callables and objects that the user's code made, and those that our own functions gave it.
         self.made: dict[int, Any] = {}
         self.natives: dict[int, Any] = {}
-        #: By identity: the stand-ins that would be Tensors in the plain function, and those in Fortran order.
+        #: By identity: the stand-ins that would be Tensors in the plain function.
         self.tensor_typed: dict[int, Any] = {}
-        self.fortran_ordered: dict[int, Any] = {}
+        #: By identity: each array that NumPy's functions have given, and how.
         self.recipes: dict[int, tuple[Tensor, Recipe]] = {}
         #: Context managers of our own or NumPy's that have really been entered.
         self.entered: list[Any] = []
@@ -142,7 +143,11 @@ class Capture:
         self.safe_indices: set[Value] = set()
         #: The kinds of dtype of the inputs that could have been revealed.
         self.setting_kinds: set[str] = set()
-        self.instructions = 0
+        self.instructions = self.recursive_calls = self._counted = self._nests = 0
+        #: The code of each frame that is running.
+        self.running: list[types.CodeType] = []
+        #: Whether it takes derivatives or maps, which Python would do far more slowly.
+        self.uses_transforms = False
         self.is_reusable = True
 
     def _adopted(self, tensor: Tensor, symbol: str) -> None:
@@ -164,7 +169,7 @@ class Capture:
 
     @property
     def has_written(self) -> bool:
-        return self.heap.has_written or any(input.tensor._cell.version for input in self.inputs.all)
+        return bool(self.heap.journal) or any(input.tensor._cell.version for input in self.inputs.all)
 
     @property
     def needs_one_graph(self) -> bool:
@@ -172,9 +177,16 @@ class Capture:
 
     @property
     def size(self) -> int:
-        return len(self.trace.nodes) + len(self.prologue.lines) // 4
+        """A measure of how long compiling would take, in nodes. A node that needs loops of its own counts for many."""
+        for node in self.trace.nodes[self._counted :]:
+            self._nests += isinstance(node.op.kind, Overwrite | Reduction) or (
+                node.op.kind is None and bool(node.inputs) and not node.op.marker
+            )
+        self._counted = len(self.trace.nodes)
+        return self._counted + _NODES_PER_NEST * self._nests + len(self.prologue.lines) // 4
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.uses_transforms |= bool(active_tapes())
         if found := _BY_IDENTITY.get(id(function)):
             if type(function) is types.FunctionType:
                 self.guard_identity(function)
@@ -230,6 +242,8 @@ class Capture:
             return value
         if kind is Number:
             return self.pin(value)
+        if issubclass(kind, enum.Enum) and issubclass(kind, int | float | str):
+            return value._value_
         if kind is Computed:
             which = 0 if value.which is None else int(_known(value.which))
             return value.types[which](_known(value.tensor)[()])
@@ -254,7 +268,8 @@ class Capture:
             subject = f"calls {describe(function)}"
         if not self.policy.runs_unknown_calls:
             unsupported(f"it {subject}, which is not compiled")
-        self._check_runs_once(subject)
+        if is_in_traced_body():
+            unsupported(f"it {subject}, which is not compiled, in a body that is traced")
         self.is_reusable = False
 
         def run(*held: Any, **named: Any) -> Held:
@@ -265,13 +280,6 @@ class Capture:
         refusal = f"it {subject}, which is not compiled, with traced values"
         held, named = self._held((args, kwargs), subject)
         return self.heap.fixed(on_numpy(run, held, named, refusal).value, describe(function))
-
-    def _check_runs_once(self, subject: str) -> None:
-        trace = current_trace()
-        while trace and trace.parent:
-            if trace.lane is None:
-                unsupported(f"it {subject}, which is not compiled, in a body that is traced")
-            trace = trace.parent
 
     def _real(self, value: Any) -> Any:
         return self.prologue[self.heap.symbol(value)] if self.heap.is_external(value) else value
@@ -284,7 +292,7 @@ class Capture:
         if is_constant(value) or is_tensor(value):
             return value
         if self.heap.is_external(value) and base_of(kind) is not tuple:
-            changed: list[JournalEntry] = self.heap.journal()
+            changed: list[JournalEntry] = self.heap.journal
             if any(store.owner is value or store.owner is getattr(value, "__dict__", None) for store in changed):
                 unsupported(f"it {subject}, which is not compiled, after changing {self.heap.label(value)}")
             return Held(self._real(value))

@@ -10,9 +10,10 @@ from fusedflow._base.structure import deeper
 from fusedflow._frontend.capture.arrays import is_tensor_typed
 from fusedflow._frontend.capture.containers import items_of
 from fusedflow._frontend.capture.core import Callback, Capture, Mode
-from fusedflow._frontend.capture.heap import base_of
 from fusedflow._frontend.capture.objects import can_instantiate, native_base
+from fusedflow._frontend.capture.shadows import laid_out, shadow_of
 from fusedflow._frontend.capture.slots import slots_of
+from fusedflow._frontend.capture.sources import base_of
 from fusedflow._frontend.capture.values import MISSING, Computed, Number, describe, is_constant, is_tensor, unsupported
 from fusedflow._frontend.tracing.cells import Layout
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, traced_value, wrap
@@ -147,7 +148,7 @@ class Epilogue:
             if as_tensor != is_tensor_typed(self._capture, array) or not self._must_be_view(array, sharers):
                 lines.append(f"{symbol} = {self._fresh(array, as_tensor)}")
                 return
-            function, args, kwargs, place = self._capture.recipes[id(array)][1]
+            function, args, kwargs, place, _ = self._capture.recipes[id(array)][1]
             arguments, sources = self._lines, self._mentioned = list[str](), list[tuple[Tensor, str, bool]]()
             call = f"{self._constant(function)}(*{self.build(args)}, **{self.build(kwargs)})"
             for source in sources:
@@ -160,7 +161,11 @@ class Epilogue:
 
     def _must_be_view(self, array: Tensor, sharers: Counter[Any]) -> bool:
         """Whether anyone could tell the view from a copy."""
-        if id(array) not in self._capture.recipes or array._is_scalar:
+        if (
+            id(array) not in self._capture.recipes
+            or not self._capture.recipes[id(array)][1].is_view
+            or array._is_scalar
+        ):
             return False
         array._cell.check_readable()
         root, is_read_only = array, False
@@ -169,7 +174,10 @@ class Epilogue:
             root = root._link.parent
         cells = {array._cell, *(array._cell.may_alias or ())}
         is_input = any(input.tensor._cell in cells for input in self._capture.inputs.all)
-        return is_input or is_read_only or sum(sharers[cell] for cell in cells) > 1
+        has_gaps = (
+            root is not array and array._layout is not Layout.DENSE and self._capture.policy.mode is not Mode.WHOLE
+        )
+        return is_input or is_read_only or has_gaps or sum(sharers[cell] for cell in cells) > 1
 
     def _fresh(self, array: Tensor, as_tensor: bool) -> str:
         output = self._output(array)
@@ -181,7 +189,9 @@ class Epilogue:
                 array._is_scalar or self._capture.policy.mode is Mode.WHOLE or is_tensor_typed(self._capture, array)
             )
             return f"{output}[()]" if is_scalar else output
-        if id(array) in self._capture.fortran_ordered:
-            return f"{self._constant(np.asfortranarray)}({output})"
+        is_transform = self._capture.policy.mode is Mode.WHOLE or not isinstance(array, Traced)
+        if not is_transform and (shadow := shadow_of(self._capture, array)) is not None:
+            axes = tuple(sorted(range(shadow.ndim), key=lambda axis: -abs(shadow.strides[axis])))
+            return f"{self._constant(laid_out)}({output}, {self._constant(axes)}, {self._constant(shadow.dtype)})"
         is_reordered = array.ndim > 1 and array._read()._layout is Layout.DENSE
         return f"{self._constant(np.ascontiguousarray)}({output})" if is_reordered else output

@@ -17,12 +17,14 @@ from typing import Any, NamedTuple
 
 from fusedflow._base.contexts import setting
 from fusedflow._base.locations import INTERPRETED, Location, interprets_user_code
-from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.core import Capture, Mode
 from fusedflow._frontend.capture.heap import CONTENTS, ITEMS, SLOTS
 from fusedflow._frontend.capture.values import MISSING, RaisedError, unsupported
+from fusedflow.errors import FusedFlowError, TraceError
 
-# A loop is unrolled if it is short or does little. Beyond these sizes, in nodes, compiling it would take seconds.
-_FEW_TRIPS, _SMALL_LOOP, _LARGE_LOOP = 16, 1000, 4000
+# A loop is unrolled if it is short or does little. Beyond these sizes compiling it would take seconds.
+_FEW_TRIPS, _SMALL_LOOP, _LARGE_LOOP = 16, 1000, 2000
+_MOST_RECURSIVE_CALLS = 300
 # Interpreting this many instructions, or evaluating this many known elements, takes a fraction of a second.
 _MOST_INSTRUCTIONS, _MOST_EVALUATED = 100_000, 100_000_000
 
@@ -124,9 +126,20 @@ class Frame:
         """The result of the call."""
         if self.code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
             unsupported("it is a coroutine")
-        if self._is_over_budget() and not self.capture.needs_one_graph:
+        capture = self.capture
+        capture.recursive_calls += any(code is self.code for code in capture.running)
+        is_long = capture.recursive_calls > _FEW_TRIPS and (
+            capture.size > _SMALL_LOOP or capture.recursive_calls > _MOST_RECURSIVE_CALLS
+        )
+        if (is_long or self._is_over_budget()) and not capture.needs_one_graph:
             unsupported("it makes too many calls to follow")
-        return self._generate() if self.code.co_flags & inspect.CO_GENERATOR else self._run()
+        if self.code.co_flags & inspect.CO_GENERATOR:
+            return self._generate()
+        capture.running.append(self.code)
+        try:
+            return self._run()
+        finally:
+            capture.running.pop()
 
     def _is_over_budget(self) -> bool:
         capture = self.capture
@@ -161,6 +174,15 @@ class Frame:
                         raised.frames.append((self.code, instruction.line))
                         raise
                     self._unwind(instruction.handler, raised.error)
+                except FusedFlowError as error:
+                    # Where Python cannot take over, an error that stands for one of NumPy's goes to the user's handler.
+                    if (
+                        isinstance(error, TraceError)
+                        or not instruction.handler
+                        or self.capture.policy.mode is Mode.SPLIT
+                    ):
+                        raise
+                    self._unwind(instruction.handler, error)
         return self.pop()
 
     def _unwind(self, handler: Handler, error: BaseException) -> None:

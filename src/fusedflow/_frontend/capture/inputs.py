@@ -74,6 +74,8 @@ class Inputs:
 
     def __init__(self, prologue: Prologue, trace: Trace, windows: Mapping[int, Window], are_constants: bool) -> None:
         self.constants: list[Tensor] = []
+        #: Whether any is in the other byte order.
+        self.has_swapped = False
         self._are_constants = are_constants
         self.all: list[Input] = []
         #: By the identity of each span: its input, and the symbols of the arrays in it.
@@ -111,6 +113,7 @@ class Inputs:
                 f"{prologue.call(_resident_key, symbol)} == {prologue.constant(_resident_key(prologue[symbol]))}"
             )
             layout, is_scalar = Layout.of(prologue[symbol]), False
+        self.has_swapped |= not prologue[operand].dtype.isnative
         if not is_regular(prologue[operand]):
             operand = prologue.call(regular_copy, operand)
         return self._add(label, symbol, operand, prologue[operand], layout, is_scalar).tensor

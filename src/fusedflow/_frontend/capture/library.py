@@ -16,7 +16,7 @@ from fusedflow._frontend.capture.arrays import (
     traced_results,
 )
 from fusedflow._frontend.capture.core import Callback, Capture, Mode, follow, followed, handles, handles_instances
-from fusedflow._frontend.capture.heap import is_library_class
+from fusedflow._frontend.capture.sources import is_library_class
 from fusedflow._frontend.capture.values import (
     describe,
     is_constant,
@@ -98,6 +98,7 @@ def library_call(capture: Capture, function: Any, /, *args: Any, _gives_tensors:
         return followed(value) if is_users else open_value(capture, None, value)
 
     name = getattr(function, "__name__", "")
+    capture.uses_transforms |= name in ("gradients", "vmap", "jvp", "vjp", "minimize", "apply_gradients")
     if name in ("__enter__", "__exit__"):
         manager = getattr(function, "__self__", None) or args[0]
         if name == "__exit__":  # None of ours takes any notice of an exception.

@@ -29,13 +29,14 @@ from fusedflow._frontend.capture.values import (
 )
 from fusedflow._frontend.numpy.common import converted, required
 from fusedflow._frontend.tracing.tape import TAPES
-from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, contents_of
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, contents_of, traced_value
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Value
 from fusedflow._ir.op import Op
 from fusedflow._ir.scalar.expr import BOOL, INT64
 from fusedflow._ir.spec import DType, Spec
+from fusedflow._ir.structural import uniform_constant
 
 FLOAT64 = np.dtype(np.float64)
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
@@ -125,12 +126,23 @@ def _checked(y: Any, operands: Sequence[Any], may_overflow: bool) -> Any:
     return required(y, is_defined & is_bounded, ValueError, "math domain error")
 
 
+def _exactly(tensor: Any, dtype: DType) -> Any:
+    """Converts a scalar, with a check that a 64-bit integer is not rounded."""
+    result: Any = converted(tensor, dtype)
+    is_at_risk = tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 8 and dtype.kind == "f"
+    if not is_at_risk or ((known := uniform_constant(traced_value(tensor))) is not None and abs(int(known)) < 2**53):
+        return result
+    return required(result, abs(result) < 2.0**53, OverflowError, "the integer is too large for a float to hold")
+
+
 def _fitting_int64(y: Any, estimate: Any) -> Any:
     return required(y, abs(estimate) < 2.0**62, OverflowError, "the number does not fit a 64-bit integer")
 
 
 def scalar_operation(capture: Capture, function: Any, *values: Any) -> Any:
     """An operator on scalars of which some have Python's types, and some come from a kernel."""
+    if function is divmod:
+        return tuple(scalar_operation(capture, part, *values) for part in (operator.floordiv, operator.mod))
     if function not in (*_ARITHMETIC, *_DIVISIONS, *_COMPARISONS, *_BITWISE):
         return natively(function, *capture.plain(values))
     operands = [as_computed(capture, value) for value in values]
@@ -143,7 +155,8 @@ def scalar_operation(capture: Capture, function: Any, *values: Any) -> Any:
         function is operator.pow and dtype.kind != "f" and not (type(values[1]) is int and values[1] >= 0)
     ):
         return natively(function, *capture.plain(values))
-    tensors: list[Any] = [converted(operand.tensor, dtype) for operand in operands]
+    convert = _exactly if function in _COMPARISONS else converted
+    tensors: list[Any] = [convert(operand.tensor, dtype) for operand in operands]
     y = function(*tensors)
     # A loop's carry has no type in plain Python, so there it follows IEEE.
     trace = current_trace()
@@ -191,13 +204,11 @@ def _extreme(capture: Capture, function: Any, *args: Any, key: Any = None, defau
     for item in rest:
         rival = item if key is None else capture.call(key, item)
         is_better = capture.call(operator.lt if function is min else operator.gt, rival, score)
-        if (
-            key is None
-            and is_scalar(item)
-            and is_scalar(best)
-            and (is_tensor(is_better) or type(is_better) is Computed)
-        ):
-            best = score = _select(capture, as_computed(capture, is_better).tensor, item, best)
+        is_computed = is_tensor(is_better) or type(is_better) is Computed
+        if is_computed and all(map(is_scalar, (item, best, rival, score))):
+            condition = as_computed(capture, is_better).tensor
+            best = _select(capture, condition, item, best)
+            score = best if key is None else _select(capture, condition, rival, score)
         elif capture.truth(is_better):
             best, score = item, rival
     return best
@@ -212,7 +223,8 @@ def _select(capture: Capture, condition: Tensor, *choices: Any) -> Any:
         return found[0] if value.which is None else as_tensor(found)[value.which]
 
     which = np.where(condition, places(yes), places(no)) if len(types) > 1 else None
-    return _result(np.where(condition, yes.tensor, no.tensor)[()], types, which)
+    dtype = np.result_type(yes.tensor.dtype, no.tensor.dtype)
+    return _result(np.where(condition, _exactly(yes.tensor, dtype), _exactly(no.tensor, dtype))[()], types, which)
 
 
 @handles(float, int, bool, round, operator.index)
@@ -266,6 +278,9 @@ def _on_kernel_values(capture: Capture, function: Any, values: Sequence[Any]) ->
         if y.dtype == bool:
             return _result(y, [bool])
         return _result(y if ufunc in _TOTAL else _checked(y, floats, ufunc in _OVERFLOWING), [float])
+    if function in (math.modf, math.frexp):
+        parts = getattr(np, function.__name__)(*floats)
+        return _result(parts[0], [float]), _result(parts[1], [float if function is math.modf else int])
     if function is math.log and len(floats) == 2:
         return capture.call(operator.truediv, *(_on_kernel_values(capture, function, [x]) for x in operands))
     if function is math.hypot:

@@ -1,5 +1,6 @@
 """Python's object model: attributes, descriptors, special methods and the making of instances."""
 
+import abc
 import enum
 import functools
 import operator
@@ -12,7 +13,8 @@ import numpy as np
 
 from fusedflow._base.locations import is_ours
 from fusedflow._frontend.capture.core import Callback, Capture, handles, handles_instances
-from fusedflow._frontend.capture.heap import CLASS_ATTRIBUTES, ITEMS, SLOTS, is_library_class
+from fusedflow._frontend.capture.heap import CLASS_ATTRIBUTES, ITEMS, SLOTS
+from fusedflow._frontend.capture.sources import is_library_class
 from fusedflow._frontend.capture.values import (
     MISSING,
     RaisedError,
@@ -47,6 +49,8 @@ def is_mutable_class(cls: type) -> bool:
 
 def lookup(capture: Capture, classes: type | Sequence[type], name: str) -> Any:
     """What a class or its bases define under a name, or `MISSING`."""
+    if isinstance(classes, type) and is_mutable_class(classes) and not is_ours(classes) and capture.prologue.is_live:
+        capture.prologue.guard_identity(capture.prologue.let(f"{capture.prologue.constant(classes)}.__mro__"))
     for cls in classes.__mro__ if isinstance(classes, type) else classes:
         if is_mutable_class(cls) and not is_ours(cls):
             owner = capture.heap.fixed(cls, cls.__name__)
@@ -162,10 +166,19 @@ def _module_attribute(capture: Capture, module: types.ModuleType, name: str) -> 
     return capture.unknown(getattr, module, name)
 
 
+def _is_users_attribute(owner: Any, name: str) -> bool:
+    """Whether the user has put this attribute on a compiled function, as on any other."""
+    kind = type(owner)
+    is_wrapper = is_library_class(kind) and "__wrapped__" in getattr(owner, "__dict__", ())
+    return is_wrapper and not name.startswith("_") and not hasattr(kind, name)
+
+
 def _attribute(capture: Capture, owner: Any, name: str) -> Any:
     kind = type(owner)
     if kind is Callback:
         return _attribute(capture, owner.__wrapped__, name)
+    if _is_users_attribute(owner, name):
+        return _usual_attribute(capture, None, owner, name)
     if issubclass(kind, StandIn | np.ufunc) or is_tensor(owner) or is_constant(owner) or is_library_class(kind):
         return capture.call(attribute_of_value, owner, name)
     if id(owner) in capture.natives:
@@ -224,7 +237,9 @@ def _hasattr(capture: Capture, _: Any, owner: Any, name: str) -> bool:
 
 @handles(setattr, delattr)
 def _setattr(capture: Capture, function: Any, owner: Any, name: str, *value: Any) -> None:
-    if is_ours(type(owner)) or is_tensor(owner) or isinstance(owner, StandIn) or is_constant(owner):
+    if _is_users_attribute(owner, name):
+        _usual_store(capture, None, owner, name, *value)
+    elif is_ours(type(owner)) or is_tensor(owner) or isinstance(owner, StandIn) or is_constant(owner):
         if not isinstance(found := getattr(type(owner), name, None), property) or not found.fset or not value:
             unsupported(f"it sets .{name} of {describe(owner)}")
         capture.call(found.fset, owner, *value)
@@ -245,6 +260,8 @@ def _usual_store(capture: Capture, _: Any, owner: Any, name: str, value: Any = M
         heap.set(ITEMS, namespace, name, value)
     elif type(found) is types.MemberDescriptorType and is_mutable_class(found.__objclass__):
         heap.set(SLOTS, owner, found, value)
+    elif value is MISSING and type(found) is property and (deleter := heap.field(found, "fdel", True)) is not None:
+        capture.call(deleter, owner)
     elif value is not MISSING and type(found) is property and (setter := heap.field(found, "fset", True)) is not None:
         capture.call(setter, owner, value)
     elif value is not MISSING and type(setter := lookup(capture, type(found), "__set__")) is types.FunctionType:
@@ -300,6 +317,8 @@ def _isinstance(capture: Capture, function: Any, value: Any, classes: Any) -> An
     if not isinstance(classes, type) or checker.__qualname__.partition(".")[0] not in ("type", "ABCMeta"):  # type: ignore[union-attr]
         return capture.unknown(function, value, classes)
     kinds = [value] if function is issubclass else getattr(value, "types", None) if isinstance(value, StandIn) else None
+    if type(classes) is not type:  # A class can be registered with an abstract one later.
+        capture.prologue.guard_value(capture.prologue.call(abc.get_cache_token))
     answers = {natively(issubclass, kind, classes) for kind in kinds or [capture.type_of(value)]}
     return answers.pop() if len(answers) == 1 else unsupported("this value's type depends on the data")
 

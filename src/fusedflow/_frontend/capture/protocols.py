@@ -5,6 +5,7 @@ import itertools
 import math
 import operator
 import types
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,6 +39,7 @@ _METHODS: dict[Any, tuple[str, str]] = {
     **{getattr(operator, name): (f"__{name}__", f"__{mirror}__") for name, mirror in _MIRRORED.items()},
     divmod: ("__divmod__", "__rdivmod__"),
 }
+_ARRAY_MARKS = ("__array__", "__array_ufunc__", "__array_priority__", "__len__", "__getitem__")
 _IN_PLACE = {getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__") for name in _ARITHMETIC}
 
 
@@ -105,6 +107,13 @@ def _binary(capture: Capture, function: Any, a: Any, b: Any) -> Any:
         if _is_numpys(owner):
             if lookup(capture, type(other), "__array_ufunc__") is None:  # NumPy's way for a class to claim operators.
                 continue
+            if (
+                is_scalar(owner)
+                and is_mutable_class(type(other))
+                and not any(hasattr(type(other), n) for n in _ARRAY_MARKS)
+            ):
+                number = capture.call(capture.call(getattr, owner, "item"))  # As for an array of objects.
+                return capture.call(function, *((number, b) if owner is a else (a, number)))
             if is_constant(other) or not converts_to_array(capture, other):
                 return capture.unknown(function, a, b)
             return array_operation(capture, function, a, b)
@@ -120,7 +129,10 @@ def _binary(capture: Capture, function: Any, a: Any, b: Any) -> Any:
 def _in_place(capture: Capture, function: Any, a: Any, b: Any) -> Any:
     if is_tensor(a) and not a._is_scalar:
         return array_operation(capture, function, a, b)
-    is_immutable = is_tensor(a) or is_constant(a)
+    if _is_numpys(b) and issubclass(type(a), list | deque) and function is operator.imul:
+        return capture.unknown(function, a, b)
+    # Python tries NumPy's reflected operator before it would extend a list.
+    is_immutable = is_tensor(a) or is_constant(a) or (_is_numpys(b) and type(a) in (list, deque))
     result = NotImplemented if is_immutable else _try_method(capture, a, f"__{function.__name__}__", b)
     return _binary(capture, _IN_PLACE[function], a, b) if result is NotImplemented else result
 
@@ -156,7 +168,7 @@ def _delitem(capture: Capture, _: Any, owner: Any, index: Any) -> None:
 
 @handles(operator.contains)
 def _contains(capture: Capture, _: Any, owner: Any, item: Any) -> Any:
-    if is_tensor(owner):
+    if is_tensor(owner) and not owner._is_scalar:
         return capture.call(np.any, capture.call(operator.eq, owner, item))
     if is_constant(owner) and type(owner) not in (tuple, frozenset):
         return derive(capture, operator.contains, owner, item if type(item) is Number else capture.plain(item))
@@ -233,6 +245,7 @@ def _iter(capture: Capture, _: Any, value: Any) -> Any:
 @handles(next)
 def _next(capture: Capture, _: Any, iterator: Any, default: Any = MISSING) -> Any:
     try:
+        iterator = iterate_array(capture, iterator) if type(iterator) is Flat else iterator
         if not is_local_iterator(capture, iterator):
             return capture.call(special_method(capture, iterator, "__next__"))
         if (item := next(iterator, MISSING)) is MISSING:

@@ -3,7 +3,7 @@
 import enum
 import struct
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NoReturn, cast
@@ -11,6 +11,7 @@ from typing import Any, NoReturn, cast
 import numpy as np
 
 from fusedflow._base.locations import located
+from fusedflow._base.structure import map_leaves
 from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow.errors import TraceError
 
@@ -102,11 +103,12 @@ class Computed(StandIn):
     which: Tensor | None = None
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Flat(StandIn):
-    """`array.flat`."""
+    """`array.flat`, which is also an iterator."""
 
     array: Tensor
+    items: Iterator[Any] | None = None
 
 
 def is_tensor(value: Any) -> bool:
@@ -154,3 +156,14 @@ def describe(value: Any) -> str:
     if isinstance(value, type) or type(value).__name__.endswith(("function", "method", "descriptor", "ufunc")):
         return str(getattr(value, "__qualname__", None) or getattr(value, "__name__", "a function"))
     return f"a {type(value).__name__}"
+
+
+def map_operands(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Applies a function to each tensor among the arguments of a NumPy call, within slices too."""
+
+    def mapped(leaf: Any) -> Any:
+        if type(leaf) is slice:
+            return slice(*map(mapped, (leaf.start, leaf.stop, leaf.step)))
+        return function(leaf) if is_tensor(leaf) else leaf
+
+    return map_leaves(mapped, value)
