@@ -24,7 +24,7 @@ from fusedflow._frontend.capture.core import Capture, Mode, Policy, follow, open
 from fusedflow._frontend.capture.library import Native, transparent
 from fusedflow._frontend.capture.prologue import Memo
 from fusedflow._frontend.capture.sources import History
-from fusedflow._frontend.capture.values import MISSING, RaisedError, UnsupportedError
+from fusedflow._frontend.capture.values import MISSING, RaisedError, UnprofitableError
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH, default_graph, recording_graph
 from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import Tensor, distinct, traced_value
@@ -177,7 +177,7 @@ class Function(Generic[P, R]):
             named = {name: argument(f"second[{prologue.constant(name)}]", name) for name in kwargs}
             result = self._placed_call(functools.partial(follow, self._fn), given, named)
             if mode is Mode.SPLIT and (reason := why_slower_than_python(capture)):
-                raise UnsupportedError(located(reason))
+                raise UnprofitableError(located(reason))
             return Outcome(result, as_tensors=is_taped or hold_tensors(args, kwargs))
 
         is_churning = self._cache.misses.is_exhausted and mode is Mode.SPLIT

@@ -111,6 +111,11 @@ def live_after(body: Sequence[ast.stmt], always: NameSet) -> dict[ast.stmt, Name
                 exits._replace(on_error=exits.on_error | everything | exits.on_break | exits.on_continue),
             )
             everything |= entry
+        if isinstance(statement, ast.With):  # Its targets are bound before anything in it can fail.
+            targets = frozenset[str]().union(
+                *(bound_names(item.optional_vars) for item in statement.items if item.optional_vars)
+            )
+            return (everything - targets).union(*map(used_names, statement.items))
         return everything
 
     block(body, always, _Exits(on_error=always))

@@ -18,7 +18,7 @@ from fusedflow._compiler.explain.report import Report
 from fusedflow._frontend.capture.core import Mode
 from fusedflow._frontend.capture.epilogue import eager
 from fusedflow._frontend.capture.sources import History
-from fusedflow._frontend.capture.values import MISSING
+from fusedflow._frontend.capture.values import MISSING, UnprofitableError
 from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import Tensor, assign
 from fusedflow._ir.graph import DataflowGraph
@@ -38,6 +38,7 @@ from fusedflow.errors import (
 
 # Regions that one piece of code keeps, in all and for one set of shapes. Beyond that the oldest go; kernels stay.
 _MOST_KEYS, _MOST_PER_KEY = 512, 32
+_MOST_LINES_TO_DECLINE = 40
 # The plain code would not raise these, so running it would hide them.
 _NOT_FROM_CHECKS = (NaNError, ResourceExhaustedError, FailedPreconditionError, UnavailableError)
 
@@ -97,6 +98,10 @@ class Region:
         namespace["PYTHON"] = PYTHON
         if self.reason:
             rest = ["return PYTHON"]
+            if isinstance(
+                attempt.error, UnprofitableError | None
+            ):  # Checking it all could take longer than running it.
+                prologue = prologue[:_MOST_LINES_TO_DECLINE]
         else:
             rest = [*self._plan_lines(attempt, fastmath, namespace, compiled), *attempt.lines]
             rest += [*(line for _, line in attempt.stores), f"return {attempt.result}"]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow._base.locations import located
 from fusedflow._base.structure import as_container, deeper, leaves_of, map_leaves
 from fusedflow._frontend.capture.containers import shallow_copy
 from fusedflow._frontend.capture.core import Callback, Capture, Held, Mode, Recipe, handles, handles_instances, opened
@@ -23,6 +24,7 @@ from fusedflow._frontend.capture.values import (
     Computed,
     Flat,
     Number,
+    UnprofitableError,
     describe,
     is_constant,
     is_tensor,
@@ -430,5 +432,5 @@ def iterate_array(capture: Capture, array: Any) -> Iterator[Any]:
 
 def _items_at(capture: Capture, array: Tensor, count: int, places: Iterable[Any]) -> Iterator[Any]:
     if count > _MOST_ITEMS and not capture.needs_one_graph:
-        unsupported("the loop is too long to unroll")
+        raise UnprofitableError(located("the loop is too long to unroll"))
     return (get_item(capture, array, place) for place in places)

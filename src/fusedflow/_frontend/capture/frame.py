@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusedflow._base.contexts import setting
-from fusedflow._base.locations import INTERPRETED, Location, interprets_user_code
+from fusedflow._base.locations import INTERPRETED, Location, interprets_user_code, located
 from fusedflow._frontend.capture.core import Capture, Mode
 from fusedflow._frontend.capture.heap import CONTENTS, ITEMS, SLOTS
-from fusedflow._frontend.capture.values import MISSING, RaisedError, unsupported
+from fusedflow._frontend.capture.values import MISSING, RaisedError, UnprofitableError, unsupported
 from fusedflow.errors import FusedFlowError, TraceError
 
 # A loop is unrolled if it is short or does little. Beyond these sizes compiling it would take seconds.
@@ -132,7 +132,7 @@ class Frame:
             capture.size > _SMALL_LOOP or capture.recursive_calls > _MOST_RECURSIVE_CALLS
         )
         if (is_long or self._is_over_budget()) and not capture.needs_one_graph:
-            unsupported("it makes too many calls to follow")
+            raise UnprofitableError(located("it makes too many calls to follow"))
         if self.code.co_flags & inspect.CO_GENERATOR:
             return self._generate()
         capture.running.append(self.code)
@@ -223,7 +223,7 @@ class Frame:
         size = (capture.size - loop.size_at_start) * trips // loop.trips
         if size > (_SMALL_LOOP if trips > _FEW_TRIPS else _LARGE_LOOP) or self._is_over_budget():
             self._next = head + 1  # So that the reason names the loop's first line.
-            unsupported("the loop is too long to unroll")
+            raise UnprofitableError(located("the loop is too long to unroll"))
 
     def load(self, name: str) -> Any:
         if (value := self.variables.get(name, MISSING)) is MISSING:

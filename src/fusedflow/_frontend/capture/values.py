@@ -31,6 +31,10 @@ class UnsupportedError(TraceError):
     """Capture does not understand something. The user's handlers never see this."""
 
 
+class UnprofitableError(UnsupportedError):
+    """The code is understood, but it would not pay to compile it."""
+
+
 class UnknownValueError(TraceError):
     """Python needs a value that only a kernel will have, as for an `if`."""
 
