@@ -1,4 +1,4 @@
-"""What each release has pickled still opens. `pickles/make.py` wrote the files."""
+"""Pickles from every release still open. `pickles/make.py` wrote the files."""
 
 from pathlib import Path
 

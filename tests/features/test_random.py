@@ -70,7 +70,7 @@ def test_discrete_draws():
 
 def test_one_seed_gives_one_stream_however_it_is_run():
     def draws(rng):
-        rng.random(3)  # Though unused, it counts.
+        rng.random(3)  # An unused draw still advances the stream.
         return rng.random((400, 500)), rng.integers(9, size=5), rng.normal(size=7)
 
     expected = draws(ff.random.default_rng(5))

@@ -95,7 +95,7 @@ def test_feeds(sess):
             sess.run(n, feed)
 
 
-def test_feeding_an_intermediate_cuts_off_what_is_behind_it(sess):
+def test_feeding_an_intermediate_prunes_its_ancestors(sess):
     calls, unfed = initialized(0), ff.placeholder(ff.int64, ())
     step = calls.assign_add(1)
     with ff.control_dependencies([step]):
@@ -255,7 +255,7 @@ def test_arithmetic_on_sizes(sess):
     assert_same(found, [fed.ravel(), fed[:3], fed[-1], 1500.0])
     with pytest.raises(TypeError, match=r"use ff\.shape"):
         x.sum() / x.shape[0]
-    with pytest.raises(ValueError, match="by what was known when it was made"):
+    with pytest.raises(ValueError, match="by the shape inferred when it was made"):
         sess.run(ff.function(lambda x: x[: len(x) // 1000])(x), {x: fed})
 
 

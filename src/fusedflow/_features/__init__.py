@@ -1,1 +1,1 @@
-"""What is built on compiled functions: sessions, training, serving, clusters and new ops."""
+"""Features built on compiled functions: sessions, training, serving, clusters and user-defined ops."""

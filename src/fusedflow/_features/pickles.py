@@ -1,4 +1,4 @@
-"""Opens the pickles of earlier releases, which name things by the private modules that they were then in."""
+"""Opens the pickles of earlier releases, which refer to private modules that have since moved."""
 
 import sys
 import types
@@ -16,12 +16,12 @@ from fusedflow._jit.function import Function, Settings
 
 
 def _function(fn: Callable[..., Any], settings: Settings) -> Function[Any, Any]:
-    """Settings had no mode, since every function was traced as one graph."""
+    """Rebuilds a Function from a release whose Settings had no mode, because every function was traced whole."""
     return Function(fn, settings._replace(mode=Mode.WHOLE) if isinstance(fn, transformed._Transformed) else settings)
 
 
 class _Method:
-    """A bound method was pickled as an object with these two attributes."""
+    """Stands in for a compiled bound method, which was pickled as an object with these two attributes."""
 
     __func__: Any
     __self__: object
@@ -51,6 +51,7 @@ _MOVED: dict[str, object] = {
 
 
 def register_old_modules() -> None:
+    """Adds a module to `sys.modules` under each old path, with the contents of its replacement."""
     for path, names in _MOVED.items():
         for name in (f"fusedflow.{path.partition('.')[0]}", f"fusedflow.{path}"):
             sys.modules.setdefault(name, types.ModuleType(name))

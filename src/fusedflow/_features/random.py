@@ -1,4 +1,4 @@
-"""Random numbers that are made inside kernels. Each is a function of a key, the draw's number and its own position."""
+"""Counter-based random numbers, made inside kernels. Each is a function of a key, a draw number and its position."""
 
 from __future__ import annotations
 
@@ -35,32 +35,33 @@ _WORD = np.dtype(np.uint64)
 P = ParamSpec("P")
 
 
-class _Draw(QuietFunction[P, Any]):
-    """A method that is compiled. Its sizes are fixed, though they be NumPy's integers."""
+class _CompiledDraw(QuietFunction[P, Any]):
+    """A compiled method of Generator. Its size arguments are static, even when they are NumPy integers."""
 
     def __init__(self, method: Callable[P, Any]) -> None:
         super().__init__(Native(method), settings_of(method))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        def fixed(leaf: Any) -> Any:
+        def as_static(leaf: Any) -> Any:
             return int(leaf) if type(leaf) is not Traced and isinstance(leaf, np.integer) else leaf
 
-        def given(name: str, value: Any) -> Any:
-            return map_leaves(fixed, value) if name == "size" else fixed(value) if name in ("a", "x") else value
+        def normalized(name: str, value: Any) -> Any:
+            return map_leaves(as_static, value) if name == "size" else as_static(value) if name in ("a", "x") else value
 
-        args = (*map(given, self._positional, args), *args[len(self._positional) :])
-        return super().__call__(*args, **{name: given(name, value) for name, value in kwargs.items()})
-
-
-traceable(_Draw.__call__)
+        args = (*map(normalized, self._positional, args), *args[len(self._positional) :])
+        return super().__call__(*args, **{name: normalized(name, value) for name, value in kwargs.items()})
 
 
-def _block(*key_and_counter: Any) -> list[Any]:
+traceable(_CompiledDraw.__call__)
+
+
+def _philox_block(*key_and_counter: Any) -> list[Any]:
+    """Returns the two 64-bit words of the Philox block for a key, a position and a draw number."""
     operands = broadcast_together([converted(part, _WORD) for part in key_and_counter])
     return [apply(PHILOX, *operands, word=word) for word in (0, 1)]
 
 
-def _numbered(shape: Shape) -> Any:
+def _flat_indices(shape: Shape) -> Any:
     return apply(IOTA, size=math.prod(shape)).reshape(shape)
 
 
@@ -81,16 +82,17 @@ def _float_dtype(dtype: Any) -> DType:
     return found
 
 
-def _fraction(word: Any, dtype: DType) -> Any:
-    """In [0, 1), from the word's top bits."""
+def _unit_float(word: Any, dtype: DType) -> Any:
+    """Converts the top bits of a random word to a float in [0, 1)."""
     bits = np.finfo(dtype).nmant + 1
     return (word >> (64 - bits)).astype(np.int32 if bits < 32 else np.int64).astype(dtype) * 2.0**-bits
 
 
 class Generator(Stateful):
-    """Its methods are like those of NumPy's generator, but give other numbers. Make one with `default_rng`."""
+    """A random generator with the methods of NumPy's, but a different stream. Make one with `default_rng`."""
 
     def __init__(self, seed: Any = None) -> None:
+        # `_home` is the trace in which the generator was made, if any. Pickles hold these attributes by name.
         key, self._home = _key(seed), current_trace()
         make = Variable._within_trace if self._home else lambda value, name: Variable(value, False, name=name)
         self._key, self._draws = make(key, "rng/key"), make(np.uint64(0), "rng/draws")
@@ -100,8 +102,8 @@ class Generator(Stateful):
         vars(self).update(state)
         self._draws._counts_for_all_lanes = True
 
-    def _stream(self) -> tuple[Tensor, Tensor]:
-        """The key and the number of a new draw. Each `vmap` lane that shares the generator has a key of its own."""
+    def _next_draw(self) -> tuple[Tensor, Tensor]:
+        """Starts a draw, and returns its key and number. Each `vmap` lane that shares the generator gets a new key."""
         if self._home and not self._home.is_open:
             raise TraceError(
                 located("this generator was made inside a function, and lasts for one call. Make it outside")
@@ -110,59 +112,64 @@ class Generator(Stateful):
         self._draws.assign(number + 1)
         while trace is not None and trace is not self._home:
             if trace.lane is not None:
-                key = _block(key, trace.lane, ~number)[0]
+                key = _philox_block(key, trace.lane, ~number)[0]
             trace = trace.parent
         return key, number
 
     def _words(self, shape: Shape) -> list[Any]:
-        key, number = self._stream()
-        return _block(key, _numbered(shape), number)
+        key, number = self._next_draw()
+        return _philox_block(key, _flat_indices(shape), number)
 
-    def _in_pairs(self, shape: Shape, make: Callable[[Any, Any], tuple[Any, Any]]) -> Any:
-        """Elements `2k` and `2k + 1`, in C order, are what `make` gives for block `k`."""
+    def _draw_pairs(self, shape: Shape, make: Callable[[Any, Any], tuple[Any, Any]]) -> Any:
+        """Draws an array whose elements `2k` and `2k + 1`, in C order, are the pair that `make` gives for block `k`."""
         if shape and not shape[-1] % 2:
             pairs = (*shape[:-1], shape[-1] // 2)
             first, second = make(*self._words(pairs))
             return np.where(positions((*pairs, 2), len(pairs)), second[..., None], first[..., None]).reshape(shape)
-        # Rows would straddle the pairs, so each element works out its own.
-        (key, number), place = self._stream(), _numbered(shape)
-        return np.where(place & 1, *make(*_block(key, place >> 1, number))[::-1])[()]
+        # With an odd row length a pair can span two rows, so each element computes its own block.
+        (key, number), index = self._next_draw(), _flat_indices(shape)
+        return np.where(index & 1, *make(*_philox_block(key, index >> 1, number))[::-1])[()]
 
-    @_Draw
+    @_CompiledDraw
     def random(self, size: Any = None, dtype: Any = np.float64) -> Any:
-        """Uniform in [0, 1)."""
+        """Draws floats uniformly from [0, 1)."""
         dtype = _float_dtype(dtype)
-        return self._in_pairs(_shape(size), lambda first, second: (_fraction(first, dtype), _fraction(second, dtype)))
+        return self._draw_pairs(
+            _shape(size), lambda first, second: (_unit_float(first, dtype), _unit_float(second, dtype))
+        )
 
-    @_Draw
+    @_CompiledDraw
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
+        """Draws floats uniformly from [low, high). Gradients pass to `low` and `high`."""
         low, high = (converted(bound, np.dtype(float)) for bound in (low, high))
         width = required(high - low, ~(high < low), InvalidArgumentError, "uniform needs low <= high")
         return low + width * self.random(_shape(size, low, high))
 
-    @_Draw
+    @_CompiledDraw
     def standard_normal(self, size: Any = None, dtype: Any = np.float64) -> Any:
+        """Draws from the normal distribution with mean 0 and standard deviation 1."""
         dtype = _float_dtype(dtype)
 
         def box_muller(first: Any, second: Any) -> tuple[Any, Any]:
-            # Float32's own fractions would cut the tails off at 5.8.
+            # Use 63 bits, since a 24-bit float32 fraction would cut the tails off at 5.8 standard deviations.
             tail = ((first >> 1).astype(np.int64).astype(dtype) + 0.5) * 2.0**-63
-            radius, angle = np.sqrt(-2 * np.log(tail)), _fraction(second, dtype) * (2 * np.pi)
+            radius, angle = np.sqrt(-2 * np.log(tail)), _unit_float(second, dtype) * (2 * np.pi)
             return radius * np.cos(angle), radius * np.sin(angle)
 
-        return self._in_pairs(_shape(size), box_muller)
+        return self._draw_pairs(_shape(size), box_muller)
 
-    @_Draw
+    @_CompiledDraw
     def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
+        """Draws from the normal distribution with mean `loc` and standard deviation `scale`. Gradients pass to both."""
         scale = converted(scale, np.dtype(float))
         scale = required(scale, ~(scale < 0), InvalidArgumentError, "the scale of a normal cannot be negative")
         return as_tensor(loc) + scale * self.standard_normal(_shape(size, loc, scale))
 
-    @_Draw
+    @_CompiledDraw
     def integers(
         self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False
     ) -> Any:
-        """From `low` up to `high`, or from 0 up to `low`. `high` itself is drawn only with `endpoint`."""
+        """Draws integers from [low, high), or from [0, low) if `high` is None. `endpoint` includes the upper bound."""
         dtype, (low, high) = as_dtype(dtype), (0, low) if high is None else (low, high)
         high = high if type(high) is int else as_tensor(high)
         last = high if endpoint else high - 1
@@ -178,30 +185,30 @@ class Generator(Stateful):
         drawn = np.where(span == 0, words[0], apply(BELOW, *broadcast_together([*words, span])))
         return (first + drawn).astype(dtype)
 
-    @_Draw
+    @_CompiledDraw
     def permutation(self, x: Any, axis: int = 0) -> Any:
-        """A shuffled copy of an array, or of `arange(x)`."""
+        """Returns a shuffled copy of an array, or of `arange(x)`."""
         if type(x) is int:
             return np.argsort(self._words(_shape(x))[0], stable=True)
         x = as_tensor(x)
         return np.take(x, self.permutation(np.size(x, axis)), axis)
 
-    @_Draw
+    @_CompiledDraw
     def choice(
         self, a: Any, size: Any = None, replace: bool = True, p: Any = None, axis: int = 0, shuffle: bool = True
     ) -> Any:
-        """From an array or from `arange(a)`, with probabilities `p`. The order is random, whatever `shuffle` is."""
+        """Samples from an array or from `arange(a)`, with probabilities `p`. `shuffle` is ignored: order is random."""
         count, shape = a if type(a) is int else np.size(as_tensor(a), axis), _shape(size)
         wanted = math.prod(shape)
         if wanted > count and (count <= 0 or not replace):
             raise InvalidArgumentError(located(f"{wanted} cannot be chosen from {count}, with replace={replace}"))
         if p is None:
-            places = self.integers(max(count, 1), size=shape) if replace else self.permutation(count)[:wanted]
+            indices = self.integers(max(count, 1), size=shape) if replace else self.permutation(count)[:wanted]
         else:
-            places = self._weighted(as_tensor(p), count, wanted, replace)
-        return places.reshape(shape)[()] if type(a) is int else np.take(as_tensor(a), places.reshape(shape), axis)
+            indices = self._weighted_indices(as_tensor(p), count, wanted, replace)
+        return indices.reshape(shape)[()] if type(a) is int else np.take(as_tensor(a), indices.reshape(shape), axis)
 
-    def _weighted(self, p: Any, count: int, wanted: int, replace: bool) -> Any:
+    def _weighted_indices(self, p: Any, count: int, wanted: int, replace: bool) -> Any:
         if p.shape != (count,):
             raise ShapeError(located(f"p has shape {p.shape}, but there are {count} things to choose from"))
         tolerance, p = np.finfo(np.result_type(p.dtype, np.float32)).eps ** 0.5, p.astype(float)
@@ -210,15 +217,15 @@ class Generator(Stateful):
         if replace:
             totals = np.cumsum(p)
             return np.searchsorted(totals / totals[-1], self.random(wanted), "right")
-        # Whichever of these exponential clocks ring first.
+        # Sample without replacement by taking the smallest of exponential variates with rates `p`.
         return np.argsort(-np.log1p(-self.random(count)) / p, stable=True)[:wanted]
 
-    @_Draw
+    @_CompiledDraw
     def _seeds(self, count: int) -> Any:
         return self._words(_shape(count))[0]
 
     def spawn(self, n_children: int) -> list[Generator]:
-        """Independent generators. It counts as a draw."""
+        """Returns `n_children` independent generators. This counts as one draw."""
         return list(map(Generator, self._seeds(int(n_children))))
 
     def _state(self, beside: Mapping[str, Variable]) -> dict[str, Variable]:
@@ -242,10 +249,16 @@ def _key(seed: Any) -> Any:
 
 
 def default_rng(seed: Any = None) -> Generator:
-    """A generator that draws afresh on each call of a compiled function, each loop step and each `vmap` lane.
+    """Returns a generator that draws new numbers on each call of a compiled function, loop step and `vmap` lane.
 
     Args:
-        seed: an integer, which may be traced; whatever `np.random.SeedSequence` takes; or None for fresh entropy.
+        seed: an integer, which may be traced; anything that `np.random.SeedSequence` takes; or None for fresh entropy.
+
+    Example:
+        >>> rng = ff.random.default_rng(0)
+        >>> noisy = ff.function(lambda x: x + rng.normal(size=x.shape))
+        >>> np.array_equal(noisy(np.zeros(3)), noisy(np.zeros(3)))
+        False
     """
     return seed if isinstance(seed, Generator) else Generator(seed)
 

@@ -1,1 +1,1 @@
-"""Explicit graphs. A graph is a recipe of calls; a session replays the part that a run needs through the tracer."""
+"""TensorFlow-style graphs. A graph records calls, and a session traces the ones that a run needs."""

@@ -1,4 +1,4 @@
-"""Gradients in a user's graph. They are one op, which sweeps over its ancestors when a run has replayed them."""
+"""Gradients in a user's graph. They are one op, which runs the backward pass once a run has traced its ancestors."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -23,16 +23,16 @@ from fusedflow.errors import FailedPreconditionError, InvalidArgumentError
 Targets = Sequence[tuple[Tensor, Any]]
 
 
-def _swept(targets: Targets, sources: Sequence[Tensor], stops: Iterable[Tensor], zeros: bool) -> list[Any]:
-    """Within a trace: the gradients through everything that it has recorded."""
+def _backward_pass(targets: Targets, sources: Sequence[Tensor], stops: Iterable[Tensor], zeros: bool) -> list[Any]:
+    """Runs the backward pass over everything that the current trace has recorded."""
     seeds = [seeded(target, weight) for target, weight in targets if is_inexact(target)]
     wanted, ends = list(map(source_contents, sources)), {key_of(source_contents(stop)) for stop in stops}
     found = sweep(steps_behind(contents for contents, _ in seeds), seeds, wanted, ends)
     return [finished(g, source, zeros) for g, source in zip(found, wanted, strict=True)]
 
 
-class _Gradients:
-    """What a gradient op calls."""
+class _GradientFunction:
+    """The function that a gradient op calls when it is traced."""
 
     def __init__(self, stops: Collection[Tensor]) -> None:
         self._stops = stops
@@ -41,34 +41,35 @@ class _Gradients:
         scope = replay_scope()
         assert scope is not None
         stops = [scope.values[stop] for stop in self._stops if isinstance(scope.values.get(stop), Tensor)]
-        return _swept(targets, sources, stops, zeros=True)
+        return _backward_pass(targets, sources, stops, zeros=True)
 
 
-def _standing_for(tensor: Tensor) -> Any:
+def _tape_identity(tensor: Tensor) -> Any:
+    """Returns the object by which a tape identifies this tensor."""
     return tensor._anchor if isinstance(tensor, Variable) else tensor
 
 
 def _steps_of(op: Operation) -> list[Step]:
-    """How an op's outputs come from its inputs, as a trial trace of it shows."""
+    """Returns tape steps that lead from an op's inputs to its outputs, found by tracing it with trial shapes."""
 
-    def link(operands: Sequence[Any], results: Sequence[Any]) -> Step:
+    def edge(operands: Sequence[Any], results: Sequence[Any]) -> Step:
         return Step(IDENTITY, operands, {}, results, op._location, list(map(is_inexact, operands)))
 
     if op._call is None:
         return []
-    if isinstance(op._call.function, _Gradients):
-        return [link(list(map(_standing_for, (*op._inputs, *op._reads))), op._outputs)]
-    findings = probe(op._graph, op._call, keeps_constant=False)
-    outputs = [findings.sample_results[place] for place in op._result_places]
+    if isinstance(op._call.function, _GradientFunction):
+        return [edge(list(map(_tape_identity, (*op._inputs, *op._reads))), op._outputs)]
+    inferred = probe(op._graph, op._call, keeps_constant=False)
+    outputs = [inferred.sample_results[index] for index in op._result_indices]
     return [
-        *(link([tensor], [value]) for tensor, value in findings.sample_inputs),
+        *(edge([tensor], [value]) for tensor, value in inferred.sample_inputs),
         *steps_behind(filter(None, outputs)),
-        *(link([value], [tensor]) for value, tensor in zip(outputs, op._outputs, strict=True) if value is not None),
+        *(edge([value], [tensor]) for value, tensor in zip(outputs, op._outputs, strict=True) if value is not None),
     ]
 
 
 class GraphTape(Recorder):
-    """Records the ops that are added to a graph. With `ops` None, it takes all of them as recorded."""
+    """A gradient tape over the ops that are added to a graph. If `ops` is None, every op counts as recorded."""
 
     def __init__(self, graph: Any, watches_variables: bool = False) -> None:
         super().__init__(graph, watches_variables)
@@ -79,13 +80,13 @@ class GraphTape(Recorder):
     def record(self, op: Operation) -> None:
         for variable in op._reads:
             self.notice(variable)
-        if self.ops is not None and any(self.tracks(_standing_for(x)) for x in (*op._inputs, *op._reads)):
+        if self.ops is not None and any(self.tracks(_tape_identity(x)) for x in (*op._inputs, *op._reads)):
             self.ops.add(op)
             for output in op._outputs:
                 self.track(output)
 
     def watch(self, tensor: Tensor) -> None:
-        if isinstance(self._own(tensor), Variable):
+        if isinstance(self._checked(tensor), Variable):
             self.watch_variable(tensor)
         else:
             self.track(tensor)
@@ -95,14 +96,17 @@ class GraphTape(Recorder):
             self.watch(tensor := identity(value))
         return tensor
 
-    def _own(self, tensor: Tensor) -> Tensor:
+    def _checked(self, tensor: Tensor) -> Tensor:
+        """Returns `tensor`, after checking that it belongs to this graph or is an eager variable."""
         if tensor._graph is not self.home and not (isinstance(tensor, Variable) and tensor._graph is None):
             raise InvalidArgumentError(located("a gradient in a graph can involve only its tensors, and variables"))
         return tensor
 
     def gradients(self, targets: Targets, sources: Sequence[Tensor], zeros: bool) -> list[Any]:
-        ends = [self._own(target) for target, _ in targets]
-        is_watched = {x: self.ops is None or self.tracks(_standing_for(self._own(x))) for x in map(self._own, sources)}
+        ends = [self._checked(target) for target, _ in targets]
+        is_watched = {
+            x: self.ops is None or self.tracks(_tape_identity(self._checked(x))) for x in map(self._checked, sources)
+        }
         ops, stops = self._ancestors(ends)
         reached = {x for x in sources if is_watched[x]}
         steps: list[Step] = []
@@ -111,22 +115,24 @@ class GraphTape(Recorder):
                 reached.update(op._outputs)
                 steps += _steps_of(op)
 
-        starts, finishes = [_standing_for(x) for x in sources if is_watched[x]], list(map(_standing_for, ends))
+        starts, finishes = [_tape_identity(x) for x in sources if is_watched[x]], list(map(_tape_identity, ends))
         path = on_path(steps, starts, finishes, set(map(key_of, stops)))
         used = set(map(key_of, filter(is_inexact, finishes)))
         for step in path:
             check_has_rule(step)
             used.update(key_of(x) for x, active in zip(step.operands, step.active, strict=True) if active)
-        connected = list(dict.fromkeys(x for x in sources if key_of(_standing_for(x)) in used))
+        connected = list(dict.fromkeys(x for x in sources if key_of(_tape_identity(x)) in used))
         with self.home.as_default():
             results = (
-                self.home._record(self.name, _Gradients(stops), (targets, connected), {}, None) if connected else []
+                self.home._record(self.name, _GradientFunction(stops), (targets, connected), {}, None)
+                if connected
+                else []
             )
             found = dict(zip(connected, results, strict=True))
             return [found[x] if x in found else np.zeros_like(identity(x)) if zeros else None for x in sources]
 
     def _ancestors(self, targets: Sequence[Tensor]) -> tuple[list[Operation], set[Tensor]]:
-        """The recorded ops that the targets come from, and the tensors at which the record ends."""
+        """Returns the recorded ops that the targets depend on, and the tensors at which the backward pass stops."""
         stops: set[Tensor] = {stop for stop in self.stops if isinstance(stop, GraphTensor)}
 
         def producers(tensors: Iterable[Tensor]) -> list[Operation]:
@@ -137,9 +143,14 @@ class GraphTape(Recorder):
         return list(postorder(producers(targets), lambda op: producers(op._inputs))), stops
 
 
-class _TraceRecord:
+class _TraceTape:
+    """Gives the current trace the `gradients` method of a tape."""
+
     def __init__(self, stops: Sequence[Tensor]) -> None:
-        self.gradients = lambda targets, sources, zeros: _swept(targets, sources, stops, zeros)
+        self._stops = stops
+
+    def gradients(self, targets: Targets, sources: Sequence[Tensor], zeros: bool) -> list[Any]:
+        return _backward_pass(targets, sources, self._stops, zeros)
 
 
 def gradients(
@@ -151,10 +162,10 @@ def gradients(
     stop_gradients: Any = None,
     unconnected_gradients: str = "none",
 ) -> list[Any]:
-    """A list with the gradient of the sum of `ys`, weighted by `grad_ys`, for each of `xs`. In a graph or a function.
+    """Returns a list with the gradient of the sum of `ys`, weighted by `grad_ys`, with respect to each of `xs`.
 
-    No gradient passes back through the tensors in `stop_gradients`. One of `xs` that `ys` do not depend on gets None,
-    or zeros with `unconnected_gradients="zero"`.
+    It works in a graph or a compiled function. No gradient passes back through the tensors in `stop_gradients`. An item
+    of `xs` that `ys` do not depend on gets None, or zeros with `unconnected_gradients="zero"`.
     """
     graph = recording_graph((ys, xs))
     if graph is None and current_trace() is None:
@@ -162,14 +173,14 @@ def gradients(
             located("ff.gradients needs a graph or a function. Use ff.GradientTape or ff.grad")
         )
     stops = [] if stop_gradients is None else tensors_in(stop_gradients, "stop")
-    recorder: Any = _TraceRecord(stops)
+    recorder: _TraceTape | GraphTape = _TraceTape(stops)
     if graph is not None:
         recorder = GraphTape(graph)
         recorder.ops, recorder.stops, recorder.name = None, stops, name
     return steepest(recorder, weighted(ys, grad_ys), tensors_in(xs, "source"), wants_zeros(unconnected_gradients))
 
 
-def variables_behind(tensor: Any) -> list[Variable]:
-    """The variables that the ops which make a graph's tensor read, in the order of first use."""
+def upstream_variables(tensor: Any) -> list[Variable]:
+    """Returns the variables that a graph tensor depends on, in the order of first use."""
     ops = postorder([tensor.op], lambda op: [source.op for source in op._inputs])
     return list(dict.fromkeys(variable for op in sorted(ops, key=lambda op: op._number) for variable in op._reads))

@@ -1,4 +1,4 @@
-"""A user's graph: named ops in the order of their creation, scopes, and collections."""
+"""`ff.Graph`: named ops in the order of their creation, with scopes and collections."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from fusedflow._base.locations import located
 from fusedflow._base.structure import leaves_of, map_leaves
 from fusedflow._features.session.gradients import GraphTape
 from fusedflow._features.session.names import NameCounter, as_name, check_name
-from fusedflow._features.session.operation import Call, GraphTensor, Members, Operation, Outline
+from fusedflow._features.session.operation import GraphTensor, IdentityList, OpCall, Operation, OutputInfo
 from fusedflow._features.session.probing import probe
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH, GraphMember
 from fusedflow._frontend.tracing.tape import active_tapes
@@ -30,7 +30,7 @@ DEFAULT_SESSION: ContextVar[Any] = ContextVar("fusedflow_session", default=None)
 
 
 class GraphKeys:
-    """The usual names of collections."""
+    """The standard names of collections, as in TensorFlow."""
 
     GLOBAL_VARIABLES = "variables"
     TRAINABLE_VARIABLES = "trainable_variables"
@@ -55,8 +55,8 @@ class _Scope(NamedTuple):
 _SCOPES: ContextVar[Mapping[Graph, _Scope]] = ContextVar("fusedflow_scopes", default=MappingProxyType({}))
 
 
-def _frozen(leaf: Any) -> Any:
-    """An argument as it is now, whatever is written to it later."""
+def _snapshot_argument(leaf: Any) -> Any:
+    """Returns a snapshot of an argument, which later writes to the original do not affect."""
     if isinstance(leaf, Tensor):
         return leaf if isinstance(leaf, GraphTensor | Variable) else own_cell(leaf)
     is_array = hasattr(type(leaf), "__array__") and not isinstance(leaf, np.generic)
@@ -64,11 +64,21 @@ def _frozen(leaf: Any) -> Any:
 
 
 class Graph:
-    """A set of ops for a Session to run. Ops join it within `as_default()`, or when their inputs are its own."""
+    """A set of ops for a Session to run. An op is added to it within `as_default()`, or if its inputs belong to it.
+
+    Example:
+        >>> with ff.Graph().as_default() as graph:
+        ...     x = ff.placeholder(ff.float64, (None, 3), name="x")
+        ...     y = np.tanh(x).sum(axis=1)
+        >>> y.shape
+        (None,)
+        >>> graph.get_tensor_by_name("x:0") is x
+        True
+    """
 
     def __init__(self) -> None:
         self._ops: dict[str, Operation] = {}
-        self._collections: dict[Any, Members] = {}
+        self._collections: dict[Any, IdentityList] = {}
         self._names = NameCounter()
         self._finalized = False
         self._lock = threading.RLock()
@@ -76,48 +86,52 @@ class Graph:
     # Scopes
 
     def as_default(self) -> AbstractContextManager[Graph]:
-        """Within this, in this thread, ops are added to the graph rather than run."""
+        """Returns a context in which this thread's ops are added to the graph instead of being run."""
         return setting(DEFAULT_GRAPH, self)
 
     @property
     def _scope(self) -> _Scope:
         return _SCOPES.get().get(self, _Scope())
 
-    def _within(self, **changes: Any) -> AbstractContextManager[Any]:
+    def _with_scope(self, **changes: Any) -> AbstractContextManager[Any]:
         return setting(_SCOPES, {**_SCOPES.get(), self: self._scope._replace(**changes)})
 
     @contextmanager
     def name_scope(self, name: str | None) -> Iterator[str]:
-        """Prefixes the names of new ops. A name that ends in "/" enters that scope again; "" or None is the root."""
+        """Prefixes the names of new ops. A name that ends in "/" re-enters that scope; "" or None is the root."""
         prefix = ""
         if name is not None and name != "":
             check_name(name, self._scope.prefix)
             prefix = name if name.endswith("/") else self._unique(name) + "/"
-        with self._within(prefix=prefix):
+        with self._with_scope(prefix=prefix):
             yield prefix
 
     def control_dependencies(self, control_inputs: Iterable[Any] | None) -> AbstractContextManager[Any]:
-        """Ops made within this run after `control_inputs`. None clears the enclosing scopes."""
+        """Returns a context whose new ops run after `control_inputs`. None clears the enclosing dependencies."""
         if control_inputs is None:
-            return self._within(control=())
+            return self._with_scope(control=())
         if isinstance(control_inputs, GraphMember | str) or not isinstance(control_inputs, Iterable):
             raise DTypeError(located(f"control_dependencies takes a list of ops, not {type(control_inputs).__name__}"))
-        return self._within(control=tuple(dict.fromkeys([*self._scope.control, *map(self._op_of, control_inputs)])))
+        return self._with_scope(control=tuple(dict.fromkeys([*self._scope.control, *map(self._op_of, control_inputs)])))
 
     def device(self, device_name: str | DeviceSpec | None) -> AbstractContextManager[Any]:
+        """Returns a context that requests a device for new ops, as `ff.device` does."""
         return requesting(device_name)
 
     # Looking up
 
     def get_operations(self) -> list[Operation]:
+        """Returns the graph's ops, in the order of their creation."""
         return list(self._ops.values())
 
     def get_operation_by_name(self, name: str) -> Operation:
+        """Returns the op with a name such as "layer/add", or raises `NotFoundError`."""
         found = self._by_name(name, is_tensor=False)
         assert isinstance(found, Operation)
         return found
 
     def get_tensor_by_name(self, name: str) -> Tensor:
+        """Returns the tensor with a name such as "layer/add:0", or raises `NotFoundError`."""
         found = self._by_name(name, is_tensor=True)
         assert isinstance(found, Tensor)
         return found
@@ -139,7 +153,7 @@ class Graph:
         return op._outputs[int(position)] if colon else op
 
     def _member(self, item: Any) -> Any:
-        """The op or tensor of this graph that `item` is, or names."""
+        """Returns the op or tensor of this graph that `item` is or names."""
         if isinstance(item, str):
             return self._by_name(item)
         if not isinstance(item, GraphMember) or item._graph is None:
@@ -157,21 +171,23 @@ class Graph:
     # Collections
 
     def add_to_collection(self, name: Any, value: Any) -> None:
+        """Appends `value` to the collection called `name`."""
         self._check_open()
         self.get_collection_ref(name).append(value)
 
     def add_to_collections(self, names: Any, value: Any) -> None:
+        """Appends `value` once to each of the collections in `names`."""
         for name in [names] if isinstance(names, str) else dict.fromkeys(names):
             self.add_to_collection(name, value)
 
     def get_collection(self, name: Any, scope: str | None = None) -> list[Any]:
-        """A copy of the collection. `scope` is a regular expression that the start of an item's name must match."""
+        """Returns a copy of a collection. `scope` is a regular expression for the start of an item's name."""
         items = self._collections.get(name, ())
-        return Members(i for i in items if scope is None or (hasattr(i, "name") and re.match(scope, i.name)))
+        return IdentityList(i for i in items if scope is None or (hasattr(i, "name") and re.match(scope, i.name)))
 
     def get_collection_ref(self, name: Any) -> list[Any]:
-        """The collection itself, which may be changed in place."""
-        return self._collections.setdefault(name, Members())
+        """Returns the collection itself, which may be changed in place."""
+        return self._collections.setdefault(name, IdentityList())
 
     # Building
 
@@ -181,6 +197,7 @@ class Graph:
 
     @property
     def finalized(self) -> bool:
+        """Whether `finalize` has been called."""
         return self._finalized
 
     def _check_open(self) -> None:
@@ -197,16 +214,16 @@ class Graph:
         name: str | None,
         inputs: Sequence[Any] = (),
         control: Iterable[Operation] = (),
-        outlines: Sequence[Outline] = (),
-        call: Call | None = None,
+        output_infos: Sequence[OutputInfo] = (),
+        call: OpCall | None = None,
         writes: Iterable[Variable] = (),
     ) -> Operation:
         self._check_open()
         scope, name = self._scope, as_name(op_type) if name is None else name
         check_name(name, scope.prefix)
-        # An input that already waits for an op passes that on. A variable's own op does nothing, and passes on nothing.
-        carriers = [tensor.op for tensor in inputs if isinstance(tensor, GraphTensor)]
-        inherited = set(carriers).union(*(op._awaits for op in carriers))
+        # Omit control edges that an input already implies. A variable's own op runs nothing, so it implies none.
+        producers = [tensor.op for tensor in inputs if isinstance(tensor, GraphTensor)]
+        inherited = set(producers).union(*(op._scope_control for op in producers))
         edges = dict.fromkeys([*control, *(op for op in scope.control if op not in inherited)])
         with self._lock:
             # As in TensorFlow, `name=scope` gives an op the name of the scope that was just opened.
@@ -215,51 +232,54 @@ class Graph:
             while unique in self._ops:
                 unique = self._names.unique(unique)
             op = Operation(self, unique, op_type, inputs, list(edges), requested_device())
-            op._call, op._writes, op._awaits, op._number = call, tuple(writes), frozenset(scope.control), len(self._ops)
-            op._outputs = tuple(GraphTensor(op, position, outline) for position, outline in enumerate(outlines))
+            op._call, op._writes, op._scope_control, op._number = (
+                call,
+                tuple(writes),
+                frozenset(scope.control),
+                len(self._ops),
+            )
+            op._outputs = tuple(GraphTensor(op, position, info) for position, info in enumerate(output_infos))
             self._ops[unique] = op
         return op
 
     def _record(
         self, op_type: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], name: str | None
     ) -> Any:
-        """Adds a call as one op. Returns its results; or the op, if it gives None."""
-        call = Call(function, *map_leaves(_frozen, (tuple(args), kwargs)))
-        findings = probe(self, call, keeps_constant=op_type == "Const")
-        outlines = [leaf for leaf in leaves_of(findings.result) if isinstance(leaf, Outline)]
-        if not outlines and findings.result is not None and not findings.has_effects:
-            return findings.result  # A question such as np.ndim(x).
-        op = self._add(op_type, name, list(findings.inputs), (), outlines, call, findings.writes)
-        op._result_places = [
-            place for place, leaf in enumerate(leaves_of(findings.result)) if isinstance(leaf, Outline)
+        """Adds a call to the graph as one op. Returns its results as graph tensors, or the op if it has none."""
+        call = OpCall(function, *map_leaves(_snapshot_argument, (tuple(args), kwargs)))
+        inferred = probe(self, call, keeps_constant=op_type == "Const")
+        output_infos = [leaf for leaf in leaves_of(inferred.result) if isinstance(leaf, OutputInfo)]
+        if not output_infos and inferred.result is not None and not inferred.has_effects:
+            return inferred.result  # A query such as np.ndim(x) needs no op.
+        op = self._add(op_type, name, list(inferred.inputs), (), output_infos, call, inferred.writes)
+        op._result_indices = [
+            index for index, leaf in enumerate(leaves_of(inferred.result)) if isinstance(leaf, OutputInfo)
         ]
-        op._reads = tuple(findings.reads)
+        op._reads = tuple(inferred.reads)
         for tape in active_tapes():
             if tape.home is self:
                 tape.record(op)
         outputs = iter(op._outputs)
         return (
-            map_leaves(lambda leaf: next(outputs) if isinstance(leaf, Outline) else leaf, findings.result)
-            if outlines
+            map_leaves(lambda leaf: next(outputs) if isinstance(leaf, OutputInfo) else leaf, inferred.result)
+            if output_infos
             else op
         )
 
     def _add_variable(
         self, variable: Variable, value: Any, name: str | None, collections: Iterable[str] | None
     ) -> None:
-        keys = (
-            [collections]
-            if isinstance(collections, str)
-            else [GraphKeys.GLOBAL_VARIABLES]
-            if collections is None
-            else list(collections)
-        )
-        with self._within(control=()):
+        if collections is None:
+            collections = GraphKeys.GLOBAL_VARIABLES
+        keys = [collections] if isinstance(collections, str) else list(collections)
+        if variable.trainable:
+            keys.append(GraphKeys.TRAINABLE_VARIABLES)
+        with self._with_scope(control=()):
             op = self._add("Variable", name)
             variable._graph, variable._name, variable.op, op._outputs = self, op.name, op, (variable,)
-            with self._within(prefix=op.name + "/"):
+            with self._with_scope(prefix=op.name + "/"):
                 variable.initializer = variable.assign(value).op
-        self.add_to_collections(keys + [GraphKeys.TRAINABLE_VARIABLES] * variable.trainable, variable)
+        self.add_to_collections(keys, variable)
 
     def _new_tape(self, watches_variables: bool) -> GraphTape:
         return GraphTape(self, watches_variables)
@@ -267,6 +287,6 @@ class Graph:
     def _run(self, fetch: Any, feed_dict: Any, session: Any) -> Any:
         session = session or DEFAULT_SESSION.get()
         if session is None:
-            way_out = "Use `with session.as_default():`, or pass session="
-            raise InvalidArgumentError(located(f"there is no default session to run {fetch.name!r} in. {way_out}"))
+            hint = "Use `with session.as_default():`, or pass session="
+            raise InvalidArgumentError(located(f"there is no default session to run {fetch.name!r} in. {hint}"))
         return session.run(fetch, feed_dict)

@@ -1,4 +1,4 @@
-"""Unique names for ops and scopes, by TensorFlow's rules."""
+"""Unique names for ops and scopes, following TensorFlow's rules."""
 
 import re
 
@@ -18,7 +18,7 @@ def check_name(name: object, prefix: str) -> None:
 
 
 def as_name(text: str) -> str:
-    """A valid name that resembles `text`."""
+    """Returns a valid op name that resembles `text`."""
     return re.sub(r"[^A-Za-z0-9_.]", "", text).lstrip("_") or "function"
 
 
@@ -27,7 +27,7 @@ class NameCounter:
         self._uses: dict[str, int] = {}
 
     def unique(self, name: str) -> str:
-        """`name`, with the next free suffix if it is taken. Case is ignored."""
+        """Returns `name`, with the next free suffix if it is taken. Case is ignored."""
         key = name.lower()
         suffix = self._uses.get(key, 0)
         self._uses[key] = suffix + 1

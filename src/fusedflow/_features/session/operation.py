@@ -1,4 +1,4 @@
-"""The ops of a user's graph, and the tensors that stand for their results."""
+"""The ops of a user's graph, and the symbolic tensors that they produce."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -20,11 +20,7 @@ from fusedflow._ir.spec import Array
 from fusedflow._jit.signature import TensorSpec
 from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 
-if TYPE_CHECKING:
-    from fusedflow._features.session.graph import Graph
-
-
-_ON_SIZES: dict[np.ufunc, Callable[..., int]] = {
+_SIZE_OPERATORS: dict[np.ufunc, Callable[..., int]] = {
     np.add: operator.add,
     np.subtract: operator.sub,
     np.multiply: operator.mul,
@@ -34,20 +30,20 @@ _ON_SIZES: dict[np.ufunc, Callable[..., int]] = {
 }
 
 
-class Size(int):
-    """A number made from unknown sizes. It is unknown too, even if every trial gives the same."""
+class UnknownSize(int):
+    """An integer computed from unknown sizes. It counts as unknown even if every shape trial gives the same value."""
 
 
 @dataclass(frozen=True)
-class Call:
-    """What an op does: a function over Tensors, and arguments among which are graph tensors."""
+class OpCall:
+    """The call that an op makes: a function over Tensors, and its arguments, which may include graph tensors."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     def run(self, value_of: Callable[[GraphTensor], Any]) -> Any:
-        """Makes the call in the current trace, with `value_of(tensor)` for each graph tensor."""
+        """Makes the call in the current trace, with `value_of(tensor)` in place of each graph tensor."""
         given: list[Tensor] = []
 
         def substitute(leaf: Any) -> Any:
@@ -76,12 +72,24 @@ def refuse_write() -> NoReturn:
     )
 
 
+class _OwningGraph(Protocol):
+    """The methods that ops and tensors call on the Graph that holds them."""
+
+    def _run(self, fetch: Any, feed_dict: Any, session: Any) -> Any: ...
+
+    def _record(
+        self, op_type: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], name: str | None
+    ) -> Any: ...
+
+
 class Operation(GraphMember):
-    """A node of a Graph. Running it gives None."""
+    """A node of a Graph. Fetching it runs it, and gives None."""
+
+    _graph: _OwningGraph
 
     def __init__(
         self,
-        graph: Graph,
+        graph: _OwningGraph,
         name: str,
         type: str,
         inputs: Sequence[Tensor],
@@ -92,27 +100,54 @@ class Operation(GraphMember):
         self._inputs, self._control_inputs = tuple(inputs), tuple(control_inputs)
         self._outputs: tuple[Tensor, ...] = ()
         self._location: Location = user_location()
-        self._call: Call | None = None
-        #: Where its outputs stand among the leaves of what the call returns.
-        self._result_places: list[int] = []
-        #: The variables that it reads, and those that it assigns to.
+        self._call: OpCall | None = None
+        #: The index of each output among the leaves of the call's result.
+        self._result_indices: list[int] = []
+        #: The variables that the op reads, and those that it assigns.
         self._reads: tuple[Variable, ...] = ()
         self._writes: tuple[Variable, ...] = ()
-        #: The control dependencies in force when it was made, whether it has an edge to them or inherits one.
-        self._awaits: frozenset[Operation] = frozenset()
-        #: Its place in the order of creation, which is an order of dependency too.
+        #: The control dependencies in scope at its creation, whether it has an edge to them or inherits one.
+        self._scope_control: frozenset[Operation] = frozenset()
+        #: Its index in the order of creation, which is also a topological order.
         self._number = 0
 
-    name = property(lambda self: self._name)
-    type = property(lambda self: self._type)
-    graph = property(lambda self: self._graph)
-    device = property(lambda self: self._device.to_string(), doc="The device that was asked for.")
-    inputs = property(lambda self: Members(self._inputs))
-    control_inputs = property(lambda self: list(self._control_inputs))
-    outputs = property(lambda self: Members(self._outputs))
+    @property
+    def name(self) -> str:
+        """The op's name, which is unique in its graph."""
+        return self._name
+
+    @property
+    def type(self) -> str:
+        """The kind of op, such as "Placeholder" or "Add"."""
+        return self._type
+
+    @property
+    def graph(self) -> Any:
+        """The Graph that holds the op."""
+        return self._graph
+
+    @property
+    def device(self) -> str:
+        """The device that was requested for the op, or an empty string."""
+        return self._device.to_string()
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The tensors that the op reads."""
+        return IdentityList(self._inputs)
+
+    @property
+    def control_inputs(self) -> list[Operation]:
+        """The ops that must run before this one."""
+        return list(self._control_inputs)
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        """The tensors that the op produces."""
+        return IdentityList(self._outputs)
 
     def run(self, feed_dict: Any = None, session: Any = None) -> None:
-        """Runs the op in `session`, or in the default one."""
+        """Runs the op in `session`, or in the default session."""
         self._graph._run(self, feed_dict, session)
 
     def __repr__(self) -> str:
@@ -120,12 +155,12 @@ class Operation(GraphMember):
 
 
 class GraphTensor(Tensor):
-    """A result of an op. It has a value only within a run."""
+    """A symbolic result of an op. It has a value only within a run."""
 
-    def __init__(self, op: Operation, position: int, outline: Outline) -> None:
-        self._op, self._position, self._graph, self._outline = op, position, op._graph, outline
-        self._spec = outline.spec  # type: ignore[assignment]
-        self._is_scalar = True  # So that `+=` rebinds.
+    def __init__(self, op: Operation, position: int, info: OutputInfo) -> None:
+        self._op, self._position, self._graph, self._info = op, position, op._graph, info
+        self._spec = info.spec  # type: ignore[assignment]
+        self._is_scalar = True  # Makes `+=` rebind the name instead of writing in place.
 
     op = property(lambda self: self._op)
     graph = property(lambda self: self._graph)
@@ -141,7 +176,7 @@ class GraphTensor(Tensor):
         return super().__len__()
 
     def eval(self, feed_dict: Any = None, session: Any = None) -> Any:
-        """The value, from a run in `session` or in the default one."""
+        """Returns the tensor's value from a run in `session`, or in the default session."""
         return self._graph._run(self, feed_dict, session)
 
     def __repr__(self) -> str:
@@ -152,19 +187,21 @@ class GraphTensor(Tensor):
 
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
         def is_size(item: Any) -> bool:
-            return type(item) is int or (isinstance(item, GraphTensor) and item._outline.is_size)
+            return type(item) is int or (isinstance(item, GraphTensor) and item._info.is_size)
 
-        if ufunc not in _ON_SIZES or not all(map(is_size, operands)):
+        if ufunc not in _SIZE_OPERATORS or not all(map(is_size, operands)):
             return super()._operate(ufunc, *operands)
         if scope := replay_scope():
-            return _ON_SIZES[ufunc](*(item if type(item) is int else scope.value_of(item) for item in operands))
-        return self._graph._record(ufunc.__name__, lambda *sizes: Size(_ON_SIZES[ufunc](*sizes)), operands, {}, None)
+            return _SIZE_OPERATORS[ufunc](*(item if type(item) is int else scope.value_of(item) for item in operands))
+        return self._graph._record(
+            ufunc.__name__, lambda *sizes: UnknownSize(_SIZE_OPERATORS[ufunc](*sizes)), operands, {}, None
+        )
 
     def _read(self) -> Tensor:
         scope = replay_scope()
         if scope is None or scope.graph is None:
-            way_out = "Fetch it with Session.run or .eval(); in place of `if`, use np.where"
-            raise TraceError(located(f"{self.name!r} belongs to a graph, and has a value only in a run. {way_out}"))
+            hint = "Fetch it with Session.run or .eval(); in place of `if`, use np.where"
+            raise TraceError(located(f"{self.name!r} belongs to a graph, and has a value only in a run. {hint}"))
         if scope.graph is not self._graph:
             raise InvalidArgumentError(located(f"{self.name!r} belongs to another graph"))
         value = as_tensor(scope.value_of(self))
@@ -174,23 +211,23 @@ class GraphTensor(Tensor):
         refuse_write()
 
 
-class Outline:
-    """What is known of a result while the graph is being built."""
+class OutputInfo:
+    """The static information about an op's output that is known while the graph is being built."""
 
     def __init__(self, spec: TensorSpec, constant: Array | None = None, is_size: bool = False) -> None:
         self.spec, self.constant = spec, constant
-        #: It is the length of an axis. In a run it is a Python int, so it can serve in a shape.
+        #: Whether the output is the length of an axis. In a run that is a Python int, so it can be used in a shape.
         self.is_size = is_size
 
 
-class Members(list[Any]):
-    """A list that looks for tensors by identity, since `==` on them makes an op."""
+class IdentityList(list[Any]):
+    """A list that compares tensors by identity, since `==` on tensors would add an op."""
 
-    def _places(self, item: Any) -> list[int]:
-        return [place for place, member in enumerate(self) if _is_same(member, item)]
+    def _indices(self, item: Any) -> list[int]:
+        return [index for index, member in enumerate(self) if _is_same(member, item)]
 
     def __contains__(self, item: Any) -> bool:
-        return bool(self._places(item))
+        return bool(self._indices(item))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | tuple) and len(self) == len(other) and all(map(_is_same, self, other))
@@ -201,7 +238,7 @@ class Members(list[Any]):
     __hash__ = None
 
     def count(self, item: Any) -> int:
-        return len(self._places(item))
+        return len(self._indices(item))
 
     def index(self, item: Any, *bounds: Any) -> int:
         return [_is_same(member, item) for member in self].index(True, *bounds)

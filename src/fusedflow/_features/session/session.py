@@ -1,4 +1,4 @@
-"""Sessions: the values of a graph's variables, and a plan for each combination of fetches and feeds."""
+"""`ff.Session`: the values of a graph's variables, and a cached plan for each combination of fetches and feeds."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ from fusedflow._base.locations import located
 from fusedflow._base.structure import Builder, as_container, builder, deeper, leaves_of, map_leaves
 from fusedflow._compiler.explain.report import Report
 from fusedflow._compiler.parts import borrow
+from fusedflow._features.session.fast_path import MISSED, FastPath, make_fast_path, no_fast_path
 from fusedflow._features.session.graph import DEFAULT_SESSION, Graph
 from fusedflow._features.session.operation import Operation
 from fusedflow._features.session.replay import Replay, needed_ops
-from fusedflow._features.session.shortcut import MISSED, Shortcut, make_shortcut, no_shortcut
 from fusedflow._frontend.capture.inputs import is_regular, regular_copy
 from fusedflow._frontend.tracing.cells import Layout
 from fusedflow._frontend.tracing.conversion import without_loss
@@ -48,18 +48,20 @@ from fusedflow._jit.executable import Executable, array_or_scalar, graph_of
 from fusedflow._jit.signature import check_shape
 from fusedflow.errors import DTypeError, FailedPreconditionError, FusedFlowError, InvalidArgumentError, NotFoundError
 
-_MOST_PLANS = 512
+_MAX_CACHED_RUNS = 512
 
 
 @dataclass
-class _Run:
+class _CompiledRun:
+    """A compiled run, for one combination of fetches and feed layouts."""
+
     executable: Executable
     build: Builder
-    #: Which feeds a kernel cannot read where they lie.
+    #: The indices of the feeds that must be copied before a kernel can read them.
     irregular: list[int]
-    #: The key holds their identities, which must not pass to other objects.
+    #: Keeps the fetches alive, since the cache key holds their ids.
     fetches: list[Any]
-    shortcut: Shortcut | None = None
+    fast_path: FastPath | None = None
 
 
 def _fetch_key(fetches: Any, depth: int = 0) -> Hashable:
@@ -75,13 +77,19 @@ def _fetch_key(fetches: Any, depth: int = 0) -> Hashable:
 class Session:
     """Runs a graph, and holds the values of its variables. Any thread may call `run`.
 
-    `with session:` makes it and its graph the defaults, and closes it at the end.
+    `with session:` makes the session and its graph the defaults, and closes the session at the end.
 
     Args:
         target: a `Cluster`, or None for this machine.
-        graph: the default graph if not given, or else a new one.
-        allow_soft_placement: run an op on a device that is present when the one it asks for is not.
+        graph: the graph to run. If it is not given, the default graph is used, or else a new one.
+        allow_soft_placement: if an op's requested device is absent, run it on one that is present.
         log_device_placement: print each op's device, the first time that a run needs the op.
+
+    Example:
+        >>> with ff.Session() as sess:
+        ...     x = ff.placeholder(ff.float64, (None,))
+        ...     sess.run(x * 2, {x: [1.0, 2.0]})
+        array([2., 4.])
     """
 
     def __init__(
@@ -102,22 +110,27 @@ class Session:
         self._placer, self._logs_placement = Placer(allow_soft_placement), log_device_placement
         self._placed: dict[Operation, str] = {}
         self._slots: dict[Variable, Slot] = {}
-        self._runs: dict[Hashable, _Run] = {}
-        self._shortcut: Shortcut = no_shortcut
+        self._runs: dict[Hashable, _CompiledRun] = {}
+        self._fast_path: FastPath = no_fast_path
         self._feed_targets: dict[Any, Tensor] = {}
         self._entered: list[ExitStack] = []
         self._is_closed = False
 
     @property
     def graph(self) -> Graph:
+        """The Graph that the session runs."""
         return self._graph
 
     def list_devices(self) -> list[str]:
+        """Returns the full names of the devices that the session can place ops on."""
         with setting(CLUSTER, self._cluster):
             return list_devices()
 
     def as_default(self) -> AbstractContextManager[Session]:
-        """Makes this the session that `eval` uses, in this thread. It neither sets the default graph nor closes."""
+        """Returns a context in which this thread's `Tensor.eval` and `Operation.run` use this session.
+
+        Unlike `with session:`, it neither sets the default graph nor closes the session.
+        """
         return setting(DEFAULT_SESSION, self)
 
     def __enter__(self) -> Session:
@@ -132,56 +145,56 @@ class Session:
         self._entered.pop().close()
 
     def close(self) -> None:
-        """Lets go of the variables' values and the plans."""
+        """Releases the variables' values and the compiled plans. The session cannot be used afterwards."""
         self._is_closed = True
-        self._slots, self._runs, self._shortcut = {}, {}, no_shortcut
+        self._slots, self._runs, self._fast_path = {}, {}, no_fast_path
 
     def run(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Any:
-        """Runs what `fetches` need, each op once, and returns their values in the same structure. An op gives None.
+        """Runs each op that `fetches` need once, and returns their values in the same structure. An op gives None.
 
         `feed_dict` gives values to placeholders or any other tensors, by object or by name. If the run raises, no
         variable changes.
         """
-        request = (len(fetches), *fetches) if type(fetches) is list else (None, fetches)
+        flat_args = (len(fetches), *fetches) if type(fetches) is list else (None, fetches)
         if type(feed_dict) is dict:
-            request = (*request, *feed_dict, *feed_dict.values())
+            flat_args = (*flat_args, *feed_dict, *feed_dict.values())
         elif feed_dict is not None:
-            request = ()
-        if (result := self._shortcut(request)) is not MISSED:
+            flat_args = ()
+        if (result := self._fast_path(flat_args)) is not MISSED:
             return result
         feeds: list[Array] = []
-        run = self._prepared(fetches, feed_dict, feeds)
-        if request and run.executable.plan and self._cluster is None:
-            self._take_shortcut(run, request, feeds)
-        for place in run.irregular:
-            feeds[place] = regular_copy(feeds[place])
+        run = self._find_or_trace(fetches, feed_dict, feeds)
+        if flat_args and run.executable.plan and self._cluster is None:
+            self._install_fast_path(run, flat_args, feeds)
+        for index in run.irregular:
+            feeds[index] = regular_copy(feeds[index])
         if self._cluster is CLUSTER.get() and requested_device() is ANYWHERE:
             return run.build(run.executable.run(feeds))
-        with self._own_devices():
+        with self._session_devices():
             return run.build(run.executable.run(feeds))
 
-    def _take_shortcut(self, run: _Run, request: Sequence[Any], feeds: Sequence[Array]) -> None:
-        """It serves requests for these very ops, with feeds that need no conversion."""
-        names, values = request[1 : len(request) - len(feeds)], request[len(request) - len(feeds) :]
+    def _install_fast_path(self, run: _CompiledRun, flat_args: Sequence[Any], feeds: Sequence[Array]) -> None:
+        """Installs a fast path for repeats of this call, if its fetches are flat and its feeds need no conversion."""
+        names, values = flat_args[1 : len(flat_args) - len(feeds)], flat_args[len(flat_args) - len(feeds) :]
         is_plain = all(isinstance(name, GraphMember | str) for name in names) and all(map(operator.is_, values, feeds))
         if is_plain and not run.irregular and all(type(value) is np.ndarray for value in values):
-            run.shortcut = run.shortcut or make_shortcut(request, run.executable, run.build)
-            self._shortcut = run.shortcut
+            run.fast_path = run.fast_path or make_fast_path(flat_args, run.executable, run.build)
+            self._fast_path = run.fast_path
 
     @contextmanager
-    def _own_devices(self) -> Iterator[None]:
-        """A graph's ops took their devices when they were made, so the scopes round a run mean nothing."""
+    def _session_devices(self) -> Iterator[None]:
+        """Hides the caller's device scopes and cluster: a graph's ops got their devices when they were made."""
         with setting(CLUSTER, self._cluster), requesting(None):
             yield
 
     def explain(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Report:
-        """The plan for such a run. Nothing is compiled or run."""
+        """Returns a report of the plan for these fetches and feeds. Nothing is compiled or run."""
         feeds: list[Array] = []
-        with self._own_devices(), setting(IMAGINES_GPU, True):
-            # What it imagines must leave nothing behind for a real run to find.
+        with self._session_devices(), setting(IMAGINES_GPU, True):
+            # Planning may assume a GPU that is absent, so use a copy whose caches no real run will see.
             trial = copy.copy(self)
             trial._slots, trial._runs, trial._placed = dict(self._slots), {}, dict(self._placed)
-            return trial._prepared(fetches, feed_dict, feeds).executable.explain("run", feeds)
+            return trial._find_or_trace(fetches, feed_dict, feeds).executable.explain("run", feeds)
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -191,10 +204,11 @@ class Session:
         self._check_open()
         if variable._graph is None:
             return variable._slot
-        with self._own_devices():
+        with self._session_devices():
             return self._slots.setdefault(self._graph._member(variable), Slot(variable._name, variable.op._device))
 
-    def _prepared(self, fetches: Any, feed_dict: Mapping[Any, Any] | None, feeds: list[Array]) -> _Run:
+    def _find_or_trace(self, fetches: Any, feed_dict: Mapping[Any, Any] | None, feeds: list[Array]) -> _CompiledRun:
+        """Returns the cached run for these arguments, tracing it if needed. Appends the fed arrays to `feeds`."""
         key = [_fetch_key(fetches)]
         targets = []
         if feed_dict is not None:
@@ -205,14 +219,14 @@ class Session:
                 if target is None:
                     target = self._feed_targets[name] = self._feed_target(name)
                 is_ready = type(value) is np.ndarray and value.dtype == target._spec.dtype
-                array = value if is_ready else self._converted(value, target)
+                array = value if is_ready else self._convert_feed(value, target)
                 key += id(target), array.shape, array.strides
                 targets.append(target)
                 feeds.append(array)
         found = self._runs.get(tuple(key))
         if found is None:
-            found = self._runs[tuple(key)] = self._prepare(fetches, targets, feeds)
-            if len(self._runs) > _MOST_PLANS:
+            found = self._runs[tuple(key)] = self._trace_run(fetches, targets, feeds)
+            if len(self._runs) > _MAX_CACHED_RUNS:
                 self._runs.pop(next(iter(self._runs.copy())), None)
         return found
 
@@ -225,7 +239,7 @@ class Session:
             raise DTypeError(located(f"cannot feed the op {target.name!r}. Feed its result, {target.name + ':0'!r}"))
         return target
 
-    def _converted(self, value: Any, target: Any) -> Any:
+    def _convert_feed(self, value: Any, target: Any) -> Any:
         if isinstance(value, GraphMember) and value._graph is not None:
             raise DTypeError(located(f"the value fed to {target.name!r} belongs to a graph. Feed an array"))
         if gpus.holds(value):
@@ -234,7 +248,7 @@ class Session:
                 return value
         return without_loss(value, target.dtype, repr(target.name))
 
-    def _fetched(self, fetch: Any) -> Any:
+    def _resolve_fetch(self, fetch: Any) -> Any:
         if isinstance(fetch, Tensor) and fetch._graph is None:
             return fetch
         try:
@@ -242,18 +256,18 @@ class Session:
         except NotFoundError as error:
             raise InvalidArgumentError(f"cannot fetch {fetch!r}: {error}") from None
 
-    def _prepare(self, fetches: Any, targets: Sequence[Any], feeds: Sequence[Array]) -> _Run:
+    def _trace_run(self, fetches: Any, targets: Sequence[Any], feeds: Sequence[Array]) -> _CompiledRun:
         self._check_open()
         if not self._graph._ops and not any(isinstance(leaf, GraphMember) for leaf in leaves_of(fetches)):
             raise FailedPreconditionError(located("the session's graph is empty. Add ops within graph.as_default()"))
-        fetches = map_leaves(self._fetched, fetches)
+        fetches = map_leaves(self._resolve_fetch, fetches)
         leaves = leaves_of(fetches)
         for target, array in zip(targets, feeds, strict=True):
             check_shape(target.shape, array.shape, repr(target.name))
         if len(set(targets)) < len(targets):
             raise InvalidArgumentError(located("feed_dict gives one tensor two values, by object and by name"))
         ops = needed_ops(leaves, dict.fromkeys(targets))
-        with self._own_devices():
+        with self._session_devices():
             self._place(ops)
 
         COUNTS["traces"] += 1
@@ -264,9 +278,9 @@ class Session:
                 return lambda _: None
             if fetch._graph is None and not isinstance(fetch, Variable):
                 return lambda _: fetch.numpy()
-            place = len(outputs)
+            index = len(outputs)
             outputs.append((fetch.name, traced_value(fetch)))
-            return array_or_scalar(place, len(outputs[-1][1].spec.shape))
+            return array_or_scalar(index, len(outputs[-1][1].spec.shape))
 
         with tracing() as trace, replaying(self._graph, lambda tensor: replay.value_of(tensor)) as scope:
             fed = {
@@ -279,9 +293,9 @@ class Session:
             build = builder(fetches, result)
         regular = [array if is_regular(array) else regular_copy(array) for array in feeds]
         inputs = [(target.name, element_strides(array)) for target, array in zip(targets, regular, strict=True)]
-        irregular = [place for place, array in enumerate(feeds) if not is_regular(array)]
+        irregular = [index for index, array in enumerate(feeds) if not is_regular(array)]
         graph = graph_of(trace, list(map(Value, trace.parameters[: len(inputs)])), [value for _, value in outputs])
-        return _Run(
+        return _CompiledRun(
             Executable(trace, graph, inputs, [name for name, _ in outputs], self._slot), build, irregular, leaves
         )
 
@@ -294,6 +308,7 @@ class Session:
                     print(f"{op.name}: ({op.type}): {self._placed[op]}")
 
     def _device_of(self, op: Operation) -> str:
+        """Returns an op's device: that of a variable it assigns, or else its request, completed from its inputs."""
         if op._writes and op._writes[0]._request:
             return nearest(as_device_spec(op._writes[0]._request))
         sources = (x._request and nearest(as_device_spec(x._request)) for x in op._reads)

@@ -1,4 +1,4 @@
-"""Writing a graph, or a report's plan, for TensorBoard to draw."""
+"""Writes a graph, or the plan in a report, for TensorBoard to draw."""
 
 import os
 import time
@@ -17,7 +17,7 @@ class _Entry(NamedTuple):
     name: str
     op: str
     inputs: Sequence[str]
-    #: Anything with a shape and a dtype.
+    #: Objects with `shape` and `dtype` attributes.
     results: Sequence[Any]
     device: str = ""
 
@@ -33,14 +33,18 @@ def _graph_entries(graph: Graph) -> Iterator[_Entry]:
 def _report_entries(report: Report) -> Iterator[_Entry]:
     counter, names = NameCounter(), {}
     for box in boxes_of(report):
-        # TensorBoard draws a box round each name scope.
+        # TensorBoard draws a box around each name scope, so each kernel gets a scope.
         scope = f"{box.kernel.replace(' ', '_')}/" if box.kernel else ""
         names[box] = counter.unique(scope + as_name(box.label.replace(" ", "_").removesuffix(":0").replace("/", ".")))
         yield _Entry(names[box], box.role, [names[source] for source in box.sources], box.specs)
 
 
+def _entries(source: Graph | Report) -> Iterator[_Entry]:
+    return _graph_entries(source) if isinstance(source, Graph) else _report_entries(source)
+
+
 def write_graph(graph_or_report: Graph | Report, logdir: str | os.PathLike[str]) -> None:
-    """Writes an event file into `logdir`. See it with `tensorboard --logdir LOGDIR`, under Graphs."""
+    """Writes a graph or a report as an event file in `logdir`. View it with `tensorboard --logdir LOGDIR`."""
     if not isinstance(graph_or_report, Graph | Report):
         raise DTypeError(located(f"write_graph takes a Graph or a report, not {type(graph_or_report).__name__}"))
     try:
@@ -52,8 +56,7 @@ def write_graph(graph_or_report: Graph | Report, logdir: str | os.PathLike[str])
         ) from error
 
     definition = graph_pb2.GraphDef()
-    is_graph = isinstance(graph_or_report, Graph)
-    for entry in _graph_entries(graph_or_report) if is_graph else _report_entries(graph_or_report):  # type: ignore[arg-type]
+    for entry in _entries(graph_or_report):
         node = definition.node.add(name=entry.name, op=entry.op, input=entry.inputs, device=entry.device)
         for result in entry.results:
             shape = node.attr["_output_shapes"].list.shape.add(unknown_rank=result.shape is None)

@@ -1,4 +1,4 @@
-"""The files of a checkpoint. `docs/graphs.md` describes their format, which every later version must read."""
+"""Reads and writes checkpoint files. `docs/graphs.md` describes their format, which every later version must read."""
 
 import json
 import os
@@ -24,39 +24,39 @@ _METADATA = "fusedflow"
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """Yields a file to write, which then takes the place of `path` in one step. A kill leaves the old one whole."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+def _atomic_write(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, which then atomically replaces `path`. If the process is killed, the old file stays."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        yield draft
-        with draft.open("rb+") as file:
+        yield temporary
+        with temporary.open("rb+") as file:
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def _checksum(array: Array) -> int:
     return zlib.crc32(array.reshape(-1).view(np.uint8).data)
 
 
-def write(prefix: str, arrays: Mapping[str, Array]) -> None:
-    """Writes the checkpoint, and then marks it as its folder's latest."""
+def save_arrays(prefix: str, arrays: Mapping[str, Array]) -> None:
+    """Writes the checkpoint, and then records it as the latest in its folder."""
     path = Path(prefix + SUFFIX)
     if not path.parent.is_dir():
         raise InvalidArgumentError(located(f"cannot save {prefix!r}: the folder {str(path.parent)!r} does not exist"))
     stored = {key: np.stack([a.real, a.imag], axis=-1) if a.dtype.kind == "c" else a for key, a in arrays.items()}
     entries = {key: {"dtype": arrays[key].dtype.name, "crc32": _checksum(array)} for key, array in stored.items()}
     metadata = {"format_version": str(FORMAT_VERSION), _METADATA: json.dumps(entries)}
-    with _replacing(path) as draft:
-        draft.write_bytes(safetensors.numpy.save(stored, metadata))
-    with _replacing(path.with_name(_INDEX)) as draft:
+    with _atomic_write(path) as temporary:
+        temporary.write_bytes(safetensors.numpy.save(stored, metadata))
+    with _atomic_write(path.with_name(_INDEX)) as temporary:
         index = {"format_version": FORMAT_VERSION, "latest": path.name.removesuffix(SUFFIX)}
-        draft.write_text(json.dumps(index) + "\n", encoding="utf-8")
+        temporary.write_text(json.dumps(index) + "\n", encoding="utf-8")
 
 
-def read(prefix: str, keys: Collection[str], folders: Collection[str]) -> dict[str, Array]:
-    """The arrays with these keys, and all whose keys are paths below one of `folders`."""
+def load_arrays(prefix: str, keys: Collection[str], key_prefixes: Collection[str]) -> dict[str, Array]:
+    """Returns the arrays with these keys, and every array whose key is a path under one of `key_prefixes`."""
     path = Path(prefix + SUFFIX)
     if not path.is_file() and prefix.endswith(SUFFIX):
         path = Path(prefix)
@@ -71,7 +71,7 @@ def read(prefix: str, keys: Collection[str], folders: Collection[str]) -> dict[s
                 raise NotFoundError(
                     located(f"the checkpoint {prefix!r} lacks {', '.join(missing[:20])}. It holds: {held}")
                 )
-            below = (key for key in entries if key.startswith(tuple(f"{folder}/" for folder in folders)))
+            below = (key for key in entries if key.startswith(tuple(f"{start}/" for start in key_prefixes)))
             return {key: _decoded(file.get_tensor(key), entries[key], key) for key in (*keys, *below)}
     except (NotFoundError, InvalidArgumentError):
         raise
@@ -91,12 +91,12 @@ def _decoded(array: Array, entry: Mapping[str, Any], key: str) -> Array:
     if _checksum(array) != entry["crc32"]:
         raise ValueError(f"{key!r} fails its checksum")
     dtype = np.dtype(entry["dtype"])
-    # A copy, so that nothing depends on the file once it is closed.
+    # Copy, so that nothing depends on the file once it is closed.
     return np.array(array.view(dtype)[..., 0] if dtype.kind == "c" else array)
 
 
 def latest_checkpoint(checkpoint_dir: str | os.PathLike[str]) -> str | None:
-    """The path of the checkpoint that was saved last in a folder, or None if there is none."""
+    """Returns the path of the checkpoint that was saved last in a folder, or None if there is none."""
     index = Path(checkpoint_dir) / _INDEX
     try:
         prefix = os.path.join(checkpoint_dir, json.loads(index.read_bytes())["latest"])

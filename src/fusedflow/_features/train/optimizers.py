@@ -15,8 +15,8 @@ from fusedflow._base.devices import on_device
 from fusedflow._base.locations import located, user_location
 from fusedflow._base.structure import leaves_of
 from fusedflow._features.session.building import control_dependencies, device, group, name_scope
-from fusedflow._features.session.gradients import gradients, variables_behind
-from fusedflow._features.session.graph import DEFAULT_SESSION, GraphKeys
+from fusedflow._features.session.gradients import gradients, upstream_variables
+from fusedflow._features.session.graph import DEFAULT_SESSION, Graph, GraphKeys
 from fusedflow._features.session.operation import Operation
 from fusedflow._features.session.session import Session
 from fusedflow._frontend.capture.library import makes_state, traceable
@@ -38,16 +38,16 @@ def _eagerly() -> Iterator[None]:
         yield
 
 
-def _read(loss: Any) -> Any:
+def _loss_value(loss: Any) -> Any:
     return loss.read_value() if isinstance(loss, Variable) else loss
 
 
 def _trainable(variables: Iterable[Variable]) -> list[Variable]:
-    """In the order of their creation, which unlike that of their use is the same in a resumed run."""
+    """Returns the trainable variables in the order of creation, which unlike that of use is stable across runs."""
     return sorted((variable for variable in variables if variable.trainable), key=lambda variable: variable._number)
 
 
-def _fraction(name: str, value: float, may_be_one: bool = False) -> float:
+def _checked_fraction(name: str, value: float, may_be_one: bool = False) -> float:
     if not isinstance(value, Real) or not (0 <= value < 1 or (may_be_one and value == 1)):
         raise InvalidArgumentError(
             located(f"{name} must be a number from 0 {'to' if may_be_one else 'up to'} 1, not {value!r}")
@@ -56,6 +56,8 @@ def _fraction(name: str, value: float, may_be_one: bool = False) -> float:
 
 
 class _Optimizer(Stateful):
+    """The base class of optimizers. Pickles hold its attributes by name, so they must not be renamed."""
+
     def __init__(self, learning_rate: Any, moments: Sequence[str]) -> None:
         self._name, self._moment_names = type(self).__name__, moments
         self._owns_rate = not (isinstance(learning_rate, Variable) or getattr(learning_rate, "_graph", None))
@@ -64,13 +66,13 @@ class _Optimizer(Stateful):
             raise DTypeError(located(f"learning_rate must be a number or a scalar tensor, not {learning_rate!r}"))
         if trace := current_trace():
             trace.root.has_made_variables = True
-        # They hold their own values even in a graph, so that the rate can be set with no session at hand.
+        # The rate is an eager variable even in a graph, so that it can be set without a session.
         with _eagerly():
             self._rate: Any = (
                 Variable(learning_rate, False, name="learning_rate", dtype=float) if self._owns_rate else learning_rate
             )
         self._iterations = Variable(0, trainable=False, name=f"{self._name}/iterations")
-        #: The variables of the first call, and then each one's moments. A restore may bring the moments first.
+        #: The index into `_moments` of each variable of the first call. A restore may fill `_moments` before that call.
         self._places: dict[Variable, int] = {}
         self._compiled_step = own_function(_step)
         self._moments: list[list[Variable]] = []
@@ -83,14 +85,15 @@ class _Optimizer(Stateful):
 
     @property
     def learning_rate(self) -> Any:
-        """A Variable, or the tensor that was given. Setting it takes effect at the next step, compiled or not."""
+        """The rate: a Variable, or the tensor that was given. Setting it affects the next step, compiled or not."""
         return self._rate
 
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
         if self._rate._graph is not None:
             raise InvalidArgumentError(located("this learning rate belongs to a graph. Feed it, or run its assign op"))
-        if graph := getattr(value, "_graph", None):  # Such as `learning_rate *= 0.5` gives within `with session:`.
+        # `learning_rate *= 0.5` gives a graph tensor within `with session:`.
+        if graph := getattr(value, "_graph", None):
             session = DEFAULT_SESSION.get()
             value = (session if session and session.graph is graph else Session(graph=graph)).run(value)
         with setting(DEFAULT_GRAPH, None):
@@ -98,23 +101,26 @@ class _Optimizer(Stateful):
 
     @property
     def iterations(self) -> Variable:
-        """How many steps have been taken."""
+        """A Variable that counts the steps taken."""
         return self._iterations
 
     def minimize(self, loss: Any, var_list: Any = None, *, global_step: Variable | None = None) -> Operation | None:
-        """Takes one step down `loss`: a graph's tensor, or a function of no arguments. In a graph it returns that op.
+        """Takes one step to reduce `loss`. In a graph, returns the op that takes the step.
 
-        `var_list` is by default every trainable variable that the loss depends on.
+        Args:
+            loss: a graph's tensor, or a function of no arguments that computes the loss.
+            var_list: the variables to train. The default is every trainable variable that the loss depends on.
+            global_step: a variable to increment with each step.
         """
         if callable(loss):
             with GradientTape(watch_accessed_variables=var_list is None) as tape:
                 tape.watch([] if var_list is None else var_list)
-                value = _read(loss())
+                value = _loss_value(loss())
             variables = _trainable(tape.watched_variables()) if var_list is None else leaves_of(var_list)
             found = tape.gradient(value, variables)
         elif isinstance(loss, Tensor) and (loss._graph or current_trace()):
-            loss, trace = _read(loss), current_trace()
-            known = trace.variables_used if trace else variables_behind(loss)
+            loss, trace = _loss_value(loss), current_trace()
+            known = trace.variables_used if trace else upstream_variables(loss)
             variables = _trainable(known) if var_list is None else leaves_of(var_list)
             found = gradients(loss, variables)
         else:
@@ -125,7 +131,10 @@ class _Optimizer(Stateful):
     def apply_gradients(
         self, grads_and_vars: Iterable[tuple[Any, Variable]], *, global_step: Variable | None = None
     ) -> Operation | None:
-        """Takes one step, for all variables or for none. In a graph it returns the group that does so."""
+        """Takes one step from pairs of a gradient and a variable. In a graph, returns the op that takes the step.
+
+        The step is atomic: it updates all of the variables or none. It also increments `global_step`, if given.
+        """
         given = [tuple(pair) if isinstance(pair, tuple | list) else () for pair in grads_and_vars]
         if not all(len(pair) == 2 and isinstance(pair[1], Variable) for pair in given):
             raise DTypeError(located("apply_gradients takes pairs of a gradient and a Variable, in that order"))
@@ -163,7 +172,8 @@ class _Optimizer(Stateful):
             graph.add_to_collection(GraphKeys.TRAIN_OP, train_op)
             return train_op
 
-    def _build(self, variables: Sequence[Variable], graph: Any) -> None:
+    def _build(self, variables: Sequence[Variable], graph: Graph | None) -> None:
+        """Creates the moments on the first call. On later calls, checks that no variable is new."""
         if self._places:
             for variable in variables:
                 if variable not in self._places:
@@ -188,14 +198,14 @@ class _Optimizer(Stateful):
     def _update(self, rate: Any, variable: Variable, moments: Sequence[Variable], gradient: Any) -> None:
         with on_device(variable._request):
             rate, gradient = as_tensor(rate), as_tensor(gradient).astype(_moment_spec(variable).dtype)
-            variable.assign_add(self._change(rate, gradient, *moments))
+            variable.assign_add(self._delta(rate, gradient, *moments))
 
-    def _change(self, rate: Any, gradient: Any, *moments: Any) -> Any:
-        """Updates the moments, and gives what to add to the variable."""
+    def _delta(self, rate: Any, gradient: Any, *moments: Any) -> Any:
+        """Updates the moments, and returns the amount to add to the variable."""
         raise NotImplementedError
 
     def _state(self, beside: Mapping[str, Variable]) -> dict[str, Variable]:
-        """Moments are keyed by their variables' keys if those are all saved too, and otherwise by their order."""
+        """Returns the variables to save. Moments are keyed by their variables' keys if all are saved, or by index."""
         state = {"iterations": self._iterations} | ({"learning_rate": self._rate} if self._owns_rate else {})
         keys = {variable: f"of/{key}" for key, variable in beside.items()}
         is_keyed = self._places and self._places.keys() <= keys.keys()
@@ -233,7 +243,7 @@ class _Optimizer(Stateful):
 
 
 def _moment_spec(variable: Variable) -> Spec:
-    """A squared gradient underflows in float16."""
+    """Returns the spec of a variable's moments: at least float32, since a squared gradient underflows in float16."""
     return Spec(variable.shape, np.result_type(variable.dtype, np.float32))
 
 
@@ -245,16 +255,28 @@ def _step(optimizer: _Optimizer, rate: Any, counters: Sequence[Variable], steps:
 
 
 class SGD(_Optimizer):
-    """Gradient descent: `velocity = momentum * velocity - learning_rate * gradient` is added to the variable."""
+    """Gradient descent: `velocity = momentum * velocity - learning_rate * gradient` is added to the variable.
+
+    Args:
+        learning_rate: a number, a Variable or a graph's scalar tensor.
+        momentum: the fraction of the velocity that is kept from step to step.
+        nesterov: use Nesterov's accelerated gradient.
+
+    Example:
+        >>> w = ff.Variable(4.0)
+        >>> ff.optimizers.SGD(learning_rate=0.25).minimize(lambda: w**2)
+        >>> w.tolist()
+        2.0
+    """
 
     def __init__(self, learning_rate: Any = 0.01, momentum: float = 0.0, nesterov: bool = False) -> None:
-        self._momentum, self._nesterov = _fraction("momentum", momentum, may_be_one=True), bool(nesterov)
+        self._momentum, self._nesterov = _checked_fraction("momentum", momentum, may_be_one=True), bool(nesterov)
         super().__init__(learning_rate, ["velocity"] if momentum else [])
 
-    momentum = property(lambda self: self._momentum)
-    nesterov = property(lambda self: self._nesterov)
+    momentum = property(lambda self: self._momentum, doc="The fraction of the velocity that is kept.")
+    nesterov = property(lambda self: self._nesterov, doc="Whether Nesterov's accelerated gradient is used.")
 
-    def _change(self, rate: Any, gradient: Any, *moments: Any) -> Any:
+    def _delta(self, rate: Any, gradient: Any, *moments: Any) -> Any:
         descent = -rate.astype(gradient.dtype) * gradient
         if not moments:
             return descent
@@ -263,20 +285,33 @@ class SGD(_Optimizer):
 
 
 class Adam(_Optimizer):
-    """Kingma and Ba's method, in the form that corrects the rate, rather than each moment, for bias."""
+    """The Adam optimizer (Kingma and Ba), in the form that applies the bias correction to the learning rate.
+
+    Args:
+        learning_rate: a number, a Variable or a graph's scalar tensor.
+        beta_1: the decay rate of the moving average of the gradient.
+        beta_2: the decay rate of the moving average of the squared gradient.
+        epsilon: a small number that is added to the denominator.
+
+    Example:
+        >>> w = ff.Variable([1.0, -1.0])
+        >>> ff.optimizers.Adam(learning_rate=0.1).apply_gradients([(np.array([3.0, -0.5]), w)])
+        >>> w.numpy().round(3)
+        array([ 0.9, -0.9])
+    """
 
     def __init__(
         self, learning_rate: Any = 0.001, beta_1: float = 0.9, beta_2: float = 0.999, epsilon: float = 1e-7
     ) -> None:
-        self._beta_1, self._beta_2 = _fraction("beta_1", beta_1), _fraction("beta_2", beta_2)
-        self._epsilon = _fraction("epsilon", epsilon, may_be_one=True)
+        self._beta_1, self._beta_2 = _checked_fraction("beta_1", beta_1), _checked_fraction("beta_2", beta_2)
+        self._epsilon = _checked_fraction("epsilon", epsilon, may_be_one=True)
         super().__init__(learning_rate, ["mean", "square"])
 
-    beta_1 = property(lambda self: self._beta_1)
-    beta_2 = property(lambda self: self._beta_2)
-    epsilon = property(lambda self: self._epsilon)
+    beta_1 = property(lambda self: self._beta_1, doc="The decay rate of the gradient's average.")
+    beta_2 = property(lambda self: self._beta_2, doc="The decay rate of the squared gradient's average.")
+    epsilon = property(lambda self: self._epsilon, doc="The number that is added to the denominator.")
 
-    def _change(self, rate: Any, gradient: Any, *moments: Any) -> Any:
+    def _delta(self, rate: Any, gradient: Any, *moments: Any) -> Any:
         step = self._iterations + 1
         corrected = rate * np.sqrt(1 - self._beta_2**step) / (1 - self._beta_1**step)
         mean = moments[0].assign_add((1 - self._beta_1) * (gradient - moments[0]))

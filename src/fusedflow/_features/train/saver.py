@@ -1,4 +1,4 @@
-"""Saving variables to checkpoints, and restoring them."""
+"""`ff.Saver`, which saves variables to checkpoints and restores them."""
 
 import operator
 import os
@@ -21,11 +21,11 @@ from fusedflow._ir.spec import Array, Spec
 from fusedflow.errors import DTypeError, InvalidArgumentError, NotFoundError, ShapeError, TraceError
 
 
-def _by_path(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, Variable | Stateful]]:
+def _leaves_with_paths(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, Variable | Stateful]]:
     if container := as_container(nest):
         deeper(len(path))
         for label, child in zip(container.labels or range(len(container.children)), container.children, strict=True):
-            yield from _by_path(child, (*path, label))
+            yield from _leaves_with_paths(child, (*path, label))
     elif isinstance(nest, Variable | Stateful):
         yield "/".join(map(str, path or [0])), nest
     else:
@@ -37,7 +37,7 @@ def _by_path(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, Varia
         )
 
 
-def _keyed(pairs: Iterable[tuple[str, Variable]]) -> dict[str, Variable]:
+def _unique_keys(pairs: Iterable[tuple[str, Variable]]) -> dict[str, Variable]:
     variables: dict[str, Variable] = {}
     for key, variable in pairs:
         if variables.setdefault(key, variable) is not variable or key == "__metadata__":
@@ -45,38 +45,56 @@ def _keyed(pairs: Iterable[tuple[str, Variable]]) -> dict[str, Variable]:
     return variables
 
 
+def _direct_variables(nest: Any, pairs: Iterable[tuple[str, Variable | Stateful]]) -> dict[str, Variable]:
+    """Keys the variables among `pairs` by path, or by name if `nest` is a flat list with a graph's variables."""
+    direct = [(key, item) for key, item in pairs if isinstance(item, Variable)]
+    is_flat_list = not isinstance(nest, dict) and all(key.isdecimal() for key, _ in direct)
+    if is_flat_list and any(variable._graph for _, variable in direct):
+        direct = [(variable._name, variable) for _, variable in direct]
+    return _unique_keys(direct)
+
+
 class Saver:
-    """Saves and restores variables.
+    """Saves variables to checkpoint files, and restores them.
 
     Args:
-        var_list: by default, the graph's global variables as of now. A list of a graph's variables is keyed by
-            their names; any other nest of variables, optimizers and generators by the path to each.
+        var_list: what to save. The default is the global variables that the graph has so far. A list of a graph's
+            variables is keyed by their names. Any other nest of variables, optimizers and generators is keyed by the
+            path to each.
         max_to_keep: how many of its own checkpoints this Saver keeps. None or 0 keeps all.
+
+    Example:
+        >>> import tempfile
+        >>> total = ff.Variable(1.0)
+        >>> saver = ff.Saver({"total": total})
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = saver.save(None, f"{folder}/model")
+        ...     _ = total.assign(5.0)
+        ...     saver.restore(None, path)
+        >>> total.tolist()
+        1.0
     """
 
     def __init__(self, var_list: Any = None, max_to_keep: int | None = 5) -> None:
         nest = global_variables() if var_list is None else var_list
-        pairs = list(_by_path(nest))
+        pairs = list(_leaves_with_paths(nest))
         if not pairs:
             raise InvalidArgumentError(
                 located("there are no variables to save. Outside a graph, pass them as var_list")
             )
-        self._owners = {key: item for key, item in pairs if isinstance(item, Stateful)}
-        own = [(key, item) for key, item in pairs if isinstance(item, Variable)]
-        if not isinstance(nest, dict) and all(key.isdecimal() for key, _ in own) and any(v._graph for _, v in own):
-            own = [(variable._name, variable) for _, variable in own]
-        self._own = _keyed(own)
+        self._stateful = {key: item for key, item in pairs if isinstance(item, Stateful)}
+        self._direct = _direct_variables(nest, pairs)
         with numpy_errors():
             self._max_to_keep = operator.index(max_to_keep or 0)
         if self._max_to_keep < 0:
             raise InvalidArgumentError(located(f"max_to_keep cannot be {max_to_keep}"))
         self._saved: list[Path] = []
-        self._saving = threading.Lock()
+        self._lock = threading.Lock()
 
     def save(self, sess: Session | None, path: str | os.PathLike[str], global_step: Any = None) -> str:
-        """Writes `path`, or `path-STEP`, plus ".safetensors". Returns the path to give to `restore`.
+        """Writes a checkpoint named `path`, or `path-STEP`, plus ".safetensors". Returns the path for `restore`.
 
-        `sess` is None for variables that are in no graph.
+        Pass None as `sess` for variables that are in no graph.
         """
         variables = self._variables()
         slots, prefix = _slots(variables, sess), _as_path(path)
@@ -84,8 +102,8 @@ class Saver:
             is_fetch = isinstance(global_step, GraphMember | str) and sess is not None
             with numpy_errors():
                 prefix += f"-{operator.index(sess.run(global_step) if sess and is_fetch else global_step)}"
-        with self._saving:
-            checkpoint.write(prefix, dict(zip(variables, map(on_host, state.read_all(slots)), strict=True)))
+        with self._lock:
+            checkpoint.save_arrays(prefix, dict(zip(variables, map(on_host, state.read_all(slots)), strict=True)))
             file = Path(prefix + checkpoint.SUFFIX).resolve()
             self._saved = [*(other for other in self._saved if other != file), file]
             while self._max_to_keep and len(self._saved) > self._max_to_keep:
@@ -93,13 +111,13 @@ class Saver:
         return prefix
 
     def restore(self, sess: Session | None, path: str | os.PathLike[str]) -> None:
-        """Gives every variable its saved value or, if that raises, changes none. They need not be initialised."""
+        """Gives every variable its saved value, or raises and changes none. They need not be initialised first."""
         variables, prefix = self._variables(), _as_path(path)
         slots = _slots(variables, sess)
-        arrays = checkpoint.read(prefix, self._own, folders=self._owners)
-        for folder, owner in self._owners.items():
-            omitted = owner._omitted(_under(folder, arrays), self._own)
-            arrays |= {f"{folder}/{key}": array for key, array in omitted.items()}
+        arrays = checkpoint.load_arrays(prefix, self._direct, key_prefixes=self._stateful)
+        for owner_path, owner in self._stateful.items():
+            omitted = owner._omitted(_subtree(owner_path, arrays), self._direct)
+            arrays |= {f"{owner_path}/{key}": array for key, array in omitted.items()}
         for key, variable in variables.items():
             if key not in arrays:
                 raise NotFoundError(located(f"the checkpoint {prefix!r} lacks {key}"))
@@ -108,17 +126,18 @@ class Saver:
                 raise error(located(f"{key!r} is {spec} in the checkpoint, but the variable is {variable._spec}"))
         with state.taking_turns(slots):
             state.commit(slots, [arrays[key] for key in variables])
-        for folder, owner in self._owners.items():
-            owner._adopt(_under(folder, arrays), self._own)
+        for owner_path, owner in self._stateful.items():
+            owner._adopt(_subtree(owner_path, arrays), self._direct)
 
     def _variables(self) -> dict[str, Variable]:
-        """An optimizer makes most of its variables at its first step."""
-        states = {path: owner._state(self._own) for path, owner in self._owners.items()}
+        """Returns all the variables to save, by key. An optimizer creates most of its own at its first step."""
+        states = {path: owner._state(self._direct) for path, owner in self._stateful.items()}
         owned = ((f"{path}/{key}", variable) for path, own in states.items() for key, variable in own.items())
-        return _keyed([*self._own.items(), *owned])
+        return _unique_keys([*self._direct.items(), *owned])
 
 
-def _under(path: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+def _subtree(path: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Returns the arrays whose keys are under `path`, with that prefix removed."""
     return {key.removeprefix(f"{path}/"): array for key, array in arrays.items() if key.startswith(f"{path}/")}
 
 
@@ -132,7 +151,7 @@ def _slots(variables: Mapping[str, Variable], sess: Session | None) -> list[stat
     return [variable._slot for variable in variables.values()]
 
 
-def _as_path(path: Any) -> str:
+def _as_path(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
         hint = ". ff.latest_checkpoint gives None when there is no checkpoint" if path is None else ""
         raise InvalidArgumentError(located(f"a checkpoint's path cannot be {path!r}{hint}"))
