@@ -1,4 +1,4 @@
-"""`python -m fusedflow info` and `python -m fusedflow clear-cache`."""
+"""The command line: `python -m fusedflow info` and `python -m fusedflow clear-cache`."""
 
 import argparse
 import platform
@@ -19,7 +19,9 @@ def info() -> None:
     print(f"fusedflow {fusedflow.__version__}, Python {platform.python_version()}, {libraries}")
     print(f"devices: CPU:0 ({host.name()}, {8 * host.vector_bytes()}-bit vectors, {options.threads} threads)")
     count, reason = gpus.census()
-    cards = ", ".join(f"GPU:{index}" for index in range(count)) + " (simulated)" * gpus.IS_SIMULATED
+    cards = ", ".join(f"GPU:{index}" for index in range(count))
+    if gpus.IS_SIMULATED:
+        cards += " (simulated)"
     print(f"         {cards or f'no GPU: {reason}'}")
     print(f"plugins: built-in ({len(registry.OPS)} ops)")
     discovery.discover()

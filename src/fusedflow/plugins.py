@@ -1,4 +1,4 @@
-"""The ops that installed plugins publish, each under its name. Asking for one loads the plugins."""
+"""The ops that installed plugins register, each under its name. The first access loads the plugins."""
 
 from fusedflow._features.authoring.discovery import discover as _discover
 from fusedflow._features.authoring.user_op import UserOp as _UserOp
@@ -11,7 +11,7 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> _UserOp:
-    if name.startswith("__"):  # Tools ask every module for these.
+    if name.startswith("__"):  # Introspection tools probe every module for these, which must not load the plugins.
         raise AttributeError(name)
     if name not in (names := __dir__()):
         raise AttributeError(f"no plugin has an op named {name!r}. There are: {', '.join(sorted(names)) or 'none'}")

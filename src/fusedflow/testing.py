@@ -1,4 +1,4 @@
-"""For the authors of ops: the checker that the built-in ops pass, and a plugin for the length of one test."""
+"""Test helpers for the authors of ops: `check_op` verifies an op's rules, and `load_plugin` loads a plugin briefly."""
 
 from fusedflow._features.authoring.checker import check_op
 from fusedflow._features.authoring.discovery import load_plugin

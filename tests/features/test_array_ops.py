@@ -88,7 +88,7 @@ def test_an_op_cannot_write_to_its_inputs(jit):
     assert not x.any()
 
 
-def test_nor_can_a_library_that_ignores_the_flag():
+def test_a_library_that_ignores_the_read_only_flag_cannot_write_to_inputs():
     @ff.array_op(result=same)
     def factor(a):
         return scipy.linalg.lu_factor(a, overwrite_a=True)[0]

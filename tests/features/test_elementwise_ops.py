@@ -1,4 +1,4 @@
-"""`elementwise_op`, as an op's author meets it."""
+"""`elementwise_op`, tested as an op's author would use it."""
 
 import math
 import pickle

@@ -23,7 +23,7 @@ def _result(*specs: Any) -> ff.TensorSpec:
 
 
 def _as_leading_axis(inputs: Sequence[Any], axes: Sequence[int | None]) -> list[Any]:
-    """The ops broadcast, so a batch is only one more axis in front of all the others."""
+    """Aligns mapped inputs so that the batch axis precedes all others. Broadcasting then does the batching."""
     rank = max(x.ndim - (axis is not None) for x, axis in zip(inputs, axes, strict=True))
     return [
         x if axis is None else np.expand_dims(x, tuple(range(1, rank + 2 - x.ndim)))
@@ -41,8 +41,8 @@ def _next(x: Any, like: Any) -> Any:
     return np.concatenate([x[..., 1:], np.zeros_like(x[..., :1])], -1)
 
 
-def _none_of(x: Any) -> Any:
-    """No elements, for their dtype: Numba has no `result_type`."""
+def _empty(x: Any) -> Any:
+    """Returns an empty array of the same dtype. Adding these promotes dtypes, since Numba has no `result_type`."""
     return x.ravel()[:0]
 
 
@@ -58,8 +58,8 @@ def _recurrence_gradient(g: Any, y: Any, a: Any, _b: Any) -> tuple[Any, Any]:
     jit=True,
 )
 def linear_recurrence(a: Any, b: Any) -> Any:
-    """`y[0] = b[0]`, and then `y[t] = a[t] * y[t - 1] + b[t]`."""
-    y = np.empty(np.broadcast_shapes(a.shape, b.shape), (_none_of(a) + _none_of(b)).dtype)
+    """Computes `y[0] = b[0]`, and then `y[t] = a[t] * y[t - 1] + b[t]`."""
+    y = np.empty(np.broadcast_shapes(a.shape, b.shape), (_empty(a) + _empty(b)).dtype)
     all_factors, all_terms = np.broadcast_to(a, y.shape), np.broadcast_to(b, y.shape)
     for row in np.ndindex(y.shape[:-1]):
         factors, terms, values = all_factors[row], all_terms[row], y[row]
@@ -107,7 +107,7 @@ def _solve_gradient(g: Any, x: Any, lower: Any, diagonal: Any, upper: Any, _rhs:
 def solve_tridiagonal(lower: Any, diagonal: Any, upper: Any, rhs: Any) -> Any:
     """Solves `lower[i] x[i - 1] + diagonal[i] x[i] + upper[i] x[i + 1] = rhs[i]`. Terms beyond the ends are ignored."""
     shape = np.broadcast_shapes(lower.shape, diagonal.shape, upper.shape, rhs.shape)
-    x = np.empty(shape, (_none_of(lower) + _none_of(diagonal) + _none_of(upper) + _none_of(rhs)).dtype)
+    x = np.empty(shape, (_empty(lower) + _empty(diagonal) + _empty(upper) + _empty(rhs)).dtype)
     lowers, diagonals = np.broadcast_to(lower, shape), np.broadcast_to(diagonal, shape)
     uppers, sides = np.broadcast_to(upper, shape), np.broadcast_to(rhs, shape)
     bands = np.empty((3, shape[-1]), x.dtype)

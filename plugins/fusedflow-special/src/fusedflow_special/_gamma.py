@@ -1,7 +1,7 @@
 """The logarithm of the gamma function, and its derivatives.
 
-Below `_LARGE` an argument is stepped into [1, 2), where a polynomial has the function's roots factored out. Above it,
-Stirling's series is exact to rounding. Negative arguments are reflected.
+Below `_LARGE`, the recurrence reduces an argument to [1, 2), where a polynomial has the function's roots factored out.
+Above it, Stirling's series is exact to rounding. Negative arguments use the reflection formula.
 """
 
 import math
@@ -16,13 +16,13 @@ _LARGE = 10
 
 
 def _stirling(n: int, inverse: float) -> float:
-    """The Bernoulli terms of the series for derivative `n` of digamma, over `inverse**(n + 2)`."""
+    """Sums the Bernoulli terms of the series for derivative `n` of digamma, divided by `inverse**(n + 2)`."""
     terms = [b * math.factorial(2 * k + n - 1) / math.factorial(2 * k) for k, b in enumerate(BERNOULLI, 1)]
     return polynomial(terms[::-1], inverse * inverse)
 
 
 def _angle(x: float) -> float:
-    """Pi times x, less its whole half turns, which are taken off exactly."""
+    """Returns `pi * x` reduced to [-pi/2, pi/2]. The integer part of `x` is removed first, which is exact."""
     return math.pi * (x - round(x))
 
 
@@ -38,6 +38,7 @@ def _log_gamma(x: float) -> float:
 
 @ff.elementwise_op(implements=scipy.special.gammaln, gradient=lambda g, y, x: g * digamma(x))
 def gammaln(x: float) -> float:
+    """The logarithm of the absolute value of the gamma function."""
     of_size = _log_gamma(abs(x))
     if math.isinf(x) or x >= 0:
         return x if x == -math.inf else of_size
@@ -47,7 +48,7 @@ def gammaln(x: float) -> float:
 
 
 def _plus_reciprocal(numerator: float, denominator: float, x: float) -> tuple[float, float]:
-    """A sum of fractions needs only one division."""
+    """Adds `1 / x` to a fraction if `x >= 1`. Keeping a common denominator leaves one division for the whole sum."""
     return (numerator * x + denominator, denominator * x) if x >= 1 else (numerator, denominator)
 
 
@@ -70,6 +71,7 @@ def _nonnegative(x: float) -> float:
 
 @ff.elementwise_op(implements=scipy.special.digamma, gradient=lambda g, y, x: g * _polygamma(x, n=1))
 def digamma(x: float) -> float:
+    """The derivative of `gammaln`."""
     value = _digamma(_nonnegative(x))
     if x < 0:
         return math.nan if x == round(x) else value - math.pi / math.tan(_angle(x))
@@ -77,7 +79,7 @@ def digamma(x: float) -> float:
 
 
 def _cotangent_derivative(n: int) -> list[float]:
-    """Derivative `n` of pi cot(pi x), as a polynomial in the cotangent."""
+    """Returns derivative `n` of `pi * cot(pi * x)`, as the coefficients of a polynomial in the cotangent."""
     rising = [0.0, math.pi]
     for _ in range(n):
         slope = [-math.pi * power * coefficient for power, coefficient in enumerate(rising)][1:]
@@ -87,7 +89,7 @@ def _cotangent_derivative(n: int) -> list[float]:
 
 @ff.elementwise_op(gradient=lambda g, y, x, *, n: g * _polygamma(x, n=n + 1), name="polygamma")
 def _polygamma(x: float, *, n: int) -> float:
-    """Derivative `n` of digamma, from 1 up: the first terms of its sum, and the series for the rest."""
+    """Returns derivative `n >= 1` of digamma: the first terms of its sum, plus the asymptotic series for the rest."""
     start, steps = _nonnegative(x), _LARGE + n
     inverse = 1 / (start + steps)
     series = math.factorial(n - 1) + inverse * (math.factorial(n) / 2 + inverse * _stirling(n, inverse))

@@ -1,1 +1,1 @@
-"""New ops from plain Python, and finding the plugins that publish them."""
+"""User-defined ops, written in plain Python, and the discovery of the plugins that register them."""

@@ -1,4 +1,4 @@
-"""`array_op`: any function of whole arrays, as a step between kernels."""
+"""`array_op`: an op made from any function of whole arrays, which runs as a step between kernels."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -22,10 +22,12 @@ def _read_only(array: Array) -> Array:
 
 
 class ArrayOp(UserOp):
+    """The op that `array_op` returns."""
+
     def __init__(self, fn: Any, result: Rule, jit: bool, implements: Any, name: str | None, **rules: Any) -> None:
         if not callable(result):
             raise DTypeError(located("result= must be a function from the inputs' TensorSpecs to the result's"))
-        super().__init__(fn, name, implements, freezes_body=jit, **rules)
+        super().__init__(fn, name, implements, compiles_body=jit, **rules)
         self._result, self._jit = result, jit
 
     def _apply(self, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
@@ -51,7 +53,7 @@ class ArrayOp(UserOp):
                 if not isinstance(error, FusedFlowError):
                     error.add_note(f"  in the op {self._name}, defined at {self._location}")
                 raise
-            return self._checked(returned, declared)
+            return self._check_results(returned, declared)
 
         return self._op(
             attrs, evaluate=evaluate, result=result, may_fail=True, remake=functools.partial(self._make, attrs)
@@ -64,7 +66,8 @@ class ArrayOp(UserOp):
         return Spec(declared.shape, declared.dtype)  # type: ignore[arg-type]
 
     def _interpreted(self, attrs: dict[str, Any], arrays: Sequence[Array]) -> Any:
-        # Copies, since some C code ignores the flag (SciPy's `overwrite_a` does), and the body may keep its results.
+        # Copy the inputs, since some C code ignores the read-only flag (SciPy's `overwrite_a` does). Copy the results,
+        # since the body may keep them.
         try:
             returned = self._fn(*(_read_only(array.copy("K")) for array in arrays), **attrs)
         except ValueError as error:
@@ -80,28 +83,31 @@ class ArrayOp(UserOp):
         function, given = rebind(self._body), list(map(rebind, attrs.values()))
 
         def run(arrays: Sequence[Array]) -> Any:
-            # One layout, so that Numba compiles once. It refuses a write to a read-only array as it does so.
+            # Use one layout, so that Numba compiles once. It rejects a write to a read-only array at compile time.
             operands = [_read_only(np.require(array, requirements=["C", "A"])) for array in arrays]
             with self._compiling():
                 returned = function(*operands, *given)
 
-            def own(result: Any) -> Any:
+            def unaliased(result: Any) -> Any:
                 return result.copy() if any(np.may_share_memory(result, x) for x in operands) else result
 
-            return tuple(map(own, returned)) if isinstance(returned, tuple | list) else own(returned)
+            return tuple(map(unaliased, returned)) if isinstance(returned, tuple | list) else unaliased(returned)
 
         return run
 
-    def _checked(self, returned: Any, declared: Spec | tuple[Spec, ...]) -> tuple[Array, ...]:
-        due = [declared] if isinstance(declared, Spec) else list(declared)
+    def _check_results(self, returned: Any, declared: Spec | tuple[Spec, ...]) -> tuple[Array, ...]:
+        """Returns the body's results as arrays, after checking them against what the result rule declared."""
+        expected = [declared] if isinstance(declared, Spec) else list(declared)
         returned = tuple(returned) if isinstance(returned, list) and not isinstance(declared, Spec) else returned
         arrays = tuple(map(np.asarray, returned if isinstance(returned, tuple) else [returned]))
         found = [Spec(array.shape, array.dtype) for array in arrays]
-        if found != due:
-            gave, promised = (", ".join(map(str, specs)) for specs in (found, due))
-            error = DTypeError if [spec.shape for spec in found] == [spec.shape for spec in due] else ShapeError
+        if found != expected:
+            actual_text, expected_text = (", ".join(map(str, specs)) for specs in (found, expected))
+            error = DTypeError if [spec.shape for spec in found] == [spec.shape for spec in expected] else ShapeError
             raise error(
-                located(f"the op {self._name} gave {gave}, but its result rule says {promised}", self._location)
+                located(
+                    f"the op {self._name} gave {actual_text}, but its result rule says {expected_text}", self._location
+                )
             )
         return arrays
 
@@ -121,16 +127,23 @@ def array_op(  # type: ignore[misc]
     implements: Callable[..., Any] | None = None,
     name: str | None = None,
 ) -> Any:
-    """Makes an op from a pure function of arrays. Keyword-only parameters are fixed attributes.
+    """Makes an op from a pure function of arrays. Its keyword-only parameters are static attributes.
 
     Args:
-        result: `result(*specs, **attrs)` gives the `TensorSpec` of the result, or a tuple of them for several.
-        gradient: `gradient(g, y, *inputs, **attrs)` is array code that gives a cotangent, or None, for each input.
-        jvp: `jvp(tangents, y, *inputs, **attrs)`, if forward mode cannot be derived from the gradient.
-        batch: `batch(inputs, axes, **attrs)` gives `(result, axis)` under `vmap`. Without it the op is looped.
+        result: `result(*specs, **attrs)` returns the `TensorSpec` of the result, or a tuple of them for several.
+        gradient: `gradient(g, y, *inputs, **attrs)` is array code that returns a cotangent, or None, for each input.
+        jvp: `jvp(tangents, y, *inputs, **attrs)` returns the tangent, if that cannot be derived from the gradient.
+        batch: `batch(inputs, axes, **attrs)` returns `(result, axis)` under `vmap`. Without it the op is looped.
         jit: compile the function with Numba. Otherwise it may be any Python.
-        implements: a ufunc or NumPy function that is to dispatch to this op.
-        name: by default, the function's.
+        implements: a ufunc or NumPy function that should dispatch to this op.
+        name: the op's name. The default is the function's.
+
+    Example:
+        >>> @ff.array_op(result=lambda x: x, gradient=lambda g, y, x: g[::-1])
+        ... def reverse(x):
+        ...     return x[::-1]
+        >>> ff.grad(lambda x: reverse(x)[0])(np.zeros(3))
+        array([0., 0., 1.])
     """
 
     def make(body: Callable[..., Any]) -> ArrayOp:

@@ -1,4 +1,4 @@
-"""Loading the installed plugins, the first time that something asks for an op that is not there."""
+"""Loads the installed plugins, the first time that something needs an op that is not built in."""
 
 import contextvars
 import functools
@@ -18,19 +18,19 @@ from fusedflow._frontend.numpy.fallback import any_other
 from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS
 from fusedflow.errors import DTypeError
 
-#: What became of each installed plugin: its distribution, and the names of its ops or why it has none.
+#: For each installed plugin: its distribution, and the names of its ops or the reason that it did not load.
 FOUND: list[tuple[str, str]] = []
 _lock = threading.RLock()
 
 
-def _publish(plugin: object) -> list[UserOp]:
+def _register(plugin: object) -> list[UserOp]:
     ops = registry.offered_by(plugin)
     for op in ops:
         if not isinstance(op, UserOp):
             raise DTypeError(f"register takes an op from elementwise_op or array_op, not {type(op).__name__}")
     registry.add(ops)
     for op in ops:
-        # What is installed must not change what already works.
+        # Installing a plugin must not change a function that already has an op.
         if op.implements is not None and op.implements not in NUMPY_FUNCTIONS:
             NUMPY_FUNCTIONS[op.implements] = op._dispatcher()
     return ops
@@ -48,40 +48,41 @@ def _unloaded() -> dict[tuple[str, str], Any]:
 
 
 def _load_installed() -> list[str]:
+    """Loads each plugin that is not loaded yet, and returns a warning message for each that fails."""
     IS_DISCOVERING.set(True)
-    complaints = []
+    messages = []
     for key, point in list(_unloaded().items()):
-        # One that is still being imported, and has asked for another's op, may not have its hook yet.
-        is_half_done = getattr(getattr(sys.modules.get(point.module), "__spec__", None), "_initializing", False)
-        if is_half_done or not _unloaded().pop(key, None):
+        # A plugin that is still being imported, and has asked for another plugin's op, may not have its hook yet.
+        is_importing = getattr(getattr(sys.modules.get(point.module), "__spec__", None), "_initializing", False)
+        if is_importing or not _unloaded().pop(key, None):
             continue
         try:
-            FOUND.append((key[0], ", ".join(op.name for op in _publish(point.load()))))
+            FOUND.append((key[0], ", ".join(op.name for op in _register(point.load()))))
         except (Exception, SystemExit) as error:
             cause = f"{type(error).__name__}: {error}"
             FOUND.append((key[0], f"not loaded: {cause}"))
-            complaints.append(f"the fusedflow plugin {point.value} of {key[0]} was not loaded. {cause}")
-    return complaints
+            messages.append(f"the fusedflow plugin {point.value} of {key[0]} was not loaded. {cause}")
+    return messages
 
 
 def discover() -> None:
     with _lock:
         if not switch(os.environ.get("FUSEDFLOW_PLUGINS") or "on", "FUSEDFLOW_PLUGINS") or not _unloaded():
             return
-        # A new context, since this may be the middle of a trace.
-        complaints = contextvars.Context().run(_load_installed)
-    for complaint in complaints:
-        warnings.warn_explicit(complaint, RuntimeWarning, *user_location())
+        # Use a fresh context, since this may be called in the middle of a trace.
+        messages = contextvars.Context().run(_load_installed)
+    for message in messages:
+        warnings.warn_explicit(message, RuntimeWarning, *user_location())
 
 
 def implementer_of(function: Callable[..., Any]) -> UserOp | None:
-    """The plugin's op for a ufunc."""
+    """Returns the plugin op that implements a ufunc, or None."""
     discover()
     return next((op for op in registry.OPS.values() if isinstance(op, UserOp) and op.implements is function), None)
 
 
 def plugin_or_numpy(function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Handles a function that has no op so far."""
+    """Calls a function that has no op yet: through a plugin's op if there is one, or else through the fallback."""
     discover()
     if function in NUMPY_FUNCTIONS:
         return NUMPY_FUNCTIONS[function](*args, **kwargs)
@@ -90,13 +91,13 @@ def plugin_or_numpy(function: Callable[..., Any], name: str, args: Any, kwargs: 
 
 @contextmanager
 def load_plugin(plugin: object) -> Iterator[None]:
-    """Within this, a module with a `fusedflow_register_ops` hook is loaded as if it were installed.
+    """Within this context, a module with a `fusedflow_register_ops` hook is loaded as if it were installed.
 
-    A fault that would be a warning for an installed plugin is raised. An op that is registered already is let be.
+    A fault that would be a warning for an installed plugin is raised. Ops that were already registered stay so.
     """
     discover()
     functions, names = dict(NUMPY_FUNCTIONS), set(registry.OPS)
-    ops = _publish(plugin)
+    ops = _register(plugin)
     try:
         yield
     finally:

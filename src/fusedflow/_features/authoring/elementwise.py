@@ -1,4 +1,4 @@
-"""`elementwise_op`: a scalar Python function, in the fused loop."""
+"""`elementwise_op`: an op made from a scalar Python function, which runs inside the fused loop."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from fusedflow._base.locations import located
 from fusedflow._compiler.passes.common_subexpressions import merge_common_subexpressions
 from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.folding import simplify
-from fusedflow._features.authoring.branches import Followed, follow, scalar_function
+from fusedflow._features.authoring.branches import ScalarTrace, scalar_function, trace_scalar_body
 from fusedflow._features.authoring.user_op import UserOp
 from fusedflow._frontend.control.bodies import is_harmless
 from fusedflow._frontend.control.branching import branch
@@ -28,35 +28,37 @@ from fusedflow.errors import DTypeError, InvalidArgumentError
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
-#: How an op is run: on NumPy, and in a kernel.
-_Forms = tuple[Callable[..., Array], Callable[..., Expr]]
+#: An op's two implementations: on NumPy arrays, and on scalar expressions in a kernel.
+_Implementations = tuple[Callable[..., Array], Callable[..., Expr]]
 
 
 def _on_selected_values(mask: Any, function: Callable[..., Tensor], operands: Sequence[Any]) -> Tensor:
-    """A body that may fail or never end sees a selected element in the place of each other one."""
+    """Applies an op under a mask. If it may raise or loop forever, a selected element replaces each masked one."""
     graph, _ = trace_body(lambda: [function(*operands)], [], "an op")
     if is_harmless(graph) or not mask.size:
         return function(*operands)
 
-    def stand_in(x: Any) -> Any:
+    def safe_operand(x: Any) -> Any:
         is_selected = isinstance(x, Tensor) and x.ndim >= mask.ndim and x.shape[-mask.ndim] > 1
         return np.where(mask, x, np.take(x, mask.argmax()[None], -mask.ndim)) if is_selected else x
 
     shape, dtype = graph.outputs[0].spec
-    return branch(mask.any(), lambda: [function(*map(stand_in, operands))], lambda: [filled(shape, 0, dtype)])[0]
+    return branch(mask.any(), lambda: [function(*map(safe_operand, operands))], lambda: [filled(shape, 0, dtype)])[0]
 
 
 class ElementwiseOp(UserOp):
+    """The op that `elementwise_op` returns."""
+
     def __init__(self, fn: Any, *, dtype: Any, implements: Any, name: str | None, **rules: Rule | None) -> None:
         self._dtype = None if dtype is None else as_dtype(dtype)
         if self._dtype is not None and self._dtype.kind == "c":
             raise DTypeError(located("an elementwise op cannot give complex values. Use array_op"))
-        super().__init__(fn, name, implements, freezes_body=True, **rules)
+        super().__init__(fn, name, implements, compiles_body=True, **rules)
 
-    def _giving(self, dtype: DType, operands: tuple[Tensor, ...]) -> Tensor:
-        """Large integers would not survive the usual float64."""
+    def _call_with_dtype(self, dtype: DType, operands: tuple[Tensor, ...]) -> Tensor:
+        """Computes an integer result directly in `dtype`, since the default float64 would round large integers."""
         if dtype.kind == "f" or self._dtype or self._body.__kwdefaults__:
-            return super()._giving(dtype, operands)
+            return super()._call_with_dtype(dtype, operands)
         return self._apply(operands, {}, dtype)  # type: ignore[no-any-return]
 
     def _as_helper(self) -> Any:
@@ -73,7 +75,7 @@ class ElementwiseOp(UserOp):
         def with_attributes(*args: Any, **attrs: Any) -> Any:
             return convert(body(*args, **attrs))
 
-        # Numba cannot compile **.
+        # Numba cannot compile `**attrs`, so that form is used only when there are attributes.
         return with_attributes if body.__code__.co_kwonlyargcount else lambda *args: convert(body(*args))
 
     def _apply(self, inputs: tuple[Any, ...], attrs: dict[str, Any], dtype: DType | None = None) -> Any:
@@ -84,8 +86,8 @@ class ElementwiseOp(UserOp):
             raise DTypeError(located(f"{self._name} is an elementwise op, so it takes one or more real arrays"))
         dtype = dtype or self._dtype or (promoted if promoted.kind == "f" else _FLOAT64)
         # The body works in one float dtype, which is no narrower than the result.
-        wide = [_FLOAT64] * (promoted.kind != "f" or dtype.kind in "iu")
-        floats = np.result_type(_FLOAT32, *wide, *(kind for kind in (promoted, dtype) if kind.kind == "f"))
+        narrowest = _FLOAT64 if promoted.kind != "f" or dtype.kind in "iu" else _FLOAT32
+        floats = np.result_type(narrowest, *(kind for kind in (promoted, dtype) if kind.kind == "f"))
         kinds = [result_dtype([operand]) for operand in operands]
         natural = tuple(floats if k.kind == "f" else k if k.kind == "b" or k == np.uint64 else INT64 for k in kinds)
         working = dtype if dtype in FUSED_DTYPES else _FLOAT32
@@ -96,16 +98,18 @@ class ElementwiseOp(UserOp):
     def _make(
         self, natural: Sequence[DType], attrs: dict[str, Any], floats: DType, dtype: DType
     ) -> tuple[Op, Sequence[DType]]:
-        def followed(dtypes: Sequence[DType]) -> Followed | None:
-            return None if np.uint64 in dtypes else follow(self._body, dtypes, attrs, floats, dtype, self._location)
+        def try_trace(dtypes: Sequence[DType]) -> ScalarTrace | None:
+            if np.uint64 in dtypes:
+                return None
+            return trace_scalar_body(self._body, dtypes, attrs, floats, dtype, self._location)
 
-        dtypes, found = natural, followed(natural)
-        # As for a ufunc, ints become floats where the result is one, unless the body has to have them as ints.
+        dtypes, traced = natural, try_trace(natural)
+        # As for a ufunc, integer inputs are converted if the result is a float, unless the body needs integers.
         as_floats = tuple(floats if kind.kind in "iu" else kind for kind in natural)
-        may_convert = dtype.kind == "f" and as_floats != natural and not (found and found.divides_integers)
-        if may_convert and (with_floats := followed(as_floats)):
-            dtypes, found = as_floats, with_floats
-        evaluate, body = self._inlined(*found) if found else self._by_numba(dtypes, attrs, dtype)
+        may_convert = dtype.kind == "f" and as_floats != natural and not (traced and traced.divides_integers)
+        if may_convert and (with_floats := try_trace(as_floats)):
+            dtypes, traced = as_floats, with_floats
+        evaluate, body = self._inlined(*traced) if traced else self._by_numba(dtypes, attrs, dtype)
 
         def result(*specs: Spec) -> Spec:
             return Spec(specs[0].shape, dtype)
@@ -116,28 +120,31 @@ class ElementwiseOp(UserOp):
         return self._op(attrs, evaluate=evaluate, result=result, kind=Elementwise(body), remake=remake), dtypes
 
     def _failure(self, error: type[Exception], message: str) -> Failure:
-        return Failure(error, located(f"the op {self._name} failed{': ' * bool(message)}{message}", self._location))
+        detail = f": {message}" if message else ""
+        return Failure(error, located(f"the op {self._name} failed{detail}", self._location))
 
-    def _inlined(self, graph: DataflowGraph, raised: Sequence[Failure]) -> _Forms:
+    def _inlined(self, graph: DataflowGraph, raised: Sequence[Failure]) -> _Implementations:
+        """Implements the op from the graph of its body, which vectorises as built-in ops do."""
         graph = remove_dead_code(merge_common_subexpressions(simplify(graph)))
         failures, function = [self._failure(f.error, f.message) for f in raised], scalar_function(graph)
 
         def evaluate(*arrays: Array) -> Array:
             values, *conditions = interpret(graph, arrays)
-            for failure, happens in zip(failures, conditions, strict=True):
-                if arrays[0].size and happens.any():
+            for failure, is_raised in zip(failures, conditions, strict=True):
+                if arrays[0].size and is_raised.any():
                     self._raise(failure)
             return values if values.shape == arrays[0].shape else np.full(arrays[0].shape, values)
 
         def body(*operands: Expr) -> Expr:
             value, *conditions = function(*operands)
-            for failure, happens in zip(failures, conditions, strict=True):
-                value = require(~happens, value, failure)
+            for failure, is_raised in zip(failures, conditions, strict=True):
+                value = require(~is_raised, value, failure)
             return value
 
         return evaluate, body
 
-    def _by_numba(self, dtypes: Sequence[DType], attrs: dict[str, Any], dtype: DType) -> _Forms:
+    def _by_numba(self, dtypes: Sequence[DType], attrs: dict[str, Any], dtype: DType) -> _Implementations:
+        """Implements the op as a call to the body, compiled by Numba, for each element."""
         with self._compiling():
             from fusedflow._compiler.backends.cpu import foreign_code
 
@@ -175,14 +182,21 @@ def elementwise_op(  # type: ignore[misc]
     implements: Callable[..., Any] | None = None,
     name: str | None = None,
 ) -> Any:
-    """Makes an op that broadcasts and fuses from a function of scalars. Keyword-only parameters are fixed attributes.
+    """Makes a broadcasting, fusable op from a function of scalars. Its keyword-only parameters are static attributes.
 
     Args:
-        gradient: `gradient(g, y, *inputs, **attrs)` is array code that gives a cotangent, or None, for each input.
-        jvp: `jvp(tangents, y, *inputs, **attrs)`, if forward mode cannot be derived from the gradient.
-        dtype: of the result. By default it is the inputs' promoted dtype, or float64 for ints and bools.
-        implements: a ufunc or NumPy function that is to dispatch to this op.
-        name: by default, the function's.
+        gradient: `gradient(g, y, *inputs, **attrs)` is array code that returns a cotangent, or None, for each input.
+        jvp: `jvp(tangents, y, *inputs, **attrs)` returns the tangent, if that cannot be derived from the gradient.
+        dtype: the result's dtype. The default is the inputs' promoted dtype, or float64 for ints and bools.
+        implements: a ufunc or NumPy function that should dispatch to this op.
+        name: the op's name. The default is the function's.
+
+    Example:
+        >>> @ff.elementwise_op(gradient=lambda g, y, x: g * (x > 0))
+        ... def relu(x):
+        ...     return x if x > 0 else 0.0
+        >>> ff.grad(lambda x: relu(x).sum())(np.array([-1.0, 2.0]))
+        array([0., 1.])
     """
     make = functools.partial(ElementwiseOp, gradient=gradient, jvp=jvp, dtype=dtype, implements=implements, name=name)
     return make if fn is None else make(fn)

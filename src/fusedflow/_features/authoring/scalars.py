@@ -1,4 +1,4 @@
-"""Symbolic scalars, on which a scalar body runs to give a graph of built-in ops.
+"""Symbolic scalars. Running a scalar body on them builds a graph of built-in ops.
 
 They promote as Python's numbers do, except that every float has one dtype and every int is an int64.
 """
@@ -11,7 +11,7 @@ import math
 import numbers
 import operator
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -30,22 +30,22 @@ NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
 
 
 class Interruption(BaseException):
-    """Leaves the body. It is no `Exception`, so that the body's own handlers let it by."""
+    """Unwinds the body. It is not an `Exception`, so the body's own handlers do not catch it."""
 
 
-class Scalars:
-    """Makes the nodes of one body. Equal ones are one object."""
+class ScalarBuilder:
+    """Builds the nodes of one body, and holds the state of the current path. Equal nodes are shared."""
 
     def __init__(self, floats: DType, location: Location, is_for_integers: bool) -> None:
         self.floats, self._location, self._is_for_integers = floats, location, is_for_integers
-        #: The scalar body of a ufunc that has no built-in op, or None.
+        #: Returns a plugin's scalar body for a ufunc that has no built-in op, or None.
         self.implementation: Callable[[np.ufunc], Any] = lambda _: None
         self._nodes: dict[Hashable, Value] = {}
-        #: What is taken to be true or false on the path that is being followed.
+        #: The path condition: the value assumed for each branch on the current path.
         self.assumed: dict[Value, bool] = {}
-        #: Why the body was left: a condition that is not yet assumed, or something that cannot be followed.
+        #: Why the body was interrupted: a branch that has no assumed value yet, or an unsupported operation.
         self.undecided: Value | None = None
-        self.is_defeated = False
+        self.has_given_up = False
 
     def node(self, op: Op, /, *inputs: Value, **attrs: Any) -> Value:
         key = (op, inputs, *attrs.values())
@@ -62,7 +62,7 @@ class Scalars:
         kind = (item.value.spec if isinstance(item, Scalar) else np.asarray(item)).dtype.kind
         return BOOL if kind == "b" else self.floats if kind == "f" else INT64
 
-    def common_dtype(self, items: Any) -> DType:
+    def common_dtype(self, items: Iterable[object]) -> DType:
         dtypes = set(map(self.dtype_of, items))
         return self.floats if self.floats in dtypes else BOOL if dtypes == {BOOL} else INT64
 
@@ -95,23 +95,25 @@ class Scalars:
         return Scalar(self, self.node(elementwise.WHERE, self.value(condition, BOOL), *choices))
 
     def give_up(self) -> NoReturn:
-        self.is_defeated = True
+        """Abandons symbolic execution, so that Numba compiles the body instead."""
+        self.has_given_up = True
         raise Interruption
 
 
 def _operators(ufunc: np.ufunc) -> tuple[Any, Any]:
-    return lambda a, b: a.maker.apply(ufunc, a, b), lambda b, a: b.maker.apply(ufunc, a, b)
+    """Returns the method for a binary operator, and its reflected form."""
+    return lambda a, b: a.builder.apply(ufunc, a, b), lambda b, a: b.builder.apply(ufunc, a, b)
 
 
 def _unary(ufunc: np.ufunc) -> Any:
-    return lambda x: x.maker.apply(ufunc, x)
+    return lambda x: x.builder.apply(ufunc, x)
 
 
 class Scalar:
-    __slots__ = ("maker", "value")
+    __slots__ = ("builder", "value")
 
-    def __init__(self, maker: Scalars, value: Value) -> None:
-        self.maker, self.value = maker, value
+    def __init__(self, builder: ScalarBuilder, value: Value) -> None:
+        self.builder, self.value = builder, value
 
     __add__, __radd__ = _operators(np.add)
     __sub__, __rsub__ = _operators(np.subtract)
@@ -140,31 +142,31 @@ class Scalar:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return self if name == "real" else self.maker.give_up()
+        return self if name == "real" else self.builder.give_up()
 
     def __array_function__(self, function: Any, _types: Any, args: Any, keywords: Any) -> Any:
         if keywords or len(args) != 3 or any(item is None for item in args) or function not in (np.clip, np.where):
-            self.maker.give_up()
-        return self.maker.choose(*args) if function is np.where else np.minimum(np.maximum(*args[:2]), args[2])
+            self.builder.give_up()
+        return self.builder.choose(*args) if function is np.where else np.minimum(np.maximum(*args[:2]), args[2])
 
     def __round__(self, digits: int | None = None) -> Any:
-        return self.maker.apply(np.rint, self) if digits is None else self.maker.give_up()
+        return self.builder.apply(np.rint, self) if digits is None else self.builder.give_up()
 
     def __bool__(self) -> bool:
-        condition = self.maker.value(self, BOOL)
-        if condition not in self.maker.assumed:
-            self.maker.undecided = self.maker.undecided or condition
+        condition = self.builder.value(self, BOOL)
+        if condition not in self.builder.assumed:
+            self.builder.undecided = self.builder.undecided or condition
             raise Interruption
-        return self.maker.assumed[condition]
+        return self.builder.assumed[condition]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *items: Any, **keywords: Any) -> Any:
-        return self.maker.apply(ufunc, *items) if method == "__call__" and not keywords else self.maker.give_up()
+        return self.builder.apply(ufunc, *items) if method == "__call__" and not keywords else self.builder.give_up()
 
     def __format__(self, _spec: str) -> str:
-        return "..."  # In the message of an error that the body raises.
+        return "..."  # Stands for the value in the message of an error that the body raises.
 
     def _needs_value(self, *_: Any, **__: Any) -> NoReturn:
-        self.maker.give_up()
+        self.builder.give_up()
 
     __float__ = __int__ = __index__ = __complex__ = __hash__ = __array__ = _needs_value
 
@@ -172,29 +174,31 @@ class Scalar:
 numbers.Number.register(Scalar)
 
 
-def _maker_of(items: Any) -> Scalars | None:
-    return next((item.maker for item in items if isinstance(item, Scalar)), None)
+def _builder_of(items: Iterable[object]) -> ScalarBuilder | None:
+    return next((item.builder for item in items if isinstance(item, Scalar)), None)
 
 
-def _on_floats(op: Op) -> Callable[..., Any]:
+def _math_function(op: Op) -> Callable[..., Any]:
+    """Makes a `math` function from an op. It takes symbolic scalars or plain numbers."""
+
     def function(*items: Any) -> Any:
-        if maker := _maker_of(items):
-            dtypes = (maker.floats, INT64 if op.implements is np.ldexp else maker.floats)
-            return Scalar(maker, maker.node(op, *map(maker.value, items, dtypes)))
+        if builder := _builder_of(items):
+            dtypes = (builder.floats, INT64 if op.implements is np.ldexp else builder.floats)
+            return Scalar(builder, builder.node(op, *map(builder.value, items, dtypes)))
         result = op.evaluate(*(item if op.implements is np.ldexp else float(item) for item in items)).item()
         return int(result) if op.name in ("floor", "ceil", "trunc") and math.isfinite(result) else result
 
     return function
 
 
-def _from_libm(name: str, c_name: str, at_failure: Callable[[float], float]) -> Op:
-    """A function that has no vector form, and is called lane by lane."""
+def _from_libm(name: str, c_name: str, on_error: Callable[[float], float]) -> Op:
+    """Makes an op for a function that has no vector form, and calls the C library for each lane."""
 
     def scalar(x: float) -> float:
         try:
             return float(getattr(math, name)(x))
         except (ValueError, OverflowError):
-            return at_failure(x)
+            return on_error(x)
 
     def evaluate(x: Any) -> Any:
         return np.vectorize(scalar, [float])(x).astype(np.asarray(x).dtype)
@@ -202,14 +206,16 @@ def _from_libm(name: str, c_name: str, at_failure: Callable[[float], float]) -> 
     return elementwise.Family().op(name, evaluate, lambda dtype: dtype, functools.partial(libm, c_name))
 
 
-_RENAMED = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "pow": "power"}
-_RENAMED |= {"asinh": "arcsinh", "acosh": "arccosh", "atanh": "arctanh"}
-_SAME = """exp exp2 expm1 log log1p log2 log10 sqrt cbrt sin cos tan sinh cosh tanh hypot fabs floor ceil trunc copysign
-isnan isinf isfinite fmod degrees radians ldexp nextafter""".split()
-_MATH = {name: _on_floats(_OPS[getattr(np, _RENAMED.get(name, name))]) for name in (*_RENAMED, *_SAME)}
+_NUMPY_NAMES = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "pow": "power"}
+_NUMPY_NAMES |= {"asinh": "arcsinh", "acosh": "arccosh", "atanh": "arctanh"}
+_SAME_NAMES = """exp exp2 expm1 log log1p log2 log10 sqrt cbrt sin cos tan sinh cosh tanh hypot fabs floor ceil trunc
+copysign isnan isinf isfinite fmod degrees radians ldexp nextafter""".split()
+_MATH = {
+    name: _math_function(_OPS[getattr(np, _NUMPY_NAMES.get(name, name))]) for name in (*_NUMPY_NAMES, *_SAME_NAMES)
+}
 _MATH |= {
-    name: _on_floats(_from_libm(name, c_name, at_failure))
-    for name, c_name, at_failure in (
+    name: _math_function(_from_libm(name, c_name, on_error))
+    for name, c_name, on_error in (
         ("erf", "erf", float),
         ("erfc", "erfc", float),
         ("lgamma", "lgamma", lambda _: math.inf),
@@ -226,39 +232,45 @@ _MATH["isclose"] = lambda a, b, *, rel_tol=1e-9, abs_tol=0.0: (
 
 MATH = types.ModuleType("math")
 vars(MATH).update(vars(math) | _MATH)
-#: What takes the place of the module and of its functions, by their identities.
+#: The symbolic replacements for `math` and its functions, by the `id` of the original.
 REPLACEMENTS = {id(math): MATH} | {id(getattr(math, name)): function for name, function in _MATH.items()}
 
 
-def _extreme(builtin: Any, beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def _min_or_max(builtin: Any, beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """Makes a version of `min` or `max` that uses selects instead of branches."""
+
     def function(*items: Any, **keywords: Any) -> Any:
         items = tuple(items[0]) if len(items) == 1 else items
-        if keywords or not (maker := _maker_of(items)):
+        if keywords or not (builder := _builder_of(items)):
             return builtin(items, **keywords)
-        return functools.reduce(lambda held, new: maker.choose(beats(new, held), new, held), items)
+        return functools.reduce(lambda best, new: builder.choose(beats(new, best), new, best), items)
 
     return function
 
 
 def _conversion(builtin: type) -> type:
+    """Makes a version of `float`, `int` or `bool` that also casts symbolic scalars."""
+
     class Meta(type):
         def __instancecheck__(cls, item: Any) -> bool:
-            return item.maker.give_up() if isinstance(item, Scalar) else isinstance(item, builtin)
+            return item.builder.give_up() if isinstance(item, Scalar) else isinstance(item, builtin)
 
         def __call__(cls, item: Any = 0) -> Any:
             if not isinstance(item, Scalar):
                 return builtin(item)
-            return Scalar(item.maker, item.maker.value(item, item.maker.dtype_of(builtin())))
+            return Scalar(item.builder, item.builder.value(item, item.builder.dtype_of(builtin())))
 
     return Meta(builtin.__name__, (), {"dtype": np.dtype(builtin)})
 
 
 _CONVERSIONS: dict[type, type] = {builtin: _conversion(builtin) for builtin in (float, int, bool)}
 BUILTINS = vars(builtins) | {
-    "max": _extreme(max, operator.gt),
-    "min": _extreme(min, operator.lt),
+    "max": _min_or_max(max, operator.gt),
+    "min": _min_or_max(min, operator.lt),
     **{builtin.__name__: conversion for builtin, conversion in _CONVERSIONS.items()},
-    "type": lambda item: item.maker.give_up() if isinstance(item, Scalar) else _CONVERSIONS.get(type(item), type(item)),
-    "isinstance": lambda item, kinds: item.maker.give_up() if isinstance(item, Scalar) else isinstance(item, kinds),
+    "type": lambda item: (
+        item.builder.give_up() if isinstance(item, Scalar) else _CONVERSIONS.get(type(item), type(item))
+    ),
+    "isinstance": lambda item, kinds: item.builder.give_up() if isinstance(item, Scalar) else isinstance(item, kinds),
     "__import__": lambda name, *args: MATH if name == "math" else builtins.__import__(name, *args),
 }

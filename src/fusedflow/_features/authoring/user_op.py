@@ -1,4 +1,4 @@
-"""What both kinds of new op share: a callable that makes an `Op` for each set of attributes that it meets."""
+"""The base class of user-defined ops: a callable that builds an `Op` for each set of attributes it is called with."""
 
 import functools
 import inspect
@@ -29,20 +29,23 @@ from fusedflow._jit.arguments import static_key
 from fusedflow._jit.function import is_found_by_name
 from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 
-_MOST_VARIANTS = 256
+_MAX_VARIANTS = 256
 
-#: While an installed plugin is imported its ops take over no function, since it may yet fail.
+#: True while an installed plugin is being imported. Its ops override no function then, since the import may fail.
 IS_DISCOVERING = ContextVar("fusedflow_discovering", default=False)
 
 
 class _Variant(NamedTuple):
+    """The op that was built for one key, and what it depends on."""
+
     made: Any
     dependencies: Dependencies
-    #: The key holds the identities of some.
+    #: Keeps the attributes alive, since the key holds the ids of some of them.
     attrs: Mapping[str, Any]
 
 
-def _fixed(leaf: Any) -> Any:
+def _static_value(leaf: Any) -> Any:
+    """Converts a leaf of an attribute to an immutable, concrete value."""
     if weak_type(leaf) is float:
         return float(leaf)
     if not isinstance(leaf, Tensor | np.ndarray):
@@ -57,7 +60,10 @@ def _by_value(leaf: Any) -> Any:
 
 
 class UserOp:
-    """Call it as the function that it was made from. It gives Tensors, and takes `name=` in a graph."""
+    """A user-defined op. Call it like the function that it was made from. It returns Tensors.
+
+    In a graph, it also takes `name=`.
+    """
 
     _arguments: tuple[Any, Any]
 
@@ -67,10 +73,10 @@ class UserOp:
         return op
 
     def __init__(
-        self, fn: Callable[..., Any], name: str | None, implements: Any, freezes_body: bool, **rules: Rule | None
+        self, fn: Callable[..., Any], name: str | None, implements: Any, compiles_body: bool, **rules: Rule | None
     ) -> None:
         self._body = getattr(fn, "py_func", fn)
-        if not callable(fn) or (freezes_body and not inspect.isfunction(self._body)):
+        if not callable(fn) or (compiles_body and not inspect.isfunction(self._body)):
             raise DTypeError(located(f"an op's body must be a plain Python function, not {type(fn).__name__}"))
         for role, rule in (*rules.items(), ("implements", implements)):
             if rule is not None and not callable(rule):
@@ -79,7 +85,7 @@ class UserOp:
         self._name = str(name or getattr(fn, "__name__", "op")).replace("<lambda>", "op")
         if not self._name.isidentifier():
             raise InvalidArgumentError(located(f"an op's name must be a Python identifier, not {self._name!r}"))
-        self._fn, self._rules, self._implements, self._freezes_body = fn, rules, implements, freezes_body
+        self._fn, self._rules, self._implements, self._compiles_body = fn, rules, implements, compiles_body
         self._signature = inspect.signature(self._body)
         code = getattr(self._body, "__code__", None)
         self._location = Location(code.co_filename, code.co_firstlineno) if code else user_location()
@@ -94,32 +100,33 @@ class UserOp:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         name = None if "name" in self._signature.parameters else kwargs.pop("name", None)
-        return recordable(self._name)(self._bound)(args, kwargs, name=name)
+        return recordable(self._name)(self._bind_and_apply)(args, kwargs, name=name)
 
-    def _bound(self, args: Any, kwargs: Any) -> Any:
+    def _bind_and_apply(self, args: Any, kwargs: Any) -> Any:
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise DTypeError(located(f"{self._name}(): {error}")) from None
         bound.apply_defaults()
-        return self._apply(bound.args, map_leaves(_fixed, bound.kwargs))
+        return self._apply(bound.args, map_leaves(_static_value, bound.kwargs))
 
     def _apply(self, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
     def _as_helper(self) -> Any:
-        """What another op's body calls in its place."""
+        """Returns the plain function that another op's body calls in place of this op."""
         return self._body
 
     def _variant(self, key: Hashable, attrs: dict[str, Any], make: Callable[[], Any]) -> Any:
-        """`make()`, which is called again if a name that the body uses has been rebound."""
+        """Returns the cached result of `make()`, which is called again if a name that the body uses is rebound."""
         key = (key, static_key(map_leaves(_by_value, dict(sorted(attrs.items()))), "attribute"))
         found = self._variants.get(key)
         if found is None or not found.dependencies.are_unchanged():
-            # A body that stays Python sees its globals afresh on each run.
-            found = _Variant(make(), Dependencies([self._body, *attrs.values()] if self._freezes_body else []), attrs)
+            # A body that is not compiled reads its globals on each run, so it needs no watching.
+            roots = [self._body, *attrs.values()] if self._compiles_body else []
+            found = _Variant(make(), Dependencies.reachable_from(roots), attrs)
             self._variants[key] = found
-            if len(self._variants) > _MOST_VARIANTS:
+            if len(self._variants) > _MAX_VARIANTS:
                 self._variants.pop(next(iter(self._variants.copy())), None)
         guard(found.dependencies.are_unchanged)
         return found.made
@@ -131,32 +138,34 @@ class UserOp:
         return Op(self._name, **(rules | fields))
 
     def _dispatcher(self) -> Callable[..., Any]:
-        """The op, with the calling convention of the function that it implements."""
-        theirs = self._implements
-        if isinstance(theirs, np.ufunc) and theirs.signature is None and theirs.nout == 1:
+        """Returns a wrapper of the op with the calling convention of the function that it implements."""
+        original = self._implements
+        if isinstance(original, np.ufunc) and original.signature is None and original.nout == 1:
 
             def in_loop_dtypes(*operands: Tensor) -> Tensor:
                 if any(operand.dtype.kind == "c" for operand in operands):
-                    return on_numpy(theirs, operands, {}, unsupported(f"{theirs.__name__} of complex values"))  # type: ignore[no-any-return]
-                return self._giving(theirs.resolve_dtypes((*(x.dtype for x in operands), None))[-1], operands)
+                    return on_numpy(original, operands, {}, unsupported(f"{original.__name__} of complex values"))  # type: ignore[no-any-return]
+                return self._call_with_dtype(
+                    original.resolve_dtypes((*(x.dtype for x in operands), None))[-1], operands
+                )
 
-            return entry(self._name, as_ufunc(theirs, in_loop_dtypes), is_elementwise=True)
+            return entry(self._name, as_ufunc(original, in_loop_dtypes), is_elementwise=True)
 
-        def by_their_names(*args: Any, **kwargs: Any) -> Any:
+        def with_original_signature(*args: Any, **kwargs: Any) -> Any:
             parameters = self._signature.parameters.values()
             count = sum(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
             if len(args) > count and all(parameter.kind is not parameter.VAR_POSITIONAL for parameter in parameters):
-                names = list(inspect.signature(theirs).parameters)[count:]
+                names = list(inspect.signature(original).parameters)[count:]
                 args, kwargs = args[:count], dict(zip(names, args[count:], strict=False)) | kwargs
             return self(*args, **kwargs)
 
-        return entry(self._name, by_their_names)
+        return entry(self._name, with_original_signature)
 
-    def _giving(self, dtype: DType, operands: tuple[Tensor, ...]) -> Tensor:
+    def _call_with_dtype(self, dtype: DType, operands: tuple[Tensor, ...]) -> Tensor:
         return converted(self(*operands), dtype)
 
     def _rebinder(self) -> Rebinder:
-        """Gives a function as Numba compiles it, with its plain helpers compiled too."""
+        """Returns a Rebinder that compiles a function, and the plain helpers that it calls, with Numba."""
         import_numba()
         from fusedflow._compiler.backends.cpu.foreign_code import jitted
 
@@ -164,6 +173,7 @@ class UserOp:
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
+        """Reports Numba's compile errors as a TraceError that names the op."""
         import_numba()
         from fusedflow._compiler.backends.cpu.foreign_code import COMPILE_ERRORS, summary
 
@@ -186,7 +196,10 @@ class UserOp:
 
     @functools.cached_property
     def _recipe(self) -> Callable[[], Any]:
-        """pickle finds a script's function by name, and cloudpickle sends it whole. As one, this suits both."""
+        """A function that returns the constructor's arguments.
+
+        The state is a function because pickle then finds a script's op by name, while cloudpickle sends it by value.
+        """
         arguments = self._arguments
 
         def recipe() -> Any:
