@@ -15,7 +15,7 @@ import fusedflow as ff
 from fusedflow.errors import FailedPreconditionError, NoGradientError, TraceError, UnavailableError
 
 batched = ff.nondifferentiable_batch_function
-# With this timeout only a full batch, or closing, starts one. So no test depends on timing.
+# With this timeout, a batch starts only when it is full or the function is closed, so no test depends on timing.
 NEVER = 10**9
 
 
@@ -24,7 +24,7 @@ def rows(*values):
 
 
 def recording(**parameters):
-    """A function that doubles, and the batches that it has seen. It fails on a negative row."""
+    """Returns a batched function that doubles, and a list of the batches it has seen. A negative row makes it fail."""
     seen = []
 
     @batched(**({"batch_timeout_micros": NEVER, "jit": False} | parameters))
@@ -81,7 +81,7 @@ def test_padding_and_splitting(parameters, calls, batches):
         doubled(rows(1))
 
 
-def test_unlike_calls_have_queues_of_their_own():
+def test_incompatible_calls_use_separate_queues():
     means = batched(batch_timeout_micros=NEVER)(lambda x, shift=0: x.mean(1) + shift)
     other = batched(batch_timeout_micros=NEVER)(lambda x: -x.mean(1))
     pair = rows([2, 4])
@@ -94,7 +94,7 @@ def test_unlike_calls_have_queues_of_their_own():
     assert means.stats().batches == 4
 
 
-def test_a_timeout_starts_a_batch_and_no_rows_wait_for_nothing():
+def test_a_timeout_starts_a_batch_and_an_empty_call_runs_at_once():
     assert recording(batch_timeout_micros=0)[0](rows(1)) == recording(batch_timeout_micros=2000)[0](rows(1)) == 2
     assert_same(recording(allowed_batch_sizes=[4])[0](rows()), rows())
 
@@ -219,7 +219,7 @@ def test_a_gradient_is_an_error_that_points_to_stop_gradient(jit):
         ff.grad(lambda x: doubled(x).sum())(rows(1))
 
 
-def test_nor_is_the_gradient_of_a_variable_in_the_body_lost():
+def test_a_gradient_for_a_variable_in_the_body_is_an_error():
     weight = ff.Variable(2.0)
     with ff.GradientTape() as tape:
         y = batched(lambda x: x * weight)(rows(1))
@@ -286,7 +286,7 @@ def test_fork_and_exit_leave_nothing_hanging():
 
 
 def test_stress():
-    """Each row holds its caller's number, so one that goes astray shows."""
+    """Each row holds its caller's number, so a row that reaches the wrong caller is detected."""
 
     @batched(num_batch_threads=2, max_batch_size=16, batch_timeout_micros=200, allowed_batch_sizes=[9, 16])
     def compiled(x):

@@ -18,7 +18,7 @@ import pytest
 from helpers import assert_same, count_halvings, normal
 
 import fusedflow as ff
-from fusedflow._features.cluster.link import Link
+from fusedflow._features.cluster.connection import Connection
 
 PS, FIRST, SECOND = "/job:ps", "/job:worker/task:0", "/job:worker/task:1"
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/data_parallel.py"))
@@ -49,21 +49,22 @@ def cluster(started):
 
 @pytest.fixture
 def traffic(monkeypatch):
-    """The sizes of the arrays that the client sends and gets, and the parts that it sends."""
-    seen, submit, gather = {"arrays": [], "parts": []}, Link.submit, Link.gather
+    """Records the sizes of the arrays that the client sends and receives, and the partitions that it sends."""
+    seen, submit, gather = {"arrays": [], "parts": []}, Connection.submit, Connection.gather
 
-    def submitting(self, device, addresses, supplies, *args, **fields):
-        seen["arrays"] += [array.size for array in supplies.values.values()]
-        seen["parts"] += [device] * bool(supplies.part)
-        return submit(self, device, addresses, supplies, *args, **fields)
+    def submitting(self, device, addresses, payload, *args, **fields):
+        seen["arrays"] += [array.size for array in payload.values.values()]
+        if payload.part:
+            seen["parts"].append(device)
+        return submit(self, device, addresses, payload, *args, **fields)
 
     def gathering(*args):
-        parcels = gather(*args)
-        seen["arrays"] += [array.size for parcel in parcels for array in parcel.values()]
-        return parcels
+        messages = gather(*args)
+        seen["arrays"] += [array.size for message in messages for array in message.values()]
+        return messages
 
-    monkeypatch.setattr(Link, "submit", submitting)
-    monkeypatch.setattr(Link, "gather", gathering)
+    monkeypatch.setattr(Connection, "submit", submitting)
+    monkeypatch.setattr(Connection, "gather", gathering)
     return seen
 
 
@@ -85,7 +86,7 @@ def test_tasks_are_processes_on_loopback_with_tls(cluster):
     assert {end.ip for s in sockets for end in (s.laddr, s.raddr) if end} == {"127.0.0.1"}
 
 
-def test_training_matches_one_process_and_variables_stay_away(cluster, traffic):
+def test_training_matches_one_process_and_variables_stay_on_their_tasks(cluster, traffic):
     graph, initializer, step, loss, weights = EXAMPLE["build"]([PS, FIRST, SECOND])
     session = ff.Session(cluster, graph)
     session.run(initializer)

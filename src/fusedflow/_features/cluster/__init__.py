@@ -1,1 +1,1 @@
-"""Running the parts of a graph on the workers of a Dask cluster."""
+"""Runs the partitions of a graph on the workers of a Dask cluster."""

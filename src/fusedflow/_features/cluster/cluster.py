@@ -1,4 +1,4 @@
-"""`ff.Cluster`. Dask is imported only once one is made."""
+"""`ff.Cluster`. Dask is not imported until a cluster is made."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from fusedflow._compiler.placed import Placed
 from fusedflow._compiler.runtime.scheduler import Plan
 from fusedflow.errors import DTypeError, InvalidArgumentError, MissingExtraError
 
-#: The `with` blocks that this thread is in.
+#: The `with cluster:` blocks that this thread has entered.
 _ENTERED: ContextVar[tuple[ExitStack, ...]] = ContextVar("fusedflow_clusters_entered", default=())
 
 
@@ -28,13 +28,13 @@ def _check_extra() -> None:
         )
 
 
-def _count(value: Any, what: str) -> int:
+def _positive_int(value: object, what: str) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
         raise InvalidArgumentError(located(f"{what} must be a positive integer, not {value!r}"))
     return int(value)
 
 
-def _task_names(jobs: Any, replicas: Any) -> list[str]:
+def _task_names(jobs: object, replicas: object) -> list[str]:
     if not isinstance(jobs, Mapping) or not jobs:
         raise DTypeError(located(f'jobs must give each job\'s number of tasks, as in {{"worker": 2}}, not {jobs!r}'))
     for job in jobs:
@@ -43,35 +43,35 @@ def _task_names(jobs: Any, replicas: Any) -> list[str]:
     return [
         str(DeviceSpec(job, replica, task))
         for job, tasks in jobs.items()
-        for replica in range(_count(replicas, "replicas"))
-        for task in range(_count(tasks, f"the number of tasks in the job {job!r}"))
+        for replica in range(_positive_int(replicas, "replicas"))
+        for task in range(_positive_int(tasks, f"the number of tasks in the job {job!r}"))
     ]
 
 
 class Cluster:
-    """The tasks that `/job:`, `/replica:` and `/task:` place ops on. Each is a Dask worker.
+    """A set of Dask workers, which `/job:`, `/replica:` and `/task:` in device names refer to.
 
-    Give it to a Session. Within `with cluster:`, functions and eager ops can use it too, and it is closed at the end.
+    Pass it to a Session. Within `with cluster:`, functions and eager ops can use it too, and it is closed at the end.
 
     Args:
-        client: a `distributed.Client`, whose workers have names such as `/job:worker/task:0`. Others are left alone.
+        client: a `distributed.Client`, whose workers have names such as `/job:worker/task:0`. Others are ignored.
     """
 
     def __init__(self, client: Any) -> None:
         _check_extra()
         from distributed import Client
 
-        from fusedflow._features.cluster.link import Link
+        from fusedflow._features.cluster.connection import Connection
 
         if not isinstance(client, Client) or client.asynchronous:
-            hint = ". To start workers, use ff.Cluster.local" * isinstance(client, Mapping)
+            hint = ". To start workers, use ff.Cluster.local" if isinstance(client, Mapping) else ""
             raise DTypeError(located(f"a Cluster takes a synchronous distributed.Client, not {client!r}{hint}"))
-        self._link, self._cleanup, self._depth = Link(client), ExitStack(), 0
-        self._cleanup.callback(self._link.close)
-        self._link.refresh()
+        self._connection, self._cleanup, self._depth = Connection(client), ExitStack(), 0
+        self._cleanup.callback(self._connection.close)
+        self._connection.refresh()
         if not self._devices:
-            way_out = "Start each with a name, as in: dask worker ADDRESS --name /job:worker/task:0"
-            raise InvalidArgumentError(located(f"none of the client's workers is named as a task. {way_out}"))
+            hint = "Start each with a name, as in: dask worker ADDRESS --name /job:worker/task:0"
+            raise InvalidArgumentError(located(f"none of the client's workers is named as a task. {hint}"))
 
     @classmethod
     def local(
@@ -82,11 +82,13 @@ class Cluster:
         Args:
             jobs: each job's number of tasks, such as `{"ps": 1, "worker": 2}`.
             replicas: how many copies of each job there are.
-            threads: of each worker. By default they share the `threads` option.
-            tls: without it, any user of this machine can run code on the workers.
+            threads: each worker's thread count. By default the `threads` option is divided among them.
+            tls: authenticate and encrypt connections. Without it, any user of this machine can run code on the workers.
         """
         names = _task_names(jobs, replicas)
-        threads = max(current_options().threads // len(names), 1) if threads is None else _count(threads, "threads")
+        threads = (
+            max(current_options().threads // len(names), 1) if threads is None else _positive_int(threads, "threads")
+        )
         _check_extra()
         from fusedflow._features.cluster import local
 
@@ -99,16 +101,16 @@ class Cluster:
     @property
     def client(self) -> Any:
         """The `distributed.Client`."""
-        return self._link.client
+        return self._connection.client
 
     def list_devices(self) -> list[str]:
-        """The full name of each task's device."""
+        """Returns the full name of each task's device."""
         self._look_for_tasks()
         return list(map(str, self._devices))
 
     def as_default(self) -> AbstractContextManager[Cluster]:
-        """Lets this thread's functions and eager ops use the cluster. Unlike `with cluster:` it does not close it."""
-        self._link.check_open()
+        """Lets this thread's functions and eager ops use the cluster. Unlike `with cluster:`, it does not close it."""
+        self._connection.check_open()
         return setting(CLUSTER, self)
 
     def __enter__(self) -> Cluster:
@@ -131,14 +133,15 @@ class Cluster:
         self._cleanup.close()
 
     def __repr__(self) -> str:
-        return f"<ff.Cluster of {len(self._devices)} tasks{', closed' * self._link.is_closed}>"
+        state = ", closed" if self._connection.is_closed else ""
+        return f"<ff.Cluster of {len(self._devices)} tasks{state}>"
 
     @property
     def _devices(self) -> list[DeviceSpec]:
-        return self._link.devices
+        return self._connection.devices
 
     def _look_for_tasks(self) -> None:
-        self._link.refresh()
+        self._connection.refresh()
 
     def _plan(self, placed: Placed, fastmath: bool) -> Plan:
         from fusedflow._features.cluster.plan import ClusterPlan

@@ -1,4 +1,4 @@
-"""Starting a scheduler and a worker process for each task, on loopback."""
+"""Starts a Dask scheduler, and a worker process for each task, on loopback."""
 
 import functools
 import logging
@@ -27,24 +27,24 @@ def _restore(variables: Mapping[str, str | None]) -> None:
 
 
 def start(names: Sequence[str], threads: int, tls: bool, cleanup: ExitStack) -> Any:
-    """Gives the client. A nanny restarts each worker that dies."""
+    """Starts the processes, and returns a client for them. A Dask nanny restarts any worker that dies."""
     security = Security.temporary() if tls else Security()
     listening = {"host": _LOOPBACK, "protocol": "tls" if tls else "tcp", "security": security, "dashboard": False}
     listening["dashboard_address"] = f"{_LOOPBACK}:0"
     scheduler = {"cls": Scheduler, "options": {**listening, "port": 0, "allowed_failures": 0}}
-    # Dask cannot see what a worker holds for us, so its limit on memory would only pause or kill the worker.
-    own = {"nthreads": threads, "memory_limit": 0, "silence_logs": logging.CRITICAL}
-    workers = {name: {"cls": Nanny, "options": {**listening, **own, "name": name}} for name in names}
+    # Dask cannot spill the arrays that we store on a worker, so its memory limit would only pause or kill the worker.
+    worker_options = {"nthreads": threads, "memory_limit": 0, "silence_logs": logging.CRITICAL}
+    workers = {name: {"cls": Nanny, "options": {**listening, **worker_options, "name": name}} for name in names}
     environment = dict.fromkeys(_BLAS_THREADS, str(threads)) | {"FUSEDFLOW_CACHE_DIR": str(current_options().cache_dir)}
-    # A nanny sets these in this process, each time that it starts its worker.
+    # A nanny sets these variables in this process, each time that it starts its worker.
     restore = functools.partial(_restore, {name: os.environ.get(name) for name in (*environment, "PYTHONHASHSEED")})
     cleanup.callback(restore)
     with dask.config.set({"distributed.nanny.pre-spawn-environ": environment}):
         try:
             processes = SpecCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL)
         except RuntimeError as error:
-            way_out = 'Each imports the main script, so call Cluster.local under `if __name__ == "__main__":`'
-            raise FailedPreconditionError(located(f"the workers did not start ({error}). {way_out}")) from None
+            hint = 'Each imports the main script, so call Cluster.local under `if __name__ == "__main__":`'
+            raise FailedPreconditionError(located(f"the workers did not start ({error}). {hint}")) from None
     restore()
     cleanup.enter_context(processes)
     return cleanup.enter_context(Client(processes, security=security, set_as_default=False))

@@ -1,4 +1,4 @@
-"""A part as bytes. Its ops may be closures, or hold code that was compiled in this process."""
+"""Serialises a partition for a worker. Its ops may be closures, or hold code that was compiled in this process."""
 
 import io
 from typing import Any
@@ -18,12 +18,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(item, Variable):
             raise TypeError(f"the task would never see a change to the variable {item.name!r}. Pass it as an input")
         if isinstance(item, Op) and registry.OPS.get(item.name) is not item:
-            # Derivatives and batches have been taken by now, so their rules stay behind.
+            # Differentiation and `vmap` have already been applied, so their rules are not sent.
             return (item.remake, ()) if item.remake else (Op, (item.name, item.evaluate, item.result, item.kind))
         return super().reducer_override(item)
 
 
-def pickled(graph: DataflowGraph, fastmath: bool, task: str) -> bytes:
+def pickle_partition(graph: DataflowGraph, fastmath: bool, task: str) -> bytes:
     try:
         _Pickler(stream := io.BytesIO()).dump((graph, fastmath))
     except (TypeError, cloudpickle.pickle.PicklingError) as error:

@@ -1,4 +1,4 @@
-"""Running a placed graph: a Dask task for each remote part, which gets its operands from whoever has them."""
+"""Runs a placed graph on a cluster. Each remote partition is a Dask task, which gets its operands from their owners."""
 
 import contextlib
 from collections import defaultdict
@@ -12,43 +12,51 @@ from fusedflow._compiler.parts import LocalPlan, Values
 from fusedflow._compiler.passes.partitioning import Part
 from fusedflow._compiler.placed import Placed
 from fusedflow._features.cluster import worker
-from fusedflow._features.cluster.link import Claim, Link
-from fusedflow._features.cluster.pickling import pickled
+from fusedflow._features.cluster.connection import Connection, RemoteHandle
+from fusedflow._features.cluster.pickling import pickle_partition
 from fusedflow._ir.graph import Value
 from fusedflow._ir.resident import Resident
 from fusedflow._ir.spec import Array, Spec
 
-# Sending a worker this many bytes that it does not need takes about as long as a task to leave them out.
-_WORTH_PICKING = 1 << 20
+# Sending a worker this many unneeded bytes takes about as long as an extra task that filters them out.
+_MAX_UNNEEDED_BYTES = 1 << 20
 
 
 class RemoteArray(Resident):
+    """An array that is stored on a worker."""
+
     def __init__(self, cluster: Any, device: str, spec: Spec) -> None:
         super().__init__(*spec, device)
-        self.cluster, self.claim = cluster, Claim(cluster._link, device)
+        self.cluster, self.handle = cluster, RemoteHandle(cluster._connection, device)
 
     def host(self) -> Array:
-        link: Link = self.cluster._link
-        addresses = link.addresses([self.device])
-        sending = link.submit(self.device, addresses, worker.Supplies({}), (), held={0: self.claim.key}, sent=[0])
+        connection: Connection = self.cluster._connection
+        addresses = connection.addresses([self.device])
+        sending = connection.submit(self.device, addresses, worker.Payload({}), (), held={0: self.handle.key}, sent=[0])
         try:
-            return np.array(link.gather([sending], addresses)[0][0], order="C")
+            return np.array(connection.gather([sending], addresses)[0][0], order="C")
         finally:
             sending.release()
 
 
 class ClusterPlan(LocalPlan):
+    """A plan with remote partitions. It holds the routing tables that all of its runs share."""
+
     def __init__(self, cluster: Any, placed: Placed, fastmath: bool) -> None:
         super().__init__(placed, fastmath)
         self.cluster, self.fastmath = cluster, fastmath
         self.devices = sorted(device for device in placed.devices if not is_local(device))
-        self.claims = {part: Claim(cluster._link, part.device) for part in placed.parts if not is_local(part.device)}
-        #: Each part, with the worker and the epoch in which it is known to have arrived.
+        self.handles = {
+            part: RemoteHandle(cluster._connection, part.device) for part in placed.parts if not is_local(part.device)
+        }
+        #: For each partition that has been sent: the worker's address and the epoch in which it is known to be there.
         self.registered: dict[Part, tuple[str, int]] = {}
         self.homes = dict(zip(placed.inputs, placed.homes, strict=True))
-        self.maker = {value: part for part in placed.parts for value in part.results}
-        self.numbers = {value: number for number, value in enumerate([*placed.inputs, *self.maker])}
+        self.producer = {value: part for part in placed.parts for value in part.results}
+        #: The numbers by which messages refer to values.
+        self.numbers = {value: number for number, value in enumerate([*placed.inputs, *self.producer])}
         outputs = list(zip(placed.outputs, placed.destinations, strict=True))
+        #: The outputs that go to the client, those that stay on workers, and all values that leave a partition.
         self.fetched = [value for value, device in outputs if is_local(device)]
         self.kept = {value for value, device in outputs if not is_local(device)}
         self.sent = {*self.fetched, *(value for part in placed.parts for value in part.sources)}
@@ -57,33 +65,36 @@ class ClusterPlan(LocalPlan):
 
     def __call__(self, threads: int, *inputs: Any) -> Sequence[Any]:
         values = Values(self._placed, inputs)
-        with contextlib.closing(_Step(self, values)) as step:
+        with contextlib.closing(_Execution(self, values)) as execution:
             for part in self._order:
                 if is_local(part.device):
-                    step.fetch(part.sources, part.after)
+                    execution.fetch(part.sources, part.after)
                     self._run(part, values, threads)
                 else:
-                    step.start(part)
-            step.fetch(self.fetched, self._last)
-            self.registered.update(step.registering)
+                    execution.start(part)
+            execution.fetch(self.fetched, self._last)
+            self.registered.update(execution.registering)
             outputs = zip(self._placed.outputs, self._placed.destinations, strict=True)
-            return [values.output(value, to) if is_local(to) else step.kept[value] for value, to in outputs]
+            return [values.output(value, to) if is_local(to) else execution.kept[value] for value, to in outputs]
 
 
 def _remote_first(parts: Sequence[Part]) -> list[Part]:
-    """The client waits for each of its own parts, so it first starts whatever does not depend on that part."""
+    """Orders the partitions so that remote work starts before any local one that it does not depend on.
+
+    The client blocks while it runs a local partition.
+    """
     barrier: dict[Part, int] = {}
     for place, part in enumerate(parts):
         barrier[part] = place if is_local(part.device) else max((barrier[first] for first in part.after), default=-1)
     return sorted(parts, key=barrier.__getitem__)
 
 
-class _Step:
-    """The messages of one run."""
+class _Execution:
+    """The Dask futures and remote results of one run of a plan."""
 
     def __init__(self, plan: ClusterPlan, values: Values) -> None:
-        self._plan, self._values, self._link = plan, values, plan.cluster._link
-        self._addresses = self._link.addresses(plan.devices)
+        self._plan, self._values, self._connection = plan, values, plan.cluster._connection
+        self._addresses = self._connection.addresses(plan.devices)
         self._inputs = dict(values.made)
         self._futures: dict[Hashable, Any] = {}
         self._arrived: set[Value] = set()
@@ -92,71 +103,74 @@ class _Step:
 
     def start(self, part: Part) -> None:
         plan, values, numbers = self._plan, self._values, self._plan.numbers
-        held, own, elsewhere = {}, {}, []
+        held, from_client, elsewhere = {}, {}, []
         for value in part.sources:
-            if (home := self._home(value)) == part.device and value not in plan.maker:
-                held[numbers[value]] = self._inputs[value].claim.key
+            if (home := self._device_of(value)) == part.device and value not in plan.producer:
+                held[numbers[value]] = self._inputs[value].handle.key
             elif is_local(home):
-                own[numbers[value]] = values.on(value, HERE)
+                from_client[numbers[value]] = values.on(value, HERE)
             else:
                 elsewhere.append(value)
-        self.registering[part] = self._addresses[part.device], self._link.epoch
+        self.registering[part] = self._addresses[part.device], self._connection.epoch
         is_known = plan.registered.get(part) == self.registering[part]
-        code = b"" if is_known else pickled(part.graph, plan.fastmath, short_name(part.device))
+        code = b"" if is_known else pickle_partition(part.graph, plan.fastmath, short_name(part.device))
         kept = {
             value: RemoteArray(plan.cluster, part.device, value.spec) for value in part.results if value in plan.kept
         }
         self.kept.update(kept)
-        self._futures[part] = self._link.submit(
+        self._futures[part] = self._connection.submit(
             part.device,
             self._addresses,
-            worker.Supplies(own, code),
-            self._parcels(elsewhere, part.after, part.device),
+            worker.Payload(from_client, code),
+            self._message_futures(elsewhere, part.after, part.device),
             held=held,
-            part=plan.claims[part].key,
+            part=plan.handles[part].key,
             sources=[numbers[value] for value in part.sources],
             results=[numbers[value] for value in part.results],
-            kept={numbers[value]: array.claim.key for value, array in kept.items()},
+            kept={numbers[value]: array.handle.key for value, array in kept.items()},
             sent=[numbers[value] for value in part.results if value in plan.sent],
         )
 
     def fetch(self, wanted: Iterable[Value], after: Iterable[Part]) -> None:
-        """Brings values to the client, and waits for parts."""
-        missing = [value for value in wanted if not is_local(self._home(value)) and value not in self._arrived]
-        if futures := self._parcels(missing, after, HERE):
-            found = {n: array for parcel in self._link.gather(futures, self._addresses) for n, array in parcel.items()}
-            # What Dask hands over may be read-only, or with workers in this process their own memory.
+        """Brings the `wanted` values to the client, and waits for the partitions in `after`."""
+        missing = [value for value in wanted if not is_local(self._device_of(value)) and value not in self._arrived]
+        if futures := self._message_futures(missing, after, HERE):
+            messages = self._connection.gather(futures, self._addresses)
+            found = {number: array for message in messages for number, array in message.items()}
+            # Copy, since Dask's arrays may be read-only, or be the memory of a worker in this process.
             self._values.made.update({value: np.array(found[self._plan.numbers[value]]) for value in missing})
             self._arrived.update(missing)
 
     def close(self) -> None:
-        """Dask keeps a failed task's error while its future lives, and the error's traceback keeps this step."""
+        """Releases the futures. Dask keeps a task's error while its future lives, and the traceback holds this run."""
         for future in self._futures.values():
             future.release()
         self.kept.clear()
 
-    def _home(self, value: Value) -> str:
-        return self._plan.maker[value].device if value in self._plan.maker else self._plan.homes[value]
+    def _device_of(self, value: Value) -> str:
+        return self._plan.producer[value].device if value in self._plan.producer else self._plan.homes[value]
 
-    def _parcels(self, wanted: Iterable[Value], after: Iterable[Part], receiver: str) -> list[Any]:
-        """Futures that hold these remote values, and are done only when these parts are."""
+    def _message_futures(self, wanted: Iterable[Value], after: Iterable[Part], receiver: str) -> list[Any]:
+        """Returns futures that hold the `wanted` remote values, and finish only after the partitions in `after`."""
         by_sender: dict[Part | str, set[Value]] = defaultdict(set, {p: set() for p in after if not is_local(p.device)})
         for value in wanted:
-            by_sender[self._plan.maker.get(value) or self._plan.homes[value]].add(value)
-        return [self._parcel(sender, frozenset(values), receiver) for sender, values in by_sender.items()]
+            by_sender[self._plan.producer.get(value) or self._plan.homes[value]].add(value)
+        return [self._message_future(sender, frozenset(values), receiver) for sender, values in by_sender.items()]
 
-    def _parcel(self, sender: Part | str, values: frozenset[Value], receiver: str) -> Any:
-        plan, link = self._plan, self._link
+    def _message_future(self, sender: Part | str, values: frozenset[Value], receiver: str) -> Any:
+        plan, connection = self._plan, self._connection
         if isinstance(sender, Part):
             extra = sum(value.spec.nbytes for value in sender.results if value in plan.sent and value not in values)
-            if receiver == sender.device or extra <= (0 if receiver == HERE else _WORTH_PICKING):
+            if receiver == sender.device or extra <= (0 if receiver == HERE else _MAX_UNNEEDED_BYTES):
                 return self._futures[sender]
         if (sender, values) not in self._futures:
             if isinstance(sender, Part):
                 numbers = frozenset(plan.numbers[value] for value in values)
-                future = link.pinned(self._addresses[sender.device], worker.pick, self._futures[sender], numbers)
+                future = connection.submit_pinned(
+                    self._addresses[sender.device], worker.pick, self._futures[sender], numbers
+                )
             else:
-                held = {plan.numbers[value]: self._inputs[value].claim.key for value in values}
-                future = link.submit(sender, self._addresses, worker.Supplies({}), (), held=held, sent=list(held))
+                held = {plan.numbers[value]: self._inputs[value].handle.key for value in values}
+                future = connection.submit(sender, self._addresses, worker.Payload({}), (), held=held, sent=list(held))
             self._futures[sender, values] = future
         return self._futures[sender, values]

@@ -1,7 +1,7 @@
-"""What runs on a worker.
+"""The code that runs on a worker.
 
-Parts and resident arrays are kept beside Dask's own data. Dask would compute a lost value again, which for a variable
-means replaying its whole history.
+Compiled partitions and resident arrays are stored outside Dask's own data. Dask would recompute a lost value, which for
+a variable means replaying its whole history.
 """
 
 import pickle
@@ -16,35 +16,35 @@ from fusedflow._compiler.parts import PartPlan
 from fusedflow._ir.spec import Array
 from fusedflow.errors import UnavailableError
 
-#: The values that one message carries, by their numbers in the run.
-Parcel = dict[int, Array]
+#: The arrays that one task sends, by their numbers in the run.
+Message = dict[int, Array]
 
 
 @dataclass(frozen=True)
-class Order:
-    """Dask searches lists and dicts for futures, but takes this as it is."""
+class Command:
+    """What one Dask task should do. It is a dataclass because Dask would search lists and dicts for futures."""
 
-    #: The identity of the Cluster, and the task's name.
+    #: The id of the Cluster, and the name of the task.
     owner: str
     task: str
-    #: What the client no longer refers to.
+    #: The keys of stored objects that the client no longer refers to.
     released: Sequence[str]
-    #: The keys of the values that are already here.
+    #: The keys of the values that are already stored on the worker, by their numbers.
     held: Mapping[int, str]
-    #: The part to run, if any, and the numbers of its operands and results.
+    #: The key of the partition to run, if any, and the numbers of its operands and results.
     part: str = ""
     sources: Sequence[int] = ()
     results: Sequence[int] = ()
-    #: The results that are to stay, with their keys, and the values to send on.
+    #: The results to store, with their keys, and the values to return.
     kept: Mapping[int, str] = field(default_factory=dict)
     sent: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
-class Supplies:
-    """What the client sends: its own values, and on first use the pickled part."""
+class Payload:
+    """The data that the client sends: its own arrays, and on first use the pickled partition."""
 
-    values: Parcel
+    values: Message
     part: bytes = b""
 
     def __sizeof__(self) -> int:
@@ -52,11 +52,11 @@ class Supplies:
 
 
 class StateLostError(UnavailableError):
-    """The worker is not the process that the client has been talking to."""
+    """The worker has been restarted, and lacks what the client stored on it."""
 
 
 class PartFailedError(Exception):
-    """It carries an op's error past Dask and asyncio, which give meanings of their own to some kinds."""
+    """Wraps an op's error, since Dask and asyncio give some exception types special meanings."""
 
 
 def _stores(worker: Any) -> dict[str, dict[str, Any]]:
@@ -64,32 +64,32 @@ def _stores(worker: Any) -> dict[str, dict[str, Any]]:
     return stores
 
 
-def carry_out(order: Order, supplies: Supplies, *parcels: Parcel) -> Parcel:
+def execute(command: Command, payload: Payload, *messages: Message) -> Message:
     worker = get_worker()
-    store = _stores(worker).setdefault(order.owner, {})
-    for key in order.released:
+    store = _stores(worker).setdefault(command.owner, {})
+    for key in command.released:
         store.pop(key, None)
-    if supplies.part and order.part not in store:
-        graph, fastmath = pickle.loads(supplies.part)
-        store[order.part] = PartPlan(graph, HERE, fastmath)
-    if not all(key in store for key in (*order.held.values(), *filter(None, [order.part]))):
-        raise StateLostError(order.task)
-    values = {number: store[key] for number, key in order.held.items()} | supplies.values
-    for parcel in parcels:
-        values |= parcel
-    if order.part:
+    if payload.part and command.part not in store:
+        graph, fastmath = pickle.loads(payload.part)
+        store[command.part] = PartPlan(graph, HERE, fastmath)
+    if not all(key in store for key in (*command.held.values(), *filter(None, [command.part]))):
+        raise StateLostError(command.task)
+    values = {number: store[key] for number, key in command.held.items()} | payload.values
+    for message in messages:
+        values |= message
+    if command.part:
         try:
-            results = store[order.part](worker.state.nthreads, *(values[number] for number in order.sources))
+            results = store[command.part](worker.state.nthreads, *(values[number] for number in command.sources))
         except Exception as error:
-            error.add_note(f"  on the task {order.task}")
-            raise PartFailedError(error, order.task) from error
-        values.update(zip(order.results, results, strict=True))
-    store.update({key: values[number] for number, key in order.kept.items()})
-    return {number: values[number] for number in order.sent}
+            error.add_note(f"  on the task {command.task}")
+            raise PartFailedError(error, command.task) from error
+        values.update(zip(command.results, results, strict=True))
+    store.update({key: values[number] for number, key in command.kept.items()})
+    return {number: values[number] for number in command.sent}
 
 
-def pick(parcel: Parcel, numbers: frozenset[int]) -> Parcel:
-    return {number: parcel[number] for number in numbers}
+def pick(message: Message, numbers: frozenset[int]) -> Message:
+    return {number: message[number] for number in numbers}
 
 
 def forget(owner: str, dask_worker: Any) -> None:

@@ -1,1 +1,1 @@
-"""Dynamic batching: concurrent calls of one function, run as one."""
+"""Dynamic batching: concurrent calls of one function are merged, and run as one call."""

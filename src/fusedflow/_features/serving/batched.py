@@ -1,4 +1,4 @@
-"""`nondifferentiable_batch_function`."""
+"""`nondifferentiable_batch_function`, and the callable that it returns."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
@@ -14,9 +14,9 @@ import numpy as np
 
 from fusedflow._base.locations import located, user_location
 from fusedflow._base.structure import map_leaves
-from fusedflow._features.serving.merging import Call, Merger, has_rows, joined, row_count
-from fusedflow._features.serving.queues import Batcher, Limits, Request
-from fusedflow._features.serving.steps import record_call, without_gradient
+from fusedflow._features.serving.merging import Merger, concatenate_results, has_rows, parse_call, row_count
+from fusedflow._features.serving.queues import Batcher, CallSlice, Limits, QueuedCall
+from fusedflow._features.serving.tracing import record_call, without_gradient
 from fusedflow._frontend.capture.library import traceable
 from fusedflow._frontend.tracing.recording import default_graph, recording_graph
 from fusedflow._frontend.tracing.tape import active_tapes
@@ -34,13 +34,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchStats:
-    #: Those that were accepted, and those that met a full queue.
+    """Running totals for one batched function."""
+
+    #: The calls that were accepted, and those that were rejected because a queue was full.
     calls: int = 0
     rejected: int = 0
-    #: Runs of the body, and how many of them tried a part of a failed batch again.
+    #: The runs of the body, and how many of those retried part of a failed batch.
     batches: int = 0
     retries: int = 0
-    #: Over all runs: the rows of calls, and those that were added to reach an allowed size.
+    #: The rows that came from calls, and the rows that were added to reach an allowed batch size.
     rows: int = 0
     padding: int = 0
 
@@ -74,33 +76,34 @@ class BatchedFunction(Generic[P, R]):
         if not is_plain and (graph := recording_graph((args, kwargs))):
             return graph._record(self._name, self._record, [(args, kwargs)], {}, None)
         if active_tapes():
-            return self._on_tapes((args, kwargs))
+            return self._call_under_tapes((args, kwargs))
         return self._wait((args, kwargs), {})
 
     def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
-        """Queues a call, on copies of its arrays. It can be cancelled until the first of its rows is run."""
+        """Queues a call on copies of its arrays, and returns a Future. It can be cancelled until a row of it runs."""
         if current_trace() or recording_graph((args, kwargs)):
             raise TraceError(located(f"in a function or a graph, call {self._name} itself, not submit or acall"))
         return self._submit(map_leaves(_copied, (args, kwargs)), {}, will_wait=False)
 
     async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """A call that does not block the event loop."""
+        """Calls the function from a coroutine, without blocking the event loop."""
         import asyncio  # It is slow to import.
 
         return await asyncio.wrap_future(self.submit(*args, **kwargs))
 
     def stats(self) -> BatchStats:
+        """Returns the counts of calls, batches and rows so far."""
         return BatchStats(**self._batcher.counts())
 
     def close(self) -> None:
-        """Runs the calls that are waiting, waits for them, and refuses any more."""
+        """Runs the queued calls, waits for them to finish, and refuses any further call."""
         self._batcher.close()
 
     def _record(self, arguments: Any) -> Any:
         return record_call(self._name, self._fn, self._jit, self._result, self._wait, arguments)
 
-    def _on_tapes(self, arguments: Any) -> Any:
-        """As an op, so that a gradient through it is an error rather than lost."""
+    def _call_under_tapes(self, arguments: Any) -> Any:
+        """Makes the call an op on the active tapes, so that a gradient through it raises instead of being lost."""
         if self._jit or self._result:
             return self._as_op(arguments)
         return without_gradient(self._name, self._wait(map_leaves(_untracked, arguments), {}), arguments)
@@ -110,23 +113,23 @@ class BatchedFunction(Generic[P, R]):
         try:
             return future.result()
         except BaseException:
-            future.cancel()  # After Ctrl-C, nobody wants its rows.
+            future.cancel()  # After Ctrl-C, the queued rows need not run.
             raise
 
     def _submit(self, arguments: Any, values: Mapping[Variable, Array], will_wait: bool) -> Future[Any]:
-        call = Call(arguments, values)
+        call = parse_call(arguments, values)
         rows = row_count(self._name, call.arrays)
         if rows > self._limits.rows and not self._limits.may_split:
             message = f"{self._name} takes at most {self._limits.rows} rows, not {rows}, since splitting is off"
             raise InvalidArgumentError(located(message))
         return self._batcher.submit(
-            call.key, Request(rows, call, _as_tensors if call.has_tensors else joined), will_wait
+            call.key, QueuedCall(rows, call, _as_tensors if call.has_tensors else concatenate_results), will_wait
         )
 
-    def _run(self, parts: Any) -> Any:
-        rows = sum(part.stop - part.start for part in parts)
+    def _run(self, slices: Sequence[CallSlice]) -> list[Any]:
+        rows = sum(piece.stop - piece.start for piece in slices)
         self._batcher.count(batches=1, rows=rows, padding=self._merger.padded(rows) - rows)
-        return self._merger(parts)
+        return self._merger(slices)
 
     def __get__(self, instance: Any, _owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -142,7 +145,7 @@ traceable(BatchedFunction.__call__)
 
 
 class _Method:
-    """Each object has queues of its own, and all share the threads."""
+    """A batched function bound to an instance. Each instance has its own queues, and all share the threads."""
 
     def __init__(self, function: BatchedFunction[Any, Any], instance: Any) -> None:
         self.__func__, self.__self__ = function, instance
@@ -153,8 +156,8 @@ class _Method:
         return self.__func__(self.__self__, *args, **kwargs)
 
 
-def _as_tensors(results: Any) -> Any:
-    return map_leaves(lambda y: y if y is None else as_tensor(y), joined(results))
+def _as_tensors(results: Sequence[Any]) -> Any:
+    return map_leaves(lambda y: y if y is None else as_tensor(y), concatenate_results(results))
 
 
 def _copied(leaf: Any) -> Any:
@@ -200,28 +203,40 @@ def nondifferentiable_batch_function(
     jit: bool = True,
     result: Rule | None = None,
 ) -> Any:
-    """Merges concurrent calls along axis 0 of every array argument, and runs the body once. Use it bare or called.
+    """Decorates a function to merge concurrent calls along axis 0 of every array argument, and run its body once.
 
-    The body must treat rows independently. If it raises, it is run again on parts of the batch.
+    Use it with or without arguments. The body must treat rows independently. If it raises, it is run again on parts of
+    the batch.
 
     Args:
         num_batch_threads: how many batches may run at once.
-        max_batch_size: in rows. A full batch starts at once.
-        batch_timeout_micros: how long a batch that is not full waits, from its first call.
-        allowed_batch_sizes: in rising order. A batch is padded to the next, and the last is the largest.
-        max_enqueued_batches: how many may wait in one queue. A call beyond that raises `UnavailableError`.
+        max_batch_size: the most rows in a batch. A full batch starts at once.
+        batch_timeout_micros: how long a batch that is not full waits, counted from its first call.
+        allowed_batch_sizes: increasing sizes. A batch is padded to the next one, and the last is the largest batch.
+        max_enqueued_batches: how many batches may wait in one queue. A call beyond that raises `UnavailableError`.
         enable_large_batch_splitting: lets a call's rows go into several batches.
         jit: compile the body. Otherwise it may be any Python, and gets NumPy arrays.
-        result: with `jit=False`, for use in functions and graphs: the arguments' TensorSpecs in, the results' out.
+        result: maps the arguments' TensorSpecs to the results'. Needed to use `jit=False` in functions and graphs.
+
+    Example:
+        >>> @ff.nondifferentiable_batch_function(max_batch_size=2, batch_timeout_micros=10_000_000)
+        ... def double(x):
+        ...     return 2 * x
+        >>> futures = [double.submit(np.array([value])) for value in (1, 2)]
+        >>> [future.result() for future in futures]
+        [array([2]), array([4])]
+        >>> double.stats().batches
+        1
     """
     fn, threads = (num_batch_threads, 1) if callable(num_batch_threads) else (None, num_batch_threads)
-    most = _at_least(1, "max_batch_size", max_batch_size)
+    max_rows = _at_least(1, "max_batch_size", max_batch_size)
     given = [] if allowed_batch_sizes is None else list(allowed_batch_sizes)
     sizes = [_at_least(1, "each of allowed_batch_sizes", size) for size in given]
-    largest = sizes[-1] if sizes else most
-    if any(itertools.starmap(operator.ge, itertools.pairwise(sizes))) or largest > most:
-        raise InvalidArgumentError(located(f"allowed_batch_sizes must rise, to at most max_batch_size, unlike {sizes}"))
-    if largest < most and not enable_large_batch_splitting:
+    largest = sizes[-1] if sizes else max_rows
+    if any(itertools.starmap(operator.ge, itertools.pairwise(sizes))) or largest > max_rows:
+        message = f"allowed_batch_sizes must be increasing and at most max_batch_size, but is {sizes}"
+        raise InvalidArgumentError(located(message))
+    if largest < max_rows and not enable_large_batch_splitting:
         raise InvalidArgumentError(
             located("with splitting off, the last of allowed_batch_sizes must be max_batch_size")
         )
