@@ -39,15 +39,11 @@ def test_plugins_load_lazily_and_can_be_turned_off(tmp_path):
     code = """
         import numpy as np, scipy.special, fusedflow as ff
         print(ff.function(np.negative)(np.ones(1)))
-        try:
-            print(ff.function(lambda x: scipy.special.j0(x))(np.ones(1)), ff.plugins.twice(4.0).numpy())
-        except TypeError as error:
-            print(str(error).partition(".")[0][-36:], dir(ff.plugins))
+        print(ff.function(lambda x: scipy.special.j0(x))(np.ones(1)).round(2))
+        print(ff.plugins.twice(4.0).numpy() if dir(ff.plugins) else "no plugins")
     """
-    assert run_python(code, PYTHONPATH=tmp_path) == "[-1.]\nimported good_ops\n[2.] 8.0"
-    assert (
-        run_python(code, PYTHONPATH=tmp_path, FUSEDFLOW_PLUGINS=0) == "[-1.]\nj0 is not supported on traced arrays []"
-    )
+    assert run_python(code, PYTHONPATH=tmp_path) == "[-1.]\nimported good_ops\n[2.]\n8.0"
+    assert run_python(code, PYTHONPATH=tmp_path, FUSEDFLOW_PLUGINS=0) == "[-1.]\n[0.77]\nno plugins"
     assert "good 1.2 (twice)" in run_python(None, "-m", "fusedflow", "info", PYTHONPATH=tmp_path)
 
 
