@@ -1,1 +1,1 @@
-"""`ff.function`: where the front wing meets the compiler."""
+"""The JIT: it captures calls, caches their compiled regions, and splits functions round what stays Python."""

@@ -28,7 +28,7 @@ def is_array_like(value: Any) -> bool:
 
 
 def static_key(value: Any, name: str) -> Hashable:
-    """A key that is equal for constants that are, and otherwise only for one and the same object."""
+    """Makes a key that compares constants by value, and other objects by identity."""
     if container := as_container(value):
         return container.key, *[static_key(child, name) for child in container.children]
     if is_array_like(value) and not isinstance(value, float | np.generic):

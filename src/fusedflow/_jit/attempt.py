@@ -45,6 +45,8 @@ class Attempt:
     capture: Capture
     #: Why the code cannot be compiled, if it cannot.
     error: Exception | None = None
+    #: If a written array shares memory with another input: the written arrays, and the others.
+    overlap: tuple[list[Any], list[Any]] | None = None
     #: An estimate of the microseconds that compiling saves.
     saving: float = 0
     #: The inputs that the graph uses. Those that are written come first, and have their new contents beside them.
@@ -61,11 +63,6 @@ class Attempt:
         # The capture has cycles, and must not keep the user's arrays alive until the next garbage collection.
         for part in (self.capture.prologue, self.capture.heap, self.capture.inputs, self.capture):
             vars(part).clear()
-
-
-class _OverlapError(Exception):
-    def __init__(self, written: list[Any], others: list[Any]) -> None:
-        self.written, self.others = written, others
 
 
 @contextlib.contextmanager
@@ -90,15 +87,12 @@ def attempt(body: Body, first: Any, second: Any, history: History, policy: Polic
         found = _try(body, first, second, history, policy)
         error = found.error
         history.effort += capture_time(found.capture)
-        if isinstance(error, _OverlapError) and not (policy.windows or policy.runs_unknown_calls):
-            try:
-                policy = replace(policy, windows=windows_for(error.written, error.others))
-            except UnsupportedError as refusal:
-                found.error = refusal.with_traceback(None)
-                return found
-        elif isinstance(error, _OverlapError):
-            found.error = UnsupportedError(located("it writes to arrays that overlap. Pass a copy of one"))
-            return found
+        if (
+            found.overlap
+            and not (policy.windows or policy.runs_unknown_calls)
+            and (windows := windows_for(*found.overlap))
+        ):
+            policy = replace(policy, windows=windows)
         elif found.capture.setting_kinds & set(kinds := _kinds_to_reveal(error, policy)) - set(policy.reveals):
             policy = replace(policy, reveals=kinds)
         elif isinstance(error, UnsupportedError) and policy.mode is Mode.WHOLE and not policy.runs_unknown_calls:
@@ -162,7 +156,7 @@ def _finish(found: Attempt, outcome: Outcome) -> None:
     used = {value.node for node in trace.nodes for value in node.inputs} | trace.pinned
     used |= {value.node for value in (*found.outputs, *found.new_contents, *trace.variables_written.values())}
     found.inputs = [*written, *(x for x in capture.inputs.all if x.parameter.node in used and x not in written)]
-    _guard_writes(capture, found.inputs, len(written))
+    _guard_writes(found, len(written))
     if capture.policy.mode is Mode.SPLIT and any(map(_is_partial_copy, written, itertools.repeat(capture))):
         unsupported("it could not update a part of an array in place")
 
@@ -175,8 +169,8 @@ def _is_partial_copy(input: Input, capture: Capture) -> bool:
     return bool(updates) and (input.tensor.dtype not in FUSED_DTYPES or checks_follow_writes(capture))
 
 
-def _guard_writes(capture: Capture, inputs: list[Input], written: int) -> None:
-    prologue = capture.prologue
+def _guard_writes(found: Attempt, written: int) -> None:
+    capture, prologue, inputs = found.capture, found.capture.prologue, found.inputs
     for input, members in capture.inputs.spans.values():
         input.symbol = input.operand = span = prologue.call(spanning, *members)
         places = prologue.call(offsets, span, *members)
@@ -194,7 +188,9 @@ def _guard_writes(capture: Capture, inputs: list[Input], written: int) -> None:
         condition = f"{prologue.constant(are_apart)}({written}, {', '.join(symbols)})"
         prologue.guard(condition if (is_apart := are_apart(written, *arrays)) else f"not {condition}")
         if not is_apart:
-            raise _OverlapError(arrays[:written], arrays[written:])
+            found.overlap = arrays[:written], arrays[written:]
+            what = "views of one Tensor, on a GPU, or of different dtypes"
+            unsupported(f"it writes to arrays that overlap, and are {what}. Pass a copy of one")
 
 
 def plain_error(error: Exception) -> BaseException:

@@ -88,7 +88,7 @@ def capture_time(capture: Capture) -> float:
 
 
 def compile_time(capture: Capture) -> float:
-    """For kernels that are not in the cache."""
+    """Estimates the time to compile a capture whose kernels are not in the cache."""
     return 30_000 + 800 * capture.size
 
 

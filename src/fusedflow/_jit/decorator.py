@@ -1,4 +1,4 @@
-"""`ff.function`."""
+"""The `ff.function` decorator and its settings."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence

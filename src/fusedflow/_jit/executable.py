@@ -54,10 +54,13 @@ class Executable:
         in_place: Mapping[int, int] | None = None,
         fetched: Container[int] | None = None,
     ) -> None:
-        """`inputs` gives the names and strides, and `outputs` the names, of those that are not the trace's variables.
+        """Prepares a graph to be run. Nothing is compiled yet.
 
-        `in_place` gives the output that belongs in an input, for each input that a run may write to. If only some
-        outputs are to be `fetched` as NumPy arrays, the others stay on their devices.
+        Args:
+            inputs: the name and strides of each input, but for the trace's variables.
+            outputs: the name of each output, but for the variables' new values.
+            in_place: for each input that a run may write to, the output that belongs in it.
+            fetched: the outputs that become NumPy arrays. The others stay on their devices. By default all do.
         """
         self.graph = graph
         self._reads = [slot_of(variable) for variable in trace.variables_read]

@@ -35,7 +35,7 @@ from fusedflow._jit.context import is_debugged, raises_float_errors, usual_threa
 from fusedflow._jit.costs import why_slower_than_python
 from fusedflow._jit.fallback import Fallback
 from fusedflow._jit.methods import BoundFunction
-from fusedflow._jit.region import KEEPS_CHANGING, PYTHON, Region, RegionCache, explain
+from fusedflow._jit.region import KEEPS_CHANGING, PYTHON, Region, RegionCache, compile_region, explain
 from fusedflow._jit.signature import conform
 from fusedflow._jit.survey import survey, uniform_listing
 from fusedflow.errors import DTypeError, InvalidArgumentError, PerformanceWarning, TraceError
@@ -151,7 +151,7 @@ class Function(Generic[P, R]):
             if found.error and not _may_run_as_python(found, settings.mode):
                 raise plain_error(found.error)
             pullback = functools.partial(own_function, settings=settings_of(self)) if is_taped else None
-            region = Region(found, settings.fastmath, compiled=pullback)
+            region = compile_region(found, settings.fastmath, compile_pullback=pullback)
             if region.is_reusable:
                 cache.add(key, region)
             self._count_recapture(found.capture.heap.changed & found.capture.heap.pinned)
@@ -288,7 +288,7 @@ class Function(Generic[P, R]):
 
 
 class QuietFunction(Function[P, R]):
-    """For our own use, where constants that keep changing are no mistake of the user's."""
+    """A function of our own, which gives no warning when its constants keep changing."""
 
     _warns_of_recaptures = False
 
@@ -336,7 +336,7 @@ def title_of(fn: Any) -> str:
 
 
 def settings_of(fn: Any) -> Settings:
-    """For a transform of `fn`, which has other parameters, and needs one graph."""
+    """Gives the settings for a transform of `fn`, which has other parameters and needs one graph."""
     owner = fn.__func__ if isinstance(fn, BoundFunction | types.MethodType) else fn
     given = owner._settings if isinstance(owner, Function) else Settings()
     return given._replace(static=(), input_signature=None, mode=Mode.WHOLE)

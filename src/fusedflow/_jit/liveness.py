@@ -68,7 +68,7 @@ class _Exits(NamedTuple):
 
 
 def live_after(body: Sequence[ast.stmt], always: NameSet) -> dict[ast.stmt, NameSet]:
-    """For each statement, the variables that may be read before they are bound again."""
+    """Finds, for each statement, the variables that may be read before they are bound again."""
     found: dict[ast.stmt, NameSet] = {}
 
     def block(statements: Sequence[ast.stmt], live: NameSet, exits: _Exits) -> NameSet:

@@ -9,7 +9,6 @@ from numpy.lib.array_utils import byte_bounds
 
 from fusedflow._compiler.runtime.memory import Lease
 from fusedflow._frontend.capture.inputs import Window, is_regular
-from fusedflow._frontend.capture.values import unsupported
 from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._ir.spec import Array
 
@@ -57,7 +56,7 @@ def overlaps_itself(array: Array) -> bool:
 
 
 def windows_for(written: Sequence[Any], others: Sequence[Any]) -> dict[int, Window]:
-    """By identity, a window for each array that may overlap a written one, directly or through others."""
+    """Gives a window, by identity, for each array that may overlap a written one. Gives none if that is impossible."""
     groups: list[list[Any]] = []
     for array in (*written, *others):
         is_joined = [any(_may_overlap(array, member) for member in group) for group in groups]
@@ -67,9 +66,7 @@ def windows_for(written: Sequence[Any], others: Sequence[Any]) -> dict[int, Wind
     for group in groups:
         if len(group) > 1 and any(member is array for member in group for array in written):
             if not _can_be_spanned(group):
-                unsupported(
-                    "it writes to arrays that overlap, and are views of one Tensor, on a GPU, or of different dtypes"
-                )
+                return {}
             span = spanning(*group)
             windows |= {
                 id(x): Window(span, at // span.itemsize) for x, at in zip(group, offsets(span, *group), strict=True)
@@ -89,7 +86,7 @@ def _can_be_spanned(members: Sequence[Any]) -> bool:
 
 
 def offsets(span: Array, *members: Array) -> list[int]:
-    """In bytes."""
+    """Gives the distance in bytes from the start of the span to each member."""
     return [member.ctypes.data - span.ctypes.data for member in members]
 
 

@@ -9,6 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,8 @@ KEEPS_CHANGING = "the shapes or values that it depends on keep changing"
 PYTHON: Any = _Python.PYTHON
 #: `entry(threads, first, second)`. With no threads, the call goes the general way, by devices and options.
 Entry = Callable[[int, Any, Any], Any]
+#: Compiles one of our own functions.
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 # There is one for each process, since at a fork another thread may hold it.
 _LOCKS: dict[int, threading.RLock] = {}
@@ -73,67 +76,78 @@ _RUN = """try:
         return PYTHON"""
 
 
+@dataclass(eq=False)
 class Region:
-    """One specialization of a piece of code. If capture has failed, it only tells when it would fail again.
+    """One specialization of a piece of code. If capture has failed, it only tells when it would fail again."""
+
+    enter: Entry
+    executable: Executable | None
+    #: Why the code runs as Python, if it does. The error itself would keep the arguments alive.
+    reason: str
+    #: An estimate of the microseconds that each run saves.
+    gain: float
+    #: If false, it serves only the call that it was captured in.
+    is_reusable: bool
+    #: The objects that its guards refer to weakly.
+    referents: list[Any]
+    #: For code that runs as Python: whether splitting it has lately been of use.
+    splitting: Backoff = field(default_factory=lambda: Backoff(4))
+
+
+def compile_region(
+    attempt: Attempt, fastmath: bool, reason: str = "", compile_pullback: Compiler | None = None
+) -> Region:
+    """Generates a region's function. Its kernels are compiled when it first runs.
 
     Args:
         reason: why the code is left to Python although it was captured.
-        compiled: for a call under a tape, makes the function that computes its pullback.
+        compile_pullback: given for a call under a tape.
     """
-
-    def __init__(
-        self, attempt: Attempt, fastmath: bool, reason: str = "", compiled: Callable[[Any], Any] | None = None
-    ) -> None:
-        capture = attempt.capture
-        #: Why the code runs as Python, if it does. The error itself would keep the arguments alive.
-        self.reason = reason or str(attempt.error or "")
-        #: For code that runs as Python: whether splitting it has lately been of use.
-        self.splitting = Backoff(4)
-        self.is_reusable = capture.is_reusable and not capture.trace.has_made_variables
-        self.gain = 0.0 if self.reason else max(attempt.saving, 0)
-        self.referents = capture.prologue.referents
-        self.executable: Executable | None = None
-        prologue = capture.prologue.lines if self.is_reusable else []
-        namespace = dict(capture.prologue.constants) if self.is_reusable else capture.prologue.snapshot()
-        namespace["PYTHON"] = PYTHON
-        if self.reason:
-            rest = ["return PYTHON"]
-            if isinstance(
-                attempt.error, UnprofitableError | None
-            ):  # Checking it all could take longer than running it.
-                prologue = prologue[:_MOST_LINES_TO_DECLINE]
-        else:
-            rest = [*self._plan_lines(attempt, fastmath, namespace, compiled), *attempt.lines]
-            rest += [*(line for _, line in attempt.stores), f"return {attempt.result}"]
-        source = _TEMPLATE.format(prologue="\n        ".join(prologue or ["pass"]), rest="\n    ".join(rest))
-        exec(_compiled(source), namespace)
-        entry, self.namespace = namespace.pop("region"), namespace
-        self.enter: Entry = functools.partial(_exclusively, entry) if self._needs_lock(attempt) else entry
-        for name in namespace.keys() - {*entry.__code__.co_names, "__builtins__", "launch"}:
-            del namespace[name]  # Capture names many objects that no guard needs, and must not keep them alive.
-
-    def _needs_lock(self, attempt: Attempt) -> bool:
-        """Whether two threads in it could lose each other's writes. One with effects may wait for another thread."""
-        if self.executable is None or lasting_effects(self.executable.graph):
-            return False
-        return attempt.capture.heap.reads_and_writes or len(self.executable.in_place) < len(attempt.new_contents)
-
-    def _plan_lines(self, attempt: Attempt, fastmath: bool, namespace: dict[str, Any], compiled: Any) -> list[str]:
-        self.executable, may_rerun = make_executable(attempt, fastmath, may_write=not compiled)
-        if not self.executable.graph.outputs and not self.executable.graph.effects:
-            return []
-        count, written = len(attempt.outputs), attempt.inputs[: len(attempt.new_contents)]
-        namespace["launch"] = (
-            _taped_launcher(attempt, self.executable, compiled) if compiled else _launcher(self.executable)
+    capture, reason = attempt.capture, reason or str(attempt.error or "")
+    is_reusable = capture.is_reusable and not capture.trace.has_made_variables
+    prologue = capture.prologue.lines if is_reusable else []
+    namespace = (capture.prologue.constants if is_reusable else capture.prologue.snapshot()) | {"PYTHON": PYTHON}
+    if reason:
+        is_unprofitable = isinstance(attempt.error, UnprofitableError | None)
+        # Checking all of such code could take longer than running it.
+        entry = _generate(
+            prologue[:_MOST_LINES_TO_DECLINE] if is_unprofitable else prologue, ["return PYTHON"], namespace
         )
-        namespace["plan"] = functools.partial(_first_launch, self.executable, weakref.ref(self))
-        namespace.update(may_rerun=may_rerun, write_back=_write_back)
-        outputs = "".join(f"o{place}, " for place in range(count + len(written)))
-        lines = [_RUN.format(outputs=outputs, operands=", ".join(input.operand for input in attempt.inputs))]
-        for place, input in enumerate(written, count):
-            is_done = f"o{place} is {input.operand} is {input.symbol}"
-            lines.append(f"if not ({is_done}): write_back({input.symbol}, o{place})")
-        return lines
+        return Region(entry, None, reason, 0, is_reusable, capture.prologue.referents)
+
+    executable, may_rerun = make_executable(attempt, fastmath, may_write=not compile_pullback)
+    launch = _taped_launcher(attempt, executable, compile_pullback) if compile_pullback else _launcher(executable)
+    namespace |= {"launch": launch, "may_rerun": may_rerun, "write_back": _write_back}
+    stores = [line for _, line in attempt.stores]
+    entry = _generate(
+        prologue, [*_run_lines(attempt, executable), *attempt.lines, *stores, f"return {attempt.result}"], namespace
+    )
+    namespace["plan"] = functools.partial(_first_launch, executable, weakref.ref(entry))
+    # Two threads in it could lose each other's writes. But one with effects may wait for another thread.
+    has_race = capture.heap.reads_and_writes or len(executable.in_place) < len(attempt.new_contents)
+    if has_race and not lasting_effects(executable.graph):
+        entry = functools.partial(_exclusively, entry)
+    return Region(entry, executable, "", max(attempt.saving, 0), is_reusable, capture.prologue.referents)
+
+
+def _generate(prologue: Sequence[str], rest: Sequence[str], namespace: dict[str, Any]) -> Entry:
+    source = _TEMPLATE.format(prologue="\n        ".join(prologue or ["pass"]), rest="\n    ".join(rest))
+    exec(_compiled(source), namespace)
+    entry: Entry = namespace.pop("region")
+    for name in namespace.keys() - {*entry.__code__.co_names, "__builtins__"}:
+        del namespace[name]  # Capture names many objects that no guard needs, and must not keep them alive.
+    return entry
+
+
+def _run_lines(attempt: Attempt, executable: Executable) -> list[str]:
+    if not executable.graph.outputs and not executable.graph.effects:
+        return []
+    count, written = len(attempt.outputs), attempt.inputs[: len(attempt.new_contents)]
+    outputs = "".join(f"o{place}, " for place in range(count + len(written)))
+    lines = [_RUN.format(outputs=outputs, operands=", ".join(input.operand for input in attempt.inputs))]
+    for place, input in enumerate(written, count):
+        lines.append(f"if not (o{place} is {input.operand} is {input.symbol}): write_back({input.symbol}, o{place})")
+    return lines
 
 
 def _exclusively(entry: Entry, threads: int, first: Any, second: Any) -> Any:
@@ -197,16 +211,16 @@ def _launcher(executable: Executable) -> Callable[..., Sequence[Array]]:
     return lambda _threads, *operands: executable.run(operands)
 
 
-def _first_launch(executable: Executable, region: Callable[[], Region | None], _threads: int, *operands: Any) -> Any:
+def _first_launch(executable: Executable, entry: Callable[[], Entry | None], _threads: int, *operands: Any) -> Any:
     """Compiles the plan, and lets later calls go straight to it."""
     outputs = executable.run(operands)
-    if owner := region():
-        namespace = owner.namespace
+    if function := entry():
+        namespace = function.__globals__
         namespace["plan"] = executable.plan if executable.plan and not executable.has_variables else namespace["launch"]
     return outputs
 
 
-def _taped_launcher(attempt: Attempt, executable: Executable, compiled: Callable[[Any], Any]) -> Callable[..., Any]:
+def _taped_launcher(attempt: Attempt, executable: Executable, compiled: Compiler) -> Callable[..., Any]:
     """Runs the region as one step of the eager tapes."""
     count, prologue = len(attempt.outputs), attempt.capture.prologue
     call = TapedCall(executable.graph, count + len(attempt.new_contents), compiled)

@@ -129,39 +129,68 @@ def _placed(node: Any, model: Any, overwrite: bool = True) -> Any:
 
 
 def _parsed(template: str, model: ast.stmt, **fields: Any) -> list[Any]:
-    """Only numbers and the names of variables go into a template."""
+    """Parses a template at a statement's line. Only numbers and the names of variables may go into it."""
     start = ast.Pass(
         lineno=model.lineno, end_lineno=model.lineno, col_offset=model.col_offset, end_col_offset=model.col_offset
     )
     return [_placed(node, start) for node in ast.parse(template.format(**fields)).body]
 
 
+def _outlined(
+    nodes: Sequence[ast.stmt],
+    parent: SourceStatement | None,
+    live: dict[ast.stmt, NameSet],
+    every: list[SourceStatement],
+) -> list[SourceStatement]:
+    """Makes the statements of a block, and adds them and all within them to `every`."""
+    block = []
+    for node in nodes:
+        block.append(statement := SourceStatement(len(every), node, parent, live_after=live[node]))
+        every.append(statement)
+        statement.blocks = [_outlined(inner, statement, live, every) for inner in blocks_of(node)]
+    for place, statement in enumerate(block):
+        statement.rest = block[place:]
+    return block
+
+
+def analyze(code: types.CodeType, definition: Definition) -> "FunctionSyntax":
+    parts = [part for node in definition.body for part in own_nodes(node)]
+    globals_ = sorted({name for part in parts if isinstance(part, ast.Global) for name in part.names})
+    nonlocals = sorted({name for part in parts if isinstance(part, ast.Nonlocal) for name in part.names})
+    arguments = [part.arg for part in ast.walk(definition.args) if isinstance(part, ast.arg)]
+    bound = frozenset(arguments).union(*map(bound_names, definition.body)) - {*globals_, *nonlocals}
+    cells = sorted({*code.co_freevars, *(bound & set(code.co_cellvars))})
+    methods = {getattr(node.func, "attr", None) for node in ast.walk(definition) if isinstance(node, ast.Call)}
+    nodes, statements = [_Plain().visit(node) for node in definition.body], list[SourceStatement]()
+    body = _outlined(nodes, None, live_after(nodes, bound if methods & _READS_CALLER else frozenset()), statements)
+    return FunctionSyntax(code, definition, globals_, nonlocals, cells, bound - set(cells), body, statements)
+
+
+@dataclass
 class FunctionSyntax:
     """A function's statements and variables. It gives the code of each statement, and of the rewritten function."""
 
-    def __init__(self, code: types.CodeType, definition: Definition) -> None:
-        self._code, self._definition = code, definition
-        declared = [part for node in definition.body for part in own_nodes(node)]
-        self._globals = sorted({name for part in declared if isinstance(part, ast.Global) for name in part.names})
-        self._nonlocals = sorted({name for part in declared if isinstance(part, ast.Nonlocal) for name in part.names})
-        arguments = [part.arg for part in ast.walk(definition.args) if isinstance(part, ast.arg)]
-        bound = frozenset(arguments).union(*map(bound_names, definition.body)) - {*self._globals, *self._nonlocals}
-        #: The variables that nested functions share, and the others.
-        self.cells = sorted({*code.co_freevars, *(bound & set(code.co_cellvars))})
-        self.locals = bound - set(self.cells)
-        self.first_parameter = next(iter(code.co_varnames), "")
-        self.statements: list[SourceStatement] = []
-        #: The code of each statement and head that has been captured.
-        self.codes: dict[object, types.CodeType] = {}
-        body = [_Plain().visit(node) for node in definition.body]
-        called = {getattr(n.func, "attr", None) for n in ast.walk(definition) if isinstance(n, ast.Call)}
-        #: The variables that a callee may look up in this frame.
-        self._exposed = self.locals if called & _READS_CALLER else frozenset[str]()
-        self.body = self._block(body, None, live_after(body, self._exposed))
-        #: The variables that loops bind, and that are therefore expected to change.
-        self.varying = frozenset[str]().union(
-            *(bound_names(s.node) for s in self.statements if isinstance(s.node, LOOPS))
-        )
+    _code: types.CodeType
+    _definition: Definition
+    _globals: list[str]
+    _nonlocals: list[str]
+    #: The variables that nested functions share, and the others.
+    cells: list[str]
+    locals: NameSet
+    body: list[SourceStatement]
+    #: Every statement, by its number.
+    statements: list[SourceStatement]
+    #: The code of each statement and head that has been captured.
+    codes: dict[object, types.CodeType] = field(default_factory=dict)
+
+    @property
+    def first_parameter(self) -> str:
+        return next(iter(self._code.co_varnames), "")
+
+    @functools.cached_property
+    def varying(self) -> NameSet:
+        """The variables that loops bind, and that are therefore expected to change."""
+        return frozenset[str]().union(*(bound_names(s.node) for s in self.statements if isinstance(s.node, LOOPS)))
 
     @property
     def can_be_rewritten(self) -> bool:
@@ -176,18 +205,6 @@ class FunctionSyntax:
         }
         is_mangled = any(name.startswith("__") and name != "__class__" for name in (*self.locals, *self.cells))
         return not is_mangled and not names & _INTROSPECTION
-
-    def _block(
-        self, nodes: Sequence[ast.stmt], parent: SourceStatement | None, live: dict[ast.stmt, NameSet]
-    ) -> list[SourceStatement]:
-        block = []
-        for node in nodes:
-            block.append(statement := SourceStatement(len(self.statements), node, parent, live_after=live[node]))
-            self.statements.append(statement)
-            statement.blocks = [self._block(inner, statement, live) for inner in blocks_of(node)]
-        for place, statement in enumerate(block):
-            statement.rest = block[place:]
-        return block
 
     def live_after_head(self, statement: SourceStatement) -> NameSet:
         if isinstance(statement.node, ast.Return):

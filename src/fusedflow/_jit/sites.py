@@ -15,7 +15,7 @@ from fusedflow._frontend.capture.values import MISSING, Number, is_constant, uns
 from fusedflow._jit.attempt import Attempt, Outcome, attempt
 from fusedflow._jit.costs import Budget, compile_time, overhead, saving
 from fusedflow._jit.liveness import NameSet, bound_names, own_nodes
-from fusedflow._jit.region import KEEPS_CHANGING, PYTHON, Region, RegionCache
+from fusedflow._jit.region import KEEPS_CHANGING, PYTHON, Region, RegionCache, compile_region
 from fusedflow._jit.rewriting import HEAD, FunctionSyntax, SourceStatement
 
 TOO_SMALL = "it does too little to pay for a call of a kernel"
@@ -34,7 +34,7 @@ class Proposal(NamedTuple):
     """The outcome of capturing from a statement on."""
 
     attempt: Attempt
-    units: Sequence[Fragment]
+    fragments: Sequence[Fragment]
     #: Why the first statement stays Python, if it does.
     reason: str = ""
 
@@ -42,8 +42,8 @@ class Proposal(NamedTuple):
 class _Variables(dict[str, Any]):
     """A frame's variables, which are taken from the running function as they are needed."""
 
-    def __init__(self, capture: Capture, outline: FunctionSyntax) -> None:
-        self._capture, self._cells = capture, outline.cells
+    def __init__(self, capture: Capture, syntax: FunctionSyntax) -> None:
+        self._capture, self._cells = capture, syntax.cells
 
     def get(self, name: str, default: Any = None) -> Any:
         if name not in self:
@@ -62,7 +62,7 @@ class Site:
 
     def __init__(
         self,
-        outline: FunctionSyntax,
+        syntax: FunctionSyntax,
         statement: SourceStatement,
         scope: types.FunctionType,
         fastmath: bool,
@@ -70,11 +70,11 @@ class Site:
     ) -> None:
         self.statement = statement
         #: The statements of the latest region, or why there was none.
-        self.units: Sequence[Fragment] = ()
+        self.fragments: Sequence[Fragment] = ()
         self.reason = ""
         self.cache = RegionCache(_PATIENCE)
-        self.cache.history.changing |= outline.varying
-        self._outline, self._scope, self._fastmath, self._budget = outline, scope, fastmath, budget
+        self.cache.history.changing |= syntax.varying
+        self._syntax, self._scope, self._fastmath, self._budget = syntax, scope, fastmath, budget
         #: The sizes of the regions so far. One of the same size is likely to have the same kernels.
         self._sizes: set[int] = set()
 
@@ -99,64 +99,69 @@ class Site:
 
     def _new_region(self, variables: Mapping[str, Any], cells: Any) -> Region:
         history = self.cache.history
-        effort, plan = history.effort, self.plan(variables, cells, history)
+        effort, proposal = history.effort, self.propose(variables, cells, history)
         self._budget.left -= history.effort - effort
-        if not plan.reason:
-            capture = plan.attempt.capture
+        if not proposal.reason:
+            capture = proposal.attempt.capture
             self._budget.left -= compile_time(capture) / (10 if capture.size in self._sizes else 1)
             self._sizes.add(capture.size)
-        self.cache.add(None, region := Region(plan.attempt, self._fastmath, plan.reason))
-        self.units = () if plan.reason else plan.units
+        self.cache.add(None, region := compile_region(proposal.attempt, self._fastmath, proposal.reason))
+        self.fragments = () if proposal.reason else proposal.fragments
         return region
 
-    def plan(self, variables: Mapping[str, Any], cells: Any, history: History) -> Proposal:
+    def propose(self, variables: Mapping[str, Any], cells: Any, history: History) -> Proposal:
         """Captures as far as it can, and then keeps the statements that gain the most."""
         whole = list(itertools.takewhile(_can_be_captured, self.statement.rest))
-        units = [*map(Fragment, whole), *(Fragment(s, True) for s in self.statement.rest[len(whole) :][:1] if s.head)]
+        fragments = [
+            *map(Fragment, whole),
+            *(Fragment(s, True) for s in self.statement.rest[len(whole) :][:1] if s.head),
+        ]
         while True:
             savings: list[float] = []
-            found = self.capture(units, variables, cells, history, savings)
-            failed = units[len(savings)] if found.error and len(savings) < len(units) else None
+            found = self.capture(fragments, variables, cells, history, savings)
+            failed = fragments[len(savings)] if found.error and len(savings) < len(fragments) else None
             if failed and not failed.is_head and failed.statement.head:
-                units = [*units[: len(savings)], Fragment(failed.statement, is_head=True)]
+                fragments = [*fragments[: len(savings)], Fragment(failed.statement, is_head=True)]
                 continue
-            usable = savings[: len(units) - 1] if found.error else savings
+            usable = savings[: len(fragments) - 1] if found.error else savings
             if not usable:
-                return Proposal(found, units, str(found.error or "it deletes a variable"))
+                return Proposal(found, fragments, str(found.error or "it deletes a variable"))
             best, operands = max(usable), len(found.inputs) + len(found.outputs)
             if best <= overhead(() if found.error else found.capture.trace.nodes, operands):
-                return Proposal(found, units, TOO_SMALL)
-            if not found.error and usable.index(best) == len(units) - 1:
-                return Proposal(found, units)
-            units = units[: usable.index(best) + 1]
+                return Proposal(found, fragments, TOO_SMALL)
+            if not found.error and usable.index(best) == len(fragments) - 1:
+                return Proposal(found, fragments)
+            fragments = fragments[: usable.index(best) + 1]
 
     def capture(
-        self, units: Sequence[Fragment], variables: Any, cells: Any, history: History, savings: list[float]
+        self, fragments: Sequence[Fragment], variables: Any, cells: Any, history: History, savings: list[float]
     ) -> Attempt:
-        """Adds to `savings` the estimate after each unit that it gets through."""
-        outline = self._outline
+        """Captures these fragments. After each one, it adds the estimated saving so far to `savings`."""
+        syntax = self._syntax
 
         def body(capture: Capture) -> Outcome:
             savings.clear()
-            frame_variables, scope = _Variables(capture, outline), capture.heap.fixed(self._scope, "")
+            frame_variables, scope = _Variables(capture, syntax), capture.heap.fixed(self._scope, "")
             out: dict[str, Any] = {}
-            for unit in units:
-                value = Frame(capture, _code(outline, unit), scope, frame_variables, outline.first_parameter).start()
-                out = {HEAD: value} if unit.is_head else {}
+            for fragment in fragments:
+                value = Frame(capture, _code(syntax, fragment), scope, frame_variables, syntax.first_parameter).start()
+                out = {HEAD: value} if fragment.is_head else {}
                 savings.append(saving(capture))
-            bound = frozenset[str]().union(*(bound_names(unit.statement.node) for unit in units if not unit.is_head))
-            for name in sorted(bound & outline.locals & frame_variables.keys()):
-                is_live = bool(units) and name in self._live_after(units[-1])
+            bound = frozenset[str]().union(
+                *(bound_names(fragment.statement.node) for fragment in fragments if not fragment.is_head)
+            )
+            for name in sorted(bound & syntax.locals & frame_variables.keys()):
+                is_live = bool(fragments) and name in self._live_after(fragments[-1])
                 if (value := frame_variables[name]) is MISSING and is_live:
                     unsupported(f"it may leave {name!r} without a value")
                 # A dead array is never made, but the variable's old value is still let go.
                 out[name] = value if is_live or _is_cheap(capture, value) else None
-            return Outcome((sum(not unit.is_head for unit in units), out))
+            return Outcome((sum(not fragment.is_head for fragment in fragments), out))
 
         return attempt(body, variables, cells, history, Policy(Mode.SPLIT, is_churning=self.cache.misses.is_exhausted))
 
-    def _live_after(self, unit: Fragment) -> NameSet:
-        return self._outline.live_after_head(unit.statement) if unit.is_head else unit.statement.live_after
+    def _live_after(self, fragment: Fragment) -> NameSet:
+        return self._syntax.live_after_head(fragment.statement) if fragment.is_head else fragment.statement.live_after
 
 
 def _is_cheap(capture: Capture, value: Any) -> bool:
@@ -173,10 +178,10 @@ def _can_be_captured(statement: SourceStatement) -> bool:
     return statement.is_self_contained and not any(deleted)
 
 
-def _code(outline: FunctionSyntax, unit: Fragment) -> types.CodeType:
-    if unit not in outline.codes:
-        head = unit.statement.head
-        outline.codes[unit] = outline.code_of(
-            ast.copy_location(ast.Return(head), head) if head and unit.is_head else unit.statement.node
+def _code(syntax: FunctionSyntax, fragment: Fragment) -> types.CodeType:
+    if fragment not in syntax.codes:
+        head = fragment.statement.head
+        syntax.codes[fragment] = syntax.code_of(
+            ast.copy_location(ast.Return(head), head) if head and fragment.is_head else fragment.statement.node
         )
-    return outline.codes[unit]
+    return syntax.codes[fragment]

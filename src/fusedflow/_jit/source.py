@@ -104,7 +104,7 @@ def _bare(node: Definition | ast.Lambda) -> Any:
 
 
 def definition_of(function: types.FunctionType) -> Definition | None:
-    """None if there is no source, or if it is not what the function was compiled from, as after an edit."""
+    """Finds a function's syntax tree. Gives None if there is no source, or if the file has been edited since."""
     code = function.__code__
     try:
         tree = _parse("".join(linecache.getlines(code.co_filename, function.__globals__)))

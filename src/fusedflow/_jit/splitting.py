@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from fusedflow._base.locations import Location, is_ours
+from fusedflow._base.locations import PACKAGE_FOLDER, Location, is_ours
 from fusedflow._frontend.capture.calls import is_users
 from fusedflow._frontend.tracing.recording import default_graph
 from fusedflow._frontend.tracing.tape import active_tapes
@@ -17,7 +17,7 @@ from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._jit.context import is_debugged, raises_float_errors, usual_threads
 from fusedflow._jit.costs import Backoff, Budget
 from fusedflow._jit.region import PYTHON
-from fusedflow._jit.rewriting import ACTIVATION, FunctionSyntax
+from fusedflow._jit.rewriting import ACTIVATION, FunctionSyntax, analyze
 from fusedflow._jit.sites import TOO_SMALL, Site
 from fusedflow._jit.source import definition_of
 
@@ -29,10 +29,10 @@ _NOTHING_DONE = 0, ()
 class SplitCode:
     """The rewritten form of one function's code, and its sites."""
 
-    def __init__(self, function: types.FunctionType, outline: FunctionSyntax, fastmath: bool, budget: Budget) -> None:
-        self.original, self.outline, self.code = function.__code__, outline, outline.rewritten()
+    def __init__(self, function: types.FunctionType, syntax: FunctionSyntax, fastmath: bool, budget: Budget) -> None:
+        self.original, self.syntax, self.code = function.__code__, syntax, syntax.rewritten()
         scope = types.FunctionType((lambda: None).__code__, function.__globals__)
-        self.sites = [Site(outline, statement, scope, fastmath, budget) for statement in outline.statements]
+        self.sites = [Site(syntax, statement, scope, fastmath, budget) for statement in syntax.statements]
         #: Whether splitting it has lately been of use, when it is called as a helper.
         self.splitting = Backoff(_IDLE_TRIPS)
 
@@ -63,11 +63,9 @@ class Splitter:
         key = id(function.__code__), id(function.__globals__)
         if key not in self.known:
             definition = definition_of(function) if is_users(function) else None
-            outline = FunctionSyntax(function.__code__, definition) if definition else None
+            syntax = analyze(function.__code__, definition) if definition else None
             split = (
-                SplitCode(function, outline, self._fastmath, self.budget)
-                if outline and outline.can_be_rewritten
-                else None
+                SplitCode(function, syntax, self._fastmath, self.budget) if syntax and syntax.can_be_rewritten else None
             )
             self.known.setdefault(key, (split, (function.__code__, function.__globals__)))
         return self.known[key][0]
@@ -125,15 +123,15 @@ class Activation:
             if not (threads := usual_threads()) and _must_be_python():
                 site.reason = site.reason or "a tape, a debugger or np.errstate needs each operation to run by itself"
                 return _NOTHING_DONE
-            result, was_known = site.run(threads, variables, cells)
+            result, was_cached = site.run(threads, variables, cells)
         finally:
             variables.clear()  # Python keeps this dict, which would keep old arrays alive.
         elapsed = ledger.lap()
         if result is PYTHON:
             return _NOTHING_DONE
-        ledger.in_kernels += elapsed if was_known else 0
+        ledger.in_kernels += elapsed if was_cached else 0
         activation: Activation | None = self
-        while activation and (was_known or not site.cache.misses.is_exhausted):
+        while activation and (was_cached or not site.cache.misses.is_exhausted):
             activation.regions_run += 1
             activation._backoff.failures = 0
             activation = activation._caller
@@ -143,7 +141,7 @@ class Activation:
         """What to call in place of `callee`."""
         kind = type(callee)
         if kind is types.FunctionType:
-            if callee.__module__ is not None and callee.__module__.startswith("fusedflow."):
+            if callee.__code__.co_filename.startswith(PACKAGE_FOLDER):
                 return functools.partial(self._ledger.timed, callee)
             if (split := self._splitter.split(callee)) is None or (self._split and not split.splitting.is_due()):
                 return callee
@@ -173,7 +171,7 @@ class _Loop:
         self._idle, self._regions_run = 0, activation.regions_run
 
     def next_trip(self) -> _Loop | None:
-        """Itself, for as long as the loop's regions are of use."""
+        """Counts a trip. Gives None once the loop's regions have been of no use for a while, and otherwise itself."""
         count = self._activation.regions_run
         self._idle, self._regions_run = self._idle + 1 if count == self._regions_run else 0, count
         if self._idle <= _IDLE_TRIPS:

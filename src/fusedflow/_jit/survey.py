@@ -1,4 +1,4 @@
-"""For `explain`: which lines of a split function are compiled, found without running any."""
+"""Finds which lines of a split function are compiled, without running any. `explain` shows the result."""
 
 from __future__ import annotations
 
@@ -71,37 +71,37 @@ class _Survey:
         place = 0
         while place < len(block):
             statement = block[place]
-            units, reason = self._region(self._split.sites[statement.number])
-            for unit in units:
-                _mark(self.marks, unit.statement, "", not unit.is_head)
-            if not units:
+            fragments, reason = self._region(self._split.sites[statement.number])
+            for fragment in fragments:
+                _mark(self.marks, fragment.statement, "", not fragment.is_head)
+            if not fragments:
                 _mark(
                     self.marks, statement, brief(reason, self._split.original.co_filename, statement.node.lineno), False
                 )
-            if not units or units[-1].is_head:
-                self._in_python(units[-1].statement if units else statement, has_head=bool(units))
-            place += len(units) or 1
+            if not fragments or fragments[-1].is_head:
+                self._in_python(fragments[-1].statement if fragments else statement, has_head=bool(fragments))
+            place += len(fragments) or 1
 
     def _region(self, site: Site) -> tuple[Sequence[Fragment], str]:
         statement = site.statement
         if not statement.is_self_contained and not statement.head:
             return (), _JUMPS
         if self._variables is not None:
-            plan = site.plan(self._variables, self._cells, copy.deepcopy(site.cache.history))
-            if not plan.reason:
-                self.reports.append(explain(plan.attempt, self._title))
-                self._preview(plan.attempt)
-                return plan.units, ""
+            proposal = site.propose(self._variables, self._cells, copy.deepcopy(site.cache.history))
+            if not proposal.reason:
+                self.reports.append(explain(proposal.attempt, self._title))
+                self._preview(proposal.attempt)
+                return proposal.fragments, ""
             # An error may only come of a variable that is unknown here, or a list that Python would have filled.
-            error = plan.attempt.error
+            error = proposal.attempt.error
             is_doubtful = error is not None and (not isinstance(error, TraceError) or "has no value" in str(error))
-            if not site.units and not (is_doubtful and self.marks and plan.reason == str(error)):
-                return (), plan.reason
-        if site.units and (region := site.cache.newest(None)) and region.executable:
+            if not site.fragments and not (is_doubtful and self.marks and proposal.reason == str(error)):
+                return (), proposal.reason
+        if site.fragments and (region := site.cache.newest(None)) and region.executable:
             self.reports.append(region.executable.explain(self._title))
-            for unit in site.units:
-                self._forget(unit.statement)
-            return site.units, ""
+            for fragment in site.fragments:
+                self._forget(fragment.statement)
+            return site.fragments, ""
         return (), site.reason or _UNKNOWN
 
     def _in_python(self, statement: SourceStatement, has_head: bool) -> None:
@@ -161,11 +161,11 @@ def survey(splitter: Splitter, title: str, fn: Any, args: Any, kwargs: Any, reas
     bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
     bound.apply_defaults()
     variables = dict(_contents(function)) | bound.arguments
-    surveys = [_Survey(split, title, variables, [_cell(variables.get(name, MISSING)) for name in split.outline.cells])]
+    surveys = [_Survey(split, title, variables, [_cell(variables.get(name, MISSING)) for name in split.syntax.cells])]
     helpers = [other for other, _ in list(splitter.known.values()) if other and other is not split]
     surveys += [_Survey(helper, title, None, ()) for helper in helpers]
     for each, code in zip(surveys, [split, *helpers], strict=True):
-        each.block(code.outline.body)
+        each.block(code.syntax.body)
     pairs = zip(surveys, [split, *helpers], strict=True)
     listings = [line for each, code in pairs for line in source_lines(code.original, each.marks)]
     return combined_report(title, [report for each in surveys for report in each.reports], listings)

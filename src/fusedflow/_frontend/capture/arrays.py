@@ -144,7 +144,7 @@ def traced_results(capture: Capture, result: Any, operands: list[Any], gives_ten
 
 
 def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`ours` is what stands for `function` on tensors. With no tensors and no `ours`, NumPy's own result is taken."""
+    """Calls `ours`, the form of `function` for tensors. With no tensors and no `ours`, NumPy's own is called."""
     given, named = _without_deques(open_value(capture, None, (args, kwargs)))
     operands = leaves_of((given, named))
     if not all(is_tensor(x) or is_constant(x) or type(x) in (slice, type) for x in operands):
@@ -206,7 +206,7 @@ def _without_op(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def is_numpy_function(function: Any) -> bool:
-    """For a function written in Python. A plugin may have brought an op for it."""
+    """Whether a function written in Python is pure array code, or has an op from a plugin."""
     return function in NUMPY_FUNCTIONS or str(function.__module__).startswith(_PURE_PACKAGES)
 
 

@@ -137,7 +137,7 @@ def _cast(_capture: Capture, _: Any, _kind: Any, value: Any) -> Any:
 
 @handles(functools.update_wrapper)
 def _update_wrapper(capture: Capture, _: Any, wrapper: Any, wrapped: Any, **_options: Any) -> Any:
-    """It changes only how a local function looks, and such a function never leaves the capture."""
+    """Copies only the name, since a local function never leaves the capture."""
     if type(wrapper) is not types.FunctionType or id(wrapper) not in capture.made:
         unsupported("it calls update_wrapper")
     wrapper.__name__, wrapper.__wrapped__ = capture.call(getattr, wrapped, "__name__", wrapper.__name__), wrapped  # type: ignore[attr-defined]

@@ -45,7 +45,7 @@ class Epilogue:
         self._count = 0
 
     def build(self, value: Any, as_tensors: bool | None = None, depth: int = 0) -> str:
-        """`as_tensors` says whether arrays become Tensors. By default each has its type in the plain function."""
+        """Gives a value's expression. Arrays keep their plain types, unless `as_tensors` says which they get."""
         capture, kind = self._capture, type(value)
         if kind is Number:
             return str(value.symbol)

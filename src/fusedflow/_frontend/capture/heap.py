@@ -113,7 +113,7 @@ class Heap(Sources):
         return table.items.get(key, MISSING)
 
     def _read(self, access: Accessors, owner: Any, key: Any) -> str:
-        """A key that is present is read in the fastest way. If it has gone, the error makes the prologue miss."""
+        """Emits a read. One of a key that is present is direct: if the key has gone, the error fails the guard."""
         prologue, name = self.prologue, self.prologue.constant(key)
         # A class is always a constant, and its namespace is a live view.
         symbol = prologue.constant(vars(owner)) if access is CLASS_ATTRIBUTES else self.symbol(owner)
@@ -149,7 +149,7 @@ class Heap(Sources):
             if table.is_complete:
                 del table.items[key]
             return
-        # Values that are overwritten are never made. The first store is kept, since it fixes the order of a dict's keys.
+        # An overwritten value is never made. The first store is kept, since it fixes the order of a dict's keys.
         stores = table.stores.setdefault(key, [])
         if len(stores) == 2:
             self.journal.remove(superseded := stores.pop())
@@ -176,7 +176,7 @@ class Heap(Sources):
             unsupported(f"it takes from {self.label(owner)}, which another thread may be doing too")
 
     def change(self, method: Any, owner: Any, *arguments: Any) -> Any:
-        """Calls a method that changes a list or a deque. Of its arguments, only a first one that is an index may vary."""
+        """Calls a method that changes a list or a deque. Only the index of an assignment may be a `Number`."""
         if not self.is_external(owner):
             return self._apply(method, owner, arguments)
         sequence, name, result = self._sequence(owner), method.__name__, None

@@ -115,7 +115,7 @@ def _which(value: Computed) -> Any:
 
 
 def _checked(y: Any, operands: Sequence[Any], may_overflow: bool) -> Any:
-    """`y`, unless `math` would raise: where it makes a NaN from numbers, or an infinity from finite ones."""
+    """Adds the checks of `math`, which raises rather than make a NaN from numbers or an infinity from finite ones."""
     had_nan = functools.reduce(operator.or_, map(np.isnan, operands))
     were_finite = functools.reduce(operator.and_, map(np.isfinite, operands))
     is_defined, is_bounded = ~np.isnan(y) | had_nan, ~np.isinf(y) | ~were_finite
@@ -244,7 +244,7 @@ def _convert(capture: Capture, function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def convert_object(function: Any, value: Any, *args: Any) -> Any:
-    """`float(value)` or its like, by the object's special methods. Its handler is in `protocols`."""
+    """Names the operation `float(value)`, or its like, on a user's object. `protocols` has its handler."""
     raise NotImplementedError
 
 

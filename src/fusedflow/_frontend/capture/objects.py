@@ -39,7 +39,7 @@ _LAZY_PACKAGES = ("numpy", "scipy", "fusedflow")
 
 
 def attribute_of_value(value: Any, name: str) -> Any:
-    """`getattr` for arrays, numbers and our own objects. Their handlers are in other modules."""
+    """Names the operation `getattr` on an array, a number or an object of ours. `attributes` has its handler."""
     raise NotImplementedError
 
 

@@ -45,7 +45,7 @@ def is_library_class(kind: type) -> bool:
 
 
 def is_in_traced_body() -> bool:
-    """Whether this is the body of a loop, a branch or a gradient rule, which runs any number of times. `vmap`'s runs once."""
+    """Whether this is the body of a loop, a branch or a gradient rule, which may run any number of times."""
     trace = current_trace()
     while trace and trace.parent and trace.lane is not None:
         trace = trace.parent

@@ -109,7 +109,7 @@ class Computed(StandIn):
 
 @dataclass(eq=False, slots=True)
 class Flat(StandIn):
-    """`array.flat`, which is also an iterator."""
+    """Stands for `array.flat`, which is also an iterator."""
 
     array: Tensor
     items: Iterator[Any] | None = None
@@ -138,7 +138,7 @@ def is_constant(value: Any) -> bool:
 
 
 def value_key(value: Any) -> Hashable | None:
-    """A key that is equal only for constants that behave alike, or None for anything else."""
+    """Makes a key that is equal only for constants that behave alike. Gives None for anything else."""
     kind: Any = type(value)
     if not is_constant(value):
         return None
