@@ -2,6 +2,9 @@ import os
 import shutil
 import tempfile
 
+# Verify the IR after every stage of the compiler. fusedflow reads this at import, and subprocesses inherit it.
+os.environ.setdefault("FUSEDFLOW_VERIFY", "1")
+
 # Set before fusedflow is imported, so that tests neither read nor fill the user's cache. Workers inherit it.
 _OWNS_CACHE = "PYTEST_XDIST_WORKER" not in os.environ
 if _OWNS_CACHE:

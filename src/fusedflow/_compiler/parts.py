@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusedflow._base.devices import gpu_index, is_local
-from fusedflow._compiler.fusion.program import Program, fuse
 from fusedflow._compiler.passes.partitioning import Part
+from fusedflow._compiler.pipeline import Compilation, run_stages
 from fusedflow._compiler.placed import Placed
-from fusedflow._compiler.runtime.plan import make_plan
 from fusedflow._compiler.runtime.scheduler import Plan
 from fusedflow._ir.graph import DataflowGraph, Value
 from fusedflow._ir.resident import Resident, on_host
@@ -20,7 +19,7 @@ def borrow(foreign: Any) -> Resident:
     return GpuArray.borrowed(foreign)
 
 
-def moved(value: Any, device: str) -> Any:
+def to_device(value: Any, device: str) -> Any:
     """`value` on a device of this machine. If it was elsewhere, it is a copy."""
     if (index := gpu_index(device)) is None:
         return on_host(value)
@@ -30,8 +29,8 @@ def moved(value: Any, device: str) -> Any:
     return on_gpu(value, driver_of(index))
 
 
-def part_program(graph: DataflowGraph, device: str, strides: Sequence[Shape]) -> Program:
-    return fuse(graph, strides, {}, loops_in_kernels=gpu_index(device) is None)
+def compile_partition(graph: DataflowGraph, device: str, strides: Sequence[Shape]) -> Compilation:
+    return run_stages(graph, strides, {}, is_optimized=True, loops_in_kernels=gpu_index(device) is None)
 
 
 class PartPlan:
@@ -44,30 +43,30 @@ class PartPlan:
     def __call__(self, threads: int, *operands: Any) -> Sequence[Any]:
         strides = tuple(map(element_strides, operands))
         if strides not in self._plans:
-            self._plans[strides] = self._compiled(part_program(self._graph, self._device, strides))
+            self._plans[strides] = self._plan(compile_partition(self._graph, self._device, strides))
         return self._plans[strides](threads, *operands)
 
-    def _compiled(self, program: Program) -> Any:
+    def _plan(self, compilation: Compilation) -> Any:
         if (index := gpu_index(self._device)) is None:
-            return make_plan(program, self._fastmath)
+            return compilation.cpu_plan(self._fastmath)
         from fusedflow._compiler.backends.cuda.drivers import driver_of
-        from fusedflow._compiler.runtime.gpu_plan import GpuPlan
+        from fusedflow._compiler.runtime.gpu_plan import make_gpu_plan
 
-        return GpuPlan(program, driver_of(index), self._fastmath)
+        return make_gpu_plan(compilation.program, driver_of(index), self._fastmath)
 
 
 class Values:
     """What one run has made so far. Each value goes to a device once, however many parts there use it."""
 
     def __init__(self, placed: Placed, inputs: Sequence[Any]) -> None:
-        self._given: dict[int, Any] = {}
+        self._returned: dict[int, Any] = {}
         self.made: dict[Value, Any] = dict(zip(placed.inputs, inputs, strict=True))
         self._copies: dict[Value, dict[str, Any]] = {}
 
     def on(self, value: Value, device: str) -> Any:
         copies = self._copies.setdefault(value, {})
         if device not in copies:
-            copies[device] = moved(self.made[value], device)
+            copies[device] = to_device(self.made[value], device)
         return copies[device]
 
     def release(self, values: Sequence[Value]) -> None:
@@ -77,9 +76,9 @@ class Values:
 
     def output(self, value: Value, device: str) -> Any:
         """In memory that no other output has."""
-        array = moved(self.made[value], device)
-        is_taken = id(array) in self._given
-        self._given[id(array)] = array
+        array = to_device(self.made[value], device)
+        is_taken = id(array) in self._returned
+        self._returned[id(array)] = array
         return array.copy() if is_taken else array
 
 

@@ -1,20 +1,30 @@
-"""From a traced graph to something that runs."""
+"""The compiler's stages in order, from a traced graph to a plan. `run_stages` is the place to start reading.
 
-from collections.abc import Mapping, Sequence
+To add a graph pass, write a function from graph to graph in `passes/`, and list it in `PASSES`.
+"""
 
-from fusedflow._compiler.fusion.program import Program, fuse
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from fusedflow._compiler.fusion.grouping import group_units
+from fusedflow._compiler.fusion.lowering import lower
+from fusedflow._compiler.fusion.materialization import choose_materialized
+from fusedflow._compiler.fusion.nests import Buffer, LoopStep
+from fusedflow._compiler.fusion.printing import format_groups, format_lowered, format_materialized, format_program
+from fusedflow._compiler.fusion.program import Program, make_program, worth_recomputing
 from fusedflow._compiler.passes.common_subexpressions import merge_common_subexpressions
 from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.folding import fold_constants, simplify
 from fusedflow._compiler.passes.identity import remove_identities
-from fusedflow._compiler.passes.loops import tidy_loops
+from fusedflow._compiler.passes.loops import optimize_loops
 from fusedflow._compiler.passes.outputs import give_outputs_own_memory
-from fusedflow._compiler.runtime.plan import make_plan
+from fusedflow._compiler.runtime.plan import make_plan, schedule_kernels
 from fusedflow._compiler.runtime.scheduler import Plan
-from fusedflow._ir.graph import DataflowGraph
+from fusedflow._ir.debug import check_graph, dump
+from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.spec import Shape
 
-# Each pass, with what the report calls the nodes that it removes.
+#: The graph passes in order, each with the report's word for the nodes that it removes.
 PASSES = (
     (remove_identities, "identity"),
     (fold_constants, "constant"),
@@ -23,29 +33,109 @@ PASSES = (
 )
 
 
-def _rewritten(graph: DataflowGraph) -> tuple[DataflowGraph, dict[str, int]]:
-    live = remove_dead_code(graph)
+class Compilation(NamedTuple):
+    program: Program
+    #: How many nodes the graph passes removed, by cause.
+    removed: dict[str, int]
+    #: `cpu_plan(fastmath)` runs the last two stages. A report does not need them, and a GPU has its own.
+    cpu_plan: Callable[[bool], Plan]
+
+
+def run_stages(
+    graph: DataflowGraph,
+    input_strides: Sequence[Shape],
+    in_place: Mapping[int, int],
+    *,
+    is_optimized: bool = False,
+    rebinds: bool = False,
+    loops_in_kernels: bool = True,
+) -> Compilation:
+    """Compiles a graph for one device.
+
+    Args:
+        graph: the graph to compile.
+        input_strides: the strides of each input, in elements.
+        in_place: for the position of each input that may be overwritten, that of the output which must end up in it.
+        is_optimized: if true, skip the graph passes. A partition or a loop body has been through them already.
+        rebinds: if true, an output of `in_place` may instead be returned in another array with the same strides.
+        loops_in_kernels: if false, Python runs every loop, as it must on a GPU.
+    """
+
+    def compile_body(loop: LoopStep) -> Program:
+        strides = [buffer.strides for buffer in (*loop.outputs, *loop.inputs)]
+        body, carries = loop.node.attrs["body"], {at: at for at in range(len(loop.outputs))}
+        return run_stages(
+            body, strides, carries, is_optimized=True, rebinds=True, loops_in_kernels=loops_in_kernels
+        ).program
+
+    # 1. Graph passes.
+    removed: dict[str, int] = {}
+    if not is_optimized:
+        graph, removed = optimize(graph)
+        graph = _run_pass(give_outputs_own_memory, graph)
+
+    # Only grouping shows which values end up in memory. If some are better recomputed, fusion runs once more.
+    recomputed: set[Node] = set()
+    for _ in range(2):
+        # 2. Materialization: which values get a loop nest of their own.
+        materialized, optional = choose_materialized(graph, recomputed)
+        dump("materialization", format_materialized, graph, materialized)
+
+        # 3. Lowering: from nodes to loop nests over buffers.
+        inputs = [Buffer(Value(node), strides) for node, strides in zip(graph.inputs, input_strides, strict=True)]
+        lowered = lower(graph, inputs, materialized, in_place, rebinds)
+        dump("lowering", format_lowered, graph, lowered)
+
+        # 4. Grouping: which nests share a kernel.
+        groups = group_units(lowered)
+        dump("grouping", format_groups, lowered, groups)
+
+        # 5. Kernels: the final loops of each group, and the storage of each value.
+        program, arrays = make_program(lowered, groups, loops_in_kernels, compile_body)
+        dump("kernel construction", format_program, graph, program)
+
+        if not (recomputed := worth_recomputing(lowered, arrays, optional)):
+            break
+
+    def cpu_plan(fastmath: bool) -> Plan:
+        # 6. Scheduling: from each kernel to a statement tree.
+        schedules = schedule_kernels(program)
+        # 7. The plan: machine code for each tree, and a Python function that launches them.
+        return make_plan(program, schedules, fastmath)
+
+    return Compilation(program, removed, cpu_plan)
+
+
+def optimize(graph: DataflowGraph) -> tuple[DataflowGraph, dict[str, int]]:
+    """Runs the graph passes, on loop bodies too. Returns the new graph, and how many nodes were removed, by cause."""
+    graph, removed = _run_passes(check_graph("tracing", graph))
+    new = optimize_loops(graph, lambda body: _run_passes(check_graph("loop body extraction", body))[0])
+    return graph if new is graph else check_graph("optimize_loops", new), removed
+
+
+def _run_passes(graph: DataflowGraph) -> tuple[DataflowGraph, dict[str, int]]:
+    live = _run_pass(remove_dead_code, graph)
     removed = {"unused": len(graph.nodes) - len(live.nodes)}
     for run, cause in PASSES:
-        graph, new = live, run(live)
-        live = graph if new is graph else remove_dead_code(new)
+        graph, new = live, _run_pass(run, live)
+        live = graph if new is graph else _run_pass(remove_dead_code, new)
         if cause:
             removed[cause] = len(graph.nodes) - len(live.nodes)
     return live, removed
 
 
-def optimize(graph: DataflowGraph) -> tuple[DataflowGraph, dict[str, int]]:
-    """The optimised graph, and how many nodes went for each cause."""
-    graph, removed = _rewritten(graph)
-    return tidy_loops(graph, lambda body: _rewritten(body)[0]), removed
+def _run_pass(run: Callable[[DataflowGraph], DataflowGraph], graph: DataflowGraph) -> DataflowGraph:
+    """A pass that changes nothing returns its argument, which need not be verified or printed again."""
+    new = run(graph)
+    return graph if new is graph else check_graph(run.__name__, new)
 
 
 def program_of(
     graph: DataflowGraph, input_strides: Sequence[Shape], in_place: Mapping[int, int]
 ) -> tuple[Program, dict[str, int]]:
-    """For one CPU. `in_place` names the inputs that may be written to, each with the output that belongs there."""
-    optimized, removed = optimize(graph)
-    return fuse(give_outputs_own_memory(optimized), input_strides, in_place), removed
+    """Returns what a report needs: the program for the CPU, and how many nodes were removed, by cause."""
+    compilation = run_stages(graph, input_strides, in_place)
+    return compilation.program, compilation.removed
 
 
 def compile_graph(
@@ -54,4 +144,5 @@ def compile_graph(
     fastmath: bool = False,
     in_place: Mapping[int, int] | None = None,
 ) -> Plan:
-    return make_plan(program_of(graph, input_strides, in_place or {})[0], fastmath)
+    """Runs every stage, for the CPU."""
+    return run_stages(graph, input_strides, in_place or {}).cpu_plan(fastmath)

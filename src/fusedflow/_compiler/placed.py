@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from fusedflow._base.devices import HERE, is_local
 from fusedflow._compiler.passes.partitioning import Part, partition
-from fusedflow._compiler.passes.placement import delivered, with_dense_constants, without_gpu_misfits
+from fusedflow._compiler.passes.placement import copy_aliased_outputs, fall_back_to_cpu, with_dense_constants
 from fusedflow._compiler.pipeline import optimize
+from fusedflow._ir.debug import check_graph
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 
 #: As a destination: where the value is made. Or there only if that is on this machine, and otherwise on the CPU.
@@ -22,26 +23,34 @@ class Placed:
     destinations: Sequence[str]
     #: For the report: how many nodes the optimizer removed, and why some have left the GPU.
     removed: Mapping[str, int]
-    misfits: Mapping[Node, str]
+    cpu_fallbacks: Mapping[Node, str]
 
     @property
     def devices(self) -> set[str]:
         return {*self.homes, *(part.device for part in self.parts), *self.destinations}
 
 
-def divide(graph: DataflowGraph, homes: Sequence[str], wishes: Sequence[str]) -> Placed:
-    """The nodes of `graph` have their devices. Its inputs live at `homes`, and its outputs are wanted at `wishes`."""
+def divide(graph: DataflowGraph, homes: Sequence[str], requests: Sequence[str]) -> Placed:
+    """The nodes of `graph` have their devices. Its inputs live at `homes`, and its outputs are wanted at `requests`."""
     home = dict(zip(graph.inputs, homes, strict=True))
 
-    def destination(value: Value, wish: str) -> str:
+    def destination(value: Value, request: str) -> str:
         origin = home.get(value.node, value.node.device) or HERE
-        return origin if wish == STAYS else (origin if is_local(origin) else HERE) if wish == STAYS_IF_LOCAL else wish
+        return (
+            origin
+            if request == STAYS
+            else (origin if is_local(origin) else HERE)
+            if request == STAYS_IF_LOCAL
+            else request
+        )
 
     # These are settled first, since an identity that only moves an output is about to be removed.
-    destinations = list(map(destination, graph.outputs, wishes))
+    destinations = list(map(destination, graph.outputs, requests))
     graph, removed = optimize(graph)
-    graph, misfits = without_gpu_misfits(with_dense_constants(graph))
-    graph = delivered(graph, home, destinations)
-    return Placed(
-        list(map(Value, graph.inputs)), homes, partition(graph), graph.outputs, destinations, removed, misfits
-    )
+    graph, cpu_fallbacks = fall_back_to_cpu(check_graph("with_dense_constants", with_dense_constants(graph)))
+    check_graph("fall_back_to_cpu", graph)
+    graph = check_graph("copy_aliased_outputs", copy_aliased_outputs(graph, home, destinations))
+    parts = partition(graph)
+    for number, part in enumerate(parts):
+        check_graph(f"partitioning (partition {number}, on {part.device})", part.graph)
+    return Placed(list(map(Value, graph.inputs)), homes, parts, graph.outputs, destinations, removed, cpu_fallbacks)

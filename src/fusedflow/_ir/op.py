@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from fusedflow._ir.scalar.expr import Expr
 from fusedflow._ir.spec import DType, Shape, Spec
-
-if TYPE_CHECKING:
-    from fusedflow._ir.graph import Node, Value
 
 State: TypeAlias = tuple[Expr, ...]
 Rule: TypeAlias = Callable[..., Any]
@@ -96,7 +93,7 @@ class Op:
     #: How the op fuses. Without a kind it is opaque: a NumPy step between kernels.
     kind: Elementwise | View | Reduction | Concatenation | Gather | Overwrite | Loop | None = None
     #: A cheaper way to get a node's results, where its shapes or constants allow one.
-    simplify: Callable[[Node], Value | list[Value] | None] | None = None
+    simplify: Rule | None = None
     #: The NumPy ufunc that dispatches to this op.
     implements: Callable[..., Any] | None = None
     #: An effect is never folded or merged with another.

@@ -156,6 +156,11 @@ def argument(name: str) -> Expr:
     return Expr("argument", (), INT64, name)
 
 
+def operands_of(expr: Expr) -> Sequence[Expr]:
+    """Returns the expressions that must be evaluated before `expr`, which for a load include its memory's offset."""
+    return (*expr.args, expr.payload.offset) if expr.op == "load" and expr.payload.offset is not None else expr.args
+
+
 def gathered(expr: Expr) -> Expr:
     """For a rewrite in which reads have become loads: a nest's `gather` as one load."""
     if expr.op != "gather":

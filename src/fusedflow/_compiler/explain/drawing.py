@@ -8,14 +8,19 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from fusedflow._compiler.explain.steps import StepReport, Wiring
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.spec import Spec
 from fusedflow._ir.structural import under_views
 
-if TYPE_CHECKING:
-    from fusedflow._compiler.explain.report import Report
+
+class Drawable(Protocol):
+    """What a drawing needs from a report."""
+
+    steps: tuple[StepReport, ...]
+    _wiring: Wiring
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,12 +38,10 @@ class Box:
         return [self.label, ", ".join(map(str, self.specs))] if self.specs else [self.label]
 
 
-def boxes_of(report: Report) -> list[Box]:
+def boxes_of(report: Drawable) -> list[Box]:
     """Sources first. A cheap node that several kernels compute has a box in each."""
-    wiring, names = report._wiring, report._names
-    latest = {
-        value.node: Box(name, "input", [value.spec]) for name, value in zip(names.inputs, wiring.inputs, strict=True)
-    }
+    wiring = report._wiring
+    latest = {value.node: Box(name, "input", [value.spec]) for name, value in wiring.inputs}
     latest |= {
         value.node: Box("constant", "constant", [value.spec]) for value in wiring.constants if value.spec.size != 1
     }
@@ -58,8 +61,7 @@ def boxes_of(report: Report) -> list[Box]:
                 node.op.name, node.op.name, node.specs, sources(node.inputs), step._heading if step._kernel else ""
             )
             boxes.append(latest[node])
-    outputs = zip(names.outputs, wiring.outputs, strict=True)
-    return boxes + [Box(name, "output", [value.spec], sources([value])) for name, value in outputs]
+    return boxes + [Box(name, "output", [value.spec], sources([value])) for name, value in wiring.outputs]
 
 
 def _quoted(*lines: str) -> str:

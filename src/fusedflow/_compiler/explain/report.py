@@ -3,22 +3,15 @@
 import html
 import itertools
 import linecache
-import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from types import CodeType
 from typing import NamedTuple
 
-from fusedflow._base.devices import HERE, gpu_index, short_name
-from fusedflow._base.locations import located
-from fusedflow._compiler.backends.cpu.schedule import Schedule
 from fusedflow._compiler.explain.drawing import as_dot, as_svg, boxes_of
-from fusedflow._compiler.fusion.kernels import Kernel
-from fusedflow._ir.graph import Node, Value
-from fusedflow._ir.listing import Listing
-from fusedflow.errors import InvalidArgumentError
+from fusedflow._compiler.explain.steps import StepReport, Wiring, format_bytes
 
 _MOST_DRAWN = 400
 
@@ -29,67 +22,6 @@ class Names(NamedTuple):
     title: str
     inputs: Sequence[str]
     outputs: Sequence[str]
-
-
-class Wiring(NamedTuple):
-    """What a drawing needs beside the steps."""
-
-    inputs: Sequence[Value]
-    constants: Sequence[Value]
-    outputs: Sequence[Value]
-    #: What the parameters of a plan's parts stand for.
-    origins: Mapping[Node, Value]
-
-
-@dataclass(frozen=True)
-class StepReport:
-    """A kernel, a step that a library runs, or a transfer between devices."""
-
-    name: str
-    #: The names of the ops that it computes.
-    ops: tuple[str, ...]
-    #: Traffic to and from arrays. What stays in registers or in a tile is not counted.
-    bytes_read: int
-    bytes_written: int
-    #: Why it ends where it does.
-    reason: str
-    _reads: tuple[str, ...] = field(repr=False)
-    _writes: tuple[str, ...] = field(repr=False)
-    _nodes: tuple[Node, ...] = field(repr=False)
-    _kernel: Kernel | None = field(default=None, repr=False)
-    #: Where it runs. For a transfer, where its values go.
-    device: str = HERE
-    _fastmath: bool = field(default=False, repr=False)
-
-    @property
-    def source(self) -> str:
-        """A kernel's code, for reading: its loops, or for a GPU its `numba.cuda` source. The notation may change."""
-        if self._kernel is None or gpu_index(self.device) is None:
-            return Listing(Schedule(self._kernel).statements).text if self._kernel else ""
-        from fusedflow._compiler.backends.cuda import drivers, schedule, source
-
-        return source.Source(schedule.Schedule(self._kernel, drivers.THREADS_PER_BLOCK), self._fastmath).text
-
-    def ptx(self, cc: tuple[int, int] = (9, 0)) -> str:
-        """A GPU kernel's PTX for that compute capability. It needs the extra `cuda`, but no GPU."""
-        if self._kernel is None or gpu_index(self.device) is None:
-            raise InvalidArgumentError(located(f"{self.name} is no GPU kernel, so it has no PTX"))
-        from fusedflow._compiler.backends.cuda.toolchain import to_ptx
-
-        return to_ptx(self.source, cc)
-
-    @property
-    def _heading(self) -> str:
-        return self.name if self.device == HERE or not self._nodes else f"{self.name} on {short_name(self.device)}"
-
-    def _facts(self) -> dict[str, str]:
-        counts = Counter(self.ops or ["copy"])
-        return {
-            "ops": ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items()),
-            "reads": f"{', '.join(self._reads) or 'nothing'} ({_size(self.bytes_read)})",
-            "writes": f"{', '.join(self._writes) or 'nothing'} ({_size(self.bytes_written)})",
-            "ends": self.reason,
-        }
 
 
 class SourceLine(NamedTuple):
@@ -131,20 +63,20 @@ class Report:
     #: The function's source, and that of each helper that has been split.
     lines: tuple[SourceLine, ...] = ()
 
-    def __init__(self, names: Names, steps: Sequence[StepReport], removed: Mapping[str, int], wiring: Wiring) -> None:
+    def __init__(self, title: str, steps: Sequence[StepReport], removed: Mapping[str, int], wiring: Wiring) -> None:
         self.steps = tuple(steps)
         self.kernels = tuple(step for step in steps if step._kernel)
         self.removed = dict(removed)
-        self._names, self._wiring = names, wiring
+        self._title, self._wiring = title, wiring
 
     def _summary(self) -> str:
         others = Counter(step.name for step in self.steps if not step._kernel)
         counts = [(len(self.kernels), "kernel"), (others.pop("NumPy step", 0), "NumPy step")]
         counts += [(count, noun) for noun, count in others.items()]
-        steps = ", ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
+        steps = ", ".join(f"{count} {noun}{'' if count == 1 else 's'}" for count, noun in counts)
         moved = sum(step.bytes_read + step.bytes_written for step in self.steps)
         removed = ", ".join(f"{count} {cause}" for cause, count in self.removed.items() if count) or "none"
-        return f"{self._names.title}: {steps}, {_size(moved)} moved; nodes removed: {removed}"
+        return f"{self._title}: {steps}, {format_bytes(moved)} moved; nodes removed: {removed}"
 
     def __str__(self) -> str:
         lines = [self._summary()]
@@ -175,22 +107,20 @@ class Report:
 
     def to_dot(self) -> str:
         """The graph in Graphviz's language, with a box round each kernel."""
-        return as_dot(self._names.title, boxes_of(self))
+        return as_dot(self._title, boxes_of(self))
 
 
 def combined_report(title: str, reports: Sequence[Report], lines: Sequence[SourceLine]) -> Report:
     """One report for the regions of a function."""
     numbers = itertools.count(1)
     steps = [replace(s, name=f"kernel {next(numbers)}") if s._kernel else s for report in reports for s in report.steps]
-    names = [[name for report in reports for name in report._names[side]] for side in (1, 2)]
-    values = [[value for report in reports for value in report._wiring[side]] for side in range(3)]
-    origins = {node: value for report in reports for node, value in report._wiring.origins.items()}
+    wiring = Wiring(
+        [pair for report in reports for pair in report._wiring.inputs],
+        [value for report in reports for value in report._wiring.constants],
+        [pair for report in reports for pair in report._wiring.outputs],
+        {node: value for report in reports for node, value in report._wiring.origins.items()},
+    )
     removed = {cause: sum(other.removed[cause] for other in reports) for report in reports for cause in report.removed}
-    whole = Report(Names(title, *names), steps, removed, Wiring(*values, origins))  # type: ignore[arg-type, call-arg]
+    whole = Report(title, steps, removed, wiring)
     whole.lines = tuple(lines)
     return whole
-
-
-def _size(count: int) -> str:
-    power = min(int(math.log10(max(count, 1))) // 3, 4)
-    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

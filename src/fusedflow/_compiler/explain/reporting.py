@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fusedflow._base.devices import HERE, gpu_index, short_name
-from fusedflow._compiler.explain.report import Names, Report, StepReport, Wiring
+from fusedflow._compiler.explain.report import Names, Report
+from fusedflow._compiler.explain.steps import StepReport, Wiring
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import Buffer
-from fusedflow._compiler.fusion.program import Program, Subprogram
-from fusedflow._compiler.parts import part_program
+from fusedflow._compiler.fusion.program import Program, PythonLoop
+from fusedflow._compiler.parts import compile_partition
 from fusedflow._compiler.placed import Placed
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.properties import is_view
@@ -31,7 +32,7 @@ def _bytes_touched(kernel: Kernel, buffers: Sequence[Buffer]) -> int:
 
 def _why_numpy(node: Node) -> str:
     dtypes = sorted({str(spec.dtype) for spec in (*node.specs, *(value.spec for value in node.inputs))})
-    return f"{node.op.name} has no fused form" + (f" for {' and '.join(dtypes)}" if node.op.kind else "")
+    return f"{node.op.name} cannot be fused" + (f" for {' and '.join(dtypes)}" if node.op.kind else "")
 
 
 def _steps(
@@ -41,11 +42,14 @@ def _steps(
         if isinstance(step, Kernel):
             name, nodes, kernel = f"kernel {next(numbers)}", step.nodes, step
             read, written = (_bytes_touched(step, buffers) for buffers in (step.inputs, step.outputs))
-            reason = "; ".join(step.reasons) or "its results are the final ones"
+            reason = "; ".join(step.reasons) or "no later step uses its results"
         elif not is_view(step.node) and step.node.op is not BARRIER:
             name, nodes, kernel, reason = "NumPy step", (step.node,), None, _why_numpy(step.node)
-            if isinstance(step, Subprogram):
-                name, reason = "Python loop", f"it runs a plan of {len(step.body.steps)} steps, since {step.reason}"
+            if isinstance(step, PythonLoop):
+                name, reason = (
+                    "Python loop",
+                    f"it runs a plan of {len(step.body.steps)} steps, since {step.reason}",
+                )
             read, written = (sum(buffer.value.spec.nbytes for buffer in side) for side in (step.inputs, step.outputs))
         else:
             continue
@@ -60,9 +64,21 @@ def _values(buffers: Iterable[Buffer]) -> list[Value]:
     return [buffer.value for buffer in buffers]
 
 
+def _wiring(
+    names: Names,
+    inputs: Sequence[Value],
+    constants: Sequence[Value],
+    outputs: Sequence[Value],
+    origins: Mapping[Node, Value],
+) -> Wiring:
+    return Wiring(
+        list(zip(names.inputs, inputs, strict=True)), constants, list(zip(names.outputs, outputs, strict=True)), origins
+    )
+
+
 def report_of_program(names: Names, program: Program, removed: Mapping[str, int]) -> Report:
-    wiring = Wiring(_values(program.inputs), _values(program.constants), _values(program.outputs), {})
-    return Report(names, list(_steps(program, itertools.count(1))), removed, wiring)
+    wiring = _wiring(names, _values(program.inputs), _values(program.constants), _values(program.outputs), {})
+    return Report(names.title, list(_steps(program, itertools.count(1))), removed, wiring)
 
 
 def report_of_parts(names: Names, placed: Placed, input_strides: Sequence[Shape], fastmath: bool) -> Report:
@@ -82,9 +98,13 @@ def report_of_parts(names: Names, placed: Placed, input_strides: Sequence[Shape]
             steps.append(StepReport("transfer", (), size, size, reason, listed, listed, (), device=device))
 
     for part in placed.parts:
-        transfer(part.sources, part.device, [placed.misfits[node] for node in part.members if node in placed.misfits])
+        transfer(
+            part.sources,
+            part.device,
+            [placed.cpu_fallbacks[node] for node in part.members if node in placed.cpu_fallbacks],
+        )
         given = [strides[x] if homes[x] == part.device else dense_strides(x.spec.shape) for x in part.sources]
-        program = part_program(part.graph, part.device, given)
+        program = compile_partition(part.graph, part.device, given).program
         steps += _steps(program, numbers, part.device, fastmath)
         constants += _values(program.constants)
         origins.update(zip(part.graph.inputs, map(made.__getitem__, part.sources), strict=True))
@@ -94,5 +114,5 @@ def report_of_parts(names: Names, placed: Placed, input_strides: Sequence[Shape]
             arrived.add((value, part.device))
     for device in dict.fromkeys(placed.destinations):
         transfer((x for x, to in zip(placed.outputs, placed.destinations, strict=True) if to == device), device)
-    wiring = Wiring(placed.inputs, constants, [made[value] for value in placed.outputs], origins)
-    return Report(names, steps, placed.removed, wiring)
+    wiring = _wiring(names, placed.inputs, constants, [made[value] for value in placed.outputs], origins)
+    return Report(names.title, steps, placed.removed, wiring)

@@ -13,12 +13,11 @@ class Affine(NamedTuple):
     strides: Shape
 
 
-class StraddleError(Exception):
-    """A loop runs across an edge of the array, so no affine function follows it."""
+class Straddle(NamedTuple):
+    """The result of `restride` when a loop crosses the end of an array's axis, so that its address is not affine."""
 
-    def __init__(self, split: tuple[int, int] | None) -> None:
-        #: `(axis, length)` if cutting that loop into runs of that length would help.
-        self.split = split
+    #: `(axis, length)` if splitting that loop into runs of that length would help.
+    split: tuple[int, int] | None
 
 
 def _merged_dimensions(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
@@ -32,7 +31,7 @@ def _merged_dimensions(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
 
 
 @functools.lru_cache(maxsize=256)
-def restride(position: Affine, extents: Shape, shape: Shape, offset: int, strides: Shape) -> Affine:
+def restride(position: Affine, extents: Shape, shape: Shape, offset: int, strides: Shape) -> Affine | Straddle:
     """Where the element at C-order `position` in an array of `shape` lies, if that array has `offset` and `strides`."""
     dimensions = _merged_dimensions(shape, strides)
     if len(dimensions) <= 1:
@@ -56,7 +55,7 @@ def restride(position: Affine, extents: Shape, shape: Shape, offset: int, stride
     for dimension, (start, size) in enumerate(zip(first, sizes, strict=True)):
         travel = [move[dimension] * (extent - 1) for move, extent in zip(moves, extents, strict=True)]
         if start + sum(d for d in travel if d < 0) < 0 or start + sum(d for d in travel if d > 0) >= size:
-            raise StraddleError(_split(first, sizes, moves, extents))
+            return Straddle(_split(first, sizes, moves, extents))
     return Affine(offset + address(first), tuple(map(address, moves)))
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from fusedflow._base.locations import located
 from fusedflow._base.walks import postorder
-from fusedflow._compiler.fusion.affine import Affine, StraddleError, restride
-from fusedflow._compiler.fusion.margins import Margined, Piece
-from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, Constant, read
+from fusedflow._compiler.fusion.affine import Affine, Straddle, restride
+from fusedflow._compiler.fusion.margins import PaddedConcat, Segment
+from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, Constant, read_expr
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Elementwise, Gather, View
 from fusedflow._ir.scalar.arithmetic import at_least, at_most
@@ -32,103 +32,115 @@ class Elements(NamedTuple):
     nodes: tuple[Node, ...]
 
 
-class NeedsCopyError(Exception):
-    """The loops can follow this value only once it is stored in C order."""
+class _NotAffineError(Exception):
+    """Abandons a half-built expression, from any depth of the walk, because `value` has no affine address."""
 
-    def __init__(self, value: Value) -> None:
-        self.value = value
+    def __init__(self, value: Value, split: tuple[int, int] | None = None) -> None:
+        self.value, self.split = value, split
+
+
+def _affine(value: Value, address: Affine | Straddle) -> Affine:
+    if isinstance(address, Straddle):
+        raise _NotAffineError(value, address.split)
+    return address
 
 
 def _follow(value: Value, position: Affine, extents: Shape, offset: int, strides: Shape) -> Affine:
-    try:
-        return restride(position, extents, value.spec.shape, offset, strides)
-    except StraddleError as straddle:
-        if straddle.split is None:
-            raise NeedsCopyError(value) from None
-        raise
+    return _affine(value, restride(position, extents, value.spec.shape, offset, strides))
 
 
-class Reader:
+class ElementBuilder:
     def __init__(self, stored: Mapping[Value, Buffer], store: Callable[[Value], None]) -> None:
         """`store(value)` adds a copy in C order to `stored`."""
         self._stored, self._store = stored, store
-        self._margined: dict[Value, Margined] = {}
+        self._inlined_concats: dict[Value, PaddedConcat] = {}
         self._scalars: dict[tuple[Node, object], Expr] = {}
 
     def elements(self, user: Node, *sources: Value) -> Elements:
         # Each entry here waits for a copy of the next. They are made last first, so none needs another in turn.
         blocked = [sources]
         while True:
-            try:
-                found = self._splitting(user, blocked[-1])
-            except NeedsCopyError as need:
-                blocked.append((need.value,))
-                continue
-            if len(blocked) == 1:
+            found = self._build_with_splits(user, blocked[-1])
+            if isinstance(found, Value):
+                blocked.append((found,))
+            elif len(blocked) == 1:
                 return found
-            self._store(*blocked.pop())
+            else:
+                self._store(*blocked.pop())
 
-    def takes_in_pieces(self, value: Value, margined: Margined) -> bool:
+    def try_inline_concat(self, value: Value, padded: PaddedConcat) -> bool:
         """Whether it can read a concatenation that is not stored. If so, it will."""
-        if not self._is_placed(margined.middle.value):
+        if not self._is_addressable(padded.middle.value):
             return False
-        for piece in margined.pieces:
-            if not self._is_placed(piece.value):
-                self._store(piece.value)
-        self._margined[value] = margined
+        for segment in padded.segments:
+            if not self._is_addressable(segment.value):
+                self._store(segment.value)
+        self._inlined_concats[value] = padded
         return True
 
-    def _is_placed(self, piece: Value) -> bool:
-        try:
-            return piece in self._margined or uniform_constant(piece) is not None or bool(self.placement(piece))
-        except NeedsCopyError:
-            return False
+    def _is_addressable(self, segment: Value) -> bool:
+        return (
+            segment in self._inlined_concats
+            or uniform_constant(segment) is not None
+            or self.placement(segment) is not None
+        )
 
-    def placement(self, view: Value) -> Access:
-        """Where a view of a stored value lies, with a stride for each of its axes."""
+    def placement(self, view: Value) -> Access | None:
+        """Returns the buffer, offset and strides of a view, or None unless it is an affine view of a stored value."""
         shape = view.spec.shape
-        start = Affine(0, tuple(stride * (size > 1) for stride, size in zip(dense_strides(shape), shape, strict=True)))
-        try:
-            value, position = self._under_views(view, start, shape)
-            buffer = self._stored[value]
-            return Access(buffer, _follow(value, position, shape, 0, buffer.strides), is_indirect=True)
-        except (StraddleError, NeedsCopyError, KeyError):
-            raise NeedsCopyError(view) from None
+        start = Affine(
+            0, tuple(step if size > 1 else 0 for step, size in zip(dense_strides(shape), shape, strict=True))
+        )
+        value, position = self._through_views(view, start, shape)
+        if isinstance(position, Straddle) or (buffer := self._stored.get(value)) is None:
+            return None
+        address = restride(position, shape, value.spec.shape, 0, buffer.strides)
+        return None if isinstance(address, Straddle) else Access(buffer, address, is_indirect=True)
 
-    def _splitting(self, user: Node, sources: Sequence[Value]) -> Elements:
+    def _required_placement(self, view: Value) -> Access:
+        if (access := self.placement(view)) is None:
+            raise _NotAffineError(view)
+        return access
+
+    def _build_with_splits(self, user: Node, sources: Sequence[Value]) -> Elements | Value:
+        """Splits loops until every address is affine. If that fails, returns the value that must be copied first."""
         extents = tuple(size for size in sources[0].spec.shape if size > 1)
         while True:
             try:
-                return self._within(user, sources, extents)
-            except StraddleError as straddle:
-                assert straddle.split is not None
-                axis, run = straddle.split
+                return self._build(user, sources, extents)
+            except _NotAffineError as obstacle:
+                if obstacle.split is None:
+                    return obstacle.value
+                axis, run = obstacle.split
                 extents = (*extents[:axis], extents[axis] // run, run, *extents[axis + 1 :])
 
-    def _under_views(self, value: Value, position: Affine, extents: Shape) -> tuple[Value, Affine]:
+    def _through_views(self, value: Value, position: Affine, extents: Shape) -> tuple[Value, Affine | Straddle]:
+        """Follows a position through views that are not stored. It stops at a view that the loops straddle."""
         while value not in self._stored and isinstance(kind := value.node.op.kind, View):
             viewed = value.node.inputs[0]
-            position = _follow(value, position, extents, *kind.index_map(viewed.spec.shape, **value.node.attrs))
-            value = viewed
+            index_map = kind.index_map(viewed.spec.shape, **value.node.attrs)
+            if isinstance(moved := restride(position, extents, value.spec.shape, *index_map), Straddle):
+                return value, moved
+            value, position = viewed, moved
         return value, position
 
     def _scalar(self, user: Node, role: object, value: np.ndarray) -> Expr:
         # One parameter per use: were they shared by value, the kernel would depend on which are equal.
         return self._scalars.setdefault((user, role), Expr("constant", (), value.dtype, Constant(value)))
 
-    def _within(self, user: Node, sources: Sequence[Value], extents: Shape) -> Elements:
+    def _build(self, user: Node, sources: Sequence[Value], extents: Shape) -> Elements:
         operands: dict[_Item, list[_Item]] = {}
 
         def operand(user: Node, value: Value, position: Affine) -> _Item:
-            constant = uniform_constant(value)
-            return (
-                self._under_views(value, position, extents) if constant is None else self._scalar(user, value, constant)
-            )
+            if (constant := uniform_constant(value)) is not None:
+                return self._scalar(user, value, constant)
+            source, address = self._through_views(value, position, extents)
+            return source, _affine(source, address)
 
         def children(item: _Item) -> list[_Item]:
             if isinstance(item, Expr) or item[0] in self._stored:
                 return []
-            (value, position), inputs = item, () if item[0] in self._margined else item[0].node.inputs
+            (value, position), inputs = item, () if item[0] in self._inlined_concats else item[0].node.inputs
             if isinstance(value.node.op.kind, Gather):
                 inputs, shape = inputs[1:], inputs[1].spec.shape
                 trailing = (0,) * (len(value.spec.shape) - len(shape))
@@ -144,7 +156,7 @@ class Reader:
             if isinstance(item, Expr):
                 exprs[item] = item
             elif buffer := self._stored.get(item[0]):
-                exprs[item] = read(Access(buffer, _follow(*item, extents, 0, buffer.strides)))
+                exprs[item] = read_expr(Access(buffer, _follow(*item, extents, 0, buffer.strides)))
             else:
                 nodes[item[0].node] = None
                 exprs[item] = self._computed(*item, extents, [exprs[child] for child in operands[item]])
@@ -154,9 +166,11 @@ class Reader:
         node, kind = value.node, value.node.op.kind
         if node.op is IOTA:
             return Expr("position", (), INT64, position)
-        if value in self._margined:
+        if value in self._inlined_concats:
             units = np.eye(len(value.spec.shape), dtype=int).tolist()
-            return self._at(node, value, [_follow(value, position, extents, 0, tuple(unit)) for unit in units], {})
+            return self._element_at(
+                node, value, [_follow(value, position, extents, 0, tuple(unit)) for unit in units], {}
+            )
         if isinstance(kind, Gather):
             return self._gathered(value, position, extents, operands)
         assert isinstance(kind, Elementwise)
@@ -169,41 +183,41 @@ class Reader:
 
     def _gathered(self, value: Value, position: Affine, extents: Shape, indices: list[Expr]) -> Expr:
         table, first_index, *_ = value.node.inputs
-        access = self.placement(table)
+        access = self._required_placement(table)
         offset, strides = access.address
         along = (0,) * len(first_index.spec.shape) + strides[len(indices) :]
         distance = literal(0, INT64)
         for index, stride in zip(indices, strides, strict=False):
             distance += self._times(value.node, index, stride)
-        base = read(access._replace(address=_follow(value, position, extents, offset, along)))
+        base = read_expr(access._replace(address=_follow(value, position, extents, offset, along)))
         return Expr("gather", (base, distance), base.dtype)
 
     def _times(self, user: Node, index: Expr, stride: int) -> Expr:
         step = stride if abs(stride) <= SHORT else self._scalar(user, stride, np.array(stride, INT64))
         return index if stride == 1 else index * step
 
-    def _at(self, user: Node, value: Value, indices: list[Affine], computed: dict[int, Expr]) -> Expr:
+    def _element_at(self, user: Node, value: Value, indices: list[Affine], computed: dict[int, Expr]) -> Expr:
         """The element of a piece at `indices`, of which `computed` replaces some."""
         if (constant := uniform_constant(value)) is not None:
             return self._scalar(user, value, constant)
-        if value in self._stored or value not in self._margined:
-            return self._stored_at(user, self.placement(value), indices, computed)
-        axis, middle, pieces = self._margined[value]
+        if value in self._stored or value not in self._inlined_concats:
+            return self._stored_at(user, self._required_placement(value), indices, computed)
+        axis, middle, segments = self._inlined_concats[value]
 
-        def number(piece: Piece, field: str) -> Expr:
-            return self._scalar(value.node, (piece, field), np.array(getattr(piece, field), INT64))
+        def number(segment: Segment, field: str) -> Expr:
+            return self._scalar(value.node, (segment, field), np.array(getattr(segment, field), INT64))
 
         anywhere, along = None, computed.get(axis, Expr("position", (), INT64, indices[axis]))
-        for piece in pieces:
-            start = number(piece, "start")
-            nearest = at_least(at_most(along - start, number(piece, "length") - 1), 0)
-            element = self._at(value.node, piece.value, indices, computed | {axis: nearest})
+        for segment in segments:
+            start = number(segment, "start")
+            nearest = at_least(at_most(along - start, number(segment, "length") - 1), 0)
+            element = self._element_at(value.node, segment.value, indices, computed | {axis: nearest})
             anywhere = element if anywhere is None else select(along < start, anywhere, element)
         assert anywhere is not None
         if axis in computed:
             return anywhere
         inner = Affine(indices[axis].offset - middle.start, indices[axis].strides)
-        inside = self._at(value.node, middle.value, [*indices[:axis], inner, *indices[axis + 1 :]], computed)
+        inside = self._element_at(value.node, middle.value, [*indices[:axis], inner, *indices[axis + 1 :]], computed)
         bounds = Expr("position", (), INT64, inner), number(middle, "length")
         return Expr("within", (*bounds, inside, anywhere), inside.dtype)
 
@@ -215,6 +229,8 @@ class Reader:
             if axis not in computed
         ]
         steps = (sum(index.strides[loop] * by for index, by in terms) for loop in range(len(indices[0].strides)))
-        element = read(access._replace(address=Affine(offset + sum(i.offset * by for i, by in terms), tuple(steps))))
+        element = read_expr(
+            access._replace(address=Affine(offset + sum(i.offset * by for i, by in terms), tuple(steps)))
+        )
         distances = [self._times(user, index, strides[axis]) for axis, index in computed.items()]
         return Expr("gather", (element, sum(distances[1:], distances[0])), element.dtype) if distances else element

@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.fusion.affine import owns_digit
-from fusedflow._compiler.fusion.lowering import Lowering, Unit
-from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, LoopStep, Nest, NumpyStep
+from fusedflow._compiler.fusion.lowering import LoweredGraph, Unit
+from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, LoopStep, Nest, NotFused, NumpyStep
 from fusedflow._ir.spec import Shape
 
 # Compile time, in the units of `Nest.cost`, and what a nest's loops and stores add to it.
-_LARGEST_KERNEL, _LOOPS = 2400, 50
+_LARGEST_KERNEL, _LOOP_OVERHEAD = 2400, 50
 # A tile with more points has left the second-level cache by the time that the next nest starts.
 _CACHED_POINTS = 1 << 17
 # A tile takes at least this much of the axis that is contiguous in memory.
@@ -30,9 +30,9 @@ NARROWEST_TILE = 32
 # A strip of columns is read at memory's speed only if it is this wide.
 WIDE_STRIP = 512
 # Partial results cost little if they are few, or if many elements go into each.
-_FEW_PARTIALS, _LONG_FOLD = 4096, 256
+_FEW_PARTIALS, _LONG_REDUCTION = 4096, 256
 # What runs before or after the tiles has one thread, so it must be brief or a small share of the work.
-_BRIEF, _SMALL_SHARE = 1 << 15, 64
+_FEW_POINTS, _SMALL_SHARE = 1 << 15, 64
 
 
 @dataclass(eq=False)
@@ -56,7 +56,7 @@ class Group:
         return [*self.before, *self.body, *self.after]
 
     def is_minor_beside(self, other: Group) -> bool:
-        is_brief = self.points <= _BRIEF or self.points * _SMALL_SHARE <= other.points
+        is_brief = self.points <= _FEW_POINTS or self.points * _SMALL_SHARE <= other.points
         return self.points == 1 or (self.points * SHORT < other.points and is_brief)
 
 
@@ -67,8 +67,8 @@ class _Edge(NamedTuple):
     is_dependency: bool
 
 
-class _RefusedError(Exception):
-    """Two groups stay apart, for the reason given."""
+#: Merges two groups, or refuses to. It returns None if it does not apply, which leaves any earlier reason in place.
+_Merge = Callable[[Group, Group], Group | NotFused | None]
 
 
 def reads_of(unit: Unit) -> list[Buffer]:
@@ -81,12 +81,12 @@ def writes_of(unit: Unit) -> list[Buffer]:
     return [sink.target.buffer for sink in unit.sinks] if isinstance(unit, Nest) else list(unit.outputs)
 
 
-def group_units(lowering: Lowering) -> list[Group]:
+def group_units(lowered: LoweredGraph) -> list[Group]:
     """Groups in an order in which they can run."""
-    group_of = {unit: _alone(unit, position) for position, unit in enumerate(lowering.units)}
-    edges = sorted([*_edges(lowering), *_edges_among(lowering.effects)], key=lambda edge: -edge.traffic)
+    group_of = {unit: _singleton(unit, position) for position, unit in enumerate(lowered.units)}
+    edges = sorted([*_edges(lowered), *_edges_among(lowered.effects)], key=lambda edge: -edge.traffic)
     dependencies = [(edge.first, edge.second) for edge in edges if edge.is_dependency]
-    dependencies += [(first, unit) for unit, awaited in lowering.awaited.items() for first in awaited]
+    dependencies += [(first, unit) for unit, awaited in lowered.awaited.items() for first in awaited]
     for first, second in dependencies:
         group_of[first].consumers.add(group_of[second])
         group_of[second].producers.add(group_of[first])
@@ -102,22 +102,22 @@ def group_units(lowering: Lowering) -> list[Group]:
     return sorted(set(group_of.values()), key=lambda group: group.position)
 
 
-def _alone(unit: Unit, position: int) -> Group:
+def _singleton(unit: Unit, position: int) -> Group:
     if not isinstance(unit, Nest):
         return Group(position, step=unit)
-    cost = unit.cost + _LOOPS * bool(unit.extents)
+    cost = unit.cost + (_LOOP_OVERHEAD if unit.extents else 0)
     if unit.is_ordered:
         return Group(position, body={unit: ()}, points=unit.points, cost=cost)
     folded = math.prod(unit.extents[axis] for axis in unit.reduced)
     # In a matrix product, the partial results would be more traffic than the operands.
     reads_each_once = any(SHORT * access.buffer.value.spec.size >= unit.points for access in unit.reads)
-    can_accumulate = unit.points // folded <= _FEW_PARTIALS or (folded >= _LONG_FOLD and reads_each_once)
+    can_accumulate = unit.points // folded <= _FEW_PARTIALS or (folded >= _LONG_REDUCTION and reads_each_once)
     axes = tuple(axis for axis in range(len(unit.extents)) if can_accumulate or axis not in unit.reduced)
     rows = tuple(unit.extents[axis] for axis in axes)
     return Group(position, body={unit: axes}, rows=rows, points=unit.points, cost=cost)
 
 
-def _edges(lowering: Lowering) -> Iterator[_Edge]:
+def _edges(lowered: LoweredGraph) -> Iterator[_Edge]:
     """From each writer of a buffer to each reader, and from both to what overwrites it.
 
     Those between successive nests that read, or fill, the same buffer are no dependencies.
@@ -130,7 +130,7 @@ def _edges(lowering: Lowering) -> Iterator[_Edge]:
         touched = [buffer.value.spec.size, *(unit.points for unit in (first, second) if isinstance(unit, Nest))]
         return _Edge(min(touched) * buffer.value.spec.dtype.itemsize, first, second, is_dependency)
 
-    for unit in lowering.units:
+    for unit in lowered.units:
         for buffer in dict.fromkeys(reads_of(unit)):
             readers[buffer.base or buffer].append(unit)
             yield from (edge(buffer, writer, unit, True) for writer in writers[buffer])
@@ -141,7 +141,7 @@ def _edges(lowering: Lowering) -> Iterator[_Edge]:
         if isinstance(unit, LoopStep):
             yield from _edges_among([writer for buffer in unit.outputs for writer in writers[buffer]])
         for buffer in writes_of(unit):
-            if unit in lowering.overwriting:
+            if unit in lowered.overwriting:
                 earlier = dict.fromkeys([*writers.pop(buffer, ()), *readers.pop(buffer, ())])
                 yield from (edge(buffer, other, unit, True) for other in earlier if other is not unit)
             yield from (edge(buffer, writer, unit, False) for writer in writers[buffer][-1:])
@@ -157,7 +157,7 @@ def _edges_among(units: list[Unit]) -> Iterator[_Edge]:
 
 def _merge_along(
     edges: list[_Edge],
-    merge: Callable[[Group, Group], Group | None],
+    merge: _Merge,
     group_of: dict[Unit, Group],
     refusals: dict[_Edge, str],
 ) -> bool:
@@ -166,24 +166,25 @@ def _merge_along(
         first, second = sorted((group_of[edge.first], group_of[edge.second]), key=lambda group: group.position)
         if first is second:
             continue
-        try:
-            if step := second.step or first.step:
-                who = "NumPy" if isinstance(step, NumpyStep) else "a loop"
-                raise _RefusedError(f"{who} takes over for {step.node.op.name}")
-            if first.cost + second.cost > _LARGEST_KERNEL:
-                raise _RefusedError("a larger kernel would be slow to compile")
-            if (merged := merge(first, second)) is None:
-                continue
-            _contract(first, second, merged)
-        except _RefusedError as refusal:
-            refusals[edge] = str(refusal)
-        else:
+        merged = _try_merge(first, second, merge)
+        if isinstance(merged, NotFused):
+            refusals[edge] = merged.reason
+        elif merged is not None:
             group_of.update(dict.fromkeys(merged.nests, merged))
             has_merged = True
     return has_merged
 
 
-def _contract(first: Group, second: Group, merged: Group) -> None:
+def _try_merge(first: Group, second: Group, merge: _Merge) -> Group | NotFused | None:
+    if step := second.step or first.step:
+        return NotFused(f"{step.node.op.name} runs next, {'in NumPy' if isinstance(step, NumpyStep) else 'as a loop'}")
+    if first.cost + second.cost > _LARGEST_KERNEL:
+        return NotFused("a larger kernel would be slow to compile")
+    merged = merge(first, second)
+    return _contract(first, second, merged) if isinstance(merged, Group) else merged
+
+
+def _contract(first: Group, second: Group, merged: Group) -> Group | NotFused:
     """Puts `merged` in the place of both, and keeps the positions in dependency order (Pearce and Kelly)."""
 
     def between(groups: set[Group]) -> list[Group]:
@@ -191,7 +192,7 @@ def _contract(first: Group, second: Group, merged: Group) -> None:
 
     needed = set(postorder(between(second.producers), lambda group: between(group.producers)))
     if any(first in group.producers for group in needed):
-        raise _RefusedError("a step between the two needs all of its result first")
+        return NotFused("a step between the two needs all of its result first")
     waiting = set(postorder(between(first.consumers), lambda group: between(group.consumers))) if needed else set()
     slots = sorted(group.position for group in (first, second, *needed, *waiting))
     early, late = (sorted(groups, key=lambda group: group.position) for groups in (needed, waiting))
@@ -205,6 +206,7 @@ def _contract(first: Group, second: Group, merged: Group) -> None:
     for neighbours in (*(g.consumers for g in merged.producers), *(g.producers for g in merged.consumers)):
         neighbours.difference_update(both)
         neighbours.add(merged)
+    return merged
 
 
 def _attach_minor(first: Group, second: Group) -> Group | None:
@@ -215,13 +217,15 @@ def _attach_minor(first: Group, second: Group) -> Group | None:
     return None
 
 
-def _share_tiles(first: Group, second: Group) -> Group:
+def _share_tiles(first: Group, second: Group) -> Group | NotFused:
     pairs = _shared_rows(first, second)
+    if isinstance(pairs, NotFused):
+        return pairs
     side = 0 if first.points >= second.points else 1
     major, minor = (first, second) if side == 0 else (second, first)
     pairs.sort(key=lambda pair: pair[side])
     if minor.is_minor_beside(major) and [pair[side] for pair in pairs] != list(range(len(pairs))):
-        raise _RefusedError("its result is needed whole, and joining along the other axis would scatter the reads")
+        return NotFused("its result is needed whole, and joining along the other axis would scatter the reads")
     body = {
         nest: tuple(axes[pair[which]] for pair in pairs)
         for which, group in enumerate((first, second))
@@ -232,23 +236,23 @@ def _share_tiles(first: Group, second: Group) -> Group:
         is_columnar = len(nest.extents) - 1 in axes and len(axes) < len(nest.extents)
         tile_points = nest.points // math.prod(rows) * (min(WIDE_STRIP, nest.extents[-1]) if is_columnar else 1)
         if tile_points > _CACHED_POINTS and (is_columnar or math.prod(rows) <= SHORT):
-            raise _RefusedError("what the two share would not stay in cache")
+            return NotFused("what the two share would not stay in cache")
     return Group(0, body=body, rows=rows)
 
 
-def _shared_rows(first: Group, second: Group) -> list[tuple[int, int]]:
+def _shared_rows(first: Group, second: Group) -> list[tuple[int, int]] | NotFused:
     """The pairs of row axes, one of each group, that can be tiled as one."""
     written: dict[Buffer, list[tuple[Nest, Access]]] = defaultdict(list)
     for nest in first.body:
         for sink in nest.sinks:
             written[sink.target.buffer].append((nest, sink.target))
-    handed_over = [
+    dependences = [
         (*writer, nest, access) for nest in second.body for access in nest.reads for writer in written[access.buffer]
     ]
     # What is overwritten must have been done with, in the same row.
     for nest in second.body:
         for target in (sink.target for sink in nest.sinks if sink.target.buffer.is_mutable):
-            handed_over += [(n, a, nest, target) for n in first.body for a in n.accesses if a.buffer is target.buffer]
+            dependences += [(n, a, nest, target) for n in first.body for a in n.accesses if a.buffer is target.buffer]
 
     def stays_in_row(mine: int, theirs: int) -> bool:
         return all(
@@ -256,7 +260,7 @@ def _shared_rows(first: Group, second: Group) -> list[tuple[int, int]]:
             and target.address.strides[first.body[writer][mine]] == access.address.strides[second.body[reader][theirs]]
             and owns_digit(target.address, writer.extents, first.body[writer][mine])
             and owns_digit(access.address, reader.extents, second.body[reader][theirs])
-            for writer, target, reader, access in handed_over
+            for writer, target, reader, access in dependences
         )
 
     def walks(group: Group, row: int) -> set[tuple[Buffer, int]]:
@@ -266,12 +270,12 @@ def _shared_rows(first: Group, second: Group) -> list[tuple[int, int]]:
     pairs: dict[int, int] = {}
     for mine, theirs in itertools.product(range(len(first.rows)), range(len(second.rows))):
         is_free = mine not in pairs and theirs not in pairs.values() and first.rows[mine] == second.rows[theirs]
-        if is_free and (stays_in_row(mine, theirs) if handed_over else walks(first, mine) & walks(second, theirs)):
+        if is_free and (stays_in_row(mine, theirs) if dependences else walks(first, mine) & walks(second, theirs)):
             pairs[mine] = theirs
     if pairs:
         return list(pairs.items())
-    if not handed_over and first.rows == second.rows != ():
+    if not dependences and first.rows == second.rows != ():
         return [(row, row) for row in range(len(first.rows))]
-    if any(writer.reduced for writer, *_ in handed_over):
-        raise _RefusedError("the next step needs a reduction that is complete only after the last row")
-    raise _RefusedError("the next step reads other rows of its result")
+    if any(writer.reduced for writer, *_ in dependences):
+        return NotFused("the next step needs a reduction that is complete only after the last row")
+    return NotFused("the next step reads other rows of its result")

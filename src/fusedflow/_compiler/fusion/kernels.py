@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.grouping import Group
-from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, Nest, Sink, settled
+from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, Nest, Sink, store_if_no_reduced_axes
 from fusedflow._ir.graph import Node
 from fusedflow._ir.scalar.expr import Expr, Rewriter
 from fusedflow._ir.spec import Shape
@@ -32,38 +32,59 @@ class Repeat:
         return [nest for part in self.parts for nest in (part.nests if isinstance(part, Repeat) else [part])]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Kernel:
     """Runs `before` once, then `body` on every tile of `rows` in any order, then `after` once.
 
-    A nest of the body that folds a row axis has its result only when `after` starts.
+    If a nest of the body reduces over a row axis, its result is ready only when `after` starts.
     """
 
-    rows: Shape
-    before: tuple[Nest, ...]
-    body: tuple[Nest, ...]
-    after: tuple[Nest, ...]
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
-    #: Values that never leave a tile. All others that are neither inputs nor outputs last for the whole run.
-    tile_scratch: frozenset[Buffer]
+    #: The graph nodes that it computes.
     nodes: tuple[Node, ...]
+    #: Why it was not fused with the steps that use its results.
     reasons: tuple[str, ...]
-    #: In place of the three phases.
-    loop: Repeat | None = None
+    #: The extents of the row axes, which are the axes that are tiled.
+    rows: Shape = ()
+    before: tuple[Nest, ...] = ()
+    body: tuple[Nest, ...] = ()
+    after: tuple[Nest, ...] = ()
+    #: The buffers that never leave a tile. Any other that is neither an input nor an output lasts for the whole run.
+    tile_scratch: frozenset[Buffer] = frozenset()
+
+    @property
+    def loop(self) -> Repeat | None:
+        """The serial loop, if this is a `LoopKernel`."""
+        return None
 
     @property
     def nests(self) -> list[Nest]:
-        return self.loop.nests if self.loop else [*self.before, *self.body, *self.after]
+        return [*self.before, *self.body, *self.after]
 
 
-def make_kernel(group: Group, outside: Container[Buffer]) -> Kernel:
-    """`outside` holds the buffers that anything but this group touches."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LoopKernel(Kernel):
+    """A kernel that runs a whole `while` loop on one thread. It has no tiles, and its outputs are the carries."""
+
+    serial_loop: Repeat
+
+    @property
+    def loop(self) -> Repeat:
+        return self.serial_loop
+
+    @property
+    def nests(self) -> list[Nest]:
+        return self.serial_loop.nests
+
+
+def make_kernel(group: Group, escaping: Container[Buffer]) -> Kernel:
+    """`escaping` holds the buffers that anything but this group touches."""
     body = _coalesce_rows(_drop_inner_folded_rows([replace(nest, rows=axes) for nest, axes in group.body.items()]))
     phases = [_merge_loops(_unroll(nests)) for nests in (group.before, body, group.after)]
 
     read: set[Buffer] = set()
-    after, body, before = (without_dead_stores(nests, read, outside) for nests in reversed(phases))
+    after, body, before = (without_dead_stores(nests, read, escaping) for nests in reversed(phases))
     nests = [*before, *body, *after]
     written = dict.fromkeys(sink.target.buffer for nest in nests for sink in nest.sinks)
     lasting = {access.buffer for nest in (*before, *after) for access in nest.accesses}
@@ -73,26 +94,26 @@ def make_kernel(group: Group, outside: Container[Buffer]) -> Kernel:
         body=tuple(body),
         after=tuple(after),
         inputs=tuple(dict.fromkeys(a.buffer for nest in nests for a in nest.reads if a.buffer not in written)),
-        outputs=tuple(buffer for buffer in written if buffer in outside),
+        outputs=tuple(buffer for buffer in written if buffer in escaping),
         tile_scratch=frozenset(
-            buffer for buffer in written if not (buffer in outside or buffer in lasting or buffer.is_mutable)
+            buffer for buffer in written if not (buffer in escaping or buffer in lasting or buffer.is_mutable)
         ),
         nodes=tuple(dict.fromkeys(node for nest in group.nests for node in nest.nodes)),
         reasons=tuple(group.reasons),
     )
 
 
-def without_dead_stores(nests: Sequence[Nest], read: set[Buffer], outside: Container[Buffer]) -> list[Nest]:
+def without_dead_stores(nests: Sequence[Nest], read: set[Buffer], escaping: Container[Buffer]) -> list[Nest]:
     """Drops the stores that nobody reads now that registers carry their values. What is left is added to `read`."""
     kept = []
     for nest in reversed(nests):
-        if sinks := tuple(sink for sink in nest.sinks if sink.target.buffer in read or sink.target.buffer in outside):
+        if sinks := tuple(sink for sink in nest.sinks if sink.target.buffer in read or sink.target.buffer in escaping):
             kept.append(_coalesce_inner(replace(nest, sinks=sinks)))
             read.update(access.buffer for access in kept[-1].reads)
     return kept[::-1]
 
 
-def in_sequence(nests: Sequence[Nest]) -> list[Nest]:
+def fuse_loop_body(nests: Sequence[Nest]) -> list[Nest]:
     """For a loop's body. A tiny nest is unrolled whole, so that its values can stay in registers from step to step."""
 
     def is_tiny(nest: Nest) -> bool:
@@ -120,31 +141,31 @@ def _drop_inner_folded_rows(nests: Sequence[Nest]) -> list[Nest]:
     return _without_rows(nests, dropped)
 
 
-def _runs_on(nest: Nest, axis: int) -> bool:
+def _can_coalesce(nest: Nest, axis: int) -> bool:
     """Whether `axis` and the next walk every array as one longer axis would."""
     return all(a.strides[axis] == a.strides[axis + 1] * nest.extents[axis + 1] for a in nest.affines)
 
 
-def _joined(nest: Nest, axis: int) -> Nest:
+def _coalesced(nest: Nest, axis: int) -> Nest:
     extents = (*nest.extents[:axis], nest.extents[axis] * nest.extents[axis + 1], *nest.extents[axis + 2 :])
     return nest.reordered((other for other in range(len(nest.extents)) if other != axis), extents)
 
 
 def _coalesce_rows(nests: list[Nest]) -> list[Nest]:
     for row in reversed(range(len(nests[0].rows) - 1)):
-        if all(nest.rows[row] + 1 == nest.rows[row + 1] and _runs_on(nest, nest.rows[row]) for nest in nests):
-            nests = [_joined(nest, nest.rows[row]) for nest in nests]
+        if all(nest.rows[row] + 1 == nest.rows[row + 1] and _can_coalesce(nest, nest.rows[row]) for nest in nests):
+            nests = [_coalesced(nest, nest.rows[row]) for nest in nests]
     return nests
 
 
 def _coalesce_inner(nest: Nest) -> Nest:
     for axis in reversed(range(len(nest.extents) - 1)):
-        if axis not in nest.rows and axis + 1 not in nest.rows and _runs_on(nest, axis):
-            nest = _joined(nest, axis)
+        if axis not in nest.rows and axis + 1 not in nest.rows and _can_coalesce(nest, axis):
+            nest = _coalesced(nest, axis)
     return nest
 
 
-def _short_tail(nest: Nest) -> int:
+def _first_unrolled_axis(nest: Nest) -> int:
     """The first of the innermost axes that are too short to fill a vector, if a longer axis could take over."""
     first, copies = len(nest.extents), 1
     while not nest.is_ordered and max(nest.extents[:first], default=0) > SHORT >= nest.extents[first - 1]:
@@ -156,10 +177,10 @@ def _short_tail(nest: Nest) -> int:
 
 
 def _unroll(nests: Sequence[Nest]) -> list[Nest]:
-    short_rows = {row for nest in nests for row, axis in enumerate(nest.rows) if axis >= _short_tail(nest)}
+    short_rows = {row for nest in nests for row, axis in enumerate(nest.rows) if axis >= _first_unrolled_axis(nest)}
     if nests and len(short_rows) < len(nests[0].rows):
         nests = _without_rows(nests, short_rows)
-    return [_unrolled(nest, max([_short_tail(nest), *(axis + 1 for axis in nest.rows)])) for nest in nests]
+    return [_unrolled(nest, max([_first_unrolled_axis(nest), *(axis + 1 for axis in nest.rows)])) for nest in nests]
 
 
 def _unrolled(nest: Nest, first: int) -> Nest:
@@ -178,10 +199,10 @@ def _unrolled(nest: Nest, first: int) -> Nest:
                 sinks[sink.target] = sink._replace(terms=sink.reduction.combine(sinks[sink.target].terms, sink.terms))
             else:
                 sinks[sink.target] = sink
-    return replace(nest, extents=nest.extents[:first], sinks=tuple(map(settled, sinks.values())))
+    return replace(nest, extents=nest.extents[:first], sinks=tuple(map(store_if_no_reduced_axes, sinks.values())))
 
 
-class _Loop:
+class _FusedLoop:
     """Nests that run as one. What one stores and the next reads, at the same point, stays in a register."""
 
     def __init__(self, nest: Nest) -> None:
@@ -225,14 +246,16 @@ class _Loop:
 
 
 def _merge_loops(nests: Iterable[Nest]) -> list[Nest]:
-    loops: list[_Loop] = []
+    loops: list[_FusedLoop] = []
     for nest in nests:
         needs = {access.buffer for access in nest.reads}
-        spoils = {sink.target.buffer for sink in nest.sinks if sink.target.buffer.is_mutable}
-        awaited = (at for at, loop in enumerate(loops) if loop.written & needs or not spoils.isdisjoint(loop.touched))
+        overwritten = {sink.target.buffer for sink in nest.sinks if sink.target.buffer.is_mutable}
+        awaited = (
+            at for at, loop in enumerate(loops) if loop.written & needs or not overwritten.isdisjoint(loop.touched)
+        )
         earliest = max(awaited, default=0)
         loop = next((loop for loop in loops[earliest:] if loop.accepts(nest)), None)
         if loop is None:
-            loops.append(loop := _Loop(nest))
+            loops.append(loop := _FusedLoop(nest))
         loop.add(nest)
     return [Nest(loop.extents, tuple(loop.sinks), rows=loop.rows) for loop in loops]

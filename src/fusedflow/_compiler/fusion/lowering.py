@@ -1,13 +1,14 @@
 """From a graph to loop nests and other steps, in an order in which they can run."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
 
 from fusedflow._compiler.fusion.affine import Affine, restride
-from fusedflow._compiler.fusion.elements import Elements, NeedsCopyError, Reader
+from fusedflow._compiler.fusion.elements import ElementBuilder, Elements
 from fusedflow._compiler.fusion.liveness import Liveness
-from fusedflow._compiler.fusion.margins import as_margined
-from fusedflow._compiler.fusion.nests import Access, Buffer, LoopStep, Nest, NumpyStep, Sink, settled
+from fusedflow._compiler.fusion.margins import as_padded_concat
+from fusedflow._compiler.fusion.nests import Access, Buffer, LoopStep, Nest, NumpyStep, Sink, store_if_no_reduced_axes
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Concatenation, Loop, Overwrite, Reduction
 from fusedflow._ir.properties import is_fused, is_view, versions
@@ -22,63 +23,89 @@ def _is_fusable(value: Value) -> bool:
     return value.spec.dtype in FUSED_DTYPES and value.spec.size > 0
 
 
-class Lowering:
-    def __init__(
-        self,
-        graph: DataflowGraph,
-        inputs: Sequence[Buffer],
-        cuts: set[Node],
-        in_place: Mapping[int, int],
-        rebinds: bool,
-    ) -> None:
-        """`in_place` names the inputs that may be written to, each with the output that is to end up in it.
+@dataclass(frozen=True)
+class LoweredGraph:
+    inputs: Sequence[Buffer]
+    constants: Mapping[Buffer, Array]
+    #: The units, in an order in which they can run.
+    units: Sequence[Unit]
+    outputs: Sequence[Buffer]
+    #: The units that overwrite a buffer's earlier contents.
+    overwriting: Container[Unit]
+    #: The units that each unit must wait for because of control inputs.
+    awaited: Mapping[Unit, frozenset[Unit]]
+    #: The units that the graph's effects need, in order. They run whether or not an output needs them.
+    effects: list[Unit]
 
-        If the caller `rebinds`, an array with the same strides will do as well.
-        """
+
+def lower(
+    graph: DataflowGraph,
+    inputs: Sequence[Buffer],
+    materialized: Container[Node],
+    in_place: Mapping[int, int],
+    rebinds: bool,
+) -> LoweredGraph:
+    """Lowers each node in order, and then puts each output where the caller wants it.
+
+    `in_place` maps the position of each input that may be overwritten to that of the output which must end up in it.
+    If `rebinds` is true, such an output may instead be left in another array with the same strides.
+    """
+    builder = _UnitBuilder(graph, inputs, in_place)
+    units_of: dict[Node, list[Unit]] = {}
+    for node in graph.nodes:
+        first = len(builder.units)
+        builder.add_node(node, node in materialized)
+        if len(builder.units) > first:
+            units_of[node] = builder.units[first:]
+    awaited, needed = _control_dependencies(graph, units_of)
+    effects = [unit for unit in builder.units if unit in needed]
+    targets = {output: inputs[place] for place, output in in_place.items()}
+    outputs = [builder.add_output(value, targets.get(place), rebinds) for place, value in enumerate(graph.outputs)]
+    return LoweredGraph(inputs, builder.constants, builder.units, outputs, builder.overwriting, awaited, effects)
+
+
+def _control_dependencies(
+    graph: DataflowGraph, units_of: Mapping[Node, list[Unit]]
+) -> tuple[dict[Unit, frozenset[Unit]], frozenset[Unit]]:
+    """Returns the units that each unit must wait for, and the units that the graph's effects need."""
+    awaited: dict[Unit, frozenset[Unit]] = {}
+    if not graph.effects and not any(node.control for node in graph.nodes):
+        return awaited, frozenset()
+    done_after: dict[Node, frozenset[Unit]] = {}
+    waits_for: dict[Node, frozenset[Unit]] = {}
+    for node in graph.nodes:
+        waits = frozenset[Unit]().union(
+            *(waits_for[value.node] for value in node.inputs), *(done_after[other] for other in node.control)
+        )
+        if node in units_of:
+            awaited.update(dict.fromkeys(units_of[node], waits))
+            done_after[node], waits_for[node] = frozenset(units_of[node]), frozenset()
+        else:  # The node is inlined into its users, which inherit what it waits for.
+            viewed = done_after[node.inputs[0].node] if is_view(node) else ()
+            done_after[node], waits_for[node] = waits.union(viewed), waits
+    return awaited, frozenset[Unit]().union(*(done_after[node] for node in graph.effects))
+
+
+class _UnitBuilder:
+    def __init__(self, graph: DataflowGraph, inputs: Sequence[Buffer], in_place: Mapping[int, int]) -> None:
         self.units: list[Unit] = []
-        #: Those that write over a buffer's earlier contents.
         self.overwriting: set[Unit] = set()
-        #: What each unit must wait for because of control inputs.
-        self.awaited: dict[Unit, frozenset[Unit]] = {}
         self.constants: dict[Buffer, Array] = {}
         self._graph = graph
         self._stored = {Value(node): buffer for node, buffer in zip(graph.inputs, inputs, strict=True)}
         self._viewed: dict[Value, Buffer] = {}
-        self._reader = Reader(self._stored, self._save)
-        #: For each input, the values that may live in it.
+        self._elements = ElementBuilder(self._stored, self._store_copy)
+        #: For each input, the values that may be stored in it.
         self._allowed_aliases: dict[Buffer, set[Value]] = {buffer: set() for buffer in inputs}
         self._allowed_aliases |= {
             inputs[place]: set(versions(graph.outputs[output])) for place, output in in_place.items()
         }
 
-        done_after: dict[Node, frozenset[Unit]] = {}
-        waits_for: dict[Node, frozenset[Unit]] = {}
-        has_order = bool(graph.effects) or any(node.control for node in graph.nodes)
-        for node in graph.nodes:
-            first = len(self.units)
-            self._lower(node, node in cuts)
-            if not has_order:
-                continue
-            waits = frozenset[Unit]().union(
-                *(waits_for[value.node] for value in node.inputs), *(done_after[other] for other in node.control)
-            )
-            self.awaited.update(dict.fromkeys(self.units[first:], waits))
-            if len(self.units) > first:
-                done_after[node], waits_for[node] = frozenset(self.units[first:]), frozenset()
-            else:  # It happens inside its users, which inherit its waits.
-                viewed = done_after[node.inputs[0].node] if is_view(node) else ()
-                done_after[node], waits_for[node] = waits.union(viewed), waits
-        #: The units that the graph's effects ask for, in order, whether or not an output needs them.
-        asked = frozenset[Unit]().union(*(done_after[node] for node in graph.effects))
-        self.effects = [unit for unit in self.units if unit in asked]
-        homes = {output: inputs[place] for place, output in in_place.items()}
-        self.outputs = [self._output(value, homes.get(place), rebinds) for place, value in enumerate(graph.outputs)]
-
     @functools.cached_property
     def _liveness(self) -> Liveness:
         return Liveness(self._graph)
 
-    def _lower(self, node: Node, is_cut: bool) -> None:
+    def add_node(self, node: Node, is_materialized: bool) -> None:
         kind, value = node.op.kind, Value(node)
         if node.op is CONSTANT:
             array = node.attrs["value"]
@@ -91,14 +118,14 @@ class Lowering:
         elif not is_fused(node):
             self._stored.update(zip(node.results, self._on_numpy(node), strict=True))
         elif isinstance(kind, Concatenation):
-            margined = None if is_cut else as_margined(node, kind)
-            if not (margined and self._reader.takes_in_pieces(value, margined)):
+            padded = None if is_materialized else as_padded_concat(node, kind)
+            if not (padded and self._elements.try_inline_concat(value, padded)):
                 self._concatenate(node, kind)
         elif isinstance(kind, Overwrite):
             self._overwrite(node, kind)
         elif isinstance(kind, Reduction):
             self._stored[value] = self._nest(value, node.inputs[0], node.attrs["axes"], kind)
-        elif is_cut:
+        elif is_materialized:
             self._stored[value] = self._nest(value, value)
 
     def _on_numpy(self, node: Node) -> tuple[Buffer, ...]:
@@ -127,15 +154,15 @@ class Lowering:
             return self._nest(value, value, c_order=True)
         return self._on_numpy(value.node.derive(COPY, value).node)[0]
 
-    def _save(self, value: Value) -> None:
+    def _store_copy(self, value: Value) -> None:
         self._stored[value] = self._copy(value)
 
     def _concatenate(self, node: Node, kind: Concatenation) -> None:
         buffer = _new_buffer(Value(node))
         for piece, placement in zip(node.inputs, kind.index_maps(**node.attrs), strict=True):
             if piece.spec.size:
-                extents, position, terms, nodes = self._reader.elements(node, piece)
-                address = restride(position, extents, piece.spec.shape, *placement)
+                extents, position, terms, nodes = self._elements.elements(node, piece)
+                address = _address(position, extents, piece.spec.shape, *placement)
                 self.units.append(Nest(extents, (Sink(Access(buffer, address), terms),), (*nodes, node)))
         self._stored[Value(node)] = buffer
 
@@ -144,7 +171,7 @@ class Lowering:
     ) -> Buffer:
         """Adds the nest that stores `source`, or folds it over `axes`, as `value`."""
         shape = source.spec.shape
-        extents, position, (term,), nodes = self._reader.elements(value.node, source)
+        extents, position, (term,), nodes = self._elements.elements(value.node, source)
         long = [dimension for dimension, size in enumerate(shape) if size > 1]
         loops, order = list(range(len(extents))), list(range(len(shape)))
         # Loops follow the operands through memory, and the result is laid out to match. A plain copy is in C order.
@@ -158,10 +185,14 @@ class Lowering:
 
         strides = strides_over([dimension for dimension in order if dimension not in axes])
         buffer = Buffer(value, tuple(stride for dimension, stride in enumerate(strides) if dimension not in axes))
-        target = Access(buffer, restride(position, extents, shape, 0, strides))
+        target = Access(buffer, _address(position, extents, shape, 0, strides))
         if reduction:
-            place = Expr("position", (), INT64, restride(position, extents, shape, 0, strides_over(axes)))
-            nest = Nest(extents, (settled(Sink(target, reduction.lift(term, place), reduction)),), (*nodes, value.node))
+            place = Expr("position", (), INT64, _address(position, extents, shape, 0, strides_over(axes)))
+            nest = Nest(
+                extents,
+                (store_if_no_reduced_axes(Sink(target, reduction.lift(term, place), reduction)),),
+                (*nodes, value.node),
+            )
         else:
             nest = Nest(extents, (Sink(target, (term,)),), nodes)
         self.units.append(_in_order(nest, loops))
@@ -169,7 +200,7 @@ class Lowering:
 
     # Writing in place
 
-    def _claim(self, old: Value, new: Value) -> Buffer | None:
+    def _reuse_buffer(self, old: Value, new: Value) -> Buffer | None:
         """The buffer of `old`, for `new` to take over. Whatever still needs its contents is stored first."""
         buffer = self._stored.get(old)
         if buffer is None or buffer in self.constants or new not in self._allowed_aliases.get(buffer, [new]):
@@ -179,10 +210,10 @@ class Lowering:
         if buffer not in self._allowed_aliases and sum(value.spec.size for value in needed) >= old.spec.size:
             return None
         for value in needed:
-            self._save(value)
+            self._store_copy(value)
         return buffer
 
-    def _slot(self, node: Node, buffer: Buffer) -> Value:
+    def _written_view(self, node: Node, buffer: Buffer) -> Value:
         """The part of `buffer` that `node` writes to."""
         view = node.derive(PARAMETER, spec=node.specs[0])
         self._stored[view] = buffer
@@ -190,25 +221,22 @@ class Lowering:
             view = node.derive(op, view, **dict(attrs))
         return view
 
-    def _can_reach(self, node: Node, buffer: Buffer | None) -> bool:
-        try:
-            return buffer is not None and bool(self._reader.placement(self._slot(node, buffer)))
-        except NeedsCopyError:
-            return False
+    def _can_write_in_place(self, node: Node, buffer: Buffer | None) -> bool:
+        return buffer is not None and self._elements.placement(self._written_view(node, buffer)) is not None
 
     def _overwrite(self, node: Node, kind: Overwrite) -> None:
         old, new, *indices = node.inputs
-        buffer = self._claim(old, Value(node)) if self._can_reach(node, self._stored.get(old)) else None
+        buffer = self._reuse_buffer(old, Value(node)) if self._can_write_in_place(node, self._stored.get(old)) else None
         is_replaced = not indices and not kind.combine and new.spec.size == old.spec.size
         buffer = buffer or (_new_buffer(Value(node)) if is_replaced else self._copy(old))
-        slot = self._slot(node, buffer)
+        slot = self._written_view(node, buffer)
         held = node.derive(kind.read, slot, *indices) if indices else slot
-        found = self._reader.elements(node, new, held)
-        if _reads_ahead(found, buffer):
+        found = self._elements.elements(node, new, held)
+        if _has_loop_carried_dependence(found, buffer):
             for operand in dict.fromkeys([new, *indices]):
-                if any(access.buffer is buffer for access in _reads(self._reader.elements(node, operand).terms)):
-                    self._save(operand)
-            found = self._reader.elements(node, new, held)
+                if any(access.buffer is buffer for access in _reads(self._elements.elements(node, operand).terms)):
+                    self._store_copy(operand)
+            found = self._elements.elements(node, new, held)
         term, target = found.terms
         term = kind.combine(target, term) if kind.combine else term
         sink = Sink(target.args[0].payload, (term, target.args[1])) if indices else Sink(target.payload, (term,))
@@ -225,28 +253,39 @@ class Lowering:
     def _loop(self, node: Node) -> None:
         for value in node.inputs[len(node.specs) :]:
             if value not in self._stored:
-                self._save(value)
+                self._store_copy(value)
         invariants = tuple(self._stored[value] for value in node.inputs[len(node.specs) :])
         carries: list[Buffer] = []
         for old, new in zip(node.inputs, node.results, strict=False):
             held = self._stored.get(old)
             is_free = held and held not in (*invariants, *carries) and is_dense(old.spec.shape, held.strides)
-            carries.append((self._claim(old, new) if is_free else None) or self._copy(old))
+            carries.append((self._reuse_buffer(old, new) if is_free else None) or self._copy(old))
             carries[-1].is_mutable = True
         self.units.append(LoopStep(node, invariants, tuple(carries)))
         self.overwriting.add(self.units[-1])
         self._stored.update(zip(node.results, carries, strict=True))
 
-    def _output(self, value: Value, home: Buffer | None, rebinds: bool) -> Buffer:
+    def add_output(self, value: Value, target_buffer: Buffer | None, rebinds: bool) -> Buffer:
         buffer = self._stored.get(value)
-        will_do = home is None or buffer is home or (rebinds and buffer and buffer.strides == home.strides)
-        if home is None or will_do or not _is_fusable(value):
+        is_acceptable = (
+            target_buffer is None
+            or buffer is target_buffer
+            or (rebinds and buffer and buffer.strides == target_buffer.strides)
+        )
+        if target_buffer is None or is_acceptable or not _is_fusable(value):
             return self._array(value)
         whole = value.node.derive(PARAMETER, spec=value.spec)
-        self._stored[whole] = home
-        extents, _, (term, target), _ = self._reader.elements(value.node, value, whole)
+        self._stored[whole] = target_buffer
+        extents, _, (term, target), _ = self._elements.elements(value.node, value, whole)
         self._write(Nest(extents, (Sink(target.payload, (term,)),)))
-        return home
+        return target_buffer
+
+
+def _address(position: Affine, extents: Shape, shape: Shape, offset: int, strides: Shape) -> Affine:
+    """Calls `restride` for loops that were made by splitting the axes of `shape`, and so cannot straddle them."""
+    address = restride(position, extents, shape, offset, strides)
+    assert isinstance(address, Affine)
+    return address
 
 
 def _new_buffer(value: Value) -> Buffer:
@@ -257,7 +296,7 @@ def _reads(terms: Sequence[Expr]) -> list[Access]:
     return [expr.payload for expr in walk(terms) if expr.op == "read"]
 
 
-def _reads_ahead(found: Elements, buffer: Buffer) -> bool:
+def _has_loop_carried_dependence(found: Elements, buffer: Buffer) -> bool:
     """Whether a point of an update could read what another has written."""
     term, target = found.terms
     harmless = None if target.args else target.payload

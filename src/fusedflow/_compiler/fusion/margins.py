@@ -8,30 +8,30 @@ from fusedflow._ir.op import Concatenation
 from fusedflow._ir.spec import dense_strides
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     value: Value
     start: int
     length: int
 
 
-class Margined(NamedTuple):
+class PaddedConcat(NamedTuple):
     axis: int
-    middle: Piece
+    middle: Segment
     #: All of them, in order along the axis.
-    pieces: list[Piece]
+    segments: list[Segment]
 
 
-def as_margined(node: Node, kind: Concatenation) -> Margined | None:
+def as_padded_concat(node: Node, kind: Concatenation) -> PaddedConcat | None:
     shape = node.specs[0].shape
     placed = [(value, *at) for value, at in zip(node.inputs, kind.index_maps(**node.attrs), strict=True)]
     placed = [entry for entry in placed if entry[0].spec.size]
-    cut = {axis for value, _, _ in placed for axis, size in enumerate(shape) if value.spec.shape[axis] != size}
-    if len(cut) != 1 or len(placed) > 3:
+    joined_axes = {axis for value, _, _ in placed for axis, size in enumerate(shape) if value.spec.shape[axis] != size}
+    if len(joined_axes) != 1 or len(placed) > 3:
         return None
-    (axis,), dense = cut, dense_strides(shape)
+    (axis,), dense = joined_axes, dense_strides(shape)
     for value, _, strides in placed:
         if any(size > 1 and a != b for size, a, b in zip(value.spec.shape, strides, dense, strict=True)):
             return None
-    pieces = [Piece(value, offset // dense[axis], value.spec.shape[axis]) for value, offset, _ in placed]
-    long = [piece for piece in pieces if piece.length > SHORT]
-    return Margined(axis, long[0], sorted(pieces, key=lambda piece: piece.start)) if len(long) == 1 else None
+    segments = [Segment(value, offset // dense[axis], value.spec.shape[axis]) for value, offset, _ in placed]
+    long = [segment for segment in segments if segment.length > SHORT]
+    return PaddedConcat(axis, long[0], sorted(segments, key=lambda segment: segment.start)) if len(long) == 1 else None

@@ -19,7 +19,7 @@ _SLOW_IN_SCALARS = 24
 _LARGEST_NEST = 600
 
 
-def choose_cuts(graph: DataflowGraph, recomputed: Container[Node]) -> tuple[set[Node], set[Node]]:
+def choose_materialized(graph: DataflowGraph, recomputed: Container[Node]) -> tuple[set[Node], set[Node]]:
     """The nodes that have to get a nest, and those of them that were cut only to save work.
 
     Nodes in `recomputed` are not cut to save work.
@@ -40,7 +40,7 @@ def choose_cuts(graph: DataflowGraph, recomputed: Container[Node]) -> tuple[set[
         elif isinstance(node.op.kind, Gather):
             needed.append(node.inputs[0])
     forced = {under_views(value).node for value in needed}
-    shared, spread = _reuse(graph, users)
+    shared, broadcast = _reuse(graph, users)
     # A scatter takes one element at a time, so costly work for it is better done beforehand, in vectors.
     scatters = [node for node in graph.nodes if isinstance(node.op.kind, Overwrite) and node.inputs[2:]]
     scattered = {
@@ -49,49 +49,49 @@ def choose_cuts(graph: DataflowGraph, recomputed: Container[Node]) -> tuple[set[
 
     # Forwards: a reused value is a candidate once the work behind it is more than cheap.
     candidates: set[Node] = set()
-    behind: dict[Node, int] = {}
+    inlined_cost: dict[Node, int] = {}
     for node, own in own_cost.items():
         sources = [under_views(value).node for value in set(node.inputs) if uniform_constant(value) is None]
-        total = own + sum(behind.get(source, _READ) for source in sources)
+        total = own + sum(inlined_cost.get(source, _READ) for source in sources)
         # A scalar is computed before the loop wherever it stands.
-        is_repeated = node in spread and node.specs[0].size > 1
+        is_repeated = node in broadcast and node.specs[0].size > 1
         if node in scattered and total > _SLOW_IN_SCALARS:
             forced.add(node)
         elif node.op is IOTA:
-            behind[node] = 0
-        elif node not in recomputed and (is_repeated or (total > _CHEAP and (node in shared or node in spread))):
+            inlined_cost[node] = 0
+        elif node not in recomputed and (is_repeated or (total > _CHEAP and (node in shared or node in broadcast))):
             candidates.add(node)
         elif node not in forced:
-            behind[node] = total
+            inlined_cost[node] = total
 
     # Backwards: a candidate whose users all sit in one nest, at one index, needs no cut after all.
-    cuts = set(forced)
-    home: dict[Node, tuple[Node, Node] | None] = {}  # The nest's root, and the last view on the way from it.
+    materialized = set(forced)
+    owner: dict[Node, tuple[Node, Node] | None] = {}  # The nest's root, and the last view on the way from it.
     size: dict[Node, int] = defaultdict(int)
     for node in reversed(graph.nodes):
-        homes = {home[user] for user in users[node]}
-        found = homes.pop() if len(homes) == 1 else None
+        owners = {owner[user] for user in users[node]}
+        found = owners.pop() if len(owners) == 1 else None
         if is_view(node):
-            home[node] = found and (found[0], node)
+            owner[node] = found and (found[0], node)
             continue
         if node in own_cost:
             is_full = found is not None and size[found[0]] + own_cost[node] > _LARGEST_NEST
-            if is_full or (node in candidates and (found is None or node in spread)):
-                cuts.add(node)
-        home[node] = found = (node, node) if node in cuts or node not in own_cost else found
+            if is_full or (node in candidates and (found is None or node in broadcast)):
+                materialized.add(node)
+        owner[node] = found = (node, node) if node in materialized or node not in own_cost else found
         if found:
             size[found[0]] += own_cost.get(node, 0) + 1
-    return cuts, (cuts & candidates) - forced
+    return materialized, (materialized & candidates) - forced
 
 
 def _reuse(graph: DataflowGraph, users: dict[Node, dict[Node, None]]) -> tuple[set[Node], set[Node]]:
     """Looking through views: the nodes with several users, and the nodes that are broadcast."""
     shared: set[Node] = set()
-    spread: set[Node] = set()
+    broadcast: set[Node] = set()
     for node in reversed(graph.nodes):
         views = [user for user in users[node] if is_view(user)]
         if len(users[node]) > 1 or any(view in shared for view in views):
             shared.add(node)
-        if any(view in spread or view.specs[0].size > view.inputs[0].spec.size for view in views):
-            spread.add(node)
-    return shared, spread
+        if any(view in broadcast or view.specs[0].size > view.inputs[0].spec.size for view in views):
+            broadcast.add(node)
+    return shared, broadcast

@@ -1,6 +1,6 @@
 """Loop nests: the unit of fusion. A nest evaluates scalar expressions at every point of a box.
 
-Beside the scalar primitives, its expressions have four leaves: `read` (an `Access`), `position` (an `Affine`),
+Beside the scalar primitives, its expressions have four leaves: `read_expr` (an `Access`), `position` (an `Affine`),
 `constant` (a `Constant`) and `address` (of a function). `gather(read, distance)` is the element that far beyond the one
 that an indirect read names. `within(index, length, inside, anywhere)` is `anywhere`, to which `inside` is a quicker
 way that may be taken only if `0 <= index < length`.
@@ -138,7 +138,7 @@ class Nest:
 
         def leaf(expr: Expr) -> Expr:
             if expr.op == "read":
-                return read(expr.payload._replace(address=move(expr.payload.address)))
+                return read_expr(expr.payload._replace(address=move(expr.payload.address)))
             return Expr("position", (), expr.dtype, move(expr.payload)) if expr.op == "position" else expr
 
         new = rewriter(self.terms, leaf)
@@ -175,11 +175,17 @@ class LoopStep:
     outputs: tuple[Buffer, ...]
 
 
-def read(access: Access) -> Expr:
+class NotFused(NamedTuple):
+    """The result of an attempt to fuse that was refused. `explain` shows the reason."""
+
+    reason: str
+
+
+def read_expr(access: Access) -> Expr:
     return Expr("read", (), access.buffer.value.spec.dtype, access)
 
 
-def settled(sink: Sink) -> Sink:
+def store_if_no_reduced_axes(sink: Sink) -> Sink:
     """A fold that has no axis left to run over, as a plain store."""
     if sink.reduction is None or not all(sink.target.address.strides):
         return sink

@@ -1,110 +1,89 @@
-"""Fusion from end to end: a graph in, kernels and NumPy steps out."""
+"""A program is the result of fusion: kernels, NumPy steps and Python loops, in an order in which they can run."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
-from fusedflow._compiler.fusion.grouping import Group, group_units, reads_of, writes_of
+from fusedflow._compiler.fusion.grouping import Group, reads_of, writes_of
 from fusedflow._compiler.fusion.kernels import Kernel, make_kernel
-from fusedflow._compiler.fusion.lowering import Lowering
-from fusedflow._compiler.fusion.materialization import choose_cuts
-from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, Nest, NumpyStep
-from fusedflow._compiler.fusion.repeats import TooLargeError, as_kernel
-from fusedflow._ir.graph import DataflowGraph, Node, Value
-from fusedflow._ir.spec import Array, Shape
+from fusedflow._compiler.fusion.loop_kernels import make_loop_kernel
+from fusedflow._compiler.fusion.lowering import LoweredGraph
+from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, Nest, NotFused, NumpyStep
+from fusedflow._ir.graph import Node
+from fusedflow._ir.spec import Array
+
+_NOT_ON_GPU = NotFused("a GPU's blocks cannot synchronize between iterations")
 
 
 @dataclass(frozen=True, eq=False)
-class Subprogram:
-    """A loop that Python runs, with a program for its body. That takes the carries and then the invariants."""
+class PythonLoop:
+    """A loop that Python runs. Its body is a program that takes the carries and then the invariants."""
 
     node: Node
+    #: The invariants.
     inputs: tuple[Buffer, ...]
+    #: The carries.
     outputs: tuple[Buffer, ...]
     body: "Program"
     #: Why it is not a kernel.
     reason: str
 
 
-Step = Kernel | NumpyStep | Subprogram
+ProgramStep = Kernel | NumpyStep | PythonLoop
 
 
 @dataclass(frozen=True)
 class Program:
     inputs: Sequence[Buffer]
     constants: dict[Buffer, Array]
-    #: In an order in which they can run.
-    steps: Sequence[Step]
+    #: The steps, in topological order.
+    steps: Sequence[ProgramStep]
     outputs: Sequence[Buffer]
-    #: The steps that each must wait for.
-    after: Mapping[Step, set[Step]]
+    #: The steps that each step must wait for.
+    after: Mapping[ProgramStep, set[ProgramStep]]
 
 
-def fuse(
-    graph: DataflowGraph,
-    strides: Sequence[Shape],
-    in_place: Mapping[int, int],
-    rebinds: bool = False,
-    loops_in_kernels: bool = True,
-) -> Program:
-    """`strides` are those of the inputs. `Lowering` tells of `in_place` and `rebinds`."""
-    program, wasteful = _fuse(graph, strides, in_place, rebinds, loops_in_kernels, set())
-    return _fuse(graph, strides, in_place, rebinds, loops_in_kernels, wasteful)[0] if wasteful else program
+def make_program(
+    lowered: LoweredGraph, groups: Sequence[Group], loops_in_kernels: bool, compile_body: Callable[[LoopStep], Program]
+) -> tuple[Program, set[Buffer]]:
+    """Makes a step of each group. Returns the program, and the buffers that need an array of their own."""
+    arrays, constants = _escaping_buffers(lowered, groups), dict(lowered.constants)
+
+    def step_of(group: Group) -> ProgramStep:
+        if not isinstance(loop := group.step, LoopStep):
+            return loop or make_kernel(group, arrays)
+        kernel = make_loop_kernel(loop, constants) if loops_in_kernels else _NOT_ON_GPU
+        if isinstance(kernel, NotFused):
+            return PythonLoop(loop.node, loop.inputs, loop.outputs, compile_body(loop), kernel.reason)
+        return kernel
+
+    after: dict[ProgramStep, set[ProgramStep]] = {}
+    done: dict[Group, set[ProgramStep]] = {}
+    allocated_by: dict[Buffer, ProgramStep] = {}
+    for group in groups:
+        step = step_of(group)
+        done[group] = awaited = set[ProgramStep]().union(*(done[producer] for producer in group.producers))
+        if isinstance(step, NumpyStep) or step.outputs:
+            after[step] = (awaited | {allocated_by.setdefault(buffer, step) for buffer in step.outputs}) - {step}
+            done[group] = {step}
+    return Program(lowered.inputs, constants, list(after), lowered.outputs, after), arrays
 
 
-def _fuse(
-    graph: DataflowGraph,
-    strides: Sequence[Shape],
-    in_place: Mapping[int, int],
-    rebinds: bool,
-    loops_in_kernels: bool,
-    recomputed: set[Node],
-) -> tuple[Program, set[Node]]:
-    """Also gives the values that went to memory to save work, though they dwarf what they are made from."""
-    cuts, optional = choose_cuts(graph, recomputed)
-    inputs = [Buffer(Value(node), steps) for node, steps in zip(graph.inputs, strides, strict=True)]
-    lowering = Lowering(graph, inputs, cuts, in_place, rebinds)
-    groups = group_units(lowering)
-    touches = Counter([*lowering.outputs, *(buffer for unit in lowering.effects for buffer in writes_of(unit))])
+def _escaping_buffers(lowered: LoweredGraph, groups: Sequence[Group]) -> set[Buffer]:
+    """Returns the buffers that several groups use. Being an output, or written by an effect, counts as a use."""
+    uses = Counter([*lowered.outputs, *(buffer for unit in lowered.effects for buffer in writes_of(unit))])
     for group in groups:
         units = [group.step] if group.step else group.nests
-        touches.update({buffer for unit in units for buffer in (*reads_of(unit), *writes_of(unit))})
-    arrays = {buffer for buffer, count in touches.items() if count > 1}
-    after = _ordered_steps(groups, arrays, lambda step: _loop(step, lowering.constants, loops_in_kernels))
-    wasteful = {
+        uses.update({buffer for unit in units for buffer in (*reads_of(unit), *writes_of(unit))})
+    return {buffer for buffer, count in uses.items() if count > 1}
+
+
+def worth_recomputing(lowered: LoweredGraph, arrays: Container[Buffer], optional: Container[Node]) -> set[Node]:
+    """Returns those of the `optional` nodes that were stored in an array far larger than their sources."""
+    return {
         buffer.value.node
-        for unit in lowering.units
+        for unit in lowered.units
         if isinstance(unit, Nest) and unit.points > SHORT * sum(b.value.spec.size for b in set(reads_of(unit)))
         for buffer in writes_of(unit)
         if buffer in arrays and buffer.value.node in optional
     }
-    return Program(inputs, lowering.constants, list(after), lowering.outputs, after), wasteful
-
-
-def _loop(step: LoopStep, constants: dict[Buffer, Array], loops_in_kernels: bool) -> Kernel | Subprogram:
-    reason = "a GPU's blocks cannot wait for one another"
-    try:
-        if loops_in_kernels:
-            return as_kernel(step, constants)
-    except TooLargeError as refusal:
-        reason = str(refusal)
-    strides = [buffer.strides for buffer in (*step.outputs, *step.inputs)]
-    carried = {at: at for at in range(len(step.outputs))}
-    body = fuse(step.node.attrs["body"], strides, carried, rebinds=True, loops_in_kernels=loops_in_kernels)
-    return Subprogram(step.node, step.inputs, step.outputs, body, reason)
-
-
-def _ordered_steps(
-    groups: Sequence[Group], arrays: set[Buffer], loop: Callable[[LoopStep], Step]
-) -> dict[Step, set[Step]]:
-    after: dict[Step, set[Step]] = {}
-    done: dict[Group, set[Step]] = {}
-    allocated_by: dict[Buffer, Step] = {}
-    for group in groups:
-        alone = loop(group.step) if isinstance(group.step, LoopStep) else group.step
-        step = alone or make_kernel(group, arrays)
-        done[group] = awaited = set[Step]().union(*(done[producer] for producer in group.producers))
-        if isinstance(step, NumpyStep) or step.outputs:
-            after[step] = (awaited | {allocated_by.setdefault(buffer, step) for buffer in step.outputs}) - {step}
-            done[group] = {step}
-    return after

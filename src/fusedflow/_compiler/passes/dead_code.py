@@ -9,4 +9,5 @@ def remove_dead_code(graph: DataflowGraph) -> DataflowGraph:
     for node in reversed(graph.nodes):
         if node in live:
             live.update(node.dependencies())
-    return replace(graph, nodes=tuple([node for node in graph.nodes if node in live]))
+    nodes = tuple([node for node in graph.nodes if node in live])
+    return graph if len(nodes) == len(graph.nodes) else replace(graph, nodes=nodes)

@@ -59,7 +59,7 @@ def fold_constants(graph: DataflowGraph) -> DataflowGraph:
 
 
 def _simplified(node: Node) -> list[Value] | None:
-    cheaper = node.op.simplify(node) if node.op.simplify else None
+    cheaper: Value | list[Value] | None = node.op.simplify(node) if node.op.simplify else None
     # A replacement that is an old node would not wait for this one's control inputs.
     if cheaper is None or (node.control and cheaper in node.inputs):
         return None

@@ -13,7 +13,7 @@ from fusedflow._ir.properties import is_total
 from fusedflow._ir.structural import CONSTANT, IOTA, PARAMETER, UNSET, under_views, uniform_constant
 
 
-def tidy_loops(graph: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> DataflowGraph:
+def optimize_loops(graph: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> DataflowGraph:
     """`optimize` is run on each body, before the loops in that are tidied."""
     loops = [node for node in graph.nodes if isinstance(node.op.kind, Loop)]
     if not loops:
@@ -88,7 +88,7 @@ def _tidied(loop: Node, body: DataflowGraph, optimize: Callable[[DataflowGraph],
         return replace(body, inputs=(*carries, *(node for node in invariants.values() if node in present)))
 
     body = replace(body, inputs=tuple(carries), outputs=tuple(body.outputs[place] for place in changing))
-    body = tidy_loops(optimize(replaced(body, outer)), optimize)
+    body = optimize_loops(optimize(replaced(body, outer)), optimize)
     if loop.attrs["repeats"]:
         hoisted = _hoisted(loop, body, {node: value for value, node in invariants.items()})
         body = replaced(replace(body, inputs=tuple(carries)), hoisted)

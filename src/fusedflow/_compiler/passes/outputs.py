@@ -31,4 +31,6 @@ def give_outputs_own_memory(graph: DataflowGraph) -> DataflowGraph:
         if storage in taken:
             nodes.append(outputs[-1].node)
         taken.add(storage)
+    if len(nodes) == len(graph.nodes):
+        return graph
     return replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))

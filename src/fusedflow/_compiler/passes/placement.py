@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fusedflow._base.devices import HERE, DeviceSpec, as_device_spec, gpu_index, is_local, nearest
+from fusedflow._ir.debug import check_graph
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node, rewrite
 from fusedflow._ir.op import Elementwise, Loop, Overwrite, View
 from fusedflow._ir.properties import bodies, is_fused, scalar_ops
@@ -14,14 +15,14 @@ from fusedflow._ir.resident import Resident
 from fusedflow._ir.structural import CONSTANT, COPY, PARAMETER
 
 # A step of a loop is at least one launch, in which time a CPU does this many elements.
-_FEWEST_ELEMENTS_A_STEP = 4096
+_MIN_GPU_LOOP_ELEMENTS = 4096
 
 
-def _with_inner(node: Node) -> Iterator[Node]:
+def _with_nested_nodes(node: Node) -> Iterator[Node]:
     yield node
     for body in bodies(node).values():
         for inner in body.nodes:
-            yield from _with_inner(inner)
+            yield from _with_nested_nodes(inner)
 
 
 def with_devices(graph: DataflowGraph, device_of: Callable[[Node], str]) -> DataflowGraph:
@@ -47,7 +48,7 @@ def is_tied_to_devices(graph: DataflowGraph) -> bool:
     return any(
         inner.device or (inner.op is CONSTANT and isinstance(inner.attrs["value"], Resident))
         for node in graph.nodes
-        for inner in (_with_inner(node) if node.attrs else [node])
+        for inner in (_with_nested_nodes(node) if node.attrs else [node])
     )
 
 
@@ -77,39 +78,39 @@ def with_dense_constants(graph: DataflowGraph) -> DataflowGraph:
 
 def place(graph: DataflowGraph, homes: Mapping[Node, str], scope: DeviceSpec) -> DataflowGraph:
     """`homes` tells where each input lives, and `scope` is the request round the whole graph."""
-    card = next((home for home in homes.values() if gpu_index(home) is not None), HERE)
+    gpu = next((home for home in homes.values() if gpu_index(home) is not None), HERE)
 
     @functools.cache
     def resolved(request: str, neighbour: str) -> str:
         return nearest(scope.make_merged_spec(as_device_spec(request)), neighbour)
 
     def device_of(node: Node) -> str:
-        members = list(_with_inner(node))
+        members = list(_with_nested_nodes(node))
         sources = (homes.get(value.node, value.node.device) or HERE for value in node.inputs)
         request = next((member.device for member in members if member.device), "")
-        device = resolved(request, next((device for device in sources if device != HERE), card))
+        device = resolved(request, next((device for device in sources if device != HERE), gpu))
         return HERE if not is_local(device) and any(member.op.needs_caller for member in members) else device
 
-    return with_devices(graph, device_of)
+    return check_graph("placement", with_devices(check_graph("tracing", graph), device_of))
 
 
 def why_not_on_gpu(node: Node) -> str:
     """Empty if it can run there."""
-    members = [member for member in _with_inner(node) if member.inputs or member.op.effectful]
+    members = [member for member in _with_nested_nodes(node) if member.inputs or member.op.effectful]
     for member in members:
         if isinstance(member.op.kind, Elementwise) and is_fused(member) and "foreign" in scalar_ops(member):
             return f"the body of {member.op.name} is compiled for the CPU alone"
         if not (is_fused(member) or member.op.library or isinstance(member.op.kind, View | Loop)):
             dtypes = sorted({str(value.spec.dtype) for value in (*member.inputs, *member.results)})
-            return f"{member.op.name} has no GPU form" + f" for {' and '.join(dtypes)}" * bool(member.op.kind)
+            return f"{member.op.name} has no GPU form" + (f" for {' and '.join(dtypes)}" if member.op.kind else "")
     # An update's size is that of what it writes.
     work = (m.inputs[1] if isinstance(m.op.kind, Overwrite) else Value(m) for m in members if not bodies(m))
-    if isinstance(node.op.kind, Loop) and all(value.spec.size < _FEWEST_ELEMENTS_A_STEP for value in work):
+    if isinstance(node.op.kind, Loop) and all(value.spec.size < _MIN_GPU_LOOP_ELEMENTS for value in work):
         return f"each step of {node.op.name} is too small for a GPU"
     return ""
 
 
-def without_gpu_misfits(graph: DataflowGraph) -> tuple[DataflowGraph, dict[Node, str]]:
+def fall_back_to_cpu(graph: DataflowGraph) -> tuple[DataflowGraph, dict[Node, str]]:
     """Moves to the CPU what has no GPU form, and tells why each such node is there."""
     reasons: list[str] = []
 
@@ -122,7 +123,7 @@ def without_gpu_misfits(graph: DataflowGraph) -> tuple[DataflowGraph, dict[Node,
     return graph, {node: reason for node, reason in zip(asked, reasons, strict=True) if reason}
 
 
-def delivered(graph: DataflowGraph, homes: Mapping[Node, str], destinations: Sequence[str]) -> DataflowGraph:
+def copy_aliased_outputs(graph: DataflowGraph, homes: Mapping[Node, str], destinations: Sequence[str]) -> DataflowGraph:
     """Copies each output that would not otherwise get memory of its own. Moving it to this machine gives it that."""
     nodes, outputs, taken = list(graph.nodes), [], set[Value]()
     for value, destination in zip(graph.outputs, destinations, strict=True):

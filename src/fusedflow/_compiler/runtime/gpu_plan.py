@@ -12,7 +12,8 @@ from fusedflow._compiler.backends.cuda.schedule import VECTOR_BYTES, Schedule
 from fusedflow._compiler.backends.cuda.source import Source
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import Buffer, NumpyStep
-from fusedflow._compiler.fusion.program import Program, Subprogram
+from fusedflow._compiler.fusion.program import Program, ProgramStep, PythonLoop
+from fusedflow._ir.debug import check_statements
 from fusedflow._ir.interpreter import evaluate
 from fusedflow._ir.properties import is_view
 from fusedflow._ir.scalar.expr import Failure
@@ -21,34 +22,39 @@ from fusedflow._ir.scalar.expr import Failure
 _Action = Callable[[dict[Buffer, Any], Any], None]
 
 
-class GpuPlan:
-    def __init__(self, program: Program, driver: Driver, fastmath: bool) -> None:
-        self._driver, self._fastmath = driver, fastmath
-        #: Those of all its kernels, which share one error word.
-        self._failures: list[Failure] = []
-        with driver.working():
-            self._run = self._program(program)
+def make_gpu_plan(program: Program, driver: Driver, fastmath: bool) -> Callable[..., list[GpuArray]]:
+    """Schedules and compiles the program's kernels. Returns `plan(threads, *inputs)`, which ignores `threads`."""
+    builder = _PlanBuilder(driver, fastmath)
+    with driver.working():
+        run = builder.program(program)
 
-    def __call__(self, _threads: int, *inputs: GpuArray) -> list[GpuArray]:
-        driver = self._driver
+    def plan(_threads: int, *inputs: GpuArray) -> list[GpuArray]:
         with driver.working():
-            error = driver.xp.zeros(1, np.int64) if self._failures else None
-            outputs = self._run([value.array for value in inputs], error)
-            self._check(error)
+            error = driver.xp.zeros(1, np.int64) if builder.failures else None
+            outputs = run([value.array for value in inputs], error)
+            builder.raise_if_failed(error)
         return [GpuArray(driver, array) for array in outputs]
 
-    def _check(self, error: Any) -> None:
-        if error is not None and (code := self._driver.download(error)[0]):
-            raise self._failures[code - 1].exception()
+    return plan
 
-    def _program(self, program: Program) -> Callable[[Sequence[Any], Any], list[Any]]:
+
+class _PlanBuilder:
+    def __init__(self, driver: Driver, fastmath: bool) -> None:
+        self._driver, self._fastmath = driver, fastmath
+        #: The failures of all the kernels, which share one error word.
+        self.failures: list[Failure] = []
+
+    def raise_if_failed(self, error: Any) -> None:
+        if error is not None and (code := self._driver.download(error)[0]):
+            raise self.failures[code - 1].exception()
+
+    def program(self, program: Program) -> Callable[[Sequence[Any], Any], list[Any]]:
         last_use = {buffer: step for step in program.steps for buffer in (*step.inputs, *step.outputs)}
         constants = {b: self._driver.upload(array) for b, array in program.constants.items() if b in last_use}
         inputs, outputs, actions = program.inputs, program.outputs, []
         for step in program.steps:
-            prepare: Any = {Kernel: self._kernel, NumpyStep: self._library, Subprogram: self._loop}[type(step)]
             dead = {b for b in (*step.inputs, *step.outputs) if last_use[b] is step and b not in outputs}
-            actions.append((prepare(step), dead))
+            actions.append((self._action(step), dead))
 
         def run(given: Sequence[Any], error: Any) -> list[Any]:
             arrays = constants | dict(zip(inputs, given, strict=True))
@@ -60,6 +66,11 @@ class GpuPlan:
 
         return run
 
+    def _action(self, step: ProgramStep) -> _Action:
+        if isinstance(step, Kernel):
+            return self._kernel(step)
+        return self._loop(step) if isinstance(step, PythonLoop) else self._library(step)
+
     def _allocate(self, buffers: Sequence[Buffer], arrays: dict[Buffer, Any]) -> None:
         for buffer in buffers:
             if buffer not in arrays:  # Several steps may write to one.
@@ -67,8 +78,9 @@ class GpuPlan:
 
     def _kernel(self, kernel: Kernel) -> _Action:
         driver, schedule = self._driver, Schedule(kernel, self._driver.threads)
-        source, first_code = Source(schedule, self._fastmath), np.int64(len(self._failures))
-        self._failures += source.failures
+        check_statements("GPU scheduling", schedule.statements)
+        source, first_code = Source(schedule, self._fastmath), np.int64(len(self.failures))
+        self.failures += source.failures
         launch, parameters = driver.kernel(source.text), schedule.frame.values()
         launches = [(np.int64(first), np.int64(last), blocks) for first, last, blocks in schedule.launches]
         buffers, outputs = (*kernel.inputs, *kernel.outputs), kernel.outputs
@@ -101,20 +113,20 @@ class GpuPlan:
 
         return action
 
-    def _loop(self, step: Subprogram) -> _Action:
-        body, known_steps = self._program(step.body), step.node.attrs["steps"]
+    def _loop(self, step: PythonLoop) -> _Action:
+        body, known_steps = self.program(step.body), step.node.attrs["steps"]
 
-        def goes_on(flag: Any, error: Any, done: int) -> bool:
+        def continues(flag: Any, error: Any, done: int) -> bool:
             if known_steps is not None:
                 return bool(done < known_steps)
-            self._check(error)
+            self.raise_if_failed(error)
             return bool(self._driver.download(flag))
 
         def action(arrays: dict[Buffer, Any], error: Any) -> None:
             self._allocate(step.outputs, arrays)
             carries, invariants = ([arrays[buffer] for buffer in side] for side in (step.outputs, step.inputs))
             done = 0
-            while goes_on(carries[0], error, done):
+            while continues(carries[0], error, done):
                 carries, done = body([*carries, *invariants], error), done + 1
             arrays.update(zip(step.outputs, carries, strict=True))
 

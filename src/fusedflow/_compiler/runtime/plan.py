@@ -12,12 +12,13 @@ from fusedflow._compiler.backends.cpu.loader import kernel_address, launcher
 from fusedflow._compiler.backends.cpu.schedule import Schedule
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import Buffer, NumpyStep
-from fusedflow._compiler.fusion.program import Program, Step, Subprogram
+from fusedflow._compiler.fusion.program import Program, ProgramStep, PythonLoop
 from fusedflow._compiler.runtime import memory, threads
 from fusedflow._compiler.runtime.scheduler import OverlappedPlan, Plan, gains_from_overlap
+from fusedflow._ir.debug import check_statements, dump
 from fusedflow._ir.graph import Node
 from fusedflow._ir.interpreter import evaluate
-from fusedflow._ir.listing import Listing
+from fusedflow._ir.listing import list_statements
 from fusedflow._ir.properties import is_view
 from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.spec import Array
@@ -48,48 +49,52 @@ def _run_on_numpy(node: Node, *operands: Array) -> list[Array]:
     return results
 
 
-class _Writer:
+class _PlanWriter:
     """Only names made here go into the source. Everything else reaches it through the namespace."""
 
     def __init__(self, program: Program, fastmath: bool) -> None:
         self.lines: list[str] = []
-        self.namespace: dict[str, Any] = {"hire": threads.hire, "scratch": memory.scratch, "fail": _fail}
+        self.namespace: dict[str, Any] = {
+            "ensure_workers": threads.ensure_workers,
+            "scratch": memory.scratch,
+            "fail": _fail,
+        }
         self.names = {buffer: f"a{place}" for place, buffer in enumerate(program.inputs)}
         self._constants, self._fastmath = program.constants, fastmath
         self._goes_backwards = False
 
-    def bound(self, value: Any) -> str:
+    def bind(self, value: Any) -> str:
         name = f"g{len(self.namespace)}"
         self.namespace[name] = value
         return name
 
-    def listed(self, buffers: Sequence[Buffer]) -> str:
+    def name_list(self, buffers: Sequence[Buffer]) -> str:
         for buffer in buffers:
             if buffer not in self.names:
                 is_constant = buffer in self._constants
-                self.names[buffer] = self.bound(self._constants[buffer]) if is_constant else f"a{len(self.names)}"
+                self.names[buffer] = self.bind(self._constants[buffer]) if is_constant else f"a{len(self.names)}"
         return "".join(f"{self.names[buffer]}, " for buffer in buffers)
 
     def numpy_step(self, step: NumpyStep) -> None:
-        run = self.bound(functools.partial(_run_on_numpy, step.node))
-        self.lines.append(f"[{self.listed(step.outputs)}] = {run}({self.listed(step.inputs)})")
+        run = self.bind(functools.partial(_run_on_numpy, step.node))
+        self.lines.append(f"[{self.name_list(step.outputs)}] = {run}({self.name_list(step.inputs)})")
 
-    def loop(self, step: Subprogram) -> None:
+    def loop(self, step: PythonLoop, schedules: Mapping[ProgramStep, Schedule]) -> None:
         self._allocate(step.outputs)
-        body, carries = self.bound(make_plan(step.body, self._fastmath)), self.listed(step.outputs)
+        body, carries = self.bind(make_plan(step.body, schedules, self._fastmath)), self.name_list(step.outputs)
         flag = self.names[step.outputs[0]]
-        self.lines.append(f"while {flag}: [{carries}] = {body}(threads, {carries}{self.listed(step.inputs)})")
+        self.lines.append(f"while {flag}: [{carries}] = {body}(threads, {carries}{self.name_list(step.inputs)})")
 
     def _allocate(self, buffers: Sequence[Buffer]) -> None:
         for buffer in buffers:
             if buffer not in self.names:  # Several steps may write to one.
-                allocate = self.bound(memory.allocator(buffer.value.spec, buffer.strides))
-                self.listed([buffer])
+                allocate = self.bind(memory.allocator(buffer.value.spec, buffer.strides))
+                self.name_list([buffer])
                 self.lines.append(f"{self.names[buffer]} = {allocate}()")
 
     def kernel(self, kernel: Kernel, schedule: Schedule) -> None:
         self._allocate(kernel.outputs)
-        listing, frame, tiling = Listing(schedule.statements), schedule.frame, schedule.tiling
+        listing, frame, tiling = list_statements(schedule.statements), schedule.frame, schedule.tiling
         block = np.frombuffer(b"".join([value.tobytes().ljust(8, b"\0") for value in frame.values()]), np.int64).copy()
         block[abi.ENTRY] = kernel_address(schedule, listing, self._fastmath)
         block[abi.CHUNKS], block[abi.MAILBOXES] = tiling.chunks, threads.MAILBOXES_ADDRESS
@@ -97,23 +102,25 @@ class _Writer:
         block[abi.RELEASES_GIL] = not tiling.is_brief
         block[abi.UNINTERRUPTED] = tiling.uninterrupted_chunks
 
-        workers, size, scratch = "0", frame.shared_bytes + frame.thread_bytes, self.bound(block)
+        workers, size, scratch = "0", frame.shared_bytes + frame.thread_bytes, self.bind(block)
         if tiling.is_shared:
             # A kernel starts where the last one ended, which is what the cache still holds.
             block[abi.BACKWARDS], self._goes_backwards = self._goes_backwards, not self._goes_backwards
-            self.lines.append(f"workers = hire(min(threads, {tiling.chunks}) - 1)")
+            self.lines.append(f"workers = ensure_workers(min(threads, {tiling.chunks}) - 1)")
             workers, scratch = "workers", f"scratch({size} + workers * {frame.thread_bytes})" if size else scratch
         elif size > _MOST_ON_STACK:
             scratch = f"scratch({size})"
         else:
             block[abi.OWN_SCRATCH] = size // block.itemsize
-        call = f"{self.bound(launcher(block))}({workers}, {scratch}, {self.listed([*kernel.inputs, *kernel.outputs])})"
+        call = (
+            f"{self.bind(launcher(block))}({workers}, {scratch}, {self.name_list([*kernel.inputs, *kernel.outputs])})"
+        )
         self.lines.append(
-            f"if code := {call}: fail({self.bound(list(listing.failures))}, code)" if listing.failures else call
+            f"if code := {call}: fail({self.bind(list(listing.failures))}, code)" if listing.failures else call
         )
 
 
-def _serial_work(step: Step, schedules: Mapping[Step, Schedule]) -> int:
+def _serial_work(step: ProgramStep, schedules: Mapping[ProgramStep, Schedule]) -> int:
     if isinstance(step, Kernel):
         tiling = schedules[step].tiling
         work = 0 if tiling.is_shared else tiling.work
@@ -123,8 +130,19 @@ def _serial_work(step: Step, schedules: Mapping[Step, Schedule]) -> int:
     return work if work >= _LEAST_OVERLAPPED else 0
 
 
-def make_plan(program: Program, fastmath: bool) -> Plan:
-    schedules: dict[Step, Schedule] = {step: Schedule(step) for step in program.steps if isinstance(step, Kernel)}
+def schedule_kernels(program: Program) -> dict[ProgramStep, Schedule]:
+    """Builds the statement tree of each kernel, including those in the bodies of Python loops."""
+    schedules: dict[ProgramStep, Schedule] = {}
+    for step in program.steps:
+        if isinstance(step, Kernel):
+            schedules[step] = Schedule(step)
+            check_statements("CPU scheduling", schedules[step].statements)
+        elif isinstance(step, PythonLoop):
+            schedules |= schedule_kernels(step.body)
+    return schedules
+
+
+def make_plan(program: Program, schedules: Mapping[ProgramStep, Schedule], fastmath: bool) -> Plan:
     straight_line = functools.partial(_straight_line, schedules=schedules, fastmath=fastmath)
     if gains_from_overlap(program, {step: _serial_work(step, schedules) for step in program.steps}):
         return OverlappedPlan(program, straight_line)
@@ -137,25 +155,27 @@ def _compiled(source: str) -> CodeType:
     return compile(source, "<fusedflow plan>", "exec")
 
 
-def _straight_line(program: Program, schedules: Mapping[Step, Schedule], fastmath: bool) -> Plan:
-    writer = _Writer(program, fastmath)
+def _straight_line(program: Program, schedules: Mapping[ProgramStep, Schedule], fastmath: bool) -> Plan:
+    writer = _PlanWriter(program, fastmath)
     last_use = {buffer: step for step in program.steps for buffer in (*step.inputs, *step.outputs)}
     kept = {*program.inputs, *program.constants, *program.outputs}
     for step in program.steps:
         if isinstance(step, Kernel):
             writer.kernel(step, schedules[step])
-        elif isinstance(step, Subprogram):
-            writer.loop(step)
+        elif isinstance(step, PythonLoop):
+            writer.loop(step, schedules)
         elif step.node.op is not BARRIER:
             writer.numpy_step(step)
         touched = dict.fromkeys((*step.inputs, *step.outputs))
         if dead := [buffer for buffer in touched if last_use[buffer] is step and buffer not in kept]:
-            writer.lines.append(f"del {writer.listed(dead)}")
+            writer.lines.append(f"del {writer.name_list(dead)}")
     lines = [
-        f"def plan(threads, {writer.listed(program.inputs)}):",
+        f"def plan(threads, {writer.name_list(program.inputs)}):",
         *writer.lines,
-        f"return [{writer.listed(program.outputs)}]",
+        f"return [{writer.name_list(program.outputs)}]",
     ]
-    exec(_compiled("\n    ".join(lines)), writer.namespace)
+    source = "\n    ".join(lines)
+    dump("planning", lambda: source)
+    exec(_compiled(source), writer.namespace)
     plan: Plan = writer.namespace["plan"]
     return plan

@@ -12,26 +12,26 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fusedflow._compiler.fusion.nests import Buffer
-from fusedflow._compiler.fusion.program import Program, Step
+from fusedflow._compiler.fusion.program import Program, ProgramStep
 from fusedflow._ir.spec import Array
 
 #: `plan(threads, *inputs)` gives the outputs.
 Plan = Callable[..., Sequence[Array]]
 
 # In the units of `Nest.cost`, about half a millisecond: several times what starting a thread takes.
-_WORTH_A_THREAD = 5_000_000
+_MIN_SAVED_WORK = 5_000_000
 
 
-def gains_from_overlap(program: Program, serial_work: Mapping[Step, int]) -> bool:
-    finish: dict[Step, int] = {}
+def gains_from_overlap(program: Program, serial_work: Mapping[ProgramStep, int]) -> bool:
+    finish: dict[ProgramStep, int] = {}
     for step in program.steps:
         finish[step] = serial_work[step] + max((finish[first] for first in program.after[step]), default=0)
-    return sum(serial_work.values()) - max(finish.values(), default=0) >= _WORTH_A_THREAD
+    return sum(serial_work.values()) - max(finish.values(), default=0) >= _MIN_SAVED_WORK
 
 
 @dataclass
-class _Strand:
-    steps: list[Step] = field(default_factory=list)
+class _Chain:
+    steps: list[ProgramStep] = field(default_factory=list)
     inputs: list[Buffer] = field(default_factory=list)
     outputs: list[Buffer] = field(default_factory=list)
     #: How many strands it waits for, and the numbers of those that wait for it.
@@ -39,24 +39,24 @@ class _Strand:
     followers: list[int] = field(default_factory=list)
 
 
-def _strands(program: Program) -> list[_Strand]:
+def _split_into_chains(program: Program) -> list[_Chain]:
     followers = Counter(first for step in program.steps for first in program.after[step])
-    strands: list[_Strand] = []
-    number: dict[Step, int] = {}
+    chains: list[_Chain] = []
+    number: dict[ProgramStep, int] = {}
     for step in program.steps:
         awaited = {number[first] for first in program.after[step]}
         if (
             len(awaited) == 1
-            and (last := strands[min(awaited)].steps[-1]) in program.after[step]
-            and not (followers[last] > 1 or strands[min(awaited)].followers)
+            and (last := chains[min(awaited)].steps[-1]) in program.after[step]
+            and not (followers[last] > 1 or chains[min(awaited)].followers)
         ):
             number[step] = min(awaited)
         else:
-            number[step] = len(strands)
-            strands.append(_Strand(waits=len(awaited)))
+            number[step] = len(chains)
+            chains.append(_Chain(waits=len(awaited)))
             for first in awaited:
-                strands[first].followers.append(number[step])
-        strands[number[step]].steps.append(step)
+                chains[first].followers.append(number[step])
+        chains[number[step]].steps.append(step)
 
     users: dict[Buffer, set[int]] = defaultdict(set)
     writers: dict[Buffer, dict[int, None]] = defaultdict(dict)
@@ -68,20 +68,20 @@ def _strands(program: Program) -> list[_Strand]:
     given, returned = set(program.inputs), set(program.outputs)
     for buffer, numbers in users.items():
         for writer in writers[buffer] if len(numbers) > 1 or buffer in returned else ():
-            strands[writer].outputs.append(buffer)
+            chains[writer].outputs.append(buffer)
         if buffer not in program.constants:
             for user in numbers - set([] if buffer in given else list(writers[buffer])[:1]):
-                strands[user].inputs.append(buffer)
-    return strands
+                chains[user].inputs.append(buffer)
+    return chains
 
 
 class OverlappedPlan:
     def __init__(self, program: Program, straight_line: Callable[[Program], Plan]) -> None:
-        self.inputs, self.outputs, self.strands = program.inputs, program.outputs, _strands(program)
-        self.plans = [straight_line(Program(s.inputs, program.constants, s.steps, s.outputs, {})) for s in self.strands]
-        self.uses = Counter([*program.outputs, *(buffer for strand in self.strands for buffer in strand.inputs)])
-        for strand in self.strands:
-            strand.steps = []
+        self.inputs, self.outputs, self.chains = program.inputs, program.outputs, _split_into_chains(program)
+        self.plans = [straight_line(Program(s.inputs, program.constants, s.steps, s.outputs, {})) for s in self.chains]
+        self.uses = Counter([*program.outputs, *(buffer for chain in self.chains for buffer in chain.inputs)])
+        for chain in self.chains:
+            chain.steps = []
 
     def __call__(self, threads: int, *inputs: Array) -> Sequence[Array]:
         run = _Run(self, threads, inputs)
@@ -104,7 +104,7 @@ class _Run:
         self._plan, self._threads = plan, threads
         self.arrays = dict(zip(plan.inputs, inputs, strict=True))
         self._uses = plan.uses.copy()
-        self._waits = [strand.waits for strand in plan.strands]
+        self._waits = [chain.waits for chain in plan.chains]
         self._ready = [number for number, waits in enumerate(self._waits) if not waits]
         self.errors: list[BaseException] = []
         self.workers = 1
@@ -113,10 +113,10 @@ class _Run:
     def work(self) -> None:
         finished = None
         while (finished := self._next(finished)) is not None:
-            strand = self._plan.strands[finished]
+            chain = self._plan.chains[finished]
             try:
-                results = self._plan.plans[finished](self._threads, *[self.arrays[buffer] for buffer in strand.inputs])
-                self.arrays.update(zip(strand.outputs, results, strict=True))
+                results = self._plan.plans[finished](self._threads, *[self.arrays[buffer] for buffer in chain.inputs])
+                self.arrays.update(zip(chain.outputs, results, strict=True))
                 del results
             except Exception as error:
                 self.errors.append(error)
@@ -125,7 +125,7 @@ class _Run:
         """Takes the earliest strand that is ready, and starts a helper if there is another."""
         with self.changed:
             if finished is not None and not self.errors:
-                self._release(self._plan.strands[finished])
+                self._release(self._plan.chains[finished])
             if self.errors or not self._ready:
                 self.workers -= 1
                 self.changed.notify()
@@ -137,12 +137,12 @@ class _Run:
             threading.Thread(target=contextvars.copy_context().run, args=(self.work,), daemon=True).start()
         return taken
 
-    def _release(self, strand: _Strand) -> None:
-        for buffer in strand.inputs:
+    def _release(self, chain: _Chain) -> None:
+        for buffer in chain.inputs:
             self._uses[buffer] -= 1
             if not self._uses[buffer]:
                 del self.arrays[buffer]
-        for follower in strand.followers:
+        for follower in chain.followers:
             self._waits[follower] -= 1
             if not self._waits[follower]:
                 heapq.heappush(self._ready, follower)

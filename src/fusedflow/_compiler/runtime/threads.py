@@ -20,7 +20,7 @@ _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
 
 
-def hire(workers: int) -> int:
+def ensure_workers(workers: int) -> int:
     """Starts workers until there are that many, if there may be. Returns how many of them can be used."""
     global _started  # noqa: PLW0603
     if workers <= _started:
