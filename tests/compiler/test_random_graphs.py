@@ -1,4 +1,4 @@
-"""Random graphs with state and control edges: compiled, on NumPy, and by a plain model of the rules."""
+"""Random graphs with state and control edges, run compiled and on NumPy, and compared with a simple model."""
 
 import functools
 import io
@@ -52,7 +52,7 @@ class Case:
             return getattr(self.made[variable], kind)(*operands)
         if kind in ("identity", "group"):
             return getattr(ff, kind)(*operands)
-        # As one op, its read of a variable comes after the ancestors of both operands.
+        # Inside one function, the read of a variable is ordered after the ancestors of both operands.
         reads_variable = any(isinstance(operand, ff.Variable) for operand in operands)
         return (ff.function(compute) if reads_variable else compute)(kind, *operands)
 

@@ -1,4 +1,4 @@
-"""The CPU's faster ways (streaming, blocking, margins, shortcuts) at the edges of where they apply."""
+"""The CPU's optimizations (non-temporal stores, blocking, inlined padding, the warm call) at their boundaries."""
 
 import itertools
 

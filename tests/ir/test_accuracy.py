@@ -27,7 +27,7 @@ UNARY = {
 
 
 def any_magnitude(rng, dtype, count=COUNT):
-    """Random bit patterns: every exponent is equally likely."""
+    """Returns random bit patterns, so that every exponent is equally likely."""
     values = np.frombuffer(rng.bytes(count * np.dtype(dtype).itemsize), dtype)
     return np.where(np.isfinite(values), values, 1)
 
@@ -53,7 +53,7 @@ def samples(dtype):
 
 
 def worst_error(function, reference, *arrays):
-    """In ULP. Where the true value is not a finite, non-zero float, the result must be NumPy's."""
+    """Returns the worst error in ULP. Where the true value is zero or not finite, the result must match NumPy's."""
     actual, dtype = ff.function(function)(*arrays), arrays[0].dtype
     with np.errstate(all="ignore"):
         rounded = function(*(array.astype(np.float64) for array in arrays)).astype(dtype)

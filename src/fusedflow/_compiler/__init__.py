@@ -1,1 +1,1 @@
-"""The compiler's stages in order, and the report of what they did."""
+"""The compiler, which turns a graph into a plan that runs it. `pipeline.py` names its stages in order."""

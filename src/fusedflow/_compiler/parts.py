@@ -1,6 +1,6 @@
-"""Running the parts that are on this machine's CPU and GPUs, and moving values between them."""
+"""Running the partitions that are on this machine's CPU and GPUs, and moving values between them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusedflow._base.devices import gpu_index, is_local
@@ -14,13 +14,14 @@ from fusedflow._ir.spec import Shape, element_strides
 
 
 def borrow(foreign: Any) -> Resident:
+    """Wraps another library's GPU array without copying it."""
     from fusedflow._compiler.backends.cuda.arrays import GpuArray
 
     return GpuArray.borrowed(foreign)
 
 
 def to_device(value: Any, device: str) -> Any:
-    """`value` on a device of this machine. If it was elsewhere, it is a copy."""
+    """Returns `value` on a device of this machine, copying it if it is elsewhere."""
     if (index := gpu_index(device)) is None:
         return on_host(value)
     from fusedflow._compiler.backends.cuda.arrays import on_gpu
@@ -34,7 +35,7 @@ def compile_partition(graph: DataflowGraph, device: str, strides: Sequence[Shape
 
 
 class PartPlan:
-    """A part's operands come from other parts, so it is compiled once their strides are seen."""
+    """Runs one partition. Other partitions decide its operands' strides, so it is compiled when it first sees them."""
 
     def __init__(self, graph: DataflowGraph, device: str, fastmath: bool) -> None:
         self._graph, self._device, self._fastmath = graph, device, fastmath
@@ -46,7 +47,7 @@ class PartPlan:
             self._plans[strides] = self._plan(compile_partition(self._graph, self._device, strides))
         return self._plans[strides](threads, *operands)
 
-    def _plan(self, compilation: Compilation) -> Any:
+    def _plan(self, compilation: Compilation) -> Callable[..., Sequence[Any]]:
         if (index := gpu_index(self._device)) is None:
             return compilation.cpu_plan(self._fastmath)
         from fusedflow._compiler.backends.cuda.drivers import driver_of
@@ -56,7 +57,7 @@ class PartPlan:
 
 
 class Values:
-    """What one run has made so far. Each value goes to a device once, however many parts there use it."""
+    """The values that one run has computed so far. Each is transferred to a device at most once."""
 
     def __init__(self, placed: Placed, inputs: Sequence[Any]) -> None:
         self._returned: dict[int, Any] = {}
@@ -75,7 +76,7 @@ class Values:
             self._copies.pop(value, None)
 
     def output(self, value: Value, device: str) -> Any:
-        """In memory that no other output has."""
+        """Returns an output on `device`, in memory that it shares with no other output."""
         array = to_device(self.made[value], device)
         is_taken = id(array) in self._returned
         self._returned[id(array)] = array
@@ -83,6 +84,8 @@ class Values:
 
 
 class LocalPlan:
+    """Runs a graph whose partitions are all on this machine, one after another."""
+
     def __init__(self, placed: Placed, fastmath: bool) -> None:
         self._placed = placed
         self._plans = {p: PartPlan(p.graph, p.device, fastmath) for p in placed.parts if is_local(p.device)}

@@ -1,4 +1,4 @@
-"""A graph that spans devices, optimised and divided into parts."""
+"""The stages for a graph that spans devices: it is optimized, and then split into partitions."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,18 +10,21 @@ from fusedflow._compiler.pipeline import optimize
 from fusedflow._ir.debug import check_graph
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 
-#: As a destination: where the value is made. Or there only if that is on this machine, and otherwise on the CPU.
+#: Two special destinations for an output. `STAYS` leaves it on the device that computes it. `STAYS_IF_LOCAL` does so if
+#: that device is on this machine, and otherwise fetches it to the CPU.
 STAYS, STAYS_IF_LOCAL = "", "local"
 
 
 @dataclass(frozen=True)
 class Placed:
     inputs: Sequence[Value]
+    #: The device of each input.
     homes: Sequence[str]
     parts: Sequence[Part]
     outputs: Sequence[Value]
+    #: The device of each output.
     destinations: Sequence[str]
-    #: For the report: how many nodes the optimizer removed, and why some have left the GPU.
+    #: For the report: how many nodes the optimizer removed, and why each node that left the GPU did so.
     removed: Mapping[str, int]
     cpu_fallbacks: Mapping[Node, str]
 
@@ -31,7 +34,10 @@ class Placed:
 
 
 def divide(graph: DataflowGraph, homes: Sequence[str], requests: Sequence[str]) -> Placed:
-    """The nodes of `graph` have their devices. Its inputs live at `homes`, and its outputs are wanted at `requests`."""
+    """Optimizes and partitions a graph whose nodes have been placed.
+
+    `homes` gives the device of each input, and `requests` the destination of each output.
+    """
     home = dict(zip(graph.inputs, homes, strict=True))
 
     def destination(value: Value, request: str) -> str:
@@ -44,7 +50,7 @@ def divide(graph: DataflowGraph, homes: Sequence[str], requests: Sequence[str]) 
             else request
         )
 
-    # These are settled first, since an identity that only moves an output is about to be removed.
+    # Resolve these first, since the optimizer removes an identity whose only purpose is to move an output.
     destinations = list(map(destination, graph.outputs, requests))
     graph, removed = optimize(graph)
     graph, cpu_fallbacks = fall_back_to_cpu(check_graph("with_dense_constants", with_dense_constants(graph)))

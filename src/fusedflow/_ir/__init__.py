@@ -1,1 +1,1 @@
-"""The graph IR: specs, ops, nodes, and their evaluation on NumPy."""
+"""The two IRs, dataflow graphs and statement trees, each with a printer and a verifier."""

@@ -30,9 +30,9 @@ class Node:
     attrs: Mapping[str, Any]
     specs: tuple[Spec, ...]
     location: Location
-    #: Nodes that must run first, though no value comes from them.
+    #: Control dependencies: nodes that must run first, although this one uses none of their results.
     control: tuple[Node, ...] = ()
-    #: The requested device; empty for the default.
+    #: The requested device, or "" for the default.
     device: str = ""
 
     @property
@@ -44,12 +44,13 @@ class Node:
         return [*[value.node for value in self.inputs], *self.control]
 
     def rewired(self, inputs: tuple[Value, ...], control: tuple[Node, ...]) -> Node:
+        """Returns this node with other operands and control inputs, or the node itself if they are the same."""
         if inputs == self.inputs and control == self.control:
             return self
         return Node(self.op, inputs, self.attrs, self.specs, self.location, control, self.device)
 
     def derive(self, op: Op, /, *inputs: Value, **attrs: Any) -> Value:
-        """The result of a new node that takes over this one's line, device and control inputs."""
+        """Makes a node with this one's location, device and control inputs, and returns its first result."""
         return Value(make_node(op, inputs, attrs, self.location, self.control, self.device))
 
     def __repr__(self) -> str:
@@ -64,13 +65,14 @@ def make_node(
     control: tuple[Node, ...] = (),
     device: str = "",
 ) -> Node:
+    """Makes a node, and infers its specs from the op's result rule."""
     specs = op.result(*[value.spec for value in inputs], **attrs)
     return Node(op, tuple(inputs), attrs, (specs,) if isinstance(specs, Spec) else specs, location, control, device)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DataflowGraph:
-    #: Dependencies first. Being the first field, it also lets a graph of any depth pickle without recursion.
+    #: The nodes in topological order. As this field comes first, a graph of any depth pickles without recursion.
     nodes: tuple[Node, ...]
     inputs: tuple[Node, ...]
     outputs: tuple[Value, ...]
@@ -79,34 +81,34 @@ class DataflowGraph:
 
 
 def rewrite(graph: DataflowGraph, rule: Callable[[Node], Sequence[Value] | None]) -> DataflowGraph:
-    """A graph in which `rule` has been offered each node, already wired to its rewritten dependencies.
+    """Calls `rule` on each node in order, after connecting the node to its rewritten dependencies.
 
     The rule returns the values that replace the node's results, or None to keep the node. If it keeps them all, the
     result is `graph` itself.
     """
     # Only what has changed is recorded, so a pass with little to do takes little time.
     values: dict[Value, Value] = {}
-    stand_ins: dict[Node, tuple[Node, ...]] = {}
+    replacements: dict[Node, tuple[Node, ...]] = {}
     nodes: dict[Node, None] = {}
 
     def rewired(control: tuple[Node, ...]) -> tuple[Node, ...]:
-        return control and tuple(dict.fromkeys(new for old in control for new in stand_ins.get(old, (old,))))
+        return control and tuple(dict.fromkeys(new for old in control for new in replacements.get(old, (old,))))
 
     for old in graph.nodes:
         node = old
-        if stand_ins:
+        if replacements:
             node = old.rewired(tuple([values.get(value, value) for value in old.inputs]), rewired(old.control))
         replacement = rule(node)
         if replacement is not None:
             values.update(zip(old.results, replacement, strict=True))
-            stand_ins[old] = tuple(value.node for value in replacement)
-            nodes.update(dict.fromkeys(postorder(stand_ins[old], Node.dependencies, nodes)))
+            replacements[old] = tuple(value.node for value in replacement)
+            nodes.update(dict.fromkeys(postorder(replacements[old], Node.dependencies, nodes)))
             continue
         nodes[node] = None
         if node is not old:
             values.update(zip(old.results, node.results, strict=True))
-            stand_ins[old] = (node,)
-    if not stand_ins:
+            replacements[old] = (node,)
+    if not replacements:
         return graph
     outputs = tuple(values.get(value, value) for value in graph.outputs)
     return DataflowGraph(tuple(nodes), graph.inputs, outputs, rewired(graph.effects))

@@ -1,4 +1,4 @@
-"""Running ops on NumPy: for eager code, `jit=False`, constant folding and opaque steps."""
+"""The NumPy interpreter. It runs eager code, `jit=False`, constant folding and the ops that do not fuse."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,6 +19,7 @@ def evaluate(
     location: Location | None = None,
     check_nans: bool = False,
 ) -> list[Array]:
+    """Runs one op. With `check_nans`, raises `NaNError` if a result has a NaN that no operand accounts for."""
     # Kernels give no floating-point warnings, so neither does this.
     with np.errstate(all="ignore"), numpy_errors(location):
         returned = op.evaluate(*operands, **attrs)
@@ -37,7 +38,7 @@ def _has_new_nan(op: Op, operands: Sequence[Array], result: Array) -> bool:
 
 
 def interpret(graph: DataflowGraph, inputs: Sequence[Array], check_nans: bool = False) -> list[Array]:
-    """The graph's outputs, as arrays that share no memory."""
+    """Runs the graph, and returns its outputs as arrays that share no memory."""
     last_use = {value: node for node in graph.nodes for value in node.inputs}
     for value in graph.outputs:
         last_use.pop(value, None)

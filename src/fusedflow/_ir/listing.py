@@ -1,4 +1,4 @@
-"""A statement tree as text that determines its machine code. It is both what people read and the cache's key."""
+"""The text printer for statement trees. On the CPU the text determines the machine code, so it is the cache key."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from fusedflow._ir.statements import (
     operands_of,
 )
 
-# NumPy takes longer to name a dtype than the rest of a line takes.
+# `dtype.name` is slower than formatting all the rest of a line.
 _TYPES = {dtype: dtype.name for dtype in FUSED_DTYPES}
 
 
@@ -117,7 +117,7 @@ class _Printer:
         return f"{_TYPES[memory.dtype]}({array}{offset})[{self._name(index)}]"
 
     def _name(self, root: Expr) -> str:
-        """It first lists whatever has no name yet."""
+        """Returns the name of an expression, after printing a line for each part of it that has no name yet."""
         names = self._names
         if root not in names:
             for expr in postorder([root], operands_of, names):

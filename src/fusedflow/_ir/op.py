@@ -1,4 +1,4 @@
-"""An op is one frozen record. The compiler looks at its kind, never at its name."""
+"""Ops and their kinds. An op is one frozen record, and the compiler dispatches on its kind, not on its name."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from fusedflow._ir.scalar.expr import Expr
 from fusedflow._ir.spec import DType, Shape, Spec
 
+#: The accumulators of a reduction, such as the greatest value so far and its position.
 State: TypeAlias = tuple[Expr, ...]
 Rule: TypeAlias = Callable[..., Any]
 
@@ -33,24 +34,25 @@ class View:
 
 @dataclass(frozen=True)
 class Reduction:
-    """Folds away the attribute `axes`, in any order. The result is the last member of the state."""
+    """Reduces over the attribute `axes`, in any order. The result is the last member of the state."""
 
+    #: Returns the identity state for a dtype.
     start: Callable[[DType], State]
     combine: Callable[[State, State], State]
-    #: The state for one element, given its position among those that are folded with it.
+    #: Returns the state for one element, given the element and its position along the reduced axes.
     lift: Callable[[Expr, Expr], State] = lambda element, _position: (element,)
     #: A cheaper `combine`, for when the second state is one element that comes after all those in the first.
     advance: Callable[[State, State], State] | None = None
-    #: A sum, whose rounding errors the back end must keep from piling up.
+    #: If true, this is a sum, and the back end must keep its rounding errors from accumulating.
     additive: bool = False
 
 
 @dataclass(frozen=True)
 class Concatenation:
-    """The operands fill the result between them, with no overlap.
+    """The operands together fill the result, with no overlap.
 
-    `index_maps(**attrs)` gives an `(offset, strides)` for each: its element `i` is element `offset + i @ strides`
-    of the result in C order.
+    `index_maps(**attrs)` gives an `(offset, strides)` for each operand, whose element `i` is element `offset + i @
+    strides` of the result in C order.
     """
 
     index_maps: Callable[..., list[tuple[int, Shape]]]
@@ -70,7 +72,7 @@ class Overwrite:
 
     #: The op that gives `view[indices]`.
     read: Op
-    #: What is written, given the element that is there and the new one.
+    #: Computes the value to write from the old element and the new one. By default the new one is written.
     combine: Callable[[Expr, Expr], Expr] | None = None
 
 
@@ -78,50 +80,51 @@ class Overwrite:
 class Loop:
     """The operands are carries, then invariants. While the first carry is true, the graph `body` gives new carries.
 
-    All control flow is compiled as this. Unless the attribute `repeats` is true, the body runs at most once. The
-    attribute `steps`, if there is one, tells beforehand how often it will run.
+    All control flow is compiled to this. Unless the attribute `repeats` is true, the body runs at most once. The
+    attribute `steps` is the trip count, if that is known.
     """
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
     name: str
-    #: `evaluate(*arrays, **attrs)` on NumPy: the meaning of the op. It must not write to its operands.
+    #: `evaluate(*arrays, **attrs)` runs the op on NumPy, and defines its meaning. It must not write to its operands.
     evaluate: Callable[..., Any]
-    #: `result(*specs, **attrs)`. Like `evaluate`, it gives a plain tuple for none or several results.
+    #: `result(*specs, **attrs)` infers the results' specs. Like `evaluate`, it gives a tuple for none or several.
     result: Callable[..., Spec | tuple[Spec, ...]]
-    #: How the op fuses. Without a kind it is opaque: a NumPy step between kernels.
+    #: How the op fuses. An op without a kind is opaque, and NumPy runs it between kernels.
     kind: Elementwise | View | Reduction | Concatenation | Gather | Overwrite | Loop | None = None
-    #: A cheaper way to get a node's results, where its shapes or constants allow one.
+    #: `simplify(node)` gives a cheaper `Value`, or list of them, for a node's results. It gives None if there is none.
     simplify: Rule | None = None
     #: The NumPy ufunc that dispatches to this op.
     implements: Callable[..., Any] | None = None
-    #: An effect is never folded or merged with another.
+    #: If true, the op has a side effect, so it is never constant-folded or merged with a duplicate.
     effectful: bool = False
     #: If true, this opaque op raises an error for some operands.
     may_fail: bool = False
-    #: Its results are its first operands. It only marks them, and the optimizer removes it.
+    #: If true, the op only annotates its first operands, which are its results. The optimizer removes it.
     marker: bool = False
-    #: It uses things of the calling process, so it runs on no other device.
+    #: If true, the op uses state of the calling process, so it cannot run on a remote device.
     needs_caller: bool = False
     #: `library(xp, *arrays, **attrs)` is `evaluate` for the arrays of another library with NumPy's functions.
     library: Callable[..., Any] | None = None
-    #: Makes a user's op again in another process.
+    #: Rebuilds a user-defined op in another process.
     remake: Callable[[], Op] | None = None
 
     #: `gradient(g, y, *operands, **attrs)` gives a cotangent for each operand, or None for zero. `g` and `y` are
     #: tuples for several results. A tuple holds one rule for each operand, so that only those needed are run.
     gradient: Rule | tuple[Rule | None, ...] | None = None
-    #: In place of `gradient`: `pullback(cotangents, results, operands, active, **attrs)`, all lists. It is told which
-    #: operands need a cotangent, and gets the results' as `Cotangent`s, or None.
+    #: `pullback(cotangents, results, operands, active, **attrs)` is an alternative to `gradient` that takes lists.
+    #: `active` says which operands need a cotangent, and each of `cotangents` is a `Cotangent` or None.
     pullback: Rule | None = None
-    #: The gradient only moves and adds elements, so it can do the same to a mask.
+    #: If true, the gradient only moves and adds elements, so it can also be applied to a cotangent's mask.
     linear: bool = False
-    #: The operands that derivatives treat as constants.
+    #: The positions of the operands that derivatives treat as constants.
     blocked: Container[int] = ()
-    #: `jvp(tangents, y, *operands, **attrs)`. Without it, forward mode is derived from the gradient.
+    #: `jvp(tangents, y, *operands, **attrs)` is the forward-mode rule. By default it is derived from the gradient.
     jvp: Rule | None = None
-    #: `batch(operands, axes, **attrs)` gives `(result, axis)`. Without it, an op that is not elementwise is looped.
+    #: `batch(operands, axes, **attrs)` gives `(result, axis)` for `vmap`. Without it, `vmap` runs an op that is not
+    #: elementwise in a loop.
     batch: Rule | None = None
 
     def __repr__(self) -> str:

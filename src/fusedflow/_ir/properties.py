@@ -1,4 +1,4 @@
-"""What can be told of a node from its kind."""
+"""Properties of a node that follow from its op's kind: its cost, and whether it fuses or can fail."""
 
 import functools
 from collections.abc import Iterator
@@ -11,25 +11,25 @@ from fusedflow._ir.spec import FUSED_DTYPES, DType
 
 
 @functools.lru_cache(maxsize=4096)
-def _body_facts(
+def _ops_and_cost(
     kind: Elementwise, dtypes: tuple[DType, ...], attrs: tuple[tuple[str, Any], ...]
 ) -> tuple[frozenset[str], int]:
     body = [kind.body(*map(unknown, dtypes), **dict(attrs))]
     return frozenset(expr.op for expr in walk(body)), cost(body)
 
 
-def _facts_of(node: Node) -> tuple[frozenset[str], int]:
-    return _body_facts(node.op.kind, tuple([value.spec.dtype for value in node.inputs]), tuple(node.attrs.items()))
+def _ops_and_cost_of(node: Node) -> tuple[frozenset[str], int]:
+    return _ops_and_cost(node.op.kind, tuple([value.spec.dtype for value in node.inputs]), tuple(node.attrs.items()))
 
 
 def scalar_ops(node: Node) -> frozenset[str]:
     """The primitives in the body of an elementwise node."""
-    return _facts_of(node)[0]
+    return _ops_and_cost_of(node)[0]
 
 
 def node_cost(node: Node) -> int:
-    """Of one element of an elementwise node or a gather."""
-    return 4 * len(node.inputs) if isinstance(node.op.kind, Gather) else _facts_of(node)[1]
+    """Estimates the cost of one output element of an elementwise node or a gather."""
+    return 4 * len(node.inputs) if isinstance(node.op.kind, Gather) else _ops_and_cost_of(node)[1]
 
 
 def is_view(node: Node) -> bool:
@@ -37,7 +37,7 @@ def is_view(node: Node) -> bool:
 
 
 def is_fused(node: Node) -> bool:
-    """Whether a kernel can compute the node. Its loops always run at least once."""
+    """Whether a kernel can compute the node. Empty nodes are excluded, so a kernel's loops run at least once."""
     kind = node.op.kind
     if kind is None or isinstance(kind, Loop) or (isinstance(kind, Overwrite) and not node.inputs[1].spec.size):
         return False
@@ -46,7 +46,7 @@ def is_fused(node: Node) -> bool:
 
 
 def is_total(node: Node) -> bool:
-    """Whether it is known to give a result for any operands, and to do nothing else."""
+    """Whether the node is known to be a total function: it never fails, and has no side effect."""
     kind, dtypes = node.op.kind, tuple(value.spec.dtype for value in node.inputs)
     if isinstance(kind, Elementwise):
         is_fused = FUSED_DTYPES.issuperset([*dtypes, node.specs[0].dtype])
@@ -55,18 +55,19 @@ def is_total(node: Node) -> bool:
 
 
 def may_fail(node: Node) -> bool:
-    """Whether it can raise an error that depends on its operands' values."""
+    """Whether the node can raise an error that depends on its operands' values."""
     if isinstance(node.op.kind, Elementwise):
         return not is_total(node)
     return node.op.may_fail or any(may_fail(inner) for body in bodies(node).values() for inner in body.nodes)
 
 
 def bodies(node: Node) -> dict[str, DataflowGraph]:
+    """Returns the graphs among the node's attributes, such as a loop's body or the branches of a `cond`."""
     return {name: attribute for name, attribute in node.attrs.items() if isinstance(attribute, DataflowGraph)}
 
 
 def versions(value: Value) -> Iterator[Value]:
-    """`value`, and back from it each value whose memory it could take over."""
+    """Yields `value`, and then each earlier value whose buffer it could reuse by updating it in place."""
     yield value
     while value.node.op.marker or isinstance(value.node.op.kind, Overwrite | Loop):
         value = value.node.inputs[value.position]

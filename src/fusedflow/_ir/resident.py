@@ -1,4 +1,4 @@
-"""An array that lives somewhere else: on a GPU, or on a task of a cluster."""
+"""Handles to arrays that are not in this process's memory, but on a GPU or on a task of a cluster."""
 
 import copy
 import math
@@ -6,13 +6,14 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fusedflow._base.devices import HERE
 from fusedflow._ir.spec import Array, DType, Shape, dense_strides, is_dense
 
 
 class Resident:
-    """It answers the few questions that are asked of a tensor's contents as an array would."""
+    """A handle to an array on another device. It has the few attributes of an `ndarray` that tensors need."""
 
     #: The cluster that holds it, if one does.
     cluster: Any = None
@@ -26,21 +27,21 @@ class Resident:
         return tuple(stride * self.itemsize for stride in dense_strides(self.shape))
 
     @property
-    def flags(self) -> Any:
+    def flags(self) -> SimpleNamespace:
         return SimpleNamespace(c_contiguous=is_dense(self.shape, tuple(s // self.itemsize for s in self.strides)))
 
     def host(self) -> Array:
-        """A copy in this process's memory, in C order."""
+        """Returns a copy in this process's memory, in C order."""
         raise NotImplementedError
 
     def view(self) -> Self:
         return copy.copy(self)
 
     def copy(self, order: str = "C") -> "Resident":
-        """One that nothing else will write to."""
+        """Returns a handle to contents that nothing else will write to. By default they are immutable, and shared."""
         return self.view()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self.host(), dtype)
 
 
@@ -49,4 +50,5 @@ def on_host(value: Any) -> Any:
 
 
 def home_of(value: Any) -> str:
+    """Returns the name of the device that holds `value`."""
     return value.device if isinstance(value, Resident) else HERE

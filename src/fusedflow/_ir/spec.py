@@ -1,4 +1,4 @@
-"""What is known of an array before it has values."""
+"""Specs, which are the shape and dtype of an array without its values, and helpers for dtypes and strides."""
 
 import math
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def is_supported(dtype: DType) -> bool:
 
 
 def supported_dtype(dtype: DType) -> DType:
-    """`dtype` in this machine's byte order, if tensors can hold it."""
+    """Returns `dtype` in native byte order. Raises `NotSupportedError` if tensors cannot hold it."""
     found = _SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))
     if found is None:
         raise NotSupportedError(

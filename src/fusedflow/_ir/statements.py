@@ -1,10 +1,10 @@
 """The loop IR: a tree of statements over scalar expressions. Each back end schedules a kernel into one.
 
 An expression is evaluated where a statement first uses it, and keeps that value until the enclosing block ends.
-Beside the scalar primitives it may hold:
+Besides the scalar primitives, it may contain:
 
 - `argument` (a name) and `parameter` (a slot of the parameter block), which are fixed for a call;
-- `index`, the counter of a `For`, and `lane`, which counts the lanes of a vector;
+- `index`, the counter of a `For`, and `lane`, the number of each lane of a vector;
 - `load` (from a `Memory`, at any computed index) and `variable` (the present value of a `Local`);
 - `half` (0 or 1), the lower or upper lanes of a vector.
 """
@@ -21,9 +21,9 @@ from fusedflow._ir.spec import DType
 
 @dataclass(slots=True, eq=False)
 class Memory:
-    """Elements at a byte offset from one of the caller's arrays. Scratch is such an array too.
+    """A typed pointer, at a byte offset into one of the caller's arrays. Scratch memory is such an array too.
 
-    With a `length`, it is an array of the kernel's own, which may be kept in registers. Its number is then negative.
+    If `length` is set, it is instead a local array, which may be kept in registers. Its `array` is then negative.
     """
 
     dtype: DType
@@ -37,6 +37,8 @@ class Memory:
 
 @dataclass(slots=True, eq=False)
 class Local:
+    """A mutable local variable, which holds a scalar or a vector."""
+
     dtype: DType
     lanes: int = 1
 
@@ -54,7 +56,7 @@ class Let:
 
 @dataclass(slots=True)
 class Assign:
-    """The first assignment declares the variable. Carries and accumulators are variables."""
+    """Assigns to a local, such as a carry or an accumulator. The first assignment declares it in the current block."""
 
     variable: Local
     value: Expr
@@ -65,13 +67,13 @@ class Store:
     memory: Memory
     index: Expr
     value: Expr
-    #: Where this is true, the value goes round the cache.
+    #: If this is true at run time, use a non-temporal store, which bypasses the cache.
     streams: Expr | None = None
 
 
 @dataclass(slots=True)
 class Interleave:
-    """Stores its values at `index` and the places that follow."""
+    """Stores its values at `index`, `index + 1` and so on. In a vector loop, that interleaves their lanes."""
 
     memory: Memory
     index: Expr
@@ -88,12 +90,12 @@ class AtomicAdd:
 
 @dataclass(slots=True)
 class Barrier:
-    """The threads of a GPU's block wait for one another."""
+    """Synchronizes the threads of a GPU block, as `__syncthreads` does."""
 
 
 @dataclass(slots=True)
 class Prefetch:
-    """A hint that these elements will be wanted. They need not exist."""
+    """Hints that these elements will soon be read. The address need not be valid."""
 
     memory: Memory
     index: Expr
@@ -116,9 +118,9 @@ class If:
 
 @dataclass(slots=True)
 class For:
-    """With several `lanes`, that many iterations run side by side, and what depends on `index` is a vector.
+    """A counted loop. With several `lanes` it is vectorized, and whatever depends on `index` is a vector.
 
-    Only a loop that `is_masked` may end with a part of a vector.
+    The trip count must be a multiple of `lanes`, unless the loop `is_masked`.
     """
 
     index: Expr
@@ -128,13 +130,16 @@ class For:
     step: int | Expr = 1
     lanes: int = 1
     is_masked: bool = False
-    #: Less than one vector is left for it.
+    #: If true, less than one whole vector is left, so the body runs at most once.
     is_remainder: bool = False
 
 
 @dataclass(slots=True)
 class While:
-    """It also ends once a requirement has failed. It can be interrupted, after every so much `work`."""
+    """Runs `body` until `condition` is false or a `require` has failed.
+
+    `work` estimates the cost of one iteration, which determines how often the loop checks for interrupts.
+    """
 
     condition: Expr
     body: Sequence[Statement]
@@ -149,7 +154,7 @@ LANE = Expr("lane", (), INT64)
 
 
 def new_index() -> Expr:
-    return Expr("index", (), INT64, object())  # The payload keeps a rewrite from taking two for one.
+    return Expr("index", (), INT64, object())  # The payload keeps `Rewriter` from merging two indices.
 
 
 def argument(name: str) -> Expr:
@@ -162,7 +167,7 @@ def operands_of(expr: Expr) -> Sequence[Expr]:
 
 
 def gathered(expr: Expr) -> Expr:
-    """For a rewrite in which reads have become loads: a nest's `gather` as one load."""
+    """Turns a nest's `gather` into a single load. Its `read` operand must already have been rewritten to a load."""
     if expr.op != "gather":
         return expr
     base, distance = expr.args

@@ -30,52 +30,54 @@ def _first(x: Any, *_: Any) -> Any:
     return x
 
 
-def _unchanged(name: str, **rules: Any) -> Op:
+def _identity_op(name: str, **rules: Any) -> Op:
     return Op(name, _first, _first, Elementwise(_first), **rules)
 
 
 PARAMETER = Op("parameter", _unfed, lambda *, spec: spec)
 CONSTANT = Op("constant", lambda *, value: value, lambda *, value: Spec(value.shape, value.dtype))
-IDENTITY = _unchanged("identity", marker=True, gradient=lambda g, *_: g)
-STOP_GRADIENT = _unchanged("stop_gradient", marker=True, blocked=[0])
-# A variable's value, and its anchor, which stands for all of its values in derivatives.
-READ = _unchanged("read", marker=True, blocked=[0], gradient=(None, lambda g, *_: g))
-COPY = replace(_unchanged("copy", gradient=lambda g, *_: g), evaluate=lambda x: x.copy(), library=lambda _, x: x.copy())
-# It does nothing, but no kernel spans it. So what waits for it starts only once what it waits for has succeeded.
+IDENTITY = _identity_op("identity", marker=True, gradient=lambda g, *_: g)
+STOP_GRADIENT = _identity_op("stop_gradient", marker=True, blocked=[0])
+# Reads a variable. The operands are its value and its anchor, which derivatives use for all of its values.
+READ = _identity_op("read", marker=True, blocked=[0], gradient=(None, lambda g, *_: g))
+COPY = replace(
+    _identity_op("copy", gradient=lambda g, *_: g), evaluate=lambda x: x.copy(), library=lambda _, x: x.copy()
+)
+# A barrier computes nothing, but no kernel spans it. Its dependents start only after its dependencies have succeeded.
 BARRIER = Op("barrier", lambda: (), lambda: (), effectful=True)
 BROADCAST = Op(
     "broadcast",
     np.broadcast_to,
     lambda x, *, shape: Spec(shape, x.dtype),
     View(_broadcast_map),
-    gradient=lambda g, *_, shape: g,  # The sweep sums every cotangent down to its operand's shape.
+    gradient=lambda g, *_, shape: g,  # The backward pass sums every cotangent down to its operand's shape.
     linear=True,
     batch=_batched_broadcast,
     library=lambda xp, x, *, shape: xp.broadcast_to(x, shape),
 )
 
-# Each element is its own position, so as far as fusion goes this is elementwise, of no operands.
+# Each element equals its own position, so fusion treats this as an elementwise op with no operands.
 IOTA = Op(
     "iota",
     lambda *, size: np.arange(size, dtype=np.int64),
     lambda *, size: Spec((size,), np.dtype(np.int64)),
     Elementwise(lambda *, size: unknown(np.dtype(np.int64))),
 )
-# The start of a loop's carry that is written before it is read.
+# An uninitialized array: the initial value of a loop carry that is written before it is read.
 UNSET = Op("unset", lambda *, spec: np.zeros(*spec), lambda *, spec: spec)
 
 OPS = (PARAMETER, CONSTANT, IOTA, UNSET, IDENTITY, STOP_GRADIENT, READ, COPY, BROADCAST)
 
 
 def under_views(value: Value) -> Value:
-    """The value that `value` is a view of, or itself."""
+    """Returns the value that `value` is a view of, through any number of views, or `value` itself."""
     while isinstance(value.node.op.kind, View):
         value = value.node.inputs[0]
     return value
 
 
 def uniform_constant(value: Value) -> Array | None:
-    """The one constant that fills `value`, as a 0-d array, if there is one."""
+    """If `value` is one constant repeated, returns that constant as a 0-d array."""
     source = under_views(value)
     if source.node.op is CONSTANT and source.spec.size == 1:
         constant: Array = np.asarray(source.node.attrs["value"]).reshape(())
@@ -86,9 +88,9 @@ def uniform_constant(value: Value) -> Array | None:
 def extract(
     nodes: Iterable[Node], outputs: Sequence[Value], effects: Iterable[Node] = (), inputs: Sequence[Node] = ()
 ) -> tuple[DataflowGraph, list[Value]]:
-    """Makes a graph of some nodes, in their order. Control edges from other nodes are dropped.
+    """Makes a subgraph of `nodes`, in their order. Control edges from other nodes are dropped.
 
-    Each value that they take from other nodes becomes a parameter after `inputs`. Those values are returned too.
+    Each value that comes from another node becomes a parameter after `inputs`. Those values are returned too.
     """
     new = {node: node for node in inputs}
     parameters: dict[Value, Node] = {}

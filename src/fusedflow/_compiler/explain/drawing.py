@@ -1,4 +1,4 @@
-"""A report's plan as a picture: DOT for Graphviz, and SVG that needs nothing else."""
+"""Draws a report's plan, as DOT for Graphviz or as self-contained SVG."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Box:
 
 
 def boxes_of(report: Drawable) -> list[Box]:
-    """Sources first. A cheap node that several kernels compute has a box in each."""
+    """Returns the boxes in topological order. A cheap node that several kernels compute has a box in each."""
     wiring = report._wiring
     latest = {value.node: Box(name, "input", [value.spec]) for name, value in wiring.inputs}
     latest |= {
@@ -88,7 +88,7 @@ _CHARACTER, _HEIGHT, _GAP, _MARGIN = 7.3, 36, 22, 12
 
 
 def _rows(boxes: Sequence[Box]) -> Iterator[tuple[str, list[list[Box]]]]:
-    """Each kernel, or run of boxes outside any, in rows such that every edge points down."""
+    """Lays out each kernel, and each run of boxes outside any kernel, in rows such that every edge points down."""
     for (kernel, _), members in itertools.groupby(boxes, lambda box: (box.kernel, box.role == "output")):
         depth: dict[Box, int] = {}
         rows: dict[int, list[Box]] = defaultdict(list)
@@ -100,16 +100,16 @@ def _rows(boxes: Sequence[Box]) -> Iterator[tuple[str, list[list[Box]]]]:
 
 def as_svg(boxes: Sequence[Box]) -> str:
     width = {box: _CHARACTER * max(map(len, box.lines)) + _MARGIN for box in boxes}
-    unmet = Counter(source for box in boxes for source in box.sources)
-    # Where each value that is still needed left the last row. It passes a row through a gap of its own.
+    pending_uses = Counter(source for box in boxes for source in box.sources)
+    # The point at which each live value left the previous row. Its edge crosses a row through a gap of its own.
     live: dict[Box, tuple[float, float]] = {}
-    frames, edges, shapes, y, reach = [], [], [], float(_MARGIN), 0.0
+    frames, edges, shapes, y, half_width = [], [], [], float(_MARGIN), 0.0
     for kernel, rows in _rows(boxes):
         top, span = y, 0.0
         y += _GAP if kernel else 0
         for row in rows:
-            unmet.subtract(source for box in row for source in box.sources)
-            sources = {box: [box] for box in live if unmet[box]} | {box: [*box.sources] for box in row}
+            pending_uses.subtract(source for box in row for source in box.sources)
+            sources = {box: [box] for box in live if pending_uses[box]} | {box: [*box.sources] for box in row}
             room = {box: width[box] + _GAP if box in row else _MARGIN for box in sources}
             above, live, x = live, {}, -sum(room.values()) / 2
             span = max(span, 10 * _MARGIN - 2 * x)
@@ -125,13 +125,13 @@ def as_svg(boxes: Sequence[Box]) -> str:
             frames.append(_rectangle(0, top, span, y - top - _MARGIN, "#e8f0fb"))
             frames.append(_text(6 - span / 2, top + 15, kernel, "start"))
             y += _MARGIN
-        reach = max(reach, span / 2 + _MARGIN)
-    size = f'width="{2 * reach:.0f}" height="{y:.0f}" viewBox="{-reach:.0f} 0 {2 * reach:.0f} {y:.0f}"'
+        half_width = max(half_width, span / 2 + _MARGIN)
+    size = f'width="{2 * half_width:.0f}" height="{y:.0f}" viewBox="{-half_width:.0f} 0 {2 * half_width:.0f} {y:.0f}"'
     return f'<svg {size} style="font:12px monospace;background:#fff">{"".join([*frames, *edges, *shapes])}</svg>'
 
 
 def _edge(x0: float, y0: float, x1: float, y1: float) -> str:
-    """Down to a row and through it. A box hides the part that is behind it."""
+    """Draws an edge down to a row and on through it. A box that is drawn later hides the part behind it."""
     bends = " ".join(f"{x:.0f} {(y0 + y1) / 2:.0f}" for x in (x0, x1))
     return f'<path d="M{x0:.0f} {y0:.0f}C{bends} {x1:.0f} {y1:.0f}v{_HEIGHT}" fill="none" stroke="#667"/>'
 

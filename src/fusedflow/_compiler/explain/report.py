@@ -17,7 +17,7 @@ _MOST_DRAWN = 400
 
 
 class Names(NamedTuple):
-    """What the user calls a program, its inputs and its outputs."""
+    """The user's names for a program, its inputs and its outputs."""
 
     title: str
     inputs: Sequence[str]
@@ -42,7 +42,7 @@ class SourceLine(NamedTuple):
 
 
 def source_lines(code: CodeType, reasons: Mapping[int, str]) -> list[SourceLine]:
-    """A function's lines. `reasons` has "" for each that is compiled, and otherwise why it runs as Python."""
+    """Annotates a function's lines. `reasons` maps a line's number to why it runs as Python, or to "" if compiled."""
     lines = []
     for number in range(code.co_firstlineno, max(reasons, default=0) + 1):
         text, reason = linecache.getline(code.co_filename, number).rstrip(), reasons.get(number)
@@ -111,7 +111,7 @@ class Report:
 
 
 def combined_report(title: str, reports: Sequence[Report], lines: Sequence[SourceLine]) -> Report:
-    """One report for the regions of a function."""
+    """Merges the reports of a function's compiled regions into one."""
     numbers = itertools.count(1)
     steps = [replace(s, name=f"kernel {next(numbers)}") if s._kernel else s for report in reports for s in report.steps]
     wiring = Wiring(

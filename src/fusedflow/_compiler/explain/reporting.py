@@ -1,4 +1,4 @@
-"""Describing a compiled graph's steps for a report."""
+"""Builds a report from a program, or from the partitions of a graph that spans devices."""
 
 import itertools
 import math
@@ -82,6 +82,7 @@ def report_of_program(names: Names, program: Program, removed: Mapping[str, int]
 
 
 def report_of_parts(names: Names, placed: Placed, input_strides: Sequence[Shape], fastmath: bool) -> Report:
+    """Lists each partition's steps, with the transfers that a run would make between them."""
     steps: list[StepReport] = []
     numbers, constants, origins = itertools.count(1), list[Value](), dict[Node, Value]()
     homes = dict(zip(placed.inputs, placed.homes, strict=True))

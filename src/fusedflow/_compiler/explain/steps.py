@@ -16,13 +16,13 @@ from fusedflow.errors import InvalidArgumentError
 
 
 class Wiring(NamedTuple):
-    """What a drawing needs beside the steps."""
+    """The values at the boundary of a plan, which a drawing needs besides the steps."""
 
     #: Each input and each output comes with its label.
     inputs: Sequence[tuple[str, Value]]
     constants: Sequence[Value]
     outputs: Sequence[tuple[str, Value]]
-    #: What the parameters of a plan's parts stand for.
+    #: The value that each parameter of a partition receives.
     origins: Mapping[Node, Value]
 
 
@@ -36,13 +36,13 @@ class StepReport:
     #: Traffic to and from arrays. What stays in registers or in a tile is not counted.
     bytes_read: int
     bytes_written: int
-    #: Why it ends where it does.
+    #: Why it was not fused with what follows it.
     reason: str
     _reads: tuple[str, ...] = field(repr=False)
     _writes: tuple[str, ...] = field(repr=False)
     _nodes: tuple[Node, ...] = field(repr=False)
     _kernel: Kernel | None = field(default=None, repr=False)
-    #: Where it runs. For a transfer, where its values go.
+    #: The device that it runs on or, for a transfer, the destination.
     device: str = HERE
     _fastmath: bool = field(default=False, repr=False)
 

@@ -1,1 +1,1 @@
-"""Turns a graph into kernels: cuts, loop nests, groups, and the statement tree that back ends emit."""
+"""Fusion turns a graph into kernels, by materialization, lowering to loop nests, and grouping."""

@@ -21,6 +21,7 @@ class Straddle(NamedTuple):
 
 
 def _merged_dimensions(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
+    """Returns the `(size, stride)` of each axis, after dropping those of size 1 and merging contiguous ones."""
     dimensions: list[tuple[int, int]] = []
     for size, stride in zip(shape, strides, strict=True):
         if size > 1 and dimensions and dimensions[-1][1] == size * stride:
@@ -32,7 +33,10 @@ def _merged_dimensions(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
 
 @functools.lru_cache(maxsize=256)
 def restride(position: Affine, extents: Shape, shape: Shape, offset: int, strides: Shape) -> Affine | Straddle:
-    """Where the element at C-order `position` in an array of `shape` lies, if that array has `offset` and `strides`."""
+    """Converts a C-order `position` in an array of `shape` to an address, given that array's `offset` and `strides`.
+
+    `extents` are the trip counts of the loops that `position` is a function of.
+    """
     dimensions = _merged_dimensions(shape, strides)
     if len(dimensions) <= 1:
         scale = dimensions[0][1] if dimensions else 0
@@ -49,7 +53,7 @@ def restride(position: Affine, extents: Shape, shape: Shape, offset: int, stride
     def address(index: list[int]) -> int:
         return sum([digit * stride for digit, (_, stride) in zip(index, dimensions, strict=True)])
 
-    # Suppose that every step of a loop moves the index as its first step does. That is so if it stays in bounds.
+    # Assume that each step of a loop moves the index as its first step does, which holds if the index stays in bounds.
     first = unravel(position.offset)
     moves = [[b - a for a, b in zip(first, unravel(position.offset + step), strict=True)] for step in position.strides]
     for dimension, (start, size) in enumerate(zip(first, sizes, strict=True)):
@@ -60,6 +64,7 @@ def restride(position: Affine, extents: Shape, shape: Shape, offset: int, stride
 
 
 def _split(first: list[int], sizes: list[int], moves: list[list[int]], extents: Shape) -> tuple[int, int] | None:
+    """Finds a loop that leaves the array after a run whose length divides its extent. Returns `(axis, run)`."""
     for axis, (move, extent) in enumerate(zip(moves, extents, strict=True)):
         room = [
             (size - 1 - at if by > 0 else at) // abs(by) for at, by, size in zip(first, move, sizes, strict=True) if by

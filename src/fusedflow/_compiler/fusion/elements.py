@@ -1,4 +1,4 @@
-"""A value's element as a scalar expression over stored values. What is not stored is computed on the spot."""
+"""Builds the scalar expression for one element of a value. Stored values are read, and all others are inlined."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -23,12 +23,13 @@ _Item = tuple[Value, Affine] | Expr
 
 
 class Elements(NamedTuple):
-    """Loops over some values of one shape, the position in them that they stand at, and their elements there."""
+    """A loop nest over some values of one shape, with the expression for the current element of each."""
 
     extents: Shape
+    #: The C-order position of the current element.
     position: Affine
     terms: tuple[Expr, ...]
-    #: The nodes that are computed.
+    #: The nodes that were inlined.
     nodes: tuple[Node, ...]
 
 
@@ -57,7 +58,8 @@ class ElementBuilder:
         self._scalars: dict[tuple[Node, object], Expr] = {}
 
     def elements(self, user: Node, *sources: Value) -> Elements:
-        # Each entry here waits for a copy of the next. They are made last first, so none needs another in turn.
+        """Builds one element of each of `sources`, after copying any value that has no affine address."""
+        # This is a stack in which each entry needs a copy of the next, so that making the copies does not recurse.
         blocked = [sources]
         while True:
             found = self._build_with_splits(user, blocked[-1])
@@ -69,7 +71,7 @@ class ElementBuilder:
                 self._store(*blocked.pop())
 
     def try_inline_concat(self, value: Value, padded: PaddedConcat) -> bool:
-        """Whether it can read a concatenation that is not stored. If so, it will."""
+        """Arranges for users to read a concatenation's segments directly, if it can. Returns whether it did."""
         if not self._is_addressable(padded.middle.value):
             return False
         for segment in padded.segments:
@@ -125,7 +127,7 @@ class ElementBuilder:
         return value, position
 
     def _scalar(self, user: Node, role: object, value: np.ndarray) -> Expr:
-        # One parameter per use: were they shared by value, the kernel would depend on which are equal.
+        # Each use gets its own parameter. If equal values shared one, the kernel's code would depend on the values.
         return self._scalars.setdefault((user, role), Expr("constant", (), value.dtype, Constant(value)))
 
     def _build(self, user: Node, sources: Sequence[Value], extents: Shape) -> Elements:
@@ -197,7 +199,7 @@ class ElementBuilder:
         return index if stride == 1 else index * step
 
     def _element_at(self, user: Node, value: Value, indices: list[Affine], computed: dict[int, Expr]) -> Expr:
-        """The element of a piece at `indices`, of which `computed` replaces some."""
+        """Builds the element of a segment at `indices`. `computed` overrides the index on some axes."""
         if (constant := uniform_constant(value)) is not None:
             return self._scalar(user, value, constant)
         if value in self._stored or value not in self._inlined_concats:

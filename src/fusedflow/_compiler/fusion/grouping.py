@@ -1,9 +1,9 @@
-"""Which nests share a kernel.
+"""Chooses which nests share a kernel.
 
-A kernel cuts its *row axes* into tiles and runs all of its nests on one tile before the next, so what they share
-is still in cache. Nests can do that as long as each row needs only the same row of the others. Groups merge
-along the edges that save the most traffic first, and each merge may give up row axes. Afterwards, small groups
-join a neighbour, to run before or after its tiles.
+A kernel splits its *row axes* into tiles, and runs all of its nests on one tile before the next, so that what they
+share is still in cache. That is legal as long as each row of one nest needs only the same row of the others. Groups
+are merged greedily, starting with the edges that save the most memory traffic, and each merge may give up row axes.
+Then each small group joins a neighbour, to run before or after its tiles.
 """
 
 from __future__ import annotations
@@ -21,22 +21,25 @@ from fusedflow._compiler.fusion.lowering import LoweredGraph, Unit
 from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, LoopStep, Nest, NotFused, NumpyStep
 from fusedflow._ir.spec import Shape
 
-# Compile time, in the units of `Nest.cost`, and what a nest's loops and stores add to it.
+# The most code in a kernel, which bounds compile time, and what each nest's loops add. Both are in `Nest.cost` units.
 _LARGEST_KERNEL, _LOOP_OVERHEAD = 2400, 50
 # A tile with more points has left the second-level cache by the time that the next nest starts.
 _CACHED_POINTS = 1 << 17
-# A tile takes at least this much of the axis that is contiguous in memory.
+# A tile spans at least this many elements of the axis that is contiguous in memory.
 NARROWEST_TILE = 32
-# A strip of columns is read at memory's speed only if it is this wide.
+# A strip of columns is read at full memory bandwidth only if it is this many elements wide.
 WIDE_STRIP = 512
-# Partial results cost little if they are few, or if many elements go into each.
+# A reduction's partial results cost little if there are few of them, or if each covers many elements.
 _FEW_PARTIALS, _LONG_REDUCTION = 4096, 256
-# What runs before or after the tiles has one thread, so it must be brief or a small share of the work.
+# What runs before or after the tiles has one thread, so it must have few points or a small share of the work.
 _FEW_POINTS, _SMALL_SHARE = 1 << 15, 64
 
 
 @dataclass(eq=False)
 class Group:
+    """The nests that will become one kernel, or a single `step` that is not a nest."""
+
+    #: Its place in a topological order of the groups.
     position: int
     step: NumpyStep | LoopStep | None = None
     #: Each nest, with its axis for each row axis.
@@ -48,7 +51,7 @@ class Group:
     cost: int = 0
     producers: set[Group] = field(default_factory=set)
     consumers: set[Group] = field(default_factory=set)
-    #: Why it was not merged with what uses its results.
+    #: Why it was not merged with the groups that use its results.
     reasons: dict[str, None] = field(default_factory=dict)
 
     @property
@@ -82,7 +85,7 @@ def writes_of(unit: Unit) -> list[Buffer]:
 
 
 def group_units(lowered: LoweredGraph) -> list[Group]:
-    """Groups in an order in which they can run."""
+    """Groups the units, and returns the groups in topological order."""
     group_of = {unit: _singleton(unit, position) for position, unit in enumerate(lowered.units)}
     edges = sorted([*_edges(lowered), *_edges_among(lowered.effects)], key=lambda edge: -edge.traffic)
     dependencies = [(edge.first, edge.second) for edge in edges if edge.is_dependency]
@@ -118,9 +121,9 @@ def _singleton(unit: Unit, position: int) -> Group:
 
 
 def _edges(lowered: LoweredGraph) -> Iterator[_Edge]:
-    """From each writer of a buffer to each reader, and from both to what overwrites it.
+    """Yields a dependency from each writer of a buffer to each reader, and from both to whatever overwrites it.
 
-    Those between successive nests that read, or fill, the same buffer are no dependencies.
+    Successive nests that read the same buffer, or that fill parts of it, also get an edge, which is not a dependency.
     """
     writers: dict[Buffer, list[Unit]] = defaultdict(list)
     readers: dict[Buffer, list[Unit]] = defaultdict(list)
@@ -149,7 +152,7 @@ def _edges(lowered: LoweredGraph) -> Iterator[_Edge]:
 
 
 def _edges_among(units: list[Unit]) -> Iterator[_Edge]:
-    """Updates that run together, or the starts of a loop's carries, share no data. One kernel is fewer launches."""
+    """Links nests that share no data but are worth one launch, such as effects or the initial values of carries."""
     nests = [unit for unit in units if isinstance(unit, Nest)]
     by_size = sorted(nests, key=lambda nest: nest.points)
     return (_Edge(0, first, second, False) for first, second in itertools.pairwise(by_size))
@@ -161,6 +164,7 @@ def _merge_along(
     group_of: dict[Unit, Group],
     refusals: dict[_Edge, str],
 ) -> bool:
+    """Tries to merge the two ends of each edge, and records why not. Returns whether anything was merged."""
     has_merged = False
     for edge in edges:
         first, second = sorted((group_of[edge.first], group_of[edge.second]), key=lambda group: group.position)
@@ -185,14 +189,14 @@ def _try_merge(first: Group, second: Group, merge: _Merge) -> Group | NotFused |
 
 
 def _contract(first: Group, second: Group, merged: Group) -> Group | NotFused:
-    """Puts `merged` in the place of both, and keeps the positions in dependency order (Pearce and Kelly)."""
+    """Replaces two groups with `merged`, unless that makes a cycle. Keeps the order topological (Pearce and Kelly)."""
 
     def between(groups: set[Group]) -> list[Group]:
         return [group for group in groups if first.position < group.position < second.position]
 
     needed = set(postorder(between(second.producers), lambda group: between(group.producers)))
     if any(first in group.producers for group in needed):
-        return NotFused("a step between the two needs all of its result first")
+        return NotFused("a step in between needs its whole result first")
     waiting = set(postorder(between(first.consumers), lambda group: between(group.consumers))) if needed else set()
     slots = sorted(group.position for group in (first, second, *needed, *waiting))
     early, late = (sorted(groups, key=lambda group: group.position) for groups in (needed, waiting))
@@ -225,7 +229,7 @@ def _share_tiles(first: Group, second: Group) -> Group | NotFused:
     major, minor = (first, second) if side == 0 else (second, first)
     pairs.sort(key=lambda pair: pair[side])
     if minor.is_minor_beside(major) and [pair[side] for pair in pairs] != list(range(len(pairs))):
-        return NotFused("its result is needed whole, and joining along the other axis would scatter the reads")
+        return NotFused("its whole result is needed, and fusing along the other axis would scatter the reads")
     body = {
         nest: tuple(axes[pair[which]] for pair in pairs)
         for which, group in enumerate((first, second))
@@ -236,12 +240,12 @@ def _share_tiles(first: Group, second: Group) -> Group | NotFused:
         is_columnar = len(nest.extents) - 1 in axes and len(axes) < len(nest.extents)
         tile_points = nest.points // math.prod(rows) * (min(WIDE_STRIP, nest.extents[-1]) if is_columnar else 1)
         if tile_points > _CACHED_POINTS and (is_columnar or math.prod(rows) <= SHORT):
-            return NotFused("what the two share would not stay in cache")
+            return NotFused("the data that it shares with the next step would not stay in cache")
     return Group(0, body=body, rows=rows)
 
 
 def _shared_rows(first: Group, second: Group) -> list[tuple[int, int]] | NotFused:
-    """The pairs of row axes, one of each group, that can be tiled as one."""
+    """Returns the pairs of row axes, one from each group, that can be tiled together."""
     written: dict[Buffer, list[tuple[Nest, Access]]] = defaultdict(list)
     for nest in first.body:
         for sink in nest.sinks:
@@ -249,7 +253,7 @@ def _shared_rows(first: Group, second: Group) -> list[tuple[int, int]] | NotFuse
     dependences = [
         (*writer, nest, access) for nest in second.body for access in nest.reads for writer in written[access.buffer]
     ]
-    # What is overwritten must have been done with, in the same row.
+    # Anti-dependences count too: a row may overwrite only what the same row of the first group has used.
     for nest in second.body:
         for target in (sink.target for sink in nest.sinks if sink.target.buffer.is_mutable):
             dependences += [(n, a, nest, target) for n in first.body for a in n.accesses if a.buffer is target.buffer]

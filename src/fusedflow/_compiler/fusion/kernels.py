@@ -1,4 +1,4 @@
-"""From a group of nests to a kernel: its final loops, and where each value lives."""
+"""Turns a group of nests into a kernel: coalesces, unrolls and fuses its loops, and decides where each value lives."""
 
 import itertools
 import math
@@ -12,19 +12,19 @@ from fusedflow._ir.graph import Node
 from fusedflow._ir.scalar.expr import Expr, Rewriter
 from fusedflow._ir.spec import Shape
 
-# The code that unrolling may make of one nest, in the units of `Nest.cost`.
+# The most code that one nest may be unrolled into, in the units of `Nest.cost`.
 _LARGEST_UNROLLED = 1000
-# Nests that share nothing join one loop only while a prefetcher could still follow all its arrays.
+# Nests that share no buffer are fused only while a hardware prefetcher could still follow all their arrays.
 _MOST_STREAMS = 12
 
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
-    """Runs its parts in order, for as long as `flag` holds true."""
+    """A `while` loop inside a kernel. It runs its parts in order, for as long as `flag` holds true."""
 
     flag: Buffer
     parts: "tuple[Nest | Repeat, ...]"
-    #: Of one step, in points times `Nest.cost`.
+    #: The estimated work of one iteration, in points times `Nest.cost`.
     work: int
 
     @property
@@ -79,8 +79,8 @@ class LoopKernel(Kernel):
 
 
 def make_kernel(group: Group, escaping: Container[Buffer]) -> Kernel:
-    """`escaping` holds the buffers that anything but this group touches."""
-    body = _coalesce_rows(_drop_inner_folded_rows([replace(nest, rows=axes) for nest, axes in group.body.items()]))
+    """Makes the kernel for a group. `escaping` holds the buffers that are also used outside the group."""
+    body = _coalesce_rows(_drop_inner_reduced_rows([replace(nest, rows=axes) for nest, axes in group.body.items()]))
     phases = [_merge_loops(_unroll(nests)) for nests in (group.before, body, group.after)]
 
     read: set[Buffer] = set()
@@ -104,7 +104,7 @@ def make_kernel(group: Group, escaping: Container[Buffer]) -> Kernel:
 
 
 def without_dead_stores(nests: Sequence[Nest], read: set[Buffer], escaping: Container[Buffer]) -> list[Nest]:
-    """Drops the stores that nobody reads now that registers carry their values. What is left is added to `read`."""
+    """Drops the stores that are neither read later nor escaping, and adds what the remaining nests read to `read`."""
     kept = []
     for nest in reversed(nests):
         if sinks := tuple(sink for sink in nest.sinks if sink.target.buffer in read or sink.target.buffer in escaping):
@@ -114,7 +114,7 @@ def without_dead_stores(nests: Sequence[Nest], read: set[Buffer], escaping: Cont
 
 
 def fuse_loop_body(nests: Sequence[Nest]) -> list[Nest]:
-    """For a loop's body. A tiny nest is unrolled whole, so that its values can stay in registers from step to step."""
+    """Unrolls and fuses the nests of a loop's body. Tiny nests are fully unrolled, so carries can stay in registers."""
 
     def is_tiny(nest: Nest) -> bool:
         is_short = max(nest.extents, default=0) <= SHORT and nest.points * nest.cost <= _LARGEST_UNROLLED
@@ -129,8 +129,8 @@ def _without_rows(nests: Sequence[Nest], dropped: Container[int]) -> list[Nest]:
     return [replace(n, rows=tuple(axis for row, axis in enumerate(n.rows) if row not in dropped)) for n in nests]
 
 
-def _drop_inner_folded_rows(nests: Sequence[Nest]) -> list[Nest]:
-    """A fold along an inner axis needs no partial results if outer axes give the threads enough to share."""
+def _drop_inner_reduced_rows(nests: Sequence[Nest]) -> list[Nest]:
+    """Stops tiling a reduced axis, which saves its partial results, if the outer axes give enough parallelism."""
     dropped = {
         row
         for nest in nests
@@ -142,7 +142,7 @@ def _drop_inner_folded_rows(nests: Sequence[Nest]) -> list[Nest]:
 
 
 def _can_coalesce(nest: Nest, axis: int) -> bool:
-    """Whether `axis` and the next walk every array as one longer axis would."""
+    """Whether `axis` and the next one address every array as one longer axis would."""
     return all(a.strides[axis] == a.strides[axis + 1] * nest.extents[axis + 1] for a in nest.affines)
 
 
@@ -166,7 +166,7 @@ def _coalesce_inner(nest: Nest) -> Nest:
 
 
 def _first_unrolled_axis(nest: Nest) -> int:
-    """The first of the innermost axes that are too short to fill a vector, if a longer axis could take over."""
+    """Returns the axis from which to unroll. Short inner axes are unrolled so that a longer one can be vectorized."""
     first, copies = len(nest.extents), 1
     while not nest.is_ordered and max(nest.extents[:first], default=0) > SHORT >= nest.extents[first - 1]:
         copies *= nest.extents[first - 1]
@@ -184,6 +184,7 @@ def _unroll(nests: Sequence[Nest]) -> list[Nest]:
 
 
 def _unrolled(nest: Nest, first: int) -> Nest:
+    """Fully unrolls the axes from `first` on."""
     if first == len(nest.extents):
         return nest
     rewriter = Rewriter()
@@ -203,7 +204,7 @@ def _unrolled(nest: Nest, first: int) -> Nest:
 
 
 class _FusedLoop:
-    """Nests that run as one. What one stores and the next reads, at the same point, stays in a register."""
+    """Nests whose loops are fused. A value that one stores and a later one reads at that point stays in a register."""
 
     def __init__(self, nest: Nest) -> None:
         self.extents, self.rows = nest.extents, nest.rows
@@ -227,7 +228,7 @@ class _FusedLoop:
         )
 
     def _may_overwrite(self, sink: Sink) -> bool:
-        """At each point, loads come before stores. A fold's store comes later still."""
+        """Whether the store is safe. In an iteration loads precede stores, and a reduction stores after the loop."""
         target = sink.target
         if target.buffer in self.written and target not in self._registers:
             return False

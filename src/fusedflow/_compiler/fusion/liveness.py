@@ -1,4 +1,4 @@
-"""What still needs an array's old contents, when a node is about to overwrite it."""
+"""Liveness analysis for in-place updates: what still needs an array's old contents when a node overwrites it."""
 
 from collections import defaultdict
 from collections.abc import Container
@@ -17,7 +17,7 @@ class Liveness:
                 self._users[value].append(node)
 
     def needed_after(self, value: Value, writer: Node, stored: Container[Value]) -> list[Value]:
-        """Of `value` and the earlier values that are computed from it on the spot, those that later nodes use."""
+        """Returns the values that are live after `writer`, among `value` and the unstored values computed from it."""
         now = self._order[writer]
 
         def is_needed(item: Value) -> bool:

@@ -1,4 +1,4 @@
-"""A loop with a small body as one kernel, which runs the body's nests one after another on one thread."""
+"""Fuses a loop with a small body into one kernel, which runs the body's nests in order on one thread."""
 
 import itertools
 
@@ -8,9 +8,9 @@ from fusedflow._compiler.fusion.materialization import choose_materialized
 from fusedflow._compiler.fusion.nests import Buffer, LoopStep, Nest, NotFused, NumpyStep
 from fusedflow._ir.spec import Array
 
-# In points times `Nest.cost`. A step of more work gains more from threads than it loses to Python.
+# The most work in one iteration, in points times `Nest.cost`. Above it, threads gain more than Python's overhead costs.
 _MOST_WORK = 300_000
-# Compile time, in the units of `Nest.cost`.
+# The most code in the body, in the units of `Nest.cost`. This bounds compile time.
 _MOST_CODE = 20_000
 
 

@@ -1,4 +1,4 @@
-"""From a graph to loop nests and other steps, in an order in which they can run."""
+"""Lowers a graph to units, which are loop nests, NumPy steps and loops, in an order in which they can run."""
 
 import functools
 from collections.abc import Container, Mapping, Sequence
@@ -134,7 +134,7 @@ class _UnitBuilder:
         return outputs
 
     def _array(self, value: Value) -> Buffer:
-        """`value` for NumPy's use: a view of a stored value costs nothing."""
+        """Returns a buffer for NumPy to use. A view of a stored value becomes a NumPy view, not a copy."""
         chain = []
         while value not in self._stored and value not in self._viewed:
             chain.append(value)
@@ -147,7 +147,7 @@ class _UnitBuilder:
         return buffer
 
     def _copy(self, value: Value) -> Buffer:
-        """New room for `value`, in C order."""
+        """Copies `value` into a new buffer, in C order."""
         if value.node.op is UNSET:
             return _new_buffer(value)
         if _is_fusable(value):
@@ -169,12 +169,12 @@ class _UnitBuilder:
     def _nest(
         self, value: Value, source: Value, axes: Shape = (), reduction: Reduction | None = None, c_order: bool = False
     ) -> Buffer:
-        """Adds the nest that stores `source`, or folds it over `axes`, as `value`."""
+        """Adds the nest that computes `value`, by storing `source` or by reducing it over `axes`."""
         shape = source.spec.shape
         extents, position, (term,), nodes = self._elements.elements(value.node, source)
         long = [dimension for dimension, size in enumerate(shape) if size > 1]
         loops, order = list(range(len(extents))), list(range(len(shape)))
-        # Loops follow the operands through memory, and the result is laid out to match. A plain copy is in C order.
+        # The loop order and the result's layout follow the operands' memory order. A plain copy is in C order.
         if len(extents) == len(long) > 1 and not c_order and (reduction or any(n.op is not COPY for n in nodes)):
             loops = _memory_order(len(long), [access.address for access in _reads([term])])
             order = [*(dimension for dimension in order if dimension not in long), *(long[loop] for loop in loops)]
@@ -201,12 +201,12 @@ class _UnitBuilder:
     # Writing in place
 
     def _reuse_buffer(self, old: Value, new: Value) -> Buffer | None:
-        """The buffer of `old`, for `new` to take over. Whatever still needs its contents is stored first."""
+        """Returns the buffer of `old` if `new` may overwrite it, after saving the values that still need it."""
         buffer = self._stored.get(old)
         if buffer is None or buffer in self.constants or new not in self._allowed_aliases.get(buffer, [new]):
             return None
         needed = self._liveness.needed_after(old, new.node, self._stored)
-        # The result has to end up in an input anyway.
+        # Saving that much costs as much as a copy. It still pays for an input, where the result must end up anyway.
         if buffer not in self._allowed_aliases and sum(value.spec.size for value in needed) >= old.spec.size:
             return None
         for value in needed:
@@ -214,7 +214,7 @@ class _UnitBuilder:
         return buffer
 
     def _written_view(self, node: Node, buffer: Buffer) -> Value:
-        """The part of `buffer` that `node` writes to."""
+        """Returns the view of `buffer` that `node` writes to."""
         view = node.derive(PARAMETER, spec=node.specs[0])
         self._stored[view] = buffer
         for op, attrs in node.attrs["path"]:
@@ -297,7 +297,7 @@ def _reads(terms: Sequence[Expr]) -> list[Access]:
 
 
 def _has_loop_carried_dependence(found: Elements, buffer: Buffer) -> bool:
-    """Whether a point of an update could read what another has written."""
+    """Whether one iteration of an update could read what another has written."""
     term, target = found.terms
     harmless = None if target.args else target.payload
     reads = _reads([term, *target.args[1:]])
@@ -309,7 +309,7 @@ def _in_order(nest: Nest, loops: list[int]) -> Nest:
 
 
 def _memory_order(count: int, addresses: Sequence[Affine]) -> list[int]:
-    """The loops from outermost to innermost, as most of the addresses would have them."""
+    """Orders the loops from outermost to innermost, by a majority vote of the addresses' strides."""
     order: list[int] = []
     for axis in range(count):
         place = len(order)

@@ -1,4 +1,7 @@
-"""A long piece with thin margins, as `roll` and `pad` make. Such a concatenation is read where its pieces lie."""
+"""Recognizes a concatenation of one long segment and thin margins, such as `roll` and `pad` make.
+
+Such a concatenation need not be stored, since its users can read each segment directly.
+"""
 
 from typing import NamedTuple
 
@@ -17,7 +20,7 @@ class Segment(NamedTuple):
 class PaddedConcat(NamedTuple):
     axis: int
     middle: Segment
-    #: All of them, in order along the axis.
+    #: Every segment, including the middle one, in order along the axis.
     segments: list[Segment]
 
 

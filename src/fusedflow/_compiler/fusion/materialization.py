@@ -1,6 +1,6 @@
-"""Which values get a loop nest of their own. All others are computed again wherever they are used.
+"""Chooses which values are materialized, by a loop nest of their own. All others are inlined into their users.
 
-A cut is not yet a store: nests that share their loops hand such a value over in a register.
+A materialized value need not reach memory: nests whose loops are fused pass it in a register.
 """
 
 from collections import defaultdict
@@ -11,18 +11,18 @@ from fusedflow._ir.op import Elementwise, Gather, Overwrite
 from fusedflow._ir.properties import is_fused, is_view, node_cost
 from fusedflow._ir.structural import IOTA, under_views, uniform_constant
 
-# About the price of a store and a load. Up to this, computing a value twice is no loss.
+# This is about the cost of a store and a load, so recomputing a value that is no dearer loses nothing.
 _CHEAP = 12
 _READ = 2
 _SLOW_IN_SCALARS = 24
-# LLVM's time grows faster than the length of a loop's body.
+# A nest's cost is capped, since LLVM's compile time grows faster than the length of a loop's body.
 _LARGEST_NEST = 600
 
 
 def choose_materialized(graph: DataflowGraph, recomputed: Container[Node]) -> tuple[set[Node], set[Node]]:
-    """The nodes that have to get a nest, and those of them that were cut only to save work.
+    """Returns the nodes to materialize, and the subset of them that was chosen only to save work.
 
-    Nodes in `recomputed` are not cut to save work.
+    A node in `recomputed` is never chosen only to save work.
     """
     own_cost = {
         node: node_cost(node)
@@ -41,19 +41,19 @@ def choose_materialized(graph: DataflowGraph, recomputed: Container[Node]) -> tu
             needed.append(node.inputs[0])
     forced = {under_views(value).node for value in needed}
     shared, broadcast = _reuse(graph, users)
-    # A scatter takes one element at a time, so costly work for it is better done beforehand, in vectors.
+    # A scatter is not vectorized, so its costly operands are better computed beforehand, by a loop that is.
     scatters = [node for node in graph.nodes if isinstance(node.op.kind, Overwrite) and node.inputs[2:]]
     scattered = {
         under_views(value).node for node in scatters for value in node.inputs[1:] if node.inputs[2].spec.size > 1
     }
 
-    # Forwards: a reused value is a candidate once the work behind it is more than cheap.
+    # Forward pass: a reused value is a candidate if it, and all that is inlined into it, is not cheap.
     candidates: set[Node] = set()
     inlined_cost: dict[Node, int] = {}
     for node, own in own_cost.items():
         sources = [under_views(value).node for value in set(node.inputs) if uniform_constant(value) is None]
         total = own + sum(inlined_cost.get(source, _READ) for source in sources)
-        # A scalar is computed before the loop wherever it stands.
+        # A broadcast scalar is not recomputed, since it is hoisted out of the loop anyway.
         is_repeated = node in broadcast and node.specs[0].size > 1
         if node in scattered and total > _SLOW_IN_SCALARS:
             forced.add(node)
@@ -64,9 +64,9 @@ def choose_materialized(graph: DataflowGraph, recomputed: Container[Node]) -> tu
         elif node not in forced:
             inlined_cost[node] = total
 
-    # Backwards: a candidate whose users all sit in one nest, at one index, needs no cut after all.
+    # Backward pass: a candidate stays inlined if all of its users are in one nest, and read it at the same index.
     materialized = set(forced)
-    owner: dict[Node, tuple[Node, Node] | None] = {}  # The nest's root, and the last view on the way from it.
+    owner: dict[Node, tuple[Node, Node] | None] = {}  # The nest's root, and the last view on the path from it.
     size: dict[Node, int] = defaultdict(int)
     for node in reversed(graph.nodes):
         owners = {owner[user] for user in users[node]}
@@ -85,7 +85,7 @@ def choose_materialized(graph: DataflowGraph, recomputed: Container[Node]) -> tu
 
 
 def _reuse(graph: DataflowGraph, users: dict[Node, dict[Node, None]]) -> tuple[set[Node], set[Node]]:
-    """Looking through views: the nodes with several users, and the nodes that are broadcast."""
+    """Returns the nodes that have several users, and the nodes that are broadcast. Both look through views."""
     shared: set[Node] = set()
     broadcast: set[Node] = set()
     for node in reversed(graph.nodes):

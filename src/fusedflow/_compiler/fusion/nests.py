@@ -1,9 +1,11 @@
 """Loop nests: the unit of fusion. A nest evaluates scalar expressions at every point of a box.
 
-Beside the scalar primitives, its expressions have four leaves: `read_expr` (an `Access`), `position` (an `Affine`),
-`constant` (a `Constant`) and `address` (of a function). `gather(read, distance)` is the element that far beyond the one
-that an indirect read names. `within(index, length, inside, anywhere)` is `anywhere`, to which `inside` is a quicker
-way that may be taken only if `0 <= index < length`.
+Besides the scalar primitives, its expressions may contain:
+
+- the leaves `read` (an `Access`), `position` (an `Affine`), `constant` (a `Constant`) and `address` (of a function);
+- `gather(read, distance)`, the element that lies `distance` elements beyond the address of an indirect read;
+- `within(index, length, inside, anywhere)`, which equals `anywhere`. `inside` is a faster way to compute it, which is
+  valid only if `0 <= index < length`.
 """
 
 from __future__ import annotations
@@ -27,35 +29,35 @@ SHORT = 8
 
 @dataclass(eq=False)
 class Buffer:
-    """Room for a value. Whether it is an array, scratch or only a register is decided last."""
+    """Storage for a value. Whether it becomes an array, scratch memory or only a register is decided last."""
 
     value: Value
-    #: In elements.
+    #: The strides, in elements.
     strides: Shape
-    #: Several values live in it, one after another.
+    #: If true, it is updated in place, and so holds several values in turn.
     is_mutable: bool = False
-    #: What it is a NumPy view of.
+    #: If it is a NumPy view, the buffer that owns the memory.
     base: Buffer | None = None
 
 
 class Access(NamedTuple):
     buffer: Buffer
     address: Affine
-    #: A distance that depends on the data is added to the address.
+    #: If true, a data-dependent distance is added to the address, as in a gather or a scatter.
     is_indirect: bool = False
 
 
 @dataclass(eq=False)
 class Constant:
-    """A number in the user's program. It reaches the kernel as a parameter, so changing it compiles nothing."""
+    """A number in the user's program. It is passed to the kernel as a parameter, so a new value needs no compiling."""
 
     value: Array
 
 
 class Sink(NamedTuple):
-    """Stores `terms[0]` at `target`, or folds the state `terms` over the axes along which `target` stands still.
+    """An output of a nest. It stores `terms[0]` at `target`, plus the distance `terms[1]` if `target` is indirect.
 
-    For an indirect target, `terms[1]` is the distance.
+    With a `reduction`, `terms` is instead a state, which is reduced over the axes on which `target` has stride 0.
     """
 
     target: Access
@@ -65,12 +67,12 @@ class Sink(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Nest:
-    #: Outermost in memory first. Each is above 1.
+    #: The trip count of each loop, outermost first. Each is above 1.
     extents: Shape
     sinks: tuple[Sink, ...]
     #: The graph nodes that it computes.
     nodes: tuple[Node, ...] = ()
-    #: For each row axis of its kernel, which of its own axes that is.
+    #: The axis of this nest that corresponds to each row axis of its kernel.
     rows: Shape = ()
 
     @property
@@ -91,7 +93,7 @@ class Nest:
 
     @cached_property
     def usual_exprs(self) -> list[Expr]:
-        """Those that are evaluated away from the margins."""
+        """The expressions that are evaluated in the interior, where each `within` takes its fast path."""
         if all(expr.op != "within" for expr in self.exprs):
             return self.exprs
         return list(postorder(self.terms, lambda expr: expr.args[2:3] if expr.op == "within" else expr.args))
@@ -102,6 +104,7 @@ class Nest:
 
     @cached_property
     def widest_item(self) -> int:
+        """The size in bytes of the widest element that is computed in the interior."""
         return max([1, *(expr.dtype.itemsize for expr in self.usual_exprs if expr.op != "position")])
 
     @cached_property
@@ -119,22 +122,22 @@ class Nest:
 
     @cached_property
     def cost(self) -> int:
-        """Of one point."""
+        """The estimated cost of one iteration."""
         return sum(map(own_cost, self.usual_exprs)) + 2 * len(self.sinks)
 
     @cached_property
     def reduced(self) -> Shape:
-        """The axes that its reductions fold, which are the same for all of them."""
+        """The axes that it reduces over, which are the same for all of its reductions."""
         fold = next((sink for sink in self.sinks if sink.reduction), None)
         return tuple(axis for axis, step in enumerate(fold.target.address.strides) if not step) if fold else ()
 
     @property
     def is_ordered(self) -> bool:
-        """Whether two of its points may store to one place, so that their order matters."""
+        """Whether two iterations may store to the same address, so that their order matters."""
         return any(sink.target.is_indirect and not all(sink.target.address.strides) for sink in self.sinks)
 
     def moved_sinks(self, move: Callable[[Affine], Affine], rewriter: Rewriter) -> list[Sink]:
-        """Its sinks, with `move` applied to every address and position."""
+        """Returns the sinks, with `move` applied to every address and position."""
 
         def leaf(expr: Expr) -> Expr:
             if expr.op == "read":
@@ -148,7 +151,7 @@ class Nest:
         ]
 
     def reordered(self, axes: Iterable[int], extents: Shape) -> Nest:
-        """The nest with only these axes, in this order, and with new extents for them."""
+        """Returns the nest with only these axes, in this order, and with new extents for them."""
         order = list(axes)
 
         def move(affine: Affine) -> Affine:
@@ -169,8 +172,10 @@ class NumpyStep:
 
 @dataclass(frozen=True, eq=False)
 class LoopStep:
+    """A loop node, before it is known whether it becomes a kernel or runs in Python."""
+
     node: Node
-    #: Its invariants, and its carries, which it both reads and overwrites.
+    #: The inputs are its invariants. The outputs are its carries, which it both reads and overwrites.
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
 
@@ -186,7 +191,7 @@ def read_expr(access: Access) -> Expr:
 
 
 def store_if_no_reduced_axes(sink: Sink) -> Sink:
-    """A fold that has no axis left to run over, as a plain store."""
+    """Turns a reduction into a plain store of its result, if its reduced axes were all unrolled or of length 1."""
     if sink.reduction is None or not all(sink.target.address.strides):
         return sink
     result = sink.terms[-1]

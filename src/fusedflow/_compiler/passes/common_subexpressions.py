@@ -1,3 +1,5 @@
+"""Common subexpression elimination."""
+
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,7 +13,7 @@ _COMPARED_BYTES = 4096
 
 
 def attribute_key(attribute: Any) -> tuple[Any, ...]:
-    """Numbers are compared by their bits and type: 0.0 is not -0.0, and 1 is not True."""
+    """Returns a hashable key that compares numbers by their bits and type: 0.0 is not -0.0, and 1 is not True."""
     if isinstance(attribute, tuple):
         return tuple(map(attribute_key, attribute))
     if isinstance(attribute, np.ndarray | np.generic | float | complex):
@@ -32,9 +34,9 @@ def merge_common_subexpressions(graph: DataflowGraph) -> DataflowGraph:
     def earlier(node: Node) -> tuple[Value, ...] | None:
         if node.op is PARAMETER or node.op.effectful:
             return None
-        twin = first.setdefault(
+        original = first.setdefault(
             (node.op, node.inputs, attribute_key(tuple(node.attrs.items())), node.control, node.device), node
         )
-        return None if twin is node else twin.results
+        return None if original is node else original.results
 
     return rewrite(graph, earlier)

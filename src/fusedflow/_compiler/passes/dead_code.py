@@ -1,3 +1,5 @@
+"""Dead code elimination."""
+
 from dataclasses import replace
 
 from fusedflow._ir.graph import DataflowGraph

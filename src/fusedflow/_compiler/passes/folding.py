@@ -1,3 +1,5 @@
+"""Constant folding and algebraic simplification."""
+
 import math
 
 import numpy as np
@@ -14,7 +16,7 @@ def _folded(node: Node) -> list[Value] | None:
         return None
     if all(spec.size == 0 for spec in node.specs):
         arrays = [np.empty(*spec) for spec in node.specs]
-    # A broadcast is free in a kernel, and as a constant it would fill memory.
+    # A broadcast is not folded: it costs nothing in a kernel, whereas as a constant it would fill memory.
     elif node.op is not BROADCAST and all(value.node.op is CONSTANT or not value.spec.size for value in node.inputs):
         operands = [value.node.attrs["value"] if value.spec.size else np.empty(*value.spec) for value in node.inputs]
         try:
@@ -38,7 +40,7 @@ def _unbroadcast(value: Value) -> Value:
 
 
 def _before_broadcast(node: Node) -> list[Value] | None:
-    """An elementwise op whose operands all repeat along an axis need not. Gradients and `vmap` make many."""
+    """Rewrites `op(broadcast(x), ...)` to `broadcast(op(x, ...))`. Gradients and `vmap` make many such nodes."""
     if any(under_views(value) == value or value.node.control for value in node.inputs):
         return None
     sources = [_unbroadcast(value) for value in node.inputs]
@@ -54,18 +56,18 @@ def _before_broadcast(node: Node) -> list[Value] | None:
 
 
 def fold_constants(graph: DataflowGraph) -> DataflowGraph:
-    """Evaluates nodes whose operands are constant or empty. No later stage has to loop over nothing."""
+    """Evaluates the nodes whose operands are constant or empty, so that no later stage sees an empty loop."""
     return rewrite(graph, _folded)
 
 
 def _simplified(node: Node) -> list[Value] | None:
     cheaper: Value | list[Value] | None = node.op.simplify(node) if node.op.simplify else None
-    # A replacement that is an old node would not wait for this one's control inputs.
+    # Replacing the node with one of its operands would lose its control inputs.
     if cheaper is None or (node.control and cheaper in node.inputs):
         return None
     return cheaper if isinstance(cheaper, list) else [cheaper]
 
 
 def simplify(graph: DataflowGraph) -> DataflowGraph:
-    """Applies each op's own rule for a cheaper form."""
+    """Applies each op's `simplify` rule."""
     return rewrite(graph, _simplified)

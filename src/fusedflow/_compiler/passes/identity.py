@@ -1,3 +1,5 @@
+"""Removal of identities, other markers, and views that change nothing."""
+
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import View
 from fusedflow._ir.spec import is_dense
@@ -12,27 +14,29 @@ def _changes_nothing(node: Node) -> bool:
 
 
 def remove_identities(graph: DataflowGraph) -> DataflowGraph:
-    """Bypasses identities, and views that change nothing. Whatever waited for one waits for its control inputs."""
+    """Connects the users of each such node to its operand. They inherit its control inputs."""
     if not any(map(_changes_nothing, graph.nodes)):
         return graph
     values: dict[Value, Value] = {}
     inherited: dict[Node, tuple[Node, ...]] = {}
-    stand_ins: dict[Node, list[Node]] = {}
+    replacements: dict[Node, list[Node]] = {}
     nodes = []
 
     def awaited(inputs: tuple[Value, ...], control: tuple[Node, ...]) -> tuple[Node, ...]:
-        handed_on = [first for old in (*(value.node for value in inputs), *control) for first in inherited.get(old, ())]
-        return tuple(dict.fromkeys([*(new for old in control for new in stand_ins[old]), *handed_on]))
+        passed_down = [
+            first for old in (*(value.node for value in inputs), *control) for first in inherited.get(old, ())
+        ]
+        return tuple(dict.fromkeys([*(new for old in control for new in replacements[old]), *passed_down]))
 
     for old in graph.nodes:
         inputs, control = tuple(values[value] for value in old.inputs), awaited(old.inputs, old.control)
         if _changes_nothing(old):
             values.update(zip(old.results, inputs, strict=False))
-            stand_ins[old], inherited[old] = [values[value].node for value in old.results], control
+            replacements[old], inherited[old] = [values[value].node for value in old.results], control
             continue
         node = old.rewired(inputs, control)
         values.update(zip(old.results, node.results, strict=True))
-        stand_ins[old] = [node]
+        replacements[old] = [node]
         nodes.append(node)
     outputs = tuple(values[value] for value in graph.outputs)
     return DataflowGraph(tuple(nodes), graph.inputs, outputs, awaited(graph.outputs, graph.effects))

@@ -1,4 +1,4 @@
-"""Tidying each loop: what it need not carry, what belongs inside its body, and what belongs before it."""
+"""Loop optimizations: dropping dead carries, sinking constants and views into a body, and hoisting invariants."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,28 +14,28 @@ from fusedflow._ir.structural import CONSTANT, IOTA, PARAMETER, UNSET, under_vie
 
 
 def optimize_loops(graph: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> DataflowGraph:
-    """`optimize` is run on each body, before the loops in that are tidied."""
+    """Optimizes each loop of the graph. `optimize` is run on each body, before the loops nested in that body."""
     loops = [node for node in graph.nodes if isinstance(node.op.kind, Loop)]
     if not loops:
         return graph
-    # Last first, since a loop that loses a carry may no longer need the result of an earlier one.
+    # Go backwards, since a loop that loses a carry may no longer need the result of an earlier loop.
     used, needed = set(graph.outputs), {}
     for node in reversed(graph.nodes):
         if isinstance(node.op.kind, Loop):
-            needed[node], live = _needed(node, [value in used for value in node.results])
+            needed[node], live = _without_dead_carries(node, [value in used for value in node.results])
             used.update(value for value, inner in zip(node.inputs, needed[node].inputs, strict=True) if inner in live)
         else:
             used.update(node.inputs)
     bodies = iter(needed[node] for node in loops)
 
-    def tidied(node: Node) -> list[Value] | None:
-        return _tidied(node, next(bodies), optimize) if isinstance(node.op.kind, Loop) else None
+    def optimized(node: Node) -> list[Value] | None:
+        return _optimized_loop(node, next(bodies), optimize) if isinstance(node.op.kind, Loop) else None
 
-    return remove_dead_code(rewrite(graph, tidied))
+    return remove_dead_code(rewrite(graph, optimized))
 
 
-def _needed(loop: Node, is_used: Sequence[bool]) -> tuple[DataflowGraph, set[Node]]:
-    """The body, in which each carry that nothing needs stays as it is, and the nodes that are needed."""
+def _without_dead_carries(loop: Node, is_used: Sequence[bool]) -> tuple[DataflowGraph, set[Node]]:
+    """Returns the body with each dead carry passed through unchanged, and the set of its live nodes."""
     body: DataflowGraph = loop.attrs["body"]
     places = {node: place for place, node in enumerate(body.inputs[: len(body.outputs)])}
 
@@ -49,12 +49,12 @@ def _needed(loop: Node, is_used: Sequence[bool]) -> tuple[DataflowGraph, set[Nod
 
 
 def _is_free(value: Value) -> bool:
-    """Whether a kernel needs no memory for it, beyond what it is a view of."""
+    """Whether the value needs no memory of its own: it is a view, an iota or a scalar constant."""
     op = value.node.op
     return isinstance(op.kind, View) or op is IOTA or (op is CONSTANT and value.spec.size == 1)
 
 
-def _tidied(loop: Node, body: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> list[Value]:
+def _optimized_loop(loop: Node, body: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> list[Value]:
     body = remove_identities(body)
     changing = [
         place for place, output in enumerate(body.outputs) if output.node is not body.inputs[place] or not place
@@ -64,7 +64,11 @@ def _tidied(loop: Node, body: DataflowGraph, optimize: Callable[[DataflowGraph],
     invariants: dict[Value, Node] = {}
 
     def inside(value: Value, is_table: bool = False) -> Value:
-        """Views and numbers move in, where they cost nothing and ops can see them. A table may need laying out."""
+        """Returns the body's counterpart of a value from outside the loop.
+
+        Views and scalar constants are copied in, where they cost nothing and can be simplified. The table of a gather
+        stays outside, since it may need a copy in another layout.
+        """
         chain = []
         if not is_table or uniform_constant(value) is not None:
             while isinstance(value.node.op.kind, View):
@@ -80,9 +84,9 @@ def _tidied(loop: Node, body: DataflowGraph, optimize: Callable[[DataflowGraph],
             inner = Value(replace(view, inputs=(inner,), control=()))
         return inner
 
-    def replaced(body: DataflowGraph, stand_ins: dict[Node, Value]) -> DataflowGraph:
+    def replaced(body: DataflowGraph, replacements: dict[Node, Value]) -> DataflowGraph:
         tables = {under_views(node.inputs[0]).node for node in body.nodes if isinstance(node.op.kind, Gather)}
-        found = ([inside(stand_ins[node], node in tables)] if node in stand_ins else None for node in body.nodes)
+        found = ([inside(replacements[node], node in tables)] if node in replacements else None for node in body.nodes)
         body = remove_dead_code(rewrite(body, lambda _: next(found)))
         present = set(body.nodes)
         return replace(body, inputs=(*carries, *(node for node in invariants.values() if node in present)))
@@ -94,15 +98,15 @@ def _tidied(loop: Node, body: DataflowGraph, optimize: Callable[[DataflowGraph],
         body = replaced(replace(body, inputs=tuple(carries)), hoisted)
     given = [value for value, node in invariants.items() if node in body.inputs]
     operands = [*(loop.inputs[place] for place in changing), *given]
-    course = {name: loop.attrs.get(name) for name in ("repeats", "steps")}
-    new = loop.derive(loop.op, *operands, body=give_outputs_own_memory(body), **course).node
+    attrs = {name: loop.attrs.get(name) for name in ("repeats", "steps")}
+    new = loop.derive(loop.op, *operands, body=give_outputs_own_memory(body), **attrs).node
     results = dict(enumerate(loop.inputs[: len(loop.specs)])) | dict(zip(changing, new.results, strict=True))
-    # The first stays a result of the loop, so whatever waited for the old loop waits for the new one.
+    # The first carry is always kept, so whatever had a control edge from the old loop gets one from the new loop.
     return list(results.values())
 
 
 def _hoisted(loop: Node, body: DataflowGraph, invariants: dict[Node, Value]) -> dict[Node, Value]:
-    """The body's nodes that are the same on every step, each with a copy for outside the loop."""
+    """Maps each loop-invariant node of the body that is worth hoisting to a copy outside the loop."""
     outside = dict(invariants)
     for node in body.nodes:
         is_invariant = all(value.node in outside for value in node.inputs)

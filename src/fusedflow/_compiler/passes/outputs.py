@@ -1,3 +1,5 @@
+"""Copy insertion, so that no output of a graph aliases anything else."""
+
 from dataclasses import replace
 
 from fusedflow._ir.graph import DataflowGraph, Value
@@ -7,7 +9,7 @@ from fusedflow._ir.structural import COPY
 
 
 def _storage(value: Value) -> Value | None:
-    """The computed value whose memory `value` can be returned in, if there is one."""
+    """Returns the computed value whose memory can be returned as `value`, or None if `value` must be copied."""
     viewed = value
     while isinstance(kind := viewed.node.op.kind, View):
         (shape, _), (operand,) = viewed.spec, viewed.node.inputs

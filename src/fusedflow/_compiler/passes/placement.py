@@ -1,4 +1,4 @@
-"""Giving every node a device. What asks for none goes where its data is."""
+"""Device placement. A node that requests no device goes to the one that holds its operands."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from fusedflow._ir.properties import bodies, is_fused, scalar_ops
 from fusedflow._ir.resident import Resident
 from fusedflow._ir.structural import CONSTANT, COPY, PARAMETER
 
-# A step of a loop is at least one launch, in which time a CPU does this many elements.
+# Each iteration of a loop costs at least one GPU launch, in which time a CPU processes this many elements.
 _MIN_GPU_LOOP_ELEMENTS = 4096
 
 
@@ -26,7 +26,10 @@ def _with_nested_nodes(node: Node) -> Iterator[Node]:
 
 
 def with_devices(graph: DataflowGraph, device_of: Callable[[Node], str]) -> DataflowGraph:
-    """`device_of` is asked of each node that does work, once its operands have their devices. Bodies follow suit."""
+    """Gives each node the device that `device_of` returns, and the nodes of its bodies that same device.
+
+    `device_of` sees a node after its operands have been placed. Nodes with no operands and no effect get no device.
+    """
     new: dict[Node, Node] = {}
     for old in graph.nodes:
         inputs = tuple(Value(new[node], position) for node, position in old.inputs)
@@ -45,6 +48,7 @@ def all_on(graph: DataflowGraph, device: str) -> DataflowGraph:
 
 
 def is_tied_to_devices(graph: DataflowGraph) -> bool:
+    """Whether any node requests a device, or is a constant that is held on another device."""
     return any(
         inner.device or (inner.op is CONSTANT and isinstance(inner.attrs["value"], Resident))
         for node in graph.nodes
@@ -53,7 +57,7 @@ def is_tied_to_devices(graph: DataflowGraph) -> bool:
 
 
 def with_host_constants(graph: DataflowGraph) -> DataflowGraph:
-    """A function may close over a tensor that lives elsewhere."""
+    """Fetches the constants that are on other devices, as a tensor that the function closes over may be."""
 
     def fetched(node: Node) -> list[Value] | None:
         is_away = node.op is CONSTANT and isinstance(node.attrs["value"], Resident)
@@ -63,7 +67,7 @@ def with_host_constants(graph: DataflowGraph) -> DataflowGraph:
 
 
 def with_dense_constants(graph: DataflowGraph) -> DataflowGraph:
-    """In C order, as they will be once they have been sent."""
+    """Puts each constant in C order, which is the layout that it will have after a transfer."""
 
     def plain(node: Node) -> Sequence[Value] | None:
         if inner := bodies(node):
@@ -77,7 +81,7 @@ def with_dense_constants(graph: DataflowGraph) -> DataflowGraph:
 
 
 def place(graph: DataflowGraph, homes: Mapping[Node, str], scope: DeviceSpec) -> DataflowGraph:
-    """`homes` tells where each input lives, and `scope` is the request round the whole graph."""
+    """Places every node. `homes` gives the device of each input, and `scope` is the request for the whole graph."""
     gpu = next((home for home in homes.values() if gpu_index(home) is not None), HERE)
 
     @functools.cache
@@ -95,23 +99,23 @@ def place(graph: DataflowGraph, homes: Mapping[Node, str], scope: DeviceSpec) ->
 
 
 def why_not_on_gpu(node: Node) -> str:
-    """Empty if it can run there."""
+    """Returns the reason that the node must run on the CPU, or "" if it can run on a GPU."""
     members = [member for member in _with_nested_nodes(node) if member.inputs or member.op.effectful]
     for member in members:
         if isinstance(member.op.kind, Elementwise) and is_fused(member) and "foreign" in scalar_ops(member):
-            return f"the body of {member.op.name} is compiled for the CPU alone"
+            return f"the body of {member.op.name} can only be compiled for the CPU"
         if not (is_fused(member) or member.op.library or isinstance(member.op.kind, View | Loop)):
             dtypes = sorted({str(value.spec.dtype) for value in (*member.inputs, *member.results)})
             return f"{member.op.name} has no GPU form" + (f" for {' and '.join(dtypes)}" if member.op.kind else "")
-    # An update's size is that of what it writes.
+    # The work of an update is the size of what it writes, not that of the whole array.
     work = (m.inputs[1] if isinstance(m.op.kind, Overwrite) else Value(m) for m in members if not bodies(m))
     if isinstance(node.op.kind, Loop) and all(value.spec.size < _MIN_GPU_LOOP_ELEMENTS for value in work):
-        return f"each step of {node.op.name} is too small for a GPU"
+        return f"each iteration of {node.op.name} is too small for a GPU"
     return ""
 
 
 def fall_back_to_cpu(graph: DataflowGraph) -> tuple[DataflowGraph, dict[Node, str]]:
-    """Moves to the CPU what has no GPU form, and tells why each such node is there."""
+    """Moves the nodes that cannot run on a GPU to the CPU. Returns the new graph, and the reason for each move."""
     reasons: list[str] = []
 
     def device_of(node: Node) -> str:
@@ -124,7 +128,7 @@ def fall_back_to_cpu(graph: DataflowGraph) -> tuple[DataflowGraph, dict[Node, st
 
 
 def copy_aliased_outputs(graph: DataflowGraph, homes: Mapping[Node, str], destinations: Sequence[str]) -> DataflowGraph:
-    """Copies each output that would not otherwise get memory of its own. Moving it to this machine gives it that."""
+    """Copies each output that would not get memory of its own. A transfer to a local device counts as a copy."""
     nodes, outputs, taken = list(graph.nodes), [], set[Value]()
     for value, destination in zip(graph.outputs, destinations, strict=True):
         origin = homes.get(value.node, value.node.device)

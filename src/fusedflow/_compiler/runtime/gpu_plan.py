@@ -1,4 +1,4 @@
-"""A fused program as launches on a GPU. They are not waited for, unless one can fail or a loop needs its condition."""
+"""Runs a program on a GPU. The host waits only if a kernel can fail, or if a loop needs its condition."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from fusedflow._ir.interpreter import evaluate
 from fusedflow._ir.properties import is_view
 from fusedflow._ir.scalar.expr import Failure
 
-#: It takes the run's arrays, and its error word.
+#: Runs one step, given the run's arrays and its error word.
 _Action = Callable[[dict[Buffer, Any], Any], None]
 
 
@@ -103,7 +103,7 @@ class _PlanBuilder:
 
         def action(arrays: dict[Buffer, Any], _error: Any) -> None:
             operands, xp = [arrays[buffer] for buffer in step.inputs], driver.xp
-            if node.op.library is None:  # A view that only NumPy can take.
+            if node.op.library is None:  # Only NumPy implements this view.
                 (found,) = evaluate(node.op, list(map(driver.download, operands)), node.attrs, node.location)
                 result = driver.upload(found)
             else:

@@ -1,4 +1,4 @@
-"""Recycled buffers. The page faults of fresh memory can cost as much as the kernel that fills it."""
+"""A pool of recycled buffers. The page faults of fresh memory can cost as much as the kernel that fills it."""
 
 import contextlib
 import functools
@@ -12,20 +12,20 @@ from fusedflow._base.locations import located
 from fusedflow._ir.spec import Array, Shape, Spec, is_dense
 from fusedflow.errors import ResourceExhaustedError
 
-# Below this, malloc recycles well enough, and a lease would cost more than it saves.
+# Below this many bytes, malloc recycles well enough, and a lease would cost more than it saves.
 _SMALLEST = 1 << 18
 _MOST_IDLE_BYTES, _MOST_IDLE_BLOCKS = 1 << 29, 64
-# NumPy's large arrays start 16 bytes into a page. Were a result a little further in, the processor would take each load
-# for one of the stores just before it, since it first compares only their places in the page.
+# Page alignment avoids 4K aliasing. NumPy's large arrays start 16 bytes into a page. If a result started a little
+# further in, the processor, which first compares only offsets in the page, would stall each load on a recent store.
 _ALIGNMENT = 4096
 
-# Blocks by their aligned address, oldest first. A lease can end at any moment on any thread, even inside this
+# The idle blocks by their aligned address, oldest first. A lease can end at any moment on any thread, even inside this
 # module's own code, so there is no lock: a block belongs to whoever pops it.
 _idle: dict[int, Array] = {}
 
 
 class Lease:
-    """The base of a large result and of all its views. When the last of them goes, the block is free again."""
+    """The `base` of a large result and of all its views. When the last of them dies, the block returns to the pool."""
 
     __slots__ = ("__array_interface__", "_address", "_block")
 
@@ -66,11 +66,11 @@ def _leased(size: int, interface: dict[str, Any]) -> Array:
 
 
 def allocator(spec: Spec, strides: Shape) -> Callable[[], Array]:
-    """Makes unset arrays with these strides, which are in elements and leave no gaps."""
+    """Returns a function that allocates an uninitialized array. `strides` are in elements, and leave no gaps."""
     in_bytes = tuple(stride * spec.dtype.itemsize for stride in strides)
     if spec.nbytes >= _SMALLEST:
         interface = {"version": 3, "shape": spec.shape, "typestr": spec.dtype.str, "strides": in_bytes}
-        # Eight sizes to an octave, so that arrays of similar lengths share blocks.
+        # Round up to one of eight size classes per power of two, so that arrays of similar lengths share blocks.
         grain = 1 << (spec.nbytes.bit_length() - 4)
         return functools.partial(_leased, -(-spec.nbytes // grain) * grain + _ALIGNMENT, interface)
     if is_dense(spec.shape, strides):

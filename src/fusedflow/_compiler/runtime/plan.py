@@ -1,4 +1,4 @@
-"""A fused program as straight-line Python: allocate, launch, release. A plan holds no state between calls."""
+"""Generates the CPU's plan: straight-line Python that allocates, launches and releases, and keeps no state."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -24,11 +24,11 @@ from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.spec import Array
 from fusedflow._ir.structural import BARRIER
 
-# Bytes of scratch. This is less than a page, so it cannot reach past the guard at the end of a stack.
+# The most bytes of scratch to put on the stack. Being less than a page, it cannot skip the stack's guard page.
 _MOST_ON_STACK = 2048
 # A rough cost of each element that a NumPy step reads or writes, in the units of `Nest.cost`.
 _NUMPY_COST = 30
-# A step of less work spends too much of its time holding the GIL to overlap with another.
+# A step with less work than this holds the GIL for too much of its time to overlap with another.
 _LEAST_OVERLAPPED = 500_000
 
 
@@ -41,7 +41,7 @@ def _run_on_numpy(node: Node, *operands: Array) -> list[Array]:
     if is_view(node):
         return results
 
-    # Kernels count on C order, and callers on getting memory that is theirs alone.
+    # Kernels assume C order, and callers assume that a result aliases nothing.
     for place, result in enumerate(results):
         is_shared = any(np.may_share_memory(result, other) for other in (*operands, *results[:place]))
         if is_shared or not (result.flags.c_contiguous and result.flags.writeable):
@@ -50,7 +50,7 @@ def _run_on_numpy(node: Node, *operands: Array) -> list[Array]:
 
 
 class _PlanWriter:
-    """Only names made here go into the source. Everything else reaches it through the namespace."""
+    """Writes a plan's source. Only generated names go into it, and every object is passed through its namespace."""
 
     def __init__(self, program: Program, fastmath: bool) -> None:
         self.lines: list[str] = []
@@ -98,13 +98,13 @@ class _PlanWriter:
         block = np.frombuffer(b"".join([value.tobytes().ljust(8, b"\0") for value in frame.values()]), np.int64).copy()
         block[abi.ENTRY] = kernel_address(schedule, listing, self._fastmath)
         block[abi.CHUNKS], block[abi.MAILBOXES] = tiling.chunks, threads.MAILBOXES_ADDRESS
-        # Getting the GIL back from a busy thread takes far longer than a tiny kernel does.
+        # A brief kernel keeps the GIL, since getting it back from a busy thread would take far longer than the kernel.
         block[abi.RELEASES_GIL] = not tiling.is_brief
         block[abi.UNINTERRUPTED] = tiling.uninterrupted_chunks
 
         workers, size, scratch = "0", frame.shared_bytes + frame.thread_bytes, self.bind(block)
         if tiling.is_shared:
-            # A kernel starts where the last one ended, which is what the cache still holds.
+            # Alternate directions, so that a kernel starts on the data that the previous one left in cache.
             block[abi.BACKWARDS], self._goes_backwards = self._goes_backwards, not self._goes_backwards
             self.lines.append(f"workers = ensure_workers(min(threads, {tiling.chunks}) - 1)")
             workers, scratch = "workers", f"scratch({size} + workers * {frame.thread_bytes})" if size else scratch
@@ -121,6 +121,7 @@ class _PlanWriter:
 
 
 def _serial_work(step: ProgramStep, schedules: Mapping[ProgramStep, Schedule]) -> int:
+    """Estimates the single-threaded work of a step, or returns 0 if it has too little to overlap with another."""
     if isinstance(step, Kernel):
         tiling = schedules[step].tiling
         work = 0 if tiling.is_shared else tiling.work
@@ -151,7 +152,7 @@ def make_plan(program: Program, schedules: Mapping[ProgramStep, Schedule], fastm
 
 @functools.lru_cache(maxsize=256)
 def _compiled(source: str) -> CodeType:
-    """Plans for other shapes differ only in their namespaces."""
+    """Compiles a plan's source. Caching pays, since plans for other shapes differ only in their namespaces."""
     return compile(source, "<fusedflow plan>", "exec")
 
 

@@ -1,7 +1,7 @@
-"""Running independent costly steps side by side.
+"""Runs costly steps concurrently, if they are independent.
 
-The steps are cut into strands, each of which is a straight-line plan. A kernel that fills the cores by itself
-gains nothing from company, so only one-thread work counts towards doing this at all.
+The steps are split into chains, each of which is a straight-line plan. A multithreaded kernel already fills the cores,
+so only single-threaded work counts in deciding whether to do this.
 """
 
 import contextvars
@@ -18,11 +18,12 @@ from fusedflow._ir.spec import Array
 #: `plan(threads, *inputs)` gives the outputs.
 Plan = Callable[..., Sequence[Array]]
 
-# In the units of `Nest.cost`, about half a millisecond: several times what starting a thread takes.
+# In the units of `Nest.cost`, this is about half a millisecond, or several times what starting a thread takes.
 _MIN_SAVED_WORK = 5_000_000
 
 
 def gains_from_overlap(program: Program, serial_work: Mapping[ProgramStep, int]) -> bool:
+    """Whether enough of the single-threaded work lies off the critical path."""
     finish: dict[ProgramStep, int] = {}
     for step in program.steps:
         finish[step] = serial_work[step] + max((finish[first] for first in program.after[step]), default=0)
@@ -34,7 +35,7 @@ class _Chain:
     steps: list[ProgramStep] = field(default_factory=list)
     inputs: list[Buffer] = field(default_factory=list)
     outputs: list[Buffer] = field(default_factory=list)
-    #: How many strands it waits for, and the numbers of those that wait for it.
+    #: How many chains it waits for, and the indices of the chains that wait for it.
     waits: int = 0
     followers: list[int] = field(default_factory=list)
 
@@ -90,7 +91,7 @@ class OverlappedPlan:
             with run.changed:
                 run.changed.wait_for(lambda: not run.workers)
         except BaseException as interruption:
-            run.errors.append(interruption)  # Tells the helpers to start nothing more.
+            run.errors.append(interruption)  # Tells the other threads to start nothing more.
             raise
         if run.errors:
             raise run.errors[0]
@@ -122,7 +123,7 @@ class _Run:
                 self.errors.append(error)
 
     def _next(self, finished: int | None) -> int | None:
-        """Takes the earliest strand that is ready, and starts a helper if there is another."""
+        """Takes the earliest chain that is ready, and starts one more thread if another is ready too."""
         with self.changed:
             if finished is not None and not self.errors:
                 self._release(self._plan.chains[finished])

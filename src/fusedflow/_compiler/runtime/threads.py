@@ -1,4 +1,4 @@
-"""The pool of worker threads. They live in native code; see `backends.cpu.launcher` for how they get work."""
+"""The pool of worker threads. They run native code, and `backends.cpu.launcher` hands them work."""
 
 import ctypes
 import os
@@ -21,7 +21,7 @@ _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyTh
 
 
 def ensure_workers(workers: int) -> int:
-    """Starts workers until there are that many, if there may be. Returns how many of them can be used."""
+    """Starts threads until there are `workers` of them, or the pool is full. Returns how many can be used."""
     global _started  # noqa: PLW0603
     if workers <= _started:
         return workers
@@ -31,7 +31,7 @@ def ensure_workers(workers: int) -> int:
             mailbox = _mailboxes[_started]
             mailbox[abi.STATE], mailbox[abi.LOCK] = abi.IDLE, _new_lock()
             _acquire(int(mailbox[abi.LOCK]), 0)
-            _started += 1  # First, so that an interrupt cannot put two workers on one mailbox.
+            _started += 1  # Count it first, so that an interrupt cannot put two workers on one mailbox.
             # The thread holds the mailbox, which keeps its memory alive through interpreter shutdown.
             threading.Thread(
                 target=lambda box, thread: serve(box.ctypes.data, thread),

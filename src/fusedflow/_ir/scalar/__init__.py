@@ -1,1 +1,1 @@
-"""Scalar expressions over a few primitives, and the mathematics written in them."""
+"""Scalar expressions over a few primitives, and the mathematical functions that are written in them."""

@@ -48,7 +48,7 @@ def signbit(x: Expr) -> Expr:
 
 
 def at_most(x: Expr, limit: Expr | float) -> Expr:
-    """The lesser; NaN only if `x` is. One instruction on most processors."""
+    """The minimum, which is NaN only if `x` is. It is one instruction on most processors."""
     return select(x > limit, limit, x)
 
 
@@ -82,7 +82,7 @@ def heaviside(x: Expr, at_zero: Expr) -> Expr:
 
 
 def two_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """`a + b` rounded, and what the rounding lost (Knuth)."""
+    """Returns the rounded sum and its rounding error (Knuth's TwoSum)."""
     total = a + b
     b_part = total - a
     return total, (a - (total - b_part)) + (b - b_part)
@@ -90,13 +90,13 @@ def two_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 @routine
 def lost_in_sum(a: Expr, b: Expr) -> Expr:
-    """Nothing is lost from a sum that is not finite."""
+    """The rounding error of `a + b`, or zero if the sum is not finite."""
     lost = two_sum(a, b)[1]
     return select(isfinite(lost), lost, 0.0)
 
 
 def _quotient_by_floats(a: Expr, b: Expr) -> Expr:
-    """Exact for up to 32 bits, and unlike integer division it has a vector instruction."""
+    """Divides integers as floats. That is exact for up to 32 bits and, unlike integer division, it vectorizes."""
     return (a.astype(np.float64) / b.astype(np.float64)).astype(a.dtype)
 
 

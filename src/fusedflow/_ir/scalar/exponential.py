@@ -25,11 +25,11 @@ from fusedflow._ir.scalar.expr import (
 from fusedflow._ir.scalar.floats import (
     exponent_bias,
     mantissa_bits,
-    pieces,
     polynomial,
     power_of_two,
     rounding_shift,
     smallest_normal,
+    split_constant,
 )
 
 LN2 = math.log(2)
@@ -44,16 +44,17 @@ class _Reduced(NamedTuple):
 
 
 def _reduce(x: Expr, bias: int, ln2_pieces: int = 2) -> _Reduced:
+    """Reduces the argument of `exp` by multiples of log(2) (Cody and Waite)."""
     shift = rounding_shift(x) + bias
     shifted = fma(x, 1 / LN2, shift)
     n = shifted - shift
-    for piece in pieces("ln2", x, ln2_pieces):
+    for piece in split_constant("ln2", x, ln2_pieces):
         x = fma(n, -piece, x)
     return _Reduced(n, shifted.bits, x)
 
 
 def _saturation(x: Expr) -> float:
-    """A power of two beyond which every result is zero or infinite."""
+    """Returns an exponent of two beyond which every result is zero or infinite."""
     return exponent_bias(x) + mantissa_bits(x) + 4
 
 
@@ -90,12 +91,12 @@ def exp2(x: Expr) -> Expr:
 
 
 def _negligible_exp(x: Expr) -> float:
-    """Beyond this, exp(-x) vanishes beside 1."""
+    """Returns the `x` above which `1 + exp(-x)` rounds to 1."""
     return (mantissa_bits(x) + 4) * LN2
 
 
 def _moderate_expm1(x: Expr) -> Expr:
-    """exp(x) - 1, where exp(x) is a normal number."""
+    """Computes exp(x) - 1, provided that exp(x) is a normal number."""
     _, biased, rest = _reduce(x, exponent_bias(x))
     scale = power_of_two(biased, x)
     return fma(scale, fma(rest * rest, polynomial("exp", rest), rest), scale - 1)
@@ -112,7 +113,7 @@ def tanh(x: Expr) -> Expr:
     size = at_most(abs(x), _negligible_exp(x) / 2)
     shift = rounding_shift(x) + exponent_bias(x)
     shifted = fma(size, 2 / LN2, shift)
-    # One piece of log(2) will do: the more of it is taken away, the less the result depends on the rest.
+    # One float of log(2) is enough: the larger the multiple subtracted, the less the remainder matters.
     rest, scale = fma(shifted - shift, -LN2 / 2, size), power_of_two(shifted.bits, x)
     half_expm1 = fma(scale, fma(rest * rest, polynomial("exp", rest, stretch=2), rest), fma(scale, 0.5, -0.5))
     return ((half_expm1 / (half_expm1 + 1)).bits | (x.bits ^ abs(x).bits)).view(x.dtype)
@@ -133,7 +134,7 @@ def cosh(x: Expr) -> Expr:
 
 
 def _split(x: Expr, may_be_subnormal: bool = True) -> tuple[Expr, Expr]:
-    """A positive finite `x` as `2**exponent * (1 + f)`, with `1 + f` within a factor of sqrt(2) of 1."""
+    """Splits a positive finite `x` into `2**exponent * (1 + f)`, with `1 + f` within a factor of sqrt(2) of 1."""
     width = mantissa_bits(x)
     zero_point = like(2.0**width + exponent_bias(x), x)
     if may_be_subnormal:
@@ -142,7 +143,8 @@ def _split(x: Expr, may_be_subnormal: bool = True) -> tuple[Expr, Expr]:
         zero_point = select(subnormal, literal_value(zero_point) + width, zero_point)
     low = like(math.sqrt(0.5), x).bits
     carried = x.bits + (like(1.0, x).bits - low)
-    # Placing the field under a large power of two converts it; few processors convert vectors of int64.
+    # Convert the exponent by putting it in the mantissa of a large power of two, since few processors can convert
+    # vectors of int64 to floats.
     exponent = ((carried >> width) | like(2.0**width, x).bits).view(x.dtype) - zero_point
     return exponent, ((carried & ((1 << width) - 1)) + low).view(x.dtype) - 1
 
@@ -151,7 +153,7 @@ def _log(exponent: Expr, f: Expr, correction: Expr | None = None) -> Expr:
     """log(2**exponent * (1 + f)) + correction, from log(1 + f) = 2 atanh(s) and 2s = f - sf."""
     s = f / (2 + f)
     square = s * s
-    high, low = pieces("ln2", f, 2)
+    high, low = split_constant("ln2", f, 2)
     small = exponent * low if correction is None else fma(exponent, low, correction)
     return fma(exponent, high, f + fma(s, fma(square, polynomial("log", square), -f), small))
 
@@ -191,13 +193,13 @@ def _product(a: Expr, a_low: Expr | float, b: Expr | float, b_low: Expr | float)
 
 
 def _ordered_sum(large: Expr, small: Expr) -> tuple[Expr, Expr]:
-    """`two_sum` for operands whose order is known (Dekker)."""
+    """A cheaper `two_sum`, for when `abs(large) >= abs(small)` (Dekker's FastTwoSum)."""
     total = large + small
     return total, small - (total - large)
 
 
 def _log_extended(x: Expr) -> tuple[Expr, Expr]:
-    """log(x) as a sum of two floats, good to about 12 bits more than one."""
+    """Computes log(x) as a sum of two floats, with about 12 bits more precision than one float has."""
     exponent, f = _split(x)
     denominator, denominator_low = _ordered_sum(like(2.0, f), f)
     inverse = 1 / denominator
@@ -205,11 +207,11 @@ def _log_extended(x: Expr) -> tuple[Expr, Expr]:
     s_low = fma(-s, denominator_low, fma(-s, denominator, f)) * inverse
     square = s * s
     square_low = fma(s + s, s_low, fma(s, s, -square))
-    two_thirds, two_thirds_low = pieces("two_thirds", x, 2)
+    two_thirds, two_thirds_low = split_constant("two_thirds", x, 2)
     series, series_low = _ordered_sum(like(two_thirds, x), square * polynomial("log_extended", square))
     cubic, cubic_low = _product(*_product(square, square_low, s, s_low), series, series_low + two_thirds_low)
     fraction, fraction_low = _ordered_sum(s + s, cubic)
-    whole, whole_low = _product(exponent, 0.0, *pieces("ln2", x, 2))
+    whole, whole_low = _product(exponent, 0.0, *split_constant("ln2", x, 2))
     total, total_low = two_sum(whole, fraction)
     return _ordered_sum(total, total_low + (whole_low + (fraction_low + fma(s_low, 2.0, cubic_low))))
 
@@ -217,7 +219,7 @@ def _log_extended(x: Expr) -> tuple[Expr, Expr]:
 @routine
 def log10(x: Expr) -> Expr:
     # The extra precision makes log10(1000) exactly 3, which floor(log10(x)) relies on.
-    high, low = _product(*_log_extended(x), *pieces("inverse_ln10", x, 2))
+    high, low = _product(*_log_extended(x), *split_constant("inverse_ln10", x, 2))
     return _outside_log_domain(x, high + low)
 
 
@@ -229,7 +231,7 @@ def _positive_power(x: Expr, y: Expr) -> Expr:
     high, low = _product(*_log_extended(x), y, 0.0)
     limit = _saturation(x) * LN2
     n, biased, rest = _reduce(_clamped(high, limit), 2 * exponent_bias(x), ln2_pieces=1)
-    rest_low = fma(n, -pieces("ln2", x, 2)[1], select(abs(high) < limit, low, 0.0))
+    rest_low = fma(n, -split_constant("ln2", x, 2)[1], select(abs(high) < limit, low, 0.0))
     linear, linear_low = _ordered_sum(like(1.0, x), rest)
     curve = fma(rest * rest, polynomial("exp", rest), linear_low)
     return _scaled(linear + fma(rest_low, linear + curve, curve), biased)
@@ -251,7 +253,10 @@ def power(x: Expr, y: Expr) -> Expr:
 
 @functools.cache
 def fixed_power(exponent: float) -> Callable[[Expr], Expr]:
-    """The routine for an exponent that is a multiple of a half. A listing knows a routine by its name."""
+    """Returns the routine for an exponent that is a multiple of 0.5.
+
+    Its name includes the exponent, since the cache key identifies a routine by its name.
+    """
 
     def body(x: Expr) -> Expr:
         return _by_squaring(x, exponent)
@@ -261,7 +266,7 @@ def fixed_power(exponent: float) -> Callable[[Expr], Expr]:
 
 
 def _by_squaring(x: Expr, exponent: float) -> Expr:
-    """Each product keeps what its rounding lost."""
+    """Exponentiation by squaring, in double-word arithmetic so that rounding errors do not accumulate."""
     whole, has_root = divmod(abs(exponent), 1)
     high, low = x, like(0.0, x)
     for digit in f"{int(whole):b}"[1:]:
@@ -274,7 +279,7 @@ def _by_squaring(x: Expr, exponent: float) -> Expr:
     else:
         inverse = 1 / high
         result = fma(inverse, fma(-inverse, low, fma(-inverse, high, 1.0)), inverse)
-    # Nearer the ends of the range, what is lost could not be held.
+    # Near the ends of the range the low words would underflow, so use the general routine.
     least = smallest_normal(x) * 2.0 ** mantissa_bits(x)
     return rarely(~((abs(high) > least) & (abs(high) < 1 / least)), power(x, like(exponent, x)), result)
 

@@ -69,26 +69,26 @@ class Expr:
 
     @property
     def bits(self) -> Expr:
-        """The same bits as an unsigned integer."""
+        """The value reinterpreted as an unsigned integer."""
         return self.view(f"u{self.dtype.itemsize}")
 
     def view(self, dtype: DTypeLike) -> Expr:
         return self if self.dtype == dtype else Expr("bitcast", (self,), np.dtype(dtype))
 
     def astype(self, dtype: DTypeLike) -> Expr:
-        """The converted value; some value or other if a float does not fit an integer."""
+        """Converts the value. The result is unspecified if a float does not fit the integer type."""
         if self.dtype == dtype:
             return self
         return self.ne(0) if dtype == BOOL else Expr("cast", (self,), np.dtype(dtype))
 
 
 def literal(value: Any, dtype: DTypeLike) -> Expr:
-    """A number that is part of the code. It is held as bytes, so that 0.0 and -0.0 differ."""
+    """A constant that is compiled into the code. It is held as bytes, so that 0.0 and -0.0 differ."""
     array = np.array(value, dtype)
     return Expr("literal", (), array.dtype, array.tobytes())
 
 
-_whole_number = functools.lru_cache(maxsize=1024)(literal)
+_cached_literal = functools.lru_cache(maxsize=1024)(literal)
 
 
 def literal_value(expr: Expr) -> Any:
@@ -96,20 +96,21 @@ def literal_value(expr: Expr) -> Any:
 
 
 def like(value: Operand, model: Expr) -> Expr:
+    """Returns `value` as an expression of `model`'s dtype. A number becomes a literal."""
     if not isinstance(value, Expr):
-        return _whole_number(value, model.dtype) if type(value) is int else literal(value, model.dtype)
+        return _cached_literal(value, model.dtype) if type(value) is int else literal(value, model.dtype)
     assert value.dtype == model.dtype, f"{value.dtype} meets {model.dtype} without a cast"
     return value
 
 
-def _alike(*values: Operand) -> tuple[Expr, ...]:
+def _common_exprs(*values: Operand) -> tuple[Expr, ...]:
     model = next(value for value in values if isinstance(value, Expr))
     return tuple(like(value, model) for value in values)
 
 
 def _function(op: str) -> Callable[..., Expr]:
     def function(*operands: Operand) -> Expr:
-        args = _alike(*operands)
+        args = _common_exprs(*operands)
         return Expr(op, args, args[0].dtype)
 
     return function
@@ -120,7 +121,7 @@ fma, copysign, popcount = map(_function, ("fma", "copysign", "popcount"))
 
 
 def fusible_product(a: Expr, b: Expr) -> Expr:
-    """`a * b`, which a sum may take in without rounding it first."""
+    """`a * b`, marked so that a sum may contract it into a fused multiply-add."""
     return Expr("mul", (a, like(b, a)), a.dtype, "fusible")
 
 
@@ -129,42 +130,47 @@ def is_fusible_product(expr: Expr) -> bool:
 
 
 def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
-    args = _alike(if_true, if_false)
+    args = _common_exprs(if_true, if_false)
     return Expr("select", (condition, *args), args[0].dtype)
 
 
 def rarely(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
-    """`select`, but `if_true` is computed only when some lane of the vector needs it."""
+    """A `select` whose condition is unlikely: `if_true` is computed only if some lane of the vector needs it."""
     return Expr("rarely", (condition, if_true, like(if_false, if_true)), if_true.dtype)
 
 
 def libm(name: str, *args: Expr) -> Expr:
-    """A call of the C library's float64 function, lane by lane: for slow paths."""
+    """Calls the C library's float64 function on each lane in turn. It is meant for slow paths."""
     return Expr("libm", tuple(arg.astype(np.float64) for arg in args), np.dtype(np.float64), name).astype(args[0].dtype)
 
 
 @dataclass(frozen=True)
 class Failure:
+    """The exception to raise if a check in a kernel fails."""
+
     error: type[Exception]
     message: str
 
     def exception(self) -> Exception:
-        """Made without its constructor, since that of a user's class may want other arguments."""
+        """Makes the exception without calling `__init__`, since a user's class may expect other arguments."""
         return self.error.__new__(self.error, self.message)
 
 
 def require(condition: Expr, value: Expr, failure: Failure) -> Expr:
-    """`value`. If `condition` is false anywhere, the run ends with `failure`."""
+    """Evaluates to `value`, but if `condition` is false for any element, the run raises `failure`."""
     return Expr("require", (condition, value), value.dtype, failure)
 
 
 def foreign(address: int, operands: Iterable[Expr], dtype: np.dtype[Any], failure: Failure) -> Expr:
-    """A call of `int64 f(int64 count, result *, operand *, ...)` on the lanes in use. It fails by returning 1."""
+    """Calls `int64 f(int64 count, result *, operand *, ...)` on the active lanes. `f` returns 1 if it fails."""
     return Expr("foreign", (Expr("address", (), INT64, address), *operands), dtype, failure)
 
 
 def routine(body: Callable[..., Expr]) -> Callable[..., Expr]:
-    """Keeps a function as one node, of its first operand's dtype, until a back end expands or replaces it."""
+    """Makes calls of a function single `call` nodes, until a back end inlines or replaces them.
+
+    The result has the dtype of the first operand.
+    """
 
     @functools.wraps(body)
     def call(*args: Expr) -> Expr:
@@ -178,6 +184,7 @@ def walk(roots: Iterable[Expr]) -> Iterable[Expr]:
 
 
 def unknown(dtype: np.dtype[Any]) -> Expr:
+    """A placeholder operand, for inspecting the body of an op."""
     return Expr("unknown", (), dtype)
 
 
@@ -192,7 +199,7 @@ def own_cost(expr: Expr) -> int:
 
 
 def cost(roots: Iterable[Expr]) -> int:
-    """An estimate of both the time and the code that evaluating `roots` takes."""
+    """Estimates both the run time and the code size of evaluating `roots`."""
     return sum(map(own_cost, walk(roots)))
 
 
@@ -203,7 +210,7 @@ def _routine_cost(body: Callable[..., Expr], *dtypes: np.dtype[Any]) -> int:
 
 
 class Rewriter:
-    """Rebuilds expressions with new leaves. Equal results, from any of its calls, are one object."""
+    """Rebuilds expressions with new leaves. It hash-conses them, so equal results of any calls are one object."""
 
     def __init__(self) -> None:
         self._shared: dict[Hashable, Expr] = {}

@@ -1,4 +1,4 @@
-"""The anatomy of IEEE floats, and the functions that only take them apart or put them together."""
+"""The fields of IEEE floats, polynomial evaluation, and functions such as `frexp` that work on those fields."""
 
 import functools
 import math
@@ -35,13 +35,13 @@ def power_of_two(biased_exponent: Expr, model: Expr) -> Expr:
     return (biased_exponent << mantissa_bits(model)).view(model.dtype)
 
 
-def pieces(name: str, x: Expr, count: int) -> tuple[float, ...]:
-    """A named constant as a sum of `count` floats of `x`'s dtype, largest first."""
-    return _pieces(name, x.dtype, count)
+def split_constant(name: str, x: Expr, count: int) -> tuple[float, ...]:
+    """Splits a named constant into a sum of `count` floats of `x`'s dtype, largest first."""
+    return _split_constant(name, x.dtype, count)
 
 
 @functools.cache
-def _pieces(name: str, dtype: np.dtype[Any], count: int) -> tuple[float, ...]:
+def _split_constant(name: str, dtype: np.dtype[Any], count: int) -> tuple[float, ...]:
     rest, found = Fraction(CONSTANTS[name]), []
     for _ in range(count):
         found.append(float(dtype.type(float(rest))))
@@ -50,11 +50,14 @@ def _pieces(name: str, dtype: np.dtype[Any], count: int) -> tuple[float, ...]:
 
 
 def polynomial(name: str, x: Expr, stretch: int = 1) -> Expr:
-    """`stretch * P(stretch * x)` for a fitted polynomial `P`. With a power of two that is exact, and free."""
+    """Evaluates `stretch * P(stretch * x)` for a fitted polynomial `P`.
+
+    `stretch` is folded into the coefficients, which is exact if it is a power of two.
+    """
     first, *rest = coefficients = [c * stretch**n for n, c in enumerate(POLYNOMIALS[name, x.dtype.name], 1)]
     if len(coefficients) <= 6:
         return _horner(coefficients, x)
-    # Two chains halve the latency. The largest term stays outside them, so it is rounded only once.
+    # Separate even and odd Horner chains halve the latency. The largest term is added last, and so rounded once.
     square = x * x
     return fma(fma(_horner(rest[1::2], square), x, _horner(rest[::2], square)), x, first)
 
@@ -67,7 +70,7 @@ def _horner(coefficients: Sequence[float], x: Expr) -> Expr:
 
 
 def _normalised(x: Expr) -> tuple[Expr, Expr]:
-    """`x` scaled out of the subnormal range, and its exponent as `frexp` counts it."""
+    """Returns `x` scaled out of the subnormal range, and its exponent as `frexp` defines it."""
     lift = mantissa_bits(x) + 1
     subnormal = abs(x) < smallest_normal(x)
     scaled = select(subnormal, x * 2.0**lift, x)
@@ -87,10 +90,10 @@ def frexp_exponent(x: Expr) -> Expr:
 
 @routine
 def ldexp(x: Expr, shift: Expr) -> Expr:
-    reach = 2 * exponent_bias(x) - 4
-    shift = at_least(at_most(shift, 2 * reach), -2 * reach).astype(np.int32)
-    exponent = at_least(at_most(frexp_exponent(x) + shift, reach), -reach)
-    # Two factors reach past the range of one, and only the second product can round.
+    limit = 2 * exponent_bias(x) - 4
+    shift = at_least(at_most(shift, 2 * limit), -2 * limit).astype(np.int32)
+    exponent = at_least(at_most(frexp_exponent(x) + shift, limit), -limit)
+    # One power of two cannot cover the whole range, so use two. Only the second product can round.
     half = exponent >> 1
     first, second = (
         power_of_two((part + exponent_bias(x)).astype(x.bits.dtype), x) for part in (half, exponent - half)

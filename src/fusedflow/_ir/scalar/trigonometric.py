@@ -1,4 +1,4 @@
-"""Circular functions and their inverses."""
+"""Trigonometric functions and their inverses."""
 
 import math
 from collections.abc import Callable
@@ -9,9 +9,9 @@ import numpy as np
 from fusedflow._ir.scalar.arithmetic import at_least, at_most, isinf, signbit
 from fusedflow._ir.scalar.coefficients import CONSTANTS
 from fusedflow._ir.scalar.expr import Expr, copysign, fma, libm, like, rarely, routine, select, sqrt
-from fusedflow._ir.scalar.floats import pieces, polynomial, rounding_shift
+from fusedflow._ir.scalar.floats import polynomial, rounding_shift, split_constant
 
-# Three pieces of pi/2 reduce any smaller argument with room to spare, even the floats nearest a multiple of it.
+# Below these limits, pi/2 as a sum of three floats reduces every argument accurately, even those near its multiples.
 _REDUCIBLE = {np.dtype(np.float32): 2.0**17, np.dtype(np.float64): 2.0**36}
 
 
@@ -21,16 +21,16 @@ _INVERSE_HALF_PI = int(2**_INVERSE_BITS / Fraction(CONSTANTS["half_pi"]))
 
 
 def _quarter_turns(size: Expr) -> tuple[Expr, Expr]:
-    """For `size = n * pi/2 + r`: an integer whose low bits are `n`, and `r`."""
+    """Splits `size` into `n * pi/2 + r`. Returns an integer whose low bits are `n`, and `r`."""
     shifted = fma(size, 2 / math.pi, rounding_shift(size))
     n, rest = shifted - rounding_shift(size), size
-    for piece in pieces("half_pi", size, 3):
+    for piece in split_constant("half_pi", size, 3):
         rest = fma(n, -piece, rest)
     return shifted.bits, rest
 
 
 def _bits_of_inverse(start: Expr) -> Expr:
-    """64 bits of 2/pi, counted from its lowest."""
+    """Returns 64 bits of 2/pi, starting `start` bits above the lowest that is stored."""
 
     def word(first: int) -> Expr:
         low, middle, high = (like(_INVERSE_HALF_PI >> 64 * (first + at) & (2**64 - 1), start) for at in range(3))
@@ -41,22 +41,22 @@ def _bits_of_inverse(start: Expr) -> Expr:
 
 
 def _many_quarter_turns(size: Expr) -> tuple[Expr, Expr]:
-    """The same for a huge float32, in integers (Payne and Hanek), so that a GPU needs no float64."""
+    """`_quarter_turns` for a huge float32 (Payne and Hanek). It uses integers, so that a GPU needs no float64."""
     bits = size.bits.astype(np.uint64)
     mantissa = bits & (2**23 - 1) | 2**23
-    # Of 2/pi times the float's power of two, only two whole bits matter, and 94 bits of fraction are enough.
+    # The product of 2/pi and the float's power of two is needed to only 2 integer bits and 94 fraction bits.
     start = (_INVERSE_BITS - 94 + 150) - (bits >> 23)
     turns = mantissa * _bits_of_inverse(start + 32) + (mantissa * (_bits_of_inverse(start) & (2**32 - 1)) >> 32)
     fraction = (turns << 2).view(np.int64) >> 2
     coarse = fraction.astype(size.dtype)
     fine = (fraction - coarse.astype(np.int64)).astype(size.dtype)
-    high, low = pieces("half_pi", size, 2)
+    high, low = split_constant("half_pi", size, 2)
     rest = fma(coarse, high, fma(fine, high, coarse * low)) * 2.0**-62
     return ((turns + 2**61) >> 62).astype(np.uint32), rest + (size - size)  # Infinity gives NaN.
 
 
 def _circular(name: str, x: Expr, finish: Callable[[Expr, Expr, Expr], Expr]) -> Expr:
-    """`finish(turns, sine, cosine)` is given the quarter turns in `abs(x)`, and the sine and cosine of the rest."""
+    """Reduces `abs(x)` to quarter turns and a remainder, and returns `finish(turns, sine, cosine)` for those."""
 
     def reduced(turns: Expr, rest: Expr) -> Expr:
         square = rest * rest
@@ -69,7 +69,7 @@ def _circular(name: str, x: Expr, finish: Callable[[Expr, Expr, Expr], Expr]) ->
 
 
 def _bit_as_sign(bits: Expr, bit: int, model: Expr) -> Expr:
-    """A float whose sign is the given bit. Its other bits mean nothing."""
+    """Returns a float whose sign is the given bit. Its other bits are unspecified."""
     return (bits << (8 * bits.dtype.itemsize - 1 - bit)).view(model.dtype)
 
 
@@ -101,7 +101,7 @@ def tan(x: Expr) -> Expr:
 
 
 def _half_angle(x: Expr) -> tuple[Expr, Expr]:
-    """Whether |x| > 1/2, and then arccos(|x|) / 2; otherwise arcsin(|x|)."""
+    """Returns whether |x| > 1/2, and an angle: arccos(|x|) / 2 if so, and otherwise arcsin(|x|)."""
     size = abs(x)
     steep = size > 0.5
     square = select(steep, fma(size, -0.5, 0.5), x * x)
@@ -110,14 +110,14 @@ def _half_angle(x: Expr) -> tuple[Expr, Expr]:
 
 
 def _subtracted_from(quarter_turns: int, angle: Expr) -> Expr:
-    high, low = pieces("half_pi", angle, 2)
+    high, low = split_constant("half_pi", angle, 2)
     return quarter_turns * high - (angle - quarter_turns * low)
 
 
 @routine
 def arcsin(x: Expr) -> Expr:
     steep, angle = _half_angle(x)
-    high, low = pieces("half_pi", x, 2)
+    high, low = split_constant("half_pi", x, 2)
     return copysign(select(steep, high - fma(angle, 2.0, -low), angle), x)
 
 
@@ -129,7 +129,7 @@ def arccos(x: Expr) -> Expr:
 
 
 def _first_quadrant(steep: Expr, ratio: Expr) -> Expr:
-    """The angle whose tangent, or cotangent if it is `steep`, is `ratio`, at most 1."""
+    """Returns the angle whose tangent, or cotangent if `steep`, is `ratio`, which is at most 1."""
     square = ratio * ratio
     angle = fma(ratio * square, polynomial("arctan", square), ratio)
     return select(steep, _subtracted_from(1, angle), angle)
