@@ -1,5 +1,7 @@
 """Turns a group of nests into a kernel: coalesces, unrolls and fuses its loops, and decides where each value lives."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Container, Iterable, Sequence
@@ -23,7 +25,7 @@ class Repeat:
     """A `while` loop inside a kernel. It runs its parts in order, for as long as `flag` holds true."""
 
     flag: Buffer
-    parts: "tuple[Nest | Repeat, ...]"
+    parts: tuple[Nest | Repeat, ...]
     #: The estimated work of one iteration, in points times `Nest.cost`.
     work: int
 

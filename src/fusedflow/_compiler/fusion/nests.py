@@ -2,7 +2,8 @@
 
 Besides the scalar primitives, its expressions may contain:
 
-- the leaves `read` (an `Access`), `position` (an `Affine`), `constant` (a `Constant`) and `address` (of a function);
+- the leaves `read` (an `Access`), `position` (an `Affine`), `constant` (a `Constant`) and `address`
+  (of a function);
 - `gather(read, distance)`, the element that lies `distance` elements beyond the address of an indirect read;
 - `within(index, length, inside, anywhere)`, which equals `anywhere`. `inside` is a faster way to compute it, which is
   valid only if `0 <= index < length`.
