@@ -1,13 +1,12 @@
-"""Running the parts that are on this machine's CPU and GPUs, and moving values between them."""
+"""Running the partitions that are on this machine's CPU and GPUs, and moving values between them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusedflow._base.devices import gpu_index, is_local
-from fusedflow._compiler.fusion.program import Program, fuse
 from fusedflow._compiler.passes.partitioning import Part
+from fusedflow._compiler.pipeline import Compilation, run_stages
 from fusedflow._compiler.placed import Placed
-from fusedflow._compiler.runtime.plan import make_plan
 from fusedflow._compiler.runtime.scheduler import Plan
 from fusedflow._ir.graph import DataflowGraph, Value
 from fusedflow._ir.resident import Resident, on_host
@@ -15,13 +14,14 @@ from fusedflow._ir.spec import Shape, element_strides
 
 
 def borrow(foreign: Any) -> Resident:
+    """Wraps another library's GPU array without copying it."""
     from fusedflow._compiler.backends.cuda.arrays import GpuArray
 
     return GpuArray.borrowed(foreign)
 
 
-def moved(value: Any, device: str) -> Any:
-    """`value` on a device of this machine. If it was elsewhere, it is a copy."""
+def to_device(value: Any, device: str) -> Any:
+    """Returns `value` on a device of this machine, copying it if it is elsewhere."""
     if (index := gpu_index(device)) is None:
         return on_host(value)
     from fusedflow._compiler.backends.cuda.arrays import on_gpu
@@ -30,12 +30,12 @@ def moved(value: Any, device: str) -> Any:
     return on_gpu(value, driver_of(index))
 
 
-def part_program(graph: DataflowGraph, device: str, strides: Sequence[Shape]) -> Program:
-    return fuse(graph, strides, {}, loops_in_kernels=gpu_index(device) is None)
+def compile_partition(graph: DataflowGraph, device: str, strides: Sequence[Shape]) -> Compilation:
+    return run_stages(graph, strides, {}, is_optimized=True, loops_in_kernels=gpu_index(device) is None)
 
 
 class PartPlan:
-    """A part's operands come from other parts, so it is compiled once their strides are seen."""
+    """Runs one partition. Other partitions decide its operands' strides, so it is compiled when it first sees them."""
 
     def __init__(self, graph: DataflowGraph, device: str, fastmath: bool) -> None:
         self._graph, self._device, self._fastmath = graph, device, fastmath
@@ -44,30 +44,30 @@ class PartPlan:
     def __call__(self, threads: int, *operands: Any) -> Sequence[Any]:
         strides = tuple(map(element_strides, operands))
         if strides not in self._plans:
-            self._plans[strides] = self._compiled(part_program(self._graph, self._device, strides))
+            self._plans[strides] = self._plan(compile_partition(self._graph, self._device, strides))
         return self._plans[strides](threads, *operands)
 
-    def _compiled(self, program: Program) -> Any:
+    def _plan(self, compilation: Compilation) -> Callable[..., Sequence[Any]]:
         if (index := gpu_index(self._device)) is None:
-            return make_plan(program, self._fastmath)
+            return compilation.cpu_plan(self._fastmath)
         from fusedflow._compiler.backends.cuda.drivers import driver_of
-        from fusedflow._compiler.runtime.gpu_plan import GpuPlan
+        from fusedflow._compiler.runtime.gpu_plan import make_gpu_plan
 
-        return GpuPlan(program, driver_of(index), self._fastmath)
+        return make_gpu_plan(compilation.program, driver_of(index), self._fastmath)
 
 
 class Values:
-    """What one run has made so far. Each value goes to a device once, however many parts there use it."""
+    """The values that one run has computed so far. Each is transferred to a device at most once."""
 
     def __init__(self, placed: Placed, inputs: Sequence[Any]) -> None:
-        self._given: dict[int, Any] = {}
+        self._returned: dict[int, Any] = {}
         self.made: dict[Value, Any] = dict(zip(placed.inputs, inputs, strict=True))
         self._copies: dict[Value, dict[str, Any]] = {}
 
     def on(self, value: Value, device: str) -> Any:
         copies = self._copies.setdefault(value, {})
         if device not in copies:
-            copies[device] = moved(self.made[value], device)
+            copies[device] = to_device(self.made[value], device)
         return copies[device]
 
     def release(self, values: Sequence[Value]) -> None:
@@ -76,14 +76,16 @@ class Values:
             self._copies.pop(value, None)
 
     def output(self, value: Value, device: str) -> Any:
-        """In memory that no other output has."""
-        array = moved(self.made[value], device)
-        is_taken = id(array) in self._given
-        self._given[id(array)] = array
+        """Returns an output on `device`, in memory that it shares with no other output."""
+        array = to_device(self.made[value], device)
+        is_taken = id(array) in self._returned
+        self._returned[id(array)] = array
         return array.copy() if is_taken else array
 
 
 class LocalPlan:
+    """Runs a graph whose partitions are all on this machine, one after another."""
+
     def __init__(self, placed: Placed, fastmath: bool) -> None:
         self._placed = placed
         self._plans = {p: PartPlan(p.graph, p.device, fastmath) for p in placed.parts if is_local(p.device)}

@@ -13,15 +13,15 @@ class Affine(NamedTuple):
     strides: Shape
 
 
-class StraddleError(Exception):
-    """A loop runs across an edge of the array, so no affine function follows it."""
+class Straddle(NamedTuple):
+    """The result of `restride` when a loop crosses the end of an array's axis, so that its address is not affine."""
 
-    def __init__(self, split: tuple[int, int] | None) -> None:
-        #: `(axis, length)` if cutting that loop into runs of that length would help.
-        self.split = split
+    #: `(axis, length)` if splitting that loop into runs of that length would help.
+    split: tuple[int, int] | None
 
 
 def _merged_dimensions(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
+    """Returns the `(size, stride)` of each axis, after dropping those of size 1 and merging contiguous ones."""
     dimensions: list[tuple[int, int]] = []
     for size, stride in zip(shape, strides, strict=True):
         if size > 1 and dimensions and dimensions[-1][1] == size * stride:
@@ -32,8 +32,11 @@ def _merged_dimensions(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
 
 
 @functools.lru_cache(maxsize=256)
-def restride(position: Affine, extents: Shape, shape: Shape, offset: int, strides: Shape) -> Affine:
-    """Where the element at C-order `position` in an array of `shape` lies, if that array has `offset` and `strides`."""
+def restride(position: Affine, extents: Shape, shape: Shape, offset: int, strides: Shape) -> Affine | Straddle:
+    """Converts a C-order `position` in an array of `shape` to an address, given that array's `offset` and `strides`.
+
+    `extents` are the trip counts of the loops that `position` is a function of.
+    """
     dimensions = _merged_dimensions(shape, strides)
     if len(dimensions) <= 1:
         scale = dimensions[0][1] if dimensions else 0
@@ -50,17 +53,18 @@ def restride(position: Affine, extents: Shape, shape: Shape, offset: int, stride
     def address(index: list[int]) -> int:
         return sum([digit * stride for digit, (_, stride) in zip(index, dimensions, strict=True)])
 
-    # Suppose that every step of a loop moves the index as its first step does. That is so if it stays in bounds.
+    # Assume that each step of a loop moves the index as its first step does, which holds if the index stays in bounds.
     first = unravel(position.offset)
     moves = [[b - a for a, b in zip(first, unravel(position.offset + step), strict=True)] for step in position.strides]
     for dimension, (start, size) in enumerate(zip(first, sizes, strict=True)):
         travel = [move[dimension] * (extent - 1) for move, extent in zip(moves, extents, strict=True)]
         if start + sum(d for d in travel if d < 0) < 0 or start + sum(d for d in travel if d > 0) >= size:
-            raise StraddleError(_split(first, sizes, moves, extents))
+            return Straddle(_split(first, sizes, moves, extents))
     return Affine(offset + address(first), tuple(map(address, moves)))
 
 
 def _split(first: list[int], sizes: list[int], moves: list[list[int]], extents: Shape) -> tuple[int, int] | None:
+    """Finds a loop that leaves the array after a run whose length divides its extent. Returns `(axis, run)`."""
     for axis, (move, extent) in enumerate(zip(moves, extents, strict=True)):
         room = [
             (size - 1 - at if by > 0 else at) // abs(by) for at, by, size in zip(first, move, sizes, strict=True) if by

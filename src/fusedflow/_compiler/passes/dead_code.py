@@ -1,3 +1,5 @@
+"""Dead code elimination."""
+
 from dataclasses import replace
 
 from fusedflow._ir.graph import DataflowGraph
@@ -9,4 +11,5 @@ def remove_dead_code(graph: DataflowGraph) -> DataflowGraph:
     for node in reversed(graph.nodes):
         if node in live:
             live.update(node.dependencies())
-    return replace(graph, nodes=tuple([node for node in graph.nodes if node in live]))
+    nodes = tuple([node for node in graph.nodes if node in live])
+    return graph if len(nodes) == len(graph.nodes) else replace(graph, nodes=nodes)
