@@ -22,14 +22,14 @@ on_gpu = functools.partial(ff.function, device="GPU:0")
 
 
 def check(function, *args, **tolerance):
-    """On the GPU alone, it gives NumPy's answers."""
+    """Asserts that `function` runs entirely on the GPU, and gives NumPy's answers."""
     compiled = on_gpu(function)
     assert {step.device for step in compiled.explain(*args).steps if step.name != "transfer"} == {GPU}
     assert_same(compiled(*args), function(*args), **tolerance)
 
 
 class Foreign:
-    """Another library's array. In the simulator it is one of NumPy's, which says that it is on a GPU."""
+    """Stands for another library's GPU array. In the simulator it wraps a NumPy array, but reports a CUDA device."""
 
     def __init__(self, values):
         self.array = driver_of(0).upload(values)
@@ -49,7 +49,7 @@ class Foreign:
 
 @pytest.fixture
 def traffic(monkeypatch):
-    """The sizes of the arrays that cross between host and GPU."""
+    """Records the size of each array that is copied between the host and the GPU."""
     driver, sizes = driver_of(0), {"upload": [], "download": []}
     for name, real in ((name, getattr(driver, name)) for name in sizes):
         monkeypatch.setattr(driver, name, lambda x, name=name, real=real: sizes[name].append(x.size) or real(x))
@@ -102,7 +102,7 @@ def test_gathers_scatters_and_index_errors():
         on_gpu(program)(table, index, normal(LONG))
 
 
-def test_random_numbers_are_the_cpus():
+def test_random_numbers_match_the_cpu():
     def draw(seed):
         generator = ff.random.default_rng(seed)
         return generator.integers(0, 1000, LONG), generator.random(LONG, np.float32), generator.standard_normal(LONG)
@@ -169,7 +169,7 @@ def test_eager_ops_and_tapes():
     assert ff.function(lambda y: x + y)(np.ones(3)).tolist() == [2, 3, 4]
 
 
-def test_variables_and_results_stay(traffic, tmp_path):
+def test_variables_and_results_stay_on_the_gpu(traffic, tmp_path):
     def run(device):
         with ff.device(device):
             w, data = ff.Variable(np.ones(9)), ff.constant(normal(9))
@@ -263,7 +263,7 @@ def test_errors():
     assert on_gpu(np.negative)(np.ones(1)) == -1
 
 
-def test_our_side_of_the_race():
+def test_the_gpu_benchmark_runs_fusedflow():
     name = "small_logp"
     inputs = gpu_race.WORKLOADS[name].inputs(np.random.default_rng(0))
     on_cpu = race.arrays_in(engines.with_fusedflow(gpu_race.WORKLOADS[name])(inputs)())

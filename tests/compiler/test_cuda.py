@@ -1,4 +1,4 @@
-"""The CUDA back end with no GPU: its kernels are compiled for one, and run in Numba's simulator."""
+"""Tests of the CUDA back end that need no GPU: kernels are compiled to cubins, and run in Numba's simulator."""
 
 import functools
 import math
@@ -104,7 +104,7 @@ def test_without_a_driver_or_the_extra(monkeypatch):
 
 @pytest.mark.parametrize("part", ["random or ufuncs", "not (random or ufuncs or real)"])
 def test_in_the_simulator(part):
-    """It cannot share a process with the compiler. Only a real card can hold CuPy's and PyTorch's arrays."""
+    """The simulator cannot share a process with the compiler. The `real` tests need a card, for CuPy and PyTorch."""
     tests = str(Path(__file__).parents[1] / "on_gpu.py")
     printed = run_python(None, "-m", "pytest", "-q", tests, "-k", part, NUMBA_ENABLE_CUDASIM=1)
     assert re.search(r"\d+ passed", printed)

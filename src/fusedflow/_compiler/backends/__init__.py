@@ -1,1 +1,1 @@
-"""Back ends: they turn kernels into machine code. Only they import Numba, and only to compile."""
+"""The back ends turn kernels into machine code. No other package imports Numba, and they do so only to compile."""

@@ -1,8 +1,8 @@
-"""The indices of one nest's loops, and addresses in terms of them."""
+"""Index arithmetic: the loop indices of one nest, and its memory addresses as expressions in those indices."""
 
 from collections.abc import Sequence
 
-from fusedflow._compiler.backends.frame import Frame
+from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, Nest
 from fusedflow._ir.scalar.arithmetic import at_most
@@ -11,67 +11,73 @@ from fusedflow._ir.statements import Memory, new_index
 
 ZERO = literal(0, INT64)
 
-#: Where a tile starts and stops, along each row axis.
-Corner = Sequence[tuple[Expr, Expr]]
-#: An axis, and a number of steps along it.
+#: The (start, stop) of a tile along each row axis.
+TileBounds = Sequence[tuple[Expr, Expr]]
+#: An (axis, steps) offset from the current iteration. Unroll-and-jam uses it to address a later row.
 Shift = tuple[int, Expr] | None
 
 
-def corner_of(frame: Frame, tile: Expr) -> Corner:
-    """The bounds of the tile with this number."""
-    rest, corner = tile, []
-    for row in reversed(range(len(frame.tiles.tile))):
+def bounds_of_tile(args: KernelArgs, tile: Expr) -> TileBounds:
+    """Unravels a flat tile number into the bounds of that tile."""
+    rest, tile_bounds = tile, []
+    for row in reversed(range(len(args.tiles.tile))):
         place = rest
         if row:
-            count = frame.integer(frame.tiles.counts[row])
+            count = args.int_param(args.tiles.counts[row])
             rest = place / count
             place = place - rest * count
-        length = frame.integer(frame.tiles.tile[row])
+        length = args.int_param(args.tiles.tile[row])
         start = place * length
-        corner.append((start, at_most(start + length, frame.integer(frame.kernel.rows[row]))))
-    return corner[::-1]
+        tile_bounds.append((start, at_most(start + length, args.int_param(args.kernel.rows[row]))))
+    return tile_bounds[::-1]
 
 
 class Addresses:
-    def __init__(self, frame: Frame, nest: Nest, corner: Corner = (), indices: Sequence[Expr] = ()) -> None:
-        self._frame, self._nest = frame, nest
+    """Lowers a nest's affine addresses to index expressions. The bounds of its row axes are those of one tile."""
+
+    def __init__(
+        self, args: KernelArgs, nest: Nest, tile_bounds: TileBounds = (), indices: Sequence[Expr] = ()
+    ) -> None:
+        self._args, self._nest = args, nest
         self.indices = indices or [new_index() for _ in nest.extents]
-        tiled = dict(zip(nest.rows, corner, strict=False))
-        self.bounds = [tiled.get(axis) or (ZERO, frame.integer(n)) for axis, n in enumerate(nest.extents)]
+        tiled = dict(zip(nest.rows, tile_bounds, strict=False))
+        self.bounds = [tiled.get(axis) or (ZERO, args.int_param(n)) for axis, n in enumerate(nest.extents)]
         self._bases: dict[tuple[Buffer | None, tuple[int, ...]], list[tuple[int, Expr]]] = {}
 
-    def of(self, access: Access, shift: Shift = None) -> tuple[Memory, Expr]:
-        in_tile = self._frame.is_in_tile(access.buffer)
-        affine = self._frame.within_tile(access) if in_tile else access.address
-        return self._frame.memory(access.buffer), self.position(affine, shift, access.buffer, in_tile)
+    def locate(self, access: Access, shift: Shift = None) -> tuple[Memory, Expr]:
+        """Returns the memory that `access` refers to, and the index of its element in the current iteration."""
+        is_tile_local = self._args.is_tile_local(access.buffer)
+        affine = self._args.tile_local_address(access) if is_tile_local else access.address
+        return self._args.memory(access.buffer), self.linear_index(affine, shift, access.buffer, is_tile_local)
 
-    def position(
-        self, affine: Affine, shift: Shift = None, buffer: Buffer | None = None, in_tile: bool = False
+    def linear_index(
+        self, affine: Affine, shift: Shift = None, buffer: Buffer | None = None, is_tile_local: bool = False
     ) -> Expr:
-        base = self._base(affine, buffer, in_tile)
+        base = self._base(affine, buffer, is_tile_local)
         if shift is None or not affine.strides[shift[0]]:
             return base
-        return base + self._along(*shift, affine, buffer)
+        return base + self._scaled(*shift, affine, buffer)
 
-    def _along(self, axis: int, steps: Expr, affine: Affine, buffer: Buffer | None) -> Expr:
+    def _scaled(self, axis: int, steps: Expr, affine: Affine, buffer: Buffer | None) -> Expr:
+        """Returns `steps * stride`. A small stride is compiled in, and any other is a parameter."""
         stride = affine.strides[axis]
         if stride == 1:
             return steps
-        return steps * (stride if abs(stride) <= SHORT else self._frame.integer(stride, (self, buffer, axis)))
+        return steps * (stride if abs(stride) <= SHORT else self._args.int_param(stride, (self, buffer, axis)))
 
-    def _base(self, affine: Affine, buffer: Buffer | None, in_tile: bool) -> Expr:
-        # Neighbours share a base, and so a register.
+    def _base(self, affine: Affine, buffer: Buffer | None, is_tile_local: bool) -> Expr:
+        # Accesses at nearby offsets share one base expression, and therefore one register.
         known = self._bases.setdefault((buffer, affine.strides), [])
         for offset, base in known:
             if abs(affine.offset - offset) <= SHORT:
                 return base + (affine.offset - offset) if affine.offset != offset else base
         terms = []
         if affine.offset:
-            is_local = buffer is not None and self._frame.memory(buffer).length
-            terms.append(literal(affine.offset, INT64) if is_local else self._frame.integer(affine.offset))
+            is_local = buffer is not None and self._args.memory(buffer).length
+            terms.append(literal(affine.offset, INT64) if is_local else self._args.int_param(affine.offset))
         for axis, index in enumerate(self.indices):
             if affine.strides[axis]:
-                steps = index - self.bounds[axis][0] if in_tile and axis in self._nest.rows else index
-                terms.append(self._along(axis, steps, affine, buffer))
+                steps = index - self.bounds[axis][0] if is_tile_local and axis in self._nest.rows else index
+                terms.append(self._scaled(axis, steps, affine, buffer))
         known.append((affine.offset, sum(terms[1:], terms[0]) if terms else ZERO))
         return known[-1][1]

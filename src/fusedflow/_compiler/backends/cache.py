@@ -1,4 +1,4 @@
-"""The disk cache of machine code. It is disposable: whatever is missing or damaged is compiled again."""
+"""The disk cache of machine code. It is disposable: a missing or damaged entry is compiled again."""
 
 import contextlib
 import hashlib
@@ -12,8 +12,8 @@ from fusedflow._base.config import current_options
 
 _SUFFIX = ".ffkernel"
 _DIGEST_BYTES = hashlib.sha256().digest_size
-# Some twenty thousand kernels. The folder is measured at a process's first save, and then after every so many.
-_MOST_BYTES, _SAVES_BETWEEN_TRIMS = 256 << 20, 256
+# The limit holds about 20,000 kernels. It is enforced on a process's first save, and periodically after that.
+_MAX_BYTES, _SAVES_BETWEEN_TRIMS = 256 << 20, 256
 _saves = itertools.count()
 _unwritable: set[Path] = set()
 
@@ -23,7 +23,7 @@ def _digest(key: str, content: bytes) -> bytes:
 
 
 def _is_trusted(status: os.stat_result) -> bool:
-    """Whoever could have written a kernel could run code as this user."""
+    """Rejects a file that another user could have written, since loading it would run their code as this user."""
     return not hasattr(os, "geteuid") or (status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022)
 
 
@@ -38,7 +38,7 @@ def load(key: str) -> bytes | None:
     if digest != _digest(key, content):
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)  # The least recently used go first.
+        os.utime(path)  # Eviction goes by modification time, so mark the entry as recently used.
     return content
 
 
@@ -48,13 +48,13 @@ def save(key: str, content: bytes) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if next(_saves) % _SAVES_BETWEEN_TRIMS == 0:
             _trim()
-        descriptor, draft = tempfile.mkstemp(_SUFFIX, dir=folder)
+        descriptor, temporary = tempfile.mkstemp(_SUFFIX, dir=folder)
         try:
             with open(descriptor, "wb") as file:
                 file.write(_digest(key, content) + content)
-            os.replace(draft, folder / (key + _SUFFIX))
+            os.replace(temporary, folder / (key + _SUFFIX))
         finally:
-            Path(draft).unlink(missing_ok=True)
+            Path(temporary).unlink(missing_ok=True)
     except OSError as error:
         if folder not in _unwritable:
             _unwritable.add(folder)
@@ -62,13 +62,14 @@ def save(key: str, content: bytes) -> None:
 
 
 def _trim() -> None:
+    """Evicts the least recently used entries until the cache fits its size limit."""
     found = []
     for path in entries():
-        with contextlib.suppress(FileNotFoundError):  # Another process may be doing the same.
+        with contextlib.suppress(FileNotFoundError):  # Another process may have evicted it.
             found.append(((status := path.stat()).st_mtime, status.st_size, path))
     total = 0
     for _, size, path in sorted(found, reverse=True):
-        if (total := total + size) > _MOST_BYTES:
+        if (total := total + size) > _MAX_BYTES:
             path.unlink(missing_ok=True)
 
 

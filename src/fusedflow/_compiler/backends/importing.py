@@ -1,4 +1,4 @@
-"""Importing Numba when it is first needed. Ctrl-C would leave it half imported for good, so that waits."""
+"""Imports Numba lazily. Ctrl-C is deferred meanwhile, because it would leave Numba permanently half imported."""
 
 import importlib
 import signal

@@ -1,4 +1,4 @@
-"""A kernel's rows, cut into tiles."""
+"""The division of a kernel's row axes into tiles, which both back ends use."""
 
 from dataclasses import dataclass
 
@@ -8,12 +8,13 @@ from fusedflow._ir.spec import Shape
 
 @dataclass(frozen=True)
 class Tiles:
-    #: A tile's length along each row axis, and how many tiles there are along it.
+    #: The length of a tile along each row axis, and the number of tiles along that axis.
     tile: Shape
     counts: Shape
-    #: Tiles are dealt out in this many chunks, each of which has its own partial results.
+    #: The number of chunks into which the tiles are grouped. Each chunk has its own partial results.
     chunks: int
 
 
-def accumulates(nest: Nest) -> bool:
+def reduces_across_tiles(nest: Nest) -> bool:
+    """Returns whether the nest reduces over a row axis, and so needs partial results for each chunk."""
     return any(axis in nest.reduced for axis in nest.rows)

@@ -1,1 +1,1 @@
-"""The CPU back end: tiles, vector loops, LLVM code through Numba, and the launcher that shares out chunks."""
+"""The CPU back end: tiling, vectorisation, LLVM code generation, and the launcher that gives chunks to threads."""

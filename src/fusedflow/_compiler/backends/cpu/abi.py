@@ -1,22 +1,27 @@
-"""The agreement between kernels, the launcher and the runtime.
+"""The binary interface between kernels, the launcher and the runtime.
 
-A kernel is `int64 kernel(void **frame, int64 chunk, int64 thread)`. It returns its error word: 0, or the code
-of a failed requirement. The frame has a pointer for each number that `backends.frame` gives a `Memory`.
+A kernel is `int64 kernel(void **pointers, int64 chunk, int64 thread)`. It returns its error word: 0, or the code of a
+failed requirement. `pointers` is indexed by `Memory.array`, as numbered in `backends.kernel_args`.
 """
 
-# The first words of the block: the kernel's address, its number of chunks, whether they are taken last first, the
-# address of the mailboxes, whether to release the GIL, how many words of scratch the launcher is to provide, and how
-# many chunks the caller runs before it checks for signals.
+# The header of the parameter block, one word each:
+#   ENTRY             the kernel's address
+#   CHUNKS            its number of chunks
+#   BACKWARDS         whether chunks are claimed from last to first
+#   MAILBOXES         the address of the workers' mailboxes
+#   RELEASES_GIL      whether the launcher releases the GIL
+#   STACK_SCRATCH     how many words of scratch the launcher allocates on its stack
+#   CHUNKS_PER_CHECK  how many chunks the caller runs between checks for signals
 ENTRY, CHUNKS, BACKWARDS, MAILBOXES, RELEASES_GIL, OWN_SCRATCH, UNINTERRUPTED, BLOCK_HEADER = range(8)
 
 # The error word of a kernel that leaves a Python exception pending.
 RAISED = -1
 
-# The values of `chunk` for the parts that run once.
+# The values of `chunk` that select the parts which run once, before and after all chunks.
 BEFORE, AFTER = -1, -2
 
-# A worker's mailbox: a word for its state, and its lock's address. It fills a cache line.
+# A worker's mailbox holds its state and the address of its lock, and is padded to a cache line.
 STATE, LOCK, MAILBOX_WORDS = 0, 1, 8
 
-# A state is one of these, or the address of a job on offer.
+# A mailbox's state is one of these, or the address of a job that is offered to the worker.
 IDLE, ASLEEP, BUSY = range(3)

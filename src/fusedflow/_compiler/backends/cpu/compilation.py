@@ -1,8 +1,7 @@
-"""Numba's part: compiling kernels and the launcher to object code. Imported only when the cache lacks one."""
+"""Compiles kernels and the launcher to object code with Numba's code generator. Imported only on a cache miss."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -11,17 +10,20 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from fusedflow._compiler.backends.cpu.emitter import Emitter
 from fusedflow._compiler.backends.cpu.primitives import I64
-from fusedflow._compiler.backends.cpu.words import Word, Words
+from fusedflow._compiler.backends.cpu.words import Word, WordBuilder
 from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.statements import Statement
 
 
 class _Library(codegen.AOTCodeLibrary):  # type: ignore[misc]
-    """A kernel's loops come shaped and vectorised. Only a scan's scalar steps gain from more than three passes."""
+    """Runs a minimal pass pipeline, because a kernel's loops are already scheduled and vectorised.
+
+    Only the scalar steps of a sequential loop, such as a scan, gain from LLVM's `-O1` function passes.
+    """
 
     is_sequential = False
 
-    def _optimize_functions(self, module: Any) -> None:
+    def _optimize_functions(self, module: llvm.ModuleRef) -> None:
         module.data_layout = self._codegen._data_layout
         builder = self._codegen._pass_builder(opt=1)
         passes = builder.getFunctionPassManager() if self.is_sequential else llvm.create_new_function_pass_manager()
@@ -36,22 +38,22 @@ class _Library(codegen.AOTCodeLibrary):  # type: ignore[misc]
 
 
 class _Generator(codegen.JITCPUCodegen):  # type: ignore[misc]
-    """It leaves loading to us. Numba's engine calls back into Python, where a Ctrl-C would be lost."""
+    """Generates code without loading it: Numba's engine calls back into Python, where a Ctrl-C would be lost."""
 
     _library_class = _Library
 
-    def _add_module(self, _module: Any) -> None:
+    def _add_module(self, _module: llvm.ModuleRef) -> None:
         pass
 
 
 @functools.cache
-def _generator() -> Any:
+def _generator() -> _Generator:
     return _Generator("fusedflow")
 
 
 @global_compiler_lock  # type: ignore[untyped-decorator]
-def _compiled(name: str, count: int, emit: Callable[..., Any], is_sequential: bool = False) -> bytes:
-    """Object code for a function of `count` words, whose result is `emit(builder, *arguments)`.
+def _compile(name: str, count: int, emit: Callable[..., ir.Value], is_sequential: bool = False) -> bytes:
+    """Compiles a function of `count` 64-bit arguments that returns `emit(builder, *arguments)`.
 
     This skips Numba's front end, which would take half a second to load, and has nothing to add.
     """
@@ -69,15 +71,18 @@ def _compiled(name: str, count: int, emit: Callable[..., Any], is_sequential: bo
 def compile_kernel(
     statements: Sequence[Statement], failures: Mapping[Failure, int], fastmath: bool, is_sequential: bool, name: str
 ) -> bytes:
-    def emit(builder: ir.IRBuilder, frame: Any, chunk: Any, thread: Any) -> Any:
-        return Emitter(builder, {"frame": frame, "chunk": chunk, "thread": thread}, failures, fastmath).emit(statements)
+    def emit(builder: ir.IRBuilder, pointers: ir.Value, chunk: ir.Value, thread: ir.Value) -> ir.Value:
+        arguments = {"pointers": pointers, "chunk": chunk, "thread": thread}
+        return Emitter(builder, arguments, failures, fastmath).emit(statements)
 
-    return bytes(_compiled(name, 3, emit, is_sequential))
+    return bytes(_compile(name, 3, emit, is_sequential))
 
 
 def compile_words(function: Callable[..., Word], name: str) -> bytes:
-    def emit(builder: ir.IRBuilder, *arguments: Any) -> Any:
-        code = Words(builder)
-        return function(code, *map(code.of, arguments)).value
+    """Compiles a function that is written with the `Word` operations of `words`."""
 
-    return bytes(_compiled(name, function.__code__.co_argcount - 1, emit))
+    def emit(builder: ir.IRBuilder, *arguments: ir.Value) -> ir.Value:
+        code = WordBuilder(builder)
+        return function(code, *map(code.wrap, arguments)).value
+
+    return bytes(_compile(name, function.__code__.co_argcount - 1, emit))

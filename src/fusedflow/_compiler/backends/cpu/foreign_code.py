@@ -1,12 +1,13 @@
-"""Users' own functions, compiled by Numba. Kernels hold only their addresses, so none is ever cached stale."""
+"""Compiles users' own functions with Numba. Kernels get only their addresses, so a cached kernel is never stale."""
 
 import ctypes
 import re
 import types
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numba
+from numba.core.ccallback import CFunc
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
 from fusedflow._base.locations import Location
@@ -14,29 +15,42 @@ from fusedflow._ir.spec import DType
 
 COMPILE_ERRORS = (NumbaError, UnsupportedBytecodeError)
 
-# Kernels may call these for as long as the process lives.
-_compiled: list[Any] = []
+#: A function that Numba compiles on its first call.
+_Jitted = Callable[..., object]
+
+# This keeps the compiled functions alive, because kernels may call them until the process ends.
+_compiled: list[CFunc] = []
 
 
-def jitted(function: types.FunctionType) -> Any:
-    """With IEEE arithmetic and checked indices. Keyword-only parameters become the last positional ones."""
+def jitted(function: types.FunctionType) -> _Jitted:
+    """Wraps `function` in `numba.njit`, with IEEE arithmetic and bounds checks.
+
+    It modifies `function`, whose keyword-only parameters become its last positional ones.
+    """
     code = function.__code__
     if code.co_kwonlyargcount:
         names = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
         defaults = tuple((function.__kwdefaults__ or {}).get(name) for name in names)
         function.__code__ = code.replace(co_argcount=code.co_argcount + len(names), co_kwonlyargcount=0)
         function.__defaults__ = (*(function.__defaults__ or ()), *defaults)
-    return numba.njit(function, error_model="numpy", boundscheck=True, nogil=True)
+    dispatcher: _Jitted = numba.njit(function, error_model="numpy", boundscheck=True, nogil=True)
+    return dispatcher
 
 
-class OverElements(NamedTuple):
-    """`call(count, result, *operands)` takes the addresses of adjacent elements, and gives 1 if the body raised."""
+class ElementwiseLoop(NamedTuple):
+    """A compiled loop that applies a scalar function to contiguous arrays.
 
-    call: Any
+    `call(count, result, *operands)` takes the arrays' addresses, and returns 1 if the function raised, or else 0.
+    """
+
+    call: Callable[..., int]
     address: int
 
 
-def over_elements(body: Any, dtypes: Sequence[DType], result: DType, attributes: Iterable[Any]) -> OverElements:
+def over_elements(
+    body: _Jitted, dtypes: Sequence[DType], result: DType, attributes: Iterable[object]
+) -> ElementwiseLoop:
+    """Compiles a loop that calls `body` on one element of each operand, followed by the constant `attributes`."""
     constants = {f"k{place}": value for place, value in enumerate(attributes)}
     element_types = list(map(numba.from_dtype, dtypes))
     operands = [f"a{place}" for place in range(len(dtypes))]
@@ -54,12 +68,13 @@ def over_elements(count, result, {", ".join(operands)}):
     pointers = map(numba.types.CPointer, (numba.from_dtype(result), *element_types))
     _compiled.append(numba.cfunc(numba.int64(numba.int64, *pointers), error_model="numpy")(namespace["over_elements"]))
     address = _compiled[-1].address
+    assert address is not None
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, *[ctypes.c_void_p] * (len(dtypes) + 1))
-    return OverElements(prototype(address), address)
+    return ElementwiseLoop(prototype(address), address)
 
 
 def summary(error: Exception) -> tuple[str, Location | None]:
-    """The innermost cause in Numba's long report, and the line that it points at."""
+    """Extracts the innermost cause from Numba's long error message, and the source line that it points at."""
     text = re.sub(r"\x1b\[\d+m", "", str(error))
     lines = [line.strip(" >") for line in text.splitlines() if line.strip() and not line.startswith("Failed in")]
     cause = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]

@@ -1,4 +1,4 @@
-"""What is known of this machine's processor."""
+"""Properties of the host processor: its vector width, registers and caches."""
 
 import functools
 from pathlib import Path
@@ -6,14 +6,14 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 CACHE_LINE = 64
-_LARGEST_CACHE = 32 << 20
+_MAX_CACHE = 32 << 20
 # A Xeon's cores share their cache over a mesh, and writing to it is slower than streaming to memory.
-_LARGEST_XEON_CACHE = 8 << 20
+_MAX_XEON_CACHE = 8 << 20
 
 
 @functools.cache
 def description() -> str:
-    """Machine code is valid wherever this is equal."""
+    """Identifies the target. Machine code can be reused on any machine with the same description."""
     return f"{llvm.get_process_triple()} {llvm.get_host_cpu_name()} {llvm.get_host_cpu_features().flatten()}"
 
 
@@ -27,22 +27,23 @@ def vector_registers() -> int:
     return 32 if vector_bytes() == 64 else 16
 
 
-def streamed_bytes() -> int:
-    """The aligned piece in which a store goes round the cache.
+def nontemporal_alignment() -> int:
+    """Returns the alignment, in bytes, that a non-temporal store needs.
 
-    A whole line at once is fastest. Half a line is no faster than a quarter, for which more rows are aligned.
+    Storing a whole cache line at once is fastest. Half a line is no faster than a quarter, and more rows are aligned to
+    a quarter.
     """
     return CACHE_LINE if vector_bytes() == CACHE_LINE else 16
 
 
 @functools.cache
 def cache_bytes() -> int:
-    """How much of the last-level cache one program can count on. A very large one is shared among many."""
+    """Returns how much last-level cache one program can count on. It is capped, since a large cache is shared."""
     kilobytes = [
         int(size.read_text().strip("K\n")) for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")
     ]
     is_xeon = vector_bytes() == 64 and not name().startswith("znver")
-    return min(1024 * max(kilobytes, default=_LARGEST_CACHE), _LARGEST_XEON_CACHE if is_xeon else _LARGEST_CACHE)
+    return min(1024 * max(kilobytes, default=_MAX_CACHE), _MAX_XEON_CACHE if is_xeon else _MAX_CACHE)
 
 
 def name() -> str:

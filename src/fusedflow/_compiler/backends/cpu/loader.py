@@ -1,4 +1,4 @@
-"""Getting machine code into this process: from memory, from the disk cache, or from Numba.
+"""Loads machine code into this process, from the disk cache or by compiling it.
 
 Loading needs only llvmlite, so a process whose kernels are all cached never pays for importing Numba.
 """
@@ -7,18 +7,17 @@ import ctypes
 import functools
 import hashlib
 import inspect
-import logging  # noqa: F401 (It locks at a fork too, and must do so after us, since Numba logs.)
+import logging  # noqa: F401 (Its fork hook must take its lock after ours does, because Numba logs while compiling.)
 import os
 import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import llvmlite.binding as llvm
 
 from fusedflow._base.counters import COUNTS
-from fusedflow._compiler.backends import cache, cpu, frame
+from fusedflow._compiler.backends import cache, cpu, kernel_args
 from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.schedule import Schedule
 from fusedflow._compiler.backends.importing import import_numba
@@ -30,21 +29,21 @@ _addresses: dict[str, int] = {}
 _lock = threading.RLock()
 
 if hasattr(os, "register_at_fork"):
-    # A fork waits for a compile, or the child would inherit Numba's and LLVM's locks from a thread that it lacks.
+    # A fork waits for any compilation. Otherwise the child would inherit Numba's and LLVM's locks with no owner.
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @functools.cache
 def _environment() -> bytes:
-    """All that machine code depends on beside its listing: the processor, Python's ABI, and our own generators."""
+    """Hashes what machine code depends on besides its listing: the processor, LLVM, Python's ABI and our emitter."""
     sources = sorted(file for package in (scalar, cpu) for file in Path(package.__path__[0]).glob("*.py"))
-    sources.append(Path(inspect.getfile(frame)))
+    sources.append(Path(inspect.getfile(kernel_args)))
     facts = f"{host.description()} {llvm.llvm_version_info} {object.__basicsize__}"
     return hashlib.sha256(b"".join([facts.encode(), *(source.read_bytes() for source in sources)])).digest()
 
 
 @functools.cache
-def _engine() -> Any:
+def _engine() -> llvm.ExecutionEngine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     if sys.platform == "win32":
@@ -59,6 +58,7 @@ def _engine() -> Any:
 
 
 def _address(text: str, compile_as: Callable[[str], bytes], is_kernel: bool) -> int:
+    """Returns the address of the function that `text` identifies. A cache miss calls `compile_as(symbol)`."""
     key = hashlib.sha256(_environment() + text.encode()).hexdigest()[:40]
     if key in _addresses:
         return _addresses[key]
@@ -72,7 +72,8 @@ def _address(text: str, compile_as: Callable[[str], bytes], is_kernel: bool) -> 
             engine.add_object_file(llvm.ObjectFileRef.from_data(compiled))
             engine.finalize_object()
             _addresses[key] = engine.get_function_address(symbol)
-            COUNTS["kernels_loaded" if cached else "kernels_compiled"] += is_kernel
+            if is_kernel:
+                COUNTS["kernels_loaded" if cached else "kernels_compiled"] += 1
     return _addresses[key]
 
 
@@ -87,7 +88,7 @@ def kernel_address(schedule: Schedule, listing: Listing, fastmath: bool) -> int:
 
 @functools.cache
 def launcher_address(function: str) -> int:
-    """The address of `launch` or `serve`."""
+    """Returns the address of the compiled `launcher.launch` or `launcher.serve`."""
 
     def compile_as(name: str) -> bytes:
         from fusedflow._compiler.backends.cpu import compilation, launcher
@@ -98,6 +99,8 @@ def launcher_address(function: str) -> int:
 
 
 class _MethodDefinition(ctypes.Structure):
+    """CPython's `PyMethodDef`."""
+
     _fields_ = (
         ("name", ctypes.c_char_p),
         ("function", ctypes.c_void_p),
@@ -106,16 +109,16 @@ class _MethodDefinition(ctypes.Structure):
     )
 
 
-_FAST_CALL = 0x80
+_METH_FASTCALL = 0x80
 _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
-_LAUNCH = _MethodDefinition(b"kernel", None, _FAST_CALL, None)
+_LAUNCH = _MethodDefinition(b"kernel", None, _METH_FASTCALL, None)
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_LAUNCH))  # Built-ins point at it until the interpreter is gone.
 
 
 def launcher(parameters: Array) -> Callable[..., int]:
-    """A call through ctypes would take ten times as long as this built-in does."""
+    """Returns a built-in function that launches the kernel of this parameter block. ctypes is ten times slower."""
     _LAUNCH.function = launcher_address("launch")
     builtin: Callable[..., int] = _new_builtin(ctypes.addressof(_LAUNCH), parameters, None)
     return builtin

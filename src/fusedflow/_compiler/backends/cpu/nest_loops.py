@@ -1,17 +1,25 @@
-"""The loops that run one nest on one tile."""
+"""Generates the loops that run one nest on one tile."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from fusedflow._compiler.backends.addresses import ZERO, Addresses, Corner, Shift
-from fusedflow._compiler.backends.cpu.nontemporal import Streams
+from fusedflow._compiler.backends.addresses import ZERO, Addresses, Shift, TileBounds
+from fusedflow._compiler.backends.cpu.nontemporal import NontemporalStores
 from fusedflow._compiler.backends.cpu.prefetching import Prefetches
-from fusedflow._compiler.backends.cpu.vectors import NO_VECTORS, Vectors
-from fusedflow._compiler.backends.folds import Fold, Partials, bank, banking, begin, plain_terms
-from fusedflow._compiler.backends.frame import Frame
-from fusedflow._compiler.backends.tiles import accumulates
+from fusedflow._compiler.backends.cpu.vectorization import SCALAR, Vectorization
+from fusedflow._compiler.backends.kernel_args import KernelArgs
+from fusedflow._compiler.backends.reductions import (
+    Accumulator,
+    PartialResults,
+    flush,
+    initialize,
+    steps_per_flush,
+    with_flushes,
+)
+from fusedflow._compiler.backends.tiles import reduces_across_tiles
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.nests import SHORT, Access, Nest, Sink
 from fusedflow._ir.op import State
@@ -30,31 +38,32 @@ from fusedflow._ir.statements import (
     new_index,
 )
 
-# In registers. On a shorter row, wide steps save less than setting them up and folding them down takes.
+# On a row shorter than this many registers, a wide loop saves less than it costs to set up and reduce its accumulators.
 _SHORT_ROW = 9
 
 
-def _whole_steps_end(start: Expr, stop: Expr, lanes: int) -> Expr:
+def _whole_vectors_end(start: Expr, stop: Expr, lanes: int) -> Expr:
+    """Returns where the last whole vector in the range ends. `lanes` is a power of two."""
     return stop - ((stop - start) & (lanes - 1))
 
 
-def _loops(index: Expr, start: Expr, stop: Expr, body: Callable[[int], Block], vectors: Vectors) -> Block:
-    """`body(lanes)` in each width of vector in turn, and then under a mask."""
+def _vector_loops(index: Expr, start: Expr, stop: Expr, body: Callable[[int], Block], vectors: Vectorization) -> Block:
+    """Returns a loop of `body(lanes)` for each vector width, widest first, and a masked loop for the remainder."""
     loops: Block = []
-    at = start
+    done = start
     for lanes in vectors.widths:
-        end = _whole_steps_end(start, stop, lanes)
-        loops.append(For(index, at, end, body(lanes), lanes=lanes))
-        at = end
-    lanes = vectors.native
+        end = _whole_vectors_end(start, stop, lanes)
+        loops.append(For(index, done, end, body(lanes), lanes=lanes))
+        done = end
+    lanes = vectors.register_lanes
     return [
         *loops,
-        For(index, at, stop, body(lanes), 1, lanes, is_masked=lanes > 1, is_remainder=lanes in vectors.widths),
+        For(index, done, stop, body(lanes), 1, lanes, is_masked=lanes > 1, is_remainder=lanes in vectors.widths),
     ]
 
 
-def _neighbours(nest: Nest, axis: int) -> list[list[Sink]]:
-    """Its stores, with those together that an unrolled axis makes side by side."""
+def _interleaved_groups(nest: Nest, axis: int) -> list[list[Sink]]:
+    """Groups the nest's stores. Those that unrolling has made adjacent in memory form one interleaved store."""
     groups: list[list[Sink]] = []
     for sink in (sink for sink in nest.sinks if not sink.reduction):
         buffer, (offset, strides), is_indirect = sink.target
@@ -67,183 +76,225 @@ def _neighbours(nest: Nest, axis: int) -> list[list[Sink]]:
     return groups
 
 
-class NestLoops:
-    def __init__(
-        self, frame: Frame, nest: Nest, vectors: Vectors, corner: Corner = (), prefetches: Prefetches | None = None
-    ) -> None:
-        self._frame, self._nest, self._vectors = frame, nest, vectors
-        stored = _neighbours(nest, vectors.axis)
-        self._at, self._streams = Addresses(frame, nest, corner), Streams(frame, nest, vectors, stored)
+class NestLoops(NamedTuple):
+    #: Runs the nest on one tile.
+    statements: Block
+    #: Resets a chunk's partial results, before its first tile.
+    prologue: Block
+    #: Combines the partial results, after the last chunk.
+    epilogue: Block
+
+
+def schedule_nest(
+    args: KernelArgs,
+    nest: Nest,
+    vectors: Vectorization,
+    tile_bounds: TileBounds = (),
+    prefetches: Prefetches | None = None,
+) -> NestLoops:
+    """Generates the loops of `nest` over one tile, or over all of its points if no bounds are given."""
+    return _NestScheduler(args, nest, vectors, tile_bounds).build(prefetches)
+
+
+class _NestScheduler:
+    def __init__(self, args: KernelArgs, nest: Nest, vectors: Vectorization, tile_bounds: TileBounds) -> None:
+        self._args, self._nest, self._vectors = args, nest, vectors
+        self._store_groups = _interleaved_groups(nest, vectors.axis)
+        self._addresses = Addresses(args, nest, tile_bounds)
+        self._nontemporal = NontemporalStores(args, nest, vectors, self._store_groups)
         self._order = vectors.loop_order(nest)
         self._kept = [axis for axis in self._order if axis not in nest.reduced]
-        #: Each load stands just inside the last loop that moves it.
+        self._reductions = [sink for sink in nest.sinks if sink.reduction]
+        self._partials = PartialResults.allocate(args, nest) if reduces_across_tiles(nest) else None
+        #: Each load is hoisted to the innermost loop whose index it uses. Axis -1 is outside all loops.
         self._loads: dict[int, dict[Expr, None]] = defaultdict(dict)
         self._panels: dict[Access, Store] = {}
-        self._folding = [sink for sink in nest.sinks if sink.reduction]
-        self._partials = Partials(frame, nest) if accumulates(nest) else None
-        #: What a chunk does before its first tile, and what is done after the last chunk.
-        self.opening: Block = []
-        self.closing: Block = []
-
-        # Past the last row, a jammed copy repeats that row, and its result is dropped.
+        #: The row offset and the lowered terms of each copy of the body that unroll-and-jam makes.
         self._shifts: list[Shift] = [None]
-        for copy in range(1, vectors.jam):
-            left = self._at.bounds[vectors.reuse_axis][1] - self._at.indices[vectors.reuse_axis]
-            self._shifts.append((vectors.reuse_axis, at_most(left - 1, copy)))
+        self._copies: list[Mapping[Expr, Expr]] = []
+        self._stores: Block = []
+
+    def build(self, prefetches: Prefetches | None) -> NestLoops:
+        self._unroll_and_jam()
+        self._stores += map(self._store, self._store_groups)
+        if prefetches:
+            self._stores += prefetches.statements(self._nest, self._addresses)
+        prologue: Block = [self._partials.initialize()] if self._partials else []
+        epilogue = self._combine_partials(self._partials) if self._partials else []
+        return NestLoops([*self._hoisted_loads(-1), *self._kept_loops(self._kept, 1)], prologue, epilogue)
+
+    def _unroll_and_jam(self) -> None:
+        """Lowers the terms once per jammed row. A copy past the last row repeats it, and its result is dropped."""
+        axis = self._vectors.reuse_axis
+        for copy in range(1, self._vectors.jam):
+            left = self._addresses.bounds[axis][1] - self._addresses.indices[axis]
+            self._shifts.append((axis, at_most(left - 1, copy)))
         rewriter = Rewriter()
         leaves: dict[tuple[Access, Shift], Expr] = {}
-        self._copies = [
-            rewriter(nest.terms, functools.partial(self._leaf, shift=shift, known=leaves), gathered)
-            for shift in self._shifts
-        ]
-        self._stores: Block = list(map(self._store, stored))
-        self._stores += prefetches.of(nest, self._at) if prefetches else []
-        if self._partials:
-            self._combine(self._partials)
-        self.statements = [*self._loaded(-1), *self._kept_loops(self._kept, 1)]
+        for shift in self._shifts:
+            lower = functools.partial(self._lower_leaf, shift=shift, known=leaves)
+            self._copies.append(rewriter(self._nest.terms, lower, gathered))
 
-    def _leaf(self, leaf: Expr, shift: Shift, known: dict[tuple[Access, Shift], Expr]) -> Expr:
+    def _lower_leaf(self, leaf: Expr, shift: Shift, known: dict[tuple[Access, Shift], Expr]) -> Expr:
         if leaf.op == "position":
-            return self._at.position(leaf.payload, shift)
+            return self._addresses.linear_index(leaf.payload, shift)
         if leaf.op != "read":
-            return self._frame.fixed(leaf)
+            return self._args.lower_invariant(leaf)
         access, strides = leaf.payload, leaf.payload.address.strides
         key = access, shift if shift and strides[shift[0]] else None
         if key not in known:
-            memory, index = self._panel(access) if access in self._vectors.packed else self._at.of(access, shift)
+            is_packed = access in self._vectors.packed
+            memory, index = self._panel(access) if is_packed else self._addresses.locate(access, shift)
             known[key] = memory[index]
             if not access.is_indirect:
                 self._loads[[-1, *(axis for axis in self._order if strides[axis])][-1]][known[key]] = None
         return known[key]
 
-    def _loaded(self, axis: int) -> Block:
+    def _hoisted_loads(self, axis: int) -> Block:
         return [Let(load) for load in self._loads[axis]]
 
     def _store(self, sinks: Sequence[Sink]) -> Store | Interleave:
-        (memory, index), new, sink = self._at.of(sinks[0].target), self._copies[0], sinks[0]
-        streams = self._streams.condition(sink.target)
+        (memory, index), new, sink = self._addresses.locate(sinks[0].target), self._copies[0], sinks[0]
+        nontemporal = self._nontemporal.condition(sink.target)
         if len(sinks) > 1:
-            return Interleave(memory, index, [new[member.terms[0]] for member in sinks], streams)
+            return Interleave(memory, index, [new[member.terms[0]] for member in sinks], nontemporal)
         if sink.target.is_indirect:
             return Store(memory, index + new[sink.terms[1]], new[sink.terms[0]])
-        return Store(memory, index, new[sink.terms[0]], streams)
+        return Store(memory, index, new[sink.terms[0]], nontemporal)
 
-    # Panels
+    # Packing: as in BLAS, an operand that many rows reuse is first copied to a contiguous panel.
 
     def _panel(self, access: Access) -> tuple[Memory, Expr]:
         if access not in self._panels:
-            (folded,), lanes = self._nest.reduced, self._vectors.lanes
-            index, size = self._at.indices[folded] - self._at.bounds[folded][0], self._frame.span(self._nest, folded)
-            if folded != self._vectors.axis:
+            (reduced,), lanes = self._nest.reduced, self._vectors.lanes
+            index = self._addresses.indices[reduced] - self._addresses.bounds[reduced][0]
+            size = self._args.tile_extent(self._nest, reduced)
+            if reduced != self._vectors.axis:
                 index, size = index * lanes + LANE, size * lanes
-            memory, place = self._at.of(access)
-            self._panels[access] = Store(self._frame.thread_scratch(memory.dtype, size), index, memory[place])
+            memory, place = self._addresses.locate(access)
+            self._panels[access] = Store(self._args.thread_scratch(memory.dtype, size), index, memory[place])
         return self._panels[access].memory, self._panels[access].index
 
     def _packing(self) -> Block:
-        folded = self._order[-1]
-        return [For(self._at.indices[folded], *self._at.bounds[folded], [*self._panels.values()])] * bool(self._panels)
+        return [self._scalar_loop(self._order[-1], [*self._panels.values()])] if self._panels else []
 
     # Loops
 
+    def _scalar_loop(self, axis: int, body: Block) -> For:
+        return For(self._addresses.indices[axis], *self._addresses.bounds[axis], body)
+
     def _kept_loops(self, axes: Sequence[int], lanes: int) -> Block:
+        """Returns the loops over `axes`, which are not reduced, with the reduction loops or the stores inside them."""
         if not axes:
-            return self._folded_loops(lanes) if self._folding else self._stores
+            return self._reduction_loops(lanes) if self._reductions else self._stores
         (axis, *inner), vectors = axes, self._vectors
-        index, (start, stop) = self._at.indices[axis], self._at.bounds[axis]
+        index, (start, stop) = self._addresses.indices[axis], self._addresses.bounds[axis]
 
         @functools.cache
         def body(lanes: int) -> Block:
-            return [*self._loaded(axis), *self._kept_loops(inner, lanes)]
+            return [*self._hoisted_loads(axis), *self._kept_loops(inner, lanes)]
 
-        if axis == vectors.axis and self._streams.lead:
-            return self._peeled_loops(self._streams.lead, body(1))
+        if axis == vectors.axis and self._nontemporal.peel_target:
+            return self._peeled_loops(self._nontemporal.peel_target, body(1))
         if axis == vectors.axis:
-            return _loops(index, start, stop, body if self._folding else lambda _: body(1), vectors)
+            return _vector_loops(index, start, stop, body if self._reductions else lambda _: body(1), vectors)
         if axis == vectors.reuse_axis:
             return [*self._packing(), For(index, start, stop, body(lanes), vectors.jam)]
         return [For(index, start, stop, body(lanes))]
 
     def _peeled_loops(self, target: Access, body: Block) -> Block:
-        """A row in two parts, of which the second is aligned for `target`. Unless it peels, the first is skipped."""
+        """Splits a row into a peeled head, which may be skipped, and a remainder that is aligned for `target`."""
         axis, part = self._vectors.axis, new_index()
-        index, (start, stop) = self._at.indices[axis], self._at.bounds[axis]
-        first = Addresses(self._frame, self._nest, indices=[start if at is index else at for at in self._at.indices])
-        peels = self._frame.flag(self._streams.peels)
-        cut = select(peels, at_most(start + self._streams.to_alignment(first.of(target)[1]), stop), start)
+        index, (start, stop) = self._addresses.indices[axis], self._addresses.bounds[axis]
+        first = Addresses(self._args, self._nest, indices=[start if i is index else i for i in self._addresses.indices])
+        peels = self._args.bool_param(self._nontemporal.peels)
+        cut = select(peels, at_most(start + self._nontemporal.to_alignment(first.locate(target)[1]), stop), start)
         is_second = part > 0
         bounds = select(is_second, cut, start), select(is_second, stop, cut)
-        return [For(part, select(peels, ZERO, 1), like(2, ZERO), _loops(index, *bounds, lambda _: body, self._vectors))]
+        loops = _vector_loops(index, *bounds, lambda _: body, self._vectors)
+        return [For(part, select(peels, ZERO, 1), like(2, ZERO), loops)]
 
-    def _folded_loops(self, lanes: int) -> Block:
+    def _reduction_loops(self, lanes: int) -> Block:
         *outer, axis = self._order[len(self._kept) :]
         if axis == self._vectors.axis:
-            folds = [Fold(sink, self._vectors.native) for sink in self._folding]
-            body = self._across_lanes(axis, folds, is_repeated=bool(outer))
+            accs = [Accumulator(sink, self._vectors.register_lanes) for sink in self._reductions]
+            body = self._vector_reduction(axis, accs, is_repeated=bool(outer))
         else:
-            folds = [Fold(sink, lanes) for _ in self._copies for sink in self._folding]
-            loop = For(self._at.indices[axis], *self._at.bounds[axis], self._step(axis, folds))
-            body = [banking(loop, folds, is_repeated=bool(outer))]
+            accs = [Accumulator(sink, lanes) for _ in self._copies for sink in self._reductions]
+            loop = self._scalar_loop(axis, self._reduction_body(axis, accs))
+            body = [with_flushes(loop, accs, is_repeated=bool(outer))]
         for axis in reversed(outer):
-            body = [For(self._at.indices[axis], *self._at.bounds[axis], [*self._loaded(axis), *body])]
-        results = iter([fold.result(lanes) for fold in folds])
+            body = [self._scalar_loop(axis, [*self._hoisted_loads(axis), *body])]
+        results = iter([acc.result(lanes) for acc in accs])
         for copy, shift in enumerate(self._shifts):
-            delivery = self._deliver([next(results) for _ in self._folding], shift)
-            body += [If(shift[1].eq(copy), delivery)] if shift else delivery
-        return [*begin(folds), *body]
+            writes = self._write_results([next(results) for _ in self._reductions], shift)
+            body += [If(shift[1].eq(copy), writes)] if shift else writes
+        return [*initialize(accs), *body]
 
-    def _step(self, axis: int, folds: Sequence[Fold]) -> Block:
-        body = [*self._loaded(axis), *self._stores]
-        for place, fold in enumerate(folds):
-            new = self._copies[place // len(self._folding)]
-            in_order = len(self._nest.reduced) == 1 and fold.sink.terms[-1].op == "position"
-            body += fold.add(tuple(new[term] for term in fold.sink.terms), in_order)
+    def _reduction_body(self, axis: int, accs: Sequence[Accumulator]) -> Block:
+        """Returns the body of the innermost reduction loop."""
+        body = [*self._hoisted_loads(axis), *self._stores]
+        for place, acc in enumerate(accs):
+            new = self._copies[place // len(self._reductions)]
+            in_order = len(self._nest.reduced) == 1 and acc.sink.terms[-1].op == "position"
+            body += acc.add(tuple(new[term] for term in acc.sink.terms), in_order)
         return body
 
-    def _across_lanes(self, axis: int, folds: Sequence[Fold], is_repeated: bool) -> Block:
-        """Each block of wide steps is folded down to one register, so a short row pays for no more than that."""
-        index, (start, stop), lanes = self._at.indices[axis], self._at.bounds[axis], self._vectors.lanes
+    def _vector_reduction(self, axis: int, accs: Sequence[Accumulator], is_repeated: bool) -> Block:
+        """Reduces along the vector axis with several accumulators, and combines them after each block.
+
+        Short rows skip the wide loop.
+        """
+        index, (start, stop), lanes = self._addresses.indices[axis], self._addresses.bounds[axis], self._vectors.lanes
         if not self._vectors.widths:
-            loop = For(index, start, stop, self._step(axis, folds), lanes=lanes, is_masked=True)
-            return [banking(loop, folds, is_repeated)]
-        wide = [Fold(fold.sink, lanes, banks=False) for fold in folds]
-        block, length, whole = new_index(), plain_terms(folds) * lanes, _whole_steps_end(start, stop, lanes)
+            loop = For(index, start, stop, self._reduction_body(axis, accs), lanes=lanes, is_masked=True)
+            return [with_flushes(loop, accs, is_repeated)]
+        wide = [Accumulator(acc.sink, lanes, compensate=False) for acc in accs]
+        block, length, whole = new_index(), steps_per_flush(accs) * lanes, _whole_vectors_end(start, stop, lanes)
         if len(self._vectors.widths) > 1:
-            whole = select(stop - start < _SHORT_ROW * self._vectors.native, start, whole)
-        narrow = self._step(axis, folds)
+            whole = select(stop - start < _SHORT_ROW * self._vectors.register_lanes, start, whole)
+        narrow = self._reduction_body(axis, accs)
         blocks = [
-            *([If(block > start, banks)] if (banks := bank(folds)) else []),
-            *begin(wide),
-            For(index, block, at_most(block + length, whole), self._step(axis, wide), lanes=lanes),
-            *(s for fold, part in zip(folds, wide, strict=True) for s in fold.add(part.result(fold.lanes))),
+            *([If(block > start, flushes)] if (flushes := flush(accs)) else []),
+            *initialize(wide),
+            For(index, block, at_most(block + length, whole), self._reduction_body(axis, wide), lanes=lanes),
+            *(s for acc, part in zip(accs, wide, strict=True) for s in acc.add(part.result(acc.lanes))),
         ]
         return [
-            *(bank(folds) if is_repeated else []),
+            *(flush(accs) if is_repeated else []),
             For(block, start, whole, blocks, length),
-            *_loops(index, whole, stop, lambda _: narrow, replace(self._vectors, widths=self._vectors.widths[1:])),
+            *_vector_loops(
+                index, whole, stop, lambda _: narrow, replace(self._vectors, widths=self._vectors.widths[1:])
+            ),
         ]
 
     # Results
 
-    def _deliver(self, results: Sequence[State], shift: Shift) -> Block:
+    def _write_results(self, results: Sequence[State], shift: Shift) -> Block:
+        """Writes finished reductions to their targets, or accumulates them into the chunk's partial results."""
         if not self._partials:
-            pairs = zip(self._folding, results, strict=True)
-            return [Store(*self._at.of(sink.target, shift), state[-1]) for sink, state in pairs]
-        return [s for number, state in enumerate(results) for s in self._partials.add(number, state, self._at, shift)]
+            pairs = zip(self._reductions, results, strict=True)
+            return [Store(*self._addresses.locate(sink.target, shift), state[-1]) for sink, state in pairs]
+        return [
+            s for number, state in enumerate(results) for s in self._partials.add(number, state, self._addresses, shift)
+        ]
 
-    def _combine(self, partials: Partials) -> None:
-        frame, kept = self._frame, sorted(self._kept)
-        # These loops run seldom, so one masked register at a time will do.
-        lanes = (self._vectors if kept else NO_VECTORS).native
-        at, chunk = Addresses(frame, self._nest), new_index()
-        folds = [Fold(sink, lanes) for sink in self._folding]
-        adding = [s for fold, state in zip(folds, partials.states(chunk, at), strict=True) for s in fold.add(state)]
-        self.opening = [partials.opening()]
-        self.closing = [
-            *begin(folds),
-            banking(For(chunk, ZERO, frame.integer(frame.tiles.chunks), adding), folds),
-            *(Store(*at.of(fold.sink.target), fold.result(lanes)[-1]) for fold in folds),
+    def _combine_partials(self, partials: PartialResults) -> Block:
+        """Returns the loops that reduce the partial results of all chunks into the targets."""
+        args, kept = self._args, sorted(self._kept)
+        # These loops run once per call, so a single masked loop is fast enough.
+        lanes = (self._vectors if kept else SCALAR).register_lanes
+        addresses, chunk = Addresses(args, self._nest), new_index()
+        accs = [Accumulator(sink, lanes) for sink in self._reductions]
+        updates = [
+            s for acc, state in zip(accs, partials.states(chunk, addresses), strict=True) for s in acc.add(state)
+        ]
+        body: Block = [
+            *initialize(accs),
+            with_flushes(For(chunk, ZERO, args.int_param(args.tiles.chunks), updates), accs),
+            *(Store(*addresses.locate(acc.sink.target), acc.result(lanes)[-1]) for acc in accs),
         ]
         for axis in reversed(kept):
-            pace = lanes if axis == kept[-1] else 1
-            self.closing = [For(at.indices[axis], *at.bounds[axis], self.closing, lanes=pace, is_masked=pace > 1)]
+            width = lanes if axis == kept[-1] else 1
+            body = [For(addresses.indices[axis], *addresses.bounds[axis], body, lanes=width, is_masked=width > 1)]
+        return body

@@ -1,46 +1,65 @@
-"""Which stores go round the cache."""
+"""Chooses which stores are non-temporal (streaming), and so bypass the cache."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from fusedflow._compiler.backends.cpu import host
-from fusedflow._compiler.backends.cpu.vectors import Vectors
-from fusedflow._compiler.backends.frame import Frame
+from fusedflow._compiler.backends.cpu.vectorization import Vectorization
+from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import SHORT, Access, Nest, Sink
 from fusedflow._ir.scalar.expr import Expr
 
-# Streaming to part of a cache line is slow, so the lines at the ends of a run must be few among the rest.
-_SHORTEST_STREAM = 2048
-# A processor has only a few buffers in which to gather such lines.
-_MOST_STREAMS = 4
+# Streaming to part of a cache line is slow, so a contiguous run must be long enough to amortise its two ends.
+_MIN_STREAM_BYTES = 2048
+# A processor has only a few write-combining buffers.
+_MAX_STREAMS = 4
 
 
-class Streams:
-    """Which of a nest's stores go round the cache."""
+class NontemporalStores:
+    """Decides which of a nest's stores are non-temporal.
 
-    def __init__(self, frame: Frame, nest: Nest, vectors: Vectors, stored: Sequence[Sequence[Sink]]) -> None:
-        """The sinks in each group of `stored` lie side by side, and the first stands for them all."""
-        self._frame, self._nest, self._vectors = frame, nest, vectors
-        groups = stored if len(stored) <= _MOST_STREAMS else ()
-        self._able = [group[0].target for group in groups if self._is_able(group[0].target, len(group))]
-        self._wanted = [target for target in self._able if self._is_worthwhile(target)]
-        #: The store that may be aligned by peeling a few elements from each row. Sizes have no say in the code.
-        self.lead = next(filter(self._may_be_unaligned, self._able[:1]), None)
-        self.peels = self.lead is not None and self._needs_peeling(self.lead)
+    Eligibility depends only on structure, and shapes the code. Profitability depends on sizes, and is a parameter.
+    Each group in `stored` is one interleaved store, which its first sink represents.
+    """
+
+    def __init__(self, args: KernelArgs, nest: Nest, vectors: Vectorization, stored: Sequence[Sequence[Sink]]) -> None:
+        self._args, self._nest, self._vectors, self._stored = args, nest, vectors, stored
+
+    @cached_property
+    def _eligible(self) -> list[Access]:
+        groups = self._stored if len(self._stored) <= _MAX_STREAMS else ()
+        return [group[0].target for group in groups if self._is_eligible(group[0].target, len(group))]
+
+    @cached_property
+    def _profitable(self) -> list[Access]:
+        return [target for target in self._eligible if self._is_profitable(target)]
+
+    @cached_property
+    def peel_target(self) -> Access | None:
+        """The store that loop peeling could align, if any. The choice does not depend on sizes."""
+        return next(filter(self._may_be_unaligned, self._eligible[:1]), None)
+
+    @cached_property
+    def peels(self) -> bool:
+        """Whether, at these sizes, the first few elements of each row are peeled off."""
+        return self.peel_target is not None and self._needs_peeling(self.peel_target)
 
     def condition(self, target: Access) -> Expr | None:
-        """A parameter that says whether stores to `target` are streamed. None if they never could be."""
-        if target not in self._able:
+        """Returns a parameter that is true if stores to `target` are non-temporal, or None if it is not eligible."""
+        if target not in self._eligible:
             return None
-        is_aligned = target.address == self.lead.address if self.lead and self.peels else self._is_aligned(target)
-        return self._frame.flag(target in self._wanted and is_aligned)
+        is_aligned = (
+            target.address == self.peel_target.address if self.peel_target and self.peels else self._is_aligned(target)
+        )
+        return self._args.bool_param(target in self._profitable and is_aligned)
 
     def to_alignment(self, index: Expr) -> Expr:
-        """The elements from `index` to the next aligned one. A large result itself starts on a page."""
-        return -index & (host.streamed_bytes() // min(map(_itemsize, self._able)) - 1)
+        """Returns the distance from `index` to the next aligned element. A large output starts on a page boundary."""
+        return -index & (host.nontemporal_alignment() // min(map(_itemsize, self._eligible)) - 1)
 
-    def _is_able(self, target: Access, members: int) -> bool:
-        kernel, nest, vectors = self._frame.kernel, self._nest, self._vectors
+    def _is_eligible(self, target: Access, members: int) -> bool:
+        kernel, nest, vectors = self._args.kernel, self._nest, self._vectors
         is_innermost = vectors.lanes > 1 and vectors.loop_order(nest)[-1] == vectors.axis
         is_adjacent = is_innermost and target.address.strides[vectors.axis] == members
         is_suited = nest.rows and is_adjacent and _itemsize(target) >= 4
@@ -48,28 +67,28 @@ class Streams:
             return False
         return not any(access.buffer is target.buffer for other in kernel.nests for access in other.reads)
 
-    def _is_worthwhile(self, target: Access) -> bool:
-        kernel, nest, itemsize = self._frame.kernel, self._nest, _itemsize(target)
+    def _is_profitable(self, target: Access) -> bool:
+        kernel, nest, itemsize = self._args.kernel, self._nest, _itemsize(target)
         run = members = target.address.strides[self._vectors.axis]
         for axis in reversed(self._vectors.loop_order(nest)):
             if target.address.strides[axis] == run:
-                run *= self._frame.span(nest, axis)
+                run *= self._args.tile_extent(nest, axis)
         is_large = _exceeds_cache(kernel) and SHORT * nest.points * members * itemsize > host.cache_bytes()
         fills_lines = self._is_aligned(target, host.CACHE_LINE) and not run * itemsize % host.CACHE_LINE
-        return is_large and (fills_lines or run * itemsize >= _SHORTEST_STREAM)
+        return is_large and (fills_lines or run * itemsize >= _MIN_STREAM_BYTES)
 
     def _is_aligned(self, target: Access, size: int = 0) -> bool:
         offset, strides = target.address
         steps = [stride for axis, stride in enumerate(strides) if axis != self._vectors.axis]
-        return not any(step * _itemsize(target) % (size or host.streamed_bytes()) for step in (offset, *steps))
+        return not any(step * _itemsize(target) % (size or host.nontemporal_alignment()) for step in (offset, *steps))
 
     def _may_be_unaligned(self, target: Access) -> bool:
         offset, strides = target.address
         return not self._nest.reduced and strides[self._vectors.axis] == 1 and (len(strides) > 1 or offset != 0)
 
     def _needs_peeling(self, target: Access) -> bool:
-        is_long = self._frame.span(self._nest, self._vectors.axis) * _itemsize(target) >= _SHORTEST_STREAM
-        return is_long and target in self._wanted and not self._is_aligned(target)
+        is_long = self._args.tile_extent(self._nest, self._vectors.axis) * _itemsize(target) >= _MIN_STREAM_BYTES
+        return is_long and target in self._profitable and not self._is_aligned(target)
 
 
 def _itemsize(access: Access) -> int:

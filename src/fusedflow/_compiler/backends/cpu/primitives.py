@@ -1,7 +1,6 @@
-"""The scalar primitives as LLVM instructions. Each works alike on scalars and on vectors."""
+"""Lowers the scalar primitives to LLVM instructions. Each works alike on scalars and on vectors."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from llvmlite import ir
 
@@ -27,35 +26,36 @@ _INTRINSICS = {name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint",
 _INTRINSICS |= {"abs": "fabs", "popcount": "ctpop"}
 
 
-def element_type(dtype: DType) -> Any:
+def element_type(dtype: DType) -> ir.Type:
     if dtype.kind == "f":
         return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
     return I1 if dtype.kind == "b" else ir.IntType(8 * dtype.itemsize)
 
 
-def lanes_of(value: Any) -> int:
+def lanes_of(value: ir.Value) -> int:
     return value.type.count if isinstance(value.type, ir.VectorType) else 1
 
 
-def widened(element: Any, lanes: int) -> Any:
+def vector_type(element: ir.Type, lanes: int) -> ir.Type:
     return ir.VectorType(element, lanes) if lanes > 1 else element
 
 
-def constant(expr: Expr) -> Any:
+def constant(expr: Expr) -> ir.Constant:
     return ir.Constant(element_type(expr.dtype), literal_value(expr))
 
 
 class _Splat(ir.Constant):  # type: ignore[misc]
-    """llvmlite would spell out every lane."""
+    """A constant vector in LLVM's short `splat` syntax. llvmlite would print every lane."""
 
-    def __init__(self, vector: Any, element: Any) -> None:
+    def __init__(self, vector: ir.VectorType, element: ir.Constant) -> None:
         self.type, self.constant = vector, element
 
     def _get_reference(self) -> str:
         return f"splat ({self.constant})"
 
 
-def splat(builder: ir.IRBuilder, value: Any, lanes: int) -> Any:
+def splat(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
+    """Broadcasts a scalar to `lanes` lanes. A value that is wide enough already is returned unchanged."""
     if lanes_of(value) >= lanes:
         return value
     vector = ir.VectorType(value.type, lanes)
@@ -65,24 +65,25 @@ def splat(builder: ir.IRBuilder, value: Any, lanes: int) -> Any:
     return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, lanes), None))
 
 
-def call(builder: ir.IRBuilder, name: str, result: Any, args: Sequence[Any]) -> Any:
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, args: Sequence[ir.Value]) -> ir.Value:
+    """Calls an intrinsic or an external function, and declares it on first use."""
     function = builder.module.globals.get(name)
     if function is None:
         function = ir.Function(builder.module, ir.FunctionType(result, [arg.type for arg in args]), name)
     return builder.call(function, args)
 
 
-def suffix(llvm_type: Any) -> str:
-    """How an overloaded intrinsic's name spells a type."""
+def suffix(llvm_type: ir.Type) -> str:
+    """Returns the mangled form of a type in the name of an overloaded intrinsic, such as `v4f64`."""
     if isinstance(llvm_type, ir.VectorType):
         return f"v{llvm_type.count}{llvm_type.element.intrinsic_name}"
     return str(llvm_type.intrinsic_name)
 
 
-def emit_primitive(builder: ir.IRBuilder, expr: Expr, args: Sequence[Any], flags: Sequence[str]) -> Any:
+def emit_primitive(builder: ir.IRBuilder, expr: Expr, args: Sequence[ir.Value], flags: Sequence[str]) -> ir.Value:
     lanes = max(map(lanes_of, args))
     args = [splat(builder, arg, lanes) for arg in args]
-    op, source, result = expr.op, expr.args[0].dtype, widened(element_type(expr.dtype), lanes)
+    op, source, result = expr.op, expr.args[0].dtype, vector_type(element_type(expr.dtype), lanes)
     if op in _BINARY:
         if source.kind == "f":
             return getattr(builder, _BINARY[op][0])(*args, flags=flags)
@@ -105,21 +106,21 @@ def emit_primitive(builder: ir.IRBuilder, expr: Expr, args: Sequence[Any], flags
     return _cast(builder, args[0], source, expr.dtype)
 
 
-def _half(builder: ir.IRBuilder, vector: Any, side: int) -> Any:
+def _half(builder: ir.IRBuilder, vector: ir.Value, side: int) -> ir.Value:
     count = lanes_of(vector) // 2
     if count == 1:
         return builder.extract_element(vector, I32(side))
-    return shuffled(builder, vector, vector, range(side * count, (side + 1) * count))
+    return shuffle(builder, vector, vector, range(side * count, (side + 1) * count))
 
 
-def shuffled(builder: ir.IRBuilder, first: Any, second: Any, lanes: Sequence[int]) -> Any:
-    """The given lanes of two vectors laid end to end."""
+def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Sequence[int]) -> ir.Value:
+    """Selects the given lanes from the concatenation of two vectors."""
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
 
 
-def _cast(builder: ir.IRBuilder, value: Any, source: DType, target: DType) -> Any:
+def _cast(builder: ir.IRBuilder, value: ir.Value, source: DType, target: DType) -> ir.Value:
     lanes = lanes_of(value)
-    result = widened(element_type(target), lanes)
+    result = vector_type(element_type(target), lanes)
     if source.kind == "f" and target.kind == "f":
         return (builder.fpext if target.itemsize > source.itemsize else builder.fptrunc)(value, result)
     if target.kind == "f":
@@ -129,11 +130,11 @@ def _cast(builder: ir.IRBuilder, value: Any, source: DType, target: DType) -> An
             return builder.trunc(value, result)
         return value if value.type == result else (builder.sext if source.kind == "i" else builder.zext)(value, result)
     # As in NumPy, a float goes through a signed integer that is wide enough, so -1.0 wraps to the largest unsigned.
-    through = widened(I32 if target.itemsize < 4 or target == "i4" else I64, lanes)
-    whole = _frozen(builder, builder.fptosi(value, through))
+    through = vector_type(I32 if target.itemsize < 4 or target == "i4" else I64, lanes)
+    whole = _freeze(builder, builder.fptosi(value, through))
     if target == "u8":
         is_negative = builder.fcmp_ordered("<", value, ir.Constant(value.type, None))
-        return builder.select(is_negative, whole, _frozen(builder, builder.fptoui(value, result)))
+        return builder.select(is_negative, whole, _freeze(builder, builder.fptoui(value, result)))
     return whole if through == result else builder.trunc(whole, result)
 
 
@@ -142,8 +143,8 @@ class _Freeze(ir.Instruction):  # type: ignore[misc]
         buf.append(f"freeze {self.type} {self.operands[0].get_reference()}\n")
 
 
-def _frozen(builder: ir.IRBuilder, value: Any) -> Any:
-    """An out-of-range conversion is poison to LLVM, which could undo later guards. This makes it an ordinary value."""
+def _freeze(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Emits LLVM's `freeze`. An out-of-range conversion is poison, which would let LLVM remove later guards."""
     instruction = _Freeze(builder.block, value.type, "freeze", [value])
     builder._insert(instruction)
     return instruction

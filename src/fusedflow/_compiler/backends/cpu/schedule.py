@@ -1,66 +1,80 @@
-"""From a kernel to the statement tree that one CPU thread runs for one chunk."""
+"""Schedules a kernel for the CPU: builds the statement tree that one thread runs for one chunk."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from fusedflow._compiler.backends.addresses import ZERO, corner_of
+from fusedflow._compiler.backends.addresses import ZERO, bounds_of_tile
 from fusedflow._compiler.backends.cpu.abi import AFTER, BEFORE, BLOCK_HEADER
-from fusedflow._compiler.backends.cpu.nest_loops import NestLoops
+from fusedflow._compiler.backends.cpu.nest_loops import schedule_nest
 from fusedflow._compiler.backends.cpu.prefetching import Prefetches
-from fusedflow._compiler.backends.cpu.tiling import choose_tiling
-from fusedflow._compiler.backends.cpu.vectors import choose_vectors
-from fusedflow._compiler.backends.frame import Frame
+from fusedflow._compiler.backends.cpu.tiling import Tiling, choose_tiling
+from fusedflow._compiler.backends.cpu.vectorization import Vectorization, choose_vectors
+from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.kernels import Kernel, Repeat
 from fusedflow._compiler.fusion.nests import Nest
 from fusedflow._ir.scalar.arithmetic import at_most
-from fusedflow._ir.scalar.expr import INT64, literal
-from fusedflow._ir.statements import For, If, Let, Statement, Store, While, argument, new_index
+from fusedflow._ir.scalar.expr import INT64, Expr, literal
+from fusedflow._ir.statements import Block, For, If, Let, Store, While, argument, new_index
 
 
+@dataclass(frozen=True, eq=False)
 class Schedule:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
-        self._vectors = choose_vectors(kernel)
-        self.tiling = choose_tiling(kernel, self._vectors)
-        self.frame = Frame(kernel, self.tiling, BLOCK_HEADER)
-        self._chunk = argument("chunk")
-        if kernel.loop:
-            self.statements = [If(self._chunk.eq(BEFORE), self._with_local_carries(self._repeat(kernel.loop)))]
-            return
-        before = self._whole(kernel.before)
-        tiles, closing = self._tiles()
-        phases = (
-            (self._chunk.eq(BEFORE), before),
-            (self._chunk >= 0, tiles),
-            (self._chunk.eq(AFTER), [*closing, *self._whole(kernel.after)]),
-        )
-        self.statements = [If(condition, body) for condition, body in phases if body]
+    kernel: Kernel
+    tiling: Tiling
+    args: KernelArgs
+    statements: Block
 
-    def _whole(self, nests: Sequence[Nest]) -> list[Statement]:
-        return [s for nest in nests for s in NestLoops(self.frame, nest, self._vectors[nest]).statements]
 
-    def _repeat(self, loop: Repeat) -> While:
-        body = [s for p in loop.parts for s in (self._whole([p]) if isinstance(p, Nest) else [self._repeat(p)])]
-        return While(self.frame.memory(loop.flag)[ZERO], body, self.frame.integer(loop.work + 1))
+def schedule_kernel(kernel: Kernel) -> Schedule:
+    """Vectorises and tiles `kernel`, and generates its statements. The `chunk` argument selects the part that runs."""
+    vectors = choose_vectors(kernel)
+    tiling = choose_tiling(kernel, vectors)
+    args, chunk = KernelArgs(kernel, tiling, BLOCK_HEADER), argument("chunk")
+    if kernel.loop:
+        loop = _with_local_carries(args, _while_loop(args, vectors, kernel.loop))
+        return Schedule(kernel, tiling, args, [If(chunk.eq(BEFORE), loop)])
+    before = _untiled(args, vectors, kernel.before)
+    tiles, epilogue = _tiled(args, vectors, tiling, chunk)
+    phases = (
+        (chunk.eq(BEFORE), before),
+        (chunk >= 0, tiles),
+        (chunk.eq(AFTER), [*epilogue, *_untiled(args, vectors, kernel.after)]),
+    )
+    return Schedule(kernel, tiling, args, [If(condition, body) for condition, body in phases if body])
 
-    def _with_local_carries(self, loop: While) -> list[Statement]:
-        pairs = [(self.frame.memory(buffer), self.frame.array(buffer)) for buffer in self.kernel.outputs]
-        places = [(local, array, literal(at, INT64)) for local, array in pairs for at in range(local.length)]
-        return [
-            *(Store(local, index, array[index]) for local, array, index in places),
-            loop,
-            *(Store(array, index, local[index]) for local, array, index in places),
-        ]
 
-    def _tiles(self) -> tuple[list[Statement], list[Statement]]:
-        """What one chunk does, and what combines the chunks' partial results."""
-        tiling, integer, tile = self.tiling, self.frame.integer, new_index()
-        corner = corner_of(self.frame, tile)
-        ahead = Prefetches(self.frame, self._vectors, corner)
-        nests = [NestLoops(self.frame, nest, self._vectors[nest], corner, ahead) for nest in self.kernel.body]
-        bounds = [Let(bound) for bounds in corner for bound in bounds]
-        body = [*bounds, *ahead.opening, *(s for nest in nests for s in nest.statements)]
-        per_chunk = integer(tiling.tiles_per_chunk)
-        first = self._chunk * per_chunk
-        tiles = For(tile, first, at_most(first + per_chunk, integer(math.prod(tiling.counts))), body)
-        return [*(s for nest in nests for s in nest.opening), tiles], [s for nest in nests for s in nest.closing]
+def _untiled(args: KernelArgs, vectors: dict[Nest, Vectorization], nests: Sequence[Nest]) -> Block:
+    return [s for nest in nests for s in schedule_nest(args, nest, vectors[nest]).statements]
+
+
+def _while_loop(args: KernelArgs, vectors: dict[Nest, Vectorization], loop: Repeat) -> While:
+    body: Block = []
+    for part in loop.parts:
+        body += _untiled(args, vectors, [part]) if isinstance(part, Nest) else [_while_loop(args, vectors, part)]
+    return While(args.memory(loop.flag)[ZERO], body, args.int_param(loop.work + 1))
+
+
+def _with_local_carries(args: KernelArgs, loop: While) -> Block:
+    """Copies tiny carries into local arrays before the loop, and back after it, so that they can stay in registers."""
+    pairs = [(args.memory(buffer), args.array(buffer)) for buffer in args.kernel.outputs]
+    places = [(local, array, literal(i, INT64)) for local, array in pairs for i in range(local.length)]
+    return [
+        *(Store(local, index, array[index]) for local, array, index in places),
+        loop,
+        *(Store(array, index, local[index]) for local, array, index in places),
+    ]
+
+
+def _tiled(args: KernelArgs, vectors: dict[Nest, Vectorization], tiling: Tiling, chunk: Expr) -> tuple[Block, Block]:
+    """Returns the statements that run one chunk's tiles, and those that combine all chunks' partial results."""
+    tile = new_index()
+    tile_bounds = bounds_of_tile(args, tile)
+    prefetches = Prefetches.choose(args, vectors, tile_bounds)
+    nests = [schedule_nest(args, nest, vectors[nest], tile_bounds, prefetches) for nest in args.kernel.body]
+    bounds = [Let(bound) for bounds in tile_bounds for bound in bounds]
+    body = [*bounds, *prefetches.prologue, *(s for nest in nests for s in nest.statements)]
+    per_chunk = args.int_param(tiling.tiles_per_chunk)
+    first = chunk * per_chunk
+    tiles = For(tile, first, at_most(first + per_chunk, args.int_param(math.prod(tiling.counts))), body)
+    return [*(s for nest in nests for s in nest.prologue), tiles], [s for nest in nests for s in nest.epilogue]

@@ -1,57 +1,61 @@
-"""How large a kernel's tiles are, and how they form chunks. Neither depends on the threads, so nor do results."""
+"""Chooses a kernel's tile sizes and chunks. Neither depends on the number of threads, so results do not either."""
 
 import math
 from dataclasses import dataclass
 
-from fusedflow._compiler.backends.cpu.vectors import Vectors
-from fusedflow._compiler.backends.tiles import Tiles, accumulates
+from fusedflow._compiler.backends.cpu.vectorization import Vectorization
+from fusedflow._compiler.backends.tiles import Tiles, reduces_across_tiles
 from fusedflow._compiler.fusion.grouping import NARROWEST_TILE, WIDE_STRIP
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import SHORT, Nest
 
-# A first-level data cache.
+# The size of an L1 data cache.
 _TILE_BYTES = 32 * 1024
-# It also holds the next tile and what the nests hand on. Only to avoid cutting an inner axis may a tile fill it.
+# The cache must also hold the next tile and the values passed between nests. A tile may fill all of it only to avoid
+# splitting an inner axis.
 _USUAL_TILE_BYTES = _TILE_BYTES // 4
-# Enough rows for what they share (a partial result, a cache line, a broadcast operand) to be used several times.
-_FEWEST_REUSED_ROWS = 8
+# With this many rows, what they share (a partial result, a cache line, a broadcast operand) is reused several times.
+_MIN_REUSED_ROWS = 8
 # Packing a panel takes as long as using it for up to a dozen rows.
-_FEWEST_PANEL_ROWS = 64
-# About 10 microseconds of work, in points times `Nest.cost`: much more than claiming a chunk takes.
+_MIN_PANEL_ROWS = 64
+# This is about 10 microseconds of work, in points times `Nest.cost`, which dwarfs the cost of claiming a chunk.
 _CHUNK_WORK = 100_000
-_MOST_CHUNKS = 256
-# About a tenth of a second, which is as long as Ctrl-C should wait.
+_MAX_CHUNKS = 256
+# This is about a tenth of a second of work, the longest that Ctrl-C should wait.
 _UNINTERRUPTED_WORK = 1_000_000_000
-_MOST_PARTIAL_ELEMENTS = 1 << 22
+_MAX_PARTIAL_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True)
 class Tiling(Tiles):
-    #: A chunk is a run of tiles, and the unit that a thread claims.
+    #: A chunk is a sequence of consecutive tiles, and the smallest unit of work that a thread claims.
     tiles_per_chunk: int
+    #: The estimated cost of all tiles, in points times `Nest.cost`.
     work: int
 
     @property
     def is_brief(self) -> bool:
+        """Whether the kernel is too short to be worth releasing the GIL."""
         return self.work < _CHUNK_WORK
 
     @property
     def uninterrupted_chunks(self) -> int:
+        """The number of chunks to run between checks for Ctrl-C."""
         return 1 + _UNINTERRUPTED_WORK * self.chunks // (self.work + 1)
 
     @property
     def is_shared(self) -> bool:
-        """With less work the kernel is over before a second thread could help."""
+        """Whether to use several threads. A smaller kernel would finish before a second thread could help."""
         return self.chunks > 1 and self.work >= 3 * _CHUNK_WORK
 
 
-def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectors]) -> Tiling:
+def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectorization]) -> Tiling:
     work = {nest: nest.points * nest.cost for nest in kernel.body}
     tile = [1] * len(kernel.rows)
     for nest in kernel.body:
         if work[nest] * SHORT >= max(work.values()):
             for row, axis in enumerate(nest.rows):
-                tile[row] = min(kernel.rows[row], max(tile[row], _fewest_rows(nest, axis, vectors[nest])))
+                tile[row] = min(kernel.rows[row], max(tile[row], _min_tile_length(nest, axis, vectors[nest])))
 
     # Grow from the innermost axis outwards, until the largest nest fills its share of the cache.
     row_bytes = max([1, *(nest.points // math.prod(kernel.rows) * nest.widest_item for nest in kernel.body)])
@@ -61,29 +65,30 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectors]) -> Tiling:
         tile[row] = kernel.rows[row] if fits >= kernel.rows[row] else max(tile[row], whole_vectors)
 
     counts = tuple(-(-rows // length) for rows, length in zip(kernel.rows, tile, strict=True))
-    chunks = min(sum(work.values()) // _CHUNK_WORK, _MOST_CHUNKS + sum(work.values()) // _UNINTERRUPTED_WORK)
-    for nest in filter(accumulates, kernel.body):
-        folded = math.prod(nest.extents[axis] for axis in nest.reduced)
-        # Adding up the partial results takes one thread, and they take memory.
-        chunks = min(chunks, folded // 64, _MOST_PARTIAL_ELEMENTS * folded // nest.points)
+    chunks = min(sum(work.values()) // _CHUNK_WORK, _MAX_CHUNKS + sum(work.values()) // _UNINTERRUPTED_WORK)
+    for nest in filter(reduces_across_tiles, kernel.body):
+        reduced = math.prod(nest.extents[axis] for axis in nest.reduced)
+        # Limit the partial results, because they take memory and a single thread combines them.
+        chunks = min(chunks, reduced // 64, _MAX_PARTIAL_ELEMENTS * reduced // nest.points)
     tiles_per_chunk = -(-math.prod(counts) // max(chunks, 1))
     chunks = -(-math.prod(counts) // tiles_per_chunk)
     return Tiling(tuple(tile), counts, chunks, tiles_per_chunk, sum(work.values()))
 
 
-def _fewest_rows(nest: Nest, axis: int, vectors: Vectors) -> int:
+def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
+    """Returns the shortest tile length along `axis` at which the nest runs efficiently."""
     if vectors.packed and (axis == vectors.reuse_axis or axis in nest.reduced):
-        return _FEWEST_PANEL_ROWS
+        return _MIN_PANEL_ROWS
     accesses = [*nest.usual_reads, *(sink.target for sink in nest.sinks)]
     steps = [(abs(a.address.strides[axis]), abs(a.address.strides[vectors.axis])) for a in accesses]
     is_transposed = any(along == 1 and across > 1 for along, across in steps)
     if axis == vectors.axis == len(nest.extents) - 1 and len(nest.rows) < len(nest.extents):
-        # Narrower strips only where there would be too few to share out.
+        # Use narrower column strips only if there would otherwise be too few to divide among threads.
         return min(WIDE_STRIP, NARROWEST_TILE * (1 + nest.extents[axis] // (NARROWEST_TILE * SHORT)))
     if axis == vectors.axis or is_transposed:
         return NARROWEST_TILE
-    # A short row of a broadcast operand stays in cache anyway, and cutting it would break up the other streams.
+    # A short row of a broadcast operand stays in cache anyway, and splitting it would fragment the other accesses.
     is_long = nest.reduced or nest.extents[vectors.axis] * nest.widest_item > _TILE_BYTES
-    is_cut = axis in nest.reduced or (len(nest.rows) > 1 and is_long)
-    is_reused = is_cut and any(along == 0 and across for along, across in steps)
-    return _FEWEST_REUSED_ROWS if is_reused else 1
+    is_split = axis in nest.reduced or (len(nest.rows) > 1 and is_long)
+    is_reused = is_split and any(along == 0 and across for along, across in steps)
+    return _MIN_REUSED_ROWS if is_reused else 1

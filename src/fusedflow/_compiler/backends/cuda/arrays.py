@@ -1,22 +1,20 @@
-"""An array in a GPU's memory, as the rest of fusedflow sees it."""
-
-from typing import Any
+"""Wraps an array in GPU memory as a `Resident`, the form in which the rest of fusedflow handles it."""
 
 from fusedflow._base.devices import LOCAL_CPU
-from fusedflow._compiler.backends.cuda.drivers import Driver, driver_of
+from fusedflow._compiler.backends.cuda.drivers import DeviceArray, Driver, driver_of
 from fusedflow._ir.resident import Resident
 from fusedflow._ir.spec import Array, Shape, supported_dtype
 
 
 class GpuArray(Resident):
-    def __init__(self, driver: Driver, array: Any) -> None:
+    def __init__(self, driver: Driver, array: DeviceArray) -> None:
         device = LOCAL_CPU.replace(device_type="GPU", device_index=driver.index)
         super().__init__(array.shape, supported_dtype(array.dtype), str(device))
         self.driver, self.array = driver, array
 
     @staticmethod
-    def borrowed(foreign: Any) -> "GpuArray":
-        """Another library's array, without a copy. DLPack has that library order its work before our stream's."""
+    def borrowed(foreign: DeviceArray) -> "GpuArray":
+        """Wraps another library's array without a copy. DLPack orders that library's work before our stream's."""
         driver = driver_of(int(foreign.__dlpack_device__()[1]))
         with driver.working():
             return GpuArray(driver, driver.xp.from_dlpack(foreign))
@@ -33,27 +31,28 @@ class GpuArray(Resident):
         with self.driver.working():
             return GpuArray(self.driver, self.array.copy(order))
 
-    def overwrite(self, new: Any) -> None:
+    def overwrite(self, new: Array | Resident) -> None:
         with self.driver.working():
             self.array[...] = on_gpu(new, self.driver).array
-            self.driver.finish()  # Its owner may use another stream.
+            self.driver.finish()  # The array's owner may read it on another stream.
 
     def bounds(self) -> tuple[int, int]:
-        start, reaches = (
-            self.driver.address(self.array),
-            [s * (n - 1) for s, n in zip(self.strides, self.shape, strict=True)],
-        )
-        return start + sum(min(reach, 0) for reach in reaches), start + sum(max(r, 0) for r in reaches) + self.itemsize
+        """Returns the address of the array's lowest byte, and the address just past its highest."""
+        start = self.driver.address(self.array)
+        spans = [stride * (length - 1) for stride, length in zip(self.strides, self.shape, strict=True)]
+        return start + sum(min(span, 0) for span in spans), start + sum(max(span, 0) for span in spans) + self.itemsize
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: object) -> object:
         with self.driver.working():
             return self.array.__dlpack__(**options)
 
-    def __dlpack_device__(self) -> Any:
-        return self.array.__dlpack_device__()
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device: tuple[int, int] = self.array.__dlpack_device__()
+        return device
 
 
-def on_gpu(value: Any, driver: Driver) -> GpuArray:
+def on_gpu(value: Array | Resident, driver: Driver) -> GpuArray:
+    """Returns `value` on the driver's GPU, and copies it there if it is anywhere else."""
     if isinstance(value, GpuArray) and value.driver is driver:
         return value
     with driver.working():

@@ -1,42 +1,45 @@
-"""What kernels call, for the simulator. As a GPU would, it refuses an access that is out of bounds or not aligned."""
+"""NumPy versions of the kernel intrinsics, for the simulator. An out-of-bounds or misaligned access raises."""
 
 import ctypes
 import functools
 import math
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import SupportsInt
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
+from numpy.typing import DTypeLike
 
-from fusedflow._compiler.backends.cuda.functions import FUNCTIONS
+from fusedflow._compiler.backends.cuda.libdevice import FUNCTIONS
 from fusedflow._compiler.backends.cuda.source import TYPE_NAMES
 from fusedflow._ir.spec import Array, DType
 
 
 class _Type:
-    """It casts as C does, where NumPy's own scalar types would raise."""
+    """A scalar type that casts as C does, where NumPy's own scalar types would raise."""
 
     def __init__(self, dtype: DType) -> None:
         self.dtype, self.itemsize = dtype, dtype.itemsize
 
-    def __call__(self, value: Any) -> Any:
-        return np.asarray(value).astype(self.dtype)[()]
+    def __call__(self, value: np.generic | float) -> np.generic:
+        scalar: np.generic = np.asarray(value).astype(self.dtype).flat[0]
+        return scalar
 
 
 class Emulation:
-    """The memory that one launch may touch."""
+    """The intrinsics of one simulated kernel, and the memory ranges that its current launch may access."""
 
     def __init__(self) -> None:
         self._bounds: list[tuple[int, int]] = []
-        self._atomically = threading.Lock()
+        self._lock = threading.Lock()
 
-    def allow(self, arrays: Sequence[Array]) -> None:
+    def set_valid_memory(self, arrays: Sequence[Array]) -> None:
         self._bounds = [byte_bounds(array) for array in arrays]
 
-    def names(self) -> dict[str, Any]:
-        names = {
+    def names(self) -> dict[str, object]:
+        """Returns the globals that the kernel's source needs."""
+        names: dict[str, object] = {
             "INF": math.inf,
             "NAN": math.nan,
             "select": lambda condition, if_true, if_false: if_true if condition else if_false,
@@ -47,7 +50,7 @@ class Emulation:
             "atomic_add": self._atomic_add,
             "require": self._require,
             **{name: _Type(dtype) for dtype, name in TYPE_NAMES.items()},
-            **{name: function.on_numpy for function in FUNCTIONS.values() for name in function[:2]},
+            **{name: function.emulation for function in FUNCTIONS.values() for name in function[:2]},
         }
         for suffix in ("", "_own"):
             for lanes, count in (("", 1), ("2", 2), ("4", 4)):
@@ -55,31 +58,33 @@ class Emulation:
                 names[f"store{suffix}{lanes}"] = self._store
         return names
 
-    def _address_of(self, array: Array) -> Any:
+    def _address_of(self, array: Array) -> np.int64:
         if (bounds := byte_bounds(array)) not in self._bounds:
             self._bounds.append(bounds)
         return np.int64(bounds[0])
 
-    def _elements(self, kind: Any, base: Any, index: Any, count: int) -> Array:
+    def _elements(self, kind: DTypeLike, base: SupportsInt, index: SupportsInt, count: int) -> Array:
         itemsize = np.dtype(kind).itemsize
         start, size = int(base) + int(index) * itemsize, count * itemsize
         if start % size or not any(low <= start <= high - size for low, high in self._bounds):
-            raise SystemError(f"a kernel touched {size} bytes at {start:#x}, which are not its own, or not aligned")
-        return np.frombuffer((ctypes.c_char * size).from_address(start), kind)
+            raise SystemError(f"a kernel made an out-of-bounds or misaligned access of {size} bytes at {start:#x}")
+        return np.frombuffer(memoryview((ctypes.c_char * size).from_address(start)), kind)
 
-    def _load(self, count: int, kind: Any, base: Any, index: Any) -> Any:
+    def _load(
+        self, count: int, kind: DTypeLike, base: SupportsInt, index: SupportsInt
+    ) -> np.generic | tuple[np.generic, ...]:
         elements = self._elements(kind, base, index, count)
         return elements[0] if count == 1 else tuple(elements)
 
-    def _store(self, base: Any, index: Any, value: Any) -> None:
+    def _store(self, base: SupportsInt, index: SupportsInt, value: np.generic | tuple[np.generic, ...]) -> None:
         values = np.array(value, ndmin=1)
         self._elements(values.dtype, base, index, len(values))[:] = values
 
-    def _atomic_add(self, base: Any, index: Any, value: Any) -> None:
-        with self._atomically:
+    def _atomic_add(self, base: SupportsInt, index: SupportsInt, value: np.generic) -> None:
+        with self._lock:
             self._elements(type(value), base, index, 1)[0] += value
 
-    def _require(self, holds: Any, error: Any, code: Any) -> None:
-        with self._atomically:
+    def _require(self, holds: bool | np.bool, error: SupportsInt, code: np.generic) -> None:
+        with self._lock:
             if not holds and not self._load(1, np.int64, error, 0):
                 self._store(error, 0, code)

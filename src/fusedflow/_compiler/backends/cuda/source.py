@@ -1,7 +1,7 @@
-"""A statement tree as the source of a `numba.cuda` kernel. The GPU's compiler and the simulator get the same text.
+"""Generates `numba.cuda` source from a statement tree. The GPU's compiler and the simulator get the same text.
 
-Only names made here go into it. It calls the functions of `functions`, and those that `toolchain` and `emulation` each
-define. Arrays are bare addresses.
+The text contains only generated names, never a user's. It calls the functions in `libdevice`, and intrinsics that
+`toolchain` and `emulation` each define. Arrays are passed as raw addresses.
 """
 
 import math
@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from fusedflow._base.walks import postorder
-from fusedflow._compiler.backends.cuda.functions import FUNCTIONS
-from fusedflow._compiler.backends.cuda.schedule import VECTOR_BYTES, Schedule
-from fusedflow._compiler.backends.frame import BLOCK, FIRST_ARRAY, SCRATCH
+from fusedflow._compiler.backends.cuda.libdevice import FUNCTIONS
+from fusedflow._compiler.backends.cuda.schedule import VECTOR_BYTES, CudaSchedule
+from fusedflow._compiler.backends.kernel_args import BLOCK_LOCAL, FIRST_ARRAY, SCRATCH
 from fusedflow._ir.scalar.expr import INT64, Expr, Failure, is_fusible_product, literal_value
 from fusedflow._ir.spec import FUSED_DTYPES, DType
 from fusedflow._ir.statements import LANE, Assign, AtomicAdd, Barrier, For, If, Let, Local, Memory, Statement, Store
 
-#: A launch passes these, then the address of each array, and then the frame's parameters.
+#: A launch passes these, then the address of each array, and then the scalar parameters.
 LEADING_ARGUMENTS = ("first_phase", "last_phase", "is_aligned", "error", "first_code", "scratch")
 TYPE_NAMES = {dtype: "boolean" if dtype.kind == "b" else dtype.name for dtype in FUSED_DTYPES}
 
@@ -41,12 +41,12 @@ _PROLOGUE = (
 
 
 class _Ramp(NamedTuple):
-    """`base + lane`, which shows that a vector's elements are adjacent."""
+    """The vector `base + lane`. An index in this form shows that an access is contiguous."""
 
     base: str
 
 
-#: A name for each lane, or one for all of them.
+#: The source text of a value: one expression per lane, or a single one if all lanes are equal.
 _Lanes = list[str]
 
 
@@ -75,29 +75,42 @@ def _cast(value: str, source: DType, target: DType) -> str:
     return f"select({value} < {TYPE_NAMES[source]}(0), {signed}, uint64({value}))" if target == "u8" else signed
 
 
-class Source:
-    def __init__(self, schedule: Schedule, fastmath: bool) -> None:
-        #: In the order of their codes, which start at 1.
-        self.failures: dict[Failure, int] = {}
+class KernelSource(NamedTuple):
+    text: str
+    #: The error code of each requirement that can fail. Codes are consecutive, and start at 1.
+    failures: dict[Failure, int]
+
+
+def generate_source(schedule: CudaSchedule, fastmath: bool) -> KernelSource:
+    """Returns a module that defines the function `kernel` and its `SIGNATURE`."""
+    return _SourceWriter(fastmath).write(schedule)
+
+
+class _SourceWriter:
+    def __init__(self, fastmath: bool) -> None:
         self._fastmath, self._lanes, self._indent = fastmath, 1, "    "
+        self._failures: dict[Failure, int] = {}
         self._values: dict[Expr, _Lanes | _Ramp] = {}
         self._variables: dict[Local, str] = {}
-        frame = schedule.frame
-        arrays = [f"a{place}" for place in range(len(frame.kernel.inputs) + len(frame.kernel.outputs))]
-        parameters = [f"p{place}" for place in range(len(frame.values()))]
-        self.argument_dtypes = [INT64] * (len(LEADING_ARGUMENTS) + len(arrays)) + [v.dtype for v in frame.values()]
-        self._lines = [f"def kernel({', '.join([*LEADING_ARGUMENTS, *arrays, *parameters])}):"]
+        self._lines: list[str] = []
+
+    def write(self, schedule: CudaSchedule) -> KernelSource:
+        kernel, values = schedule.args.kernel, schedule.args.values()
+        arrays = [f"a{place}" for place in range(len(kernel.inputs) + len(kernel.outputs))]
+        parameters = [f"p{place}" for place in range(len(values))]
+        self._lines.append(f"def kernel({', '.join([*LEADING_ARGUMENTS, *arrays, *parameters])}):")
         for line in _PROLOGUE:
             self._add(line)
-        for statement in schedule.statements:
-            self._statement(statement)
-        types = ", ".join(TYPE_NAMES[dtype] for dtype in self.argument_dtypes)
-        self.text = "\n".join([f"SIGNATURE = ({types})", *self._lines, ""])
+        self._statements(schedule.statements)
+        dtypes = [INT64] * (len(LEADING_ARGUMENTS) + len(arrays)) + [value.dtype for value in values]
+        signature = f"SIGNATURE = ({', '.join(TYPE_NAMES[dtype] for dtype in dtypes)})"
+        return KernelSource("\n".join([signature, *self._lines, ""]), self._failures)
 
     def _add(self, line: str) -> None:
         self._lines.append(self._indent + line)
 
-    def _named(self, code: str) -> str:
+    def _temporary(self, code: str) -> str:
+        """Assigns `code` to a new temporary, and returns its name."""
         self._add(f"{(name := f't{len(self._lines)}')} = {code}")
         return name
 
@@ -116,16 +129,16 @@ class Source:
             case Let(value):
                 self._evaluate(value)
             case Assign(variable, value):
-                source = self._one(value)
+                source = self._scalar(value)
                 self._add(f"{self._variables.setdefault(variable, f'v{len(self._variables)}')} = {source}")
             case Store(memory, index, value):
                 self._store(memory, index, value)
             case AtomicAdd(memory, index, value):
-                self._add(f"atomic_add({self._base(memory)}, {self._one(index)}, {self._one(value)})")
+                self._add(f"atomic_add({self._base(memory)}, {self._scalar(index)}, {self._scalar(value)})")
             case Barrier():
                 self._add("cuda.syncthreads()")
             case If(condition, body):
-                with self._block(f"if {self._one(condition)}:"):
+                with self._block(f"if {self._scalar(condition)}:"):
                     self._statements(body)
             case For():
                 self._for(statement)
@@ -137,9 +150,9 @@ class Source:
             self._statement(statement)
 
     def _for(self, loop: For) -> None:
-        """As a `while`, since `range` would divide to find its length."""
-        step = self._one(loop.step * loop.lanes) if isinstance(loop.step, Expr) else loop.step * loop.lanes
-        stop, index = self._one(loop.stop), self._named(self._one(loop.start))
+        """Writes the loop as a `while`, because `range` would divide to find its trip count."""
+        step = self._scalar(loop.step * loop.lanes) if isinstance(loop.step, Expr) else loop.step * loop.lanes
+        stop, index = self._scalar(loop.stop), self._temporary(self._scalar(loop.start))
         with self._block(f"while {index} < {stop}:"):
             self._lanes = loop.lanes
             self._values[loop.index] = _Ramp(index) if loop.lanes > 1 else [index]
@@ -151,12 +164,12 @@ class Source:
             self._values[expr] = self._compute(expr)
         return self._values[root]
 
-    def _each(self, expr: Expr) -> _Lanes:
+    def _per_lane(self, expr: Expr) -> _Lanes:
         value = self._evaluate(expr)
         return [f"({value.base} + {lane})" for lane in range(self._lanes)] if isinstance(value, _Ramp) else value
 
-    def _one(self, expr: Expr) -> str:
-        (name,) = self._each(expr)
+    def _scalar(self, expr: Expr) -> str:
+        (name,) = self._per_lane(expr)
         return name
 
     def _compute(self, expr: Expr) -> _Lanes | _Ramp:
@@ -168,7 +181,7 @@ class Source:
             case "parameter":
                 return [f"p{expr.payload}"]
             case "variable":
-                return [self._named(self._variables[expr.payload])]
+                return [self._temporary(self._variables[expr.payload])]
             case "lane":
                 return _Ramp("int64(0)") if self._lanes > 1 else ["int64(0)"]
             case "load":
@@ -178,32 +191,32 @@ class Source:
             case "rarely":
                 return self._rarely(*expr.args)
             case "half":
-                lanes = self._each(expr.args[0])
+                lanes = self._per_lane(expr.args[0])
                 return lanes if len(lanes) == 1 else lanes[expr.payload * len(lanes) // 2 :][: len(lanes) // 2]
             case "call" if not _has_function(expr.payload.__name__, expr.dtype):
                 fastmath, self._fastmath = self._fastmath, False
-                lanes = self._each(expr.payload(*expr.args))
+                lanes = self._per_lane(expr.payload(*expr.args))
                 self._fastmath = fastmath
                 return lanes
             case "require":
-                code = self.failures.setdefault(expr.payload, len(self.failures) + 1)
-                for holds in self._each(expr.args[0]):
+                code = self._failures.setdefault(expr.payload, len(self._failures) + 1)
+                for holds in self._per_lane(expr.args[0]):
                     self._add(f"require({holds}, error, first_code + {code})")
-                return self._each(expr.args[1])
+                return self._per_lane(expr.args[1])
         if ramp := self._ramp(expr):
             return ramp
-        operands = [self._each(arg) for arg in expr.args]
+        operands = [self._per_lane(arg) for arg in expr.args]
         count = max(map(len, operands))
         return [
-            self._named(self._operation(expr, [names[lane % len(names)] for names in operands]))
+            self._temporary(self._operation(expr, [names[lane % len(names)] for names in operands]))
             for lane in range(count)
         ]
 
     def _rarely(self, condition: Expr, rare: Expr, usual: Expr) -> _Lanes:
         def in_every_lane(expr: Expr) -> _Lanes:
-            return (lanes := self._each(expr)) * (self._lanes // len(lanes))
+            return (lanes := self._per_lane(expr)) * (self._lanes // len(lanes))
 
-        conditions, results = in_every_lane(condition), list(map(self._named, in_every_lane(usual)))
+        conditions, results = in_every_lane(condition), list(map(self._temporary, in_every_lane(usual)))
         with self._block(f"if {' | '.join(conditions)}:"):
             for result, holds, value in zip(results, conditions, in_every_lane(rare), strict=True):
                 self._add(f"{result} = select({holds}, {value}, {result})")
@@ -218,7 +231,7 @@ class Source:
         if expr.op == "add" and isinstance(second, _Ramp):
             first, second = second, first
         if isinstance(first, _Ramp) and not isinstance(second, _Ramp) and len(second) == 1:
-            return _Ramp(self._named(f"{first.base} {_OPERATORS[expr.op]} {second[0]}"))
+            return _Ramp(self._temporary(f"{first.base} {_OPERATORS[expr.op]} {second[0]}"))
         return None
 
     def _operation(self, expr: Expr, operands: Sequence[str]) -> str:
@@ -242,30 +255,30 @@ class Source:
         return f"-{listed}" if op == "neg" else f"{op}({listed})"
 
     def _base(self, memory: Memory) -> str:
-        offset = [] if memory.offset is None else [self._one(memory.offset)]
-        start = (
-            []
-            if memory.array == BLOCK
-            else ["scratch" if memory.array == SCRATCH else f"a{memory.array - FIRST_ARRAY}"]
-        )
-        return " + ".join([*start, *offset])
+        terms = [] if memory.offset is None else [self._scalar(memory.offset)]
+        if memory.array != BLOCK_LOCAL:  # The offset of block-local memory is a whole address.
+            terms.insert(0, "scratch" if memory.array == SCRATCH else f"a{memory.array - FIRST_ARRAY}")
+        return " + ".join(terms)
 
-    def _access(self, verb: str, memory: Memory, lanes: int) -> str:
-        """What a block keeps for itself may be in shared or in global memory."""
-        return f"{verb}{'_own' * (memory.array == BLOCK)}{lanes if lanes > 1 else ''}"
+    def _intrinsic(self, verb: str, memory: Memory, lanes: int) -> str:
+        """Names a load or store intrinsic. Block-local memory may be shared or global, so it takes the generic form."""
+        space = "_own" if memory.array == BLOCK_LOCAL else ""
+        return f"{verb}{space}{lanes if lanes > 1 else ''}"
 
     def _load(self, memory: Memory, index: Expr) -> _Lanes:
         start, place = f"{TYPE_NAMES[memory.dtype]}, {self._base(memory)}", self._values[index]
         if not isinstance(place, _Ramp):
-            return [self._named(f"{self._access('load', memory, 1)}({start}, {at})") for at in self._each(index)]
+            return [
+                self._temporary(f"{self._intrinsic('load', memory, 1)}({start}, {i})") for i in self._per_lane(index)
+            ]
         names = [f"t{len(self._lines)}_{lane}" for lane in range(self._lanes)]
-        self._add(f"{', '.join(names)} = {self._access('load', memory, self._lanes)}({start}, {place.base})")
+        self._add(f"{', '.join(names)} = {self._intrinsic('load', memory, self._lanes)}({start}, {place.base})")
         return names
 
     def _store(self, memory: Memory, index: Expr, value: Expr) -> None:
-        base, place, values = self._base(memory), self._evaluate(index), self._each(value)
+        base, place, values = self._base(memory), self._evaluate(index), self._per_lane(value)
         if isinstance(place, _Ramp):
             listed = ", ".join(values * (self._lanes // len(values)))
-            self._add(f"{self._access('store', memory, self._lanes)}({base}, {place.base}, ({listed}))")
+            self._add(f"{self._intrinsic('store', memory, self._lanes)}({base}, {place.base}, ({listed}))")
         else:
-            self._add(f"{self._access('store', memory, 1)}({base}, {self._one(index)}, {self._one(value)})")
+            self._add(f"{self._intrinsic('store', memory, 1)}({base}, {self._scalar(index)}, {self._scalar(value)})")

@@ -1,0 +1,200 @@
+"""Scalar and vector loads and stores. They assume no alignment, and touch nothing beyond the first and last lanes."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from llvmlite import ir
+
+from fusedflow._compiler.backends.cpu import host
+from fusedflow._compiler.backends.cpu.function_builder import FunctionBuilder, Ramp
+from fusedflow._compiler.backends.cpu.primitives import (
+    I8,
+    I32,
+    I64,
+    call,
+    element_type,
+    lanes_of,
+    shuffle,
+    splat,
+    suffix,
+    vector_type,
+)
+from fusedflow._ir.spec import DType
+
+# Up to this stride, loading whole vectors and shuffling out the gaps is faster than loading each lane.
+_MAX_SHUFFLED_STRIDE = 4
+
+
+def stored_type(dtype: DType) -> ir.Type:
+    """Returns the in-memory type of an element. A bool is `i1` in registers and `i8` in memory."""
+    return I8 if dtype.kind == "b" else element_type(dtype)
+
+
+def from_stored(builder: ir.IRBuilder, value: ir.Value, dtype: DType) -> ir.Value:
+    return builder.icmp_unsigned("!=", value, value.type(None)) if dtype.kind == "b" else value
+
+
+def to_stored(builder: ir.IRBuilder, value: ir.Value, dtype: DType) -> ir.Value:
+    return builder.zext(value, vector_type(I8, lanes_of(value))) if dtype.kind == "b" else value
+
+
+def _shuffle_many(builder: ir.IRBuilder, vectors: Sequence[ir.Value], sources: Sequence[tuple[int, int]]) -> ir.Value:
+    """Builds a vector from a (vector number, lane) source for each lane.
+
+    It chains two-operand shuffles, because LLVM would scalarise a single long one.
+    """
+    lanes, result = len(sources), vectors[0]
+    order = [lane if number == 0 else 0 for number, lane in sources]
+    for later in range(1, len(vectors)):
+        order = [lanes + lane if number == later else kept for kept, (number, lane) in zip(order, sources, strict=True)]
+        result, order = shuffle(builder, result, vectors[later], order), list(range(lanes))
+    return result if len(vectors) > 1 else shuffle(builder, result, result, order)
+
+
+class MemoryAccess:
+    """An access to the elements of `base` at `index`, which is a scalar, a `Ramp` or an arbitrary vector."""
+
+    def __init__(self, code: FunctionBuilder, base: ir.Value, dtype: DType, index: ir.Value | Ramp) -> None:
+        self._code, self._builder, self._base, self._dtype, self._index = code, code.builder, base, dtype, index
+        self._element = stored_type(dtype)
+        self._vector = vector_type(self._element, code.lanes)
+        is_fixed = isinstance(index, Ramp) and isinstance(index.stride, ir.Constant)
+        self._stride = index.stride.constant if is_fixed else 0
+        # Few processors have masked moves for narrow elements, and LLVM would emit a branch for each lane.
+        self._is_vector_move = self._stride == 1 and (code.tail is None or dtype.itemsize >= 4)
+
+    def _pointer(self, lane: ir.Value) -> ir.Value:
+        code, index = self._code, self._index
+        if isinstance(index, Ramp):
+            first = code.gep(self._base, self._element, index.base)
+            return code.gep(first, self._element, self._builder.mul(lane, index.stride))
+        offset = index if lanes_of(index) == 1 else self._builder.extract_element(index, lane)
+        return code.gep(self._base, self._element, offset)
+
+    def _load_lane(self, lane: ir.Value) -> ir.Value:
+        return self._builder.load(self._pointer(lane), typ=self._element, align=1)
+
+    def load(self) -> ir.Value:
+        return from_stored(self._builder, self._load(), self._dtype)
+
+    def _load(self) -> ir.Value:
+        code, builder, vector = self._code, self._builder, self._vector
+        if not isinstance(self._index, Ramp) and lanes_of(self._index) == 1:
+            return self._load_lane(I64(0))
+        if self._is_vector_move and code.tail:
+            operands = [self._pointer(I64(0)), I32(1), code.tail.mask, vector(None)]
+            return call(builder, f"llvm.masked.load.{suffix(vector)}.p0", vector, operands)
+        if self._is_vector_move:
+            return builder.load(self._pointer(I64(0)), typ=vector, align=1)
+        if code.tail:
+            slot = code.spill(vector(None))
+            with code.for_range(I64(0), code.tail.count) as lane:
+                builder.store(self._load_lane(lane), code.gep(slot, self._element, lane))
+            return builder.load(slot)
+        if 0 < abs(self._stride) <= _MAX_SHUFFLED_STRIDE:
+            return self._load_with_gaps()
+        value = vector(ir.Undefined)
+        for lane in map(I64, range(code.lanes)):
+            value = builder.insert_element(value, self._load_lane(lane), lane)
+        return value
+
+    def _load_with_gaps(self) -> ir.Value:
+        """Emits a strided load as whole vectors and shuffles. The last vector overlaps, so as not to overrun."""
+        code, lanes, stride = self._code, self._code.lanes, self._stride
+        lowest = 0 if stride > 0 else lanes - 1
+        places = [(lane - lowest) * stride for lane in range(lanes)]
+        starts = [min(start, max(places) + 1 - lanes) for start in range(0, max(places) + 1, lanes)]
+        pointers = [code.gep(self._pointer(I64(lowest)), self._element, I64(start)) for start in starts]
+        parts = [self._builder.load(pointer, typ=self._vector, align=1) for pointer in pointers]
+        return _shuffle_many(
+            self._builder, parts, [(place // lanes, place - starts[place // lanes]) for place in places]
+        )
+
+    def prefetch(self, count: int) -> None:
+        """Prefetches `count` contiguous elements, starting at the first lane's."""
+        for offset in range(0, count, host.CACHE_LINE // self._dtype.itemsize):
+            for_reading, into_first_level, data = I32(0), I32(3), I32(1)
+            place = self._code.gep(self._pointer(I64(0)), self._element, I64(offset))
+            operands = [place, for_reading, into_first_level, data]
+            call(self._builder, "llvm.prefetch.p0", ir.VoidType(), operands)
+
+    def store(self, value: ir.Value, nontemporal: ir.Value | None = None) -> None:
+        """Stores `value`. If `nontemporal` is true at run time, contiguous elements bypass the cache."""
+        code, builder = self._code, self._builder
+        value = to_stored(builder, splat(builder, value, code.lanes), self._dtype)
+        if self._is_vector_move and code.tail:
+            self._if_else(
+                nontemporal, lambda: self._store_lanes(value, nontemporal=True), lambda: self._store_tail(value)
+            )
+        elif self._is_vector_move or code.lanes == 1:
+            self._store_vectors({0: value}, nontemporal)
+        else:
+            self._store_lanes(value)
+
+    def store_interleaved(self, values: Sequence[ir.Value], nontemporal: ir.Value | None = None) -> None:
+        """Stores `values[k]` at `index + k`. If they fill the stride, as x, y and z do, it stores whole vectors."""
+        code, builder, count = self._code, self._builder, len(values)
+        if code.tail or self._stride != count:
+            for offset, value in enumerate(values):
+                base = code.gep(self._base, self._element, I64(offset))
+                MemoryAccess(code, base, self._dtype, self._index).store(value)
+            return
+        parts = [to_stored(builder, splat(builder, value, code.lanes), self._dtype) for value in values]
+        order = [(member, lane) for lane in range(code.lanes) for member in range(count)]
+        starts = range(0, len(order), code.lanes)
+        pieces = {start: _shuffle_many(builder, parts, order[start : start + code.lanes]) for start in starts}
+        self._store_vectors(pieces, nontemporal)
+
+    def _if_else(self, condition: ir.Value | None, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
+        """Emits an if/else, or only `if_false` if there is no condition."""
+        if condition is None:
+            if_false()
+            return
+        with self._builder.if_else(condition) as branches:
+            for branch, emit in zip(branches, (if_true, if_false), strict=True):
+                with branch:
+                    emit()
+
+    def _write(self, value: ir.Value, place: ir.Value, nontemporal_alignment: int = 0) -> None:
+        store = self._builder.store(value, place, align=nontemporal_alignment or 1)
+        if nontemporal_alignment:
+            store.set_metadata("nontemporal", self._builder.module.add_metadata([I32(1)]))
+
+    def _store_whole(self, value: ir.Value) -> None:
+        self._write(value, self._pointer(I64(0)))
+
+    def _store_vectors(self, pieces: Mapping[int, ir.Value], nontemporal: ir.Value | None) -> None:
+        """Stores whole vectors, keyed by their offset from the first lane. Only aligned ones can be non-temporal."""
+        code, builder, first = self._code, self._builder, self._pointer(I64(0))
+        size = min(host.nontemporal_alignment(), self._dtype.itemsize * code.lanes)
+
+        def write(alignment: int) -> None:
+            for distance, piece in pieces.items():
+                self._write(piece, code.gep(first, self._element, I64(distance)), alignment)
+
+        if nontemporal is not None:
+            excess = builder.and_(builder.ptrtoint(first, I64), I64(size - 1))
+            nontemporal = builder.and_(nontemporal, builder.icmp_signed("==", excess, I64(0)))
+        self._if_else(nontemporal, lambda: write(size), lambda: write(0))
+
+    def _store_tail(self, value: ir.Value) -> None:
+        """Stores the active lanes. A full vector skips the mask, which is ten times slower on some processors."""
+        assert self._code.tail is not None
+        is_full = self._builder.icmp_signed("==", self._code.tail.count, I64(self._code.lanes))
+        condition = is_full if self._code.tail.may_be_full else None
+        self._if_else(condition, lambda: self._store_whole(value), lambda: self._store_masked(value))
+
+    def _store_masked(self, value: ir.Value) -> None:
+        assert self._code.tail is not None
+        operands = [value, self._pointer(I64(0)), I32(1), self._code.tail.mask]
+        call(self._builder, f"llvm.masked.store.{suffix(value.type)}.p0", ir.VoidType(), operands)
+
+    def _store_lanes(self, value: ir.Value, nontemporal: bool = False) -> None:
+        code, builder = self._code, self._builder
+        if not code.tail:
+            for lane in map(I64, range(code.lanes)):
+                self._write(builder.extract_element(value, lane), self._pointer(lane))
+            return
+        slot = code.spill(value)
+        with code.for_range(I64(0), code.tail.count) as lane:
+            item = builder.load(code.gep(slot, self._element, lane), typ=self._element)
+            self._write(item, self._pointer(lane), self._dtype.itemsize if nontemporal else 0)

@@ -1,0 +1,126 @@
+"""Chooses how to vectorise each nest: the vector axis, the widths, the unroll-and-jam factor, and what to pack."""
+
+from dataclasses import dataclass, replace
+
+from fusedflow._compiler.backends.cpu import host
+from fusedflow._compiler.fusion.grouping import NARROWEST_TILE
+from fusedflow._compiler.fusion.kernels import Kernel
+from fusedflow._compiler.fusion.nests import SHORT, Access, Nest
+
+# The largest loop body, in registers times `Nest.cost`. A larger one only spills, and slows compilation.
+_MAX_BODY_COST = 1000
+# The cost of a lane-by-lane access, relative to that of a contiguous vector access.
+_STRIDED_COST = 6
+# Up to this `Nest.cost`, loads and loop overhead are much of the work.
+_CHEAP = 26
+# The maximum number of elements in a packed panel, which has to stay in the L2 cache.
+_MAX_PANEL = 1 << 16
+
+
+@dataclass(frozen=True)
+class Vectorization:
+    #: The vectorised axis, or -1 for scalar code.
+    axis: int
+    #: The number of lanes in one register.
+    register_lanes: int = 1
+    #: The width in lanes of each unmasked loop, widest first. A masked loop handles the remainder.
+    widths: tuple[int, ...] = ()
+    #: An unreduced axis along which an operand of the reduction is invariant, or -1.
+    reuse_axis: int = -1
+    #: The unroll-and-jam factor: how many rows of `reuse_axis` share each load of that operand.
+    jam: int = 1
+    #: The reads that are first packed into a contiguous panel, in the order in which they are used.
+    packed: frozenset[Access] = frozenset()
+
+    @property
+    def lanes(self) -> int:
+        return self.widths[0] if self.widths else self.register_lanes
+
+    def loop_order(self, nest: Nest) -> list[int]:
+        """Returns the axes, outermost first. Reduced axes go innermost, so that accumulators stay in registers."""
+        return sorted(range(len(nest.extents)), key=lambda a: (a in nest.reduced, a == self.reuse_axis, a == self.axis))
+
+
+SCALAR = Vectorization(-1)
+
+
+def _stride(access: Access, axis: int) -> int:
+    """Returns the stride of `access` along `axis`. An indirect access always counts as strided."""
+    return access.address.strides[axis] or (_STRIDED_COST if access.is_indirect else 0)
+
+
+def _reuse(nest: Nest, axis: int, lanes: int) -> tuple[int, frozenset[Access]]:
+    """Given the vector axis, returns the axis along which the most loads are invariant, and those worth packing."""
+    if len(nest.reduced) != 1:
+        return -1, frozenset()
+    (reduced,) = nest.reduced
+    loads = [a for a in nest.reads if a.address.strides[axis] and a.address.strides[reduced] and not a.is_indirect]
+    repeated = {
+        other: [access for access in loads if not access.address.strides[other]]
+        for other in reversed(range(len(nest.extents)))
+        if other not in (axis, reduced)
+    }
+    reuse_axis = max(repeated, key=lambda other: len(repeated[other]), default=-1)
+    if not repeated.get(reuse_axis):
+        return -1, frozenset()
+    fits = reduced in nest.rows or nest.extents[reduced] * (2 if axis == reduced else lanes) <= _MAX_PANEL
+    if not fits or nest.extents[reuse_axis] <= SHORT:
+        return reuse_axis, frozenset()
+    # Even contiguous vectors are packed if the reduction steps across rows, because those rows would evict one another.
+    return reuse_axis, frozenset(a for a in repeated[reuse_axis] if a.address.strides[reduced] != 1 or axis != reduced)
+
+
+def choose_vectors(kernel: Kernel) -> dict[Nest, Vectorization]:
+    """Vectorises each nest. One with a small share of the work gets only the masked loop, a fifth of the code."""
+    chosen = {nest: _choose(nest) for nest in kernel.nests}
+    depth = max((len(nest.extents) for nest in kernel.body), default=0)
+    shallow = [nest for nest in kernel.body if len(nest.extents) < depth and nest.cost <= _CHEAP]
+    for nest in (*kernel.before, *shallow, *kernel.after):
+        chosen[nest] = replace(chosen[nest], widths=())
+    return chosen
+
+
+def _choose(nest: Nest) -> Vectorization:
+    # A scatter is vectorised only along a contiguous row, where no two lanes can write to the same element.
+    if not nest.extents or (nest.is_ordered and not nest.sinks[0].target.address.strides[-1]):
+        return SCALAR
+    register_lanes = min(host.vector_bytes() // nest.widest_item, NARROWEST_TILE)
+
+    accesses = [*nest.usual_reads, *(sink.target for sink in nest.sinks)]
+
+    def cost_along(axis: int) -> float:
+        innermost, packed = Vectorization(axis).loop_order(nest)[-1], _reuse(nest, axis, 2 * register_lanes)[1]
+        moving = [a for a in accesses if a.is_indirect or a.address.strides[innermost]]
+        steps = [1 if access in packed else _stride(access, axis) for access in moving]
+        work = nest.cost + sum(step if step in (0, 1) else _STRIDED_COST for step in steps) + (axis in nest.reduced)
+        is_too_short = nest.extents[axis] <= SHORT < max(nest.extents)
+        return work * (max(1, 2 * register_lanes / nest.extents[axis]) if is_too_short else 1)
+
+    axis = len(nest.extents) - 1 if nest.is_ordered else min(reversed(range(len(nest.extents))), key=cost_along)
+    reuse_axis, packed = _reuse(nest, axis, 2 * register_lanes)
+    members = sum(len(sink.terms) for sink in nest.sinks if sink.reduction)
+    only_reduces = all(sink.reduction for sink in nest.sinks)
+    # Accumulators hide the latency of additions. Half of the registers are left for the terms.
+    max_accumulators = host.vector_registers() // 2
+    jam = 1
+    if reuse_axis >= 0 and axis not in nest.reduced and only_reduces and nest.cost <= _CHEAP:
+        jam = max(1, min(nest.extents[reuse_axis], max_accumulators // 2 // members))
+    elif not packed:
+        reuse_axis = -1
+
+    # Process several registers per iteration, for instruction-level parallelism.
+    strided = sum(_stride(a, axis) not in (0, 1) for a in accesses if a not in packed)
+    length = nest.cost + 8 * register_lanes * strided + 40 * members
+    counts = (count for count in (4, 2) if count * length <= _MAX_BODY_COST)
+    registers = next((count for count in counts if count * jam * members <= max_accumulators or count == 2), 1)
+    # In a cheap body, masking costs enough to justify a third loop, one register wide.
+    is_light = nest.cost <= _CHEAP and not strided and reuse_axis < 0
+    wide = min(registers * register_lanes, NARROWEST_TILE * (2 if is_light and axis not in nest.rows else 1))
+    return Vectorization(
+        axis,
+        register_lanes,
+        (wide, register_lanes) if is_light and wide > register_lanes else (wide,),
+        reuse_axis,
+        jam,
+        packed,
+    )

@@ -1,0 +1,159 @@
+"""Reductions: accumulators in registers, and per-chunk partial results in memory. Float sums are compensated."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from fusedflow._compiler.backends.addresses import ZERO, Addresses, Shift
+from fusedflow._compiler.backends.kernel_args import KernelArgs
+from fusedflow._compiler.fusion.affine import Affine
+from fusedflow._compiler.fusion.nests import Nest, Sink
+from fusedflow._ir.op import Reduction, State
+from fusedflow._ir.scalar.arithmetic import at_most, lost_in_sum
+from fusedflow._ir.scalar.expr import Expr, fma, is_fusible_product
+from fusedflow._ir.spec import dense_strides
+from fusedflow._ir.statements import Assign, Block, For, If, Let, Local, Memory, Store, argument, new_index
+
+# Each lane adds this many terms naively, as NumPy's pairwise sum does, before a compensated addition to its total.
+_TERMS_PER_FLUSH = 16
+# In a matrix product, flushing that often would cost as much as the terms do. BLAS adds several hundred naively.
+_PRODUCTS_PER_FLUSH = 128
+
+
+class Accumulator:
+    """The registers that hold the state of one reduction.
+
+    A compensated float sum has two: a running sum of the latest terms, and a total into which that is flushed.
+    """
+
+    def __init__(self, sink: Sink, lanes: int, compensate: bool = True) -> None:
+        assert sink.reduction is not None
+        self.sink, self.reduction, self.lanes = sink, sink.reduction, lanes
+        self.start = sink.reduction.start(sink.terms[0].dtype)
+        self.is_compensated = compensate and sink.reduction.additive and sink.terms[0].is_float
+        self._running = [Local(member.dtype, lanes) for member in self.start]
+        self._total = [Local(self.start[0].dtype, lanes)] if self.is_compensated else []
+
+    def initialize(self) -> Block:
+        return [*map(Assign, self._running, self.start), *map(Assign, self._total, self.start)]
+
+    def add(self, terms: State, in_order: bool = False) -> Block:
+        """Accumulates `terms`. If `in_order`, they follow all earlier terms, which allows a cheaper update."""
+        current = tuple(variable.value for variable in self._running)
+        if self.reduction.additive and is_fusible_product(terms[0]):
+            new: State = (fma(*terms[0].args, current[0]),)
+        else:
+            new = ((in_order and self.reduction.advance) or self.reduction.combine)(current, terms)
+        return [*map(Let, new), *map(Assign, self._running, new)]
+
+    def flush(self) -> Block:
+        """Adds the running sum to the total, and restarts it from the rounding error of that addition."""
+        if not self.is_compensated:
+            return []
+        total, error = _two_sum(self._total[0].value, self._running[0].value)
+        return [Let(error), Assign(self._total[0], total), Assign(self._running[0], error)]
+
+    def result(self, lanes: int) -> State:
+        """Returns the final state, reduced horizontally to `lanes` lanes."""
+        state = tuple(variable.value for variable in self._running)
+        if self.is_compensated:
+            state = (self._total[0].value + state[0],)
+        return reduce_lanes(self.reduction, state, self.lanes // lanes)
+
+
+def reduce_lanes(reduction: Reduction, state: State, factor: int) -> State:
+    """Reduces a vector state horizontally, by repeated halving, until it is `factor` times narrower."""
+    for _ in range(factor.bit_length() - 1):
+        low, high = (tuple(Expr("half", (member,), member.dtype, side) for member in state) for side in (0, 1))
+        state = reduction.combine(low, high)
+    return state
+
+
+def initialize(accs: Sequence[Accumulator]) -> Block:
+    return [statement for acc in accs for statement in acc.initialize()]
+
+
+def flush(accs: Sequence[Accumulator]) -> Block:
+    return [statement for acc in accs for statement in acc.flush()]
+
+
+def with_flushes(loop: For, accs: Sequence[Accumulator], is_repeated: bool = False) -> For:
+    """Strip-mines `loop`, and flushes the compensated sums between strips.
+
+    If `is_repeated`, an outer loop may have left a running sum, so the first strip is preceded by a flush too.
+    """
+    flushes = flush(accs)
+    if not flushes:
+        return loop
+    block, length = new_index(), loop.step * (steps_per_flush(accs) * loop.lanes)
+    inner = replace(loop, start=block, stop=at_most(block + length, loop.stop))
+    first = flushes if is_repeated else [If(block > loop.start, flushes)]
+    return For(block, loop.start, loop.stop, [*first, inner], length)
+
+
+def steps_per_flush(accs: Sequence[Accumulator]) -> int:
+    """Returns how many iterations may run between two flushes."""
+    return _PRODUCTS_PER_FLUSH if all(is_fusible_product(acc.sink.terms[0]) for acc in accs) else _TERMS_PER_FLUSH
+
+
+def _two_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Returns the rounded sum and its rounding error (the 2Sum algorithm)."""
+    return a + b, lost_in_sum(a, b)
+
+
+@dataclass(frozen=True, eq=False)
+class PartialResults:
+    """Scratch that holds each chunk's partial results of a nest's reductions.
+
+    A compensated sum has a second state member, which collects its rounding errors.
+    """
+
+    sinks: Sequence[Sink]
+    #: The number of result elements per chunk.
+    size: int
+    _size: Expr
+    _address: Affine
+    _accs: Sequence[Accumulator]
+    #: The initial value and the scratch array of each state member of each reduction.
+    _starts: Sequence[State]
+    _members: Sequence[Sequence[Memory]]
+
+    @classmethod
+    def allocate(cls, args: KernelArgs, nest: Nest) -> Self:
+        sinks = [sink for sink in nest.sinks if sink.reduction]
+        accs = [Accumulator(sink, 1) for sink in sinks]
+        kept = {axis: extent for axis, extent in enumerate(nest.extents) if axis not in nest.reduced}
+        strides = dict(zip(kept, dense_strides(list(kept.values())), strict=True))
+        address = Affine(0, tuple(strides.get(axis, 0) for axis in range(len(nest.extents))))
+        size = math.prod(kept.values())
+        size_param = args.int_param(size)
+        starts = [(*acc.start, *acc.start) if acc.is_compensated else acc.start for acc in accs]
+        members = [[args.shared_scratch(s.dtype, args.tiles.chunks * size) for s in state] for state in starts]
+        return cls(sinks, size, size_param, address, accs, starts, members)
+
+    def initialize(self, first: Expr = ZERO, step: int | Expr = 1) -> For:
+        """Returns the loop that resets the current chunk's partial results, before its first tile."""
+        element = new_index()
+        pairs = zip(itertools.chain(*self._members), itertools.chain(*self._starts), strict=True)
+        index = argument("chunk") * self._size + element
+        return For(element, first, self._size, [Store(member, index, start) for member, start in pairs], step)
+
+    def add(self, number: int, state: State, addresses: Addresses, shift: Shift = None) -> Block:
+        """Accumulates `state` into the current chunk's partial result of reduction `number`."""
+        acc, members = self._accs[number], self._members[number]
+        index = argument("chunk") * self._size + addresses.linear_index(self._address, shift)
+        current = tuple(member[index] for member in members)
+        if acc.is_compensated:
+            total, error = _two_sum(current[0], state[0])
+            new: State = (total, current[1] + error)
+        else:
+            new = acc.reduction.combine(current, state)
+        return [*map(Let, new), *(Store(member, index, value) for member, value in zip(members, new, strict=True))]
+
+    def states(self, chunk: Expr, addresses: Addresses) -> list[State]:
+        """Loads the partial result of each reduction for `chunk`."""
+        index = chunk * self._size + addresses.linear_index(self._address)
+        current = [tuple(member[index] for member in members) for members in self._members]
+        return [(own[0] + own[1],) if acc.is_compensated else own for acc, own in zip(self._accs, current, strict=True)]
