@@ -1,1 +1,1 @@
-"""What every layer uses: options, devices, source locations and nested structures."""
+"""Utilities that every layer uses: options, devices, source locations and nested structures."""

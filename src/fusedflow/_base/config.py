@@ -13,11 +13,13 @@ import platformdirs
 from fusedflow._base.contexts import setting
 from fusedflow.errors import InvalidArgumentError
 
-_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
+    """The options in force. `ff.options` describes each field."""
+
     threads: int
     cache_dir: Path
     jit: bool = True
@@ -26,12 +28,13 @@ class Options:
 
 
 def switch(value: object, label: str) -> bool:
-    if (found := _SWITCHES.get(str(value).strip().lower())) is None:
+    if (found := _BOOLEANS.get(str(value).strip().lower())) is None:
         raise InvalidArgumentError(f"{label} must be true or false, not {value!r}")
     return found
 
 
 def _checked(name: str, value: object, label: str) -> object:
+    """Validates and converts the value of the option `name`. An error calls the option `label`."""
     if name == "cache_dir":
         if isinstance(value, str | os.PathLike) and os.fspath(value):
             return Path(value).expanduser().absolute()
@@ -70,16 +73,21 @@ def options(
     check_nans: bool | None = None,
     max_nodes: int | None = None,
 ) -> Iterator[Options]:
-    """Changes options within a `with` block, for this thread or task, and yields those in force.
+    """Changes options within a `with` block, for this thread or task, and yields the options in force.
 
     Each default comes from the environment variable `FUSEDFLOW_<NAME>`, read at import.
 
     Args:
-        threads: the most threads that one kernel uses. Results do not depend on it.
-        cache_dir: where compiled kernels are kept.
+        threads: the maximum number of threads that one kernel uses. Results do not depend on it.
+        cache_dir: the directory in which compiled kernels are cached.
         jit: when false, every op runs on NumPy.
-        check_nans: run every op on NumPy, and raise `NaNError` at the first that makes a NaN.
-        max_nodes: the most ops that one trace may record.
+        check_nans: run every op on NumPy, and raise `NaNError` at the first op that produces a NaN.
+        max_nodes: the maximum number of ops that one trace may record.
+
+    Example:
+        >>> with ff.options(threads=1) as current:
+        ...     current.threads
+        1
     """
     given = {"threads": threads, "cache_dir": cache_dir, "jit": jit, "check_nans": check_nans, "max_nodes": max_nodes}
     changes = {name: _checked(name, value, name) for name, value in given.items() if value is not None}

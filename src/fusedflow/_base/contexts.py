@@ -10,6 +10,7 @@ T = TypeVar("T")
 
 @contextmanager
 def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
+    """Sets a context variable for the duration of a `with` block."""
     token = variable.set(value)
     try:
         yield value

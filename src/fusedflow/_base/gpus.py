@@ -1,4 +1,4 @@
-"""Which GPUs this machine has, and why it has none."""
+"""Detection of this machine's GPUs, and of arrays in GPU memory."""
 
 import functools
 import os
@@ -10,11 +10,12 @@ from fusedflow.errors import MissingExtraError
 
 IS_SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
 
-# DLPack's codes for CUDA's own memory and its managed memory.
+# DLPack's device types kDLCUDA and kDLCUDAManaged.
 _CUDA_MEMORY = (2, 13)
 
 
 def has_extra() -> bool:
+    """Whether the optional dependencies in the `cuda` extra are installed, or the simulator replaces them."""
     return IS_SIMULATED or all(map(find_spec, ("numba_cuda", "cupy")))
 
 
@@ -25,7 +26,7 @@ def check_extra() -> None:
 
 @functools.cache
 def census() -> tuple[int, str]:
-    """How many there are, and if there are none, the reason."""
+    """Returns the number of GPUs and, if that is zero, the reason."""
     if IS_SIMULATED:
         return 1, ""
     if not has_extra():
@@ -42,5 +43,5 @@ def holds(value: Any) -> bool:
     """Whether `value` is an array in a GPU's memory."""
     try:
         return hasattr(type(value), "__dlpack_device__") and value.__dlpack_device__()[0] in _CUDA_MEMORY
-    except TypeError:  # Arrow refuses even this question for an array that DLPack cannot describe.
+    except TypeError:  # Arrow raises this for an array that DLPack cannot describe.
         return False

@@ -41,13 +41,13 @@ class Location(NamedTuple):
 
 F = TypeVar("F", bound=Callable[..., object])
 
-#: While the user's code is interpreted rather than run, this gives its line.
+#: While capture interprets the user's code, this holds a function that returns the current line.
 INTERPRETED: ContextVar[Callable[[], Location] | None] = ContextVar("fusedflow_interpreted", default=None)
 _INTERPRETERS: list[CodeType] = []
 
 
 def interprets_user_code(function: F) -> F:
-    """Marks the function whose frame stands for the line that `INTERPRETED` gives."""
+    """Marks an interpreter loop. `user_location` reports its stack frame as the line that `INTERPRETED` returns."""
     _INTERPRETERS.append(function.__code__)
     return function
 
@@ -57,7 +57,7 @@ def is_ours(kind: type) -> bool:
 
 
 def user_location() -> Location:
-    """The innermost line on the stack that is neither ours nor NumPy's."""
+    """The innermost line on the stack that belongs neither to fusedflow nor to NumPy."""
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_CODE):
         if (line := INTERPRETED.get()) and any(frame.f_code is code for code in _INTERPRETERS):
@@ -67,7 +67,7 @@ def user_location() -> Location:
 
 
 def located(message: str, location: Location | None = None) -> str:
-    """`message`, followed by the user's line."""
+    """Appends a source location and its text to an error message. The default is the user's current line."""
     location = location or user_location()
     source = linecache.getline(*location).strip()
     return f"{message}{_AT}{location}" + (f"\n    {source}" if source else "")
@@ -80,7 +80,7 @@ def location_in(message: str) -> Location | None:
 
 
 def brief(message: str, file: str = "", line: int = 0) -> str:
-    """The first sentence of a located message, with its location unless that is the one given."""
+    """The first sentence of a message from `located`, with its location unless that is `file` and `line`."""
     sentence, location = message.partition(_AT)[0].partition(". ")[0], location_in(message)
     if location is None or location == (file, line):
         return sentence
@@ -89,7 +89,7 @@ def brief(message: str, file: str = "", line: int = 0) -> str:
 
 @contextlib.contextmanager
 def numpy_errors(location: Location | None = None) -> Iterator[None]:
-    """Lets NumPy validate arguments, and reports what it finds as our error at the user's line."""
+    """Lets NumPy validate arguments, by re-raising its errors as the matching fusedflow errors at the user's line."""
     try:
         yield
     except errors.FusedFlowError as error:
@@ -97,7 +97,7 @@ def numpy_errors(location: Location | None = None) -> Iterator[None]:
             error.args = (located(str(error), location),)
         raise
     except (AssertionError, MemoryError, OverflowError, IndexError, TypeError, ValueError) as error:
-        if hasattr(error, "__notes__"):  # It comes from a user's op, and says so.
+        if hasattr(error, "__notes__"):  # An error from a user's op already has a note that names the op.
             raise
         ours = next(ours for builtin, ours in _OUR_ERRORS if isinstance(error, builtin))
         raise ours(located(str(error).strip(), location)) from None

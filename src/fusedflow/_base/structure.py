@@ -1,4 +1,7 @@
-"""Nested tuples, lists, dicts, namedtuples and dataclasses. Order is kept, since a function can see it."""
+"""Nested tuples, lists, dicts, namedtuples and dataclasses, like JAX's pytrees.
+
+Dicts keep their order, since a function can observe it.
+"""
 
 import dataclasses
 from collections import OrderedDict, defaultdict, deque
@@ -10,25 +13,28 @@ import numpy as np
 from fusedflow._base.locations import located
 from fusedflow.errors import DTypeError, TraceError
 
-# Walks over structures recurse, and this leaves them room under Python's limit.
-_DEEPEST = 100
+# Traversals recurse, and this depth keeps them well within Python's recursion limit.
+_MAX_DEPTH = 100
 
 
 class Container(NamedTuple):
-    #: Equal for two containers that differ only in their children.
+    """One level of a nested structure, taken apart."""
+
+    #: Two containers have equal keys if they differ only in their children.
     key: Hashable
     children: Sequence[Any]
     rebuild: Callable[[list[Any]], Any]
-    #: What the children are called, where they have more than a position.
+    #: The children's dict keys or field names. It is empty for a plain tuple or list.
     labels: Sequence[Any] = ()
 
 
 def _typed(key: Any) -> Any:
-    """1, 1.0 and True are equal, but not the same."""
+    """Pairs a dict key with its type, so that 1, 1.0 and True compare unequal."""
     return (type(key), *map(_typed, key)) if isinstance(key, tuple) else (type(key), key)
 
 
 def as_container(value: Any) -> Container | None:
+    """Takes one level of `value` apart, or returns None if it is a leaf."""
     kind: Any = type(value)
     if kind is np.ndarray:
         return None
@@ -44,15 +50,19 @@ def as_container(value: Any) -> Container | None:
 
 
 def _instance(value: Any, kind: Any) -> Container | None:
-    """Items, then attributes. It is rebuilt without its constructor, whose signature and effects are unknown."""
+    """Takes apart a dataclass or a container subclass. Its children are its items, followed by its attributes.
+
+    It is rebuilt without calling its constructor, whose signature and side effects are unknown.
+    """
     base: Any = next((base for base in (OrderedDict, dict, list, deque, tuple) if issubclass(kind, base)), object)
-    if hasattr(kind, "n_fields"):  # A struct sequence, such as a time, which only C code can make.
+    if hasattr(kind, "n_fields"):  # Only C code can construct a struct sequence, such as `time.struct_time`.
         return None
     keys = tuple(value) if isinstance(value, dict) else ()
     items = [] if base is object else list(value.values() if keys else value)
     is_own_dict = getattr(value, "__dict__", None) is value
     fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
-    fields += ["default_factory"] * isinstance(value, defaultdict)
+    if isinstance(value, defaultdict):
+        fields.append("default_factory")
     named = dict.fromkeys([*fields, *(() if is_own_dict else getattr(value, "__dict__", ()))])
     names, count = tuple(name for name in named if hasattr(value, name)), len(items)
     limit = (value.maxlen,) if base is deque else ()
@@ -73,8 +83,8 @@ def _instance(value: Any, kind: Any) -> Container | None:
 
 
 def deeper(depth: int) -> int:
-    if depth >= _DEEPEST:
-        raise TraceError(located(f"a structure contains itself, or is nested too deeply (over {_DEEPEST} levels)"))
+    if depth >= _MAX_DEPTH:
+        raise TraceError(located(f"a structure contains itself, or is nested too deeply (over {_MAX_DEPTH} levels)"))
     return depth + 1
 
 
@@ -89,19 +99,22 @@ Builder = Callable[[Sequence[Any]], Any]
 
 
 def builder(value: Any, leaf_builder: Callable[[Any], Builder]) -> Builder:
-    """A function that makes structures like `value` from a flat sequence. It does not keep `value` alive."""
+    """Returns a function that builds structures like `value` from a flat sequence, without keeping `value` alive.
+
+    `leaf_builder(leaf)` returns the function that produces that leaf's replacement from the sequence.
+    """
     container = as_container(value)
     if container is None:
         return leaf_builder(value)
     rebuild, parts = container.rebuild, [builder(child, leaf_builder) for child in container.children]
-    if rebuild is tuple and len(parts) in (1, 2):  # The commonest results, for which a loop would double the time.
+    if rebuild is tuple and len(parts) in (1, 2):  # A loop would double the time for these common results.
         first, last = parts[0], parts[-1]
         return (lambda flat: (first(flat),)) if len(parts) == 1 else lambda flat: (first(flat), last(flat))
     return lambda flat: rebuild([part(flat) for part in parts])
 
 
 def leaves_of(value: Any, leaf_type: type | tuple[()] = (), depth: int = 0) -> list[Any]:
-    """Instances of `leaf_type` are not looked into."""
+    """Flattens `value` into a list of its leaves. An instance of `leaf_type` counts as a leaf."""
     container = None if isinstance(value, leaf_type) else as_container(value)
     if container is None:
         return [value]
@@ -109,13 +122,16 @@ def leaves_of(value: Any, leaf_type: type | tuple[()] = (), depth: int = 0) -> l
 
 
 def with_leaves(value: Any, leaves: Iterable[Any]) -> Any:
-    """A structure like `value` that holds `leaves`."""
+    """Unflattens `leaves` into the structure of `value`."""
     rest = iter(leaves)
     return map_leaves(lambda _: next(rest), value)
 
 
 def paired_children(first: Any, second: Any) -> list[tuple[Any, Any]] | None:
-    """The children of two like containers, in the order of the second's. Dicts match by key, the rest by position."""
+    """Pairs the children of two containers, in the second's order, or returns None if they do not correspond.
+
+    Dicts are matched by key, and other containers by position.
+    """
     if isinstance(first, dict) or isinstance(second, dict):
         is_alike = isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys()
         return [(first[key], item) for key, item in second.items()] if is_alike else None
@@ -126,7 +142,7 @@ def paired_children(first: Any, second: Any) -> list[tuple[Any, Any]] | None:
 
 
 def leaves_like(value: Any, model: Any, subject: str, model_name: str) -> list[Any]:
-    """What `value` holds in the place of each leaf of `model`."""
+    """Flattens `value` only as deep as `model` goes, like JAX's `flatten_up_to`. The names are for the error."""
     if as_container(model) is None:
         return [value]
     pairs = paired_children(value, model)

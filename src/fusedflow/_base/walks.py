@@ -1,4 +1,4 @@
-"""The one walk over a DAG, shared by graphs and scalar expressions. It never recurses."""
+"""An iterative DAG traversal, shared by graphs and scalar expressions."""
 
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from typing import TypeVar
@@ -7,7 +7,7 @@ T = TypeVar("T", bound=Hashable)
 
 
 def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]], known: Container[object] = ()) -> Iterator[T]:
-    """Everything reachable from `roots`, once, children first. It does not enter what is `known`."""
+    """Yields everything reachable from `roots` once, children first. It does not visit items in `known`."""
     seen: set[T] = set()
     path: list[T] = []
     pending = [iter(roots)]
