@@ -21,7 +21,7 @@ def jit(request):
 
 
 class Python:
-    """The meaning of each construct."""
+    """Reference implementations of the control flow functions, in plain Python."""
 
     @staticmethod
     def scan(body, carry, xs=None, length=None, reverse=False):
@@ -186,7 +186,7 @@ def test_the_length_is_no_part_of_the_code():
     before = ff.stats().kernels_compiled
     assert_same(totals(np.ones(777))[1], np.arange(777.0))
     assert ff.stats().kernels_compiled == before
-    assert len(ff.function(totals).explain(np.ones(777)).steps) == 2  # One sets the carries' starts.
+    assert len(ff.function(totals).explain(np.ones(777)).steps) == 2  # One kernel initializes the carries.
 
 
 @pytest.mark.usefixtures("jit")

@@ -23,7 +23,7 @@ WHOLE, COMPLEX = np.array([[6, 1, 4], [3, 0, 9]]), A + 1j * B
 SQUARES = [normal(2, 3, 3) + 4 * np.eye(3), normal(3, 3) + 1j * normal(3, 3, seed=1) + 4 * np.eye(3)]
 ROWS, ROW = (range(2), range(3, 0, -2)), (1, range(3))
 
-# Where a ufunc cannot take just any reals.
+# Operands for the ufuncs whose domain is not all the reals.
 INPUTS = {
     **dict.fromkeys("sqrt log log2 log10 log1p arccosh".split(), (ABOVE_ONE,)),
     **dict.fromkeys("arcsin arccos arctanh".split(), (UNIT,)),
@@ -119,7 +119,7 @@ def test_every_op_passes_the_checker(name):
 
 
 def check_has_every_derivative(op, inputs, attrs):
-    """The checker lets a plugin go without them."""
+    """The checker treats these rules as optional, since a plugin may omit them."""
     floats = {place: x for place, x in enumerate(inputs) if x.dtype.kind in "fc"}
 
     def total(moved):

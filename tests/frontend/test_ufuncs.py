@@ -14,7 +14,7 @@ ROUNDED = {
     for name in """exp exp2 expm1 log log2 log10 log1p logaddexp logaddexp2 power float_power cbrt hypot
     sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh""".split()
 }
-# Which of two equal zeros these give depends on NumPy's build.
+# Whether these return +0 or -0 in a tie depends on how NumPy was built.
 ANY_ZERO = {np.maximum, np.minimum, np.fmax, np.fmin}
 
 

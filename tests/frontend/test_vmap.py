@@ -68,7 +68,7 @@ def test_writes_to_a_mapped_argument_and_reads_of_a_variable():
 @pytest.mark.parametrize("seed", range(60))
 def test_random_programs_against_a_loop(seed):
     writer, namespace = Writer(seed), {"np": np, "ff": ff}
-    if writer.writes:  # They may write to an argument that is shared.
+    if writer.writes:  # The program may write to an argument that the lanes share.
         writer.lines[:0] = [f"{name} = {name}.copy()" for name in writer.parameters]
     exec(writer.source(), namespace)
     program, inputs = namespace["program"], [np.array(x, order="C") for x in writer.inputs()]

@@ -1,4 +1,4 @@
-"""The pluggy host. The ops of `ops/`, like those of plugins, enter through the `fusedflow_register_ops` hook."""
+"""The op registry and pluggy host. Built-in ops and plugins' ops both use the `fusedflow_register_ops` hook."""
 
 import copyreg
 from collections.abc import Callable, Iterable
@@ -19,13 +19,13 @@ class _Hooks:
         """Call `register(op)` for each op that the plugin provides."""
 
 
-#: Built-in ops are `Op`s. A plugin's make an `Op` for each set of attributes.
+#: A built-in op is an `Op`. A plugin's op is an object that makes an `Op` for each set of attributes.
 _ops: dict[str, Any] = {}
 OPS = MappingProxyType(_ops)
 
 
 def offered_by(plugin: object) -> list[Any]:
-    # A manager of its own, so that one plugin's failure is not another's.
+    # Each plugin gets its own manager, so that a broken plugin cannot affect the others.
     manager = pluggy.PluginManager("fusedflow")
     manager.add_hookspecs(_Hooks)
     manager.register(plugin)
@@ -38,7 +38,7 @@ def offered_by(plugin: object) -> list[Any]:
 
 
 def add(ops: Iterable[Any]) -> None:
-    """Registers all of them, or none."""
+    """Registers the ops atomically: if any name is taken, none is registered."""
     known = dict(_ops)
     for op in ops:
         if known.setdefault(op.name, op) is not op:

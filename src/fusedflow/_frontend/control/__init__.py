@@ -1,1 +1,1 @@
-"""Branches and loops: the functions that users call, and the ops that they record, with all their rules."""
+"""Structured control flow: the functions that users call, the ops that they record, and those ops' rules."""

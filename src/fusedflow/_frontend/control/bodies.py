@@ -1,4 +1,4 @@
-"""What the rules of `cond`, `scan` and `while_loop` do to the graphs that they hold."""
+"""Transformations of subgraphs, shared by the rules of `cond`, `scan` and `while_loop`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,10 +12,10 @@ from fusedflow._frontend.ops.rules import Cotangent
 from fusedflow._frontend.tracing.cells import Layout
 from fusedflow._frontend.tracing.tape import Step, Tape, is_inexact
 from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, distinct, traced_value, wrap
-from fusedflow._frontend.tracing.trace import charged_to, tracing
-from fusedflow._frontend.transforms.batching import Lanes, batched_node
+from fusedflow._frontend.tracing.trace import attributed_to, tracing
+from fusedflow._frontend.transforms.batching import BatchedTensor, batched_node
 from fusedflow._frontend.transforms.bodies import inline, without_effects
-from fusedflow._frontend.transforms.forward import push_forward
+from fusedflow._frontend.transforms.forward import forward_pass
 from fusedflow._frontend.transforms.reverse import sweep, zeros_like
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.interpreter import interpret
@@ -25,22 +25,23 @@ from fusedflow._ir.spec import Array
 from fusedflow._ir.structural import PARAMETER, uniform_constant
 
 T = TypeVar("T")
-#: From tensors to a list of them.
-Flat = Callable[..., Sequence[Any]]
+#: A function from tensors to a flat list of tensors.
+FlatFunction = Callable[..., Sequence[Any]]
 
 
 def split(items: Sequence[T], *lengths: int) -> list[list[T]]:
-    """Runs of these lengths, and then the rest."""
+    """Splits `items` into consecutive lists of the given lengths, followed by a list of the remainder."""
     rest = iter(items)
     return [*([next(rest) for _ in range(length)] for length in lengths), list(rest)]
 
 
-def chosen(items: Sequence[T], flags: Sequence[Any]) -> list[T]:
+def compress(items: Sequence[T], flags: Sequence[bool]) -> list[T]:
+    """The items whose flags are true, as by `itertools.compress`."""
     return [item for item, flag in zip(items, flags, strict=True) if flag]
 
 
-def scattered(items: Sequence[T], flags: Sequence[Any]) -> list[T | None]:
-    """The inverse of `chosen`."""
+def uncompress(items: Sequence[T], flags: Sequence[bool]) -> list[T | None]:
+    """The inverse of `compress`: puts the items where the flags are true, and None elsewhere."""
     rest = iter(items)
     return [next(rest) if flag else None for flag in flags]
 
@@ -54,19 +55,20 @@ def run(graph: DataflowGraph, *arrays: Array) -> list[Array]:
 
 
 def record(op: Op, operands: Sequence[Tensor], **attrs: Any) -> list[Tensor]:
+    """Applies a control flow op, and marks it as effectful if any of its subgraphs has effects."""
     has_effects = any(isinstance(attribute, DataflowGraph) and attribute.effects for attribute in attrs.values())
     return apply_multiple(replace(op, effectful=True) if has_effects else op, *operands, **attrs)
 
 
-def as_pure_function(graph: DataflowGraph) -> Flat:
-    """The graph as a function, for a derivative that has to compute it again."""
+def as_pure_function(graph: DataflowGraph) -> FlatFunction:
+    """Wraps the graph as a function without side effects, so that a derivative can recompute it."""
     pure = without_effects(graph, graph.outputs)
     return lambda *operands: inline(pure, operands)
 
 
-def expansion(node: Node, function: Flat) -> list[Value]:
-    """The results of `function` on the operands of a finished node, for use in its place."""
-    with tracing() as trace, charged_to(node.location, node.device):
+def lower_to_function(node: Node, function: FlatFunction) -> list[Value]:
+    """Traces `function` on the inputs of `node`, and returns the values that replace the node's results."""
+    with tracing() as trace, attributed_to(node.location, node.device):
         parameters = [wrap(trace.parameter(value.spec), trace, Layout.DENSE) for value in node.inputs]
         results = list(map(traced_value, function(*parameters)))
     values = dict(zip(map(Value, trace.parameters), node.inputs, strict=True))
@@ -74,20 +76,25 @@ def expansion(node: Node, function: Flat) -> list[Value]:
     for old in trace.nodes:
         if old.op is not PARAMETER:
             new = old.rewired(tuple(values[value] for value in old.inputs), control if old.inputs else ())
-            control += (new,) * new.op.effectful
+            if new.op.effectful:
+                control += (new,)
             values.update(zip(old.results, new.results, strict=True))
     return [values[value] for value in results]
 
 
 def dependence_fixpoint(
-    body: DataflowGraph, marked: Sequence[Any], carries: int, by_derivatives: bool
+    body: DataflowGraph, marked: Sequence[bool], carries: int, by_derivatives: bool
 ) -> tuple[list[bool], list[bool]]:
-    """Which inputs and outputs come to depend on the marked inputs, as the first few go round and round."""
+    """Returns which inputs and outputs of a loop body depend on the marked inputs, over any number of iterations.
+
+    The first `carries` outputs feed back into the inputs, so dependence is propagated to a fixed point. Each round
+    marks another carry or is the last. With `by_derivatives`, only differentiable dependence counts.
+    """
     inputs = list(map(bool, marked))
     while True:
-        reached = set(map(Value, chosen(body.inputs, inputs)))
+        reached = set(map(Value, compress(body.inputs, inputs)))
         for node in body.nodes:
-            sources = chosen(node.inputs, Step.of(node).active) if by_derivatives else node.inputs
+            sources = compress(node.inputs, Step.of(node).active) if by_derivatives else node.inputs
             if not reached.isdisjoint(sources):
                 reached.update(filter(is_inexact, node.results) if by_derivatives else node.results)
         outputs = [value in reached for value in body.outputs]
@@ -97,32 +104,34 @@ def dependence_fixpoint(
         inputs = grown
 
 
-def _taped(function: Flat, operands: Sequence[Tensor], active: Sequence[Any]) -> tuple[Tape, list[Value], list[Tensor]]:
+def _taped(
+    function: FlatFunction, operands: Sequence[Tensor], active: Sequence[bool]
+) -> tuple[Tape, list[Value], list[Tensor]]:
     operands = [distinct(x) if is_active else x for x, is_active in zip(operands, active, strict=True)]
-    sources = list(map(traced_value, chosen(operands, active)))
+    sources = list(map(traced_value, compress(operands, active)))
     with Tape() as tape:
         for source in sources:
             tape.track(source)
         return tape, sources, list(function(*operands))
 
 
-def pulled_back(
-    function: Flat, operands: Sequence[Tensor], active: Sequence[Any], seeds: Sequence[Tensor | None]
+def flat_vjp(
+    function: FlatFunction, operands: Sequence[Tensor], active: Sequence[bool], seeds: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """The cotangent of each active operand, given those of the results."""
+    """Returns the cotangent of each active operand, given the cotangents of the results in `seeds`."""
     tape, sources, results = _taped(function, operands, active)
     given = [(traced_value(y), Cotangent(g)) for y, g in zip(results, seeds, strict=True) if g is not None]
     return [g.materialized() if g else None for g in sweep(tape.steps, given, sources)]
 
 
-def pushed_forward(
-    function: Flat, operands: Sequence[Tensor], tangents: Sequence[Tensor | None]
+def flat_jvp(
+    function: FlatFunction, operands: Sequence[Tensor], tangents: Sequence[Tensor | None]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The results, and their tangents."""
+    """Returns the function's results and their tangents."""
     active = [tangent is not None for tangent in tangents]
     tape, sources, results = _taped(function, operands, active)
-    seeds: Any = list(zip(sources, chosen(tangents, active), strict=True))
-    return results, or_zeros(push_forward(tape.steps, seeds, list(map(traced_value, results))), results)
+    seeds: Any = list(zip(sources, compress(tangents, active), strict=True))
+    return results, or_zeros(forward_pass(tape.steps, seeds, list(map(traced_value, results))), results)
 
 
 def dense_cotangents(incoming: Sequence[Cotangent | None]) -> list[Tensor | None]:
@@ -133,26 +142,29 @@ def nonzero_tangents(tangents: Sequence[Tensor]) -> list[bool]:
     return [is_inexact(t) and uniform_constant(traced_value(t)) != 0 for t in tangents]
 
 
-def in_lanes(graph: DataflowGraph, operands: Sequence[Tensor], is_batched: Sequence[Any]) -> list[Lanes]:
+def batch_graph(graph: DataflowGraph, operands: Sequence[Tensor], is_batched: Sequence[bool]) -> list[BatchedTensor]:
     return inline(
-        graph, [Lanes(x, 0 if on else None) for x, on in zip(operands, is_batched, strict=True)], batched_node
+        graph, [BatchedTensor(x, 0 if on else None) for x, on in zip(operands, is_batched, strict=True)], batched_node
     )
 
 
 def is_harmless(graph: DataflowGraph) -> bool:
-    """Whether it may be run on operands that it was not meant for."""
+    """Whether the graph is safe to run speculatively: it always terminates, cannot fail and has no effects."""
     return all(is_total(node) for node in graph.nodes if node.inputs)
 
 
-def per_lane(mask: Any, if_true: Tensor, if_false: Tensor) -> Any:
+def batched_where(mask: Any, if_true: Tensor, if_false: Tensor) -> Any:
     return np.where(mask.reshape(len(mask), *[1] * (if_true.ndim - 1)), if_true, if_false)
 
 
-def in_chosen_lanes(
-    graph: DataflowGraph, operands: Sequence[Tensor], is_batched: Sequence[Any], mask: Any
+def batch_graph_masked(
+    graph: DataflowGraph, operands: Sequence[Tensor], is_batched: Sequence[bool], mask: Any
 ) -> list[Tensor]:
-    """The graph's results where `mask` holds. If it might fail or never end, the other lanes copy a chosen one."""
+    """Batches the graph, with results that are valid only where `mask` is true.
+
+    If the graph might fail or not terminate, the masked-out lanes run on the operands of the first active lane.
+    """
     if len(mask) and not is_harmless(graph):
         first, pairs = mask.argmax(), zip(operands, is_batched, strict=True)
-        operands = [per_lane(mask, x, apply(GATHER, x, first)) if on else x for x, on in pairs]
-    return [lanes.in_full(len(mask)) for lanes in in_lanes(graph, operands, is_batched)]
+        operands = [batched_where(mask, x, apply(GATHER, x, first)) if on else x for x, on in pairs]
+    return [lanes.with_batch_axis(len(mask)) for lanes in batch_graph(graph, operands, is_batched)]

@@ -1,4 +1,4 @@
-"""The op of `while_loop`. It is the compiler's own kind of loop, which the others expand to."""
+"""The `while_loop` op. It is the only kind of loop that the compiler knows, and `scan` and `cond` lower to it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,23 +6,23 @@ from typing import Any
 
 from fusedflow._base.locations import located
 from fusedflow._frontend.control.bodies import (
-    Flat,
+    FlatFunction,
     as_pure_function,
-    chosen,
+    batch_graph,
+    batch_graph_masked,
+    batched_where,
+    compress,
     dependence_fixpoint,
-    in_chosen_lanes,
-    in_lanes,
+    flat_jvp,
     nonzero_tangents,
-    per_lane,
-    pushed_forward,
     record,
     run,
-    scattered,
     split,
+    uncompress,
 )
 from fusedflow._frontend.ops.rules import Axes, batch_size
 from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple
-from fusedflow._frontend.transforms.batching import Lanes, looped
+from fusedflow._frontend.transforms.batching import BatchedTensor, looped_op
 from fusedflow._frontend.transforms.bodies import trace_body
 from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.op import Loop, Op
@@ -30,8 +30,8 @@ from fusedflow._ir.spec import Array
 from fusedflow.errors import NoGradientError
 
 
-def repeat(step: Flat, carries: Sequence[Tensor], op: Op | None = None, **attrs: Any) -> list[Tensor]:
-    """Replaces the carries by `step(*carries)` while the first of them is true."""
+def repeat(step: FlatFunction, carries: Sequence[Tensor], op: Op | None = None, **attrs: Any) -> list[Tensor]:
+    """Records a loop that replaces the carries by `step(*carries)` while the first carry is true."""
     body, captured = trace_body(step, [carry._spec for carry in carries], "a loop")
     return record(op or WHILE, [*carries, *captured], body=body, **({"repeats": True} | attrs))
 
@@ -52,39 +52,39 @@ def _jvp(
 ) -> list[Tensor | None]:
     count, function = len(body.outputs), as_pure_function(body)
     active, carried = dependence_fixpoint(body, nonzero_tangents(tangents), count, by_derivatives=True)
-    fixed = scattered(chosen(tangents[count:], active[count:]), active[count:])
+    fixed = uncompress(compress(tangents[count:], active[count:]), active[count:])
 
     def step(*state: Tensor) -> list[Tensor]:
-        given = [*scattered(state[count:], carried), *fixed]
-        new, new_tangents = pushed_forward(function, [*state[:count], *operands[count:]], given)
-        return [*new, *chosen(new_tangents, carried)]
+        given = [*uncompress(state[count:], carried), *fixed]
+        new, new_tangents = flat_jvp(function, [*state[:count], *operands[count:]], given)
+        return [*new, *compress(new_tangents, carried)]
 
-    return scattered(repeat(step, [*operands[:count], *chosen(tangents[:count], carried)], **attrs)[count:], carried)
+    return uncompress(repeat(step, [*operands[:count], *compress(tangents[:count], carried)], **attrs)[count:], carried)
 
 
 def _batch(inputs: Sequence[Tensor], axes: Axes, *, body: DataflowGraph, **attrs: Any) -> tuple[list[Tensor], Any]:
     count, size = len(body.outputs), batch_size(inputs, axes)
     is_batched, _ = dependence_fixpoint(body, [axis == 0 for axis in axes], count, by_derivatives=False)
     lanes_differ = is_batched[0]
-    if lanes_differ and body.effects:  # They must happen just as often as in each lane by itself.
-        return apply_multiple(looped(replace(WHILE, effectful=True), tuple(axes)), *inputs, body=body, **attrs), 0
+    if lanes_differ and body.effects:  # Each lane's effects must happen only on that lane's own iterations.
+        return apply_multiple(looped_op(replace(WHILE, effectful=True), tuple(axes)), *inputs, body=body, **attrs), 0
     is_batched[:count] = [on or lanes_differ for on in is_batched[:count]]
 
-    def widened(lanes: Sequence[Lanes]) -> list[Any]:
-        return [x.in_full(size) if on else x.tensor for x, on in zip(lanes, is_batched, strict=False)]
+    def widened(lanes: Sequence[BatchedTensor]) -> list[Any]:
+        return [x.with_batch_axis(size) if on else x.tensor for x, on in zip(lanes, is_batched, strict=False)]
 
-    def together(*carries: Tensor) -> list[Tensor]:
-        return widened(in_lanes(body, [*carries, *inputs[count:]], is_batched))
+    def uniform(*carries: Tensor) -> list[Tensor]:
+        return widened(batch_graph(body, [*carries, *inputs[count:]], is_batched))
 
-    def apart(_any: Tensor, *carries: Tensor) -> list[Tensor]:
-        found = in_chosen_lanes(body, [*carries, *inputs[count:]], is_batched, carries[0])
-        new = [per_lane(carries[0], *pair) for pair in zip(found, carries, strict=True)]
+    def divergent(_any: Tensor, *carries: Tensor) -> list[Tensor]:
+        found = batch_graph_masked(body, [*carries, *inputs[count:]], is_batched, carries[0])
+        new = [batched_where(carries[0], *pair) for pair in zip(found, carries, strict=True)]
         return [new[0].any(), *new]
 
-    start = widened(list(map(Lanes, inputs[:count], axes)))
+    start = widened(list(map(BatchedTensor, inputs[:count], axes)))
     if lanes_differ:
-        return repeat(apart, [start[0].any(), *start], **attrs)[1:], 0
-    return repeat(together, start, **attrs), [0 if on else None for on in is_batched[:count]]
+        return repeat(divergent, [start[0].any(), *start], **attrs)[1:], 0
+    return repeat(uniform, start, **attrs), [0 if on else None for on in is_batched[:count]]
 
 
 WHILE: Op = Op(

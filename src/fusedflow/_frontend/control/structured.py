@@ -1,4 +1,4 @@
-"""`cond`, `scan`, `fori_loop` and `while_loop` over nested values, with variables in their bodies."""
+"""`cond`, `scan`, `fori_loop` and `while_loop` over nested values. Their bodies may assign to variables."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ from fusedflow._frontend.tracing.tensor import (
 from fusedflow._frontend.tracing.trace import Trace, current_trace, running
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._frontend.tracing.weak import WeakFloat, with_weak_type_of
-from fusedflow._frontend.transforms.bodies import Body, trace_body
+from fusedflow._frontend.transforms.bodies import ClosedGraph, trace_body
 from fusedflow._frontend.transforms.derivatives import present, refilled
 from fusedflow._frontend.transforms.reverse import tensor_of
 from fusedflow._ir.scalar.expr import BOOL, INT64
@@ -43,13 +43,13 @@ def _trace() -> Trace:
 
 
 class _Assigned(dict[Variable, None]):
-    """The variables that a body assigns to. They are known only after a first trace of it."""
+    """The variables that a body assigns to, which become extra results. Tracing the body once discovers them."""
 
     def values_now(self) -> list[Tensor]:
         return [tensor_of(_trace().read(variable, variable._spec)) for variable in self]
 
     def collect(self) -> list[Tensor]:
-        """At the end of the body."""
+        """Takes over the assignments of the body that has just been traced, and returns the variables' final values."""
         self.update(dict.fromkeys(_trace().variables_written))
         _trace().variables_written.clear()
         return self.values_now()
@@ -67,6 +67,7 @@ def _arrays(nest: Any, subject: str) -> list[Any]:
 
 
 def _matching(nest: Any, model: Any, subject: str, model_name: str) -> list[Any]:
+    """Returns the arrays of `nest` in the order of `model`, after checking that both have the same structure."""
     leaves = leaves_like(nest, model, subject, model_name)
     pairs = zip(leaves, leaves_of(model), strict=True)
     if any((ours is None) != (theirs is None) or as_container(ours) for ours, theirs in pairs):
@@ -74,7 +75,7 @@ def _matching(nest: Any, model: Any, subject: str, model_name: str) -> list[Any]
     return _arrays(leaves, subject)
 
 
-def _truth(value: Any, subject: str) -> Tensor:
+def _as_predicate(value: Any, subject: str) -> Tensor:
     if (tensor := as_tensor(value)).shape:
         raise ShapeError(located(f"{subject} must be a scalar, but has shape {tensor.shape}. Use .any() or .all()"))
     return converted(tensor, BOOL)
@@ -88,7 +89,7 @@ def _count(value: Any, subject: str) -> int:
 
 
 class _Carry:
-    """What goes round a loop. A Python number takes the dtype that the body gives it."""
+    """The loop-carried state. A Python number in it is weakly typed, and takes the dtype that the body gives it."""
 
     def __init__(self, init: Any, name: str) -> None:
         self._init, self._name, self._assigned = init, name, _Assigned()
@@ -104,8 +105,12 @@ class _Carry:
             self._init, [with_weak_type_of(0.0, x) if weak is float and type(x) is not int else x for x, weak in pairs]
         )
 
-    def traced(self, step: Callable[..., tuple[Any, Sequence[Any]]], specs: Sequence[Spec]) -> Body:
-        """`step(carry, *more)` gives the new carry and more results. The graph has the carries first, on both sides."""
+    def traced(self, step: Callable[..., tuple[Any, Sequence[Any]]], specs: Sequence[Spec]) -> ClosedGraph:
+        """Traces `step` repeatedly, until the carries' dtypes and the set of assigned variables stop changing.
+
+        `step(carry, *more)` returns the new carry and further results. The carries come first among both the graph's
+        inputs and its outputs.
+        """
 
         def flat(*parameters: Any, with_ints: bool = False) -> list[Any]:
             carry, values, more = split(parameters, len(self._start), len(self._assigned))
@@ -117,7 +122,7 @@ class _Carry:
             return [*map(self._conformed, range(len(leaves)), leaves), *self._assigned.collect(), *results]
 
         if int in self._weak:
-            # Only a real Python int promotes as one. A body that cannot take it gets an int64.
+            # Tracers have no weak int, so first try real Python ints. If the body rejects them, they become int64.
             with contextlib.suppress(Exception):
                 given = [*(carry._spec for carry in self.start()), *specs]
                 trace_body(functools.partial(flat, with_ints=True), given, self._name)
@@ -128,6 +133,7 @@ class _Carry:
                 return body
 
     def _conformed(self, place: int, leaf: Any) -> Tensor:
+        """Checks one leaf of the new carry against its initial value, which is promoted if it is weakly typed."""
         start, weak, new = self._start[place], self._weak[place], as_operand(leaf)
         dtype = result_dtype([new, start]) if weak_type(new) else new.dtype
         if weak is int and dtype.kind == "f":
@@ -147,6 +153,7 @@ class _Carry:
             self._start[place], self._weak[place] = converted(self._given[place], dtype), weak
 
     def finished(self, results: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+        """Assigns the variables' final values, and returns the final carry and the remaining results."""
         carry, values, rest = split(results, len(self._start), len(self._assigned))
         self._assigned.assign(values)
         return self._nested(list(map(distinct, carry))), rest
@@ -159,7 +166,7 @@ def scan(body: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: boo
         found = f"it has shapes {[x.shape for x in sequences]} and length={length}"
         raise ShapeError(located(f"scan needs one length, from length= or the first axis of all of xs, but {found}"))
     ((steps,),) = lengths
-    # The last carry gives even a loop that has only effects a result.
+    # The dummy carry ensures that the op has a result, even if the loop has only side effects.
     carry, elements = _Carry((init, False), "scan"), None
 
     def step(state: Any, *x: Tensor) -> tuple[Any, list[Any]]:
@@ -173,8 +180,8 @@ def scan(body: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: boo
     graph, captured = carry.traced(step, list(map(element_spec, sequences)))
     start = carry.start()
     if steps:
-        course = ScanParams(len(start), len(sequences), steps, bool(reverse))
-        results = record(SCAN, [*start, *sequences, *captured], body=graph, course=course)
+        params = ScanParams(len(start), len(sequences), steps, bool(reverse))
+        results = record(SCAN, [*start, *sequences, *captured], body=graph, params=params)
     else:
         results = [*start, *(filled((0, *y.spec.shape), 0, y.spec.dtype) for y in graph.outputs[len(start) :])]
     (last, _), ys = carry.finished(results)
@@ -202,8 +209,8 @@ def while_loop(
 ) -> Any:
     limit = None if max_steps is None else _count(max_steps, "max_steps")
 
-    def going_on(state: Any, steps: Any) -> Tensor:
-        flag = _truth(cond_fn(state), f"the condition of {name}")
+    def should_continue(state: Any, steps: Any) -> Tensor:
+        flag = _as_predicate(cond_fn(state), f"the condition of {name}")
         if limit is None:
             return flag
         return required(
@@ -212,39 +219,40 @@ def while_loop(
 
     def step(state: Any) -> tuple[Any, list[Any]]:
         _, steps, new = state[0], state[1] + 1, body(state[2])
-        return (going_on(new, steps), steps, new), []
+        return (should_continue(new, steps), steps, new), []
 
     zero = as_tensor(0)
-    carry = _Carry((going_on(map_leaves(_own, init), zero), zero, init), name)
+    carry = _Carry((should_continue(map_leaves(_private_copy, init), zero), zero, init), name)
     graph, captured = carry.traced(step, [])
     attrs = {} if limit is None else {"reverse_mode": BoundedPullback(max(limit, 1))}
     return carry.finished(record(WHILE, [*carry.start(), *captured], body=graph, repeats=True, **attrs))[0][2]
 
 
-def _own(leaf: Any) -> Any:
-    """What a body may write to without the caller seeing it."""
+def _private_copy(leaf: Any) -> Any:
+    """Copies an array leaf, so that a body's writes to it are invisible to the caller."""
     is_array = isinstance(leaf, Tensor | np.ndarray) and not isinstance(leaf, Variable | WeakFloat)
     return own_cell(as_tensor(leaf)) if is_array else leaf
 
 
 def cond(true_fn: Callable[..., Any], false_fn: Callable[..., Any], predicate: Any, operands: Any) -> Any:
-    flag = _truth(predicate, "the predicate of cond")
+    flag = _as_predicate(predicate, "the predicate of cond")
     if not isinstance(predicate, Tensor):
-        return (true_fn if predicate else false_fn)(*map_leaves(_own, operands))
+        return (true_fn if predicate else false_fn)(*map_leaves(_private_copy, operands))
     assigned, dtypes = _Assigned(), list[DType]()
-    #: What each branch returned, and its arrays in the order of the first's.
+    #: Each branch's result, and its arrays in the order of the first branch's.
     seen: list[tuple[Any, list[Any]]] = []
 
-    def traced(function: Callable[..., Any]) -> Body:
+    def traced(function: Callable[..., Any]) -> ClosedGraph:
         def flat() -> list[Any]:
-            result = function(*map_leaves(_own, operands))
+            result = function(*map_leaves(_private_copy, operands))
             leaves = _matching(result, seen[0][0] if seen else result, "the results of false_fn", "those of true_fn")
             seen.append((result, list(map(as_operand, leaves))))
-            # The last result gives even a branch that has only effects one.
+            # The dummy result ensures that the op has one, even if the branches have only side effects.
             return [*(map(converted, leaves, dtypes) if dtypes else leaves), *assigned.collect(), False]
 
         return trace_body(flat, [], "cond")
 
+    # Retrace until both branches have the promoted dtypes, and return the same assigned variables.
     while True:
         seen.clear()
         bodies = traced(true_fn), traced(false_fn)

@@ -1,1 +1,1 @@
-"""NumPy's functions, written over the ops."""
+"""NumPy's functions, implemented in terms of the ops."""

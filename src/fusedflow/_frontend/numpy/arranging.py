@@ -11,12 +11,12 @@ from fusedflow._base.locations import located, numpy_errors
 from fusedflow._frontend.numpy.common import (
     as_axes,
     as_operand,
+    broadcasted,
     converted,
     implements,
     reshaped,
     result_dtype,
     shaped_like,
-    stretched,
 )
 from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
 from fusedflow._frontend.numpy.taking import along, flattened
@@ -29,7 +29,7 @@ from fusedflow.errors import InvalidArgumentError, ShapeError
 
 
 def _fixed(value: Any, subject: str) -> Any:
-    """Numbers that decide a shape."""
+    """Returns the concrete value of an argument that determines a shape."""
     return value._values(subject, "Pass it as a Python int, or close over it") if isinstance(value, Tensor) else value
 
 
@@ -63,13 +63,13 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
 
 
 def _margin(a: Tensor, axis: int, sources: Array) -> Any:
-    """`a` at `sources`, as a view if they are evenly spaced."""
+    """Takes the indices `sources` along `axis`, as a view if they are evenly spaced."""
     steps = set(np.diff(sources).tolist()) or {1}
     if len(steps) > 1 or not len(sources):
         return along(a, axis, sources)
     first, step = int(sources[0]), steps.pop()
     view = along(along(a, axis, np.s_[first :: step or 1]), axis, np.s_[: len(sources) if step else 1])
-    return stretched(view, (*a.shape[:axis], len(sources), *a.shape[axis + 1 :]))
+    return broadcasted(view, (*a.shape[:axis], len(sources), *a.shape[axis + 1 :]))
 
 
 @implements(np.pad)
@@ -87,7 +87,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> A
         widths = np.broadcast_to(_fixed(pad_width, "the width of a padding"), (a.ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise InvalidArgumentError(located("the widths of a padding must be integers that are not negative"))
-    fills = stretched(converted(as_tensor(options.get("constant_values", 0)), a.dtype), (a.ndim, 2))
+    fills = broadcasted(converted(as_tensor(options.get("constant_values", 0)), a.dtype), (a.ndim, 2))
     for axis, (before, after) in enumerate(widths.tolist()):
         if is_copying:
             with numpy_errors():
@@ -95,15 +95,16 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> A
             sides = [_margin(a, axis, part) for part in (sources[:before], sources[len(sources) - after :])]
         else:
             shapes = ((*a.shape[:axis], width, *a.shape[axis + 1 :]) for width in (before, after))
-            sides = [stretched(fills[axis, side], shape) for side, shape in enumerate(shapes)]
+            sides = [broadcasted(fills[axis, side], shape) for side, shape in enumerate(shapes)]
         a = np.concatenate([sides[0], a, sides[1]], axis) if before or after else a  # type: ignore[assignment]
-    return snapshot(a.copy("K"))  # Even of a scalar it is an array.
+    return snapshot(a.copy("K"))  # The result is an array even if the input is a scalar.
 
 
 def _repeated(a: Tensor, single: Sequence[int], many: Sequence[int], shape: Sequence[int]) -> Any:
+    """Repeats elements by reshaping to `single`, broadcasting to `many` and reshaping to `shape`."""
     with numpy_errors():
         np.empty((0, *many))
-    return snapshot(reshaped(stretched(reshaped(a, tuple(single)), tuple(many)), tuple(shape)), Layout.DENSE)
+    return snapshot(reshaped(broadcasted(reshaped(a, tuple(single)), tuple(many)), tuple(shape)), Layout.DENSE)
 
 
 @implements(np.tile)
@@ -198,7 +199,7 @@ def linspace(
 
 
 def _beyond_diagonal(shape: tuple[int, ...]) -> Any:
-    """Each element's column less its row."""
+    """Each element's column index minus its row index."""
     square = (shape * 2)[-2:]
     return positions(square, 1) - positions(square, 0)
 

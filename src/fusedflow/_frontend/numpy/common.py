@@ -1,4 +1,4 @@
-"""What the NumPy functions share: their table, promotion, broadcasting, axes and `out=`."""
+"""Helpers for the NumPy functions: registration, type promotion, broadcasting, axes and `out=`."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -12,8 +12,8 @@ from fusedflow._frontend.numpy.fallback import on_numpy
 from fusedflow._frontend.ops.elementwise import CAST
 from fusedflow._frontend.ops.indexing import REQUIRE, UPDATE, read_at
 from fusedflow._frontend.ops.shaping import RESHAPE
-from fusedflow._frontend.tracing.cells import Layout, Patch, Path
-from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, view_of
+from fusedflow._frontend.tracing.cells import Layout, Path
+from fusedflow._frontend.tracing.tensor import Patch, Tensor, apply, as_tensor, view_of
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.op import Op
 from fusedflow._ir.scalar.expr import Failure
@@ -26,8 +26,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 _PLAIN_DESTINATION = (
-    "a traced value cannot be written into a plain NumPy array. Make that array after "
-    "`import fusedflow.numpy as np`, or pass it as an argument"
+    "a traced value cannot be written into a plain NumPy array. "
+    "Use the returned value instead, or make the destination with ff.zeros"
 )
 
 
@@ -40,7 +40,7 @@ def implements(*numpy_functions: Any) -> Callable[[F], F]:
 
 
 def weak_type(value: Any) -> type | None:
-    """`int`, `float` or `complex` for a Python number, which takes its dtype from the arrays that it meets."""
+    """Returns `int`, `float` or `complex` for a weakly typed Python number, and None for anything else."""
     kind = float if type(value) is WeakFloat else type(value)
     return kind if kind in (int, float, complex) else None
 
@@ -79,7 +79,7 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
         raise ShapeError(located(f"shapes {' and '.join(map(str, shapes))} do not broadcast together")) from None
 
 
-def stretched(x: Tensor, shape: Shape) -> Tensor:
+def broadcasted(x: Tensor, shape: Shape) -> Tensor:
     if x.shape == shape:
         return x
     if x.ndim > len(shape) or any(
@@ -93,19 +93,22 @@ def stretched(x: Tensor, shape: Shape) -> Tensor:
 
 def broadcast_together(tensors: Sequence[Tensor]) -> list[Tensor]:
     shape = common_shape([tensor.shape for tensor in tensors])
-    return [stretched(tensor, shape) for tensor in tensors]
+    return [broadcasted(tensor, shape) for tensor in tensors]
 
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor:
-    """A new tensor, where `np.reshape` gives a view."""
+    """Reshapes into a new tensor, whereas `np.reshape` returns a view."""
     return apply(RESHAPE, x, shape=shape)
 
 
 def step(op: Op, **attrs: Any) -> tuple[Op, tuple[tuple[str, Any], ...]]:
+    """Makes one element of a `Path`."""
     return op, tuple(attrs.items())
 
 
 def path_view(parent: Tensor, path: Path, layout: Layout, is_writable: bool = True) -> Tensor:
+    """Returns the view of `parent` through the ops in `path`."""
+
     def write(_parent: Tensor, patch: Patch) -> Patch:
         return patch._replace(op=patch.op or UPDATE, path=path + patch.path) if path else patch
 
@@ -116,8 +119,11 @@ def path_view(parent: Tensor, path: Path, layout: Layout, is_writable: bool = Tr
 
 
 def required(x: Tensor, holds: Any, error: type[Exception], message: str) -> Tensor:
-    """`x`, unless `holds` is false anywhere. That is found out when `x` is computed."""
-    return apply(REQUIRE, x, stretched(as_tensor(holds), x.shape), failure=Failure(error, message))
+    """Returns `x`, with a run-time check that raises `error` if any element of `holds` is false.
+
+    The check runs when the returned tensor is computed.
+    """
+    return apply(REQUIRE, x, broadcasted(as_tensor(holds), x.shape), failure=Failure(error, message))
 
 
 def as_axes(axis: Any, ndim: int) -> Shape:
@@ -126,19 +132,19 @@ def as_axes(axis: Any, ndim: int) -> Shape:
 
 
 def shaped_like(shape: Shape) -> Any:
-    """An array with no memory behind it, on which NumPy can check an index or a new shape."""
+    """An array of `shape` that takes no memory, on which NumPy can validate an index or a new shape."""
     return np.broadcast_to(np.False_, shape)
 
 
-def deliver(result: Any, out: Any, casting: str = "same_kind") -> Any:
-    """`result`, or `out` after writing `result` to it."""
+def write_out(result: Any, out: Any, casting: str = "same_kind") -> Any:
+    """Implements `out=`: writes `result` to `out` and returns `out`, or returns `result` if `out` is None."""
     if out is None:
         return result
     if not isinstance(out, Tensor | np.ndarray):
         raise DTypeError(located(f"out= must be an array, not {type(out).__name__}"))
     check_cast(result.dtype, out.dtype, casting)
     if isinstance(out, Tensor):
-        out._write(stretched(converted(result, out.dtype), out.shape))
+        out._write(broadcasted(converted(result, out.dtype), out.shape))
     else:
-        on_numpy(np.copyto, (out, stretched(result, out.shape)), {"casting": "unsafe"}, _PLAIN_DESTINATION)
+        on_numpy(np.copyto, (out, broadcasted(result, out.shape)), {"casting": "unsafe"}, _PLAIN_DESTINATION)
     return out

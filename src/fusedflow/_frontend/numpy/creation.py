@@ -1,4 +1,4 @@
-"""New arrays, which traced code may assign into."""
+"""Array creation functions. They return tensors, so traced values can be assigned into their results."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +7,10 @@ import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._frontend.numpy.arranging import diag, linspace, meshgrid, tile
-from fusedflow._frontend.numpy.common import as_dtype, converted, implements, shaped_like, stretched
+from fusedflow._frontend.numpy.common import as_dtype, broadcasted, converted, implements, shaped_like
 from fusedflow._frontend.numpy.fallback import on_numpy
 from fusedflow._frontend.tracing.cells import Layout
-from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, distinct, perhaps_view_of, snapshot
+from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, distinct, possible_view_of, snapshot
 from fusedflow.errors import InvalidArgumentError
 
 
@@ -28,7 +28,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Te
         if dtype is None
         else converted(fill_value if type(fill_value) is int else as_tensor(fill_value), as_dtype(dtype))
     )
-    return snapshot(stretched(fill, shape), new_layout(order))
+    return snapshot(broadcasted(fill, shape), new_layout(order))
 
 
 def zeros(shape: Any, dtype: Any = None, order: str = "C") -> Tensor:
@@ -71,7 +71,7 @@ def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: st
     if tensor is not object or tensor._is_scalar or copy:
         tensor = snapshot(distinct(tensor), new_layout(order, tensor))
     elif not is_ordered:
-        tensor = perhaps_view_of(tensor, snapshot(distinct(tensor), new_layout(order, tensor)))
+        tensor = possible_view_of(tensor, snapshot(distinct(tensor), new_layout(order, tensor)))
     return tensor[(None,) * (ndmin - tensor.ndim)] if tensor.ndim < ndmin else tensor
 
 
@@ -87,7 +87,7 @@ def _made_by_numpy(function: Callable[..., Any]) -> Callable[..., Tensor]:
     return create
 
 
-#: NumPy would not send these here, as they may be given no Tensor. `fusedflow.numpy` puts them in place of its own.
+#: NumPy cannot dispatch these when no argument is a Tensor, so capture and `fusedflow.numpy` substitute them by name.
 CREATORS: dict[str, Callable[..., Any]] = {
     "array": array,
     "asarray": asarray,

@@ -15,7 +15,7 @@ from fusedflow.errors import DTypeError
 
 
 class _Text(str):
-    """Shows without quotes inside a list or a dict."""
+    """A string that is printed without quotes inside a list or a dict."""
 
     __slots__ = ()
     __repr__ = str.__str__
@@ -23,7 +23,17 @@ class _Text(str):
 
 @recordable("Print")
 def print(*values: Any, sep: str = " ", end: str = "\n", file: TextIO | None = None) -> Any:
-    """Prints each time that it runs, where Python's `print` would print once, while tracing. In a graph it is an op."""
+    """Prints like the built-in `print`, but compiles, so it does not split a function or its loops.
+
+    Args:
+        values: what to print. Arrays, also within lists and dicts, show the values that they have at run time.
+        sep: the text between values.
+        end: the text after the last value.
+        file: the stream to write to. The default is `sys.stdout` at run time.
+
+    Returns:
+        None, or in a graph, an op that prints when it is run.
+    """
     tensors: list[Tensor] = []
 
     def shown(leaf: Any) -> Builder:
@@ -43,7 +53,17 @@ def print(*values: Any, sep: str = " ", end: str = "\n", file: TextIO | None = N
 
 @recordable("Assert")
 def assert_that(condition: Any, message: str = "an assertion failed") -> Any:
-    """Raises `AssertionFailedError` at run time unless all of `condition` is true. In a graph it is an op."""
+    """Raises `AssertionFailedError` at run time unless every element of `condition` is true.
+
+    Unlike an `assert` statement on an array's values, it compiles, so it also works under `grad` and `vmap`.
+
+    Args:
+        condition: an array or a scalar.
+        message: the text of the error.
+
+    Returns:
+        None, or in a graph, an op that makes the check when it is run.
+    """
     if not isinstance(message, str):
         raise DTypeError(located(f"the message must be a string, not {type(message).__name__}"))
     apply_multiple(ASSERT, as_tensor(condition).all(), message=message)

@@ -1,4 +1,4 @@
-"""`einsum`, as diagonals, sums and matrix products of two operands at a time."""
+"""`einsum`, lowered to diagonals, sums and pairwise matrix products."""
 
 import itertools
 import math
@@ -13,17 +13,17 @@ from fusedflow._frontend.numpy.common import (
     as_dtype,
     check_cast,
     converted,
-    deliver,
     implements,
     reshaped,
     result_dtype,
+    write_out,
 )
-from fusedflow._frontend.tracing.tensor import as_tensor, perhaps_view_of
+from fusedflow._frontend.tracing.tensor import as_tensor, possible_view_of
 from fusedflow.errors import ShapeError
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
-#: A letter, or for an axis of the ellipsis its place counted from the end.
+#: A subscript letter or, for an axis that an ellipsis covers, its negative index within the ellipsis.
 Label = str | int
 
 
@@ -32,12 +32,13 @@ class _Term(NamedTuple):
     labels: list[Label]
 
     def keeping(self, needed: Container[Label]) -> "_Term":
+        """Sums over the axes whose labels are not needed."""
         axes = tuple(axis for axis, label in enumerate(self.labels) if label not in needed)
         summed = self.array.sum(axes, self.array.dtype) if axes else self.array
         return _Term(summed, [label for label in self.labels if label in needed])
 
     def grouped(self, *groups: Sequence[Label]) -> Any:
-        """With one axis for each group."""
+        """Transposes and reshapes the array so that each group of labels becomes one axis."""
         sizes = dict(zip(self.labels, self.array.shape, strict=True))
         ordered = self.array.transpose([self.labels.index(label) for group in groups for label in group])
         return reshaped(ordered, tuple(math.prod(sizes[label] for label in group) for group in groups))
@@ -60,7 +61,7 @@ def _labels(text: str, ndim: int) -> list[Label]:
 
 
 def _term(array: Any, labels: list[Label], sizes: dict[Label, int]) -> _Term:
-    """Without repeated labels, or axes that only broadcast."""
+    """Makes a term, taking diagonals over repeated labels and dropping the axes of length 1 that only broadcast."""
     for label in dict.fromkeys(labels):
         while len(axes := [axis for axis, other in enumerate(labels) if other == label]) > 1:
             if array.shape[axes[0]] != array.shape[axes[1]]:
@@ -121,4 +122,4 @@ def einsum(
         del terms[second]
     result = terms[0].keeping(wanted).grouped(*([label] for label in wanted))
     is_view = len(arrays) == 1 and set(named[0][1]) == set(wanted) and wanted
-    return deliver(perhaps_view_of(arrays[0], result) if is_view and out is None else result, out)
+    return write_out(possible_view_of(arrays[0], result) if is_view and out is None else result, out)

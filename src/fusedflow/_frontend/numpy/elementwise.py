@@ -1,4 +1,4 @@
-"""Ufuncs and the other elementwise functions. Here promotion and broadcasting become explicit ops."""
+"""Ufuncs and other elementwise functions. They turn type promotion and broadcasting into explicit ops."""
 
 import functools
 from collections.abc import Callable
@@ -14,15 +14,15 @@ from fusedflow._frontend.numpy.common import (
     broadcast_together,
     check_cast,
     converted,
-    deliver,
     implements,
     result_dtype,
     weak_type,
+    write_out,
 )
 from fusedflow._frontend.numpy.creation import new_layout, zeros_like
 from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
 from fusedflow._frontend.ops import elementwise, transcendental
-from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, distinct, perhaps_view_of, snapshot
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, distinct, possible_view_of, snapshot
 from fusedflow._ir.op import Op
 from fusedflow._ir.scalar.expr import BOOL
 from fusedflow._ir.spec import DType, supported_dtype
@@ -32,7 +32,7 @@ _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.g
 
 
 def _loop_operands(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any, casting: Any) -> list[Tensor]:
-    """The inputs in the dtypes of the loop that NumPy would pick."""
+    """Converts the inputs to the dtypes of the inner loop that NumPy would select."""
     operands = [as_operand(item) for item in inputs]
     if ufunc in _COMPARISONS:
         operands = [_comparable(*operands), _comparable(*operands[::-1])]
@@ -41,7 +41,7 @@ def _loop_operands(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any, casting
     return [converted(item, kind) for item, kind in zip(operands, loop, strict=True)]
 
 
-@functools.lru_cache(maxsize=4096, typed=True)  # A dtype is equal to the Python type that stands for it.
+@functools.lru_cache(maxsize=4096, typed=True)  # `typed` is needed since `np.dtype(float) == float`.
 def _loop_dtypes(ufunc: np.ufunc, dtype: DType | None, casting: Any, *kinds: Any) -> tuple[DType, ...]:
     signature = (None,) * ufunc.nin + (dtype,) * ufunc.nout
     try:
@@ -50,13 +50,13 @@ def _loop_dtypes(ufunc: np.ufunc, dtype: DType | None, casting: Any, *kinds: Any
         names = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
         wanted = "" if dtype is None else f" with dtype={dtype}"
         raise DTypeError(located(f"{ufunc.__name__} is not defined for {names}{wanted}")) from None
-    if any(kind.kind == "O" for kind in loop):  # Only Python ints are being compared.
+    if any(kind.kind == "O" for kind in loop):  # NumPy selects the object loop to compare two Python ints.
         loop = (np.dtype(np.int64),) * ufunc.nin
     return tuple(map(supported_dtype, loop[: ufunc.nin]))
 
 
 def _comparable(item: Any, other: Any) -> Any:
-    """A Python int beyond the range of the integers that it is compared with is as good as infinite."""
+    """Replaces a Python int by an infinity if it is out of range for the integer array that it is compared with."""
     if type(item) is int and isinstance(other, Tensor) and other.dtype.kind in "iu":
         limits = np.iinfo(other.dtype)
         if not limits.min <= item <= limits.max:
@@ -65,7 +65,7 @@ def _comparable(item: Any, other: Any) -> Any:
 
 
 def as_ufunc(ufunc: np.ufunc, compute: Callable[..., Any]) -> Callable[..., Any]:
-    """`compute`, which sees operands of one shape in their loop's dtypes, with a ufunc's calling convention."""
+    """Gives `compute` a ufunc's calling convention. It receives broadcast operands in the inner loop's dtypes."""
 
     def call(
         *args: Any, out: Any = None, where: Any = True, dtype: Any = None, casting: str = "same_kind", **rest: Any
@@ -79,7 +79,7 @@ def as_ufunc(ufunc: np.ufunc, compute: Callable[..., Any]) -> Callable[..., Any]
         how = functools.partial(apply, transcendental.UNIFORM_POWER) if is_uniform_power else compute
         results = how(*broadcast_together(operands))
         delivered = [
-            deliver(_masked(result, target, where, casting), target, casting)
+            write_out(_masked(result, target, where, casting), target, casting)
             for result, target in zip(results if ufunc.nout > 1 else (results,), outs, strict=True)
         ]
         return tuple(delivered) if ufunc.nout > 1 else delivered[0]
@@ -97,7 +97,7 @@ def _masked(result: Tensor, out: Any, mask: Any, casting: str) -> Any:
 
 
 def ufunc_of(op: Op) -> Callable[..., Any]:
-    """The function that stands for the ufunc that `op` implements."""
+    """Returns the implementation of the ufunc that dispatches to `op`."""
     assert isinstance(op.implements, np.ufunc)
     return as_ufunc(op.implements, functools.partial(apply, op))
 
@@ -116,7 +116,7 @@ def where(condition: Any, /, *choices: Any) -> Any:
         raise InvalidArgumentError(located("np.where takes a condition and two choices"))
     operands = [as_operand(choice) for choice in choices]
     dtype = result_dtype(operands)
-    # np.where wraps a Python int that a ufunc would refuse.
+    # An out-of-range Python int wraps around in np.where, whereas a ufunc would reject it.
     values = [
         converted(as_tensor(item) if type(item) is int and dtype.kind in "iu" else item, dtype) for item in operands
     ]
@@ -141,12 +141,12 @@ def clip(
         high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
     bounds = {limit: as_operand(bound) for limit, bound in ((np.maximum, low), (np.minimum, high)) if bound is not None}
     dtype = result_dtype([a, *bounds.values()]) if dtype is None else as_dtype(dtype)
-    # Where zeros of opposite sign tie, NumPy keeps the element between two scalar bounds, and otherwise the bound.
+    # If +0 and -0 tie, NumPy returns the element when both bounds are scalars, and otherwise the bound.
     keeps_element = len(bounds) == 2 and all(np.size(bound) == 1 for bound in bounds.values())
     result: Any = converted(a, dtype) if bounds else distinct(a)
     for limit, bound in bounds.items():
         result = limit(converted(bound, dtype), result) if keeps_element else limit(result, converted(bound, dtype))
-    return deliver(result, out)
+    return write_out(result, out)
 
 
 @implements(np.astype)
@@ -166,16 +166,16 @@ def astype(x: Any, /, dtype: Any, order: str = "K", casting: str = "unsafe", *, 
 def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     a = as_tensor(a)
     if a.dtype.kind in "iu" and decimals >= 0:
-        return deliver(distinct(a), out)
+        return write_out(distinct(a), out)
     if decimals == 0:
-        return deliver(np.rint(a), out)
+        return write_out(np.rint(a), out)
     if a.dtype.kind == "c":
-        return deliver(_complex(round(a.real, decimals), round(a.imag, decimals)), out)
+        return write_out(_complex(round(a.real, decimals), round(a.imag, decimals)), out)
     if a.dtype.kind == "b":
-        return deliver(on_numpy(np.round, (a, decimals), {}, unsupported(f"rounding {a.dtype} to decimals")), out)
+        return write_out(on_numpy(np.round, (a, decimals), {}, unsupported(f"rounding {a.dtype} to decimals")), out)
     scale = float(f"1e{abs(decimals)}")
     rounded = np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
-    return deliver(converted(rounded, a.dtype), out)
+    return write_out(converted(rounded, a.dtype), out)
 
 
 @implements(np.real)
@@ -191,7 +191,7 @@ def imag(val: Any) -> Tensor:
 
 
 def _complex(real: Any, imaginary: Any) -> Any:
-    """`1j * inf` has a real part of NaN."""
+    """Builds a complex array from its parts. Non-finite parts need care, since `1j * inf` has a real part of NaN."""
     turned = imaginary * 1j
     for is_odd, odd in ((imaginary == np.inf, np.inf), (imaginary == -np.inf, -np.inf), (np.isnan(imaginary), np.nan)):
         turned = np.where(is_odd, complex(0, odd), turned)
@@ -199,7 +199,7 @@ def _complex(real: Any, imaginary: Any) -> Any:
 
 
 def _complex_part(x: Tensor, part: Op) -> Tensor:
-    return perhaps_view_of(x, apply(part, x))
+    return possible_view_of(x, apply(part, x))
 
 
 @implements(np.angle)
@@ -225,7 +225,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
     result = (
         _complex(cleaned(a.real), cleaned(a.imag)) if a.dtype.kind == "c" else cleaned(a) if a.dtype.kind == "f" else a
     )
-    return result.copy("K")[()] if copy or a._is_scalar else deliver(result, x)
+    return result.copy("K")[()] if copy or a._is_scalar else write_out(result, x)
 
 
 @implements(np.isclose)

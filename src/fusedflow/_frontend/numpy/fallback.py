@@ -1,4 +1,4 @@
-"""NumPy functions that have no op. They can run only where the values are known: eagerly, or on constants."""
+"""The fallback for NumPy functions that have no op. It needs concrete values, so it works eagerly or on constants."""
 
 import operator
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._base.structure import leaves_of, map_leaves
-from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, check_no_derivative, known_values, perhaps_view_of
+from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, check_no_derivative, known_values, possible_view_of
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.spec import Array
@@ -18,7 +18,8 @@ _WRITERS = {operator.setitem, np.copyto, np.put, np.putmask, np.place, np.put_al
 
 
 def unsupported(what: str) -> str:
-    return f"{what} is not supported on traced arrays. Do that part outside the function"
+    advice = "ff.function runs it as Python unless strict=True. Elsewhere, compute it beforehand and pass the result in"
+    return f"{what} is not supported on traced arrays. {advice}"
 
 
 def _may_hold_floats(result: Any) -> bool:
@@ -32,7 +33,10 @@ def any_other(function: Callable[..., Any], name: str, args: Any, kwargs: dict[s
 
 
 def on_numpy(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], refusal: str) -> Any:
-    """NumPy works on copies. What it writes to them is written back, and a view of one stays tied to its tensor."""
+    """Calls a NumPy function on copies of the tensors' values, or raises `TraceError(refusal)` if any is unknown.
+
+    Writes to a copy are applied to its tensor, and a returned view of a copy is marked as a possible alias.
+    """
     lent: list[tuple[Tensor, Array, Array]] = []
 
     def unwrapped(item: Any) -> Any:
@@ -55,7 +59,7 @@ def on_numpy(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], re
             if item is copy:
                 return tensor
             if np.may_share_memory(item, copy):
-                return perhaps_view_of(tensor._read(), as_tensor(item))
+                return possible_view_of(tensor._read(), as_tensor(item))
         return item if current_trace() or item is kwargs.get("out") else as_tensor(item)
 
     plain_args, plain_kwargs = map_leaves(unwrapped, (args, kwargs))

@@ -1,4 +1,4 @@
-"""`np.fft`. A transform over several axes is one along each."""
+"""`np.fft`. A multidimensional transform is a sequence of one-dimensional ones."""
 
 import operator
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 import numpy.fft
 
 from fusedflow._base.locations import located
-from fusedflow._frontend.numpy.common import as_axes, converted, deliver, implements
+from fusedflow._frontend.numpy.common import as_axes, converted, implements, write_out
 from fusedflow._frontend.ops.sequences import FFT, IFFT, INVERSE_NORMS, IRFFT, RFFT
 from fusedflow._frontend.tracing.tensor import apply, as_tensor
 from fusedflow._ir.op import Op
@@ -35,7 +35,7 @@ def _along_one(op: Op) -> Callable[..., Any]:
         wanted = n // 2 + 1 if op is IRFFT else n
         rows = np.pad(rows, [(0, 0)] * (a.ndim - 1) + [(0, wanted - length)]) if wanted > length else rows[..., :wanted]
         found: Any = apply(op, rows, n=n, norm=_norm(norm))
-        return deliver(np.moveaxis(found, -1, axis), out)
+        return write_out(np.moveaxis(found, -1, axis), out)
 
     return transform
 
@@ -50,7 +50,7 @@ def hfft(a: Any, n: Any = None, axis: int = -1, norm: Any = None, out: Any = Non
 
 @implements(np.fft.ihfft)
 def ihfft(a: Any, n: Any = None, axis: int = -1, norm: Any = None, out: Any = None) -> Any:
-    return deliver(rfft(a, n, axis, INVERSE_NORMS[_norm(norm)]).conj(), out)
+    return write_out(rfft(a, n, axis, INVERSE_NORMS[_norm(norm)]).conj(), out)
 
 
 def _along_several(name: str, on_last: Callable[..., Any], on_others: Callable[..., Any]) -> None:
@@ -65,7 +65,7 @@ def _along_several(name: str, on_last: Callable[..., Any], on_others: Callable[.
         )
         for along, n, axis in steps if on_last is irfft else reversed(steps):
             a = along(a, a.shape[axis] if n == -1 else n, axis, norm)
-        return deliver(a, out)
+        return write_out(a, out)
 
     @implements(getattr(np.fft, f"{name}2"))
     def over_two(a: Any, s: Any = None, axes: Any = (-2, -1), norm: Any = None, out: Any = None) -> Any:

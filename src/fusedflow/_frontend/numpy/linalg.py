@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located
-from fusedflow._frontend.numpy.common import as_axes, common_shape, converted, implements, reshaped, stretched
+from fusedflow._frontend.numpy.common import as_axes, broadcasted, common_shape, converted, implements, reshaped
 from fusedflow._frontend.ops import decompositions as ops
 from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, as_tensor
 from fusedflow.errors import DTypeError, InvalidArgumentError, LinAlgError, ShapeError
@@ -25,9 +25,8 @@ def _inexact(x: Any) -> Any:
 def _matrix(a: Any, is_square: bool = True) -> Any:
     a = _inexact(a)
     if a.ndim < 2 or (is_square and a.shape[-1] != a.shape[-2]):
-        raise LinAlgError(
-            located(f"this needs a {'square ' * is_square}matrix, or a stack of them, not shape {a.shape}")
-        )
+        kind = "square matrix" if is_square else "matrix"
+        raise LinAlgError(located(f"this needs a {kind}, or a stack of them, not shape {a.shape}"))
     if a.dtype == np.float16:
         raise DTypeError(located("linalg does not take float16"))
     return a
@@ -41,7 +40,7 @@ def solve(a: Any, b: Any) -> Any:
     if b.shape[-2:-1] != a.shape[-1:]:
         raise ShapeError(located(f"solve cannot take shapes {a.shape} and {b.shape}"))
     stack, dtype = common_shape([a.shape[:-2], b.shape[:-2]]), np.result_type(a, b)
-    return apply(ops.SOLVE, *(stretched(converted(x, dtype), stack + x.shape[-2:]) for x in (a, b)))
+    return apply(ops.SOLVE, *(broadcasted(converted(x, dtype), stack + x.shape[-2:]) for x in (a, b)))
 
 
 implements(np.linalg.inv)(lambda a: apply(ops.INV, _matrix(a)))
@@ -50,7 +49,7 @@ implements(np.linalg.slogdet)(lambda a: SlogdetResult(*apply_multiple(ops.SLOGDE
 
 
 def _triangle(a: Any, which: str) -> Tensor:
-    """With the triangle that is to be read as the lower one."""
+    """Returns `a` or its conjugate transpose, so that the triangle named by `which` is the lower one."""
     if which.upper() not in ("L", "U"):
         raise InvalidArgumentError(located(f"UPLO is 'L' or 'U', not {which!r}"))
     lower: Tensor = _matrix(a) if which.upper() == "L" else _matrix(a).conj().mT
@@ -119,7 +118,7 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
 def matrix_power(a: Any, n: int) -> Any:
     a, size, n = as_tensor(a), _matrix(a).shape[-1], operator.index(n)
     if not n:
-        return stretched(as_tensor(np.eye(size, dtype=a.dtype)), a.shape).copy()
+        return broadcasted(as_tensor(np.eye(size, dtype=a.dtype)), a.shape).copy()
     a, n = (np.linalg.inv(a), -n) if n < 0 else (a, n)
     result = a
     for bit in f"{n:b}"[1:]:

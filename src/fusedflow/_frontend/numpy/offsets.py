@@ -1,4 +1,4 @@
-"""What can be told of two traced values without running them."""
+"""Symbolic comparison of traced values: structural equality, and constant differences between indices."""
 
 from collections import Counter
 
@@ -20,7 +20,7 @@ def _is_same_array(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def are_equal(first: Value, second: Value) -> bool:
-    """Whether they are made in the same way from the same things, as `x > 0` is each time that it is written."""
+    """Whether two values are structurally equal, as two separately written copies of `x > 0` are."""
     pending, seen = [(first, second)], set()
     while pending:
         a, b = map(_unmarked, pending.pop())
@@ -39,7 +39,7 @@ def are_equal(first: Value, second: Value) -> bool:
 
 
 def known_difference(first: Tensor, second: Tensor) -> int | None:
-    """`first - second`, for integer scalars such as `2 * (i + 1)` and `2 * i`."""
+    """Returns `first - second` if it is provably constant, as for the integer scalars `2 * (i + 1)` and `2 * i`."""
     terms, total = Counter[Value](), 0
     pending = [(traced_value(first), 1), (traced_value(second), -1)]
     while pending:

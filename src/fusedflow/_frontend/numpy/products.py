@@ -9,14 +9,14 @@ from fusedflow._base.locations import located
 from fusedflow._frontend.numpy.common import (
     as_axes,
     as_dtype,
+    broadcasted,
     check_cast,
     common_shape,
     converted,
-    deliver,
     implements,
     reshaped,
     result_dtype,
-    stretched,
+    write_out,
 )
 from fusedflow._frontend.numpy.shaping import moveaxis
 from fusedflow._frontend.ops.linalg import MATMUL
@@ -40,14 +40,14 @@ def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None, casting: 
     for factor in (a, b):
         check_cast(factor.dtype, dtype, casting)
     a, b = converted(a, dtype), converted(b, dtype)
-    if b.ndim <= 2:  # One tall product beats a stack of small ones.
+    if b.ndim <= 2:  # One tall product is faster than a stack of small ones.
         a, b = reshaped(a, (math.prod(a.shape[:-1]), inner)), reshaped(b, (inner, math.prod(columns)))
     else:
-        a, b = stretched(a, (*batch, math.prod(rows), inner)), stretched(b, (*batch, inner, *columns))
+        a, b = broadcasted(a, (*batch, math.prod(rows), inner)), broadcasted(b, (*batch, inner, *columns))
     product = reshaped(apply(MATMUL, a, b), (*batch, *rows, *columns))
     if not batch:
         product._layout = Layout.DENSE
-    return deliver(product, _only(out), casting)
+    return write_out(product, _only(out), casting)
 
 
 def _only(out: Any) -> Any:
@@ -58,14 +58,14 @@ def _only(out: Any) -> Any:
 def dot(a: Any, b: Any, out: Any = None) -> Any:
     a, b = as_tensor(a), as_tensor(b)
     if not a.ndim or not b.ndim:
-        return deliver(a * b, out)
+        return write_out(a * b, out)
     if a.shape[-1] != b.shape[-min(2, b.ndim)]:
         raise _mismatch("dot", a, b)
     if b.ndim <= 2:
         return matmul(a, b, out)
     columns = (*b.shape[:-2], b.shape[-1])
     matrix = reshaped(moveaxis(b, -2, 0), (a.shape[-1], math.prod(columns)))
-    return deliver(reshaped(matmul(a, matrix), (*a.shape[:-1], *columns)), out)
+    return write_out(reshaped(matmul(a, matrix), (*a.shape[:-1], *columns)), out)
 
 
 @implements(np.vecdot, np.linalg.vecdot)
@@ -74,7 +74,7 @@ def vecdot(x1: Any, x2: Any, /, out: Any = None, *, axis: int = -1, dtype: Any =
     if a.shape[-1] != b.shape[-1]:
         raise _mismatch("vecdot", a, b)
     products = np.multiply(a.conj(), b, dtype=dtype)
-    return deliver(products.sum(-1, products.dtype), _only(out))
+    return write_out(products.sum(-1, products.dtype), _only(out))
 
 
 @implements(np.matvec)
@@ -82,7 +82,7 @@ def matvec(x1: Any, x2: Any, /, out: Any = None) -> Any:
     a, b = as_tensor(x1), as_tensor(x2)
     if a.ndim < 2 or not b.ndim:
         raise _mismatch("matvec", a, b)
-    return deliver(matmul(a, b[..., None])[..., 0], _only(out))
+    return write_out(matmul(a, b[..., None])[..., 0], _only(out))
 
 
 @implements(np.vecmat)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
-from fusedflow._frontend.numpy.common import as_axes, as_dtype, converted, deliver, implements, reshaped, stretched
+from fusedflow._frontend.numpy.common import as_axes, as_dtype, broadcasted, converted, implements, reshaped, write_out
 from fusedflow._frontend.ops import reductions
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor
 from fusedflow._ir.op import Op
@@ -34,13 +34,13 @@ def _fold(op: Op, a: Tensor, axes: Shape, keepdims: bool) -> Tensor:
 
 
 def _selected(a: Tensor, where: Any, otherwise: Any) -> Any:
-    return a if where is True else np.where(stretched(as_tensor(where), a.shape), a, converted(otherwise, a.dtype))
+    return a if where is True else np.where(broadcasted(as_tensor(where), a.shape), a, converted(otherwise, a.dtype))
 
 
 def _finish(result: Any, out: Any) -> Any:
     if out is not None and np.shape(out) != result.shape:
         raise ShapeError(located(f"out= has shape {np.shape(out)}, but the result has shape {result.shape}"))
-    return deliver(result, out, "unsafe")
+    return write_out(result, out, "unsafe")
 
 
 def accumulator(dtype: DType) -> DType:
@@ -113,10 +113,10 @@ implements(np.argmin)(_search(reductions.ARGMIN))
 
 
 def _included(a: Tensor, axis: Any, keepdims: bool, where: Any) -> Any:
-    """How many elements each result covers."""
+    """The number of elements that are reduced into each element of the result."""
     if where is True:
         return _count(a, _axes(a, axis))
-    return sum(stretched(converted(where, BOOL), a.shape), axis, keepdims=keepdims)
+    return sum(broadcasted(converted(where, BOOL), a.shape), axis, keepdims=keepdims)
 
 
 def _divided(total: Tensor, count: Any) -> Tensor:

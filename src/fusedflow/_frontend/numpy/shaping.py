@@ -11,22 +11,22 @@ from fusedflow._frontend.numpy.common import (
     as_axes,
     as_dtype,
     as_operand,
+    broadcasted,
     check_cast,
     common_shape,
     converted,
-    deliver,
     implements,
     path_view,
     reshaped,
     result_dtype,
     shaped_like,
     step,
-    stretched,
     weak_type,
+    write_out,
 )
 from fusedflow._frontend.ops.shaping import RESHAPE, TRANSPOSE, concatenated
 from fusedflow._frontend.tracing.cells import Layout
-from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, perhaps_view_of, snapshot, view_of
+from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, possible_view_of, snapshot, view_of
 from fusedflow._ir.spec import Shape
 from fusedflow.errors import InvalidArgumentError, ShapeError
 
@@ -77,7 +77,7 @@ def transpose(a: Any, axes: Any = None) -> Tensor:
     if len(order) != a.ndim:
         raise ShapeError(located(f"axes {axes} do not match an array of shape {a.shape}"))
     moved = [axis for axis in order if a.shape[axis] != 1]
-    path = (step(TRANSPOSE, axes=order),) * (list(order) != sorted(order))
+    path = (step(TRANSPOSE, axes=order),) if list(order) != sorted(order) else ()
     return path_view(a, path, a._layout if moved == sorted(moved) else Layout.UNKNOWN)
 
 
@@ -97,19 +97,19 @@ def matrix_transpose(x: Any, /) -> Tensor:
 @implements(np.moveaxis)
 def moveaxis(a: Any, source: Any, destination: Any) -> Tensor:
     with numpy_errors():
-        # An empty array whose sizes name its axes.
+        # Axis i of the empty array has length i, so its shape after the move is the permutation.
         return transpose(a, np.moveaxis(np.empty(range(ndim(a))), source, destination).shape)
 
 
 def _reshape_view(a: Tensor, new_shape: Shape) -> Tensor:
     only_ones_change = [size for size in a.shape if size != 1] == [size for size in new_shape if size != 1]
     if not only_ones_change and a._layout is not Layout.DENSE:
-        return _reshape_perhaps_view(a, new_shape)
-    return path_view(a, (step(RESHAPE, shape=new_shape),) * (new_shape != a.shape), a._layout)
+        return _reshape_possible_view(a, new_shape)
+    return path_view(a, (step(RESHAPE, shape=new_shape),) if new_shape != a.shape else (), a._layout)
 
 
-def _reshape_perhaps_view(a: Tensor, new_shape: Shape) -> Tensor:
-    return perhaps_view_of(a, snapshot(reshaped(a, new_shape), a._layout))
+def _reshape_possible_view(a: Tensor, new_shape: Shape) -> Tensor:
+    return possible_view_of(a, snapshot(reshaped(a, new_shape), a._layout))
 
 
 def _is_fortran(order: str | None) -> bool:
@@ -133,8 +133,8 @@ def reshape(a: Any, /, shape: Any, order: str | None = "C", *, copy: bool | None
 @implements(np.ravel)
 def ravel(a: Any, order: str | None = "C") -> Tensor:
     a = transpose(a) if _is_fortran(order) else as_tensor(a)
-    # Unlike reshape, ravel copies even a vector if it has gaps.
-    return (_reshape_view if a._layout is Layout.DENSE else _reshape_perhaps_view)(a, (a.size,))
+    # Unlike reshape, ravel copies even a vector if it is not contiguous.
+    return (_reshape_view if a._layout is Layout.DENSE else _reshape_possible_view)(a, (a.size,))
 
 
 @implements(np.squeeze)
@@ -168,7 +168,7 @@ def broadcast_to(array: Any, shape: Any) -> Tensor:
     with numpy_errors():
         target = shaped_like(shape).shape
     layout = array._layout if target == array.shape else min(array._layout, Layout.ORDERED)
-    return view_of(array, lambda parent: snapshot(stretched(parent, target)), None, layout)
+    return view_of(array, lambda parent: snapshot(broadcasted(parent, target)), None, layout)
 
 
 @implements(np.broadcast_arrays)
@@ -197,7 +197,7 @@ def concatenate(
     for piece in pieces:
         if piece.ndim != pieces[0].ndim or _without(piece.shape, axis) != _without(pieces[0].shape, axis):
             raise ShapeError(located(f"shapes {pieces[0].shape} and {piece.shape} do not join along axis {axis}"))
-    return deliver(concatenated(pieces, axis), out, casting)
+    return write_out(concatenated(pieces, axis), out, casting)
 
 
 def _without(shape: Shape, axis: int) -> Shape:

@@ -1,4 +1,4 @@
-"""Running totals, order statistics, reductions that skip NaN, and covariances."""
+"""Cumulative sums and products, order statistics, reductions that skip NaN, and covariances."""
 
 import math
 import operator
@@ -13,10 +13,10 @@ from fusedflow._frontend.numpy.common import (
     as_dtype,
     as_operand,
     converted,
-    deliver,
     implements,
     required,
     result_dtype,
+    write_out,
 )
 from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
 from fusedflow._frontend.numpy.reductions import accumulator
@@ -29,16 +29,17 @@ from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError
 
 
 def on_axis(op: Op, a: Any, axis: int, **attrs: Any) -> Any:
+    """Applies an op that works on the last axis along `axis` instead."""
     found: Any = apply(op, np.moveaxis(a, axis, -1), **attrs)
     return np.moveaxis(found, -1, axis)
 
 
-def _running(op: Op, identity: int, classic: Any, standard: Any) -> None:
+def _define_cumulative(op: Op, identity: int, classic: Any, standard: Any) -> None:
     @implements(classic)
     def running(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
         a, axis = flattened(a, axis)
         working = as_dtype(dtype or (accumulator(a.dtype) if out is None else np.result_type(a.dtype, out.dtype)))
-        return deliver(on_axis(op, converted(a, working), axis), out, "unsafe")
+        return write_out(on_axis(op, converted(a, working), axis), out, "unsafe")
 
     @implements(standard)
     def cumulative(
@@ -48,11 +49,11 @@ def _running(op: Op, identity: int, classic: Any, standard: Any) -> None:
             raise InvalidArgumentError(located(f"{standard.__name__} needs an axis, unless it is given a vector"))
         totals, axis = flattened(running(x, axis, dtype), axis)
         widths = [(int(include_initial and at == axis), 0) for at in range(totals.ndim)]
-        return deliver(np.pad(totals, widths, constant_values=identity), out, "unsafe")
+        return write_out(np.pad(totals, widths, constant_values=identity), out, "unsafe")
 
 
-_running(CUMSUM, 0, np.cumsum, np.cumulative_sum)
-_running(CUMPROD, 1, np.cumprod, np.cumulative_prod)
+_define_cumulative(CUMSUM, 0, np.cumsum, np.cumulative_sum)
+_define_cumulative(CUMPROD, 1, np.cumprod, np.cumulative_prod)
 
 
 def _kind(kind: Any, order: Any, stable: Any) -> Any:
@@ -81,8 +82,8 @@ def argsort(
     return on_axis(ARGSORT, a, axis, kind=kind)
 
 
-def _of_sorted_rows(a: Any, axis: Any, keepdims: bool, pick: Callable[[Any], Any]) -> Any:
-    """`pick` takes the values in order along a first axis, and may put axes of its own in the place of that."""
+def _order_statistic(a: Any, axis: Any, keepdims: bool, pick: Callable[[Any], Any]) -> Any:
+    """Computes an order statistic. `pick` gets the values sorted along axis 0, and replaces that axis by any others."""
     a = as_tensor(a)
     axes = tuple(range(a.ndim)) if axis is None else as_axes(axis, a.ndim)
     kept = [size for at, size in enumerate(a.shape) if at not in axes]
@@ -99,7 +100,7 @@ def median(a: Any, axis: Any = None, out: Any = None, overwrite_input: bool = Fa
     def middle(rows: Any) -> Any:
         return rows[(len(rows) - 1) // 2 : len(rows) // 2 + 1].mean(0)
 
-    return deliver(_of_sorted_rows(a, axis, keepdims, middle), out)
+    return write_out(_order_statistic(a, axis, keepdims, middle), out)
 
 
 @implements(np.quantile)
@@ -127,7 +128,7 @@ def quantile(
         part = (place - below).astype(dtype).reshape(place.shape + (1,) * (rows.ndim - 1))
         return np.where(part < 0.5, low + (high - low) * part, high - (high - low) * (1 - part))
 
-    return deliver(_of_sorted_rows(a, axis, keepdims, between), out)
+    return write_out(_order_statistic(a, axis, keepdims, between), out)
 
 
 implements(np.percentile)(lambda a, q, *args, **options: quantile(a, as_operand(q) / 100, *args, **options))
@@ -143,25 +144,25 @@ def _skipping_nans(function: Any, plain: Any) -> None:
         given = dict(zip(("axis", "dtype", "out", "ddof", "keepdims"), args, strict=False)) | options
         count = np.sum(~np.isnan(a) & where, given.get("axis"), keepdims=given.get("keepdims", False))
         has_freedom = count > given.get("correction", given.get("ddof", 0))
-        return deliver(np.where(has_freedom, found, np.nan)[()], given.get("out"))
+        return write_out(np.where(has_freedom, found, np.nan)[()], given.get("out"))
 
 
 for _name in ("sum", "prod", "mean", "var", "std"):
     _skipping_nans(getattr(np, f"nan{_name}"), getattr(np, _name))
 
 
-def _extreme_number(function: Any, plain: Any, worst: Callable[[Any], Any]) -> None:
+def _define_nan_extremum(function: Any, plain: Any, worst: Callable[[Any], Any]) -> None:
     @implements(function)
     def reduce(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
         a = as_tensor(a)
         found = plain(np.where(np.isnan(a), a.dtype.type(worst(a.dtype)), a), axis, keepdims=keepdims)
         if a.dtype.kind in "fc":
             found = np.where(np.isnan(a).all(axis, keepdims=keepdims), np.nan, found)[()]
-        return deliver(found, out)
+        return write_out(found, out)
 
 
-_extreme_number(np.nanmax, np.max, lowest)
-_extreme_number(np.nanmin, np.min, highest)
+_define_nan_extremum(np.nanmax, np.max, lowest)
+_define_nan_extremum(np.nanmin, np.min, highest)
 
 
 @implements(np.count_nonzero)
@@ -180,7 +181,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
     if weights is None and not returned:
         return a.mean(axis, keepdims=keepdims)
     weights = np.ones_like(a) if weights is None else as_tensor(weights)
-    dtype = np.result_type(a.dtype, weights.dtype, *[float] * (a.dtype.kind in "biu"))
+    dtype = np.result_type(a.dtype, weights.dtype, *([float] if a.dtype.kind in "biu" else []))
     if weights.shape != a.shape:
         axes = () if axis is None else as_axes(axis, a.ndim)
         if not axes or weights.shape != tuple(a.shape[at] for at in axes):

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located
-from fusedflow._frontend.numpy.common import as_axes, converted, implements, result_dtype, stretched
+from fusedflow._frontend.numpy.common import as_axes, broadcasted, converted, implements, result_dtype
 from fusedflow._frontend.numpy.taking import along
 from fusedflow._frontend.ops.indexing import positions
 from fusedflow._frontend.tracing.tensor import as_tensor
 from fusedflow.errors import InvalidArgumentError, ShapeError, TraceError
 
-# Up to this many, each weight is a term of its own over a slice, which vectorises. More are gathered.
+# Up to this many weights, a convolution is a sum of shifted slices, which vectorises. Beyond it, it uses a gather.
 _MOST_SLICES = 32
 
 
@@ -26,7 +26,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     pieces = [as_tensor(piece) for piece in (prepend, a, append) if piece is not None]
     if n and len(pieces) > 1:
         edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
-        a = np.concatenate([piece if piece.ndim else stretched(piece, edge) for piece in pieces], axis)
+        a = np.concatenate([piece if piece.ndim else broadcasted(piece, edge) for piece in pieces], axis)
     for _ in range(n):
         a = (np.not_equal if a.dtype == bool else np.subtract)(along(a, axis, np.s_[1:]), along(a, axis, np.s_[:-1]))
     return a
@@ -70,7 +70,7 @@ def _vectors(name: str, a: Any, v: Any) -> list[Any]:
 
 
 def _sliding(signal: Any, weights: Any, mode: str) -> Any:
-    """The sum of products for each place of the weights along the signal, which is no shorter than they are."""
+    """Correlates `signal` with `weights`, which must not be longer than it."""
     count = len(weights)
     margins = {"valid": (0, 0), "same": (count // 2, (count - 1) // 2), "full": (count - 1, count - 1)}
     if mode not in margins:
@@ -79,7 +79,7 @@ def _sliding(signal: Any, weights: Any, mode: str) -> Any:
     length, before = len(padded) - count + 1, margins[mode][0]
 
     def inside(place: Any, term: Any) -> Any:
-        """The padding is not there, so an infinite weight must not make NaN of it."""
+        """Zeroes the terms that fall in the padding, where an infinite weight would otherwise give NaN."""
         is_inside = (place >= before) & (place < before + len(signal))
         return term if padded is signal else np.where(is_inside, term, term.dtype.type(0))
 

@@ -1,4 +1,4 @@
-"""The table from NumPy's callables to ours."""
+"""Builds the table that maps NumPy's callables to their implementations here."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,12 +23,12 @@ from fusedflow._frontend.numpy import (  # noqa: F401 (they fill FUNCTIONS)
 )
 from fusedflow._frontend.numpy.common import FUNCTIONS
 from fusedflow._frontend.numpy.elementwise import ufunc_of
-from fusedflow._frontend.numpy.selections import UnknownLengthError, on_selections
+from fusedflow._frontend.numpy.selections import REDUCING_FUNCTIONS, has_selection, on_selections
 from fusedflow._frontend.tracing.recording import recordable
 from fusedflow._ir.op import Op
 from fusedflow.errors import NotSupportedError
 
-# Where TensorFlow's name for an op is not NumPy's in capitals.
+# Op types in a user's graph follow TensorFlow. These are the ones that are not just NumPy's name in CamelCase.
 _OP_TYPES = {
     "subtract": "Sub", "multiply": "Mul", "divide": "RealDiv", "power": "Pow", "matmul": "MatMul", "negative": "Neg",
     "absolute": "Abs", "astype": "Cast", "getitem": "StridedSlice", "concatenate": "Concat",
@@ -36,23 +36,27 @@ _OP_TYPES = {
 _ELEMENTWISE = (
     "where clip astype round around real imag copy nan_to_num isclose sinc zeros_like ones_like full_like".split()
 )
-# Tensors have no subclasses to keep, and one kind of memory.
-_MEANINGLESS = ("subok", "like", "device")
+# These keywords are ignored, since tensors have no subclasses to preserve and only one kind of memory.
+_IGNORED_KEYWORDS = ("subok", "like", "device")
 
 
 def entry(name: str, function: Callable[..., Any], is_elementwise: bool = False) -> Callable[..., Any]:
-    """`function` as users call it: with any of NumPy's keywords, and within a graph too."""
+    """Wraps `function` for users: it accepts NumPy's keywords and selections, and can be recorded in a graph."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        kwargs = {key: item for key, item in kwargs.items() if key not in _MEANINGLESS}
+    def checked(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
-        except UnknownLengthError:
-            return on_selections(name, is_elementwise, function, args, kwargs)
         except TypeError as error:
+            # With no deeper frame, the arguments did not match the signature, as with an unsupported keyword.
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise
             raise NotSupportedError(located(f"{name}(){str(error).partition('()')[2]}")) from None
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        kwargs = {key: item for key, item in kwargs.items() if key not in _IGNORED_KEYWORDS}
+        if (is_elementwise or name in REDUCING_FUNCTIONS) and has_selection(args, kwargs):
+            return on_selections(name, is_elementwise, checked, args, kwargs)
+        return checked(*args, **kwargs)
 
     return recordable(_OP_TYPES.get(name) or name.title().replace("_", ""))(call)
 

@@ -1,4 +1,4 @@
-"""Functions that read or write at given places."""
+"""Functions that gather, scatter or search by index."""
 
 import math
 import operator
@@ -10,15 +10,15 @@ from fusedflow._base.locations import located, numpy_errors
 from fusedflow._frontend.numpy.common import (
     as_axes,
     as_operand,
+    broadcasted,
     check_cast,
     converted,
-    deliver,
     implements,
     required,
     reshaped,
     result_dtype,
-    stretched,
     weak_type,
+    write_out,
 )
 from fusedflow._frontend.numpy.fallback import on_numpy
 from fusedflow._frontend.numpy.indexing import modify, write_at
@@ -32,7 +32,7 @@ from fusedflow.errors import InvalidArgumentError, ShapeError, TraceError
 
 
 def flattened(a: Any, axis: Any) -> tuple[Any, int]:
-    """The array and an axis of it, where None stands for all of its elements in order."""
+    """Returns the array and a normalized axis. If `axis` is None, the array is flattened and the axis is 0."""
     a = as_tensor(a)
     if axis is None or not a.ndim:
         a, axis = reshaped(a, (a.size,)), axis or 0
@@ -41,6 +41,7 @@ def flattened(a: Any, axis: Any) -> tuple[Any, int]:
 
 
 def along(a: Any, axis: int, part: Any) -> Any:
+    """Indexes `a` with `part` along `axis`."""
     return a[(slice(None),) * axis + (part,)]
 
 
@@ -56,7 +57,7 @@ def _within(indices: Any, size: int, mode: str) -> Any:
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
     a, axis = flattened(a, axis)
     found = along(a, axis, _within(indices, a.shape[axis], mode))
-    return deliver(found.copy("K"), out)
+    return write_out(found.copy("K"), out)
 
 
 def _along(a: Tensor, indices: Any, axis: int) -> tuple[Any, ...]:
@@ -109,7 +110,7 @@ def _unbuffered(ufunc: np.ufunc, op: Op) -> None:
     def at(a: Any, indices: Any, b: Any, /) -> None:
         def edit(x: Any) -> None:
             values = as_operand(b)
-            # A sum of integers wraps alike before the cast and after it, but an extreme does not.
+            # Integer sums wrap identically whether the cast comes first or last, but maxima and minima do not.
             if not (op is ADD_AT and {x.dtype.kind, result_dtype([values]).kind} <= {"i", "u"}):
                 check_cast(result_dtype([x, values]), x.dtype, "same_kind" if x.dtype.kind in "fc" else "safe")
             write_at(x, indices, -converted(values, x.dtype) if ufunc is np.subtract else values, op)
@@ -148,7 +149,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
 
 @implements(np.searchsorted)
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
-    """A binary search with no branches, which fuses as any gathers do."""
+    """A branchless binary search, built from gathers so that it fuses."""
     table, values = as_tensor(a) if sorter is None else take(a, sorter), as_tensor(v)
     dtype = np.result_type(table.dtype, values.dtype)
     if (
@@ -206,7 +207,7 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, we
     a = as_tensor(a)
     edges = _edges(a.astype(np.uint8) if a.dtype == bool else a, bins, range)
     count, is_inside = len(edges) - 1, (a >= edges[0]) & (a <= edges[-1])
-    # What lies outside goes to one more bin, which is dropped.
+    # Values out of range go to an extra bin, which is dropped.
     places = np.where(is_inside, searchsorted(edges[1:-1], a, "right"), count)
     totals = _totals(count + 1, places, filled(a.shape, 1, INT64) if weights is None else as_tensor(weights))[:-1]  # type: ignore[arg-type]
     return totals / np.diff(edges).astype(float) / totals.sum() if density else totals.copy(), edges
@@ -223,12 +224,12 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         order = np.argsort(xp % period)
         x, xp, fp = x % period, (xp % period)[order], fp[order]
         xp, fp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period]), np.concatenate([fp[-1:], fp, fp[:1]])
-    inside: Any = stretched(fp[0], x.shape)
+    inside: Any = broadcasted(fp[0], x.shape)
     if len(xp) > 1:
         at = searchsorted(xp[1:-1], x, "right")
         x0, x1, f0, f1 = (apply(GATHER, table, at) for table in (xp[:-1], xp[1:], fp[:-1], fp[1:]))
         slope = (f1 - f0) / (x1 - x0)
-        # As in NumPy, what an infinity spoils from one end is tried from the other.
+        # As in NumPy, if interpolating from the left end gives NaN, try again from the right end.
         inside = np.where(x == x1, f1, slope * (x - x0) + f0)
         for other in (np.where(x == x0, f0, slope * (x - x1) + f1), np.where((f0 == f1) & (x == x), f0, math.nan)):
             inside = np.where(np.isnan(inside), other, inside)

@@ -1,4 +1,4 @@
-"""The array functions of the `ff` namespace. They give Tensors whatever they are given, and accept `name=`."""
+"""The array functions of the `ff` namespace. They always return Tensors, and accept `name=`."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -18,22 +18,32 @@ from fusedflow._ir.structural import IDENTITY, STOP_GRADIENT
 
 
 def constant(value: Any, dtype: Any = None, *, name: str | None = None) -> Tensor:
-    """A Tensor holding a snapshot of `value`. Dtypes default as in `np.array`."""
-    return _call("Const", _in_scope(array), value, dtype, name=name)
+    """Returns a Tensor that holds a copy of `value`.
+
+    Args:
+        value: an array, a tensor, a number, or nested lists of them.
+        dtype: the dtype to convert to. By default it is inferred, as by `np.array`.
+        name: the name of the op, in a graph.
+
+    Example:
+        >>> ff.constant([1, 2], np.float32) * 2
+        Tensor([2., 4.], dtype=float32)
+    """
+    return _call("Const", _on_requested_device(array), value, dtype, name=name)
 
 
 def identity(input: Any, name: str | None = None) -> Tensor:
-    """A snapshot of `input`. It costs nothing at run time, yet in a graph it has a name and control inputs."""
+    """Returns a snapshot of `input`. It costs nothing at run time, but in a graph it has a name and control inputs."""
     return _call("Identity", functools.partial(_passed_through, IDENTITY), input, name=name)
 
 
 def stop_gradient(input: Any, name: str | None = None) -> Tensor:
-    """`identity`, marking a value that derivatives are to treat as constant."""
+    """Returns a snapshot of `input` that differentiation treats as a constant."""
     return _call("StopGradient", functools.partial(_passed_through, STOP_GRADIENT), input, name=name)
 
 
 def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
-    """`x` converted to `dtype`, as by `x.astype(dtype)`."""
+    """Converts `x` to `dtype`, as `x.astype(dtype)` does."""
     return _call("Cast", astype, x, dtype, name=name)
 
 
@@ -42,8 +52,11 @@ def _call(op_type: str, function: Callable[..., Any], *args: Any, name: str | No
     return result
 
 
-def _in_scope(creator: Callable[..., Any]) -> Callable[..., Any]:
-    """No op makes a new array from nothing, so an identity takes it to the device that is asked for."""
+def _on_requested_device(creator: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a creation function to put its result on the requested device.
+
+    Creation runs no op that could be placed, so an identity op moves the result.
+    """
 
     @functools.wraps(creator)
     def create(*args: Any, **kwargs: Any) -> Any:
@@ -81,7 +94,7 @@ def _named(numpy_name: str, implementation: Callable[..., Any]) -> Callable[...,
 
 
 def under_numpy_names(table: Mapping[Any, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
-    """Each supported function, under each name that NumPy has for it."""
+    """Maps each of NumPy's names for a supported function, aliases included, to its implementation."""
     ours = {name: table[theirs] for name, theirs in vars(np).items() if callable(theirs) and theirs in table}
-    ours |= {name: entry(name, _in_scope(creator)) for name, creator in CREATORS.items()}
+    ours |= {name: entry(name, _on_requested_device(creator)) for name, creator in CREATORS.items()}
     return {name: _named(name, function) for name, function in sorted(ours.items()) if name[0] != "_"}

@@ -1,4 +1,4 @@
-"""`.reduce`, `.accumulate` and `.outer` of the ufuncs with two operands."""
+"""`.reduce`, `.accumulate` and `.outer` of the binary ufuncs."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
-from fusedflow._frontend.numpy.common import as_axes, converted, deliver, implements, reshaped
+from fusedflow._frontend.numpy.common import as_axes, converted, implements, reshaped, write_out
 from fusedflow._frontend.numpy.statistics import on_axis
 from fusedflow._frontend.ops.sequences import CUMMAX, CUMMIN, CUMPROD, CUMSUM
 from fusedflow._frontend.tracing.tensor import as_tensor
@@ -21,7 +21,7 @@ _IN_ANY_ORDER = "fmax fmin logaddexp logaddexp2 hypot gcd bitwise_and bitwise_or
 
 
 def _folded(ufunc: np.ufunc, rows: Any) -> Any:
-    """By halves where the order does not matter, and otherwise one row at a time."""
+    """Reduces along axis 0: as a tree if the ufunc is associative and commutative, and otherwise row by row."""
     while len(rows) > 1 and ufunc.__name__ in _IN_ANY_ORDER:
         half = len(rows) // 2
         rows = np.concatenate([ufunc(rows[:half], rows[half : 2 * half]), rows[2 * half :]])
@@ -60,7 +60,7 @@ def _define(ufunc: np.ufunc) -> None:
             rows = np.concatenate([first, rows])  # type: ignore[assignment]
         found = _folded(ufunc, rows)
         shape = tuple(1 if at in axes else size for at, size in enumerate(a.shape)) if keepdims else kept
-        return deliver(reshaped(found, shape), out, "unsafe")
+        return write_out(reshaped(found, shape), out, "unsafe")
 
     @implements(ufunc.outer)
     def outer(a: Any, b: Any, /, **options: Any) -> Any:
@@ -73,7 +73,7 @@ def _define(ufunc: np.ufunc) -> None:
         def accumulate(array: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
             a = in_own_dtype(array, dtype)
             totals = on_axis(_RUNNING[ufunc], a, as_axes(axis, a.ndim)[0])
-            return deliver(totals, out[0] if isinstance(out, tuple) else out, "unsafe")
+            return write_out(totals, out[0] if isinstance(out, tuple) else out, "unsafe")
 
 
 for _ufunc in vars(np).values():

@@ -1,4 +1,4 @@
-"""The built-in ops, a file per family. This module is the plugin that registers them."""
+"""The built-in ops, with one file for each family. This module is the plugin that registers them."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""LAPACK's work on stacks of matrices, which NumPy runs. Operands have equal stack axes, and one inexact dtype."""
+"""LAPACK routines on stacks of matrices, run by NumPy. Operands share their stack axes and one inexact dtype."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -59,24 +59,26 @@ SLOGDET = over_leading_axes(
 )
 
 
-def _factoring(name: str, evaluate: Rule, result: Rule, uphill: Rule, **rules: Any) -> Op:
-    """`uphill(gradients, factors, a, **attrs)` works with conjugated cotangents, as the literature does.
+def _factorization(name: str, evaluate: Rule, result: Rule, vjp: Rule, **rules: Any) -> Op:
+    """Defines a matrix factorization, whose reverse-mode rule is `vjp(gradients, factors, a, **attrs)`.
 
-    Those of unused factors are None, so that equal eigenvalues or singular values divide nothing by zero.
+    The rule works with conjugated cotangents, as the literature does. An unused factor's cotangent is None, so that
+    repeated eigenvalues or singular values cause no needless division by zero.
     """
 
     def pullback(incoming: Sequence[Cotangent | None], results: Any, operands: Any, _active: Any, **attrs: Any) -> Any:
-        return [uphill([g.materialized().conj() if g else None for g in incoming], results, *operands, **attrs).conj()]
+        return [vjp([g.materialized().conj() if g else None for g in incoming], results, *operands, **attrs).conj()]
 
     return over_leading_axes(name, evaluate, result, may_fail=True, pullback=pullback, **rules)
 
 
 def _lower_half(a: Any) -> Any:
+    """The lower triangle of `a`, with the diagonal halved."""
     return np.tril(a, -1) + np.triu(np.tril(a)) * 0.5
 
 
 def _from_lower(gradient: Any) -> Any:
-    """For a function that reads only the lower triangle of a Hermitian matrix."""
+    """Folds a Hermitian matrix's gradient into the lower triangle, which is all that the op reads."""
     return _lower_half(gradient + _adjoint(gradient))
 
 
@@ -86,13 +88,13 @@ def _over_gaps(a: Any, values: Any) -> Any:
     return np.where(is_diagonal, 0, a / np.where(is_diagonal, 1, values[..., None, :] - values[..., None]))
 
 
-def _cholesky_uphill(gradients: Any, factors: Any, _a: Any) -> Any:
+def _cholesky_vjp(gradients: Any, factors: Any, _a: Any) -> Any:
     upper = _adjoint(factors[0])
     left = apply(SOLVE, upper, _lower_half(upper @ gradients[0]))
     return _from_lower(apply(SOLVE, upper, _adjoint(left)))
 
 
-def _eigh_uphill(gradients: Any, factors: Any, a: Any) -> Any:
+def _eigh_vjp(gradients: Any, factors: Any, a: Any) -> Any:
     values, vectors = factors if len(factors) == 2 else apply_multiple(EIGH, a)
     of_values, of_vectors = (*gradients, None)[:2]
     left = 0 if of_values is None else vectors * of_values[..., None, :]
@@ -101,14 +103,14 @@ def _eigh_uphill(gradients: Any, factors: Any, a: Any) -> Any:
     return _from_lower(left @ _adjoint(vectors))
 
 
-def _check_is_thin(name: str, gradient: Any, axis: int, count: int, way_out: str) -> None:
+def _check_is_thin(name: str, gradient: Any, axis: int, count: int, advice: str) -> None:
     if gradient is not None and gradient.shape[axis] > count:
         raise NoGradientError(
-            located(f"the extra vectors of a full {name} are not unique, so have no gradient. {way_out}")
+            located(f"the extra vectors of a full {name} are not unique, so have no gradient. {advice}")
         )
 
 
-def _svd_uphill(gradients: Any, factors: Any, a: Any, full: bool = False) -> Any:
+def _svd_vjp(gradients: Any, factors: Any, a: Any, full: bool = False) -> Any:
     of_u, of_s, of_vh = gradients if len(factors) == 3 else (None, *gradients, None)
     u, s, vh = factors if len(factors) == 3 else apply_multiple(SVD, a, full=False)
     count = s.shape[-1]
@@ -116,27 +118,27 @@ def _svd_uphill(gradients: Any, factors: Any, a: Any, full: bool = False) -> Any
     _check_is_thin("SVD", of_vh, -2, count, "Use full_matrices=False")
     u, v, row = u[..., :count], _adjoint(vh[..., :count, :]), s[..., None, :]
 
-    def turning(basis: Any, gradient: Any) -> Any:
-        """What one side's vectors add, less the product with the other side's."""
+    def vector_term(basis: Any, gradient: Any) -> Any:
+        """The contribution of the left or right singular vectors, before multiplication by the other side's."""
         within = _adjoint(basis) @ gradient
         skew = within - _adjoint(within)
         inner = _over_gaps(skew, s * s) * row
-        if a.dtype.kind == "c":  # The phase that the two sides share.
+        if a.dtype.kind == "c":  # Left and right singular vectors share an arbitrary phase.
             inner = inner + np.eye(count, dtype=bool) * skew / (4 * row)
         return basis @ inner + ((gradient - basis @ within) / row if basis.shape[-2] > count else 0)
 
-    left = (0 if of_s is None else u * of_s[..., None, :]) + (0 if of_u is None else turning(u, of_u))
+    left = (0 if of_s is None else u * of_s[..., None, :]) + (0 if of_u is None else vector_term(u, of_u))
     total = 0 if of_s is None and of_u is None else left @ _adjoint(v)
-    return total if of_vh is None else total + u @ _adjoint(turning(v, _adjoint(of_vh)))
+    return total if of_vh is None else total + u @ _adjoint(vector_term(v, _adjoint(of_vh)))
 
 
-def _qr_uphill(gradients: Any, factors: Any, a: Any, full: bool) -> Any:
+def _qr_vjp(gradients: Any, factors: Any, a: Any, full: bool) -> Any:
     count = min(a.shape[-2:])
     _check_is_thin("QR", gradients[0], -1, count, "Use mode='reduced'")
     q, r = factors[0][..., :count], factors[1][..., :count, :]
     of_q = np.zeros_like(q) if gradients[0] is None else gradients[0]
     of_r = np.zeros_like(r) if gradients[1] is None else gradients[1][..., :count, :]
-    # The columns of a wide matrix that lie beyond its square are only turned by q.
+    # In a wide matrix, the columns beyond the square block are just q @ r for the same columns of r.
     of_q = of_q + a[..., count:] @ _adjoint(of_r[..., count:])
     lower = _lower_half(r[..., :count] @ _adjoint(of_r[..., :count]) - _adjoint(of_q) @ q)
     square = _adjoint(apply(SOLVE, r[..., :count], _adjoint(of_q + q @ (lower + _adjoint(lower)))))
@@ -157,13 +159,13 @@ def _qr_result(a: Spec, *, full: bool) -> tuple[Spec, ...]:
     return _matrices(a, a.shape[-2], inner), _matrices(a, inner, a.shape[-1])
 
 
-CHOLESKY = _factoring(
-    "cholesky", np.linalg.cholesky, lambda a: a, _cholesky_uphill, library=lambda xp, a: xp.linalg.cholesky(a)
+CHOLESKY = _factorization(
+    "cholesky", np.linalg.cholesky, lambda a: a, _cholesky_vjp, library=lambda xp, a: xp.linalg.cholesky(a)
 )
-EIGH: Op = _factoring("eigh", np.linalg.eigh, lambda a: (_real(a, a.shape[-1]), a), _eigh_uphill)
-EIGVALSH = _factoring("eigvalsh", np.linalg.eigvalsh, lambda a: _real(a, a.shape[-1]), _eigh_uphill)
-SVD: Op = _factoring("svd", lambda a, *, full: np.linalg.svd(a, full), _svd_result, _svd_uphill)
-SVDVALS = _factoring("svdvals", np.linalg.svdvals, lambda a: _real(a, min(a.shape[-2:])), _svd_uphill)
-QR = _factoring("qr", lambda a, *, full: np.linalg.qr(a, "complete" if full else "reduced"), _qr_result, _qr_uphill)
+EIGH: Op = _factorization("eigh", np.linalg.eigh, lambda a: (_real(a, a.shape[-1]), a), _eigh_vjp)
+EIGVALSH = _factorization("eigvalsh", np.linalg.eigvalsh, lambda a: _real(a, a.shape[-1]), _eigh_vjp)
+SVD: Op = _factorization("svd", lambda a, *, full: np.linalg.svd(a, full), _svd_result, _svd_vjp)
+SVDVALS = _factorization("svdvals", np.linalg.svdvals, lambda a: _real(a, min(a.shape[-2:])), _svd_vjp)
+QR = _factorization("qr", lambda a, *, full: np.linalg.qr(a, "complete" if full else "reduced"), _qr_result, _qr_vjp)
 
 OPS = (SOLVE, INV, DET, SLOGDET, CHOLESKY, EIGH, EIGVALSH, SVD, SVDVALS, QR)

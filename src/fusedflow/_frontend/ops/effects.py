@@ -1,4 +1,4 @@
-"""Ops that are run for what they do. They have no results."""
+"""Ops that are run for their side effects. They have no results."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from fusedflow._ir.spec import Array
 
 
 def _print(*arrays: Array, render: Callable[[Sequence[Array]], str], file: TextIO | None) -> tuple[()]:
-    # One write, so that lines from several threads do not mingle.
+    # A single write keeps lines from several threads from interleaving.
     (file or sys.stdout).write(render(arrays))
     return ()
 

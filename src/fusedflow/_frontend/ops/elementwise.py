@@ -1,7 +1,7 @@
-"""Elementwise ops. A body sees scalars that already have the dtypes of NumPy's inner loop.
+"""Elementwise ops. Each definition gives a scalar body, followed by a gradient rule for each operand.
 
-After the body comes the gradient rule for each operand. A complex cotangent is not conjugated, so an analytic
-function has the rule that it has for reals.
+A body's operands already have the dtypes of NumPy's inner loop. In a rule, `g` is the cotangent and `y` the result.
+Complex cotangents are not conjugated, so an analytic function has the same rule for real and complex numbers.
 """
 
 import functools
@@ -19,20 +19,22 @@ from fusedflow._ir.scalar.expr import BOOL, Expr, select
 from fusedflow._ir.spec import DType, Spec
 from fusedflow._ir.structural import uniform_constant
 
-Body = Callable[..., Expr]
+ScalarBody = Callable[..., Expr]
 
 
 class Family(list[Op]):
-    """Defines elementwise ops, and lists them."""
+    """A list of ops, with methods that define an elementwise op and append it."""
 
-    def op(self, name: str, evaluate: Rule, dtype: Rule, body: Body | None, *gradient: Rule | None, **rules: Any) -> Op:
+    def op(
+        self, name: str, evaluate: Rule, dtype: Rule, body: ScalarBody | None, *gradient: Rule | None, **rules: Any
+    ) -> Op:
         def result(*operands: Spec, **attrs: Any) -> Spec:
             return Spec(operands[0].shape, dtype(*(operand.dtype for operand in operands), **attrs))
 
         self.append(Op(name, evaluate, result, Elementwise(body) if body else None, gradient=gradient or None, **rules))
         return self[-1]
 
-    def ufunc(self, ufunc: np.ufunc, body: Body | None, *gradient: Rule | None, **rules: Any) -> Op:
+    def ufunc(self, ufunc: np.ufunc, body: ScalarBody | None, *gradient: Rule | None, **rules: Any) -> Op:
         @functools.cache
         def dtype(*dtypes: DType) -> DType:
             return ufunc.resolve_dtypes((*dtypes, None))[-1]
@@ -48,27 +50,27 @@ def _same(dtype: DType, *_: DType) -> DType:
     return dtype
 
 
-def _comparison(compare: Callable[[Expr, Expr], Expr]) -> Body:
+def _comparison(compare: Callable[[Expr, Expr], Expr]) -> ScalarBody:
     def body(a: Expr, b: Expr) -> Expr:
         if a.dtype == b.dtype:
             return compare(a, b)
-        # int64 against uint64: a negative number is below every unsigned one.
+        # This compares int64 with uint64. A negative number is less than every unsigned one.
         below = (a < 0, b < 0)
         return select(below[0] | below[1], compare(below[1], below[0]), compare(a.bits, b.bits))
 
     return body
 
 
-def _logical(combine: Body) -> Body:
+def _logical(combine: ScalarBody) -> ScalarBody:
     return lambda *operands: combine(*(operand.astype(BOOL) for operand in operands))
 
 
-def _rounding(primitive: Body) -> Body:
+def _rounding(primitive: ScalarBody) -> ScalarBody:
     return lambda x: primitive(x) if x.is_float else x
 
 
 def _reciprocal(x: Expr) -> Expr:
-    # NumPy takes an integer's reciprocal in floating point; that of zero is whatever infinity converts to.
+    # NumPy computes an integer's reciprocal in floating point, so that of zero is whatever infinity converts to.
     if x.is_float:
         return 1 / x
     with np.errstate(all="ignore"):
@@ -84,7 +86,7 @@ def _real_dtype(dtype: DType) -> DType:
     return np.finfo(dtype).dtype
 
 
-def _passed(g: Any, *_: Any, **__: Any) -> Any:
+def _identity_gradient(g: Any, *_: Any, **__: Any) -> Any:
     return g
 
 
@@ -93,7 +95,7 @@ def _sign_gradient(g: Any, y: Any, x: Any) -> Any:
 
 
 def _choice(wins: Rule) -> tuple[Rule, Rule]:
-    """The rules of an op that picks one of two operands. In a tie they share."""
+    """The gradient rules of an op that selects one of two operands. A tie splits the cotangent equally."""
     return (
         lambda g, y, a, b: Cotangent(np.where(a == b, g * 0.5, g), wins(a, b)),
         lambda g, y, a, b: Cotangent(np.where(a == b, g * 0.5, g), wins(b, a)),
@@ -102,7 +104,7 @@ def _choice(wins: Rule) -> tuple[Rule, Rule]:
 
 def _without_factor_one(node: Node) -> Value | None:
     a, b = node.inputs
-    if node.specs[0].dtype.kind == "c":  # (inf + 0j) * 1 has a NaN in it.
+    if node.specs[0].dtype.kind == "c":  # Multiplying by 1 is not the identity: (inf + 0j) * 1 contains a NaN.
         return None
     return a if uniform_constant(b) == 1 else b if uniform_constant(a) == 1 else None
 
@@ -116,7 +118,7 @@ def _known_conjunction(node: Node) -> Value | None:
     return next((value for value in node.inputs if uniform_constant(value) == 0), None)
 
 
-CAST = _op("cast", _cast, lambda _, *, dtype: dtype, lambda x, *, dtype: x.astype(dtype), _passed)
+CAST = _op("cast", _cast, lambda _, *, dtype: dtype, lambda x, *, dtype: x.astype(dtype), _identity_gradient)
 WHERE = _op(
     "where",
     np.where,
@@ -127,24 +129,24 @@ WHERE = _op(
     lambda g, y, condition, a, b: Cotangent(g, ~condition),
     simplify=_known_choice,
 )
-REAL = _op("real", np.real, _real_dtype, lambda x: x, _passed)
+REAL = _op("real", np.real, _real_dtype, lambda x: x, _identity_gradient)
 IMAG = _op("imag", np.imag, _real_dtype, lambda x: expr.like(0, x), lambda g, y, x: -1j * g)
 
 # Arithmetic
-ADD = _ufunc(np.add, arithmetic.add, _passed, _passed)
+ADD = _ufunc(np.add, arithmetic.add, _identity_gradient, _identity_gradient)
 MULTIPLY = _ufunc(
     np.multiply, arithmetic.multiply, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a, simplify=_without_factor_one
 )
 SQUARE = _ufunc(np.square, lambda x: x * x, lambda g, y, x: g * (2 * x))
 SQRT = _ufunc(np.sqrt, expr.sqrt, lambda g, y, x: g * 0.5 / y)
 RECIPROCAL = _ufunc(np.reciprocal, _reciprocal, lambda g, y, x: -g * y * y)
-_ufunc(np.subtract, operator.sub, _passed, lambda g, *_: -g)
+_ufunc(np.subtract, operator.sub, _identity_gradient, lambda g, *_: -g)
 _ufunc(np.divide, operator.truediv, lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b) * y)
 _ufunc(np.floor_divide, arithmetic.floor_divide, None, None)
-_ufunc(np.remainder, arithmetic.remainder, _passed, lambda g, y, a, b: -g * (a // b))
-_ufunc(np.fmod, arithmetic.fmod, _passed, lambda g, y, a, b: g * np.rint((y - a) / b))
+_ufunc(np.remainder, arithmetic.remainder, _identity_gradient, lambda g, y, a, b: -g * (a // b))
+_ufunc(np.fmod, arithmetic.fmod, _identity_gradient, lambda g, y, a, b: g * np.rint((y - a) / b))
 _ufunc(np.negative, operator.neg, lambda g, *_: -g)
-_ufunc(np.positive, lambda x: x, _passed)
+_ufunc(np.positive, lambda x: x, _identity_gradient)
 _ufunc(np.conjugate, lambda x: x, lambda g, *_: g.conj())
 _ufunc(np.absolute, abs, lambda g, y, x: g * np.sign(x).conj())
 _ufunc(np.fabs, abs, lambda g, y, x: g * np.sign(x))
@@ -154,7 +156,7 @@ _ufunc(np.maximum, arithmetic.maximum, *_choice(lambda mine, other: ~(mine < oth
 _ufunc(np.minimum, arithmetic.minimum, *_choice(lambda mine, other: ~(mine > other)))
 _ufunc(np.fmax, arithmetic.fmax, *_choice(lambda mine, other: (mine >= other) | np.isnan(other)))
 _ufunc(np.fmin, arithmetic.fmin, *_choice(lambda mine, other: (mine <= other) | np.isnan(other)))
-# Euclid's loop runs a different number of times in each lane, so NumPy runs it.
+# The trip count of Euclid's algorithm differs between vector lanes, so these run on NumPy.
 OPS += (over_leading_axes(ufunc.__name__, ufunc, lambda a, _: a, implements=ufunc) for ufunc in (np.gcd, np.lcm))
 
 # Comparisons and logic
@@ -178,7 +180,7 @@ _ufunc(np.left_shift, arithmetic.left_shift)
 _ufunc(np.right_shift, arithmetic.right_shift)
 _ufunc(np.bitwise_count, lambda x: expr.popcount(abs(x)).astype(np.uint8))
 
-# The anatomy of floats
+# Floating-point classification, rounding and representation
 _ufunc(np.isnan, arithmetic.isnan)
 _ufunc(np.isinf, arithmetic.isinf)
 _ufunc(np.isfinite, arithmetic.isfinite)
@@ -189,11 +191,11 @@ _ufunc(np.ceil, _rounding(expr.ceil), None)
 _ufunc(np.trunc, _rounding(expr.trunc), None)
 _ufunc(np.rint, expr.rint, None)
 _ufunc(np.ldexp, floats.ldexp, lambda g, y, x, shift: np.ldexp(g, shift), None)
-_ufunc(np.nextafter, floats.nextafter, _passed, None)
+_ufunc(np.nextafter, floats.nextafter, _identity_gradient, None)
 _ufunc(np.spacing, floats.spacing, None)
 
-# The halves of ufuncs with two results.
-FRACTION = _op("modf_fraction", lambda x: np.modf(x)[0], _same, floats.fractional_part, _passed)
+# Ufuncs with two results are split into an op for each result.
+FRACTION = _op("modf_fraction", lambda x: np.modf(x)[0], _same, floats.fractional_part, _identity_gradient)
 MANTISSA = _op(
     "frexp_mantissa",
     lambda x: np.frexp(x)[0],

@@ -1,4 +1,4 @@
-"""Reading and writing at computed places. Indices reach these ops checked, as int64s of one shape."""
+"""Gather and scatter ops. Their indices are int64 arrays of one shape, and have already been bounds-checked."""
 
 import operator
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from fusedflow._frontend.ops.elementwise import Family
 from fusedflow._frontend.ops.rules import Axes, Cotangent, all_batched, batch_size, filled
-from fusedflow._frontend.ops.shaping import RESHAPE, WIDENED, moving
+from fusedflow._frontend.ops.shaping import BATCH_ATTRS, RESHAPE, data_movement_op
 from fusedflow._frontend.tracing.cells import Path
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.op import Gather, Op, Overwrite, Rule, View
@@ -22,7 +22,7 @@ _ELEMENTWISE = Family()
 
 
 def positions(shape: Shape, axis: int) -> Tensor:
-    """Each element's index along `axis`. It takes no memory."""
+    """Each element's index along `axis`, as a broadcast iota that takes no memory."""
     column = apply(RESHAPE, apply(IOTA, size=shape[axis]), shape=(shape[axis], *[1] * len(shape[axis:][1:])))
     return apply(BROADCAST, column, shape=shape)
 
@@ -37,7 +37,7 @@ def _checked_index_body(index: Expr, length: Expr, *, size: int) -> Expr:
     wrapped = select(index < 0, index + length, index)
     is_inside = wrapped.bits < length.bits
     failure = Failure(OutOfRangeError, f"an index is out of bounds for an axis of size {size}")
-    # The kernel runs on after a failure, so it needs a safe place to go.
+    # The kernel keeps running after a failure, so the index must still be in bounds.
     return require(is_inside, select(is_inside, wrapped, 0), failure)
 
 
@@ -47,7 +47,7 @@ def _required(x: Array, holds: Array, *, failure: Failure) -> Array:
     return x
 
 
-# The size is an operand too, so that it is no part of a kernel's code.
+# The size is also an operand, so that it is not compiled into the kernel's code.
 CHECKED_INDEX = _ELEMENTWISE.op("check_index", _checked_index, lambda dtype, *_, size: dtype, _checked_index_body)
 REQUIRE = _ELEMENTWISE.op(
     "require",
@@ -83,12 +83,15 @@ GATHER: Op = Op(
 
 
 def read_at(x: Tensor, path: Path, indices: Sequence[Tensor]) -> Tensor:
+    """Applies the views in `path` to `x`, and then gathers at `indices`, if there are any."""
     for op, attrs in path:
         x = apply(op, x, **dict(attrs))
     return apply(GATHER, x, *indices) if indices else x
 
 
-def _overwriting(name: str, write: Rule, combine: Rule | None, gradient: Rule, linear: bool) -> Op:
+def _scatter_op(name: str, write: Rule, combine: Rule | None, gradient: Rule, linear: bool) -> Op:
+    """Defines a scatter op. `write` updates a NumPy array in place, and `combine` is its scalar form for kernels."""
+
     def evaluate(x: Array, new: Array, *indices: Array, path: Path) -> Array:
         view = result = x.copy()
         for step, attrs in path:
@@ -98,8 +101,8 @@ def _overwriting(name: str, write: Rule, combine: Rule | None, gradient: Rule, l
 
     def batch(inputs: Sequence[Tensor], axes: Axes, *, path: Path) -> tuple[Tensor, int]:
         (x, new, *indices), size = all_batched(inputs, axes), batch_size(inputs, axes)
-        wider = tuple((step, tuple(WIDENED[step](size, **dict(attrs)).items())) for step, attrs in path)
-        return apply(op, x, new, *([positions(indices[0].shape, 0)] if indices else []), *indices, path=wider), 0
+        batched_path = tuple((step, tuple(BATCH_ATTRS[step](size, **dict(attrs)).items())) for step, attrs in path)
+        return apply(op, x, new, *([positions(indices[0].shape, 0)] if indices else []), *indices, path=batched_path), 0
 
     def rule(g: Tensor, y: Tensor, x: Tensor, new: Tensor, *indices: Tensor, path: Path) -> tuple[Any, ...]:
         return *gradient(g, y, x, new, indices, path), *[None] * len(indices)
@@ -112,7 +115,7 @@ def _overwriting(name: str, write: Rule, combine: Rule | None, gradient: Rule, l
 
 def _update_gradient(g: Tensor, _y: Any, _x: Any, new: Tensor, indices: Sequence[Tensor], path: Path) -> Any:
     of_new: Any = read_at(g, path, indices)
-    if indices and indices[0].size > 1:  # Of several writes to one place, the last counts.
+    if indices and indices[0].size > 1:  # If an index repeats, only the last write to it has an effect.
         order = apply(IOTA, size=indices[0].size).reshape(indices[0].shape)
         places = filled(read_at(g, path, ()).shape[: len(indices)], 0, order.dtype)
         is_last = apply(GATHER, apply(UPDATE, places, order, *indices, path=()), *indices) == order
@@ -126,12 +129,12 @@ def _extreme_gradient(g: Tensor, y: Tensor, x: Tensor, new: Tensor, indices: Seq
     return Cotangent(share, keeps), Cotangent(read_at(share, path, indices), wins)
 
 
-UPDATE: Op = _overwriting("update", operator.setitem, None, _update_gradient, linear=True)
-ADD_AT: Op = _overwriting(
+UPDATE: Op = _scatter_op("update", operator.setitem, None, _update_gradient, linear=True)
+ADD_AT: Op = _scatter_op(
     "add_at", np.add.at, arithmetic.add, lambda g, y, x, new, indices, path: (g, read_at(g, path, indices)), linear=True
 )
-MAXIMUM_AT = _overwriting("maximum_at", np.maximum.at, arithmetic.maximum, _extreme_gradient, linear=False)
-MINIMUM_AT = _overwriting("minimum_at", np.minimum.at, arithmetic.minimum, _extreme_gradient, linear=False)
+MAXIMUM_AT = _scatter_op("maximum_at", np.maximum.at, arithmetic.maximum, _extreme_gradient, linear=False)
+MINIMUM_AT = _scatter_op("minimum_at", np.minimum.at, arithmetic.minimum, _extreme_gradient, linear=False)
 
 
 def _window(x: Array, *, offset: int, shape: Shape, strides: Shape) -> Array:
@@ -145,8 +148,8 @@ def _window_gradient(g: Any, _y: Tensor, x: Tensor, *, offset: int, shape: Shape
     return np.moveaxis(apply(ADD_AT, filled((x.shape[-1], *x.shape[:-1]), 0, g.dtype), terms, places, path=()), 0, -1)  # type: ignore[type-var]
 
 
-# Any strided view of the last axis.
-WINDOW = moving(
+# An arbitrary strided view of the last axis, as by `as_strided`.
+WINDOW = data_movement_op(
     "window",
     _window,
     lambda x, *, offset, shape, strides: Spec((*x.shape[:-1], *shape), x.dtype),

@@ -1,4 +1,4 @@
-"""The matrix product: BLAS for large float matrices, and a multiply-and-sum that fuses for the rest."""
+"""Matrix multiplication: BLAS for large float matrices, and a fusible multiply-and-sum for the rest."""
 
 from collections.abc import Sequence
 
@@ -17,13 +17,13 @@ from fusedflow._ir.scalar.expr import Expr, fusible_product
 from fusedflow._ir.spec import FUSED_DTYPES, Spec
 from fusedflow._ir.structural import BROADCAST, under_views
 
-# With a side this short each element is used too few times for BLAS's packing to pay.
+# With a dimension this small, each element is reused too little to repay BLAS's packing.
 _SKINNY = 4
-# Within these bounds on the products, on a sum's length and on the right operand, fusing gains more than BLAS does by
-# working in blocks that stay in cache.
+# Limits on the number of multiplications, the contracted length and the right operand's size. Within them, fusion gains
+# more than BLAS's cache blocking does.
 _MOST_PRODUCTS, _LONGEST_SUM, _LARGEST_RIGHT = 1 << 27, 2048, 1 << 19
-# A weight's gradient, or a covariance, sums over a whole batch. With up to this many rows it joins the pass that makes
-# its operand, which gains more than BLAS would, whose threads go on spinning against ours.
+# A weight gradient or a covariance contracts over a whole batch. With up to this many result rows, fusing it with its
+# operand's producer is faster than BLAS, whose idle threads spin and compete with ours.
 _MOST_BATCH_SUMS = 128
 
 
@@ -32,11 +32,12 @@ def _term(a: Expr, b: Expr) -> Expr:
 
 
 OPS = Family()
-# As in BLAS, a term need not be rounded before it is added.
+# As in BLAS, the product may be contracted with the sum into a fused multiply-add.
 _PRODUCT = OPS.op("product", np.multiply, lambda a, _: a, _term, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
 
 
 def _as_sum(node: Node) -> Value | None:
+    """Rewrites a matrix product as a multiply-and-sum, or returns None if BLAS would be faster."""
     a, b = node.inputs
     (*batch, rows, inner), columns = a.spec.shape, b.spec.shape[-1]
     is_skinny = rows <= _SKINNY or min(inner, columns) <= 2 * _SKINNY
@@ -56,7 +57,7 @@ def _as_sum(node: Node) -> Value | None:
 
 def _batched(inputs: Sequence[Tensor], axes: Axes) -> tuple[Tensor, int]:
     a, b = inputs
-    # Where one matrix meets a batch, one tall product beats a stack of small ones.
+    # If only one operand is batched, one tall product is faster than a stack of small ones.
     if axes[1] is None and b.ndim == 2:
         return a @ b, 0
     if axes[0] is None and a.ndim == 2:

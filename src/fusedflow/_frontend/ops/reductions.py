@@ -1,4 +1,4 @@
-"""Reductions. The operand already has the dtype to accumulate in, and the folded axes are dropped."""
+"""Reduction ops. The operand already has the accumulator's dtype, and the reduced axes are dropped."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,12 +29,13 @@ def _kept(shape: Shape, axes: Shape) -> Shape:
 
 
 def _spread(folded: Tensor, x: Tensor, axes: Shape) -> Tensor:
-    """A reduction's result, repeated along the axes that it folded."""
+    """Broadcasts a reduction's result back along the reduced axes."""
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     return apply(BROADCAST, folded.reshape(kept), shape=x.shape)
 
 
-def _shared_by_ties(g: Tensor, y: Tensor, x: Tensor, *, axes: Shape) -> Cotangent:
+def _extremum_gradient(g: Tensor, y: Tensor, x: Tensor, *, axes: Shape) -> Cotangent:
+    """The gradient of `max` and `min`. Tied elements share the cotangent equally."""
     is_extreme = (x == _spread(y, x, axes)) | np.isnan(x)
     count = is_extreme.sum(axes, np.result_type(x.dtype, np.float32))
     return Cotangent(_spread((g / count).astype(x.dtype), x, axes), is_extreme)
@@ -47,7 +48,10 @@ def _product_gradient(g: Tensor, _y: Tensor, x: Any, *, axes: Shape) -> Any:
 
 
 def _times_the_others(g: Any, x: Any) -> Any:
-    """For each element of a row, `g` times the product of the rest. It halves the row, and never divides."""
+    """For each element of a row, `g` times the product of the other elements.
+
+    It recurses on halves of the row rather than dividing, so it is correct for rows that contain zeros.
+    """
     half, is_odd = divmod(x.shape[-1], 2)
     if not half:
         return np.broadcast_to(g, x.shape)
@@ -56,7 +60,7 @@ def _times_the_others(g: Any, x: Any) -> Any:
     return np.concatenate([rest[..., :half] * second, rest[..., :half] * first, rest[..., half:]], -1)
 
 
-def _fold(
+def _reduction_op(
     name: str, ufunc: np.ufunc, start: Callable[[DType], Any], combine: Callable[[Expr, Expr], Expr], gradient: Rule
 ) -> Op:
     op: Op = Op(
@@ -75,8 +79,10 @@ def _fold(
     return op
 
 
-def _search(find: Callable[..., Any], worst: Callable[[DType], Any], no_better: Callable[[Expr, Expr], Expr]) -> Op:
-    """The first position of the best element, over one axis or all. NaN is better than any number."""
+def _arg_reduction_op(
+    find: Callable[..., Any], worst: Callable[[DType], Any], no_better: Callable[[Expr, Expr], Expr]
+) -> Op:
+    """Defines `argmax` or `argmin`, over one axis or all. The first best element wins, and NaN beats any number."""
 
     def evaluate(x: Array, *, axes: Shape) -> Any:
         return find(x, axes[0] if len(axes) == 1 else None)
@@ -103,7 +109,7 @@ def _search(find: Callable[..., Any], worst: Callable[[DType], Any], no_better: 
         evaluate,
         lambda x, *, axes: Spec(_kept(x.shape, axes), INT64),
         Reduction(
-            # If nothing is better than the worst, the first element is the answer.
+            # The index starts at 0, which is the answer if every element equals the worst value.
             lambda dtype: (literal(worst(dtype), dtype), literal(0, INT64)),
             combine,
             lift=lambda element, position: (element, position),
@@ -114,11 +120,11 @@ def _search(find: Callable[..., Any], worst: Callable[[DType], Any], no_better: 
     return op
 
 
-SUM = _fold("sum", np.add, lambda _: 0, arithmetic.add, lambda g, y, x, *, axes: _spread(g, x, axes))
-PROD = _fold("prod", np.multiply, lambda _: 1, arithmetic.multiply, _product_gradient)
-MAX = _fold("max", np.maximum, lowest, arithmetic.maximum, _shared_by_ties)
-MIN = _fold("min", np.minimum, highest, arithmetic.minimum, _shared_by_ties)
-ARGMAX = _search(np.argmax, lowest, lambda new, held: new <= held)
-ARGMIN = _search(np.argmin, highest, lambda new, held: new >= held)
+SUM = _reduction_op("sum", np.add, lambda _: 0, arithmetic.add, lambda g, y, x, *, axes: _spread(g, x, axes))
+PROD = _reduction_op("prod", np.multiply, lambda _: 1, arithmetic.multiply, _product_gradient)
+MAX = _reduction_op("max", np.maximum, lowest, arithmetic.maximum, _extremum_gradient)
+MIN = _reduction_op("min", np.minimum, highest, arithmetic.minimum, _extremum_gradient)
+ARGMAX = _arg_reduction_op(np.argmax, lowest, lambda new, held: new <= held)
+ARGMIN = _arg_reduction_op(np.argmin, highest, lambda new, held: new >= held)
 
 OPS = (SUM, PROD, MAX, MIN, ARGMAX, ARGMIN)

@@ -1,14 +1,14 @@
-"""The geometry of regions: the parts of an array that a basic index selects."""
+"""The geometry of regions. A region is the part of an array that a basic index selects."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import EllipsisType
 
 from fusedflow._frontend.ops.rules import SliceBox
 from fusedflow._ir.spec import Shape, dense_strides
 
-# A stride is cut into at most this many interleaved cells.
+# The largest period into which strided regions may split an axis. Each phase becomes a cell.
 _MOST_PHASES = 8
 
 
@@ -21,7 +21,7 @@ def region_shape(region: SliceBox) -> Shape:
 
 
 def as_index(region: SliceBox) -> tuple[int | slice | EllipsisType, ...]:
-    """It gives a view even of one element."""
+    """Converts a region to a NumPy index. The trailing ellipsis makes even a single element a view."""
 
     def as_slice(part: range) -> slice:
         return slice(part.start, part.stop if part.stop >= 0 else None, part.step) if part else slice(0)
@@ -30,35 +30,36 @@ def as_index(region: SliceBox) -> tuple[int | slice | EllipsisType, ...]:
 
 
 def slice_map(operand: Shape, /, *, region: SliceBox) -> tuple[int, Shape]:
+    """The offset and strides of a region within a C-ordered array of shape `operand`."""
     axes = list(zip(region, dense_strides(operand), strict=True))
     offset = sum((part.start if isinstance(part, range) else part) * stride for part, stride in axes)
     return offset, tuple(part.step * stride for part, stride in axes if isinstance(part, range))
 
 
-class TooIntricateError(Exception):
-    """The regions would cut the array into too many cells."""
-
-
 def cells(
-    shape: Shape, regions: Sequence[SliceBox], members: Sequence[int]
-) -> Iterator[tuple[SliceBox, Sequence[int]]]:
-    """Cuts an array into cells, each wholly in or out of each region. Yields them with the regions that they are in.
+    shape: Shape, regions: Sequence[SliceBox], members: Sequence[int], limit: int
+) -> list[tuple[SliceBox, Sequence[int]]] | None:
+    """Partitions an array into cells, each of which is entirely inside or outside each region.
 
-    `members` numbers the regions to consider, none of which is empty.
+    `members` holds the indices of the regions to consider, none of which may be empty. Returns each cell with the
+    members that contain it, or None if that takes more than `limit` cells or too long a period.
     """
     if not members or not shape:
-        yield whole(shape), members
-        return
+        return [(whole(shape), members)] if limit > 0 else None
     axis = len(regions[0]) - len(shape)
     spans = {member: _as_range(regions[member][axis]) for member in members}
     period = math.lcm(*(abs(span.step) for span in spans.values() if len(span) > 1))
     if period > _MOST_PHASES:
-        raise TooIntricateError
+        return None
     cuts = {0, shape[0]}.union(*((min(s[0], s[-1]), max(s[0], s[-1]) + 1) for s in spans.values()))
+    found: list[tuple[SliceBox, Sequence[int]]] = []
     for start, stop in itertools.pairwise(sorted(cuts)):
         for first in range(start, min(start + period, stop)):
-            for rest, inside in cells(shape[1:], regions, [member for member in members if first in spans[member]]):
-                yield (range(first, stop, period), *rest), inside
+            covering = [member for member in members if first in spans[member]]
+            if (inner := cells(shape[1:], regions, covering, limit - len(found))) is None:
+                return None
+            found += [((range(first, stop, period), *rest), inside) for rest, inside in inner]
+    return found
 
 
 def _as_range(part: int | range) -> range:
@@ -66,7 +67,7 @@ def _as_range(part: int | range) -> range:
 
 
 def relative(cell: SliceBox, region: SliceBox) -> SliceBox:
-    """Where a cell lies in an array that holds just `region`."""
+    """Translates a cell into the coordinates of an array that holds just `region`."""
 
     def positions(part: range, span: range) -> range:
         step = part.step // span.step if len(part) > 1 else 1

@@ -1,4 +1,4 @@
-"""What gradient and batch rules share. `Op` says how they are called."""
+"""Types and helpers for gradient and batch rules. `Op` documents the rules' signatures."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -10,19 +10,19 @@ from fusedflow._ir.op import Op, Rule
 from fusedflow._ir.spec import Shape
 from fusedflow._ir.structural import BROADCAST
 
-#: For each axis, the one position that is taken, or the range that is kept.
+#: For each axis, an index that drops the axis, or a range of indices that keeps it.
 SliceBox: TypeAlias = tuple[int | range, ...]
-#: For each operand, 0 if it has a batch axis in front, and otherwise None.
+#: For each operand, 0 if it has a leading batch axis, and otherwise None.
 Axes: TypeAlias = Sequence[int | None]
 
 
 class Cotangent(NamedTuple):
-    """A cotangent that is known to be zero in places. A rule may return one in place of a tensor."""
+    """A cotangent with known zeros, outside a mask or a region. A rule may return one in place of a tensor."""
 
     values: Any
-    #: Where this is false the cotangent is exactly zero, whatever `values` holds, and stays so through later rules.
+    #: Where this mask is false the cotangent is exactly zero, whatever `values` holds, and later rules keep it zero.
     live: Any = None
-    #: The part of the operand that `values` covers, if not all.
+    #: The slice of the operand that `values` covers, or None for all of it.
     region: SliceBox | None = None
 
     def materialized(self) -> Any:
@@ -38,7 +38,7 @@ def batch_size(inputs: Sequence[Tensor], axes: Axes) -> int:
 
 
 def all_batched(inputs: Sequence[Tensor], axes: Axes) -> list[Tensor]:
-    """The operands, with those that have no batch axis repeated along one."""
+    """Gives every operand a batch axis, by broadcasting those that have none."""
     size = batch_size(inputs, axes)
     return [
         apply(BROADCAST, x, shape=(size, *x.shape)) if axis is None else x for x, axis in zip(inputs, axes, strict=True)
@@ -46,12 +46,12 @@ def all_batched(inputs: Sequence[Tensor], axes: Axes) -> list[Tensor]:
 
 
 def shifted(axes: Shape) -> Shape:
-    """Where axes are once there is a batch axis before them."""
+    """Renumbers axes to allow for a leading batch axis."""
     return tuple(axis + 1 for axis in axes)
 
 
 def over_leading_axes(name: str, evaluate: Rule, result: Rule, **rules: Any) -> Op:
-    """An op for NumPy to run on its operands' last axes, to which a batch is only one more axis in front."""
+    """Defines a NumPy op on trailing axes that maps over any leading ones, so its batch rule is the op itself."""
 
     def batch(inputs: Sequence[Tensor], axes: Axes, **attrs: Any) -> tuple[list[Tensor], int]:
         return apply_multiple(op, *all_batched(inputs, axes), **attrs), 0

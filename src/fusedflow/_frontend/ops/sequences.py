@@ -1,4 +1,4 @@
-"""Running totals, sorting and Fourier transforms. NumPy runs them, along the last axis."""
+"""Cumulative ops, sorting and Fourier transforms. NumPy runs them, along the last axis."""
 
 import functools
 from typing import Any
@@ -13,7 +13,7 @@ from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import Array, Spec
 
 
-def _running(name: str, ufunc: np.ufunc, gradient: Rule, has_library: bool = False) -> Op:
+def _cumulative_op(name: str, ufunc: np.ufunc, gradient: Rule, has_library: bool = False) -> Op:
     def evaluate(x: Array) -> Array:
         return ufunc.accumulate(x, -1, x.dtype)
 
@@ -22,33 +22,34 @@ def _running(name: str, ufunc: np.ufunc, gradient: Rule, has_library: bool = Fal
 
 
 def _shifted(x: Any, by: int, fill: int) -> Any:
-    """Moved to the right, or to the left if `by` is negative."""
+    """Shifts the last axis to the right, or to the left if `by` is negative, and pads it with `fill`."""
     filler = np.full_like(x[..., : abs(by)], fill)
     return np.concatenate([filler, x[..., :-by]] if by > 0 else [x[..., -by:], filler], -1)
 
 
 def _cumprod_gradient(g: Any, y: Any, x: Any) -> Any:
-    """Solves `total[i] = g[i] + x[i + 1] * total[i + 1]` over doubling spans. It never divides, so zeros are right."""
+    """Solves `total[i] = g[i] + x[i + 1] * total[i + 1]` by recursive doubling. It never divides, so zeros are safe."""
     total, factor = g, _shifted(x, -1, 0)
     for span in (1 << level for level in range(max(x.shape[-1] - 1, 0).bit_length())):
         total, factor = total + factor * _shifted(total, -span, 0), factor * _shifted(factor, -span, 0)
     return total * _shifted(y, 1, 1)
 
 
-def _sent_back(g: Any, sources: Any) -> Any:
+def _scatter_add_rows(g: Any, sources: Any) -> Any:
+    """Scatter-adds each row of `g` at the indices in the same row of `sources`."""
     rows = (positions(g.shape, axis) for axis in range(g.ndim - 1))
     return apply(ADD_AT, filled(g.shape, 0, g.dtype), g, *rows, sources, path=())
 
 
-def _record_gradient(g: Any, y: Any, x: Any) -> Any:
-    """It goes to the element that last equalled the running extreme."""
-    return _sent_back(g, apply(CUMMAX, np.where(x == y, positions(x.shape, x.ndim - 1), 0)))  # type: ignore[arg-type]
+def _cumulative_extremum_gradient(g: Any, y: Any, x: Any) -> Any:
+    """The gradient of `cummax` and `cummin` goes to the latest element that equals the running extreme."""
+    return _scatter_add_rows(g, apply(CUMMAX, np.where(x == y, positions(x.shape, x.ndim - 1), 0)))  # type: ignore[arg-type]
 
 
-CUMSUM: Op = _running("cumsum", np.add, lambda g, y, x: apply(CUMSUM, g[..., ::-1])[..., ::-1], has_library=True)
-CUMPROD = _running("cumprod", np.multiply, _cumprod_gradient, has_library=True)
-CUMMAX: Op = _running("cummax", np.maximum, _record_gradient)
-CUMMIN = _running("cummin", np.minimum, _record_gradient)
+CUMSUM: Op = _cumulative_op("cumsum", np.add, lambda g, y, x: apply(CUMSUM, g[..., ::-1])[..., ::-1], has_library=True)
+CUMPROD = _cumulative_op("cumprod", np.multiply, _cumprod_gradient, has_library=True)
+CUMMAX: Op = _cumulative_op("cummax", np.maximum, _cumulative_extremum_gradient)
+CUMMIN = _cumulative_op("cummin", np.minimum, _cumulative_extremum_gradient)
 
 ARGSORT = over_leading_axes(
     "argsort",
@@ -60,26 +61,26 @@ SORT = over_leading_axes(
     "sort",
     lambda x, *, kind: np.sort(x, kind=kind),
     lambda x, *, kind: x,
-    gradient=lambda g, y, x, *, kind: _sent_back(g, apply(ARGSORT, x, kind="stable")),
+    gradient=lambda g, y, x, *, kind: _scatter_add_rows(g, apply(ARGSORT, x, kind="stable")),
     library=lambda xp, x, *, kind: xp.sort(x),
 )
 
 
 def _transform(name: str, result: Rule, gradient: Rule) -> Op:
-    """The operand already has the length that a transform of `n` points takes."""
+    """Defines an FFT op. The caller has already padded or truncated the operand for a transform of `n` points."""
 
     def library(xp: Any, x: Array, *, n: int, norm: str) -> Any:
         if name == "irfft" and xp is not np:  # NumPy ignores these imaginary parts, and cuFFT does not always.
             x = x.copy()
-            for own_mirror in (0, -1)[: 2 - n % 2]:
-                x[..., own_mirror] = x[..., own_mirror].real
+            for edge in (0,) if n % 2 else (0, -1):  # The zero and Nyquist frequencies.
+                x[..., edge] = x[..., edge].real
         return getattr(xp.fft, name)(x, n, norm=norm)
 
     return over_leading_axes(name, functools.partial(library, np), result, gradient=gradient, library=library)
 
 
 def _irfft_gradient(g: Any, _y: Any, x: Any, *, n: int, norm: str) -> Any:
-    """Each frequency stands for its mirror image too, unless it is its own."""
+    """Counts each frequency twice, for its conjugate, except the zero and Nyquist frequencies."""
     weights = np.where(2 * np.arange(x.shape[-1]) % n, 2, 1).astype(g.dtype)
     return apply(RFFT, g, n=n, norm=INVERSE_NORMS[norm]).conj() * weights
 

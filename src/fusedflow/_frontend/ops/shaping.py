@@ -1,4 +1,4 @@
-"""Ops that move elements."""
+"""Data movement ops: slice, transpose, reshape, concatenate and embed."""
 
 import functools
 import itertools
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._frontend.ops.elementwise import ADD
-from fusedflow._frontend.ops.regions import TooIntricateError, as_index, cells, region_shape, relative, slice_map, whole
+from fusedflow._frontend.ops.regions import as_index, cells, region_shape, relative, slice_map, whole
 from fusedflow._frontend.ops.rules import Axes, Cotangent, SliceBox, all_batched, shifted
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.graph import Node, Value
@@ -16,21 +16,24 @@ from fusedflow._ir.op import Concatenation, Op, Rule, View
 from fusedflow._ir.spec import FUSED_DTYPES, Array, Shape, Spec, dense_strides
 from fusedflow._ir.structural import BROADCAST, CONSTANT
 
-# Each term is code in a kernel. Enough for a nine-point stencil.
+# Each term adds code to a kernel. This limit is enough for a nine-point stencil.
 _MOST_TERMS = 128
 
-WIDENED: dict[Op, Rule] = {}
+#: For each data movement op, the function that adapts its attributes to a leading batch axis.
+BATCH_ATTRS: dict[Op, Rule] = {}
 
 
-def moving(name: str, evaluate: Rule, result: Rule, kind: Any, gradient: Any, widen: Rule, **rules: Any) -> Op:
-    """`widen(size, **attrs)` gives the attributes for operands that have a batch axis in front."""
+def data_movement_op(
+    name: str, evaluate: Rule, result: Rule, kind: Any, gradient: Rule, batch_attrs: Rule, **rules: Any
+) -> Op:
+    """Defines a linear op that only moves elements. `batch_attrs(size, **attrs)` gives its attributes when batched."""
 
     def batch(inputs: Sequence[Tensor], axes: Axes, /, **attrs: Any) -> tuple[Tensor, int]:
         operands = all_batched(inputs, axes)
-        return apply(op, *operands, **widen(len(operands[0]), **attrs)), 0
+        return apply(op, *operands, **batch_attrs(len(operands[0]), **attrs)), 0
 
     op = Op(name, evaluate, result, kind, gradient=gradient, linear=True, batch=batch, **rules)
-    WIDENED[op] = widen
+    BATCH_ATTRS[op] = batch_attrs
     return op
 
 
@@ -39,7 +42,7 @@ def _transpose_map(operand: Shape, /, *, axes: Shape) -> tuple[int, Shape]:
     return 0, tuple(strides[axis] for axis in axes)
 
 
-def _wider_region(size: int, *, region: SliceBox) -> dict[str, Any]:
+def _batched_region(size: int, *, region: SliceBox) -> dict[str, Any]:
     return {"region": (range(size), *region)}
 
 
@@ -58,16 +61,13 @@ def _embed(xp: Any, *pieces: Array, shape: Shape, regions: Sequence[SliceBox]) -
 
 
 def _embed_by_cells(node: Node) -> Value | None:
-    """Within a cell the sum is a plain elementwise one, so the gradient of a stencil is one pass."""
+    """Rewrites `embed` as a concatenation of elementwise sums, so that a stencil's gradient takes one pass."""
     (shape, dtype), regions = node.specs[0], node.attrs["regions"]
     members = [place for place, piece in enumerate(node.inputs) if piece.spec.size]
     if dtype not in FUSED_DTYPES or len(members) > _MOST_TERMS:
         return None
-    try:
-        found = list(itertools.islice(cells(shape, regions, members), _MOST_TERMS + 1))
-    except TooIntricateError:
-        return None
-    if sum(len(inside) or 1 for _, inside in found) > _MOST_TERMS:
+    found = cells(shape, regions, members, _MOST_TERMS)
+    if found is None or sum(len(inside) or 1 for _, inside in found) > _MOST_TERMS:
         return None
 
     def total(cell: SliceBox, inside: Sequence[int]) -> Value:
@@ -81,8 +81,8 @@ def _embed_by_cells(node: Node) -> Value | None:
 
 
 def _placing(name: str, evaluate: Rule, kind: Concatenation | None, **rules: Any) -> Op:
-    """An op that puts each operand in one of the `regions` of a new array of `shape`."""
-    return moving(
+    """Defines an op that puts each operand in one of the `regions` of a new array of `shape`."""
+    return data_movement_op(
         name,
         evaluate,
         lambda *pieces, shape, regions: Spec(shape, pieces[0].dtype),
@@ -100,16 +100,16 @@ def concatenated(pieces: Sequence[Tensor], axis: int) -> Tensor:
     return apply(CONCATENATE, *pieces, shape=(*before, ends[-1], *after), regions=regions)
 
 
-SLICE: Op = moving(
+SLICE: Op = data_movement_op(
     "slice",
     lambda x, *, region: x[as_index(region)],
     lambda x, *, region: Spec(region_shape(region), x.dtype),
     View(slice_map),
     lambda g, y, x, *, region: Cotangent(g, region=region),
-    _wider_region,
+    _batched_region,
     library=lambda _, x, *, region: x[as_index(region)],
 )
-TRANSPOSE: Op = moving(
+TRANSPOSE: Op = data_movement_op(
     "transpose",
     np.transpose,
     lambda x, *, axes: Spec(tuple(x.shape[axis] for axis in axes), x.dtype),
@@ -118,7 +118,7 @@ TRANSPOSE: Op = moving(
     lambda _, *, axes: {"axes": (0, *shifted(axes))},
     library=lambda _, x, *, axes: x.transpose(axes),
 )
-RESHAPE: Op = moving(
+RESHAPE: Op = data_movement_op(
     "reshape",
     lambda x, *, shape: x.reshape(shape),
     lambda x, *, shape: Spec(shape, x.dtype),
@@ -132,7 +132,7 @@ CONCATENATE: Op = _placing(
     _concatenate,
     Concatenation(lambda *, shape, regions: [slice_map(shape, region=region) for region in regions]),
 )
-# Adds its operands into zeros, where they may overlap: the gradient of any number of slices.
+# Adds each operand into its region of an array of zeros. Regions may overlap. It is the gradient of a set of slices.
 EMBED = _placing("embed", functools.partial(_embed, np), None, simplify=_embed_by_cells, library=_embed)
 
 OPS = (SLICE, TRANSPOSE, RESHAPE, CONCATENATE, EMBED)

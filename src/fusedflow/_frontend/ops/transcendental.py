@@ -1,4 +1,4 @@
-"""Powers, exponentials and angles, written as in `elementwise`."""
+"""Powers, exponentials and trigonometric functions. They follow the conventions of `elementwise`."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from fusedflow._ir.structural import uniform_constant
 OPS = Family()
 _ufunc = OPS.ufunc
 _LN2, _LN10 = math.log(2), math.log(10)
-# Each exponent up to here has code of its own, so there must not be too many.
+# Each constant exponent up to this one compiles to a separate kernel, so their number is limited.
 _LARGEST_FIXED_POWER = 16
 
 
@@ -27,7 +27,7 @@ def _power(x: Expr, y: Expr) -> Expr:
 
 
 def _uniform_power(x: Expr, y: Expr) -> Expr:
-    """NumPy gives one exponent for a whole array a shortcut where it has one."""
+    """Raises to a scalar exponent. Like NumPy, it has fast paths for 2, 0.5 and -1."""
     shortcut = select(y.eq(2), x * x, select(y.eq(0.5), expr.sqrt(x), 1 / x))
     return rarely(y.eq(2) | y.eq(0.5) | y.eq(-1), shortcut, exponential.power(x, y))
 
@@ -39,7 +39,7 @@ def _simplify_power(node: Node) -> Value | None:
         return None
     if spec.dtype.kind == "f" and constant in (0.5, -1):
         return node.derive(SQRT if constant == 0.5 else RECIPROCAL, base)
-    if constant not in (1, 2, 3, 4):  # Each product rounds, so a longer plain chain could pass 4 ULP.
+    if constant not in (1, 2, 3, 4):  # Each multiplication rounds, so a longer chain could exceed 4 ULP of error.
         is_fixed = spec.dtype.kind == "f" and 0 < abs(constant) <= _LARGEST_FIXED_POWER and not constant % 0.5
         return node.derive(FIXED_POWER, base, exponent=float(constant)) if is_fixed else None
     square = node.derive(SQUARE, base)
@@ -49,7 +49,7 @@ def _simplify_power(node: Node) -> Value | None:
 
 
 def _power_rules(power: Rule) -> tuple[Rule, Rule]:
-    # x ** 0 is flat at x = 0 too, and so is 0 ** p for p > 0.
+    # The derivative in x is 0 for x ** 0, even at x = 0, and the derivative in p is 0 for 0 ** p with p > 0.
     return (
         lambda g, y, x, p: g * np.where((p == 0) & (x == 0), 0, p * power(x, p - 1)),
         lambda g, y, x, p: g * (y * np.log(np.where(x == 0, 1, x))),
@@ -62,7 +62,7 @@ def _batched_power(inputs: Sequence[Tensor], axes: Axes) -> tuple[Tensor, int]:
 
 def _log_sum_rules(exp: np.ufunc) -> tuple[Rule, Rule]:
     def shares(a: Any, b: Any) -> tuple[Any, Any]:
-        """Equal infinities share equally, and nothing overflows."""
+        """The softmax of `a` and `b`, computed without overflow. Equal infinities get a half each."""
         lead = np.where((a == b) & np.isinf(a), 0, a - b)
         is_first = lead >= 0
         lesser = exp(np.where(is_first, -lead, lead))

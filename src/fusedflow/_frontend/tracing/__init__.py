@@ -1,1 +1,1 @@
-"""Tensors, and the recording of what is done to them."""
+"""Tensors and variables, and the traces and tapes that record operations on them."""

@@ -11,7 +11,7 @@ from fusedflow.errors import InvalidArgumentError
 
 
 def without_loss(value: Any, dtype: DType, destination: str) -> Array:
-    """`value` as an array of `dtype`. Floats may round; nothing else may change."""
+    """Converts `value` to an array of `dtype`. Floats may be rounded, and any other change of value is an error."""
     array = as_plain_array(value)
     if array.dtype == dtype:
         return array

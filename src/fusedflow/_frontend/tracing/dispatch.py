@@ -1,4 +1,4 @@
-"""What Tensors need from the layers above them. Importing `fusedflow` fills it in."""
+"""Late-bound functions that Tensors need from higher layers. Importing `fusedflow` binds them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from fusedflow._ir.op import Op
 from fusedflow._ir.spec import Array
 
-#: From NumPy's callables to ours. Tensor's methods and operators go through it.
+#: Maps NumPy's callables to their implementations here. Tensor's methods and operators dispatch through it.
 NUMPY_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -25,7 +25,7 @@ class LateBindings:
 
     #: Calls a NumPy function that is not in the table: through a plugin's op, or on known values.
     call_unlisted: _UnlistedCall
-    #: Runs an op at once, on whichever device is asked for or holds its operands.
+    #: Runs an op eagerly, on the requested device or else the one that holds its operands.
     run_on_device: _OpRunner
     #: Wraps another library's GPU array as a `Resident`, without a copy.
     borrow_gpu_array: Callable[[object], Any]

@@ -1,33 +1,42 @@
-"""ndarray's methods and operators, each a call of the NumPy function that it stands for."""
+"""ndarray's methods, operators and dispatch protocols, all of which forward to the table of NumPy functions."""
 
+import functools
 import operator
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import numpy as np
 
-from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS
+from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
 
-if TYPE_CHECKING:
-    from fusedflow._frontend.tracing.tensor import Tensor
+_T = TypeVar("_T")
 
-# What a graph calls the op of an operator, after TensorFlow.
+# The default op name for each operator in a user's graph, as in TensorFlow.
 _OPERATOR_NAMES: dict[Any, str] = {
     np.add: "add", np.subtract: "sub", np.multiply: "mul", np.divide: "truediv", np.floor_divide: "floordiv",
     np.remainder: "mod", np.power: "pow", np.matmul: "matmul",
 }  # fmt: skip
 
 
-def _method(function: Any) -> Callable[..., "Tensor"]:
+class _Method(Protocol):
+    """The type of a method that takes any arguments and returns its owner's array type."""
+
+    def __get__(self, instance: "ArrayMethods[_T]", owner: object, /) -> Callable[..., _T]: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+def _method(function: Any) -> _Method:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return NUMPY_FUNCTIONS[function](self, *args, **kwargs)
 
-    return method
+    if function not in (operator.getitem, operator.setitem):
+        method.__doc__ = f"`np.{function.__name__}`, applied to this tensor."
+    return cast(_Method, method)
 
 
-def _operators(ufunc: np.ufunc) -> tuple[Callable[[Any, Any], "Tensor"], ...]:
-    """`a + b`, `b + a` and `a += b`, or their like."""
+def _operators(ufunc: np.ufunc) -> "tuple[Callable[[ArrayMethods[_T], Any], _T], ...]":
+    """Returns an operator's forward, reflected and in-place methods, such as `__add__`, `__radd__` and `__iadd__`."""
 
     def forward(self: Any, other: Any) -> Any:
         return self._operate(ufunc, self, other)
@@ -41,21 +50,54 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[[Any, Any], "Tensor"], ...]:
     return forward, reflected, in_place
 
 
-def _unary(ufunc: np.ufunc) -> Callable[[Any], "Tensor"]:
+def _unary(ufunc: np.ufunc) -> "Callable[[ArrayMethods[_T]], _T]":
     def method(self: Any) -> Any:
         return self._operate(ufunc, self)
 
     return method
 
 
-class ArrayMethods:
+def _call_unlisted(function: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return LATE.call_unlisted(function, name, args, kwargs)
+
+
+class ArrayMethods(Generic[_T]):
+    """A mixin that provides ndarray's interface. Its type parameter is the array type that its methods return."""
+
     __slots__ = ()
     __hash__ = object.__hash__  # Tensors serve as dict keys, though `==` compares their elements.
 
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
         if any(getattr(operand, "__array_ufunc__", True) is None for operand in operands):
-            return NotImplemented  # NumPy's way for a class to claim the operator.
+            return NotImplemented  # This is how a class opts out of ufuncs, to handle the operator itself.
         return NUMPY_FUNCTIONS[ufunc](*operands, name=_OPERATOR_NAMES.get(ufunc))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if (function := ufunc if method == "__call__" else getattr(ufunc, method)) in NUMPY_FUNCTIONS:
+            return NUMPY_FUNCTIONS[function](*inputs, **kwargs)
+        if method == "__call__":
+            return self.__array_function__(ufunc, (), inputs, kwargs)
+        return _call_unlisted(getattr(ufunc, method), f"{ufunc.__name__}.{method}", *inputs, **kwargs)
+
+    def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
+        ours = NUMPY_FUNCTIONS.get(function)
+        if ours is not None:
+            return ours(*args, **kwargs)
+        module = getattr(function, "__module__", None)
+        name = f"{module}.{function.__name__}" if module else function.__name__
+        return _call_unlisted(function, name, *args, **kwargs)
+
+    def _fallback_method(self, name: str) -> Callable[..., Any]:
+        """Looks up an ndarray method that has no op, and therefore works only on concrete values."""
+        if name.startswith("_") or not callable(getattr(np.ndarray, name, None)):
+            is_about_memory = name in ("strides", "flags", "base", "data", "ctypes")
+            hint = ". It has no memory layout of its own" if is_about_memory else ""
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}{hint}")
+
+        def method(array: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return getattr(array, name)(*args, **kwargs)
+
+        return functools.partial(_call_unlisted, method, f".{name}()", self)
 
     __add__, __radd__, __iadd__ = _operators(np.add)
     __sub__, __rsub__, __isub__ = _operators(np.subtract)
@@ -86,29 +128,36 @@ class ArrayMethods:
     argsort, searchsorted = map(_method, (np.argsort, np.searchsorted))
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))  # noqa: N815
     real, imag = property(_method(np.real)), property(_method(np.imag))
-    flat = property(lambda self: self.reshape(-1))
+    flat = property(lambda self: self.reshape(-1), doc="The elements as a vector, in C order.")
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
+        """`np.reshape`, with the shape as a tuple or as separate arguments."""
         return NUMPY_FUNCTIONS[np.reshape](self, shape[0] if len(shape) == 1 else shape, **kwargs)
 
     def transpose(self, *axes: Any) -> Any:
+        """`np.transpose`, with the axes as a tuple or as separate arguments."""
         return NUMPY_FUNCTIONS[np.transpose](self, axes[0] if len(axes) == 1 else axes or None)
 
     def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
+        """Limits the elements to the interval from `min` to `max`, as `np.clip` does."""
         return NUMPY_FUNCTIONS[np.clip](self, min, max, out)
 
     def copy(self: Any, order: str = "C") -> Any:
+        """Returns a tensor with the same values, which later writes to this one do not affect."""
         return self if self._is_scalar else NUMPY_FUNCTIONS[np.copy](self, order)
 
     def conjugate(self: Any) -> Any:
+        """Returns the complex conjugate, or the tensor itself if it is real."""
         return NUMPY_FUNCTIONS[np.conjugate](self) if self.dtype.kind == "c" else self
 
     conj = conjugate
 
     def flatten(self, order: str = "C") -> Any:
+        """Returns a copy of the elements as a vector."""
         return NUMPY_FUNCTIONS[np.reshape](self, -1, order, copy=True)
 
     def sort(self, *args: Any, **kwargs: Any) -> None:
+        """Sorts the tensor in place. It takes the arguments of `np.sort`."""
         self[...] = NUMPY_FUNCTIONS[np.sort](self, *args, **kwargs)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
@@ -116,4 +165,5 @@ class ArrayMethods:
         return sys.modules["fusedflow.numpy"]
 
     def fill(self, value: Any) -> None:
+        """Sets every element to `value`."""
         self[...] = value

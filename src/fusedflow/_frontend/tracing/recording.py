@@ -1,4 +1,4 @@
-"""While a user's graph is being built, calls are recorded in it rather than run. The graph itself is in `session/`."""
+"""While a user's graph is being built, calls are recorded in it rather than run. `_features/session/` has the graph."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -18,14 +18,17 @@ default_graph = DEFAULT_GRAPH.get
 
 
 class GraphMember:
-    """Something that may belong to a graph."""
+    """A base class for objects that may belong to a user's graph."""
 
     __slots__ = ()
     _graph: Any = None
 
 
 def recording_graph(values: Any) -> Any:
-    """The graph that a call on `values` joins: theirs, or else the default. None if it runs now or is traced."""
+    """The graph that should record a call on `values`: the one they belong to, or else the default graph.
+
+    Returns None if the call should run eagerly or be traced.
+    """
     if current_trace() is not None:
         return None
     graphs = {leaf._graph for leaf in leaves_of(values) if isinstance(leaf, GraphMember)} - {None}
@@ -52,15 +55,15 @@ def recordable(op_type: str) -> Callable[[Callable[..., Any]], Callable[..., Any
 
 @dataclass
 class ReplayScope:
-    """The state of a trace that is made from a user's graph."""
+    """The state of a trace that replays a user's graph."""
 
     graph: Any
-    #: Gives the traced value of one of the graph's tensors.
+    #: Returns the traced value of one of the graph's tensors.
     value_of: Callable[[Any], Any]
     root: Trace
-    #: The values that a run has made so far.
+    #: The values that the run has computed so far.
     values: Mapping[Any, Any] = field(default_factory=dict)
-    #: The largest number in any slice. On a shorter axis, a slice's length hides that it depends on the axis's length.
+    #: The largest bound or step in any slice. Slices clamp to a shorter axis, so shape inference must try longer ones.
     largest_slice_bound: int = 0
 
 
@@ -69,7 +72,7 @@ _REPLAY: ContextVar[ReplayScope | None] = ContextVar("fusedflow_replay", default
 
 @contextmanager
 def replaying(graph: Any, value_of: Callable[[Any], Any] = lambda tensor: tensor) -> Iterator[ReplayScope]:
-    """Within this, the current trace may use the tensors and variables of `graph`."""
+    """Lets the current trace use the tensors and variables of `graph` within a `with` block."""
     trace = current_trace()
     assert trace is not None
     with setting(_REPLAY, scope := ReplayScope(graph, value_of, trace.root)):
@@ -77,12 +80,12 @@ def replaying(graph: Any, value_of: Callable[[Any], Any] = lambda tensor: tensor
 
 
 def replay_scope() -> ReplayScope | None:
-    """The scope of the current trace, if it is made from a user's graph."""
+    """The current trace's replay state, or None if it is not replaying a user's graph."""
     scope, trace = _REPLAY.get(), current_trace()
     return scope if scope and trace and trace.root is scope.root else None
 
 
 def replayed_graph() -> Any:
-    """The user's graph that the current trace is made from, or None."""
+    """The user's graph that the current trace replays, or None."""
     scope = replay_scope()
     return scope and scope.graph

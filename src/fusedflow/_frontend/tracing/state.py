@@ -1,4 +1,4 @@
-"""Where variables keep their values, and how a run reads and replaces several of them as one."""
+"""Storage for variables' values, with atomic reads and updates of several variables at once."""
 
 import itertools
 import operator
@@ -17,7 +17,7 @@ from fusedflow._ir.spec import Array
 from fusedflow._ir.structural import IDENTITY
 from fusedflow.errors import FailedPreconditionError
 
-# Held only while references are copied, never while anything is computed.
+# This lock is held only while references are copied, never during a computation.
 _swap_lock = threading.RLock()
 _VALUE = operator.attrgetter("value")
 
@@ -32,18 +32,18 @@ if hasattr(os, "register_at_fork"):
 
 
 class Slot:
-    """One variable's value: a C-ordered array that is replaced, never written to."""
+    """The storage of one variable: a C-ordered array that is replaced, and never modified in place."""
 
-    __slots__ = ("cluster", "home", "name", "turn", "value")
+    __slots__ = ("cluster", "home", "name", "value", "write_lock")
 
     def __init__(self, name: str, request: DeviceSpec = ANYWHERE) -> None:
         self.name = name
-        #: Without one, the value stays on whichever device of this machine made it.
+        #: The device that the value is pinned to. If empty, it stays on whichever local device computed it.
         self.home = "" if request == ANYWHERE else nearest(request)
         self.cluster = CLUSTER.get() if self.home and not is_local(self.home) else None
         self.value: Array | None = None
-        #: Held by a writer from before it reads until after it commits.
-        self.turn = threading.RLock()
+        #: A writer holds this from before it reads until after it commits.
+        self.write_lock = threading.RLock()
 
 
 def read_all(slots: Sequence[Slot]) -> list[Array]:
@@ -60,7 +60,8 @@ def read_all(slots: Sequence[Slot]) -> list[Array]:
     return values
 
 
-def _at_home(slot: Slot, value: Any) -> Any:
+def _moved_to_slot_device(slot: Slot, value: Any) -> Any:
+    """Returns `value` in C order, on the device where the slot must keep it."""
     if slot.home or isinstance(value, Resident):
         home = slot.home or (value.device if is_local(value.device) else HERE)
         if (home, slot.cluster) != (home_of(value), getattr(value, "cluster", None)):
@@ -70,7 +71,8 @@ def _at_home(slot: Slot, value: Any) -> Any:
 
 
 def commit(slots: Sequence[Slot], values: Sequence[Array]) -> None:
-    ordered = list(map(_at_home, slots, values))
+    """Replaces the values of all the slots atomically."""
+    ordered = list(map(_moved_to_slot_device, slots, values))
     with _swap_lock:
         # No Python code runs between the first swap and the last, not even a finalizer, so Ctrl-C cannot split them.
         replaced = list(map(_VALUE, slots))
@@ -79,10 +81,10 @@ def commit(slots: Sequence[Slot], values: Sequence[Array]) -> None:
 
 
 def taking_turns(slots: Sequence[Slot]) -> AbstractContextManager[object]:
-    """Keeps other writers of these slots waiting. One order for all of them rules out deadlock."""
+    """Excludes other writers of these slots. Acquiring the locks in one global order prevents deadlock."""
     if len(slots) == 1:
-        return slots[0].turn
+        return slots[0].write_lock
     with ExitStack() as stack:
         for slot in sorted(slots, key=id):
-            stack.enter_context(slot.turn)
+            stack.enter_context(slot.write_lock)
         return stack.pop_all()

@@ -1,4 +1,4 @@
-"""A tape notes the ops that are applied to the values it watches, whether they run at once or are traced."""
+"""Tapes for automatic differentiation. A tape records the ops, eager or traced, that use the values it watches."""
 
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,18 +19,23 @@ active_tapes = TAPES.get
 
 
 def key_of(contents: Any) -> Hashable:
-    """Contents never change, so they are known by identity. A constant node is the array that it holds."""
+    """The key by which tapes identify a value.
+
+    Values are immutable, so an array is keyed by its identity. A constant node has the key of the array that it holds.
+    """
     if type(contents) is not Value:
         return id(contents)
     return id(contents.node.attrs["value"]) if contents.node.op is CONSTANT else contents
 
 
 def is_inexact(contents: Any) -> bool:
-    """Whether it can have a derivative."""
+    """Whether the value is floating-point or complex, and so can have a derivative."""
     return (contents.spec if type(contents) is Value else contents).dtype.kind in "fc"
 
 
 class Step(NamedTuple):
+    """One application of an op, as recorded on a tape."""
+
     op: Op
     operands: Sequence[Contents]
     attrs: Mapping[str, Any]
@@ -38,33 +43,34 @@ class Step(NamedTuple):
     location: Location
     #: For each operand, whether a derivative flows through it.
     active: Sequence[bool]
-    #: What was asked for. Its derivatives ask for the same.
+    #: The device that was requested for the op. The ops of its derivative request the same one.
     device: str = ""
 
     @staticmethod
     def of(node: Node) -> "Step":
-        active = _passable(node.op, node.inputs)
+        active = _differentiable_operands(node.op, node.inputs)
         return Step(node.op, node.inputs, node.attrs, node.results, node.location, active, node.device)
 
     def within(self, keys: Container[Hashable]) -> "Step":
-        """The step with only those operands active that are among `keys`."""
+        """Returns a copy in which only the operands in `keys` remain active."""
         pairs = zip(self.active, self.operands, strict=True)
         return self._replace(active=[is_active and key_of(operand) in keys for is_active, operand in pairs])
 
 
-def _passable(op: Op, operands: Sequence[Contents]) -> list[bool]:
+def _differentiable_operands(op: Op, operands: Sequence[Contents]) -> list[bool]:
     return [place not in op.blocked and is_inexact(operand) for place, operand in enumerate(operands)]
 
 
 class Recorder:
-    """What tapes have in common with those that record a user's graph."""
+    """The base class of tapes, including those that record a user's graph."""
 
     def __init__(self, home: Any, watches_variables: bool) -> None:
-        #: Whose ops it records: an outermost trace, a user's graph, or None for eager ones.
+        #: The context whose ops it records: an outermost trace, a user's graph, or None for eager code.
         self.home = home
         self.watches_variables = watches_variables
         self.variables: dict[Any, None] = {}
-        #: Whatever is watched, or was made from it, by key. Holding it keeps the key from being reused.
+        #: The watched values and everything computed from them, by key. Holding an array stops its id from being
+        #: reused.
         self.tracked: dict[Hashable, Any] = {}
 
     def __enter__(self) -> Any:
@@ -105,7 +111,10 @@ class Tape(Recorder):
         self.steps: list[Step] = []
 
     def record(self, op: Op, operands: Sequence[Contents], attrs: Mapping[str, Any], results: Sequence[Any]) -> None:
-        active = [passes and self.tracks(item) for passes, item in zip(_passable(op, operands), operands, strict=True)]
+        active = [
+            passes and self.tracks(item)
+            for passes, item in zip(_differentiable_operands(op, operands), operands, strict=True)
+        ]
         if any(active) and any(map(is_inexact, results)):
             location = (trace := current_trace()) and trace.location
             self.steps.append(Step(op, operands, attrs, results, location or user_location(), active, requested_name()))
@@ -114,7 +123,10 @@ class Tape(Recorder):
 
 
 class FullTape(Tape):
-    """Records the body of a function that brings its own gradient, and so may turn tensors into anything."""
+    """Tracks every value, to record the body of a function that has a custom gradient.
+
+    Such a function supplies its own derivative, so it may convert tensors to plain arrays or numbers.
+    """
 
     def tracks(self, contents: Any) -> bool:
         return True
@@ -126,9 +138,10 @@ def tapes_of(trace: Trace | None) -> list[Tape]:
     return [tape for tape in active_tapes() if tape.home is home]
 
 
-def check_untracked(contents: Contents, use: str, way_out: str) -> None:
+def check_untracked(contents: Contents, use: str, advice: str) -> None:
+    """Raises `NoGradientError` if a tape tracks `contents`, since `use` would silently drop its derivative."""
     for tape in reversed(active_tapes()):
         if isinstance(tape, FullTape):
             return
         if tape.tracks(contents):
-            raise NoGradientError(located(f"{use} would lose the derivative that is being recorded. {way_out}"))
+            raise NoGradientError(located(f"{use} would lose the derivative that is being recorded. {advice}"))

@@ -1,12 +1,12 @@
-"""Tensor, the array type of eager and traced code, and `apply`, through which every op reaches one."""
+"""Tensor, the array type of eager and traced code, and `apply`, which runs or records an op on tensors."""
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from fusedflow._base.config import current_options
 from fusedflow._base.devices import ANYWHERE, Placer, as_device_spec, gpu_index, on_device, requested_device
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._base.structure import deeper
-from fusedflow._frontend.tracing.cells import Cell, Contents, Layout, Link, Patch
+from fusedflow._frontend.tracing.cells import Cell, Contents, Layout, Path
 from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.methods import ArrayMethods
 from fusedflow._frontend.tracing.recording import GraphMember
@@ -33,10 +33,33 @@ _NEEDS_VALUE = "needs the value of a traced array, which is unknown until the fu
 _KEEP_AS_ARRAY = "Keep it as an array and use NumPy's functions on it, or return it"
 
 
-class Tensor(ArrayMethods, GraphMember):
+class Patch(NamedTuple):
+    """A pending write: `op(tensor, new, *indices, path=path)`. If `op` is None, `new` replaces the whole tensor."""
+
+    new: Tensor
+    op: Op | None = None
+    path: Path = ()
+    indices: tuple[Tensor, ...] = ()
+
+
+@dataclass(eq=False, slots=True)
+class ViewLink:
+    """Connects a view to its parent tensor."""
+
+    parent: Tensor
+    read: Callable[[Tensor], Tensor]
+    #: `write(parent, patch)` translates a write to the view into a write to the parent. None for a read-only view.
+    write: Callable[[Tensor, Patch], Patch] | None
+    #: The view's cached elements, which are valid while the cell has this `version`.
+    contents: Contents
+    version: int
+
+
+class Tensor(ArrayMethods["Tensor"], GraphMember):
     """An array that works with NumPy's functions, operators and methods. Make one with `ff.constant`.
 
-    Outside `ff.function` it holds values and each op runs at once. Inside, it stands for values to come.
+    In eager code it holds values, and each op runs immediately. In a compiled function or a graph it is symbolic: it
+    has a shape and a dtype, and its values are computed when the function or the graph runs.
     """
 
     __slots__ = ("__weakref__", "_cell", "_is_scalar", "_layout", "_link", "_spec")
@@ -44,10 +67,10 @@ class Tensor(ArrayMethods, GraphMember):
     __pandas_priority__ = 5000
 
     _cell: Cell
-    _link: Link | None
+    _link: ViewLink | None
     _layout: Layout
     _spec: Spec
-    #: Like a NumPy scalar, it cannot be written to, and `+=` makes a new one.
+    #: If true, it behaves as a NumPy scalar: it cannot be written to, and `+=` makes a new tensor.
     _is_scalar: bool
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -55,41 +78,47 @@ class Tensor(ArrayMethods, GraphMember):
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._spec.shape
 
     @property
     def dtype(self) -> DType:
+        """The NumPy dtype of the elements."""
         return self._spec.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._spec.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self._spec.shape)
 
     @property
     def itemsize(self) -> int:
+        """The size of one element, in bytes."""
         return self._spec.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The total size of the elements, in bytes."""
         return self._spec.nbytes
 
     @property
     def device(self) -> str:
-        """Where its values are. A traced tensor has none yet, and names the CPU."""
+        """The full name of the device that holds the values. A traced tensor has no values yet, and reports the CPU."""
         return home_of(contents_of(self))
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Tensor:
-        """A tensor with the same values on `device`, which must be present."""
+        """Returns a tensor with the same values on `device`, which must be present."""
         request = as_device_spec("/job:localhost/CPU:0" if device == "cpu" else device)
         with on_device(Placer(is_soft=False).place(request, "the tensor")):
             return distinct(self._read())
 
     def eval(self, feed_dict: Any = None, session: Any = None) -> Any:
-        """The value. An eager tensor needs no session for that."""
+        """Returns the values, as `numpy` does. Only a tensor of a graph uses `feed_dict` and `session`."""
         return self.numpy()
 
     def __len__(self) -> int:
@@ -104,23 +133,22 @@ class Tensor(ArrayMethods, GraphMember):
         return bool((self == item).any())
 
     def numpy(self) -> Any:
-        """A copy of the values: an array, or a NumPy scalar for a 0-d tensor."""
+        """Returns a copy of the values: an array, or a NumPy scalar for a 0-d tensor."""
         return self._values(".numpy()").copy()[()]
 
     def item(self, *index: Any) -> Any:
+        """Returns one element as a Python number. Without an index, the tensor must have exactly one element."""
         return self._values(".item()").item(*index)
 
     def tolist(self) -> Any:
+        """Returns the values as nested lists of Python numbers."""
         return self._values(".tolist()").tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        way_out = (
-            "To assign into np.zeros and the like, use `import fusedflow.numpy as np`. Index a plain array as "
-            "ff.constant(array)[index], join arrays with np.stack, and call other libraries outside the function"
-        )
-        values = self._values("making a plain NumPy array", way_out)
+        advice = "Use NumPy's functions on it directly, and index a plain array as ff.constant(array)[index]"
+        values = self._values("making a plain NumPy array", advice)
         check_no_derivative(self, "making a plain NumPy array")
-        # Read-only if it is no copy. In a function it stands for the array itself, so a write must not be lost.
+        # Unless copied, the result is read-only: a write to it could not reach the tensor, and would be lost.
         is_copy = copy or (copy is None and self._read()._cell.trace is None)
         return np.array(np.broadcast_to(values, values.shape), dtype, copy=True if is_copy else copy)
 
@@ -128,7 +156,7 @@ class Tensor(ArrayMethods, GraphMember):
         if (shared := self._on_gpu()) is None:
             return self.__array__(copy=copy).__dlpack__(**kwargs)
         check_no_derivative(self, "DLPack")
-        # A variable's value is never written to, and the receiver might.
+        # The consumer might write to the memory, so a variable's value, which must never change, is copied.
         is_copy = self._read() is not self if copy is None else copy
         return (shared.copy("K") if is_copy else shared).__dlpack__(**kwargs)
 
@@ -140,8 +168,8 @@ class Tensor(ArrayMethods, GraphMember):
         return None if gpu_index(home_of(contents)) is None else contents
 
     def __bool__(self) -> bool:
-        way_out = "Use np.where(condition, a, b), with & | ~ for `and`, `or`, `not`"
-        return bool(self._convert(bool, "`if`, `while` or bool()", way_out))
+        advice = "Use np.where(condition, a, b) or ff.cond, with & | ~ for `and`, `or`, `not`"
+        return bool(self._convert(bool, "`if`, `while` or bool()", advice))
 
     def __int__(self) -> int:
         return int(self._convert(int, "int()", "Use .astype(int), or return it"))
@@ -150,8 +178,7 @@ class Tensor(ArrayMethods, GraphMember):
         return int(self._convert(operator.index, "an index, size or range", "Pass that number as a Python int"))
 
     def __float__(self) -> float:
-        way_out = "Use np.* rather than math.*; to assign into np.zeros(...), use `import fusedflow.numpy as np`"
-        value = float(self._convert(float, "float()", way_out))
+        value = float(self._convert(float, "float()"))
         check_no_derivative(self, "float(), or a math.* function,")
         return value
 
@@ -181,18 +208,7 @@ class Tensor(ArrayMethods, GraphMember):
     def __reduce__(self) -> Any:
         return as_tensor, (self.numpy(),)
 
-    def _method_of_numpy(self, name: str) -> Any:
-        """Gives an ndarray method that has no op, and so works only on known values."""
-        if name.startswith("_") or not callable(getattr(np.ndarray, name, None)):
-            hint = ". It has no memory layout of its own" * (name in ("strides", "flags", "base", "data", "ctypes"))
-            raise AttributeError(f"'Tensor' object has no attribute {name!r}{hint}")
-
-        def method(array: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return getattr(array, name)(*args, **kwargs)
-
-        return functools.partial(_without_op, method, f".{name}()", self)
-
-    if TYPE_CHECKING:  # A graph's tensors have these.
+    if TYPE_CHECKING:  # The tensors of a user's graph define these.
 
         @property
         def name(self) -> str: ...
@@ -201,62 +217,42 @@ class Tensor(ArrayMethods, GraphMember):
         @property
         def graph(self) -> Any: ...
 
-    else:  # A type checker that saw this would accept any misspelt attribute.
-        __getattr__ = _method_of_numpy
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if (function := ufunc if method == "__call__" else getattr(ufunc, method)) in NUMPY_FUNCTIONS:
-            return NUMPY_FUNCTIONS[function](*inputs, **kwargs)
-        if method == "__call__":
-            return self.__array_function__(ufunc, (), inputs, kwargs)
-        return _without_op(getattr(ufunc, method), f"{ufunc.__name__}.{method}", *inputs, **kwargs)
-
-    def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
-        ours = NUMPY_FUNCTIONS.get(function)
-        if ours is not None:
-            return ours(*args, **kwargs)
-        module = getattr(function, "__module__", None)
-        return _without_op(function, f"{module}.{function.__name__}" if module else function.__name__, *args, **kwargs)
+    else:  # Hidden from type checkers, which would otherwise accept any misspelt attribute.
+        __getattr__ = ArrayMethods._fallback_method
 
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
-        # `array ** 2` is np.square, which differs from np.power in what it makes of bools.
+        # NumPy computes `array ** 2` with np.square, whose result dtype for bools differs from np.power's.
         if ufunc is np.power and self.dtype == bool and self.ndim and type(operands[1]) is int and operands[1] == 2:
             return super()._operate(np.square, self)
         return super()._operate(ufunc, *operands)
 
     def _read(self) -> Tensor:
-        """The plain tensor that an op sees. A variable, or a tensor of a graph, gives another each time."""
+        """Returns the plain tensor that ops consume. Variables and graph tensors return a new one for each read."""
         return self
 
     def _write(self, new: Tensor) -> None:
         assign(self, new)
 
-    def _values(self, use: str, way_out: str = _KEEP_AS_ARRAY) -> Array:
+    def _values(self, use: str, advice: str = _KEEP_AS_ARRAY) -> Array:
         values = known_values(self)
         if values is None:
-            raise TraceError(located(f"{use} {_NEEDS_VALUE}. {way_out}"))
+            raise TraceError(located(f"{use} {_NEEDS_VALUE}. {advice}"))
         return values
 
-    def _convert(self, convert: Callable[[Any], Any], use: str, way_out: str = _KEEP_AS_ARRAY) -> Any:
-        values = self._values(use, way_out)
+    def _convert(self, convert: Callable[[Any], Any], use: str, advice: str = _KEEP_AS_ARRAY) -> Any:
+        values = self._values(use, advice)
         with numpy_errors():
             return convert(values)
 
 
 def check_no_derivative(tensor: Tensor, use: str) -> None:
     if active_tapes():
-        way_out = (
-            "Use NumPy's functions on the tensor itself, not on a list of them, or ff.stop_gradient if you mean it"
-        )
-        check_untracked(contents_of(tensor._read()), use, way_out)
-
-
-def _without_op(function: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return LATE.call_unlisted(function, name, args, kwargs)
+        advice = "Use NumPy's functions on the tensor itself, not on a list of them, or ff.stop_gradient if you mean it"
+        check_untracked(contents_of(tensor._read()), use, advice)
 
 
 class Traced(Tensor):
-    """Passes for the NumPy array or scalar that it stands for, so that `isinstance` sends code down the same branch."""
+    """A tracer that reports the NumPy type it stands for, so `isinstance` takes the branch it would on real arrays."""
 
     __slots__ = ()
 
@@ -275,7 +271,7 @@ class Traced(Tensor):
 def wrap(
     contents: Contents, trace: Trace | None, layout: Layout, is_scalar: bool = False, cls: type[Tensor] | None = None
 ) -> Tensor:
-    """A tensor with a cell of its own. Nobody may write to `contents` afterwards."""
+    """Wraps `contents` in a tensor with a new cell. The caller must not modify `contents` afterwards."""
     tensor = object.__new__(cls or (Traced if trace else Tensor))
     tensor._cell, tensor._link, tensor._is_scalar = Cell(contents, trace), None, is_scalar
     tensor._spec = contents.spec if isinstance(contents, Value) else Spec(contents.shape, contents.dtype)
@@ -286,23 +282,23 @@ def wrap(
 def view_of(
     parent: Tensor, read: Callable[[Tensor], Tensor], write: Callable[[Tensor, Patch], Patch] | None, layout: Layout
 ) -> Tensor:
-    """`read(parent)`, which sees later writes to `parent` and passes its own on through `write`."""
+    """Returns `read(parent)` as a view: it sees later writes to `parent`, and forwards its own through `write`."""
     contents_of(parent)
     if current_trace() not in (None, parent._cell.trace):
         parent, write = own_cell(parent), _refuse_closed_over
     view = read(parent)
     view._layout, view._is_scalar = layout, parent._is_scalar and not view.ndim
     if not parent._is_scalar:
-        view._link = Link(parent, read, write, contents_of(view), parent._cell.version)
+        view._link = ViewLink(parent, read, write, contents_of(view), parent._cell.version)
         view._cell = parent._cell
     return view
 
 
-def perhaps_view_of(parent: Tensor, result: Tensor) -> Tensor:
-    """`result`, where NumPy might have given a view of `parent`. After a write to one, the other cannot be used."""
+def possible_view_of(parent: Tensor, result: Tensor) -> Tensor:
+    """Marks `result` as possibly a view of `parent` in NumPy. After a write to one, the other cannot be used."""
     if not parent._is_scalar:
         result = snapshot(result, result._layout)
-        parent._cell.entangle(result._cell)
+        parent._cell.mark_may_alias(result._cell)
     return result
 
 
@@ -312,6 +308,7 @@ def _refuse_closed_over(*_: Any) -> NoReturn:
 
 
 def contents_of(tensor: Tensor) -> Contents:
+    """The tensor's current value. A view is recomputed if its base has been written to since it was last read."""
     cell = tensor._cell
     cell.check_readable()
     stale = []
@@ -327,16 +324,16 @@ def contents_of(tensor: Tensor) -> Contents:
 
 
 def assign(target: Tensor, new: Tensor) -> None:
-    """Gives `target` the contents of `new`, which has its shape and dtype."""
-    write(target, Patch(new))
+    """Overwrites `target` with the contents of `new`, which must have the same shape and dtype."""
+    write_patch(target, Patch(new))
 
 
 def patched(x: Tensor, patch: Patch) -> Tensor:
     return patch.new if patch.op is None else apply(patch.op, x, patch.new, *patch.indices, path=patch.path)
 
 
-def write(target: Tensor, patch: Patch) -> None:
-    """However many views lie between, the array under them all gets one update, of just these elements."""
+def write_patch(target: Tensor, patch: Patch) -> None:
+    """Writes to `target`. Through any number of views, this is one update of just those elements of the base."""
     cell = target._cell
     cell.check_readable()
     if target._is_scalar:
@@ -358,7 +355,7 @@ def apply_multiple(op: Op, /, *operands: Tensor, **attrs: Any) -> list[Tensor]:
     if trace is None and (requested_device() is not ANYWHERE or any(isinstance(x, Resident) for x in contents)):
         results = LATE.run_on_device(op, contents, attrs)
     elif trace is None:
-        # A tape knows an array by its identity, so no result may be an operand itself.
+        # Tapes key arrays by identity, so each result must be a different object from the operands.
         results = [result.view() for result in evaluate(op, contents, attrs, check_nans=current_options().check_nans)]
     else:
         contents = [item if isinstance(item, Value) else trace.constant(item) for item in contents]
@@ -366,7 +363,7 @@ def apply_multiple(op: Op, /, *operands: Tensor, **attrs: Any) -> list[Tensor]:
     if active_tapes():
         for tape in tapes_of(trace):
             tape.record(op, contents, attrs, results)
-    # NumPy lays a result out in its operands' order.
+    # NumPy gives a result the memory order of its operands.
     layout = Layout.DENSE if all(operand._layout for operand in operands) else Layout.UNKNOWN
     tensors = [wrap(result, trace, layout) for result in results]
     for tensor in tensors:
@@ -381,7 +378,7 @@ def apply(op: Op, /, *operands: Tensor, **attrs: Any) -> Tensor:
 
 
 def snapshot(tensor: Tensor, layout: Layout | None = None) -> Tensor:
-    """A writable tensor with the present contents of `tensor`. Contents are immutable, so nothing is copied."""
+    """A writable tensor with the current contents of `tensor`. Contents are immutable, so nothing is copied."""
     contents, trace = contents_of(tensor), current_trace() or tensor._cell.trace
     if trace is not None and not isinstance(contents, Value):
         contents = trace.constant(contents)
@@ -391,21 +388,21 @@ def snapshot(tensor: Tensor, layout: Layout | None = None) -> Tensor:
 
 
 def own_cell(tensor: Tensor) -> Tensor:
-    """A snapshot that is in all else the same, a scalar too."""
+    """A snapshot that also keeps the tensor's contiguity, and remains a scalar if the tensor is one."""
     copy = snapshot(tensor, tensor._layout)
     copy._is_scalar = tensor._is_scalar
     return copy
 
 
 def distinct(tensor: Tensor) -> Tensor:
-    """`own_cell`, but also a value of its own, so that derivatives can tell the two apart."""
+    """Copies `tensor` through an identity op, so that differentiation can tell the copy from the original."""
     copy = apply(IDENTITY, tensor)
     copy._layout, copy._is_scalar = tensor._layout, tensor._is_scalar
     return copy
 
 
 def traced_value(tensor: Any) -> Value:
-    """The node of the current trace that stands for a tensor or an array."""
+    """The graph value that represents a tensor or an array in the current trace."""
     value = contents_of(snapshot(as_tensor(tensor)))
     assert isinstance(value, Value)
     return value
@@ -416,7 +413,7 @@ def is_numeric(value: Any) -> bool:
 
 
 def known_values(tensor: Tensor) -> Array | None:
-    """The tensor's values, unless they depend on an array argument. They must not be written to."""
+    """The tensor's concrete values, or None if they depend on a traced argument. Callers must not modify them."""
     tensor = tensor._read()
     contents, trace = contents_of(tensor), tensor._cell.trace
     return trace.known_value(contents) if trace and isinstance(contents, Value) else on_host(contents)
@@ -434,7 +431,7 @@ def as_plain_array(value: Any, dtype: Any = None) -> Array:
 
 
 def as_tensor(value: Any, dtype: Any = None) -> Tensor:
-    """`value` if it is a tensor, and otherwise a snapshot of it, converted as `np.asarray(value, dtype)` would."""
+    """Reads `value` if it is a tensor. Anything else is copied, and converted as by `np.asarray(value, dtype)`."""
     if isinstance(value, Tensor):
         return value._read()
     if value is None and dtype is None:

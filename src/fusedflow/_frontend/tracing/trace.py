@@ -1,4 +1,4 @@
-"""A trace records the nodes that one run of a Python function makes."""
+"""A trace records the graph nodes that one run of a Python function produces."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from fusedflow._ir.spec import Array, Spec
 from fusedflow._ir.structural import CONSTANT, PARAMETER
 from fusedflow.errors import TraceError
 
-# Evaluating any op takes as long as this many elements do.
+# The fixed overhead of evaluating one op on NumPy, as an equivalent number of elements.
 _ELEMENTS_PER_OP = 10_000
 
 _CURRENT: ContextVar[Trace | None] = ContextVar("fusedflow_trace", default=None)
@@ -28,33 +28,34 @@ current_trace = _CURRENT.get
 
 class Trace:
     def __init__(self, parent: Trace | None = None) -> None:
-        #: A body that is traced within another trace may use that trace's values. The outermost holds all constants.
+        #: A nested trace, such as a loop body, may use its parent's values. The outermost trace holds all constants.
         self.parent, self._root = parent, parent and parent.root
         self.nodes: list[Node] = []
         self.parameters: list[Node] = []
         #: Nodes that must run, whether or not a result needs them.
         self.effects: list[Node] = []
-        #: What new nodes wait for, and the line that they are charged to if it is not the one running.
+        #: The control dependencies of new nodes.
         self.control: tuple[Node, ...] = ()
+        #: If set, new nodes are attributed to this line rather than to the one that is running.
         self.location: Location | None = parent.location if parent else None
-        #: The parameters whose values in this call Python may look at.
+        #: The parameters whose concrete values in this call are available during tracing.
         self.known: dict[Node, Array] = parent.known if parent else {}
         #: The nodes that depend on any other parameter.
         self.unknown: set[Node] = parent.unknown if parent else set()
-        #: Those that it has looked at. The trace holds for these values alone.
+        #: The known parameters whose values were used. The trace is specialized to those values.
         self.pinned: set[Node] = parent.pinned if parent else set()
-        #: Variables' values: as the run finds them, as it leaves them, and as a read would now see them.
+        #: Each variable's value on entry, its value on exit, and the value that a read would see at this point.
         self.variables_read: dict[Any, Value] = {}
         self.variables_written: dict[Any, Value] = {}
         self.visible: dict[Any, Value] = {}
-        #: Every variable that is read, also after it is written.
+        #: Every variable that is read, including those that are read only after being written.
         self.variables_used: dict[Any, None] = parent.variables_used if parent else {}
         self.has_made_variables = False
-        #: Each device that must be present, with what asks for it.
+        #: The devices that must be present, each with a description of what requested it.
         self.required: dict[DeviceSpec, str] = {}
-        #: In the body of a `vmap`: the number of the lane.
+        #: In the body of a `vmap`, the traced index along the batch axis.
         self.lane: Any = None
-        #: The work, in elements, of evaluating known values.
+        #: The cost so far, in elements, of evaluating known values.
         self.evaluated = 0
         self.is_open = True
         self._max_nodes = current_options().max_nodes
@@ -68,8 +69,8 @@ class Trace:
         if len(self.nodes) >= self._max_nodes:
             raise TraceError(
                 located(
-                    f"the function has more than max_nodes = {self._max_nodes} ops. Python loops unroll: "
-                    "call the function from the loop, or raise the limit with ff.options(max_nodes=...)"
+                    f"the function has more than max_nodes = {self._max_nodes} ops. "
+                    "Write long loops with ff.scan or ff.fori_loop, or raise the limit with ff.options(max_nodes=...)"
                 )
             )
         control = () if op is CONSTANT or op is PARAMETER else self.control
@@ -89,7 +90,7 @@ class Trace:
         return Value(self.parameters[-1])
 
     def constant(self, array: Array) -> Value:
-        """The node for an array that nobody will write to."""
+        """The constant node for `array`, which must never be modified afterwards."""
         if self.parent:
             return self.parent.constant(array)
         if id(array) not in self._constants:
@@ -111,7 +112,7 @@ class Trace:
             self.variables_written[variable] = value
 
     def known_value(self, value: Value) -> Array | None:
-        """What `value` holds, if it depends only on known parameters, which become pinned."""
+        """Evaluates `value` and pins the parameters that it uses. Returns None if any of them is not known."""
         if value.node in self.unknown:
             return None
         nodes = tuple(postorder([value.node], lambda node: [source.node for source in node.inputs]))
@@ -124,13 +125,13 @@ class Trace:
 
 
 def running(trace: Trace | None) -> AbstractContextManager[object]:
-    """Within this, ops are recorded in `trace`, or run at once if it is None."""
+    """Within a `with` block, records ops in `trace`, or runs them eagerly if it is None."""
     return setting(_CURRENT, trace)
 
 
 @contextmanager
-def charged_to(location: Location, device: str) -> Iterator[None]:
-    """Within this, ops belong to that line of the user's code, and run on that device."""
+def attributed_to(location: Location, device: str) -> Iterator[None]:
+    """Within a `with` block, attributes new ops to a line of the user's code, and requests `device` for them."""
     with on_device(device):
         trace = current_trace()
         if trace is None:
@@ -145,9 +146,10 @@ def charged_to(location: Location, device: str) -> Iterator[None]:
 
 @contextmanager
 def tracing(parent: Trace | None = None) -> Iterator[Trace]:
+    """Opens a new trace and makes it current for a `with` block."""
     trace = Trace(parent)
     try:
-        # The caller's device scope is applied when the trace is run, so one trace serves all of them.
+        # The caller's device scope is applied when the trace is run, so one trace serves every scope.
         with running(trace), nullcontext() if parent else requesting(None):
             yield trace
     finally:

@@ -43,21 +43,31 @@ _NUMBERS = itertools.count()
 def _in_place(operation: Callable[[Any, Any], Any], op_type: str) -> Callable[[Variable, Any], Any]:
     def method(self: Variable, other: Any) -> Any:
         result = self._change(op_type, operation, other)
-        # In a graph the update is an op to run, which would be lost if the name kept its variable.
+        # In a graph, `v += x` must evaluate to the update op, or the user would have no way to run it.
         return self if result._graph is None else result
 
     return method
 
 
 class Variable(Tensor):
-    """An array of fixed shape and dtype that can be assigned to. Each use reads a snapshot of it.
+    """A mutable array of fixed shape and dtype, which keeps its value from one call or run to the next.
 
-    Made outside a graph, it holds its own value. Made in one, it has a value in each Session.
+    It works wherever a Tensor does, and each use reads a snapshot of it. A variable that is made outside a graph holds
+    its own value. One that is made in a graph has a separate value in each Session.
 
     Args:
-        initial_value: an array, a tensor, or a function that gives one.
-        trainable: whether it joins the graph's trainable variables.
+        initial_value: an array, a tensor, or a function of no arguments that returns one.
+        trainable: whether gradient tapes watch it automatically, and a graph lists it among its trainable variables.
+        name: its name in graphs and error messages.
+        dtype: the dtype to convert the initial value to.
         collections: the graph collections that it joins in place of the global variables.
+
+    Example:
+        >>> total = ff.Variable([1.0, 2.0])
+        >>> total.assign_add([10.0, 10.0])
+        Tensor([11., 12.], dtype=float64)
+        >>> total.numpy()
+        array([11., 12.])
     """
 
     def __init__(
@@ -77,11 +87,11 @@ class Variable(Tensor):
             with numpy_errors():
                 dtype = supported_dtype(np.dtype(dtype))
         if trace or not isinstance(value, Tensor) or value._graph is None:
-            value = self._known(value, dtype)
+            value = self._concrete_value(value, dtype)
         if value.shape is None or None in value.shape:
             raise ShapeError(located(f"a variable needs a known shape, but its initial value has {value.shape}"))
         self._spec = Spec(value.shape, value.dtype if dtype is None else dtype)
-        #: Every read takes this as a second operand. The derivative with respect to it is the variable's.
+        #: A dummy operand of every read. Its cotangent sums those of all the reads, and so is the variable's gradient.
         self._anchor = np.broadcast_to(np.zeros((), self.dtype), self.shape)
         if trace:
             trace.root.has_made_variables = True
@@ -94,7 +104,7 @@ class Variable(Tensor):
 
     @staticmethod
     def _within_trace(value: Any, name: str) -> Variable:
-        """An integer variable that starts afresh on each run of the current trace, and does not outlast it."""
+        """Makes an integer variable that is local to the current trace, and is reset to `value` on each run."""
         variable, trace, start = object.__new__(Variable), current_trace(), traced_value(value)
         assert trace is not None
         variable._trainable, variable._is_scalar, variable._name = False, False, name
@@ -102,7 +112,7 @@ class Variable(Tensor):
         trace.write(variable, start)
         return variable
 
-    def _known(self, value: Any, dtype: Any) -> Any:
+    def _concrete_value(self, value: Any, dtype: Any) -> Any:
         if not isinstance(value, Tensor) and gpus.holds(value):
             value = as_tensor(value)
         if isinstance(value, Tensor) and (dtype is None or dtype == value.dtype) and not current_trace():
@@ -114,47 +124,57 @@ class Variable(Tensor):
             raise TraceError(located("a variable's initial value cannot depend on the function's array arguments"))
         return array if dtype is None else without_loss(array, dtype, "the variable")
 
+    #: The trace that the variable is local to, if any.
     _home: Trace | None = None
-    #: Lanes of a `vmap` may all assign to it, and it then takes the largest of their values.
+    #: If true, it may be assigned under `vmap`, and then takes the maximum over the batch.
     _counts_for_all_lanes = False
 
-    # Set by the graph, for a variable that is made in one.
+    # A graph sets these for the variables that are made in it.
     op: Any
     initializer: Any = None
 
     @property
     def name(self) -> str:
+        """The variable's name, followed by `:0` as a graph tensor's name is."""
         return f"{self._name}:0"
 
     @property
     def trainable(self) -> bool:
+        """Whether gradient tapes watch it automatically, and a graph lists it among its trainable variables."""
         return self._trainable
 
     @property
     def graph(self) -> Any:
+        """The Graph that it was made in, or None."""
         return self._graph
 
     @property
     def device(self) -> str:
+        """The device that holds the value, or for a variable of a graph, the device that was requested for it."""
         return str(self.op.device) if self._graph else home_of(self._slot.value)
 
     @property
     def _request(self) -> str:
-        """The device that it is tied to, if any. Its updates run there."""
+        """The device that the variable is pinned to and updated on, or an empty string."""
         return "" if self._home else str(self.op.device) if self._graph else self._slot.home
 
     def assign(self, value: Any, name: str | None = None) -> Tensor:
-        """Replaces the value with one of the same shape. Returns the new value."""
+        """Replaces the value with one of the same shape, and returns the new value.
+
+        In a graph, the assignment happens when the returned tensor is run.
+        """
         return self._change("Assign", None, value, name)
 
     def assign_add(self, delta: Any, name: str | None = None) -> Tensor:
+        """Adds `delta` to the value atomically, and returns the new value as `assign` does."""
         return self._change("AssignAdd", operator.add, delta, name)
 
     def assign_sub(self, delta: Any, name: str | None = None) -> Tensor:
+        """Subtracts `delta` from the value atomically, and returns the new value as `assign` does."""
         return self._change("AssignSub", operator.sub, delta, name)
 
     def read_value(self) -> Tensor:
-        """A snapshot of the value."""
+        """Returns a snapshot of the value, which later assignments do not affect."""
         result: Tensor = recordable("ReadVariableOp")(as_tensor)(self)
         return result
 
@@ -163,7 +183,7 @@ class Variable(Tensor):
 
     def __setitem__(self, index: Any, value: Any) -> None:  # type: ignore[override]
         if recording_graph((self, value)):
-            raise TraceError(located("in a graph this would give no op to run. Use variable.assign(...)"))
+            raise TraceError(located("item assignment in a graph would give no op to run. Use variable.assign(...)"))
 
         def edited(old: Tensor, _new: Any) -> Tensor:
             old = snapshot(old)
@@ -173,6 +193,7 @@ class Variable(Tensor):
         self._update(edited, self.dtype.type(0))
 
     def eval(self, feed_dict: Any = None, session: Any = None) -> Any:
+        """Returns the value as an array. A variable of a graph is read from `session`, or the default session."""
         return self._graph._run(self, feed_dict, session) if self._graph else self.numpy()
 
     def __repr__(self) -> str:
@@ -191,9 +212,9 @@ class Variable(Tensor):
         return result
 
     def _update(self, combine: Callable[[Tensor, Any], Tensor] | None, value: Any) -> Tensor:
-        """Assigns `combine(old value, value)`, or just `value`."""
+        """Assigns `combine(old_value, value)`, or `value` itself if `combine` is None."""
         trace = self._trace()
-        with contextlib.nullcontext() if trace else self._slot.turn, on_device(self._request):
+        with contextlib.nullcontext() if trace else self._slot.write_lock, on_device(self._request):
             operand = self._operand(value)
             new = operand if combine is None else self._operand(combine(self._read(), operand))
             if new.shape != self.shape:
@@ -203,7 +224,7 @@ class Variable(Tensor):
                 trace.write(self, contents)
             else:
                 state.commit([self._slot], [contents])
-        return self._holding(contents)
+        return self._as_read(contents)
 
     def _operand(self, value: Any) -> Tensor:
         destination = f"the variable {self._name!r}"
@@ -224,7 +245,8 @@ class Variable(Tensor):
             raise InvalidArgumentError(located(f"the variable {self._name!r} belongs to another graph"))
         return trace
 
-    def _holding(self, contents: Any) -> Tensor:
+    def _as_read(self, contents: Any) -> Tensor:
+        """Wraps `contents` as a read of this variable, which is reported to the current trace and tapes."""
         trace = current_trace()
         value = wrap(contents if trace else contents.view(), trace, Layout.DENSE, is_scalar=not self.shape)
         tapes = tapes_of(trace)
@@ -237,24 +259,24 @@ class Variable(Tensor):
 
     def _read(self) -> Tensor:
         trace = self._trace()
-        return self._holding(trace.read(self, self._spec) if trace else state.read_all([self._slot])[0])
+        return self._as_read(trace.read(self, self._spec) if trace else state.read_all([self._slot])[0])
 
     def _write(self, new: Tensor) -> None:
         self._update(None, new)
 
 
 class Stateful:
-    """An object whose variables a Saver keeps. Keys are relative to the object's own path.
+    """An object whose variables a Saver checkpoints. Keys are relative to the object's own path.
 
-    `beside` holds the variables that the same Saver was given directly, by their keys.
+    In each method, `beside` maps keys to the variables that were passed directly to the same Saver.
     """
 
     def _state(self, beside: Mapping[str, Variable]) -> dict[str, Variable]:
         raise NotImplementedError
 
     def _omitted(self, saved: Mapping[str, Array], beside: Mapping[str, Variable]) -> dict[str, Array]:
-        """Values for those of its variables that did not exist yet when `saved` was written."""
+        """Returns values for the variables that did not exist yet when `saved` was written."""
         return {}
 
     def _adopt(self, saved: Mapping[str, Array], beside: Mapping[str, Variable]) -> None:
-        """Takes the saved values for which it has no variables yet."""
+        """Accepts the saved values of variables that the object has not created yet."""

@@ -1,4 +1,4 @@
-"""A Python float argument: a run-time value until Python needs to see it, which fixes it for the trace."""
+"""Weakly typed tracers for Python floats. Using one's concrete value specializes the trace to that value."""
 
 import operator
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor, contents_of, known_values, wrap
 from fusedflow._frontend.tracing.trace import current_trace
 
-# These stay in the graph, so that `0.5 * dt` does not trace again for each `dt`.
+# These ufuncs are traced, so that `0.5 * dt` does not cause a retrace for each `dt`.
 _TRACED = {np.add, np.subtract, np.multiply, np.divide, np.power, np.negative, np.positive, np.absolute}
 _ON_PYTHON: dict[np.ufunc, Callable[..., Any]] = {
     np.add: operator.add,
@@ -31,13 +31,13 @@ _ON_PYTHON: dict[np.ufunc, Callable[..., Any]] = {
 
 
 class WeakFloat(Tensor):
-    """Promotes as a Python float does: it takes the dtype of the array that it meets."""
+    """A traced Python float. It is weakly typed, which means that it takes the dtype of the other operand."""
 
     __slots__ = ()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        # So `isinstance(dt, float)` holds. A real subclass would let C code read the value unnoticed.
+        # This makes `isinstance(dt, float)` true. A real subclass would let C code read the value unnoticed.
         return float
 
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
@@ -46,10 +46,11 @@ class WeakFloat(Tensor):
             result = NUMPY_FUNCTIONS[ufunc](*operands)
             return wrap(contents_of(result), result._cell.trace, Layout.DENSE, is_scalar=True, cls=WeakFloat)
         if ufunc in _ON_PYTHON and not any(hasattr(kind, "__array_ufunc__") for kind in types - {WeakFloat}):
-            is_carried = any(type(item) is WeakFloat and known_values(item) is None for item in operands)  # By a loop.
+            # A loop carry has no concrete value.
+            is_carried = any(type(item) is WeakFloat and known_values(item) is None for item in operands)
             if is_carried or (ufunc in (np.remainder, np.divmod) and active_tapes()):
                 return super()._operate(ufunc, *operands)
-            # A comparison has no derivative to lose, but arithmetic, as with a Fraction, has.
+            # Arithmetic, as with a Fraction, would lose a derivative, which float() checks. A comparison has none.
             value = float if ufunc in _TRACED else Tensor.item
             return _ON_PYTHON[ufunc](*(value(item) if type(item) is WeakFloat else item for item in operands))
         return super()._operate(ufunc, *operands)
@@ -57,7 +58,7 @@ class WeakFloat(Tensor):
     def _read(self) -> Tensor:
         return wrap(contents_of(self), self._cell.trace, Layout.DENSE, is_scalar=True)
 
-    # Code tells a number from an array by these.
+    # Callers test for iteration and length to tell a number from an array.
     __iter__ = None  # type: ignore[assignment]
 
     @property
@@ -89,7 +90,7 @@ class WeakFloat(Tensor):
 
 
 def with_weak_type_of(value: Any, tensor: Tensor) -> Any:
-    """`tensor` in a cell of its own, promoting as `value` does. Outside a trace only a Python float can be weak."""
+    """Copies `tensor`, weakly typed if `value` is. Outside a trace, a Python float is returned unchanged."""
     if type(value) is float and current_trace() is None:
         return value
     kind = WeakFloat if type(value) in (float, WeakFloat) else None

@@ -1,1 +1,1 @@
-"""Derivatives and `vmap`, as ordinary Tensor code. Nothing here compiles: `_jit/` wraps it for that."""
+"""Differentiation and `vmap`, written as ordinary Tensor code. `_jit/` wraps these functions to compile them."""

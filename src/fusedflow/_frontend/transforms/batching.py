@@ -1,4 +1,7 @@
-"""Batching a graph: each op is replaced by its batch rule. The batch axis is always kept in front."""
+"""Batching: each op of a graph is replaced by its batch rule.
+
+The batch axis is always the leading one. A lane is one index along that axis.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusedflow._base.locations import located, user_location
-from fusedflow._frontend.numpy.common import stretched
+from fusedflow._frontend.numpy.common import broadcasted
 from fusedflow._frontend.ops.rules import Cotangent, all_batched, batch_size
 from fusedflow._frontend.tracing.tape import Step
 from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, as_tensor, contents_of, own_cell
 from fusedflow._frontend.transforms.bodies import inline, trace_body
-from fusedflow._frontend.transforms.forward import push
-from fusedflow._frontend.transforms.reverse import in_full, one_or_tuple, pull, zeros_like
+from fusedflow._frontend.transforms.forward import apply_jvp_rule
+from fusedflow._frontend.transforms.reverse import apply_vjp_rule, instantiate_zeros, one_or_tuple, zeros_like
 from fusedflow._ir.graph import Node
 from fusedflow._ir.interpreter import evaluate
 from fusedflow._ir.op import Elementwise, Op
@@ -21,8 +24,8 @@ from fusedflow._ir.spec import Array, Spec
 from fusedflow.errors import DTypeError, ShapeError
 
 
-class Lanes(NamedTuple):
-    """A tensor with a batch axis in front, or with `axis` None one that is the same in every lane."""
+class BatchedTensor(NamedTuple):
+    """A tensor and its batch axis: 0, or None if the tensor is unbatched and so the same in every lane."""
 
     tensor: Tensor
     axis: int | None
@@ -31,24 +34,35 @@ class Lanes(NamedTuple):
     def spec(self) -> Spec:
         return Spec(self.tensor.shape if self.axis is None else self.tensor.shape[1:], self.tensor.dtype)
 
-    def in_full(self, size: int) -> Tensor:
-        return stretched(self.tensor, (size, *self.spec.shape))
+    def with_batch_axis(self, size: int) -> Tensor:
+        return broadcasted(self.tensor, (size, *self.spec.shape))
 
 
-def map_lanes(function: Callable[..., Sequence[Any]], operands: Sequence[Lanes], subject: str) -> list[Lanes]:
-    """Applies a function from tensors to a flat list of them in every lane."""
+def vmap_flat(
+    function: Callable[..., Sequence[Any]], operands: Sequence[BatchedTensor], subject: str
+) -> list[BatchedTensor]:
+    """Vectorizes a function from tensors to a flat list of tensors, and applies it to `operands`."""
     graph, captured = trace_body(function, [operand.spec for operand in operands], subject)
-    return inline(graph, [*operands, *(Lanes(tensor, None) for tensor in captured)], batched_node)
+    return inline(graph, [*operands, *(BatchedTensor(tensor, None) for tensor in captured)], batched_node)
 
 
-def batched_node(node: Node, operands: Sequence[Lanes]) -> list[Lanes]:
+def _with_leading_axis(y: Tensor, axis: int | None) -> BatchedTensor:
+    if axis is None or axis == 0:
+        return BatchedTensor(y, axis)
+    return BatchedTensor(np.moveaxis(y, axis, 0), 0)  # type: ignore[type-var]
+
+
+def batched_node(node: Node, operands: Sequence[BatchedTensor]) -> list[BatchedTensor]:
+    """Applies the node's batch rule and validates its results. An op without a rule is broadcast or looped."""
     op, inputs, axes = node.op, [own_cell(x.tensor) for x in operands], [x.axis for x in operands]
     if all(axis is None for axis in axes):
-        return [Lanes(result, None) for result in apply_multiple(op, *inputs, **node.attrs)]
+        return [BatchedTensor(result, None) for result in apply_multiple(op, *inputs, **node.attrs)]
     if op.batch is None:
         if isinstance(op.kind, Elementwise):
-            return [Lanes(result, 0) for result in apply_multiple(op, *all_batched(inputs, axes), **node.attrs)]
-        return [Lanes(result, 0) for result in apply_multiple(looped(op, tuple(axes)), *inputs, **node.attrs)]
+            return [BatchedTensor(result, 0) for result in apply_multiple(op, *all_batched(inputs, axes), **node.attrs)]
+        return [
+            BatchedTensor(result, 0) for result in apply_multiple(looped_op(op, tuple(axes)), *inputs, **node.attrs)
+        ]
 
     size = batch_size(inputs, axes)
     returned = op.batch(tuple(inputs), tuple(axes), **node.attrs)
@@ -57,8 +71,7 @@ def batched_node(node: Node, operands: Sequence[Lanes]) -> list[Lanes]:
     given, where = returned
     results = given if type(given) in (tuple, list) else [given]
     places = where if type(where) in (tuple, list) else [where] * len(results)
-    pairs = zip(map(as_tensor, results), places, strict=True)
-    found = [Lanes(y, axis) if axis in (0, None) else Lanes(np.moveaxis(y, axis, 0), 0) for y, axis in pairs]  # type: ignore[type-var]
+    found = [_with_leading_axis(as_tensor(y), axis) for y, axis in zip(results, places, strict=True)]
     if [y.spec for y in found] != list(node.specs) or any(y.axis == 0 and y.tensor.shape[:1] != (size,) for y in found):
         gave, due = (", ".join(map(str, specs)) for specs in ([y.tensor._spec for y in found], node.specs))
         message = f"the batch rule of {op.name} gave {gave}, with the batch axis first, for a batch of {size} of {due}"
@@ -67,8 +80,8 @@ def batched_node(node: Node, operands: Sequence[Lanes]) -> list[Lanes]:
 
 
 @functools.lru_cache(maxsize=256)
-def looped(op: Op, axes: tuple[int | None, ...]) -> Op:
-    """`op` once for each lane, as one node. Its derivatives are those of `op`, batched."""
+def looped_op(op: Op, axes: tuple[int | None, ...]) -> Op:
+    """The fallback batch rule: an op that runs `op` once for each lane. Its derivatives are those of `op`, batched."""
 
     def lane_of(items: Sequence[Any], lane: Callable[[Any], Any]) -> list[Any]:
         return [item if axis is None else lane(item) for item, axis in zip(items, axes, strict=True)]
@@ -86,31 +99,33 @@ def looped(op: Op, axes: tuple[int | None, ...]) -> Op:
                 output[lane] = values
         return outputs
 
-    def in_lanes(rule: Any, seeds: Sequence[Lanes], results: Any, operands: Any, active: Any, attrs: Any) -> Any:
+    def batch_rule(
+        rule: Any, seeds: Sequence[BatchedTensor], results: Any, operands: Any, active: Any, attrs: Any
+    ) -> Any:
         def one_lane(*tensors: Tensor) -> Any:
             known = list(map(contents_of, tensors[len(seeds) :]))
             step = Step(op, known[len(results) :], attrs, known[: len(results)], user_location(), active)
             return rule(step, tensors[: len(seeds)], tensors[len(seeds) :])
 
-        lanes = [*seeds, *(Lanes(y, 0) for y in results), *map(Lanes, operands, axes)]
-        return [y.in_full(len(results[0])) for y in map_lanes(one_lane, lanes, f"the gradient of {op.name}")]
+        lanes = [*seeds, *(BatchedTensor(y, 0) for y in results), *map(BatchedTensor, operands, axes)]
+        return [y.with_batch_axis(len(results[0])) for y in vmap_flat(one_lane, lanes, f"the gradient of {op.name}")]
 
     def pullback(incoming: Any, results: Any, operands: Any, active: Any, /, **attrs: Any) -> Any:
         def rule(step: Step, seeds: Any, known: Any) -> Any:
-            pairs = zip(pull(step, list(map(Cotangent, seeds))), known[len(results) :], strict=True)
-            return [in_full(g, x) for g, x in pairs]
+            pairs = zip(apply_vjp_rule(step, list(map(Cotangent, seeds))), known[len(results) :], strict=True)
+            return [instantiate_zeros(g, x) for g, x in pairs]
 
-        seeds = [Lanes(in_full(g, y), 0) for g, y in zip(incoming, results, strict=True)]
-        return in_lanes(rule, seeds, results, operands, active, attrs)
+        seeds = [BatchedTensor(instantiate_zeros(g, y), 0) for g, y in zip(incoming, results, strict=True)]
+        return batch_rule(rule, seeds, results, operands, active, attrs)
 
     def jvp(tangents: Any, y: Any, /, *operands: Tensor, **attrs: Any) -> Any:
         results = y if isinstance(y, tuple) else (y,)
 
         def rule(step: Step, seeds: Any, known: Any) -> Any:
-            found = push(step, [t if t.dtype.kind in "fc" else None for t in seeds])
+            found = apply_jvp_rule(step, [t if t.dtype.kind in "fc" else None for t in seeds])
             return [zeros_like(y) if t is None else t for t, y in zip(found, known, strict=False)]
 
-        return one_or_tuple(in_lanes(rule, list(map(Lanes, tangents, axes)), results, operands, (), attrs))
+        return one_or_tuple(batch_rule(rule, list(map(BatchedTensor, tangents, axes)), results, operands, (), attrs))
 
     has_gradient = op.gradient or op.pullback
     rules: dict[str, Any] = {"pullback": pullback if has_gradient else None, "jvp": jvp}

@@ -1,4 +1,4 @@
-"""A function traced into a graph of its own, within a trace, and such a graph applied to new operands."""
+"""Tracing a function into a subgraph of the current trace, and inlining such a graph on new operands."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from fusedflow._base.locations import located
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.tracing.cells import Layout
 from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, traced_value, wrap
-from fusedflow._frontend.tracing.trace import charged_to, current_trace, tracing
+from fusedflow._frontend.tracing.trace import attributed_to, current_trace, tracing
 from fusedflow._frontend.transforms.reverse import tensor_of
 from fusedflow._ir.graph import DataflowGraph, Node, Value, rewrite
 from fusedflow._ir.properties import bodies
@@ -17,10 +17,12 @@ from fusedflow._ir.structural import CONSTANT, extract
 from fusedflow.errors import TraceError
 
 
-class Body(NamedTuple):
-    #: Its inputs are the function's parameters, and then one for each captured value.
+class ClosedGraph(NamedTuple):
+    """A traced function after closure conversion, like JAX's `ClosedJaxpr`."""
+
+    #: The graph's inputs are the function's parameters, followed by one for each captured value.
     graph: DataflowGraph
-    #: The values of enclosing traces that it uses.
+    #: The values of enclosing traces that the function uses.
     captured: list[Tensor]
 
 
@@ -28,8 +30,8 @@ def _sources(node: Node) -> list[Node]:
     return [value.node for value in node.inputs]
 
 
-def trace_body(function: Callable[..., Sequence[Any]], specs: Sequence[Spec], subject: str) -> Body:
-    """Traces a function from tensors to a flat list of them."""
+def trace_body(function: Callable[..., Sequence[Any]], specs: Sequence[Spec], subject: str) -> ClosedGraph:
+    """Traces a function from tensors to a flat list of tensors. Error messages call it `subject`."""
     outer = current_trace()
     assert outer is not None
     with tracing(outer) as trace:
@@ -40,13 +42,13 @@ def trace_body(function: Callable[..., Sequence[Any]], specs: Sequence[Spec], su
             raise TraceError(located(f"{subject} cannot assign to the variable {name!r}. Return the value instead"))
     own, roots = set(trace.nodes), [*trace.effects, *(value.node for value in outputs)]
     used = set(postorder(filter(own.__contains__, roots), lambda node: filter(own.__contains__, _sources(node))))
-    # The nodes keep the program's own order, in which an array is read before it is overwritten.
+    # Keep the nodes in program order, in which an array is read before it is overwritten.
     graph, captured = extract(filter(used.__contains__, trace.nodes), outputs, trace.effects, trace.parameters)
-    return Body(graph, list(map(tensor_of, captured)))
+    return ClosedGraph(graph, list(map(tensor_of, captured)))
 
 
 def without_effects(graph: DataflowGraph, outputs: Sequence[Value]) -> DataflowGraph:
-    """The part of `graph` that computes `outputs`."""
+    """Returns the part of `graph` that computes `outputs`, with side effects removed from nested bodies too."""
 
     def silenced(node: Node) -> Sequence[Value] | None:
         if not node.op.effectful:
@@ -65,10 +67,10 @@ def _applied(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor]:
 def inline(
     graph: DataflowGraph, operands: Sequence[Any], apply_node: Callable[..., Sequence[Any]] = _applied
 ) -> list[Any]:
-    """Applies each node again, in order. With `apply_node`, operands and results are whatever that works with."""
+    """Replays the graph's nodes on `operands`. A custom `apply_node` may work on values other than tensors."""
     known = {Value(node): operand for node, operand in zip(graph.inputs, operands, strict=True)}
     for node in graph.nodes:
         if Value(node) not in known:
-            with charged_to(node.location, node.device):
+            with attributed_to(node.location, node.device):
                 known.update(zip(node.results, apply_node(node, [known[value] for value in node.inputs]), strict=True))
     return [known[value] for value in graph.outputs]

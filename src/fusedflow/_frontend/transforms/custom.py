@@ -1,4 +1,4 @@
-"""`custom_gradient`: a marker on a function's results, which carries the user's rule in place of the function's ops."""
+"""`custom_gradient`. An identity op on the function's results carries the user's rule, and hides the ops behind it."""
 
 import functools
 import inspect
@@ -10,26 +10,26 @@ from fusedflow._base.contexts import setting
 from fusedflow._base.locations import located
 from fusedflow._base.structure import leaves_of, map_leaves, with_leaves
 from fusedflow._base.walks import postorder
-from fusedflow._frontend.ops.rules import Axes, all_batched
+from fusedflow._frontend.ops.rules import Axes, Cotangent, all_batched
 from fusedflow._frontend.tracing.tape import FullTape, active_tapes, is_inexact, key_of
 from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, as_tensor, contents_of, distinct, is_numeric
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.weak import with_weak_type_of
-from fusedflow._frontend.transforms.batching import Lanes, map_lanes
+from fusedflow._frontend.transforms.batching import BatchedTensor, vmap_flat
 from fusedflow._frontend.transforms.bodies import inline, trace_body
-from fusedflow._frontend.transforms.reverse import conformed, in_full, tensor_of
+from fusedflow._frontend.transforms.reverse import conform_cotangents, instantiate_zeros, tensor_of
 from fusedflow._ir.op import Op
 from fusedflow.errors import DTypeError, InvalidArgumentError, NoGradientError
 
-# A rule that calls its own function would be traced for ever. Each level serves one more order of derivative.
+# A rule that calls its own function would be traced forever. Each level allows one more order of derivative.
 _DEEPEST_RULE = 4
 _RULE_DEPTH = ContextVar("fusedflow_rule_depth", default=0)
 
-#: From the results' cotangents, followed by the values that it captured, to one cotangent for each source.
+#: Takes the results' cotangents, followed by the rule's captured values, and returns a cotangent for each source.
 Backward = Callable[..., Sequence[Tensor]]
 
 
-def custom_gradient(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def custom_gradient(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = getattr(fn, "__name__", "the function")
 
     def is_array(leaf: Any) -> bool:
@@ -67,17 +67,17 @@ def custom_gradient(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -
         if len(parts) != arrays:
             message = f"the gradient of {name} must give one result for each of its {arrays} array arguments"
             raise InvalidArgumentError(located(f"{message}, but gave {len(parts)}"))
-        found = conformed(name, [*parts, *of_variables], sources)
-        return [in_full(g, x) for g, x in zip(found, sources, strict=True)]
+        found = conform_cotangents(name, [*parts, *of_variables], sources)
+        return [instantiate_zeros(g, x) for g, x in zip(found, sources, strict=True)]
 
-    others = _other_origins(tape, outputs, sources)
+    others = _uncovered_inputs(tape, outputs, sources)
     backward_now, captured = _traced(backward, outputs) if current_trace() else (backward, [])
     op = _marker(name, backward_now, len(outputs), len(sources), len(others), len(captured))
     return with_leaves(result, apply_multiple(op, *outputs, *sources, *others, *captured))
 
 
-def _other_origins(tape: FullTape, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Tensor]:
-    """What the results depend on beside the sources. The rule does not speak for these."""
+def _uncovered_inputs(tape: FullTape, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Tensor]:
+    """The values other than `sources` that the outputs depend on. The user's rule gives no cotangents for these."""
     known = {key_of(contents_of(source)) for source in sources}
     made_from = {
         key_of(result): [operand for operand, active in zip(step.operands, step.active, strict=True) if active]
@@ -91,14 +91,14 @@ def _other_origins(tape: FullTape, outputs: Sequence[Tensor], sources: Sequence[
 
 
 def _traced(backward: Backward, outputs: Sequence[Tensor]) -> tuple[Backward, list[Tensor]]:
-    """The rule's closure holds values of this trace, which `vmap` may replace. As a graph it names them."""
+    """Traces the rule into a graph, so that the values it closes over become operands that `vmap` can batch."""
     try:
         if _RULE_DEPTH.get() == _DEEPEST_RULE:
             message = f"a custom gradient that calls its own function has only {_DEEPEST_RULE} orders of derivative"
             raise NoGradientError(located(message))
         with setting(_RULE_DEPTH, _RULE_DEPTH.get() + 1):
             graph, captured = trace_body(backward, [output._spec for output in outputs], "a custom gradient")
-    except Exception as error:  # It matters only if the gradient is asked for.
+    except Exception as error:  # Defer the error until the gradient is requested.
         return functools.partial(_fail, error), []
     return lambda *operands: inline(graph, operands), captured
 
@@ -108,22 +108,27 @@ def _fail(error: Exception, *_: Any) -> NoReturn:
 
 
 def _marker(name: str, backward: Backward, results: int, sources: int, others: int, captured: int) -> Op:
-    """Its operands come in four runs of these lengths."""
+    """Makes the identity op that carries the rule. The four counts are the lengths of its groups of operands."""
     first_other, first_captured = results + sources, results + sources + others
 
-    def pullback(incoming: Any, outputs: Any, operands: Any, active: Any) -> list[Any]:
+    def pullback(
+        incoming: Sequence[Cotangent | None],
+        outputs: Sequence[Tensor],
+        operands: Sequence[Tensor],
+        active: Sequence[bool],
+    ) -> list[Any]:
         if any(active[first_other:first_captured]):
-            way_out = "Pass it as a positional argument; for a Variable, let the gradient function take variables="
+            advice = "Pass it as a positional argument; for a Variable, let the gradient function take variables="
             raise NoGradientError(
-                located(f"the custom gradient of {name} does not cover a value that it uses. {way_out}")
+                located(f"the custom gradient of {name} does not cover a value that it uses. {advice}")
             )
-        seeds = [in_full(g, y) for g, y in zip(incoming, outputs, strict=True)]
+        seeds = [instantiate_zeros(g, y) for g, y in zip(incoming, outputs, strict=True)]
         return [*[None] * results, *backward(*seeds, *operands[first_captured:]), *[None] * (others + captured)]
 
     def batch(inputs: Sequence[Tensor], axes: Axes) -> tuple[list[Tensor], int]:
         def in_every_lane(*operands: Tensor) -> list[Tensor]:
-            found = map_lanes(backward, [Lanes(operand, 0) for operand in operands], "a custom gradient")
-            return [lanes.in_full(len(operands[0])) for lanes in found]
+            found = vmap_flat(backward, [BatchedTensor(operand, 0) for operand in operands], "a custom gradient")
+            return [lanes.with_batch_axis(len(operands[0])) for lanes in found]
 
         return apply_multiple(
             _marker(name, in_every_lane, results, sources, others, captured), *all_batched(inputs, axes)

@@ -1,8 +1,8 @@
-"""`grad` and its relatives, over nested arguments. Each is a tape and a sweep within the current trace."""
+"""`grad`, `jvp`, `jacobian` and `hessian` over nested arguments. Each records a tape within the current trace."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,9 +22,9 @@ from fusedflow._frontend.tracing.tensor import (
 )
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._frontend.tracing.weak import with_weak_type_of
-from fusedflow._frontend.transforms.batching import Lanes, map_lanes
-from fusedflow._frontend.transforms.forward import push_forward
-from fusedflow._frontend.transforms.reverse import in_full, sweep, zeros_like
+from fusedflow._frontend.transforms.batching import BatchedTensor, vmap_flat
+from fusedflow._frontend.transforms.forward import forward_pass
+from fusedflow._frontend.transforms.reverse import instantiate_zeros, sweep, zeros_like
 from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError, TraceError
 
 Argnums = int | tuple[int, ...]
@@ -34,12 +34,12 @@ def check_differentiable(leaf: Any, subject: str) -> None:
     dtype = (leaf if isinstance(leaf, Tensor) else np.asarray(leaf)).dtype if is_numeric(leaf) else None
     if dtype is None or dtype.kind not in "fc":
         found = type(leaf).__name__ if dtype is None or type(leaf) in (int, bool) else dtype
-        way_out = "Convert it to float, or pass it in an argument that is not differentiated"
-        raise DTypeError(located(f"cannot differentiate with respect to {subject}, which holds {found}. {way_out}"))
+        advice = "Convert it to float, or pass it in an argument that is not differentiated"
+        raise DTypeError(located(f"cannot differentiate with respect to {subject}, which holds {found}. {advice}"))
 
 
 def like(value: Any, model: Tensor, subject: str) -> Tensor:
-    """A tangent or cotangent that the user gave for `model`."""
+    """Checks a user's tangent or cotangent against its primal, `model`, and converts it to that dtype."""
     tensor = as_tensor(value)
     if tensor.shape != model.shape:
         raise ShapeError(located(f"{subject} has shape {tensor.shape}, but belongs to a value of shape {model.shape}"))
@@ -65,77 +65,97 @@ def refilled(nest: Any, leaves: Sequence[Any]) -> Any:
     return map_leaves(lambda leaf: None if leaf is None else next(rest), nest)
 
 
-class _Recording:
-    """One call of a function, on a tape that watches some of its arguments."""
+class _Recording(NamedTuple):
+    """One call of a function, recorded on a tape that watches some of its arguments."""
 
-    def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any, argnums: Argnums, has_aux: bool) -> None:
-        numbers = argnums if isinstance(argnums, tuple) else (argnums,)
-        if any(not -len(args) <= number < len(args) for number in numbers):
-            raise DTypeError(located(f"argnums is {argnums}, but the call has {len(args)} positional arguments"))
-        places = [number % len(args) for number in numbers]
-        if len(set(places)) < len(places):
-            raise InvalidArgumentError(located(f"argnums {argnums} names an argument twice"))
-        self.primals = tuple(args[place] for place in places) if isinstance(argnums, tuple) else args[argnums]
-        self.tape, self.inputs = Tape(), list[Tensor]()
-        watched: list[tuple[Any, Tensor]] = []
+    tape: Tape
+    #: The differentiated arguments as the caller passed them, and their leaves as the tape knows them.
+    primals: Any
+    inputs: list[Tensor]
+    #: What the function returned, and its leaves as the tape knows them.
+    result: Any
+    outputs: list[Tensor]
+    #: The auxiliary result, if there is one.
+    aux: tuple[Any, ...]
 
-        def watch(place: int, leaf: Any) -> Tensor | None:
-            if leaf is None:
-                return None
-            check_differentiable(leaf, f"argument {place}")
-            self.inputs.append(x := distinct(as_tensor(leaf)))
-            self.tape.track(contents_of(x))
-            watched.append((leaf, with_weak_type_of(leaf, x)))
-            return watched[-1][1]
-
-        given = list(args)
-        for place in places:
-            given[place] = map_leaves(functools.partial(watch, place), args[place])
-        with self.tape:
-            self.result, self.aux = split_aux(fn(*given, **kwargs), has_aux)
-            for leaf in present(self.result):
-                if not is_numeric(leaf):
-                    raise DTypeError(located(f"cannot differentiate a result that holds a {type(leaf).__name__}"))
-            self.outputs = [distinct(as_tensor(leaf)) for leaf in present(self.result)]
-        for leaf, stand_in in watched:
-            if stand_in._cell.version and isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
-                assign(leaf, stand_in)
-
-    def gradients(self, y: Tensor, chosen: Tensor | None = None) -> list[Tensor]:
-        """Of the sum of `y`, or of its chosen elements."""
-        seed = Cotangent(filled(y.shape, 1, y.dtype), chosen)
+    def gradients(self, y: Tensor, mask: Tensor | None = None) -> list[Tensor]:
+        """The gradients of the sum of `y`, or of just the elements that `mask` selects."""
+        seed = Cotangent(filled(y.shape, 1, y.dtype), mask)
         found = sweep(self.tape.steps, [(contents_of(y), seed)], [contents_of(x) for x in self.inputs])
-        return [distinct(in_full(g, x)) for g, x in zip(found, self.inputs, strict=True)]
+        return [distinct(instantiate_zeros(g, x)) for g, x in zip(found, self.inputs, strict=True)]
 
 
-def value_and_grad(fn: Any, args: Any, kwargs: Any, *, argnums: Argnums, has_aux: bool) -> Any:
-    run = _Recording(fn, args, kwargs, argnums, has_aux)
+def _record_call(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], argnums: Argnums, has_aux: bool
+) -> _Recording:
+    numbers = argnums if isinstance(argnums, tuple) else (argnums,)
+    if any(not -len(args) <= number < len(args) for number in numbers):
+        raise DTypeError(located(f"argnums is {argnums}, but the call has {len(args)} positional arguments"))
+    places = [number % len(args) for number in numbers]
+    if len(set(places)) < len(places):
+        raise InvalidArgumentError(located(f"argnums {argnums} names an argument twice"))
+    primals = tuple(args[place] for place in places) if isinstance(argnums, tuple) else args[argnums]
+    tape, inputs = Tape(), list[Tensor]()
+    watched: list[tuple[Any, Tensor]] = []
+
+    def watch(place: int, leaf: Any) -> Tensor | None:
+        if leaf is None:
+            return None
+        check_differentiable(leaf, f"argument {place}")
+        inputs.append(x := distinct(as_tensor(leaf)))
+        tape.track(contents_of(x))
+        watched.append((leaf, with_weak_type_of(leaf, x)))
+        return watched[-1][1]
+
+    given = list(args)
+    for place in places:
+        given[place] = map_leaves(functools.partial(watch, place), args[place])
+    with tape:
+        result, aux = split_aux(fn(*given, **kwargs), has_aux)
+        for leaf in present(result):
+            if not is_numeric(leaf):
+                raise DTypeError(located(f"cannot differentiate a result that holds a {type(leaf).__name__}"))
+        outputs = [distinct(as_tensor(leaf)) for leaf in present(result)]
+    for leaf, stand_in in watched:  # The function's writes to its arguments must reach the caller's tensors.
+        if stand_in._cell.version and isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
+            assign(leaf, stand_in)
+    return _Recording(tape, primals, inputs, result, outputs, aux)
+
+
+def value_and_grad(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, argnums: Argnums, has_aux: bool
+) -> Any:
+    run = _record_call(fn, args, kwargs, argnums, has_aux)
     if not is_numeric(run.result) or run.outputs[0].shape or run.outputs[0].dtype.kind != "f":
         found = run.outputs[0]._spec if is_numeric(run.result) else f"a {type(run.result).__name__}"
-        way_out = "Use has_aux=True for more results" if isinstance(run.result, tuple) else "Sum it, or use ff.jacobian"
-        raise TraceError(located(f"a gradient needs a real scalar result, but the function gives {found}. {way_out}"))
+        advice = "Use has_aux=True for more results" if isinstance(run.result, tuple) else "Sum it, or use ff.jacobian"
+        raise TraceError(located(f"a gradient needs a real scalar result, but the function gives {found}. {advice}"))
     (value,) = run.outputs
     gradients = refilled(run.primals, run.gradients(value))
     return (value, *run.aux) if has_aux else value, gradients
 
 
-def grad(fn: Any, args: Any, kwargs: Any, *, argnums: Argnums, has_aux: bool) -> Any:
+def grad(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, argnums: Argnums, has_aux: bool
+) -> Any:
     value, gradients = value_and_grad(fn, args, kwargs, argnums=argnums, has_aux=has_aux)
     return (gradients, value[1]) if has_aux else gradients
 
 
-def jvp(fn: Any, args: Any, _kwargs: Any, *, has_aux: bool) -> Any:
+def jvp(fn: Callable[..., Any], args: Sequence[Any], _kwargs: Mapping[str, Any], *, has_aux: bool) -> Any:
     primals, tangents = args
-    run = _Recording(fn, primals, {}, tuple(range(len(primals))), has_aux)
+    run = _record_call(fn, primals, {}, tuple(range(len(primals))), has_aux)
     given = present(leaves_like(tangents, primals, "the tangents", "the primals"))
     seeds = [(contents_of(x), like(t, x, "a tangent")) for x, t in zip(run.inputs, given, strict=True)]
-    found = push_forward(run.tape.steps, seeds, [traced_value(y) for y in run.outputs])
+    found = forward_pass(run.tape.steps, seeds, [traced_value(y) for y in run.outputs])
     results = [distinct(zeros_like(y) if t is None else t) for t, y in zip(found, run.outputs, strict=True)]
     return run.result, refilled(run.result, results), *run.aux
 
 
-def jacobian(fn: Any, args: Any, kwargs: Any, *, argnums: Argnums, has_aux: bool) -> Any:
-    run = _Recording(fn, args, kwargs, argnums, has_aux)
+def jacobian(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, argnums: Argnums, has_aux: bool
+) -> Any:
+    run = _record_call(fn, args, kwargs, argnums, has_aux)
 
     def rows_of(y: Tensor) -> Any:
         if y.dtype.kind != "f":
@@ -145,19 +165,23 @@ def jacobian(fn: Any, args: Any, kwargs: Any, *, argnums: Argnums, has_aux: bool
         places = as_tensor(np.arange(y.size))
 
         def row(place: Tensor) -> list[Tensor]:
-            # As a mask, so that an infinite slope in one row puts no NaN in the others.
+            # Seed with a mask rather than a one-hot vector, so an infinite slope in one row puts no NaN in the others.
             return run.gradients(y, (places == place).reshape(y.shape))
 
-        rows = zip(map_lanes(row, [Lanes(places, 0)], "a gradient"), run.inputs, strict=True)
-        return refilled(run.primals, [found.in_full(y.size).reshape(y.shape + x.shape).copy() for found, x in rows])
+        rows = zip(vmap_flat(row, [BatchedTensor(places, 0)], "a gradient"), run.inputs, strict=True)
+        return refilled(
+            run.primals, [found.with_batch_axis(y.size).reshape(y.shape + x.shape).copy() for found, x in rows]
+        )
 
     result = refilled(run.result, list(map(rows_of, run.outputs)))
     return (result, *run.aux) if has_aux else result
 
 
-def hessian(fn: Any, args: Any, kwargs: Any, *, argnums: Argnums, has_aux: bool) -> Any:
+def hessian(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, argnums: Argnums, has_aux: bool
+) -> Any:
     def first(*args: Any, **kwargs: Any) -> Any:
         return jacobian(fn, args, kwargs, argnums=argnums, has_aux=has_aux)
 
-    # Reverse mode twice, since a custom gradient has no forward mode.
+    # Use reverse mode twice, since a custom gradient has no forward mode.
     return jacobian(first, args, kwargs, argnums=argnums, has_aux=has_aux)

@@ -1,20 +1,20 @@
-"""Forward mode. A gradient rule is linear in its cotangent, so reverse mode over the rule gives the tangent."""
+"""Forward mode. A gradient rule is linear in its cotangent, so transposing it with reverse mode gives the JVP."""
 
 from collections.abc import Hashable, Sequence
 
 from fusedflow._base.locations import located
-from fusedflow._frontend.numpy.common import converted, stretched
+from fusedflow._frontend.numpy.common import broadcasted, converted
 from fusedflow._frontend.ops.rules import Cotangent
 from fusedflow._frontend.ops.shaping import SLICE
 from fusedflow._frontend.tracing.cells import Contents
 from fusedflow._frontend.tracing.tape import Step, Tape, is_inexact, key_of
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, contents_of, own_cell, traced_value
-from fusedflow._frontend.tracing.trace import charged_to, current_trace
+from fusedflow._frontend.tracing.trace import attributed_to, current_trace
 from fusedflow._frontend.transforms.reverse import (
+    apply_vjp_rule,
     check_has_rule,
     on_path,
     one_or_tuple,
-    pull,
     sweep,
     tensor_of,
     zeros_like,
@@ -23,21 +23,21 @@ from fusedflow._ir.graph import Node
 from fusedflow.errors import InvalidArgumentError, NoGradientError
 
 
-def push_forward(
+def forward_pass(
     steps: Sequence[Step], seeds: Sequence[tuple[Contents, Tensor]], targets: Sequence[Contents]
 ) -> list[Tensor | None]:
-    """The tangent of each target, given those of the sources in `seeds`. It runs only in a trace."""
+    """Returns the tangent of each target, given the tangents of the sources in `seeds`. It needs a current trace."""
     tangents: dict[Hashable, Tensor | None] = {key_of(source): tangent for source, tangent in seeds}
     for step in on_path(steps, [source for source, _ in seeds], targets):
         given = [tangents.get(key_of(x)) if on else None for x, on in zip(step.operands, step.active, strict=True)]
         if any(tangent is not None for tangent in given):
-            with charged_to(step.location, step.device):
-                tangents.update(zip(map(key_of, step.results), push(step, given), strict=True))
+            with attributed_to(step.location, step.device):
+                tangents.update(zip(map(key_of, step.results), apply_jvp_rule(step, given), strict=True))
     return [tangents.get(key_of(target)) for target in targets]
 
 
-def push(step: Step, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """The tangents of a step's results."""
+def apply_jvp_rule(step: Step, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Returns the tangents of one tape entry's results, from the op's JVP rule or its transposed gradient rule."""
     if step.op.jvp is None:
         return _transposed(step._replace(active=[tangent is not None for tangent in tangents]), tangents)
     operands, results = list(map(tensor_of, step.operands)), list(map(tensor_of, step.results))
@@ -48,7 +48,7 @@ def push(step: Step, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         message = f"the jvp of {step.op.name} must give one tangent for each of its {len(results)} results"
         raise InvalidArgumentError(located(f"{message}, but gave {len(parts)}", step.location))
     pairs = zip(parts, results, strict=True)
-    return [None if t is None else stretched(converted(as_tensor(t), y.dtype), y.shape) for t, y in pairs]
+    return [None if t is None else broadcasted(converted(as_tensor(t), y.dtype), y.shape) for t, y in pairs]
 
 
 def _transposed(step: Step, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -60,27 +60,28 @@ def _transposed(step: Step, tangents: Sequence[Tensor | None]) -> list[Tensor | 
     with Tape() as tape:
         for source in sources:
             tape.track(source)
-        cotangents = pull(step, [Cotangent(g) if is_inexact(g) else None for g in stand_ins])
+        cotangents = apply_vjp_rule(step, [Cotangent(g) if is_inexact(g) else None for g in stand_ins])
         seeds = [
             (contents_of(g.materialized()), Cotangent(t if g.region is None else apply(SLICE, t, region=g.region)))
             for g, t in zip(cotangents, tangents, strict=True)
             if g and t is not None
         ]
-    way_out = f"Give {step.op.name} a jvp= rule"
+    advice = f"Give {step.op.name} a jvp= rule"
     try:
         found = [g and g.materialized() for g in sweep(tape.steps, seeds, sources)]
     except NoGradientError as error:
         cause = str(error).partition(". ")[0]
-        message = f"forward mode has to differentiate the gradient of {step.op.name}, but {cause}. {way_out}"
+        message = f"forward mode has to differentiate the gradient of {step.op.name}, but {cause}. {advice}"
         raise NoGradientError(located(message, step.location)) from None
 
-    # The transpose of a linear rule does not depend on where it was taken, and loses nothing that does.
+    # If the rule is linear, its transpose is independent of the dummy cotangents. If no derivative came out at all, the
+    # rule's own result must be independent of them.
     dependent: set[Node] = {source.node for source in sources}
     for node in trace.nodes[first:]:
         if any(value.node in dependent for value in node.inputs):
             dependent.add(node)
     suspects = [traced_value(t) for t in found if t is not None] or [traced_value(tensor_of(g)) for g, _ in seeds]
     if any(value.node in dependent for value in suspects):
-        message = f"forward mode needs the gradient of {step.op.name} to be linear in g, and it is not. {way_out}"
+        message = f"forward mode needs the gradient of {step.op.name} to be linear in g, and it is not. {advice}"
         raise NoGradientError(located(message, step.location))
     return found

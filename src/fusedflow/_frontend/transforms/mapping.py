@@ -9,14 +9,14 @@ from fusedflow._base.locations import located
 from fusedflow._base.structure import as_container, leaves_of, paired_children, with_leaves
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, assign, distinct, is_numeric
 from fusedflow._frontend.tracing.trace import current_trace
-from fusedflow._frontend.transforms.batching import Lanes, map_lanes
+from fusedflow._frontend.transforms.batching import BatchedTensor, vmap_flat
 from fusedflow._frontend.transforms.reverse import tensor_of
 from fusedflow._ir.structural import IOTA
 from fusedflow.errors import InvalidArgumentError, ShapeError
 
 
 def _axis_of_each_leaf(axes: Any, value: Any, name: str) -> list[int | None]:
-    """`axes` is nested as `value` is, but may stop early."""
+    """Expands `axes`, which is a prefix of the structure of `value`, to one axis for each leaf."""
     if axes is None or (isinstance(axes, int | np.integer) and not isinstance(axes, bool)):
         return [None if axes is None else int(axes)] * len(leaves_of(value))
     if as_container(axes) is None:
@@ -69,12 +69,12 @@ def vmap(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, in_axes: 
         counts = [tensor_of(trace.variables_written.pop(counter)) for counter in counters]
         return [*counts, *(given[place] for place in written), *filter(is_numeric, leaves_of(result))]
 
-    operands = [Lanes(tensor, 0) for tensor in (apply(IOTA, size=size), *moved.values())]
-    outputs = iter(map_lanes(one_lane, operands, "a function under vmap"))
+    operands = [BatchedTensor(tensor, 0) for tensor in (apply(IOTA, size=size), *moved.values())]
+    outputs = iter(vmap_flat(one_lane, operands, "a function under vmap"))
     for counter in counters:
         counter.assign(next(outputs).tensor.max(initial=0))
     for place in written:
-        assign(moved[place], next(outputs).in_full(size))
+        assign(moved[place], next(outputs).with_batch_axis(size))
 
     def batched(leaf: Any, axis: int | None) -> Any:
         if not is_numeric(leaf):
@@ -84,7 +84,7 @@ def vmap(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, in_axes: 
             if lanes.axis is not None:
                 raise InvalidArgumentError(located("out_axes is None for a result that depends on a mapped argument"))
             return distinct(lanes.tensor) if isinstance(leaf, Tensor) else leaf
-        full: Any = lanes.in_full(size)
+        full: Any = lanes.with_batch_axis(size)
         _check_axis(axis, full.ndim, f"a result, which would have {full.ndim} axes")
         return np.moveaxis(full, 0, axis).copy("K")
 

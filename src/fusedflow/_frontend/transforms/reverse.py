@@ -1,4 +1,4 @@
-"""The reverse sweep, which `grad`, tapes and `gradients` share. It runs eagerly or traced, as any Tensor code does."""
+"""The backward pass that `grad`, tapes and `gradients` share. Like any Tensor code, it runs eagerly or traced."""
 
 from collections import defaultdict
 from collections.abc import Collection, Container, Hashable, Iterable, Sequence
@@ -8,7 +8,7 @@ from fusedflow._base.contexts import setting
 from fusedflow._base.devices import on_device
 from fusedflow._base.locations import located
 from fusedflow._base.walks import postorder
-from fusedflow._frontend.numpy.common import converted, reshaped, stretched
+from fusedflow._frontend.numpy.common import broadcasted, converted, reshaped
 from fusedflow._frontend.ops.reductions import SUM
 from fusedflow._frontend.ops.regions import whole
 from fusedflow._frontend.ops.rules import Cotangent, filled
@@ -17,7 +17,7 @@ from fusedflow._frontend.tracing.cells import Contents, Layout
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH
 from fusedflow._frontend.tracing.tape import Step, is_inexact, key_of
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, own_cell, wrap
-from fusedflow._frontend.tracing.trace import charged_to, current_trace
+from fusedflow._frontend.tracing.trace import attributed_to, current_trace
 from fusedflow._ir.graph import Value
 from fusedflow._ir.op import Elementwise
 from fusedflow._ir.spec import Shape
@@ -32,8 +32,8 @@ def zeros_like(x: Tensor) -> Tensor:
     return filled(x.shape, 0, x.dtype)
 
 
-def in_full(cotangent: Cotangent | None, x: Tensor) -> Any:
-    """The cotangent of `x` as a plain tensor, with its zeros."""
+def instantiate_zeros(cotangent: Cotangent | None, x: Tensor) -> Any:
+    """Returns the cotangent of `x` as a plain tensor, with its symbolic zeros filled in."""
     return cotangent.materialized() if cotangent else zeros_like(x)
 
 
@@ -42,7 +42,7 @@ def one_or_tuple(items: Sequence[Any]) -> Any:
 
 
 def steps_behind(values: Iterable[Contents]) -> list[Step]:
-    """Every traced op that `values` come from."""
+    """Tape entries for all the traced ops that `values` depend on, in topological order."""
     roots = [value.node for value in values if isinstance(value, Value)]
     return [Step.of(node) for node in postorder(roots, lambda node: [value.node for value in node.inputs])]
 
@@ -50,7 +50,7 @@ def steps_behind(values: Iterable[Contents]) -> list[Step]:
 def on_path(
     steps: Iterable[Step], sources: Iterable[Any], targets: Iterable[Any], stops: Container[Hashable] = ()
 ) -> list[Step]:
-    """The steps that lead from a source to a target, with only the operands that come from a source left active."""
+    """Keeps the entries on a path from a source to a target. Only operands that depend on a source stay active."""
     reached, onward = set(map(key_of, sources)), []
     for step in steps:
         narrowed = step.within(reached)
@@ -67,12 +67,12 @@ def on_path(
 
 def check_has_rule(step: Step) -> None:
     if step.op.gradient is None and step.op.pullback is None:
-        way_out = "Wrap its result in ff.stop_gradient, or give it one with gradient= or ff.custom_gradient"
-        raise NoGradientError(located(f"{step.op.name} has no gradient. {way_out}", step.location))
+        advice = "Wrap its result in ff.stop_gradient, or give it one with gradient= or ff.custom_gradient"
+        raise NoGradientError(located(f"{step.op.name} has no gradient. {advice}", step.location))
 
 
-class _Total:
-    """The sum of a value's cotangents so far. Those of slices wait, to be put together at once."""
+class _Accumulator:
+    """Accumulates the cotangents of one value. Those of slices are deferred, and combined by a single `embed`."""
 
     def __init__(self) -> None:
         self._dense: Cotangent | None = None
@@ -103,23 +103,23 @@ class _Total:
         return self._dense
 
 
-class _Totals:
-    """Each device sums its own share of a value's cotangent, so that only one array has to leave it."""
+class _PerDeviceAccumulator:
+    """Accumulates a value's cotangents separately on each device, so that each device transfers only one array."""
 
     def __init__(self) -> None:
-        self._shares: dict[str, _Total] = defaultdict(_Total)
+        self._shares: dict[str, _Accumulator] = defaultdict(_Accumulator)
 
     def add(self, new: Cotangent, device: str = "") -> None:
         self._shares[device].add(new)
 
     def of(self, contents: Contents) -> Cotangent | None:
-        total = _Total()
+        total = _Accumulator()
         for device, share in self._shares.items():
             with on_device(device):
                 part = share.of(contents)
             if part:
                 total.add(part)
-        self._shares = defaultdict(_Total, {"": total})
+        self._shares = defaultdict(_Accumulator, {"": total})
         return total.of(contents)
 
 
@@ -129,35 +129,38 @@ def sweep(
     sources: Sequence[Contents],
     stops: Container[Hashable] = (),
 ) -> list[Cotangent | None]:
-    """The cotangent of each source, given those of the targets in `seeds`. None if none reaches it."""
-    totals: dict[Hashable, _Totals] = defaultdict(_Totals)
+    """Returns the cotangent of each source, given those of the targets in `seeds`, or None if it is unconnected.
+
+    No cotangent flows through a value whose key is in `stops`.
+    """
+    totals: dict[Hashable, _PerDeviceAccumulator] = defaultdict(_PerDeviceAccumulator)
     kept = set(map(key_of, sources))
     with setting(DEFAULT_GRAPH, None):
         for target, seed in seeds:
             totals[key_of(target)].add(seed)
         for step in reversed(on_path(steps, sources, [target for target, _ in seeds], stops)):
-            with charged_to(step.location, step.device):
+            with attributed_to(step.location, step.device):
                 incoming = [None if key_of(y) in stops else totals[key_of(y)].of(y) for y in step.results]
                 for key in set(map(key_of, step.results)) - kept:
                     totals.pop(key, None)
                 if any(incoming):
-                    for operand, cotangent in zip(step.operands, pull(step, incoming), strict=True):
+                    for operand, cotangent in zip(step.operands, apply_vjp_rule(step, incoming), strict=True):
                         if cotangent:
                             totals[key_of(operand)].add(cotangent, step.device)
         return [totals[key_of(source)].of(source) for source in sources]
 
 
-def pull(step: Step, incoming: Sequence[Cotangent | None]) -> list[Cotangent | None]:
-    """The cotangents of a step's active operands."""
+def apply_vjp_rule(step: Step, incoming: Sequence[Cotangent | None]) -> list[Cotangent | None]:
+    """Applies the op's gradient rule to `incoming`, and returns the cotangents of the entry's active operands."""
     check_has_rule(step)
     op, operands, results = step.op, list(map(tensor_of, step.operands)), list(map(tensor_of, step.results))
 
     def active_part(given: Any, is_mask: bool = False) -> list[Cotangent | None]:
-        parts = conformed(op.name, given, operands, is_mask)
+        parts = conform_cotangents(op.name, given, operands, is_mask)
         return [part if active else None for part, active in zip(parts, step.active, strict=True)]
 
     def run_rule(*given: Tensor, is_mask: bool = False) -> list[Cotangent | None]:
-        # A cotangent may be shared, and a rule may write to what it is given.
+        # Pass copies, since a cotangent may be shared and a rule may write to its arguments.
         arguments = [one_or_tuple(list(map(own_cell, given))), one_or_tuple(results), *operands]
         rules: Any = op.gradient
         if callable(rules):
@@ -169,18 +172,20 @@ def pull(step: Step, incoming: Sequence[Cotangent | None]) -> list[Cotangent | N
         return active_part(op.pullback(incoming, results, operands, step.active, **step.attrs))
     first = incoming[0]
     if first and first.live is not None and isinstance(op.kind, Elementwise):
-        # Whatever the rule makes of the dead elements is never used, NaN included.
+        # The mask passes through, so anything that the rule computes for masked-out elements, even NaN, is discarded.
         parts = run_rule(first.values)
         return [p and p._replace(live=first.live if p.live is None else p.live & first.live) for p in parts]
-    parts = run_rule(*(in_full(g, y) for g, y in zip(incoming, results, strict=True)))
+    parts = run_rule(*(instantiate_zeros(g, y) for g, y in zip(incoming, results, strict=True)))
     if first and first.live is not None and op.linear:
         masks = run_rule(first.live, is_mask=True)
         return [part and mask and part._replace(live=mask.values) for part, mask in zip(parts, masks, strict=True)]
     return parts
 
 
-def conformed(name: str, given: Any, operands: Sequence[Tensor], is_mask: bool = False) -> list[Cotangent | None]:
-    """What a rule returned, as one cotangent of the right shape and dtype for each operand, or None."""
+def conform_cotangents(
+    name: str, given: Any, operands: Sequence[Tensor], is_mask: bool = False
+) -> list[Cotangent | None]:
+    """Normalizes a rule's result to one cotangent, or None, for each operand, with that operand's shape and dtype."""
     parts = given if type(given) in (tuple, list) else [given]
     if len(parts) != len(operands):
         message = f"the gradient of {name} must give one result for each of its {len(operands)} inputs"
@@ -190,17 +195,18 @@ def conformed(name: str, given: Any, operands: Sequence[Tensor], is_mask: bool =
         cotangent = part if isinstance(part, Cotangent) else Cotangent(as_tensor(part))
         if cotangent.region is not None:
             return cotangent
-        values = _summed_to(cotangent.values, operand.shape, name)
+        values = _unbroadcast(cotangent.values, operand.shape, name)
         return Cotangent(values if is_mask else converted(values, operand.dtype), cotangent.live)
 
     return [None if part is None else fitted(part, operand) for part, operand in zip(parts, operands, strict=True)]
 
 
-def _summed_to(x: Tensor, shape: Shape, name: str) -> Tensor:
+def _unbroadcast(x: Tensor, shape: Shape, name: str) -> Tensor:
+    """Undoes broadcasting, by summing `x` down to `shape`. A scalar is broadcast up to it instead."""
     if x.shape == shape:
         return x
     if not x.ndim:
-        return stretched(x, shape)
+        return broadcasted(x, shape)
     padded = (1,) * (x.ndim - len(shape)) + shape
     if len(padded) != x.ndim or any(want not in (1, have) for want, have in zip(padded, x.shape, strict=True)):
         raise ShapeError(located(f"the gradient of {name} gave shape {x.shape} for an input of shape {shape}"))
