@@ -33,7 +33,7 @@ METHODS = {"reduce": "`ufunc.reduce` and `ufunc.outer`", "accumulate": "`ufunc.a
 
 
 def page():
-    table = numpy_functions(registry.offered_by(ops))
+    table = numpy_functions(registry.ops_of_plugin(ops))
     ufuncs = [function for function in table if isinstance(function, np.ufunc)]
     methods = [function for function in table if isinstance(getattr(function, "__self__", None), np.ufunc)]
     others = [function for function in table if function not in (*ufuncs, *methods)]

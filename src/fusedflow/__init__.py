@@ -88,7 +88,7 @@ from fusedflow._jit.transformed import custom_gradient, grad, hessian, jacobian,
 
 __version__ = "0.1.0"
 
-registry.add(registry.offered_by(ops))
+registry.register_ops(registry.ops_of_plugin(ops))
 _NUMPY_FUNCTIONS.update(_numpy_functions(registry.OPS.values()))
 _LATE.call_unlisted, _LATE.run_on_device, _LATE.borrow_gpu_array = _plugin_or_numpy, _run_op, _borrow
 

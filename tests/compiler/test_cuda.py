@@ -97,7 +97,7 @@ def test_without_a_driver_or_the_extra(monkeypatch):
     )
     assert "CUDA found no usable NVIDIA driver and card" in printed
     monkeypatch.setattr(gpus, "find_spec", lambda _: None)
-    monkeypatch.setattr(gpus, "census", gpus.census.__wrapped__)
+    monkeypatch.setattr(gpus, "detect_gpus", gpus.detect_gpus.__wrapped__)
     with pytest.raises(ff.errors.MissingExtraError, match=r'pip install "\.\[cuda\]"'):
         ff.function(np.sin, device="GPU:0")(1.0)
 

@@ -20,7 +20,7 @@ X = np.arange(20.0)
 
 
 def node(op, *inputs, control=(), device="", **attrs):
-    op = registry.lookup(op) if isinstance(op, str) else op
+    op = registry.get_op(op) if isinstance(op, str) else op
     return make_node(op, [Value(source) for source in inputs], attrs, user_location(), control, device)
 
 
@@ -56,7 +56,7 @@ def test_devices_keep_nodes_apart(x):
 
 def test_an_opaque_op_may_have_several_results(x):
     both = node(Op("both", lambda x: (x, x[::-1]), lambda x: (x, x)), x)
-    difference = make_node(registry.lookup("subtract"), both.results, {}, both.location)
+    difference = make_node(registry.get_op("subtract"), both.results, {}, both.location)
     result, same = compile_graph(graph_of(x, difference, both), [(1,)])(1, X)
     assert_same([result, same], [X - X[::-1], X])
     assert not np.shares_memory(same, X)
@@ -67,7 +67,7 @@ def test_deep_graphs_pickle_and_compile_without_recursion(x):
     for _ in range(5001):
         last = node("negative", last)
     graph = pickle.loads(pickle.dumps(graph_of(x, last)))
-    assert graph.nodes[-1].op is registry.lookup("negative")
+    assert graph.nodes[-1].op is registry.get_op("negative")
     assert_same(compile_graph(graph, [(1,)])(1, X), [-X])
 
 

@@ -9,7 +9,7 @@ import pytest
 from fusedflow._base.locations import user_location
 from fusedflow._base.walks import postorder
 from fusedflow._frontend import registry
-from fusedflow._frontend.control.repeating import WHILE
+from fusedflow._frontend.control.while_op import WHILE
 from fusedflow._ir import debug
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.op import Gather, Op, Overwrite, Reduction, View
@@ -18,7 +18,7 @@ from fusedflow._ir.spec import Spec
 
 
 def node(op, *inputs, control=(), device="", **attrs):
-    op = registry.lookup(op) if isinstance(op, str) else op
+    op = registry.get_op(op) if isinstance(op, str) else op
     return make_node(op, [Value(source) for source in inputs], attrs, user_location(), control, device)
 
 

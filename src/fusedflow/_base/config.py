@@ -27,7 +27,7 @@ class Options:
     max_nodes: int = 500_000
 
 
-def switch(value: object, label: str) -> bool:
+def parse_bool(value: object, label: str) -> bool:
     if (found := _BOOLEANS.get(str(value).strip().lower())) is None:
         raise InvalidArgumentError(f"{label} must be true or false, not {value!r}")
     return found
@@ -40,7 +40,7 @@ def _checked(name: str, value: object, label: str) -> object:
             return Path(value).expanduser().absolute()
         expected = "a path"
     elif name in ("jit", "check_nans"):
-        return switch(value, label)
+        return parse_bool(value, label)
     else:
         if isinstance(value, str | Integral) and str(value).strip().isdecimal() and int(value) > 0:
             return int(value)
@@ -60,7 +60,7 @@ _OPTIONS = ContextVar("fusedflow_options", default=_from_environment())  # noqa:
 current_options = _OPTIONS.get
 
 
-def using(chosen: Options) -> AbstractContextManager[Options]:
+def using_options(chosen: Options) -> AbstractContextManager[Options]:
     return setting(_OPTIONS, chosen)
 
 
@@ -91,5 +91,5 @@ def options(
     """
     given = {"threads": threads, "cache_dir": cache_dir, "jit": jit, "check_nans": check_nans, "max_nodes": max_nodes}
     changes = {name: _checked(name, value, name) for name, value in given.items() if value is not None}
-    with using(replace(_OPTIONS.get(), **changes)) as changed:  # type: ignore[arg-type]
+    with using_options(replace(_OPTIONS.get(), **changes)) as changed:  # type: ignore[arg-type]
         yield changed

@@ -95,14 +95,14 @@ class DeviceSpec:
 
 ANYWHERE = DeviceSpec()
 LOCAL_CPU = DeviceSpec("localhost", 0, 0, "CPU", 0)
-HERE = str(LOCAL_CPU)
+LOCAL_CPU_NAME = str(LOCAL_CPU)
 
 _REQUESTED = ContextVar("fusedflow_device", default=ANYWHERE)
 requested_device = _REQUESTED.get
 #: The cluster whose tasks ops may be placed on.
 CLUSTER: ContextVar[Any] = ContextVar("fusedflow_cluster", default=None)
 #: If true, placement assumes that a GPU exists, so that a GPU plan can be explained on a machine without one.
-IMAGINES_GPU = ContextVar("fusedflow_imagines_gpu", default=False)
+ASSUME_GPU = ContextVar("fusedflow_imagines_gpu", default=False)
 
 _parsed, _name_of = functools.lru_cache(1024)(DeviceSpec.from_string), functools.lru_cache(1024)(DeviceSpec.to_string)
 
@@ -148,7 +148,7 @@ def on_device(device: str) -> AbstractContextManager[object]:
 
 
 def _available_devices(with_gpus: bool) -> list[DeviceSpec]:
-    count, cluster = max(gpus.census()[0], IMAGINES_GPU.get()) if with_gpus else 0, CLUSTER.get()
+    count, cluster = max(gpus.detect_gpus()[0], ASSUME_GPU.get()) if with_gpus else 0, CLUSTER.get()
     local_gpus = (LOCAL_CPU.replace(device_type="GPU", device_index=index) for index in range(count))
     return [LOCAL_CPU, *local_gpus, *(cluster._devices if cluster else ())]
 
@@ -177,7 +177,7 @@ def _task_of(request: DeviceSpec) -> DeviceSpec:
     return request.replace(device_type=None, device_index=None)
 
 
-def nearest(request: DeviceSpec, neighbour: str = HERE) -> str:
+def nearest_device(request: DeviceSpec, neighbour: str = LOCAL_CPU_NAME) -> str:
     """The available device that best matches `request`, preferring `neighbour` if several do.
 
     If none matches in full, it tries the request's task alone, then its device alone, and then the local CPU.
@@ -203,7 +203,7 @@ class Placer:
                     request,
                     location,
                 )
-        return nearest(request)
+        return nearest_device(request)
 
     def _report_missing(self, problem: str, request: DeviceSpec, location: Location | None) -> None:
         if self._is_soft:
@@ -213,6 +213,6 @@ class Placer:
             return
         if request.device_type == "GPU" and _find(_task_of(request)) == LOCAL_CPU:
             gpus.check_extra()
-            if reason := gpus.census()[1]:
+            if reason := gpus.detect_gpus()[1]:
                 problem += f". {reason}"
         raise InvalidArgumentError(located(problem, location))

@@ -25,7 +25,7 @@ def check_extra() -> None:
 
 
 @functools.cache
-def census() -> tuple[int, str]:
+def detect_gpus() -> tuple[int, str]:
     """Returns the number of GPUs and, if that is zero, the reason."""
     if IS_SIMULATED:
         return 1, ""
@@ -39,7 +39,7 @@ def census() -> tuple[int, str]:
         return 0, f"CUDA found no usable NVIDIA driver and card ({error})"
 
 
-def holds(value: Any) -> bool:
+def is_gpu_array(value: Any) -> bool:
     """Whether `value` is an array in a GPU's memory."""
     try:
         return hasattr(type(value), "__dlpack_device__") and value.__dlpack_device__()[0] in _CUDA_MEMORY

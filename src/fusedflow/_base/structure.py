@@ -82,7 +82,7 @@ def _instance(value: Any, kind: Any) -> Container | None:
     return Container((kind, _typed(keys), names, limit), [*items, *(getattr(value, n) for n in names)], rebuild, labels)
 
 
-def deeper(depth: int) -> int:
+def next_depth(depth: int) -> int:
     if depth >= _MAX_DEPTH:
         raise TraceError(located(f"a structure contains itself, or is nested too deeply (over {_MAX_DEPTH} levels)"))
     return depth + 1
@@ -92,7 +92,9 @@ def map_leaves(function: Callable[[Any], Any], value: Any, leaf_type: type | tup
     container = None if isinstance(value, leaf_type) else as_container(value)
     if container is None:
         return function(value)
-    return container.rebuild([map_leaves(function, child, leaf_type, deeper(depth)) for child in container.children])
+    return container.rebuild(
+        [map_leaves(function, child, leaf_type, next_depth(depth)) for child in container.children]
+    )
 
 
 Builder = Callable[[Sequence[Any]], Any]
@@ -118,7 +120,7 @@ def leaves_of(value: Any, leaf_type: type | tuple[()] = (), depth: int = 0) -> l
     container = None if isinstance(value, leaf_type) else as_container(value)
     if container is None:
         return [value]
-    return [leaf for child in container.children for leaf in leaves_of(child, leaf_type, deeper(depth))]
+    return [leaf for child in container.children for leaf in leaves_of(child, leaf_type, next_depth(depth))]
 
 
 def with_leaves(value: Any, leaves: Iterable[Any]) -> Any:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusedflow._base.devices import gpu_index, is_local
-from fusedflow._compiler.passes.partitioning import Part
+from fusedflow._compiler.passes.partitioning import Partition
 from fusedflow._compiler.pipeline import Compilation, run_stages
-from fusedflow._compiler.placed import Placed
+from fusedflow._compiler.placed import PartitionedGraph
 from fusedflow._compiler.runtime.scheduler import Plan
 from fusedflow._ir.graph import DataflowGraph, Value
 from fusedflow._ir.resident import Resident, on_host
@@ -34,7 +34,7 @@ def compile_partition(graph: DataflowGraph, device: str, strides: Sequence[Shape
     return run_stages(graph, strides, {}, is_optimized=True, loops_in_kernels=gpu_index(device) is None)
 
 
-class PartPlan:
+class PartitionPlan:
     """Runs one partition. Other partitions decide its operands' strides, so it is compiled when it first sees them."""
 
     def __init__(self, graph: DataflowGraph, device: str, fastmath: bool) -> None:
@@ -56,10 +56,10 @@ class PartPlan:
         return make_gpu_plan(compilation.program, driver_of(index), self._fastmath)
 
 
-class Values:
+class ValueStore:
     """The values that one run has computed so far. Each is transferred to a device at most once."""
 
-    def __init__(self, placed: Placed, inputs: Sequence[Any]) -> None:
+    def __init__(self, placed: PartitionedGraph, inputs: Sequence[Any]) -> None:
         self._returned: dict[int, Any] = {}
         self.made: dict[Value, Any] = dict(zip(placed.inputs, inputs, strict=True))
         self._copies: dict[Value, dict[str, Any]] = {}
@@ -86,18 +86,18 @@ class Values:
 class LocalPlan:
     """Runs a graph whose partitions are all on this machine, one after another."""
 
-    def __init__(self, placed: Placed, fastmath: bool) -> None:
+    def __init__(self, placed: PartitionedGraph, fastmath: bool) -> None:
         self._placed = placed
-        self._plans = {p: PartPlan(p.graph, p.device, fastmath) for p in placed.parts if is_local(p.device)}
+        self._plans = {p: PartitionPlan(p.graph, p.device, fastmath) for p in placed.parts if is_local(p.device)}
         last_use = {value: part for part in placed.parts for value in part.sources if value not in placed.outputs}
         self._dead = {part: [value for value in part.sources if last_use.get(value) is part] for part in placed.parts}
 
-    def _run(self, part: Part, values: Values, threads: int) -> None:
+    def _run(self, part: Partition, values: ValueStore, threads: int) -> None:
         operands = [values.on(source, part.device) for source in part.sources]
         values.made.update(zip(part.results, self._plans[part](threads, *operands), strict=True))
 
     def __call__(self, threads: int, *inputs: Any) -> Sequence[Any]:
-        values = Values(self._placed, inputs)
+        values = ValueStore(self._placed, inputs)
         for part in self._placed.parts:
             self._run(part, values, threads)
             values.release(self._dead[part])

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fusedflow._base.devices import HERE, is_local
-from fusedflow._compiler.passes.partitioning import Part, partition
+from fusedflow._base.devices import LOCAL_CPU_NAME, is_local
+from fusedflow._compiler.passes.partitioning import Partition, partition
 from fusedflow._compiler.passes.placement import copy_aliased_outputs, fall_back_to_cpu, with_dense_constants
 from fusedflow._compiler.pipeline import optimize
 from fusedflow._ir.debug import check_graph
@@ -16,11 +16,11 @@ STAYS, STAYS_IF_LOCAL = "", "local"
 
 
 @dataclass(frozen=True)
-class Placed:
+class PartitionedGraph:
     inputs: Sequence[Value]
     #: The device of each input.
     homes: Sequence[str]
-    parts: Sequence[Part]
+    parts: Sequence[Partition]
     outputs: Sequence[Value]
     #: The device of each output.
     destinations: Sequence[str]
@@ -33,7 +33,7 @@ class Placed:
         return {*self.homes, *(part.device for part in self.parts), *self.destinations}
 
 
-def divide(graph: DataflowGraph, homes: Sequence[str], requests: Sequence[str]) -> Placed:
+def optimize_and_partition(graph: DataflowGraph, homes: Sequence[str], requests: Sequence[str]) -> PartitionedGraph:
     """Optimizes and partitions a graph whose nodes have been placed.
 
     `homes` gives the device of each input, and `requests` the destination of each output.
@@ -41,11 +41,11 @@ def divide(graph: DataflowGraph, homes: Sequence[str], requests: Sequence[str]) 
     home = dict(zip(graph.inputs, homes, strict=True))
 
     def destination(value: Value, request: str) -> str:
-        origin = home.get(value.node, value.node.device) or HERE
+        origin = home.get(value.node, value.node.device) or LOCAL_CPU_NAME
         return (
             origin
             if request == STAYS
-            else (origin if is_local(origin) else HERE)
+            else (origin if is_local(origin) else LOCAL_CPU_NAME)
             if request == STAYS_IF_LOCAL
             else request
         )
@@ -59,4 +59,6 @@ def divide(graph: DataflowGraph, homes: Sequence[str], requests: Sequence[str]) 
     parts = partition(graph)
     for number, part in enumerate(parts):
         check_graph(f"partitioning (partition {number}, on {part.device})", part.graph)
-    return Placed(list(map(Value, graph.inputs)), homes, parts, graph.outputs, destinations, removed, cpu_fallbacks)
+    return PartitionedGraph(
+        list(map(Value, graph.inputs)), homes, parts, graph.outputs, destinations, removed, cpu_fallbacks
+    )

@@ -16,8 +16,8 @@ from fusedflow._frontend.numpy.common import (
     broadcast_together,
     common_shape,
     converted,
-    required,
-    shaped_like,
+    dummy_array,
+    with_check,
 )
 from fusedflow._frontend.ops.indexing import positions
 from fusedflow._frontend.ops.random import BELOW, PHILOX
@@ -70,7 +70,7 @@ def _shape(size: Any, *parameters: Any) -> Shape:
     if size is None:
         return common_shape(shapes)
     with numpy_errors():
-        shape: Shape = shaped_like(size).shape
+        shape: Shape = dummy_array(size).shape
     if common_shape([shape, *shapes]) != shape:
         raise ShapeError(located(f"parameters of shapes {shapes} do not fit a draw of size {shape}"))
     return shape
@@ -142,7 +142,7 @@ class Generator(Stateful):
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
         """Draws floats uniformly from [low, high). Gradients pass to `low` and `high`."""
         low, high = (converted(bound, np.dtype(float)) for bound in (low, high))
-        width = required(high - low, ~(high < low), InvalidArgumentError, "uniform needs low <= high")
+        width = with_check(high - low, ~(high < low), InvalidArgumentError, "uniform needs low <= high")
         return low + width * self.random(_shape(size, low, high))
 
     @_CompiledDraw
@@ -162,7 +162,7 @@ class Generator(Stateful):
     def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
         """Draws from the normal distribution with mean `loc` and standard deviation `scale`. Gradients pass to both."""
         scale = converted(scale, np.dtype(float))
-        scale = required(scale, ~(scale < 0), InvalidArgumentError, "the scale of a normal cannot be negative")
+        scale = with_check(scale, ~(scale < 0), InvalidArgumentError, "the scale of a normal cannot be negative")
         return as_tensor(loc) + scale * self.standard_normal(_shape(size, loc, scale))
 
     @_CompiledDraw
@@ -180,7 +180,9 @@ class Generator(Stateful):
         for bound in bounds:
             is_valid &= bound.astype(dtype) == bound
         first, last = (bound.astype(_WORD) for bound in bounds)
-        span = required(last - first + 1, is_valid, InvalidArgumentError, f"integers needs low < high, within {dtype}")
+        span = with_check(
+            last - first + 1, is_valid, InvalidArgumentError, f"integers needs low < high, within {dtype}"
+        )
         words = self._words(_shape(size, *bounds))
         drawn = np.where(span == 0, words[0], apply(BELOW, *broadcast_together([*words, span])))
         return (first + drawn).astype(dtype)
@@ -213,7 +215,7 @@ class Generator(Stateful):
             raise ShapeError(located(f"p has shape {p.shape}, but there are {count} things to choose from"))
         tolerance, p = np.finfo(np.result_type(p.dtype, np.float32)).eps ** 0.5, p.astype(float)
         is_valid = (p >= 0).all() & (abs(p.sum() - 1) <= tolerance) & ((p > 0).sum() >= (1 if replace else wanted))
-        p = required(p, is_valid, InvalidArgumentError, "p must sum to 1, with none negative and enough above 0")
+        p = with_check(p, is_valid, InvalidArgumentError, "p must sum to 1, with none negative and enough above 0")
         if replace:
             totals = np.cumsum(p)
             return np.searchsorted(totals / totals[-1], self.random(wanted), "right")

@@ -24,7 +24,7 @@ _ops: dict[str, Any] = {}
 OPS = MappingProxyType(_ops)
 
 
-def offered_by(plugin: object) -> list[Any]:
+def ops_of_plugin(plugin: object) -> list[Any]:
     # Each plugin gets its own manager, so that a broken plugin cannot affect the others.
     manager = pluggy.PluginManager("fusedflow")
     manager.add_hookspecs(_Hooks)
@@ -37,7 +37,7 @@ def offered_by(plugin: object) -> list[Any]:
     return offered
 
 
-def add(ops: Iterable[Any]) -> None:
+def register_ops(ops: Iterable[Any]) -> None:
     """Registers the ops atomically: if any name is taken, none is registered."""
     known = dict(_ops)
     for op in ops:
@@ -46,16 +46,16 @@ def add(ops: Iterable[Any]) -> None:
     _ops.update(known)
 
 
-def remove(name: str) -> None:
+def unregister_op(name: str) -> None:
     del _ops[name]
 
 
-def lookup(name: str) -> Any:
+def get_op(name: str) -> Any:
     return _ops[name]
 
 
 def _pickle_by_name(op: Op) -> Any:
-    return (lookup, (op.name,)) if _ops.get(op.name) is op else op.__reduce_ex__(2)
+    return (get_op, (op.name,)) if _ops.get(op.name) is op else op.__reduce_ex__(2)
 
 
 copyreg.pickle(Op, _pickle_by_name)

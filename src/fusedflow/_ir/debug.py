@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import ParamSpec
 
-from fusedflow._base.config import switch
+from fusedflow._base.config import parse_bool
 from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.listing import list_statements
 from fusedflow._ir.printing import format_graph
@@ -18,7 +18,7 @@ from fusedflow._ir.verify_statements import statement_violations
 
 P = ParamSpec("P")
 
-VERIFY, DUMP = (switch(os.environ.get(name) or False, name) for name in ("FUSEDFLOW_VERIFY", "FUSEDFLOW_DUMP"))
+VERIFY, DUMP = (parse_bool(os.environ.get(name) or False, name) for name in ("FUSEDFLOW_VERIFY", "FUSEDFLOW_DUMP"))
 _MOST_REPORTED = 10
 
 

@@ -12,13 +12,13 @@ from fusedflow._ir.statements import (
     Barrier,
     For,
     If,
-    Interleave,
+    InterleavedStore,
     Let,
     Memory,
     Prefetch,
+    PrefetchAhead,
     Statement,
     Store,
-    Sweep,
     While,
     operands_of,
 )
@@ -72,13 +72,13 @@ class _Printer:
                 self._add(f"{self._names.setdefault(variable, f'v{len(self.lines)}')}{declaration} = {source}")
             case Store(memory, index, value, streams):
                 self._add(f"{self._element(memory, index)} = {name(value)}{self._streaming(streams)}")
-            case Interleave(memory, index, values, streams):
+            case InterleavedStore(memory, index, values, streams):
                 self._add(
                     f"{self._element(memory, index)}, ... = {', '.join(map(name, values))}{self._streaming(streams)}"
                 )
             case Prefetch(memory, index):
                 self._add(f"prefetch {self._element(memory, index)}")
-            case Sweep(memory, cursor, share):
+            case PrefetchAhead(memory, cursor, share):
                 self._add(f"prefetch {share} a lane from {self._element(memory, cursor.value)}, and advance")
             case If(condition, body):
                 self._block(f"if {name(condition)}:", body)

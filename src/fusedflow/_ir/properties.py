@@ -66,7 +66,7 @@ def bodies(node: Node) -> dict[str, DataflowGraph]:
     return {name: attribute for name, attribute in node.attrs.items() if isinstance(attribute, DataflowGraph)}
 
 
-def versions(value: Value) -> Iterator[Value]:
+def alias_chain(value: Value) -> Iterator[Value]:
     """Yields `value`, and then each earlier value whose buffer it could reuse by updating it in place."""
     yield value
     while value.node.op.marker or isinstance(value.node.op.kind, Overwrite | Loop):

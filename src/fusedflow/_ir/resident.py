@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fusedflow._base.devices import HERE
+from fusedflow._base.devices import LOCAL_CPU_NAME
 from fusedflow._ir.spec import Array, DType, Shape, dense_strides, is_dense
 
 
@@ -51,4 +51,4 @@ def on_host(value: Any) -> Any:
 
 def home_of(value: Any) -> str:
     """Returns the name of the device that holds `value`."""
-    return value.device if isinstance(value, Resident) else HERE
+    return value.device if isinstance(value, Resident) else LOCAL_CPU_NAME

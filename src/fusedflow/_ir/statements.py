@@ -72,7 +72,7 @@ class Store:
 
 
 @dataclass(slots=True)
-class Interleave:
+class InterleavedStore:
     """Stores its values at `index`, `index + 1` and so on. In a vector loop, that interleaves their lanes."""
 
     memory: Memory
@@ -102,7 +102,7 @@ class Prefetch:
 
 
 @dataclass(slots=True)
-class Sweep:
+class PrefetchAhead:
     """Prefetches `share` elements for each lane, starting at `cursor`, and moves the cursor past them."""
 
     memory: Memory
@@ -146,7 +146,9 @@ class While:
     work: Expr
 
 
-Statement: TypeAlias = Let | Assign | Store | Interleave | AtomicAdd | Barrier | Prefetch | Sweep | If | For | While
+Statement: TypeAlias = (
+    Let | Assign | Store | InterleavedStore | AtomicAdd | Barrier | Prefetch | PrefetchAhead | If | For | While
+)
 Block = list[Statement]
 
 
@@ -166,7 +168,7 @@ def operands_of(expr: Expr) -> Sequence[Expr]:
     return (*expr.args, expr.payload.offset) if expr.op == "load" and expr.payload.offset is not None else expr.args
 
 
-def gathered(expr: Expr) -> Expr:
+def lower_gather(expr: Expr) -> Expr:
     """Turns a nest's `gather` into a single load. Its `read` operand must already have been rewritten to a load."""
     if expr.op != "gather":
         return expr

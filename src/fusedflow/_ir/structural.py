@@ -69,7 +69,7 @@ UNSET = Op("unset", lambda *, spec: np.zeros(*spec), lambda *, spec: spec)
 OPS = (PARAMETER, CONSTANT, IOTA, UNSET, IDENTITY, STOP_GRADIENT, READ, COPY, BROADCAST)
 
 
-def under_views(value: Value) -> Value:
+def view_base(value: Value) -> Value:
     """Returns the value that `value` is a view of, through any number of views, or `value` itself."""
     while isinstance(value.node.op.kind, View):
         value = value.node.inputs[0]
@@ -78,7 +78,7 @@ def under_views(value: Value) -> Value:
 
 def uniform_constant(value: Value) -> Array | None:
     """If `value` is one constant repeated, returns that constant as a 0-d array."""
-    source = under_views(value)
+    source = view_base(value)
     if source.node.op is CONSTANT and source.spec.size == 1:
         constant: Array = np.asarray(source.node.attrs["value"]).reshape(())
         return constant

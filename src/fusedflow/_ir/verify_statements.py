@@ -11,14 +11,14 @@ from fusedflow._ir.statements import (
     Barrier,
     For,
     If,
-    Interleave,
+    InterleavedStore,
     Let,
     Local,
     Memory,
     Prefetch,
+    PrefetchAhead,
     Statement,
     Store,
-    Sweep,
     While,
     operands_of,
 )
@@ -70,13 +70,13 @@ class _Verifier:
                 self._scope[variable] = None
             case Store(memory, index, value, streams):
                 self._store(memory, index, [value], streams)
-            case Interleave(memory, index, values, streams):
+            case InterleavedStore(memory, index, values, streams):
                 self._store(memory, index, values, streams)
             case AtomicAdd(memory, index, value):
                 self._store(memory, index, [value], None)
             case Prefetch(memory, index):
                 self._evaluate(memory[index])
-            case Sweep(memory, cursor):
+            case PrefetchAhead(memory, cursor):
                 self._evaluate(memory[cursor.value])
             case If(condition, body):
                 self._expect(condition, BOOL, "the condition")

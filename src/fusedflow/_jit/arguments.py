@@ -61,7 +61,7 @@ def belong_to_graph(args: Any, kwargs: Any) -> bool:
 
 
 def hold_tensors(args: Any, kwargs: Any) -> bool:
-    return any(isinstance(leaf, Tensor) or gpus.holds(leaf) for leaf in _first_leaves((args, kwargs)))
+    return any(isinstance(leaf, Tensor) or gpus.is_gpu_array(leaf) for leaf in _first_leaves((args, kwargs)))
 
 
 def without_tensors(result: Any, args: Any, kwargs: Any) -> Any:

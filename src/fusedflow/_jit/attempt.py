@@ -23,7 +23,7 @@ from fusedflow._frontend.capture.values import RaisedError, UnknownValueError, U
 from fusedflow._frontend.tracing.tensor import Tensor, traced_value
 from fusedflow._frontend.tracing.trace import Trace, current_trace, tracing
 from fusedflow._ir.graph import Value
-from fusedflow._ir.properties import versions
+from fusedflow._ir.properties import alias_chain
 from fusedflow._ir.spec import FUSED_DTYPES
 from fusedflow._jit.costs import capture_time, checks_follow_writes, saving
 from fusedflow._jit.overlap import are_apart, offsets, overlaps_itself, spanning, windows_for
@@ -163,7 +163,7 @@ def _finish(found: Attempt, outcome: Outcome) -> None:
 
 def _is_partial_copy(input: Input, capture: Capture) -> bool:
     """Whether all of an array would be copied back after a write to a part. That would undo other processes' writes."""
-    *updates, oldest = versions(traced_value(input.tensor))
+    *updates, oldest = alias_chain(traced_value(input.tensor))
     if oldest != input.parameter or not isinstance(capture.prologue[input.symbol], np.ndarray):
         return False
     return bool(updates) and (input.tensor.dtype not in FUSED_DTYPES or checks_follow_writes(capture))

@@ -12,8 +12,8 @@ from fusedflow._frontend.ops.effects import ASSERT
 from fusedflow._frontend.ops.indexing import CHECKED_INDEX
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.op import Gather, Overwrite, View
-from fusedflow._ir.properties import may_fail, versions
-from fusedflow._ir.structural import BARRIER, BROADCAST, under_views
+from fusedflow._ir.properties import alias_chain, may_fail
+from fusedflow._ir.structural import BARRIER, BROADCAST, view_base
 
 
 def checks_in(nodes: Iterable[Node], safe_indices: Container[Value]) -> list[Node]:
@@ -22,7 +22,7 @@ def checks_in(nodes: Iterable[Node], safe_indices: Container[Value]) -> list[Nod
     def is_safe(node: Node) -> bool:
         if node.op is not CHECKED_INDEX:
             return False
-        index, size = under_views(node.inputs[0]), node.attrs["size"]
+        index, size = view_base(node.inputs[0]), node.attrs["size"]
         values = index.node.attrs.get("value")
         return index in safe_indices or (values is not None and bool(((values >= -size) & (values < size)).all()))
 
@@ -50,7 +50,7 @@ def with_checks_kept(graph: DataflowGraph, checks: Sequence[Node]) -> DataflowGr
 
 def writers_of(graph: DataflowGraph, outputs: Collection[int]) -> set[Node]:
     """The nodes that may store into the arrays that these outputs belong in."""
-    return {value.node for place in outputs for value in versions(graph.outputs[place]) if value.node.inputs}
+    return {value.node for place in outputs for value in alias_chain(graph.outputs[place]) if value.node.inputs}
 
 
 def lasting_effects(graph: DataflowGraph) -> set[Node]:

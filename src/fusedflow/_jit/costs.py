@@ -10,8 +10,8 @@ from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.tracing.tensor import traced_value
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Elementwise, Overwrite, Reduction
-from fusedflow._ir.properties import bodies, is_fused, is_view, node_cost, versions
-from fusedflow._ir.structural import under_views
+from fusedflow._ir.properties import alias_chain, bodies, is_fused, is_view, node_cost
+from fusedflow._ir.structural import view_base
 from fusedflow._jit.checks import checks_in
 
 # What NumPy takes for a call on arrays, for one on scalars, and for each element of a cheap op.
@@ -41,7 +41,7 @@ def _saving(node: Node) -> float:
         return -_NUMPY_STEP - (3 * _ELEMENT * _elements(node) if node.op.kind else 0)
     if _elements(node) == 1:
         return _SCALAR_CALL
-    if all(under_views(value).spec.size == 1 for value in node.inputs):
+    if all(view_base(value).spec.size == 1 for value in node.inputs):
         return 0
     weight = 1 + node_cost(node) / 20 if isinstance(node.op.kind, Elementwise) else 1
     return _ARRAY_CALL + _ELEMENT * _elements(node) * weight
@@ -53,7 +53,7 @@ def _written(capture: Capture) -> list[Value]:
 
 def checks_follow_writes(capture: Capture) -> bool:
     """Whether something that may fail needs the new contents of an input, which then cannot be updated in place."""
-    writers = {value.node for last in _written(capture) for value in versions(last) if value.node.inputs}
+    writers = {value.node for last in _written(capture) for value in alias_chain(last) if value.node.inputs}
     checks = checks_in(capture.trace.nodes, capture.safe_indices) if writers else []
     return not writers.isdisjoint(postorder(checks, Node.dependencies))
 

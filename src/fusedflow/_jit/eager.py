@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fusedflow._base.config import current_options, options
-from fusedflow._base.devices import CLUSTER, HERE, nearest, on_device, requested_device
+from fusedflow._base.devices import CLUSTER, LOCAL_CPU_NAME, nearest_device, on_device, requested_device
 from fusedflow._base.locations import user_location
 from fusedflow._compiler.passes.common_subexpressions import attribute_key
 from fusedflow._frontend.tracing.trace import tracing
@@ -49,14 +49,14 @@ def _compact(operand: Any) -> Any:
 
 def run_op(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any]) -> list[Any]:
     away = next((operand for operand in operands if isinstance(operand, Resident)), None)
-    device = nearest(requested_device(), home_of(away))
+    device = nearest_device(requested_device(), home_of(away))
     is_there = away is not None and away.device == device and CLUSTER.get() in (None, away.cluster)
     if op.marker and (op is not IDENTITY or is_there):
         count = (
             len(specs) if type(specs := op.result(*(Spec(x.shape, x.dtype) for x in operands), **attrs)) is tuple else 1
         )
         return [operand.view() for operand in operands[:count]]
-    if device == HERE or op.needs_caller or not operands or (away is None and isinstance(op.kind, View)):
+    if device == LOCAL_CPU_NAME or op.needs_caller or not operands or (away is None and isinstance(op.kind, View)):
         results = evaluate(op, list(map(on_host, operands)), attrs, check_nans=current_options().check_nans)
         return [result.view() for result in results]
     sent = list(map(_compact, operands))

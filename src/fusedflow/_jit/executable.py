@@ -8,16 +8,16 @@ import numpy as np
 
 from fusedflow._base.config import current_options
 from fusedflow._base.contexts import setting
-from fusedflow._base.devices import ANYWHERE, CLUSTER, HERE, IMAGINES_GPU, Placer, is_local, requested_device
+from fusedflow._base.devices import ANYWHERE, ASSUME_GPU, CLUSTER, LOCAL_CPU_NAME, Placer, is_local, requested_device
 from fusedflow._base.locations import located
 from fusedflow._base.structure import Builder
-from fusedflow._compiler.explain.report import Names, Report
-from fusedflow._compiler.explain.reporting import report_of_parts, report_of_program
+from fusedflow._compiler.explain.report import Report, ReportLabels
+from fusedflow._compiler.explain.reporting import report_of_partitions, report_of_program
 from fusedflow._compiler.parts import LocalPlan
 from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.placement import all_on, is_tied_to_devices, place, with_host_constants
 from fusedflow._compiler.pipeline import compile_graph, program_of
-from fusedflow._compiler.placed import STAYS, STAYS_IF_LOCAL, Placed, divide
+from fusedflow._compiler.placed import STAYS, STAYS_IF_LOCAL, PartitionedGraph, optimize_and_partition
 from fusedflow._compiler.runtime.scheduler import Plan
 from fusedflow._frontend.tracing import state
 from fusedflow._frontend.tracing.trace import Trace
@@ -70,7 +70,9 @@ class Executable:
         self._input_names = [*(name for name, _ in inputs), *(slot.name for slot in self._reads)]
         self._output_names = [*outputs, *(f"new {slot.name}" for slot in self._writes)]
         self._fastmath, self.in_place = fastmath, in_place or {}
-        self._wishes = [HERE if fetched is None or place in fetched else STAYS for place in range(len(outputs))]
+        self._wishes = [
+            LOCAL_CPU_NAME if fetched is None or place in fetched else STAYS for place in range(len(outputs))
+        ]
         self._wishes += [slot.home or STAYS_IF_LOCAL for slot in self._writes]
         self._required = trace.required
         self._is_tied = any(slot.home for slot in self._writes) or is_tied_to_devices(self.graph)
@@ -84,14 +86,14 @@ class Executable:
 
     def run_reading(self, inputs: Sequence[Array]) -> tuple[Sequence[Array], list[Array]]:
         """Runs the graph. Returns its outputs, and the values that it read from its variables."""
-        with state.taking_turns(self._writes):
+        with state.write_locks(self._writes):
             values = state.read_all(self._reads)
             return self.run(inputs, values), values
 
     def run(self, inputs: Sequence[Array], values: Sequence[Array] = ()) -> Sequence[Array]:
         if not self._writes:
             return self._launch([*inputs, *(values or state.read_all(self._reads))] if self._reads else inputs)
-        with state.taking_turns(self._writes):
+        with state.write_locks(self._writes):
             outputs = self._launch([*inputs, *(values or state.read_all(self._reads))])
             state.commit(self._writes, outputs[-len(self._writes) :])
         return outputs[: -len(self._writes)]
@@ -135,22 +137,22 @@ class Executable:
         for request, subject in self._required.items():
             Placer(is_soft=False).place(request, subject)
 
-    def _placed(self, homes: Sequence[Any]) -> DataflowGraph | Placed:
+    def _placed(self, homes: Sequence[Any]) -> DataflowGraph | PartitionedGraph:
         """Places the graph. It is partitioned, unless all of it runs on this machine's CPU."""
         self._check_required()
         graph = place(self.graph, dict(zip(self.graph.inputs, homes, strict=True)), requested_device())
         live = remove_dead_code(graph)
-        if {*homes, *self._wishes, *(node.device for node in live.nodes)} <= {HERE, STAYS, STAYS_IF_LOCAL}:
+        if {*homes, *self._wishes, *(node.device for node in live.nodes)} <= {LOCAL_CPU_NAME, STAYS, STAYS_IF_LOCAL}:
             return with_host_constants(all_on(graph, ""))
-        return divide(with_host_constants(graph), homes, self._wishes)
+        return optimize_and_partition(with_host_constants(graph), homes, self._wishes)
 
     def explain(self, title: str, inputs: Sequence[Any] | None = None) -> Report:
         """Reports the plan. If `inputs` are not given, they are taken to be on this machine's CPU."""
         inputs = [None] * (len(self._strides) - len(self._reads)) if inputs is None else inputs
-        names = Names(title, self._input_names, self._output_names)
+        names = ReportLabels(title, self._input_names, self._output_names)
         homes = [*map(home_of, inputs), *(slot.home or home_of(slot.value) for slot in self._reads)]
-        with setting(IMAGINES_GPU, True), setting(CLUSTER, self._cluster_for([*inputs, *self._reads])):
+        with setting(ASSUME_GPU, True), setting(CLUSTER, self._cluster_for([*inputs, *self._reads])):
             placed = self._placed(homes)
         if isinstance(placed, DataflowGraph):
             return report_of_program(names, *program_of(placed, self._strides, self.in_place))
-        return report_of_parts(names, placed, self._strides, self._fastmath)
+        return report_of_partitions(names, placed, self._strides, self._fastmath)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from fusedflow._base.locations import brief, located, location_in, user_location
+from fusedflow._base.locations import first_sentence, located, location_in, user_location
 from fusedflow._jit.arguments import without_tensors
 from fusedflow._jit.costs import Backoff
 from fusedflow._jit.splitting import Activation, Ledger, Splitter
@@ -66,5 +66,5 @@ class Fallback(Generic[R]):
         self._has_warned = True
         slowest = max(ledger.in_python, key=ledger.in_python.__getitem__)
         location, reason = slowest[0].blame(slowest[1]) if slowest else (location_in(reason) or user_location(), reason)
-        message = f"{self._title} spent {in_python:.2g} s in Python: {brief(reason, *location)}"
+        message = f"{self._title} spent {in_python:.2g} s in Python: {first_sentence(reason, *location)}"
         warnings.warn_explicit(located(message, location), PerformanceWarning, *location)

@@ -27,7 +27,7 @@ from fusedflow._frontend.capture.sources import History
 from fusedflow._frontend.capture.values import MISSING, RaisedError, UnprofitableError
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH, default_graph, recording_graph
 from fusedflow._frontend.tracing.tape import tapes_of
-from fusedflow._frontend.tracing.tensor import Tensor, distinct, traced_value
+from fusedflow._frontend.tracing.tensor import Tensor, identity_copy, traced_value
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._jit.arguments import belong_to_graph, coarse_key, hold_tensors, static_key
 from fusedflow._jit.attempt import Attempt, Outcome, attempt, call_within_trace, plain_error
@@ -241,7 +241,7 @@ class Function(Generic[P, R]):
             """An argument that is only handed back has met no op yet."""
             if not isinstance(leaf, Tensor) or not follow(isinstance, leaf, Tensor):
                 return leaf
-            return tensor if traced_value(tensor := leaf._read()).node.device else distinct(tensor)
+            return tensor if traced_value(tensor := leaf._read()).node.device else identity_copy(tensor)
 
         with requesting(device):
             result = fn(*args, **kwargs)

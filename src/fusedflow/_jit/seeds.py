@@ -9,9 +9,9 @@ from fusedflow._base.locations import located
 from fusedflow._base.structure import leaves_like, leaves_of
 from fusedflow._frontend.ops.rules import Cotangent, filled
 from fusedflow._frontend.tracing.cells import Contents
-from fusedflow._frontend.tracing.tensor import Tensor, contents_of, distinct
+from fusedflow._frontend.tracing.tensor import Tensor, contents_of, identity_copy
 from fusedflow._frontend.tracing.variable import Variable
-from fusedflow._frontend.transforms.derivatives import like
+from fusedflow._frontend.transforms.derivatives import conform_to_primal
 from fusedflow._frontend.transforms.reverse import tensor_of, zeros_like
 from fusedflow.errors import DTypeError, InvalidArgumentError
 
@@ -22,13 +22,15 @@ def source_contents(source: Tensor) -> Contents:
 
 def seeded(target: Tensor, weight: Any) -> tuple[Contents, Cotangent]:
     y = tensor_of(contents := source_contents(target))
-    return contents, Cotangent(filled(y.shape, 1, y.dtype) if weight is None else like(weight, y, "a cotangent"))
+    return contents, Cotangent(
+        filled(y.shape, 1, y.dtype) if weight is None else conform_to_primal(weight, y, "a cotangent")
+    )
 
 
 def finished(cotangent: Cotangent | None, source: Contents, zeros: bool) -> Tensor | None:
     if cotangent is None:
-        return distinct(zeros_like(tensor_of(source))) if zeros else None
-    return distinct(cotangent.materialized())
+        return identity_copy(zeros_like(tensor_of(source))) if zeros else None
+    return identity_copy(cotangent.materialized())
 
 
 def tensors_in(nest: Any, role: str) -> list[Tensor]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._base.structure import as_container, paired_children
-from fusedflow._frontend.tracing.conversion import without_loss
+from fusedflow._frontend.tracing.conversion import convert_losslessly
 from fusedflow._frontend.tracing.tensor import Tensor, as_plain_array, as_tensor, holds_tensor
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.spec import DType, supported_dtype
@@ -55,7 +55,9 @@ def conform(declared: Any, value: Any, name: str) -> Any:
     elif isinstance(value, Tensor):
         value = value.astype(declared.dtype) if type(value) is WeakFloat and declared.dtype.kind in "fc" else value
     else:
-        value = as_plain_array(value) if hasattr(value, "__array__") else without_loss(value, declared.dtype, subject)
+        value = (
+            as_plain_array(value) if hasattr(value, "__array__") else convert_losslessly(value, declared.dtype, subject)
+        )
     if supported_dtype(value.dtype) != declared.dtype:
         raise DTypeError(located(f"{subject} must be {declared.dtype}, not {value.dtype}"))
     check_shape(declared.shape, value.shape, subject)

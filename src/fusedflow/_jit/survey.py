@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._base.locations import brief
+from fusedflow._base.locations import first_sentence
 from fusedflow._compiler.explain.report import Report, SourceLine, combined_report, source_lines
 from fusedflow._frontend.capture.values import MISSING
 from fusedflow._jit.attempt import Attempt
@@ -76,7 +76,10 @@ class _Survey:
                 _mark(self.marks, fragment.statement, "", not fragment.is_head)
             if not fragments:
                 _mark(
-                    self.marks, statement, brief(reason, self._split.original.co_filename, statement.node.lineno), False
+                    self.marks,
+                    statement,
+                    first_sentence(reason, self._split.original.co_filename, statement.node.lineno),
+                    False,
                 )
             if not fragments or fragments[-1].is_head:
                 self._in_python(fragments[-1].statement if fragments else statement, has_head=bool(fragments))
@@ -157,7 +160,7 @@ def survey(splitter: Splitter, title: str, fn: Any, args: Any, kwargs: Any, reas
     function, args, kwargs = python_function(fn, args, kwargs)
     split = splitter.split(function) if inspect.isfunction(function) else None
     if split is None:
-        return combined_report(title, [], uniform_listing(fn, f"it cannot be split, and {brief(reason)}"))
+        return combined_report(title, [], uniform_listing(fn, f"it cannot be split, and {first_sentence(reason)}"))
     bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
     bound.apply_defaults()
     variables = dict(_contents(function)) | bound.arguments

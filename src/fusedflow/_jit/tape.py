@@ -12,11 +12,11 @@ from fusedflow._base.structure import leaves_of, with_leaves
 from fusedflow._frontend.tracing.cells import Contents
 from fusedflow._frontend.tracing.recording import recording_graph
 from fusedflow._frontend.tracing.tape import Tape, active_tapes, is_inexact
-from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, distinct
+from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, identity_copy
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._frontend.tracing.weak import with_weak_type_of
-from fusedflow._frontend.transforms.reverse import sweep
+from fusedflow._frontend.transforms.reverse import backward_pass
 from fusedflow._ir.graph import Value
 from fusedflow._jit.seeds import finished, seeded, source_contents, steepest, tensors_in, wants_zeros, weighted
 from fusedflow.errors import FailedPreconditionError, InvalidArgumentError, TraceError
@@ -38,7 +38,7 @@ class _ValueTape(Tape):
 
     def stand_in(self, value: Any) -> Tensor:
         """Makes a watched tensor that holds `value`, and that nothing has used yet."""
-        tensor = distinct(as_tensor(value))
+        tensor = identity_copy(as_tensor(value))
         if self.trace:
             tensor = with_weak_type_of(value, tensor)
         self.watch(tensor)
@@ -52,7 +52,7 @@ class _ValueTape(Tape):
         if self.trace is None and any(isinstance(contents, Value) for contents, _ in seeds):
             raise TraceError(located("the target was made inside a function, but the tape was opened outside it"))
         wanted = [self._watched[id(x)][1] if id(x) in self._watched else source_contents(x) for x in sources]
-        found = sweep(list(self.steps), seeds, wanted)
+        found = backward_pass(list(self.steps), seeds, wanted)
         return [finished(g, source, zeros) for g, source in zip(found, wanted, strict=True)]
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from fusedflow._frontend.ops.rules import Cotangent
 from fusedflow._frontend.tracing.tape import Tape, is_inexact
-from fusedflow._frontend.tracing.tensor import Tensor, contents_of, distinct
+from fusedflow._frontend.tracing.tensor import Tensor, contents_of, identity_copy
 from fusedflow._frontend.transforms.bodies import inline, without_effects
-from fusedflow._frontend.transforms.reverse import sweep, tensor_of
+from fusedflow._frontend.transforms.reverse import backward_pass, tensor_of
 from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.op import Op
 from fusedflow._ir.spec import Array
@@ -33,7 +33,7 @@ class TapedCall:
             tape.record(self._op, [*inputs, *(self._constants[at] for at in places)], {"constants": places}, outputs)
 
     def _pullback(self, incoming: Any, _results: Any, operands: Any, active: Any, *, constants: Any) -> Any:
-        key = (constants, tuple(active), tuple((g is None, g is None or g.live is None) for g in incoming))
+        key = (constants, tuple(active), tuple((g is None, g is None or g.mask is None) for g in incoming))
         if key not in self._pullbacks:
             self._pullbacks[key] = self._compiled(functools.partial(self._backward, constants, tuple(active)))
         return self._pullbacks[key](operands[: len(self._graph.inputs)], incoming)
@@ -41,12 +41,12 @@ class TapedCall:
     def _backward(
         self, constants: Sequence[int], active: Sequence[bool], inputs: Sequence[Tensor], incoming: Any
     ) -> list[Cotangent | None]:
-        operands = [*map(distinct, inputs), *(tensor_of(self._constants[at]) for at in constants)]
+        operands = [*map(identity_copy, inputs), *(tensor_of(self._constants[at]) for at in constants)]
         sources = [contents_of(operand) for operand, is_active in zip(operands, active, strict=True) if is_active]
         with Tape() as tape:
             for source in sources:
                 tape.track(source)
             results = inline(self._graph, operands[: len(inputs)])
         seeds = [(contents_of(y), g) for y, g in zip(results, incoming, strict=True) if g and is_inexact(y)]
-        found = iter(sweep(tape.steps, seeds, sources))
+        found = iter(backward_pass(tape.steps, seeds, sources))
         return [next(found) if is_active else None for is_active in active]

@@ -20,7 +20,13 @@ from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.transforms import custom, derivatives, mapping
-from fusedflow._frontend.transforms.derivatives import Argnums, check_differentiable, present, refilled, split_aux
+from fusedflow._frontend.transforms.derivatives import (
+    Argnums,
+    check_differentiable,
+    flatten_non_none,
+    split_aux,
+    unflatten_non_none,
+)
 from fusedflow._jit.function import Function, is_found_by_name, settings_of, title_of
 from fusedflow._jit.tape import new_recorder
 from fusedflow.errors import DTypeError
@@ -147,15 +153,15 @@ def vjp(fn: AnyFunction, *primals: Any, has_aux: bool = False) -> Any:
     `pullback(cotangent)` takes the structure of the result, and gives a tuple with a cotangent for each primal.
     """
     for place, primal in enumerate(primals):
-        for leaf in present(primal):
+        for leaf in flatten_non_none(primal):
             check_differentiable(leaf, f"argument {place}")
     recorder = new_recorder(primals, watches_variables=False)
-    sources = [recorder.stand_in(leaf) for leaf in present(primals)]
+    sources = [recorder.stand_in(leaf) for leaf in flatten_non_none(primals)]
     with recorder:
         compiled = fn if isinstance(fn, Function) else Function(fn, settings_of(fn))
-        result, aux = split_aux(compiled(*refilled(primals, sources)), has_aux)
+        result, aux = split_aux(compiled(*unflatten_non_none(primals, sources)), has_aux)
         # Copies, so that the caller may write to the result.
-        targets = [identity(leaf) if isinstance(leaf, Tensor) else leaf for leaf in present(result)]
+        targets = [identity(leaf) if isinstance(leaf, Tensor) else leaf for leaf in flatten_non_none(result)]
 
     def as_given(nest: Any, arguments: Any) -> Any:
         """Converts Tensors to arrays, unless the caller works with Tensors."""
@@ -169,9 +175,9 @@ def vjp(fn: AnyFunction, *primals: Any, has_aux: bool = False) -> Any:
         return map_leaves(lambda leaf: leaf.numpy() if isinstance(leaf, Tensor) else leaf, nest)
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
-        seeds = present(leaves_like(cotangent, result, "the cotangents", "the function's result"))
+        seeds = flatten_non_none(leaves_like(cotangent, result, "the cotangents", "the function's result"))
         pairs = [(y, g) for y, g in zip(targets, seeds, strict=True) if isinstance(y, Tensor)]
-        found: tuple[Any, ...] = refilled(primals, recorder.gradients(pairs, sources, zeros=True))
+        found: tuple[Any, ...] = unflatten_non_none(primals, recorder.gradients(pairs, sources, zeros=True))
         return as_given(found, (primals, cotangent))  # type: ignore[no-any-return]
 
     return as_given(result, primals), Native(pullback), *as_given(aux, primals)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.affine import Affine
-from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, Nest
+from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, Nest
 from fusedflow._ir.scalar.arithmetic import at_most
 from fusedflow._ir.scalar.expr import INT64, Expr, literal
 from fusedflow._ir.statements import Memory, new_index
@@ -44,7 +44,7 @@ class Addresses:
         self.bounds = [tiled.get(axis) or (ZERO, args.int_param(n)) for axis, n in enumerate(nest.extents)]
         self._bases: dict[tuple[Buffer | None, tuple[int, ...]], list[tuple[int, Expr]]] = {}
 
-    def locate(self, access: Access, shift: Shift = None) -> tuple[Memory, Expr]:
+    def locate(self, access: BufferAccess, shift: Shift = None) -> tuple[Memory, Expr]:
         """Returns the memory that `access` refers to, and the index of its element in the current iteration."""
         is_tile_local = self._args.is_tile_local(access.buffer)
         affine = self._args.tile_local_address(access) if is_tile_local else access.address

@@ -7,7 +7,7 @@ import numpy as np
 from fusedflow._compiler.backends.tiles import Tiles
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.kernels import Kernel
-from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, Nest
+from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, Nest
 from fusedflow._ir.scalar.expr import Expr
 from fusedflow._ir.spec import DType
 from fusedflow._ir.statements import Memory, argument
@@ -111,7 +111,7 @@ class KernelArgs:
     def is_tile_local(self, buffer: Buffer) -> bool:
         return buffer in self._tile_axes
 
-    def tile_local_address(self, access: Access) -> Affine:
+    def tile_local_address(self, access: BufferAccess) -> Affine:
         """Maps an address in a tile-local buffer to its packed layout, in which each row axis is one tile long."""
         axes = self._tile_axes[access.buffer]
 

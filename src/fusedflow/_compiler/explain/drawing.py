@@ -13,7 +13,7 @@ from typing import Protocol
 from fusedflow._compiler.explain.steps import StepReport, Wiring
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.spec import Spec
-from fusedflow._ir.structural import under_views
+from fusedflow._ir.structural import view_base
 
 
 class Drawable(Protocol):
@@ -48,7 +48,7 @@ def boxes_of(report: Drawable) -> list[Box]:
     boxes = list(latest.values())
 
     def origin(value: Value) -> Node:
-        while (node := under_views(value).node) in wiring.origins:
+        while (node := view_base(value).node) in wiring.origins:
             value = wiring.origins[node]
         return node
 

@@ -16,7 +16,7 @@ from fusedflow._compiler.explain.steps import StepReport, Wiring, format_bytes
 _MOST_DRAWN = 400
 
 
-class Names(NamedTuple):
+class ReportLabels(NamedTuple):
     """The user's names for a program, its inputs and its outputs."""
 
     title: str

@@ -5,14 +5,14 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from fusedflow._base.devices import HERE, gpu_index, short_name
-from fusedflow._compiler.explain.report import Names, Report
+from fusedflow._base.devices import LOCAL_CPU_NAME, gpu_index, short_name
+from fusedflow._compiler.explain.report import Report, ReportLabels
 from fusedflow._compiler.explain.steps import StepReport, Wiring
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import Buffer
 from fusedflow._compiler.fusion.program import Program, PythonLoop
 from fusedflow._compiler.parts import compile_partition
-from fusedflow._compiler.placed import Placed
+from fusedflow._compiler.placed import PartitionedGraph
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.properties import is_view
 from fusedflow._ir.spec import Shape, dense_strides
@@ -36,7 +36,7 @@ def _why_numpy(node: Node) -> str:
 
 
 def _steps(
-    program: Program, numbers: Iterator[int], device: str = HERE, fastmath: bool = False
+    program: Program, numbers: Iterator[int], device: str = LOCAL_CPU_NAME, fastmath: bool = False
 ) -> Iterator[StepReport]:
     for step in program.steps:
         if isinstance(step, Kernel):
@@ -65,7 +65,7 @@ def _values(buffers: Iterable[Buffer]) -> list[Value]:
 
 
 def _wiring(
-    names: Names,
+    names: ReportLabels,
     inputs: Sequence[Value],
     constants: Sequence[Value],
     outputs: Sequence[Value],
@@ -76,12 +76,14 @@ def _wiring(
     )
 
 
-def report_of_program(names: Names, program: Program, removed: Mapping[str, int]) -> Report:
+def report_of_program(names: ReportLabels, program: Program, removed: Mapping[str, int]) -> Report:
     wiring = _wiring(names, _values(program.inputs), _values(program.constants), _values(program.outputs), {})
     return Report(names.title, list(_steps(program, itertools.count(1))), removed, wiring)
 
 
-def report_of_parts(names: Names, placed: Placed, input_strides: Sequence[Shape], fastmath: bool) -> Report:
+def report_of_partitions(
+    names: ReportLabels, placed: PartitionedGraph, input_strides: Sequence[Shape], fastmath: bool
+) -> Report:
     """Lists each partition's steps, with the transfers that a run would make between them."""
     steps: list[StepReport] = []
     numbers, constants, origins = itertools.count(1), list[Value](), dict[Node, Value]()

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fusedflow._base.devices import HERE, gpu_index, short_name
+from fusedflow._base.devices import LOCAL_CPU_NAME, gpu_index, short_name
 from fusedflow._base.locations import located
-from fusedflow._compiler.backends.cpu.schedule import Schedule
+from fusedflow._compiler.backends.cpu.schedule import schedule_kernel
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.listing import list_statements
@@ -43,17 +43,19 @@ class StepReport:
     _nodes: tuple[Node, ...] = field(repr=False)
     _kernel: Kernel | None = field(default=None, repr=False)
     #: The device that it runs on or, for a transfer, the destination.
-    device: str = HERE
+    device: str = LOCAL_CPU_NAME
     _fastmath: bool = field(default=False, repr=False)
 
     @property
     def source(self) -> str:
         """A kernel's code, for reading: its loops, or for a GPU its `numba.cuda` source. The notation may change."""
         if self._kernel is None or gpu_index(self.device) is None:
-            return list_statements(Schedule(self._kernel).statements).text if self._kernel else ""
+            return list_statements(schedule_kernel(self._kernel).statements).text if self._kernel else ""
         from fusedflow._compiler.backends.cuda import drivers, schedule, source
 
-        return source.Source(schedule.Schedule(self._kernel, drivers.THREADS_PER_BLOCK), self._fastmath).text
+        return source.generate_source(
+            schedule.schedule_kernel(self._kernel, drivers.THREADS_PER_BLOCK), self._fastmath
+        ).text
 
     def ptx(self, cc: tuple[int, int] = (9, 0)) -> str:
         """A GPU kernel's PTX for that compute capability. It needs the extra `cuda`, but no GPU."""
@@ -65,7 +67,11 @@ class StepReport:
 
     @property
     def _heading(self) -> str:
-        return self.name if self.device == HERE or not self._nodes else f"{self.name} on {short_name(self.device)}"
+        return (
+            self.name
+            if self.device == LOCAL_CPU_NAME or not self._nodes
+            else f"{self.name} on {short_name(self.device)}"
+        )
 
     def _facts(self) -> dict[str, str]:
         counts = Counter(self.ops or ["copy"])

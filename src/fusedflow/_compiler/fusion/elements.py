@@ -10,7 +10,7 @@ from fusedflow._base.locations import located
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.fusion.affine import Affine, Straddle, restride
 from fusedflow._compiler.fusion.margins import PaddedConcat, Segment
-from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, Constant, read_expr
+from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, Constant, read_expr
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Elementwise, Gather, View
 from fusedflow._ir.scalar.arithmetic import at_least, at_most
@@ -87,7 +87,7 @@ class ElementBuilder:
             or self.placement(segment) is not None
         )
 
-    def placement(self, view: Value) -> Access | None:
+    def placement(self, view: Value) -> BufferAccess | None:
         """Returns the buffer, offset and strides of a view, or None unless it is an affine view of a stored value."""
         shape = view.spec.shape
         start = Affine(
@@ -97,9 +97,9 @@ class ElementBuilder:
         if isinstance(position, Straddle) or (buffer := self._stored.get(value)) is None:
             return None
         address = restride(position, shape, value.spec.shape, 0, buffer.strides)
-        return None if isinstance(address, Straddle) else Access(buffer, address, is_indirect=True)
+        return None if isinstance(address, Straddle) else BufferAccess(buffer, address, is_indirect=True)
 
-    def _required_placement(self, view: Value) -> Access:
+    def _required_placement(self, view: Value) -> BufferAccess:
         if (access := self.placement(view)) is None:
             raise _NotAffineError(view)
         return access
@@ -158,7 +158,7 @@ class ElementBuilder:
             if isinstance(item, Expr):
                 exprs[item] = item
             elif buffer := self._stored.get(item[0]):
-                exprs[item] = read_expr(Access(buffer, _follow(*item, extents, 0, buffer.strides)))
+                exprs[item] = read_expr(BufferAccess(buffer, _follow(*item, extents, 0, buffer.strides)))
             else:
                 nodes[item[0].node] = None
                 exprs[item] = self._computed(*item, extents, [exprs[child] for child in operands[item]])
@@ -223,7 +223,7 @@ class ElementBuilder:
         bounds = Expr("position", (), INT64, inner), number(middle, "length")
         return Expr("within", (*bounds, inside, anywhere), inside.dtype)
 
-    def _stored_at(self, user: Node, access: Access, indices: list[Affine], computed: dict[int, Expr]) -> Expr:
+    def _stored_at(self, user: Node, access: BufferAccess, indices: list[Affine], computed: dict[int, Expr]) -> Expr:
         offset, strides = access.address
         terms = [
             (index, stride)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.fusion.affine import owns_digit
 from fusedflow._compiler.fusion.lowering import LoweredGraph, Unit
-from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, LoopStep, Nest, NotFused, NumpyStep
+from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, LoopStep, Nest, NotFused, NumpyStep
 from fusedflow._ir.spec import Shape
 
 # The most code in a kernel, which bounds compile time, and what each nest's loops add. Both are in `Nest.cost` units.
@@ -246,7 +246,7 @@ def _share_tiles(first: Group, second: Group) -> Group | NotFused:
 
 def _shared_rows(first: Group, second: Group) -> list[tuple[int, int]] | NotFused:
     """Returns the pairs of row axes, one from each group, that can be tiled together."""
-    written: dict[Buffer, list[tuple[Nest, Access]]] = defaultdict(list)
+    written: dict[Buffer, list[tuple[Nest, BufferAccess]]] = defaultdict(list)
     for nest in first.body:
         for sink in nest.sinks:
             written[sink.target.buffer].append((nest, sink.target))

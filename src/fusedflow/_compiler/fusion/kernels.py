@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.grouping import Group
-from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, Nest, Sink, store_if_no_reduced_axes
+from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, Nest, Sink, store_if_no_reduced_axes
 from fusedflow._ir.graph import Node
 from fusedflow._ir.scalar.expr import Expr, Rewriter
 from fusedflow._ir.spec import Shape
@@ -21,17 +21,17 @@ _MOST_STREAMS = 12
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat:
+class SerialLoop:
     """A `while` loop inside a kernel. It runs its parts in order, for as long as `flag` holds true."""
 
     flag: Buffer
-    parts: tuple[Nest | Repeat, ...]
+    parts: tuple[Nest | SerialLoop, ...]
     #: The estimated work of one iteration, in points times `Nest.cost`.
     work: int
 
     @property
     def nests(self) -> list[Nest]:
-        return [nest for part in self.parts for nest in (part.nests if isinstance(part, Repeat) else [part])]
+        return [nest for part in self.parts for nest in (part.nests if isinstance(part, SerialLoop) else [part])]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -56,7 +56,7 @@ class Kernel:
     tile_scratch: frozenset[Buffer] = frozenset()
 
     @property
-    def loop(self) -> Repeat | None:
+    def loop(self) -> SerialLoop | None:
         """The serial loop, if this is a `LoopKernel`."""
         return None
 
@@ -69,10 +69,10 @@ class Kernel:
 class LoopKernel(Kernel):
     """A kernel that runs a whole `while` loop on one thread. It has no tiles, and its outputs are the carries."""
 
-    serial_loop: Repeat
+    serial_loop: SerialLoop
 
     @property
-    def loop(self) -> Repeat:
+    def loop(self) -> SerialLoop:
         return self.serial_loop
 
     @property
@@ -190,7 +190,7 @@ def _unrolled(nest: Nest, first: int) -> Nest:
     if first == len(nest.extents):
         return nest
     rewriter = Rewriter()
-    sinks: dict[Access, Sink] = {}
+    sinks: dict[BufferAccess, Sink] = {}
     for index in itertools.product(*map(range, nest.extents[first:])):
 
         def fixed(affine: Affine, index: Shape = index) -> Affine:
@@ -213,9 +213,9 @@ class _FusedLoop:
         self.reduced: Shape = ()
         self.sinks: list[Sink] = []
         self.written: set[Buffer] = set()
-        self.touched: dict[Buffer, set[Access]] = {}
+        self.touched: dict[Buffer, set[BufferAccess]] = {}
         self._is_ordered = nest.is_ordered
-        self._registers: dict[Access, Expr] = {}
+        self._registers: dict[BufferAccess, Expr] = {}
         self._rewriter = Rewriter()
 
     def accepts(self, nest: Nest) -> bool:

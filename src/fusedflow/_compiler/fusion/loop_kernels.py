@@ -2,7 +2,7 @@
 
 import itertools
 
-from fusedflow._compiler.fusion.kernels import LoopKernel, Repeat, fuse_loop_body, without_dead_stores
+from fusedflow._compiler.fusion.kernels import LoopKernel, SerialLoop, fuse_loop_body, without_dead_stores
 from fusedflow._compiler.fusion.lowering import lower
 from fusedflow._compiler.fusion.materialization import choose_materialized
 from fusedflow._compiler.fusion.nests import Buffer, LoopStep, Nest, NotFused, NumpyStep
@@ -29,7 +29,7 @@ def make_loop_kernel(step: LoopStep, constants: dict[Buffer, Array]) -> LoopKern
     return LoopKernel(inputs=inputs, outputs=step.outputs, nodes=(step.node,), reasons=reasons, serial_loop=loop)
 
 
-def _serial_loop(step: LoopStep, constants: dict[Buffer, Array]) -> Repeat | NotFused:
+def _serial_loop(step: LoopStep, constants: dict[Buffer, Array]) -> SerialLoop | NotFused:
     body, carried = step.node.attrs["body"], {place: place for place in range(len(step.outputs))}
     lowered = lower(body, [*step.outputs, *step.inputs], choose_materialized(body, ())[0], carried, rebinds=False)
     constants.update(lowered.constants)
@@ -40,7 +40,7 @@ def _serial_loop(step: LoopStep, constants: dict[Buffer, Array]) -> Repeat | Not
     if work > _MOST_WORK:
         return NotFused("its body has enough work for several threads")
 
-    parts: list[Nest | Repeat] = []
+    parts: list[Nest | SerialLoop] = []
     needed = set(step.outputs)
     for _, run in itertools.groupby(reversed(lowered.units), type):
         units = list(run)
@@ -51,4 +51,4 @@ def _serial_loop(step: LoopStep, constants: dict[Buffer, Array]) -> Repeat | Not
                 return nested
             parts.insert(0, nested)
             needed.update(inner.inputs, inner.outputs)
-    return Repeat(step.outputs[0], tuple(parts), work)
+    return SerialLoop(step.outputs[0], tuple(parts), work)

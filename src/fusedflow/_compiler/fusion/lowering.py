@@ -8,10 +8,18 @@ from fusedflow._compiler.fusion.affine import Affine, restride
 from fusedflow._compiler.fusion.elements import ElementBuilder, Elements
 from fusedflow._compiler.fusion.liveness import Liveness
 from fusedflow._compiler.fusion.margins import as_padded_concat
-from fusedflow._compiler.fusion.nests import Access, Buffer, LoopStep, Nest, NumpyStep, Sink, store_if_no_reduced_axes
+from fusedflow._compiler.fusion.nests import (
+    Buffer,
+    BufferAccess,
+    LoopStep,
+    Nest,
+    NumpyStep,
+    Sink,
+    store_if_no_reduced_axes,
+)
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Concatenation, Loop, Overwrite, Reduction
-from fusedflow._ir.properties import is_fused, is_view, versions
+from fusedflow._ir.properties import alias_chain, is_fused, is_view
 from fusedflow._ir.scalar.expr import INT64, Expr, walk
 from fusedflow._ir.spec import FUSED_DTYPES, Array, Shape, dense_strides, is_dense
 from fusedflow._ir.structural import CONSTANT, COPY, PARAMETER, UNSET
@@ -98,7 +106,7 @@ class _UnitBuilder:
         #: For each input, the values that may be stored in it.
         self._allowed_aliases: dict[Buffer, set[Value]] = {buffer: set() for buffer in inputs}
         self._allowed_aliases |= {
-            inputs[place]: set(versions(graph.outputs[output])) for place, output in in_place.items()
+            inputs[place]: set(alias_chain(graph.outputs[output])) for place, output in in_place.items()
         }
 
     @functools.cached_property
@@ -163,7 +171,7 @@ class _UnitBuilder:
             if piece.spec.size:
                 extents, position, terms, nodes = self._elements.elements(node, piece)
                 address = _address(position, extents, piece.spec.shape, *placement)
-                self.units.append(Nest(extents, (Sink(Access(buffer, address), terms),), (*nodes, node)))
+                self.units.append(Nest(extents, (Sink(BufferAccess(buffer, address), terms),), (*nodes, node)))
         self._stored[Value(node)] = buffer
 
     def _nest(
@@ -185,7 +193,7 @@ class _UnitBuilder:
 
         strides = strides_over([dimension for dimension in order if dimension not in axes])
         buffer = Buffer(value, tuple(stride for dimension, stride in enumerate(strides) if dimension not in axes))
-        target = Access(buffer, _address(position, extents, shape, 0, strides))
+        target = BufferAccess(buffer, _address(position, extents, shape, 0, strides))
         if reduction:
             place = Expr("position", (), INT64, _address(position, extents, shape, 0, strides_over(axes)))
             nest = Nest(
@@ -292,7 +300,7 @@ def _new_buffer(value: Value) -> Buffer:
     return Buffer(value, dense_strides(value.spec.shape))
 
 
-def _reads(terms: Sequence[Expr]) -> list[Access]:
+def _reads(terms: Sequence[Expr]) -> list[BufferAccess]:
     return [expr.payload for expr in walk(terms) if expr.op == "read"]
 
 

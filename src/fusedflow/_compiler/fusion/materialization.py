@@ -9,7 +9,7 @@ from collections.abc import Container
 from fusedflow._ir.graph import DataflowGraph, Node
 from fusedflow._ir.op import Elementwise, Gather, Overwrite
 from fusedflow._ir.properties import is_fused, is_view, node_cost
-from fusedflow._ir.structural import IOTA, under_views, uniform_constant
+from fusedflow._ir.structural import IOTA, uniform_constant, view_base
 
 # This is about the cost of a store and a load, so recomputing a value that is no dearer loses nothing.
 _CHEAP = 12
@@ -39,19 +39,19 @@ def choose_materialized(graph: DataflowGraph, recomputed: Container[Node]) -> tu
             needed += node.inputs
         elif isinstance(node.op.kind, Gather):
             needed.append(node.inputs[0])
-    forced = {under_views(value).node for value in needed}
+    forced = {view_base(value).node for value in needed}
     shared, broadcast = _reuse(graph, users)
     # A scatter is not vectorized, so its costly operands are better computed beforehand, by a loop that is.
     scatters = [node for node in graph.nodes if isinstance(node.op.kind, Overwrite) and node.inputs[2:]]
     scattered = {
-        under_views(value).node for node in scatters for value in node.inputs[1:] if node.inputs[2].spec.size > 1
+        view_base(value).node for node in scatters for value in node.inputs[1:] if node.inputs[2].spec.size > 1
     }
 
     # Forward pass: a reused value is a candidate if it, and all that is inlined into it, is not cheap.
     candidates: set[Node] = set()
     inlined_cost: dict[Node, int] = {}
     for node, own in own_cost.items():
-        sources = [under_views(value).node for value in set(node.inputs) if uniform_constant(value) is None]
+        sources = [view_base(value).node for value in set(node.inputs) if uniform_constant(value) is None]
         total = own + sum(inlined_cost.get(source, _READ) for source in sources)
         # A broadcast scalar is not recomputed, since it is hoisted out of the loop anyway.
         is_repeated = node in broadcast and node.specs[0].size > 1

@@ -2,7 +2,7 @@
 
 Besides the scalar primitives, its expressions may contain:
 
-- the leaves `read` (an `Access`), `position` (an `Affine`), `constant` (a `Constant`) and `address`
+- the leaves `read` (an `BufferAccess`), `position` (an `Affine`), `constant` (a `Constant`) and `address`
   (of a function);
 - `gather(read, distance)`, the element that lies `distance` elements beyond the address of an indirect read;
 - `within(index, length, inside, anywhere)`, which equals `anywhere`. `inside` is a faster way to compute it, which is
@@ -41,7 +41,7 @@ class Buffer:
     base: Buffer | None = None
 
 
-class Access(NamedTuple):
+class BufferAccess(NamedTuple):
     buffer: Buffer
     address: Affine
     #: If true, a data-dependent distance is added to the address, as in a gather or a scatter.
@@ -61,7 +61,7 @@ class Sink(NamedTuple):
     With a `reduction`, `terms` is instead a state, which is reduced over the axes on which `target` has stride 0.
     """
 
-    target: Access
+    target: BufferAccess
     terms: State
     reduction: Reduction | None = None
 
@@ -93,27 +93,27 @@ class Nest:
         return [expr for expr in self.exprs if not expr.args]
 
     @cached_property
-    def usual_exprs(self) -> list[Expr]:
+    def interior_exprs(self) -> list[Expr]:
         """The expressions that are evaluated in the interior, where each `within` takes its fast path."""
         if all(expr.op != "within" for expr in self.exprs):
             return self.exprs
         return list(postorder(self.terms, lambda expr: expr.args[2:3] if expr.op == "within" else expr.args))
 
     @cached_property
-    def usual_reads(self) -> list[Access]:
-        return [expr.payload for expr in self.usual_exprs if expr.op == "read"]
+    def interior_reads(self) -> list[BufferAccess]:
+        return [expr.payload for expr in self.interior_exprs if expr.op == "read"]
 
     @cached_property
     def widest_item(self) -> int:
         """The size in bytes of the widest element that is computed in the interior."""
-        return max([1, *(expr.dtype.itemsize for expr in self.usual_exprs if expr.op != "position")])
+        return max([1, *(expr.dtype.itemsize for expr in self.interior_exprs if expr.op != "position")])
 
     @cached_property
-    def reads(self) -> list[Access]:
+    def reads(self) -> list[BufferAccess]:
         return [leaf.payload for leaf in self.leaves if leaf.op == "read"]
 
     @cached_property
-    def accesses(self) -> list[Access]:
+    def accesses(self) -> list[BufferAccess]:
         return [*self.reads, *(sink.target for sink in self.sinks)]
 
     @property
@@ -124,7 +124,7 @@ class Nest:
     @cached_property
     def cost(self) -> int:
         """The estimated cost of one iteration."""
-        return sum(map(own_cost, self.usual_exprs)) + 2 * len(self.sinks)
+        return sum(map(own_cost, self.interior_exprs)) + 2 * len(self.sinks)
 
     @cached_property
     def reduced(self) -> Shape:
@@ -187,7 +187,7 @@ class NotFused(NamedTuple):
     reason: str
 
 
-def read_expr(access: Access) -> Expr:
+def read_expr(access: BufferAccess) -> Expr:
     return Expr("read", (), access.buffer.value.spec.dtype, access)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from fusedflow._compiler.fusion.grouping import Group
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.lowering import LoweredGraph
-from fusedflow._compiler.fusion.nests import Access, Buffer, LoopStep, Nest, NumpyStep
+from fusedflow._compiler.fusion.nests import Buffer, BufferAccess, LoopStep, Nest, NumpyStep
 from fusedflow._compiler.fusion.program import Program, PythonLoop
 from fusedflow._ir.graph import DataflowGraph, Node
 from fusedflow._ir.printing import node_numbers, value_name
@@ -57,7 +57,7 @@ def _buffers(buffers: Iterable[Buffer], numbers: _Numbers) -> str:
 
 
 def _nest(nest: Nest, numbers: _Numbers) -> str:
-    def element(access: Access) -> str:
+    def element(access: BufferAccess) -> str:
         offset, strides = access.address
         terms = [f"{stride}*i{axis}" for axis, stride in enumerate(strides) if stride]
         if offset or not terms:

@@ -8,7 +8,7 @@ from fusedflow._ir.graph import DataflowGraph, Node, Value, rewrite
 from fusedflow._ir.interpreter import evaluate
 from fusedflow._ir.op import Elementwise
 from fusedflow._ir.properties import bodies
-from fusedflow._ir.structural import BROADCAST, CONSTANT, under_views, uniform_constant
+from fusedflow._ir.structural import BROADCAST, CONSTANT, uniform_constant, view_base
 
 
 def _folded(node: Node) -> list[Value] | None:
@@ -32,7 +32,7 @@ def _folded(node: Node) -> list[Value] | None:
 
 def _unbroadcast(value: Value) -> Value:
     if (constant := uniform_constant(value)) is not None:
-        source = under_views(value)
+        source = view_base(value)
         return source.node.derive(CONSTANT, value=constant) if source.spec.shape else source
     while value.node.op is BROADCAST:
         value = value.node.inputs[0]
@@ -41,7 +41,7 @@ def _unbroadcast(value: Value) -> Value:
 
 def _before_broadcast(node: Node) -> list[Value] | None:
     """Rewrites `op(broadcast(x), ...)` to `broadcast(op(x, ...))`. Gradients and `vmap` make many such nodes."""
-    if any(under_views(value) == value or value.node.control for value in node.inputs):
+    if any(view_base(value) == value or value.node.control for value in node.inputs):
         return None
     sources = [_unbroadcast(value) for value in node.inputs]
     shape = np.broadcast_shapes(*(source.spec.shape for source in sources))

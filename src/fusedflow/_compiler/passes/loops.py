@@ -10,7 +10,7 @@ from fusedflow._compiler.passes.outputs import give_outputs_own_memory
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node, rewrite
 from fusedflow._ir.op import Gather, Loop, View
 from fusedflow._ir.properties import is_total
-from fusedflow._ir.structural import CONSTANT, IOTA, PARAMETER, UNSET, under_views, uniform_constant
+from fusedflow._ir.structural import CONSTANT, IOTA, PARAMETER, UNSET, uniform_constant, view_base
 
 
 def optimize_loops(graph: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> DataflowGraph:
@@ -85,7 +85,7 @@ def _optimized_loop(loop: Node, body: DataflowGraph, optimize: Callable[[Dataflo
         return inner
 
     def replaced(body: DataflowGraph, replacements: dict[Node, Value]) -> DataflowGraph:
-        tables = {under_views(node.inputs[0]).node for node in body.nodes if isinstance(node.op.kind, Gather)}
+        tables = {view_base(node.inputs[0]).node for node in body.nodes if isinstance(node.op.kind, Gather)}
         found = ([inside(replacements[node], node in tables)] if node in replacements else None for node in body.nodes)
         body = remove_dead_code(rewrite(body, lambda _: next(found)))
         present = set(body.nodes)

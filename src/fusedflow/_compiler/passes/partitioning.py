@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusedflow._base.devices import HERE
+from fusedflow._base.devices import LOCAL_CPU_NAME
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.passes.outputs import give_outputs_own_memory
 from fusedflow._ir.graph import DataflowGraph, Node, Value
@@ -13,14 +13,14 @@ from fusedflow._ir.structural import PARAMETER, extract
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class Partition:
     device: str
     graph: DataflowGraph
     #: The values of the whole graph that correspond to its inputs and to its outputs.
     sources: Sequence[Value]
     results: Sequence[Value]
     #: The partitions that it must wait for, through data or control edges.
-    after: Sequence["Part"]
+    after: Sequence["Partition"]
     #: The nodes of the whole graph that it computes.
     members: Sequence[Node]
 
@@ -32,7 +32,7 @@ def _is_cheaper_to_recompute(node: Node) -> bool:
     return not node.inputs and node.op is not PARAMETER and not node.op.effectful and not node.control
 
 
-def partition(graph: DataflowGraph) -> list[Part]:
+def partition(graph: DataflowGraph) -> list[Partition]:
     """Returns the partitions in topological order. Each output of the graph must come from a node with a device."""
     kept = {*(value.node for value in graph.outputs), *graph.effects}
     #: A partition holds the nodes with one key: the most device crossings on any path to the node, and its device.
@@ -62,12 +62,14 @@ def partition(graph: DataflowGraph) -> list[Part]:
         wanted.update(value for node in nodes for value in node.inputs if key_of.get(value.node) != key)
         kept.update(first for node in nodes for first in node.control if key_of.get(first, key) != key)
 
-    parts: dict[tuple[int, str], Part] = {}
+    parts: dict[tuple[int, str], Partition] = {}
     # Running a partition on this CPU blocks the caller, so the others of the same stage are started first.
-    for key in sorted(members, key=lambda key: (key[0], key[1] == HERE, key[1])):
+    for key in sorted(members, key=lambda key: (key[0], key[1] == LOCAL_CPU_NAME, key[1])):
         results = [value for node in members[key] for value in node.results if value in wanted]
         part_graph, sources = extract(contents[key], results, [node for node in members[key] if node in kept])
         part_graph = give_outputs_own_memory(part_graph)
         after = {key_of[first] for node in members[key] for first in awaited[node]} - {key}
-        parts[key] = Part(key[1], part_graph, sources, results, [parts[other] for other in sorted(after)], members[key])
+        parts[key] = Partition(
+            key[1], part_graph, sources, results, [parts[other] for other in sorted(after)], members[key]
+        )
     return list(parts.values())

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fusedflow._base.devices import HERE, DeviceSpec, as_device_spec, gpu_index, is_local, nearest
+from fusedflow._base.devices import LOCAL_CPU_NAME, DeviceSpec, as_device_spec, gpu_index, is_local, nearest_device
 from fusedflow._ir.debug import check_graph
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node, rewrite
 from fusedflow._ir.op import Elementwise, Loop, Overwrite, View
@@ -82,18 +82,18 @@ def with_dense_constants(graph: DataflowGraph) -> DataflowGraph:
 
 def place(graph: DataflowGraph, homes: Mapping[Node, str], scope: DeviceSpec) -> DataflowGraph:
     """Places every node. `homes` gives the device of each input, and `scope` is the request for the whole graph."""
-    gpu = next((home for home in homes.values() if gpu_index(home) is not None), HERE)
+    gpu = next((home for home in homes.values() if gpu_index(home) is not None), LOCAL_CPU_NAME)
 
     @functools.cache
     def resolved(request: str, neighbour: str) -> str:
-        return nearest(scope.make_merged_spec(as_device_spec(request)), neighbour)
+        return nearest_device(scope.make_merged_spec(as_device_spec(request)), neighbour)
 
     def device_of(node: Node) -> str:
         members = list(_with_nested_nodes(node))
-        sources = (homes.get(value.node, value.node.device) or HERE for value in node.inputs)
+        sources = (homes.get(value.node, value.node.device) or LOCAL_CPU_NAME for value in node.inputs)
         request = next((member.device for member in members if member.device), "")
-        device = resolved(request, next((device for device in sources if device != HERE), gpu))
-        return HERE if not is_local(device) and any(member.op.needs_caller for member in members) else device
+        device = resolved(request, next((device for device in sources if device != LOCAL_CPU_NAME), gpu))
+        return LOCAL_CPU_NAME if not is_local(device) and any(member.op.needs_caller for member in members) else device
 
     return check_graph("placement", with_devices(check_graph("tracing", graph), device_of))
 
@@ -120,7 +120,7 @@ def fall_back_to_cpu(graph: DataflowGraph) -> tuple[DataflowGraph, dict[Node, st
 
     def device_of(node: Node) -> str:
         reasons.append("" if gpu_index(node.device) is None else why_not_on_gpu(node))
-        return HERE if reasons[-1] else node.device or HERE
+        return LOCAL_CPU_NAME if reasons[-1] else node.device or LOCAL_CPU_NAME
 
     graph = with_devices(graph, device_of)
     asked = (node for node in graph.nodes if node.device)

@@ -8,8 +8,8 @@ import numpy as np
 from fusedflow._base.locations import numpy_errors
 from fusedflow._compiler.backends.cuda.arrays import GpuArray
 from fusedflow._compiler.backends.cuda.drivers import Driver
-from fusedflow._compiler.backends.cuda.schedule import VECTOR_BYTES, Schedule
-from fusedflow._compiler.backends.cuda.source import Source
+from fusedflow._compiler.backends.cuda.schedule import VECTOR_BYTES, schedule_kernel
+from fusedflow._compiler.backends.cuda.source import generate_source
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import Buffer, NumpyStep
 from fusedflow._compiler.fusion.program import Program, ProgramStep, PythonLoop
@@ -77,11 +77,11 @@ class _PlanBuilder:
                 arrays[buffer] = self._driver.empty(buffer.value.spec, buffer.strides)
 
     def _kernel(self, kernel: Kernel) -> _Action:
-        driver, schedule = self._driver, Schedule(kernel, self._driver.threads)
+        driver, schedule = self._driver, schedule_kernel(kernel, self._driver.threads)
         check_statements("GPU scheduling", schedule.statements)
-        source, first_code = Source(schedule, self._fastmath), np.int64(len(self.failures))
+        source, first_code = generate_source(schedule, self._fastmath), np.int64(len(self.failures))
         self.failures += source.failures
-        launch, parameters = driver.kernel(source.text), schedule.frame.values()
+        launch, parameters = driver.kernel(source.text), schedule.args.values()
         launches = [(np.int64(first), np.int64(last), blocks) for first, last, blocks in schedule.launches]
         buffers, outputs = (*kernel.inputs, *kernel.outputs), kernel.outputs
         scratch_bytes, shared_bytes = schedule.scratch_bytes, schedule.shared_bytes

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusedflow._compiler.backends.cpu import abi
 from fusedflow._compiler.backends.cpu.loader import kernel_address, launcher
-from fusedflow._compiler.backends.cpu.schedule import Schedule
+from fusedflow._compiler.backends.cpu.schedule import CpuSchedule, schedule_kernel
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import Buffer, NumpyStep
 from fusedflow._compiler.fusion.program import Program, ProgramStep, PythonLoop
@@ -43,8 +43,8 @@ def _run_on_numpy(node: Node, *operands: Array) -> list[Array]:
 
     # Kernels assume C order, and callers assume that a result aliases nothing.
     for place, result in enumerate(results):
-        is_shared = any(np.may_share_memory(result, other) for other in (*operands, *results[:place]))
-        if is_shared or not (result.flags.c_contiguous and result.flags.writeable):
+        is_parallel = any(np.may_share_memory(result, other) for other in (*operands, *results[:place]))
+        if is_parallel or not (result.flags.c_contiguous and result.flags.writeable):
             results[place] = result.copy()
     return results
 
@@ -79,7 +79,7 @@ class _PlanWriter:
         run = self.bind(functools.partial(_run_on_numpy, step.node))
         self.lines.append(f"[{self.name_list(step.outputs)}] = {run}({self.name_list(step.inputs)})")
 
-    def loop(self, step: PythonLoop, schedules: Mapping[ProgramStep, Schedule]) -> None:
+    def loop(self, step: PythonLoop, schedules: Mapping[ProgramStep, CpuSchedule]) -> None:
         self._allocate(step.outputs)
         body, carries = self.bind(make_plan(step.body, schedules, self._fastmath)), self.name_list(step.outputs)
         flag = self.names[step.outputs[0]]
@@ -92,18 +92,18 @@ class _PlanWriter:
                 self.name_list([buffer])
                 self.lines.append(f"{self.names[buffer]} = {allocate}()")
 
-    def kernel(self, kernel: Kernel, schedule: Schedule) -> None:
+    def kernel(self, kernel: Kernel, schedule: CpuSchedule) -> None:
         self._allocate(kernel.outputs)
-        listing, frame, tiling = list_statements(schedule.statements), schedule.frame, schedule.tiling
+        listing, frame, tiling = list_statements(schedule.statements), schedule.args, schedule.tiling
         block = np.frombuffer(b"".join([value.tobytes().ljust(8, b"\0") for value in frame.values()]), np.int64).copy()
         block[abi.ENTRY] = kernel_address(schedule, listing, self._fastmath)
         block[abi.CHUNKS], block[abi.MAILBOXES] = tiling.chunks, threads.MAILBOXES_ADDRESS
         # A brief kernel keeps the GIL, since getting it back from a busy thread would take far longer than the kernel.
         block[abi.RELEASES_GIL] = not tiling.is_brief
-        block[abi.UNINTERRUPTED] = tiling.uninterrupted_chunks
+        block[abi.CHUNKS_PER_CHECK] = tiling.chunks_per_check
 
         workers, size, scratch = "0", frame.shared_bytes + frame.thread_bytes, self.bind(block)
-        if tiling.is_shared:
+        if tiling.is_parallel:
             # Alternate directions, so that a kernel starts on the data that the previous one left in cache.
             block[abi.BACKWARDS], self._goes_backwards = self._goes_backwards, not self._goes_backwards
             self.lines.append(f"workers = ensure_workers(min(threads, {tiling.chunks}) - 1)")
@@ -111,7 +111,7 @@ class _PlanWriter:
         elif size > _MOST_ON_STACK:
             scratch = f"scratch({size})"
         else:
-            block[abi.OWN_SCRATCH] = size // block.itemsize
+            block[abi.STACK_SCRATCH] = size // block.itemsize
         call = (
             f"{self.bind(launcher(block))}({workers}, {scratch}, {self.name_list([*kernel.inputs, *kernel.outputs])})"
         )
@@ -120,30 +120,30 @@ class _PlanWriter:
         )
 
 
-def _serial_work(step: ProgramStep, schedules: Mapping[ProgramStep, Schedule]) -> int:
+def _serial_work(step: ProgramStep, schedules: Mapping[ProgramStep, CpuSchedule]) -> int:
     """Estimates the single-threaded work of a step, or returns 0 if it has too little to overlap with another."""
     if isinstance(step, Kernel):
         tiling = schedules[step].tiling
-        work = 0 if tiling.is_shared else tiling.work
+        work = 0 if tiling.is_parallel else tiling.work
         work += step.loop.work * (step.nodes[0].attrs["steps"] or 0) if step.loop else 0
     else:
         work = 0 if is_view(step.node) else _NUMPY_COST * sum(b.value.spec.size for b in (*step.inputs, *step.outputs))
     return work if work >= _LEAST_OVERLAPPED else 0
 
 
-def schedule_kernels(program: Program) -> dict[ProgramStep, Schedule]:
+def schedule_kernels(program: Program) -> dict[ProgramStep, CpuSchedule]:
     """Builds the statement tree of each kernel, including those in the bodies of Python loops."""
-    schedules: dict[ProgramStep, Schedule] = {}
+    schedules: dict[ProgramStep, CpuSchedule] = {}
     for step in program.steps:
         if isinstance(step, Kernel):
-            schedules[step] = Schedule(step)
+            schedules[step] = schedule_kernel(step)
             check_statements("CPU scheduling", schedules[step].statements)
         elif isinstance(step, PythonLoop):
             schedules |= schedule_kernels(step.body)
     return schedules
 
 
-def make_plan(program: Program, schedules: Mapping[ProgramStep, Schedule], fastmath: bool) -> Plan:
+def make_plan(program: Program, schedules: Mapping[ProgramStep, CpuSchedule], fastmath: bool) -> Plan:
     straight_line = functools.partial(_straight_line, schedules=schedules, fastmath=fastmath)
     if gains_from_overlap(program, {step: _serial_work(step, schedules) for step in program.steps}):
         return OverlappedPlan(program, straight_line)
@@ -156,7 +156,7 @@ def _compiled(source: str) -> CodeType:
     return compile(source, "<fusedflow plan>", "exec")
 
 
-def _straight_line(program: Program, schedules: Mapping[ProgramStep, Schedule], fastmath: bool) -> Plan:
+def _straight_line(program: Program, schedules: Mapping[ProgramStep, CpuSchedule], fastmath: bool) -> Plan:
     writer = _PlanWriter(program, fastmath)
     last_use = {buffer: step for step in program.steps for buffer in (*step.inputs, *step.outputs)}
     kept = {*program.inputs, *program.constants, *program.outputs}

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fusedflow._base.config import switch
+from fusedflow._base.config import parse_bool
 from fusedflow._base.locations import user_location
 from fusedflow._features.authoring.user_op import IS_DISCOVERING, UserOp
 from fusedflow._frontend import registry
-from fusedflow._frontend.numpy.fallback import any_other
+from fusedflow._frontend.numpy.fallback import call_unlisted
 from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS
 from fusedflow.errors import DTypeError
 
@@ -24,11 +24,11 @@ _lock = threading.RLock()
 
 
 def _register(plugin: object) -> list[UserOp]:
-    ops = registry.offered_by(plugin)
+    ops = registry.ops_of_plugin(plugin)
     for op in ops:
         if not isinstance(op, UserOp):
             raise DTypeError(f"register takes an op from elementwise_op or array_op, not {type(op).__name__}")
-    registry.add(ops)
+    registry.register_ops(ops)
     for op in ops:
         # Installing a plugin must not change a function that already has an op.
         if op.implements is not None and op.implements not in NUMPY_FUNCTIONS:
@@ -67,7 +67,7 @@ def _load_installed() -> list[str]:
 
 def discover() -> None:
     with _lock:
-        if not switch(os.environ.get("FUSEDFLOW_PLUGINS") or "on", "FUSEDFLOW_PLUGINS") or not _unloaded():
+        if not parse_bool(os.environ.get("FUSEDFLOW_PLUGINS") or "on", "FUSEDFLOW_PLUGINS") or not _unloaded():
             return
         # Use a fresh context, since this may be called in the middle of a trace.
         messages = contextvars.Context().run(_load_installed)
@@ -86,7 +86,7 @@ def plugin_or_numpy(function: Callable[..., Any], name: str, args: Any, kwargs: 
     discover()
     if function in NUMPY_FUNCTIONS:
         return NUMPY_FUNCTIONS[function](*args, **kwargs)
-    return any_other(function, name, args, kwargs)
+    return call_unlisted(function, name, args, kwargs)
 
 
 @contextmanager
@@ -103,6 +103,6 @@ def load_plugin(plugin: object) -> Iterator[None]:
     finally:
         for op in ops:
             if op.name not in names:
-                registry.remove(op.name)
+                registry.unregister_op(op.name)
             if op.implements not in functions:
                 NUMPY_FUNCTIONS.pop(op.implements, None)

@@ -12,8 +12,8 @@ from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.folding import simplify
 from fusedflow._features.authoring.branches import ScalarTrace, scalar_function, trace_scalar_body
 from fusedflow._features.authoring.user_op import UserOp
-from fusedflow._frontend.control.bodies import is_harmless
-from fusedflow._frontend.control.branching import branch
+from fusedflow._frontend.control.bodies import is_speculatable
+from fusedflow._frontend.control.cond_op import branch
 from fusedflow._frontend.numpy.common import as_dtype, as_operand, broadcast_together, converted, result_dtype
 from fusedflow._frontend.numpy.selections import Selection, elementwise
 from fusedflow._frontend.ops.rules import filled
@@ -35,7 +35,7 @@ _Implementations = tuple[Callable[..., Array], Callable[..., Expr]]
 def _on_selected_values(mask: Any, function: Callable[..., Tensor], operands: Sequence[Any]) -> Tensor:
     """Applies an op under a mask. If it may raise or loop forever, a selected element replaces each masked one."""
     graph, _ = trace_body(lambda: [function(*operands)], [], "an op")
-    if is_harmless(graph) or not mask.size:
+    if is_speculatable(graph) or not mask.size:
         return function(*operands)
 
     def safe_operand(x: Any) -> Any:
@@ -149,7 +149,9 @@ class ElementwiseOp(UserOp):
             from fusedflow._compiler.backends.cpu import foreign_code
 
             function = self._rebinder()
-            run = foreign_code.over_elements(function(self._body), dtypes, dtype, map(function, attrs.values()))
+            run = foreign_code.compile_elementwise_loop(
+                function(self._body), dtypes, dtype, map(function, attrs.values())
+            )
         failure = self._failure(InvalidArgumentError, "its body raised an error")
 
         def evaluate(*arrays: Array) -> Array:

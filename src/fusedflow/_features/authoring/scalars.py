@@ -203,7 +203,7 @@ def _from_libm(name: str, c_name: str, on_error: Callable[[float], float]) -> Op
     def evaluate(x: Any) -> Any:
         return np.vectorize(scalar, [float])(x).astype(np.asarray(x).dtype)
 
-    return elementwise.Family().op(name, evaluate, lambda dtype: dtype, functools.partial(libm, c_name))
+    return elementwise.OpList().op(name, evaluate, lambda dtype: dtype, functools.partial(libm, c_name))
 
 
 _NUMPY_NAMES = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "pow": "power"}

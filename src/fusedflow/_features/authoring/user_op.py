@@ -175,12 +175,12 @@ class UserOp:
     def _compiling(self) -> Iterator[None]:
         """Reports Numba's compile errors as a TraceError that names the op."""
         import_numba()
-        from fusedflow._compiler.backends.cpu.foreign_code import COMPILE_ERRORS, summary
+        from fusedflow._compiler.backends.cpu.foreign_code import COMPILE_ERRORS, summarize_error
 
         try:
             yield
         except COMPILE_ERRORS as error:
-            cause, location = summary(error)
+            cause, location = summarize_error(error)
             message = f"Numba cannot compile the op {self._name}: {cause}"
             raise TraceError(located(message, location or self._location)) from None
 

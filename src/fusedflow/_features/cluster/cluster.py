@@ -13,7 +13,7 @@ from fusedflow._base.config import current_options
 from fusedflow._base.contexts import setting
 from fusedflow._base.devices import CLUSTER, LOCAL_CPU, DeviceSpec
 from fusedflow._base.locations import located
-from fusedflow._compiler.placed import Placed
+from fusedflow._compiler.placed import PartitionedGraph
 from fusedflow._compiler.runtime.scheduler import Plan
 from fusedflow.errors import DTypeError, InvalidArgumentError, MissingExtraError
 
@@ -143,7 +143,7 @@ class Cluster:
     def _look_for_tasks(self) -> None:
         self._connection.refresh()
 
-    def _plan(self, placed: Placed, fastmath: bool) -> Plan:
+    def _plan(self, placed: PartitionedGraph, fastmath: bool) -> Plan:
         from fusedflow._features.cluster.plan import ClusterPlan
 
         return ClusterPlan(self, placed, fastmath)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._base.devices import HERE, is_local, short_name
-from fusedflow._compiler.parts import LocalPlan, Values
-from fusedflow._compiler.passes.partitioning import Part
-from fusedflow._compiler.placed import Placed
+from fusedflow._base.devices import LOCAL_CPU_NAME, is_local, short_name
+from fusedflow._compiler.parts import LocalPlan, ValueStore
+from fusedflow._compiler.passes.partitioning import Partition
+from fusedflow._compiler.placed import PartitionedGraph
 from fusedflow._features.cluster import worker
 from fusedflow._features.cluster.connection import Connection, RemoteHandle
 from fusedflow._features.cluster.pickling import pickle_partition
@@ -42,7 +42,7 @@ class RemoteArray(Resident):
 class ClusterPlan(LocalPlan):
     """A plan with remote partitions. It holds the routing tables that all of its runs share."""
 
-    def __init__(self, cluster: Any, placed: Placed, fastmath: bool) -> None:
+    def __init__(self, cluster: Any, placed: PartitionedGraph, fastmath: bool) -> None:
         super().__init__(placed, fastmath)
         self.cluster, self.fastmath = cluster, fastmath
         self.devices = sorted(device for device in placed.devices if not is_local(device))
@@ -50,7 +50,7 @@ class ClusterPlan(LocalPlan):
             part: RemoteHandle(cluster._connection, part.device) for part in placed.parts if not is_local(part.device)
         }
         #: For each partition that has been sent: the worker's address and the epoch in which it is known to be there.
-        self.registered: dict[Part, tuple[str, int]] = {}
+        self.registered: dict[Partition, tuple[str, int]] = {}
         self.homes = dict(zip(placed.inputs, placed.homes, strict=True))
         self.producer = {value: part for part in placed.parts for value in part.results}
         #: The numbers by which messages refer to values.
@@ -64,7 +64,7 @@ class ClusterPlan(LocalPlan):
         self._order = _remote_first(placed.parts)
 
     def __call__(self, threads: int, *inputs: Any) -> Sequence[Any]:
-        values = Values(self._placed, inputs)
+        values = ValueStore(self._placed, inputs)
         with contextlib.closing(_Execution(self, values)) as execution:
             for part in self._order:
                 if is_local(part.device):
@@ -78,12 +78,12 @@ class ClusterPlan(LocalPlan):
             return [values.output(value, to) if is_local(to) else execution.kept[value] for value, to in outputs]
 
 
-def _remote_first(parts: Sequence[Part]) -> list[Part]:
+def _remote_first(parts: Sequence[Partition]) -> list[Partition]:
     """Orders the partitions so that remote work starts before any local one that it does not depend on.
 
     The client blocks while it runs a local partition.
     """
-    barrier: dict[Part, int] = {}
+    barrier: dict[Partition, int] = {}
     for place, part in enumerate(parts):
         barrier[part] = place if is_local(part.device) else max((barrier[first] for first in part.after), default=-1)
     return sorted(parts, key=barrier.__getitem__)
@@ -92,23 +92,23 @@ def _remote_first(parts: Sequence[Part]) -> list[Part]:
 class _Execution:
     """The Dask futures and remote results of one run of a plan."""
 
-    def __init__(self, plan: ClusterPlan, values: Values) -> None:
+    def __init__(self, plan: ClusterPlan, values: ValueStore) -> None:
         self._plan, self._values, self._connection = plan, values, plan.cluster._connection
         self._addresses = self._connection.addresses(plan.devices)
         self._inputs = dict(values.made)
         self._futures: dict[Hashable, Any] = {}
         self._arrived: set[Value] = set()
         self.kept: dict[Value, RemoteArray] = {}
-        self.registering: dict[Part, tuple[str, int]] = {}
+        self.registering: dict[Partition, tuple[str, int]] = {}
 
-    def start(self, part: Part) -> None:
+    def start(self, part: Partition) -> None:
         plan, values, numbers = self._plan, self._values, self._plan.numbers
         held, from_client, elsewhere = {}, {}, []
         for value in part.sources:
             if (home := self._device_of(value)) == part.device and value not in plan.producer:
                 held[numbers[value]] = self._inputs[value].handle.key
             elif is_local(home):
-                from_client[numbers[value]] = values.on(value, HERE)
+                from_client[numbers[value]] = values.on(value, LOCAL_CPU_NAME)
             else:
                 elsewhere.append(value)
         self.registering[part] = self._addresses[part.device], self._connection.epoch
@@ -131,10 +131,10 @@ class _Execution:
             sent=[numbers[value] for value in part.results if value in plan.sent],
         )
 
-    def fetch(self, wanted: Iterable[Value], after: Iterable[Part]) -> None:
+    def fetch(self, wanted: Iterable[Value], after: Iterable[Partition]) -> None:
         """Brings the `wanted` values to the client, and waits for the partitions in `after`."""
         missing = [value for value in wanted if not is_local(self._device_of(value)) and value not in self._arrived]
-        if futures := self._message_futures(missing, after, HERE):
+        if futures := self._message_futures(missing, after, LOCAL_CPU_NAME):
             messages = self._connection.gather(futures, self._addresses)
             found = {number: array for message in messages for number, array in message.items()}
             # Copy, since Dask's arrays may be read-only, or be the memory of a worker in this process.
@@ -150,21 +150,23 @@ class _Execution:
     def _device_of(self, value: Value) -> str:
         return self._plan.producer[value].device if value in self._plan.producer else self._plan.homes[value]
 
-    def _message_futures(self, wanted: Iterable[Value], after: Iterable[Part], receiver: str) -> list[Any]:
+    def _message_futures(self, wanted: Iterable[Value], after: Iterable[Partition], receiver: str) -> list[Any]:
         """Returns futures that hold the `wanted` remote values, and finish only after the partitions in `after`."""
-        by_sender: dict[Part | str, set[Value]] = defaultdict(set, {p: set() for p in after if not is_local(p.device)})
+        by_sender: dict[Partition | str, set[Value]] = defaultdict(
+            set, {p: set() for p in after if not is_local(p.device)}
+        )
         for value in wanted:
             by_sender[self._plan.producer.get(value) or self._plan.homes[value]].add(value)
         return [self._message_future(sender, frozenset(values), receiver) for sender, values in by_sender.items()]
 
-    def _message_future(self, sender: Part | str, values: frozenset[Value], receiver: str) -> Any:
+    def _message_future(self, sender: Partition | str, values: frozenset[Value], receiver: str) -> Any:
         plan, connection = self._plan, self._connection
-        if isinstance(sender, Part):
+        if isinstance(sender, Partition):
             extra = sum(value.spec.nbytes for value in sender.results if value in plan.sent and value not in values)
-            if receiver == sender.device or extra <= (0 if receiver == HERE else _MAX_UNNEEDED_BYTES):
+            if receiver == sender.device or extra <= (0 if receiver == LOCAL_CPU_NAME else _MAX_UNNEEDED_BYTES):
                 return self._futures[sender]
         if (sender, values) not in self._futures:
-            if isinstance(sender, Part):
+            if isinstance(sender, Partition):
                 numbers = frozenset(plan.numbers[value] for value in values)
                 future = connection.submit_pinned(
                     self._addresses[sender.device], worker.pick, self._futures[sender], numbers

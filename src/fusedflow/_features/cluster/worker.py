@@ -11,8 +11,8 @@ from typing import Any
 
 from distributed import get_worker
 
-from fusedflow._base.devices import HERE
-from fusedflow._compiler.parts import PartPlan
+from fusedflow._base.devices import LOCAL_CPU_NAME
+from fusedflow._compiler.parts import PartitionPlan
 from fusedflow._ir.spec import Array
 from fusedflow.errors import UnavailableError
 
@@ -71,7 +71,7 @@ def execute(command: Command, payload: Payload, *messages: Message) -> Message:
         store.pop(key, None)
     if payload.part and command.part not in store:
         graph, fastmath = pickle.loads(payload.part)
-        store[command.part] = PartPlan(graph, HERE, fastmath)
+        store[command.part] = PartitionPlan(graph, LOCAL_CPU_NAME, fastmath)
     if not all(key in store for key in (*command.held.values(), *filter(None, [command.part]))):
         raise StateLostError(command.task)
     values = {number: store[key] for number, key in command.held.items()} | payload.values

@@ -20,7 +20,7 @@ from fusedflow._features.serving.tracing import record_call, without_gradient
 from fusedflow._frontend.capture.library import traceable
 from fusedflow._frontend.tracing.recording import default_graph, recording_graph
 from fusedflow._frontend.tracing.tape import active_tapes
-from fusedflow._frontend.tracing.tensor import Tensor, as_plain_array, as_tensor, own_cell
+from fusedflow._frontend.tracing.tensor import Tensor, as_plain_array, as_tensor, exact_snapshot
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._ir.op import Rule
@@ -162,7 +162,7 @@ def _as_tensors(results: Sequence[Any]) -> Any:
 
 def _copied(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        return own_cell(leaf) if has_rows(leaf) else leaf
+        return exact_snapshot(leaf) if has_rows(leaf) else leaf
     return as_plain_array(leaf).copy() if has_rows(leaf) else leaf
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._base.config import current_options, using
+from fusedflow._base.config import current_options, using_options
 from fusedflow._base.locations import Location, located
 from fusedflow._base.structure import as_container, builder, leaves_of, map_leaves, with_leaves
 from fusedflow._features.serving.queues import CallSlice, WholeBatchError
@@ -145,7 +145,7 @@ class Merger:
 
         batch, (args, kwargs) = map(merged, range(len(first.arrays))), first.arguments
         args, kwargs = [map_leaves(batched_leaf, value) for value in args], kwargs and map_leaves(batched_leaf, kwargs)
-        with using(first.options):
+        with using_options(first.options):
             result = self._run(args, kwargs, first.values)
         if isinstance(result, list) and not self._jit:
             self._has_fixed_list |= len(result) != rows

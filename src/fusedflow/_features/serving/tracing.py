@@ -7,13 +7,13 @@ from fusedflow._base.locations import located
 from fusedflow._base.structure import leaves_of, map_leaves
 from fusedflow._features.serving.merging import check_assigns_nothing, has_rows, row_count, row_count_error
 from fusedflow._frontend.ops.rules import Axes, all_batched
-from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.recording import replayed_graph, replaying
 from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, as_tensor, wrap
 from fusedflow._frontend.tracing.trace import current_trace, tracing
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._frontend.tracing.weak import WeakFloat
-from fusedflow._frontend.transforms.derivatives import present, refilled
+from fusedflow._frontend.transforms.derivatives import flatten_non_none, unflatten_non_none
 from fusedflow._ir.op import Op, Rule
 from fusedflow._ir.spec import Array, Spec
 from fusedflow._jit.attempt import call_within_trace
@@ -33,7 +33,7 @@ def _traced_result(name: str, fn: Callable[..., Any], abstract_args: Any) -> tup
 
     def as_parameter(leaf: Any) -> Any:
         is_spec = isinstance(leaf, TensorSpec)
-        return wrap(trace.parameter(Spec(leaf.shape, leaf.dtype)), trace, Layout.DENSE) if is_spec else leaf
+        return wrap(trace.parameter(Spec(leaf.shape, leaf.dtype)), trace, Contiguity.DENSE) if is_spec else leaf
 
     graph = replayed_graph()
     with tracing() as trace, replaying(graph, refuse):
@@ -91,7 +91,7 @@ def _make_op(
         given, pairs = iter(arrays), zip(variables, arrays[count:], strict=True)
         arguments = map_leaves(lambda x: next(given) if isinstance(x, TensorSpec) else x, abstract_args, TensorSpec)
         try:
-            found = present(wait(arguments, {v: x for v, x in pairs if v._graph or x is not v._slot.value}))
+            found = flatten_non_none(wait(arguments, {v: x for v, x in pairs if v._graph or x is not v._slot.value}))
         except Exception as error:
             if not isinstance(error, FusedFlowError):
                 error.add_note(f"  in the batched function {name}")
@@ -124,7 +124,7 @@ def _no_derivatives(name: str) -> dict[str, Any]:
 
 def without_gradient(name: str, result: Any, arguments: Any) -> Any:
     """Wraps a finished call's result in tensors that depend on the arguments, and raise if differentiated."""
-    outputs = list(map(as_tensor, present(result)))
+    outputs = list(map(as_tensor, flatten_non_none(result)))
     op = Op(name, lambda *arrays: arrays[: len(outputs)], NotImplemented, needs_caller=True, **_no_derivatives(name))
     inputs = (as_tensor(leaf) for leaf in leaves_of(arguments) if isinstance(leaf, Tensor))
-    return refilled(result, apply_multiple(op, *outputs, *inputs))
+    return unflatten_non_none(result, apply_multiple(op, *outputs, *inputs))

@@ -11,11 +11,11 @@ from fusedflow._features.session.operation import GraphTensor, Operation
 from fusedflow._features.session.probing import probe
 from fusedflow._frontend.numpy.tensor_functions import identity
 from fusedflow._frontend.tracing.recording import recording_graph, replay_scope
-from fusedflow._frontend.tracing.tape import Recorder, Step, is_inexact, key_of
+from fusedflow._frontend.tracing.tape import Recorder, TapeEntry, is_inexact, key_of
 from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.variable import Variable
-from fusedflow._frontend.transforms.reverse import check_has_rule, on_path, steps_behind, sweep
+from fusedflow._frontend.transforms.reverse import backward_pass, check_has_rule, on_path, upstream_entries
 from fusedflow._ir.structural import IDENTITY
 from fusedflow._jit.seeds import finished, seeded, source_contents, steepest, tensors_in, wants_zeros, weighted
 from fusedflow.errors import FailedPreconditionError, InvalidArgumentError
@@ -27,7 +27,7 @@ def _backward_pass(targets: Targets, sources: Sequence[Tensor], stops: Iterable[
     """Runs the backward pass over everything that the current trace has recorded."""
     seeds = [seeded(target, weight) for target, weight in targets if is_inexact(target)]
     wanted, ends = list(map(source_contents, sources)), {key_of(source_contents(stop)) for stop in stops}
-    found = sweep(steps_behind(contents for contents, _ in seeds), seeds, wanted, ends)
+    found = backward_pass(upstream_entries(contents for contents, _ in seeds), seeds, wanted, ends)
     return [finished(g, source, zeros) for g, source in zip(found, wanted, strict=True)]
 
 
@@ -49,11 +49,11 @@ def _tape_identity(tensor: Tensor) -> Any:
     return tensor._anchor if isinstance(tensor, Variable) else tensor
 
 
-def _steps_of(op: Operation) -> list[Step]:
+def _steps_of(op: Operation) -> list[TapeEntry]:
     """Returns tape steps that lead from an op's inputs to its outputs, found by tracing it with trial shapes."""
 
-    def edge(operands: Sequence[Any], results: Sequence[Any]) -> Step:
-        return Step(IDENTITY, operands, {}, results, op._location, list(map(is_inexact, operands)))
+    def edge(operands: Sequence[Any], results: Sequence[Any]) -> TapeEntry:
+        return TapeEntry(IDENTITY, operands, {}, results, op._location, list(map(is_inexact, operands)))
 
     if op._call is None:
         return []
@@ -63,7 +63,7 @@ def _steps_of(op: Operation) -> list[Step]:
     outputs = [inferred.sample_results[index] for index in op._result_indices]
     return [
         *(edge([tensor], [value]) for tensor, value in inferred.sample_inputs),
-        *steps_behind(filter(None, outputs)),
+        *upstream_entries(filter(None, outputs)),
         *(edge([value], [tensor]) for value, tensor in zip(outputs, op._outputs, strict=True) if value is not None),
     ]
 
@@ -109,7 +109,7 @@ class GraphTape(Recorder):
         }
         ops, stops = self._ancestors(ends)
         reached = {x for x in sources if is_watched[x]}
-        steps: list[Step] = []
+        steps: list[TapeEntry] = []
         for op in ops:
             if any(tensor in reached for tensor in (*op._inputs, *op._reads)):
                 reached.update(op._outputs)

@@ -22,7 +22,7 @@ from fusedflow._features.session.operation import GraphTensor, IdentityList, OpC
 from fusedflow._features.session.probing import probe
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH, GraphMember
 from fusedflow._frontend.tracing.tape import active_tapes
-from fusedflow._frontend.tracing.tensor import Tensor, as_plain_array, own_cell
+from fusedflow._frontend.tracing.tensor import Tensor, as_plain_array, exact_snapshot
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow.errors import DTypeError, FailedPreconditionError, InvalidArgumentError, NotFoundError
 
@@ -58,7 +58,7 @@ _SCOPES: ContextVar[Mapping[Graph, _Scope]] = ContextVar("fusedflow_scopes", def
 def _snapshot_argument(leaf: Any) -> Any:
     """Returns a snapshot of an argument, which later writes to the original do not affect."""
     if isinstance(leaf, Tensor):
-        return leaf if isinstance(leaf, GraphTensor | Variable) else own_cell(leaf)
+        return leaf if isinstance(leaf, GraphTensor | Variable) else exact_snapshot(leaf)
     is_array = hasattr(type(leaf), "__array__") and not isinstance(leaf, np.generic)
     return as_plain_array(leaf).copy() if is_array else leaf
 

@@ -14,7 +14,7 @@ from fusedflow._base.devices import DeviceSpec
 from fusedflow._base.locations import Location, located, user_location
 from fusedflow._base.structure import map_leaves
 from fusedflow._frontend.tracing.recording import GraphMember, replay_scope
-from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, own_cell, snapshot, view_of
+from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, exact_snapshot, snapshot, view_of
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._ir.spec import Array
 from fusedflow._jit.signature import TensorSpec
@@ -50,7 +50,7 @@ class OpCall:
             if isinstance(leaf, Tensor | np.ndarray) and not isinstance(leaf, Variable):
                 leaf = value_of(leaf) if isinstance(leaf, GraphTensor) else as_tensor(leaf)
                 if isinstance(leaf, Tensor):
-                    leaf = own_cell(leaf)
+                    leaf = exact_snapshot(leaf)
                     given.append(leaf)
             return leaf
 

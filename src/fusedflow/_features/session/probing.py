@@ -16,7 +16,7 @@ import numpy as np
 from fusedflow._base.locations import located
 from fusedflow._base.structure import leaves_of, map_leaves
 from fusedflow._features.session.operation import GraphTensor, OpCall, OutputInfo, UnknownSize, refuse_new_variables
-from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.recording import replaying
 from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, known_values, traced_value, wrap
 from fusedflow._frontend.tracing.trace import tracing
@@ -100,7 +100,7 @@ class _Prober:
             else:
                 value = trace.parameter(Spec(shape, tensor.dtype))
             given.append((tensor, value))
-            return wrap(value, trace, Layout.DENSE, is_scalar=not shape)
+            return wrap(value, trace, Contiguity.DENSE, is_scalar=not shape)
 
         with tracing() as trace, replaying(self._graph, value_of) as scope:
             try:

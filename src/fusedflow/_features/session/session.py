@@ -16,18 +16,18 @@ from fusedflow._base.contexts import setting
 from fusedflow._base.counters import COUNTS
 from fusedflow._base.devices import (
     ANYWHERE,
+    ASSUME_GPU,
     CLUSTER,
-    HERE,
-    IMAGINES_GPU,
+    LOCAL_CPU_NAME,
     Placer,
     as_device_spec,
     list_devices,
-    nearest,
+    nearest_device,
     requested_device,
     requesting,
 )
 from fusedflow._base.locations import located
-from fusedflow._base.structure import Builder, as_container, builder, deeper, leaves_of, map_leaves
+from fusedflow._base.structure import Builder, as_container, builder, leaves_of, map_leaves, next_depth
 from fusedflow._compiler.explain.report import Report
 from fusedflow._compiler.parts import borrow
 from fusedflow._features.session.fast_path import MISSED, FastPath, make_fast_path, no_fast_path
@@ -35,8 +35,8 @@ from fusedflow._features.session.graph import DEFAULT_SESSION, Graph
 from fusedflow._features.session.operation import Operation
 from fusedflow._features.session.replay import Replay, needed_ops
 from fusedflow._frontend.capture.inputs import is_regular, regular_copy
-from fusedflow._frontend.tracing.cells import Layout
-from fusedflow._frontend.tracing.conversion import without_loss
+from fusedflow._frontend.tracing.cells import Contiguity
+from fusedflow._frontend.tracing.conversion import convert_losslessly
 from fusedflow._frontend.tracing.recording import GraphMember, default_graph, replaying
 from fusedflow._frontend.tracing.state import Slot
 from fusedflow._frontend.tracing.tensor import Tensor, contents_of, traced_value, wrap
@@ -68,7 +68,7 @@ def _fetch_key(fetches: Any, depth: int = 0) -> Hashable:
     if isinstance(fetches, GraphMember):
         return id(fetches)
     if container := as_container(fetches):
-        return container.key, *[_fetch_key(child, deeper(depth)) for child in container.children]
+        return container.key, *[_fetch_key(child, next_depth(depth)) for child in container.children]
     if not isinstance(fetches, str):
         raise DTypeError(located(f"cannot fetch {fetches!r}: a fetch is a tensor, an op, a name, or a nest of those"))
     return fetches
@@ -190,7 +190,7 @@ class Session:
     def explain(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Report:
         """Returns a report of the plan for these fetches and feeds. Nothing is compiled or run."""
         feeds: list[Array] = []
-        with self._session_devices(), setting(IMAGINES_GPU, True):
+        with self._session_devices(), setting(ASSUME_GPU, True):
             # Planning may assume a GPU that is absent, so use a copy whose caches no real run will see.
             trial = copy.copy(self)
             trial._slots, trial._runs, trial._placed = dict(self._slots), {}, dict(self._placed)
@@ -242,11 +242,11 @@ class Session:
     def _convert_feed(self, value: Any, target: Any) -> Any:
         if isinstance(value, GraphMember) and value._graph is not None:
             raise DTypeError(located(f"the value fed to {target.name!r} belongs to a graph. Feed an array"))
-        if gpus.holds(value):
+        if gpus.is_gpu_array(value):
             value = contents_of(value._read()) if isinstance(value, Tensor) else borrow(value)
             if value.dtype == target.dtype:
                 return value
-        return without_loss(value, target.dtype, repr(target.name))
+        return convert_losslessly(value, target.dtype, repr(target.name))
 
     def _resolve_fetch(self, fetch: Any) -> Any:
         if isinstance(fetch, Tensor) and fetch._graph is None:
@@ -284,7 +284,9 @@ class Session:
 
         with tracing() as trace, replaying(self._graph, lambda tensor: replay.value_of(tensor)) as scope:
             fed = {
-                target: wrap(trace.parameter(Spec(array.shape, target.dtype)), trace, Layout.of(array), not array.ndim)
+                target: wrap(
+                    trace.parameter(Spec(array.shape, target.dtype)), trace, Contiguity.of(array), not array.ndim
+                )
                 for target, array in zip(targets, feeds, strict=True)
             }
             replay = Replay(trace, fed)
@@ -310,7 +312,9 @@ class Session:
     def _device_of(self, op: Operation) -> str:
         """Returns an op's device: that of a variable it assigns, or else its request, completed from its inputs."""
         if op._writes and op._writes[0]._request:
-            return nearest(as_device_spec(op._writes[0]._request))
-        sources = (x._request and nearest(as_device_spec(x._request)) for x in op._reads)
+            return nearest_device(as_device_spec(op._writes[0]._request))
+        sources = (x._request and nearest_device(as_device_spec(x._request)) for x in op._reads)
         near = (*(self._placed.get(x.op) for x in op._inputs if x._graph), *sources)
-        return nearest(op._device, next((device for device in near if device and device != HERE), HERE))
+        return nearest_device(
+            op._device, next((device for device in near if device and device != LOCAL_CPU_NAME), LOCAL_CPU_NAME)
+        )

@@ -23,7 +23,7 @@ from fusedflow._frontend.capture.library import makes_state, traceable
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH, recording_graph
 from fusedflow._frontend.tracing.tape import TAPES
 from fusedflow._frontend.tracing.tensor import Tensor, as_tensor
-from fusedflow._frontend.tracing.trace import current_trace, running
+from fusedflow._frontend.tracing.trace import current_trace, set_current_trace
 from fusedflow._frontend.tracing.variable import Stateful, Variable
 from fusedflow._ir.spec import Array, Spec
 from fusedflow._jit.function import own_function
@@ -34,7 +34,7 @@ from fusedflow.errors import DTypeError, InvalidArgumentError, NotFoundError, Sh
 
 @contextmanager
 def _eagerly() -> Iterator[None]:
-    with running(None), setting(DEFAULT_GRAPH, None):
+    with set_current_trace(None), setting(DEFAULT_GRAPH, None):
         yield
 
 

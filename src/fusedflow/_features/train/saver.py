@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fusedflow._base.locations import located, numpy_errors
-from fusedflow._base.structure import as_container, deeper
+from fusedflow._base.structure import as_container, next_depth
 from fusedflow._features.session.collections import global_variables
 from fusedflow._features.session.session import Session
 from fusedflow._features.train import checkpoint
@@ -23,7 +23,7 @@ from fusedflow.errors import DTypeError, InvalidArgumentError, NotFoundError, Sh
 
 def _leaves_with_paths(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, Variable | Stateful]]:
     if container := as_container(nest):
-        deeper(len(path))
+        next_depth(len(path))
         for label, child in zip(container.labels or range(len(container.children)), container.children, strict=True):
             yield from _leaves_with_paths(child, (*path, label))
     elif isinstance(nest, Variable | Stateful):
@@ -124,7 +124,7 @@ class Saver:
             if (spec := Spec(arrays[key].shape, arrays[key].dtype)) != variable._spec:
                 error = ShapeError if spec.shape != variable.shape else InvalidArgumentError
                 raise error(located(f"{key!r} is {spec} in the checkpoint, but the variable is {variable._spec}"))
-        with state.taking_turns(slots):
+        with state.write_locks(slots):
             state.commit(slots, [arrays[key] for key in variables])
         for owner_path, owner in self._stateful.items():
             owner._adopt(_subtree(owner_path, arrays), self._direct)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located
-from fusedflow._base.structure import as_container, deeper, leaves_of, map_leaves
+from fusedflow._base.structure import as_container, leaves_of, map_leaves, next_depth
 from fusedflow._frontend.capture.containers import shallow_copy
 from fusedflow._frontend.capture.core import Callback, Capture, Held, Mode, Recipe, handles, handles_instances, opened
 from fusedflow._frontend.capture.numbers import as_computed, is_scalar, promoted
@@ -33,12 +33,20 @@ from fusedflow._frontend.capture.values import (
     unsupported,
     value_key,
 )
-from fusedflow._frontend.numpy.common import converted, required
+from fusedflow._frontend.numpy.common import converted, with_check
 from fusedflow._frontend.numpy.creation import CREATORS
 from fusedflow._frontend.numpy.table import entry
 from fusedflow._frontend.ops.elementwise import CAST
 from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
-from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, contents_of, own_cell, traced_value, wrap
+from fusedflow._frontend.tracing.tensor import (
+    Tensor,
+    Traced,
+    as_tensor,
+    contents_of,
+    exact_snapshot,
+    traced_value,
+    wrap,
+)
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Node
 from fusedflow._ir.scalar.expr import INT64
@@ -81,7 +89,7 @@ def open_value(capture: Capture, _: Any, value: Any, depth: int = 0) -> Any:
         return capture.inputs.number(value) if type(value.value) is float else capture.pin(value)
     if kind is Computed:
         if value.types == (float,):
-            return wrap(contents_of(own := own_cell(value.tensor)), own._cell.trace, own._layout, True, WeakFloat)
+            return wrap(contents_of(own := exact_snapshot(value.tensor)), own._cell.trace, own._layout, True, WeakFloat)
         return promoted(capture, value, [])
     if kind is Flat:
         return value.array.flatten()
@@ -92,7 +100,7 @@ def open_value(capture: Capture, _: Any, value: Any, depth: int = 0) -> Any:
         if container is None:
             unsupported(f"{describe(value)} cannot be taken apart")
         return capture.make(
-            container.rebuild([open_value(capture, None, x, deeper(depth)) for x in container.children])
+            container.rebuild([open_value(capture, None, x, next_depth(depth)) for x in container.children])
         )
     return _from_array_like(capture, value) if capture.heap.is_external(value) or id(value) in capture.made else value
 
@@ -123,10 +131,10 @@ def converts_to_array(capture: Capture, value: Any) -> bool:
 def _as_traced(capture: Capture, leaf: Any) -> Any:
     """An array that NumPy has made at once becomes a constant of the trace, so that it can be written to."""
     if type(leaf) is np.ndarray and is_supported(leaf.dtype):
-        return own_cell(as_tensor(leaf))
+        return exact_snapshot(as_tensor(leaf))
     if isinstance(leaf, np.ndarray) and not is_tensor(leaf):
         unsupported(f"it makes {describe(leaf)}, which is not compiled")
-    return own_cell(leaf) if type(leaf) is Tensor else leaf
+    return exact_snapshot(leaf) if type(leaf) is Tensor else leaf
 
 
 def is_tensor_typed(capture: Capture, leaf: Any) -> bool:
@@ -186,7 +194,7 @@ def _note_recipe(capture: Capture, array: Tensor, recipe: Recipe, sources: list[
     cells = {array._cell, *(array._cell.may_alias or ())}
     if any(source._cell in cells for source in sources):
         # An index may be written to before the view is made again.
-        args, kwargs = map_operands(lambda x: x if x._cell in cells or x._is_scalar else own_cell(x), recipe[1:3])
+        args, kwargs = map_operands(lambda x: x if x._cell in cells or x._is_scalar else exact_snapshot(x), recipe[1:3])
         recipe = recipe._replace(args=args, kwargs=kwargs, is_view=True)
     capture.recipes[id(array)] = array, recipe
 
@@ -418,7 +426,7 @@ def _storable(scalar: Any, dtype: Any) -> Any:
     if dtype.kind not in "iu" or np.can_cast(scalar.dtype, dtype):
         return scalar
     limits = np.iinfo(dtype)
-    return required(
+    return with_check(
         scalar, (scalar > limits.min - 1) & (scalar < limits.max + 1), OverflowError, f"the number does not fit {dtype}"
     )
 

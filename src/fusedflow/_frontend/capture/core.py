@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from fusedflow._base.locations import located
-from fusedflow._base.structure import deeper, map_leaves
+from fusedflow._base.structure import map_leaves, next_depth
 from fusedflow._frontend.capture.heap import Heap, JournalEntry
 from fusedflow._frontend.capture.inputs import Input, Inputs, Window
 from fusedflow._frontend.capture.prologue import Prologue
@@ -37,7 +37,7 @@ from fusedflow._frontend.capture.values import (
 from fusedflow._frontend.numpy.fallback import on_numpy
 from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, check_no_derivative, known_values
-from fusedflow._frontend.tracing.trace import Trace, current_trace, running
+from fusedflow._frontend.tracing.trace import Trace, current_trace, set_current_trace
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Value
 from fusedflow._ir.op import Overwrite, Reduction
@@ -253,9 +253,9 @@ class Capture:
         if kind is slice:
             return slice(*self.plain((value.start, value.stop, value.step)))
         if kind is dict:
-            return {self.plain(k): self.plain(v, deeper(depth)) for k, v in self.heap.contents(value).items()}
+            return {self.plain(k): self.plain(v, next_depth(depth)) for k, v in self.heap.contents(value).items()}
         if kind in (tuple, list) or (kind in (set, frozenset) and not self.heap.is_external(value)):
-            return kind(self.plain(item, deeper(depth)) for item in self.heap.contents(value))
+            return kind(self.plain(item, next_depth(depth)) for item in self.heap.contents(value))
         return unsupported(f"it needs the value of {describe(value)}")
 
     def unknown(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -274,7 +274,7 @@ class Capture:
 
         def run(*held: Any, **named: Any) -> Held:
             held, named = map_leaves(lambda leaf: leaf.value if type(leaf) is Held else leaf, (held, named))
-            with running(None):
+            with set_current_trace(None):
                 return Held(natively(self._real(function), *held, **named))
 
         refusal = f"it {subject}, which is not compiled, with traced values"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._base.structure import deeper
+from fusedflow._base.structure import next_depth
 from fusedflow._frontend.capture.arrays import is_tensor_typed
 from fusedflow._frontend.capture.containers import items_of
 from fusedflow._frontend.capture.core import Callback, Capture, Mode
@@ -15,7 +15,7 @@ from fusedflow._frontend.capture.shadows import laid_out, shadow_of
 from fusedflow._frontend.capture.slots import slots_of
 from fusedflow._frontend.capture.sources import base_of
 from fusedflow._frontend.capture.values import MISSING, Computed, Number, describe, is_constant, is_tensor, unsupported
-from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, traced_value, wrap
 from fusedflow._frontend.tracing.variable import Stateful, Variable
 from fusedflow._frontend.tracing.weak import WeakFloat
@@ -26,7 +26,7 @@ _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
 def eager(array: Array) -> Tensor:
-    return wrap(array, None, Layout.of(array), is_scalar=not array.ndim)
+    return wrap(array, None, Contiguity.of(array), is_scalar=not array.ndim)
 
 
 class Epilogue:
@@ -68,7 +68,7 @@ class Epilogue:
             and not getattr(value, "_home", None)
         ):
             return self._constant(value)  # The capture that made it serves one call alone.
-        return self._object(value, lambda item: self.build(item, as_tensors, deeper(depth)))
+        return self._object(value, lambda item: self.build(item, as_tensors, next_depth(depth)))
 
     def _array(self, array: Tensor, as_tensors: bool | None) -> str:
         as_tensor = is_tensor_typed(self._capture, array) if as_tensors is None else as_tensors
@@ -175,7 +175,7 @@ class Epilogue:
         cells = {array._cell, *(array._cell.may_alias or ())}
         is_input = any(input.tensor._cell in cells for input in self._capture.inputs.all)
         has_gaps = (
-            root is not array and array._layout is not Layout.DENSE and self._capture.policy.mode is not Mode.WHOLE
+            root is not array and array._layout is not Contiguity.DENSE and self._capture.policy.mode is not Mode.WHOLE
         )
         return is_input or is_read_only or has_gaps or sum(sharers[cell] for cell in cells) > 1
 
@@ -193,5 +193,5 @@ class Epilogue:
         if not is_transform and (shadow := shadow_of(self._capture, array)) is not None:
             axes = tuple(sorted(range(shadow.ndim), key=lambda axis: -abs(shadow.strides[axis])))
             return f"{self._constant(laid_out)}({output}, {self._constant(axes)}, {self._constant(shadow.dtype)})"
-        is_reordered = array.ndim > 1 and array._read()._layout is Layout.DENSE
+        is_reordered = array.ndim > 1 and array._read()._layout is Contiguity.DENSE
         return f"{self._constant(np.ascontiguousarray)}({output})" if is_reordered else output

@@ -9,12 +9,12 @@ import numpy as np
 from fusedflow._base import gpus
 from fusedflow._frontend.capture.prologue import Prologue
 from fusedflow._frontend.capture.values import Number, is_tensor
-from fusedflow._frontend.numpy.common import path_view, step
+from fusedflow._frontend.numpy.common import path_step, path_view
 from fusedflow._frontend.ops.indexing import WINDOW
-from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.dispatch import LATE
-from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, contents_of, own_cell, wrap
-from fusedflow._frontend.tracing.trace import Trace, running
+from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, contents_of, exact_snapshot, wrap
+from fusedflow._frontend.tracing.trace import Trace, set_current_trace
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Value
 from fusedflow._ir.spec import Array, DType, Shape, Spec, element_strides, is_supported, supported_dtype
@@ -52,7 +52,7 @@ def is_array(value: Any) -> bool:
     kind = type(value)
     if kind is np.ndarray or kind is np.memmap or issubclass(kind, np.generic):
         return kind.__module__ == "numpy" and is_supported(value.dtype)
-    return is_tensor(value) or gpus.holds(value)
+    return is_tensor(value) or gpus.is_gpu_array(value)
 
 
 def _tensor_key(tensor: Tensor) -> Hashable:
@@ -87,16 +87,16 @@ class Inputs:
         prologue = self._prologue
         value, operand = prologue[symbol], symbol
         if self._are_constants:
-            with running(self._trace):
-                self.constants.append(own_cell(as_tensor(value)))
+            with set_current_trace(self._trace):
+                self.constants.append(exact_snapshot(as_tensor(value)))
             return self.constants[-1]
         if is_tensor(value):
-            with running(None):
+            with set_current_trace(None):
                 prologue.guard(f"{prologue.call(_tensor_key, symbol)} == {prologue.constant(_tensor_key(value))}")
                 operand = prologue.call(contents_of, symbol)
             layout, is_scalar = value._layout, value._is_scalar
         elif isinstance(value, np.generic):
-            operand, layout, is_scalar = prologue.call(np.asarray, symbol), Layout.DENSE, True
+            operand, layout, is_scalar = prologue.call(np.asarray, symbol), Contiguity.DENSE, True
         elif isinstance(value, np.ndarray):
             shape, strides, dtype = map(prologue.constant, (value.shape, value.strides, value.dtype))
             prologue.guard(
@@ -106,13 +106,13 @@ class Inputs:
             if id(value) in self._windows:
                 return self._window(symbol, label)
             operand = symbol if type(value) is np.ndarray else prologue.call(np.asarray, symbol)
-            layout, is_scalar = Layout.of(value), False
+            layout, is_scalar = Contiguity.of(value), False
         else:
             symbol = operand = prologue.call(LATE.borrow_gpu_array, symbol)
             prologue.guard(
                 f"{prologue.call(_resident_key, symbol)} == {prologue.constant(_resident_key(prologue[symbol]))}"
             )
-            layout, is_scalar = Layout.of(prologue[symbol]), False
+            layout, is_scalar = Contiguity.of(prologue[symbol]), False
         self.has_swapped |= not prologue[operand].dtype.isnative
         if not is_regular(prologue[operand]):
             operand = prologue.call(regular_copy, operand)
@@ -124,7 +124,7 @@ class Inputs:
             prologue, label = self._prologue, ", ".join(sorted(number.labels))
             operand = prologue.call(np.asarray, number.symbol, *([] if dtype is None else [prologue.constant(dtype)]))
             kind = WeakFloat if dtype is None else None
-            added = self._add(label, number.symbol, operand, prologue[operand], Layout.DENSE, True, kind)
+            added = self._add(label, number.symbol, operand, prologue[operand], Contiguity.DENSE, True, kind)
             if dtype is None:
                 self.reveal(added)
             self._numbers[number.symbol, dtype] = added.tensor
@@ -136,7 +136,7 @@ class Inputs:
         self._trace.unknown.discard(input.parameter.node)
 
     def _add(
-        self, label: str, symbol: str, operand: str, array: Array, layout: Layout, is_scalar: bool, kind: Any = None
+        self, label: str, symbol: str, operand: str, array: Array, layout: Contiguity, is_scalar: bool, kind: Any = None
     ) -> Input:
         parameter = self._trace.parameter(Spec(array.shape, supported_dtype(array.dtype)))
         tensor = wrap(parameter, self._trace, layout, is_scalar, kind)
@@ -148,10 +148,10 @@ class Inputs:
         span, offset = self._windows[id(array)]
         if id(span) not in self.spans:
             # The prologue can make the span only once it has all of the arrays, so its symbol is set then.
-            self.spans[id(span)] = self._add(label, "", "", span, Layout.DENSE, False), []
+            self.spans[id(span)] = self._add(label, "", "", span, Contiguity.DENSE, False), []
         whole, members = self.spans[id(span)]
         members.append(symbol)
         self._prologue.guard(f"{symbol}.flags.writeable is {array.flags.writeable}")
-        path = (step(WINDOW, offset=offset, shape=array.shape, strides=element_strides(array)),)
-        with running(self._trace):
-            return path_view(whole.tensor, path, Layout.of(array), array.flags.writeable)
+        path = (path_step(WINDOW, offset=offset, shape=array.shape, strides=element_strides(array)),)
+        with set_current_trace(self._trace):
+            return path_view(whole.tensor, path, Contiguity.of(array), array.flags.writeable)

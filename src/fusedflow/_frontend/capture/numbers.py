@@ -27,7 +27,7 @@ from fusedflow._frontend.capture.values import (
     natively,
     unsupported,
 )
-from fusedflow._frontend.numpy.common import converted, required
+from fusedflow._frontend.numpy.common import converted, with_check
 from fusedflow._frontend.tracing.tape import TAPES
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, contents_of, traced_value
 from fusedflow._frontend.tracing.trace import current_trace
@@ -120,10 +120,10 @@ def _checked(y: Any, operands: Sequence[Any], may_overflow: bool) -> Any:
     were_finite = functools.reduce(operator.and_, map(np.isfinite, operands))
     is_defined, is_bounded = ~np.isnan(y) | had_nan, ~np.isinf(y) | ~were_finite
     if may_overflow:
-        return required(
-            required(y, is_defined, ValueError, "math domain error"), is_bounded, OverflowError, "math range error"
+        return with_check(
+            with_check(y, is_defined, ValueError, "math domain error"), is_bounded, OverflowError, "math range error"
         )
-    return required(y, is_defined & is_bounded, ValueError, "math domain error")
+    return with_check(y, is_defined & is_bounded, ValueError, "math domain error")
 
 
 def _exactly(tensor: Any, dtype: DType) -> Any:
@@ -132,11 +132,11 @@ def _exactly(tensor: Any, dtype: DType) -> Any:
     is_at_risk = tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 8 and dtype.kind == "f"
     if not is_at_risk or ((known := uniform_constant(traced_value(tensor))) is not None and abs(int(known)) < 2**53):
         return result
-    return required(result, abs(result) < 2.0**53, OverflowError, "the integer is too large for a float to hold")
+    return with_check(result, abs(result) < 2.0**53, OverflowError, "the integer is too large for a float to hold")
 
 
 def _fitting_int64(y: Any, estimate: Any) -> Any:
-    return required(y, abs(estimate) < 2.0**62, OverflowError, "the number does not fit a 64-bit integer")
+    return with_check(y, abs(estimate) < 2.0**62, OverflowError, "the number does not fit a 64-bit integer")
 
 
 def scalar_operation(capture: Capture, function: Any, *values: Any) -> Any:
@@ -162,7 +162,7 @@ def scalar_operation(capture: Capture, function: Any, *values: Any) -> Any:
     trace = current_trace()
     if trace and (trace is capture.trace or trace.lane is not None) and any(kind in PYTHON_NUMBERS for kind in types):
         if function in _DIVISIONS and not (is_constant(values[1]) and values[1]):
-            y = required(y, tensors[1] != 0, ZeroDivisionError, "division by zero")
+            y = with_check(y, tensors[1] != 0, ZeroDivisionError, "division by zero")
         elif function is operator.pow and dtype.kind == "f":
             y = _checked(y, tensors, may_overflow=True)
     if int in types and dtype.kind == "i" and function in _ARITHMETIC:
@@ -186,7 +186,7 @@ def promoted(capture: Capture, value: Number | Computed, others: Sequence[Any]) 
     assert isinstance(value, Computed)
     tensor = converted(value.tensor, dtype)
     if dtype.kind in "iu" and dtype != value.tensor.dtype and int in kinds:
-        tensor = required(
+        tensor = with_check(
             tensor, tensor == value.tensor, OverflowError, f"a Python integer is out of bounds for {dtype}"
         )
     return tensor

@@ -12,7 +12,7 @@ from fusedflow._base.structure import leaves_of
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.values import is_tensor, map_operands
-from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.spec import Array
@@ -23,7 +23,7 @@ _LARGEST = 1 << 25
 
 def _is_plain(capture: Capture, array: Tensor) -> bool:
     """Whether it is certainly in C order, and in this machine's byte order."""
-    return not capture.inputs.has_swapped and (array.ndim < 2 or array._layout is Layout.DENSE)
+    return not capture.inputs.has_swapped and (array.ndim < 2 or array._layout is Contiguity.DENSE)
 
 
 def _placeholder(array: Tensor) -> Any:

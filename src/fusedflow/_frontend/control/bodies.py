@@ -9,14 +9,14 @@ import numpy as np
 from fusedflow._base.config import current_options
 from fusedflow._frontend.ops.indexing import GATHER
 from fusedflow._frontend.ops.rules import Cotangent
-from fusedflow._frontend.tracing.cells import Layout
-from fusedflow._frontend.tracing.tape import Step, Tape, is_inexact
-from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, distinct, traced_value, wrap
+from fusedflow._frontend.tracing.cells import Contiguity
+from fusedflow._frontend.tracing.tape import Tape, TapeEntry, is_inexact
+from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, identity_copy, traced_value, wrap
 from fusedflow._frontend.tracing.trace import attributed_to, tracing
 from fusedflow._frontend.transforms.batching import BatchedTensor, batched_node
 from fusedflow._frontend.transforms.bodies import inline, without_effects
 from fusedflow._frontend.transforms.forward import forward_pass
-from fusedflow._frontend.transforms.reverse import sweep, zeros_like
+from fusedflow._frontend.transforms.reverse import backward_pass, zeros_like
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.interpreter import interpret
 from fusedflow._ir.op import Op
@@ -69,7 +69,7 @@ def as_pure_function(graph: DataflowGraph) -> FlatFunction:
 def lower_to_function(node: Node, function: FlatFunction) -> list[Value]:
     """Traces `function` on the inputs of `node`, and returns the values that replace the node's results."""
     with tracing() as trace, attributed_to(node.location, node.device):
-        parameters = [wrap(trace.parameter(value.spec), trace, Layout.DENSE) for value in node.inputs]
+        parameters = [wrap(trace.parameter(value.spec), trace, Contiguity.DENSE) for value in node.inputs]
         results = list(map(traced_value, function(*parameters)))
     values = dict(zip(map(Value, trace.parameters), node.inputs, strict=True))
     control = node.control
@@ -94,7 +94,7 @@ def dependence_fixpoint(
     while True:
         reached = set(map(Value, compress(body.inputs, inputs)))
         for node in body.nodes:
-            sources = compress(node.inputs, Step.of(node).active) if by_derivatives else node.inputs
+            sources = compress(node.inputs, TapeEntry.of(node).active) if by_derivatives else node.inputs
             if not reached.isdisjoint(sources):
                 reached.update(filter(is_inexact, node.results) if by_derivatives else node.results)
         outputs = [value in reached for value in body.outputs]
@@ -107,7 +107,7 @@ def dependence_fixpoint(
 def _taped(
     function: FlatFunction, operands: Sequence[Tensor], active: Sequence[bool]
 ) -> tuple[Tape, list[Value], list[Tensor]]:
-    operands = [distinct(x) if is_active else x for x, is_active in zip(operands, active, strict=True)]
+    operands = [identity_copy(x) if is_active else x for x, is_active in zip(operands, active, strict=True)]
     sources = list(map(traced_value, compress(operands, active)))
     with Tape() as tape:
         for source in sources:
@@ -121,7 +121,7 @@ def flat_vjp(
     """Returns the cotangent of each active operand, given the cotangents of the results in `seeds`."""
     tape, sources, results = _taped(function, operands, active)
     given = [(traced_value(y), Cotangent(g)) for y, g in zip(results, seeds, strict=True) if g is not None]
-    return [g.materialized() if g else None for g in sweep(tape.steps, given, sources)]
+    return [g.materialized() if g else None for g in backward_pass(tape.steps, given, sources)]
 
 
 def flat_jvp(
@@ -148,7 +148,7 @@ def batch_graph(graph: DataflowGraph, operands: Sequence[Tensor], is_batched: Se
     )
 
 
-def is_harmless(graph: DataflowGraph) -> bool:
+def is_speculatable(graph: DataflowGraph) -> bool:
     """Whether the graph is safe to run speculatively: it always terminates, cannot fail and has no effects."""
     return all(is_total(node) for node in graph.nodes if node.inputs)
 
@@ -164,7 +164,7 @@ def batch_graph_masked(
 
     If the graph might fail or not terminate, the masked-out lanes run on the operands of the first active lane.
     """
-    if len(mask) and not is_harmless(graph):
+    if len(mask) and not is_speculatable(graph):
         first, pairs = mask.argmax(), zip(operands, is_batched, strict=True)
         operands = [batched_where(mask, x, apply(GATHER, x, first)) if on else x for x, on in pairs]
     return [lanes.with_batch_axis(len(mask)) for lanes in batch_graph(graph, operands, is_batched)]

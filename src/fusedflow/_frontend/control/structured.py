@@ -11,25 +11,25 @@ import numpy as np
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._base.structure import as_container, leaves_like, leaves_of, map_leaves
 from fusedflow._frontend.control.bodies import record, split
-from fusedflow._frontend.control.branching import record_branches
-from fusedflow._frontend.control.repeating import WHILE
-from fusedflow._frontend.control.scanning import SCAN, BoundedPullback, ScanParams, element_spec
-from fusedflow._frontend.numpy.common import as_operand, converted, required, result_dtype, weak_type
+from fusedflow._frontend.control.cond_op import record_branches
+from fusedflow._frontend.control.scan_op import SCAN, BoundedPullback, ScanParams, element_spec
+from fusedflow._frontend.control.while_op import WHILE
+from fusedflow._frontend.numpy.common import as_operand, converted, result_dtype, weak_type, with_check
 from fusedflow._frontend.ops.rules import filled
 from fusedflow._frontend.tracing.tensor import (
     Tensor,
     as_tensor,
-    distinct,
+    exact_snapshot,
+    identity_copy,
     is_numeric,
     known_values,
-    own_cell,
     traced_value,
 )
-from fusedflow._frontend.tracing.trace import Trace, current_trace, running
+from fusedflow._frontend.tracing.trace import Trace, current_trace, set_current_trace
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._frontend.tracing.weak import WeakFloat, with_weak_type_of
 from fusedflow._frontend.transforms.bodies import ClosedGraph, trace_body
-from fusedflow._frontend.transforms.derivatives import present, refilled
+from fusedflow._frontend.transforms.derivatives import flatten_non_none, unflatten_non_none
 from fusedflow._frontend.transforms.reverse import tensor_of
 from fusedflow._ir.scalar.expr import BOOL, INT64
 from fusedflow._ir.spec import DType, Spec
@@ -60,7 +60,7 @@ class _Assigned(dict[Variable, None]):
 
 
 def _arrays(nest: Any, subject: str) -> list[Any]:
-    for leaf in (leaves := present(nest)):
+    for leaf in (leaves := flatten_non_none(nest)):
         if not is_numeric(leaf):
             raise DTypeError(located(f"{subject} may hold only arrays and numbers, not {type(leaf).__name__}"))
     return leaves
@@ -101,7 +101,7 @@ class _Carry:
 
     def _nested(self, tensors: Sequence[Any]) -> Any:
         pairs = zip(tensors, self._weak, strict=True)
-        return refilled(
+        return unflatten_non_none(
             self._init, [with_weak_type_of(0.0, x) if weak is float and type(x) is not int else x for x, weak in pairs]
         )
 
@@ -149,14 +149,14 @@ class _Carry:
         return converted(new, dtype)
 
     def _adopt(self, place: int, dtype: DType, weak: type | None) -> None:
-        with running(_trace().parent):
+        with set_current_trace(_trace().parent):
             self._start[place], self._weak[place] = converted(self._given[place], dtype), weak
 
     def finished(self, results: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
         """Assigns the variables' final values, and returns the final carry and the remaining results."""
         carry, values, rest = split(results, len(self._start), len(self._assigned))
         self._assigned.assign(values)
-        return self._nested(list(map(distinct, carry))), rest
+        return self._nested(list(map(identity_copy, carry))), rest
 
 
 def scan(body: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: bool) -> tuple[Any, Any]:
@@ -171,7 +171,7 @@ def scan(body: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: boo
 
     def step(state: Any, *x: Tensor) -> tuple[Any, list[Any]]:
         nonlocal elements
-        returned = body(state[0], refilled(xs, x))
+        returned = body(state[0], unflatten_non_none(xs, x))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise DTypeError(located("the body of scan must return a pair: (carry, y). y may be None"))
         elements = returned[1]
@@ -185,7 +185,7 @@ def scan(body: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: boo
     else:
         results = [*start, *(filled((0, *y.spec.shape), 0, y.spec.dtype) for y in graph.outputs[len(start) :])]
     (last, _), ys = carry.finished(results)
-    return last, refilled(elements, ys)
+    return last, unflatten_non_none(elements, ys)
 
 
 def fori_loop(body: Callable[..., Any], lower: Any, upper: Any, init: Any) -> Any:
@@ -213,7 +213,7 @@ def while_loop(
         flag = _as_predicate(cond_fn(state), f"the condition of {name}")
         if limit is None:
             return flag
-        return required(
+        return with_check(
             flag, ~flag | (steps < limit), InvalidArgumentError, f"{name} needs more than max_steps={limit}"
         )
 
@@ -231,7 +231,7 @@ def while_loop(
 def _private_copy(leaf: Any) -> Any:
     """Copies an array leaf, so that a body's writes to it are invisible to the caller."""
     is_array = isinstance(leaf, Tensor | np.ndarray) and not isinstance(leaf, Variable | WeakFloat)
-    return own_cell(as_tensor(leaf)) if is_array else leaf
+    return exact_snapshot(as_tensor(leaf)) if is_array else leaf
 
 
 def cond(true_fn: Callable[..., Any], false_fn: Callable[..., Any], predicate: Any, operands: Any) -> Any:
@@ -266,4 +266,4 @@ def cond(true_fn: Callable[..., Any], false_fn: Callable[..., Any], predicate: A
             break
     results, values, _ = split(record_branches(flag, *bodies), len(pairs), len(assigned))
     assigned.assign(values)
-    return refilled(seen[0][0], results)
+    return unflatten_non_none(seen[0][0], results)

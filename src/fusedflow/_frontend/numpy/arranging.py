@@ -13,15 +13,15 @@ from fusedflow._frontend.numpy.common import (
     as_operand,
     broadcasted,
     converted,
+    dummy_array,
     implements,
     reshaped,
     result_dtype,
-    shaped_like,
 )
 from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
 from fusedflow._frontend.numpy.taking import along, flattened
 from fusedflow._frontend.ops.indexing import GATHER, positions
-from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, snapshot, view_of
 from fusedflow._ir.spec import Array
 from fusedflow._ir.structural import IOTA
@@ -104,7 +104,7 @@ def _repeated(a: Tensor, single: Sequence[int], many: Sequence[int], shape: Sequ
     """Repeats elements by reshaping to `single`, broadcasting to `many` and reshaping to `shape`."""
     with numpy_errors():
         np.empty((0, *many))
-    return snapshot(reshaped(broadcasted(reshaped(a, tuple(single)), tuple(many)), tuple(shape)), Layout.DENSE)
+    return snapshot(reshaped(broadcasted(reshaped(a, tuple(single)), tuple(many)), tuple(shape)), Contiguity.DENSE)
 
 
 @implements(np.tile)
@@ -227,7 +227,7 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
         found: Any = apply(GATHER, np.moveaxis(x, axes, (0, 1)), places + row, places + column)
         return snapshot(np.moveaxis(found, 0, -1))
 
-    return view_of(a, read, None, Layout.UNKNOWN)
+    return view_of(a, read, None, Contiguity.UNKNOWN)
 
 
 @implements(np.trace)
@@ -251,7 +251,7 @@ def diag(v: Any, k: int = 0) -> Any:
 
 
 def _from_shape_alone(function: Any) -> None:
-    implements(function)(lambda arr, *args, **options: function(shaped_like(np.shape(arr)), *args, **options))
+    implements(function)(lambda arr, *args, **options: function(dummy_array(np.shape(arr)), *args, **options))
 
 
 for _function in (np.triu_indices_from, np.tril_indices_from, np.diag_indices_from):

@@ -12,7 +12,7 @@ from fusedflow._frontend.numpy.fallback import on_numpy
 from fusedflow._frontend.ops.elementwise import CAST
 from fusedflow._frontend.ops.indexing import REQUIRE, UPDATE, read_at
 from fusedflow._frontend.ops.shaping import RESHAPE
-from fusedflow._frontend.tracing.cells import Layout, Path
+from fusedflow._frontend.tracing.cells import Contiguity, Path
 from fusedflow._frontend.tracing.tensor import Patch, Tensor, apply, as_tensor, view_of
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.op import Op
@@ -87,7 +87,7 @@ def broadcasted(x: Tensor, shape: Shape) -> Tensor:
     ):
         raise ShapeError(located(f"shape {x.shape} does not broadcast to {shape}"))
     result = apply(BROADCAST, x, shape=shape)
-    result._layout = min(x._layout, Layout.ORDERED)
+    result._layout = min(x._layout, Contiguity.ORDERED)
     return result
 
 
@@ -101,12 +101,12 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
     return apply(RESHAPE, x, shape=shape)
 
 
-def step(op: Op, **attrs: Any) -> tuple[Op, tuple[tuple[str, Any], ...]]:
+def path_step(op: Op, **attrs: Any) -> tuple[Op, tuple[tuple[str, Any], ...]]:
     """Makes one element of a `Path`."""
     return op, tuple(attrs.items())
 
 
-def path_view(parent: Tensor, path: Path, layout: Layout, is_writable: bool = True) -> Tensor:
+def path_view(parent: Tensor, path: Path, layout: Contiguity, is_writable: bool = True) -> Tensor:
     """Returns the view of `parent` through the ops in `path`."""
 
     def write(_parent: Tensor, patch: Patch) -> Patch:
@@ -118,7 +118,7 @@ def path_view(parent: Tensor, path: Path, layout: Layout, is_writable: bool = Tr
     return view_of(parent, read, write if is_writable else None, layout)
 
 
-def required(x: Tensor, holds: Any, error: type[Exception], message: str) -> Tensor:
+def with_check(x: Tensor, holds: Any, error: type[Exception], message: str) -> Tensor:
     """Returns `x`, with a run-time check that raises `error` if any element of `holds` is false.
 
     The check runs when the returned tensor is computed.
@@ -131,7 +131,7 @@ def as_axes(axis: Any, ndim: int) -> Shape:
         return normalize_axis_tuple(operator.index(axis) if isinstance(axis, Tensor) and not axis.ndim else axis, ndim)
 
 
-def shaped_like(shape: Shape) -> Any:
+def dummy_array(shape: Shape) -> Any:
     """An array of `shape` that takes no memory, on which NumPy can validate an index or a new shape."""
     return np.broadcast_to(np.False_, shape)
 

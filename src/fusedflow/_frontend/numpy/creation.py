@@ -7,22 +7,22 @@ import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._frontend.numpy.arranging import diag, linspace, meshgrid, tile
-from fusedflow._frontend.numpy.common import as_dtype, broadcasted, converted, implements, shaped_like
+from fusedflow._frontend.numpy.common import as_dtype, broadcasted, converted, dummy_array, implements
 from fusedflow._frontend.numpy.fallback import on_numpy
-from fusedflow._frontend.tracing.cells import Layout
-from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, distinct, possible_view_of, snapshot
+from fusedflow._frontend.tracing.cells import Contiguity
+from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, identity_copy, possible_view_of, snapshot
 from fusedflow.errors import InvalidArgumentError
 
 
-def new_layout(order: str | None, model: Tensor | None = None) -> Layout:
+def new_layout(order: str | None, model: Tensor | None = None) -> Contiguity:
     if order == "C" or (order != "F" and (model is None or model._layout)):
-        return Layout.DENSE
-    return Layout.UNKNOWN
+        return Contiguity.DENSE
+    return Contiguity.UNKNOWN
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tensor:
     with numpy_errors():
-        shape = shaped_like(shape).shape
+        shape = dummy_array(shape).shape
     fill = (
         as_tensor(fill_value)
         if dtype is None
@@ -59,7 +59,7 @@ def ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None)
 @implements(np.copy)
 def copy(a: Any, order: str = "K") -> Tensor:
     a = as_tensor(a)
-    return snapshot(distinct(a), new_layout(order, a))
+    return snapshot(identity_copy(a), new_layout(order, a))
 
 
 def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0) -> Tensor:
@@ -67,11 +67,11 @@ def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: st
     is_cast = dtype is not None and getattr(object, "dtype", dtype) != dtype
     if copy is False and (is_cast or isinstance(object, list | tuple)):
         raise InvalidArgumentError(located("this array cannot be made without a copy. Pass copy=None to allow one"))
-    is_ordered = order in ("K", "A") or (tensor._layout is Layout.DENSE and (order == "C" or tensor.ndim < 2))
+    is_ordered = order in ("K", "A") or (tensor._layout is Contiguity.DENSE and (order == "C" or tensor.ndim < 2))
     if tensor is not object or tensor._is_scalar or copy:
-        tensor = snapshot(distinct(tensor), new_layout(order, tensor))
+        tensor = snapshot(identity_copy(tensor), new_layout(order, tensor))
     elif not is_ordered:
-        tensor = possible_view_of(tensor, snapshot(distinct(tensor), new_layout(order, tensor)))
+        tensor = possible_view_of(tensor, snapshot(identity_copy(tensor), new_layout(order, tensor)))
     return tensor[(None,) * (ndmin - tensor.ndim)] if tensor.ndim < ndmin else tensor
 
 

@@ -22,7 +22,7 @@ from fusedflow._frontend.numpy.common import (
 from fusedflow._frontend.numpy.creation import new_layout, zeros_like
 from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
 from fusedflow._frontend.ops import elementwise, transcendental
-from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, distinct, possible_view_of, snapshot
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, identity_copy, possible_view_of, snapshot
 from fusedflow._ir.op import Op
 from fusedflow._ir.scalar.expr import BOOL
 from fusedflow._ir.spec import DType, supported_dtype
@@ -143,7 +143,7 @@ def clip(
     dtype = result_dtype([a, *bounds.values()]) if dtype is None else as_dtype(dtype)
     # If +0 and -0 tie, NumPy returns the element when both bounds are scalars, and otherwise the bound.
     keeps_element = len(bounds) == 2 and all(np.size(bound) == 1 for bound in bounds.values())
-    result: Any = converted(a, dtype) if bounds else distinct(a)
+    result: Any = converted(a, dtype) if bounds else identity_copy(a)
     for limit, bound in bounds.items():
         result = limit(converted(bound, dtype), result) if keeps_element else limit(result, converted(bound, dtype))
     return write_out(result, out)
@@ -156,7 +156,7 @@ def astype(x: Any, /, dtype: Any, order: str = "K", casting: str = "unsafe", *, 
     if tensor.dtype == dtype and not copy and order == "K":
         return tensor
     result = snapshot(
-        distinct(tensor) if tensor.dtype == dtype else converted(tensor, dtype), new_layout(order, tensor)
+        identity_copy(tensor) if tensor.dtype == dtype else converted(tensor, dtype), new_layout(order, tensor)
     )
     result._is_scalar = tensor._is_scalar
     return result
@@ -166,7 +166,7 @@ def astype(x: Any, /, dtype: Any, order: str = "K", casting: str = "unsafe", *, 
 def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     a = as_tensor(a)
     if a.dtype.kind in "iu" and decimals >= 0:
-        return write_out(distinct(a), out)
+        return write_out(identity_copy(a), out)
     if decimals == 0:
         return write_out(np.rint(a), out)
     if a.dtype.kind == "c":

@@ -28,7 +28,7 @@ def _may_hold_floats(result: Any) -> bool:
     )
 
 
-def any_other(function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_unlisted(function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     return on_numpy(function, args, kwargs, unsupported(name))
 
 

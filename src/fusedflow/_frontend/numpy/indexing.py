@@ -11,12 +11,12 @@ from fusedflow._frontend.numpy.common import (
     broadcast_together,
     broadcasted,
     converted,
+    dummy_array,
     implements,
+    path_step,
     path_view,
-    required,
     reshaped,
-    shaped_like,
-    step,
+    with_check,
     write_out,
 )
 from fusedflow._frontend.numpy.fallback import unsupported
@@ -26,7 +26,7 @@ from fusedflow._frontend.ops.indexing import CHECKED_INDEX, GATHER, UPDATE, posi
 from fusedflow._frontend.ops.regions import region_shape, slice_map
 from fusedflow._frontend.ops.rules import SliceBox, filled
 from fusedflow._frontend.ops.shaping import RESHAPE, SLICE, TRANSPOSE
-from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.recording import replay_scope
 from fusedflow._frontend.tracing.tensor import (
     Patch,
@@ -48,7 +48,7 @@ from fusedflow.errors import DTypeError, OutOfRangeError, TraceError
 def _region(shape: Shape, parts: Sequence[Any]) -> tuple[SliceBox, Shape]:
     """Returns the region that a basic index selects, and the shape of the result."""
     with numpy_errors():
-        result_shape = shaped_like(shape)[tuple(parts)].shape
+        result_shape = dummy_array(shape)[tuple(parts)].shape
     if scope := replay_scope():
         numbers = [n for part in parts if isinstance(part, slice) for n in (part.start, part.stop, part.step) if n]
         scope.largest_slice_bound = max([scope.largest_slice_bound, *(abs(int(number)) for number in numbers)])
@@ -61,11 +61,11 @@ def _basic_view(x: Tensor, parts: Sequence[Any]) -> Tensor:
     region, shape = _region(x.shape, parts)
     path = []
     if region != tuple(map(range, x.shape)):
-        path.append(step(SLICE, region=region))
+        path.append(path_step(SLICE, region=region))
     if shape != region_shape(region):
-        path.append(step(RESHAPE, shape=shape))
+        path.append(path_step(RESHAPE, shape=shape))
     has_no_gaps = is_dense(region_shape(region), slice_map(x.shape, region=region)[1])
-    return path_view(x, tuple(path), x._layout if has_no_gaps else min(x._layout, Layout.ORDERED))
+    return path_view(x, tuple(path), x._layout if has_no_gaps else min(x._layout, Contiguity.ORDERED))
 
 
 def checked_index(index: Tensor, size: int) -> Tensor:
@@ -86,10 +86,10 @@ def _dynamic_slice(x: Any, axis: int, index: Tensor) -> Tensor:
     def write_back(parent: Any, patch: Patch) -> Patch:
         new: Any = patched(read(parent), patch)
         order = (axis, *(other for other in range(parent.ndim) if other != axis))
-        path = (step(TRANSPOSE, axes=order),) if axis else ()
+        path = (path_step(TRANSPOSE, axes=order),) if axis else ()
         return Patch(np.moveaxis(new, axis, 0) if index.ndim else new, UPDATE, path, (index,))
 
-    return view_of(x, read, write_back, Layout.UNKNOWN)
+    return view_of(x, read, write_back, Contiguity.UNKNOWN)
 
 
 def _is_unknown(value: Any) -> bool:
@@ -105,7 +105,7 @@ def _window(part: slice, size: int) -> Tensor:
     start = converted(part.start, INT64)
     is_inside = (start >= 0) & (start <= size - length) | (start >= -size) & (start < -length)
     message = f"a slice of length {length} with a traced start does not fit an axis of size {size}"
-    return checked_index(required(start, is_inside, OutOfRangeError, message) + positions((max(length, 0),), 0), size)
+    return checked_index(with_check(start, is_inside, OutOfRangeError, message) + positions((max(length, 0),), 0), size)
 
 
 def _part(part: Any) -> Any:
@@ -202,7 +202,9 @@ def getitem(x: Any, index: Any) -> Any:
     if place.masked_axis is not None:
         return select(view, place.indices[0], place.masked_axis, place.axis)
     if place.indices:
-        return snapshot(place.arranged(apply(GATHER, view, *place.indices)), Layout.UNKNOWN if view.ndim > 1 else None)
+        return snapshot(
+            place.arranged(apply(GATHER, view, *place.indices)), Contiguity.UNKNOWN if view.ndim > 1 else None
+        )
     if any(isinstance(part, Tensor | np.ndarray) and not getattr(part, "_is_scalar", False) for part in parts):
         view = snapshot(view)  # Unlike an integer, a 0-d array is an advanced index.
     if view.ndim or any(part is ... for part in parts):
@@ -244,7 +246,7 @@ def write_at(x: Tensor, index: Any, value: Any, op: Op = UPDATE) -> None:
             raise TraceError(located("ufunc.at does not take a mask that depends on the data. Use x[mask] += values"))
         assign_selected(view, indices[0], place.masked_axis, place.axis, value)
     elif indices:
-        shape = place.arranged(shaped_like(indices[0].shape + view.shape[len(indices) :])).shape
+        shape = place.arranged(dummy_array(indices[0].shape + view.shape[len(indices) :])).shape
         new = place.arranged(_fitted(converted(value, x.dtype), shape), inverse=True)
         write_patch(view, Patch(new, op, (), tuple(indices)))
     else:

@@ -20,7 +20,7 @@ from fusedflow._frontend.numpy.common import (
 )
 from fusedflow._frontend.numpy.shaping import moveaxis
 from fusedflow._frontend.ops.linalg import MATMUL
-from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor
 from fusedflow.errors import ShapeError
 
@@ -46,7 +46,7 @@ def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None, casting: 
         a, b = broadcasted(a, (*batch, math.prod(rows), inner)), broadcasted(b, (*batch, inner, *columns))
     product = reshaped(apply(MATMUL, a, b), (*batch, *rows, *columns))
     if not batch:
-        product._layout = Layout.DENSE
+        product._layout = Contiguity.DENSE
     return write_out(product, _only(out), casting)
 
 

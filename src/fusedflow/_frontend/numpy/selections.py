@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fusedflow._base.locations import located
-from fusedflow._frontend.numpy.common import as_axes, broadcasted, converted, required, reshaped
+from fusedflow._frontend.numpy.common import as_axes, broadcasted, converted, reshaped, with_check
 from fusedflow._frontend.numpy.offsets import are_equal
 from fusedflow._frontend.ops.reductions import highest, lowest
-from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tensor import (
     Tensor,
     Traced,
@@ -59,7 +59,7 @@ class Selection(Traced):
 
     def _unmasked(self) -> Any:
         """All the elements, selected or not. The result shares the selection's cell, so writes go through."""
-        full = wrap(contents_of(self), self._cell.trace, Layout.UNKNOWN)
+        full = wrap(contents_of(self), self._cell.trace, Contiguity.UNKNOWN)
         full._cell = self._cell
         return full
 
@@ -86,7 +86,7 @@ class Selection(Traced):
 
 def _selection(full: Tensor, mask: Tensor, axis: int) -> Selection:
     own = snapshot(full)
-    selection: Any = wrap(contents_of(own), own._cell.trace, Layout.UNKNOWN, cls=Selection)
+    selection: Any = wrap(contents_of(own), own._cell.trace, Contiguity.UNKNOWN, cls=Selection)
     selection._mask, selection._axis = mask, axis
     return selection  # type: ignore[no-any-return]
 
@@ -135,7 +135,7 @@ def _spread(values: Any, count: int, onto: Selection) -> Any:
     """Spreads `values` over the selected positions in order, and checks at run time that the counts match."""
     message = f"{count} values cannot be assigned, since the mask selects another number of places"
     mask: Any = onto._mask
-    places = required(np.maximum(np.cumsum(mask) - 1, 0), mask.sum() == count, ShapeError, message)
+    places = with_check(np.maximum(np.cumsum(mask) - 1, 0), mask.sum() == count, ShapeError, message)
     source = values if count else np.zeros_like(onto._unmasked())
     return np.take(source, places, onto._axis, mode="clip")
 
@@ -193,7 +193,7 @@ def _reduced(name: str, function: Callable[..., Any], a: Any, axis: Any = None, 
     if name in _TOTALS or "initial" in keywords:
         return function(full, axis, where=mask, **keywords)
     result = function(full, axis, where=mask, initial=_EXTREMES[name](a.dtype), **keywords)
-    return required(result, mask.any(), ShapeError, f"{name} of no elements is undefined, and the mask selects none")
+    return with_check(result, mask.any(), ShapeError, f"{name} of no elements is undefined, and the mask selects none")
 
 
 def has_selection(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -15,17 +15,17 @@ from fusedflow._frontend.numpy.common import (
     check_cast,
     common_shape,
     converted,
+    dummy_array,
     implements,
+    path_step,
     path_view,
     reshaped,
     result_dtype,
-    shaped_like,
-    step,
     weak_type,
     write_out,
 )
 from fusedflow._frontend.ops.shaping import RESHAPE, TRANSPOSE, concatenated
-from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, possible_view_of, snapshot, view_of
 from fusedflow._ir.spec import Shape
 from fusedflow.errors import InvalidArgumentError, ShapeError
@@ -44,7 +44,7 @@ def ndim(a: Any) -> int:
 @implements(np.size)
 def size(a: Any, axis: Any = None) -> int:
     with numpy_errors():
-        return np.size(shaped_like(shape(a)), axis)
+        return np.size(dummy_array(shape(a)), axis)
 
 
 @implements(np.result_type)
@@ -77,8 +77,8 @@ def transpose(a: Any, axes: Any = None) -> Tensor:
     if len(order) != a.ndim:
         raise ShapeError(located(f"axes {axes} do not match an array of shape {a.shape}"))
     moved = [axis for axis in order if a.shape[axis] != 1]
-    path = (step(TRANSPOSE, axes=order),) if list(order) != sorted(order) else ()
-    return path_view(a, path, a._layout if moved == sorted(moved) else Layout.UNKNOWN)
+    path = (path_step(TRANSPOSE, axes=order),) if list(order) != sorted(order) else ()
+    return path_view(a, path, a._layout if moved == sorted(moved) else Contiguity.UNKNOWN)
 
 
 @implements(np.swapaxes)
@@ -103,9 +103,9 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Tensor:
 
 def _reshape_view(a: Tensor, new_shape: Shape) -> Tensor:
     only_ones_change = [size for size in a.shape if size != 1] == [size for size in new_shape if size != 1]
-    if not only_ones_change and a._layout is not Layout.DENSE:
+    if not only_ones_change and a._layout is not Contiguity.DENSE:
         return _reshape_possible_view(a, new_shape)
-    return path_view(a, (step(RESHAPE, shape=new_shape),) if new_shape != a.shape else (), a._layout)
+    return path_view(a, (path_step(RESHAPE, shape=new_shape),) if new_shape != a.shape else (), a._layout)
 
 
 def _reshape_possible_view(a: Tensor, new_shape: Shape) -> Tensor:
@@ -122,39 +122,39 @@ def _is_fortran(order: str | None) -> bool:
 def reshape(a: Any, /, shape: Any, order: str | None = "C", *, copy: bool | None = None) -> Tensor:
     a = as_tensor(a)
     try:
-        new_shape = shaped_like(a.shape).reshape(shape).shape
+        new_shape = dummy_array(a.shape).reshape(shape).shape
     except ValueError:
         raise ShapeError(located(f"an array of shape {a.shape} cannot be reshaped to {shape}")) from None
     if _is_fortran(order):
         return transpose(reshape(transpose(a), new_shape[::-1], copy=copy))
-    return _reshape_view(snapshot(a, Layout.DENSE) if copy else a, new_shape)
+    return _reshape_view(snapshot(a, Contiguity.DENSE) if copy else a, new_shape)
 
 
 @implements(np.ravel)
 def ravel(a: Any, order: str | None = "C") -> Tensor:
     a = transpose(a) if _is_fortran(order) else as_tensor(a)
     # Unlike reshape, ravel copies even a vector if it is not contiguous.
-    return (_reshape_view if a._layout is Layout.DENSE else _reshape_possible_view)(a, (a.size,))
+    return (_reshape_view if a._layout is Contiguity.DENSE else _reshape_possible_view)(a, (a.size,))
 
 
 @implements(np.squeeze)
 def squeeze(a: Any, axis: Any = None) -> Tensor:
     a = as_tensor(a)
     with numpy_errors():
-        return _reshape_view(a, np.squeeze(shaped_like(a.shape), axis).shape)
+        return _reshape_view(a, np.squeeze(dummy_array(a.shape), axis).shape)
 
 
 @implements(np.expand_dims)
 def expand_dims(a: Any, axis: Any) -> Tensor:
     a = as_tensor(a)
     with numpy_errors():
-        return _reshape_view(a, np.expand_dims(shaped_like(a.shape), axis).shape)
+        return _reshape_view(a, np.expand_dims(dummy_array(a.shape), axis).shape)
 
 
 def _at_least(numpy_function: Any) -> None:
     @implements(numpy_function)
     def function(*arys: Any) -> Any:
-        results = [_reshape_view(a, numpy_function(shaped_like(a.shape)).shape) for a in map(as_tensor, arys)]
+        results = [_reshape_view(a, numpy_function(dummy_array(a.shape)).shape) for a in map(as_tensor, arys)]
         return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -166,8 +166,8 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
 def broadcast_to(array: Any, shape: Any) -> Tensor:
     array = as_tensor(array)
     with numpy_errors():
-        target = shaped_like(shape).shape
-    layout = array._layout if target == array.shape else min(array._layout, Layout.ORDERED)
+        target = dummy_array(shape).shape
+    layout = array._layout if target == array.shape else min(array._layout, Contiguity.ORDERED)
     return view_of(array, lambda parent: snapshot(broadcasted(parent, target)), None, layout)
 
 

@@ -14,8 +14,8 @@ from fusedflow._frontend.numpy.common import (
     as_operand,
     converted,
     implements,
-    required,
     result_dtype,
+    with_check,
     write_out,
 )
 from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
@@ -119,7 +119,7 @@ def quantile(
         options = {"method": method, "keepdims": keepdims, "weights": weights}
         return on_numpy(np.quantile, (a, q, axis, out), options, unsupported("a quantile that is not plain and linear"))
     dtype, share = result_dtype([as_tensor(a), as_operand(q), 1.0]), converted(as_tensor(q), np.dtype(float))
-    share = required(share, (share >= 0) & (share <= 1), InvalidArgumentError, "a quantile must be within its range")
+    share = with_check(share, (share >= 0) & (share <= 1), InvalidArgumentError, "a quantile must be within its range")
 
     def between(rows: Any) -> Any:
         place = share * (len(rows) - 1)
@@ -188,7 +188,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
             raise ShapeError(located(f"weights of shape {weights.shape} do not fit shape {a.shape} along axis={axis}"))
         weights = np.moveaxis(weights.reshape(weights.shape + (1,) * (a.ndim - len(axes))), range(len(axes)), axes)
     total = weights.sum(axis, dtype, keepdims=keepdims)
-    total = required(total, total != 0, InvalidArgumentError, "the weights of an average sum to zero")
+    total = with_check(total, total != 0, InvalidArgumentError, "the weights of an average sum to zero")
     mean = np.multiply(a, weights, dtype=dtype).sum(axis, keepdims=keepdims) / total
     return (mean, np.broadcast_to(total, mean.shape).copy()) if returned else mean
 
@@ -220,7 +220,7 @@ def cov(
     rows = [np.atleast_2d(item if rowvar else item.T) for item in given]
     x = np.concatenate(rows).astype(dtype or np.result_type(*given, float))
     factors = [converted(as_tensor(w), np.dtype(float)) for w in (fweights, aweights) if w is not None]
-    factors = [required(w, w >= 0, InvalidArgumentError, "weights cannot be negative") for w in factors]
+    factors = [with_check(w, w >= 0, InvalidArgumentError, "weights cannot be negative") for w in factors]
     ddof, weights = (not bias) if ddof is None else ddof, math.prod(factors) if factors else None
     mean, total = average(x, 1, weights, returned=True, keepdims=True)
     freedom = total[0, 0].real - (ddof if aweights is None else ddof * np.sum(weights * factors[-1]) / total[0, 0].real)

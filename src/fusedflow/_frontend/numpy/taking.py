@@ -14,10 +14,10 @@ from fusedflow._frontend.numpy.common import (
     check_cast,
     converted,
     implements,
-    required,
     reshaped,
     result_dtype,
     weak_type,
+    with_check,
     write_out,
 )
 from fusedflow._frontend.numpy.fallback import on_numpy
@@ -141,7 +141,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
     places: Any = converted(x, INT64)
     is_inside = (places >= 0) & (places < length)
     message = f"bincount needs values from 0 to {length - 1}, since a compiled one cannot grow"
-    places = required(np.where(is_inside, places, 0), is_inside, InvalidArgumentError, message)  # type: ignore[arg-type]
+    places = with_check(np.where(is_inside, places, 0), is_inside, InvalidArgumentError, message)  # type: ignore[arg-type]
     return _totals(
         length, places, filled(x.shape, 1, INT64) if weights is None else converted(weights, np.dtype(float))
     )
@@ -180,14 +180,14 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     side, is_falling = "left" if right else "right", (edges[:1] > edges[-1:]).any()
     rising: Any = np.where(is_falling, edges[::-1], edges)
     places = searchsorted(rising, x, side)
-    places = required(places, (rising[:-1] <= rising[1:]).all(), InvalidArgumentError, "bins must be monotonic")
+    places = with_check(places, (rising[:-1] <= rising[1:]).all(), InvalidArgumentError, "bins must be monotonic")
     return np.where(is_falling, len(edges) - places, places)[()]
 
 
 def _edges(a: Any, bins: Any, bounds: Any) -> Any:
     if np.ndim(bins):
         edges: Any = as_tensor(bins)
-        return required(edges, (edges[:-1] <= edges[1:]).all(), InvalidArgumentError, "bins must increase")
+        return with_check(edges, (edges[:-1] <= edges[1:]).all(), InvalidArgumentError, "bins must increase")
     if (count := operator.index(bins)) < 1:
         raise InvalidArgumentError(located("bins must be positive"))
     low, high = map(as_operand, bounds if bounds is not None else (a.min(), a.max()) if a.size else (0, 1))
@@ -196,7 +196,7 @@ def _edges(a: Any, bins: Any, bounds: Any) -> Any:
     margin = (low == high).astype(low.dtype) * 0.5
     is_valid = np.isfinite(low) & np.isfinite(high) & (low <= high)
     edges = np.linspace(low - margin, high + margin, count + 1, dtype=dtype)
-    return required(edges, is_valid, InvalidArgumentError, "the range of a histogram must be finite, and rising")
+    return with_check(edges, is_valid, InvalidArgumentError, "the range of a histogram must be finite, and rising")
 
 
 @implements(np.histogram)

@@ -12,7 +12,7 @@ from fusedflow._frontend.numpy.elementwise import astype
 from fusedflow._frontend.numpy.table import entry
 from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.recording import recordable
-from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, distinct, snapshot
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, identity_copy, snapshot
 from fusedflow._ir.op import Op
 from fusedflow._ir.structural import IDENTITY, STOP_GRADIENT
 
@@ -61,7 +61,7 @@ def _on_requested_device(creator: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(creator)
     def create(*args: Any, **kwargs: Any) -> Any:
         made = creator(*args, **kwargs)
-        return distinct(made) if isinstance(made, Tensor) and requested_device() is not ANYWHERE else made
+        return identity_copy(made) if isinstance(made, Tensor) and requested_device() is not ANYWHERE else made
 
     return create
 

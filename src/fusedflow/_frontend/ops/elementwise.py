@@ -22,7 +22,7 @@ from fusedflow._ir.structural import uniform_constant
 ScalarBody = Callable[..., Expr]
 
 
-class Family(list[Op]):
+class OpList(list[Op]):
     """A list of ops, with methods that define an elementwise op and append it."""
 
     def op(
@@ -42,7 +42,7 @@ class Family(list[Op]):
         return self.op(ufunc.__name__, ufunc, dtype, body, *gradient, implements=ufunc, **rules)
 
 
-OPS = Family()
+OPS = OpList()
 _op, _ufunc = OPS.op, OPS.ufunc
 
 
@@ -130,7 +130,7 @@ WHERE = _op(
     simplify=_known_choice,
 )
 REAL = _op("real", np.real, _real_dtype, lambda x: x, _identity_gradient)
-IMAG = _op("imag", np.imag, _real_dtype, lambda x: expr.like(0, x), lambda g, y, x: -1j * g)
+IMAG = _op("imag", np.imag, _real_dtype, lambda x: expr.as_expr(0, x), lambda g, y, x: -1j * g)
 
 # Arithmetic
 ADD = _ufunc(np.add, arithmetic.add, _identity_gradient, _identity_gradient)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.ops.elementwise import Family
+from fusedflow._frontend.ops.elementwise import OpList
 from fusedflow._frontend.ops.rules import Axes, Cotangent, all_batched, batch_size, filled
 from fusedflow._frontend.ops.shaping import BATCH_ATTRS, RESHAPE, data_movement_op
 from fusedflow._frontend.tracing.cells import Path
@@ -18,7 +18,7 @@ from fusedflow._ir.spec import Array, Shape, Spec, dense_strides
 from fusedflow._ir.structural import BROADCAST, IOTA
 from fusedflow.errors import OutOfRangeError
 
-_ELEMENTWISE = Family()
+_ELEMENTWISE = OpList()
 
 
 def positions(shape: Shape, axis: int) -> Tensor:

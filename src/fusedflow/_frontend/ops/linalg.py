@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fusedflow._base.devices import gpu_index
-from fusedflow._frontend.ops.elementwise import Family
+from fusedflow._frontend.ops.elementwise import OpList
 from fusedflow._frontend.ops.reductions import SUM
 from fusedflow._frontend.ops.rules import Axes, all_batched
 from fusedflow._frontend.ops.shaping import RESHAPE, TRANSPOSE
@@ -15,7 +15,7 @@ from fusedflow._ir.op import Elementwise, Op
 from fusedflow._ir.scalar import arithmetic
 from fusedflow._ir.scalar.expr import Expr, fusible_product
 from fusedflow._ir.spec import FUSED_DTYPES, Spec
-from fusedflow._ir.structural import BROADCAST, under_views
+from fusedflow._ir.structural import BROADCAST, view_base
 
 # With a dimension this small, each element is reused too little to repay BLAS's packing.
 _SKINNY = 4
@@ -31,7 +31,7 @@ def _term(a: Expr, b: Expr) -> Expr:
     return fusible_product(a, b) if a.is_float else arithmetic.multiply(a, b)
 
 
-OPS = Family()
+OPS = OpList()
 # As in BLAS, the product may be contracted with the sum into a fused multiply-add.
 _PRODUCT = OPS.op("product", np.multiply, lambda a, _: a, _term, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
 
@@ -42,7 +42,7 @@ def _as_sum(node: Node) -> Value | None:
     (*batch, rows, inner), columns = a.spec.shape, b.spec.shape[-1]
     is_skinny = rows <= _SKINNY or min(inner, columns) <= 2 * _SKINNY
     is_short = inner <= _LONGEST_SUM and inner * columns <= _LARGEST_RIGHT
-    is_computed = any(isinstance(under_views(factor).node.op.kind, Elementwise) for factor in (a, b))
+    is_computed = any(isinstance(view_base(factor).node.op.kind, Elementwise) for factor in (a, b))
     is_over_a_batch = a.node.op is TRANSPOSE and b.node.op is not TRANSPOSE and rows <= _MOST_BATCH_SUMS
     gains = is_short or (is_over_a_batch and is_computed)
     is_moderate = gains and a.spec.size * columns <= _MOST_PRODUCTS and gpu_index(node.device) is None

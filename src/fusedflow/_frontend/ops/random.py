@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.ops.elementwise import Family
+from fusedflow._frontend.ops.elementwise import OpList
 
 _LOW = 0xFFFFFFFF
 _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
@@ -33,6 +33,6 @@ def _below(high: Any, low: Any, bound: Any) -> Any:
     return _high_product(high, bound) + (rest + _high_product(low, bound) < rest).astype(np.uint64)
 
 
-OPS = Family()
+OPS = OpList()
 PHILOX = OPS.op("philox", _philox, lambda dtype, *_, word: dtype, _philox)
 BELOW = OPS.op("random_below", _below, lambda dtype, *_: dtype, _below)

@@ -21,12 +21,12 @@ class Cotangent(NamedTuple):
 
     values: Any
     #: Where this mask is false the cotangent is exactly zero, whatever `values` holds, and later rules keep it zero.
-    live: Any = None
+    mask: Any = None
     #: The slice of the operand that `values` covers, or None for all of it.
     region: SliceBox | None = None
 
     def materialized(self) -> Any:
-        return self.values if self.live is None else np.where(self.live, self.values, self.values.dtype.type(0))
+        return self.values if self.mask is None else np.where(self.mask, self.values, self.values.dtype.type(0))
 
 
 def filled(shape: Shape, value: Any, dtype: Any) -> Tensor:

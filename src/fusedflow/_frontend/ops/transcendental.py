@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.ops.elementwise import MULTIPLY, RECIPROCAL, SQRT, SQUARE, Family
+from fusedflow._frontend.ops.elementwise import MULTIPLY, RECIPROCAL, SQRT, SQUARE, OpList
 from fusedflow._frontend.ops.rules import Axes, all_batched
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.graph import Node, Value
@@ -15,7 +15,7 @@ from fusedflow._ir.scalar import arithmetic, exponential, expr, floats, trigonom
 from fusedflow._ir.scalar.expr import Expr, rarely, select
 from fusedflow._ir.structural import uniform_constant
 
-OPS = Family()
+OPS = OpList()
 _ufunc = OPS.ufunc
 _LN2, _LN10 = math.log(2), math.log(10)
 # Each constant exponent up to this one compiles to a separate kernel, so their number is limited.

@@ -24,7 +24,7 @@ Contents: TypeAlias = Array | Value
 Path: TypeAlias = tuple[tuple[Op, tuple[tuple[str, Any], ...]], ...]
 
 
-class Layout(IntEnum):
+class Contiguity(IntEnum):
     """What is known about the strides that NumPy would have used. It decides whether `reshape` returns a view."""
 
     UNKNOWN = 0
@@ -32,11 +32,11 @@ class Layout(IntEnum):
     DENSE = 2  # C-contiguous.
 
     @staticmethod
-    def of(array: Array) -> Layout:
+    def of(array: Array) -> Contiguity:
         if array.flags.c_contiguous:
-            return Layout.DENSE
+            return Contiguity.DENSE
         strides = [abs(stride) for stride, size in zip(array.strides, array.shape, strict=True) if size > 1 and stride]
-        return Layout.ORDERED if strides == sorted(strides, reverse=True) else Layout.UNKNOWN
+        return Contiguity.ORDERED if strides == sorted(strides, reverse=True) else Contiguity.UNKNOWN
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

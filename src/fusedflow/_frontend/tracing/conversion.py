@@ -10,7 +10,7 @@ from fusedflow._ir.spec import Array, DType
 from fusedflow.errors import InvalidArgumentError
 
 
-def without_loss(value: Any, dtype: DType, destination: str) -> Array:
+def convert_losslessly(value: Any, dtype: DType, destination: str) -> Array:
     """Converts `value` to an array of `dtype`. Floats may be rounded, and any other change of value is an error."""
     array = as_plain_array(value)
     if array.dtype == dtype:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from fusedflow._base.contexts import setting
-from fusedflow._base.devices import ANYWHERE, CLUSTER, HERE, DeviceSpec, is_local, nearest, on_device
+from fusedflow._base.devices import ANYWHERE, CLUSTER, LOCAL_CPU_NAME, DeviceSpec, is_local, nearest_device, on_device
 from fusedflow._base.locations import located
 from fusedflow._frontend.tracing.dispatch import LATE
 from fusedflow._ir.resident import Resident, home_of
@@ -39,7 +39,7 @@ class Slot:
     def __init__(self, name: str, request: DeviceSpec = ANYWHERE) -> None:
         self.name = name
         #: The device that the value is pinned to. If empty, it stays on whichever local device computed it.
-        self.home = "" if request == ANYWHERE else nearest(request)
+        self.home = "" if request == ANYWHERE else nearest_device(request)
         self.cluster = CLUSTER.get() if self.home and not is_local(self.home) else None
         self.value: Array | None = None
         #: A writer holds this from before it reads until after it commits.
@@ -63,7 +63,7 @@ def read_all(slots: Sequence[Slot]) -> list[Array]:
 def _moved_to_slot_device(slot: Slot, value: Any) -> Any:
     """Returns `value` in C order, on the device where the slot must keep it."""
     if slot.home or isinstance(value, Resident):
-        home = slot.home or (value.device if is_local(value.device) else HERE)
+        home = slot.home or (value.device if is_local(value.device) else LOCAL_CPU_NAME)
         if (home, slot.cluster) != (home_of(value), getattr(value, "cluster", None)):
             with on_device(home), setting(CLUSTER, slot.cluster):
                 (value,) = LATE.run_on_device(IDENTITY, [value], {})
@@ -80,7 +80,7 @@ def commit(slots: Sequence[Slot], values: Sequence[Array]) -> None:
     del replaced
 
 
-def taking_turns(slots: Sequence[Slot]) -> AbstractContextManager[object]:
+def write_locks(slots: Sequence[Slot]) -> AbstractContextManager[object]:
     """Excludes other writers of these slots. Acquiring the locks in one global order prevents deadlock."""
     if len(slots) == 1:
         return slots[0].write_lock

@@ -33,7 +33,7 @@ def is_inexact(contents: Any) -> bool:
     return (contents.spec if type(contents) is Value else contents).dtype.kind in "fc"
 
 
-class Step(NamedTuple):
+class TapeEntry(NamedTuple):
     """One application of an op, as recorded on a tape."""
 
     op: Op
@@ -47,11 +47,11 @@ class Step(NamedTuple):
     device: str = ""
 
     @staticmethod
-    def of(node: Node) -> "Step":
+    def of(node: Node) -> "TapeEntry":
         active = _differentiable_operands(node.op, node.inputs)
-        return Step(node.op, node.inputs, node.attrs, node.results, node.location, active, node.device)
+        return TapeEntry(node.op, node.inputs, node.attrs, node.results, node.location, active, node.device)
 
-    def within(self, keys: Container[Hashable]) -> "Step":
+    def within(self, keys: Container[Hashable]) -> "TapeEntry":
         """Returns a copy in which only the operands in `keys` remain active."""
         pairs = zip(self.active, self.operands, strict=True)
         return self._replace(active=[is_active and key_of(operand) in keys for is_active, operand in pairs])
@@ -108,7 +108,7 @@ class Tape(Recorder):
     def __init__(self, watches_variables: bool = False) -> None:
         self.trace = current_trace()
         super().__init__(self.trace and self.trace.root, watches_variables)
-        self.steps: list[Step] = []
+        self.steps: list[TapeEntry] = []
 
     def record(self, op: Op, operands: Sequence[Contents], attrs: Mapping[str, Any], results: Sequence[Any]) -> None:
         active = [
@@ -117,7 +117,9 @@ class Tape(Recorder):
         ]
         if any(active) and any(map(is_inexact, results)):
             location = (trace := current_trace()) and trace.location
-            self.steps.append(Step(op, operands, attrs, results, location or user_location(), active, requested_name()))
+            self.steps.append(
+                TapeEntry(op, operands, attrs, results, location or user_location(), active, requested_name())
+            )
             for result in results:
                 self.track(result)
 

@@ -14,13 +14,13 @@ from fusedflow._base import gpus
 from fusedflow._base.config import current_options
 from fusedflow._base.devices import ANYWHERE, Placer, as_device_spec, gpu_index, on_device, requested_device
 from fusedflow._base.locations import located, numpy_errors
-from fusedflow._base.structure import deeper
-from fusedflow._frontend.tracing.cells import Cell, Contents, Layout, Path
+from fusedflow._base.structure import next_depth
+from fusedflow._frontend.tracing.cells import Cell, Contents, Contiguity, Path
 from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.methods import ArrayMethods
 from fusedflow._frontend.tracing.recording import GraphMember
 from fusedflow._frontend.tracing.tape import active_tapes, check_untracked, tapes_of
-from fusedflow._frontend.tracing.trace import Trace, current_trace, running
+from fusedflow._frontend.tracing.trace import Trace, current_trace, set_current_trace
 from fusedflow._ir.graph import Value
 from fusedflow._ir.interpreter import evaluate
 from fusedflow._ir.op import Op
@@ -68,7 +68,7 @@ class Tensor(ArrayMethods["Tensor"], GraphMember):
 
     _cell: Cell
     _link: ViewLink | None
-    _layout: Layout
+    _layout: Contiguity
     _spec: Spec
     #: If true, it behaves as a NumPy scalar: it cannot be written to, and `+=` makes a new tensor.
     _is_scalar: bool
@@ -115,7 +115,7 @@ class Tensor(ArrayMethods["Tensor"], GraphMember):
         """Returns a tensor with the same values on `device`, which must be present."""
         request = as_device_spec("/job:localhost/CPU:0" if device == "cpu" else device)
         with on_device(Placer(is_soft=False).place(request, "the tensor")):
-            return distinct(self._read())
+            return identity_copy(self._read())
 
     def eval(self, feed_dict: Any = None, session: Any = None) -> Any:
         """Returns the values, as `numpy` does. Only a tensor of a graph uses `feed_dict` and `session`."""
@@ -200,7 +200,7 @@ class Tensor(ArrayMethods["Tensor"], GraphMember):
         )
 
     def __copy__(self) -> Tensor:
-        return distinct(self)
+        return identity_copy(self)
 
     def __deepcopy__(self, _memo: Any) -> Tensor:
         return self.__copy__()
@@ -269,7 +269,11 @@ class Traced(Tensor):
 
 
 def wrap(
-    contents: Contents, trace: Trace | None, layout: Layout, is_scalar: bool = False, cls: type[Tensor] | None = None
+    contents: Contents,
+    trace: Trace | None,
+    layout: Contiguity,
+    is_scalar: bool = False,
+    cls: type[Tensor] | None = None,
 ) -> Tensor:
     """Wraps `contents` in a tensor with a new cell. The caller must not modify `contents` afterwards."""
     tensor = object.__new__(cls or (Traced if trace else Tensor))
@@ -280,12 +284,12 @@ def wrap(
 
 
 def view_of(
-    parent: Tensor, read: Callable[[Tensor], Tensor], write: Callable[[Tensor, Patch], Patch] | None, layout: Layout
+    parent: Tensor, read: Callable[[Tensor], Tensor], write: Callable[[Tensor, Patch], Patch] | None, layout: Contiguity
 ) -> Tensor:
     """Returns `read(parent)` as a view: it sees later writes to `parent`, and forwards its own through `write`."""
     contents_of(parent)
     if current_trace() not in (None, parent._cell.trace):
-        parent, write = own_cell(parent), _refuse_closed_over
+        parent, write = exact_snapshot(parent), _refuse_closed_over
     view = read(parent)
     view._layout, view._is_scalar = layout, parent._is_scalar and not view.ndim
     if not parent._is_scalar:
@@ -317,8 +321,8 @@ def contents_of(tensor: Tensor) -> Contents:
         tensor = tensor._link.parent
     contents = cell.contents if tensor._link is None else tensor._link.contents
     for link in reversed(stale):
-        with running(cell.trace):
-            link.contents = contents = contents_of(link.read(wrap(contents, cell.trace, Layout.UNKNOWN)))
+        with set_current_trace(cell.trace):
+            link.contents = contents = contents_of(link.read(wrap(contents, cell.trace, Contiguity.UNKNOWN)))
         link.version = cell.version
     return contents
 
@@ -364,12 +368,12 @@ def apply_multiple(op: Op, /, *operands: Tensor, **attrs: Any) -> list[Tensor]:
         for tape in tapes_of(trace):
             tape.record(op, contents, attrs, results)
     # NumPy gives a result the memory order of its operands.
-    layout = Layout.DENSE if all(operand._layout for operand in operands) else Layout.UNKNOWN
+    layout = Contiguity.DENSE if all(operand._layout for operand in operands) else Contiguity.UNKNOWN
     tensors = [wrap(result, trace, layout) for result in results]
     for tensor in tensors:
         tensor._is_scalar = not tensor.shape
         if tensor.ndim <= 1:
-            tensor._layout = Layout.DENSE
+            tensor._layout = Contiguity.DENSE
     return tensors
 
 
@@ -377,24 +381,24 @@ def apply(op: Op, /, *operands: Tensor, **attrs: Any) -> Tensor:
     return apply_multiple(op, *operands, **attrs)[0]
 
 
-def snapshot(tensor: Tensor, layout: Layout | None = None) -> Tensor:
+def snapshot(tensor: Tensor, layout: Contiguity | None = None) -> Tensor:
     """A writable tensor with the current contents of `tensor`. Contents are immutable, so nothing is copied."""
     contents, trace = contents_of(tensor), current_trace() or tensor._cell.trace
     if trace is not None and not isinstance(contents, Value):
         contents = trace.constant(contents)
     if layout is None:
-        layout = Layout.DENSE if tensor._layout else Layout.UNKNOWN
+        layout = Contiguity.DENSE if tensor._layout else Contiguity.UNKNOWN
     return wrap(contents, trace, layout)
 
 
-def own_cell(tensor: Tensor) -> Tensor:
+def exact_snapshot(tensor: Tensor) -> Tensor:
     """A snapshot that also keeps the tensor's contiguity, and remains a scalar if the tensor is one."""
     copy = snapshot(tensor, tensor._layout)
     copy._is_scalar = tensor._is_scalar
     return copy
 
 
-def distinct(tensor: Tensor) -> Tensor:
+def identity_copy(tensor: Tensor) -> Tensor:
     """Copies `tensor` through an identity op, so that differentiation can tell the copy from the original."""
     copy = apply(IDENTITY, tensor)
     copy._layout, copy._is_scalar = tensor._layout, tensor._is_scalar
@@ -424,7 +428,7 @@ def as_plain_array(value: Any, dtype: Any = None) -> Array:
         raise DTypeError(
             located(f"{type(value).__name__} would lose its meaning as a plain array. Convert it with np.asarray first")
         )
-    if not isinstance(value, Tensor) and gpus.holds(value):
+    if not isinstance(value, Tensor) and gpus.is_gpu_array(value):
         value = LATE.borrow_gpu_array(value)
     with np.errstate(all="ignore"), numpy_errors():
         return np.asarray(value, dtype)
@@ -439,16 +443,16 @@ def as_tensor(value: Any, dtype: Any = None) -> Tensor:
     if holds_tensor(value):
         stacked: Tensor = NUMPY_FUNCTIONS[np.stack]([as_tensor(item, dtype) for item in value])
         return stacked
-    if gpus.holds(value):
-        copied = wrap(LATE.borrow_gpu_array(value).copy(), None, Layout.DENSE)
+    if gpus.is_gpu_array(value):
+        copied = wrap(LATE.borrow_gpu_array(value).copy(), None, Contiguity.DENSE)
         return copied if dtype is None else copied.astype(dtype, copy=False)
     array = as_plain_array(value, dtype)
     private = np.array(array, supported_dtype(array.dtype))
-    return wrap(private, None, Layout.of(array), is_scalar=not array.ndim and array is not value)
+    return wrap(private, None, Contiguity.of(array), is_scalar=not array.ndim and array is not value)
 
 
 def holds_tensor(value: Any, depth: int = 0) -> bool:
     """Whether `value` is a list or tuple with a tensor somewhere in it."""
     return isinstance(value, list | tuple) and any(
-        isinstance(item, Tensor) or holds_tensor(item, deeper(depth)) for item in value
+        isinstance(item, Tensor) or holds_tensor(item, next_depth(depth)) for item in value
     )

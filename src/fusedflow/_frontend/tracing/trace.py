@@ -124,7 +124,7 @@ class Trace:
         return interpret(DataflowGraph(nodes, inputs, (value,)), [self.known[node] for node in inputs])[0]
 
 
-def running(trace: Trace | None) -> AbstractContextManager[object]:
+def set_current_trace(trace: Trace | None) -> AbstractContextManager[object]:
     """Within a `with` block, records ops in `trace`, or runs them eagerly if it is None."""
     return setting(_CURRENT, trace)
 
@@ -150,7 +150,7 @@ def tracing(parent: Trace | None = None) -> Iterator[Trace]:
     trace = Trace(parent)
     try:
         # The caller's device scope is applied when the trace is run, so one trace serves every scope.
-        with running(trace), nullcontext() if parent else requesting(None):
+        with set_current_trace(trace), nullcontext() if parent else requesting(None):
             yield trace
     finally:
         trace.is_open = False

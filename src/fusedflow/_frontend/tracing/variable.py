@@ -16,8 +16,8 @@ from fusedflow._base.contexts import setting
 from fusedflow._base.devices import CLUSTER, on_device, requested_device
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._frontend.tracing import state
-from fusedflow._frontend.tracing.cells import Layout
-from fusedflow._frontend.tracing.conversion import without_loss
+from fusedflow._frontend.tracing.cells import Contiguity
+from fusedflow._frontend.tracing.conversion import convert_losslessly
 from fusedflow._frontend.tracing.recording import recordable, recording_graph, replayed_graph
 from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import (
@@ -31,7 +31,7 @@ from fusedflow._frontend.tracing.tensor import (
     traced_value,
     wrap,
 )
-from fusedflow._frontend.tracing.trace import Trace, current_trace, running
+from fusedflow._frontend.tracing.trace import Trace, current_trace, set_current_trace
 from fusedflow._ir.resident import home_of
 from fusedflow._ir.spec import Array, Spec, supported_dtype
 from fusedflow._ir.structural import READ
@@ -99,7 +99,7 @@ class Variable(Tensor):
             self._slot = state.Slot(self._name, requested_device())
             state.commit([self._slot], [value])
         else:
-            with running(None):
+            with set_current_trace(None):
                 graph._add_variable(self, value, name, collections)
 
     @staticmethod
@@ -113,16 +113,16 @@ class Variable(Tensor):
         return variable
 
     def _concrete_value(self, value: Any, dtype: Any) -> Any:
-        if not isinstance(value, Tensor) and gpus.holds(value):
+        if not isinstance(value, Tensor) and gpus.is_gpu_array(value):
             value = as_tensor(value)
         if isinstance(value, Tensor) and (dtype is None or dtype == value.dtype) and not current_trace():
             return contents_of(value._read())
         if dtype is not None and not isinstance(value, Tensor):
-            value = without_loss(value, dtype, "the variable")
+            value = convert_losslessly(value, dtype, "the variable")
         array = known_values(as_tensor(value))
         if array is None:
             raise TraceError(located("a variable's initial value cannot depend on the function's array arguments"))
-        return array if dtype is None else without_loss(array, dtype, "the variable")
+        return array if dtype is None else convert_losslessly(array, dtype, "the variable")
 
     #: The trace that the variable is local to, if any.
     _home: Trace | None = None
@@ -228,8 +228,8 @@ class Variable(Tensor):
 
     def _operand(self, value: Any) -> Tensor:
         destination = f"the variable {self._name!r}"
-        if not (isinstance(value, Tensor) or holds_tensor(value) or gpus.holds(value)):
-            return as_tensor(without_loss(value, self.dtype, destination))
+        if not (isinstance(value, Tensor) or holds_tensor(value) or gpus.is_gpu_array(value)):
+            return as_tensor(convert_losslessly(value, self.dtype, destination))
         tensor = as_tensor(value)
         if not np.can_cast(tensor.dtype, self.dtype, "same_kind"):
             raise DTypeError(
@@ -248,14 +248,14 @@ class Variable(Tensor):
     def _as_read(self, contents: Any) -> Tensor:
         """Wraps `contents` as a read of this variable, which is reported to the current trace and tapes."""
         trace = current_trace()
-        value = wrap(contents if trace else contents.view(), trace, Layout.DENSE, is_scalar=not self.shape)
+        value = wrap(contents if trace else contents.view(), trace, Contiguity.DENSE, is_scalar=not self.shape)
         tapes = tapes_of(trace)
         for tape in tapes:
             tape.notice(self)
         if trace:
             trace.variables_used[self] = None
         is_needed = (trace or tapes) and self.dtype.kind in "fc"
-        return apply(READ, value, wrap(self._anchor, None, Layout.DENSE)) if is_needed else value
+        return apply(READ, value, wrap(self._anchor, None, Contiguity.DENSE)) if is_needed else value
 
     def _read(self) -> Tensor:
         trace = self._trace()

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor, contents_of, known_values, wrap
@@ -44,7 +44,7 @@ class WeakFloat(Tensor):
         types = set(map(type, operands))
         if ufunc in _TRACED and types <= {WeakFloat, float, int, bool}:
             result = NUMPY_FUNCTIONS[ufunc](*operands)
-            return wrap(contents_of(result), result._cell.trace, Layout.DENSE, is_scalar=True, cls=WeakFloat)
+            return wrap(contents_of(result), result._cell.trace, Contiguity.DENSE, is_scalar=True, cls=WeakFloat)
         if ufunc in _ON_PYTHON and not any(hasattr(kind, "__array_ufunc__") for kind in types - {WeakFloat}):
             # A loop carry has no concrete value.
             is_carried = any(type(item) is WeakFloat and known_values(item) is None for item in operands)
@@ -56,7 +56,7 @@ class WeakFloat(Tensor):
         return super()._operate(ufunc, *operands)
 
     def _read(self) -> Tensor:
-        return wrap(contents_of(self), self._cell.trace, Layout.DENSE, is_scalar=True)
+        return wrap(contents_of(self), self._cell.trace, Contiguity.DENSE, is_scalar=True)
 
     # Callers test for iteration and length to tell a number from an array.
     __iter__ = None  # type: ignore[assignment]

@@ -12,8 +12,8 @@ import numpy as np
 from fusedflow._base.locations import located, user_location
 from fusedflow._frontend.numpy.common import broadcasted
 from fusedflow._frontend.ops.rules import Cotangent, all_batched, batch_size
-from fusedflow._frontend.tracing.tape import Step
-from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, as_tensor, contents_of, own_cell
+from fusedflow._frontend.tracing.tape import TapeEntry
+from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, as_tensor, contents_of, exact_snapshot
 from fusedflow._frontend.transforms.bodies import inline, trace_body
 from fusedflow._frontend.transforms.forward import apply_jvp_rule
 from fusedflow._frontend.transforms.reverse import apply_vjp_rule, instantiate_zeros, one_or_tuple, zeros_like
@@ -54,7 +54,7 @@ def _with_leading_axis(y: Tensor, axis: int | None) -> BatchedTensor:
 
 def batched_node(node: Node, operands: Sequence[BatchedTensor]) -> list[BatchedTensor]:
     """Applies the node's batch rule and validates its results. An op without a rule is broadcast or looped."""
-    op, inputs, axes = node.op, [own_cell(x.tensor) for x in operands], [x.axis for x in operands]
+    op, inputs, axes = node.op, [exact_snapshot(x.tensor) for x in operands], [x.axis for x in operands]
     if all(axis is None for axis in axes):
         return [BatchedTensor(result, None) for result in apply_multiple(op, *inputs, **node.attrs)]
     if op.batch is None:
@@ -104,14 +104,14 @@ def looped_op(op: Op, axes: tuple[int | None, ...]) -> Op:
     ) -> Any:
         def one_lane(*tensors: Tensor) -> Any:
             known = list(map(contents_of, tensors[len(seeds) :]))
-            step = Step(op, known[len(results) :], attrs, known[: len(results)], user_location(), active)
+            step = TapeEntry(op, known[len(results) :], attrs, known[: len(results)], user_location(), active)
             return rule(step, tensors[: len(seeds)], tensors[len(seeds) :])
 
         lanes = [*seeds, *(BatchedTensor(y, 0) for y in results), *map(BatchedTensor, operands, axes)]
         return [y.with_batch_axis(len(results[0])) for y in vmap_flat(one_lane, lanes, f"the gradient of {op.name}")]
 
     def pullback(incoming: Any, results: Any, operands: Any, active: Any, /, **attrs: Any) -> Any:
-        def rule(step: Step, seeds: Any, known: Any) -> Any:
+        def rule(step: TapeEntry, seeds: Any, known: Any) -> Any:
             pairs = zip(apply_vjp_rule(step, list(map(Cotangent, seeds))), known[len(results) :], strict=True)
             return [instantiate_zeros(g, x) for g, x in pairs]
 
@@ -121,7 +121,7 @@ def looped_op(op: Op, axes: tuple[int | None, ...]) -> Op:
     def jvp(tangents: Any, y: Any, /, *operands: Tensor, **attrs: Any) -> Any:
         results = y if isinstance(y, tuple) else (y,)
 
-        def rule(step: Step, seeds: Any, known: Any) -> Any:
+        def rule(step: TapeEntry, seeds: Any, known: Any) -> Any:
             found = apply_jvp_rule(step, [t if t.dtype.kind in "fc" else None for t in seeds])
             return [zeros_like(y) if t is None else t for t, y in zip(found, known, strict=False)]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fusedflow._base.locations import located
 from fusedflow._base.walks import postorder
-from fusedflow._frontend.tracing.cells import Layout
+from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, traced_value, wrap
 from fusedflow._frontend.tracing.trace import attributed_to, current_trace, tracing
 from fusedflow._frontend.transforms.reverse import tensor_of
@@ -35,7 +35,7 @@ def trace_body(function: Callable[..., Sequence[Any]], specs: Sequence[Spec], su
     outer = current_trace()
     assert outer is not None
     with tracing(outer) as trace:
-        parameters = [wrap(trace.parameter(spec), trace, Layout.DENSE, is_scalar=not spec.shape) for spec in specs]
+        parameters = [wrap(trace.parameter(spec), trace, Contiguity.DENSE, is_scalar=not spec.shape) for spec in specs]
         outputs = [traced_value(result) for result in function(*parameters)]
         if trace.variables_written:
             name = next(iter(trace.variables_written))._name

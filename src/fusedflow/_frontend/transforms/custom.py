@@ -12,7 +12,7 @@ from fusedflow._base.structure import leaves_of, map_leaves, with_leaves
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.ops.rules import Axes, Cotangent, all_batched
 from fusedflow._frontend.tracing.tape import FullTape, active_tapes, is_inexact, key_of
-from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, as_tensor, contents_of, distinct, is_numeric
+from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, as_tensor, contents_of, identity_copy, is_numeric
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.weak import with_weak_type_of
 from fusedflow._frontend.transforms.batching import BatchedTensor, vmap_flat
@@ -36,7 +36,7 @@ def custom_gradient(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
         return is_numeric(leaf) and not isinstance(leaf, int)
 
     leaves = leaves_of(args)
-    sources = [distinct(as_tensor(leaf)) for leaf in leaves if is_array(leaf)]
+    sources = [identity_copy(as_tensor(leaf)) for leaf in leaves if is_array(leaf)]
     rest = iter(sources)
 
     given = map_leaves(lambda leaf: with_weak_type_of(leaf, next(rest)) if is_array(leaf) else leaf, args)
@@ -45,7 +45,7 @@ def custom_gradient(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
         if not isinstance(returned, tuple) or len(returned) != 2 or not callable(returned[1]):
             raise DTypeError(located(f"{name} has a custom gradient, so it must return (result, gradient function)"))
         result, rule = returned
-        outputs = [distinct(as_tensor(leaf)) for leaf in leaves_of(result)]
+        outputs = [identity_copy(as_tensor(leaf)) for leaf in leaves_of(result)]
     if current_trace() is None and not active_tapes():
         return with_leaves(result, outputs)
 

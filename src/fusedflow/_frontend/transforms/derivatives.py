@@ -16,7 +16,7 @@ from fusedflow._frontend.tracing.tensor import (
     as_tensor,
     assign,
     contents_of,
-    distinct,
+    identity_copy,
     is_numeric,
     traced_value,
 )
@@ -24,7 +24,7 @@ from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._frontend.tracing.weak import with_weak_type_of
 from fusedflow._frontend.transforms.batching import BatchedTensor, vmap_flat
 from fusedflow._frontend.transforms.forward import forward_pass
-from fusedflow._frontend.transforms.reverse import instantiate_zeros, sweep, zeros_like
+from fusedflow._frontend.transforms.reverse import backward_pass, instantiate_zeros, zeros_like
 from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError, TraceError
 
 Argnums = int | tuple[int, ...]
@@ -38,7 +38,7 @@ def check_differentiable(leaf: Any, subject: str) -> None:
         raise DTypeError(located(f"cannot differentiate with respect to {subject}, which holds {found}. {advice}"))
 
 
-def like(value: Any, model: Tensor, subject: str) -> Tensor:
+def conform_to_primal(value: Any, model: Tensor, subject: str) -> Tensor:
     """Checks a user's tangent or cotangent against its primal, `model`, and converts it to that dtype."""
     tensor = as_tensor(value)
     if tensor.shape != model.shape:
@@ -56,11 +56,11 @@ def split_aux(result: Any, has_aux: bool) -> tuple[Any, tuple[Any, ...]]:
     return result[0], (result[1],)
 
 
-def present(nest: Any) -> list[Any]:
+def flatten_non_none(nest: Any) -> list[Any]:
     return [leaf for leaf in leaves_of(nest) if leaf is not None]
 
 
-def refilled(nest: Any, leaves: Sequence[Any]) -> Any:
+def unflatten_non_none(nest: Any, leaves: Sequence[Any]) -> Any:
     rest = iter(leaves)
     return map_leaves(lambda leaf: None if leaf is None else next(rest), nest)
 
@@ -81,8 +81,8 @@ class _Recording(NamedTuple):
     def gradients(self, y: Tensor, mask: Tensor | None = None) -> list[Tensor]:
         """The gradients of the sum of `y`, or of just the elements that `mask` selects."""
         seed = Cotangent(filled(y.shape, 1, y.dtype), mask)
-        found = sweep(self.tape.steps, [(contents_of(y), seed)], [contents_of(x) for x in self.inputs])
-        return [distinct(instantiate_zeros(g, x)) for g, x in zip(found, self.inputs, strict=True)]
+        found = backward_pass(self.tape.steps, [(contents_of(y), seed)], [contents_of(x) for x in self.inputs])
+        return [identity_copy(instantiate_zeros(g, x)) for g, x in zip(found, self.inputs, strict=True)]
 
 
 def _record_call(
@@ -102,7 +102,7 @@ def _record_call(
         if leaf is None:
             return None
         check_differentiable(leaf, f"argument {place}")
-        inputs.append(x := distinct(as_tensor(leaf)))
+        inputs.append(x := identity_copy(as_tensor(leaf)))
         tape.track(contents_of(x))
         watched.append((leaf, with_weak_type_of(leaf, x)))
         return watched[-1][1]
@@ -112,10 +112,10 @@ def _record_call(
         given[place] = map_leaves(functools.partial(watch, place), args[place])
     with tape:
         result, aux = split_aux(fn(*given, **kwargs), has_aux)
-        for leaf in present(result):
+        for leaf in flatten_non_none(result):
             if not is_numeric(leaf):
                 raise DTypeError(located(f"cannot differentiate a result that holds a {type(leaf).__name__}"))
-        outputs = [distinct(as_tensor(leaf)) for leaf in present(result)]
+        outputs = [identity_copy(as_tensor(leaf)) for leaf in flatten_non_none(result)]
     for leaf, stand_in in watched:  # The function's writes to its arguments must reach the caller's tensors.
         if stand_in._cell.version and isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
             assign(leaf, stand_in)
@@ -131,7 +131,7 @@ def value_and_grad(
         advice = "Use has_aux=True for more results" if isinstance(run.result, tuple) else "Sum it, or use ff.jacobian"
         raise TraceError(located(f"a gradient needs a real scalar result, but the function gives {found}. {advice}"))
     (value,) = run.outputs
-    gradients = refilled(run.primals, run.gradients(value))
+    gradients = unflatten_non_none(run.primals, run.gradients(value))
     return (value, *run.aux) if has_aux else value, gradients
 
 
@@ -145,11 +145,11 @@ def grad(
 def jvp(fn: Callable[..., Any], args: Sequence[Any], _kwargs: Mapping[str, Any], *, has_aux: bool) -> Any:
     primals, tangents = args
     run = _record_call(fn, primals, {}, tuple(range(len(primals))), has_aux)
-    given = present(leaves_like(tangents, primals, "the tangents", "the primals"))
-    seeds = [(contents_of(x), like(t, x, "a tangent")) for x, t in zip(run.inputs, given, strict=True)]
+    given = flatten_non_none(leaves_like(tangents, primals, "the tangents", "the primals"))
+    seeds = [(contents_of(x), conform_to_primal(t, x, "a tangent")) for x, t in zip(run.inputs, given, strict=True)]
     found = forward_pass(run.tape.steps, seeds, [traced_value(y) for y in run.outputs])
-    results = [distinct(zeros_like(y) if t is None else t) for t, y in zip(found, run.outputs, strict=True)]
-    return run.result, refilled(run.result, results), *run.aux
+    results = [identity_copy(zeros_like(y) if t is None else t) for t, y in zip(found, run.outputs, strict=True)]
+    return run.result, unflatten_non_none(run.result, results), *run.aux
 
 
 def jacobian(
@@ -161,7 +161,7 @@ def jacobian(
         if y.dtype.kind != "f":
             raise DTypeError(located(f"a Jacobian needs real floating-point results, not {y.dtype}"))
         if not y.ndim:
-            return refilled(run.primals, run.gradients(y))
+            return unflatten_non_none(run.primals, run.gradients(y))
         places = as_tensor(np.arange(y.size))
 
         def row(place: Tensor) -> list[Tensor]:
@@ -169,11 +169,11 @@ def jacobian(
             return run.gradients(y, (places == place).reshape(y.shape))
 
         rows = zip(vmap_flat(row, [BatchedTensor(places, 0)], "a gradient"), run.inputs, strict=True)
-        return refilled(
+        return unflatten_non_none(
             run.primals, [found.with_batch_axis(y.size).reshape(y.shape + x.shape).copy() for found, x in rows]
         )
 
-    result = refilled(run.result, list(map(rows_of, run.outputs)))
+    result = unflatten_non_none(run.result, list(map(rows_of, run.outputs)))
     return (result, *run.aux) if has_aux else result
 
 

@@ -7,15 +7,15 @@ from fusedflow._frontend.numpy.common import broadcasted, converted
 from fusedflow._frontend.ops.rules import Cotangent
 from fusedflow._frontend.ops.shaping import SLICE
 from fusedflow._frontend.tracing.cells import Contents
-from fusedflow._frontend.tracing.tape import Step, Tape, is_inexact, key_of
-from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, contents_of, own_cell, traced_value
+from fusedflow._frontend.tracing.tape import Tape, TapeEntry, is_inexact, key_of
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, contents_of, exact_snapshot, traced_value
 from fusedflow._frontend.tracing.trace import attributed_to, current_trace
 from fusedflow._frontend.transforms.reverse import (
     apply_vjp_rule,
+    backward_pass,
     check_has_rule,
     on_path,
     one_or_tuple,
-    sweep,
     tensor_of,
     zeros_like,
 )
@@ -24,7 +24,7 @@ from fusedflow.errors import InvalidArgumentError, NoGradientError
 
 
 def forward_pass(
-    steps: Sequence[Step], seeds: Sequence[tuple[Contents, Tensor]], targets: Sequence[Contents]
+    steps: Sequence[TapeEntry], seeds: Sequence[tuple[Contents, Tensor]], targets: Sequence[Contents]
 ) -> list[Tensor | None]:
     """Returns the tangent of each target, given the tangents of the sources in `seeds`. It needs a current trace."""
     tangents: dict[Hashable, Tensor | None] = {key_of(source): tangent for source, tangent in seeds}
@@ -36,12 +36,12 @@ def forward_pass(
     return [tangents.get(key_of(target)) for target in targets]
 
 
-def apply_jvp_rule(step: Step, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+def apply_jvp_rule(step: TapeEntry, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Returns the tangents of one tape entry's results, from the op's JVP rule or its transposed gradient rule."""
     if step.op.jvp is None:
         return _transposed(step._replace(active=[tangent is not None for tangent in tangents]), tangents)
     operands, results = list(map(tensor_of, step.operands)), list(map(tensor_of, step.results))
-    given = tuple(zeros_like(x) if t is None else own_cell(t) for x, t in zip(operands, tangents, strict=True))
+    given = tuple(zeros_like(x) if t is None else exact_snapshot(t) for x, t in zip(operands, tangents, strict=True))
     found = step.op.jvp(given, one_or_tuple(results), *operands, **step.attrs)
     parts = found if type(found) in (tuple, list) else [found]
     if len(parts) != len(results):
@@ -51,7 +51,7 @@ def apply_jvp_rule(step: Step, tangents: Sequence[Tensor | None]) -> list[Tensor
     return [None if t is None else broadcasted(converted(as_tensor(t), y.dtype), y.shape) for t, y in pairs]
 
 
-def _transposed(step: Step, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+def _transposed(step: TapeEntry, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
     check_has_rule(step)
     trace = current_trace()
     assert trace is not None
@@ -68,7 +68,7 @@ def _transposed(step: Step, tangents: Sequence[Tensor | None]) -> list[Tensor | 
         ]
     advice = f"Give {step.op.name} a jvp= rule"
     try:
-        found = [g and g.materialized() for g in sweep(tape.steps, seeds, sources)]
+        found = [g and g.materialized() for g in backward_pass(tape.steps, seeds, sources)]
     except NoGradientError as error:
         cause = str(error).partition(". ")[0]
         message = f"forward mode has to differentiate the gradient of {step.op.name}, but {cause}. {advice}"

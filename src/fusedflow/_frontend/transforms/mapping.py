@@ -7,7 +7,7 @@ import numpy as np
 
 from fusedflow._base.locations import located
 from fusedflow._base.structure import as_container, leaves_of, paired_children, with_leaves
-from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, assign, distinct, is_numeric
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, assign, identity_copy, is_numeric
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.transforms.batching import BatchedTensor, vmap_flat
 from fusedflow._frontend.transforms.reverse import tensor_of
@@ -83,7 +83,7 @@ def vmap(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, in_axes: 
         if axis is None:
             if lanes.axis is not None:
                 raise InvalidArgumentError(located("out_axes is None for a result that depends on a mapped argument"))
-            return distinct(lanes.tensor) if isinstance(leaf, Tensor) else leaf
+            return identity_copy(lanes.tensor) if isinstance(leaf, Tensor) else leaf
         full: Any = lanes.with_batch_axis(size)
         _check_axis(axis, full.ndim, f"a result, which would have {full.ndim} axes")
         return np.moveaxis(full, 0, axis).copy("K")

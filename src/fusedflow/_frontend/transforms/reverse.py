@@ -13,10 +13,10 @@ from fusedflow._frontend.ops.reductions import SUM
 from fusedflow._frontend.ops.regions import whole
 from fusedflow._frontend.ops.rules import Cotangent, filled
 from fusedflow._frontend.ops.shaping import EMBED
-from fusedflow._frontend.tracing.cells import Contents, Layout
+from fusedflow._frontend.tracing.cells import Contents, Contiguity
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH
-from fusedflow._frontend.tracing.tape import Step, is_inexact, key_of
-from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, own_cell, wrap
+from fusedflow._frontend.tracing.tape import TapeEntry, is_inexact, key_of
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, exact_snapshot, wrap
 from fusedflow._frontend.tracing.trace import attributed_to, current_trace
 from fusedflow._ir.graph import Value
 from fusedflow._ir.op import Elementwise
@@ -25,7 +25,7 @@ from fusedflow.errors import InvalidArgumentError, NoGradientError, ShapeError
 
 
 def tensor_of(contents: Contents) -> Tensor:
-    return wrap(contents, current_trace() if isinstance(contents, Value) else None, Layout.UNKNOWN)
+    return wrap(contents, current_trace() if isinstance(contents, Value) else None, Contiguity.UNKNOWN)
 
 
 def zeros_like(x: Tensor) -> Tensor:
@@ -41,15 +41,15 @@ def one_or_tuple(items: Sequence[Any]) -> Any:
     return items[0] if len(items) == 1 else tuple(items)
 
 
-def steps_behind(values: Iterable[Contents]) -> list[Step]:
+def upstream_entries(values: Iterable[Contents]) -> list[TapeEntry]:
     """Tape entries for all the traced ops that `values` depend on, in topological order."""
     roots = [value.node for value in values if isinstance(value, Value)]
-    return [Step.of(node) for node in postorder(roots, lambda node: [value.node for value in node.inputs])]
+    return [TapeEntry.of(node) for node in postorder(roots, lambda node: [value.node for value in node.inputs])]
 
 
 def on_path(
-    steps: Iterable[Step], sources: Iterable[Any], targets: Iterable[Any], stops: Container[Hashable] = ()
-) -> list[Step]:
+    steps: Iterable[TapeEntry], sources: Iterable[Any], targets: Iterable[Any], stops: Container[Hashable] = ()
+) -> list[TapeEntry]:
     """Keeps the entries on a path from a source to a target. Only operands that depend on a source stay active."""
     reached, onward = set(map(key_of, sources)), []
     for step in steps:
@@ -65,7 +65,7 @@ def on_path(
     return path[::-1]
 
 
-def check_has_rule(step: Step) -> None:
+def check_has_rule(step: TapeEntry) -> None:
     if step.op.gradient is None and step.op.pullback is None:
         advice = "Wrap its result in ff.stop_gradient, or give it one with gradient= or ff.custom_gradient"
         raise NoGradientError(located(f"{step.op.name} has no gradient. {advice}", step.location))
@@ -84,22 +84,22 @@ class _Accumulator:
             self._patches.append(new)
         elif old is None:
             self._dense = new
-        elif old.live is new.live:
-            self._dense = Cotangent(old.values + new.values, new.live)
+        elif old.mask is new.mask:
+            self._dense = Cotangent(old.values + new.values, new.mask)
         else:
-            live = None if old.live is None or new.live is None else old.live | new.live
-            self._dense = Cotangent(old.materialized() + new.materialized(), live)
+            mask = None if old.mask is None or new.mask is None else old.mask | new.mask
+            self._dense = Cotangent(old.materialized() + new.materialized(), mask)
 
     def of(self, contents: Contents) -> Cotangent | None:
         if self._patches:
             shape = tensor_of(contents).shape
             parts = [*self._patches, *([self._dense._replace(region=whole(shape))] if self._dense else [])]
             attrs = {"shape": shape, "regions": tuple(part.region for part in parts)}
-            live = None
-            if any(part.live is not None for part in parts) and (self._dense is None or self._dense.live is not None):
-                masks = (filled(part.values.shape, True, bool) if part.live is None else part.live for part in parts)
-                live = apply(EMBED, *masks, **attrs)
-            self._dense, self._patches = Cotangent(apply(EMBED, *map(Cotangent.materialized, parts), **attrs), live), []
+            mask = None
+            if any(part.mask is not None for part in parts) and (self._dense is None or self._dense.mask is not None):
+                masks = (filled(part.values.shape, True, bool) if part.mask is None else part.mask for part in parts)
+                mask = apply(EMBED, *masks, **attrs)
+            self._dense, self._patches = Cotangent(apply(EMBED, *map(Cotangent.materialized, parts), **attrs), mask), []
         return self._dense
 
 
@@ -123,8 +123,8 @@ class _PerDeviceAccumulator:
         return total.of(contents)
 
 
-def sweep(
-    steps: Sequence[Step],
+def backward_pass(
+    steps: Sequence[TapeEntry],
     seeds: Collection[tuple[Contents, Cotangent]],
     sources: Sequence[Contents],
     stops: Container[Hashable] = (),
@@ -150,7 +150,7 @@ def sweep(
         return [totals[key_of(source)].of(source) for source in sources]
 
 
-def apply_vjp_rule(step: Step, incoming: Sequence[Cotangent | None]) -> list[Cotangent | None]:
+def apply_vjp_rule(step: TapeEntry, incoming: Sequence[Cotangent | None]) -> list[Cotangent | None]:
     """Applies the op's gradient rule to `incoming`, and returns the cotangents of the entry's active operands."""
     check_has_rule(step)
     op, operands, results = step.op, list(map(tensor_of, step.operands)), list(map(tensor_of, step.results))
@@ -161,7 +161,7 @@ def apply_vjp_rule(step: Step, incoming: Sequence[Cotangent | None]) -> list[Cot
 
     def run_rule(*given: Tensor, is_mask: bool = False) -> list[Cotangent | None]:
         # Pass copies, since a cotangent may be shared and a rule may write to its arguments.
-        arguments = [one_or_tuple(list(map(own_cell, given))), one_or_tuple(results), *operands]
+        arguments = [one_or_tuple(list(map(exact_snapshot, given))), one_or_tuple(results), *operands]
         rules: Any = op.gradient
         if callable(rules):
             return active_part(rules(*arguments, **step.attrs), is_mask)
@@ -171,14 +171,14 @@ def apply_vjp_rule(step: Step, incoming: Sequence[Cotangent | None]) -> list[Cot
     if op.pullback:
         return active_part(op.pullback(incoming, results, operands, step.active, **step.attrs))
     first = incoming[0]
-    if first and first.live is not None and isinstance(op.kind, Elementwise):
+    if first and first.mask is not None and isinstance(op.kind, Elementwise):
         # The mask passes through, so anything that the rule computes for masked-out elements, even NaN, is discarded.
         parts = run_rule(first.values)
-        return [p and p._replace(live=first.live if p.live is None else p.live & first.live) for p in parts]
+        return [p and p._replace(mask=first.mask if p.mask is None else p.mask & first.mask) for p in parts]
     parts = run_rule(*(instantiate_zeros(g, y) for g, y in zip(incoming, results, strict=True)))
-    if first and first.live is not None and op.linear:
-        masks = run_rule(first.live, is_mask=True)
-        return [part and mask and part._replace(live=mask.values) for part, mask in zip(parts, masks, strict=True)]
+    if first and first.mask is not None and op.linear:
+        masks = run_rule(first.mask, is_mask=True)
+        return [part and mask and part._replace(mask=mask.values) for part, mask in zip(parts, masks, strict=True)]
     return parts
 
 
@@ -196,7 +196,7 @@ def conform_cotangents(
         if cotangent.region is not None:
             return cotangent
         values = _unbroadcast(cotangent.values, operand.shape, name)
-        return Cotangent(values if is_mask else converted(values, operand.dtype), cotangent.live)
+        return Cotangent(values if is_mask else converted(values, operand.dtype), cotangent.mask)
 
     return [None if part is None else fitted(part, operand) for part, operand in zip(parts, operands, strict=True)]
 

@@ -8,11 +8,11 @@ from fusedflow._ir.scalar.expr import (
     BOOL,
     Expr,
     Failure,
+    as_expr,
     copysign,
     floor,
     fma,
     libm,
-    like,
     literal,
     rarely,
     require,
@@ -158,7 +158,7 @@ def left_shift(x: Expr, count: Expr) -> Expr:
 
 def right_shift(x: Expr, count: Expr) -> Expr:
     width = 8 * x.dtype.itemsize
-    all_out = x >> (width - 1) if x.dtype.kind == "i" else like(0, x)
+    all_out = x >> (width - 1) if x.dtype.kind == "i" else as_expr(0, x)
     return select(count.bits < width, x >> (count & (width - 1)), all_out)
 
 
@@ -172,7 +172,7 @@ def integer_power(base: Expr, exponent: Expr) -> Expr:
 
 @routine
 def _wrapping_power(base: Expr, exponent: Expr) -> Expr:
-    result = common = like(1, base)
+    result = common = as_expr(1, base)
     for bit in range(8 * base.dtype.itemsize):
         if bit == _COMMON_EXPONENT_BITS:
             common = result

@@ -10,10 +10,10 @@ import numpy as np
 from fusedflow._ir.scalar.arithmetic import at_least, at_most, isfinite, isinf, signbit, two_sum
 from fusedflow._ir.scalar.expr import (
     Expr,
+    as_expr,
     copysign,
     fma,
     libm,
-    like,
     literal,
     literal_value,
     rarely,
@@ -136,16 +136,16 @@ def cosh(x: Expr) -> Expr:
 def _split(x: Expr, may_be_subnormal: bool = True) -> tuple[Expr, Expr]:
     """Splits a positive finite `x` into `2**exponent * (1 + f)`, with `1 + f` within a factor of sqrt(2) of 1."""
     width = mantissa_bits(x)
-    zero_point = like(2.0**width + exponent_bias(x), x)
+    zero_point = as_expr(2.0**width + exponent_bias(x), x)
     if may_be_subnormal:
         subnormal = x < smallest_normal(x)
         x = select(subnormal, x * 2.0**width, x)
         zero_point = select(subnormal, literal_value(zero_point) + width, zero_point)
-    low = like(math.sqrt(0.5), x).bits
-    carried = x.bits + (like(1.0, x).bits - low)
+    low = as_expr(math.sqrt(0.5), x).bits
+    carried = x.bits + (as_expr(1.0, x).bits - low)
     # Convert the exponent by putting it in the mantissa of a large power of two, since few processors can convert
     # vectors of int64 to floats.
-    exponent = ((carried >> width) | like(2.0**width, x).bits).view(x.dtype) - zero_point
+    exponent = ((carried >> width) | as_expr(2.0**width, x).bits).view(x.dtype) - zero_point
     return exponent, ((carried & ((1 << width) - 1)) + low).view(x.dtype) - 1
 
 
@@ -183,13 +183,13 @@ def log1p(x: Expr) -> Expr:
 @routine
 def log2(x: Expr) -> Expr:
     exponent, f = _split(x)
-    return _outside_log_domain(x, fma(_log(like(0.0, x), f), 1 / LN2, exponent))
+    return _outside_log_domain(x, fma(_log(as_expr(0.0, x), f), 1 / LN2, exponent))
 
 
 def _product(a: Expr, a_low: Expr | float, b: Expr | float, b_low: Expr | float) -> tuple[Expr, Expr]:
     """The product of two double-word numbers."""
     high = a * b
-    return high, fma(a, b_low, fma(a_low, like(b, a), fma(a, b, -high)))
+    return high, fma(a, b_low, fma(a_low, as_expr(b, a), fma(a, b, -high)))
 
 
 def _ordered_sum(large: Expr, small: Expr) -> tuple[Expr, Expr]:
@@ -201,14 +201,14 @@ def _ordered_sum(large: Expr, small: Expr) -> tuple[Expr, Expr]:
 def _log_extended(x: Expr) -> tuple[Expr, Expr]:
     """Computes log(x) as a sum of two floats, with about 12 bits more precision than one float has."""
     exponent, f = _split(x)
-    denominator, denominator_low = _ordered_sum(like(2.0, f), f)
+    denominator, denominator_low = _ordered_sum(as_expr(2.0, f), f)
     inverse = 1 / denominator
     s = f * inverse
     s_low = fma(-s, denominator_low, fma(-s, denominator, f)) * inverse
     square = s * s
     square_low = fma(s + s, s_low, fma(s, s, -square))
     two_thirds, two_thirds_low = split_constant("two_thirds", x, 2)
-    series, series_low = _ordered_sum(like(two_thirds, x), square * polynomial("log_extended", square))
+    series, series_low = _ordered_sum(as_expr(two_thirds, x), square * polynomial("log_extended", square))
     cubic, cubic_low = _product(*_product(square, square_low, s, s_low), series, series_low + two_thirds_low)
     fraction, fraction_low = _ordered_sum(s + s, cubic)
     whole, whole_low = _product(exponent, 0.0, *split_constant("ln2", x, 2))
@@ -232,7 +232,7 @@ def _positive_power(x: Expr, y: Expr) -> Expr:
     limit = _saturation(x) * LN2
     n, biased, rest = _reduce(_clamped(high, limit), 2 * exponent_bias(x), ln2_pieces=1)
     rest_low = fma(n, -split_constant("ln2", x, 2)[1], select(abs(high) < limit, low, 0.0))
-    linear, linear_low = _ordered_sum(like(1.0, x), rest)
+    linear, linear_low = _ordered_sum(as_expr(1.0, x), rest)
     curve = fma(rest * rest, polynomial("exp", rest), linear_low)
     return _scaled(linear + fma(rest_low, linear + curve, curve), biased)
 
@@ -243,7 +243,7 @@ def power(x: Expr, y: Expr) -> Expr:
     ordinary = _positive_power(size, y)
     whole = trunc(y).eq(y)
     odd = whole & trunc(y * 0.5).ne(y * 0.5)
-    limit = select((size > 1).eq(y > 0), math.inf, like(0.0, x))
+    limit = select((size > 1).eq(y > 0), math.inf, as_expr(0.0, x))
     result = select(size.eq(0) | isinf(x) | isinf(y), limit, ordinary)
     result = select(odd & signbit(x), -result, result)
     result = select((x < 0) & isfinite(x) & ~whole | x.ne(x) | y.ne(y), math.nan, result)
@@ -268,7 +268,7 @@ def fixed_power(exponent: float) -> Callable[[Expr], Expr]:
 def _by_squaring(x: Expr, exponent: float) -> Expr:
     """Exponentiation by squaring, in double-word arithmetic so that rounding errors do not accumulate."""
     whole, has_root = divmod(abs(exponent), 1)
-    high, low = x, like(0.0, x)
+    high, low = x, as_expr(0.0, x)
     for digit in f"{int(whole):b}"[1:]:
         high, low = _product(high, low, high, low)
         high, low = _product(high, low, x, 0.0) if digit == "1" else (high, low)
@@ -281,7 +281,7 @@ def _by_squaring(x: Expr, exponent: float) -> Expr:
         result = fma(inverse, fma(-inverse, low, fma(-inverse, high, 1.0)), inverse)
     # Near the ends of the range the low words would underflow, so use the general routine.
     least = smallest_normal(x) * 2.0 ** mantissa_bits(x)
-    return rarely(~((abs(high) > least) & (abs(high) < 1 / least)), power(x, like(exponent, x)), result)
+    return rarely(~((abs(high) > least) & (abs(high) < 1 / least)), power(x, as_expr(exponent, x)), result)
 
 
 @routine

@@ -23,7 +23,7 @@ Operand: TypeAlias = "Expr | float"
 
 def _operator(op: str, reflected: bool = False, dtype: np.dtype[Any] | None = None) -> Callable[[Expr, Operand], Expr]:
     def method(self: Expr, other: Operand) -> Expr:
-        operand = like(other, self)
+        operand = as_expr(other, self)
         return Expr(op, (operand, self) if reflected else (self, operand), dtype or self.dtype)
 
     return method
@@ -95,7 +95,7 @@ def literal_value(expr: Expr) -> Any:
     return np.frombuffer(expr.payload, expr.dtype).item()
 
 
-def like(value: Operand, model: Expr) -> Expr:
+def as_expr(value: Operand, model: Expr) -> Expr:
     """Returns `value` as an expression of `model`'s dtype. A number becomes a literal."""
     if not isinstance(value, Expr):
         return _cached_literal(value, model.dtype) if type(value) is int else literal(value, model.dtype)
@@ -105,7 +105,7 @@ def like(value: Operand, model: Expr) -> Expr:
 
 def _common_exprs(*values: Operand) -> tuple[Expr, ...]:
     model = next(value for value in values if isinstance(value, Expr))
-    return tuple(like(value, model) for value in values)
+    return tuple(as_expr(value, model) for value in values)
 
 
 def _function(op: str) -> Callable[..., Expr]:
@@ -122,7 +122,7 @@ fma, copysign, popcount = map(_function, ("fma", "copysign", "popcount"))
 
 def fusible_product(a: Expr, b: Expr) -> Expr:
     """`a * b`, marked so that a sum may contract it into a fused multiply-add."""
-    return Expr("mul", (a, like(b, a)), a.dtype, "fusible")
+    return Expr("mul", (a, as_expr(b, a)), a.dtype, "fusible")
 
 
 def is_fusible_product(expr: Expr) -> bool:
@@ -136,7 +136,7 @@ def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
 
 def rarely(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
     """A `select` whose condition is unlikely: `if_true` is computed only if some lane of the vector needs it."""
-    return Expr("rarely", (condition, if_true, like(if_false, if_true)), if_true.dtype)
+    return Expr("rarely", (condition, if_true, as_expr(if_false, if_true)), if_true.dtype)
 
 
 def libm(name: str, *args: Expr) -> Expr:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusedflow._ir.scalar.arithmetic import at_least, at_most, isfinite, isinf, isnan
 from fusedflow._ir.scalar.coefficients import CONSTANTS, POLYNOMIALS
-from fusedflow._ir.scalar.expr import Expr, copysign, fma, like, routine, select, sqrt, trunc
+from fusedflow._ir.scalar.expr import Expr, as_expr, copysign, fma, routine, select, sqrt, trunc
 
 
 def mantissa_bits(x: Expr) -> int:
@@ -63,7 +63,7 @@ def polynomial(name: str, x: Expr, stretch: int = 1) -> Expr:
 
 
 def _horner(coefficients: Sequence[float], x: Expr) -> Expr:
-    total = like(coefficients[-1], x)
+    total = as_expr(coefficients[-1], x)
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
     return total
@@ -80,7 +80,7 @@ def _normalised(x: Expr) -> tuple[Expr, Expr]:
 
 def frexp_mantissa(x: Expr) -> Expr:
     fraction = _normalised(x)[0].bits & ((1 << mantissa_bits(x)) - 1)
-    mantissa = copysign((fraction | like(0.5, x).bits).view(x.dtype), x)
+    mantissa = copysign((fraction | as_expr(0.5, x).bits).view(x.dtype), x)
     return select(isfinite(x) & x.ne(0), mantissa, x)
 
 
@@ -125,7 +125,7 @@ def hypot(a: Expr, b: Expr) -> Expr:
         length = sqrt(fma(wide_a, wide_a, wide_b * wide_b)).astype(a.dtype)
     else:
         large, small = at_least(abs(a), abs(b)), at_most(abs(b), abs(a))
-        scale = select(large > 2.0**500, 2.0**-600, select(large < 2.0**-400, 2.0**600, like(1.0, a)))
+        scale = select(large > 2.0**500, 2.0**-600, select(large < 2.0**-400, 2.0**600, as_expr(1.0, a)))
         large, small = large * scale, small * scale
         length = sqrt(fma(large, large, small * small)) / scale
     return select(isinf(a) | isinf(b), math.inf, length)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusedflow._ir.scalar.arithmetic import at_least, at_most, isinf, signbit
 from fusedflow._ir.scalar.coefficients import CONSTANTS
-from fusedflow._ir.scalar.expr import Expr, copysign, fma, libm, like, rarely, routine, select, sqrt
+from fusedflow._ir.scalar.expr import Expr, as_expr, copysign, fma, libm, rarely, routine, select, sqrt
 from fusedflow._ir.scalar.floats import polynomial, rounding_shift, split_constant
 
 # Below these limits, pi/2 as a sum of three floats reduces every argument accurately, even those near its multiples.
@@ -33,7 +33,7 @@ def _bits_of_inverse(start: Expr) -> Expr:
     """Returns 64 bits of 2/pi, starting `start` bits above the lowest that is stored."""
 
     def word(first: int) -> Expr:
-        low, middle, high = (like(_INVERSE_HALF_PI >> 64 * (first + at) & (2**64 - 1), start) for at in range(3))
+        low, middle, high = (as_expr(_INVERSE_HALF_PI >> 64 * (first + at) & (2**64 - 1), start) for at in range(3))
         return select(start < 64, low, select(start < 128, middle, high))
 
     within = start & 63
@@ -74,7 +74,7 @@ def _bit_as_sign(bits: Expr, bit: int, model: Expr) -> Expr:
 
 
 def _flipped(x: Expr, by: Expr) -> Expr:
-    return (x.bits ^ (by.bits & like(-0.0, x).bits)).view(x.dtype)
+    return (x.bits ^ (by.bits & as_expr(-0.0, x).bits)).view(x.dtype)
 
 
 def _sine_of_turns(turns: Expr, sine: Expr, cosine: Expr) -> Expr:

@@ -12,7 +12,7 @@ failed requirement. `pointers` is indexed by `Memory.array`, as numbered in `bac
 #   RELEASES_GIL      whether the launcher releases the GIL
 #   STACK_SCRATCH     how many words of scratch the launcher allocates on its stack
 #   CHUNKS_PER_CHECK  how many chunks the caller runs between checks for signals
-ENTRY, CHUNKS, BACKWARDS, MAILBOXES, RELEASES_GIL, OWN_SCRATCH, UNINTERRUPTED, BLOCK_HEADER = range(8)
+ENTRY, CHUNKS, BACKWARDS, MAILBOXES, RELEASES_GIL, STACK_SCRATCH, CHUNKS_PER_CHECK, BLOCK_HEADER = range(8)
 
 # The error word of a kernel that leaves a Python exception pending.
 RAISED = -1

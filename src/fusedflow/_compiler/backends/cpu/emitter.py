@@ -31,14 +31,14 @@ from fusedflow._ir.statements import (
     Assign,
     For,
     If,
-    Interleave,
+    InterleavedStore,
     Let,
     Local,
     Memory,
     Prefetch,
+    PrefetchAhead,
     Statement,
     Store,
-    Sweep,
     While,
 )
 
@@ -88,12 +88,12 @@ class Emitter:
                     case Store(memory, index, value, nontemporal):
                         condition = None if nontemporal is None else self._value(nontemporal)
                         self._access(memory, index).store(self._value(value), condition)
-                    case Interleave(memory, index, values, nontemporal):
+                    case InterleavedStore(memory, index, values, nontemporal):
                         condition = None if nontemporal is None else self._value(nontemporal)
                         self._access(memory, index).store_interleaved(list(map(self._value, values)), condition)
                     case Prefetch(memory, index):
                         self._access(memory, index).prefetch(self._code.lanes)
-                    case Sweep(memory, cursor, share):
+                    case PrefetchAhead(memory, cursor, share):
                         count, slot = math.ceil(share * self._code.lanes), self._variables[cursor][0]
                         self._access(memory, place := cursor.value).prefetch(count)
                         self._builder.store(self._builder.add(self._value(place), I64(count)), slot)

@@ -47,7 +47,7 @@ class ElementwiseLoop(NamedTuple):
     address: int
 
 
-def over_elements(
+def compile_elementwise_loop(
     body: _Jitted, dtypes: Sequence[DType], result: DType, attributes: Iterable[object]
 ) -> ElementwiseLoop:
     """Compiles a loop that calls `body` on one element of each operand, followed by the constant `attributes`."""
@@ -73,7 +73,7 @@ def over_elements(count, result, {", ".join(operands)}):
     return ElementwiseLoop(prototype(address), address)
 
 
-def summary(error: Exception) -> tuple[str, Location | None]:
+def summarize_error(error: Exception) -> tuple[str, Location | None]:
     """Extracts the innermost cause from Numba's long error message, and the source line that it points at."""
     text = re.sub(r"\x1b\[\d+m", "", str(error))
     lines = [line.strip(" >") for line in text.splitlines() if line.strip() and not line.startswith("Failed in")]

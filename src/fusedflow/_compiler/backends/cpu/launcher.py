@@ -45,7 +45,7 @@ def _run_chunks(code: WordBuilder, job: Word, thread: Word | int, thread_state: 
             _run(code, job, start + place, thread)
             if thread_state is not None:
                 done[0] += 1
-                with code.if_then(thread_state.ne(0) & done[0].eq(block[abi.UNINTERRUPTED])):
+                with code.if_then(thread_state.ne(0) & done[0].eq(block[abi.CHUNKS_PER_CHECK])):
                     _check_signals(code, job, thread_state)
                     done[0] = 0
 
@@ -63,13 +63,13 @@ def launch(code: WordBuilder, parameters: Word, arguments: Word, count: Word) ->
     It offers the job to the first `workers` workers, and returns the error word.
     """
     block, workers = parameters[ARRAY_DATA], code.call_c("PyLong_AsLongLong", arguments[0])
-    job = code.on_stack(count + POINTERS + workers + block[abi.OWN_SCRATCH])
+    job = code.on_stack(count + POINTERS + workers + block[abi.STACK_SCRATCH])
     pointers, offers = job.at(POINTERS), job.at(count + POINTERS)
     job[NEXT_CHUNK] = job[FINISHED] = job[ERROR] = 0
     job[THREADS], pointers[PARAMETERS] = workers + 1, block
     with code.for_range(SCRATCH, count) as place:
         pointers[place] = arguments[place][ARRAY_DATA]
-    with code.if_then(block[abi.OWN_SCRATCH]):
+    with code.if_then(block[abi.STACK_SCRATCH]):
         pointers[SCRATCH] = offers.at(workers)
     thread_state, offered, taken = (code.variable(0) for _ in range(3))
     with code.if_then(block[abi.RELEASES_GIL]):

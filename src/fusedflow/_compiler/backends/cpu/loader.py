@@ -19,7 +19,7 @@ import llvmlite.binding as llvm
 from fusedflow._base.counters import COUNTS
 from fusedflow._compiler.backends import cache, cpu, kernel_args
 from fusedflow._compiler.backends.cpu import host
-from fusedflow._compiler.backends.cpu.schedule import Schedule
+from fusedflow._compiler.backends.cpu.schedule import CpuSchedule
 from fusedflow._compiler.backends.importing import import_numba
 from fusedflow._ir import scalar
 from fusedflow._ir.listing import Listing
@@ -77,7 +77,7 @@ def _address(text: str, compile_as: Callable[[str], bytes], is_kernel: bool) -> 
     return _addresses[key]
 
 
-def kernel_address(schedule: Schedule, listing: Listing, fastmath: bool) -> int:
+def kernel_address(schedule: CpuSchedule, listing: Listing, fastmath: bool) -> int:
     def compile_as(name: str) -> bytes:
         from fusedflow._compiler.backends.cpu.compilation import compile_kernel
 

@@ -21,20 +21,20 @@ from fusedflow._compiler.backends.reductions import (
 )
 from fusedflow._compiler.backends.tiles import reduces_across_tiles
 from fusedflow._compiler.fusion.affine import Affine
-from fusedflow._compiler.fusion.nests import SHORT, Access, Nest, Sink
+from fusedflow._compiler.fusion.nests import SHORT, BufferAccess, Nest, Sink
 from fusedflow._ir.op import State
 from fusedflow._ir.scalar.arithmetic import at_most
-from fusedflow._ir.scalar.expr import Expr, Rewriter, like, select
+from fusedflow._ir.scalar.expr import Expr, Rewriter, as_expr, select
 from fusedflow._ir.statements import (
     LANE,
     Block,
     For,
     If,
-    Interleave,
+    InterleavedStore,
     Let,
     Memory,
     Store,
-    gathered,
+    lower_gather,
     new_index,
 )
 
@@ -68,7 +68,7 @@ def _interleaved_groups(nest: Nest, axis: int) -> list[list[Sink]]:
     for sink in (sink for sink in nest.sinks if not sink.reduction):
         buffer, (offset, strides), is_indirect = sink.target
         is_short = axis >= 0 and 1 < strides[axis] <= SHORT and not is_indirect and not buffer.is_mutable
-        before = Access(buffer, Affine(offset - 1, strides))
+        before = BufferAccess(buffer, Affine(offset - 1, strides))
         group = next((g for g in groups if is_short and g[-1].target == before and len(g) < strides[axis]), None)
         if group is None:
             groups.append(group := [])
@@ -108,7 +108,7 @@ class _NestScheduler:
         self._partials = PartialResults.allocate(args, nest) if reduces_across_tiles(nest) else None
         #: Each load is hoisted to the innermost loop whose index it uses. Axis -1 is outside all loops.
         self._loads: dict[int, dict[Expr, None]] = defaultdict(dict)
-        self._panels: dict[Access, Store] = {}
+        self._panels: dict[BufferAccess, Store] = {}
         #: The row offset and the lowered terms of each copy of the body that unroll-and-jam makes.
         self._shifts: list[Shift] = [None]
         self._copies: list[Mapping[Expr, Expr]] = []
@@ -130,12 +130,12 @@ class _NestScheduler:
             left = self._addresses.bounds[axis][1] - self._addresses.indices[axis]
             self._shifts.append((axis, at_most(left - 1, copy)))
         rewriter = Rewriter()
-        leaves: dict[tuple[Access, Shift], Expr] = {}
+        leaves: dict[tuple[BufferAccess, Shift], Expr] = {}
         for shift in self._shifts:
             lower = functools.partial(self._lower_leaf, shift=shift, known=leaves)
-            self._copies.append(rewriter(self._nest.terms, lower, gathered))
+            self._copies.append(rewriter(self._nest.terms, lower, lower_gather))
 
-    def _lower_leaf(self, leaf: Expr, shift: Shift, known: dict[tuple[Access, Shift], Expr]) -> Expr:
+    def _lower_leaf(self, leaf: Expr, shift: Shift, known: dict[tuple[BufferAccess, Shift], Expr]) -> Expr:
         if leaf.op == "position":
             return self._addresses.linear_index(leaf.payload, shift)
         if leaf.op != "read":
@@ -153,18 +153,18 @@ class _NestScheduler:
     def _hoisted_loads(self, axis: int) -> Block:
         return [Let(load) for load in self._loads[axis]]
 
-    def _store(self, sinks: Sequence[Sink]) -> Store | Interleave:
+    def _store(self, sinks: Sequence[Sink]) -> Store | InterleavedStore:
         (memory, index), new, sink = self._addresses.locate(sinks[0].target), self._copies[0], sinks[0]
         nontemporal = self._nontemporal.condition(sink.target)
         if len(sinks) > 1:
-            return Interleave(memory, index, [new[member.terms[0]] for member in sinks], nontemporal)
+            return InterleavedStore(memory, index, [new[member.terms[0]] for member in sinks], nontemporal)
         if sink.target.is_indirect:
             return Store(memory, index + new[sink.terms[1]], new[sink.terms[0]])
         return Store(memory, index, new[sink.terms[0]], nontemporal)
 
     # Packing: as in BLAS, an operand that many rows reuse is first copied to a contiguous panel.
 
-    def _panel(self, access: Access) -> tuple[Memory, Expr]:
+    def _panel(self, access: BufferAccess) -> tuple[Memory, Expr]:
         if access not in self._panels:
             (reduced,), lanes = self._nest.reduced, self._vectors.lanes
             index = self._addresses.indices[reduced] - self._addresses.bounds[reduced][0]
@@ -202,7 +202,7 @@ class _NestScheduler:
             return [*self._packing(), For(index, start, stop, body(lanes), vectors.jam)]
         return [For(index, start, stop, body(lanes))]
 
-    def _peeled_loops(self, target: Access, body: Block) -> Block:
+    def _peeled_loops(self, target: BufferAccess, body: Block) -> Block:
         """Splits a row into a peeled head, which may be skipped, and a remainder that is aligned for `target`."""
         axis, part = self._vectors.axis, new_index()
         index, (start, stop) = self._addresses.indices[axis], self._addresses.bounds[axis]
@@ -212,7 +212,7 @@ class _NestScheduler:
         is_second = part > 0
         bounds = select(is_second, cut, start), select(is_second, stop, cut)
         loops = _vector_loops(index, *bounds, lambda _: body, self._vectors)
-        return [For(part, select(peels, ZERO, 1), like(2, ZERO), loops)]
+        return [For(part, select(peels, ZERO, 1), as_expr(2, ZERO), loops)]
 
     def _reduction_loops(self, lanes: int) -> Block:
         *outer, axis = self._order[len(self._kept) :]

@@ -7,7 +7,7 @@ from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.vectorization import Vectorization
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.kernels import Kernel
-from fusedflow._compiler.fusion.nests import SHORT, Access, Nest, Sink
+from fusedflow._compiler.fusion.nests import SHORT, BufferAccess, Nest, Sink
 from fusedflow._ir.scalar.expr import Expr
 
 # Streaming to part of a cache line is slow, so a contiguous run must be long enough to amortise its two ends.
@@ -27,16 +27,16 @@ class NontemporalStores:
         self._args, self._nest, self._vectors, self._stored = args, nest, vectors, stored
 
     @cached_property
-    def _eligible(self) -> list[Access]:
+    def _eligible(self) -> list[BufferAccess]:
         groups = self._stored if len(self._stored) <= _MAX_STREAMS else ()
         return [group[0].target for group in groups if self._is_eligible(group[0].target, len(group))]
 
     @cached_property
-    def _profitable(self) -> list[Access]:
+    def _profitable(self) -> list[BufferAccess]:
         return [target for target in self._eligible if self._is_profitable(target)]
 
     @cached_property
-    def peel_target(self) -> Access | None:
+    def peel_target(self) -> BufferAccess | None:
         """The store that loop peeling could align, if any. The choice does not depend on sizes."""
         return next(filter(self._may_be_unaligned, self._eligible[:1]), None)
 
@@ -45,7 +45,7 @@ class NontemporalStores:
         """Whether, at these sizes, the first few elements of each row are peeled off."""
         return self.peel_target is not None and self._needs_peeling(self.peel_target)
 
-    def condition(self, target: Access) -> Expr | None:
+    def condition(self, target: BufferAccess) -> Expr | None:
         """Returns a parameter that is true if stores to `target` are non-temporal, or None if it is not eligible."""
         if target not in self._eligible:
             return None
@@ -58,7 +58,7 @@ class NontemporalStores:
         """Returns the distance from `index` to the next aligned element. A large output starts on a page boundary."""
         return -index & (host.nontemporal_alignment() // min(map(_itemsize, self._eligible)) - 1)
 
-    def _is_eligible(self, target: Access, members: int) -> bool:
+    def _is_eligible(self, target: BufferAccess, members: int) -> bool:
         kernel, nest, vectors = self._args.kernel, self._nest, self._vectors
         is_innermost = vectors.lanes > 1 and vectors.loop_order(nest)[-1] == vectors.axis
         is_adjacent = is_innermost and target.address.strides[vectors.axis] == members
@@ -67,7 +67,7 @@ class NontemporalStores:
             return False
         return not any(access.buffer is target.buffer for other in kernel.nests for access in other.reads)
 
-    def _is_profitable(self, target: Access) -> bool:
+    def _is_profitable(self, target: BufferAccess) -> bool:
         kernel, nest, itemsize = self._args.kernel, self._nest, _itemsize(target)
         run = members = target.address.strides[self._vectors.axis]
         for axis in reversed(self._vectors.loop_order(nest)):
@@ -77,21 +77,21 @@ class NontemporalStores:
         fills_lines = self._is_aligned(target, host.CACHE_LINE) and not run * itemsize % host.CACHE_LINE
         return is_large and (fills_lines or run * itemsize >= _MIN_STREAM_BYTES)
 
-    def _is_aligned(self, target: Access, size: int = 0) -> bool:
+    def _is_aligned(self, target: BufferAccess, size: int = 0) -> bool:
         offset, strides = target.address
         steps = [stride for axis, stride in enumerate(strides) if axis != self._vectors.axis]
         return not any(step * _itemsize(target) % (size or host.nontemporal_alignment()) for step in (offset, *steps))
 
-    def _may_be_unaligned(self, target: Access) -> bool:
+    def _may_be_unaligned(self, target: BufferAccess) -> bool:
         offset, strides = target.address
         return not self._nest.reduced and strides[self._vectors.axis] == 1 and (len(strides) > 1 or offset != 0)
 
-    def _needs_peeling(self, target: Access) -> bool:
+    def _needs_peeling(self, target: BufferAccess) -> bool:
         is_long = self._args.tile_extent(self._nest, self._vectors.axis) * _itemsize(target) >= _MIN_STREAM_BYTES
         return is_long and target in self._profitable and not self._is_aligned(target)
 
 
-def _itemsize(access: Access) -> int:
+def _itemsize(access: BufferAccess) -> int:
     return access.buffer.value.spec.dtype.itemsize
 
 

@@ -9,10 +9,10 @@ from typing import Self
 from fusedflow._compiler.backends.addresses import Addresses, TileBounds
 from fusedflow._compiler.backends.cpu.vectorization import Vectorization
 from fusedflow._compiler.backends.kernel_args import KernelArgs
-from fusedflow._compiler.fusion.nests import SHORT, Access, Buffer, Nest
+from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, Nest
 from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import dense_strides
-from fusedflow._ir.statements import Assign, Block, Local, Prefetch, Sweep
+from fusedflow._ir.statements import Assign, Block, Local, Prefetch, PrefetchAhead
 
 # This is far enough to hide memory latency, and near enough for the data to stay in the L1 cache.
 _BYTES_AHEAD = 2048
@@ -23,12 +23,12 @@ class Prefetches:
     """The prefetches of one kernel. An input is prefetched by the costliest nest that reads it.
 
     If a tile of the input is contiguous, all passes over that tile take turns to prefetch the next one, each in
-    proportion to its cost. Such a `Sweep` also serves a single pass whose vector loads are strided.
+    proportion to its cost. Such a `PrefetchAhead` also serves a single pass whose vector loads are strided.
     """
 
     _args: KernelArgs
     #: The reads that each nest prefetches at a fixed distance.
-    _reads: dict[Nest, list[Access]]
+    _reads: dict[Nest, list[BufferAccess]]
     _sweeps: dict[Nest, Block]
     #: Sets the sweeps' cursors at the start of each tile.
     prologue: Block
@@ -36,7 +36,7 @@ class Prefetches:
     @classmethod
     def choose(cls, args: KernelArgs, vectors: dict[Nest, Vectorization], tile_bounds: TileBounds) -> Self:
         kernel = args.kernel
-        reads: dict[Nest, list[Access]] = defaultdict(list)
+        reads: dict[Nest, list[BufferAccess]] = defaultdict(list)
         sweeps: dict[Nest, Block] = defaultdict(list)
         prologue: Block = []
         fetchers: dict[Buffer, Nest] = {}
@@ -54,7 +54,7 @@ class Prefetches:
                     prologue.append(Assign(cursor, start))
                     for other in passes:
                         share = other.cost / sum(each.cost for each in passes)
-                        sweeps[other].append(Sweep(memory, cursor, share * members * vectors[other].jam))
+                        sweeps[other].append(PrefetchAhead(memory, cursor, share * members * vectors[other].jam))
                 elif is_adjacent:
                     reads[nest].append(access)
         return cls(args, reads, sweeps, prologue)
@@ -67,7 +67,7 @@ class Prefetches:
             block.append(Prefetch(memory, index + self._args.int_param(self._distance(nest, access))))
         return block
 
-    def _distance(self, nest: Nest, access: Access) -> int:
+    def _distance(self, nest: Nest, access: BufferAccess) -> int:
         """Returns how many elements ahead to prefetch: one tile, or a fixed distance if access is sequential."""
         args, strides = self._args, access.address.strides
         rows = zip(nest.rows, args.tiles.tile, args.tiles.counts, strict=True)
@@ -78,10 +78,10 @@ class Prefetches:
         return _BYTES_AHEAD // access.buffer.value.spec.dtype.itemsize if is_sequential else distance
 
 
-def _streaming_reads(nest: Nest) -> Iterator[Access]:
+def _streaming_reads(nest: Nest) -> Iterator[BufferAccess]:
     """Yields the reads that advance along every axis. Reads at nearby offsets count as one."""
     last: dict[object, int] = {}
-    for access in sorted(nest.usual_reads, key=lambda access: -access.address.offset):
+    for access in sorted(nest.interior_reads, key=lambda access: -access.address.offset):
         buffer, (offset, strides), _ = access
         if all(strides) and last.get((buffer, strides), math.inf) > offset + SHORT:
             yield access

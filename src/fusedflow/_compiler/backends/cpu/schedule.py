@@ -11,7 +11,7 @@ from fusedflow._compiler.backends.cpu.prefetching import Prefetches
 from fusedflow._compiler.backends.cpu.tiling import Tiling, choose_tiling
 from fusedflow._compiler.backends.cpu.vectorization import Vectorization, choose_vectors
 from fusedflow._compiler.backends.kernel_args import KernelArgs
-from fusedflow._compiler.fusion.kernels import Kernel, Repeat
+from fusedflow._compiler.fusion.kernels import Kernel, SerialLoop
 from fusedflow._compiler.fusion.nests import Nest
 from fusedflow._ir.scalar.arithmetic import at_most
 from fusedflow._ir.scalar.expr import INT64, Expr, literal
@@ -19,21 +19,21 @@ from fusedflow._ir.statements import Block, For, If, Let, Store, While, argument
 
 
 @dataclass(frozen=True, eq=False)
-class Schedule:
+class CpuSchedule:
     kernel: Kernel
     tiling: Tiling
     args: KernelArgs
     statements: Block
 
 
-def schedule_kernel(kernel: Kernel) -> Schedule:
+def schedule_kernel(kernel: Kernel) -> CpuSchedule:
     """Vectorises and tiles `kernel`, and generates its statements. The `chunk` argument selects the part that runs."""
     vectors = choose_vectors(kernel)
     tiling = choose_tiling(kernel, vectors)
     args, chunk = KernelArgs(kernel, tiling, BLOCK_HEADER), argument("chunk")
     if kernel.loop:
         loop = _with_local_carries(args, _while_loop(args, vectors, kernel.loop))
-        return Schedule(kernel, tiling, args, [If(chunk.eq(BEFORE), loop)])
+        return CpuSchedule(kernel, tiling, args, [If(chunk.eq(BEFORE), loop)])
     before = _untiled(args, vectors, kernel.before)
     tiles, epilogue = _tiled(args, vectors, tiling, chunk)
     phases = (
@@ -41,14 +41,14 @@ def schedule_kernel(kernel: Kernel) -> Schedule:
         (chunk >= 0, tiles),
         (chunk.eq(AFTER), [*epilogue, *_untiled(args, vectors, kernel.after)]),
     )
-    return Schedule(kernel, tiling, args, [If(condition, body) for condition, body in phases if body])
+    return CpuSchedule(kernel, tiling, args, [If(condition, body) for condition, body in phases if body])
 
 
 def _untiled(args: KernelArgs, vectors: dict[Nest, Vectorization], nests: Sequence[Nest]) -> Block:
     return [s for nest in nests for s in schedule_nest(args, nest, vectors[nest]).statements]
 
 
-def _while_loop(args: KernelArgs, vectors: dict[Nest, Vectorization], loop: Repeat) -> While:
+def _while_loop(args: KernelArgs, vectors: dict[Nest, Vectorization], loop: SerialLoop) -> While:
     body: Block = []
     for part in loop.parts:
         body += _untiled(args, vectors, [part]) if isinstance(part, Nest) else [_while_loop(args, vectors, part)]

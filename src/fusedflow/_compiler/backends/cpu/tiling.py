@@ -39,12 +39,12 @@ class Tiling(Tiles):
         return self.work < _CHUNK_WORK
 
     @property
-    def uninterrupted_chunks(self) -> int:
+    def chunks_per_check(self) -> int:
         """The number of chunks to run between checks for Ctrl-C."""
         return 1 + _UNINTERRUPTED_WORK * self.chunks // (self.work + 1)
 
     @property
-    def is_shared(self) -> bool:
+    def is_parallel(self) -> bool:
         """Whether to use several threads. A smaller kernel would finish before a second thread could help."""
         return self.chunks > 1 and self.work >= 3 * _CHUNK_WORK
 
@@ -79,7 +79,7 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
     """Returns the shortest tile length along `axis` at which the nest runs efficiently."""
     if vectors.packed and (axis == vectors.reuse_axis or axis in nest.reduced):
         return _MIN_PANEL_ROWS
-    accesses = [*nest.usual_reads, *(sink.target for sink in nest.sinks)]
+    accesses = [*nest.interior_reads, *(sink.target for sink in nest.sinks)]
     steps = [(abs(a.address.strides[axis]), abs(a.address.strides[vectors.axis])) for a in accesses]
     is_transposed = any(along == 1 and across > 1 for along, across in steps)
     if axis == vectors.axis == len(nest.extents) - 1 and len(nest.rows) < len(nest.extents):

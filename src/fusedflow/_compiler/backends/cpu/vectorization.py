@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.fusion.grouping import NARROWEST_TILE
 from fusedflow._compiler.fusion.kernels import Kernel
-from fusedflow._compiler.fusion.nests import SHORT, Access, Nest
+from fusedflow._compiler.fusion.nests import SHORT, BufferAccess, Nest
 
 # The largest loop body, in registers times `Nest.cost`. A larger one only spills, and slows compilation.
 _MAX_BODY_COST = 1000
@@ -30,7 +30,7 @@ class Vectorization:
     #: The unroll-and-jam factor: how many rows of `reuse_axis` share each load of that operand.
     jam: int = 1
     #: The reads that are first packed into a contiguous panel, in the order in which they are used.
-    packed: frozenset[Access] = frozenset()
+    packed: frozenset[BufferAccess] = frozenset()
 
     @property
     def lanes(self) -> int:
@@ -44,12 +44,12 @@ class Vectorization:
 SCALAR = Vectorization(-1)
 
 
-def _stride(access: Access, axis: int) -> int:
+def _stride(access: BufferAccess, axis: int) -> int:
     """Returns the stride of `access` along `axis`. An indirect access always counts as strided."""
     return access.address.strides[axis] or (_STRIDED_COST if access.is_indirect else 0)
 
 
-def _reuse(nest: Nest, axis: int, lanes: int) -> tuple[int, frozenset[Access]]:
+def _reuse(nest: Nest, axis: int, lanes: int) -> tuple[int, frozenset[BufferAccess]]:
     """Given the vector axis, returns the axis along which the most loads are invariant, and those worth packing."""
     if len(nest.reduced) != 1:
         return -1, frozenset()
@@ -86,7 +86,7 @@ def _choose(nest: Nest) -> Vectorization:
         return SCALAR
     register_lanes = min(host.vector_bytes() // nest.widest_item, NARROWEST_TILE)
 
-    accesses = [*nest.usual_reads, *(sink.target for sink in nest.sinks)]
+    accesses = [*nest.interior_reads, *(sink.target for sink in nest.sinks)]
 
     def cost_along(axis: int) -> float:
         innermost, packed = Vectorization(axis).loop_order(nest)[-1], _reuse(nest, axis, 2 * register_lanes)[1]

@@ -25,11 +25,11 @@ from fusedflow._compiler.backends.kernel_args import BLOCK_LOCAL, KernelArgs
 from fusedflow._compiler.backends.reductions import PartialResults
 from fusedflow._compiler.backends.tiles import reduces_across_tiles
 from fusedflow._compiler.fusion.kernels import Kernel
-from fusedflow._compiler.fusion.nests import Access, Nest, Sink
+from fusedflow._compiler.fusion.nests import BufferAccess, Nest, Sink
 from fusedflow._ir.op import State
 from fusedflow._ir.scalar.arithmetic import at_most
 from fusedflow._ir.scalar.expr import Expr, Rewriter, select
-from fusedflow._ir.statements import AtomicAdd, Barrier, Block, For, If, Let, Store, argument, gathered, new_index
+from fusedflow._ir.statements import AtomicAdd, Barrier, Block, For, If, Let, Store, argument, lower_gather, new_index
 
 #: The size of the widest load or store.
 VECTOR_BYTES = 16
@@ -173,7 +173,7 @@ class _Scheduler:
                 (loads if moves else invariants).append(Let(load))
             return load
 
-        new = Rewriter()(nest.terms, lower_leaf, gathered)
+        new = Rewriter()(nest.terms, lower_leaf, lower_gather)
 
         def store(sink: Sink) -> Store | AtomicAdd:
             (memory, index), value = addresses.locate(sink.target), new[sink.terms[0]]
@@ -205,7 +205,7 @@ class _Scheduler:
         if not is_regular or lanes * nest.cost > _MAX_BODY_COST:
             return 1, None
 
-        def distances(access: Access) -> Sequence[int]:
+        def distances(access: BufferAccess) -> Sequence[int]:
             offset, strides = (
                 self._args.tile_local_address(access) if self._args.is_tile_local(access.buffer) else access.address
             )

@@ -15,7 +15,7 @@ from fusedflow._frontend.control.bodies import (
     dense_cotangents,
     flat_jvp,
     flat_vjp,
-    is_harmless,
+    is_speculatable,
     lower_to_function,
     nonzero_tangents,
     or_zeros,
@@ -23,7 +23,7 @@ from fusedflow._frontend.control.bodies import (
     run,
     uncompress,
 )
-from fusedflow._frontend.control.repeating import WHILE, repeat
+from fusedflow._frontend.control.while_op import WHILE, repeat
 from fusedflow._frontend.ops.rules import Axes, Cotangent, batch_size, filled
 from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, as_tensor, traced_value
 from fusedflow._frontend.transforms.batching import looped_op
@@ -31,7 +31,7 @@ from fusedflow._frontend.transforms.bodies import ClosedGraph, inline, trace_bod
 from fusedflow._frontend.transforms.reverse import tensor_of
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.op import Op
-from fusedflow._ir.properties import versions
+from fusedflow._ir.properties import alias_chain
 from fusedflow._ir.structural import PARAMETER, UNSET
 
 _AT_MOST_ONCE = replace(WHILE, name="cond")
@@ -65,7 +65,7 @@ def _as_loops(node: Node) -> list[Value]:
     result_of_operand: dict[int, int] = {}
     for graph in graphs:
         for place, output in enumerate(graph.outputs):
-            *_, origin = versions(output)
+            *_, origin = alias_chain(output)
             if origin.node.op is PARAMETER and place not in result_of_operand.values():
                 result_of_operand.setdefault(graph.inputs.index(origin.node), place)
 
@@ -136,7 +136,7 @@ def _batch(inputs: Sequence[Tensor], axes: Axes, **graphs: DataflowGraph) -> tup
         def skipped() -> list[Tensor]:
             return [filled((size, *value.spec.shape), 0, value.spec.dtype) for value in graph.outputs]
 
-        return taken() if is_harmless(graph) else branch(mask.any(), taken, skipped) if size else skipped()
+        return taken() if is_speculatable(graph) else branch(mask.any(), taken, skipped) if size else skipped()
 
     if axes[0] is None:
         return branch(predicate, *map(uniform, graphs.values())), 0

@@ -22,8 +22,8 @@ from fusedflow._frontend.control.bodies import (
     split,
     uncompress,
 )
-from fusedflow._frontend.control.branching import branch
-from fusedflow._frontend.control.repeating import WHILE, repeat
+from fusedflow._frontend.control.cond_op import branch
+from fusedflow._frontend.control.while_op import WHILE, repeat
 from fusedflow._frontend.numpy import common
 from fusedflow._frontend.ops.elementwise import ADD
 from fusedflow._frontend.ops.indexing import ADD_AT, GATHER, UPDATE
@@ -135,10 +135,10 @@ def _accumulate(total: Tensor, term: Tensor | None) -> Tensor:
             pending += [(part, path) for part in reversed(parts)]
         elif op is TRANSPOSE:
             axes = tuple(map(node.attrs["axes"].index, range(term.ndim)))
-            pending.append((parts[0], (*path, common.step(TRANSPOSE, axes=axes))))
+            pending.append((parts[0], (*path, common.path_step(TRANSPOSE, axes=axes))))
         elif op is EMBED:
             pairs = zip(parts, node.attrs["regions"], strict=True)
-            pending += [(part, (*path, common.step(SLICE, region=region))) for part, region in pairs][::-1]
+            pending += [(part, (*path, common.path_step(SLICE, region=region))) for part, region in pairs][::-1]
         else:
             total = apply(ADD_AT, total, term, path=path) if path else total + term
     return total
