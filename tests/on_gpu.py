@@ -1,5 +1,6 @@
 """Tests that need GPU:0. `make gpu` runs them on a card, and `test_cuda.py` in Numba's simulator."""
 
+import copy
 import functools
 import math
 
@@ -238,7 +239,7 @@ def test_other_libraries_arrays_pass_without_a_copy(traffic):
     assert driver.address(first) == driver.address(second)
     assert (driver.download(first).tolist(), out.values().tolist()) == ([0, 2, 4, 6, 8, 10], [1, 1, 3, 1, 5, 1])
     with pytest.raises(ff.errors.TraceError, match="overlap"):
-        ff.function(program.__wrapped__, strict=True)(x, x)
+        ff.function(program.__wrapped__, strict=True)(x, copy.copy(x))
     variable = ff.Variable(x)
     driver.xp.from_dlpack(variable)[...] = 0
     assert (variable.device, variable.tolist()) == (GPU, list(range(6)))

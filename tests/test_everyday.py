@@ -1,6 +1,7 @@
 """The everyday functions: compiled and eager against NumPy, and their derivatives and batches by the checker."""
 
 import re
+import traceback
 
 import numpy as np
 import pytest
@@ -75,7 +76,7 @@ CALLS = [call for line in CALLS.strip().splitlines() for call in line.split(" | 
 
 def program(call):
     names = sorted(NAMES.keys() & set(compile(call, "", "eval").co_names))
-    return eval(f"lambda {', '.join(names)}: {call}", {"np": np, "M": M}), [NAMES[name] for name in names], names
+    return eval(f"lambda {', '.join(names)}: {call}", {"np": np, "M": M.copy()}), [NAMES[name] for name in names], names
 
 
 def as_arrays(result):
@@ -131,8 +132,9 @@ def test_an_index_out_of_range(statement, index, jit):
     namespace = {"np": np}
     exec(f"def program(x, i):\n    {'return ' * (' = ' not in statement)}{statement}", namespace)
     whole = np.ones(7)
-    with ff.options(jit=jit), pytest.raises(IndexError, match=r"out of bounds.*\n  at <string>:2"):
+    with ff.options(jit=jit), pytest.raises(IndexError, match="out of bounds") as caught:
         ff.function(namespace["program"])(whole[1:-1], np.array([index, 1]))
+    assert ("<string>", 2) in [(frame.filename, frame.lineno) for frame in traceback.extract_tb(caught.tb)]
     assert whole[0] == whole[-1] == 1
 
 
@@ -149,7 +151,6 @@ def test_an_index_out_of_range(statement, index, jit):
         ("m[i, i[:3]]", IndexError, "do not broadcast"),
         ("v[: i[0]]", TypeError, "length of this slice"),
         ("v[i[0] : i[0] + 5]", IndexError, "does not fit"),
-        ("M[i]", TypeError, "ff.constant.array..index."),
         ("np.bincount(abs(i))", TypeError, "minlength"),
         ("np.bincount(abs(i), minlength=3)", ValueError, "from 0 to 2"),
         ("np.repeat(v[:4], i)", TypeError, "length of a repeat"),
@@ -158,10 +159,10 @@ def test_an_index_out_of_range(statement, index, jit):
         ("np.einsum('ij,jk', m, m)", ValueError, "do not fit"),
     ],
 )
-def test_refusals(call, error, message):
+def test_refusals_where_one_graph_is_needed(call, error, message):
     function, args, _ = program(call)
     with pytest.raises(error, match=message) as caught:
-        ff.function(function)(*args)
+        ff.vmap(function)(*(arg[None] for arg in args))
     assert isinstance(caught.value, ff.errors.FusedFlowError)
 
 

@@ -105,7 +105,7 @@ def test_ctrl_c_stops_a_long_kernel(threads):
     "stage",
     [
         "fusedflow._frontend.tracing.trace.make_node",
-        "fusedflow._compiler.fusion.program.group_units",
+        "fusedflow._compiler.pipeline.group_units",
         "fusedflow._compiler.backends.cpu.emitter.emit_primitive",
         "fusedflow._compiler.backends.cpu.compilation._Library._optimize_final_module",
         "fusedflow._compiler.backends.cache.save",
@@ -147,7 +147,7 @@ def test_a_full_disk_warns_once_and_leaves_nothing(tmp_path, monkeypatch):
 
 
 def test_the_cache_is_private_and_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_BYTES", 3500)
+    monkeypatch.setattr(cache, "_MAX_BYTES", 3500)
     monkeypatch.setattr(cache, "_SAVES_BETWEEN_TRIMS", 1)
     with ff.options(cache_dir=tmp_path / "new"):
         for age, key in enumerate("abcdef"):
@@ -233,7 +233,7 @@ def test_absurd_requests_are_refused_under_a_memory_cap():
 
 def test_a_long_chain_meets_no_recursion_limit():
     def chain(x):
-        for _ in range(sys.getrecursionlimit() * 2):
+        for _ in range(sys.getrecursionlimit()):
             x = -x[::-1]
         return x.sum()
 

@@ -1,4 +1,5 @@
-# The functions that `ff` has under NumPy's names, for type checkers. `tools/list_functions.py` writes this file.
+# The functions that `ff` has under NumPy's names, for type checkers.
+# `tools/list_functions.py` writes this file.
 
 import collections.abc as _abc
 import typing as _typing

@@ -71,14 +71,14 @@ def test_a_faulty_device_pass_is_named(monkeypatch, module, name, spoil, stage):
 
 
 def test_a_faulty_cpu_schedule_is_named(monkeypatch):
-    monkeypatch.setattr(plan, "Schedule", with_bad_condition(plan.Schedule))
+    monkeypatch.setattr(plan, "schedule_kernel", with_bad_condition(plan.schedule_kernel))
     with pytest.raises(debug.VerificationError, match="invalid statement tree after CPU scheduling"):
         ff.function(program)(X)
 
 
 def test_a_faulty_gpu_schedule_is_named(monkeypatch):
     (kernel,) = ff.function(on_gpu).explain(X).kernels
-    monkeypatch.setattr(gpu_plan, "Schedule", with_bad_condition(gpu_plan.Schedule))
+    monkeypatch.setattr(gpu_plan, "schedule_kernel", with_bad_condition(gpu_plan.schedule_kernel))
     fused = SimpleNamespace(inputs=[], constants={}, steps=[kernel._kernel], outputs=[])
     with pytest.raises(debug.VerificationError, match="invalid statement tree after GPU scheduling"):
         gpu_plan.make_gpu_plan(fused, SimpleNamespace(threads=256, working=contextlib.nullcontext), fastmath=False)

@@ -35,7 +35,7 @@ def test_importing_does_not_import_numba():
     ],
 )
 def test_other_lengths_compile_nothing(function, shape):
-    compiled = ff.function(function)
+    compiled = ff.function(function, strict=True)
     compiled(normal(*shape(100_000)))
     before = ff.stats()
     for length in [*range(9, 70), *np.geomspace(70, 200_000, 39).astype(int)]:

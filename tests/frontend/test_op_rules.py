@@ -8,6 +8,7 @@ from helpers import normal
 
 import fusedflow as ff
 from fusedflow._frontend import ops
+from fusedflow._frontend.capture.library import Native
 from fusedflow._frontend.ops.shaping import SLICE, TRANSPOSE
 from fusedflow._frontend.tracing.tensor import apply_multiple
 from fusedflow._ir.op import Elementwise
@@ -127,7 +128,7 @@ def check_has_every_derivative(op, inputs, attrs):
         return sum(result.real.sum() for result in results)
 
     with ff.options(jit=False):
-        gradient, curvature = ff.jvp(ff.grad(total), [floats], [floats])
+        gradient, curvature = ff.jvp(ff.grad(Native(total)), [floats], [floats])
     assert gradient.keys() == curvature.keys() == floats.keys()
 
 

@@ -79,7 +79,7 @@ def test_writes_reach_views_and_the_callers_array():
 
 
 def test_a_write_that_cannot_be_honoured_raises_and_changes_nothing():
-    def increment(x, _other=None):
+    def increment(x):
         x += 1
 
     def through_reshape(x):
@@ -93,7 +93,7 @@ def test_a_write_that_cannot_be_honoured_raises_and_changes_nothing():
     x = np.zeros((2, 3))
     read_only = np.broadcast_to(x, x.shape)
     for function, args, message in (
-        (increment, (x, x.view(np.int64)), "different dtypes"),
+        (lambda x, other: increment(x) or other.sum(), (x, x.view(np.int64)), "different dtypes"),
         (increment, (read_only,), "read-only"),
         (lambda x: increment(np.broadcast_to(x, (2, 2, 3))), (x,), "read-only"),
         (through_reshape, (x,), "Take a .copy"),

@@ -35,7 +35,7 @@ FAULTS = [
     ("Let 0: a local is used outside its scope", [Let(TOTAL.value)]),
     ("Assign 0: a local is used outside its scope", [Assign(TOTAL, TOTAL.value + 1)]),
     ("Let 1: a local is used outside its scope", [If(TRUE, [Assign(TOTAL, ONE)]), Let(TOTAL.value)]),
-    ("Sweep 0: a local is used outside its scope", [PrefetchAhead(ARRAY, Local(INT64), 1.0)]),
+    ("PrefetchAhead 0: a local is used outside its scope", [PrefetchAhead(ARRAY, Local(INT64), 1.0)]),
     ("Let 1: a loop index is used outside its loop", [For(INDEX, ZERO, N, [Let(ELEMENT)]), Let(ELEMENT)]),
     ("For 0: a loop index is used outside its loop", [For(INDEX, ZERO, INDEX, [])]),
     ("a loop index is used outside its loop", [Store(Memory(FLOAT, 1, INDEX), ZERO, ONE)]),

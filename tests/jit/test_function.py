@@ -424,3 +424,11 @@ def test_buffers_are_run_time_values():
 
 def test_the_stand_in_for_numpy_reduces_lists_of_traced_values():
     assert_same(ff.function(lambda x: ff.numpy.mean([x, 3 * x], axis=0))(X), 2 * X)
+
+
+def test_a_large_result_can_be_locked_and_unlocked():
+    result = ff.function(lambda x: x + 1)(np.zeros(100_000))
+    result.flags.writeable = False
+    result.flags.writeable = True
+    result += 1
+    assert result.sum() == 200_000

@@ -22,6 +22,7 @@ from fusedflow._frontend.capture.sources import History
 from fusedflow._frontend.capture.values import RaisedError, UnknownValueError, UnsupportedError, is_tensor, unsupported
 from fusedflow._frontend.tracing.tensor import Tensor, traced_value
 from fusedflow._frontend.tracing.trace import Trace, current_trace, tracing
+from fusedflow._ir import debug
 from fusedflow._ir.graph import Value
 from fusedflow._ir.properties import alias_chain
 from fusedflow._ir.spec import FUSED_DTYPES
@@ -117,6 +118,8 @@ def _try(body: Body, first: Any, second: Any, history: History, policy: Policy) 
         except RecursionError:
             found.error = UnsupportedError(located("its calls or its data are nested too deeply"))
         except Exception as error:
+            if debug.VERIFY and type(error) in (AssertionError, AttributeError, NameError, KeyError):
+                raise  # It is a bug of ours, which running as Python would hide from the tests.
             # A traceback would tie the arguments into a cycle, and is only wanted if the error will be raised.
             found.error = error.with_traceback(None) if policy.mode is Mode.SPLIT else error
             error.__context__ = None

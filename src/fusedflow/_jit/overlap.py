@@ -33,7 +33,7 @@ def are_apart(written: int, *arrays: Any) -> bool:
     owners = set()
     for array in arrays:
         base: Any = array.base if type(array) is np.ndarray else False
-        if base is not None and type(base) is not Lease and (type(base) is not np.ndarray or not _is_owner(base)):
+        if base is not None and (type(base) is not np.ndarray or not _is_owner(base)):
             break
         owners.add(id(array if base is None else base))
     if len(owners) == len(arrays):
@@ -42,7 +42,7 @@ def are_apart(written: int, *arrays: Any) -> bool:
 
 
 def _is_owner(array: Array) -> bool:
-    return array.base is None
+    return array.base is None or type(array.base) is Lease
 
 
 def overlaps_itself(array: Array) -> bool:

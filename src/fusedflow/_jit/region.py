@@ -22,6 +22,7 @@ from fusedflow._frontend.capture.sources import History
 from fusedflow._frontend.capture.values import MISSING, UnprofitableError
 from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import Tensor, assign
+from fusedflow._ir.debug import VerificationError
 from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.spec import Array
 from fusedflow._jit.attempt import Attempt
@@ -41,7 +42,7 @@ from fusedflow.errors import (
 _MOST_KEYS, _MOST_PER_KEY = 512, 32
 _MOST_LINES_TO_DECLINE = 40
 # The plain code would not raise these, so running it would hide them.
-_NOT_FROM_CHECKS = (NaNError, ResourceExhaustedError, FailedPreconditionError, UnavailableError)
+_NOT_FROM_CHECKS = (VerificationError, NaNError, ResourceExhaustedError, FailedPreconditionError, UnavailableError)
 
 
 class _Python(enum.Enum):

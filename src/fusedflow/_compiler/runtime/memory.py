@@ -25,7 +25,7 @@ _idle: dict[int, Array] = {}
 
 
 class Lease:
-    """The `base` of a large result and of all its views. When the last of them dies, the block returns to the pool."""
+    """The owner of the memory of a large result and of all its views. When the last of them dies, the block returns to the pool."""
 
     __slots__ = ("__array_interface__", "_address", "_block")
 
@@ -62,7 +62,8 @@ def _leased(size: int, interface: dict[str, Any]) -> Array:
     else:
         block = _new_block(size, interface["shape"])
         address = -(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT
-    return np.asarray(Lease(address, block, interface))
+    # NumPy lets an array that was made read-only be writable again only if its base is a writable array.
+    return np.asarray(Lease(address, block, interface)).view()
 
 
 def allocator(spec: Spec, strides: Shape) -> Callable[[], Array]:

@@ -399,7 +399,7 @@ def _is_view_at(capture: Capture, view: Any, array: Any, index: Any) -> bool:
 
 
 def set_item(capture: Capture, array: Any, index: Any, value: Any) -> None:
-    if is_tensor(array) and _is_view_at(capture, value, array, index) and array._cell.version:
+    if type(array) is Traced and _is_view_at(capture, value, array, index) and array._cell.version:
         return  # `x[1:] += y` ends by assigning the view to itself.
     if type(array) is Flat:
         flat = capture.call(Method("flatten"), array.array)
