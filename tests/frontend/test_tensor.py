@@ -100,7 +100,7 @@ def test_a_write_that_cannot_be_honoured_raises_and_changes_nothing():
         (stale_reshape, (x,), "Take a .copy"),
         (lambda x: np.add(x, 0.5, out=x), (x.astype(int),), "cannot cast float64 to int64"),
     ):
-        with pytest.raises(ff.errors.FusedFlowError, match=message):
+        with pytest.raises((ValueError, TypeError), match=message):
             ff.function(function, strict=True)(*args)
     assert not x.any()
 
