@@ -99,6 +99,9 @@ def rewrite(graph: DataflowGraph, rule: Callable[[Node], Sequence[Value] | None]
         if replacements:
             node = old.rewired(tuple([values.get(value, value) for value in old.inputs]), rewired(old.control))
         replacement = rule(node)
+        # Values that were there before need not wait for the node's control inputs, so they cannot replace it.
+        if replacement and all(v.node in nodes and not set(node.control) <= set(v.node.control) for v in replacement):
+            replacement = None
         if replacement is not None:
             values.update(zip(old.results, replacement, strict=True))
             replacements[old] = tuple(value.node for value in replacement)

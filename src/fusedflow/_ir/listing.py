@@ -10,11 +10,14 @@ from fusedflow._ir.statements import (
     Assign,
     AtomicAdd,
     Barrier,
+    Check,
     For,
+    Fork,
     If,
     InterleavedStore,
     Let,
     Memory,
+    Poll,
     Prefetch,
     PrefetchAhead,
     Statement,
@@ -82,14 +85,23 @@ class _Printer:
                 self._add(f"prefetch {share} a lane from {self._element(memory, cursor.value)}, and advance")
             case If(condition, body):
                 self._block(f"if {name(condition)}:", body)
-            case While(condition, body, work):
-                self._block(f"repeat, at {name(work)} a step:", [If(condition, body)])
+            case While(condition, body):
+                self._block("repeat:", [If(condition, body)])
+            case Check(condition, failure):
+                self._add(f"check {name(condition)}, or fail with {self._code(failure)}")
+            case Poll(work):
+                self._add(f"poll after {name(work)}")
+            case Fork(chunks):
+                self._add(f"fork {name(chunks)} chunks")
             case For():
                 self._for(statement)
             case AtomicAdd(memory, index, value):
                 self._add(f"atomic {self._element(memory, index)} += {name(value)}")
             case Barrier():
                 self._add("barrier")
+
+    def _code(self, failure: Failure) -> int:
+        return self.failures.setdefault(failure, len(self.failures) + 1)
 
     def _for(self, loop: For) -> None:
         clauses = f"from {self._name(loop.start)} to {self._name(loop.stop)}"
@@ -113,8 +125,8 @@ class _Printer:
 
     def _element(self, memory: Memory, index: Expr) -> str:
         offset = "" if memory.offset is None else f" + {self._name(memory.offset)}"
-        array = f"local{-memory.array} of {memory.length}" if memory.length else f"array{memory.array}"
-        return f"{_TYPES[memory.dtype]}({array}{offset})[{self._name(index)}]"
+        offset += f", class {memory.alias_class}" if memory.alias_class else ""
+        return f"{_TYPES[memory.dtype]}(array{memory.array}{offset})[{self._name(index)}]"
 
     def _name(self, root: Expr) -> str:
         """Returns the name of an expression, after printing a line for each part of it that has no name yet."""
@@ -141,7 +153,7 @@ class _Printer:
         if expr.op == "call":
             return f"{expr.payload.__name__}({', '.join(operands)})"
         if isinstance(expr.payload, Failure):
-            operands.append(str(self.failures.setdefault(expr.payload, len(self.failures) + 1)))
+            operands.append(str(self._code(expr.payload)))
         elif expr.payload is not None:
             operands.append(str(expr.payload))
         return f"{expr.op} {', '.join(operands)}"

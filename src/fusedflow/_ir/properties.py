@@ -66,6 +66,11 @@ def bodies(node: Node) -> dict[str, DataflowGraph]:
     return {name: attribute for name, attribute in node.attrs.items() if isinstance(attribute, DataflowGraph)}
 
 
+def has_side_effects(graph: DataflowGraph) -> bool:
+    """Whether any of a graph's effects is more than a check."""
+    return any(node.op.effectful for node in graph.effects)
+
+
 def alias_chain(value: Value) -> Iterator[Value]:
     """Yields `value`, and then each earlier value whose buffer it could reuse by updating it in place."""
     yield value

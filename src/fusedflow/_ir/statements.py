@@ -6,7 +6,8 @@ Besides the scalar primitives, it may contain:
 - `argument` (a name) and `parameter` (a slot of the parameter block), which are fixed for a call;
 - `index`, the counter of a `For`, and `lane`, the number of each lane of a vector;
 - `load` (from a `Memory`, at any computed index) and `variable` (the present value of a `Local`);
-- `half` (0 or 1), the lower or upper lanes of a vector.
+- `half` (0 or 1), the lower or upper lanes of a vector;
+- `undefined`, the value of a variable that is assigned to before it is used.
 """
 
 from __future__ import annotations
@@ -15,21 +16,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from fusedflow._ir.scalar.expr import INT64, Expr
+from fusedflow._base.locations import Location
+from fusedflow._ir.scalar.expr import INT64, Expr, Failure
 from fusedflow._ir.spec import DType
 
 
 @dataclass(slots=True, eq=False)
 class Memory:
-    """A typed pointer, at a byte offset into one of the caller's arrays. Scratch memory is such an array too.
-
-    If `length` is set, it is instead a local array, which may be kept in registers. Its `array` is then negative.
-    """
+    """A typed pointer, at a byte offset into one of the caller's arrays. Scratch memory is such an array too."""
 
     dtype: DType
     array: int
     offset: Expr | None = None
-    length: int = 0
+    #: If it is not zero, a store here changes no memory of another class.
+    alias_class: int = 0
 
     def __getitem__(self, index: Expr) -> Expr:
         return Expr("load", (index,), self.dtype, self)
@@ -41,6 +41,7 @@ class Local:
 
     dtype: DType
     lanes: int = 1
+    location: Location | None = None
 
     @property
     def value(self) -> Expr:
@@ -60,6 +61,8 @@ class Assign:
 
     variable: Local
     value: Expr
+    #: Marks the first assignment, for the analyses of native loops.
+    declares: bool = False
 
 
 @dataclass(slots=True)
@@ -69,6 +72,7 @@ class Store:
     value: Expr
     #: If this is true at run time, use a non-temporal store, which bypasses the cache.
     streams: Expr | None = None
+    location: Location | None = None
 
 
 @dataclass(slots=True)
@@ -112,11 +116,13 @@ class PrefetchAhead:
 
 @dataclass(slots=True)
 class If:
+    """In a vector loop, the body runs for the lanes in which the condition holds. The same goes for an inner loop."""
+
     condition: Expr
     body: Sequence[Statement]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class For:
     """A counted loop. With several `lanes` it is vectorized, and whatever depends on `index` is a vector.
 
@@ -132,23 +138,52 @@ class For:
     is_masked: bool = False
     #: If true, less than one whole vector is left, so the body runs at most once.
     is_remainder: bool = False
+    #: If true, it is a fallback that is not expected to run, and is left serial.
+    is_cold: bool = False
+    #: The line of the user's loop, if it is one.
+    location: Location | None = None
+
+
+@dataclass(slots=True, eq=False)
+class While:
+    condition: Expr
+    body: Sequence[Statement]
+    location: Location | None = None
 
 
 @dataclass(slots=True)
-class While:
-    """Runs `body` until `condition` is false or a `require` has failed.
-
-    `work` estimates the cost of one iteration, which determines how often the loop checks for interrupts.
-    """
+class Check:
+    """Ends the kernel at once with `failure`, unless the condition holds."""
 
     condition: Expr
-    body: Sequence[Statement]
+    failure: Failure
+
+
+@dataclass(slots=True)
+class Allocate:
+    """Declares memory for `size` elements, which lasts until the block ends. Scheduling finds it a place in scratch."""
+
+    memory: Memory
+    size: int
+
+
+@dataclass(slots=True)
+class Poll:
+    """Counts work. After enough of it, ends the kernel if Ctrl-C has been pressed or another thread has failed."""
+
     work: Expr
+
+
+@dataclass(slots=True)
+class Fork:
+    """Runs that many chunks of this same kernel on all threads, and waits for them."""
+
+    chunks: Expr
 
 
 Statement: TypeAlias = (
     Let | Assign | Store | InterleavedStore | AtomicAdd | Barrier | Prefetch | PrefetchAhead | If | For | While
-)
+) | (Check | Allocate | Poll | Fork)
 Block = list[Statement]
 
 

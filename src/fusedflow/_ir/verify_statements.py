@@ -3,18 +3,21 @@
 from collections.abc import Sequence
 
 from fusedflow._base.walks import postorder
-from fusedflow._ir.scalar.expr import BOOL, INT64, Expr, literal_value
+from fusedflow._ir.scalar.expr import BOOL, INT64, Expr
 from fusedflow._ir.spec import DType
 from fusedflow._ir.statements import (
     Assign,
     AtomicAdd,
     Barrier,
+    Check,
     For,
+    Fork,
     If,
     InterleavedStore,
     Let,
     Local,
     Memory,
+    Poll,
     Prefetch,
     PrefetchAhead,
     Statement,
@@ -24,7 +27,7 @@ from fusedflow._ir.statements import (
 )
 
 # These belong to loop nests and to ops' bodies. Scheduling must replace them all.
-_UNLOWERED = frozenset("read position constant address gather unknown".split())
+_UNLOWERED = frozenset("read position constant address gather subscript unknown".split())
 _COMPARISONS = frozenset("lt le eq ne".split())
 # The operands and the result of each of these have one dtype.
 _UNIFORM = frozenset("add sub mul div and or xor shl shr neg abs sqrt floor ceil trunc rint fma copysign half".split())
@@ -78,13 +81,13 @@ class _Verifier:
                 self._evaluate(memory[index])
             case PrefetchAhead(memory, cursor):
                 self._evaluate(memory[cursor.value])
-            case If(condition, body):
+            case If(condition, body) | While(condition, body):
                 self._expect(condition, BOOL, "the condition")
                 self.block(body)
-            case While(condition, body, work):
+            case Check(condition):
                 self._expect(condition, BOOL, "the condition")
-                self._expect(work, INT64, "the work")
-                self.block(body)
+            case Poll(count) | Fork(count):
+                self._expect(count, INT64, "the count")
             case For():
                 self._for(statement)
             case Barrier():
@@ -155,5 +158,3 @@ class _Verifier:
         self._check_dtype(index, INT64, "the index")
         if memory.offset is not None:
             self._check_dtype(memory.offset, INT64, "the offset")
-        if memory.length and index.op == "literal" and not 0 <= literal_value(index) < memory.length:
-            self._report(f"index {literal_value(index)} is outside a local array of {memory.length}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -18,17 +19,30 @@ from fusedflow._frontend.capture.core import ACTIVE, Capture, Mode, Policy, open
 from fusedflow._frontend.capture.epilogue import Epilogue
 from fusedflow._frontend.capture.inputs import Input
 from fusedflow._frontend.capture.prologue import Memo, Prologue
-from fusedflow._frontend.capture.sources import History
-from fusedflow._frontend.capture.values import RaisedError, UnknownValueError, UnsupportedError, is_tensor, unsupported
+from fusedflow._frontend.capture.sources import Hints, History
+from fusedflow._frontend.capture.values import (
+    RaisedError,
+    RetryError,
+    UnknownValueError,
+    UnprofitableError,
+    UnsupportedError,
+    is_tensor,
+    unsupported,
+)
+from fusedflow._frontend.control.bodies import split
 from fusedflow._frontend.tracing.tensor import Tensor, traced_value
 from fusedflow._frontend.tracing.trace import Trace, current_trace, tracing
 from fusedflow._ir import debug
 from fusedflow._ir.graph import Value
 from fusedflow._ir.properties import alias_chain
 from fusedflow._ir.spec import FUSED_DTYPES
-from fusedflow._jit.costs import capture_time, checks_follow_writes, saving
+from fusedflow._jit.costs import capture_time, checks_follow_writes, is_worthwhile, saving
 from fusedflow._jit.overlap import are_apart, offsets, overlaps_itself, spanning, windows_for
 from fusedflow.errors import InvalidArgumentError, NoGradientError, TraceError
+
+# Sets of kinds of dtype, in NumPy's letters.
+_INTEGER_KINDS, _ALL_KINDS = "biu", "biufc"
+_MOST_RETRIES = 60
 
 
 class Outcome(NamedTuple):
@@ -37,7 +51,8 @@ class Outcome(NamedTuple):
     as_tensors: bool | None = None
 
 
-#: Interprets the code. The prologue's parameters are `first` and `second`.
+#: Interprets the code. The prologue's parameters, `first` and `second`, are a call's positional and keyword arguments,
+#: or the variables and cells of a split function.
 Body = Callable[[Capture], Outcome]
 
 
@@ -84,34 +99,52 @@ def _capturing(capture: Capture) -> Iterator[Capture]:
 def attempt(body: Body, first: Any, second: Any, history: History, policy: Policy) -> Attempt:
     """Captures the code, assuming as little as will do."""
     COUNTS["traces"] += 1
-    while True:
-        found = _try(body, first, second, history, policy)
+    hints, failure = Hints(), None
+    policy = replace(policy, is_worthwhile=is_worthwhile)
+    for count in itertools.count():
+        found = _try(body, first, second, history, policy, hints)
         error = found.error
         history.effort += capture_time(found.capture)
-        if (
+        if isinstance(error, RetryError):
+            policy = policy if count < _MOST_RETRIES else replace(policy, has_control_flow=False)
+        elif (
             found.overlap
             and not (policy.windows or policy.runs_unknown_calls)
             and (windows := windows_for(*found.overlap))
         ):
             policy = replace(policy, windows=windows)
+        elif (
+            isinstance(error, TraceError) and policy.has_control_flow and _may_do_better_unrolled(found.capture, error)
+        ):
+            policy, hints, failure = replace(policy, has_control_flow=False), Hints(), error
         elif found.capture.setting_kinds & set(kinds := _kinds_to_reveal(error, policy)) - set(policy.reveals):
             policy = replace(policy, reveals=kinds)
         elif isinstance(error, UnsupportedError) and policy.mode is Mode.WHOLE and not policy.runs_unknown_calls:
-            policy = replace(policy, reveals="biufc", runs_unknown_calls=True)
+            policy = replace(policy, reveals=_ALL_KINDS, runs_unknown_calls=True)
         else:
-            return found
+            break
+    if failure and isinstance(found.error, UnknownValueError | UnprofitableError):
+        found.error = failure
+    return found
+
+
+def _may_do_better_unrolled(capture: Capture, error: TraceError) -> bool:
+    """Whether what has failed might be known, or be differentiable, if no loop or branch were native."""
+    if isinstance(error, NoGradientError):
+        return capture.has_branched or bool(capture.loop_kinds)
+    return capture.could_unroll or (capture.has_branched and not capture.setting_kinds.isdisjoint(_INTEGER_KINDS))
 
 
 def _kinds_to_reveal(error: Exception | None, policy: Policy) -> str:
     """A branch on floats is on data, which will change. Anything else may be on a table or a mask."""
     if not isinstance(error, TraceError) or isinstance(error, UnsupportedError | NoGradientError):
         return ""
-    return "biu" if isinstance(error, UnknownValueError) and policy.mode is not Mode.WHOLE else "biufc"
+    return _INTEGER_KINDS if isinstance(error, UnknownValueError) and policy.mode is not Mode.WHOLE else _ALL_KINDS
 
 
-def _try(body: Body, first: Any, second: Any, history: History, policy: Policy) -> Attempt:
+def _try(body: Body, first: Any, second: Any, history: History, policy: Policy, hints: Hints) -> Attempt:
     with tracing() as trace:
-        found = Attempt(Capture(Prologue({"first": first, "second": second}), trace, history, policy))
+        found = Attempt(Capture(Prologue({"first": first, "second": second}), trace, history, policy, hints))
         try:
             with _capturing(found.capture):
                 _finish(found, body(found.capture))
@@ -149,27 +182,44 @@ def _finish(found: Attempt, outcome: Outcome) -> None:
     found.result = epilogue.build(outcome.value, outcome.as_tensors)
     found.lines, found.outputs, found.tensor_outputs = epilogue.finish(), epilogue.outputs, epilogue.tensors
     capture.heap.guard_no_aliases()
-    found.saving = saving(capture)
 
     for input in capture.inputs.all:
         input.tensor._cell.check_readable()
-    written = [input for input in capture.inputs.all if input.tensor._cell.version]
+    written = [input for input in capture.inputs.all if input.tensor._cell.is_written]
     found.new_contents = [traced_value(input.tensor) for input in written]
     trace = capture.trace
+    _structure(found)
+    found.saving = saving(capture, found.new_contents)
     used = {value.node for node in trace.nodes for value in node.inputs} | trace.pinned
     used |= {value.node for value in (*found.outputs, *found.new_contents, *trace.variables_written.values())}
     found.inputs = [*written, *(x for x in capture.inputs.all if x.parameter.node in used and x not in written)]
     _guard_writes(found, len(written))
-    if capture.policy.mode is Mode.SPLIT and any(map(_is_partial_copy, written, itertools.repeat(capture))):
+    if capture.policy.mode is Mode.SPLIT and any(
+        map(functools.partial(_is_partial_copy, found), written, found.new_contents)
+    ):
         unsupported("it could not update a part of an array in place")
 
 
-def _is_partial_copy(input: Input, capture: Capture) -> bool:
-    """Whether all of an array would be copied back after a write to a part. That would undo other processes' writes."""
-    *updates, oldest = alias_chain(traced_value(input.tensor))
-    if oldest != input.parameter or not isinstance(capture.prologue[input.symbol], np.ndarray):
+def _structure(found: Attempt) -> None:
+    """Turns the trace's predicates into branches."""
+    trace, values = (
+        found.capture.trace,
+        [found.outputs, found.new_contents, list(found.capture.trace.variables_written.values())],
+    )
+    graph = trace.graph(trace.parameters, list(itertools.chain(*values)))
+    found.outputs, found.new_contents, variables = split(graph.outputs, *map(len, values[:2]))
+    trace.nodes, trace.effects, trace.structure = list(graph.nodes), list(graph.effects), None
+    trace.variables_written = dict(zip(trace.variables_written, variables, strict=True))
+
+
+def _is_partial_copy(found: Attempt, input: Input, new: Value) -> bool:
+    """Whether a write to a part of an array would cost a copy of all of it, which the rest does not pay for."""
+    *updates, oldest = alias_chain(new)
+    if not updates or oldest != input.parameter or not isinstance(found.capture.prologue[input.symbol], np.ndarray):
         return False
-    return bool(updates) and (input.tensor.dtype not in FUSED_DTYPES or checks_follow_writes(capture))
+    return input.tensor.dtype not in FUSED_DTYPES or (
+        found.saving < 0 and checks_follow_writes(found.capture, found.new_contents)
+    )
 
 
 def _guard_writes(found: Attempt, written: int) -> None:
@@ -214,7 +264,7 @@ def call_within_trace(
     assert trace is not None
     is_first = not memo
     policy = Policy(Mode.WHOLE, runs_unknown_calls=True, has_inputs=False)
-    capture = Capture(Prologue({}, memo), trace, History(), policy)
+    capture = Capture(Prologue({}, memo), trace, History(), policy, Hints())
 
     def stand_in(leaf: Any) -> Any:
         return leaf if isinstance(leaf, Tensor) else capture.heap.fixed(leaf, "an argument")
@@ -229,7 +279,7 @@ def call_within_trace(
                 for s in capture.heap.journal
             ]
             lines = epilogue.finish()
-            if makes_stores and (epilogue.outputs or any(array._cell.version for array in capture.inputs.constants)):
+            if makes_stores and (epilogue.outputs or any(array._cell.is_written for array in capture.inputs.constants)):
                 unsupported("a function in a graph cannot store arrays outside itself. Keep them in Variables")
     except RaisedError as raised:
         raise raised.with_frames() from None

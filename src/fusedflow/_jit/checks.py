@@ -4,7 +4,7 @@ For that, no check may be optimised away, and nothing may have been written or p
 """
 
 import itertools
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from fusedflow._base.walks import postorder
@@ -16,15 +16,15 @@ from fusedflow._ir.properties import alias_chain, may_fail
 from fusedflow._ir.structural import BARRIER, BROADCAST, view_base
 
 
-def checks_in(nodes: Iterable[Node], safe_indices: Container[Value]) -> list[Node]:
-    """Picks out the nodes that may fail. The `safe_indices` are known to be in range."""
+def checks_in(nodes: Iterable[Node]) -> list[Node]:
+    """Picks out the nodes that may fail."""
 
     def is_safe(node: Node) -> bool:
         if node.op is not CHECKED_INDEX:
             return False
         index, size = view_base(node.inputs[0]), node.attrs["size"]
         values = index.node.attrs.get("value")
-        return index in safe_indices or (values is not None and bool(((values >= -size) & (values < size)).all()))
+        return values is not None and size is not None and bool(((values >= -size) & (values < size)).all())
 
     return [node for node in nodes if node.inputs and may_fail(node) and not is_safe(node)]
 

@@ -3,15 +3,19 @@
 import contextvars
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
 from fusedflow._base.config import current_options
-from fusedflow._base.devices import ANYWHERE, requested_device
+from fusedflow._base.devices import ANYWHERE, DeviceSpec, requested_device
+from fusedflow._base.gpus import is_gpu_array
 from fusedflow._frontend.tracing.recording import default_graph
 from fusedflow._frontend.tracing.tape import active_tapes
+from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.trace import current_trace
+from fusedflow._ir.resident import Resident
 
 
 def _error_state_reader() -> Callable[[], object]:
@@ -62,3 +66,14 @@ def raises_float_errors() -> bool:
         return True
     _lenient_state = _error_state()
     return False
+
+
+def allows_native_loops(operands: Iterable[Any], device: DeviceSpec | None = None) -> bool:
+    """Whether Python's loops may be captured whole. Only this machine's CPU runs a loop over elements quickly."""
+    options = current_options()
+    is_placed = device is not None or requested_device() is not ANYWHERE or any(map(_is_elsewhere, operands))
+    return options.jit and not options.check_nans and not active_tapes() and not is_placed
+
+
+def _is_elsewhere(value: Any) -> bool:
+    return is_gpu_array(value) or (type(value) is Tensor and isinstance(value._cell.contents, Resident))

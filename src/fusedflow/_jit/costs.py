@@ -7,10 +7,14 @@ from collections.abc import Sequence
 
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.control.cond_op import AT_MOST_ONCE
+from fusedflow._frontend.control.imperative import PYTHON_LOOP
+from fusedflow._frontend.tracing.predicates import MOVE
 from fusedflow._frontend.tracing.tensor import traced_value
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Elementwise, Overwrite, Reduction
 from fusedflow._ir.properties import alias_chain, bodies, is_fused, is_view, node_cost
+from fusedflow._ir.spec import FUSED_DTYPES
 from fusedflow._ir.structural import view_base
 from fusedflow._jit.checks import checks_in
 
@@ -18,6 +22,8 @@ from fusedflow._jit.checks import checks_in
 _ARRAY_CALL, _SCALAR_CALL, _ELEMENT = 0.6, 0.06, 0.0006
 # What a region takes beside its kernels, what each array adds, and what a step that NumPy runs for it adds.
 _REGION, _OPERAND, _NUMPY_STEP = 7.0, 0.4, 5.0
+# The guess for a number of trips that is not known.
+_MANY_TRIPS = 1000
 _CAPTURE, _EAGER_OP = 5000.0, 30.0
 # What a function may spend on capturing and compiling its regions at first, and what is added now and then.
 _ALLOWANCE, _TOP_UP = 1e6, 3e5
@@ -34,8 +40,19 @@ def _computations(nodes: Sequence[Node]) -> list[Node]:
 
 
 def _saving(node: Node) -> float:
+    if node.op is PYTHON_LOOP or node.op is AT_MOST_ONCE:
+        trips = (
+            node.attrs.get("steps") or min(node.attrs.get("most_steps", _MANY_TRIPS), _MANY_TRIPS)
+            if node.attrs["repeats"]
+            else 1
+        )
+        return trips * _saving_of_trip(node)
+    if node.op is MOVE:
+        return 0
     if node.op.effectful or bodies(node):  # Called from Python, control flow is traced each time.
         return _CAPTURE if bodies(node) else 0
+    if not is_fused(node) and not _needs_python(node):
+        return _ARRAY_CALL
     if not is_fused(node):
         # Unlike NumPy's own, such a step stores each cast, and cannot use a temporary again.
         return -_NUMPY_STEP - (3 * _ELEMENT * _elements(node) if node.op.kind else 0)
@@ -47,20 +64,39 @@ def _saving(node: Node) -> float:
     return _ARRAY_CALL + _ELEMENT * _elements(node) * weight
 
 
+def _needs_python(node: Node) -> bool:
+    """Whether NumPy runs a node, or one within it."""
+    if bodies(node):
+        return any(_needs_python(inner) for body in bodies(node).values() for inner in _computations(body.nodes))
+    return not is_fused(node) and not (node.op.simplify and FUSED_DTYPES.issuperset(spec.dtype for spec in node.specs))
+
+
+def _saving_of_trip(loop: Node) -> float:
+    nodes = _computations(loop.attrs["body"].nodes)
+    # If NumPy runs any of it, Python runs the loop, and launches a kernel before and after each such step.
+    steps = sum(map(_needs_python, nodes))
+    return sum(map(_saving, nodes)) - (_REGION * (1 + steps) / 2 if steps else 0)
+
+
+def is_worthwhile(loop: Node) -> bool:
+    return _saving_of_trip(loop) > 0
+
+
 def _written(capture: Capture) -> list[Value]:
-    return [traced_value(input.tensor) for input in capture.inputs.all if input.tensor._cell.version]
+    return [traced_value(input.tensor) for input in capture.inputs.all if input.tensor._cell.is_written]
 
 
-def checks_follow_writes(capture: Capture) -> bool:
-    """Whether something that may fail needs the new contents of an input, which then cannot be updated in place."""
-    writers = {value.node for last in _written(capture) for value in alias_chain(last) if value.node.inputs}
-    checks = checks_in(capture.trace.nodes, capture.safe_indices) if writers else []
+def checks_follow_writes(capture: Capture, written: Sequence[Value]) -> bool:
+    """Whether something that may fail needs the new contents of an input, which then needs a backup."""
+    writers = {value.node for last in written for value in alias_chain(last) if value.node.inputs}
+    checks = checks_in(capture.trace.nodes) if writers else []
     return not writers.isdisjoint(postorder(checks, Node.dependencies))
 
 
-def saving(capture: Capture) -> float:
+def saving(capture: Capture, written: Sequence[Value] | None = None) -> float:
     """What Python would spend on the code so far that its kernels do not."""
-    copied = sum(value.spec.size for value in _written(capture)) if checks_follow_writes(capture) else 0
+    written = _written(capture) if written is None else written
+    copied = sum(value.spec.size for value in written) if checks_follow_writes(capture, written) else 0
     # Called from Python, a transform is captured each time, and a tape takes each operation by itself.
     transforms = _EAGER_OP * len(capture.trace.nodes) if capture.uses_transforms else 0
     return sum(map(_saving, _computations(capture.trace.nodes))) + transforms - 2 * _ELEMENT * copied
@@ -75,7 +111,12 @@ def overhead(nodes: Sequence[Node], operands: int) -> float:
 def why_slower_than_python(capture: Capture) -> str:
     """Why a function that can be captured whole should not be, or "" if it should."""
     nodes = _computations(capture.trace.nodes)
-    if capture.tensor_typed or capture.trace.effects or capture.trace.variables_used or any(n.device for n in nodes):
+    if (
+        capture.tensor_typed
+        or any(node.op.effectful for node in capture.trace.effects)
+        or capture.trace.variables_used
+        or any(n.device for n in nodes)
+    ):
         return ""
     if not nodes and len(capture.prologue.lines) > 100 and not capture.inputs.all:
         return "it only computes with Python's numbers"
@@ -84,7 +125,7 @@ def why_slower_than_python(capture: Capture) -> str:
 
 
 def capture_time(capture: Capture) -> float:
-    return 500 + 3 * capture.instructions + 50 * len(capture.trace.nodes) + 20 * len(capture.prologue.lines)
+    return 500 + 3 * capture.instructions + 50 * len(capture.trace.all_nodes) + 20 * len(capture.prologue.lines)
 
 
 def compile_time(capture: Capture) -> float:

@@ -18,6 +18,7 @@ from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.placement import all_on, is_tied_to_devices, place, with_host_constants
 from fusedflow._compiler.pipeline import compile_graph, program_of
 from fusedflow._compiler.placed import STAYS, STAYS_IF_LOCAL, PartitionedGraph, optimize_and_partition
+from fusedflow._compiler.runtime.memory import backup
 from fusedflow._compiler.runtime.scheduler import Plan
 from fusedflow._frontend.tracing import state
 from fusedflow._frontend.tracing.trace import Trace
@@ -53,6 +54,7 @@ class Executable:
         fastmath: bool = False,
         in_place: Mapping[int, int] | None = None,
         fetched: Container[int] | None = None,
+        backed_up: Sequence[int] = (),
     ) -> None:
         """Prepares a graph to be run. Nothing is compiled yet.
 
@@ -61,8 +63,9 @@ class Executable:
             outputs: the name of each output, but for the variables' new values.
             in_place: for each input that a run may write to, the output that belongs in it.
             fetched: the outputs that become NumPy arrays. The others stay on their devices. By default all do.
+            backed_up: the inputs that a run may write to before it fails, and that are then put back as they were.
         """
-        self.graph = graph
+        self.graph, self._backed_up = graph, backed_up
         self._reads = [slot_of(variable) for variable in trace.variables_read]
         self._writes = [slot_of(variable) for variable in trace.variables_written]
         self._strides = [strides for _, strides in inputs]
@@ -81,8 +84,9 @@ class Executable:
         self._placed_plans: dict[Hashable, Plan] = {}
 
     @property
-    def has_variables(self) -> bool:
-        return bool(self._reads or self._writes)
+    def is_direct(self) -> bool:
+        """Whether running its plan is all that a run does."""
+        return not (self._reads or self._writes or self._backed_up)
 
     def run_reading(self, inputs: Sequence[Array]) -> tuple[Sequence[Array], list[Array]]:
         """Runs the graph. Returns its outputs, and the values that it read from its variables."""
@@ -99,6 +103,15 @@ class Executable:
         return outputs[: -len(self._writes)]
 
     def _launch(self, operands: Sequence[Any]) -> Sequence[Array]:
+        backups = [(operands[place], backup(operands[place])) for place in self._backed_up]
+        try:
+            return self._launch_once(operands)
+        except Exception:
+            for array, old in backups:
+                np.copyto(array, old)
+            raise
+
+    def _launch_once(self, operands: Sequence[Any]) -> Sequence[Array]:
         options = current_options()
         if options.check_nans or not options.jit:
             self._check_required()

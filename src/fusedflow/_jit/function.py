@@ -31,7 +31,7 @@ from fusedflow._frontend.tracing.tensor import Tensor, identity_copy, traced_val
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._jit.arguments import belong_to_graph, coarse_key, hold_tensors, static_key
 from fusedflow._jit.attempt import Attempt, Outcome, attempt, call_within_trace, plain_error
-from fusedflow._jit.context import is_debugged, raises_float_errors, usual_threads
+from fusedflow._jit.context import allows_native_loops, is_debugged, raises_float_errors, usual_threads
 from fusedflow._jit.costs import why_slower_than_python
 from fusedflow._jit.fallback import Fallback
 from fusedflow._jit.methods import BoundFunction
@@ -124,7 +124,7 @@ class Function(Generic[P, R]):
         if mode is not Mode.WHOLE and is_debugged():
             return self._run_as_python(args, kwargs)
 
-        key = (is_taped, *map(coarse_key, args))
+        key = (is_taped, allows_native_loops(args, self._settings.device), *map(coarse_key, args))
         result, region = cache.run(key, threads, args, kwargs)
         if region:
             cache.misses.failures = 0
@@ -181,7 +181,11 @@ class Function(Generic[P, R]):
             return Outcome(result, as_tensors=is_taped or hold_tensors(args, kwargs))
 
         is_churning = self._cache.misses.is_exhausted and mode is Mode.SPLIT
-        policy = Policy(mode, frozenset([*names, *kwargs]) - {"self", "cls"}, is_churning=is_churning)
+        arguments, is_native = (
+            frozenset([*names, *kwargs]) - {"self", "cls"},
+            allows_native_loops(args, self._settings.device),
+        )
+        policy = Policy(mode, arguments, is_churning=is_churning, has_control_flow=is_native)
         return attempt(body, args, kwargs, history, policy)
 
     def _run_as_python(self, args: Any, kwargs: Any, region: Region | None = None, reason: str = "") -> R:

@@ -174,14 +174,15 @@ def make_executable(
         for at, input in enumerate(written)
         if may_write and isinstance(prologue[input.symbol], np.ndarray)
     }
-    checks = checks_in(graph.nodes, capture.safe_indices)
+    checks = checks_in(graph.nodes)
     can_rerun = bool(checks) and capture.policy.mode is not Mode.WHOLE
     if can_rerun:
         graph = with_checks_kept(graph, checks)
     effects = lasting_effects(graph) if can_rerun else set()
     ordered: DataflowGraph | None = with_checks_first(graph, checks, effects | writers_of(graph, in_place.values()))
+    backed_up = []
     if ordered is None:
-        ordered, in_place = with_checks_first(graph, checks, effects), {}
+        ordered, backed_up = with_checks_first(graph, checks, effects), list(in_place)
     can_rerun &= ordered is not None
 
     fetched = set(range(count)) - attempt.tensor_outputs
@@ -189,7 +190,14 @@ def make_executable(
     names = [*(f"result {place}" for place in range(count)), *(f"new {input.label}" for input in written)]
     inputs = [(input.label, input.strides) for input in attempt.inputs]
     executable = Executable(
-        trace, ordered or graph, inputs, names, fastmath=fastmath, in_place=in_place, fetched=fetched
+        trace,
+        ordered or graph,
+        inputs,
+        names,
+        fastmath=fastmath,
+        in_place=in_place,
+        fetched=fetched,
+        backed_up=backed_up,
     )
     return executable, lambda error: can_rerun and not isinstance(error, _NOT_FROM_CHECKS)
 
@@ -217,7 +225,7 @@ def _first_launch(executable: Executable, entry: Callable[[], Entry | None], _th
     outputs = executable.run(operands)
     if function := entry():
         namespace = function.__globals__
-        namespace["plan"] = executable.plan if executable.plan and not executable.has_variables else namespace["launch"]
+        namespace["plan"] = executable.plan if executable.plan and executable.is_direct else namespace["launch"]
     return outputs
 
 

@@ -13,6 +13,7 @@ from fusedflow._frontend.capture.frame import Frame
 from fusedflow._frontend.capture.sources import History
 from fusedflow._frontend.capture.values import MISSING, Number, is_constant, unsupported
 from fusedflow._jit.attempt import Attempt, Outcome, attempt
+from fusedflow._jit.context import allows_native_loops
 from fusedflow._jit.costs import Budget, compile_time, overhead, saving
 from fusedflow._jit.liveness import NameSet, bound_names, own_nodes
 from fusedflow._jit.region import KEEPS_CHANGING, PYTHON, Region, RegionCache, compile_region
@@ -44,6 +45,12 @@ class _Variables(dict[str, Any]):
 
     def __init__(self, capture: Capture, syntax: FunctionSyntax) -> None:
         self._capture, self._cells = capture, syntax.cells
+
+    def __copy__(self) -> _Variables:
+        duplicate = _Variables.__new__(_Variables)
+        vars(duplicate).update(vars(self))
+        duplicate.update(self)
+        return duplicate
 
     def get(self, name: str, default: Any = None) -> Any:
         if name not in self:
@@ -81,7 +88,7 @@ class Site:
     def run(self, threads: int, variables: Mapping[str, Any], cells: Any) -> tuple[Any, bool]:
         """Gives the number of statements done and their results, or `PYTHON`, and whether the region was cached."""
         cache = self.cache
-        result, region = cache.run(None, threads, variables, cells)
+        result, region = cache.run(key := bool(threads), threads, variables, cells)
         was_cached = region is not None
         if region is None:
             if self._budget.left <= 0:
@@ -90,14 +97,14 @@ class Site:
             if not cache.misses.is_due():
                 self.reason = KEEPS_CHANGING
                 return PYTHON, False
-            region = self._new_region(variables, cells)
+            region = self._new_region(key, variables, cells)
             result = region.enter(threads, variables, cells)
         self.reason = region.reason
         cache.misses.earn(region.gain)
         self._budget.earn(region.gain)
         return PYTHON if result is MISSING else result, was_cached
 
-    def _new_region(self, variables: Mapping[str, Any], cells: Any) -> Region:
+    def _new_region(self, key: bool, variables: Mapping[str, Any], cells: Any) -> Region:
         history = self.cache.history
         effort, proposal = history.effort, self.propose(variables, cells, history)
         self._budget.left -= history.effort - effort
@@ -105,7 +112,7 @@ class Site:
             capture = proposal.attempt.capture
             self._budget.left -= compile_time(capture) / (10 if capture.size in self._sizes else 1)
             self._sizes.add(capture.size)
-        self.cache.add(None, region := compile_region(proposal.attempt, self._fastmath, proposal.reason))
+        self.cache.add(key, region := compile_region(proposal.attempt, self._fastmath, proposal.reason))
         self.fragments = () if proposal.reason else proposal.fragments
         return region
 
@@ -144,7 +151,10 @@ class Site:
             frame_variables, scope = _Variables(capture, syntax), capture.heap.fixed(self._scope, "")
             out: dict[str, Any] = {}
             for fragment in fragments:
-                value = Frame(capture, _code(syntax, fragment), scope, frame_variables, syntax.first_parameter).start()
+                live = self._live_after(fragment) & syntax.locals
+                value = Frame(
+                    capture, _code(syntax, fragment), scope, frame_variables, syntax.first_parameter, live
+                ).start()
                 out = {HEAD: value} if fragment.is_head else {}
                 savings.append(saving(capture))
             bound = frozenset[str]().union(
@@ -158,7 +168,12 @@ class Site:
                 out[name] = value if is_live or _is_cheap(capture, value) else None
             return Outcome((sum(not fragment.is_head for fragment in fragments), out))
 
-        return attempt(body, variables, cells, history, Policy(Mode.SPLIT, is_churning=self.cache.misses.is_exhausted))
+        policy = Policy(
+            Mode.SPLIT,
+            is_churning=self.cache.misses.is_exhausted,
+            has_control_flow=allows_native_loops(variables.values()),
+        )
+        return attempt(body, variables, cells, history, policy)
 
     def _live_after(self, fragment: Fragment) -> NameSet:
         return self._syntax.live_after_head(fragment.statement) if fragment.is_head else fragment.statement.live_after

@@ -73,8 +73,7 @@ class Addresses:
                 return base + (affine.offset - offset) if affine.offset != offset else base
         terms = []
         if affine.offset:
-            is_local = buffer is not None and self._args.memory(buffer).length
-            terms.append(literal(affine.offset, INT64) if is_local else self._args.int_param(affine.offset))
+            terms.append(self._args.int_param(affine.offset))
         for axis, index in enumerate(self.indices):
             if affine.strides[axis]:
                 steps = index - self.bounds[axis][0] if is_tile_local and axis in self._nest.rows else index

@@ -7,7 +7,7 @@ import numpy as np
 from fusedflow._compiler.backends.tiles import Tiles
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.kernels import Kernel
-from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, Nest
+from fusedflow._compiler.fusion.nests import Buffer, BufferAccess, Nest
 from fusedflow._ir.scalar.expr import Expr
 from fusedflow._ir.spec import DType
 from fusedflow._ir.statements import Memory, argument
@@ -32,6 +32,7 @@ class KernelArgs:
         self._values: list[np.generic] = [np.int64(0)] * reserved_words
         self.shared_bytes = self.thread_bytes = 0
         self._parameters: dict[Hashable, Expr] = {}
+        self._literals: dict[Expr, Expr] = {}
         self._memory: dict[Buffer, Memory] = {}
         self._arrays = {
             buffer: Memory(buffer.value.spec.dtype, FIRST_ARRAY + place)
@@ -59,6 +60,16 @@ class KernelArgs:
 
     def bool_param(self, value: bool) -> Expr:
         return self._parameter(object(), np.bool(value))
+
+    def literal_param(self, literal: Expr) -> Expr:
+        """Returns a parameter with the value of a literal. Equal literals share one."""
+        value = np.frombuffer(literal.payload, literal.dtype)[0]
+        self._literals[parameter := self._parameter((literal.dtype, literal.payload), value)] = literal
+        return parameter
+
+    def literal_of(self, parameter: Expr) -> Expr | None:
+        """Undoes `literal_param`."""
+        return parameter if parameter.op == "literal" else self._literals.get(parameter)
 
     def set_param(self, parameter: Expr, value: int) -> None:
         """Fills in a parameter whose value is known only after the statements have been generated."""
@@ -94,13 +105,10 @@ class KernelArgs:
         return self._arrays[buffer]
 
     def memory(self, buffer: Buffer) -> Memory:
-        """Returns the storage for `buffer`: a local array, the caller's array, per-thread scratch or shared scratch."""
+        """Returns the storage for `buffer`: the caller's array, per-thread scratch or shared scratch."""
         if buffer not in self._memory:
             spec = buffer.value.spec
-            is_tiny = spec.size <= SHORT**2 and max(spec.shape, default=0) <= SHORT
-            if self.kernel.loop and is_tiny and buffer not in self.kernel.inputs:
-                self._memory[buffer] = Memory(spec.dtype, -1 - len(self._memory), length=spec.size)
-            elif buffer in self._arrays:
+            if buffer in self._arrays:
                 self._memory[buffer] = self._arrays[buffer]
             elif buffer in self._tile_axes:
                 self._memory[buffer] = self.thread_scratch(spec.dtype, _packed_size(spec.size, self._tile_axes[buffer]))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fusedflow._base.devices import LOCAL_CPU_NAME, gpu_index, short_name
 from fusedflow._compiler.explain.report import Report, ReportLabels
 from fusedflow._compiler.explain.steps import StepReport, Wiring
-from fusedflow._compiler.fusion.kernels import Kernel
+from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import Buffer
 from fusedflow._compiler.fusion.program import Program, PythonLoop
 from fusedflow._compiler.parts import compile_partition
@@ -20,13 +20,11 @@ from fusedflow._ir.structural import BARRIER
 
 
 def _bytes_touched(kernel: Kernel, buffers: Sequence[Buffer]) -> int:
-    touched: Counter[Buffer] = Counter()
+    touched = Counter({buffer: buffer.value.spec.size for buffer in buffers if isinstance(kernel, LoopKernel)})
     for nest in kernel.nests:
         for buffer, address, is_indirect in nest.accesses:
             steps = zip(nest.extents, address.strides, strict=True)
-            touched[buffer] += (
-                buffer.value.spec.size if kernel.loop else math.prod(n for n, s in steps if s or is_indirect)
-            )
+            touched[buffer] += math.prod(n for n, s in steps if s or is_indirect)
     return sum(min(touched[buffer], buffer.value.spec.size) * buffer.value.spec.dtype.itemsize for buffer in buffers)
 
 

@@ -20,20 +20,6 @@ _LARGEST_UNROLLED = 1000
 _MOST_STREAMS = 12
 
 
-@dataclass(frozen=True, eq=False)
-class SerialLoop:
-    """A `while` loop inside a kernel. It runs its parts in order, for as long as `flag` holds true."""
-
-    flag: Buffer
-    parts: tuple[Nest | SerialLoop, ...]
-    #: The estimated work of one iteration, in points times `Nest.cost`.
-    work: int
-
-    @property
-    def nests(self) -> list[Nest]:
-        return [nest for part in self.parts for nest in (part.nests if isinstance(part, SerialLoop) else [part])]
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Kernel:
     """Runs `before` once, then `body` on every tile of `rows` in any order, then `after` once.
@@ -56,28 +42,19 @@ class Kernel:
     tile_scratch: frozenset[Buffer] = frozenset()
 
     @property
-    def loop(self) -> SerialLoop | None:
-        """The serial loop, if this is a `LoopKernel`."""
-        return None
-
-    @property
     def nests(self) -> list[Nest]:
         return [*self.before, *self.body, *self.after]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LoopKernel(Kernel):
-    """A kernel that runs a whole `while` loop on one thread. It has no tiles, and its outputs are the carries."""
+    """A kernel that runs a whole loop node. It has no nests, and its outputs are the carries."""
 
-    serial_loop: SerialLoop
-
-    @property
-    def loop(self) -> SerialLoop:
-        return self.serial_loop
-
-    @property
-    def nests(self) -> list[Nest]:
-        return self.serial_loop.nests
+    #: Its inputs are the loop's invariants, and the constant arrays in its body.
+    invariants: tuple[Buffer, ...]
+    constants: tuple[Buffer, ...]
+    #: An estimate of its work, or 0 if the number of trips is not known.
+    work: int
 
 
 def make_kernel(group: Group, escaping: Container[Buffer]) -> Kernel:
@@ -86,7 +63,7 @@ def make_kernel(group: Group, escaping: Container[Buffer]) -> Kernel:
     phases = [_merge_loops(_unroll(nests)) for nests in (group.before, body, group.after)]
 
     read: set[Buffer] = set()
-    after, body, before = (without_dead_stores(nests, read, escaping) for nests in reversed(phases))
+    after, body, before = (_without_dead_stores(nests, read, escaping) for nests in reversed(phases))
     nests = [*before, *body, *after]
     written = dict.fromkeys(sink.target.buffer for nest in nests for sink in nest.sinks)
     lasting = {access.buffer for nest in (*before, *after) for access in nest.accesses}
@@ -105,7 +82,7 @@ def make_kernel(group: Group, escaping: Container[Buffer]) -> Kernel:
     )
 
 
-def without_dead_stores(nests: Sequence[Nest], read: set[Buffer], escaping: Container[Buffer]) -> list[Nest]:
+def _without_dead_stores(nests: Sequence[Nest], read: set[Buffer], escaping: Container[Buffer]) -> list[Nest]:
     """Drops the stores that are neither read later nor escaping, and adds what the remaining nests read to `read`."""
     kept = []
     for nest in reversed(nests):
@@ -113,16 +90,6 @@ def without_dead_stores(nests: Sequence[Nest], read: set[Buffer], escaping: Cont
             kept.append(_coalesce_inner(replace(nest, sinks=sinks)))
             read.update(access.buffer for access in kept[-1].reads)
     return kept[::-1]
-
-
-def fuse_loop_body(nests: Sequence[Nest]) -> list[Nest]:
-    """Unrolls and fuses the nests of a loop's body. Tiny nests are fully unrolled, so carries can stay in registers."""
-
-    def is_tiny(nest: Nest) -> bool:
-        is_short = max(nest.extents, default=0) <= SHORT and nest.points * nest.cost <= _LARGEST_UNROLLED
-        return is_short and not nest.is_ordered
-
-    return _merge_loops(_unrolled(nest, 0) if is_tiny(nest) else _unroll([nest])[0] for nest in nests)
 
 
 def _without_rows(nests: Sequence[Nest], dropped: Container[int]) -> list[Nest]:

@@ -44,7 +44,7 @@ def format_program(graph: DataflowGraph, program: Program) -> str:
 def _kernel(kernel: Kernel, numbers: _Numbers) -> Iterator[str]:
     yield f"{_buffers(kernel.outputs, numbers)} = kernel({_buffers(kernel.inputs, numbers)}), rows {kernel.rows}"
     phases = {"before": kernel.before, "each tile": kernel.body, "after": kernel.after}
-    for phase, nests in [("each iteration", kernel.nests)] if kernel.loop else phases.items():
+    for phase, nests in phases.items():
         yield from (f"{phase}: {_nest(nest, numbers)}" for nest in nests)
 
 

@@ -62,10 +62,7 @@ def fold_constants(graph: DataflowGraph) -> DataflowGraph:
 
 def _simplified(node: Node) -> list[Value] | None:
     cheaper: Value | list[Value] | None = node.op.simplify(node) if node.op.simplify else None
-    # Replacing the node with one of its operands would lose its control inputs.
-    if cheaper is None or (node.control and cheaper in node.inputs):
-        return None
-    return cheaper if isinstance(cheaper, list) else [cheaper]
+    return cheaper if cheaper is None or isinstance(cheaper, list) else [cheaper]
 
 
 def simplify(graph: DataflowGraph) -> DataflowGraph:

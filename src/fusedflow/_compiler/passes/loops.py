@@ -54,6 +54,12 @@ def _is_free(value: Value) -> bool:
     return isinstance(op.kind, View) or op is IOTA or (op is CONSTANT and value.spec.size == 1)
 
 
+def _views_behind(value: Value) -> list[Node]:
+    return list(postorder([value.node], lambda node: [node.inputs[0].node] if isinstance(node.op.kind, View) else []))[
+        :0:-1
+    ]
+
+
 def _optimized_loop(loop: Node, body: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> list[Value]:
     body = remove_identities(body)
     changing = [
@@ -66,14 +72,12 @@ def _optimized_loop(loop: Node, body: DataflowGraph, optimize: Callable[[Dataflo
     def inside(value: Value, is_table: bool = False) -> Value:
         """Returns the body's counterpart of a value from outside the loop.
 
-        Views and scalar constants are copied in, where they cost nothing and can be simplified. The table of a gather
-        stays outside, since it may need a copy in another layout.
+        Views and scalar constants are copied in, where they cost nothing and can be simplified. A reshaped table of a
+        gather stays outside, since it may need a copy in another layout.
         """
-        chain = []
-        if not is_table or uniform_constant(value) is not None:
-            while isinstance(value.node.op.kind, View):
-                chain.append(value.node)
-                value = value.node.inputs[0]
+        is_table = is_table and any(view.op.name == "reshape" for view in _views_behind(value))
+        chain = _views_behind(value) if not is_table or uniform_constant(value) is not None else []
+        value = chain[-1].inputs[0] if chain else value
         if _is_free(value) and (not is_table or uniform_constant(value) is not None):
             inner = Value(replace(value.node, control=()))
         else:
@@ -98,7 +102,7 @@ def _optimized_loop(loop: Node, body: DataflowGraph, optimize: Callable[[Dataflo
         body = replaced(replace(body, inputs=tuple(carries)), hoisted)
     given = [value for value, node in invariants.items() if node in body.inputs]
     operands = [*(loop.inputs[place] for place in changing), *given]
-    attrs = {name: loop.attrs.get(name) for name in ("repeats", "steps")}
+    attrs = {name: loop.attrs.get(name) for name in ("repeats", "steps", "is_counted")}
     new = loop.derive(loop.op, *operands, body=give_outputs_own_memory(body), **attrs).node
     results = dict(enumerate(loop.inputs[: len(loop.specs)])) | dict(zip(changing, new.results, strict=True))
     # The first carry is always kept, so whatever had a control edge from the old loop gets one from the new loop.

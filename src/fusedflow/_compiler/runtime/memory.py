@@ -81,3 +81,12 @@ def allocator(spec: Spec, strides: Shape) -> Callable[[], Array]:
 
 def scratch(size: int) -> Array:
     return np.empty(size, np.uint8) if size < _SMALLEST else allocator(Spec((size,), np.dtype(np.uint8)), (1,))()
+
+
+def backup(array: Array) -> Array:
+    """A copy of an array, in recycled memory."""
+    if array.nbytes < _SMALLEST:
+        return array.copy("K")
+    copy = scratch(array.nbytes).view(array.dtype).reshape(array.shape, order="F" if array.flags.fnc else "C")
+    np.copyto(copy, array)
+    return copy

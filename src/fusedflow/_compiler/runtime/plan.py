@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fusedflow._compiler.backends.cpu import abi
-from fusedflow._compiler.backends.cpu.loader import kernel_address, launcher
+from fusedflow._compiler.backends.cpu.loader import kernel_address, launcher, launcher_address
 from fusedflow._compiler.backends.cpu.schedule import CpuSchedule, schedule_kernel
-from fusedflow._compiler.fusion.kernels import Kernel
+from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import Buffer, NumpyStep
 from fusedflow._compiler.fusion.program import Program, ProgramStep, PythonLoop
 from fusedflow._compiler.runtime import memory, threads
@@ -43,8 +43,8 @@ def _run_on_numpy(node: Node, *operands: Array) -> list[Array]:
 
     # Kernels assume C order, and callers assume that a result aliases nothing.
     for place, result in enumerate(results):
-        is_parallel = any(np.may_share_memory(result, other) for other in (*operands, *results[:place]))
-        if is_parallel or not (result.flags.c_contiguous and result.flags.writeable):
+        is_aliased = any(np.may_share_memory(result, other) for other in (*operands, *results[:place]))
+        if is_aliased or not (result.flags.c_contiguous and result.flags.writeable):
             results[place] = result.copy()
     return results
 
@@ -103,10 +103,13 @@ class _PlanWriter:
         block[abi.CHUNKS_PER_CHECK] = tiling.chunks_per_check
 
         workers, size, scratch = "0", frame.shared_bytes + frame.thread_bytes, self.bind(block)
-        if tiling.is_parallel:
+        if isinstance(kernel, LoopKernel):
+            block[abi.CHUNKS], block[abi.FORK], block[abi.POLL] = 0, launcher_address("fork"), launcher_address("poll")
+        if tiling.is_parallel or schedule.forks:
             # Alternate directions, so that a kernel starts on the data that the previous one left in cache.
             block[abi.BACKWARDS], self._goes_backwards = self._goes_backwards, not self._goes_backwards
-            self.lines.append(f"workers = ensure_workers(min(threads, {tiling.chunks}) - 1)")
+            most = "threads" if schedule.forks else f"min(threads, {tiling.chunks})"
+            self.lines.append(f"workers = ensure_workers({most} - 1)")
             workers, scratch = "workers", f"scratch({size} + workers * {frame.thread_bytes})" if size else scratch
         elif size > _MOST_ON_STACK:
             scratch = f"scratch({size})"
@@ -125,7 +128,7 @@ def _serial_work(step: ProgramStep, schedules: Mapping[ProgramStep, CpuSchedule]
     if isinstance(step, Kernel):
         tiling = schedules[step].tiling
         work = 0 if tiling.is_parallel else tiling.work
-        work += step.loop.work * (step.nodes[0].attrs["steps"] or 0) if step.loop else 0
+        work += step.work if isinstance(step, LoopKernel) and not schedules[step].forks else 0
     else:
         work = 0 if is_view(step.node) else _NUMPY_COST * sum(b.value.spec.size for b in (*step.inputs, *step.outputs))
     return work if work >= _LEAST_OVERLAPPED else 0

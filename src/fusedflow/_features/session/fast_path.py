@@ -51,7 +51,7 @@ def make_fast_path(flat_args: Sequence[Any], executable: Executable, build: Buil
             inputs.append(name)
         else:
             checks.append(f"{name} {'==' if type(value) is str else 'is'} {bind(value)}")
-    if executable.has_variables:
+    if not executable.is_direct:
         run = f"{bind(executable.run)}([{', '.join(inputs)}])"
     else:
         run = f"{bind(executable.plan)}(options.threads, {', '.join(inputs)})"

@@ -56,7 +56,7 @@ class OpCall:
 
         args, kwargs = map_leaves(substitute, (self.args, self.kwargs))
         result = self.function(*args, **kwargs)
-        if any(tensor._cell.version for tensor in given):
+        if any(tensor._cell.is_written for tensor in given):
             refuse_write()
         return result
 

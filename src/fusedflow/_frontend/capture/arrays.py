@@ -5,26 +5,28 @@ import functools
 import operator
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fusedflow._base.locations import located
 from fusedflow._base.structure import as_container, leaves_of, map_leaves, next_depth
 from fusedflow._frontend.capture.containers import shallow_copy
 from fusedflow._frontend.capture.core import Callback, Capture, Held, Mode, Recipe, handles, handles_instances, opened
-from fusedflow._frontend.capture.numbers import as_computed, is_scalar, promoted
+from fusedflow._frontend.capture.iterators import Counted, over_shape
+from fusedflow._frontend.capture.numbers import as_computed, is_computed, is_scalar, promoted
 from fusedflow._frontend.capture.objects import can_instantiate, is_mutable_class, lookup
 from fusedflow._frontend.capture.shadows import gives_scalar
 from fusedflow._frontend.capture.sources import base_of
 from fusedflow._frontend.capture.values import (
     MISSING,
+    Choice,
+    Complex,
     Computed,
     Flat,
     Number,
-    UnprofitableError,
+    Range,
     describe,
     is_constant,
     is_tensor,
@@ -37,6 +39,7 @@ from fusedflow._frontend.numpy.common import converted, with_check
 from fusedflow._frontend.numpy.creation import CREATORS
 from fusedflow._frontend.numpy.table import entry
 from fusedflow._frontend.ops.elementwise import CAST
+from fusedflow._frontend.tracing.bounds import declare, is_within
 from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.tensor import (
     Tensor,
@@ -44,6 +47,7 @@ from fusedflow._frontend.tracing.tensor import (
     as_tensor,
     contents_of,
     exact_snapshot,
+    identity_copy,
     traced_value,
     wrap,
 )
@@ -51,9 +55,6 @@ from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Node
 from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import is_supported
-
-# More items than this cannot be taken one by one without a long unrolled loop.
-_MOST_ITEMS = 500
 
 # NumPy's pure functions that do not hand arrays over, beside the creators.
 _PURE = """dtype finfo iinfo issubdtype isdtype promote_types broadcast_shapes indices hanning hamming blackman bartlett
@@ -93,6 +94,12 @@ def open_value(capture: Capture, _: Any, value: Any, depth: int = 0) -> Any:
         return promoted(capture, value, [])
     if kind is Flat:
         return value.array.flatten()
+    if kind is Range:
+        return capture.plain(value)
+    if kind is Complex:
+        unsupported("it gives NumPy a complex number that a kernel has computed")
+    if kind is Choice:
+        unsupported("it gives NumPy a value, within a container, whose kind depends on a branch")
     if kind is slice:
         return slice(*open_value(capture, None, (value.start, value.stop, value.step)))
     if base_of(kind) not in (None, set, frozenset) or hasattr(kind, "__dataclass_fields__"):
@@ -276,11 +283,33 @@ def _strong(operand: Any) -> Any:
     return as_tensor(operand) if isinstance(operand, np.generic) and not is_tensor(operand) else operand
 
 
+_FILLERS = (np.zeros, np.empty, np.ones, np.full, np.arange)
+
+
+def of_computed_shape(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Makes a ragged array if a size is computed, and otherwise gives None."""
+    sizes = args if function is np.arange else args[0] if type(args[0]) is tuple else args[:1]
+    if not capture.may_branch or not any(map(is_computed, sizes)):
+        return None
+    return capture.call(ragged_creator, function, *args, **kwargs)
+
+
+def ragged_creator(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Names a creator's call with a computed size. `ragged_functions` has its handler."""
+    raise NotImplementedError
+
+
 def _register_creator(name: str, creator: Callable[..., Any]) -> None:
     ours = entry(name, creator)
 
     @handles(getattr(np, name))
     def create(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (
+            function in _FILLERS
+            and args
+            and (ragged := of_computed_shape(capture, function, *args, **kwargs)) is not None
+        ):
+            return ragged
         is_convertible = (
             args
             and not is_tensor(args[0])
@@ -321,8 +350,8 @@ def _kind_test(capture: Capture, function: Any, value: Any) -> Any:
 
 
 @handles(np.ndindex)
-def _ndindex(capture: Capture, function: Any, *shape: Any) -> Iterator[Any]:
-    yield from natively(function, *capture.plain(shape))
+def _ndindex(capture: Capture, _: Any, *shape: Any) -> Iterator[Any]:
+    return over_shape(capture, *(tuple(capture.iterate(x)) if type(x) is list else x for x in shape))
 
 
 @handles(*(type(maker).__getitem__ for maker in (np.r_, np.mgrid, np.s_)))
@@ -364,17 +393,22 @@ def _ufunc_method(method: Method, ufunc: np.ufunc, /, *args: Any, **kwargs: Any)
 def _index(capture: Capture, array: Tensor, index: Any) -> Any:
     """An index in which the numbers that change are scalars of the trace."""
     parts = [
-        capture.plain(x) if isinstance(x, enum.IntEnum) else x for x in (index if type(index) is tuple else [index])
+        capture.plain(x) if isinstance(x, enum.IntEnum) else capture.settled(x)
+        for x in (index if type(index) is tuple else [index])
     ]
-    is_basic = all(type(part) is slice or type(part) in (int, Number) for part in parts) and len(parts) <= array.ndim
+    is_basic = (
+        all(type(part) in (slice, int, Number) or (type(part) is Computed and bool not in part.types) for part in parts)
+        and len(parts) <= array.ndim
+    )
     for axis, part in enumerate(parts):
         if type(part) is Number and type(part.value) is int and is_basic:
             # Checked in the prologue, the index cannot fail in the kernel, so writes need not wait for it.
             size = array._spec.shape[axis]
             if -size <= part.value < size:
-                capture.prologue.guard(f"{-size} <= {part.symbol} < {size}")
-                parts[axis] = capture.inputs.number(part, INT64)
-                capture.safe_indices.add(traced_value(parts[axis]))
+                low = -size if part.value < 0 else 0
+                capture.prologue.guard(f"{low} <= {part.symbol} < {size}")
+                parts[axis] = identity_copy(capture.inputs.number(part, INT64))
+                declare(parts[axis], low, size)
     return tuple(parts) if type(index) is tuple else parts[0]
 
 
@@ -386,20 +420,28 @@ def get_item(capture: Capture, array: Any, index: Any) -> Any:
     return call_numpy(capture, operator.getitem, operator.getitem, (array, _index(capture, array, index)), {})
 
 
+def _index_key(index: Any) -> Hashable | None:
+    """A key that is equal only for indices that select the same elements."""
+    if type(index) is tuple:
+        return None if None in (keys := tuple(map(_index_key, index))) else keys
+    tensor = index.tensor if type(index) is Computed else index
+    return traced_value(tensor) if type(tensor) is Traced and tensor._is_scalar else value_key(index)
+
+
 def _is_view_at(capture: Capture, view: Any, array: Any, index: Any) -> bool:
-    if id(view) not in capture.recipes or (key := value_key(index)) is None or view._cell is not array._cell:
+    if id(view) not in capture.recipes or (key := _index_key(index)) is None or view._cell is not array._cell:
         return False
     recipe = capture.recipes[id(view)][1]
     return (
         recipe.is_view
         and recipe.function is operator.getitem
         and recipe.args[0] is array
-        and value_key(recipe.args[1]) == key
+        and _index_key(recipe.args[1]) == key
     )
 
 
 def set_item(capture: Capture, array: Any, index: Any, value: Any) -> None:
-    if type(array) is Traced and _is_view_at(capture, value, array, index) and array._cell.version:
+    if type(array) is Traced and _is_view_at(capture, value, array, index) and array._cell.is_written:
         return  # `x[1:] += y` ends by assigning the view to itself.
     if type(array) is Flat:
         flat = capture.call(Method("flatten"), array.array)
@@ -410,7 +452,7 @@ def set_item(capture: Capture, array: Any, index: Any, value: Any) -> None:
         or (type(value) is Number and type(value.value) is not complex)
         or (is_tensor(value) and value._is_scalar and value.dtype.kind != "c")
     ):
-        value = _storable(as_computed(capture, value).tensor, array.dtype)
+        value = storable(as_computed(capture, value).tensor, array.dtype)
     call_numpy(capture, operator.setitem, operator.setitem, (array, _index(capture, array, index), value), {})
 
 
@@ -418,27 +460,22 @@ def _storable_items(capture: Capture, items: Any, dtype: Any) -> Any:
     if type(items) in (list, tuple):
         return [_storable_items(capture, item, dtype) for item in capture.heap.contents(items)]
     is_computed = is_scalar(items) and (type(items) is Computed or type(items) is Traced)
-    return _storable(as_computed(capture, items).tensor, dtype) if is_computed else items
+    return storable(as_computed(capture, items).tensor, dtype) if is_computed else items
 
 
-def _storable(scalar: Any, dtype: Any) -> Any:
+def storable(scalar: Any, dtype: Any) -> Any:
     """Unlike an array, a scalar is refused by an array of integers that cannot hold it."""
     if dtype.kind not in "iu" or np.can_cast(scalar.dtype, dtype):
         return scalar
     limits = np.iinfo(dtype)
+    if scalar.dtype.kind in "iu" and is_within(scalar, int(limits.min), int(limits.max)):
+        return scalar
     return with_check(
         scalar, (scalar > limits.min - 1) & (scalar < limits.max + 1), OverflowError, f"the number does not fit {dtype}"
     )
 
 
-def iterate_array(capture: Capture, array: Any) -> Iterator[Any]:
-    if type(array) is Flat:
-        array.items = array.items or _items_at(capture, array.array, array.array.size, np.ndindex(array.array.shape))
-        return array.items
-    return _items_at(capture, array, len(array), range(len(array)))
-
-
-def _items_at(capture: Capture, array: Tensor, count: int, places: Iterable[Any]) -> Iterator[Any]:
-    if count > _MOST_ITEMS and not capture.needs_one_graph:
-        raise UnprofitableError(located("the loop is too long to unroll"))
-    return (get_item(capture, array, place) for place in places)
+def iterate_flat(capture: Capture, flat: Flat) -> Iterator[Any]:
+    array, item = flat.array, lambda *at: capture.call(operator.getitem, flat.array, at)
+    flat.items = flat.items or Counted(capture, array.shape, item, is_costly=True)
+    return flat.items

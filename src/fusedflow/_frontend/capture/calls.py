@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow._frontend.capture import idioms
 from fusedflow._frontend.capture.arrays import (
     is_numpy_function,
     numpy_function,
@@ -44,13 +45,15 @@ def package_of(function: types.FunctionType) -> str:
 
 def is_followed(function: types.FunctionType) -> bool:
     package = package_of(function)
+    if function.__globals__ is vars(idioms):
+        return True
     # A module of the user's may have the name of a standard one.
     return package not in _OPAQUE or (package in sys.stdlib_module_names and not is_standard(function.__code__))
 
 
 def is_users(function: types.FunctionType) -> bool:
     """Whether a function belongs to the program, or to a package that may be array code like it."""
-    return is_followed(function) and not is_standard(function.__code__)
+    return is_followed(function) and package_of(function) != "fusedflow" and not is_standard(function.__code__)
 
 
 @handles_instances(types.FunctionType)

@@ -91,14 +91,14 @@ def _append(capture: Capture, method: Any, owner: Any, item: Any) -> None:
     capture.heap.change(method, owner, item)
 
 
-@handles(list.extend, deque.extend, list.__iadd__, deque.__iadd__)
+@handles(deque.extend, deque.__iadd__)
 def _extend(capture: Capture, method: Any, owner: Any, items: Any) -> Any:
     for item in list(capture.iterate(items)) if items is owner else capture.iterate(items):
         _append(capture, method.__objclass__.append, owner, item)
     return None if method.__name__ == "extend" else owner
 
 
-@handles(list.__init__, deque.__init__)
+@handles(deque.__init__)
 def _fill(capture: Capture, method: Any, owner: Any, iterable: Any = (), *args: Any, **kwargs: Any) -> None:
     items = list(capture.iterate(iterable))
     capture.heap.change(method, owner, items, *capture.plain((*args, *kwargs.values())))
@@ -110,7 +110,8 @@ def _item(capture: Capture, method: Any, owner: Any, index: Any) -> Any:
         place = index if type(index) is Number else capture.plain(index)
         if (item := capture.heap.item(owner, place)) is not MISSING:
             return item
-    return natively(method, _contents(capture, method, owner), capture.plain(index))
+    found = natively(method, _contents(capture, method, owner), capture.plain(index))
+    return capture.make(found) if type(index) is slice and type(found) is list else found
 
 
 @handles(*_methods("__setitem__ insert", list, deque))
@@ -128,14 +129,14 @@ def _rearrange(capture: Capture, method: Any, owner: Any, *args: Any) -> Any:
 
 @handles(*_methods("copy __mul__ __rmul__", list, tuple))
 def _repeat(capture: Capture, method: Any, owner: Any, *count: Any) -> Any:
-    return natively(method, _contents(capture, method, owner), *capture.plain(count))
+    return capture.make(natively(method, _contents(capture, method, owner), *capture.plain(count)))
 
 
 @handles(list.__add__, tuple.__add__)
 def _join(capture: Capture, method: Any, a: Any, b: Any) -> Any:
     if not issubclass(type(b), method.__objclass__):
         return NotImplemented
-    return method(_contents(capture, method, a), _contents(capture, method, b))
+    return capture.make(method(_contents(capture, method, a), _contents(capture, method, b)))
 
 
 @handles(*_methods("index count remove", list, tuple, deque))
@@ -322,6 +323,8 @@ __sub__ __xor__ __ior__ __eq__ __ne__ __le__ __lt__ __ge__ __gt__"""
 def _set_method(capture: Capture, method: Any, owner: Any, *args: Any) -> Any:
     if capture.heap.is_external(owner):
         return capture.unknown(method, owner, *args)
+    if method.__name__ in ("__init__", "update", "clear", "__ior__") and not capture.heap.is_young(owner):
+        unsupported("it changes a set in a native loop or branch")
     if method.__name__.startswith("__") and method is not set.__init__ and not isinstance(args[0], set | frozenset):
         return NotImplemented
 

@@ -6,11 +6,12 @@ handler is unknown, and stays Python.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import re
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -22,11 +23,15 @@ from fusedflow._base.structure import map_leaves, next_depth
 from fusedflow._frontend.capture.heap import Heap, JournalEntry
 from fusedflow._frontend.capture.inputs import Input, Inputs, Window
 from fusedflow._frontend.capture.prologue import Prologue
-from fusedflow._frontend.capture.sources import History, base_of, is_in_traced_body
+from fusedflow._frontend.capture.sources import Hints, History, base_of, is_in_traced_body
 from fusedflow._frontend.capture.values import (
+    Choice,
+    Complex,
     Computed,
     Flat,
     Number,
+    Range,
+    StandIn,
     UnknownValueError,
     describe,
     is_constant,
@@ -35,11 +40,12 @@ from fusedflow._frontend.capture.values import (
     unsupported,
 )
 from fusedflow._frontend.numpy.fallback import on_numpy
+from fusedflow._frontend.tracing.cells import Cell
 from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, check_no_derivative, known_values
 from fusedflow._frontend.tracing.trace import Trace, current_trace, set_current_trace
 from fusedflow._frontend.tracing.weak import WeakFloat
-from fusedflow._ir.graph import Value
+from fusedflow._ir.graph import Node
 from fusedflow._ir.op import Overwrite, Reduction
 from fusedflow._ir.spec import Array
 
@@ -54,6 +60,8 @@ _NODES_PER_NEST = 20
 
 _BY_IDENTITY: dict[int, tuple[Any, Handler]] = {}
 _BY_TYPE: dict[type, Handler] = {}
+
+_INTERCEPTORS: dict[type, Handler] = {}
 
 ACTIVE: ContextVar[Capture | None] = ContextVar("fusedflow_capture", default=None)
 
@@ -76,6 +84,26 @@ def handles_instances(*kinds: type) -> Callable[[H], H]:
         return handler
 
     return register
+
+
+def intercepts(*kinds: type) -> Callable[[H], H]:
+    """Registers a handler that is tried first when an argument is of one of these types. It may give `NotImplemented`."""
+
+    def register(handler: H) -> H:
+        _INTERCEPTORS.update(dict.fromkeys(kinds, handler))
+        return handler
+
+    return register
+
+
+def merged_store(new: Any, old: Any) -> Any:
+    """Names the value that a store under a predicate leaves. `merging` has its handler."""
+    raise NotImplementedError
+
+
+def convert_lists() -> None:
+    """Names the step that precedes a loop or a branch for the lists that it may change. `lists` has its handler."""
+    raise NotImplementedError
 
 
 class Mode(enum.Enum):
@@ -102,6 +130,10 @@ class Policy:
     #: Whether the code keeps being captured again, so that it may not depend on a number that changes.
     is_churning: bool = False
     windows: Mapping[int, Window] = field(default_factory=dict)
+    #: Whether loops and branches may become native. If not, loops unroll, and a branch on data ends the capture.
+    has_control_flow: bool = False
+    #: Whether a loop node is expected to be faster than Python's own loop.
+    is_worthwhile: Callable[[Node], bool] = lambda _: True
 
 
 class Recipe(NamedTuple):
@@ -115,6 +147,14 @@ class Recipe(NamedTuple):
     is_view: bool
 
 
+@dataclass
+class _IteratorUse:
+    iterator: Any
+    #: Where it was made, or None once its state may depend on the data.
+    scope: tuple[object, ...] | None
+    count: int = 0
+
+
 class Held:
     """Hides a value from code that walks nested containers."""
 
@@ -123,11 +163,11 @@ class Held:
 
 
 class Capture:
-    def __init__(self, prologue: Prologue, trace: Trace, history: History, policy: Policy) -> None:
-        self.prologue, self.trace, self.policy = prologue, trace, policy
+    def __init__(self, prologue: Prologue, trace: Trace, history: History, policy: Policy, hints: Hints) -> None:
+        self.prologue, self.trace, self.policy, self.hints = prologue, trace, policy, hints
         self.inputs = Inputs(prologue, trace, policy.windows, not policy.has_inputs)
         self.heap = Heap(prologue, self.inputs, history, may_split=policy.mode is Mode.SPLIT)
-        self.heap.on_array = self._adopted
+        self.heap.on_array, self.heap.merge = self._adopted, functools.partial(self.call, merged_store)
         #: By identity: the callables and objects that the user's code made, and those that our own functions gave it.
         self.made: dict[int, Any] = {}
         self.natives: dict[int, Any] = {}
@@ -139,13 +179,25 @@ class Capture:
         self.entered: list[Any] = []
         #: The frames of generators that wait within a `try` or a `with`.
         self.suspended: set[object] = set()
-        #: Indices that the prologue has checked.
-        self.safe_indices: set[Value] = set()
+        #: By identity: the frame of each generator, and each iterator with its scope and its number of users.
+        self.generators: dict[int, Any] = {}
+        self._iterators: dict[int, _IteratorUse] = {}
+        #: The kinds that each native loop's numbers had when it was last traced.
+        self.loop_kinds: dict[Hashable, dict[Any, Any]] = {}
+        #: The number of each array whose identity matters, and the number that a copy has when the region runs.
+        self.serials: dict[Cell, int] = {}
+        self.identities: dict[Cell, Tensor] = {}
+        #: The origin of the arrays that may be one and the same, and were made in a loop.
+        self.shared_origin = Cell(np.empty(0), None)
+        #: Whether it has followed both sides of a branch, and whether it has rolled a loop that could be unrolled.
+        self.has_branched = self.could_unroll = False
+        #: How many branches have been decided by a guard.
+        self.decisions = 0
         #: The kinds of dtype of the inputs that could have been revealed.
         self.setting_kinds: set[str] = set()
         self.instructions = self.recursive_calls = self._counted = self._nests = 0
-        #: The code of each frame that is running.
-        self.running: list[types.CodeType] = []
+        #: The frames that are running, from the outermost in.
+        self.frames: list[Any] = []
         #: Whether it takes derivatives or maps, which Python would do far more slowly.
         self.uses_transforms = False
         self.is_reusable = True
@@ -169,7 +221,7 @@ class Capture:
 
     @property
     def has_written(self) -> bool:
-        return bool(self.heap.journal) or any(input.tensor._cell.version for input in self.inputs.all)
+        return bool(self.heap.journal) or any(input.tensor._cell.is_written for input in self.inputs.all)
 
     @property
     def needs_one_graph(self) -> bool:
@@ -178,15 +230,80 @@ class Capture:
     @property
     def size(self) -> int:
         """A measure of how long compiling would take, in nodes. A node that needs loops of its own counts for many."""
-        for node in self.trace.nodes[self._counted :]:
+        for node in self.trace.all_nodes[self._counted :]:
             self._nests += isinstance(node.op.kind, Overwrite | Reduction) or (
                 node.op.kind is None and bool(node.inputs) and not node.op.marker
             )
-        self._counted = len(self.trace.nodes)
+        self._counted = len(self.trace.all_nodes)
         return self._counted + _NODES_PER_NEST * self._nests + len(self.prologue.lines) // 4
+
+    @contextlib.contextmanager
+    def tentatively(self) -> Iterator[Callable[[], None]]:
+        """Leaves what is traced within it out of `size`, unless the function that it yields is called."""
+        _, before, kept = self.size, (self._counted, self._nests), list[None]()
+        yield lambda: kept.append(None)
+        if not kept:
+            self._counted, self._nests = before
+            del self.trace.all_nodes[self._counted :]
+
+    @property
+    def may_branch(self) -> bool:
+        """Whether a loop or a branch on data may be captured here. A tape cannot follow either."""
+        return self.policy.has_control_flow and not active_tapes()
+
+    @property
+    def can_rerun(self) -> bool:
+        """Whether the plain code is run after a failed check, which then need not raise the right error itself."""
+        return self.policy.mode is not Mode.WHOLE
+
+    @property
+    def position(self) -> Hashable:
+        """The instruction that each frame is at."""
+        return tuple([frame.position for frame in self.frames])
+
+    def before_branching(self) -> None:
+        if self.hints.lists:
+            self.call(convert_lists)
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.uses_transforms |= bool(active_tapes())
+        result = NotImplemented
+        for kind in dict.fromkeys(map(type, (function, *args))):
+            if result is NotImplemented and kind in _INTERCEPTORS:
+                result = _INTERCEPTORS[kind](self, function, *args, **kwargs)
+        if result is NotImplemented:
+            result = self._dispatch(function, args, kwargs)
+        if hasattr(type(result), "__next__") and id(result) not in self._iterators:
+            self._iterators[id(result)] = _IteratorUse(result, self.heap.scope())
+        return result
+
+    def is_interpreted(self, function: Any) -> bool:
+        """Whether a call only hands its arguments on, to code that is followed."""
+        return type(function) in (types.FunctionType, types.MethodType) and (
+            id(function) not in _BY_IDENTITY or function in (merged_store, follow, opened)
+        )
+
+    def use_iterator(self, iterator: Any) -> None:
+        """Notes that something will take items from an iterator. How many it has left must not depend on the data."""
+        use = self._iterators.setdefault(id(iterator), _IteratorUse(iterator, self.heap.scope()))
+        if use.scope != self.heap.scope():
+            unsupported("it takes items from an iterator in a native loop or branch, or after one")
+        use.count += 1
+
+    def forget_use(self, iterator: Any) -> None:
+        self._iterators[id(iterator)].count -= 1
+
+    def uses_of(self, iterator: Any) -> int:
+        return self._iterators[id(iterator)].count
+
+    def advance_conditionally(self) -> None:
+        """Notes that an unrolled loop goes on after a `break` on data, so that its iterator has gone too far."""
+        for use in self._iterators.values():
+            if use.count > 1:
+                unsupported("the data decides how many items are taken from an iterator that is used elsewhere")
+            use.scope = None
+
+    def _dispatch(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if found := _BY_IDENTITY.get(id(function)):
             if type(function) is types.FunctionType:
                 self.guard_identity(function)
@@ -209,7 +326,15 @@ class Capture:
 
     def make(self, value: Any) -> Any:
         self.made[id(value)] = value
+        self.heap.note_birth(value, self.position if type(value) is list else None)
+        if type(value).__dictoffset__ and not isinstance(value, type):
+            self.heap.note_birth(object.__getattribute__(value, "__dict__"), None)
         return value
+
+    def settled(self, value: Any) -> Any:
+        """A `Number` as a constant, if the region already depends on its value. Anything else stays as it is."""
+        is_fixed = type(value) is Number and (value.origin[0] if value.origin else value).symbol in self.prologue.fixed
+        return value.value if is_fixed else value
 
     def type_of(self, value: Any) -> Any:
         """The type that the value has in the plain function."""
@@ -218,8 +343,12 @@ class Capture:
             return type(value.value)
         if kind is Computed:
             return value.types[0] if len(value.types) == 1 else unsupported("this value's type depends on the data")
-        if kind is Flat:
-            return np.flatiter
+        if kind is Complex:
+            return complex if self.type_of(value.real) is float else np.complex128
+        if kind is Choice:
+            unsupported("this value's type depends on the data")
+        if issubclass(kind, StandIn):
+            return {Flat: np.flatiter, Range: range}.get(kind, np.ndarray)
         if kind is Callback:
             return self.type_of(value.__wrapped__)
         if kind is WeakFloat:
@@ -231,7 +360,8 @@ class Capture:
         return kind
 
     def pin(self, number: Number) -> Any:
-        if self.policy.is_churning and type(number.value) is not bool:
+        self.decisions += type(number.value) is bool
+        if self.policy.is_churning and type(number.value) is not bool and number.labels & self.heap.history.changing:
             unsupported(f"it depends on the value of {', '.join(sorted(number.labels))}, which keeps changing")
         return self.heap.pin(number)
 
@@ -250,8 +380,12 @@ class Capture:
         if is_tensor(value) and id(value) not in self.tensor_typed:
             values = _known(value)
             return float(values) if kind is WeakFloat else values[()] if value._is_scalar else values.copy()
-        if kind is slice:
-            return slice(*self.plain((value.start, value.stop, value.step)))
+        if kind is slice or kind is Range:
+            return (slice if kind is slice else range)(*self.plain((value.start, value.stop, value.step)))
+        if kind is Complex:
+            return self.type_of(value)(complex(*self.plain((value.real, value.imag))))
+        if kind is Choice:
+            return self.plain(value.options[int(_known(value.which))])
         if kind is dict:
             return {self.plain(k): self.plain(v, next_depth(depth)) for k, v in self.heap.contents(value).items()}
         if kind in (tuple, list) or (kind in (set, frozenset) and not self.heap.is_external(value)):
@@ -268,7 +402,7 @@ class Capture:
             subject = f"calls {describe(function)}"
         if not self.policy.runs_unknown_calls:
             unsupported(f"it {subject}, which is not compiled")
-        if is_in_traced_body():
+        if is_in_traced_body() or self.heap.scope():
             unsupported(f"it {subject}, which is not compiled, in a body that is traced")
         self.is_reusable = False
 

@@ -10,13 +10,29 @@ from fusedflow._base.structure import next_depth
 from fusedflow._frontend.capture.arrays import is_tensor_typed
 from fusedflow._frontend.capture.containers import items_of
 from fusedflow._frontend.capture.core import Callback, Capture, Mode
+from fusedflow._frontend.capture.kinds import ALIASED, identity_of_cell
 from fusedflow._frontend.capture.objects import can_instantiate, native_base
+from fusedflow._frontend.capture.predicates import always_check
+from fusedflow._frontend.capture.ragged import Ragged, real_view
 from fusedflow._frontend.capture.shadows import laid_out, shadow_of
 from fusedflow._frontend.capture.slots import slots_of
 from fusedflow._frontend.capture.sources import base_of
-from fusedflow._frontend.capture.values import MISSING, Computed, Number, describe, is_constant, is_tensor, unsupported
+from fusedflow._frontend.capture.values import (
+    MISSING,
+    Choice,
+    Complex,
+    Computed,
+    Items,
+    Number,
+    Range,
+    StandIn,
+    describe,
+    is_constant,
+    is_tensor,
+    unsupported,
+)
 from fusedflow._frontend.tracing.cells import Contiguity
-from fusedflow._frontend.tracing.tensor import Tensor, Traced, traced_value, wrap
+from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, traced_value, wrap
 from fusedflow._frontend.tracing.variable import Stateful, Variable
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Value
@@ -60,6 +76,14 @@ class Epilogue:
             return self._array(value, as_tensors)
         if id(value) in self._symbols:
             return self._symbols[id(value)]
+        if isinstance(value, StandIn) and kind is not Computed or id(value) in capture.heap.rows:
+            return self._define(
+                value,
+                self._stand_in(
+                    capture.heap.rows.get(id(value), value),
+                    lambda item: self.build(item, as_tensors, next_depth(depth)),
+                ),
+            )
         if kind is Computed or kind is WeakFloat:
             return self._define(value, self._number(value if kind is Computed else Computed(value._read(), (float,))))
         if (
@@ -79,7 +103,7 @@ class Epilogue:
 
     def _name(self, value: Any) -> str:
         self._count += 1
-        self._capture.make(value)  # So that its identity is not used again.
+        self._capture.made[id(value)] = value  # So that its identity is not used again.
         return self._symbols.setdefault(id(value), f"e{self._count}")
 
     def _define(self, value: Any, expression: str) -> str:
@@ -97,6 +121,28 @@ class Epilogue:
             else f"{self._constant(number.types)}[{self._output(number.which)}]"
         )
         return f"{kind}({self._output(number.tensor)}[()])"
+
+    def _stand_in(self, value: Any, build: Any) -> str:
+        if isinstance(value, Items):
+            return f"{self._constant(value.unpacker())}({', '.join(map(self._output, value.arrays()))})"
+        if type(value) is Choice and not any(option is MISSING for option in value.options):
+            return f"({', '.join(map(build, value.options))})[{self._output(value.which)}]"
+        if type(value) is Complex:
+            return f"{self._constant(self._capture.type_of(value))}(complex({build(value.real)}, {build(value.imag)}))"
+        if type(value) is Range:
+            return f"range({build(value.start)}, {build(value.stop)}, {build(value.step)})"
+        if type(value) is not Ragged:
+            unsupported(f"{describe(value)} may outlive it")
+        base = value.materialize()
+        if value.is_view and not any(base._cell is input.tensor._cell for input in self._capture.inputs.all):
+            unsupported("a slice of changing length outlives it, and is a view of an array that it has made")
+        starts, lengths = (
+            [build(as_tensor(x)) if is_tensor(x) else str(x) for x in xs]
+            for xs in ([i.start for i in value.indices], value.lengths)
+        )
+        steps = self._constant([index[1:] for index in value.indices])
+        view = f"{self._constant(real_view)}({build(base)}, [{', '.join(starts)}], {steps}, [{', '.join(lengths)}])"
+        return view if value.is_view else f"{view}.copy()"
 
     def _object(self, value: Any, build: Any) -> str:
         cls: Any = type(value)
@@ -146,7 +192,7 @@ class Epilogue:
                 return
             made.add(symbol)
             if as_tensor != is_tensor_typed(self._capture, array) or not self._must_be_view(array, sharers):
-                lines.append(f"{symbol} = {self._fresh(array, as_tensor)}")
+                lines.append(f"{symbol} = {self._originals(array, sharers)}{self._fresh(array, as_tensor)}")
                 return
             function, args, kwargs, place, _ = self._capture.recipes[id(array)][1]
             arguments, sources = self._lines, self._mentioned = list[str](), list[tuple[Tensor, str, bool]]()
@@ -158,6 +204,24 @@ class Epilogue:
         for entry in list(self._arrays.values()):
             make(*entry)
         return [*lines, *objects]
+
+    def _originals(self, array: Tensor, sharers: Counter[Any]) -> str:
+        """For a copy that stands for one of several arrays: the start of an expression that gives an input if it is that.
+
+        If it turns out to share memory with anything else that the caller sees, a check fails, and Python takes over.
+        """
+        capture, cell, text = self._capture, array._cell, ""
+        if not cell.origins or not capture.can_rerun:
+            return text
+        inputs = {input.tensor._cell: input for input in capture.inputs.all}
+        identity: Any = identity_of_cell(capture, cell)
+        for other in dict.fromkeys([*inputs, *sharers]):
+            if other is not cell and other.family() & cell.family():
+                is_same = identity == identity_of_cell(capture, other)
+                is_object = other in inputs and array._link is None and sharers[cell] == 1
+                always_check((identity != ALIASED) & (is_object | ~is_same), RuntimeError, "two results share memory")
+                text += f"{inputs[other].symbol} if {self._output(is_same)} else " if is_object else ""
+        return text
 
     def _must_be_view(self, array: Tensor, sharers: Counter[Any]) -> bool:
         """Whether anyone could tell the view from a copy."""

@@ -8,22 +8,37 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
-import operator
 import os
+import sys
 import types
-from collections.abc import Callable, Generator, MutableMapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Hashable, MutableMapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from fusedflow._base.contexts import setting
 from fusedflow._base.locations import INTERPRETED, Location, interprets_user_code, located
+from fusedflow._frontend.capture import idioms
 from fusedflow._frontend.capture.core import Capture, Mode
+from fusedflow._frontend.capture.flow import Handler, Instruction, Loop, flow_of
 from fusedflow._frontend.capture.heap import CONTENTS, ITEMS, SLOTS
-from fusedflow._frontend.capture.values import MISSING, RaisedError, UnprofitableError, unsupported
+from fusedflow._frontend.capture.iterators import Counted
+from fusedflow._frontend.capture.loops import NativeLoop, Trip
+from fusedflow._frontend.capture.merging import bound
+from fusedflow._frontend.capture.paths import Path, merge
+from fusedflow._frontend.capture.predicates import always_check, condition_of, fail_here, split, under
+from fusedflow._frontend.capture.rolling import FEW_TRIPS, SMALL_LOOP, Unrolling, review, unroll_instead, wants_rolling
+from fusedflow._frontend.capture.values import (
+    MISSING,
+    Computed,
+    RaisedError,
+    RetryError,
+    UnprofitableError,
+    unsupported,
+)
+from fusedflow._frontend.tracing.bounds import open_trace
+from fusedflow._frontend.tracing.predicates import Predicate, simplest_union
 from fusedflow.errors import FusedFlowError, TraceError
 
-# A loop is unrolled if it is short or does little. Beyond these sizes compiling it would take seconds.
-_FEW_TRIPS, _SMALL_LOOP, _LARGE_LOOP = 16, 1000, 2000
 _MOST_RECURSIVE_CALLS = 300
 # Interpreting this many instructions, or evaluating this many known elements, takes a fraction of a second.
 _MOST_INSTRUCTIONS, _MOST_EVALUATED = 100_000, 100_000_000
@@ -34,54 +49,14 @@ _STANDARD_FOLDER = os.path.dirname(dis.__file__) + os.sep
 NULL: Any = object()
 
 
-class Handler(NamedTuple):
-    """An entry of the exception table."""
-
-    target: int
-    depth: int
-    pushes_offset: bool
-
-
-class Instruction(NamedTuple):
-    name: str
-    #: The raw argument, and what it stands for. A jump's is the index of its target.
-    arg: int
-    value: Any
-    text: str
-    line: int
-    handler: Handler | None
-
-
 Operation = Callable[["Frame", Instruction], object]
 OPERATIONS: dict[str, Operation] = {}
-
-
-@functools.lru_cache(maxsize=2048)
-def _decode(code: types.CodeType, _file: str) -> list[Instruction]:
-    bytecode: Any = dis.Bytecode(code)
-    raw, decoded, line = list(bytecode), [], code.co_firstlineno
-    index = {instruction.offset: place for place, instruction in enumerate(raw)}
-    for old in raw:
-        entry = next((e for e in bytecode.exception_entries if e.start <= old.offset < e.end), None)
-        handler = entry and Handler(index[entry.target], entry.depth, entry.lasti)
-        value = index[old.argval] if old.opcode in dis.hasjrel else old.argval
-        value = code.co_consts[old.arg] if old.opname == "KW_NAMES" else value
-        line = old.positions.lineno or line
-        decoded.append(Instruction(old.opname, old.arg or 0, value, old.argrepr, line, handler))
-    return decoded
 
 
 def is_standard(code: types.CodeType) -> bool:
     """Whether the code is part of Python's standard library."""
     file = code.co_filename
     return file.startswith(("<frozen ", _STANDARD_FOLDER)) and "-packages" not in file
-
-
-@dataclass
-class _Loop:
-    iterator: Any
-    size_at_start: int
-    trips: int = 0
 
 
 class Frame:
@@ -91,6 +66,7 @@ class Frame:
         function: the stand-in of the function whose globals it uses.
         variables: its locals. A name that a nested function shares holds a cell.
         first_parameter: the variable that `super()` takes, if it is not the code's first.
+        live_at_end: the variables that are needed after the code has returned.
     """
 
     def __init__(
@@ -100,23 +76,40 @@ class Frame:
         function: Any,
         variables: MutableMapping[str, Any],
         first_parameter: str = "",
+        live_at_end: frozenset[str] = frozenset(),
     ) -> None:
         self.capture, self.code, self.function, self.variables = capture, code, function, variables
         self.stack: list[Any] = []
         self.keywords: tuple[str, ...] = ()
         #: The exception that an `except` block is handling.
         self.exception: BaseException | None = None
-        self.is_running = self.has_returned = False
-        self._instructions = _decode(code, code.co_filename)
-        self._next = 0
+        self.has_started = self.has_returned = False
+        #: For a generator expression: the call that takes its items, and the function that is called with each one.
+        self.consumed_at: Hashable = None
+        self.consumer: Any = None
+        self._flow = flow_of(code, code.co_filename)
+        self._instructions, self._live_at_end = self._flow.instructions, live_at_end
         self._first_parameter = first_parameter or next(iter(code.co_varnames), "")
-        self._loops: dict[int, _Loop] = {}
+        #: The current path's next instruction, and its position if it has just jumped back. See `Path`.
+        self._next, self._back_edge = 0, 0.0
+        self._is_on_path, self._has_yielded = True, False
+        #: The other paths, and the predicates of those that have been checked not to be taken.
+        self._waiting: list[Path] = []
+        self._dropped: list[Predicate | None] = []
+        self._unrolling: dict[int, Unrolling] = {}
+        self._native_loops = 0
         # A line in the standard library, or in code that it has generated, would not help the user.
-        is_hidden = is_standard(code) or code.co_qualname.startswith("__create_fn__")
+        is_hidden = (
+            is_standard(code) or code.co_qualname.startswith("__create_fn__") or code.co_filename == idioms.__file__
+        )
         self._shown = INTERPRETED.get() if is_hidden else None
 
     def location(self) -> Location:
         return Location(self.code.co_filename, self._instructions[self._next - 1].line)
+
+    @property
+    def position(self) -> Hashable:
+        return id(self._flow), self._next
 
     @functools.cached_property
     def globals(self) -> Any:
@@ -127,19 +120,19 @@ class Frame:
         if self.code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
             unsupported("it is a coroutine")
         capture = self.capture
-        capture.recursive_calls += any(code is self.code for code in capture.running)
-        is_long = capture.recursive_calls > _FEW_TRIPS and (
-            capture.size > _SMALL_LOOP or capture.recursive_calls > _MOST_RECURSIVE_CALLS
+        is_recursive = any(frame.code is self.code for frame in capture.frames)
+        if is_recursive and capture.heap.scope() and not self._shown:
+            unsupported("it calls itself in a native loop or branch")
+        capture.recursive_calls += is_recursive
+        is_long = capture.recursive_calls > FEW_TRIPS and (
+            capture.size > SMALL_LOOP or capture.recursive_calls > _MOST_RECURSIVE_CALLS
         )
         if (is_long or self._is_over_budget()) and not capture.needs_one_graph:
             raise UnprofitableError(located("it makes too many calls to follow"))
-        if self.code.co_flags & inspect.CO_GENERATOR:
-            return self._generate()
-        capture.running.append(self.code)
-        try:
+        if not self.code.co_flags & inspect.CO_GENERATOR:
             return self._run()
-        finally:
-            capture.running.pop()
+        capture.generators[id(generator := capture.make(self._generate()))] = self
+        return generator
 
     def _is_over_budget(self) -> bool:
         capture = self.capture
@@ -159,31 +152,55 @@ class Frame:
     @interprets_user_code
     def _run(self) -> Any:
         """Runs until the code returns or yields."""
-        self.is_running = True
-        with setting(INTERPRETED, self._shown or self.location):
-            while self.is_running:
-                instruction = self._instructions[self._next]
-                self._next += 1
-                self.capture.instructions += 1
-                try:
-                    if instruction.name not in OPERATIONS:
-                        unsupported(f"it uses Python's instruction {instruction.name}, which is not compiled")
-                    OPERATIONS[instruction.name](self, instruction)
-                except RaisedError as raised:
-                    if instruction.handler is None:
-                        raised.frames.append((self.code, instruction.line))
-                        raise
-                    self._unwind(instruction.handler, raised.error)
-                except FusedFlowError as error:
-                    # Where Python cannot take over, an error that stands for one of NumPy's goes to the user's handler.
-                    if (
-                        isinstance(error, TraceError)
-                        or not instruction.handler
-                        or self.capture.policy.mode is Mode.SPLIT
-                    ):
-                        raise
-                    self._unwind(instruction.handler, error)
-        return self.pop()
+        self.has_started, self._has_yielded, variables = True, False, self.variables
+        self.capture.frames.append(self)
+        try:
+            with setting(INTERPRETED, self._shown or self.location), under(open_trace().predicate):
+                self._advance(self._flow.end)
+                if self._has_yielded:
+                    return self.pop()
+                self.has_returned = True
+                last = self._merged(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
+                if last.variables is not variables:
+                    variables.update(last.variables)
+                return last.stack[-1]
+        finally:
+            self.capture.frames.pop()
+
+    def _advance(self, limit: float) -> None:
+        """Runs until the code yields, or until every path waits at `limit` or beyond."""
+        while not self._has_yielded:
+            is_behind = self._is_on_path and not self._waiting and not self._back_edge and self._next < limit
+            if not is_behind and not self._switch(limit):
+                return
+            if self._back_edge:
+                self._go_round()
+            elif (loop := self._flow.loops.get(self._next)) and self._enter(loop):
+                continue
+            self._step()
+
+    def _step(self) -> None:
+        instruction = self._instructions[self._next]
+        self._next += 1
+        self.capture.instructions += 1
+        try:
+            if instruction.name not in OPERATIONS:
+                unsupported(f"it uses Python's instruction {instruction.name}, which is not compiled")
+            OPERATIONS[instruction.name](self, instruction)
+        except RaisedError as raised:
+            if self._waiting or self._native_loops:
+                self._drop(raised)
+            elif instruction.handler is None:
+                raised.frames.append((self.code, instruction.line))
+                raise
+            else:
+                self._unwind(instruction.handler, raised.error)
+        except FusedFlowError as error:
+            # Where Python cannot take over, an error that stands for one of NumPy's goes to the user's handler.
+            is_for_user = not isinstance(error, TraceError) and self.capture.policy.mode is not Mode.SPLIT
+            if not is_for_user or not instruction.handler or self._waiting or self._native_loops:
+                raise
+            self._unwind(instruction.handler, error)
 
     def _unwind(self, handler: Handler, error: BaseException) -> None:
         del self.stack[handler.depth :]
@@ -204,36 +221,196 @@ class Frame:
         del self.stack[len(self.stack) - count :]
         return values
 
-    def jump(self, target: int) -> None:
-        if target < self._next and not self.capture.needs_one_graph:
-            self._check_loop_is_short(target)
-        self._next = target
+    # Paths
 
-    def _check_loop_is_short(self, head: int) -> None:
-        capture = self.capture
-        iterator = (
-            self.stack[-1] if self._instructions[head].name in ("FOR_ITER", "EXTENDED_ARG") and self.stack else None
-        )
-        loop = self._loops.get(head)
-        if loop is None or loop.iterator is not iterator:
-            self._loops[head] = _Loop(iterator, capture.size)
-            return
-        loop.trips += 1
-        trips = 1 + loop.trips + operator.length_hint(iterator)
-        size = (capture.size - loop.size_at_start) * trips // loop.trips
-        if size > (_SMALL_LOOP if trips > _FEW_TRIPS else _LARGE_LOOP) or self._is_over_budget():
-            self._next = head + 1  # So that the reason names the loop's first line.
+    def jump(self, target: int) -> None:
+        loop = self._flow.loops.get(target) if target < self._next and target in self._unrolling else None
+        if target < self._next and not loop and (self._waiting or self._is_over_budget()):  # It is in a handler.
             raise UnprofitableError(located("the loop is too long to unroll"))
+        self._next, self._back_edge = target, loop.back_edge if loop else 0.0
+
+    def branch(self, value: Any, truth: bool, target: int, keeps_value: bool = False) -> None:
+        """Jumps if the value has that truth. If the data decides, the path is split."""
+        capture, condition = self.capture, condition_of(self.capture, value)
+        if not isinstance(condition, bool) and capture.can_rerun and not self._catches():
+            for outcome, place in ((truth, target), (not truth, self._next)):
+                if not isinstance(condition, bool) and place < self._flow.end and self._flow.always_raises(place):
+                    always_check(~condition if outcome else condition, RuntimeError, "the function raises an exception")
+                    condition = not outcome
+        if not isinstance(condition, bool):
+            yes, no = split(capture, condition)
+            self._waiting.append(self._path().copy(predicate=no if truth else yes))
+            open_trace().predicate, condition = yes if truth else no, truth
+        if condition == truth:
+            self.push(*[value] * keeps_value)
+            self.jump(target)
+
+    def leave(self, value: Any) -> None:
+        self.stack, self._next = [value], self._flow.end
+
+    def give(self, value: Any) -> None:
+        """Yields a value, or hands it to the consumer."""
+        if self.consumer is None:
+            if self._waiting:
+                self.ask_for_consumer()
+                unsupported("it yields in a branch on data")
+            self.push(value)
+            self._has_yielded = True
+            return
+        stop, stack, resumed = self.capture.call(self.consumer, value), self.stack, self._next
+        self.stack = [None]
+        self.branch(stop, True, self._flow.end)
+        for path in self._waiting[-1:] if self._next != resumed else ():
+            path.stack = [*stack, None] if path.next == resumed else path.stack
+        self.stack = [*stack, None] if self._next == resumed else self.stack
+
+    def ask_for_consumer(self) -> None:
+        if self.consumed_at:
+            self.capture.hints.drained.add(self.consumed_at)
+            raise RetryError
+
+    def _catches(self) -> bool:
+        """Whether the current instruction is within a `try`."""
+        handler = self._instructions[self._next - 1].handler
+        names = [each.name for each in self._instructions[handler.target :][:2]] if handler else []
+        return names[:1] == ["PUSH_EXC_INFO"] and names[1] != "WITH_EXCEPT_START"
+
+    def _drop(self, raised: RaisedError) -> None:
+        """Ends a path that raises an exception, with a check that it is not taken."""
+        if self._catches() or (self._instructions[self._next - 1].handler and not self.capture.can_rerun):
+            unsupported("it catches an exception in a native loop or branch")
+        fail_here(self.capture, raised)
+        self._dropped.append(open_trace().predicate)
+        self._is_on_path = False
+
+    def _path(self) -> Path:
+        return Path(self._next, self._back_edge or self._next, self.variables, self.stack, open_trace().predicate)
+
+    def _resume(self, path: Path) -> None:
+        self._next, self.variables, self.stack, self._is_on_path = path.next, path.variables, path.stack, True
+        self._back_edge = 0.0 if path.position == path.next else path.position
+        open_trace().predicate = path.predicate
+
+    def _live(self, path: Path) -> frozenset[str]:
+        return self._flow.liveness(self._live_at_end)[path.next]
+
+    def _merged(self, paths: Sequence[Path]) -> Path:
+        path = merge(self.capture, paths, self._live(paths[0])) if len(paths) > 1 else paths[0]
+        for dropped in self._dropped[::-1]:
+            if len(both := simplest_union([path.predicate, dropped])) == 1:
+                path.predicate = both[0]
+                self._dropped.remove(dropped)
+        return path
+
+    def _switch(self, limit: float) -> bool:
+        """Goes on with the paths that are furthest behind. Gives false if none is before `limit`."""
+        self._waiting += [self._path()] if self._is_on_path else []
+        self._is_on_path = False
+        position = min((path.position for path in self._waiting), default=limit)
+        if position >= limit:
+            return False
+        here = [path for path in self._waiting if path.position == position]
+        self._waiting = [path for path in self._waiting if path.position != position]
+        self._resume(self._merged(here))
+        return True
+
+    # Loops
+
+    def _enter(self, loop: Loop) -> bool:
+        """Gives whether a loop has been captured whole. If not, it is to be unrolled."""
+        capture, iterator = self.capture, None if loop.iteration is None else self.stack[-1]
+        self._next += 1  # So that a reason names the loop's first line.
+        key, can_suspend = capture.position, loop.yields and self.consumer is None
+        can_roll = iterator is None or (type(iterator) is Counted and iterator.is_fresh)
+        if wants_rolling(capture, key, loop, iterator):
+            if not can_suspend:
+                self._unrolling[loop.head] = Unrolling(capture, key, loop, iterator, None, can_roll)
+                self._roll(loop, key, iterator)
+                return True
+            self.ask_for_consumer()
+        self._next -= 1
+        can_roll &= not can_suspend or bool(self.consumed_at)
+        self._unrolling[loop.head] = Unrolling(capture, key, loop, iterator, open_trace().predicate, can_roll)
+        return False
+
+    def _go_round(self) -> None:
+        self._back_edge = 0.0
+        self._next += 1
+        self._unrolling[self._next - 1].check(self._is_over_budget())
+        self._next -= 1
+
+    def _roll(self, loop: Loop, key: Hashable, iterator: Counted | None) -> None:
+        capture, counts = self.capture, iterator.counts if iterator else ()
+
+        def nest(path: Path, outer: tuple[Any, ...]) -> Trip:
+            """Runs one of the loops that the iterator stands for, within those that `outer` has the indices of."""
+
+            def trip(inner: Path, index: Any) -> Trip:
+                indices = (*outer, index)
+                found = (
+                    nest(inner, indices) if len(indices) < len(counts) else self._trip(loop, inner, iterator, indices)
+                )
+                self._next = loop.head + 1
+                return found
+
+            count = counts[len(outer)] if counts else None
+            check = functools.partial(review, capture, key, counts) if not outer else lambda _: None
+            return NativeLoop(capture, trip, count, loop.assigned, self._live, (key, len(outer)), check).run(path)
+
+        try:
+            done, exits = nest(replace(self._path(), next=loop.head, position=loop.back_edge), ())
+        except RetryError:
+            raise
+        except TraceError as error:
+            if Computed in map(type, counts):
+                raise
+            self._next = loop.head + 1
+            unroll_instead(capture, key, error)
+        self._waiting += exits
+        self._is_on_path = False
+        if iterator and loop.iteration is not None:
+            iterator.spend()
+            iterator.check_intact()
+            if done:
+                self._resume(done)
+                self._next = loop.iteration + 1
+                self.exhaust(self._instructions[loop.iteration].value)
+
+    def _trip(self, loop: Loop, path: Path, iterator: Counted | None, indices: tuple[Any, ...]) -> Trip:
+        outer, self._waiting, self._dropped = (self._waiting, self._dropped), [], []
+        self._native_loops += 1
+        self._resume(replace(path, position=loop.head))
+        if iterator and loop.iteration is not None:
+            self._next = loop.iteration + 1
+            self.push(iterator.item(*indices))
+        else:
+            self._step()
+        self._advance(loop.back_edge)
+        positions = dict.fromkeys(each.position for each in self._waiting)
+        ends = {at: self._merged([each for each in self._waiting if each.position == at]) for at in positions}
+        self._waiting, self._dropped = outer
+        self._native_loops -= 1
+        return Trip(ends.pop(loop.back_edge, None), list(ends.values()))
+
+    def exhaust(self, target: int) -> None:
+        """Leaves a `for` loop whose iterator has run out."""
+        if sys.version_info < (3, 12):
+            self.pop()
+        else:  # END_FOR takes a last item, and the iterator is dropped there or just after.
+            self.push(None)
+        self.jump(target)
+
+    # Variables
 
     def load(self, name: str) -> Any:
         if (value := self.variables.get(name, MISSING)) is MISSING:
             raise RaisedError(UnboundLocalError(f"the local variable {name!r} has no value"))
-        return value
+        return bound(self.capture, value, name)
 
     def load_cell(self, name: str) -> Any:
         if (value := self.capture.heap.get(SLOTS, self.load(name), CONTENTS, name)) is MISSING:
             unsupported(f"the variable {name!r} has no value")
-        return value
+        return bound(self.capture, value, name)
 
     def load_global(self, name: str) -> Any:
         heap = self.capture.heap

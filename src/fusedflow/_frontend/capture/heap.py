@@ -4,7 +4,8 @@ import math
 import threading
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from fusedflow._frontend.capture.inputs import Inputs
 from fusedflow._frontend.capture.prologue import Prologue
 from fusedflow._frontend.capture.sources import History, Sources, base_of, is_in_traced_body
 from fusedflow._frontend.capture.values import MISSING, Number, is_constant, natively, unsupported
+from fusedflow._frontend.tracing.trace import current_trace
 
 # A longer container is data rather than structure. Guarding each item would cost more than compiling saves.
 _LONGEST = 1024
@@ -45,6 +47,37 @@ MEMBERS = Accessors(
     lambda owner, key, default: key in owner or default, lambda owner, key, _: set.add(owner, key), set.discard
 )
 CONTENTS = vars(types.CellType)["cell_contents"]
+
+
+@dataclass(frozen=True)
+class Place:
+    """A key of one object."""
+
+    access: Accessors
+    owner: Any = field(compare=False)
+    key: Any
+    identity: int
+
+    @property
+    def address(self) -> tuple[Accessors, Any, Any]:
+        return self.access, self.owner, self.key
+
+
+class _Overlay(NamedTuple):
+    """The stores that the body of a native loop makes to older objects, and the most trips that the loop can have."""
+
+    stores: dict[Place, Any]
+    most_trips: int
+
+
+class Birth(NamedTuple):
+    """Where a local object was made."""
+
+    value: Any
+    scope: tuple[object, ...]
+    #: The overlays that were open.
+    loops: tuple[_Overlay, ...]
+    site: Hashable
 
 
 @dataclass(eq=False)
@@ -97,12 +130,23 @@ class Heap(Sources):
         self.journal: list[JournalEntry] = []
         #: Whether it changes something that it has read, which another thread must not do at the same time.
         self.reads_and_writes = False
+        #: By identity: where the local objects that may be changed were made, and the rows of lists that have those.
+        self.births: dict[int, Birth] = {}
+        self.rows: dict[int, Any] = {}
+        #: `merge(new, old)` gives the value that a store under a predicate leaves.
+        self.merge: Callable[[Any, Any], Any]
+        #: Whether a native loop has failed because it adds a key, which only its first trip does.
+        self.wants_first_store = False
+        self._overlays: list[_Overlay] = []
         self._may_split = may_split
         self._tables: dict[tuple[int, Accessors], tuple[Any, _Table]] = {}
         self._sequences: dict[int, tuple[Any, _Sequence]] = {}
 
     def get(self, access: Accessors, owner: Any, key: Any, label: str | None = None) -> Any:
         """The value under a key, or `MISSING`."""
+        for overlay in reversed(self._overlays):
+            if (place := Place(access, owner, key, id(owner))) in overlay.stores:
+                return overlay.stores[place]
         if not self.is_external(owner):
             return access.get(owner, key, MISSING)
         table = self._table(access, owner)
@@ -135,6 +179,11 @@ class Heap(Sources):
 
     def set(self, access: Accessors, owner: Any, key: Any, value: Any) -> None:
         """Stores a value, or deletes the key if the value is `MISSING`."""
+        if not self.is_young(owner):
+            value = self._conditional(value, self.get(access, owner, key), may_be_unset=key is CONTENTS)
+            if self.loops_since(owner):
+                self._overlays[-1].stores[Place(access, owner, key, id(owner))] = value
+                return
         function, arguments = (access.delete, (key,)) if value is MISSING else (access.set, (key, value))
         if not self.is_external(owner):
             function(owner, *arguments)
@@ -158,6 +207,71 @@ class Heap(Sources):
             stores[0].arguments = stores[0].arguments[0], value
         stores.append(change)
 
+    def _conditional(self, new: Any, old: Any, may_be_unset: bool) -> Any:
+        """What a store leaves in an object that is older than the current loop or branch."""
+        trace = current_trace()
+        assert trace is not None
+        if not may_be_unset and (old is MISSING or new is MISSING):
+            self.wants_first_store = True
+            unsupported("it adds or removes an attribute or a key in a native loop or branch")
+        if is_in_traced_body() or trace.lane is not None:
+            unsupported("a body that is traced changes an object in a native loop or branch")
+        return self.merge(new, old) if trace.predicate else new
+
+    # Native loops and branches
+
+    def scope(self) -> tuple[object, ...]:
+        """The native loops and the predicates round the current point. It is empty for code that runs just once."""
+        found: list[object] = []
+        trace = current_trace()
+        while trace:
+            found += filter(None, (trace.predicate, trace.borrowed is not None and trace))
+            trace = trace.parent
+        return tuple(found)
+
+    def note_birth(self, value: Any, site: Hashable) -> None:
+        self.births.setdefault(id(value), Birth(value, self.scope(), tuple(self._overlays), site))
+
+    def is_young(self, owner: Any) -> bool:
+        """Whether every change to an object here is made exactly once after it was made."""
+        return (self.births[id(owner)].scope if id(owner) in self.births else ()) == self.scope()
+
+    def loops_since(self, owner: Any) -> list[int]:
+        """The most trips of each native loop that has been entered since an object was made."""
+        older = self.births[id(owner)].loops if id(owner) in self.births else ()
+        return [overlay.most_trips for overlay in self._overlays if not any(overlay is other for other in older)]
+
+    def site_of(self, owner: Any) -> Hashable:
+        """What a list is known by in another capture. It is None for one that was not seen to be made."""
+        return self.label(owner) if self.is_external(owner) else getattr(self.births.get(id(owner)), "site", None)
+
+    @contextmanager
+    def overlay(self, most_trips: int) -> Iterator[dict[Place, Any]]:
+        """Diverts the stores to older objects, while the body of a native loop is traced."""
+        self._overlays.append(_Overlay({}, most_trips))
+        try:
+            yield self._overlays[-1].stores
+        finally:
+            self._overlays.pop()
+
+    def before_overlay(self, place: Place) -> Any:
+        innermost = self._overlays.pop()
+        try:
+            return self.get(*place.address)
+        finally:
+            self._overlays.append(innermost)
+
+    def put_in_rows(self, owner: Any, rows: Any) -> None:
+        """From now on a list's items, or for an external list its new ones, are kept in `rows`."""
+        self.rows[id(owner)] = rows
+        if self.is_external(owner):
+            self._sequence(owner)
+            self.journal.append(JournalEntry(list.extend, owner, (rows,)))
+        else:
+            owner[:] = [rows]
+
+    # Sequences
+
     def _table(self, access: Accessors, owner: Any) -> _Table:
         return self._tables.setdefault((id(owner), access), (owner, _Table()))[1]
 
@@ -177,6 +291,8 @@ class Heap(Sources):
 
     def change(self, method: Any, owner: Any, *arguments: Any) -> Any:
         """Calls a method that changes a list or a deque. Only the index of an assignment may be a `Number`."""
+        if not self.is_young(owner) or id(owner) in self.rows:
+            unsupported(f"it calls {method.__qualname__} in a native loop or branch, or after one")
         if not self.is_external(owner):
             return self._apply(method, owner, arguments)
         sequence, name, result = self._sequence(owner), method.__name__, None
@@ -229,6 +345,8 @@ class Heap(Sources):
     def contents(self, owner: Any) -> Any:
         """A built-in container of stand-ins that holds what `owner` does. It is changed only through the heap."""
         base = base_of(type(owner))
+        if id(owner) in self.rows or any(place.owner is owner for each in self._overlays for place in each.stores):
+            unsupported("it uses all the items of a container that a native loop or branch changes")
         if not self.is_external(owner) or base is tuple:
             return owner
         if issubclass(base, dict):

@@ -17,7 +17,10 @@ from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, contents_of, e
 from fusedflow._frontend.tracing.trace import Trace, set_current_trace
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Value
+from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import Array, DType, Shape, Spec, element_strides, is_supported, supported_dtype
+
+_USUAL_INT = 2**31
 
 
 @dataclass(eq=False)
@@ -120,6 +123,8 @@ class Inputs:
 
     def number(self, number: Number, dtype: DType | None = None) -> Tensor:
         """A number as a scalar of `dtype`, or with no dtype as a weak float. Its value stays known."""
+        if number.origin and dtype == INT64 and abs(number.origin[0].value) < _USUAL_INT:
+            return self.number(number.origin[0], dtype) + number.origin[1]
         if (number.symbol, dtype) not in self._numbers:
             prologue, label = self._prologue, ", ".join(sorted(number.labels))
             operand = prologue.call(np.asarray, number.symbol, *([] if dtype is None else [prologue.constant(dtype)]))
@@ -127,6 +132,11 @@ class Inputs:
             added = self._add(label, number.symbol, operand, prologue[operand], Contiguity.DENSE, True, kind)
             if dtype is None:
                 self.reveal(added)
+            elif dtype == INT64 and -_USUAL_INT <= number.value < _USUAL_INT:
+                # Knowing that it is not huge, and perhaps not negative, saves checks.
+                low = -_USUAL_INT if number.value < 0 else 0
+                prologue.guard(f"{low} <= {number.symbol} < {_USUAL_INT}")
+                self._trace.intervals.declare(added.parameter, low, _USUAL_INT)
             self._numbers[number.symbol, dtype] = added.tensor
         return self._numbers[number.symbol, dtype]
 

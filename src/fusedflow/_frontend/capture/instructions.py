@@ -7,7 +7,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from fusedflow._frontend.capture.frame import NULL, OPERATIONS, Frame, Instruction, Operation
+from fusedflow._frontend.capture.flow import Instruction
+from fusedflow._frontend.capture.frame import NULL, OPERATIONS, Frame, Operation
 from fusedflow._frontend.capture.heap import CONTENTS, ITEMS, SLOTS
 from fusedflow._frontend.capture.objects import special_method
 from fusedflow._frontend.capture.values import MISSING, RaisedError, natively, unsupported
@@ -49,12 +50,11 @@ _applies("UNARY_NEGATIVE", operator.neg, 1)
 _applies("UNARY_POSITIVE", operator.pos, 1)
 _applies("UNARY_INVERT", operator.invert, 1)
 _applies("BINARY_SUBSCR", operator.getitem, 2)
-_applies("GET_ITER GET_YIELD_FROM_ITER", iter, 1)
 _applies("LIST_TO_TUPLE", tuple, 1)
 _applies("TO_BOOL", bool, 1)
 _applies("FORMAT_SIMPLE", format, 1)
 _applies("FORMAT_WITH_SPEC", format, 2)
-_does("UNARY_NOT")(lambda frame, _: frame.push(not frame.capture.truth(frame.pop())))
+_applies("UNARY_NOT", operator.not_, 1)
 
 
 @_does("SWAP")
@@ -99,7 +99,7 @@ def _load_and_clear(frame: Frame, i: Instruction) -> None:
 @_does("MAKE_CELL")
 def _make_cell(frame: Frame, i: Instruction) -> None:
     value = frame.variables.get(i.value, MISSING)
-    frame.variables[i.value] = types.CellType() if value is MISSING else types.CellType(value)
+    frame.variables[i.value] = frame.capture.make(types.CellType() if value is MISSING else types.CellType(value))
 
 
 @_does("IMPORT_NAME")
@@ -149,7 +149,9 @@ def _load_slice(frame: Frame, _: Instruction) -> None:
 
 _does("DELETE_ATTR")(lambda frame, i: frame.capture.call(delattr, frame.pop(), i.value))
 _does("DELETE_SUBSCR")(lambda frame, _: frame.capture.call(operator.delitem, *frame.take(2)))
-_does("IS_OP")(lambda frame, i: frame.push(frame.capture.call(operator.is_, *frame.take(2)) != bool(i.arg)))
+_does("IS_OP")(
+    lambda frame, i: frame.push(frame.capture.call(operator.is_not if i.arg else operator.is_, *frame.take(2)))
+)
 
 
 @_does("BINARY_OP COMPARE_OP")
@@ -161,7 +163,8 @@ def _binary(frame: Frame, i: Instruction) -> None:
 
 @_does("CONTAINS_OP")
 def _contains(frame: Frame, i: Instruction) -> None:
-    frame.push(frame.capture.truth(frame.capture.call(operator.contains, frame.pop(), frame.pop())) != bool(i.arg))
+    found = frame.capture.call(operator.contains, frame.pop(), frame.pop())
+    frame.push(frame.capture.call(operator.not_ if i.arg else operator.truth, found))
 
 
 @_does("CALL_INTRINSIC_1")
@@ -175,7 +178,7 @@ def _intrinsic(frame: Frame, i: Instruction) -> None:
 # Displays and unpacking.
 
 _does("BUILD_TUPLE")(lambda frame, i: frame.push(tuple(frame.take(i.arg))))
-_does("BUILD_LIST")(lambda frame, i: frame.push(frame.take(i.arg)))
+_does("BUILD_LIST")(lambda frame, i: frame.push(frame.capture.make(frame.take(i.arg))))
 _does("BUILD_SLICE")(lambda frame, i: frame.push(slice(*frame.take(i.arg))))
 _does("BUILD_SET")(lambda frame, i: frame.push(frame.capture.call(set, frame.take(i.arg))))
 _does("BUILD_STRING")(lambda frame, i: frame.push("".join(frame.take(i.arg))))
@@ -212,7 +215,7 @@ def _build_map(frame: Frame, i: Instruction) -> None:
         keys, values = items[::2], items[1::2]
     else:
         keys, values = frame.pop(), frame.take(i.arg)
-    frame.push(dict(zip(map(frame.capture.heap.key, keys), values, strict=True)))
+    frame.push(frame.capture.make(dict(zip(map(frame.capture.heap.key, keys), values, strict=True))))
 
 
 @_does("FORMAT_VALUE")
@@ -287,13 +290,9 @@ def _set_function_attribute(frame: Frame, i: Instruction) -> None:
     frame.push(old)
 
 
-@_does("RETURN_VALUE RETURN_CONST YIELD_VALUE")
-def _leave(frame: Frame, i: Instruction) -> None:
-    if i.name == "RETURN_CONST":
-        frame.push(i.value)
-    frame.is_running, frame.has_returned = False, i.name != "YIELD_VALUE"
-
-
+_does("RETURN_VALUE")(lambda frame, _: frame.leave(frame.pop()))
+_does("RETURN_CONST")(lambda frame, i: frame.leave(i.value))
+_does("YIELD_VALUE")(lambda frame, _: frame.give(frame.pop()))
 _does("RETURN_GENERATOR")(lambda frame, _: frame.push(None))
 
 # Branches and loops.
@@ -303,34 +302,32 @@ _does("JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT")(lambda frame, i: 
 
 @_does(" ".join(f"POP_JUMP{way}_IF_{test}" for way in ("", "_FORWARD", "_BACKWARD") for test in ("TRUE", "FALSE")))
 def _branch(frame: Frame, i: Instruction) -> None:
-    if frame.capture.truth(frame.pop()) == i.name.endswith("TRUE"):
-        frame.jump(i.value)
+    frame.branch(frame.pop(), i.name.endswith("TRUE"), i.value)
 
 
 @_does(" ".join(f"POP_JUMP{way}_IF_{test}" for way in ("", "_FORWARD", "_BACKWARD") for test in ("NONE", "NOT_NONE")))
 def _branch_on_none(frame: Frame, i: Instruction) -> None:
-    if (frame.pop() is None) == i.name.endswith("IF_NONE"):
-        frame.jump(i.value)
+    frame.branch(frame.capture.call(operator.is_, frame.pop(), None), i.name.endswith("IF_NONE"), i.value)
 
 
 @_does("JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP")
 def _short_circuit(frame: Frame, i: Instruction) -> None:
-    if frame.capture.truth(frame.stack[-1]) == ("TRUE" in i.name):
-        frame.jump(i.value)
-    else:
-        frame.pop()
+    frame.branch(frame.pop(), "TRUE" in i.name, i.value, keeps_value=True)
+
+
+@_does("GET_ITER GET_YIELD_FROM_ITER")
+def _iterate(frame: Frame, _: Instruction) -> None:
+    # A comprehension may ask again for the iterator that it has been given.
+    if not (frame.code.co_name == "<genexpr>" and frame.stack[-1] is frame.variables.get(".0")):
+        frame.push(frame.capture.call(iter, frame.pop()))
 
 
 @_does("FOR_ITER")
 def _next_item(frame: Frame, i: Instruction) -> None:
     if (item := next(frame.stack[-1], NULL)) is not NULL:
         frame.push(item)
-        return
-    if _VERSION == (3, 11):
-        frame.pop()
-    else:  # END_FOR takes a last item, and the iterator is dropped there or just after.
-        frame.push(None)
-    frame.jump(i.value)
+    else:
+        frame.exhaust(i.value)
 
 
 _does("END_FOR")(lambda frame, _: frame.take(2 if _VERSION == (3, 12) else 1))

@@ -15,33 +15,35 @@ import numpy as np
 
 from fusedflow._base.contexts import setting
 from fusedflow._frontend.capture.core import Capture, handles
+from fusedflow._frontend.capture.integers import checked, integer_operation
+from fusedflow._frontend.capture.sources import is_in_traced_body
 from fusedflow._frontend.capture.values import (
     MISSING,
     PYTHON_NUMBERS,
+    Choice,
     Computed,
     Number,
     RaisedError,
     is_constant,
-    is_python_number,
     is_tensor,
     natively,
     unsupported,
 )
 from fusedflow._frontend.numpy.common import converted, with_check
+from fusedflow._frontend.tracing.bounds import is_within, open_trace
 from fusedflow._frontend.tracing.tape import TAPES
-from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, contents_of, traced_value
-from fusedflow._frontend.tracing.trace import current_trace
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, contents_of, snapshot
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Value
 from fusedflow._ir.op import Op
 from fusedflow._ir.scalar.expr import BOOL, INT64
 from fusedflow._ir.spec import DType, Spec
-from fusedflow._ir.structural import uniform_constant
 
 FLOAT64 = np.dtype(np.float64)
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 _COMPARISONS = (operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge)
 _BITWISE = (operator.and_, operator.or_, operator.xor, operator.invert)
+_SHIFTS = (operator.lshift, operator.rshift)
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.pow, operator.neg, operator.pos, operator.abs)
 # In arithmetic these behave alike, but for rounding.
 _WIDE_TYPES = {bool, int, float, np.int64, np.float32, np.float64}
@@ -55,11 +57,17 @@ _UFUNCS = {
 _ROUNDINGS = {math.floor: np.floor, math.ceil: np.ceil, math.trunc: np.trunc, int: np.trunc, round: np.rint}
 _OVERFLOWING = (np.exp, np.exp2, np.expm1, np.sinh, np.cosh, np.power, np.hypot)
 _TOTAL = (np.cbrt, np.arctan, np.arctan2, np.tanh, np.arcsinh, np.fabs, np.copysign, np.degrees, np.radians)
+_OUTSIDE_DOMAIN: dict[np.ufunc, Callable[[Any], Any]] = {
+    np.sqrt: lambda x: x < 0,
+    **dict.fromkeys((np.log, np.log2, np.log10), lambda x: x <= 0),
+    **dict.fromkeys((np.sin, np.cos, np.tan), np.isinf),
+}
 _SLOPES = {math.erf: 2 / math.sqrt(math.pi), math.erfc: -2 / math.sqrt(math.pi)}
 
 
 def derive(capture: Capture, function: Callable[..., Any], *operands: Any) -> Any:
     """Applies a pure function to constants and `Number`s, in the prologue."""
+    operands = tuple(map(capture.settled, operands))
     numbers, prologue = [item for item in operands if type(item) is Number], capture.prologue
     try:
         value = natively(function, *(item.value if type(item) is Number else item for item in operands))
@@ -70,7 +78,15 @@ def derive(capture: Capture, function: Callable[..., Any], *operands: Any) -> An
     symbol = prologue.call(function, *(x.symbol if type(x) is Number else prologue.constant(x) for x in operands))
     if function in (operator.pow, min, max):  # The type of the result depends on the values.
         prologue.guard_type(symbol)
-    return Number(symbol, value, frozenset().union(*(number.labels for number in numbers)))
+    origin = None
+    if (
+        function in (operator.add, operator.sub)
+        and type(value) is type(operands[1]) is int
+        and abs(operands[1]) < 2**31
+    ):
+        base, offset = numbers[0].origin or (numbers[0], 0)
+        origin = (base, function(offset, operands[1])) if type(base.value) is int else None
+    return Number(symbol, value, frozenset().union(*(number.labels for number in numbers)), origin)
 
 
 def is_scalar(value: Any) -> bool:
@@ -85,9 +101,18 @@ def is_scalar(value: Any) -> bool:
     )
 
 
+def is_computed(value: Any) -> bool:
+    """Whether it is a scalar that depends on the data."""
+    tensor = value.tensor if type(value) is Computed else value
+    return is_tensor(tensor) and tensor._is_scalar and not _is_known(tensor)
+
+
 def as_computed(capture: Capture, value: Any) -> Computed:
     if type(value) is Computed:
         return value
+    value = capture.settled(value)
+    if type(real := value.value if type(value) is Number else value) is int and not -(2**63) <= real < 2**63:
+        unsupported(f"the number {capture.plain(value)} does not fit 64 bits")
     if type(value) is Number:
         kind = type(value.value)
         return Computed(as_tensor(capture.inputs.number(value, None if kind is float else np.dtype(kind))), (kind,))
@@ -98,20 +123,31 @@ def as_computed(capture: Capture, value: Any) -> Computed:
     return Computed(tensor, (kind,))
 
 
-def _result(tensor: Any, types: Sequence[type], which: Any = None) -> Any:
+def typed_scalar(tensor: Any, types: Sequence[type], which: Any = None) -> Any:
+    """The stand-in for a scalar that has one of these types. `which` is the index of that type."""
     if len(set(types)) > 1:
-        return Computed(tensor, tuple(types), which) if len(types) <= _MOST_TYPES else unsupported("too many types")
-    tensor = converted(tensor, np.dtype(types[0]))[()]
+        distinct = tuple(dict.fromkeys(types))
+        if len(distinct) > _MOST_TYPES:
+            unsupported("a number may have too many types")
+        return Computed(tensor, distinct, renumbered(Computed(tensor, tuple(types), which), distinct))
+    tensor = snapshot(converted(tensor, np.dtype(types[0])))
+    tensor._is_scalar = True
     return Computed(tensor, (types[0],)) if types[0] in PYTHON_NUMBERS else tensor
 
 
-def _is_known(capture: Capture, tensor: Tensor) -> bool:
+def renumbered(number: Computed, types: Sequence[type]) -> Any:
+    """The index of a number's type among other types."""
+    places = [types.index(kind) for kind in number.types]
+    if number.which is None or places == list(range(len(places))):
+        return places[0] if number.which is None else number.which
+    return functools.reduce(
+        lambda rest, at: np.where(number.which == at, places[at], rest)[()], range(1, len(places)), places[0]
+    )
+
+
+def _is_known(tensor: Tensor) -> bool:
     contents = contents_of(tensor)
-    return not isinstance(contents, Value) or contents.node not in capture.trace.unknown
-
-
-def _which(value: Computed) -> Any:
-    return 0 if value.which is None else value.which
+    return not isinstance(contents, Value) or contents.node not in open_trace().unknown
 
 
 def _checked(y: Any, operands: Sequence[Any], may_overflow: bool) -> Any:
@@ -126,11 +162,11 @@ def _checked(y: Any, operands: Sequence[Any], may_overflow: bool) -> Any:
     return with_check(y, is_defined & is_bounded, ValueError, "math domain error")
 
 
-def _exactly(tensor: Any, dtype: DType) -> Any:
+def exactly(tensor: Any, dtype: DType) -> Any:
     """Converts a scalar, with a check that a 64-bit integer is not rounded."""
     result: Any = converted(tensor, dtype)
     is_at_risk = tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 8 and dtype.kind == "f"
-    if not is_at_risk or ((known := uniform_constant(traced_value(tensor))) is not None and abs(int(known)) < 2**53):
+    if not is_at_risk or is_within(tensor, -(2**53), 2**53):
         return result
     return with_check(result, abs(result) < 2.0**53, OverflowError, "the integer is too large for a float to hold")
 
@@ -143,33 +179,63 @@ def scalar_operation(capture: Capture, function: Any, *values: Any) -> Any:
     """An operator on scalars of which some have Python's types, and some come from a kernel."""
     if function is divmod:
         return tuple(scalar_operation(capture, part, *values) for part in (operator.floordiv, operator.mod))
-    if function not in (*_ARITHMETIC, *_DIVISIONS, *_COMPARISONS, *_BITWISE):
+    if function not in (*_ARITHMETIC, *_DIVISIONS, *_COMPARISONS, *_BITWISE, *_SHIFTS):
         return natively(function, *capture.plain(values))
     operands = [as_computed(capture, value) for value in values]
     cases = list(itertools.product(*(operand.types for operand in operands)))
-    types = [type(natively(function, *(kind(1) for kind in case))) for case in cases]
-    dtype = np.result_type(
-        *(operand.tensor.dtype for operand in operands), *([] if function in _BITWISE and types == [bool] else [INT64])
-    )
-    if not _WIDE_TYPES.issuperset(itertools.chain(*cases)) or (
-        function is operator.pow and dtype.kind != "f" and not (type(values[1]) is int and values[1] >= 0)
-    ):
-        return natively(function, *capture.plain(values))
-    convert = _exactly if function in _COMPARISONS else converted
+    with np.errstate(all="ignore"):
+        types = [type(natively(function, *(kind(1) for kind in case))) for case in cases]
+    stored = [operand.tensor.dtype for operand in operands]
+    is_numpys = len(set(types)) == 1 and types[0] not in PYTHON_NUMBERS and function not in _COMPARISONS
+    dtype = np.result_type(*stored, *([] if function in (*_BITWISE, *_COMPARISONS) else [INT64]))
+    if is_numpys and (np.dtype(types[0]).kind == "f" or _WIDE_TYPES.issuperset(itertools.chain(*cases))):
+        dtype = np.dtype(types[0])
+    elif len(cases) > 1 and function not in _COMPARISONS and not _are_alike(function, cases, dtype):
+        place = next(at for at, operand in enumerate(operands) if operand.which is not None)
+        options = tuple(typed_scalar(operands[place].tensor, [kind]) for kind in operands[place].types)
+        return capture.call(function, *values[:place], Choice(operands[place].which, options), *values[place + 1 :])  # type: ignore[arg-type]
+    convert = exactly if function in _COMPARISONS else converted
     tensors: list[Any] = [convert(operand.tensor, dtype) for operand in operands]
-    y = function(*tensors)
-    # A loop's carry has no type in plain Python, so there it follows IEEE.
-    trace = current_trace()
-    if trace and (trace is capture.trace or trace.lane is not None) and any(kind in PYTHON_NUMBERS for kind in types):
-        if function in _DIVISIONS and not (is_constant(values[1]) and values[1]):
-            y = with_check(y, tensors[1] != 0, ZeroDivisionError, "division by zero")
-        elif function is operator.pow and dtype.kind == "f":
-            y = _checked(y, tensors, may_overflow=True)
-    if int in types and dtype.kind == "i" and function in _ARITHMETIC:
-        y = _fitting_int64(y, function(*(converted(tensor, FLOAT64) for tensor in tensors)))
+    # The carry of `ff.scan` has no type in plain Python, so there it follows IEEE.
+    is_pythons = any(kind in PYTHON_NUMBERS for kind in types) and not is_in_traced_body()
+    if int in types and dtype.kind == "i":
+        y = integer_operation(function, *(converted(tensor, INT64) for tensor in tensors))
+    else:
+        y = function(*tensors)
+        if is_pythons and function in _DIVISIONS:
+            is_nonzero = is_constant(values[1]) and bool(values[1])
+            y = y if is_nonzero else checked(y, tensors[1] != 0, ZeroDivisionError, "division by zero")
+        elif is_pythons and function is operator.pow:
+            y = _checked_power(y, tensors, values[1])
     if len(set(types)) == 1:
-        return _result(y, types)
-    return _result(y, types, functools.reduce(lambda at, x: at * len(x.types) + _which(x), operands, 0))
+        return typed_scalar(y, types)
+    unions = [operand for operand in operands if operand.which is not None]
+    return typed_scalar(
+        y, types, functools.reduce(lambda at, x: at * len(x.types) + x.which, unions[1:], unions[0].which)
+    )
+
+
+def _are_alike(function: Any, cases: Sequence[tuple[type, ...]], dtype: DType) -> bool:
+    """Whether one operation on the widest type serves all the types that the operands may have, but for rounding."""
+    has_ints = any(int in case and not {float, np.float32, np.float64} & set(case) for case in cases)
+    is_exact = (
+        dtype.kind != "f"
+        or not has_ints
+        or function in (operator.add, operator.sub, operator.neg, operator.abs, operator.truediv)
+    )
+    wraps = int in itertools.chain(*cases) and np.int64 in itertools.chain(*cases) and function in _SHIFTS
+    return (
+        _WIDE_TYPES.issuperset(itertools.chain(*cases))
+        and is_exact
+        and not wraps
+        and function not in (_BITWISE if dtype.kind == "f" else ())
+    )
+
+
+def _checked_power(y: Any, operands: Sequence[Any], exponent: Any) -> Any:
+    if is_constant(exponent) and exponent >= 0 and float(exponent).is_integer():
+        return with_check(y, ~np.isinf(y) | np.isinf(operands[0]), OverflowError, "the result is too large")
+    return _checked(y, operands, may_overflow=True)
 
 
 def promoted(capture: Capture, value: Number | Computed, others: Sequence[Any]) -> Any:
@@ -186,45 +252,10 @@ def promoted(capture: Capture, value: Number | Computed, others: Sequence[Any]) 
     assert isinstance(value, Computed)
     tensor = converted(value.tensor, dtype)
     if dtype.kind in "iu" and dtype != value.tensor.dtype and int in kinds:
-        tensor = with_check(
-            tensor, tensor == value.tensor, OverflowError, f"a Python integer is out of bounds for {dtype}"
-        )
+        if not is_within(value.tensor, int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)):
+            message = f"a Python integer is out of bounds for {dtype}"
+            tensor = with_check(tensor, tensor == value.tensor, OverflowError, message)
     return tensor
-
-
-@handles(min, max)
-def _extreme(capture: Capture, function: Any, *args: Any, key: Any = None, default: Any = MISSING) -> Any:
-    items = list(capture.iterate(args[0])) if len(args) == 1 else list(args)
-    if not items:
-        return natively(function, items) if default is MISSING else default
-    if key is None and all(map(is_python_number, items)) and len(items) > 1:
-        return derive(capture, function, *items)
-    best, *rest = items
-    score = best if key is None else capture.call(key, best)
-    for item in rest:
-        rival = item if key is None else capture.call(key, item)
-        is_better = capture.call(operator.lt if function is min else operator.gt, rival, score)
-        is_computed = is_tensor(is_better) or type(is_better) is Computed
-        if is_computed and all(map(is_scalar, (item, best, rival, score))):
-            condition = as_computed(capture, is_better).tensor
-            best = _select(capture, condition, item, best)
-            score = best if key is None else _select(capture, condition, rival, score)
-        elif capture.truth(is_better):
-            best, score = item, rival
-    return best
-
-
-def _select(capture: Capture, condition: Tensor, *choices: Any) -> Any:
-    yes, no = (as_computed(capture, choice) for choice in choices)
-    types = list(dict.fromkeys((*yes.types, *no.types)))
-
-    def places(value: Computed) -> Any:
-        found = [types.index(kind) for kind in value.types]
-        return found[0] if value.which is None else as_tensor(found)[value.which]
-
-    which = np.where(condition, places(yes), places(no)) if len(types) > 1 else None
-    dtype = np.result_type(yes.tensor.dtype, no.tensor.dtype)
-    return _result(np.where(condition, _exactly(yes.tensor, dtype), _exactly(no.tensor, dtype))[()], types, which)
 
 
 @handles(float, int, bool, round, operator.index)
@@ -270,17 +301,28 @@ def _gathering(function: Any, count: int, columns: int) -> Callable[..., Any]:
 def _on_kernel_values(capture: Capture, function: Any, values: Sequence[Any]) -> Any:
     operands = [as_computed(capture, value) for value in values]
     tensors: list[Any] = [operand.tensor for operand in operands]
+    if function in (int, operator.index) and len(tensors) == 1 and not _is_known(tensors[0]):
+        if np.can_cast(tensors[0].dtype, INT64) and np.bool_ not in operands[0].types:
+            return typed_scalar(tensors[0], [int])
     first, floats = tensors[0], [converted(tensor, FLOAT64) for tensor in tensors]
-    if function is float or (function is bool and not _is_known(capture, first)):
-        return _result(converted(first, BOOL) if function is bool else floats[0], [function])
+    if function is float or (function is bool and not _is_known(first)):
+        return typed_scalar(converted(first, BOOL) if function is bool else floats[0], [function])
     if isinstance(ufunc := _UFUNCS.get(function), np.ufunc) and len(floats) == ufunc.nin:
         y = ufunc(*floats)
         if y.dtype == bool:
-            return _result(y, [bool])
-        return _result(y if ufunc in _TOTAL else _checked(y, floats, ufunc in _OVERFLOWING), [float])
+            return typed_scalar(y, [bool])
+        if ufunc in _OUTSIDE_DOMAIN:
+            return typed_scalar(
+                with_check(y, ~_OUTSIDE_DOMAIN[ufunc](*floats), ValueError, "math domain error"), [float]
+            )
+        if ufunc in (np.exp, np.exp2, np.expm1):
+            return typed_scalar(
+                with_check(y, (y != np.inf) | (floats[0] == np.inf), OverflowError, "math range error"), [float]
+            )
+        return typed_scalar(y if ufunc in _TOTAL else _checked(y, floats, ufunc in _OVERFLOWING), [float])
     if function in (math.modf, math.frexp):
         parts = getattr(np, function.__name__)(*floats)
-        return _result(parts[0], [float]), _result(parts[1], [float if function is math.modf else int])
+        return typed_scalar(parts[0], [float]), typed_scalar(parts[1], [float if function is math.modf else int])
     if function is math.log and len(floats) == 2:
         return capture.call(operator.truediv, *(_on_kernel_values(capture, function, [x]) for x in operands))
     if function is math.hypot:
@@ -293,15 +335,15 @@ def _on_kernel_values(capture: Capture, function: Any, values: Sequence[Any]) ->
         kind = type(function(*samples))
     except ValueError:
         kind = float
-    if kind is not float and all(_is_known(capture, tensor) for tensor in tensors):
+    if kind is not float and all(_is_known(tensor) for tensor in tensors):
         with setting(TAPES, ()):  # An integer has no derivative to lose.
             return natively(function, *capture.plain(tuple(operands)))
     if len(tensors) == 1 and (function in _ROUNDINGS or function is operator.index):
         whole = _ROUNDINGS[function](floats[0]) if first.dtype.kind == "f" else first
-        return _result(first if first.dtype == INT64 else _fitting_int64(whole, floats[0]), [int])
+        return typed_scalar(first if first.dtype == INT64 else _fitting_int64(whole, floats[0]), [int])
     if kind not in (bool, int, float):
         unsupported(f"{function.__name__} of a computed number is not compiled")
-    return _result(apply(_python_step(function, kind), *tensors), [kind])
+    return typed_scalar(apply(_python_step(function, kind), *tensors), [kind])
 
 
 @functools.lru_cache(maxsize=256)

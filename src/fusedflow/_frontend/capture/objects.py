@@ -17,6 +17,7 @@ from fusedflow._frontend.capture.heap import CLASS_ATTRIBUTES, ITEMS, SLOTS
 from fusedflow._frontend.capture.sources import is_library_class
 from fusedflow._frontend.capture.values import (
     MISSING,
+    Computed,
     RaisedError,
     StandIn,
     describe,
@@ -299,6 +300,8 @@ def _identical(capture: Capture, function: Any, a: Any, b: Any) -> Any:
         return function(a, b)
     if capture.type_of(a) is not capture.type_of(b):
         return function is operator.is_not
+    if capture.type_of(a) is bool and Computed in (type(a), type(b)):
+        return capture.call(operator.eq if function is operator.is_ else operator.ne, a, b)
     if capture.type_of(a) is bool:
         return function(capture.plain(a), capture.plain(b))
     if any(isinstance(value, StandIn) or is_constant(value) for value in (a, b)):

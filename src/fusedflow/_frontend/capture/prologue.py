@@ -30,6 +30,8 @@ class Prologue:
         self.constants: dict[str, Any] = {"MISSING": MISSING}
         #: Objects that guards refer to weakly. The region is of no use once one has gone.
         self.referents: list[Any] = []
+        #: The symbols whose values are guarded.
+        self.fixed: set[str] = set()
         self._values = dict(parameters)
         self._names: dict[int, str] = {}
         self._symbols: dict[str, str] = {}
@@ -93,6 +95,7 @@ class Prologue:
         if symbol in self.constants:
             return value
         name = self.constant(value)
+        self.fixed.add(symbol)
         if value is None or value is ... or type(value) is bool:
             self.guard_identity(symbol)
         elif type(value) in (int, str) or (type(value) is float and abs(value) > 0):

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import operator
 import types
 from collections import deque
@@ -12,23 +11,38 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.contexts import setting
-from fusedflow._frontend.capture.arrays import array_operation, converts_to_array, get_item, iterate_array, set_item
+from fusedflow._frontend.capture import ragged_indexing
+from fusedflow._frontend.capture.arrays import (
+    array_operation,
+    converts_to_array,
+    get_item,
+    iterate_flat,
+    set_item,
+    storable,
+)
+from fusedflow._frontend.capture.complexes import complex_operation, is_python_complex
 from fusedflow._frontend.capture.core import Capture, handles
-from fusedflow._frontend.capture.numbers import convert_object, derive, is_scalar, scalar_operation
+from fusedflow._frontend.capture.iterators import Counted, backwards, over_items, over_range
+from fusedflow._frontend.capture.numbers import as_computed, convert_object, derive, is_scalar, scalar_operation
 from fusedflow._frontend.capture.objects import is_mutable_class, lookup, special_method
+from fusedflow._frontend.capture.ragged import Ragged, assign
+from fusedflow._frontend.capture.ragged_indexing import is_ragged_index
 from fusedflow._frontend.capture.values import (
     MISSING,
     Computed,
     Flat,
     Number,
     RaisedError,
+    Range,
     StandIn,
     is_constant,
     is_python_number,
     is_tensor,
     natively,
+    unsupported,
 )
 from fusedflow._frontend.tracing.tape import TAPES
+from fusedflow._frontend.tracing.tensor import Traced
 from fusedflow._frontend.tracing.weak import WeakFloat
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
@@ -53,8 +67,14 @@ def _is_number(value: Any) -> bool:
 
 def _numeric(capture: Capture, function: Any, *operands: Any) -> Any:
     """An operator on numbers and arrays, or `MISSING` if an operand is something else."""
+    operands = tuple(map(capture.settled, operands))
     if all(map(is_constant, operands)) or all(map(is_python_number, operands)):
         return derive(capture, function, *operands)
+    if all(map(is_scalar, operands)) and any(type(x) is Computed and x.which is not None for x in operands):
+        return scalar_operation(capture, function, *operands)
+    if any(map(is_python_complex, operands)) and all(is_python_complex(x) or is_scalar(x) for x in operands):
+        if capture.may_branch and (result := complex_operation(capture, function, *operands)) is not NotImplemented:
+            return result
     if all(map(_is_number, operands)):
         if all(map(is_scalar, operands)):
             return scalar_operation(capture, function, *operands)
@@ -144,9 +164,11 @@ def _power(capture: Capture, _: Any, *args: Any) -> Any:
 
 @handles(operator.getitem)
 def _getitem(capture: Capture, _: Any, owner: Any, index: Any) -> Any:
+    if is_ragged_index(capture, owner, index):
+        return ragged_indexing.get_item(capture, owner, index)
     if is_tensor(owner) or type(owner) is Flat:
         return get_item(capture, owner, index)
-    if is_constant(owner):
+    if is_constant(owner) and type(owner) is not tuple:
         return natively(operator.getitem, owner, capture.plain(index))
     if isinstance(owner, type):
         return capture.unknown(operator.getitem, owner, index)
@@ -155,10 +177,26 @@ def _getitem(capture: Capture, _: Any, owner: Any, index: Any) -> Any:
 
 @handles(operator.setitem)
 def _setitem(capture: Capture, _: Any, owner: Any, index: Any, value: Any) -> None:
-    if is_tensor(owner) or type(owner) is Flat:
+    if is_ragged_index(capture, owner, index) or (type(value) is Ragged and type(owner) is Traced):
+        _assign_ragged(capture, owner, index, value)
+    elif is_tensor(owner) or type(owner) is Flat:
         set_item(capture, owner, index, value)
     else:
         capture.call(special_method(capture, owner, "__setitem__"), index, value)
+
+
+def _assign_ragged(capture: Capture, owner: Any, index: Any, value: Any) -> None:
+    target = ragged_indexing.view(capture, owner, index)
+    if is_scalar(value):
+        value = storable(as_computed(capture, value).tensor, target.dtype)
+    elif type(value) is not Ragged:
+        value = capture.call(np.asarray, value) if not is_tensor(value) else value
+    if value.dtype.kind == "c" and target.dtype.kind != "c":
+        unsupported("NumPy warns that it discards an imaginary part")
+    if type(value) is not Ragged and all(type(length) is int for length in target.lengths):
+        set_item(capture, ragged_indexing.as_tensor_view(target), ..., value)
+    else:
+        assign(target, value)
 
 
 @handles(operator.delitem)
@@ -170,6 +208,11 @@ def _delitem(capture: Capture, _: Any, owner: Any, index: Any) -> None:
 def _contains(capture: Capture, _: Any, owner: Any, item: Any) -> Any:
     if is_tensor(owner) and not owner._is_scalar:
         return capture.call(np.any, capture.call(operator.eq, owner, item))
+    if type(item) is Computed or (is_tensor(item) and item._is_scalar):
+        members = capture.heap.contents(owner) if type(owner) in (tuple, list, set, frozenset) else [None]
+        if all(is_constant(x) and is_scalar(x) and x == x for x in members):
+            tests = (capture.call(bool, capture.call(operator.eq, item, x)) for x in members)
+            return functools.reduce(functools.partial(capture.call, operator.or_), tests, False)
     if is_constant(owner) and type(owner) not in (tuple, frozenset):
         return derive(capture, operator.contains, owner, item if type(item) is Number else capture.plain(item))
     if (method := special_method(capture, owner, "__contains__", MISSING)) is not MISSING:
@@ -181,6 +224,8 @@ def _contains(capture: Capture, _: Any, owner: Any, item: Any) -> Any:
 def _len(capture: Capture, _: Any, value: Any) -> Any:
     if is_constant(value):
         return natively(len, value)
+    if type(value) is Range:
+        return capture.call(max, over_range(capture, value).counts[0], 0)
     if is_tensor(value) and not value._is_scalar:
         return len(value)
     return capture.call(special_method(capture, value, "__len__"))
@@ -199,13 +244,18 @@ def _convert_object(capture: Capture, _: Any, function: Any, value: Any, *args: 
 
 @handles(operator.not_, operator.truth)
 def _truth(capture: Capture, function: Any, value: Any) -> Any:
-    return function(capture.truth(value))
+    truth = capture.call(bool, value)
+    if type(truth) is not Computed:
+        return function(capture.truth(truth))
+    return truth if function is operator.truth else Computed(~truth.tensor, (bool,))
 
 
 # Iteration. Each iterator that capture holds is a real, local one, whose items are stand-ins.
 
 
 def is_local_iterator(capture: Capture, value: Any) -> bool:
+    if type(value) is Counted:
+        return True
     return hasattr(type(value), "__next__") and not (is_mutable_class(type(value)) or capture.heap.is_external(value))
 
 
@@ -223,12 +273,21 @@ def _stepping(capture: Capture, function: Any, arguments: Iterator[Any], end: ty
 
 @handles(iter)
 def _iter(capture: Capture, _: Any, value: Any) -> Any:
+    capture.use_iterator(iterator := _iterator_of(capture, value))
+    return iterator
+
+
+def _iterator_of(capture: Capture, value: Any) -> Any:
     if is_local_iterator(capture, value):
         return value
+    if type(value) in (range, Range):
+        return over_range(capture, value)
+    if type(value) is Ragged or (is_tensor(value) and not value._is_scalar and value.ndim):
+        return over_items(capture, value, capture.call(len, value))
     if is_constant(value):
         return natively(iter, value)
-    if type(value) is Flat or (is_tensor(value) and not value._is_scalar and value.ndim):
-        return iterate_array(capture, value)
+    if type(value) is Flat:
+        return iterate_flat(capture, value)
     if isinstance(value, type):
         iterator = capture.unknown(iter, value)
     elif (method := special_method(capture, value, "__iter__", MISSING)) is not MISSING:
@@ -245,9 +304,10 @@ def _iter(capture: Capture, _: Any, value: Any) -> Any:
 @handles(next)
 def _next(capture: Capture, _: Any, iterator: Any, default: Any = MISSING) -> Any:
     try:
-        iterator = iterate_array(capture, iterator) if type(iterator) is Flat else iterator
+        iterator = iterate_flat(capture, iterator) if type(iterator) is Flat else iterator
         if not is_local_iterator(capture, iterator):
             return capture.call(special_method(capture, iterator, "__next__"))
+        capture.use_iterator(iterator)
         if (item := next(iterator, MISSING)) is MISSING:
             raise RaisedError(StopIteration())
     except RaisedError as raised:
@@ -259,6 +319,8 @@ def _next(capture: Capture, _: Any, iterator: Any, default: Any = MISSING) -> An
 
 @handles(reversed)
 def _reversed(capture: Capture, _: Any, value: Any) -> Any:
+    if type(value) in (range, Range, Ragged) or (is_tensor(value) and not value._is_scalar and value.ndim):
+        return backwards(capture, _iterator_of(capture, value))
     if is_constant(value) or type(value) is tuple:
         return natively(reversed, value)
     if is_tensor(value) or lookup(capture, type(value), "__reversed__") is MISSING:
@@ -267,12 +329,12 @@ def _reversed(capture: Capture, _: Any, value: Any) -> Any:
     return capture.call(special_method(capture, value, "__reversed__"))
 
 
-@handles(zip, itertools.chain, itertools.product, itertools.pairwise, itertools.cycle)
+@handles(itertools.chain, itertools.pairwise, itertools.cycle)
 def _over_iterables(capture: Capture, function: Any, *iterables: Any, **options: Any) -> Any:
     return function(*map(capture.iterate, iterables), **capture.plain(options))
 
 
-@handles(enumerate, itertools.islice, itertools.combinations, itertools.combinations_with_replacement)
+@handles(itertools.islice, itertools.combinations, itertools.combinations_with_replacement)
 @handles(itertools.permutations)
 def _over_one_iterable(capture: Capture, function: Any, iterable: Any, *args: Any, **options: Any) -> Any:
     return function(capture.iterate(iterable), *capture.plain(args), **capture.plain(options))
@@ -308,39 +370,13 @@ def _reduce(capture: Capture, _: Any, function: Any, iterable: Any, *initial: An
     return functools.reduce(functools.partial(capture.call, function), capture.iterate(iterable), *initial)
 
 
-@handles(sum, math.prod)
-def _total(capture: Capture, function: Any, iterable: Any, start: Any = MISSING) -> Any:
-    combine, neutral = (operator.add, 0) if function is sum else (operator.mul, 1)
-    start = neutral if start is MISSING else start
-    items = iterable if is_constant(iterable) else tuple(capture.iterate(iterable))
-    if is_constant(start) and is_constant(items):
-        return natively(function, items, start=start)
-    if function is sum and all(map(is_python_number, (start, *items))):  # Python adds floats with compensation.
-        return derive(capture, _sum_of, start, *items)
-    return _reduce(capture, None, combine, items, start)
-
-
-def _sum_of(start: Any, *items: Any) -> Any:
-    return sum(items, start)
-
-
-@handles(any, all)
-def _quantifier(capture: Capture, function: Any, iterable: Any) -> Any:
-    return function(map(capture.truth, capture.iterate(iterable)))
-
-
 # Functions of plain values.
 
 
-@handles(range, chr, ord, bin, hex, oct, itertools.count)
+@handles(chr, ord, bin, hex, oct, itertools.count)
 def pure_call(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     args = tuple(list(arg) if is_local_iterator(capture, arg) else arg for arg in args)
     return natively(function, *capture.plain(args), **capture.plain(kwargs))
-
-
-@handles(complex)
-def _complex(capture: Capture, function: Any, *args: Any) -> Any:
-    return derive(capture, function, *(arg if type(arg) is Number else capture.plain(arg) for arg in args))
 
 
 @handles(slice)

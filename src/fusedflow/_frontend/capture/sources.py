@@ -45,9 +45,9 @@ def is_library_class(kind: type) -> bool:
 
 
 def is_in_traced_body() -> bool:
-    """Whether this is the body of a loop, a branch or a gradient rule, which may run any number of times."""
+    """Whether this is the body of `ff.scan` or its like, or a gradient rule, which may run any number of times."""
     trace = current_trace()
-    while trace and trace.parent and trace.lane is not None:
+    while trace and trace.parent and (trace.lane is not None or trace.borrowed is not None):
         trace = trace.parent
     return bool(trace and trace.parent)
 
@@ -62,6 +62,21 @@ class History:
     changing: set[str] = field(default_factory=set)
     #: An estimate of the microseconds that they have taken.
     effort: float = 0
+
+
+@dataclass
+class Hints:
+    """What a capture has learnt before it had to start again. Loops and calls are known by their positions."""
+
+    #: The loops to unroll, each with the reason why it cannot be native, if there is one.
+    unrolled: dict[Hashable, str | None] = field(default_factory=dict)
+    rolled: set[Hashable] = field(default_factory=set)
+    #: The native loops whose first trip is taken by itself.
+    peeled: set[Hashable] = field(default_factory=set)
+    #: The calls that must run a generator expression as a loop.
+    drained: set[Hashable] = field(default_factory=set)
+    #: The plan of each list that changes with the data.
+    lists: dict[Hashable, Any] = field(default_factory=dict)
 
 
 class Sources:
@@ -145,7 +160,7 @@ class Sources:
         if symbol in self.prologue.constants:
             return value
         self.note(label, value_key(value))
-        may_change = label in self.history.changing or (is_argument and type(value) is float)
+        may_change = label in self.history.changing or is_argument
         if may_change and not is_static and type(value) in (int, float, complex):
             self.prologue.guard_type(symbol)
             return Number(symbol, value, frozenset([label]))

@@ -3,7 +3,7 @@
 import enum
 import struct
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NoReturn, cast
@@ -17,6 +17,15 @@ from fusedflow.errors import TraceError
 
 PYTHON_NUMBERS = (bool, int, float, complex)
 _ATOMS = frozenset({*PYTHON_NUMBERS, str, bytes, range, type(None), type(...), type(NotImplemented)})
+
+
+_DESCRIPTIONS = dict.fromkeys(("Number", "Computed", "Complex"), "a number that changes") | {
+    "Choice": "a value that depends on a branch",
+    "Flat": "a flat iterator",
+    "Ragged": "an array whose length changes",
+    "Range": "a range that changes",
+    "Rows": "a list that changes with the data",
+}
 
 
 class _Missing(enum.Enum):
@@ -37,6 +46,13 @@ class UnprofitableError(UnsupportedError):
 
 class UnknownValueError(TraceError):
     """Python needs a value that only a kernel will have, as for an `if`."""
+
+
+class RetryError(TraceError):
+    """The capture has left a hint that it needed earlier, and must start again."""
+
+    def __init__(self) -> None:
+        super().__init__("the capture must start again")
 
 
 class RaisedError(Exception):
@@ -79,7 +95,7 @@ class StandIn:
     __slots__ = ()
 
     def _refuse(self, *_: object) -> NoReturn:
-        unsupported("a number that changes between calls is used in a way that cannot be compiled")
+        unsupported("a value that is not fixed is used in a way that cannot be compiled")
 
     __bool__ = __eq__ = __ne__ = __hash__ = __str__ = __format__ = _refuse
 
@@ -93,6 +109,8 @@ class Number(StandIn):
     value: Any
     #: The labels of the sources that it comes from.
     labels: frozenset[str]
+    #: If it is another int plus a constant: those two.
+    origin: "tuple[Number, int] | None" = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -105,6 +123,44 @@ class Computed(StandIn):
     tensor: Tensor
     types: tuple[type, ...]
     which: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Complex(StandIn):
+    """A complex number that a kernel computes. It is NumPy's if its parts are."""
+
+    real: Any
+    imag: Any
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Choice(StandIn):
+    """One of several values, of which the data decides: `options[which]`."""
+
+    which: Tensor
+    options: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Range(StandIn):
+    """A `range` whose bounds change between calls, or are computed."""
+
+    start: Any
+    stop: Any
+    step: Any
+
+
+class Items(StandIn):
+    """The only item of a list whose real items are kept in arrays."""
+
+    __slots__ = ()
+
+    def arrays(self) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def unpacker(self) -> Callable[..., list[Any]]:
+        """A function that makes the real list from the contents of `arrays`."""
+        raise NotImplementedError
 
 
 @dataclass(eq=False, slots=True)
@@ -159,7 +215,7 @@ def describe(value: Any) -> str:
         return f"an array of dtype {value.dtype}"
     if isinstance(value, type) or type(value).__name__.endswith(("function", "method", "descriptor", "ufunc")):
         return str(getattr(value, "__qualname__", None) or getattr(value, "__name__", "a function"))
-    return f"a {type(value).__name__}"
+    return _DESCRIPTIONS.get(type(value).__name__, "") if isinstance(value, StandIn) else f"a {type(value).__name__}"
 
 
 def map_operands(function: Callable[[Tensor], Any], value: Any) -> Any:

@@ -20,7 +20,7 @@ from fusedflow._frontend.transforms.reverse import backward_pass, zeros_like
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.interpreter import interpret
 from fusedflow._ir.op import Op
-from fusedflow._ir.properties import is_total
+from fusedflow._ir.properties import has_side_effects, is_total
 from fusedflow._ir.spec import Array
 from fusedflow._ir.structural import PARAMETER, uniform_constant
 
@@ -56,7 +56,9 @@ def run(graph: DataflowGraph, *arrays: Array) -> list[Array]:
 
 def record(op: Op, operands: Sequence[Tensor], **attrs: Any) -> list[Tensor]:
     """Applies a control flow op, and marks it as effectful if any of its subgraphs has effects."""
-    has_effects = any(isinstance(attribute, DataflowGraph) and attribute.effects for attribute in attrs.values())
+    has_effects = any(
+        isinstance(attribute, DataflowGraph) and has_side_effects(attribute) for attribute in attrs.values()
+    )
     return apply_multiple(replace(op, effectful=True) if has_effects else op, *operands, **attrs)
 
 

@@ -31,10 +31,10 @@ from fusedflow._frontend.transforms.bodies import ClosedGraph, inline, trace_bod
 from fusedflow._frontend.transforms.reverse import tensor_of
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.op import Op
-from fusedflow._ir.properties import alias_chain
+from fusedflow._ir.properties import alias_chain, has_side_effects
 from fusedflow._ir.structural import PARAMETER, UNSET
 
-_AT_MOST_ONCE = replace(WHILE, name="cond")
+AT_MOST_ONCE = replace(WHILE, name="cond")
 
 
 def record_branches(predicate: Tensor, *bodies: ClosedGraph) -> list[Tensor]:
@@ -86,7 +86,7 @@ def _as_loops(node: Node) -> list[Value]:
                     ),
                 ]
 
-            _, *results = repeat(once, [is_taken, *results], _AT_MOST_ONCE, repeats=False)
+            _, *results = repeat(once, [is_taken, *results], AT_MOST_ONCE, repeats=False)
         return results
 
     return lower_to_function(node, loops)
@@ -140,7 +140,7 @@ def _batch(inputs: Sequence[Tensor], axes: Axes, **graphs: DataflowGraph) -> tup
 
     if axes[0] is None:
         return branch(predicate, *map(uniform, graphs.values())), 0
-    if any(graph.effects for graph in graphs.values()):
+    if any(map(has_side_effects, graphs.values())):
         return apply_multiple(looped_op(replace(COND, effectful=True), tuple(axes)), *inputs, **graphs), 0
     sides = map(divergent, graphs.values(), (predicate, ~as_tensor(predicate)))
     return [batched_where(predicate, *pair) for pair in zip(*sides, strict=True)], 0

@@ -109,7 +109,7 @@ def _as_loop(node: Node) -> list[Value]:
 
         counting = map(as_tensor, (True, params.length - 1 if params.reverse else 0))
         ys = [apply(UNSET, spec=spec) for spec in node.specs[params.carries :]]
-        return repeat(step, [*counting, *start, *ys], _COUNTED, steps=params.length)[2:]
+        return repeat(step, [*counting, *start, *ys], _COUNTED, steps=params.length, is_counted=True)[2:]
 
     return lower_to_function(node, loop)
 

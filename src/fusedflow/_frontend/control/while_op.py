@@ -26,6 +26,7 @@ from fusedflow._frontend.transforms.batching import BatchedTensor, looped_op
 from fusedflow._frontend.transforms.bodies import trace_body
 from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.op import Loop, Op
+from fusedflow._ir.properties import has_side_effects
 from fusedflow._ir.spec import Array
 from fusedflow.errors import NoGradientError
 
@@ -66,7 +67,7 @@ def _batch(inputs: Sequence[Tensor], axes: Axes, *, body: DataflowGraph, **attrs
     count, size = len(body.outputs), batch_size(inputs, axes)
     is_batched, _ = dependence_fixpoint(body, [axis == 0 for axis in axes], count, by_derivatives=False)
     lanes_differ = is_batched[0]
-    if lanes_differ and body.effects:  # Each lane's effects must happen only on that lane's own iterations.
+    if lanes_differ and has_side_effects(body):  # Each lane's effects must happen only on that lane's own iterations.
         return apply_multiple(looped_op(replace(WHILE, effectful=True), tuple(axes)), *inputs, body=body, **attrs), 0
     is_batched[:count] = [on or lanes_differ for on in is_batched[:count]]
 

@@ -1,7 +1,7 @@
 """`x[index]` and `x[index] = value`. Basic indices give views, integer arrays gather, and masks give selections."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +22,11 @@ from fusedflow._frontend.numpy.common import (
 from fusedflow._frontend.numpy.fallback import unsupported
 from fusedflow._frontend.numpy.offsets import known_difference
 from fusedflow._frontend.numpy.selections import Selection, assign_selected, select
-from fusedflow._frontend.ops.indexing import CHECKED_INDEX, GATHER, UPDATE, positions
+from fusedflow._frontend.ops.indexing import CHECKED_INDEX, GATHER, UPDATE, positions, read_at
 from fusedflow._frontend.ops.regions import region_shape, slice_map
 from fusedflow._frontend.ops.rules import SliceBox, filled
-from fusedflow._frontend.ops.shaping import RESHAPE, SLICE, TRANSPOSE
+from fusedflow._frontend.ops.shaping import BATCH_ATTRS, RESHAPE, SLICE, TRANSPOSE
+from fusedflow._frontend.tracing.bounds import is_at_most
 from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.recording import replay_scope
 from fusedflow._frontend.tracing.tensor import (
@@ -39,6 +40,7 @@ from fusedflow._frontend.tracing.tensor import (
     view_of,
     write_patch,
 )
+from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._ir.op import Op
 from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import Shape, is_dense
@@ -68,28 +70,53 @@ def _basic_view(x: Tensor, parts: Sequence[Any]) -> Tensor:
     return path_view(x, tuple(path), x._layout if has_no_gaps else min(x._layout, Contiguity.ORDERED))
 
 
-def checked_index(index: Tensor, size: int) -> Tensor:
+def checked_index(index: Any, size: Any) -> Tensor:
+    """An index that counts from the start. It is checked against `size`, unless it is known to be in range."""
     if index.dtype.kind not in "iu" and index.size:
         raise OutOfRangeError(located(f"an array that is used as an index must hold integers, not {index.dtype}"))
-    if index.size and not size:
+    if index.size and type(size) is int and not size:
         raise OutOfRangeError(located("an index is out of bounds for an axis of size 0"))
-    return apply(CHECKED_INDEX, converted(index, INT64), filled(index.shape, size, INT64), size=size)
+    index, is_analyzed = converted(index, INT64), not index.ndim and current_trace() is not None
+    wraps = not (is_analyzed and is_at_most(0, index))
+    if is_analyzed and is_at_most(index, size, 1) and (not wraps or is_at_most(-size, index)):
+        return np.where(index < 0, index + size, index)[()] if wraps else index  # type: ignore[no-any-return]
+    length = filled(index.shape, size, INT64) if type(size) is int else broadcasted(size, index.shape)
+    return apply(CHECKED_INDEX, index, length, size=size if type(size) is int else None, wraps=wraps)
 
 
-def _dynamic_slice(x: Any, axis: int, index: Tensor) -> Tensor:
-    """A dynamic slice along `axis`, as a writable view. `index` is one run-time position, or a vector of them."""
+def dynamic_view(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
+    """A writable view with a run-time position, or a vector of them, on some axes. They must be in range."""
+    axes = sorted(indices)
+    order = (*axes, *(axis for axis in range(x.ndim) if axis not in indices))
+    path = (path_step(TRANSPOSE, axes=order),) if order != tuple(range(x.ndim)) else ()
+    vectors = [axis for axis in axes if indices[axis].ndim]
+    outer = [
+        indices[a][(slice(None), *[None] * (len(vectors) - 1 - vectors.index(a)))] if a in vectors[:-1] else indices[a]
+        for a in axes
+    ]
+    places = tuple(broadcast_together(outer))
+    moves = (
+        range(len(vectors)),
+        [axis - sum(other < axis and other not in vectors for other in axes) for axis in vectors],
+    )
 
     def read(parent: Any) -> Any:
-        found: Any = apply(GATHER, np.moveaxis(parent, axis, 0), index)
-        return snapshot(np.moveaxis(found, 0, axis) if index.ndim else found)
+        found: Any = read_at(parent, path, places)
+        return snapshot(np.moveaxis(found, *moves) if vectors else found)
 
     def write_back(parent: Any, patch: Patch) -> Patch:
+        is_scalar = not vectors and not any(index.ndim for index in patch.indices)
+        if patch.op and is_scalar and not (path and any(op is RESHAPE for op, _ in patch.path)):
+            # A write to a part of the view is one update of just those elements.
+            steps = patch.path
+            for axis in reversed(axes):
+                steps = tuple(path_step(op, **BATCH_ATTRS[op](x.shape[axis], **dict(attrs))) for op, attrs in steps)
+            return Patch(patch.new, patch.op, path + steps, places + patch.indices)
         new: Any = patched(read(parent), patch)
-        order = (axis, *(other for other in range(parent.ndim) if other != axis))
-        path = (path_step(TRANSPOSE, axes=order),) if axis else ()
-        return Patch(np.moveaxis(new, axis, 0) if index.ndim else new, UPDATE, path, (index,))
+        return Patch(np.moveaxis(new, *moves[::-1]) if vectors else new, UPDATE, path, places)
 
-    return view_of(x, read, write_back, Contiguity.UNKNOWN)
+    is_row = not vectors and not path
+    return view_of(x, read, write_back, x._layout if is_row else min(x._layout, Contiguity.ORDERED))
 
 
 def _is_unknown(value: Any) -> bool:
@@ -173,13 +200,11 @@ def _resolve_index(x: Tensor, index: Any) -> _ResolvedIndex:
         basic += entry
         axis, kept = axis + span, kept + sum(item is None or isinstance(item, slice) for item in entry)
 
-    view = _basic_view(x, basic)
-    for axis, run in computed.items():
-        view = _dynamic_slice(view, axis, run)
+    view = _basic_view(x, basic) if any(item != slice(None) for item in basic) or not (arrays or computed) else x
     if not any(part.ndim for _, part in arrays):
-        for axis, part in reversed(arrays):
-            view = _dynamic_slice(view, axis, checked_index(part, view.shape[axis]))
-        return _ResolvedIndex(view)
+        computed |= {axis: checked_index(part, view.shape[axis]) for axis, part in arrays}
+        return _ResolvedIndex(dynamic_view(view, computed) if computed else view)
+    view = dynamic_view(view, computed) if computed else view
     if any(_is_mask(part) or isinstance(part, Selection) for _, part in arrays):
         if len(arrays) > 1:
             raise TraceError(located(unsupported("a mask together with another array index")))

@@ -28,6 +28,8 @@ class OpList(list[Op]):
     def op(
         self, name: str, evaluate: Rule, dtype: Rule, body: ScalarBody | None, *gradient: Rule | None, **rules: Any
     ) -> Op:
+        """Defines an op by its NumPy function, its result's dtype, its scalar body and a gradient for each operand."""
+
         def result(*operands: Spec, **attrs: Any) -> Spec:
             return Spec(operands[0].shape, dtype(*(operand.dtype for operand in operands), **attrs))
 

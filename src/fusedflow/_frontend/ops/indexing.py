@@ -13,6 +13,7 @@ from fusedflow._frontend.tracing.cells import Path
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.op import Gather, Op, Overwrite, Rule, View
 from fusedflow._ir.scalar import arithmetic
+from fusedflow._ir.scalar.arithmetic import INT_OVERFLOW, PYTHON_INT_LIMIT, fits_python_int
 from fusedflow._ir.scalar.expr import Expr, Failure, require, select
 from fusedflow._ir.spec import Array, Shape, Spec, dense_strides
 from fusedflow._ir.structural import BROADCAST, IOTA
@@ -27,18 +28,32 @@ def positions(shape: Shape, axis: int) -> Tensor:
     return apply(BROADCAST, column, shape=shape)
 
 
-def _checked_index(index: Array, _length: Array, *, size: int) -> Array:
-    if (is_outside := (index < -size) | (index >= size)).any():
-        raise IndexError(f"index {index[is_outside].flat[0]} is out of bounds for an axis of size {size}")
-    return np.where(index < 0, index + size, index)
+def _checked_index(index: Array, length: Array, *, size: int | None, wraps: bool) -> Array:
+    if (is_outside := (index < -length) | (index >= length)).any():
+        raise IndexError(f"index {index[is_outside].flat[0]} is out of bounds for an axis of size {length.flat[0]}")
+    return np.where(index < 0, index + length, index)
 
 
-def _checked_index_body(index: Expr, length: Expr, *, size: int) -> Expr:
-    wrapped = select(index < 0, index + length, index)
+def _checked_index_body(index: Expr, length: Expr, *, size: int | None, wraps: bool) -> Expr:
+    wrapped = select(index < 0, index + length, index) if wraps else index
     is_inside = wrapped.bits < length.bits
-    failure = Failure(OutOfRangeError, f"an index is out of bounds for an axis of size {size}")
-    # The kernel keeps running after a failure, so the index must still be in bounds.
+    failure = Failure(
+        OutOfRangeError, "an index is out of bounds" + ("" if size is None else f" for an axis of size {size}")
+    )
+    # A kernel may keep running after a failure, so the index must still be in bounds.
     return require(is_inside, select(is_inside, wrapped, 0), failure)
+
+
+def _checked_int(x: Array, estimate: Array | None = None) -> Array:
+    size = x if estimate is None else np.where(abs(estimate) < 1.5 * PYTHON_INT_LIMIT, x, PYTHON_INT_LIMIT)
+    if ((size < -PYTHON_INT_LIMIT) | (size >= PYTHON_INT_LIMIT)).any():
+        raise INT_OVERFLOW.exception()
+    return x
+
+
+def _checked_product_body(a: Expr, b: Expr) -> Expr:
+    has_wrapped = abs(a.astype(float) * b.astype(float)) >= 1.5 * PYTHON_INT_LIMIT
+    return require(fits_python_int(select(has_wrapped, PYTHON_INT_LIMIT, product := a * b)), product, INT_OVERFLOW)
 
 
 def _required(x: Array, holds: Array, *, failure: Failure) -> Array:
@@ -48,7 +63,13 @@ def _required(x: Array, holds: Array, *, failure: Failure) -> Array:
 
 
 # The size is also an operand, so that it is not compiled into the kernel's code.
-CHECKED_INDEX = _ELEMENTWISE.op("check_index", _checked_index, lambda dtype, *_, size: dtype, _checked_index_body)
+CHECKED_INDEX = _ELEMENTWISE.op("check_index", _checked_index, lambda dtype, *_, **__: dtype, _checked_index_body)
+CHECKED_INT = _ELEMENTWISE.op(
+    "check_int", _checked_int, lambda dtype: dtype, lambda x: require(fits_python_int(x), x, INT_OVERFLOW)
+)
+CHECKED_PRODUCT = _ELEMENTWISE.op(
+    "checked_product", lambda a, b: _checked_int(a * b, a.astype(float) * b), lambda a, _: a, _checked_product_body
+)
 REQUIRE = _ELEMENTWISE.op(
     "require",
     _required,

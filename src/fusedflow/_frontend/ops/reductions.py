@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow._frontend.ops.elementwise import OpList
 from fusedflow._frontend.ops.rules import Axes, Cotangent, shifted
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.op import Op, Reduction, Rule, State
 from fusedflow._ir.scalar import arithmetic
-from fusedflow._ir.scalar.arithmetic import isnan
-from fusedflow._ir.scalar.expr import INT64, Expr, literal, select
+from fusedflow._ir.scalar.expr import BOOL, INT64, Expr, literal, select
 from fusedflow._ir.spec import Array, DType, Shape, Spec
 from fusedflow._ir.structural import BROADCAST
 
@@ -80,15 +80,12 @@ def _reduction_op(
 
 
 def _arg_reduction_op(
-    find: Callable[..., Any], worst: Callable[[DType], Any], no_better: Callable[[Expr, Expr], Expr]
+    find: Callable[..., Any], worst: Callable[[DType], Any], wins: Callable[[Expr, Expr], Expr]
 ) -> Op:
     """Defines `argmax` or `argmin`, over one axis or all. The first best element wins, and NaN beats any number."""
 
     def evaluate(x: Array, *, axes: Shape) -> Any:
         return find(x, axes[0] if len(axes) == 1 else None)
-
-    def wins(new: Expr, held: Expr) -> Expr:
-        return ~no_better(new, held) & ~isnan(held)
 
     def advance(a: State, b: State) -> State:
         take = wins(b[0], a[0])
@@ -124,7 +121,14 @@ SUM = _reduction_op("sum", np.add, lambda _: 0, arithmetic.add, lambda g, y, x, 
 PROD = _reduction_op("prod", np.multiply, lambda _: 1, arithmetic.multiply, _product_gradient)
 MAX = _reduction_op("max", np.maximum, lowest, arithmetic.maximum, _extremum_gradient)
 MIN = _reduction_op("min", np.minimum, highest, arithmetic.minimum, _extremum_gradient)
-ARGMAX = _arg_reduction_op(np.argmax, lowest, lambda new, held: new <= held)
-ARGMIN = _arg_reduction_op(np.argmin, highest, lambda new, held: new >= held)
+ARGMAX = _arg_reduction_op(np.argmax, lowest, arithmetic.exceeds)
+ARGMIN = _arg_reduction_op(np.argmin, highest, arithmetic.undercuts)
 
-OPS = (SUM, PROD, MAX, MIN, ARGMAX, ARGMIN)
+# One step of each of those: whether an element takes the place of the best so far.
+_STEPS = OpList()
+EXCEEDS = _STEPS.op("exceeds", lambda new, held: ~(new <= held) & (held == held), lambda *_: BOOL, arithmetic.exceeds)
+UNDERCUTS = _STEPS.op(
+    "undercuts", lambda new, held: ~(new >= held) & (held == held), lambda *_: BOOL, arithmetic.undercuts
+)
+
+OPS = (SUM, PROD, MAX, MIN, ARGMAX, ARGMIN, *_STEPS)

@@ -12,7 +12,8 @@ from typing import Any, TypeAlias
 from weakref import WeakSet
 
 from fusedflow._base.locations import Location, located, user_location
-from fusedflow._frontend.tracing.trace import Trace, current_trace
+from fusedflow._frontend.tracing.predicates import MOVE, Predicate
+from fusedflow._frontend.tracing.trace import Loan, Trace, current_trace
 from fusedflow._ir.graph import Value
 from fusedflow._ir.op import Op
 from fusedflow._ir.spec import Array
@@ -52,6 +53,41 @@ class Cell:
     may_alias: WeakSet[Cell] | None = None
     #: The line that wrote to a possible alias. After that write, reading this cell is an error.
     invalidated_at: Location | None = None
+    is_written: bool = False
+    #: The predicate that it was made under. A write under any other keeps the old contents where that does not hold.
+    predicate: Predicate | None = None
+    #: If it is a copy that stands for whichever of several arrays a variable holds: their cells. And the reverse.
+    origins: frozenset[Cell] = frozenset()
+    stand_ins: WeakSet[Cell] | None = None
+
+    def family(self) -> frozenset[Cell]:
+        """The cells whose memory this may be in the plain function, itself included."""
+        return self.origins.union([self], self.may_alias or ())
+
+    def stand_for(self, origins: frozenset[Cell]) -> None:
+        self.origins |= origins
+        for origin in origins:
+            origin.stand_ins = origin.stand_ins or WeakSet()
+            origin.stand_ins.add(self)
+
+    def lend_to(self, trace: Trace | None) -> None:
+        """Makes it a parameter of the innermost native loop between its own trace and `trace`, if there is one."""
+        loop = None
+        while trace is not None and trace is not self.trace:
+            loop, trace = loop or (None if trace.borrowed is None else trace), trace.parent
+        if trace is not None and loop is not None and loop.borrowed is not None and isinstance(self.contents, Value):
+            parameter = loop.parameter(self.contents.spec)
+            loop.borrowed[self] = Loan(parameter, self.contents, trace, self.is_written, self.predicate)
+            self.contents, self.trace, self.predicate = parameter, loop, None
+            self.version += 1
+
+    def take_back(self, loan: Loan) -> Value:
+        """Puts it back as it was before a loop's body was traced. Gives the contents that the body left in it."""
+        last = self.contents
+        _, self.contents, self.trace, self.is_written, self.predicate = loan
+        self.version += 1
+        assert isinstance(last, Value)
+        return last
 
     def mark_may_alias(self, other: Cell) -> None:
         self.may_alias = other.may_alias = WeakSet([self]) if self.may_alias is None else self.may_alias
@@ -63,12 +99,20 @@ class Cell:
                 if alias.trace is None:  # An eager tensor outlives the error, so refuse the write and keep it valid.
                     raise _ambiguous_write(user_location())
                 alias.invalidated_at = user_location()
-        self.contents = contents
+        if self.origins or self.stand_ins:
+            for other in self.origins.union(*(cell.stand_ins or () for cell in self.family())) - {self}:
+                other.invalidated_at = user_location()
+        if self.trace and self.trace.predicate not in (None, self.predicate):
+            contents = Value(self.trace.record(MOVE, (contents, self.contents), {}))  # type: ignore[arg-type]
+        self.contents, self.is_written = contents, True
         self.version += 1
 
-    def check_readable(self) -> None:
+    def check_valid(self) -> None:
         if self.invalidated_at:
             raise _ambiguous_write(self.invalidated_at)
+
+    def check_readable(self) -> None:
+        self.check_valid()
         trace = self.trace
         if trace is None or (trace.is_open and (current_trace() or trace).root is trace.root):
             return
@@ -77,13 +121,13 @@ class Cell:
         if constant is None:
             advice = "Return it from the function rather than storing it"
             raise TraceError(located(f"a traced value was used outside its function. {advice}"))
-        self.contents, self.trace = constant, None
+        self.contents, self.trace, self.is_written = constant, None, True
         self.version += 1
 
 
 def _ambiguous_write(write: Location) -> TraceError:
     message = (
-        "this write may or may not reach another array that is still in use: whether a reshaped array, or the like, "
-        "shares memory with its source depends on NumPy's layout. Take a .copy() first"
+        "this write may or may not reach another array that is still in use: whether they share memory depends on "
+        "NumPy's layout, or on the path that the data takes. Take a .copy() first"
     )
     return TraceError(located(message, write))

@@ -18,6 +18,7 @@ from fusedflow._base.structure import next_depth
 from fusedflow._frontend.tracing.cells import Cell, Contents, Contiguity, Path
 from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.methods import ArrayMethods
+from fusedflow._frontend.tracing.predicates import Predicate
 from fusedflow._frontend.tracing.recording import GraphMember
 from fusedflow._frontend.tracing.tape import active_tapes, check_untracked, tapes_of
 from fusedflow._frontend.tracing.trace import Trace, current_trace, set_current_trace
@@ -50,9 +51,10 @@ class ViewLink:
     read: Callable[[Tensor], Tensor]
     #: `write(parent, patch)` translates a write to the view into a write to the parent. None for a read-only view.
     write: Callable[[Tensor, Patch], Patch] | None
-    #: The view's cached elements, which are valid while the cell has this `version`.
+    #: The view's cached elements, which are valid while the cell has this `version`, and where `predicate` holds.
     contents: Contents
     version: int
+    predicate: Predicate | None
 
 
 class Tensor(ArrayMethods["Tensor"], GraphMember):
@@ -279,7 +281,7 @@ def wrap(
     tensor = object.__new__(cls or (Traced if trace else Tensor))
     tensor._cell, tensor._link, tensor._is_scalar = Cell(contents, trace), None, is_scalar
     tensor._spec = contents.spec if isinstance(contents, Value) else Spec(contents.shape, contents.dtype)
-    tensor._layout = layout
+    tensor._layout, tensor._cell.predicate = layout, trace and trace.predicate
     return tensor
 
 
@@ -289,11 +291,11 @@ def view_of(
     """Returns `read(parent)` as a view: it sees later writes to `parent`, and forwards its own through `write`."""
     contents_of(parent)
     if current_trace() not in (None, parent._cell.trace):
-        parent, write = exact_snapshot(parent), _refuse_closed_over
+        parent, write = exact_snapshot(parent), refuse_closed_over
     view = read(parent)
     view._layout, view._is_scalar = layout, parent._is_scalar and not view.ndim
     if not parent._is_scalar:
-        view._link = ViewLink(parent, read, write, contents_of(view), parent._cell.version)
+        view._link = ViewLink(parent, read, write, contents_of(view), parent._cell.version, view._cell.predicate)
         view._cell = parent._cell
     return view
 
@@ -306,7 +308,7 @@ def possible_view_of(parent: Tensor, result: Tensor) -> Tensor:
     return result
 
 
-def _refuse_closed_over(*_: Any) -> NoReturn:
+def refuse_closed_over(*_: Any) -> NoReturn:
     what = "an array that it closes over, that vmap does not map, or that a loop does not carry"
     raise TraceError(located(f"a function cannot write to {what}. Write to a copy"))
 
@@ -315,15 +317,19 @@ def contents_of(tensor: Tensor) -> Contents:
     """The tensor's current value. A view is recomputed if its base has been written to since it was last read."""
     cell = tensor._cell
     cell.check_readable()
-    stale = []
-    while tensor._link is not None and tensor._link.version != cell.version:
-        stale.append(tensor._link)
-        tensor = tensor._link.parent
+    if cell.trace is not None and not tensor._is_scalar:
+        cell.lend_to(current_trace())
+    stale, predicate = [], cell.trace and cell.trace.predicate
+    while (link := tensor._link) is not None and (
+        link.version != cell.version or link.predicate not in (None, predicate)
+    ):
+        stale.append(link)
+        tensor = link.parent
     contents = cell.contents if tensor._link is None else tensor._link.contents
     for link in reversed(stale):
         with set_current_trace(cell.trace):
             link.contents = contents = contents_of(link.read(wrap(contents, cell.trace, Contiguity.UNKNOWN)))
-        link.version = cell.version
+        link.version, link.predicate = cell.version, predicate
     return contents
 
 
@@ -336,14 +342,19 @@ def patched(x: Tensor, patch: Patch) -> Tensor:
     return patch.new if patch.op is None else apply(patch.op, x, patch.new, *patch.indices, path=patch.path)
 
 
-def write_patch(target: Tensor, patch: Patch) -> None:
+def write_patch(target: Tensor, patch: Patch, is_announced: bool = False) -> None:
     """Writes to `target`. Through any number of views, this is one update of just those elements of the base."""
     cell = target._cell
     cell.check_readable()
     if target._is_scalar:
         raise DTypeError(located("a scalar cannot be written to"))
+    cell.lend_to(current_trace())
     if (current_trace() or patch.new._cell.trace) not in (None, cell.trace):
-        _refuse_closed_over()
+        refuse_closed_over()
+    if cell.trace and cell.trace.predicate not in (None, cell.predicate) and active_tapes():
+        raise TraceError(located("under a tape, it writes to an array from outside a branch on data"))
+    if cell.trace and not is_announced:
+        cell.trace.before_write(cell)
     while (link := target._link) is not None:
         if link.write is None:
             raise InvalidArgumentError(located("assignment destination is read-only"))

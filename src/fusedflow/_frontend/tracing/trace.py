@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from fusedflow._base.config import current_options
 from fusedflow._base.contexts import setting
 from fusedflow._base.devices import DeviceSpec, on_device, requested_name, requesting
 from fusedflow._base.locations import Location, located, user_location
 from fusedflow._base.walks import postorder
+from fusedflow._frontend.tracing.intervals import Intervals
+from fusedflow._frontend.tracing.predicates import MOVE, Predicate
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.interpreter import interpret
 from fusedflow._ir.op import Op
+from fusedflow._ir.ranges import Facts
 from fusedflow._ir.spec import Array, Spec
 from fusedflow._ir.structural import CONSTANT, PARAMETER
 from fusedflow.errors import TraceError
@@ -26,9 +30,19 @@ _CURRENT: ContextVar[Trace | None] = ContextVar("fusedflow_trace", default=None)
 current_trace = _CURRENT.get
 
 
+class Loan(NamedTuple):
+    """An array from outside a native loop, while that is traced: its parameter, and the state of its cell before."""
+
+    parameter: Value
+    contents: Value
+    trace: Trace
+    is_written: bool
+    predicate: Predicate | None
+
+
 class Trace:
     def __init__(self, parent: Trace | None = None) -> None:
-        #: A nested trace, such as a loop body, may use its parent's values. The outermost trace holds all constants.
+        #: A nested trace, such as a loop body, may use its parent's values. The outermost holds the constants.
         self.parent, self._root = parent, parent and parent.root
         self.nodes: list[Node] = []
         self.parameters: list[Node] = []
@@ -57,6 +71,18 @@ class Trace:
         self.lane: Any = None
         #: The cost so far, in elements, of evaluating known values.
         self.evaluated = 0
+        #: The predicate of new nodes, that of each node that has one, and what makes branches of them in the end.
+        self.predicate: Predicate | None = None
+        self.predicates: dict[Node, Predicate] = {}
+        self.structure: Callable[[DataflowGraph, Mapping[Node, Predicate]], DataflowGraph] | None = None
+        self.intervals: Intervals = parent.intervals if parent else Intervals()
+        self._facts: Facts = parent.facts if parent else ()
+        #: In the body of a native loop, the cells from outside that it has used.
+        self.borrowed: dict[Any, Loan] | None = None
+        #: By identity, the arrays that are yet to be computed from others. They must hear of a write before it is made.
+        self.deferred: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        #: The nodes of this trace and of all those in it.
+        self.all_nodes: list[Node] = parent.all_nodes if parent else []
         self.is_open = True
         self._max_nodes = current_options().max_nodes
         self._constants: dict[int, Value] = {}
@@ -64,6 +90,20 @@ class Trace:
     @property
     def root(self) -> Trace:
         return self._root or self
+
+    @property
+    def facts(self) -> Facts:
+        return self.predicate.facts if self.predicate else self._facts
+
+    def before_write(self, cell: object) -> None:
+        """Announces a write to a cell or, with None, to any."""
+        for array in list(self.deferred.values()):
+            array.before_write(cell)
+
+    def graph(self, inputs: Sequence[Node], outputs: Sequence[Value]) -> DataflowGraph:
+        """All of its nodes, with a branch for those under each predicate."""
+        graph = DataflowGraph(tuple(self.nodes), tuple(inputs), tuple(outputs), tuple(self.effects))
+        return self.structure(graph, self.predicates) if self.structure else graph
 
     def record(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Node:
         if len(self.nodes) >= self._max_nodes:
@@ -79,7 +119,12 @@ class Trace:
         device = "" if op is PARAMETER else requested_name()
         node = make_node(op, inputs, attrs, self.location or user_location(), control, device)
         self.nodes.append(node)
-        if op is PARAMETER or any(value.node in self.unknown for value in inputs):
+        self.all_nodes.append(node)
+        if self.predicate and op is not CONSTANT and op is not PARAMETER:
+            if op.effectful:
+                raise TraceError(located("it prints or asserts in a branch on data, which is not compiled"))
+            self.predicates[node] = self.predicate
+        if op is PARAMETER or op is MOVE or any(value.node in self.unknown for value in inputs):
             self.unknown.add(node)
         if op.effectful:
             self.effects.append(node)
@@ -91,7 +136,7 @@ class Trace:
 
     def constant(self, array: Array) -> Value:
         """The constant node for `array`, which must never be modified afterwards."""
-        if self.parent:
+        if self.parent and (self.borrowed is None or array.ndim):
             return self.parent.constant(array)
         if id(array) not in self._constants:
             self._constants[id(array)] = Value(self.record(CONSTANT, (), {"value": array}))
@@ -107,6 +152,8 @@ class Trace:
         return self.variables_read[variable]
 
     def write(self, variable: Any, value: Value) -> None:
+        if self.predicate:
+            raise TraceError(located("it assigns to a Variable in a branch on data, which is not compiled"))
         self.visible[variable] = value
         if variable._home is not self:
             self.variables_written[variable] = value

@@ -8,10 +8,10 @@ from fusedflow._base.locations import located
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, traced_value, wrap
-from fusedflow._frontend.tracing.trace import attributed_to, current_trace, tracing
+from fusedflow._frontend.tracing.trace import Trace, attributed_to, current_trace, tracing
 from fusedflow._frontend.transforms.reverse import tensor_of
 from fusedflow._ir.graph import DataflowGraph, Node, Value, rewrite
-from fusedflow._ir.properties import bodies
+from fusedflow._ir.properties import bodies, may_fail
 from fusedflow._ir.spec import Spec
 from fusedflow._ir.structural import CONSTANT, extract
 from fusedflow.errors import TraceError
@@ -40,10 +40,18 @@ def trace_body(function: Callable[..., Sequence[Any]], specs: Sequence[Spec], su
         if trace.variables_written:
             name = next(iter(trace.variables_written))._name
             raise TraceError(located(f"{subject} cannot assign to the variable {name!r}. Return the value instead"))
-    own, roots = set(trace.nodes), [*trace.effects, *(value.node for value in outputs)]
-    used = set(postorder(filter(own.__contains__, roots), lambda node: filter(own.__contains__, _sources(node))))
+    return closed(trace, outputs, trace.parameters, keeps_checks=False)
+
+
+def closed(trace: Trace, outputs: Sequence[Value], inputs: Sequence[Node], keeps_checks: bool = True) -> ClosedGraph:
+    """The graph of a nested trace. If it `keeps_checks`, each node that may fail is one of its effects."""
+    whole = trace.graph(inputs, outputs)
+    checks = [node for node in whole.nodes if keeps_checks and node.inputs and may_fail(node)]
+    own, effects = set(whole.nodes), list(dict.fromkeys([*whole.effects, *checks]))
+    roots = filter(own.__contains__, [*effects, *(value.node for value in whole.outputs)])
+    used = set(postorder(roots, lambda node: filter(own.__contains__, _sources(node))))
     # Keep the nodes in program order, in which an array is read before it is overwritten.
-    graph, captured = extract(filter(used.__contains__, trace.nodes), outputs, trace.effects, trace.parameters)
+    graph, captured = extract(filter(used.__contains__, whole.nodes), whole.outputs, effects, inputs)
     return ClosedGraph(graph, list(map(tensor_of, captured)))
 
 

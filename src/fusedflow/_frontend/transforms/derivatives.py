@@ -117,7 +117,7 @@ def _record_call(
                 raise DTypeError(located(f"cannot differentiate a result that holds a {type(leaf).__name__}"))
         outputs = [identity_copy(as_tensor(leaf)) for leaf in flatten_non_none(result)]
     for leaf, stand_in in watched:  # The function's writes to its arguments must reach the caller's tensors.
-        if stand_in._cell.version and isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
+        if stand_in._cell.is_written and isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
             assign(leaf, stand_in)
     return _Recording(tape, primals, inputs, result, outputs, aux)
 

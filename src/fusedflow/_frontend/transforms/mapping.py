@@ -64,7 +64,7 @@ def vmap(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, in_axes: 
             lane._layout = moved[place]._layout
         own_args, own_kwargs = with_leaves((args, kwargs), [given.get(at, leaf) for at, leaf in enumerate(leaves)])
         result = fn(*own_args, **own_kwargs)
-        written.extend(place for place, lane in given.items() if lane._cell.version)
+        written.extend(place for place, lane in given.items() if lane._cell.is_written)
         counters.extend(variable for variable in trace.variables_written if variable._counts_for_all_lanes)
         counts = [tensor_of(trace.variables_written.pop(counter)) for counter in counters]
         return [*counts, *(given[place] for place in written), *filter(is_numeric, leaves_of(result))]

@@ -14,6 +14,7 @@ from fusedflow._ir.scalar.expr import (
     fma,
     libm,
     literal,
+    predicate,
     rarely,
     require,
     routine,
@@ -56,12 +57,36 @@ def at_least(x: Expr, limit: Expr | float) -> Expr:
     return select(x < limit, limit, x)
 
 
+@routine
 def maximum(a: Expr, b: Expr) -> Expr:
     return select(isnan(a), a, at_least(b, a))
 
 
+@routine
 def minimum(a: Expr, b: Expr) -> Expr:
     return select(isnan(a), a, at_most(b, a))
+
+
+@predicate
+def exceeds(new: Expr, held: Expr) -> Expr:
+    """The order that `argmax` uses, in which NaN is greater than any number."""
+    return ~(new <= held) & ~isnan(held)
+
+
+@predicate
+def undercuts(new: Expr, held: Expr) -> Expr:
+    """The order that `argmin` uses, in which NaN is less than any number."""
+    return ~(new >= held) & ~isnan(held)
+
+
+#: Kernels keep Python's ints within this magnitude, so adding two of them, or a small constant for years, cannot wrap.
+PYTHON_INT_LIMIT = 2**62
+INT_OVERFLOW = Failure(OverflowError, "the number does not fit a 64-bit integer")
+
+
+@predicate
+def fits_python_int(x: Expr) -> Expr:
+    return x + PYTHON_INT_LIMIT >= 0
 
 
 def fmax(a: Expr, b: Expr) -> Expr:
@@ -149,6 +174,12 @@ def floor_divide(a: Expr, b: Expr) -> Expr:
     whole = floor(nearly)
     whole = select(nearly - whole > 0.5, whole + 1, whole)
     return select(b.eq(0), a / b, select(nearly.eq(0), copysign(0.0, a / b), whole))
+
+
+def by_constant(name: str, a: Expr, b: Expr) -> Expr:
+    """`floor_divide` or `remainder` of an integer by a positive literal, which LLVM turns into a multiplication."""
+    rest = a - a / b * b
+    return a / b - (rest < 0).astype(a.dtype) if name == "floor_divide" else select(rest < 0, rest + b, rest)
 
 
 def left_shift(x: Expr, count: Expr) -> Expr:

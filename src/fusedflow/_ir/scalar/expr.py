@@ -130,6 +130,7 @@ def is_fusible_product(expr: Expr) -> bool:
 
 
 def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    assert isinstance(condition, Expr), "`==` compares expressions by identity. Use .eq() and .ne() for their values"
     args = _common_exprs(if_true, if_false)
     return Expr("select", (condition, *args), args[0].dtype)
 
@@ -166,17 +167,29 @@ def foreign(address: int, operands: Iterable[Expr], dtype: np.dtype[Any], failur
     return Expr("foreign", (Expr("address", (), INT64, address), *operands), dtype, failure)
 
 
-def routine(body: Callable[..., Expr]) -> Callable[..., Expr]:
-    """Makes calls of a function single `call` nodes, until a back end inlines or replaces them.
+class Routine:
+    """A function whose calls are single `call` nodes, until a back end inlines or replaces them."""
 
-    The result has the dtype of the first operand.
-    """
+    def __init__(self, body: Callable[..., Expr], dtype: np.dtype[Any] | None) -> None:
+        # The kernel cache knows a routine by its name, and notices an edit only in this package.
+        assert body.__module__.startswith(__package__), f"the routine {body.__name__} belongs in {__package__}"
+        functools.update_wrapper(self, body)
+        self.__wrapped__, self._dtype = body, dtype
 
-    @functools.wraps(body)
-    def call(*args: Expr) -> Expr:
-        return Expr("call", args, args[0].dtype, body)
+    def __call__(self, *args: Expr) -> Expr:
+        return Expr("call", args, self._dtype or args[0].dtype, self.__wrapped__)
 
-    return call
+    def is_called_by(self, expr: Expr) -> bool:
+        return expr.payload is self.__wrapped__
+
+
+def routine(body: Callable[..., Expr]) -> Routine:
+    """Makes a routine whose result has the dtype of its first operand."""
+    return Routine(body, None)
+
+
+def predicate(body: Callable[..., Expr]) -> Routine:
+    return Routine(body, BOOL)
 
 
 def walk(roots: Iterable[Expr]) -> Iterable[Expr]:

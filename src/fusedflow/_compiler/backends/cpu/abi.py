@@ -12,7 +12,11 @@ failed requirement. `pointers` is indexed by `Memory.array`, as numbered in `bac
 #   RELEASES_GIL      whether the launcher releases the GIL
 #   STACK_SCRATCH     how many words of scratch the launcher allocates on its stack
 #   CHUNKS_PER_CHECK  how many chunks the caller runs between checks for signals
-ENTRY, CHUNKS, BACKWARDS, MAILBOXES, RELEASES_GIL, STACK_SCRATCH, CHUNKS_PER_CHECK, BLOCK_HEADER = range(8)
+#   FORK, POLL        for a loop kernel, the addresses of the launcher's functions of those names
+ENTRY, CHUNKS, BACKWARDS, MAILBOXES, RELEASES_GIL, STACK_SCRATCH, CHUNKS_PER_CHECK, FORK, POLL, BLOCK_HEADER = range(10)
+
+# A loop kernel polls after this many instructions, which take some tens of microseconds.
+WORK_PER_POLL = 300_000
 
 # The error word of a kernel that leaves a Python exception pending.
 RAISED = -1

@@ -9,6 +9,7 @@ from numba.core import codegen
 from numba.core.compiler_lock import global_compiler_lock
 
 from fusedflow._compiler.backends.cpu.emitter import Emitter
+from fusedflow._compiler.backends.cpu.loop_emitter import LoopEmitter
 from fusedflow._compiler.backends.cpu.primitives import I64
 from fusedflow._compiler.backends.cpu.words import Word, WordBuilder
 from fusedflow._ir.scalar.expr import Failure
@@ -18,15 +19,15 @@ from fusedflow._ir.statements import Statement
 class _Library(codegen.AOTCodeLibrary):  # type: ignore[misc]
     """Runs a minimal pass pipeline, because a kernel's loops are already scheduled and vectorised.
 
-    Only the scalar steps of a sequential loop, such as a scan, gain from LLVM's `-O1` function passes.
+    Only a loop kernel, which has scalar code and invariant loads, gains from LLVM's `-O1` function passes.
     """
 
-    is_sequential = False
+    is_loop = False
 
     def _optimize_functions(self, module: llvm.ModuleRef) -> None:
         module.data_layout = self._codegen._data_layout
         builder = self._codegen._pass_builder(opt=1)
-        passes = builder.getFunctionPassManager() if self.is_sequential else llvm.create_new_function_pass_manager()
+        passes = builder.getFunctionPassManager() if self.is_loop else llvm.create_new_function_pass_manager()
         passes.add_sroa_pass()
         passes.add_new_gvn_pass()
         passes.add_instruction_combine_pass()
@@ -52,13 +53,13 @@ def _generator() -> _Generator:
 
 
 @global_compiler_lock  # type: ignore[untyped-decorator]
-def _compile(name: str, count: int, emit: Callable[..., ir.Value], is_sequential: bool = False) -> bytes:
+def _compile(name: str, count: int, emit: Callable[..., ir.Value], is_loop: bool = False) -> bytes:
     """Compiles a function of `count` 64-bit arguments that returns `emit(builder, *arguments)`.
 
     This skips Numba's front end, which would take half a second to load, and has nothing to add.
     """
     library = _generator().create_library(name)
-    library.is_sequential = is_sequential
+    library.is_loop = is_loop
     module = library.create_ir_module(name)
     function = ir.Function(module, ir.FunctionType(I64, [I64] * count), name)
     function.attributes.add("nounwind")
@@ -69,13 +70,13 @@ def _compile(name: str, count: int, emit: Callable[..., ir.Value], is_sequential
 
 
 def compile_kernel(
-    statements: Sequence[Statement], failures: Mapping[Failure, int], fastmath: bool, is_sequential: bool, name: str
+    statements: Sequence[Statement], failures: Mapping[Failure, int], fastmath: bool, is_loop: bool, name: str
 ) -> bytes:
     def emit(builder: ir.IRBuilder, pointers: ir.Value, chunk: ir.Value, thread: ir.Value) -> ir.Value:
         arguments = {"pointers": pointers, "chunk": chunk, "thread": thread}
-        return Emitter(builder, arguments, failures, fastmath).emit(statements)
+        return (LoopEmitter if is_loop else Emitter)(builder, arguments, failures, fastmath).emit(statements)
 
-    return bytes(_compile(name, 3, emit, is_sequential))
+    return bytes(_compile(name, 3, emit, is_loop))
 
 
 def compile_words(function: Callable[..., Word], name: str) -> bytes:

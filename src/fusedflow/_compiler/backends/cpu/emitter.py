@@ -9,7 +9,6 @@ from llvmlite import ir
 
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.backends.cpu.function_builder import POINTER, FunctionBuilder, Ramp, Tail
-from fusedflow._compiler.backends.cpu.interrupts import Interrupts
 from fusedflow._compiler.backends.cpu.memory_access import MemoryAccess, from_stored, stored_type, to_stored
 from fusedflow._compiler.backends.cpu.primitives import (
     I1,
@@ -18,6 +17,7 @@ from fusedflow._compiler.backends.cpu.primitives import (
     I64,
     call,
     constant,
+    element_type,
     emit_primitive,
     lanes_of,
     splat,
@@ -39,7 +39,6 @@ from fusedflow._ir.statements import (
     PrefetchAhead,
     Statement,
     Store,
-    While,
 )
 
 _Value: TypeAlias = ir.Value | Ramp
@@ -51,6 +50,8 @@ def _eager_operands(expr: Expr) -> Sequence[Expr]:
 
 
 class Emitter:
+    _access_type = MemoryAccess
+
     def __init__(
         self, builder: ir.IRBuilder, arguments: Mapping[str, ir.Value], failures: Mapping[Failure, int], fastmath: bool
     ) -> None:
@@ -66,44 +67,42 @@ class Emitter:
         self._variables: dict[Local, tuple[ir.Value, Tail | None]] = {}
         self._arrays: dict[int, ir.Value] = {}
         self._parameters: dict[int, ir.Value] = {}
-        self._interrupts: Interrupts | None = None
         self._error = self._code.spill(I64(0))
 
     def emit(self, statements: Sequence[Statement]) -> ir.Value:
         """Emits the kernel's body, and returns its error word."""
         self._block(statements, {})
-        if self._interrupts:
-            self._interrupts.reacquire_gil()
         return self._builder.load(self._error)
 
     def _block(self, statements: Sequence[Statement], bindings: Mapping[Expr, _Value]) -> None:
         with self._scope():
             self._values.update(bindings)
             for statement in statements:
-                match statement:
-                    case Let(value):
-                        self._evaluate(value)
-                    case Assign(variable, value):
-                        self._assign(variable, self._value(value))
-                    case Store(memory, index, value, nontemporal):
-                        condition = None if nontemporal is None else self._value(nontemporal)
-                        self._access(memory, index).store(self._value(value), condition)
-                    case InterleavedStore(memory, index, values, nontemporal):
-                        condition = None if nontemporal is None else self._value(nontemporal)
-                        self._access(memory, index).store_interleaved(list(map(self._value, values)), condition)
-                    case Prefetch(memory, index):
-                        self._access(memory, index).prefetch(self._code.lanes)
-                    case PrefetchAhead(memory, cursor, share):
-                        count, slot = math.ceil(share * self._code.lanes), self._variables[cursor][0]
-                        self._access(memory, place := cursor.value).prefetch(count)
-                        self._builder.store(self._builder.add(self._value(place), I64(count)), slot)
-                    case If(condition, body):
-                        with self._builder.if_then(self._value(condition)):
-                            self._block(body, {})
-                    case For():
-                        self._for(statement)
-                    case While():
-                        self._while(statement)
+                self._statement(statement)
+
+    def _statement(self, statement: Statement) -> None:
+        match statement:
+            case Let(value):
+                self._evaluate(value)
+            case Assign(variable, value):
+                self._assign(variable, self._value(value))
+            case Store(memory, index, value, nontemporal):
+                condition = None if nontemporal is None else self._value(nontemporal)
+                self._access(memory, index).store(self._value(value), condition)
+            case InterleavedStore(memory, index, values, nontemporal):
+                condition = None if nontemporal is None else self._value(nontemporal)
+                self._access(memory, index).store_interleaved(list(map(self._value, values)), condition)
+            case Prefetch(memory, index):
+                self._access(memory, index).prefetch(self._code.lanes)
+            case PrefetchAhead(memory, cursor, share):
+                count, slot = math.ceil(share * self._code.lanes), self._variables[cursor][0]
+                self._access(memory, place := cursor.value).prefetch(count)
+                self._builder.store(self._builder.add(self._value(place), I64(count)), slot)
+            case If(condition, body):
+                with self._builder.if_then(self._value(condition)):
+                    self._block(body, {})
+            case For():
+                self._for(statement)
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
@@ -131,21 +130,6 @@ class Emitter:
             self._block(loop.body, {loop.index: Ramp(index, I64(1)), LANE: Ramp(I64(0), I64(1))})
             code.lanes, code.tail = 1, None
 
-    def _while(self, loop: While) -> None:
-        builder = self._builder
-        self._interrupts = self._interrupts or Interrupts(self._code, self._error)
-        test, body, done = (builder.append_basic_block() for _ in range(3))
-        builder.branch(test)
-        builder.position_at_end(test)
-        with self._scope():
-            no_error = builder.icmp_signed("==", builder.load(self._error), I64(0))
-            builder.cbranch(builder.and_(self._value(loop.condition), no_error), body, done)
-            builder.position_at_end(body)
-            self._block(loop.body, {})
-            self._interrupts.charge(self._value(loop.work))
-        builder.branch(test)
-        builder.position_at_end(done)
-
     def _assign(self, variable: Local, value: ir.Value) -> None:
         code, builder = self._code, self._builder
         value = splat(builder, value, variable.lanes)
@@ -153,7 +137,7 @@ class Emitter:
             self._variables[variable] = code.spill(value), code.tail
             return
         slot, tail_at_declaration = self._variables[variable]
-        if code.tail and code.tail is not tail_at_declaration:
+        if code.tail and code.tail is not tail_at_declaration and variable.lanes > 1:
             value = builder.select(code.tail.mask, value, builder.load(slot))
         builder.store(value, slot)
 
@@ -176,6 +160,8 @@ class Emitter:
         match expr.op:
             case "literal":
                 value = constant(expr)
+            case "undefined":
+                value = element_type(expr.dtype)(None)
             case "argument":
                 value = self._arguments[expr.payload]
             case "parameter":
@@ -209,6 +195,15 @@ class Emitter:
         if expr.op not in ("add", "sub", "mul") or expr.is_float:
             return None
         ramp, other = (self._values[arg] for arg in expr.args)
+        if isinstance(ramp, Ramp) and isinstance(other, Ramp) and expr.op != "mul":
+            return Ramp(*(getattr(self._builder, expr.op)(a, b) for a, b in zip(ramp, other, strict=True)))
+        if (
+            isinstance(other, Ramp)
+            and expr.op == "sub"
+            and lanes_of(ramp) == 1
+            and isinstance(other.stride, ir.Constant)
+        ):
+            return Ramp(self._builder.sub(ramp, other.base), I64(-other.stride.constant))
         if isinstance(other, Ramp) and expr.op != "sub":
             ramp, other = other, ramp
         if not isinstance(ramp, Ramp) or isinstance(other, Ramp) or lanes_of(other) > 1:
@@ -230,8 +225,9 @@ class Emitter:
 
     def _rarely(self, condition: Expr, if_true: Expr, if_false: Expr) -> ir.Value:
         """Emits a select whose `if_true` side is computed only if some lane needs it."""
-        builder, lanes = self._builder, self._code.lanes
-        chosen, usual = self._value(condition), splat(builder, self._value(if_false), lanes)
+        builder, chosen = self._builder, self._value(condition)
+        lanes = max(lanes_of(chosen), lanes_of(self._value(if_false)), *map(self._lanes_in, walk([if_true])))
+        usual = splat(builder, self._value(if_false), lanes)
         is_needed = self._in_any_lane(chosen)
         fast_block = builder.block
         with builder.if_then(is_needed, likely=False), self._scope():
@@ -241,6 +237,11 @@ class Emitter:
         merged.add_incoming(usual, fast_block)
         merged.add_incoming(mixed, slow_block)
         return merged
+
+    def _lanes_in(self, expr: Expr) -> int:
+        """The number of lanes in an expression that has been evaluated. For any other it is 1."""
+        value = self._values.get(expr, I64(0))
+        return self._code.lanes if isinstance(value, Ramp) else lanes_of(value)
 
     def _within(self, index: Expr, length: Expr, inside: Expr, anywhere: Expr) -> ir.Value:
         """Emits `inside` if the first and last lanes of `index` are in range, and `anywhere` otherwise."""
@@ -315,12 +316,10 @@ class Emitter:
             builder.store(builder.select(is_first, I64(self._failures[failure]), earlier), self._error)
 
     def _access(self, memory: Memory, index: Expr) -> MemoryAccess:
-        if memory.length and memory.array not in self._arrays:
-            self._arrays[memory.array] = self._code.alloca(ir.ArrayType(stored_type(memory.dtype), memory.length))
         base = self._array(memory.array)
         if memory.offset is not None:
             base = self._code.gep(base, I8, self._value(memory.offset))
-        return MemoryAccess(self._code, base, memory.dtype, self._evaluate(index))
+        return self._access_type(self._code, base, memory.dtype, self._evaluate(index))
 
     # Pointers and parameters are loaded in the entry block, so that LLVM need not assume that a store changes them.
 

@@ -21,9 +21,10 @@ class Ramp(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tail:
-    """The active lanes in an iteration of a masked loop, as a count and as a mask."""
+    """The active lanes in an iteration of a masked loop, or in a branch."""
 
-    count: ir.Value
+    #: Their number, if they are the first lanes.
+    count: ir.Value | None
     mask: ir.Value
     may_be_full: bool
 

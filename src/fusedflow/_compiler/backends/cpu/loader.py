@@ -21,6 +21,7 @@ from fusedflow._compiler.backends import cache, cpu, kernel_args
 from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.schedule import CpuSchedule
 from fusedflow._compiler.backends.importing import import_numba
+from fusedflow._compiler.fusion.kernels import LoopKernel
 from fusedflow._ir import scalar
 from fusedflow._ir.listing import Listing
 from fusedflow._ir.spec import Array
@@ -81,14 +82,16 @@ def kernel_address(schedule: CpuSchedule, listing: Listing, fastmath: bool) -> i
     def compile_as(name: str) -> bytes:
         from fusedflow._compiler.backends.cpu.compilation import compile_kernel
 
-        return compile_kernel(schedule.statements, listing.failures, fastmath, bool(schedule.kernel.loop), name)
+        return compile_kernel(
+            schedule.statements, listing.failures, fastmath, isinstance(schedule.kernel, LoopKernel), name
+        )
 
     return _address(f"fastmath={fastmath}\n{listing.text}", compile_as, is_kernel=True)
 
 
 @functools.cache
 def launcher_address(function: str) -> int:
-    """Returns the address of the compiled `launcher.launch` or `launcher.serve`."""
+    """Returns the address of the compiled function of that name in `launcher`."""
 
     def compile_as(name: str) -> bytes:
         from fusedflow._compiler.backends.cpu import compilation, launcher

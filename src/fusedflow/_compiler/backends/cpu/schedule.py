@@ -4,18 +4,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusedflow._compiler.backends.addresses import ZERO, bounds_of_tile
+from fusedflow._base.locations import Location
+from fusedflow._compiler.backends.addresses import bounds_of_tile
 from fusedflow._compiler.backends.cpu.abi import AFTER, BEFORE, BLOCK_HEADER
+from fusedflow._compiler.backends.cpu.loop_kernels import schedule_loop
 from fusedflow._compiler.backends.cpu.nest_loops import schedule_nest
 from fusedflow._compiler.backends.cpu.prefetching import Prefetches
 from fusedflow._compiler.backends.cpu.tiling import Tiling, choose_tiling
 from fusedflow._compiler.backends.cpu.vectorization import Vectorization, choose_vectors
 from fusedflow._compiler.backends.kernel_args import KernelArgs
-from fusedflow._compiler.fusion.kernels import Kernel, SerialLoop
+from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import Nest
 from fusedflow._ir.scalar.arithmetic import at_most
-from fusedflow._ir.scalar.expr import INT64, Expr, literal
-from fusedflow._ir.statements import Block, For, If, Let, Store, While, argument, new_index
+from fusedflow._ir.scalar.expr import Expr
+from fusedflow._ir.statements import Block, For, If, Let, argument, new_index
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +26,9 @@ class CpuSchedule:
     tiling: Tiling
     args: KernelArgs
     statements: Block
+    #: For a loop kernel: whether it may use other threads, and what each of the user's loops has become.
+    forks: bool = False
+    notes: Sequence[tuple[Location, str]] = ()
 
 
 def schedule_kernel(kernel: Kernel) -> CpuSchedule:
@@ -31,9 +36,8 @@ def schedule_kernel(kernel: Kernel) -> CpuSchedule:
     vectors = choose_vectors(kernel)
     tiling = choose_tiling(kernel, vectors)
     args, chunk = KernelArgs(kernel, tiling, BLOCK_HEADER), argument("chunk")
-    if kernel.loop:
-        loop = _with_local_carries(args, _while_loop(args, vectors, kernel.loop))
-        return CpuSchedule(kernel, tiling, args, [If(chunk.eq(BEFORE), loop)])
+    if isinstance(kernel, LoopKernel):
+        return CpuSchedule(kernel, tiling, args, *schedule_loop(kernel, args))
     before = _untiled(args, vectors, kernel.before)
     tiles, epilogue = _tiled(args, vectors, tiling, chunk)
     phases = (
@@ -46,24 +50,6 @@ def schedule_kernel(kernel: Kernel) -> CpuSchedule:
 
 def _untiled(args: KernelArgs, vectors: dict[Nest, Vectorization], nests: Sequence[Nest]) -> Block:
     return [s for nest in nests for s in schedule_nest(args, nest, vectors[nest]).statements]
-
-
-def _while_loop(args: KernelArgs, vectors: dict[Nest, Vectorization], loop: SerialLoop) -> While:
-    body: Block = []
-    for part in loop.parts:
-        body += _untiled(args, vectors, [part]) if isinstance(part, Nest) else [_while_loop(args, vectors, part)]
-    return While(args.memory(loop.flag)[ZERO], body, args.int_param(loop.work + 1))
-
-
-def _with_local_carries(args: KernelArgs, loop: While) -> Block:
-    """Copies tiny carries into local arrays before the loop, and back after it, so that they can stay in registers."""
-    pairs = [(args.memory(buffer), args.array(buffer)) for buffer in args.kernel.outputs]
-    places = [(local, array, literal(i, INT64)) for local, array in pairs for i in range(local.length)]
-    return [
-        *(Store(local, index, array[index]) for local, array, index in places),
-        loop,
-        *(Store(array, index, local[index]) for local, array, index in places),
-    ]
 
 
 def _tiled(args: KernelArgs, vectors: dict[Nest, Vectorization], tiling: Tiling, chunk: Expr) -> tuple[Block, Block]:

@@ -1,0 +1,134 @@
+"""Estimates what the statements of a native loop cost, run one iteration at a time or in vector lanes.
+
+The unit is one simple instruction.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusedflow._compiler.backends.cpu import host
+from fusedflow._compiler.backends.cpu.simd import Divergence
+from fusedflow._compiler.loops.dependence import flat_index
+from fusedflow._compiler.loops.transforms import step_of
+from fusedflow._compiler.loops.trees import (
+    LEAVES,
+    Dependents,
+    accesses,
+    body_of,
+    integer,
+    known,
+    leaves_in,
+    nested,
+    operands,
+    pure_parts,
+    variant_in,
+)
+from fusedflow._ir.ranges import Ranges
+from fusedflow._ir.scalar.arithmetic import at_least, at_most
+from fusedflow._ir.scalar.expr import INT64, Expr, own_cost
+from fusedflow._ir.statements import Assign, For, If, Let, Statement, Store, While
+
+# The guesses for a trip count that is not known: one that the caller gives, and one that depends on the data.
+_GIVEN_TRIPS, _COMPUTED_TRIPS = 256, 16
+# The latency of a float operation, which a scalar recurrence waits for on each trip.
+_LATENCY = 6
+# Lanes that disagree wait for each other.
+_DIVERGENCE = 1.5
+#: Estimates of work are capped at this, so that their products fit 64 bits.
+MOST_WORK = 1 << 30
+
+
+def own_work(statements: Sequence[Statement], variant: Dependents | None = None) -> int:
+    """The cost of running these statements once, leaving out inner loops and what is not `variant`."""
+    flat, pending = [], list(statements)
+    while pending:
+        flat.append(statement := pending.pop())
+        pending += body_of(statement) if isinstance(statement, If) else ()
+    exprs = pure_parts(operand for statement in flat for operand in operands(statement))
+    computed = (expr for expr in exprs if expr.op not in LEAVES and (variant is None or expr in variant))
+    return sum(map(own_cost, computed)) + sum(not isinstance(s, Let | Assign) for s in flat) + len(list(accesses(flat)))
+
+
+def inner_loops(statements: Sequence[Statement]) -> list[For | While]:
+    """The outermost loops among these statements, but for those that are not expected to run."""
+    found: list[For | While] = []
+    for statement in statements:
+        if isinstance(statement, If):
+            found += inner_loops(statement.body)
+        elif isinstance(statement, While) or (isinstance(statement, For) and not statement.is_cold):
+            found.append(statement)
+    return found
+
+
+class Costs:
+    """The estimates for the loops of one kernel, whose `inputs` are the leaves that it reads before any loop."""
+
+    def __init__(self, statements: Sequence[Statement]) -> None:
+        self._ranges = Ranges(ignores_overflow=True)
+        inside = leaves_in(inner_loops(statements))
+        self._is_computed = Dependents(lambda leaf: leaf in inside and leaf.op != "index")
+
+    def most_trips(self, loop: For) -> int:
+        return self._ranges.interval(loop.index.payload.stop)[1]
+
+    def trips(self, loop: For | While) -> int:
+        if isinstance(loop, While):
+            return _COMPUTED_TRIPS
+        low, high = self._ranges.interval(stop := loop.index.payload.stop)
+        if stop in self._is_computed:
+            return max(min(_COMPUTED_TRIPS, high), low, 1)
+        return max((max(low, 1) + high) // 2 if high < MOST_WORK else _GIVEN_TRIPS, 1)
+
+    def work(self, loop: For | While, variant: Dependents) -> Expr:
+        """The cost of all of a loop's trips, as an expression that uses nothing `variant`."""
+        is_known = isinstance(loop, For) and loop.stop not in variant and known(loop.stop) is None
+        trips = at_most(at_least(loop.stop, 0), MOST_WORK) if isinstance(loop, For) and is_known else None
+        each = self.work_of_trip(loop, variant)
+        if trips is None and (fixed := known(each)) is not None:
+            return integer(min(fixed * self.trips(loop), MOST_WORK))
+        return at_most(each * (min(self.trips(loop), MOST_WORK) if trips is None else trips), MOST_WORK)
+
+    def work_of_trip(self, loop: For | While, variant: Dependents) -> Expr:
+        parts = [self.work(inner, variant) for inner in inner_loops(loop.body)]
+        fixed = 1 + own_work(loop.body) + sum(known(part) or 0 for part in parts)
+        return sum((part for part in parts if known(part) is None), integer(fixed))
+
+    def scalar_time(self, loop: For | While, inner_time: float) -> float:
+        """The time of a loop that takes one iteration at a time, given that of the inner loops in each."""
+        is_recurrence = any(
+            isinstance(s, Assign) and not s.declares and s.variable.dtype.kind == "f" for s in loop.body
+        )
+        own = 1 + own_work(loop.body, Dependents(leaves_in([loop]).__contains__))
+        return self.trips(loop) * (max(own, _LATENCY * is_recurrence) + inner_time)
+
+    def vector_time(self, loop: For, folds: int) -> float:
+        lanes, divergence = register_lanes(loop), Divergence(loop)
+        variant = Dependents(lambda leaf: leaf is not loop.index and leaf in divergence or leaf is loop.index)
+
+        def time(inner: For | While) -> float:
+            own = own_work(inner.body, variant_in(loop))
+            flat = [
+                s
+                for s in nested(inner.body)
+                if not any(s is t for sub in inner_loops(inner.body) for t in nested([sub]))
+            ]
+            for access in accesses(flat):
+                step = step_of(flat_index(access.subscript), loop, variant, self._ranges)
+                own += 0 if step in (0, 1) else lanes * (2 if isinstance(access.statement, Store) else 1)
+            for expr in pure_parts(operand for statement in flat for operand in operands(statement)):
+                own += 4 * lanes if expr.op == "div" and not expr.is_float and expr in divergence else 0
+            subs = inner_loops(inner.body)
+            return own + sum(self.trips(s) * time(s) * (_DIVERGENCE if divergence.diverges(s) else 1) for s in subs)
+
+        return (self.trips(loop) / lanes + 0.5) * (2 + time(loop)) + 8 + 4 * folds * lanes.bit_length()
+
+
+def register_lanes(loop: For) -> int:
+    """How many of the widest values that a loop loads, stores or carries fit a register."""
+    every = list(nested(loop.body))
+    sizes = [access.memory.dtype.itemsize for access in accesses(every)]
+    sizes += [statement.variable.dtype.itemsize for statement in every if isinstance(statement, Assign)]
+    exprs = pure_parts(operand for statement in every for operand in operands(statement))
+    sizes += [expr.dtype.itemsize for expr in exprs if expr.is_float]
+    return host.vector_bytes() // max(4, *sizes or [INT64.itemsize])

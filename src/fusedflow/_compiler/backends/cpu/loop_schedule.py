@@ -1,0 +1,172 @@
+"""Schedules a native loop for the CPU: which of its loops are threaded, and which are vectorized.
+
+The kernel's `BEFORE` part is the program. Each threaded loop is outlined as a task, whose chunks that part forks.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from fusedflow._base.locations import Location
+from fusedflow._compiler.backends.cpu import host
+from fusedflow._compiler.backends.cpu.forking import LEAST_FORKED, Tasks
+from fusedflow._compiler.backends.cpu.loop_costs import Costs, inner_loops, own_work, register_lanes
+from fusedflow._compiler.backends.cpu.simd import Divergence, vectorized
+from fusedflow._compiler.loops.dependence import conflicts, is_overwritten_first
+from fusedflow._compiler.loops.folds import Fold, find_folds
+from fusedflow._compiler.loops.transforms import interchanged
+from fusedflow._compiler.loops.trees import has_loops, integer, known, nested, operands, pure_parts, variant_in
+from fusedflow._ir.statements import Allocate, Block, For, If, Local, Memory, Poll, Statement, While
+
+# An innermost loop of at most this many trips is over too soon to need a check for Ctrl-C inside it.
+_MOST_UNPOLLED = 1 << 27
+# A loop of at most this many trips is counted as a part of the statements round it.
+_FEW_TRIPS = 64
+# The most code in a vector loop's body, in registers times instructions.
+_MOST_UNROLLED = 400
+
+
+class _Independence(NamedTuple):
+    #: Why the iterations must run in order, or "" if they need not.
+    dependence: str
+    folds: Sequence[Fold] = ()
+    #: The arrays that each thread needs its own copy of, with their sizes.
+    scratch: dict[Memory, int] = {}  # noqa: RUF012
+
+
+def _line(location: Location | None) -> str:
+    return f"line {location.line}" if location else "an earlier line"
+
+
+def _independence(loop: For) -> _Independence:
+    if loop.is_cold:
+        return _Independence("its indices may be negative")
+    if isinstance(folds := find_folds(loop), Local):
+        return _Independence(f"each iteration needs what {_line(folds.location)} computed in the one before")
+    found = conflicts(loop)
+    scratch = {memory: is_overwritten_first(loop, memory) for memory in found}
+    if blamed := [store for memory, store in found.items() if not scratch[memory]]:
+        return _Independence(f"an element that {_line(blamed[0].location)} writes may be used by another iteration")
+    return _Independence("", folds, scratch)
+
+
+@dataclass
+class LoopScheduler:
+    tasks: Tasks
+    costs: Costs
+    #: What each of the user's loops has become.
+    notes: list[tuple[Location, str]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._independence = functools.cache(_independence)
+        self._interchanged = functools.cache(interchanged)
+        self._time = functools.cache(self._best_time)
+
+    def block(self, statements: Sequence[Statement], may_fork: bool = True) -> Block:
+        block: Block = []
+        for statement in statements:
+            if isinstance(statement, For):
+                block += self._for(statement, may_fork)
+            elif isinstance(statement, If | While):
+                if isinstance(statement, While):
+                    self._note(statement, "serial: each iteration decides whether there is another")
+                block.append(replace(statement, body=[*self.block(statement.body, may_fork), *self._polls(statement)]))
+            else:
+                block.append(statement)
+        return block
+
+    def _note(self, loop: For | While, text: str) -> None:
+        if loop.location:
+            self.notes.append((loop.location, text))
+
+    def _polls(self, statement: If | For | While) -> Block:
+        """What ends each trip of a loop that could run for long."""
+        if isinstance(statement, If) or self._is_brief(statement):
+            return []
+        brief = [inner for inner in inner_loops(statement.body) if isinstance(inner, For) and self._is_brief(inner)]
+        work = sum(self.costs.most_trips(inner) * own_work(inner.body) for inner in brief)
+        return [Poll(integer(1 + own_work(statement.body) + min(work, 1 << 20)))]
+
+    def _is_brief(self, loop: For | While) -> bool:
+        return isinstance(loop, For) and not has_loops(loop.body) and self.costs.most_trips(loop) <= _MOST_UNPOLLED
+
+    def _for(self, original: For, may_fork: bool) -> Block:
+        loop = self._interchanged(original) or original
+        how = ["interchanged with the loop in it"] if loop is not original else []
+        dependence, folds, scratch = self._independence(loop)
+        is_vector = self._time(loop)[1]
+        work = self.costs.work(loop, variant_in(loop))
+        is_large = known(work) is None or (known(work) or 0) >= LEAST_FORKED
+        is_forked = may_fork and not dependence and is_large and self._has_enough_trips(loop)
+        widths = self._widths(loop, folds) if is_vector else []
+
+        def schedule(part: For) -> Block:
+            if is_vector:
+                return vectorized(replace(part, body=[*self._in_lanes(part.body), *self._polls(part)]), folds, widths)
+            return [replace(part, body=[*self.block(part.body, may_fork and not is_forked), *self._polls(part)])]
+
+        how += ["threaded" if known(work) else "threaded when it has enough work"] if is_forked else []
+        how += [f"vectorized in {widths[0]} lanes"] if is_vector else []
+        if not is_forked and not is_vector:
+            how.append(
+                f"serial: {dependence or 'its iterations are independent, but vectors and threads would not pay'}"
+            )
+        self._note(loop, ", ".join(how))
+        if not is_forked:
+            before = [Poll(work)] if self._is_brief(loop) and is_large and may_fork else []
+            return [*before, *schedule(loop)]
+        return [Poll(work), *self.tasks.fork(loop, folds, scratch, work, widths[0] if widths else 1, schedule)]
+
+    def _has_enough_trips(self, loop: For) -> bool:
+        """With few trips, the threads are better used by an inner loop, if there is one that can."""
+        inner = (s for s in nested(loop.body) if isinstance(s, For))
+        trips = self.costs.most_trips(loop)
+        return trips > _FEW_TRIPS // 8 or (trips > 1 and all(self._independence(s).dependence for s in inner))
+
+    def _in_lanes(self, statements: Sequence[Statement]) -> Block:
+        block: Block = []
+        for statement in statements:
+            if isinstance(statement, For | While):
+                self._note(statement, "serial, within each lane of the loop round it")
+            is_compound = isinstance(statement, If | For | While)
+            block.append(
+                replace(statement, body=[*self._in_lanes(statement.body), *self._polls(statement)])
+                if is_compound
+                else statement
+            )  # type: ignore[type-var, union-attr, arg-type]
+        return block
+
+    def _best_time(self, loop: For | While) -> tuple[float, bool]:
+        """The least time that a loop can take on one thread, and whether it is vectorized for that."""
+        inner = sum(self._time(isinstance(s, For) and self._interchanged(s) or s)[0] for s in inner_loops(loop.body))
+        scalar = self.costs.scalar_time(loop, inner)
+        if not isinstance(loop, For) or not self._can_vectorize(loop):
+            return scalar, False
+        vector = self.costs.vector_time(loop, len(self._independence(loop).folds))
+        return min(scalar, vector), vector < scalar
+
+    def _can_vectorize(self, loop: For) -> bool:
+        dependence, _, scratch = self._independence(loop)
+        every = list(nested(loop.body))
+        if dependence or scratch or any(isinstance(statement, Allocate) for statement in every):
+            return False
+        return all(expr.op != "foreign" for expr in pure_parts(x for statement in every for x in operands(statement)))
+
+    def _widths(self, loop: For, folds: Sequence[Fold]) -> list[int]:
+        """Several registers side by side hide the latency of a recurrence, or of a long chain of operations."""
+        lanes, trips = register_lanes(loop), self.costs.trips(loop)
+        size = sum(own_work(s.body) for s in nested([loop]) if isinstance(s, For | While))
+        divergence = Divergence(loop)
+        is_divergent = any(isinstance(s, For | While) and divergence.diverges(s) for s in nested(loop.body))
+        most = min(4, host.vector_registers() // 4, 2 if is_divergent else 4)
+        registers = max(
+            count
+            for count in (1, 2, 4)
+            if count == 1 or (count <= most and count * size <= _MOST_UNROLLED and 2 * count * lanes <= trips)
+        )
+        if has_loops(loop.body) and size > _MOST_UNROLLED // 8 or size > _MOST_UNROLLED // 2:
+            return [lanes * registers]
+        return [lanes * registers, lanes]

@@ -1,0 +1,144 @@
+"""Writes the statements of a native loop. It shares equal expressions, and folds the tests that ranges decide."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from fusedflow._base.locations import Location
+from fusedflow._compiler.loops.arrays import Array, Position, Registers, Storage, Stored, positions
+from fusedflow._compiler.loops.trees import LEAVES, ZERO, Substitution, counter, integer, known, pure_parts, read
+from fusedflow._ir.ranges import Ranges
+from fusedflow._ir.scalar.expr import BOOL, INT64, Expr, literal, own_cost
+from fusedflow._ir.spec import Shape, Spec, dense_strides
+from fusedflow._ir.statements import Allocate, Assign, Block, Check, For, Let, Local, Memory, Store
+
+#: An array of at most this many elements is kept in registers.
+TINY = 16
+# Inner axes are unrolled while they are at most this long.
+_SHORT_AXIS = 4
+# A costlier expression is evaluated where the program has it. A cheaper one is left to its first use.
+_CHEAP = 16
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.block: Block = []
+        #: The line that new stores are attributed to.
+        self.location: Location | None = None
+        self._ranges = Ranges()
+        #: Gives the one expression of a form, and turns its `require`s into statements.
+        self.shared = Substitution(rule=self._simplified)
+        #: What is known in the current block: those expressions, and the elements and checks that it has evaluated.
+        self._known: dict[Any, Expr] = self.shared.exprs
+
+    @contextmanager
+    def scope(self) -> Iterator[Block]:
+        """Collects new statements in a block of their own."""
+        outer, self.block = self.block, []
+        with self.shared.scope():
+            yield self.block
+        self.block = outer
+
+    def _once(self, key: Hashable, make: Callable[[], Expr]) -> Expr:
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
+
+    def _simplified(self, expr: Expr) -> Expr:
+        op, args = expr.op, expr.args
+        if op == "require":
+            self.check(Check(args[0], expr.payload))
+            # A failed check ends the kernel, so the value needs no safe stand-in.
+            return args[1].args[1] if args[1].op == "select" and args[1].args[0] is args[0] else args[1]
+        if op == "select" and args[0].op == "literal":
+            return args[1] if known(args[0]) else args[2]
+        if op in ("add", "sub") and expr.dtype == INT64 and known(args[1]) == 0:
+            return args[0]
+        return self._once((op, args, expr.dtype, expr.payload), functools.partial(self._new, expr))
+
+    def _new(self, expr: Expr) -> Expr:
+        if expr.op in ("lt", "le") and (outcome := self._ranges.decide(expr)) is not None:
+            return self.shared(literal(outcome, BOOL))
+        if expr.dtype == INT64 and expr.args and expr.op != "subscript" and not (form := self._ranges.form(expr)).terms:
+            return self.shared(integer(form.offset))
+        if own_cost(expr) > _CHEAP:
+            self.block.append(Let(expr))
+        self._known[expr] = expr
+        return expr
+
+    def new_cost(self, roots: Sequence[Expr]) -> int:
+        """The cost of evaluating these, beyond what the current block has evaluated."""
+        return sum(own_cost(expr) for expr in pure_parts(roots, self._known) if expr.op not in LEAVES)
+
+    def check(self, check: Check) -> None:
+        if known(check.condition) != 1 and (Check, check.condition) not in self._known:
+            self._known[Check, check.condition] = check.condition
+            self.block.append(check)
+
+    def read(self, local: Local) -> Expr:
+        return read(local, self.block)
+
+    def load(self, array: Stored, subscript: Expr) -> Expr:
+        def new() -> Expr:
+            self.block.append(Let(value := array.storage.memory[shared]))
+            return value
+
+        shared = self.shared(subscript)
+        return self._once((array, shared), new)
+
+    def element(self, array: Array, position: Position) -> Expr:
+        if isinstance(array, Stored):
+            return self.load(array, array.storage.subscript(position))
+        position = tuple(map(self.shared, position))
+        compute = array.at if isinstance(array, Registers) else array.element
+        return self._once((array, position), lambda: self.shared(compute(position)))
+
+    def store(self, memory: Memory, subscript: Expr, value: Expr) -> None:
+        self.block.append(Store(memory, self.shared(subscript), value, location=self.location))
+
+    def declare(self, values: Sequence[Expr]) -> list[Local]:
+        """New locals that start with these values."""
+        variables = [Local(value.dtype, location=self.location) for value in values]
+        self.block += [Assign(*pair, declares=True) for pair in zip(variables, values, strict=True)]
+        return variables
+
+    def allocate(self, spec: Spec, count: int = 1) -> Storage:
+        self.block.append(Allocate(memory := Memory(spec.dtype, -1), count * spec.size))
+        return Storage(memory, spec.shape, dense_strides(spec.shape))
+
+    def for_each(self, shape: Shape, body: Callable[[Position], None], outer: Position = ()) -> None:
+        """Emits `body` for every position, in C order."""
+        if math.prod(shape) <= TINY and (not outer or max(shape, default=0) <= _SHORT_AXIS):
+            for position in positions(shape):
+                body((*outer, *position))
+        elif shape[0] == 1:
+            self.for_each(shape[1:], body, (*outer, ZERO))
+        else:
+            index = counter(trips := self.shared(integer(shape[0])))
+            with self.scope() as block:
+                self.for_each(shape[1:], body, (*outer, index))
+            self.block.append(For(index, ZERO, trips, block))
+
+    def in_registers(self, array: Array) -> Registers:
+        if isinstance(array, Registers):
+            return array
+        return Registers(array.spec, [self.element(array, position) for position in positions(array.spec.shape)])
+
+    def in_storage(self, array: Array, storage: Storage | None = None) -> Stored:
+        """Copies an array to `storage`, which it must not be read from, or to new storage."""
+        target = storage or self.allocate(array.spec)
+        self.for_each(
+            array.spec.shape, lambda at: self.store(target.memory, target.subscript(at), self.element(array, at))
+        )
+        return Stored(array.spec, target)
+
+    def saved(self, array: Array) -> Array:
+        """A copy that later writes do not change."""
+        return self.in_registers(array) if array.spec.size <= TINY else self.in_storage(array)
+
+    def address(self, view: Array, position: Position) -> Expr:
+        """The load that would read an element of a view of storage. It is not emitted."""
+        with self.scope():
+            return self.element(view, position)

@@ -1,0 +1,46 @@
+"""Where the carries of a native loop live: in locals, in storage that is updated in place, or in a double buffer."""
+
+from dataclasses import dataclass, field, replace
+
+from fusedflow._base.locations import Location
+from fusedflow._compiler.loops.arrays import Array, Registers, Storage, Stored
+from fusedflow._compiler.loops.builder import Builder
+from fusedflow._compiler.loops.trees import ZERO, assign_together
+from fusedflow._ir.statements import Assign, Block, Local
+
+
+@dataclass
+class Carry:
+    start: Array
+    #: The line that computes its next value.
+    location: Location
+    storage: Storage | None = None
+    #: If true, each trip reads one half of the storage and writes the other, so that nothing is copied.
+    is_double: bool = False
+    #: Its elements or, for a double buffer, the number of the half that holds it.
+    variables: list[Local] = field(default_factory=list)
+
+    def declare(self, builder: Builder) -> None:
+        builder.location = self.location
+        self.variables = builder.declare(
+            self.start.items if isinstance(self.start, Registers) else [ZERO][: self.is_double]
+        )
+
+    def current(self, builder: Builder) -> Array:
+        values = list(map(builder.read, self.variables))
+        if self.storage is None:
+            return Registers(self.start.spec, values)
+        return Stored(self.start.spec, replace(self.storage, half=values[0]) if self.is_double else self.storage)
+
+    def target(self, current: Array) -> Storage | None:
+        """The storage in which its next value belongs."""
+        if isinstance(current, Stored) and self.is_double and current.storage.half is not None:
+            return replace(current.storage, half=1 - current.storage.half)
+        return self.storage
+
+    def advance(self, current: Array, following: Array) -> Block:
+        """The assignments that end a trip."""
+        if self.storage is None and isinstance(following, Registers):
+            return assign_together(self.variables, following.items)
+        target = self.target(current)
+        return [Assign(self.variables[0], target.half)] if self.is_double and target and target.half is not None else []

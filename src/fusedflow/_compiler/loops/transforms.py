@@ -1,0 +1,198 @@
+"""Rewrites of counted loops that expose independent iterations: versioning, hoisting, promotion and interchange."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fusedflow._compiler.loops.dependence import are_apart, are_same, conflicts, flat_index
+from fusedflow._compiler.loops.folds import carried_locals
+from fusedflow._compiler.loops.trees import (
+    LEAVES,
+    ZERO,
+    Access,
+    Dependents,
+    Substitution,
+    accesses,
+    has_loops,
+    known,
+    nested,
+    operands,
+    pure_parts,
+    read,
+    variant_in,
+)
+from fusedflow._ir.ranges import Ranges, is_nonnegative
+from fusedflow._ir.scalar import arithmetic
+from fusedflow._ir.scalar.expr import INT64, Expr
+from fusedflow._ir.statements import Allocate, Assign, Block, Check, For, If, Let, Local, Statement, Store, While
+
+# With a greater step, an index could wrap round between a loop's first trip and its last.
+_LARGEST_STEP = 1 << 24
+# A larger body is not compiled twice.
+_MOST_VERSIONED = 120
+
+
+def optimize(statements: Sequence[Statement]) -> Block:
+    """Rewrites every loop, from the innermost out."""
+    block: Block = []
+    for statement in statements:
+        new = (
+            replace(statement, body=optimize(statement.body)) if isinstance(statement, If | For | While) else statement
+        )
+        block += _versioned(new) if isinstance(new, For) else [new]
+    return block
+
+
+def _optimized(loop: For) -> Block:
+    before, loop = _hoisted(loop)
+    return [*before, *_promoted(loop)]
+
+
+def step_of(expr: Expr, loop: For, variant: Dependents, ranges: Ranges) -> int | None:
+    """How much an integer grows with each trip, or None if that is not constant."""
+    for part in pure_parts([expr]):
+        is_linear = part.op in ("add", "sub") or (part.op == "mul" and any(arg.op == "literal" for arg in part.args))
+        if part in variant and part is not loop.index and not (is_linear and part.dtype == INT64):
+            return None
+    return ranges.form(expr).weight(ranges.form(loop.index).terms[0][0])
+
+
+def _at_both_ends(loop: For, condition: Expr) -> Expr:
+    first, last = (Substitution({loop.index: trip})(condition) for trip in (ZERO, loop.stop - 1))
+    return first & last
+
+
+def _versioned(loop: For) -> Block:
+    """Tests once whether the indices of an innermost loop are ever negative, so that they need not be wrapped."""
+    every = list(nested(loop.body))
+    if has_loops(loop.body) or len(every) > _MOST_VERSIONED:
+        return _optimized(loop)
+    variant, ranges = variant_in(loop), Ranges(ignores_overflow=True)
+    wraps = {}
+    for expr in pure_parts(operand for statement in every for operand in operands(statement)):
+        test = expr.args[0] if expr.op == "select" else None
+        if test is not None and test.op == "lt" and test.args[0] is expr.args[2] and known(test.args[1]) == 0:
+            step = step_of(expr.args[2], loop, variant, ranges) if expr.dtype == INT64 else None
+            is_safe = _at_both_ends(loop, ~test) if step and abs(step) < _LARGEST_STEP else None
+            if is_safe is not None and not any(ranges.decide(end) is False for end in is_safe.args):
+                wraps[expr] = is_safe
+    if not wraps:
+        return _optimized(loop)
+    conditions = [*wraps.values(), loop.stop < _LARGEST_STEP**2 // 2**10]
+    is_safe = conditions[0]
+    for condition in conditions[1:]:
+        is_safe &= condition
+    fast = Substitution({wrap: wrap.args[2] for wrap in wraps}).block(loop.body)
+    return [
+        If(is_safe, _optimized(replace(loop, body=fast))),
+        If(~is_safe, [replace(loop, location=None, is_cold=True)]),
+    ]
+
+
+def _checked_value(condition: Expr, variant: Dependents) -> Expr | None:
+    """The integer that a check confines to an invariant interval, if it is such a check."""
+    if arithmetic.fits_python_int.is_called_by(condition):
+        return condition.args[0]
+    if condition.op == "lt" and all(arg.op == "bitcast" for arg in condition.args) and condition.args[1] not in variant:
+        return condition.args[0].args[0]
+    return None
+
+
+def _hoisted(loop: For) -> tuple[Block, For]:
+    """Moves invariant loads and checks out of a loop. A check of a linear index is made for the first and last trips."""
+    stored = {statement.memory for statement in nested(loop.body) if isinstance(statement, Store)}
+    before: Block = []
+    body: Block = list(loop.body)
+    ranges, variant = Ranges(ignores_overflow=True), variant_in(loop)
+    for statement in loop.body:
+        moved: Statement | None = None
+        if isinstance(statement, Let | Check) and not any(operand in variant for operand in operands(statement)):
+            value = statement.value if isinstance(statement, Let) else statement.condition
+            moved = None if value.op == "variable" or (value.op == "load" and value.payload in stored) else statement
+        elif isinstance(statement, Check) and (value := _checked_value(statement.condition, variant)) is not None:  # type: ignore[assignment]
+            step = step_of(value, loop, variant, ranges)
+            if step is not None and abs(step) < _LARGEST_STEP:
+                is_short = loop.stop <= 2**62 // max(abs(step), 1)
+                moved = Check(_at_both_ends(loop, statement.condition) & is_short, statement.failure)
+        if moved:
+            before.append(moved)
+            body = [other for other in body if other is not statement]
+            if isinstance(moved, Let) and moved.value.op in LEAVES:
+                variant = variant_in(replace(loop, body=body))
+    return before, replace(loop, body=body)
+
+
+def _is_inside(subscript: Expr) -> bool:
+    ranges = Ranges()
+    return all(
+        is_nonnegative(form := ranges.form(index)) and is_nonnegative(form.times(-1).plus(size - 1))
+        for index, size in zip(subscript.args, subscript.payload.shape, strict=True)
+    )
+
+
+def _promoted(loop: For) -> Block:
+    """Keeps in a local each element that a loop updates on every trip, as `total[i] += ...` does in a loop over `j`."""
+    ranges, variant, used = Ranges(ignores_overflow=True), variant_in(loop), list(accesses(nested(loop.body)))
+    own = {s.memory for s in nested(loop.body) if isinstance(s, Allocate)}
+    for memory, subscript, store in used:
+        if not isinstance(store, Store) or subscript in variant or memory in own:
+            continue
+        others = [access for access in used if access.memory is memory]
+        same = [access for access in others if are_same(ranges, access.subscript, subscript)]
+        is_certain = any(access.statement is statement for access in same for statement in loop.body)
+        if (is_certain or _is_inside(subscript)) and all(
+            any(access is member for member in same) or are_apart(ranges, access.subscript, subscript)
+            for access in others
+        ):
+            local = Local(memory.dtype, location=store.location)
+            block: Block = [Let(start := memory[subscript]), Assign(local, start, declares=True)]
+            block += _promoted(replace(loop, body=_in_local(loop.body, same, local)))
+            block.append(replace(store, value=read(local, block)))
+            return block
+    return [loop]
+
+
+def _in_local(statements: Sequence[Statement], promoted: Sequence[Access], local: Local) -> Block:
+    reads = {access.statement.value: local.value for access in promoted if isinstance(access.statement, Let)}
+    stores = {id(access.statement) for access in promoted}
+
+    def replaced(statements: Sequence[Statement]) -> Block:
+        block: Block = []
+        for statement in statements:
+            if isinstance(statement, If | For | While):
+                block.append(replace(statement, body=replaced(statement.body)))
+            elif isinstance(statement, Let) and statement.value in reads:
+                block.append(Let(reads[statement.value]))
+            else:
+                is_promoted = isinstance(statement, Store) and id(statement) in stores
+                block.append(Assign(local, statement.value) if is_promoted else statement)  # type: ignore[union-attr]
+        return block
+
+    return Substitution(reads).block(replaced(statements))
+
+
+def _strided_accesses(loop: For, body: Sequence[Statement]) -> int:
+    """How many of the accesses would jump through memory, if `loop` were the innermost."""
+    ranges = Ranges(ignores_overflow=True)
+    atom = ranges.form(loop.index).terms[0][0]
+    return sum(abs(ranges.form(flat_index(a.subscript)).weight(atom)) > 1 for a in accesses(nested(body)))
+
+
+def interchanged(loop: For) -> For | None:
+    """Swaps a loop with the one that is its body, if that walks memory in order. None if not, or if it cannot be done.
+
+    It can be done if the iterations of the outer loop are independent.
+    """
+    *invariants, inner = loop.body or [None]
+    if not isinstance(inner, For) or has_loops(inner.body) or inner.stop in variant_in(loop):
+        return None
+    stored = {statement.memory for statement in nested(inner.body) if isinstance(statement, Store)}
+    if not all(isinstance(s, Check) or (isinstance(s, Let) and s.value.payload not in stored) for s in invariants):
+        return None
+    if (
+        _strided_accesses(loop, inner.body) >= _strided_accesses(inner, inner.body)
+        or carried_locals(loop)
+        or conflicts(loop)
+    ):
+        return None
+    before, moved = _hoisted(replace(loop, body=[*invariants, *inner.body]))  # type: ignore[list-item]
+    return replace(inner, body=[*before, moved])

@@ -1,0 +1,51 @@
+"""Python's `sum`, `min`, `any` and their like, written as loops. Capture interprets these, so the loops become native.
+
+They name no globals. `visit(items, step)` calls `step` on each item, until that returns true.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+Step = Callable[[Any], Any]
+Visit = Callable[[Iterable[Any], Step], None]
+
+
+def visit_each(items: Iterable[Any], step: Step) -> None:
+    for item in items:
+        if step(item):
+            break
+
+
+def fold(visit: Visit, items: Iterable[Any], combine: Callable[[Any, Any], Any], total: Any) -> Any:
+    def step(item: Any) -> None:
+        nonlocal total
+        total = combine(total, item)
+
+    visit(items, step)
+    return total
+
+
+def best(visit: Visit, items: Iterable[Any], better: Callable[[Any, Any], Any], if_empty: Callable[[], Any]) -> Any:
+    held = None
+
+    def step(item: Any) -> None:
+        nonlocal held
+        held = item if held is None else better(held, item)
+
+    visit(items, step)
+    return if_empty() if held is None else held
+
+
+def search(visit: Visit, items: Iterable[Any], truth: bool) -> bool:
+    """`any` if `truth` is true, and otherwise `all`."""
+    result = not truth
+
+    def step(item: Any) -> bool:
+        nonlocal result
+        if (not item) != truth:
+            result = truth
+            return True
+        return False
+
+    visit(items, step)
+    return result

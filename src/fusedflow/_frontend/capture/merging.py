@@ -1,0 +1,111 @@
+"""Values where paths meet, and calls on a value that depends on the path that was taken."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusedflow._frontend.capture.core import Capture, handles, intercepts, merged_store
+from fusedflow._frontend.capture.kinds import Kind, Same, Scalar, expanded, is_array, join, leaves, rebuild
+from fusedflow._frontend.capture.numbers import as_computed
+from fusedflow._frontend.capture.predicates import fail_here, moved, sides, under
+from fusedflow._frontend.capture.ragged import Ragged
+from fusedflow._frontend.capture.values import MISSING, Choice, RaisedError, UnsupportedError
+from fusedflow._frontend.tracing.bounds import open_trace
+from fusedflow._frontend.tracing.predicates import Predicate, lineage
+from fusedflow._frontend.tracing.tensor import Tensor
+
+
+def is_older(array: Any, predicate: Predicate | None) -> bool:
+    """Whether an array was there before the branch that a predicate is a side of."""
+    if type(array) is Ragged or array._link is not None:
+        return False
+    return (
+        predicate is None
+        or array._cell.trace is not open_trace()
+        or array._cell.predicate in (None, *lineage(predicate)[:-1])
+    )
+
+
+def merged(capture: Capture, new: Any, old: Any, old_predicate: Predicate | None) -> Any:
+    """`new` where the current predicate holds, and `old` where its own does.
+
+    Of two arrays that were there before, the result is a choice, which can be written through. Others are copied.
+    """
+    if Same(new) == Same(old):
+        return old
+    predicate = open_trace().predicate
+    kind: Kind = join(capture, Same(old), Same(new), lambda x: is_older(x, predicate) and is_older(x, old_predicate))
+    with under(old_predicate):
+        before = leaves(capture, kind, old)
+    return rebuild(capture, kind, map(moved, leaves(capture, kind, new), before))
+
+
+def for_each_option(capture: Capture, choice: Choice, function: Callable[[Any], Any]) -> Any:
+    """Applies a function to whichever option a choice has. An option for which it raises is checked not to be there."""
+    result, last, error = MISSING, None, None
+    for option in sides(capture, choice):
+        try:
+            found = function(option)
+        except RaisedError as raised:
+            fail_here(capture, error := raised)
+        except UnsupportedError:
+            if option is not None or not capture.can_rerun:
+                raise
+            fail_here(capture, error := RaisedError(TypeError()))
+        else:
+            result = found if last is None else merged(capture, found, result, *last)
+            last = (open_trace().predicate,)
+    if last is None:
+        raise error or RaisedError(RuntimeError("this code cannot be reached"))
+    return result
+
+
+def bound(capture: Capture, value: Any, name: str) -> Any:
+    """The value of a variable that may have none, with a check that it has one."""
+    if type(value) is not Choice or not any(option is MISSING for option in value.options):
+        return value
+
+    def present(option: Any) -> Any:
+        if option is MISSING:
+            raise RaisedError(UnboundLocalError(f"the variable {name!r} has no value"))
+        return option
+
+    return for_each_option(capture, value, present)
+
+
+@intercepts(Choice)
+def _call_on_choice(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    parts = [function, *args]
+    if type(function) is not Choice and capture.is_interpreted(function):
+        return NotImplemented
+    place = next(at for at, part in enumerate(parts) if type(part) is Choice)
+    return for_each_option(
+        capture, parts[place], lambda option: capture.call(*parts[:place], option, *parts[place + 1 :], **kwargs)
+    )
+
+
+def merge_all(capture: Capture, old_predicate: Predicate | None) -> Callable[[Any, Any], Any]:
+    """A `merged` that gives one array for each pair of arrays, so that two names for one object stay so."""
+    arrays: dict[tuple[int, int], Any] = {}
+
+    def merge(new: Any, old: Any) -> Any:
+        if not (is_array(new) and is_array(old)):
+            return merged(capture, new, old, old_predicate)
+        if (key := (id(new), id(old))) not in arrays:
+            arrays[key] = merged(capture, new, old, old_predicate)
+        return arrays[key]
+
+    return merge
+
+
+handles(merged_store)(lambda capture, _, new, old: merged(capture, new, old, None))
+
+
+def chosen(capture: Capture, condition: Tensor, if_true: Any, if_false: Any) -> Any:
+    """One of two scalars, which have both been computed."""
+    kind = join(capture, expanded(capture, Same(if_false)), expanded(capture, Same(if_true)))
+    if not isinstance(kind, Scalar):
+        return np.where(condition, *(as_computed(capture, value).tensor for value in (if_true, if_false)))[()]
+    pairs = zip(leaves(capture, kind, if_true), leaves(capture, kind, if_false), strict=True)
+    return rebuild(capture, kind, (np.where(condition, *pair)[()] for pair in pairs))  # type: ignore[call-overload]

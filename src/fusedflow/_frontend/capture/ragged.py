@@ -1,0 +1,258 @@
+"""Arrays whose lengths are known only at run time, such as `a[i, :j]`. Work on them costs what it touches.
+
+The graph has no such arrays. A ragged array is a rule for one element, and what consumes it is a loop over scalars.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusedflow._frontend.capture.predicates import always_check, under
+from fusedflow._frontend.capture.values import StandIn, unsupported
+from fusedflow._frontend.control.imperative import for_range, unset
+from fusedflow._frontend.numpy.common import converted
+from fusedflow._frontend.ops.indexing import GATHER, UPDATE
+from fusedflow._frontend.tracing.bounds import Integer, are_equal, form_of, interval, is_at_most, open_trace
+from fusedflow._frontend.tracing.cells import Cell, Contiguity
+from fusedflow._frontend.tracing.tensor import Patch, Tensor, apply, as_tensor, exact_snapshot, snapshot, write_patch
+from fusedflow._ir.spec import Array, DType, Shape, Spec
+
+Position = Sequence[Any]
+
+
+class Index(NamedTuple):
+    """A position along one axis of a base: `start`, plus `step` times the position along an axis of a view."""
+
+    start: Any
+    step: int = 0
+    #: That axis, counted back from the end so that broadcasting leaves it the same.
+    axis: int = 0
+
+    def at(self, position: Position) -> Any:
+        if not self.step:
+            return as_tensor(self.start)
+        moved = position[self.axis] if self.step == 1 else position[self.axis] * self.step
+        return as_tensor(moved if type(self.start) is int and not self.start else self.start + moved)
+
+    def is_like(self, other: Index) -> bool:
+        return self[1:] == other[1:] and are_equal(self.start, other.start)
+
+
+class Read(NamedTuple):
+    """A use of an array's elements. Without `indices`, it may be of any of them."""
+
+    base: Tensor
+    indices: Sequence[Index] | None
+
+
+class Ragged(StandIn):
+    """Either a view of the tensor `base`, or a value that is computed where it is used."""
+
+    __slots__ = (
+        "__weakref__",
+        "_element",
+        "_home",
+        "base",
+        "capacity",
+        "dtype",
+        "indices",
+        "is_view",
+        "lengths",
+        "reads",
+    )
+
+    def __init__(self, lengths: Sequence[Integer], capacity: Shape, dtype: DType) -> None:
+        self.lengths, self.dtype = tuple(lengths), dtype
+        #: The most that each length can be.
+        self.capacity = capacity
+        self.base: Tensor | None = None
+        self.indices: Sequence[Index] = ()
+        self.reads: Sequence[Read] = ()
+        #: If false, its base is its own.
+        self.is_view = False
+        self._element: Callable[[Position], Any]
+        self._home = open_trace(), open_trace().predicate
+
+    @property
+    def ndim(self) -> int:
+        return len(self.lengths)
+
+    def attach(self, base: Tensor, indices: Sequence[Index]) -> Ragged:
+        self.base, self.indices, self.reads = base, indices, [Read(base, indices)]
+        self._element = lambda position: apply(GATHER, base, *(index.at(position) for index in indices))
+        return self
+
+    def reader(self) -> Callable[[Position], Any]:
+        """A function from a position to the element there. The position may be in a shape that this broadcasts to."""
+        element, is_stretched = self._element, [type(length) is int and length == 1 for length in self.lengths]
+        return lambda position: element(
+            [
+                0 if one else at
+                for at, one in zip(position[len(position) - len(is_stretched) :], is_stretched, strict=True)
+            ]
+        )
+
+    def padded(self, capacity: Shape) -> Tensor:
+        """Its elements at the start of an array of that shape."""
+        if self.base is not None and not self.is_view and self.base.shape == capacity:
+            return snapshot(self.base)
+        target = owning(snapshot(unset(Spec(capacity, self.dtype))), self.lengths)
+        _copy(target, self.reader())
+        return target.materialize()
+
+    def materialize(self) -> Tensor:
+        """Gives it memory, if it has none. Returns its base."""
+        if self.base is None:
+            trace, predicate = self._home
+            with under(predicate if trace is open_trace() else open_trace().predicate):
+                base = self.padded(self.capacity)
+            trace.deferred.pop(id(self), None)
+            base._layout = Contiguity.DENSE
+            self.attach(base, _whole(self.ndim))
+        assert self.base is not None
+        return self.base
+
+    def before_write(self, cell: Cell | None) -> None:
+        """Computes it now if it reads that cell. With None, it does so in any case."""
+        if cell is None or any(read.base._cell is cell for read in self.reads):
+            self.materialize()
+
+
+def _whole(ndim: int) -> list[Index]:
+    return [Index(0, 1, axis - ndim) for axis in range(ndim)]
+
+
+def owning(base: Tensor, lengths: Sequence[Integer]) -> Ragged:
+    """The start of an array that nothing else uses."""
+    return Ragged(lengths, base.shape, base.dtype).attach(base, _whole(base.ndim))
+
+
+def as_ragged(array: Ragged | Tensor) -> Ragged:
+    if isinstance(array, Ragged):
+        return array
+    whole = owning(array, array.shape)
+    whole.is_view = True
+    return whole
+
+
+def computed(
+    lengths: Sequence[Integer], capacity: Shape, element: Callable[[Position], Any], dtype: DType, reads: Iterable[Read]
+) -> Ragged:
+    """An array that is computed where it is used, or just before something that it reads is written to."""
+    array = Ragged(lengths, capacity, dtype)
+    array._element, array.reads = element, list(reads)
+    open_trace().deferred[id(array)] = array
+    return array
+
+
+def settled(array: Ragged) -> Ragged | Tensor:
+    """A computed array as an ordinary one, if its lengths have turned out to be fixed."""
+    if any(type(length) is not int for length in array.lengths):
+        return array
+    array.capacity = tuple(map(int, array.lengths))
+    array.before_write(None)
+    return array.materialize()
+
+
+def for_each(
+    lengths: Sequence[Integer], step: Callable[..., Sequence[Any] | None], *starts: Tensor, outer: Position = ()
+) -> Sequence[Any]:
+    """Records nested loops of `carries = step(position, *carries)`."""
+    if not lengths:
+        return step(outer, *starts) or ()
+    if type(lengths[0]) is int and lengths[0] == 1:
+        return for_each(lengths[1:], step, *starts, outer=(*outer, 0))
+    return for_range(
+        lengths[0], lambda at, *carries: for_each(lengths[1:], step, *carries, outer=(*outer, at)), *starts
+    )
+
+
+def _copy(target: Ragged, element: Callable[[Position], Any]) -> None:
+    base = target.materialize()
+
+    def write(position: Position) -> None:
+        new = converted(element(position), target.dtype)
+        write_patch(
+            base, Patch(new, UPDATE, (), tuple(index.at(position) for index in target.indices)), is_announced=True
+        )
+
+    for_each(target.lengths, write)
+
+
+def _is_harmless(read: Read, target: Ragged) -> bool:
+    """Whether filling `target` in any order leaves what is read as it was, but for the element that is being written."""
+    if target.base is None or read.base._cell is not target.base._cell:
+        return True
+    if read.base is not target.base or read.indices is None:
+        return False
+    pairs = list(zip(read.indices, target.indices, strict=True))
+    if any(
+        not a.step and not b.step and (is_at_most(a.start, b.start, 1) or is_at_most(b.start, a.start, 1))
+        for a, b in pairs
+    ):
+        return True
+    aligned = {a.axis for a, b in pairs if a.step and a.is_like(b)}
+    return all(
+        axis - target.ndim in aligned or (type(length) is int and length == 1)
+        for axis, length in enumerate(target.lengths)
+    )
+
+
+def assign(target: Ragged, value: Ragged | Tensor) -> None:
+    """`target[...] = value`."""
+    base, source = target.materialize(), as_ragged(value) if type(value) is Ragged or value.ndim else None
+    if source is None:
+        scalar = exact_snapshot(value)  # type: ignore[arg-type]
+        open_trace().before_write(base._cell)
+        return _copy(target, lambda _: scalar)
+    if source.ndim > target.ndim:
+        unsupported("it assigns an array to a slice that has fewer axes")
+    lengths = broadcast_lengths([target, source], is_into_first=True)[0]
+    is_itself = source.base is base and all(a.is_like(b) for a, b in zip(source.indices, target.indices, strict=True))
+    if is_itself and source.ndim == target.ndim:  # `x[i:j] += y` ends by assigning the view to itself.
+        return None
+    if not all(_is_harmless(read, target) for read in source.reads):
+        source = owning(source.padded(source.capacity), source.lengths)
+    element = source.reader()
+    open_trace().before_write(base._cell)
+    return _copy(Ragged(lengths, target.capacity, target.dtype).attach(base, target.indices), element)
+
+
+def broadcast_lengths(arrays: Sequence[Ragged], is_into_first: bool = False) -> tuple[list[Integer], Shape]:
+    """The lengths and the capacity of an elementwise result. Lengths that may differ are checked to be equal."""
+    lengths, capacity = list[Integer](), list[int]()
+    for axis in range(-max(array.ndim for array in arrays), 0):
+        found = [(a.lengths[axis], a.capacity[axis]) for a in arrays if a.ndim >= -axis]
+        long = [
+            pair
+            for at, pair in enumerate(found)
+            if type(pair[0]) is not int or pair[0] != 1 or (is_into_first and not at)
+        ] or found
+        length = next((length for length, _ in long if type(length) is int), long[0][0])
+        for other, _ in long:
+            if not are_equal(length, other):
+                always_check(as_tensor(length) == other, ValueError, "operands could not be broadcast together")
+        lengths.append(length)
+        capacity.append(length if type(length) is int else min(size for _, size in long))
+    return lengths, tuple(capacity)
+
+
+def fixed_if_known(length: Integer) -> Integer:
+    low, high = interval(length) if form_of(length).terms else [form_of(length).offset] * 2
+    return low if low == high else length
+
+
+def real_view(base: Array, starts: Sequence[Any], moves: Sequence[tuple[int, int]], lengths: Sequence[Any]) -> Array:
+    """The NumPy view that a ragged one stands for. `moves` has the step and the axis of each index."""
+    parts: list[Any] = []
+    for start, (step, axis) in zip(map(int, starts), moves, strict=True):
+        stop = start + step * int(lengths[axis]) if step else 0
+        parts.append(
+            start if not step else slice(0) if stop == start else slice(start, stop if stop >= 0 else None, step)
+        )
+    axes = [axis for step, axis in moves if step]
+    view = base[(*parts, ...)].transpose(np.argsort(axes))
+    return np.expand_dims(view, [axis for axis in range(-len(lengths), 0) if axis not in axes])

@@ -1,0 +1,194 @@
+"""Indexing with slices whose bounds are computed, and indexing of the ragged arrays that those give."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.iterators import as_index
+from fusedflow._frontend.capture.numbers import as_computed, is_computed
+from fusedflow._frontend.capture.ragged import Index, Position, Ragged, Read, as_ragged, computed, fixed_if_known
+from fusedflow._frontend.capture.values import Computed, Number, RaisedError, is_tensor, unsupported
+from fusedflow._frontend.numpy.indexing import checked_index, dynamic_view
+from fusedflow._frontend.ops.indexing import positions
+from fusedflow._frontend.tracing.bounds import Integer, interval, is_at_most
+from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor
+
+
+def is_ragged_index(capture: Capture, array: Any, index: Any) -> bool:
+    if type(array) is not Traced or not capture.may_branch:
+        return type(array) is Ragged
+    parts = index if type(index) is tuple else [index]
+    return any(
+        type(part) is Ragged or (type(part) is slice and any(map(is_computed, (part.start, part.stop))))
+        for part in parts
+    )
+
+
+def as_integer(capture: Capture, value: Any) -> Any:
+    index = as_index(capture, value)
+    return fixed_if_known(as_computed(capture, index).tensor) if type(index) in (Number, Computed) else index
+
+
+def _greater(a: Any, b: Any) -> Any:
+    return a if is_at_most(b, a) else b if is_at_most(a, b) else np.maximum(a, b)
+
+
+def _lesser(a: Any, b: Any) -> Any:
+    return a if is_at_most(a, b) else b if is_at_most(b, a) else np.minimum(a, b)
+
+
+def _clamped(bound: Any, length: Any, low: int) -> Any:
+    """A slice's bound as a position. `low` is -1 if the slice goes backwards, and otherwise 0."""
+    if is_at_most(0, bound):
+        return _lesser(bound, length + low)
+    from_end = _greater(bound + length, low)
+    return from_end if is_at_most(bound, -1) else np.where(bound < 0, from_end, _lesser(bound, length + low))[()]
+
+
+def _sliced(capture: Capture, part: slice, length: Any) -> tuple[Integer, int, Integer]:
+    """The start, the step and the length of a slice of an axis."""
+    step = 1 if part.step is None else capture.plain(as_index(capture, part.step))
+    if not step:
+        raise RaisedError(ValueError("slice step cannot be zero"))
+    low = -1 if step < 0 else 0
+    defaults = (0, length) if step > 0 else (length - 1, -1)
+    start, stop = (
+        default if bound is None else _clamped(as_integer(capture, bound), length, low)
+        for bound, default in zip((part.start, part.stop), defaults, strict=True)
+    )
+    span = _greater(stop - start if step > 0 else start - stop, 0)
+    return start, step, fixed_if_known(span if abs(step) == 1 else (span + (abs(step) - 1)) // abs(step))
+
+
+def _spelled_out(index: Any, ndim: int) -> list[Any]:
+    parts = list(index) if type(index) is tuple else [index]
+    missing = ndim - sum(part is not None and part is not ... for part in parts)
+    ellipses = [at for at, part in enumerate(parts) if part is ...]
+    if missing < 0 or len(ellipses) > 1:
+        raise RaisedError(IndexError("too many indices for the array"))
+    at = ellipses[0] if ellipses else len(parts)
+    return [*parts[:at], *[slice(None)] * missing, *parts[at + 1 :]]
+
+
+def _is_array(part: Any) -> bool:
+    return type(part) is Ragged or (is_tensor(part) and not part._is_scalar)
+
+
+def _position(capture: Capture, part: Any, length: Integer) -> Integer:
+    if capture.type_of(part) in (bool, np.bool_):
+        unsupported("it indexes a slice of changing length with a bool")
+    index = as_integer(capture, part)
+    return (
+        index % length
+        if type(index) is type(length) is int and -length <= index < length
+        else checked_index(as_tensor(index), length)
+    )
+
+
+def view(capture: Capture, array: Ragged | Tensor, index: Any) -> Ragged:
+    """The view that a basic index selects. It may have no axes."""
+    source = as_ragged(array)
+    base, parts = source.materialize(), _spelled_out(index, source.ndim)
+    if any(map(_is_array, parts)):
+        unsupported("it writes to a slice of changing length through an array of indices")
+    ndim = sum(part is None or type(part) is slice for part in parts)
+    lengths, capacity, moves = list[Integer](), list[int](), dict[int, Index]()
+    for part in parts:
+        axis = len(moves) - source.ndim
+        if part is None:
+            lengths, capacity = [*lengths, 1], [*capacity, 1]
+        elif type(part) is slice:
+            start, step, length = _sliced(capture, part, source.lengths[axis])
+            moves[axis] = Index(start, step, len(lengths) - ndim)
+            lengths.append(length)
+            capacity.append(max(min(interval(length)[1], -(-source.capacity[axis] // abs(step))), 1))
+        else:
+            moves[axis] = Index(_position(capture, part, source.lengths[axis]))
+
+    def composed(old: Index, size: int) -> Index:
+        if not old.step:
+            return old
+        new = moves[old.axis]
+        is_plain = old.step == 1 and type(old.start) is int and not old.start
+        start = new.start if is_plain else old.start + new.start * old.step
+        if not new.step and type(source.lengths[old.axis]) is not int:
+            # A kernel may go on after a failed check, and an empty slice has no place that is safe.
+            start = _greater(_lesser(start, size - 1), 0)
+        return Index(start, old.step * new.step, new.axis)
+
+    if not base.size:
+        unsupported("it takes a slice of changing length of an empty array")
+    result = Ragged(lengths, tuple(capacity), source.dtype).attach(
+        base, list(map(composed, source.indices, base.shape))
+    )
+    result.is_view = True
+    return result
+
+
+def as_tensor_view(array: Ragged) -> Tensor:
+    """A view of fixed lengths as an ordinary one, which all of NumPy's functions take."""
+    base, moving = array.materialize(), [index for index in array.indices if index.step]
+    fixed: list[Any] = []
+    indices: dict[int, Tensor] = {}
+    for axis, index in enumerate(array.indices):
+        count = int(array.lengths[index.axis]) if index.step else 0
+        if type(index.start) is int and index.step:
+            stop = index.start + index.step * count
+            fixed.append(slice(index.start, stop if stop >= 0 else None, index.step) if count else slice(0))
+        else:
+            fixed.append(slice(None))
+            steps: Any = positions((count,), 0) if index.step else 0
+            indices[axis] = as_tensor(
+                index.start + (steps if abs(index.step) < 2 and index.step >= 0 else steps * index.step)
+                if index.step
+                else index.start
+            )
+    found: Any = base[tuple(fixed)] if any(part != slice(None) for part in fixed) else base
+    found = dynamic_view(found, indices) if indices else found[...]
+    if (order := np.argsort([index.axis for index in moving]).tolist()) != sorted(order):
+        found = found.transpose(order)
+    axes = {index.axis for index in moving}
+    return (
+        found[tuple(slice(None) if axis in axes else None for axis in range(-array.ndim, 0))]
+        if len(axes) < array.ndim
+        else found
+    )  # type: ignore[no-any-return]
+
+
+def get_item(capture: Capture, array: Ragged | Tensor, index: Any) -> Any:
+    parts = index if type(index) is tuple else (index,)
+    if any(map(_is_array, parts)):
+        return _gathered(capture, array, parts)
+    found = view(capture, array, index)
+    if not found.ndim and not any(part is ... for part in parts):
+        return found.reader()(())
+    return found if any(type(length) is not int for length in found.lengths) else as_tensor_view(found)
+
+
+def _gathered(capture: Capture, array: Ragged | Tensor, parts: Sequence[Any]) -> Ragged:
+    """Indexing with one array of integers, which only integers may come before."""
+    place = next(at for at, part in enumerate(parts) if _is_array(part))
+    others = (*parts[:place], *parts[place + 1 :])
+    is_simple = not any(_is_array(x) or x is None or x is ... for x in others) and slice not in map(type, parts[:place])
+    if (
+        not is_simple
+        or parts[place].dtype.kind not in "iu"
+        or any(type(x) is not slice for x in parts[place + 1 :])
+        and slice in map(type, others)
+    ):
+        unsupported("it indexes with a mask, or with several arrays, where a length changes")
+    table, indices = view(capture, array, (*parts[:place], slice(None), *parts[place + 1 :])), as_ragged(parts[place])
+    read_index, read_table = indices.reader(), table.reader()
+
+    def element(position: Position) -> Any:
+        return read_table(
+            (checked_index(read_index(position[: indices.ndim]), table.lengths[0]), *position[indices.ndim :])
+        )
+
+    reads = [Read(read.base, None) for read in (*table.reads, *indices.reads)]
+    lengths, capacity = (*indices.lengths, *table.lengths[1:]), (*indices.capacity, *table.capacity[1:])
+    result = computed(lengths, capacity, element, table.dtype, reads)
+    result.before_write(None)  # Every index is checked, whatever becomes of the result.
+    return result
