@@ -104,8 +104,10 @@ def rewrite(graph: DataflowGraph, rule: Callable[[Node], Sequence[Value] | None]
             replacement = None
         if replacement is not None:
             values.update(zip(old.results, replacement, strict=True))
-            replacements[old] = tuple(value.node for value in replacement)
-            nodes.update(dict.fromkeys(postorder(replacements[old], Node.dependencies, nodes)))
+            # A result that is only handed through stands for no work, so nothing need wait for it.
+            sources = [value.node for value in replacement]
+            replacements[old] = tuple([source for source in sources if source not in nodes] or sources)
+            nodes.update(dict.fromkeys(postorder(sources, Node.dependencies, nodes)))
             continue
         nodes[node] = None
         if node is not old:

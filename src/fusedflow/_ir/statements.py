@@ -138,6 +138,7 @@ class For:
     is_masked: bool = False
     #: If true, less than one whole vector is left, so the body runs at most once.
     is_remainder: bool = False
+    most_trips: int | None = None
     #: If true, it is a fallback that is not expected to run, and is left serial.
     is_cold: bool = False
     #: The line of the user's loop, if it is one.

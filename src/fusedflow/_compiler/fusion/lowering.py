@@ -113,14 +113,26 @@ class _UnitBuilder:
     def _liveness(self) -> Liveness:
         return Liveness(self._graph)
 
+    @functools.cached_property
+    def _read_unset(self) -> set[Node]:
+        """The nodes that are used other than as the start of a carry. Unset values among them need an array."""
+        graph = self._graph
+        uses = (
+            node.inputs[len(node.specs) if isinstance(node.op.kind, Loop | Overwrite) else 0 :] for node in graph.nodes
+        )
+        return {value.node for values in (graph.outputs, *uses) for value in values}
+
     def add_node(self, node: Node, is_materialized: bool) -> None:
         kind, value = node.op.kind, Value(node)
         if node.op is CONSTANT:
             array = node.attrs["value"]
             buffer = self._stored[value] = Buffer(value, tuple(s // array.itemsize for s in array.strides))
             self.constants[buffer] = array
-        elif is_view(node) or value in self._stored or node.op is UNSET:
+        elif is_view(node) or value in self._stored:
             pass
+        elif node.op is UNSET:
+            if node in self._read_unset:
+                self._stored[value] = self._on_numpy(node)[0]
         elif isinstance(kind, Loop):
             self._loop(node)
         elif not is_fused(node):

@@ -53,7 +53,10 @@ def lower_loop(
     builder = Builder()
     graph = DataflowGraph((node,), (), node.results)
     lowering = _Lowering(builder, graph, constants, [carry.storage for carry in carries], {})
-    operands = [builder.in_registers(x) if not x.spec.shape else x for x in (*carries, *invariants)]
+    operands: list[Array] = [*carries, *invariants]
+    for place, value in enumerate(node.inputs):
+        if not value.spec.shape and (constant := uniform_constant(value)) is not None:
+            operands[place] = Registers(value.spec, [builder.shared(literal(constant, value.spec.dtype))])
     for carry, result in zip(carries, lowering.loop(node, operands), strict=True):
         if not isinstance(result, Stored) or result.storage is not carry.storage:
             builder.in_storage(result, carry.storage)
@@ -311,7 +314,7 @@ class _Lowering:
         total = trips if known(enters) else builder.shared(select(enters, trips, 0))
         with builder.scope() as block:
             self._iteration(node, carries, given[count:], after(index))
-        loop = For(index, ZERO, trips, block, location=node.location)
+        loop = For(index, ZERO, trips, block, most_trips=node.attrs["most_steps"], location=node.location)
         builder.block.append(loop if known(enters) else If(enters, [loop]))
         counted = after(total)
         return [counted.get(place) or carry.current(builder) for place, carry in enumerate(carries)]

@@ -1,6 +1,9 @@
 """Loop optimizations: dropping dead carries, sinking constants and views into a body, and hoisting invariants."""
 
-from collections.abc import Callable, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from weakref import WeakKeyDictionary
 from dataclasses import replace
 
 from fusedflow._base.walks import postorder
@@ -18,15 +21,8 @@ def optimize_loops(graph: DataflowGraph, optimize: Callable[[DataflowGraph], Dat
     loops = [node for node in graph.nodes if isinstance(node.op.kind, Loop)]
     if not loops:
         return graph
-    # Go backwards, since a loop that loses a carry may no longer need the result of an earlier loop.
-    used, needed = set(graph.outputs), {}
-    for node in reversed(graph.nodes):
-        if isinstance(node.op.kind, Loop):
-            needed[node], live = _without_dead_carries(node, [value in used for value in node.results])
-            used.update(value for value, inner in zip(node.inputs, needed[node].inputs, strict=True) if inner in live)
-        else:
-            used.update(node.inputs)
-    bodies = iter(needed[node] for node in loops)
+    used = _live_values(graph, graph.outputs)
+    bodies = iter(_without_dead_carries(node, [value in used for value in node.results]) for node in loops)
 
     def optimized(node: Node) -> list[Value] | None:
         return _optimized_loop(node, next(bodies), optimize) if isinstance(node.op.kind, Loop) else None
@@ -34,18 +30,42 @@ def optimize_loops(graph: DataflowGraph, optimize: Callable[[DataflowGraph], Dat
     return remove_dead_code(rewrite(graph, optimized))
 
 
-def _without_dead_carries(loop: Node, is_used: Sequence[bool]) -> tuple[DataflowGraph, set[Node]]:
-    """Returns the body with each dead carry passed through unchanged, and the set of its live nodes."""
+def _live_values(graph: DataflowGraph, roots: Iterable[Value]) -> set[Value]:
+    """The values that the roots and the effects need. Of a loop's operands, only those of its live carries are."""
+    live, running = set(roots), set(graph.effects)
+    for node in reversed(graph.nodes):
+        is_used = tuple([value in live for value in node.results])
+        if node in running or any(is_used):
+            running.update(node.control)
+            is_loop = isinstance(node.op.kind, Loop)
+            live.update(
+                itertools.compress(node.inputs, _live_inputs(node.attrs["body"], is_used)) if is_loop else node.inputs
+            )
+    return live
+
+
+_LIVE_INPUTS: WeakKeyDictionary[DataflowGraph, dict[tuple[bool, ...], tuple[bool, ...]]] = WeakKeyDictionary()
+
+
+def _live_inputs(body: DataflowGraph, is_used: tuple[bool, ...]) -> tuple[bool, ...]:
+    """Which inputs of a loop's body are needed, on any trip, for the results that are used."""
+    known = _LIVE_INPUTS.setdefault(body, {})
+    if is_used not in known:
+        needed, before = (True, *is_used[1:]), None
+        while needed != before:
+            live = _live_values(body, itertools.compress(body.outputs, before := needed))
+            inputs = [Value(node) in live for node in body.inputs]
+            needed = tuple(map(operator.or_, before, inputs))
+        known[is_used] = (*needed, *inputs[len(needed) :])
+    return known[is_used]
+
+
+def _without_dead_carries(loop: Node, is_used: Sequence[bool]) -> DataflowGraph:
+    """Returns the body with each dead carry passed through unchanged."""
     body: DataflowGraph = loop.attrs["body"]
-    places = {node: place for place, node in enumerate(body.inputs[: len(body.outputs)])}
-
-    def sources(node: Node) -> list[Node]:
-        return [body.outputs[places[node]].node] if node in places else node.dependencies()
-
-    roots = [node for node, place in places.items() if is_used[place] or not place]
-    live = set(postorder([*roots, *body.effects], sources))
-    outputs = (body.outputs[place] if node in live else Value(node) for node, place in places.items())
-    return remove_dead_code(replace(body, outputs=tuple(outputs))), live
+    is_live = _live_inputs(body, tuple(is_used))
+    outputs = (output if is_live[place] else Value(body.inputs[place]) for place, output in enumerate(body.outputs))
+    return remove_dead_code(replace(body, outputs=tuple(outputs)))
 
 
 def _is_free(value: Value) -> bool:
@@ -97,12 +117,11 @@ def _optimized_loop(loop: Node, body: DataflowGraph, optimize: Callable[[Dataflo
 
     body = replace(body, inputs=tuple(carries), outputs=tuple(body.outputs[place] for place in changing))
     body = optimize_loops(optimize(replaced(body, outer)), optimize)
-    if loop.attrs["repeats"]:
-        hoisted = _hoisted(loop, body, {node: value for value, node in invariants.items()})
-        body = replaced(replace(body, inputs=tuple(carries)), hoisted)
+    hoisted = _hoisted(loop, body, {node: value for value, node in invariants.items()}) if loop.attrs["repeats"] else {}
+    body = replaced(replace(body, inputs=tuple(carries)), hoisted)
     given = [value for value, node in invariants.items() if node in body.inputs]
     operands = [*(loop.inputs[place] for place in changing), *given]
-    attrs = {name: loop.attrs.get(name) for name in ("repeats", "steps", "is_counted")}
+    attrs = {name: loop.attrs.get(name) for name in ("repeats", "steps", "most_steps", "is_counted")}
     new = loop.derive(loop.op, *operands, body=give_outputs_own_memory(body), **attrs).node
     results = dict(enumerate(loop.inputs[: len(loop.specs)])) | dict(zip(changing, new.results, strict=True))
     # The first carry is always kept, so whatever had a control edge from the old loop gets one from the new loop.

@@ -31,7 +31,7 @@ from fusedflow._frontend.capture.values import (
     is_tensor,
     unsupported,
 )
-from fusedflow._frontend.tracing.cells import Contiguity
+from fusedflow._frontend.tracing.cells import Cell, Contiguity
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, traced_value, wrap
 from fusedflow._frontend.tracing.variable import Stateful, Variable
 from fusedflow._frontend.tracing.weak import WeakFloat
@@ -58,6 +58,8 @@ class Epilogue:
         self._arrays: dict[tuple[int, bool], tuple[Tensor, str, bool]] = {}
         self._mentioned: list[tuple[Tensor, str, bool]] = []
         self._lines: list[str] = []
+        #: For the base of each ragged array that escapes, whether that is a view.
+        self._ragged: dict[Cell, bool] = {}
         self._count = 0
 
     def build(self, value: Any, as_tensors: bool | None = None, depth: int = 0) -> str:
@@ -134,8 +136,8 @@ class Epilogue:
         if type(value) is not Ragged:
             unsupported(f"{describe(value)} may outlive it")
         base = value.materialize()
-        if value.is_view and not any(base._cell is input.tensor._cell for input in self._capture.inputs.all):
-            unsupported("a slice of changing length outlives it, and is a view of an array that it has made")
+        if self._ragged.setdefault(base._cell, value.is_view) != value.is_view:
+            unsupported("an array of changing length outlives it, together with a view of that")
         starts, lengths = (
             [build(as_tensor(x)) if is_tensor(x) else str(x) for x in xs]
             for xs in ([i.start for i in value.indices], value.lengths)

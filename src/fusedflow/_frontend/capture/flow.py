@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import types
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -93,7 +94,12 @@ class Flow:
         """The loops by their heads, but for those that only an exception leads to."""
         ends: dict[int, int] = {}
         for place in sorted(postorder([0], self._successors)):
-            ends |= {target: place for target in self._successors(place) if target <= place}
+            ends |= {target: max(place, ends.get(target, 0)) for target in self._successors(place) if target <= place}
+            if self.instructions[place].name == "FOR_ITER":  # If every trip breaks, nothing jumps back to it.
+                before = itertools.takewhile(
+                    lambda each: each.name == "EXTENDED_ARG", self.instructions[place - 1 :: -1]
+                )
+                ends[place - len(list(before))] = self.instructions[place].value - 1
         # A `while` with a `continue` has two heads. The first is taken to be a loop round the second.
         for head in sorted(ends, reverse=True):
             ends[head] = max(end for other, end in ends.items() if head <= other <= ends[head])

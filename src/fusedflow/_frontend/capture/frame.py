@@ -159,6 +159,8 @@ class Frame:
                 self._advance(self._flow.end)
                 if self._has_yielded:
                     return self.pop()
+                if not self._waiting:
+                    unsupported("every path through it raises an exception")
                 self.has_returned = True
                 last = self._merged(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
                 if last.variables is not variables:
@@ -347,9 +349,9 @@ class Frame:
 
             def trip(inner: Path, index: Any) -> Trip:
                 indices = (*outer, index)
-                found = (
-                    nest(inner, indices) if len(indices) < len(counts) else self._trip(loop, inner, iterator, indices)
-                )
+                with under(inner.predicate):
+                    is_innermost = len(indices) >= len(counts)
+                    found = self._trip(loop, inner, iterator, indices) if is_innermost else nest(inner, indices)
                 self._next = loop.head + 1
                 return found
 

@@ -150,6 +150,7 @@ class Inputs:
     ) -> Input:
         parameter = self._trace.parameter(Spec(array.shape, supported_dtype(array.dtype)))
         tensor = wrap(parameter, self._trace, layout, is_scalar, kind)
+        tensor._cell.predicate = None  # It is first met here, but was there all along.
         self.all.append(Input(label, symbol, operand, parameter, tensor, element_strides(array)))
         return self.all[-1]
 

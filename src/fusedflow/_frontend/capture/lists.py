@@ -179,10 +179,12 @@ def _learn(capture: Capture, owner: Any, items: Sequence[Any], appends: bool) ->
     plans, site, rows = capture.hints.lists, capture.heap.site_of(owner), capture.heap.rows.get(id(owner))
     if site is None or (rows is None and site in plans):
         unsupported("it changes a list in a native loop or branch, and it is not known where the list was made")
-    kind = _covering(capture, [*([plans[site].kind] if rows else []), *(_item_kind(capture, item) for item in items)])
-    growth = (rows.growth if rows else 0) + appends * math.prod(capture.heap.loops_since(owner))
+    kind = _covering(
+        capture, [*([] if rows is None else [plans[site].kind]), *(_item_kind(capture, item) for item in items)]
+    )
+    growth = (0 if rows is None else rows.growth) + appends * math.prod(capture.heap.loops_since(owner))
     if rows is None or rows.kind != kind or growth > rows.room:
-        plans[site] = Plan(kind, max(growth, plans[site].growth if rows else 0))
+        plans[site] = Plan(kind, max(growth, 0 if rows is None else plans[site].growth))
         raise RetryError
     rows.growth = growth
 
@@ -362,7 +364,7 @@ def _from_table(capture: Capture, items: Sequence[Any], index: Any) -> Any:
     if not all(is_scalar(item) or (type(item) is tuple and all(map(is_scalar, item))) for item in items):
         return (
             Choice(place, tuple(items))
-            if len(items) <= _MOST_OPTIONS and Choice not in map(type, items)
+            if len(items) <= _MOST_OPTIONS and not {Choice, type(None)} & set(map(type, items))
             else NotImplemented
         )
     kind = _covering(capture, [_item_kind(capture, item) for item in _distinct(items)])

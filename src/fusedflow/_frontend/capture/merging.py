@@ -1,5 +1,6 @@
 """Values where paths meet, and calls on a value that depends on the path that was taken."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,8 @@ from fusedflow._frontend.capture.kinds import Kind, Same, Scalar, expanded, is_a
 from fusedflow._frontend.capture.numbers import as_computed
 from fusedflow._frontend.capture.predicates import fail_here, moved, sides, under
 from fusedflow._frontend.capture.ragged import Ragged
-from fusedflow._frontend.capture.values import MISSING, Choice, RaisedError, UnsupportedError
-from fusedflow._frontend.tracing.bounds import open_trace
+from fusedflow._frontend.capture.values import MISSING, Choice, Computed, RaisedError, UnsupportedError
+from fusedflow._frontend.tracing.bounds import decided, open_trace
 from fusedflow._frontend.tracing.predicates import Predicate, lineage
 from fusedflow._frontend.tracing.tensor import Tensor
 
@@ -62,8 +63,13 @@ def for_each_option(capture: Capture, choice: Choice, function: Callable[[Any], 
 
 
 def bound(capture: Capture, value: Any, name: str) -> Any:
-    """The value of a variable that may have none, with a check that it has one."""
-    if type(value) is not Choice or not any(option is MISSING for option in value.options):
+    """The value of a variable here. If it may have none, there is a check that it has one."""
+    if type(value) is not Choice:
+        return value
+    possible = [option for place, option in enumerate(value.options) if decided(value.which == place) is not False]
+    if len(possible) == 1 and possible[0] is not MISSING:
+        return possible[0]
+    if not any(option is MISSING for option in value.options):
         return value
 
     def present(option: Any) -> Any:
@@ -79,6 +85,10 @@ def _call_on_choice(capture: Capture, function: Any, /, *args: Any, **kwargs: An
     parts = [function, *args]
     if type(function) is not Choice and capture.is_interpreted(function):
         return NotImplemented
+    if (function is operator.is_ or function is operator.is_not) and args[1] is None:
+        # As a comparison of the number of the option, it tells later code which options are left.
+        place = next((at for at, option in enumerate(args[0].options) if option is None), -1)
+        return Computed(args[0].which == place if function is operator.is_ else args[0].which != place, (bool,))
     place = next(at for at, part in enumerate(parts) if type(part) is Choice)
     return for_each_option(
         capture, parts[place], lambda option: capture.call(*parts[:place], option, *parts[place + 1 :], **kwargs)

@@ -70,12 +70,12 @@ class Costs:
         self._is_computed = Dependents(lambda leaf: leaf in inside and leaf.op != "index")
 
     def most_trips(self, loop: For) -> int:
-        return self._ranges.interval(loop.index.payload.stop)[1]
+        return min(self._ranges.interval(loop.index.payload.stop)[1], loop.most_trips or 2**63)
 
     def trips(self, loop: For | While) -> int:
         if isinstance(loop, While):
             return _COMPUTED_TRIPS
-        low, high = self._ranges.interval(stop := loop.index.payload.stop)
+        low, high = self._ranges.interval(stop := loop.index.payload.stop)[0], self.most_trips(loop)
         if stop in self._is_computed:
             return max(min(_COMPUTED_TRIPS, high), low, 1)
         return max((max(low, 1) + high) // 2 if high < MOST_WORK else _GIVEN_TRIPS, 1)

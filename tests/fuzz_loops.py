@@ -1,0 +1,219 @@
+"""Random programs of loops and branches, run plainly and under `ff.function`. Nothing that a caller can see may differ.
+
+Their numbers are small and whole, so that no order of adding them rounds. Run `python tests/fuzz_loops.py SEED COUNT`.
+"""
+
+import collections
+import contextlib
+import linecache
+import random
+import re
+import sys
+import warnings
+from unittest import mock
+
+import numpy as np
+from fuzz_programs import choices, observed
+
+import fusedflow as ff
+from fusedflow._compiler.backends.cpu import forking, loop_schedule
+from fusedflow._jit import fallback
+
+PRELUDE = """
+import itertools, math
+import numpy as np
+
+class Box:
+    def __init__(self, w):
+        self.w, self.t, self.n, self.log = w, 0.0, 0, []
+
+    def add(self, value):
+        self.n += 1
+        self.t = (self.t + value) % 9
+        return self.n
+
+def clamp(value, low, high):
+    if value < low:
+        return low
+    return high if value > high else value
+
+def find(values, wanted):
+    for place, value in enumerate(values):
+        if value == wanted:
+            return place
+    return -1
+
+def steps(number):
+    count = 0
+    while number > 1:
+        number = number // 2 if number % 2 == 0 else number - 1
+        count += 1
+    return count
+
+TABLE = (3, 1, 4, 1, 5)
+"""
+# X is an array of N floats, F a float, I an int, P a place, C a condition, R a range, V a slice whose length changes.
+# f, t, x and w are variables that can be assigned to, and j is a loop's.
+GRAMMAR = {
+    "X": "x; x; x; a; b; box.w; m[P]; m[:, P]; ((X + X) % 7); (X * 2 % 5); X[::-1]; np.where(X > F, X, 1.0); X.copy(); np.roll(X, 1)",
+    "F": """f; f; f; a[P]; a[P]; b[P]; x[P]; m[P, P]; m[P][P]; box.t; 1.0; 2.0; c; w[I % 3]; (F + F); (F - F); (F * F % 7)
+        abs(F); max(F, F); min(F, F); float(I); (F if C else F); clamp(F, 0, 4); (F // 2); X.sum(); X.max(); V.sum()
+        math.sqrt(abs(F)) // 1; (w @ w % 5); float(F); -F; sum(a[q] for q in R); np.sum(V * 2)
+        np.dot(a[:j], b[:j]); (m[P, j:] @ a[j:] % 9); max(V, default=0.0); h[P]; (complex(F, F) * complex(1, F)).real
+        a[k[j : j + 3]].sum(); np.abs(a[j:]).max(); m[j:, :j].sum(); sum([b[q] * 2 for q in R]); (F * I % 5); (F + I)""",
+    "I": """t; t; j; j; j; n; 1; 2; 3; k[P]; int(F); (I + I); (I - I); (I * I % 11); (I // 2); (I % 4); min(I, I); max(I, 0)
+        (I & 6); (I ^ I); (I >> 1); (1 << I % 5); abs(I); len(V); find(k, I); steps(I); box.add(F); TABLE[I % 5]; len(out)
+        int(X.argmax()); np.argmin(a[j:]); (I if C else I); int(C); u[P]; sum(1 for q in R if C); (I // (I % 3))""",
+    "P": "j; j; j; j; j; j - 1; N - 1 - j; (j + 1) % N; I % N; k[j]; 0; -1; j + 1; j // 2",
+    "C": """F > F; F <= 2; I == I; I % 2; j < n; j > 0; (C and C); (C or C); not C; 0 <= I < 4; flag; F != F; I in (1, 3)
+        any(b[q] > 4 for q in R); (X > 3).any(); best is None; all(V > 0)""",
+    "R": """range(N); range(N); range(N); range(1, N); range(N - 1, -1, -1); range(n); range(j); range(j, N); range(0, N, 2)
+        range(k[j], N); range(3); reversed(range(N - 1)); range(j + 1, N, I % 3 + 1); range(I % 4, n)""",
+    "V": "a[:j]; a[j:]; x[j - 2 : j + 1]; m[P, j:]; m[:j, P]; b[k[j] : N - 2]; a[j::2]; x[j::-1]; (V * 2); np.abs(V); V[1:]",
+}
+STATEMENTS = """f = F; f = F; f += F; f += F; f = max(f, F); f = min(f, F); t = I; t += 1; t += I; t ^= I; a[P] = F; a[P] = F
+        b[P] += F; x[P] = F; x[j] = F; m[P, P] = F; m[P, P] -= F; m[P] = X; m[:, P] += X; k[P] = I % N; u[P] = I % 9
+        h[P] = F; x = X; x = X; x += X; x[:] = X; x, x = x, x; f, f = f, F; a[P], a[P] = a[P], a[P]; box.t = F; box.n += 1
+        box.w = X; box.w[P] = F; out.append(F); out.append(F); box.log.append((I, F)); a[:j] = F; a[j:] += b[j:]
+        m[P, j:] -= m[P, j:]; a[1 : j + 1] = a[:j]; x[:j] = x[:j][::-1]; w = (w + F) % 5; w[I % 3] = F; flag = C; best = F
+        w = np.array([F, w[0], w[1]]); assert C or j; f = f * -1; m[j:, :j] += 1; counts[I % 4] += 1; best = (I, F)
+        m[j:, j:] = (m[j:, j:] - np.outer(a[j:], b[j:])) % 5; x = np.zeros(N); f = out.pop() if out else F"""
+BLOCKS = """if C:; if C:; if C:|else:; if C:|elif C:|else:; for j in R:; for j in R:; for j in R:; for j in R:|else:
+        for j, f in enumerate(X):; for f, f in zip(X, X):; for j, j in np.ndindex(N, 3):; for f in V:
+        for j, j in itertools.product(R, range(2)):; while (fuel := fuel - 1) > 0 and C:; if F > f:"""
+EXITS = ["return F", "return None", "raise ValueError(I)", "break", "break", "continue", "continue"]
+RESULTS = [
+    "(s, z, r, p, y, v, w)",
+    "(s, r, out)",
+    "(y, z, best, flag)",
+    "(np.array(out), counts, p, i)",
+    "None",
+    "(F, I)",
+    "V",
+]
+START = "s, z, r, p, i, g, y, v, w, out, best, fuel, counts = 0.0, 1, 0, 2, 1, 2, a * 1, b, np.ones(3), [], None, 30, [0] * 4  # start"
+SYMBOL = re.compile(r"""(?<![\w."'])[XFIPCRVftxj](?![\w"'])""")
+NAMES = {"f": "sz", "t": "rp", "x": "yv", "j": "ig"}
+N = 19
+
+
+class Writer:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        # A program that uses only some of the grammar is more often one whose iterations are independent.
+        share = self.random.choice([0.15, 0.3, 1])
+        self.rules = {
+            symbol: [option for at, option in enumerate(choices(text)) if at < 4 or self.random.random() < share]
+            for symbol, text in (GRAMMAR | {"statement": STATEMENTS}).items()
+        }
+
+    def expand(self, template, depth=0):
+        same = {}
+
+        def filled(match):
+            word = match[0]
+            if word in NAMES:
+                name = self.random.choice(NAMES[word])
+                return same.setdefault(word, name) if self.random.random() < 0.7 else name
+            options = self.rules[word]
+            if depth > self.random.choice([0, 0, 1, 2]):
+                options = [option for option in options if not re.search(r"\b[XFICRV]\b", option)] or options[:1]
+            return self.expand(self.random.choice(options), depth + 1)
+
+        return SYMBOL.sub(filled, template)
+
+    def block(self, depth, in_loop=False):
+        lines = []
+        for _ in range(self.random.randint(1, 2 if depth != 1 else 3)):
+            if depth < 3 and self.random.random() < (0.9, 0.35, 0.2)[depth]:
+                heads = (
+                    "for j in R:" if not depth and self.random.random() < 0.6 else self.random.choice(choices(BLOCKS))
+                )
+                for head in heads.split("|"):
+                    is_loop = in_loop or head.startswith(("for", "while"))
+                    lines += [self.expand(head), *("    " + line for line in self.block(depth + 1, is_loop))]
+            else:
+                lines.append(self.expand(self.random.choice(self.rules["statement"])))
+        if depth > 1 and self.random.random() < 0.2:
+            lines.append(self.expand(self.random.choice(EXITS[: None if in_loop else 3])))
+        return lines
+
+    def source(self):
+        lines = [START, *self.block(0), f"return {self.expand(self.random.choice(RESULTS))}"]
+        return "\n    ".join(["def main(a, b, m, k, u, h, box, n, c, flag):", *lines]) + "\n"
+
+
+def play(seed, code, decorate):
+    """What each of three calls returns and leaves behind."""
+    rng, world = np.random.default_rng(seed), {"__name__": "program", "N": N}
+    exec(PRELUDE_CODE, world)
+    exec(code, world)
+    main, record = decorate(world["main"]), []
+    for n in (N - 1, 7, 0):
+        a, b, w = rng.integers(-2, 7, (3, N)).astype(float)
+        m, k = rng.integers(0, 5, (N, N)).astype(float), rng.integers(0, N, N)
+        arguments = [a.copy(), b.copy(), m.T if seed % 5 == 0 else m, k, k.astype(np.uint8), a.astype(np.float32)]
+        arguments += [world["Box"](w.copy()), n, float(n % 3), bool(seed % 2)]
+        try:
+            result = main(*arguments)
+        except Exception as error:
+            if debug_error(error):
+                raise
+            result = f"raises {type(error).__name__}"
+        record.append(observed([result, *arguments], []))
+    return record
+
+
+def debug_error(error):
+    """Whether it is a fault of ours, which the tests raise rather than hide."""
+    return type(error).__name__ in ("VerificationError", "AttributeError", "KeyError", "NameError") or (
+        type(error) is AssertionError and bool(error.args)
+    )
+
+
+PRELUDE_CODE = compile(PRELUDE, "<prelude of loops>", "exec")
+linecache.cache["<prelude of loops>"] = (0, None, PRELUDE.splitlines(keepends=True), "<prelude of loops>")
+#: How many calls have run natively, have run as Python, and have been too large for their sums to be exact.
+TALLY = collections.Counter()
+
+
+def is_exact(record):
+    """Whether every number is small enough for any sum of them to be exact, even in float32."""
+    return not re.search(r"\d{7}|e\+|inf|nan", repr(record))
+
+
+def check(seed):
+    source, name = Writer(seed).source(), f"<loops {seed}>"
+    linecache.cache[name] = (0, None, source.splitlines(keepends=True), name)
+    code = compile(source, name, "exec")
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            expected = play(seed, code, lambda function: function)
+            if seed % 2:  # The arrays are tiny, so half of the programs are told that any loop is worth threads.
+                stack.enter_context(mock.patch.multiple(forking, LEAST_FORKED=8, _CHUNK_WORK=8))
+                stack.enter_context(mock.patch.object(loop_schedule, "LEAST_FORKED", 8))
+            runs = stack.enter_context(
+                mock.patch.object(
+                    fallback.Fallback, "run", autospec=True, wraps=None, side_effect=fallback.Fallback.run
+                )
+            )
+            actual = play(seed, code, ff.function)
+        TALLY.update(python=runs.call_count, native=len(actual) - runs.call_count)
+        for call, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+            TALLY.update(inexact=not is_exact(theirs))
+            for (place, mine), (_, other) in zip(ours[1], theirs[1], strict=True):
+                is_same = mine == other or not is_exact(theirs)
+                assert is_same, f"call {call}, value {place}:\n  compiled {mine}\n  plain    {other}"
+    except Exception as error:
+        error.add_note(f"seed {seed}\n{source}")
+        raise
+    finally:
+        linecache.cache.pop(name, None)
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:3])
+    for number in range(first, first + count):
+        check(number)
+    print(f"{count} programs agree; their calls: {dict(TALLY)}")
