@@ -146,6 +146,9 @@ class Ranges:
         """The value that a condition always has, or None if that is not known."""
         if condition.op == "literal":
             return bool(literal_value(condition))
+        if condition.op in ("and", "or"):
+            sides, is_or = [self.decide(side, facts) for side in condition.args], condition.op == "or"
+            return is_or if is_or in sides else None if None in sides else not is_or
         for outcome in (True, False):
             if any(is_nonnegative(fact.times(-1).minus(1), facts) for fact in self.facts(condition, not outcome)):
                 return outcome

@@ -10,7 +10,7 @@ from fusedflow._base.locations import Location
 from fusedflow._compiler.loops.arrays import Array, Position, Registers, Storage, Stored, positions
 from fusedflow._compiler.loops.trees import LEAVES, ZERO, Substitution, counter, integer, known, pure_parts, read
 from fusedflow._ir.ranges import Ranges
-from fusedflow._ir.scalar.expr import BOOL, INT64, Expr, literal, own_cost
+from fusedflow._ir.scalar.expr import BOOL, INT64, Expr, literal, literal_value, own_cost
 from fusedflow._ir.spec import Shape, Spec, dense_strides
 from fusedflow._ir.statements import Allocate, Assign, Block, Check, For, Let, Local, Memory, Store
 
@@ -54,6 +54,10 @@ class Builder:
             return args[1].args[1] if args[1].op == "select" and args[1].args[0] is args[0] else args[1]
         if op == "select" and args[0].op == "literal":
             return args[1] if known(args[0]) else args[2]
+        if op == "div" and expr.is_float and args[1].op == "literal":
+            divisor = literal_value(args[1])
+            if abs(math.frexp(divisor)[0]) == 0.5 and 2.0**-100 < abs(divisor) < 2.0**100:  # Its reciprocal is exact.
+                return self.shared(args[0] * (1 / divisor))
         if op in ("add", "sub") and expr.dtype == INT64 and known(args[1]) == 0:
             return args[0]
         return self._once((op, args, expr.dtype, expr.payload), functools.partial(self._new, expr))

@@ -1,10 +1,13 @@
 """Rewrites of counted loops that expose independent iterations: versioning, hoisting, promotion and interchange."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fusedflow._compiler.loops.dependence import are_apart, are_same, conflicts, flat_index
 from fusedflow._compiler.loops.folds import carried_locals
+from fusedflow._compiler.loops.recurrences import is_wrap
 from fusedflow._compiler.loops.trees import (
     LEAVES,
     ZERO,
@@ -25,8 +28,8 @@ from fusedflow._ir.scalar import arithmetic
 from fusedflow._ir.scalar.expr import INT64, Expr
 from fusedflow._ir.statements import Allocate, Assign, Block, Check, For, If, Let, Local, Statement, Store, While
 
-# With a greater step, an index could wrap round between a loop's first trip and its last.
-_LARGEST_STEP = 1 << 24
+# An integer that changes by less than this over a loop cannot wrap round and come back into range.
+_WIDEST_SPAN = 2.0**60
 # A larger body is not compiled twice.
 _MOST_VERSIONED = 120
 
@@ -47,18 +50,37 @@ def _optimized(loop: For) -> Block:
     return [*before, *_promoted(loop)]
 
 
+def _factors(expr: Expr, loop: For, variant: Dependents) -> list[Expr] | None:
+    """What the counter is multiplied by within an integer that is linear in it. None if it is not linear."""
+    factors = []
+    for part in pure_parts([expr]):
+        if part in variant and part is not loop.index:
+            invariants = [arg for arg in part.args if arg not in variant]
+            if part.dtype != INT64 or not (part.op in ("add", "sub") or (part.op == "mul" and invariants)):
+                return None
+            factors += invariants if part.op == "mul" else []
+    return factors
+
+
 def step_of(expr: Expr, loop: For, variant: Dependents, ranges: Ranges) -> int | None:
     """How much an integer grows with each trip, or None if that is not constant."""
-    for part in pure_parts([expr]):
-        is_linear = part.op in ("add", "sub") or (part.op == "mul" and any(arg.op == "literal" for arg in part.args))
-        if part in variant and part is not loop.index and not (is_linear and part.dtype == INT64):
-            return None
+    factors = _factors(expr, loop, variant)
+    if factors is None or any(known(factor) is None for factor in factors):
+        return None
     return ranges.form(expr).weight(ranges.form(loop.index).terms[0][0])
 
 
-def _at_both_ends(loop: For, condition: Expr) -> Expr:
+def _on_every_trip(loop: For, variant: Dependents, value: Expr, condition: Expr) -> Expr | None:
+    """Tests the first and last trips for a condition that confines an integer to an interval, if that is enough.
+
+    It is if the integer is linear, and moves too little to wrap round in between.
+    """
+    if (factors := _factors(value, loop, variant)) is None:
+        return None
+    span = functools.reduce(operator.mul, (abs(x.astype(float)) for x in factors), (loop.stop - 1).astype(float))
     first, last = (Substitution({loop.index: trip})(condition) for trip in (ZERO, loop.stop - 1))
-    return first & last
+    is_short = not factors and loop.most_trips is not None and loop.most_trips < _WIDEST_SPAN
+    return first & last if is_short else (first & last) & (span < _WIDEST_SPAN)
 
 
 def _versioned(loop: For) -> Block:
@@ -66,21 +88,14 @@ def _versioned(loop: For) -> Block:
     every = list(nested(loop.body))
     if has_loops(loop.body) or len(every) > _MOST_VERSIONED:
         return _optimized(loop)
-    variant, ranges = variant_in(loop), Ranges(ignores_overflow=True)
-    wraps = {}
-    for expr in pure_parts(operand for statement in every for operand in operands(statement)):
-        test = expr.args[0] if expr.op == "select" else None
-        if test is not None and test.op == "lt" and test.args[0] is expr.args[2] and known(test.args[1]) == 0:
-            step = step_of(expr.args[2], loop, variant, ranges) if expr.dtype == INT64 else None
-            is_safe = _at_both_ends(loop, ~test) if step and abs(step) < _LARGEST_STEP else None
-            if is_safe is not None and not any(ranges.decide(end) is False for end in is_safe.args):
-                wraps[expr] = is_safe
+    variant, ranges, wraps = variant_in(loop), Ranges(ignores_overflow=True), {}
+    for wrap in filter(is_wrap, pure_parts(operand for statement in every for operand in operands(statement))):
+        is_safe = _on_every_trip(loop, variant, wrap.args[2], ~wrap.args[0]) if wrap in variant else None
+        if is_safe is not None and ranges.decide(is_safe) is not False:
+            wraps[wrap] = is_safe
     if not wraps:
         return _optimized(loop)
-    conditions = [*wraps.values(), loop.stop < _LARGEST_STEP**2 // 2**10]
-    is_safe = conditions[0]
-    for condition in conditions[1:]:
-        is_safe &= condition
+    is_safe = functools.reduce(operator.and_, wraps.values())
     fast = Substitution({wrap: wrap.args[2] for wrap in wraps}).block(loop.body)
     return [
         If(is_safe, _optimized(replace(loop, body=fast))),
@@ -102,17 +117,15 @@ def _hoisted(loop: For) -> tuple[Block, For]:
     stored = {statement.memory for statement in nested(loop.body) if isinstance(statement, Store)}
     before: Block = []
     body: Block = list(loop.body)
-    ranges, variant = Ranges(ignores_overflow=True), variant_in(loop)
+    variant = variant_in(loop)
     for statement in loop.body:
         moved: Statement | None = None
         if isinstance(statement, Let | Check) and not any(operand in variant for operand in operands(statement)):
             value = statement.value if isinstance(statement, Let) else statement.condition
             moved = None if value.op == "variable" or (value.op == "load" and value.payload in stored) else statement
         elif isinstance(statement, Check) and (value := _checked_value(statement.condition, variant)) is not None:  # type: ignore[assignment]
-            step = step_of(value, loop, variant, ranges)
-            if step is not None and abs(step) < _LARGEST_STEP:
-                is_short = loop.stop <= 2**62 // max(abs(step), 1)
-                moved = Check(_at_both_ends(loop, statement.condition) & is_short, statement.failure)
+            everywhere = _on_every_trip(loop, variant, value, statement.condition)
+            moved = None if everywhere is None else Check(everywhere, statement.failure)
         if moved:
             before.append(moved)
             body = [other for other in body if other is not statement]

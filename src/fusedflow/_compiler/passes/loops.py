@@ -3,8 +3,8 @@
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from weakref import WeakKeyDictionary
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.passes.dead_code import remove_dead_code

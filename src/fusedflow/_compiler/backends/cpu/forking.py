@@ -29,8 +29,8 @@ from fusedflow._ir.spec import DType
 from fusedflow._ir.statements import Allocate, Block, For, Fork, If, Let, Memory, Store, argument
 
 #: A loop with less work than this would be over before a second thread could help.
-LEAST_FORKED = 400_000
-_CHUNK_WORK = 50_000
+LEAST_FORKED = 200_000
+_CHUNK_WORK = 25_000
 _MOST_CHUNKS = 128
 
 

@@ -34,7 +34,7 @@ _GIVEN_TRIPS, _COMPUTED_TRIPS = 256, 16
 # The latency of a float operation, which a scalar recurrence waits for on each trip.
 _LATENCY = 6
 # Lanes that disagree wait for each other.
-_DIVERGENCE = 1.5
+_DIVERGENCE = 2
 #: Estimates of work are capped at this, so that their products fit 64 bits.
 MOST_WORK = 1 << 30
 
@@ -115,7 +115,11 @@ class Costs:
             ]
             for access in accesses(flat):
                 step = step_of(flat_index(access.subscript), loop, variant, self._ranges)
-                own += 0 if step in (0, 1) else lanes * (2 if isinstance(access.statement, Store) else 1)
+                own += (
+                    0
+                    if step in (0, 1)
+                    else lanes * (4 if isinstance(access.statement, Store) else 3 if step is None else 1)
+                )
             for expr in pure_parts(operand for statement in flat for operand in operands(statement)):
                 own += 4 * lanes if expr.op == "div" and not expr.is_float and expr in divergence else 0
             subs = inner_loops(inner.body)

@@ -16,6 +16,7 @@ from fusedflow._compiler.fusion.nests import SHORT, Buffer
 from fusedflow._compiler.loops.arrays import Storage, Stored
 from fusedflow._compiler.loops.dependence import flat_index
 from fusedflow._compiler.loops.lowering import lower_loop
+from fusedflow._compiler.loops.recurrences import with_rare_wraps
 from fusedflow._compiler.loops.transforms import optimize
 from fusedflow._compiler.loops.trees import Substitution, body_of, nested
 from fusedflow._ir.scalar import arithmetic
@@ -24,6 +25,8 @@ from fusedflow._ir.statements import Allocate, Block, For, If, Memory, Statement
 
 # LLVM turns these into cheaper instructions if their second operand is part of the code.
 _SPECIALIZED = ("div", "and", "shl", "shr", "floor_divide", "remainder", "fmod")
+# An integer this large is more likely to be a mask or a multiplier than a size.
+_MASK = 1 << 28
 
 
 class ScheduledLoop(NamedTuple):
@@ -56,7 +59,7 @@ def schedule_loop(kernel: LoopKernel, args: KernelArgs) -> ScheduledLoop:
 
     chunk = argument("chunk")
     parts = [If(chunk.eq(BEFORE), main), *([If(chunk >= 0, tasks)] if tasks else [])]
-    addressed = Substitution(memories=memories, rule=_address).block(_without_allocations(parts))
+    addressed = Substitution(memories=memories, rule=_address).block(with_rare_wraps(_without_allocations(parts)))
     statements = Substitution(rule=lambda expr: _with_parameters(expr, args)).block(addressed)
     return ScheduledLoop(statements, bool(tasks), scheduler.notes)
 
@@ -79,7 +82,7 @@ def _with_parameters(expr: Expr, args: KernelArgs) -> Expr:
         return args.lower_invariant(expr)
     if expr.op == "literal":
         value = literal_value(expr)
-        is_small = value in range(-SHORT, SHORT + 1) if expr.dtype.kind == "f" else -SHORT <= value <= SHORT
+        is_small = value in range(-SHORT, SHORT + 1) if expr.dtype.kind == "f" else not SHORT < abs(value) < _MASK
         return expr if is_small or (expr.dtype.kind != "f" and expr.dtype != INT64) else args.literal_param(expr)
     name = expr.payload.__name__ if expr.op == "call" else expr.op
     if name not in _SPECIALIZED or expr.is_float or (original := args.literal_of(expr.args[1])) is None:

@@ -17,8 +17,10 @@ from fusedflow._compiler.backends.cpu.loop_costs import Costs, inner_loops, own_
 from fusedflow._compiler.backends.cpu.simd import Divergence, vectorized
 from fusedflow._compiler.loops.dependence import conflicts, is_overwritten_first
 from fusedflow._compiler.loops.folds import Fold, find_folds
+from fusedflow._compiler.loops.recurrences import with_forwarded_stores
 from fusedflow._compiler.loops.transforms import interchanged
 from fusedflow._compiler.loops.trees import has_loops, integer, known, nested, operands, pure_parts, variant_in
+from fusedflow._ir.scalar.expr import Expr
 from fusedflow._ir.statements import Allocate, Block, For, If, Local, Memory, Poll, Statement, While
 
 # An innermost loop of at most this many trips is over too soon to need a check for Ctrl-C inside it.
@@ -73,7 +75,7 @@ class LoopScheduler:
             elif isinstance(statement, If | While):
                 if isinstance(statement, While):
                     self._note(statement, "serial: each iteration decides whether there is another")
-                block.append(replace(statement, body=[*self.block(statement.body, may_fork), *self._polls(statement)]))
+                block.append(replace(statement, body=[*self._polls(statement), *self.block(statement.body, may_fork)]))
             else:
                 block.append(statement)
         return block
@@ -83,7 +85,7 @@ class LoopScheduler:
             self.notes.append((loop.location, text))
 
     def _polls(self, statement: If | For | While) -> Block:
-        """What ends each trip of a loop that could run for long."""
+        """The check for Ctrl-C in each trip of a loop that could run for long."""
         if isinstance(statement, If) or self._is_brief(statement):
             return []
         brief = [inner for inner in inner_loops(statement.body) if isinstance(inner, For) and self._is_brief(inner)]
@@ -98,7 +100,7 @@ class LoopScheduler:
         how = ["interchanged with the loop in it"] if loop is not original else []
         dependence, folds, scratch = self._independence(loop)
         is_vector = self._time(loop)[1]
-        work = self.costs.work(loop, variant_in(loop))
+        work = self._work(loop)
         is_large = known(work) is None or (known(work) or 0) >= LEAST_FORKED
         is_forked = may_fork and not dependence and is_large and self._has_enough_trips(loop)
         widths = self._widths(loop, folds) if is_vector else []
@@ -106,7 +108,8 @@ class LoopScheduler:
         def schedule(part: For) -> Block:
             if is_vector:
                 return vectorized(replace(part, body=[*self._in_lanes(part.body), *self._polls(part)]), folds, widths)
-            return [replace(part, body=[*self.block(part.body, may_fork and not is_forked), *self._polls(part)])]
+            part = replace(part, body=[*self.block(part.body, may_fork and not is_forked), *self._polls(part)])
+            return with_forwarded_stores(part) if dependence else [part]
 
         how += ["threaded" if known(work) else "threaded when it has enough work"] if is_forked else []
         how += [f"vectorized in {widths[0]} lanes"] if is_vector else []
@@ -119,6 +122,15 @@ class LoopScheduler:
             before = [Poll(work)] if self._is_brief(loop) and is_large and may_fork else []
             return [*before, *schedule(loop)]
         return [Poll(work), *self.tasks.fork(loop, folds, scratch, work, widths[0] if widths else 1, schedule)]
+
+    def _work(self, loop: For) -> Expr:
+        """A loop's work, less what vectors save. Memory keeps them from saving as much as they might."""
+        work, gain = self.costs.work(loop, variant_in(loop)), self._serial_time(loop) / self._time(loop)[0]
+        shift = min(max(int(gain).bit_length() - 2, 0), 2)
+        return work >> shift if (fixed := known(work)) is None else integer(fixed >> shift)
+
+    def _serial_time(self, loop: For | While) -> float:
+        return self.costs.scalar_time(loop, sum(map(self._serial_time, inner_loops(loop.body))))
 
     def _has_enough_trips(self, loop: For) -> bool:
         """With few trips, the threads are better used by an inner loop, if there is one that can."""
