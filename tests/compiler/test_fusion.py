@@ -10,6 +10,7 @@ from helpers import assert_same, check, kernel_count, normal
 import fusedflow as ff
 from asv_benchmarks.workloads import WORKLOADS
 from examples.demo import classify
+from fusedflow._frontend.capture.library import Native
 
 ONE_KERNEL = "triad gelu black_scholes haversine adam softmax layer_norm heat_step gravity".split()
 
@@ -155,7 +156,7 @@ def test_kernel_size_is_capped():
             x = x * 0.999 + 0.001
         return x
 
-    unrolled = ff.vmap(chain)
+    unrolled = ff.function(Native(chain))
     report = unrolled.explain(normal(50))
     assert 1 < len(report.kernels) < 20
     assert "slow to compile" in report.kernels[0].reason

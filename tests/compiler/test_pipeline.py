@@ -105,7 +105,7 @@ def test_the_dump_shows_each_stage_in_order(monkeypatch, capsys):
         assert text in printed.err
 
 
-@pytest.mark.parametrize(("step", "text"), [(np.cos, "each iteration: nest"), (np.sort, "= scan(")])
+@pytest.mark.parametrize(("step", "text"), [(np.cos, "= kernel("), (np.sort, "= scan(")])
 def test_the_dump_shows_loops(monkeypatch, capsys, step, text):
     monkeypatch.setattr(debug, "DUMP", True)
     ff.function(lambda x: ff.scan(lambda carry, row: (step(carry + row), None), x[0], x)[0]).explain(X)

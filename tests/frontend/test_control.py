@@ -172,7 +172,7 @@ def test_a_large_body_runs_as_a_plan_of_its_own():
     u = normal(400_000)
     compiled = ff.function(lambda u: diffusion(ff, u, 0.2))
     assert_same(compiled(u), diffusion(Python, u, 0.2), rtol=1e-12)
-    assert "enough work for several threads" in str(compiled.explain(u))
+    assert "works on large arrays" in str(compiled.explain(u))
     pair = ff.function(lambda a, b: swapping(ff, a, b))
     grid = normal(600, 700)
     assert_same(pair(grid.T, 2 * grid.T), swapping(Python, grid.T, 2 * grid.T))

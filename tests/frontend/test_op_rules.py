@@ -57,7 +57,10 @@ CASES = {
         for name in ("update", "add_at", "maximum_at", "minimum_at")
     },
     "gather": [([CUBE, WHOLE % 2], {}), ([CUBE, WHOLE % 2, WHOLE % 3], {}), ([A, np.array(1)], {})],
-    "check_index": [([WHOLE - 5, np.full_like(WHOLE, 5)], {"size": 5})],
+    "check_index": [([WHOLE - 5, np.full_like(WHOLE, 5)], {"size": 5, "wraps": True})],
+    "check_int": [([WHOLE], {})],
+    "checked_product": [([WHOLE, WHOLE - 5], {})],
+    **{name: [([A, B], {})] for name in ("complex", "exceeds", "undercuts")},
     "require": [([A, A == A], {"failure": Failure(ValueError, "never")})],
     "window": [([normal(2, 7)], {"offset": 2, "shape": (2, 3), "strides": (-1, 2)})],
     "philox": [([WHOLE.astype("u8")] * 3, {"word": 1})],

@@ -99,7 +99,7 @@ ERRORS = [
     (lambda: ff.vmap(np.sin, 0, 1)(np.ones(2)), ValueError, "axis 1 of a result"),
     (lambda: ff.vmap(COUNTER.assign_add)(np.ones(2)), TypeError, "cannot assign to the variable 'counter'"),
     (lambda: ff.vmap(adds_to_shared, (0, None))(np.ones(2), np.ones(1)), TypeError, "that vmap does not map"),
-    (lambda: ff.vmap(lambda x: x if x > 0 else -x)(np.ones(2)), TypeError, "np.where"),
+    (lambda: ff.vmap(lambda x: len(str(x)))(np.ones(2)), TypeError, "depends on the data"),
     (lambda: ff.function(lambda x: [ff.vmap(LEAKED.append)(x), LEAKED[0] + 1])(np.ones(2)), TypeError, "outside its"),
 ]
 

@@ -438,7 +438,7 @@ def test_explain_does_not_take_what_it_cannot_know_for_an_error():
     def collect(x):
         rows = []
         while len(rows) < x[0]:
-            rows.append(x * 2)
+            rows.insert(0, x * 2)
         return np.stack(rows)
 
     assert "call the function once" in ff.function(collect).explain(X + 9).lines[-1].reason

@@ -79,6 +79,8 @@ class Executable:
         self._wishes += [slot.home or STAYS_IF_LOCAL for slot in self._writes]
         self._required = trace.required
         self._is_tied = any(slot.home for slot in self._writes) or is_tied_to_devices(self.graph)
+        #: Why its latest run to fail did so.
+        self.failure = ""
         #: The plan to use when nothing asks for a device, and every operand is a NumPy array.
         self.plan: Plan | None = None
         self._placed_plans: dict[Hashable, Plan] = {}

@@ -192,6 +192,7 @@ class Function(Generic[P, R]):
         """Splits the function if capture has failed. After a failed check, it runs as it is, to fail as Python does."""
         reason, settings = region.reason if region else reason, self._settings
         splitting = region.splitting if region and reason and settings.mode is Mode.SPLIT else None
+        reason = region.executable.failure if region and region.executable else reason
         if settings.device is None:
             return self._fallback.run(args, kwargs, reason, splitting)
         Placer(is_soft=False).place(settings.device, f"the function {self._title}")

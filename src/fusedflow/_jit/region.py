@@ -199,12 +199,19 @@ def make_executable(
         fetched=fetched,
         backed_up=backed_up,
     )
-    return executable, lambda error: can_rerun and not isinstance(error, _NOT_FROM_CHECKS)
+
+    def may_rerun(error: Exception) -> bool:
+        executable.failure = f"a check in its kernels failed, because {error}"
+        return can_rerun and not isinstance(error, _NOT_FROM_CHECKS)
+
+    return executable, may_rerun
 
 
 def explain(attempt: Attempt, title: str, fastmath: bool = False) -> Report:
     operands = [attempt.capture.prologue[input.operand] for input in attempt.inputs]
-    return make_executable(attempt, fastmath)[0].explain(title, operands)
+    report = make_executable(attempt, fastmath)[0].explain(title, operands)
+    report.loops += tuple((location, "unrolled") for location in sorted(attempt.capture.unrolled))
+    return report
 
 
 def _write_back(target: Any, new: Array) -> None:

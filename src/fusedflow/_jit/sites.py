@@ -79,6 +79,7 @@ class Site:
         #: The statements of the latest region, or why there was none.
         self.fragments: Sequence[Fragment] = ()
         self.reason = ""
+        self.latest: Region | None = None
         self.cache = RegionCache(_PATIENCE)
         self.cache.history.changing |= syntax.varying
         self._syntax, self._scope, self._fastmath, self._budget = syntax, scope, fastmath, budget
@@ -113,7 +114,7 @@ class Site:
             self._budget.left -= compile_time(capture) / (10 if capture.size in self._sizes else 1)
             self._sizes.add(capture.size)
         self.cache.add(key, region := compile_region(proposal.attempt, self._fastmath, proposal.reason))
-        self.fragments = () if proposal.reason else proposal.fragments
+        self.fragments, self.latest = () if proposal.reason else proposal.fragments, region
         return region
 
     def propose(self, variables: Mapping[str, Any], cells: Any, history: History) -> Proposal:

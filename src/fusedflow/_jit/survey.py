@@ -100,7 +100,7 @@ class _Survey:
             is_doubtful = error is not None and (not isinstance(error, TraceError) or "has no value" in str(error))
             if not site.fragments and not (is_doubtful and self.marks and proposal.reason == str(error)):
                 return (), proposal.reason
-        if site.fragments and (region := site.cache.newest(True)) and region.executable:
+        if site.fragments and (region := site.latest) and region.executable:
             self.reports.append(region.executable.explain(self._title))
             for fragment in site.fragments:
                 self._forget(fragment.statement)

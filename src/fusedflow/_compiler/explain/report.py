@@ -10,6 +10,7 @@ from dataclasses import replace
 from types import CodeType
 from typing import NamedTuple
 
+from fusedflow._base.locations import Location
 from fusedflow._compiler.explain.drawing import as_dot, as_svg, boxes_of
 from fusedflow._compiler.explain.steps import StepReport, Wiring, format_bytes
 
@@ -34,11 +35,12 @@ class SourceLine(NamedTuple):
     runs_as: str
     #: Why it runs as Python.
     reason: str = ""
+    #: What each loop on it has become, or which dependence keeps that serial.
+    loops: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.number:>5} {self.runs_as:<8} | {self.text}" + (
-            f"\n{'':>14} |   ^ {self.reason}" if self.reason else ""
-        )
+        notes = "".join(f"\n{'':>14} |   ^ {note}" for note in (self.reason, *self.loops) if note)
+        return f"{self.number:>5} {self.runs_as:<8} | {self.text}{notes}"
 
 
 def source_lines(code: CodeType, reasons: Mapping[int, str]) -> list[SourceLine]:
@@ -62,11 +64,14 @@ class Report:
     removed: dict[str, int]
     #: The function's source, and that of each helper that has been split.
     lines: tuple[SourceLine, ...] = ()
+    #: The line of each loop, and what it has become.
+    loops: tuple[tuple[Location, str], ...]
 
     def __init__(self, title: str, steps: Sequence[StepReport], removed: Mapping[str, int], wiring: Wiring) -> None:
         self.steps = tuple(steps)
         self.kernels = tuple(step for step in steps if step._kernel)
         self.removed = dict(removed)
+        self.loops = tuple(dict.fromkeys(note for step in steps for note in step._loops))
         self._title, self._wiring = title, wiring
 
     def _summary(self) -> str:
@@ -84,7 +89,9 @@ class Report:
             lines.append(step._heading)
             for label, text in step._facts().items():
                 lines.append(textwrap.fill(text, 100, initial_indent=f"  {label:<8}", subsequent_indent=" " * 10))
-        return "\n".join([*lines, *map(str, self.lines)])
+        shown = {(line.file, line.number) for line in self.lines}
+        elsewhere = [f"the loop at {location}: {text}" for location, text in self.loops if location not in shown]
+        return "\n".join([*lines, *map(str, self.lines), *elsewhere])
 
     __repr__ = __str__
 
@@ -122,5 +129,8 @@ def combined_report(title: str, reports: Sequence[Report], lines: Sequence[Sourc
     )
     removed = {cause: sum(other.removed[cause] for other in reports) for report in reports for cause in report.removed}
     whole = Report(title, steps, removed, wiring)
-    whole.lines = tuple(lines)
+    whole.loops = tuple(dict.fromkeys(note for report in reports for note in report.loops))
+    whole.lines = tuple(
+        line._replace(loops=tuple(text for location, text in whole.loops if location == line[:2])) for line in lines
+    )
     return whole

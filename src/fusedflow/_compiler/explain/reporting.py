@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fusedflow._base.devices import LOCAL_CPU_NAME, gpu_index, short_name
+from fusedflow._base.locations import Location
+from fusedflow._compiler.backends.cpu.schedule import schedule_kernel
 from fusedflow._compiler.explain.report import Report, ReportLabels
 from fusedflow._compiler.explain.steps import StepReport, Wiring
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import Buffer
-from fusedflow._compiler.fusion.program import Program, PythonLoop
+from fusedflow._compiler.fusion.program import Program, ProgramStep, PythonLoop
 from fusedflow._compiler.parts import compile_partition
 from fusedflow._compiler.placed import PartitionedGraph
 from fusedflow._ir.graph import Node, Value
@@ -31,6 +33,14 @@ def _bytes_touched(kernel: Kernel, buffers: Sequence[Buffer]) -> int:
 def _why_numpy(node: Node) -> str:
     dtypes = sorted({str(spec.dtype) for spec in (*node.specs, *(value.spec for value in node.inputs))})
     return f"{node.op.name} cannot be fused" + (f" for {' and '.join(dtypes)}" if node.op.kind else "")
+
+
+def _loops(step: ProgramStep) -> list[tuple[Location, str]]:
+    """What has become of each loop in a step."""
+    if isinstance(step, PythonLoop):
+        own = (step.node.location, f"Python runs a compiled plan for each trip, since {step.reason}")
+        return [*([own] if step.node.attrs["repeats"] else []), *itertools.chain(*map(_loops, step.body.steps))]
+    return list(schedule_kernel(step).notes) if isinstance(step, LoopKernel) else []
 
 
 def _steps(
@@ -55,7 +65,7 @@ def _steps(
             name, reason = (text.replace("NumPy", "CuPy") for text in (name, reason))
         reads, writes = (tuple(str(buffer.value.spec) for buffer in side) for side in (step.inputs, step.outputs))
         ops = tuple(node.op.name for node in nodes)
-        yield StepReport(name, ops, read, written, reason, reads, writes, nodes, kernel, device, fastmath)
+        yield StepReport(name, ops, read, written, reason, reads, writes, nodes, kernel, device, fastmath, _loops(step))
 
 
 def _values(buffers: Iterable[Buffer]) -> list[Value]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fusedflow._base.devices import LOCAL_CPU_NAME, gpu_index, short_name
-from fusedflow._base.locations import located
+from fusedflow._base.locations import Location, located
 from fusedflow._compiler.backends.cpu.schedule import schedule_kernel
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._ir.graph import Node, Value
@@ -45,6 +45,7 @@ class StepReport:
     #: The device that it runs on or, for a transfer, the destination.
     device: str = LOCAL_CPU_NAME
     _fastmath: bool = field(default=False, repr=False)
+    _loops: Sequence[tuple[Location, str]] = field(default=(), repr=False)
 
     @property
     def source(self) -> str:

@@ -38,12 +38,13 @@ from fusedflow._frontend.capture.values import (
 from fusedflow._frontend.numpy.common import converted, with_check
 from fusedflow._frontend.numpy.creation import CREATORS
 from fusedflow._frontend.numpy.table import entry
-from fusedflow._frontend.ops.elementwise import CAST
+from fusedflow._frontend.ops.elementwise import CAST, COMPLEX
 from fusedflow._frontend.tracing.bounds import declare, is_within
 from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.tensor import (
     Tensor,
     Traced,
+    apply,
     as_tensor,
     contents_of,
     exact_snapshot,
@@ -97,7 +98,7 @@ def open_value(capture: Capture, _: Any, value: Any, depth: int = 0) -> Any:
     if kind is Range:
         return capture.plain(value)
     if kind is Complex:
-        unsupported("it gives NumPy a complex number that a kernel has computed")
+        return apply(COMPLEX, *(as_computed(capture, part).tensor for part in (value.real, value.imag)))
     if kind is Choice:
         unsupported("it gives NumPy a value, within a container, whose kind depends on a branch")
     if kind is slice:
@@ -164,6 +165,8 @@ def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: di
     operands = leaves_of((given, named))
     if not all(is_tensor(x) or is_constant(x) or type(x) in (slice, type) for x in operands):
         return capture.unknown(function, *args, **kwargs)
+    if Complex in map(type, args) and any(is_tensor(x) and x.dtype.char in "efF" for x in operands):
+        unsupported("it mixes a complex number that a kernel has computed with single precision")
     if ours is None and any(map(is_tensor, operands)):
         ours = NUMPY_FUNCTIONS.get(function) or functools.partial(_without_op, function)
     if capture.policy.mode is Mode.SPLIT and _has_too_few_values(function, given, named):

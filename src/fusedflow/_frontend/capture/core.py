@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from fusedflow._base.locations import located
+from fusedflow._base.locations import Location, located
 from fusedflow._base.structure import map_leaves, next_depth
 from fusedflow._frontend.capture.heap import Heap, JournalEntry
 from fusedflow._frontend.capture.inputs import Input, Inputs, Window
@@ -191,6 +191,8 @@ class Capture:
         self.shared_origin = Cell(np.empty(0), None)
         #: Whether it has followed both sides of a branch, and whether it has rolled a loop that could be unrolled.
         self.has_branched = self.could_unroll = False
+        #: The first lines of the loops that have been unrolled.
+        self.unrolled: set[Location] = set()
         #: How many branches have been decided by a guard.
         self.decisions = 0
         #: The kinds of dtype of the inputs that could have been revealed.

@@ -212,8 +212,8 @@ class Epilogue:
 
         If it turns out to share memory with anything else that the caller sees, a check fails, and Python takes over.
         """
-        capture, cell, text = self._capture, array._cell, ""
-        if not cell.origins or not capture.can_rerun:
+        capture, text = self._capture, ""
+        if type(array) is not Traced or not (cell := array._cell).origins or not capture.can_rerun:
             return text
         inputs = {input.tensor._cell: input for input in capture.inputs.all}
         identity: Any = identity_of_cell(capture, cell)

@@ -333,6 +333,7 @@ class Frame:
         self._next -= 1
         can_roll &= not can_suspend or bool(self.consumed_at)
         self._unrolling[loop.head] = Unrolling(capture, key, loop, iterator, open_trace().predicate, can_roll)
+        capture.unrolled.add(Location(self.code.co_filename, self._instructions[loop.head].line))
         return False
 
     def _go_round(self) -> None:
@@ -363,7 +364,7 @@ class Frame:
             done, exits = nest(replace(self._path(), next=loop.head, position=loop.back_edge), ())
         except RetryError:
             raise
-        except TraceError as error:
+        except FusedFlowError as error:
             if Computed in map(type, counts):
                 raise
             self._next = loop.head + 1

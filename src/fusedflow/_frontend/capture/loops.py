@@ -261,8 +261,9 @@ class _Pass:
             is_new_choice = (
                 isinstance(kind, OneOf) and not isinstance(found.get(location), OneOf) and kind != old[location]
             )
-            if is_new_choice and not loop.peeled and self._starts[location] is not MISSING:
-                self._peel("a variable changes its kind of value")
+            has_shapes = isinstance(kind, OneOf) and sum(isinstance(option, Array) for option in kind.options) > 1
+            if has_shapes or (is_new_choice and not loop.peeled and self._starts[location] is not MISSING):
+                self._peel("a variable changes its shape or dtype from one trip to the next")
             head = self._heads[location]
             if type(head) is Traced and head._cell.is_written and not isinstance(old[location], Same):
                 if not loop.peeled and any(input.tensor._cell in head._cell.origins for input in capture.inputs.all):

@@ -29,6 +29,7 @@ from fusedflow._frontend.capture.ragged import Ragged, assign
 from fusedflow._frontend.capture.ragged_indexing import is_ragged_index
 from fusedflow._frontend.capture.values import (
     MISSING,
+    Complex,
     Computed,
     Flat,
     Number,
@@ -73,8 +74,17 @@ def _numeric(capture: Capture, function: Any, *operands: Any) -> Any:
     if all(map(is_scalar, operands)) and any(type(x) is Computed and x.which is not None for x in operands):
         return scalar_operation(capture, function, *operands)
     if any(map(is_python_complex, operands)) and all(is_python_complex(x) or is_scalar(x) for x in operands):
-        if capture.may_branch and (result := complex_operation(capture, function, *operands)) is not NotImplemented:
+        is_pythons = all(map(_is_number, operands))
+        if (
+            capture.may_branch
+            and (is_pythons or capture.heap.scope())
+            and (result := complex_operation(capture, function, *operands)) is not NotImplemented
+        ):
             return result
+    if Complex in map(type, operands) and not any(
+        is_tensor(x) and (not x._is_scalar or x.dtype.kind == "c") for x in operands
+    ):
+        return natively(function, *capture.plain(operands))
     if all(map(_is_number, operands)):
         if all(map(is_scalar, operands)):
             return scalar_operation(capture, function, *operands)
@@ -83,7 +93,7 @@ def _numeric(capture: Capture, function: Any, *operands: Any) -> Any:
             if capture.needs_one_graph
             else natively(function, *capture.plain(operands))
         )
-    if all(_is_number(x) or _is_numpys(x) or type(x) is Flat for x in operands):
+    if all(_is_number(x) or _is_numpys(x) or type(x) in (Flat, Complex) for x in operands):
         return array_operation(capture, function, *operands)
     is_array = any(is_tensor(x) and not x._is_scalar for x in operands)
     if is_array and any(type(x) in (list, tuple, range) for x in operands):

@@ -16,7 +16,6 @@ from fusedflow._frontend.tracing.predicates import Predicate
 from fusedflow._ir.graph import Node
 from fusedflow._ir.op import Elementwise
 from fusedflow._ir.properties import is_view
-from fusedflow.errors import TraceError
 
 # A loop is unrolled if it is short or does little. Beyond these sizes compiling it would take seconds.
 FEW_TRIPS, SMALL_LOOP, _LARGE_LOOP = 16, 1000, 2000
@@ -76,7 +75,7 @@ def review(capture: Capture, key: Hashable, counts: tuple[Any, ...], node: Node)
         unroll_instead(capture, key, None)
 
 
-def unroll_instead(capture: Capture, key: Hashable, error: TraceError | None) -> NoReturn:
+def unroll_instead(capture: Capture, key: Hashable, error: Exception | None) -> NoReturn:
     capture.hints.unrolled[key] = error and str(error)
     capture.hints.lists.clear()
     raise RetryError

@@ -6,12 +6,13 @@ Complex cotangents are not conjugated, so an analytic function has the same rule
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.ops.rules import Cotangent, over_leading_axes
+from fusedflow._frontend.ops.rules import Axes, Cotangent, all_batched, over_leading_axes
+from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Elementwise, Op, Rule
 from fusedflow._ir.scalar import arithmetic, expr, floats
@@ -84,6 +85,14 @@ def _cast(x: Any, *, dtype: DType) -> Any:
     return (x.real if x.dtype.kind == "c" and dtype.kind not in "cb" else x).astype(dtype)
 
 
+def _complex(real: Any, imag: Any) -> Any:
+    return np.stack([real, imag], -1).view(complex)[..., 0]
+
+
+def _batched_complex(inputs: Sequence[Tensor], axes: Axes) -> tuple[Tensor, int]:
+    return apply(COMPLEX, *all_batched(inputs, axes)), 0
+
+
 def _real_dtype(dtype: DType) -> DType:
     return np.finfo(dtype).dtype
 
@@ -133,6 +142,16 @@ WHERE = _op(
 )
 REAL = _op("real", np.real, _real_dtype, lambda x: x, _identity_gradient)
 IMAG = _op("imag", np.imag, _real_dtype, lambda x: expr.as_expr(0, x), lambda g, y, x: -1j * g)
+
+COMPLEX = _op(
+    "complex",
+    _complex,
+    lambda *_: np.dtype(complex),
+    None,
+    lambda g, *_: g.real,
+    lambda g, *_: -g.imag,
+    batch=_batched_complex,
+)
 
 # Arithmetic
 ADD = _ufunc(np.add, arithmetic.add, _identity_gradient, _identity_gradient)
