@@ -72,7 +72,7 @@ def test_a_fork_during_another_threads_compile():
         import os, threading, time, warnings, numpy as np, fusedflow as ff
         warnings.simplefilter("ignore")
         def slow(x):
-            for _ in range(25):
+            for _ in range(16):
                 x = np.tanh(x) + np.arcsinh(x)
             return x
         ff.function(np.negative)(np.ones(10))

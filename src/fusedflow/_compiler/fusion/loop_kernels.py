@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from fusedflow._compiler.fusion.kernels import LoopKernel
-from fusedflow._compiler.fusion.nests import Buffer, LoopStep, NotFused
+from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, NotFused
 from fusedflow._ir.graph import Node, Value
-from fusedflow._ir.op import Elementwise, Loop, Overwrite, Reduction
+from fusedflow._ir.op import Concatenation, Elementwise, Loop, Overwrite, Reduction
 from fusedflow._ir.properties import is_fused, is_view, node_cost
 from fusedflow._ir.spec import FUSED_DTYPES, Array, element_strides
 from fusedflow._ir.structural import CONSTANT
@@ -13,7 +13,9 @@ from fusedflow._ir.structural import CONSTANT
 # With more array work than this in one iteration, tiling gains more than Python's overhead costs.
 _MOST_WORK = 300_000
 # The most code in the body, in the units of `node_cost`. This bounds compile time.
-_MOST_CODE = 40_000
+_MOST_CODE = 20_000
+# Each piece of a concatenation gets loops of its own, whereas a plan reads it where it lies.
+_PIECE = 500
 
 
 def _nodes_within(loop: Node) -> Iterator[Node]:
@@ -30,6 +32,12 @@ def _work(node: Node) -> int:
     return node.specs[0].size * node_cost(node) if isinstance(kind, Elementwise) and node.inputs else 0
 
 
+def _code(node: Node) -> int:
+    if isinstance(node.op.kind, Concatenation) and node.specs[0].size > SHORT**2:
+        return _PIECE * len(node.inputs)
+    return node_cost(node) if isinstance(node.op.kind, Elementwise) else 0
+
+
 def _is_native(node: Node) -> bool:
     if not node.inputs or is_view(node) or isinstance(node.op.kind, Loop):
         return bool(node.specs) and all(spec.dtype in FUSED_DTYPES and spec.size for spec in node.specs)
@@ -43,7 +51,7 @@ def make_loop_kernel(step: LoopStep, constants: dict[Buffer, Array]) -> LoopKern
         return NotFused(f"NumPy runs {next((n for n in foreign if n.inputs), foreign[0]).op.name} in its body")
     if sum(map(_work, nodes)) > _MOST_WORK:
         return NotFused("its body works on large arrays")
-    if sum(node_cost(node) for node in nodes if isinstance(node.op.kind, Elementwise)) > _MOST_CODE:
+    if sum(map(_code, nodes)) > _MOST_CODE:
         return NotFused("its body would be slow to compile as one kernel")
     tables = {node: node.attrs["value"] for node in nodes if node.op is CONSTANT and node.specs[0].size > 1}
     own = {Buffer(Value(node), element_strides(table)): table for node, table in tables.items()}

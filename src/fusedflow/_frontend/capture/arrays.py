@@ -482,3 +482,9 @@ def iterate_flat(capture: Capture, flat: Flat) -> Iterator[Any]:
     array, item = flat.array, lambda *at: capture.call(operator.getitem, flat.array, at)
     flat.items = flat.items or Counted(capture, array.shape, item, is_costly=True)
     return flat.items
+
+
+@handles(np.ndarray)
+def _uninitialized(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_plain = len(args) <= 2 and kwargs.keys() <= {"shape", "dtype"}
+    return capture.call(np.empty, *args, **kwargs) if is_plain else capture.unknown(function, *args, **kwargs)

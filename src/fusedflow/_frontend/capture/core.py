@@ -193,6 +193,8 @@ class Capture:
         self.has_branched = self.could_unroll = False
         #: The first lines of the loops that have been unrolled.
         self.unrolled: set[Location] = set()
+        #: Whether it has met a slice that `Hints.fixes_windows` bears on.
+        self.has_windows = False
         #: How many branches have been decided by a guard.
         self.decisions = 0
         #: The kinds of dtype of the inputs that could have been revealed.
@@ -262,6 +264,12 @@ class Capture:
     def position(self) -> Hashable:
         """The instruction that each frame is at."""
         return tuple([frame.position for frame in self.frames])
+
+    def tries_fixed_windows(self) -> bool:
+        """After a failure: leaves the hint to fix the lengths of windows, and gives true, if that might help."""
+        is_new = self.has_windows and not self.hints.fixes_windows
+        self.hints.fixes_windows |= is_new
+        return is_new
 
     def before_branching(self) -> None:
         if self.hints.lists:

@@ -10,7 +10,8 @@ from fusedflow._frontend.capture.iterators import as_index
 from fusedflow._frontend.capture.numbers import as_computed, is_computed
 from fusedflow._frontend.capture.ragged import Index, Position, Ragged, Read, as_ragged, computed, fixed_if_known
 from fusedflow._frontend.capture.values import Computed, Number, RaisedError, is_tensor, unsupported
-from fusedflow._frontend.numpy.indexing import checked_index, dynamic_view
+from fusedflow._frontend.numpy.indexing import checked_index, dynamic_view, is_whole_axis
+from fusedflow._frontend.numpy.offsets import known_difference
 from fusedflow._frontend.ops.indexing import positions
 from fusedflow._frontend.tracing.bounds import Integer, interval, is_at_most
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor
@@ -20,10 +21,17 @@ def is_ragged_index(capture: Capture, array: Any, index: Any) -> bool:
     if type(array) is not Traced or not capture.may_branch:
         return type(array) is Ragged
     parts = index if type(index) is tuple else [index]
-    return any(
-        type(part) is Ragged or (type(part) is slice and any(map(is_computed, (part.start, part.stop))))
-        for part in parts
-    )
+    slices = [part for part in parts if type(part) is slice and any(map(is_computed, (part.start, part.stop)))]
+    if slices and all(_is_window(capture, part) for part in slices) and Ragged not in map(type, parts):
+        capture.has_windows = True
+        return not capture.hints.fixes_windows
+    return bool(slices) or Ragged in map(type, parts)
+
+
+def _is_window(capture: Capture, part: slice) -> bool:
+    """Whether a slice has a fixed length unless it meets an end of the array, as `x[i : i + 3]` has."""
+    bounds = [as_computed(capture, bound).tensor for bound in (part.stop, part.start) if is_computed(bound)]
+    return part.step is None and len(bounds) == 2 and known_difference(*bounds) is not None
 
 
 def as_integer(capture: Capture, value: Any) -> Any:
@@ -145,7 +153,7 @@ def as_tensor_view(array: Ragged) -> Tensor:
                 if index.step
                 else index.start
             )
-    found: Any = base[tuple(fixed)] if any(part != slice(None) for part in fixed) else base
+    found: Any = base[tuple(fixed)] if not all(map(is_whole_axis, fixed)) else base
     found = dynamic_view(found, indices) if indices else found[...]
     if (order := np.argsort([index.axis for index in moving]).tolist()) != sorted(order):
         found = found.transpose(order)

@@ -16,6 +16,7 @@ from fusedflow._frontend.tracing.predicates import Predicate
 from fusedflow._ir.graph import Node
 from fusedflow._ir.op import Elementwise
 from fusedflow._ir.properties import is_view
+from fusedflow.errors import TraceError
 
 # A loop is unrolled if it is short or does little. Beyond these sizes compiling it would take seconds.
 FEW_TRIPS, SMALL_LOOP, _LARGE_LOOP = 16, 1000, 2000
@@ -75,8 +76,13 @@ def review(capture: Capture, key: Hashable, counts: tuple[Any, ...], node: Node)
         unroll_instead(capture, key, None)
 
 
+def _is_gap(error: Exception) -> bool:
+    return isinstance(error, TraceError) and not isinstance(error, UnprofitableError)
+
+
 def unroll_instead(capture: Capture, key: Hashable, error: Exception | None) -> NoReturn:
-    capture.hints.unrolled[key] = error and str(error)
+    if not (error and _is_gap(error) and capture.tries_fixed_windows()):
+        capture.hints.unrolled[key] = error and str(error)
     capture.hints.lists.clear()
     raise RetryError
 

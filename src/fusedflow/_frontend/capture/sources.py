@@ -75,6 +75,8 @@ class Hints:
     peeled: set[Hashable] = field(default_factory=set)
     #: The calls that must run a generator expression as a loop.
     drained: set[Hashable] = field(default_factory=set)
+    #: Whether `x[i : i + 3]` is checked to have three elements, so that all of NumPy's functions can take it.
+    fixes_windows: bool = False
     #: The plan of each list that changes with the data.
     lists: dict[Hashable, Any] = field(default_factory=dict)
 

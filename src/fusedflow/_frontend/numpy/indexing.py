@@ -119,6 +119,10 @@ def dynamic_view(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
     return view_of(x, read, write_back, x._layout if is_row else min(x._layout, Contiguity.ORDERED))
 
 
+def is_whole_axis(part: Any) -> bool:
+    return type(part) is slice and part.start is part.stop is part.step is None
+
+
 def _is_unknown(value: Any) -> bool:
     return isinstance(value, Selection) or (isinstance(value, Tensor) and known_values(value) is None)
 
@@ -200,7 +204,7 @@ def _resolve_index(x: Tensor, index: Any) -> _ResolvedIndex:
         basic += entry
         axis, kept = axis + span, kept + sum(item is None or isinstance(item, slice) for item in entry)
 
-    view = _basic_view(x, basic) if any(item != slice(None) for item in basic) or not (arrays or computed) else x
+    view = _basic_view(x, basic) if not all(map(is_whole_axis, basic)) or not (arrays or computed) else x
     if not any(part.ndim for _, part in arrays):
         computed |= {axis: checked_index(part, view.shape[axis]) for axis, part in arrays}
         return _ResolvedIndex(dynamic_view(view, computed) if computed else view)

@@ -127,7 +127,7 @@ class Cell:
 
 def _ambiguous_write(write: Location) -> TraceError:
     message = (
-        "this write may or may not reach another array that is still in use: whether they share memory depends on "
-        "NumPy's layout, or on the path that the data takes. Take a .copy() first"
+        "this write may or may not reach another array that is still in use: whether they share memory "
+        "depends on NumPy's layout, or on the path that the data takes. Take a .copy() first"
     )
     return TraceError(located(message, write))
