@@ -86,9 +86,8 @@ def main(names):
                 compiles = [f"{first[key]:.2f}" if key in first else "" for key in ("fusedflow", "njit")]
                 print("|", " | ".join([name, *times, f"{ratios[-1]:.2f}x", *compiles]), "|", flush=True)
             if ratios:
-                print(
-                    f"| **geometric mean of these {len(ratios)}** | | | | **{statistics.geometric_mean(ratios):.2f}x** | | |"
-                )
+                mean = statistics.geometric_mean(ratios)
+                print(f"| **geometric mean of these {len(ratios)}** | | | | **{mean:.2f}x** | | |")
 
 
 if __name__ == "__main__":

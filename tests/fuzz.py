@@ -183,7 +183,7 @@ def check_seed(seed, device=None, most_elements=MOST_ELEMENTS):
         for mine, other in zip(ours, theirs, strict=True):
             np.testing.assert_array_equal(mine, other)
     except Exception as error:
-        if writer.writes and isinstance(error, ff.errors.TraceError) and "reshaped array" in str(error):
+        if writer.writes and isinstance(error, ff.errors.TraceError) and "may or may not" in str(error):
             return False
         error.add_note(f"seed {seed}, inputs {writer.specs}\n{writer.source()}")
         raise

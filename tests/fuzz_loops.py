@@ -55,29 +55,35 @@ TABLE = (3, 1, 4, 1, 5)
 # X is an array of N floats, F a float, I an int, P a place, C a condition, R a range, V a slice whose length changes.
 # f, t, x and w are variables that can be assigned to, and j is a loop's.
 GRAMMAR = {
-    "X": "x; x; x; a; b; box.w; m[P]; m[:, P]; ((X + X) % 7); (X * 2 % 5); X[::-1]; np.where(X > F, X, 1.0); X.copy(); np.roll(X, 1)",
-    "F": """f; f; f; a[P]; a[P]; b[P]; x[P]; m[P, P]; m[P][P]; box.t; 1.0; 2.0; c; w[I % 3]; (F + F); (F - F); (F * F % 7)
-        abs(F); max(F, F); min(F, F); float(I); (F if C else F); clamp(F, 0, 4); (F // 2); X.sum(); X.max(); V.sum()
-        math.sqrt(abs(F)) // 1; (w @ w % 5); float(F); -F; sum(a[q] for q in R); np.sum(V * 2)
+    "X": """x; x; x; a; b; box.w; m[P]; m[:, P]; ((X + X) % 7); (X * 2 % 5); X[::-1]; np.where(X > F, X, 1.0); X.copy()
+        np.roll(X, 1)""",
+    "F": """f; f; f; a[P]; a[P]; b[P]; x[P]; m[P, P]; m[P][P]; box.t; 1.0; 2.0; c; w[I % 3]; (F + F); (F - F)
+        (F * F % 7); abs(F); max(F, F); min(F, F); float(I); (F if C else F); clamp(F, 0, 4); (F // 2); X.sum()
+        X.max(); V.sum(); math.sqrt(abs(F)) // 1; (w @ w % 5); float(F); -F; sum(a[q] for q in R); np.sum(V * 2)
         np.dot(a[:j], b[:j]); (m[P, j:] @ a[j:] % 9); max(V, default=0.0); h[P]; (complex(F, F) * complex(1, F)).real
-        a[k[j : j + 3]].sum(); np.abs(a[j:]).max(); m[j:, :j].sum(); sum([b[q] * 2 for q in R]); (F * I % 5); (F + I)""",
-    "I": """t; t; j; j; j; n; 1; 2; 3; k[P]; int(F); (I + I); (I - I); (I * I % 11); (I // 2); (I % 4); min(I, I); max(I, 0)
-        (I & 6); (I ^ I); (I >> 1); (1 << I % 5); abs(I); len(V); find(k, I); steps(I); box.add(F); TABLE[I % 5]; len(out)
-        int(X.argmax()); np.argmin(a[j:]); (I if C else I); int(C); u[P]; sum(1 for q in R if C); (I // (I % 3))""",
+        a[k[j : j + 3]].sum(); np.abs(a[j:]).max(); m[j:, :j].sum(); sum([b[q] * 2 for q in R]); (F * I % 5)
+        (F + I)""",
+    "I": """t; t; j; j; j; n; 1; 2; 3; k[P]; int(F); (I + I); (I - I); (I * I % 11); (I // 2); (I % 4); min(I, I)
+        max(I, 0); (I & 6); (I ^ I); (I >> 1); (1 << I % 5); abs(I); len(V); find(k, I); steps(I); box.add(F)
+        TABLE[I % 5]; len(out); int(X.argmax()); np.argmin(a[j:]); (I if C else I); int(C); u[P]
+        sum(1 for q in R if C); (I // (I % 3))""",
     "P": "j; j; j; j; j; j - 1; N - 1 - j; (j + 1) % N; I % N; k[j]; 0; -1; j + 1; j // 2",
-    "C": """F > F; F <= 2; I == I; I % 2; j < n; j > 0; (C and C); (C or C); not C; 0 <= I < 4; flag; F != F; I in (1, 3)
-        any(b[q] > 4 for q in R); (X > 3).any(); best is None; all(V > 0)""",
-    "R": """range(N); range(N); range(N); range(1, N); range(N - 1, -1, -1); range(n); range(j); range(j, N); range(0, N, 2)
-        range(k[j], N); range(3); reversed(range(N - 1)); range(j + 1, N, I % 3 + 1); range(I % 4, n)""",
-    "V": "a[:j]; a[j:]; x[j - 2 : j + 1]; m[P, j:]; m[:j, P]; b[k[j] : N - 2]; a[j::2]; x[j::-1]; (V * 2); np.abs(V); V[1:]",
+    "C": """F > F; F <= 2; I == I; I % 2; j < n; j > 0; (C and C); (C or C); not C; 0 <= I < 4; flag; F != F
+        I in (1, 3); any(b[q] > 4 for q in R); (X > 3).any(); best is None; all(V > 0)""",
+    "R": """range(N); range(N); range(N); range(1, N); range(N - 1, -1, -1); range(n); range(j); range(j, N)
+        range(0, N, 2); range(k[j], N); range(3); reversed(range(N - 1)); range(j + 1, N, I % 3 + 1)
+        range(I % 4, n)""",
+    "V": """a[:j]; a[j:]; x[j - 2 : j + 1]; m[P, j:]; m[:j, P]; b[k[j] : N - 2]; a[j::2]; x[j::-1]; (V * 2); np.abs(V)
+        V[1:]""",
 }
-STATEMENTS = """f = F; f = F; f += F; f += F; f = max(f, F); f = min(f, F); t = I; t += 1; t += I; t ^= I; a[P] = F; a[P] = F
-        b[P] += F; x[P] = F; x[j] = F; m[P, P] = F; m[P, P] -= F; m[P] = X; m[:, P] += X; k[P] = I % N; u[P] = I % 9
-        h[P] = F; x = X; x = X; x += X; x[:] = X; x, x = x, x; f, f = f, F; a[P], a[P] = a[P], a[P]; box.t = F; box.n += 1
-        box.w = X; box.w[P] = F; out.append(F); out.append(F); box.log.append((I, F)); a[:j] = F; a[j:] += b[j:]
-        m[P, j:] -= m[P, j:]; a[1 : j + 1] = a[:j]; x[:j] = x[:j][::-1]; w = (w + F) % 5; w[I % 3] = F; flag = C; best = F
-        w = np.array([F, w[0], w[1]]); assert C or j; f = f * -1; m[j:, :j] += 1; counts[I % 4] += 1; best = (I, F)
-        m[j:, j:] = (m[j:, j:] - np.outer(a[j:], b[j:])) % 5; x = np.zeros(N); f = out.pop() if out else F"""
+STATEMENTS = """f = F; f = F; f += F; f += F; f = max(f, F); f = min(f, F); t = I; t += 1; t += I; t ^= I; a[P] = F
+        a[P] = F; b[P] += F; x[P] = F; x[j] = F; m[P, P] = F; m[P, P] -= F; m[P] = X; m[:, P] += X; k[P] = I % N
+        u[P] = I % 9; h[P] = F; x = X; x = X; x += X; x[:] = X; x, x = x, x; f, f = f, F; a[P], a[P] = a[P], a[P]
+        box.t = F; box.n += 1; box.w = X; box.w[P] = F; out.append(F); out.append(F); box.log.append((I, F))
+        a[:j] = F; a[j:] += b[j:]; m[P, j:] -= m[P, j:]; a[1 : j + 1] = a[:j]; x[:j] = x[:j][::-1]; w = (w + F) % 5
+        w[I % 3] = F; flag = C; best = F; w = np.array([F, w[0], w[1]]); assert C or j; f = f * -1; m[j:, :j] += 1
+        counts[I % 4] += 1; best = (I, F); m[j:, j:] = (m[j:, j:] - np.outer(a[j:], b[j:])) % 5; x = np.zeros(N)
+        f = out.pop() if out else F"""
 BLOCKS = """if C:; if C:; if C:|else:; if C:|elif C:|else:; for j in R:; for j in R:; for j in R:; for j in R:|else:
         for j, f in enumerate(X):; for f, f in zip(X, X):; for j, j in np.ndindex(N, 3):; for f in V:
         for j, j in itertools.product(R, range(2)):; while (fuel := fuel - 1) > 0 and C:; if F > f:"""
@@ -91,7 +97,8 @@ RESULTS = [
     "(F, I)",
     "V",
 ]
-START = "s, z, r, p, i, g, y, v, w, out, best, fuel, counts = 0.0, 1, 0, 2, 1, 2, a * 1, b, np.ones(3), [], None, 30, [0] * 4  # start"
+START = """s, z, r, p, i, g, y, v, w = 0.0, 1, 0, 2, 1, 2, a * 1, b, np.ones(3)  # start
+    out, best, fuel, counts = [], None, 30, [0] * 4  # start"""
 SYMBOL = re.compile(r"""(?<![\w."'])[XFIPCRVftxj](?![\w"'])""")
 NAMES = {"f": "sz", "t": "rp", "x": "yv", "j": "ig"}
 N = 19

@@ -42,7 +42,7 @@ def are_apart(written: int, *arrays: Any) -> bool:
 
 
 def _is_owner(array: Array) -> bool:
-    return array.base is None or type(array.base) is Lease
+    return array.base is None or isinstance(array.base, Lease)
 
 
 def overlaps_itself(array: Array) -> bool:

@@ -11,6 +11,7 @@ from fusedflow._compiler.loops.trees import (
     Access,
     Substitution,
     accesses,
+    body_of,
     counter,
     known,
     leaves_in,
@@ -101,4 +102,4 @@ def is_overwritten_first(loop: For, memory: Memory) -> int:
 def _path_to(target: Statement, block: Sequence[Statement]) -> Block:
     """The statements round `target`, from the outermost in."""
     outer = next(s for s in block if any(inner is target for inner in nested([s])))
-    return [] if outer is target else [outer, *_path_to(target, outer.body)]  # type: ignore[union-attr]
+    return [] if outer is target else [outer, *_path_to(target, body_of(outer))]

@@ -44,7 +44,7 @@ class Fold:
     start: Callable[[State], State]
     #: Combines the state after some iterations with that of a later run, given the state before the loop too.
     combine: Callable[[State, State, State], State]
-    #: If the order of the runs matters: whether an iteration has replaced the first variable, given it after and before.
+    #: If the order of the runs matters: whether an iteration has replaced the first variable, from new and old.
     replaces: Order | None = None
     #: If true, the last iteration to replace the state wins. Otherwise the first of the best does.
     is_last: bool = False
@@ -63,8 +63,8 @@ class _Update:
 
 def carried_locals(loop: For) -> list[Local]:
     """The locals that a loop assigns to, and that are declared outside it."""
-    assigned = dict.fromkeys(s.variable for s in nested(loop.body) if isinstance(s, Assign))
-    return [variable for variable in assigned if variable not in _declared_in(loop)]
+    assigned, inner = dict.fromkeys(s.variable for s in nested(loop.body) if isinstance(s, Assign)), _declared_in(loop)
+    return [variable for variable in assigned if variable not in inner]
 
 
 def _declared_in(loop: For) -> set[Local]:
@@ -74,8 +74,7 @@ def _declared_in(loop: For) -> set[Local]:
 def find_folds(loop: For) -> list[Fold] | Local:
     """The folds that account for all of a loop's carried locals, or else a local that is a true dependence."""
     inner = _declared_in(loop)
-    assigned = dict.fromkeys(s.variable for s in nested(loop.body) if isinstance(s, Assign))
-    families = {variable: _Family(loop, variable, inner) for variable in assigned if variable not in inner}
+    families = {variable: _Family(loop, variable, inner) for variable in carried_locals(loop)}
     folds: list[Fold] = []
     pending = dict(families)
     for variable, family in families.items():
@@ -84,7 +83,7 @@ def find_folds(loop: For) -> list[Fold] | Local:
             # What is replaced whenever the best value is, such as its position, is a part of the same state.
             same = {_Update("replace", best[0].test, None, best[0].guards)} if len(best) == 1 else None
             riders = [other for other in pending.values() if {replace(u, value=None) for u in other.updates} == same]
-            if all(member.is_closed({u.test for u in best}, riders) for member in (family, *riders)):
+            if all(member.is_closed(riders) for member in (family, *riders)):
                 folds.append(_best_of((variable, *(rider.variable for rider in riders)), _ORDERS[best[0].kind]))
                 pending = {key: other for key, other in pending.items() if key not in folds[-1].variables}
     for variable, family in pending.items():
@@ -160,10 +159,11 @@ class _Family:
     def _order_of(test: Expr, new: Expr, old: Expr) -> str:
         if test.op == "call" and test.args == (new, old) and test.payload.__name__ in _ORDERS:
             return str(test.payload.__name__)
-        return {(old, new): "greater", (new, old): "less"}.get(test.args, "other") if test.op == "lt" else "other"  # type: ignore[arg-type]
+        orders: dict[tuple[object, ...], str] = {("lt", old, new): "greater", ("lt", new, old): "less"}
+        return orders.get((test.op, *test.args), "other")
 
-    def is_closed(self, tests: set[Expr | None] = frozenset(), riders: Sequence[_Family] = ()) -> bool:  # type: ignore[assignment]
-        """Whether nothing but the family's own updates use it. The `riders` may use its `tests`."""
+    def is_closed(self, riders: Sequence[_Family] = ()) -> bool:
+        """Whether nothing but the family's own updates, and those of its `riders`, use it."""
         allowed = self.members.union(*(rider.members for rider in riders))
         for statement, _ in self._statements:
             if isinstance(statement, Assign) and statement.variable in allowed:

@@ -20,12 +20,12 @@ _TESTS = {np.less: (1, 0), np.less_equal: (1, 1), np.greater: (-1, 0), np.greate
 
 def inductions(body: DataflowGraph) -> dict[int, int]:
     """Maps the place of each induction variable, a carry to which every trip adds one constant, to that constant."""
-    steps = {}
+    steps: dict[int, int] = {}
     for place, (parameter, output) in enumerate(zip(body.inputs, body.outputs, strict=False)):
         node = output.node
         if output.spec == Spec((), INT64) and node.op.implements in _SIGNS and node.inputs[0].node is parameter:
             step = uniform_constant(node.inputs[1])
-            steps |= {} if step is None else {place: int(step) * _SIGNS[node.op.implements]}  # type: ignore[index]
+            steps |= {} if step is None else {place: int(step) * _SIGNS[node.op.implements]}
     return steps
 
 
@@ -35,7 +35,7 @@ def trip_count(loop: Node, steps: Mapping[int, int], operand: Callable[[int], Ex
     test = body.outputs[0].node
     if test.op.implements not in _TESTS:
         return None
-    step, is_inclusive = _TESTS[test.op.implements]  # type: ignore[index]
+    step, is_inclusive = _TESTS[test.op.implements]
     counted, limit = test.inputs
     place = next((at for at in steps if body.outputs[at] == counted and steps[at] == step), None)
     invariants = list(map(Value, body.inputs))[len(body.outputs) :]

@@ -30,32 +30,29 @@ def with_forwarded_stores(loop: For) -> Block:
     before: Block = []
     after: Block = []
     reads: dict[Expr, Expr] = {}
+
+    def is_source(stored: Expr, loaded: Expr) -> bool:
+        return are_same(ranges, previous(stored), loaded)
+
     for memory, subscript, load in accesses(loop.body):
         rivals = [store for store in stores if store.memory is memory]
         if not isinstance(load, Let) or any(index in is_computed for index in (subscript, *(s.index for s in rivals))):
             continue
-        source = next(
-            (
-                s
-                for s in loop.body[::-1]
-                if any(s is rival for rival in rivals) and are_same(ranges, previous(s.index), subscript)
-            ),
-            None,
-        )  # type: ignore[union-attr]
-        if not isinstance(source, Store):
+        sources = [
+            s for s in loop.body if isinstance(s, Store) and s.memory is memory and is_source(s.index, subscript)
+        ]
+        if not sources:
             continue
+        source = sources[-1]
         # Nothing else may store to the element in between, and the first trip's load must be safe to make early.
         between = [previous(s.index) for s in rivals if order[id(s)] > order[id(source)]]
         between += [s.index for s in rivals if order[id(s)] < order[id(load)]]
         checks = [s for s in loop.body if isinstance(s, Check) and order[id(s)] < order[id(load)]]
-        if all(are_apart(ranges, index, subscript) for index in between) and all(
-            s.condition in is_computed for s in checks
-        ):
+        is_unguarded = all(check.condition in is_computed for check in checks)
+        if is_unguarded and all(are_apart(ranges, index, subscript) for index in between):
             local = Local(memory.dtype, location=source.location)
-            before += [
-                Let(first := memory[Substitution({loop.index: ZERO})(subscript)]),
-                Assign(local, first, declares=True),
-            ]
+            first = memory[Substitution({loop.index: ZERO})(subscript)]
+            before += [Let(first), Assign(local, first, declares=True)]
             after.append(Assign(local, source.value))
             reads[load.value] = local.value
     body = [Let(reads[s.value]) if isinstance(s, Let) and s.value in reads else s for s in loop.body]
@@ -68,26 +65,27 @@ def is_wrap(expr: Expr) -> bool:
     return test.op == "lt" and test.args[0] is expr.args[2] and known(test.args[1]) == 0
 
 
+def _checked_wrap(statement: Statement) -> Expr | None:
+    """The index that a statement checks against the length of an axis, if it may count from the end."""
+    if not isinstance(statement, Check) or statement.condition.op != "lt":
+        return None
+    unsigned = statement.condition.args[0]
+    return unsigned.args[0] if unsigned.op == "bitcast" and is_wrap(unsigned.args[0]) else None
+
+
 def with_rare_wraps(statements: Sequence[Statement]) -> Block:
     """Leaves the wrapping of a checked index to the slow path of its check, so that no access waits for it."""
     block: Block = []
     rename = Substitution()
     for original in statements:
         statement = rename.statement(original) if rename.exprs else original
-        sides = statement.condition.args if isinstance(statement, Check) and statement.condition.op == "lt" else ()
         if isinstance(statement, If | For | While):
             statement = replace(statement, body=with_rare_wraps(statement.body))
-        elif (
-            isinstance(statement, Check) and sides and sides[0].op == "bitcast" and is_wrap(wrapped := sides[0].args[0])
-        ):
+        elif isinstance(statement, Check) and (old := _checked_wrap(original)) is not None:
+            wrapped, fits = rename(old), statement.condition
             index = wrapped.args[2]
-            statement = Let(
-                rarely(index.bits >= sides[1], require(statement.condition, wrapped, statement.failure), index)
-            )
-            old = original.condition.args[0].args[0]  # type: ignore[union-attr]
-            rename.exprs = {
-                key: new for key, new in rename.exprs.items() if key.op in ("load", "variable") or is_wrap(key)
-            }
-            rename.exprs[old] = statement.value
+            statement = Let(rarely(index.bits >= fits.args[1], require(fits, wrapped, statement.failure), index))
+            kept = {key: new for key, new in rename.exprs.items() if key.op in ("load", "variable") or is_wrap(key)}
+            rename.exprs = kept | {old: statement.value}
         block.append(statement)
     return block

@@ -113,7 +113,7 @@ def _checked_value(condition: Expr, variant: Dependents) -> Expr | None:
 
 
 def _hoisted(loop: For) -> tuple[Block, For]:
-    """Moves invariant loads and checks out of a loop. A check of a linear index is made for the first and last trips."""
+    """Moves invariant loads and checks out of a loop. A linear index is checked for the first and last trips."""
     stored = {statement.memory for statement in nested(loop.body) if isinstance(statement, Store)}
     before: Block = []
     body: Block = list(loop.body)
@@ -123,8 +123,8 @@ def _hoisted(loop: For) -> tuple[Block, For]:
         if isinstance(statement, Let | Check) and not any(operand in variant for operand in operands(statement)):
             value = statement.value if isinstance(statement, Let) else statement.condition
             moved = None if value.op == "variable" or (value.op == "load" and value.payload in stored) else statement
-        elif isinstance(statement, Check) and (value := _checked_value(statement.condition, variant)) is not None:  # type: ignore[assignment]
-            everywhere = _on_every_trip(loop, variant, value, statement.condition)
+        elif isinstance(statement, Check) and (index := _checked_value(statement.condition, variant)) is not None:
+            everywhere = _on_every_trip(loop, variant, index, statement.condition)
             moved = None if everywhere is None else Check(everywhere, statement.failure)
         if moved:
             before.append(moved)
@@ -175,9 +175,10 @@ def _in_local(statements: Sequence[Statement], promoted: Sequence[Access], local
                 block.append(replace(statement, body=replaced(statement.body)))
             elif isinstance(statement, Let) and statement.value in reads:
                 block.append(Let(reads[statement.value]))
+            elif isinstance(statement, Store) and id(statement) in stores:
+                block.append(Assign(local, statement.value))
             else:
-                is_promoted = isinstance(statement, Store) and id(statement) in stores
-                block.append(Assign(local, statement.value) if is_promoted else statement)  # type: ignore[union-attr]
+                block.append(statement)
         return block
 
     return Substitution(reads).block(replaced(statements))
@@ -195,17 +196,14 @@ def interchanged(loop: For) -> For | None:
 
     It can be done if the iterations of the outer loop are independent.
     """
-    *invariants, inner = loop.body or [None]
+    invariants, inner = loop.body[:-1], loop.body[-1] if loop.body else None
     if not isinstance(inner, For) or has_loops(inner.body) or inner.stop in variant_in(loop):
         return None
     stored = {statement.memory for statement in nested(inner.body) if isinstance(statement, Store)}
     if not all(isinstance(s, Check) or (isinstance(s, Let) and s.value.payload not in stored) for s in invariants):
         return None
-    if (
-        _strided_accesses(loop, inner.body) >= _strided_accesses(inner, inner.body)
-        or carried_locals(loop)
-        or conflicts(loop)
-    ):
+    gains = _strided_accesses(loop, inner.body) < _strided_accesses(inner, inner.body)
+    if not gains or carried_locals(loop) or conflicts(loop):
         return None
-    before, moved = _hoisted(replace(loop, body=[*invariants, *inner.body]))  # type: ignore[list-item]
+    before, moved = _hoisted(replace(loop, body=[*invariants, *inner.body]))
     return replace(inner, body=[*before, moved])

@@ -25,7 +25,7 @@ _idle: dict[int, Array] = {}
 
 
 class Lease:
-    """The owner of the memory of a large result and of all its views. When the last of them dies, the block returns to the pool."""
+    """Owns the memory of a large result and its views. When the last of them dies, the block returns to the pool."""
 
     __slots__ = ("__array_interface__", "_address", "_block")
 

@@ -87,7 +87,7 @@ def handles_instances(*kinds: type) -> Callable[[H], H]:
 
 
 def intercepts(*kinds: type) -> Callable[[H], H]:
-    """Registers a handler that is tried first when an argument is of one of these types. It may give `NotImplemented`."""
+    """Registers a handler that goes first when an argument has one of these types. It may give `NotImplemented`."""
 
     def register(handler: H) -> H:
         _INTERCEPTORS.update(dict.fromkeys(kinds, handler))

@@ -78,7 +78,7 @@ class Epilogue:
             return self._array(value, as_tensors)
         if id(value) in self._symbols:
             return self._symbols[id(value)]
-        if isinstance(value, StandIn) and kind is not Computed or id(value) in capture.heap.rows:
+        if (isinstance(value, StandIn) and kind is not Computed) or id(value) in capture.heap.rows:
             return self._define(
                 value,
                 self._stand_in(
@@ -208,7 +208,7 @@ class Epilogue:
         return [*lines, *objects]
 
     def _originals(self, array: Tensor, sharers: Counter[Any]) -> str:
-        """For a copy that stands for one of several arrays: the start of an expression that gives an input if it is that.
+        """For a copy that stands for one of several arrays: the start of an expression that gives the input it is.
 
         If it turns out to share memory with anything else that the caller sees, a check fails, and Python takes over.
         """

@@ -259,12 +259,11 @@ class Frame:
             self.push(value)
             self._has_yielded = True
             return
-        stop, stack, resumed = self.capture.call(self.consumer, value), self.stack, self._next
-        self.stack = [None]
-        self.branch(stop, True, self._flow.end)
-        for path in self._waiting[-1:] if self._next != resumed else ():
-            path.stack = [*stack, None] if path.next == resumed else path.stack
-        self.stack = [*stack, None] if self._next == resumed else self.stack
+        stops, resumed = self.capture.call(self.consumer, value), self._next
+        self.push(None)
+        self.branch(stops, True, self._flow.end)
+        if self._next != resumed:
+            self.leave(None)
 
     def ask_for_consumer(self) -> None:
         if self.consumed_at:

@@ -43,7 +43,8 @@ class Counted:
         is_costly: bool = False,
     ) -> None:
         self.counts, self.item, self.parts = tuple(counts), item, parts
-        self._capture, self.is_costly = capture, is_costly or any(part.is_costly for part in parts)
+        self._capture = capture
+        self.is_costly: bool = is_costly or any(part.is_costly for part in parts)
         self._trips: Iterator[tuple[int, ...]] | None = None
         self._left, self._is_spent = 0, False
         #: Tells whether what it goes through still has the length that it had.

@@ -80,7 +80,7 @@ class Scalar:
 def _holds(dtype: DType, constant: Any) -> bool:
     if dtype.kind in "iub":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return isinstance(constant, int | np.integer | np.bool_) and low <= constant <= high
+        return isinstance(constant, int | np.integer | np.bool_) and low <= int(constant) <= high
     return bool(dtype.type(constant).item() == constant or constant != constant)
 
 
@@ -153,7 +153,7 @@ def expanded(capture: Capture, kind: Kind) -> Kind:
     if type(value) is Traced:
         return Array(value._spec, frozenset(), value._layout, id(value) in capture.tensor_typed, value._cell.family())
     if type(value) is Choice:
-        return functools.reduce(functools.partial(join, capture), map(Same, value.options))
+        return functools.reduce(functools.partial(join, capture), _options(kind))
     fields = _fields(value)
     return kind if fields is None else Record(type(value), tuple(map(Same, fields)))
 
@@ -243,7 +243,8 @@ def leaves(capture: Capture, kind: Kind, value: Any) -> Leaves:
         case Scalar():
             number = as_computed(capture, value)
             tensor = as_tensor(value, kind.dtype) if is_constant(value) else exactly(number.tensor, kind.dtype)
-            return [converted(tensor, kind.dtype), as_tensor(renumbered(number, kind.types))][: len(specs(kind))]
+            tag = [as_tensor(renumbered(number, kind.types))] if len(kind.types) > 1 else []
+            return [converted(tensor, kind.dtype), *tag]
         case Record():
             pairs = zip(kind.fields, _fields(value) or (), strict=True)
             return [leaf for part, item in pairs for leaf in leaves(capture, part, item)]
@@ -344,3 +345,8 @@ def map_origins(kind: Kind, function: Any) -> Kind:
         case OneOf():
             return OneOf(tuple(map_origins(part, function) for part in kind.options))
     return kind
+
+
+def origins_of(kind: Kind) -> frozenset[Cell]:
+    parts = kind.fields if isinstance(kind, Record) else kind.options if isinstance(kind, OneOf) else ()
+    return kind.origins if isinstance(kind, Array) else frozenset[Cell]().union(*map(origins_of, parts))

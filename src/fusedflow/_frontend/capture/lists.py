@@ -29,6 +29,7 @@ from fusedflow._frontend.capture.kinds import (
     join,
     leaves,
     map_origins,
+    origins_of,
     rebuild,
     specs,
 )
@@ -102,9 +103,7 @@ class Rows(Items):
         return length  # type: ignore[no-any-return]
 
     def write(self, capture: Capture, place: Tensor, item: Any) -> None:
-        map_origins(
-            _item_kind(capture, item, keeps_origins=True), lambda origins: self.sources.stand_for(origins) or ()
-        )
+        self.sources.stand_for(origins_of(_item_kind(capture, item, keeps_origins=True)))
         for column, leaf in zip(self.columns, leaves(capture, self.kind, item), strict=True):
             if leaf is not None:
                 write_patch(column, Patch(leaf, UPDATE, (), (place,)))
@@ -136,7 +135,7 @@ def _unpacked(kind: Kind, columns: Any, count: int) -> list[Any]:
         if len(kind.types) > 1:
             return [kind.types[which](value) for value, which in zip(values, next(columns).tolist(), strict=True)]
         values = values.astype(kind.types[0], copy=False)
-        return list(values) if issubclass(kind.types[0], np.generic) else values.tolist()  # type: ignore[no-any-return]
+        return list(values) if issubclass(kind.types[0], np.generic) else values.tolist()
     if isinstance(kind, Record):
         rows = zip(*[_unpacked(part, columns, count) for part in kind.fields], strict=True)
         return (
@@ -258,6 +257,10 @@ def _place(capture: Capture, rows: Rows, index: Any) -> Tensor:
     return checked_index(as_tensor(as_integer(capture, index)), rows.length())
 
 
+def _types_in(kind: Kind) -> Sequence[type]:
+    return kind.types if isinstance(kind, Scalar) else [specs(kind)[0].dtype.type]
+
+
 def _as_array(capture: Capture, rows: Rows, dtype: Any = None) -> Any:
     parts = rows.kind.fields if isinstance(rows.kind, Record) and rows.kind.cls is not complex else [rows.kind]
     is_table = (
@@ -268,18 +271,16 @@ def _as_array(capture: Capture, rows: Rows, dtype: Any = None) -> Any:
     if rows.earlier is not None or not (is_table or isinstance(rows.kind, Scalar | Array)):
         unsupported("it makes an array of a list that changes with the data, and holds more than numbers")
     rows.sources.check_valid()
-    types = [kind for part in parts for kind in (part.types if isinstance(part, Scalar) else [part.spec.dtype.type])]  # type: ignore[union-attr]
+    types = [kind for part in parts for kind in _types_in(part)]
     found = np.result_type(*types) if dtype is None else np.dtype(capture.plain(dtype))
     length: Any = rows.length()
     if dtype is not None and found.kind != "f" and not np.can_cast(np.result_type(*types), found):
         unsupported("it converts a list that changes with the data to a narrower dtype")
-    if dtype is None and not any(
-        isinstance(part, Array) or set(map(np.dtype, part.types)) == {found} for part in parts
-    ):  # type: ignore[union-attr]
+    if dtype is None and not any(set(map(np.dtype, _types_in(part))) == {found} for part in parts):
         if not isinstance(rows.kind, Scalar):
             unsupported("the dtype of an array that it makes from a list depends on the data")
         # The last item usually has the widest type. If not, Python finds out what NumPy does.
-        which: Any = apply(GATHER, rows.columns[1], np.maximum(length - 1, 0))
+        which: Any = apply(GATHER, rows.columns[1], as_tensor(np.maximum(length - 1, 0)))
         widest = (which == at for at, kind in enumerate(rows.kind.types) if np.dtype(kind) == found)
         always_check(functools.reduce(operator.or_, widest, length == 0), TypeError, "the dtype depends on the data")
     columns = [rows.columns[sum(len(specs(part)) for part in parts[:at])] for at in range(len(parts))]
@@ -288,13 +289,13 @@ def _as_array(capture: Capture, rows: Rows, dtype: Any = None) -> Any:
         if not is_table:
             return converted(apply(GATHER, columns[0], *map(as_tensor, position)), found)
         items = [converted(apply(GATHER, column, as_tensor(position[0])), found) for column in columns]
-        return apply(GATHER, np.stack(items), as_tensor(position[1]))
+        return apply(GATHER, as_tensor(items), as_tensor(position[1]))
 
     inner = (len(parts),) if is_table else columns[0].shape[1:]
     array = computed(
         (length, *inner), (rows.capacity, *inner), element, found, [Read(column, None) for column in columns]
     )
-    if not inner and (dtype is not None or found == float):
+    if not inner and (dtype is not None or found == np.float64):
         return array
     # NumPy makes one axis of floats from an empty list.
     empty = capture.call(np.zeros, 0, float if dtype is None else found)
@@ -303,13 +304,14 @@ def _as_array(capture: Capture, rows: Rows, dtype: Any = None) -> Any:
 
 @intercepts(list, tuple)
 def _call_on_sequence(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    owner, heap = args[0] if args else None, capture.heap
+    owner: Any = args[0] if args else None
+    heap = capture.heap
     is_indexed, is_list = len(args) > 1 and is_computed(args[1]), type(owner) is list
     is_changed = is_list and any(function is method for method in (list.append, list.pop, list.__setitem__))
     needs_rows = is_changed and (not heap.is_young(owner) or (function is list.__setitem__ and is_indexed))
-    if is_list and id(owner) not in heap.rows and heap.site_of(owner) in capture.hints.lists:
-        if heap.is_external(owner) or (needs_rows and heap.is_young(owner)):
-            convert(capture, owner)
+    is_planned = is_list and id(owner) not in heap.rows and heap.site_of(owner) in capture.hints.lists
+    if is_planned and (heap.is_external(owner) or (needs_rows and heap.is_young(owner))):
+        convert(capture, owner)
     if (rows := heap.rows.get(id(owner))) is None:
         if needs_rows and capture.may_branch and (function is list.append or not heap.is_external(owner)):
             items = [] if heap.is_external(owner) else _distinct(owner)
@@ -340,15 +342,10 @@ def _call_on_own_rows(capture: Capture, rows: Rows, function: Any, owner: Any, /
         iterator, count = over_items(capture, owner, _length(capture, rows)), traced_value(rows.count)
         iterator.is_intact = lambda: traced_value(rows.count) == count
         return iterator
-    if (
-        function is np.array
-        or function is np.asarray
-        or (
-            function is np.stack
-            and not (args or kwargs)
-            and always_check(rows.length() > 0, ValueError, "need at least one array to stack") is None
-        )
-    ):
+    if function is np.stack and not (args or kwargs):
+        always_check(rows.length() > 0, ValueError, "need at least one array to stack")
+        return _as_array(capture, rows)
+    if function is np.array or function is np.asarray:
         return _as_array(capture, rows, *args, **kwargs)
     is_numpys = type(function) is np.ufunc or any(
         function is each for each in (np.sum, np.mean, np.max, np.min, np.std, np.var)
@@ -369,6 +366,6 @@ def _from_table(capture: Capture, items: Sequence[Any], index: Any) -> Any:
         )
     kind = _covering(capture, [_item_kind(capture, item) for item in _distinct(items)])
     columns = zip(*(leaves(capture, kind, item) for item in items), strict=True)
-    tensors = [apply(GATHER, np.stack(column), place) for column in columns]  # type: ignore[arg-type]
+    tensors = [apply(GATHER, as_tensor(column), place) for column in columns]
     declare_ranges(kind, iter(tensors))
     return rebuild(capture, kind, iter(tensors))

@@ -1,13 +1,13 @@
 """Captures a Python loop as one node, whatever its number of trips.
 
-The body is traced with a carry for each variable and each attribute that it changes. Their kinds are not known at first,
-so it is traced again until they no longer widen.
+The body is traced with a carry for each variable and each attribute that it changes. Their kinds are not known at
+first, so it is traced again until they no longer widen.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -88,9 +88,9 @@ class NativeLoop:
     peeled: int = 0
     _kinds: dict[Location, Kind] = field(default_factory=dict)
 
-    def run(self, path: Path) -> Trip:
+    def run(self, entry: Path) -> Trip:
         """Runs all the trips. The path that goes on is the one on which the count has run out."""
-        path, done = self._if_more(path, self.peeled)
+        path, done = self._if_more(entry, self.peeled)
         if path is None:
             return Trip(done, [])
         if self.key in self.capture.hints.peeled and not self.peeled:
@@ -245,11 +245,8 @@ class _Pass:
         for place in places:
             self._starts[place] = self._heads[place] = capture.heap.before_overlay(place)
         old = loop._kinds | {place: Same(self._starts[place]) for place in places}
-        ends = {
-            at: self._stores[at] if isinstance(at, Place) else loop._read(at, following)
-            for at in old
-            if following or isinstance(at, Place)
-        }  # type: ignore[arg-type]
+        ends: dict[Location, Any] = {at: self._stores[at] for at in old if isinstance(at, Place)}
+        ends |= {at: loop._read(at, following) for at in old if not isinstance(at, Place)} if following else {}
         if loop.period == 1 and (period := _rotation(self._heads, ends)) > 1:
             loop.period = period
             return True
@@ -265,9 +262,9 @@ class _Pass:
             if has_shapes or (is_new_choice and not loop.peeled and self._starts[location] is not MISSING):
                 self._peel("a variable changes its shape or dtype from one trip to the next")
             head = self._heads[location]
-            if type(head) is Traced and head._cell.is_written and not isinstance(old[location], Same):
-                if not loop.peeled and any(input.tensor._cell in head._cell.origins for input in capture.inputs.all):
-                    self._peel("it writes to an array that is an argument on some trips only")
+            is_written = type(head) is Traced and head._cell.is_written and not isinstance(old[location], Same)
+            if is_written and not loop.peeled and any(x.tensor._cell in head._cell.origins for x in capture.inputs.all):
+                self._peel("it writes to an array that is an argument on some trips only")
         return bool(places) or not all(_is_covered(old[location], kind) for location, kind in loop._kinds.items())
 
     def _peel(self, reason: str) -> None:
@@ -281,7 +278,7 @@ class _Pass:
             cell.trace is trace or bool(cell.trace and not cell.trace.is_open)
         )
 
-    def _outside(self, kinds: dict[Location, Kind]) -> dict[Location, Kind]:
+    def _outside(self, kinds: Mapping[Location, Kind]) -> dict[Location, Kind]:
         """Kinds that make sense outside this trip. Arrays that may share one of its own get a common origin."""
         users: dict[Cell, int] = {}
 

@@ -117,5 +117,5 @@ def chosen(capture: Capture, condition: Tensor, if_true: Any, if_false: Any) -> 
     kind = join(capture, expanded(capture, Same(if_false)), expanded(capture, Same(if_true)))
     if not isinstance(kind, Scalar):
         return np.where(condition, *(as_computed(capture, value).tensor for value in (if_true, if_false)))[()]
-    pairs = zip(leaves(capture, kind, if_true), leaves(capture, kind, if_false), strict=True)
-    return rebuild(capture, kind, (np.where(condition, *pair)[()] for pair in pairs))  # type: ignore[call-overload]
+    pairs: Any = zip(leaves(capture, kind, if_true), leaves(capture, kind, if_false), strict=True)
+    return rebuild(capture, kind, (np.where(condition, x, y)[()] for x, y in pairs))

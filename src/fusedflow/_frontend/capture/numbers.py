@@ -140,9 +140,10 @@ def renumbered(number: Computed, types: Sequence[type]) -> Any:
     places = [types.index(kind) for kind in number.types]
     if number.which is None or places == list(range(len(places))):
         return places[0] if number.which is None else number.which
-    return functools.reduce(
-        lambda rest, at: np.where(number.which == at, places[at], rest)[()], range(1, len(places)), places[0]
-    )
+    found: Any = places[0]
+    for old, new in enumerate(places[1:], 1):
+        found = np.where(number.which == old, new, found)[()]
+    return found
 
 
 def _is_known(tensor: Tensor) -> bool:
@@ -251,11 +252,10 @@ def promoted(capture: Capture, value: Number | Computed, others: Sequence[Any]) 
         return capture.inputs.number(value, dtype) if fits else capture.pin(value)
     assert isinstance(value, Computed)
     tensor = converted(value.tensor, dtype)
-    if dtype.kind in "iu" and dtype != value.tensor.dtype and int in kinds:
-        if not is_within(value.tensor, int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)):
-            message = f"a Python integer is out of bounds for {dtype}"
-            tensor = with_check(tensor, tensor == value.tensor, OverflowError, message)
-    return tensor
+    is_narrowed = dtype.kind in "iu" and dtype != value.tensor.dtype and int in kinds
+    if not is_narrowed or is_within(value.tensor, int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)):
+        return tensor
+    return with_check(tensor, tensor == value.tensor, OverflowError, f"a Python integer is out of bounds for {dtype}")
 
 
 @handles(float, int, bool, round, operator.index)
@@ -301,9 +301,9 @@ def _gathering(function: Any, count: int, columns: int) -> Callable[..., Any]:
 def _on_kernel_values(capture: Capture, function: Any, values: Sequence[Any]) -> Any:
     operands = [as_computed(capture, value) for value in values]
     tensors: list[Any] = [operand.tensor for operand in operands]
-    if function in (int, operator.index) and len(tensors) == 1 and not _is_known(tensors[0]):
-        if np.can_cast(tensors[0].dtype, INT64) and np.bool_ not in operands[0].types:
-            return typed_scalar(tensors[0], [int])
+    is_integer = len(tensors) == 1 and np.can_cast(tensors[0].dtype, INT64) and np.bool_ not in operands[0].types
+    if function in (int, operator.index) and is_integer and not _is_known(tensors[0]):
+        return typed_scalar(tensors[0], [int])
     first, floats = tensors[0], [converted(tensor, FLOAT64) for tensor in tensors]
     if function is float or (function is bool and not _is_known(first)):
         return typed_scalar(converted(first, BOOL) if function is bool else floats[0], [function])

@@ -28,7 +28,7 @@ class Path:
     predicate: Predicate | None
 
     def copy(self, **changes: Any) -> Path:
-        return replace(self, **({"variables": copy.copy(self.variables), "stack": list(self.stack)} | changes))
+        return replace(self, variables=copy.copy(self.variables), stack=list(self.stack), **changes)
 
 
 def merge(capture: Capture, paths: Sequence[Path], live: frozenset[str]) -> Path:

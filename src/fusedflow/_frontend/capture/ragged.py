@@ -183,7 +183,7 @@ def _copy(target: Ragged, element: Callable[[Position], Any]) -> None:
 
 
 def _is_harmless(read: Read, target: Ragged) -> bool:
-    """Whether filling `target` in any order leaves what is read as it was, but for the element that is being written."""
+    """Whether filling `target` in any order leaves what is read as it was, but for the element being written."""
     if target.base is None or read.base._cell is not target.base._cell:
         return True
     if read.base is not target.base or read.indices is None:

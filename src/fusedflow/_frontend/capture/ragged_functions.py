@@ -312,7 +312,7 @@ def _position_of_best(beats: Any, worst: Callable[[Any], Any], capture: Capture,
             return [np.where(wins, item, best)[()], np.where(wins, as_tensor(at[0]), place)[()]]
 
         place = for_each(lengths, step, as_tensor(a.dtype.type(worst(a.dtype))), as_tensor(0))[1]
-        declare(place, 0, np.maximum(as_tensor(lengths[0]), 1))
+        declare(place, 0, as_tensor(np.maximum(as_tensor(lengths[0]), 1)))
         return _not_empty(place, lengths)
 
     return _reduce(capture, fold, a, axis) if axis is not None or a.ndim == 1 else NotImplemented

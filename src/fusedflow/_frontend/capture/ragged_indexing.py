@@ -147,22 +147,14 @@ def as_tensor_view(array: Ragged) -> Tensor:
             fixed.append(slice(index.start, stop if stop >= 0 else None, index.step) if count else slice(0))
         else:
             fixed.append(slice(None))
-            steps: Any = positions((count,), 0) if index.step else 0
-            indices[axis] = as_tensor(
-                index.start + (steps if abs(index.step) < 2 and index.step >= 0 else steps * index.step)
-                if index.step
-                else index.start
-            )
+            indices[axis] = index.at([positions((count,), 0)] * array.ndim) if index.step else as_tensor(index.start)
     found: Any = base[tuple(fixed)] if not all(map(is_whole_axis, fixed)) else base
     found = dynamic_view(found, indices) if indices else found[...]
     if (order := np.argsort([index.axis for index in moving]).tolist()) != sorted(order):
         found = found.transpose(order)
     axes = {index.axis for index in moving}
-    return (
-        found[tuple(slice(None) if axis in axes else None for axis in range(-array.ndim, 0))]
-        if len(axes) < array.ndim
-        else found
-    )  # type: ignore[no-any-return]
+    new_axes = tuple(slice(None) if axis in axes else None for axis in range(-array.ndim, 0))
+    return as_tensor(found[new_axes] if len(axes) < array.ndim else found)
 
 
 def get_item(capture: Capture, array: Ragged | Tensor, index: Any) -> Any:
@@ -180,12 +172,8 @@ def _gathered(capture: Capture, array: Ragged | Tensor, parts: Sequence[Any]) ->
     place = next(at for at, part in enumerate(parts) if _is_array(part))
     others = (*parts[:place], *parts[place + 1 :])
     is_simple = not any(_is_array(x) or x is None or x is ... for x in others) and slice not in map(type, parts[:place])
-    if (
-        not is_simple
-        or parts[place].dtype.kind not in "iu"
-        or any(type(x) is not slice for x in parts[place + 1 :])
-        and slice in map(type, others)
-    ):
+    is_mixed = len({type(x) is slice for x in parts[place + 1 :]}) > 1
+    if not is_simple or is_mixed or parts[place].dtype.kind not in "iu":
         unsupported("it indexes with a mask, or with several arrays, where a length changes")
     table, indices = view(capture, array, (*parts[:place], slice(None), *parts[place + 1 :])), as_ragged(parts[place])
     read_index, read_table = indices.reader(), table.reader()

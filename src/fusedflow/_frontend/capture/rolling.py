@@ -1,4 +1,4 @@
-"""Whether a loop is unrolled or becomes a native loop. A wrong first guess leaves a hint, and the capture starts again."""
+"""Decides whether a loop is unrolled or native. A wrong first guess leaves a hint, and the capture starts again."""
 
 import math
 import operator
@@ -82,7 +82,7 @@ def _is_gap(error: Exception) -> bool:
 
 def unroll_instead(capture: Capture, key: Hashable, error: Exception | None) -> NoReturn:
     if not (error and _is_gap(error) and capture.tries_fixed_windows()):
-        capture.hints.unrolled[key] = error and str(error)
+        capture.hints.unrolled[key] = None if error is None else str(error)
     capture.hints.lists.clear()
     raise RetryError
 

@@ -281,7 +281,7 @@ def wrap(
     tensor = object.__new__(cls or (Traced if trace else Tensor))
     tensor._cell, tensor._link, tensor._is_scalar = Cell(contents, trace), None, is_scalar
     tensor._spec = contents.spec if isinstance(contents, Value) else Spec(contents.shape, contents.dtype)
-    tensor._layout, tensor._cell.predicate = layout, trace and trace.predicate
+    tensor._layout, tensor._cell.predicate = layout, trace.predicate if trace else None
     return tensor
 
 
@@ -319,7 +319,7 @@ def contents_of(tensor: Tensor) -> Contents:
     cell.check_readable()
     if cell.trace is not None and not tensor._is_scalar:
         cell.lend_to(current_trace())
-    stale, predicate = [], cell.trace and cell.trace.predicate
+    stale, predicate = [], cell.trace.predicate if cell.trace else None
     while (link := tensor._link) is not None and (
         link.version != cell.version or link.predicate not in (None, predicate)
     ):

@@ -15,7 +15,6 @@ from fusedflow._compiler.loops.trees import (
     LEAVES,
     Dependents,
     accesses,
-    body_of,
     integer,
     known,
     leaves_in,
@@ -39,12 +38,14 @@ _DIVERGENCE = 2
 MOST_WORK = 1 << 30
 
 
+def _outside_loops(statements: Sequence[Statement]) -> list[Statement]:
+    """These statements and those of their branches, but not those of their loops."""
+    return [each for s in statements for each in (s, *_outside_loops(s.body if isinstance(s, If) else ()))]
+
+
 def own_work(statements: Sequence[Statement], variant: Dependents | None = None) -> int:
     """The cost of running these statements once, leaving out inner loops and what is not `variant`."""
-    flat, pending = [], list(statements)
-    while pending:
-        flat.append(statement := pending.pop())
-        pending += body_of(statement) if isinstance(statement, If) else ()
+    flat = _outside_loops(statements)
     exprs = pure_parts(operand for statement in flat for operand in operands(statement))
     computed = (expr for expr in exprs if expr.op not in LEAVES and (variant is None or expr in variant))
     return sum(map(own_cost, computed)) + sum(not isinstance(s, Let | Assign) for s in flat) + len(list(accesses(flat)))
@@ -104,22 +105,13 @@ class Costs:
 
     def vector_time(self, loop: For, folds: int) -> float:
         lanes, divergence = register_lanes(loop), Divergence(loop)
-        variant = Dependents(lambda leaf: leaf is not loop.index and leaf in divergence or leaf is loop.index)
+        variant = Dependents(divergence.__contains__)
 
         def time(inner: For | While) -> float:
-            own = own_work(inner.body, variant_in(loop))
-            flat = [
-                s
-                for s in nested(inner.body)
-                if not any(s is t for sub in inner_loops(inner.body) for t in nested([sub]))
-            ]
+            own, flat = own_work(inner.body, variant_in(loop)), _outside_loops(inner.body)
             for access in accesses(flat):
-                step = step_of(flat_index(access.subscript), loop, variant, self._ranges)
-                own += (
-                    0
-                    if step in (0, 1)
-                    else lanes * (4 if isinstance(access.statement, Store) else 3 if step is None else 1)
-                )
+                if (step := step_of(flat_index(access.subscript), loop, variant, self._ranges)) not in (0, 1):
+                    own += lanes * (4 if isinstance(access.statement, Store) else 3 if step is None else 1)
             for expr in pure_parts(operand for statement in flat for operand in operands(statement)):
                 own += 4 * lanes if expr.op == "div" and not expr.is_float and expr in divergence else 0
             subs = inner_loops(inner.body)

@@ -30,6 +30,8 @@ _FEW_TRIPS = 64
 # The most code in a vector loop's body, in registers times instructions.
 _MOST_UNROLLED = 400
 
+_UNPROFITABLE = "its iterations are independent, but vectors and threads would not pay"
+
 
 class _Independence(NamedTuple):
     #: Why the iterations must run in order, or "" if they need not.
@@ -114,9 +116,7 @@ class LoopScheduler:
         how += ["threaded" if known(work) else "threaded when it has enough work"] if is_forked else []
         how += [f"vectorized in {widths[0]} lanes"] if is_vector else []
         if not is_forked and not is_vector:
-            how.append(
-                f"serial: {dependence or 'its iterations are independent, but vectors and threads would not pay'}"
-            )
+            how.append(f"serial: {dependence or _UNPROFITABLE}")
         self._note(loop, ", ".join(how))
         if not is_forked:
             before = [Poll(work)] if self._is_brief(loop) and is_large and may_fork else []
@@ -143,17 +143,16 @@ class LoopScheduler:
         for statement in statements:
             if isinstance(statement, For | While):
                 self._note(statement, "serial, within each lane of the loop round it")
-            is_compound = isinstance(statement, If | For | While)
-            block.append(
-                replace(statement, body=[*self._in_lanes(statement.body), *self._polls(statement)])
-                if is_compound
-                else statement
-            )  # type: ignore[type-var, union-attr, arg-type]
+            if isinstance(statement, If | For | While):
+                block.append(replace(statement, body=[*self._in_lanes(statement.body), *self._polls(statement)]))
+            else:
+                block.append(statement)
         return block
 
     def _best_time(self, loop: For | While) -> tuple[float, bool]:
         """The least time that a loop can take on one thread, and whether it is vectorized for that."""
-        inner = sum(self._time(isinstance(s, For) and self._interchanged(s) or s)[0] for s in inner_loops(loop.body))
+        best_orders = ((self._interchanged(s) or s) if isinstance(s, For) else s for s in inner_loops(loop.body))
+        inner = sum(self._time(each)[0] for each in best_orders)
         scalar = self.costs.scalar_time(loop, inner)
         if not isinstance(loop, For) or not self._can_vectorize(loop):
             return scalar, False
@@ -179,6 +178,6 @@ class LoopScheduler:
             for count in (1, 2, 4)
             if count == 1 or (count <= most and count * size <= _MOST_UNROLLED and 2 * count * lanes <= trips)
         )
-        if has_loops(loop.body) and size > _MOST_UNROLLED // 8 or size > _MOST_UNROLLED // 2:
+        if size > _MOST_UNROLLED // (8 if has_loops(loop.body) else 2):
             return [lanes * registers]
         return [lanes * registers, lanes]
