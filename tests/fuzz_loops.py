@@ -66,8 +66,8 @@ GRAMMAR = {
     "I": """t; t; j; j; j; n; 1; 2; 3; k[P]; int(F); (I + I); (I - I); (I * I % 11); (I // 2); (I % 4); min(I, I)
         max(I, 0); (I & 6); (I ^ I); (I >> 1); (1 << I % 5); abs(I); len(V); find(k, I); steps(I); box.add(F)
         TABLE[I % 5]; len(out); int(X.argmax()); np.argmin(a[j:]); (I if C else I); int(C); u[P]
-        sum(1 for q in R if C); (I // (I % 3))""",
-    "P": "j; j; j; j; j; j - 1; N - 1 - j; (j + 1) % N; I % N; k[j]; 0; -1; j + 1; j // 2",
+        sum(1 for q in R if C); (I // (I % 3)); ((int(I) << 50) * 99991 + int(I) & 7); (find(k, I) or None or 2)""",
+    "P": "j; j; j; j; j; t; j - 1; N - 1 - j; (j + 1) % N; I % N; k[j]; 0; -1; j + 1; j // 2",
     "C": """F > F; F <= 2; I == I; I % 2; j < n; j > 0; (C and C); (C or C); not C; 0 <= I < 4; flag; F != F
         I in (1, 3); any(b[q] > 4 for q in R); (X > 3).any(); best is None; all(V > 0)""",
     "R": """range(N); range(N); range(N); range(1, N); range(N - 1, -1, -1); range(n); range(j); range(j, N)
@@ -76,7 +76,7 @@ GRAMMAR = {
     "V": """a[:j]; a[j:]; x[j - 2 : j + 1]; m[P, j:]; m[:j, P]; b[k[j] : N - 2]; a[j::2]; x[j::-1]; (V * 2); np.abs(V)
         V[1:]""",
 }
-STATEMENTS = """f = F; f = F; f += F; f += F; f = max(f, F); f = min(f, F); t = I; t += 1; t += I; t ^= I; a[P] = F
+STATEMENTS = """f = F; f = F; f += F; f += F; f = max(f, F); f = min(f, F); t = I; t += 1; t -= 1; t += I; t ^= I; a[P] = F
         a[P] = F; b[P] += F; x[P] = F; x[j] = F; m[P, P] = F; m[P, P] -= F; m[P] = X; m[:, P] += X; k[P] = I % N
         u[P] = I % 9; h[P] = F; x = X; x = X; x += X; x[:] = X; x, x = x, x; f, f = f, F; a[P], a[P] = a[P], a[P]
         box.t = F; box.n += 1; box.w = X; box.w[P] = F; out.append(F); out.append(F); box.log.append((I, F))
@@ -86,7 +86,8 @@ STATEMENTS = """f = F; f = F; f += F; f += F; f = max(f, F); f = min(f, F); t = 
         f = out.pop() if out else F"""
 BLOCKS = """if C:; if C:; if C:|else:; if C:|elif C:|else:; for j in R:; for j in R:; for j in R:; for j in R:|else:
         for j, f in enumerate(X):; for f, f in zip(X, X):; for j, j in np.ndindex(N, 3):; for f in V:
-        for j, j in itertools.product(R, range(2)):; while (fuel := fuel - 1) > 0 and C:; if F > f:"""
+        for j, j in itertools.product(R, range(2)):; while (fuel := fuel - 1) > 0 and C:; if F > f:
+        while 0 <= t < N and (fuel := fuel - 1) > 0:"""
 EXITS = ["return F", "return None", "raise ValueError(I)", "break", "break", "continue", "continue"]
 RESULTS = [
     "(s, z, r, p, y, v, w)",
@@ -164,10 +165,10 @@ def play(seed, code, decorate):
         try:
             result = main(*arguments)
         except Exception as error:
-            if debug_error(error):
+            if debug_error(error) or type(error) is SyntaxError:
                 raise
             result = f"raises {type(error).__name__}"
-        record.append(observed([result, *arguments], []))
+        record.append(observed([result, *arguments], {}))
     return record
 
 

@@ -193,16 +193,18 @@ SYMBOL = re.compile(r"""(?<![\w."'])(?:HELPER|[ASICOLDaso])(?![\w"'])""")
 
 
 def observed(value, seen):
-    """Everything about a value that a caller could test: types, contents, identities and shared memory."""
+    """Everything about a value that a caller could test: types, contents, identities and shared memory.
+
+    `seen` has the number and the value of each object that has been met, by its identity.
+    """
     if isinstance(value, np.generic | float | int | str | None):
         return type(value).__name__, repr(value + 0 if isinstance(value, float | np.floating) else value)
-    for place, other in enumerate(seen):
-        if other is value:
-            return "same as", place
-    seen.append(value)
+    if id(value) in seen:
+        return "same as", seen[id(value)][0]
+    seen[id(value)] = len(seen), value
     if isinstance(value, np.ndarray):
         sharers = [
-            at for at, other in enumerate(seen) if isinstance(other, np.ndarray) and np.shares_memory(value, other)
+            at for at, other in seen.values() if isinstance(other, np.ndarray) and np.shares_memory(value, other)
         ]
         return type(value).__name__, str(value.dtype), repr((value + value.dtype.type(0)).tolist()), sharers
     if isinstance(value, dict):
@@ -234,7 +236,7 @@ def play(seed, code, decorate):
             except Exception as error:
                 result = "raises " + next(c.__name__ for c in type(error).__mro__ if "fusedflow" not in c.__module__)
         extras = [world["Base"].made, world["Base"].gain, world["bump"](0), world["RNG"].random(), printed.getvalue()]
-        record.append(observed([result, wide, *arguments, *(world[name] for name in STATE), *extras], []))
+        record.append(observed([result, wide, *arguments, *(world[name] for name in STATE), *extras], {}))
         change = rng.randrange(16)
         if change < 6:
             place, values = rng.choice(

@@ -1,3 +1,4 @@
+import fuzz_loops
 import fuzz_programs
 import fuzz_transforms
 import fuzz_writes
@@ -27,3 +28,11 @@ def test_random_transforms_agree_with_numpy(first):
 def test_whole_programs_behave_as_plain_python(first):
     for seed in range(first, first + 50):
         fuzz_programs.check(seed)
+
+
+@pytest.mark.parametrize("first", range(0, 150, 25))
+def test_loops_behave_as_plain_python(first):
+    native = fuzz_loops.TALLY["native"]
+    for seed in range(first, first + 25):
+        fuzz_loops.check(seed)
+    assert fuzz_loops.TALLY["native"] - native > 40

@@ -84,3 +84,16 @@ def test_a_whole_array_update_is_one_pass():
 
     (kernel,) = ff.function(step).explain(normal(10**5), normal(10**5)).steps
     assert kernel.bytes_written == 2 * 8 * 10**5
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(("row", "column"), [(2, 3), (3, 2), (1, 1)])
+def test_a_line_that_crosses_its_source_is_as_in_numpy(order, row, column):
+    def cross(m, v, i, j):
+        m[i] = m[:, j]
+        v[::2] = v[:4]
+        v[:4] = v[1::2]
+
+    ours, theirs = ([np.arange(16.0).reshape(4, 4).copy(order), np.arange(8.0)] for _ in range(2))
+    ff.function(cross)(*ours, row, column), cross(*theirs, row, column)
+    assert_same(ours, theirs)

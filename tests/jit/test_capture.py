@@ -452,7 +452,7 @@ def numpys_errors_reach_handlers(jit):
 @pytest.mark.parametrize("strict", [True, False])
 @pytest.mark.parametrize("play", SCENARIOS, ids=lambda play: play.__name__)
 def test_it_behaves_as_the_plain_function(play, strict):
-    assert observed(play(functools.partial(ff.function, strict=strict)), []) == observed(play(lambda f: f), [])
+    assert observed(play(functools.partial(ff.function, strict=strict)), {}) == observed(play(lambda f: f), {})
 
 
 @pytest.mark.parametrize("name", sorted(set(dir(math)) - {"e", "pi", "tau", "inf", "nan", "frexp", "modf"}))

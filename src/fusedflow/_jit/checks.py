@@ -12,7 +12,7 @@ from fusedflow._frontend.ops.effects import ASSERT
 from fusedflow._frontend.ops.indexing import CHECKED_INDEX
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.op import Gather, Overwrite, View
-from fusedflow._ir.properties import alias_chain, may_fail
+from fusedflow._ir.properties import alias_chain, bodies, may_fail
 from fusedflow._ir.structural import BARRIER, BROADCAST, view_base
 
 
@@ -34,7 +34,8 @@ def _fully_read(node: Node) -> list[Node]:
     kind = node.op.kind
     is_partial = isinstance(kind, View) and node.op is not BROADCAST and node.specs[0].size < node.inputs[0].spec.size
     skipped = 1 if is_partial or isinstance(kind, Gather | Overwrite) else 0
-    return [*(value.node for value in node.inputs[skipped:]), *node.control]
+    # A body may use only a part of an operand, or nothing of it once dead carries are dropped.
+    return [*(value.node for value in node.inputs[skipped:] if not bodies(node)), *node.control]
 
 
 def with_checks_kept(graph: DataflowGraph, checks: Sequence[Node]) -> DataflowGraph:

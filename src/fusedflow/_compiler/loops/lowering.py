@@ -71,6 +71,10 @@ def _is_undefined(array: Array) -> bool:
     return isinstance(array, Deferred) and array.depth == 0
 
 
+def _used_nodes(graph: DataflowGraph) -> set[Node]:
+    return {value.node for values in (graph.outputs, *(node.inputs for node in graph.nodes)) for value in values}
+
+
 class _Lowering:
     """The lowering of one graph.
 
@@ -294,8 +298,9 @@ class _Lowering:
             return self._branch(node, enters, carries, given[count:])
         steps = inductions(body)
         trips = trip_count(node, steps, lambda place: builder.element(given[place], ()))
-        for carry in carries:
-            carry.declare(builder)
+        for place, carry in enumerate(carries):
+            if trips is None or (place and place not in steps):
+                carry.declare(builder)
         if trips is None:
             with builder.scope() as block:
                 self._iteration(node, carries, given[count:], {})
@@ -333,7 +338,8 @@ class _Lowering:
         location = body.outputs[place].node.location
         if isinstance(start, Registers):
             return Carry(start, location)
-        if origin.node is not body.inputs[place] and node.attrs["repeats"]:
+        is_replaced = origin.node is not body.inputs[place] and body.inputs[place] in _used_nodes(body)
+        if is_replaced and node.attrs["repeats"]:
             whole = self._builder.allocate(start.spec, 2)
             if not _is_undefined(start):
                 self._builder.in_storage(start, replace(whole, half=ZERO))
@@ -349,7 +355,7 @@ class _Lowering:
         builder, body = self._builder, node.attrs["body"]
         owned = [x.storage for x in operands[: len(carries)] if isinstance(x, Stored)]
         targets = [carry.target(x) for carry, x in zip(carries, operands, strict=False)]
-        used = {value.node for inner in body.nodes for value in inner.inputs}
+        used = _used_nodes(body)
         destinations: dict[Value, Storage] = {}
         for output, parameter, target in zip(body.outputs, body.inputs, targets, strict=False):
             if target and (target not in owned or parameter not in used):

@@ -13,7 +13,7 @@ from fusedflow._frontend.capture.core import Callback, Capture, Mode
 from fusedflow._frontend.capture.kinds import ALIASED, identity_of_cell
 from fusedflow._frontend.capture.objects import can_instantiate, native_base
 from fusedflow._frontend.capture.predicates import always_check
-from fusedflow._frontend.capture.ragged import Ragged, real_view
+from fusedflow._frontend.capture.ragged import Ragged, owning, real_view
 from fusedflow._frontend.capture.shadows import laid_out, shadow_of
 from fusedflow._frontend.capture.slots import slots_of
 from fusedflow._frontend.capture.sources import base_of
@@ -32,7 +32,7 @@ from fusedflow._frontend.capture.values import (
     unsupported,
 )
 from fusedflow._frontend.tracing.cells import Cell, Contiguity
-from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, traced_value, wrap
+from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, snapshot, traced_value, wrap
 from fusedflow._frontend.tracing.variable import Stateful, Variable
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Value
@@ -135,6 +135,8 @@ class Epilogue:
             return f"range({build(value.start)}, {build(value.stop)}, {build(value.step)})"
         if type(value) is not Ragged:
             unsupported(f"{describe(value)} may outlive it")
+        if value.base is None and value.prefix_of is not None:
+            value = owning(snapshot(value.prefix_of), value.lengths)
         base = value.materialize()
         if self._ragged.setdefault(base._cell, value.is_view) != value.is_view:
             unsupported("an array of changing length outlives it, together with a view of that")
@@ -220,7 +222,10 @@ class Epilogue:
         for other in dict.fromkeys([*inputs, *sharers]):
             if other is not cell and other.family() & cell.family():
                 is_same = identity == identity_of_cell(capture, other)
-                is_object = other in inputs and array._link is None and sharers[cell] == 1
+                # The span of several arrays that overlap has no symbol, since it is not an object.
+                is_object = (
+                    other in inputs and inputs[other].symbol != "" and array._link is None and sharers[cell] == 1
+                )
                 always_check((identity != ALIASED) & (is_object | ~is_same), RuntimeError, "two results share memory")
                 text += f"{inputs[other].symbol} if {self._output(is_same)} else " if is_object else ""
         return text
@@ -246,6 +251,8 @@ class Epilogue:
         return is_input or is_read_only or has_gaps or sum(sharers[cell] for cell in cells) > 1
 
     def _fresh(self, array: Tensor, as_tensor: bool) -> str:
+        if not as_tensor and 0 in array._spec.shape and array.ndim == 1:
+            return f"{self._constant(np.empty)}(0, {self._constant(array.dtype)})"
         output = self._output(array)
         if as_tensor:
             self.tensors.add(len(self.outputs) - 1)

@@ -5,14 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow._base.walks import postorder
 from fusedflow._frontend.numpy.common import converted, with_check
 from fusedflow._frontend.ops.indexing import CHECKED_INT, CHECKED_PRODUCT
-from fusedflow._frontend.tracing.bounds import decided, declare, interval, is_at_most, is_within
-from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor
+from fusedflow._frontend.tracing.bounds import decided, declare, interval, is_at_most, is_within, open_trace
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, traced_value
+from fusedflow._frontend.transforms.reverse import tensor_of
+from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.scalar.arithmetic import INT_OVERFLOW, PYTHON_INT_LIMIT
 
 # Adding at most this much needs no check, because no loop runs for long enough to use up the margin beyond the limit.
 _SMALL, _MARGIN = 256, 2**58
+# The low bits of these operators' results depend only on the low bits of their operands.
+_MODULAR = [getattr(operator, name) for name in "add sub mul neg invert and_ or_ xor lshift".split()]
 
 
 def is_ordinary(value: Tensor | int) -> bool:
@@ -57,8 +62,47 @@ def _remainder(a: Any, b: Any) -> Any:
     return a % b
 
 
+def _mask_of(function: Any, operand: Tensor) -> Any:
+    """If the operator keeps only some low bits of its other operand: a mask of those, and otherwise None."""
+    if function is operator.and_:
+        return operand if is_at_most(0, operand) else None
+    low, high = interval(operand) if function is operator.mod else (0, 0)
+    return low - 1 if low == high and low > 0 and low.bit_count() == 1 else None
+
+
 def integer_operation(function: Any, *operands: Any) -> Any:
-    """An operator of Python's ints, on int64 tensors."""
+    """An operator of Python's ints, on int64 tensors.
+
+    A hash such as `a * b & 0xFFFFFFFF` may leave 64 bits on the way. That needs no check, since its low bits are right.
+    """
+    trace = open_trace()
+    values = list(map(traced_value, operands))
+    bits: list[Any] = [tensor_of(trace.intervals.low_bits.get(value, value)) for value in values]
+    for place in (0, 1) if function is operator.and_ else (0,) if function is operator.mod else ():
+        other = 1 - place
+        if values[place] in trace.intervals.low_bits and (mask := _mask_of(function, operands[other])) is not None:
+            _excuse(values[place])
+            return bits[place] & mask
+    first = len(trace.nodes)
+    result = _checked_operation(function, *operands)
+    has_checks = any(node.op in (CHECKED_INT, CHECKED_PRODUCT) for node in trace.nodes[first:])
+    if function in _MODULAR and (has_checks or not trace.intervals.low_bits.keys().isdisjoint(values)):
+        count = [operands[1]] if function is operator.lshift else bits[1:]
+        trace.intervals.low_bits[traced_value(result)] = traced_value(function(bits[0], *count))
+    return result
+
+
+def _excuse(value: Value) -> None:
+    """Lets the checks for overflow that lead to a value be left out, unless something else uses it."""
+    trace = open_trace()
+
+    def sources(node: Node) -> list[Node]:
+        return [x.node for x in node.inputs if x in trace.intervals.low_bits or x.node.op is CHECKED_INT]
+
+    trace.optional.update(postorder([value.node], sources))
+
+
+def _checked_operation(function: Any, *operands: Any) -> Any:
     if function in (operator.and_, operator.or_, operator.xor, operator.invert, operator.pos):
         return function(*operands)
     if function in (operator.lshift, operator.rshift):

@@ -295,6 +295,7 @@ def _as_array(capture: Capture, rows: Rows, dtype: Any = None) -> Any:
     array = computed(
         (length, *inner), (rows.capacity, *inner), element, found, [Read(column, None) for column in columns]
     )
+    array.prefix_of = columns[0] if not is_table and columns[0].dtype == found else None
     if not inner and (dtype is not None or found == np.float64):
         return array
     # NumPy makes one axis of floats from an empty list.

@@ -15,6 +15,7 @@ import numpy as np
 
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.heap import Place
+from fusedflow._frontend.capture.invariants import CarryBounds
 from fusedflow._frontend.capture.kinds import (
     Array,
     Kind,
@@ -54,7 +55,7 @@ from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import Spec
 from fusedflow.errors import TraceError
 
-_MOST_PASSES = 8
+_MOST_PASSES = 9
 _LONGEST_ROTATION = 4
 _ENDLESS = 2**40
 
@@ -87,6 +88,8 @@ class NativeLoop:
     period: int = 1
     peeled: int = 0
     _kinds: dict[Location, Kind] = field(default_factory=dict)
+    #: The bounds of the integers at the start of each trip, once those are known.
+    _bounds: dict[Location, CarryBounds] | None = None
 
     def run(self, entry: Path) -> Trip:
         """Runs all the trips. The path that goes on is the one on which the count has run out."""
@@ -192,8 +195,13 @@ class _Pass:
                 )
                 (self._stores if isinstance(location, Place) else path.variables)[location] = value  # type: ignore[index]
             self._index = None if self._trips is None else body.counter(self._trips)
+            for location, bounds in (loop._bounds or {}).items():
+                bounds.declare(self._parameters[location][0], starts[location][0])
             self._run(path)
             if self._has_widened():
+                loop._bounds = loop._bounds and {}
+                return False
+            if loop._bounds is None and self._has_found_bounds():
                 return False
             self._advance()
         for cell in body.borrowed:
@@ -266,6 +274,19 @@ class _Pass:
             if is_written and not loop.peeled and any(x.tensor._cell in head._cell.origins for x in capture.inputs.all):
                 self._peel("it writes to an array that is an argument on some trips only")
         return bool(places) or not all(_is_covered(old[location], kind) for location, kind in loop._kinds.items())
+
+    def _has_found_bounds(self) -> bool:
+        """Bounds the integers that the loop carries, and gives true if those might prove an index to be in range."""
+        loop, following = self._loop, self._following
+        loop._bounds = {}
+        for location, kind in loop._kinds.items():
+            if following and isinstance(kind, Scalar) and kind.dtype == INT64:
+                carry = self._parameters[location][0]
+                with under(following.predicate):
+                    last = leaves(self._capture, kind, loop._read(location, following))[0]
+                    if last is not None and (bounds := CarryBounds.of(carry, last)).narrows_a_check(carry):
+                        loop._bounds[location] = bounds
+        return bool(loop._bounds)
 
     def _peel(self, reason: str) -> None:
         self.may_peel = True

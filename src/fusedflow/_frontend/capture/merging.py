@@ -28,6 +28,14 @@ def is_older(array: Any, predicate: Predicate | None) -> bool:
     )
 
 
+def narrowed(value: Any) -> Any:
+    """A choice's option, if only one is possible here."""
+    if type(value) is not Choice:
+        return value
+    possible = [option for place, option in enumerate(value.options) if decided(value.which == place) is not False]
+    return possible[0] if len(possible) == 1 and possible[0] is not MISSING else value
+
+
 def merged(capture: Capture, new: Any, old: Any, old_predicate: Predicate | None) -> Any:
     """`new` where the current predicate holds, and `old` where its own does.
 
@@ -35,6 +43,9 @@ def merged(capture: Capture, new: Any, old: Any, old_predicate: Predicate | None
     """
     if Same(new) == Same(old):
         return old
+    with under(old_predicate):
+        old = narrowed(old)
+    new = narrowed(new)
     predicate = open_trace().predicate
     kind: Kind = join(capture, Same(old), Same(new), lambda x: is_older(x, predicate) and is_older(x, old_predicate))
     with under(old_predicate):
@@ -64,12 +75,7 @@ def for_each_option(capture: Capture, choice: Choice, function: Callable[[Any], 
 
 def bound(capture: Capture, value: Any, name: str) -> Any:
     """The value of a variable here. If it may have none, there is a check that it has one."""
-    if type(value) is not Choice:
-        return value
-    possible = [option for place, option in enumerate(value.options) if decided(value.which == place) is not False]
-    if len(possible) == 1 and possible[0] is not MISSING:
-        return possible[0]
-    if not any(option is MISSING for option in value.options):
+    if type(value := narrowed(value)) is not Choice or not any(option is MISSING for option in value.options):
         return value
 
     def present(option: Any) -> Any:
@@ -90,9 +96,12 @@ def _call_on_choice(capture: Capture, function: Any, /, *args: Any, **kwargs: An
         place = next((at for at, option in enumerate(args[0].options) if option is None), -1)
         return Computed(args[0].which == place if function is operator.is_ else args[0].which != place, (bool,))
     place = next(at for at, part in enumerate(parts) if type(part) is Choice)
-    return for_each_option(
+    result = for_each_option(
         capture, parts[place], lambda option: capture.call(*parts[:place], option, *parts[place + 1 :], **kwargs)
     )
+    if function is bool and type(result) is Computed:  # This tells later code that a true value is not None.
+        return Computed(capture.call(operator.is_not, args[0], None).tensor & result.tensor, (bool,))
+    return result
 
 
 def merge_all(capture: Capture, old_predicate: Predicate | None) -> Callable[[Any, Any], Any]:

@@ -25,6 +25,7 @@ from fusedflow._frontend.capture.core import Capture, handles
 from fusedflow._frontend.capture.iterators import Counted, backwards, over_items, over_range
 from fusedflow._frontend.capture.numbers import as_computed, convert_object, derive, is_scalar, scalar_operation
 from fusedflow._frontend.capture.objects import is_mutable_class, lookup, special_method
+from fusedflow._frontend.capture.overlaps import checking_overlap
 from fusedflow._frontend.capture.ragged import Ragged, assign
 from fusedflow._frontend.capture.ragged_indexing import is_ragged_index
 from fusedflow._frontend.capture.values import (
@@ -187,12 +188,13 @@ def _getitem(capture: Capture, _: Any, owner: Any, index: Any) -> Any:
 
 @handles(operator.setitem)
 def _setitem(capture: Capture, _: Any, owner: Any, index: Any, value: Any) -> None:
-    if is_ragged_index(capture, owner, index) or (type(value) is Ragged and type(owner) is Traced):
-        _assign_ragged(capture, owner, index, value)
-    elif is_tensor(owner) or type(owner) is Flat:
-        set_item(capture, owner, index, value)
-    else:
-        capture.call(special_method(capture, owner, "__setitem__"), index, value)
+    with checking_overlap(capture, owner, index, value):
+        if is_ragged_index(capture, owner, index) or (type(value) is Ragged and type(owner) is Traced):
+            _assign_ragged(capture, owner, index, value)
+        elif is_tensor(owner) or type(owner) is Flat:
+            set_item(capture, owner, index, value)
+        else:
+            capture.call(special_method(capture, owner, "__setitem__"), index, value)
 
 
 def _assign_ragged(capture: Capture, owner: Any, index: Any, value: Any) -> None:

@@ -61,6 +61,7 @@ class Ragged(StandIn):
         "indices",
         "is_view",
         "lengths",
+        "prefix_of",
         "reads",
     )
 
@@ -71,6 +72,8 @@ class Ragged(StandIn):
         self.base: Tensor | None = None
         self.indices: Sequence[Index] = ()
         self.reads: Sequence[Read] = ()
+        #: If it is only a copy of the start of an array: that array.
+        self.prefix_of: Tensor | None = None
         #: If false, its base is its own.
         self.is_view = False
         self._element: Callable[[Position], Any]

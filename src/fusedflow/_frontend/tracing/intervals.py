@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+import numpy as np
+
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.tracing.predicates import MOVE
 from fusedflow._ir.graph import Value
@@ -28,11 +30,15 @@ class Intervals:
     def __init__(self) -> None:
         self.ranges = Ranges()
         self._exprs: dict[Value, Expr] = {}
+        #: For a Python int whose computation has checks for overflow: its low 64 bits, computed without them.
+        self.low_bits: dict[Value, Value] = {}
         self._shared: dict[Hashable, Expr] = {}
 
     def declare(self, value: Value, start: Value | int, stop: Value | int) -> None:
         """Notes that an int64 is at least `start`, and less than `stop`."""
-        bounds = (literal(end, INT64) if isinstance(end, int) else self.expr(end) for end in (start, stop))
+        bounds = (
+            literal(end, np.asarray(end).dtype) if isinstance(end, int) else self.expr(end) for end in (start, stop)
+        )
         self._exprs[value] = Expr("unknown", (), INT64, Bounds(*bounds))
 
     def form(self, value: Value) -> Linear:

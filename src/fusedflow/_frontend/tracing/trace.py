@@ -48,6 +48,8 @@ class Trace:
         self.parameters: list[Node] = []
         #: Nodes that must run, whether or not a result needs them.
         self.effects: list[Node] = []
+        #: Nodes that are left out if nothing uses them, even if they may fail.
+        self.optional: set[Node] = parent.optional if parent else set()
         #: The control dependencies of new nodes.
         self.control: tuple[Node, ...] = ()
         #: If set, new nodes are attributed to this line rather than to the one that is running.
@@ -102,7 +104,11 @@ class Trace:
 
     def graph(self, inputs: Sequence[Node], outputs: Sequence[Value]) -> DataflowGraph:
         """All of its nodes, with a branch for those under each predicate."""
-        graph = DataflowGraph(tuple(self.nodes), tuple(inputs), tuple(outputs), tuple(self.effects))
+        nodes = self.nodes
+        if self.optional:
+            roots = [*(node for node in nodes if node not in self.optional), *(value.node for value in outputs)]
+            nodes = list(filter(set(postorder(roots, Node.dependencies)).__contains__, nodes))
+        graph = DataflowGraph(tuple(nodes), tuple(inputs), tuple(outputs), tuple(self.effects))
         return self.structure(graph, self.predicates) if self.structure else graph
 
     def record(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Node:

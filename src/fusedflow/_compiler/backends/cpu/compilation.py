@@ -29,7 +29,10 @@ class _Library(codegen.AOTCodeLibrary):  # type: ignore[misc]
         builder = self._codegen._pass_builder(opt=1)
         passes = builder.getFunctionPassManager() if self.is_loop else llvm.create_new_function_pass_manager()
         passes.add_sroa_pass()
-        passes.add_new_gvn_pass()
+        if self.is_loop:
+            passes.add_jump_threading_pass()
+        else:  # NewGVN can abort the process on a loop kernel's branches.
+            passes.add_new_gvn_pass()
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
         passes.run(module.get_function(self.name), builder)

@@ -99,7 +99,7 @@ class LoopScheduler:
 
     def _for(self, original: For, may_fork: bool) -> Block:
         loop = self._interchanged(original) or original
-        how = ["interchanged with the loop in it"] if loop is not original else []
+        how = ["interchanged with the loop round it"] if loop is not original else []
         dependence, folds, scratch = self._independence(loop)
         is_vector = self._time(loop)[1]
         work = self._work(loop)

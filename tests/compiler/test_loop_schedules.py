@@ -1,0 +1,179 @@
+"""What the compiler makes of a native loop: its dependences, vectors and threads, and how it is stopped."""
+
+import math
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+from helpers import assert_same, normal
+
+import fusedflow as ff
+
+X, M = normal(100_003), normal(403, 401)
+K = np.random.default_rng(0).integers(0, 1000, len(X))
+
+
+def mapped(x):
+    out = np.empty(len(x))
+    for i in range(len(x)):
+        out[i] = math.exp(x[i]) if x[i] < 0 else math.sqrt(x[i])
+    return out
+
+
+def folded(x):
+    total, best, place, count = 0.0, -np.inf, -1, 0
+    for i in range(len(x)):
+        total += math.sin(x[i])
+        if round(x[i]) > best:
+            best, place = round(x[i]), i
+        if x[i] > 1:
+            count += 1
+    return total, place, count
+
+
+def escaping(x):
+    steps = np.zeros(len(x), np.int32)
+    for i in range(len(x)):
+        z = x[i]
+        while abs(z) < 4 and steps[i] < 9:
+            z = z * z + 0.3
+            steps[i] += 1
+    return steps
+
+
+def with_scratch(m):
+    out, row = np.empty(len(m)), np.empty(m.shape[1])
+    for i in range(len(m)):
+        row[:] = np.exp(m[i])
+        for j in range(1, len(row)):
+            row[j] += row[j - 1] / 2
+        out[i] = row[-1]
+    return out, row
+
+
+def by_columns(m):
+    for j in range(m.shape[1]):
+        for i in range(len(m)):
+            m[i, j] += i * j
+    return m
+
+
+def recurrence(x):
+    level = 0.0
+    for i in range(len(x)):
+        x[i] = level = level / 2 + x[i]
+    return x
+
+
+def shifted(x):
+    for i in range(len(x) - 3):
+        x[i + 3] = x[i] / 2 + 1
+    return x
+
+
+def scattered(x):
+    totals = np.zeros(1000)
+    for i in range(len(x)):
+        totals[K[i]] = totals[K[i]] / 2 + x[i]
+    return totals
+
+
+@pytest.mark.parametrize(
+    ("function", "data", "words"),
+    [
+        (mapped, X, ["threaded", "vectorized"]),
+        (folded, X, ["threaded", "vectorized"]),
+        (escaping, X, ["threaded", "vectorized"]),
+        (with_scratch, M, ["threaded"]),
+        (by_columns, M, ["interchanged"]),
+        (recurrence, X, ["serial: each iteration needs what line"]),
+        (shifted, X, ["serial: an element that line", "writes may be used by another iteration"]),
+        (scattered, X, ["serial: an element that line"]),
+    ],
+)
+def test_loops_are_explained_and_threads_change_nothing(function, data, words):
+    compiled, results = ff.function(function, strict=True), []
+    report = compiled.explain(data)
+    line = next(line for line in report.lines if line.loops)
+    assert line.text.lstrip().startswith("for ")
+    assert all(word in str(report) for word in words), report
+    for threads in (1, 2, 5):
+        with ff.options(threads=threads):
+            results.append(compiled(data.copy()))
+    assert_same(results[0], function(data.copy()), rtol=1e-11)
+    assert_same(results[1:], results[:1] * 2)
+
+
+def test_a_failure_on_another_thread_is_an_index_error():
+    def gather(x, places):
+        total = 0.0
+        for i in range(len(places)):
+            total += math.exp(x[places[i]])
+        return total
+
+    compiled = ff.function(gather, strict=True)
+    for bad in (0, 50_000, len(K) - 1):
+        with ff.options(threads=3), pytest.raises(IndexError, match="1000000000000"):
+            compiled(X, np.where(np.arange(len(K)) == bad, 10**12, K))
+    assert_same(compiled(X, K), gather(X, K), rtol=1e-12)
+
+
+def endless(x, count):
+    while count > x[0]:
+        x[0] = x[0] / 2 + 1
+
+
+def long_sum(x, count):
+    total = 0.0
+    for i in range(count):
+        total += math.sin(i)
+    x[0] = total
+
+
+def endless_lanes(x, count):
+    for i in range(len(x)):
+        while x[i] * count > 0:
+            x[i] = x[i] / 2 + 1
+
+
+@pytest.mark.parametrize("function", [endless, long_sum, endless_lanes])
+def test_ctrl_c_stops_any_loop(function):
+    compiled, x = ff.function(function, strict=True), np.ones(100_000)
+    compiled(x, 0)
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        compiled(np.ones(100_000), 2**50)
+    compiled(x, 0)
+
+
+def test_scan_and_a_python_loop_are_scheduled_alike():
+    def scanned(x):
+        return ff.scan(lambda total, value: (total + np.sin(value), np.exp(value)), 0.0, x)
+
+    compiled = ff.function(scanned, strict=True)
+    (note,) = (note for line in compiled.explain(X).lines for note in line.loops)
+    assert "vectorized" in note
+    assert_same(compiled(X), (np.sin(X).sum(), np.exp(X)), rtol=1e-11)
+
+
+def test_proved_indices_are_not_checked():
+    def triangle(m):
+        for i in range(len(m) - 2):
+            for j in range(i):
+                m[i, j] = m[j, i] + m[i + 1, j]
+
+    def walk(m):
+        for i in range(len(m) - 3):
+            j = i
+            while j >= 0 and m[i, j] > 0:
+                m[i, j + 1] = m[j, i]
+                j -= 1
+
+    def jump(m):
+        for i in range(len(m)):
+            m[K[i], 0] = i
+
+    sources = [ff.function(f, strict=True).explain(M).kernels[-1].source for f in (triangle, walk, jump)]
+    assert ["check" in source or "require" in source for source in sources] == [False, False, True]
