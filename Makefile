@@ -4,7 +4,7 @@ SEED ?= $(shell date +%s)
 COUNT ?= 1000
 PLUGINS := $(wildcard plugins/*)
 
-.PHONY: demo test lint bench race costs gpu fuzz
+.PHONY: demo test lint bench race loops costs gpu fuzz
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -27,6 +27,9 @@ bench: .venv/.installed
 
 race: .venv-race/.installed
 	.venv-race/bin/python -m asv_benchmarks.race $(ARGS)
+
+loops: .venv/.installed
+	$(BIN)/python -m asv_benchmarks.loop_race $(ARGS)
 
 costs: .venv-race/.installed
 	.venv-race/bin/python -m asv_benchmarks.costs

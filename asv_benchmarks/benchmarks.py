@@ -15,7 +15,7 @@ import numpy as np
 
 import fusedflow as ff
 
-from . import ordinary, programs
+from . import loop_race, ordinary, programs
 from .engines import with_fusedflow
 from .race import WORKLOADS
 
@@ -133,8 +133,12 @@ class Growth:
         """The time to trace, optimise and compile 10,000 ops, over that for 1,000."""
         with tempfile.TemporaryDirectory() as cache, ff.options(cache_dir=cache):
             ff.function(np.negative)(np.ones(100))
-            unrolled = ff.vmap(programs.OF_ANY_LENGTH[name], (0, None))  # A transform needs one graph.
-            run = functools.partial(unrolled, np.ones((1, 100)))
+
+            def run(ops):
+                with ff.Graph().as_default(), ff.Session() as session:  # In a graph, loops unroll.
+                    x = ff.placeholder(ff.float64, (100,))
+                    session.run(ff.function(programs.OF_ANY_LENGTH[name])(x, ops), {x: np.ones(100)})
+
             few, many = (timeit.timeit(functools.partial(run, ops), number=1) for ops in (self.ops, 10 * self.ops))
         return many / few
 
@@ -221,6 +225,15 @@ class Ordinary:
         with warnings.catch_warnings(action="ignore", category=ff.errors.PerformanceWarning):
             np.testing.assert_allclose(ours(), theirs(), rtol=1e-9, atol=1e-12)
             return time_ratio(theirs, ours, 1)
+
+
+class Loops:
+    params = (list(loop_race.PROGRAMS),)
+    param_names = ("program",)
+    unit, timeout = "ratio", 300
+
+    def track_faster_of_plain_and_njit_over_ours(self, name):
+        return loop_race.speedup(loop_race.race(name, ROUNDS)[0])
 
 
 class Programs:

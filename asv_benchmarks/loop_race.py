@@ -20,7 +20,7 @@ from . import loop_programs, textbook
 
 SUITES = {"programs": loop_programs.PROGRAMS, "textbook": textbook.PROGRAMS}
 PROGRAMS = loop_programs.PROGRAMS | textbook.PROGRAMS
-ROUNDS = 7
+ROUNDS = 21
 
 
 def with_njit(function):

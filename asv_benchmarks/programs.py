@@ -43,8 +43,10 @@ def normalisations(x, ops):
 
 
 def sweeps(x, ops):
+    x = x.copy()
     for _ in range(ops // 6):
         x[1:-1] = 0.5 * (x[2:] + x[:-2])
+    return x
 
 
 def many_results(x, ops):

@@ -83,11 +83,11 @@ STATEMENTS = """f = F; f = F; f += F; f += F; f = max(f, F); f = min(f, F); t = 
         a[:j] = F; a[j:] += b[j:]; m[P, j:] -= m[P, j:]; a[1 : j + 1] = a[:j]; x[:j] = x[:j][::-1]; w = (w + F) % 5
         w[I % 3] = F; flag = C; best = F; w = np.array([F, w[0], w[1]]); assert C or j; f = f * -1; m[j:, :j] += 1
         counts[I % 4] += 1; best = (I, F); m[j:, j:] = (m[j:, j:] - np.outer(a[j:], b[j:])) % 5; x = np.zeros(N)
-        f = out.pop() if out else F"""
+        f = out.pop() if out else F; m[i, g] = (m[i, g - 1] + m[P, P]) % 5"""
 BLOCKS = """if C:; if C:; if C:|else:; if C:|elif C:|else:; for j in R:; for j in R:; for j in R:; for j in R:|else:
         for j, f in enumerate(X):; for f, f in zip(X, X):; for j, j in np.ndindex(N, 3):; for f in V:
         for j, j in itertools.product(R, range(2)):; while (fuel := fuel - 1) > 0 and C:; if F > f:
-        while 0 <= t < N and (fuel := fuel - 1) > 0:"""
+        while 0 <= t < N and (fuel := fuel - 1) > 0:; for i, g in itertools.product(range(1, N), range(1, N - 1)):"""
 EXITS = ["return F", "return None", "raise ValueError(I)", "break", "break", "continue", "continue"]
 RESULTS = [
     "(s, z, r, p, y, v, w)",

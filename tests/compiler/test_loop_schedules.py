@@ -60,6 +60,20 @@ def by_columns(m):
     return m
 
 
+def table(m):
+    for i in range(1, len(m)):
+        for j in range(1, m.shape[1] - 2):
+            m[i, j] = (min(m[i, j - 1], m[i - 1, j + 2]) + m[i - 1, j - 1]) / 2
+    return m
+
+
+def reaching_table(m):
+    for i in range(1, len(m)):
+        for j in range(1, m.shape[1] - 9):
+            m[i, j] = (m[i, j - 1] + m[i - 1, j + 9]) / 2
+    return m
+
+
 def recurrence(x):
     level = 0.0
     for i in range(len(x)):
@@ -88,6 +102,9 @@ def scattered(x):
         (escaping, X, ["threaded", "vectorized"]),
         (with_scratch, M, ["threaded"]),
         (by_columns, M, ["interchanged"]),
+        (table, M, ["a wavefront of 4 rows"]),
+        (table, M[:, :22], ["a wavefront of 4 rows"]),
+        (reaching_table, M, ["serial: an element that line"]),
         (recurrence, X, ["serial: each iteration needs what line"]),
         (shifted, X, ["serial: an element that line", "writes may be used by another iteration"]),
         (scattered, X, ["serial: an element that line"]),

@@ -191,19 +191,25 @@ def _strided_accesses(loop: For, body: Sequence[Statement]) -> int:
     return sum(abs(ranges.form(flat_index(a.subscript)).weight(atom)) > 1 for a in accesses(nested(body)))
 
 
+def perfect_nest(loop: For) -> For | None:
+    """The innermost loop of fixed length that is all of a loop's body, but for values that can be computed again."""
+    invariants, inner = loop.body[:-1], loop.body[-1] if loop.body else None
+    if not isinstance(inner, For) or has_loops(inner.body) or inner.stop in variant_in(loop):
+        return None
+    stored = {statement.memory for statement in nested(inner.body) if isinstance(statement, Store)}
+    is_perfect = all(isinstance(s, Check) or (isinstance(s, Let) and s.value.payload not in stored) for s in invariants)
+    return inner if is_perfect else None
+
+
 def interchanged(loop: For) -> For | None:
     """Swaps a loop with the one that is its body, if that walks memory in order. None if not, or if it cannot be done.
 
     It can be done if the iterations of the outer loop are independent.
     """
-    invariants, inner = loop.body[:-1], loop.body[-1] if loop.body else None
-    if not isinstance(inner, For) or has_loops(inner.body) or inner.stop in variant_in(loop):
-        return None
-    stored = {statement.memory for statement in nested(inner.body) if isinstance(statement, Store)}
-    if not all(isinstance(s, Check) or (isinstance(s, Let) and s.value.payload not in stored) for s in invariants):
+    if (inner := perfect_nest(loop)) is None:
         return None
     gains = _strided_accesses(loop, inner.body) < _strided_accesses(inner, inner.body)
     if not gains or carried_locals(loop) or conflicts(loop):
         return None
-    before, moved = _hoisted(replace(loop, body=[*invariants, *inner.body]))
+    before, moved = _hoisted(replace(loop, body=[*loop.body[:-1], *inner.body]))
     return replace(inner, body=[*before, moved])

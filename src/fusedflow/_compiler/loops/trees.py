@@ -156,7 +156,8 @@ def assign_together(variables: Sequence[Local], values: Sequence[Expr]) -> Block
 class Substitution:
     """Copies statements, with replacements for some expressions, locals and memories. The rest keep their identity.
 
-    `rule` may replace any other pure expression, after its operands have been substituted.
+    `rule` may replace any other pure expression, after its operands have been substituted. If it `copies_leaves`, the
+    result can share a block with another copy.
     """
 
     def __init__(
@@ -165,13 +166,10 @@ class Substitution:
         variables: Mapping[Local, Local] | None = None,
         memories: Mapping[Memory, Memory] | None = None,
         rule: Callable[[Expr], Expr] = lambda expr: expr,
+        copies_leaves: bool = False,
     ) -> None:
-        self.exprs, self._variables, self._memories, self._rule = (
-            dict(exprs or {}),
-            variables or {},
-            memories or {},
-            rule,
-        )
+        self.exprs, self._variables, self._memories = dict(exprs or {}), variables or {}, memories or {}
+        self._rule, self._copies_leaves = rule, copies_leaves
 
     def __call__(self, root: Expr) -> Expr:
         for expr in pure_parts([root], self.exprs):
@@ -184,7 +182,8 @@ class Substitution:
 
     def _leaf(self, leaf: Expr) -> Expr:
         payload = self._variables.get(leaf.payload) or self._memories.get(leaf.payload, leaf.payload)
-        self.exprs[leaf] = self._rebuilt(leaf, payload)
+        new = self._rebuilt(leaf, payload)
+        self.exprs[leaf] = Expr(new.op, new.args, new.dtype, payload) if self._copies_leaves else new
         return self.exprs[leaf]
 
     @contextmanager

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusedflow._base.locations import user_location
 from fusedflow._frontend.capture.predicates import always_check, under
 from fusedflow._frontend.capture.values import StandIn, unsupported
 from fusedflow._frontend.control.imperative import for_range, unset
@@ -18,6 +19,7 @@ from fusedflow._frontend.ops.indexing import GATHER, UPDATE
 from fusedflow._frontend.tracing.bounds import Integer, are_equal, form_of, interval, is_at_most, open_trace
 from fusedflow._frontend.tracing.cells import Cell, Contiguity
 from fusedflow._frontend.tracing.tensor import Patch, Tensor, apply, as_tensor, exact_snapshot, snapshot, write_patch
+from fusedflow._frontend.tracing.trace import attributed_to
 from fusedflow._ir.spec import Array, DType, Shape, Spec
 
 Position = Sequence[Any]
@@ -77,7 +79,7 @@ class Ragged(StandIn):
         #: If false, its base is its own.
         self.is_view = False
         self._element: Callable[[Position], Any]
-        self._home = open_trace(), open_trace().predicate
+        self._home = open_trace(), open_trace().predicate, open_trace().location or user_location()
 
     @property
     def ndim(self) -> int:
@@ -109,8 +111,8 @@ class Ragged(StandIn):
     def materialize(self) -> Tensor:
         """Gives it memory, if it has none. Returns its base."""
         if self.base is None:
-            trace, predicate = self._home
-            with under(predicate if trace is open_trace() else open_trace().predicate):
+            trace, predicate, location = self._home
+            with under(predicate if trace is open_trace() else open_trace().predicate), attributed_to(location, ""):
                 base = self.padded(self.capacity)
             trace.deferred.pop(id(self), None)
             base._layout = Contiguity.DENSE

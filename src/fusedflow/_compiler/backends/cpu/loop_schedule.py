@@ -20,6 +20,7 @@ from fusedflow._compiler.loops.folds import Fold, find_folds
 from fusedflow._compiler.loops.recurrences import with_forwarded_stores
 from fusedflow._compiler.loops.transforms import interchanged
 from fusedflow._compiler.loops.trees import has_loops, integer, known, nested, operands, pure_parts, variant_in
+from fusedflow._compiler.loops.wavefronts import ROWS, as_wavefront
 from fusedflow._ir.scalar.expr import Expr
 from fusedflow._ir.statements import Allocate, Block, For, If, Local, Memory, Poll, Statement, While
 
@@ -106,6 +107,9 @@ class LoopScheduler:
         is_large = known(work) is None or (known(work) or 0) >= LEAST_FORKED
         is_forked = may_fork and not dependence and is_large and self._has_enough_trips(loop)
         widths = self._widths(loop, folds) if is_vector else []
+        if dependence and (wavefront := as_wavefront(loop)):
+            self._note(loop, f"a wavefront of {ROWS} rows, since {dependence}")
+            return self._in_order(wavefront)
 
         def schedule(part: For) -> Block:
             if is_vector:
@@ -122,6 +126,17 @@ class LoopScheduler:
             before = [Poll(work)] if self._is_brief(loop) and is_large and may_fork else []
             return [*before, *schedule(loop)]
         return [Poll(work), *self.tasks.fork(loop, folds, scratch, work, widths[0] if widths else 1, schedule)]
+
+    def _in_order(self, statements: Sequence[Statement]) -> Block:
+        """Schedules loops that are known to be serial."""
+        block: Block = []
+        for statement in statements:
+            if isinstance(statement, If | For):
+                new = replace(statement, body=[*self._in_order(statement.body), *self._polls(statement)])
+                block += with_forwarded_stores(new) if isinstance(new, For) else [new]
+            else:
+                block.append(statement)
+        return block
 
     def _work(self, loop: For) -> Expr:
         """A loop's work, less what vectors save. Memory keeps them from saving as much as they might."""
