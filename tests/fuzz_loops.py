@@ -76,9 +76,10 @@ GRAMMAR = {
     "V": """a[:j]; a[j:]; x[j - 2 : j + 1]; m[P, j:]; m[:j, P]; b[k[j] : N - 2]; a[j::2]; x[j::-1]; (V * 2); np.abs(V)
         V[1:]""",
 }
-STATEMENTS = """f = F; f = F; f += F; f += F; f = max(f, F); f = min(f, F); t = I; t += 1; t -= 1; t += I; t ^= I; a[P] = F
-        a[P] = F; b[P] += F; x[P] = F; x[j] = F; m[P, P] = F; m[P, P] -= F; m[P] = X; m[:, P] += X; k[P] = I % N
-        u[P] = I % 9; h[P] = F; x = X; x = X; x += X; x[:] = X; x, x = x, x; f, f = f, F; a[P], a[P] = a[P], a[P]
+STATEMENTS = """f = F; f = F; f += F; f += F; f = max(f, F); f = min(f, F); t = I; t += 1; t -= 1; t += I; t ^= I
+        a[P] = F; a[P] = F; b[P] += F; x[P] = F; x[j] = F; m[P, P] = F; m[P, P] -= F; m[P] = X; m[:, P] += X
+        k[P] = I % N; u[P] = I % 9; h[P] = F; x = X; x = X; x += X; x[:] = X; x, x = x, x; f, f = f, F
+        a[P], a[P] = a[P], a[P]
         box.t = F; box.n += 1; box.w = X; box.w[P] = F; out.append(F); out.append(F); box.log.append((I, F))
         a[:j] = F; a[j:] += b[j:]; m[P, j:] -= m[P, j:]; a[1 : j + 1] = a[:j]; x[:j] = x[:j][::-1]; w = (w + F) % 5
         w[I % 3] = F; flag = C; best = F; w = np.array([F, w[0], w[1]]); assert C or j; f = f * -1; m[j:, :j] += 1

@@ -1,5 +1,6 @@
 """What the compiler makes of a native loop: its dependences, vectors and threads, and how it is stopped."""
 
+import itertools
 import math
 import os
 import signal
@@ -194,3 +195,21 @@ def test_proved_indices_are_not_checked():
 
     sources = [ff.function(f, strict=True).explain(M).kernels[-1].source for f in (triangle, walk, jump)]
     assert ["check" in source or "require" in source for source in sources] == [False, False, True]
+
+
+def test_a_store_is_not_forwarded_past_a_threaded_loop():
+    def sweep(a, b, n):
+        for _ in range(n):
+            for at in range(len(b) // 50_000):
+                a[at], a[1] = a[1], a[1]
+                a[at:] += b[at:]
+        return a
+
+    def by_product(a, b, n):
+        for _, at in itertools.product(range(n), range(2)):
+            a[at], a[1] = a[1], a[1]
+            a[at:] += b[at:]
+        return a
+
+    for function in (sweep, by_product):
+        assert_same(ff.function(function, strict=True)(X.copy(), X, 9), function(X.copy(), X, 9))

@@ -276,7 +276,7 @@ def test_raise_and_assert():
     def validate(x):
         for i, value in enumerate(x):
             assert not value > 50, "too large"
-            if value != value:  # noqa: PLR0124
+            if value != value:
                 raise KeyError(i)
             x[i] = 0
 
@@ -317,3 +317,13 @@ def test_transforms_follow_a_loop():
 
     assert_same(ff.grad(decay)(X[:40]), 2 * X[:40] / 2.0 ** np.arange(39, -1, -1), rtol=1e-14)
     assert_same(ff.vmap(decay)(M), np.array(list(map(decay, M))), rtol=1e-14)
+
+
+def test_a_long_loop_is_not_interpreted_to_find_a_shape():
+    def sized():
+        size = 0
+        for i in range(3_000_000):
+            size += i % 1000 == 0
+        return np.ones(size).reshape(-1, 3)
+
+    assert_same(ff.function(sized)(), sized())

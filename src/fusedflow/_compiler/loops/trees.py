@@ -81,7 +81,8 @@ def nested(statements: Sequence[Statement]) -> Iterator[Statement]:
 
 
 def has_loops(statements: Sequence[Statement]) -> bool:
-    return any(isinstance(statement, For | While) for statement in nested(statements))
+    """A `Fork` counts, since it stands for a loop that has been outlined."""
+    return any(isinstance(statement, For | While | Fork) for statement in nested(statements))
 
 
 def operands(statement: Statement) -> Sequence[Expr]:

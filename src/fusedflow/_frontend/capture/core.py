@@ -229,7 +229,11 @@ class Capture:
 
     @property
     def needs_one_graph(self) -> bool:
-        return self.policy.mode is Mode.WHOLE or current_trace() is not self.trace or bool(active_tapes())
+        """Whether Python cannot take over here. It can in a native loop, which is then given up."""
+        trace = current_trace()
+        while trace and trace.borrowed is not None:
+            trace = trace.parent
+        return self.policy.mode is Mode.WHOLE or trace is not self.trace or bool(active_tapes())
 
     @property
     def size(self) -> int:

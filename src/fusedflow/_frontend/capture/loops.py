@@ -411,6 +411,7 @@ class _Pass:
             unsupported("the loop never ends")
         node, lasts = self._body.record(True, **({} if self._trips is None else counted(self._trips)))
         loop.review(node)
+        open_trace().unknown.add(node)  # Interpreting it for a value would be far slower than Python.
         values = {}
         for location, (result, carried) in self._results.items():
             tensors = [lasts[parameter] for parameter in self._parameters[location]]

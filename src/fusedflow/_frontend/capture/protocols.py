@@ -91,7 +91,7 @@ def _numeric(capture: Capture, function: Any, *operands: Any) -> Any:
             return scalar_operation(capture, function, *operands)
         return (
             array_operation(capture, function, *operands)
-            if capture.needs_one_graph
+            if capture.needs_one_graph or capture.heap.scope()
             else natively(function, *capture.plain(operands))
         )
     if all(_is_number(x) or _is_numpys(x) or type(x) in (Flat, Complex) for x in operands):
