@@ -12,7 +12,7 @@ import warnings
 from unittest import mock
 
 import numpy as np
-from helpers import FUSED_DTYPES, assert_same
+from helpers import MACHINE_DTYPES, assert_same
 
 import fusedflow as ff
 from fusedflow._compiler.backends.cpu import host
@@ -51,7 +51,7 @@ class Writer:
         full = [choose.choice(SIZES) for _ in range(choose.choice((1, 2, 2, 2, 3, 3, 4)))]
         while math.prod(full) > most_elements:
             full[choose.randrange(len(full))] = choose.choice(SIZES[1:12])
-        usual = choose.choice((np.dtype("f4"), np.dtype("f8"), choose.choice(FUSED_DTYPES)))
+        usual = choose.choice((np.dtype("f4"), np.dtype("f8"), choose.choice(MACHINE_DTYPES)))
         self.seed, self.specs = seed, []
         for place in range(choose.randint(1, 3)):
             shape = [n if choose.random() < 0.85 else 1 for n in full[choose.choice((0, 0, 1, 2)) :]] if place else full
@@ -60,7 +60,7 @@ class Writer:
                 choose.shuffle(order)
             if choose.random() < 0.3:
                 steps = [choose.choice((1, 1, 2, -1, -3)) for _ in shape]
-            dtype = usual if choose.random() < 0.7 else choose.choice(FUSED_DTYPES)
+            dtype = usual if choose.random() < 0.7 else choose.choice(MACHINE_DTYPES)
             self.specs.append((shape, dtype, (order, steps, choose.random() < 0.05)))
         self.parameters = [f"v{place}" for place in range(len(self.specs))]
         self.values = dict(zip(self.parameters, self.inputs(), strict=True))
@@ -115,7 +115,7 @@ class Writer:
             *[f"{a} - {a}.{fold}(axis={over}, keepdims=True)"] * 2,
             *[f"{a}[{self.index(shape)}]"] * 2,
             f"np.sign({a}).prod(axis={axes})",
-            f"{a}.astype('{choose.choice(FUSED_DTYPES)}')",
+            f"{a}.astype('{choose.choice(MACHINE_DTYPES)}')",
             f"{a}.transpose({choose.sample(range(len(shape)), len(shape))})",
             f"{a}.reshape({self.factors(shape)})",
             f"{a}.reshape({self.factors(shape)})",

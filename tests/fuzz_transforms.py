@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 from frontend.test_ufuncs import ALL
 from fuzz import main, make_input
-from helpers import FUSED_DTYPES
+from helpers import MACHINE_DTYPES
 
 import fusedflow as ff
 
@@ -64,7 +64,7 @@ def write_program(choose, inputs):
         a, b = (choose.choice(list(values)[-choose.choice((2, 9)) :]) for _ in range(2))
         ufunc, axis = choose.choice(UFUNCS), choose.randrange(-1, np.ndim(values[a]))
         call = f"np.{ufunc.__name__}({', '.join([a, b][: ufunc.nin])})" + "[0]" * (ufunc.nout > 1)
-        fold, dtype = choose.choice("sum mean max min prod var std argmax".split()), choose.choice(FUSED_DTYPES)
+        fold, dtype = choose.choice("sum mean max min prod var std argmax".split()), choose.choice(MACHINE_DTYPES)
         other = choose.choice(FUNCTIONS).strip().format(a=a, b=b, axis=axis, fold=fold, dtype=dtype)
         line = choose.choice((call, other, f"{a} {choose.choice('+-*')} {b}", other))
         if np.size(values[a]) * np.size(values[b]) > 4_000_000 or ("'u" in line and np.min(values[a], initial=0) < 0):
@@ -74,7 +74,7 @@ def write_program(choose, inputs):
                 value = eval(line, HELPERS, values)
         except (ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError, Warning):
             continue
-        if 0 < np.size(value) < 60_000 and value.dtype in FUSED_DTYPES and np.abs(value.astype(float)).max() < 50:
+        if 0 < np.size(value) < 60_000 and value.dtype in MACHINE_DTYPES and np.abs(value.astype(float)).max() < 50:
             values[name := f"v{len(values)}"] = value
             lines.append(f"{name} = {line}")
     results = [name for name in values if name == list(values)[-1] or choose.random() < 0.2]

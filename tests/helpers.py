@@ -7,7 +7,8 @@ import numpy as np
 
 import fusedflow as ff
 
-FUSED_DTYPES = [np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()]
+MACHINE_DTYPES = [np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()]
+DTYPES = [*MACHINE_DTYPES, *map(np.dtype, ("f2", "c8", "c16"))]
 # One element, a vector with a tail, and enough for several threads.
 LENGTHS = (1, 33, 200_003)
 

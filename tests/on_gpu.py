@@ -57,6 +57,17 @@ def traffic(monkeypatch):
     return sizes
 
 
+@pytest.mark.parametrize("dtype", ["c8", "c16", "f2"])
+def test_complex_numbers_and_float16(dtype):
+    def function(z, places):
+        totals = np.zeros(5, z.dtype)
+        np.add.at(totals, places, z[0])
+        return np.where(z.real > 0, z * z - 2, np.exp(z)), abs(z).max(1), z.sum(0), z[:, places].T + 1, totals
+
+    z = np.rint(normal(3, 20) + 1j * normal(3, 20, seed=1))
+    check(function, (z.real if dtype == "f2" else z).astype(dtype), np.arange(20) % 5, rtol=4 * np.finfo(dtype).eps)
+
+
 def test_random_programs():
     assert sum(fuzz.check_seed(seed, "GPU:0", ELEMENTS) for seed in range(PROGRAMS)) >= 0.9 * PROGRAMS
 

@@ -38,6 +38,13 @@ def test_workloads_compile_to_cubins(name):
             assert f"st.global.{vector}" in ptx
 
 
+@pytest.mark.parametrize("dtype", ["c8", "c16", "f2"])
+def test_complex_numbers_and_float16_compile(dtype):
+    report = explain(lambda z: (np.where(z.real > 0, z * z - 2, np.exp(z)), z.sum(0)), normal(300, 200).astype(dtype))
+    assert report.kernels
+    assert all(toolchain.to_cubin(kernel.ptx(cc=(9, 0)), (9, 0)).startswith(b"\x7fELF") for kernel in report.kernels)
+
+
 def test_float32_stays_float32_and_products_are_rounded():
     @ff.elementwise_op
     def softplus(x):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import FUSED_DTYPES, assert_same, normal
+from helpers import DTYPES, assert_same, normal
 
 import fusedflow as ff
 from fusedflow.errors import DataLossError, FailedPreconditionError, NotFoundError
@@ -39,7 +39,7 @@ def test_a_graphs_variables_round_trip(tmp_path):
 
 
 def every_dtype():
-    dtypes = [*FUSED_DTYPES, *map(np.dtype, ("f2", "c8", "c16"))]
+    dtypes = DTYPES
     arrays = {
         dtype.name: (np.arange(6).reshape(2, 3) * (1 + 2j if dtype.kind == "c" else 1)).astype(dtype).T
         for dtype in dtypes

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import FUSED_DTYPES, assert_same, check, normal
+from helpers import DTYPES, assert_same, check, normal
 
 import fusedflow as ff
 
@@ -63,7 +63,7 @@ def test_joins():
     check_every_way(program, whole(20, 3, dtype="f4"), whole(20, 3, dtype="i2"))
 
 
-@pytest.mark.parametrize("dtype", [*FUSED_DTYPES, np.dtype("f2"), np.dtype("c8")], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_reductions_in_every_dtype(dtype):
     names = "sum prod max min any all argmax argmin mean var std".split()
     rtol = 8 * np.finfo(dtype if dtype.kind in "fc" else float).eps

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import FUSED_DTYPES, assert_same, check, kernel_count
+from helpers import DTYPES, MACHINE_DTYPES, assert_same, check, kernel_count
 
 import fusedflow as ff
 
@@ -89,7 +89,7 @@ def cases_for(*dtypes):
     return cases
 
 
-@pytest.mark.parametrize("dtype", [*FUSED_DTYPES, np.dtype("f2")], ids=str)
+@pytest.mark.parametrize("dtype", [*MACHINE_DTYPES, np.dtype("f2")], ids=str)
 def test_every_ufunc(dtype):
     # Cases that convert to float64 first are covered there, and by the test of casts.
     cases = cases_for(dtype, dtype)
@@ -111,19 +111,20 @@ def test_float_remainders_and_quotients_are_exact(dtype):
     check(lambda a, b: (np.fmod(a, b), a % b, a // b), a.astype(dtype), np.tile(b, 2).astype(dtype))
 
 
-@pytest.mark.parametrize("source", FUSED_DTYPES, ids=str)
+@pytest.mark.parametrize("source", [*MACHINE_DTYPES, np.dtype("f2")], ids=str)
 def test_casts_of_values_in_range(source):
     values = awkward(source)
-    for target in FUSED_DTYPES:
+    for target in DTYPES:
         fitting = values
         if source.kind == "f" and target.kind in "iu":
             limits = np.iinfo(target)
-            fitting = np.append(values, np.array([limits.max * 0.9, limits.min * 0.9], source))
-            fitting = fitting[(fitting > limits.min - 1.0) & (fitting < limits.max)]
+            with np.errstate(over="ignore"):
+                fitting = np.append(values, np.array([limits.max * 0.9, limits.min * 0.9], source))
+                fitting = fitting[(fitting > limits.min - 1.0) & (fitting < limits.max)]
         check(lambda x, target=target: x.astype(target), fitting)
 
 
-@pytest.mark.parametrize("dtype", [*FUSED_DTYPES, np.dtype("f2"), np.dtype("c8")], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES[:-1], ids=str)
 def test_python_scalars_are_weak(dtype):
     x = np.arange(1, 4).astype(dtype)
     scalars = (True, 2, 0.5, 1j, np.float64(0.5), np.int8(2))

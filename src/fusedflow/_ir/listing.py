@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fusedflow._base.walks import postorder
 from fusedflow._ir.scalar.expr import Expr, Failure, literal_value
-from fusedflow._ir.spec import FUSED_DTYPES
+from fusedflow._ir.spec import DTYPES
 from fusedflow._ir.statements import (
     Assign,
     AtomicAdd,
@@ -27,7 +27,7 @@ from fusedflow._ir.statements import (
 )
 
 # `dtype.name` is slower than formatting all the rest of a line.
-_TYPES = {dtype: dtype.name for dtype in FUSED_DTYPES}
+_TYPES = {dtype: dtype.name for dtype in DTYPES}
 
 
 class Listing(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Concatenation, Elementwise, Gather, Loop, Overwrite, Reduction, View
 from fusedflow._ir.scalar.expr import cost, unknown, walk
-from fusedflow._ir.spec import FUSED_DTYPES, DType
+from fusedflow._ir.spec import DType
 
 
 @functools.lru_cache(maxsize=4096)
@@ -41,16 +41,13 @@ def is_fused(node: Node) -> bool:
     kind = node.op.kind
     if kind is None or isinstance(kind, Loop) or (isinstance(kind, Overwrite) and not node.inputs[1].spec.size):
         return False
-    dtypes = [spec.dtype for spec in node.specs] + [value.spec.dtype for value in node.inputs]
-    return 0 not in node.specs[0].shape and FUSED_DTYPES.issuperset(dtypes)
+    return 0 not in node.specs[0].shape
 
 
 def is_total(node: Node) -> bool:
     """Whether the node is known to be a total function: it never fails, and has no side effect."""
-    kind, dtypes = node.op.kind, tuple(value.spec.dtype for value in node.inputs)
-    if isinstance(kind, Elementwise):
-        is_fused = FUSED_DTYPES.issuperset([*dtypes, node.specs[0].dtype])
-        return scalar_ops(node).isdisjoint(("require", "foreign")) if is_fused else "failure" not in node.attrs
+    if isinstance(kind := node.op.kind, Elementwise):
+        return scalar_ops(node).isdisjoint(("require", "foreign"))
     return node.op.marker or isinstance(kind, View | Reduction | Concatenation)
 
 

@@ -13,8 +13,10 @@ Array: TypeAlias = np.ndarray[Any, Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
-FUSED_DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))
-_SUPPORTED = {dtype: dtype for dtype in (*FUSED_DTYPES, *map(np.dtype, ("f2", "c8", "c16")))}
+#: The dtypes that processors compute with. The others that tensors hold are built from these.
+MACHINE_DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))
+DTYPES = MACHINE_DTYPES | frozenset(map(np.dtype, ("f2", "c8", "c16")))
+_SUPPORTED = {dtype: dtype for dtype in DTYPES}
 
 
 class Spec(NamedTuple):

@@ -35,7 +35,6 @@ from fusedflow._frontend.tracing.trace import Trace, current_trace, tracing
 from fusedflow._ir import debug
 from fusedflow._ir.graph import Value
 from fusedflow._ir.properties import alias_chain
-from fusedflow._ir.spec import FUSED_DTYPES
 from fusedflow._jit.costs import capture_time, checks_follow_writes, is_worthwhile, saving
 from fusedflow._jit.overlap import are_apart, offsets, overlaps_itself, spanning, windows_for
 from fusedflow.errors import InvalidArgumentError, NoGradientError, TraceError
@@ -217,9 +216,7 @@ def _is_partial_copy(found: Attempt, input: Input, new: Value) -> bool:
     *updates, oldest = alias_chain(new)
     if not updates or oldest != input.parameter or not isinstance(found.capture.prologue[input.symbol], np.ndarray):
         return False
-    return input.tensor.dtype not in FUSED_DTYPES or (
-        found.saving < 0 and checks_follow_writes(found.capture, found.new_contents)
-    )
+    return found.saving < 0 and checks_follow_writes(found.capture, found.new_contents)
 
 
 def _guard_writes(found: Attempt, written: int) -> None:

@@ -14,7 +14,6 @@ from fusedflow._frontend.tracing.tensor import traced_value
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Elementwise, Overwrite, Reduction
 from fusedflow._ir.properties import alias_chain, bodies, is_fused, is_view, node_cost
-from fusedflow._ir.spec import FUSED_DTYPES
 from fusedflow._ir.structural import view_base
 from fusedflow._jit.checks import checks_in
 
@@ -54,8 +53,7 @@ def _saving(node: Node) -> float:
     if not is_fused(node) and not _needs_python(node):
         return _ARRAY_CALL
     if not is_fused(node):
-        # Unlike NumPy's own, such a step stores each cast, and cannot use a temporary again.
-        return -_NUMPY_STEP - (3 * _ELEMENT * _elements(node) if node.op.kind else 0)
+        return -_NUMPY_STEP
     if _elements(node) == 1:
         return _SCALAR_CALL
     if all(view_base(value).spec.size == 1 for value in node.inputs):
@@ -68,7 +66,7 @@ def _needs_python(node: Node) -> bool:
     """Whether NumPy runs a node, or one within it."""
     if bodies(node):
         return any(_needs_python(inner) for body in bodies(node).values() for inner in _computations(body.nodes))
-    return not is_fused(node) and not (node.op.simplify and FUSED_DTYPES.issuperset(spec.dtype for spec in node.specs))
+    return not is_fused(node) and not node.op.simplify
 
 
 def _saving_of_trip(loop: Node) -> float:
@@ -118,10 +116,8 @@ def why_slower_than_python(capture: Capture) -> str:
         or any(n.device for n in nodes)
     ):
         return ""
-    if not nodes and len(capture.prologue.lines) > 100 and not capture.inputs.all:
-        return "it only computes with Python's numbers"
-    is_slow = sum(_saving(node) for node in nodes if node.op.kind) < -20 * _REGION * max(len(nodes) // 8, 1)
-    return "most of its work is on dtypes that kernels lack" if is_slow else ""
+    is_plain = not nodes and len(capture.prologue.lines) > 100 and not capture.inputs.all
+    return "it only computes with Python's numbers" if is_plain else ""
 
 
 def capture_time(capture: Capture) -> float:

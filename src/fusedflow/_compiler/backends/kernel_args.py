@@ -8,7 +8,7 @@ from fusedflow._compiler.backends.tiles import Tiles
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import Buffer, BufferAccess, Nest
-from fusedflow._ir.scalar.expr import Expr
+from fusedflow._ir.scalar.expr import Expr, from_parts
 from fusedflow._ir.spec import DType
 from fusedflow._ir.statements import Memory, argument
 
@@ -47,7 +47,7 @@ class KernelArgs:
     def _parameter(self, key: Hashable, value: np.generic) -> Expr:
         if key not in self._parameters:
             self._parameters[key] = Expr("parameter", (), value.dtype, len(self._values))
-            self._values.append(value)
+            self._values.append(value.view(np.uint16) if value.dtype == np.float16 else value)
         return self._parameters[key]
 
     def int_param(self, value: int, shared_by: Hashable = None) -> Expr:
@@ -77,6 +77,9 @@ class KernelArgs:
 
     def lower_invariant(self, leaf: Expr) -> Expr:
         """Replaces a constant or a function address by a parameter. Any other leaf is returned unchanged."""
+        if leaf.op == "constant" and leaf.is_complex:
+            parts = (getattr(leaf.payload.value[()], name) for name in ("real", "imag"))
+            return from_parts(*(self._parameter((leaf.payload, place), part) for place, part in enumerate(parts)))
         if leaf.op == "constant":
             return self._parameter(leaf.payload, leaf.payload.value[()])
         return self.int_param(leaf.payload, "address") if leaf.op == "address" else leaf

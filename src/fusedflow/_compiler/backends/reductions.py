@@ -12,6 +12,7 @@ from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.nests import Nest, Sink
 from fusedflow._ir.op import Reduction, State
 from fusedflow._ir.scalar.arithmetic import at_most, lost_in_sum
+from fusedflow._ir.scalar.complexes import by_parts
 from fusedflow._ir.scalar.expr import Expr, fma, is_fusible_product
 from fusedflow._ir.spec import dense_strides
 from fusedflow._ir.statements import Assign, Block, For, If, Let, Local, Memory, Store, argument, new_index
@@ -32,7 +33,7 @@ class Accumulator:
         assert sink.reduction is not None
         self.sink, self.reduction, self.lanes = sink, sink.reduction, lanes
         self.start = sink.reduction.start(sink.terms[0].dtype)
-        self.is_compensated = compensate and sink.reduction.additive and sink.terms[0].is_float
+        self.is_compensated = compensate and sink.reduction.additive and sink.terms[0].dtype.kind in "fc"
         self._running = [Local(member.dtype, lanes) for member in self.start]
         self._total = [Local(self.start[0].dtype, lanes)] if self.is_compensated else []
 
@@ -100,7 +101,7 @@ def steps_per_flush(accs: Sequence[Accumulator]) -> int:
 
 def _two_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Returns the rounded sum and its rounding error (the 2Sum algorithm)."""
-    return a + b, lost_in_sum(a, b)
+    return a + b, (by_parts(lost_in_sum) if a.is_complex else lost_in_sum)(a, b)
 
 
 @dataclass(frozen=True, eq=False)

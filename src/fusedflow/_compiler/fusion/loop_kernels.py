@@ -7,7 +7,7 @@ from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, NotFused
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Concatenation, Elementwise, Loop, Overwrite, Reduction
 from fusedflow._ir.properties import is_fused, is_view, node_cost
-from fusedflow._ir.spec import FUSED_DTYPES, Array, element_strides
+from fusedflow._ir.spec import Array, element_strides
 from fusedflow._ir.structural import CONSTANT
 
 # With more array work than this in one iteration, tiling gains more than Python's overhead costs.
@@ -40,7 +40,7 @@ def _code(node: Node) -> int:
 
 def _is_native(node: Node) -> bool:
     if not node.inputs or is_view(node) or isinstance(node.op.kind, Loop):
-        return bool(node.specs) and all(spec.dtype in FUSED_DTYPES and spec.size for spec in node.specs)
+        return bool(node.specs) and all(spec.size for spec in node.specs)
     return is_fused(node)
 
 

@@ -21,14 +21,10 @@ from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Concatenation, Loop, Overwrite, Reduction
 from fusedflow._ir.properties import alias_chain, is_fused, is_view
 from fusedflow._ir.scalar.expr import INT64, Expr, walk
-from fusedflow._ir.spec import FUSED_DTYPES, Array, Shape, dense_strides, is_dense
+from fusedflow._ir.spec import Array, Shape, dense_strides, is_dense
 from fusedflow._ir.structural import CONSTANT, COPY, PARAMETER, UNSET
 
 Unit = Nest | NumpyStep | LoopStep
-
-
-def _is_fusable(value: Value) -> bool:
-    return value.spec.dtype in FUSED_DTYPES and value.spec.size > 0
 
 
 @dataclass(frozen=True)
@@ -170,7 +166,7 @@ class _UnitBuilder:
         """Copies `value` into a new buffer, in C order."""
         if value.node.op is UNSET:
             return _new_buffer(value)
-        if _is_fusable(value):
+        if value.spec.size:
             return self._nest(value, value, c_order=True)
         return self._on_numpy(value.node.derive(COPY, value).node)[0]
 
@@ -292,7 +288,7 @@ class _UnitBuilder:
             or buffer is target_buffer
             or (rebinds and buffer and buffer.strides == target_buffer.strides)
         )
-        if target_buffer is None or is_acceptable or not _is_fusable(value):
+        if target_buffer is None or is_acceptable or not value.spec.size:
             return self._array(value)
         whole = value.node.derive(PARAMETER, spec=value.spec)
         self._stored[whole] = target_buffer

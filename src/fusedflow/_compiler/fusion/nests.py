@@ -105,8 +105,8 @@ class Nest:
 
     @cached_property
     def widest_item(self) -> int:
-        """The size in bytes of the widest element that is computed in the interior."""
-        return max([1, *(expr.dtype.itemsize for expr in self.interior_exprs if expr.op != "position")])
+        """The size in bytes of the widest element, or part of a complex one, that is computed in the interior."""
+        return max([1, *(expr.real.dtype.itemsize for expr in self.interior_exprs if expr.op != "position")])
 
     @cached_property
     def reads(self) -> list[BufferAccess]:
@@ -197,4 +197,4 @@ def store_if_no_reduced_axes(sink: Sink) -> Sink:
         return sink
     result = sink.terms[-1]
     # Like NumPy's, a sum starts from +0.0, so it is never -0.0.
-    return Sink(sink.target, (result + 0.0 if sink.reduction.additive and result.is_float else result,))
+    return Sink(sink.target, (result + 0.0 if sink.reduction.additive and result.dtype.kind in "fc" else result,))

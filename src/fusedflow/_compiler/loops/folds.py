@@ -200,6 +200,8 @@ class _Family:
 
 
 def _differs(a: Expr, b: Expr) -> Expr:
+    if a.is_complex:
+        return _differs(a.real, b.real) | _differs(a.imag, b.imag)
     return a.bits.ne(b.bits) if a.is_float else a.ne(b)
 
 

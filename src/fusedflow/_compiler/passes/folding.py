@@ -66,5 +66,7 @@ def _simplified(node: Node) -> list[Value] | None:
 
 
 def simplify(graph: DataflowGraph) -> DataflowGraph:
-    """Applies each op's `simplify` rule."""
-    return rewrite(graph, _simplified)
+    """Applies each op's `simplify` rule, also to the nodes that those rules make."""
+    while (new := rewrite(graph, _simplified)) is not graph:
+        graph = new
+    return graph

@@ -105,8 +105,7 @@ def why_not_on_gpu(node: Node) -> str:
         if isinstance(member.op.kind, Elementwise) and is_fused(member) and "foreign" in scalar_ops(member):
             return f"the body of {member.op.name} can only be compiled for the CPU"
         if not (is_fused(member) or member.op.library or isinstance(member.op.kind, View | Loop)):
-            dtypes = sorted({str(value.spec.dtype) for value in (*member.inputs, *member.results)})
-            return f"{member.op.name} has no GPU form" + (f" for {' and '.join(dtypes)}" if member.op.kind else "")
+            return f"{member.op.name} has no GPU form"
     # The work of an update is the size of what it writes, not that of the whole array.
     work = (m.inputs[1] if isinstance(m.op.kind, Overwrite) else Value(m) for m in members if not bodies(m))
     if isinstance(node.op.kind, Loop) and all(value.spec.size < _MIN_GPU_LOOP_ELEMENTS for value in work):

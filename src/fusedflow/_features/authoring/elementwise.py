@@ -23,7 +23,7 @@ from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.interpreter import interpret
 from fusedflow._ir.op import Elementwise, Op, Rule
 from fusedflow._ir.scalar.expr import INT64, Expr, Failure, foreign, require
-from fusedflow._ir.spec import FUSED_DTYPES, Array, DType, Spec
+from fusedflow._ir.spec import MACHINE_DTYPES, Array, DType, Spec
 from fusedflow.errors import DTypeError, InvalidArgumentError
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -90,7 +90,7 @@ class ElementwiseOp(UserOp):
         floats = np.result_type(narrowest, *(kind for kind in (promoted, dtype) if kind.kind == "f"))
         kinds = [result_dtype([operand]) for operand in operands]
         natural = tuple(floats if k.kind == "f" else k if k.kind == "b" or k == np.uint64 else INT64 for k in kinds)
-        working = dtype if dtype in FUSED_DTYPES else _FLOAT32
+        working = dtype if dtype in MACHINE_DTYPES else _FLOAT32
         make = functools.partial(self._make, natural, attrs, floats, working)
         op, dtypes = self._variant((natural, floats, working), attrs, make)
         return converted(apply(op, *broadcast_together(list(map(converted, operands, dtypes)))), dtype)

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 import types
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -51,11 +51,11 @@ def _product(a: Parts, b: Parts) -> Parts:
 
 def _quotient(a: Parts, b: Parts) -> Parts:
     """Smith's algorithm. NumPy's scalars give infinities where this fails, and Python then finds that out."""
-    is_flat = abs(b[0]) >= abs(b[1])
-    large, small, first, second = (np.where(is_flat, x[at], x[1 - at]) for x in (b, a) for at in (0, 1))
+    is_flat, where = abs(b[0]) >= abs(b[1]), cast(Any, np.where)
+    large, small, first, second = (where(is_flat, x[at], x[1 - at]) for x in (b, a) for at in (0, 1))
     ratio = small / with_check(large, large != 0, ZeroDivisionError, "complex division by zero")
     scale, imag = large + small * ratio, second - first * ratio
-    return (first + second * ratio) / scale, np.where(is_flat, imag, -imag) / scale
+    return (first + second * ratio) / scale, where(is_flat, imag, -imag) / scale
 
 
 def _power(base: Parts, one: Parts, exponent: int) -> Parts:

@@ -93,6 +93,8 @@ class Array:
     is_tensor_typed: bool
     #: The arrays whose memory it may share.
     origins: frozenset[Cell] = frozenset()
+    #: Whether it is one of NumPy's complex scalars, which `Scalar` does not cover.
+    is_scalar: bool = False
 
 
 @dataclass(frozen=True)
@@ -150,6 +152,8 @@ def expanded(capture: Capture, kind: Kind) -> Kind:
         ragged = frozenset(axis for axis, length in enumerate(value.lengths) if type(length) is not int)
         origins = value.base._cell.family() if value.base is not None else frozenset[Cell]()
         return Array(Spec(value.capacity, value.dtype), ragged, Contiguity.DENSE, False, origins)
+    if type(value) is Traced and value._is_scalar and id(value) not in capture.tensor_typed:
+        return Array(value._spec, frozenset(), Contiguity.DENSE, False, is_scalar=True)
     if type(value) is Traced:
         return Array(value._spec, frozenset(), value._layout, id(value) in capture.tensor_typed, value._cell.family())
     if type(value) is Choice:
@@ -168,6 +172,10 @@ def generalized(capture: Capture, kind: Kind) -> Kind:
     return OneOf(tuple(generalized(capture, part) for part in kind.options)) if isinstance(kind, OneOf) else kind
 
 
+def _type_of(kind: Array) -> tuple[Any, ...]:
+    return kind.spec.dtype, len(kind.spec.shape), kind.is_tensor_typed, kind.is_scalar
+
+
 def _merged(capture: Capture, a: Kind, b: Kind) -> Kind | None:
     """A kind that covers both and is no choice between them, if there is one."""
     if a == b:
@@ -181,15 +189,13 @@ def _merged(capture: Capture, a: Kind, b: Kind) -> Kind | None:
             return Scalar(types, a.dtypes | b.dtypes, tuple(constants.values()), a.is_huge or b.is_huge)
         case Record() as a, Record() as b if a.cls is b.cls and len(a.fields) == len(b.fields):
             return Record(a.cls, tuple(map(functools.partial(join, capture), a.fields, b.fields)))
-        case Array() as a, Array() as b if (a.spec.dtype, len(a.spec.shape), a.is_tensor_typed) == (
-            b.spec.dtype,
-            len(b.spec.shape),
-            b.is_tensor_typed,
-        ):
+        case Array() as a, Array() as b if _type_of(a) == _type_of(b):
             ragged, sizes = a.ragged | b.ragged, list(zip(a.spec.shape, b.spec.shape, strict=True))
             if all(x == y or axis in ragged for axis, (x, y) in enumerate(sizes)):
                 spec = Spec(tuple(map(max, sizes)), a.spec.dtype)
-                return Array(spec, ragged, min(a.layout, b.layout), a.is_tensor_typed, a.origins | b.origins)
+                return replace(
+                    a, spec=spec, ragged=ragged, layout=min(a.layout, b.layout), origins=a.origins | b.origins
+                )
     return None
 
 
@@ -309,7 +315,7 @@ def rebuild(capture: Capture, kind: Kind, tensors: Iterator[Tensor | None]) -> A
             return Choice(take(_TAG), tuple([rebuild(capture, part, tensors) for part in kind.options]))
         case Array():
             array, identity, *lengths = map(take, specs(kind))
-            array._layout, array._is_scalar = kind.layout, False
+            array._layout, array._is_scalar = kind.layout, kind.is_scalar
             array._cell.stand_for(kind.origins)
             capture.identities[array._cell] = identity
             if kind.is_tensor_typed:

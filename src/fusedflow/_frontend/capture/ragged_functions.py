@@ -46,7 +46,6 @@ from fusedflow._frontend.tracing.bounds import declare, interval, is_at_most
 from fusedflow._frontend.tracing.tensor import apply, as_tensor
 from fusedflow._ir.op import Elementwise
 from fusedflow._ir.properties import may_fail, node_cost
-from fusedflow._ir.spec import FUSED_DTYPES
 
 # An element that costs more than this is stored, in case it is used twice.
 _COSTLY = 24
@@ -58,7 +57,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 _BINARY = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 _OPERATORS = {getattr(operator, f"__{name}__") for name in (*_BINARY, *"lt le eq ne gt ge neg pos invert abs".split())}
 _IN_PLACE = {getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__") for name in _BINARY}
-_ELEMENTWISE = {*_OPERATORS, abs, np.where, np.clip, np.round, np.real, np.isclose, np.nan_to_num}
+_ELEMENTWISE = {*_OPERATORS, abs, np.where, np.clip, np.round, np.angle, np.isclose, np.nan_to_num}
 
 
 def _implements(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -107,8 +106,6 @@ def _deferred(lengths: Sequence[Any], capacity: Any, element: Callable[[Position
     trial = LoopBody()
     with trial.tracing():
         dtype = as_tensor(element([trial.counter(length) for length in lengths])).dtype
-    if dtype not in FUSED_DTYPES:
-        unsupported(f"it makes a slice of changing length of dtype {dtype}")
     nodes = [node for node in trial.trace.nodes if node.inputs]
     array = computed(lengths, capacity, element, dtype, reads)
     if (
@@ -151,7 +148,7 @@ def _attribute(capture: Capture, array: Any, name: str, *default: Any) -> Any:
         return NotImplemented
     if name in ("dtype", "ndim"):
         return getattr(array, name)
-    if name in ("shape", "size", "T"):
+    if name in ("shape", "size", "T", "real", "imag"):
         return capture.call(np.transpose if name == "T" else getattr(np, name), array)
     if (
         callable(getattr(np.ndarray, name, None))
@@ -176,6 +173,7 @@ _implements(np.ravel)(
         get_item(capture, array, slice(None)) if array.ndim == 1 and not array.is_view else NotImplemented
     )
 )
+_implements("conj")(lambda capture, array: elementwise(capture, np.conjugate, array))
 _implements("fill")(lambda capture, array, value: capture.call(operator.setitem, array, ..., value))
 
 
@@ -191,6 +189,19 @@ def _astype(capture: Capture, array: Any, dtype: Any = None, *, copy: Any = True
 
 
 _implements("flatten")(lambda capture, array: _astype(capture, array) if array.ndim == 1 else NotImplemented)
+
+
+def _part(function: Any, capture: Capture, array: Ragged) -> Any:
+    if array.dtype.kind != "c":
+        return array if function is np.real else NotImplemented
+    # NumPy's part is a view, and this copy must not be used once the two could differ.
+    part = elementwise(capture, function, array)
+    array.materialize()._cell.mark_may_alias((part.materialize() if type(part) is Ragged else part)._cell)
+    return part
+
+
+for _function in (np.real, np.imag):
+    _implements(_function)(functools.partial(_part, _function))
 
 
 @_implements(np.full_like)
@@ -276,10 +287,12 @@ def _not_empty(value: Any, lengths: Sequence[Any], least: int = 1) -> Any:
 
 
 def _folding(ufunc: np.ufunc, start: Any) -> Fold:
+    wide = np.dtype(np.float32) if start.dtype == np.float16 else start.dtype
+
     def fold(lengths: Sequence[Any], element: Callable[[Position], Any]) -> Any:
-        return for_each(
-            lengths, lambda at, total: [ufunc(total, converted(element(at), start.dtype))], as_tensor(start)
-        )[0]
+        first = as_tensor(start.astype(wide))
+        (total,) = for_each(lengths, lambda at, total: [ufunc(total, converted(element(at), wide))], first)
+        return converted(total, start.dtype)
 
     return fold
 
@@ -327,18 +340,23 @@ def _mean(lengths: Sequence[Any], element: Callable[[Position], Any], dtype: Any
     return total / converted(_count(lengths) - ddof, dtype)
 
 
+def _squared_size(x: Any) -> Any:
+    return x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x
+
+
 def _moment(
     order: int, finish: Any, capture: Capture, a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False
 ) -> Any:
-    dtype = a.dtype if a.dtype.kind == "f" else np.dtype(float)
+    own = a.dtype if a.dtype.kind in "fc" else np.dtype(float)
+    dtype = np.result_type(own, np.float32)
 
     def fold(lengths: Sequence[Any], element: Callable[[Position], Any]) -> Any:
         mean = _mean(lengths, element, dtype)
         if order == 1:
-            return mean
-        return finish(
-            _mean(lengths, lambda at: np.square(converted(element(at), dtype) - mean), dtype, capture.plain(ddof))
-        )
+            return converted(mean, own)
+        real, lost = np.finfo(dtype).dtype, capture.plain(ddof)
+        spread = _mean(lengths, lambda at: _squared_size(converted(element(at), dtype) - mean), real, lost)
+        return converted(finish(spread), np.finfo(own).dtype)
 
     return _reduce(capture, fold, a, axis, keepdims)
 
@@ -356,7 +374,8 @@ def _count_nonzero(capture: Capture, a: Any) -> Any:
 
 @_implements(np.linalg.norm)
 def _norm(capture: Capture, x: Any, *, axis: Any = None) -> Any:
-    floats = x if x.dtype.kind == "f" else _astype(capture, x, float)
+    floats = x if x.dtype.kind in "fc" else _astype(capture, x, float)
+    floats = elementwise(capture, abs, floats) if x.dtype.kind == "c" else floats
     return capture.call(np.sqrt, capture.call(np.sum, elementwise(capture, np.square, floats), axis))
 
 
@@ -399,6 +418,9 @@ def _matmul(capture: Capture, a: Any, b: Any) -> Any:
     return _deferred(lengths, (*a.capacity[:-1], *b.capacity[1:]), element, reads) if lengths else element(())
 
 
-_implements(np.vdot, np.inner)(
-    lambda capture, a, b: _matmul(capture, a, b) if all(getattr(x, "ndim", 0) == 1 for x in (a, b)) else NotImplemented
-)
+@_implements(np.inner)
+def _inner(capture: Capture, a: Any, b: Any) -> Any:
+    return _matmul(capture, a, b) if all(getattr(x, "ndim", 0) == 1 for x in (a, b)) else NotImplemented
+
+
+_implements(np.vdot)(lambda capture, a, b: _inner(capture, capture.call(np.conjugate, a), b))

@@ -191,11 +191,7 @@ def imag(val: Any) -> Tensor:
 
 
 def _complex(real: Any, imaginary: Any) -> Any:
-    """Builds a complex array from its parts. Non-finite parts need care, since `1j * inf` has a real part of NaN."""
-    turned = imaginary * 1j
-    for is_odd, odd in ((imaginary == np.inf, np.inf), (imaginary == -np.inf, -np.inf), (np.isnan(imaginary), np.nan)):
-        turned = np.where(is_odd, complex(0, odd), turned)
-    return real + turned
+    return apply(elementwise.COMPLEX, as_tensor(real), as_tensor(imaginary))
 
 
 def _complex_part(x: Tensor, part: Op) -> Tensor:

@@ -6,13 +6,13 @@ Complex cotangents are not conjugated, so an analytic function has the same rule
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.ops.rules import Axes, Cotangent, all_batched, over_leading_axes
-from fusedflow._frontend.tracing.tensor import Tensor, apply
+from fusedflow._frontend.ops.other_dtypes import ScalarBody, cast, for_every_dtype
+from fusedflow._frontend.ops.rules import Cotangent, over_leading_axes
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Elementwise, Op, Rule
 from fusedflow._ir.scalar import arithmetic, expr, floats
@@ -20,29 +20,31 @@ from fusedflow._ir.scalar.expr import BOOL, Expr, select
 from fusedflow._ir.spec import DType, Spec
 from fusedflow._ir.structural import uniform_constant
 
-ScalarBody = Callable[..., Expr]
-
 
 class OpList(list[Op]):
     """A list of ops, with methods that define an elementwise op and append it."""
 
-    def op(
-        self, name: str, evaluate: Rule, dtype: Rule, body: ScalarBody | None, *gradient: Rule | None, **rules: Any
-    ) -> Op:
+    def op(self, name: str, evaluate: Rule, dtype: Rule, body: ScalarBody, *gradient: Rule | None, **rules: Any) -> Op:
         """Defines an op by its NumPy function, its result's dtype, its scalar body and a gradient for each operand."""
 
         def result(*operands: Spec, **attrs: Any) -> Spec:
             return Spec(operands[0].shape, dtype(*(operand.dtype for operand in operands), **attrs))
 
-        self.append(Op(name, evaluate, result, Elementwise(body) if body else None, gradient=gradient or None, **rules))
+        kind = Elementwise(for_every_dtype(name, body, dtype))
+        self.append(Op(name, evaluate, result, kind, gradient=gradient or None, **rules))
         return self[-1]
 
-    def ufunc(self, ufunc: np.ufunc, body: ScalarBody | None, *gradient: Rule | None, **rules: Any) -> Op:
+    def ufunc(self, ufunc: np.ufunc, body: ScalarBody, *gradient: Rule | None, **rules: Any) -> Op:
         @functools.cache
         def dtype(*dtypes: DType) -> DType:
             return ufunc.resolve_dtypes((*dtypes, None))[-1]
 
         return self.op(ufunc.__name__, ufunc, dtype, body, *gradient, implements=ufunc, **rules)
+
+
+def body_of(op: Op) -> ScalarBody:
+    assert isinstance(op.kind, Elementwise)
+    return op.kind.body
 
 
 OPS = OpList()
@@ -86,11 +88,7 @@ def _cast(x: Any, *, dtype: DType) -> Any:
 
 
 def _complex(real: Any, imag: Any) -> Any:
-    return np.stack([real, imag], -1).view(complex)[..., 0]
-
-
-def _batched_complex(inputs: Sequence[Tensor], axes: Axes) -> tuple[Tensor, int]:
-    return apply(COMPLEX, *all_batched(inputs, axes)), 0
+    return np.stack([real, imag], -1).view(np.result_type(real.dtype, 1j))[..., 0]
 
 
 def _real_dtype(dtype: DType) -> DType:
@@ -129,7 +127,7 @@ def _known_conjunction(node: Node) -> Value | None:
     return next((value for value in node.inputs if uniform_constant(value) == 0), None)
 
 
-CAST = _op("cast", _cast, lambda _, *, dtype: dtype, lambda x, *, dtype: x.astype(dtype), _identity_gradient)
+CAST = _op("cast", _cast, lambda _, *, dtype: dtype, cast, _identity_gradient)
 WHERE = _op(
     "where",
     np.where,
@@ -140,17 +138,16 @@ WHERE = _op(
     lambda g, y, condition, a, b: Cotangent(g, ~condition),
     simplify=_known_choice,
 )
-REAL = _op("real", np.real, _real_dtype, lambda x: x, _identity_gradient)
-IMAG = _op("imag", np.imag, _real_dtype, lambda x: expr.as_expr(0, x), lambda g, y, x: -1j * g)
+REAL = _op("real", np.real, _real_dtype, lambda x: x.real, _identity_gradient)
+IMAG = _op("imag", np.imag, _real_dtype, lambda x: x.imag, lambda g, y, x: -1j * g)
 
 COMPLEX = _op(
     "complex",
     _complex,
-    lambda *_: np.dtype(complex),
-    None,
+    lambda dtype, _: np.result_type(dtype, 1j),
+    expr.from_parts,
     lambda g, *_: g.real,
     lambda g, *_: -g.imag,
-    batch=_batched_complex,
 )
 
 # Arithmetic
@@ -173,8 +170,8 @@ _ufunc(np.absolute, abs, lambda g, y, x: g * np.sign(x).conj())
 _ufunc(np.fabs, abs, lambda g, y, x: g * np.sign(x))
 _ufunc(np.sign, arithmetic.sign, _sign_gradient)
 _ufunc(np.heaviside, arithmetic.heaviside, None, lambda g, y, x, at_zero: Cotangent(g, x == 0))
-_ufunc(np.maximum, arithmetic.maximum, *_choice(lambda mine, other: ~(mine < other)))
-_ufunc(np.minimum, arithmetic.minimum, *_choice(lambda mine, other: ~(mine > other)))
+MAXIMUM = _ufunc(np.maximum, arithmetic.maximum, *_choice(lambda mine, other: ~(mine < other)))
+MINIMUM = _ufunc(np.minimum, arithmetic.minimum, *_choice(lambda mine, other: ~(mine > other)))
 _ufunc(np.fmax, arithmetic.fmax, *_choice(lambda mine, other: (mine >= other) | np.isnan(other)))
 _ufunc(np.fmin, arithmetic.fmin, *_choice(lambda mine, other: (mine <= other) | np.isnan(other)))
 # The trip count of Euclid's algorithm differs between vector lanes, so these run on NumPy.

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.ops.elementwise import OpList
+from fusedflow._frontend.ops.elementwise import ADD, MAXIMUM, MINIMUM, OpList, body_of
 from fusedflow._frontend.ops.rules import Axes, Cotangent, all_batched, batch_size, filled
 from fusedflow._frontend.ops.shaping import BATCH_ATTRS, RESHAPE, data_movement_op
 from fusedflow._frontend.tracing.cells import Path
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.op import Gather, Op, Overwrite, Rule, View
-from fusedflow._ir.scalar import arithmetic
 from fusedflow._ir.scalar.arithmetic import INT_OVERFLOW, PYTHON_INT_LIMIT, fits_python_int
 from fusedflow._ir.scalar.expr import Expr, Failure, require, select
 from fusedflow._ir.spec import Array, Shape, Spec, dense_strides
@@ -152,10 +151,10 @@ def _extreme_gradient(g: Tensor, y: Tensor, x: Tensor, new: Tensor, indices: Seq
 
 UPDATE: Op = _scatter_op("update", operator.setitem, None, _update_gradient, linear=True)
 ADD_AT: Op = _scatter_op(
-    "add_at", np.add.at, arithmetic.add, lambda g, y, x, new, indices, path: (g, read_at(g, path, indices)), linear=True
+    "add_at", np.add.at, body_of(ADD), lambda g, y, x, new, indices, path: (g, read_at(g, path, indices)), linear=True
 )
-MAXIMUM_AT = _scatter_op("maximum_at", np.maximum.at, arithmetic.maximum, _extreme_gradient, linear=False)
-MINIMUM_AT = _scatter_op("minimum_at", np.minimum.at, arithmetic.minimum, _extreme_gradient, linear=False)
+MAXIMUM_AT = _scatter_op("maximum_at", np.maximum.at, body_of(MAXIMUM), _extreme_gradient, linear=False)
+MINIMUM_AT = _scatter_op("minimum_at", np.minimum.at, body_of(MINIMUM), _extreme_gradient, linear=False)
 
 
 def _window(x: Array, *, offset: int, shape: Shape, strides: Shape) -> Array:

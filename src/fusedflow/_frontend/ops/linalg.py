@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fusedflow._base.devices import gpu_index
-from fusedflow._frontend.ops.elementwise import OpList
+from fusedflow._frontend.ops.elementwise import CAST, OpList
 from fusedflow._frontend.ops.reductions import SUM
 from fusedflow._frontend.ops.rules import Axes, all_batched
 from fusedflow._frontend.ops.shaping import RESHAPE, TRANSPOSE
@@ -14,7 +14,7 @@ from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Elementwise, Op
 from fusedflow._ir.scalar import arithmetic
 from fusedflow._ir.scalar.expr import Expr, fusible_product
-from fusedflow._ir.spec import FUSED_DTYPES, Spec
+from fusedflow._ir.spec import Spec
 from fusedflow._ir.structural import BROADCAST, view_base
 
 # With a dimension this small, each element is reused too little to repay BLAS's packing.
@@ -39,6 +39,9 @@ _PRODUCT = OPS.op("product", np.multiply, lambda a, _: a, _term, lambda g, y, a,
 def _as_sum(node: Node) -> Value | None:
     """Rewrites a matrix product as a multiply-and-sum, or returns None if BLAS would be faster."""
     a, b = node.inputs
+    if a.spec.dtype == np.float16:
+        wide = (node.derive(CAST, factor, dtype=np.dtype(np.float32)) for factor in (a, b))
+        return node.derive(CAST, node.derive(MATMUL, *wide), dtype=a.spec.dtype)
     (*batch, rows, inner), columns = a.spec.shape, b.spec.shape[-1]
     is_skinny = rows <= _SKINNY or min(inner, columns) <= 2 * _SKINNY
     is_short = inner <= _LONGEST_SUM and inner * columns <= _LARGEST_RIGHT
@@ -46,7 +49,7 @@ def _as_sum(node: Node) -> Value | None:
     is_over_a_batch = a.node.op is TRANSPOSE and b.node.op is not TRANSPOSE and rows <= _MOST_BATCH_SUMS
     gains = is_short or (is_over_a_batch and is_computed)
     is_moderate = gains and a.spec.size * columns <= _MOST_PRODUCTS and gpu_index(node.device) is None
-    if a.spec.dtype not in FUSED_DTYPES or (a.spec.dtype.kind == "f" and not is_skinny and not is_moderate):
+    if a.spec.dtype.kind in "fc" and not is_skinny and not (is_moderate and a.spec.dtype.kind == "f"):
         return None
     factors = (
         node.derive(BROADCAST, node.derive(RESHAPE, factor, shape=shape), shape=(*batch, rows, inner, columns))

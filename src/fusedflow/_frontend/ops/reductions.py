@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.ops.elementwise import OpList
+from fusedflow._frontend.ops.elementwise import ADD, CAST, MAXIMUM, MINIMUM, MULTIPLY, OpList, body_of
 from fusedflow._frontend.ops.rules import Axes, Cotangent, shifted
 from fusedflow._frontend.tracing.tensor import Tensor, apply
+from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Op, Reduction, Rule, State
 from fusedflow._ir.scalar import arithmetic
 from fusedflow._ir.scalar.expr import BOOL, INT64, Expr, literal, select
@@ -17,11 +18,13 @@ from fusedflow._ir.structural import BROADCAST
 
 
 def lowest(dtype: DType) -> Any:
-    return -math.inf if dtype.kind in "fc" else False if dtype.kind == "b" else np.iinfo(dtype).min
+    return -highest(dtype) if dtype.kind in "fc" else False if dtype.kind == "b" else np.iinfo(dtype).min
 
 
 def highest(dtype: DType) -> Any:
-    return math.inf if dtype.kind in "fc" else True if dtype.kind == "b" else np.iinfo(dtype).max
+    if dtype.kind == "c":
+        return complex(math.inf, math.inf)
+    return math.inf if dtype.kind == "f" else True if dtype.kind == "b" else np.iinfo(dtype).max
 
 
 def _kept(shape: Shape, axes: Shape) -> Shape:
@@ -60,18 +63,26 @@ def _times_the_others(g: Any, x: Any) -> Any:
     return np.concatenate([rest[..., :half] * second, rest[..., :half] * first, rest[..., half:]], -1)
 
 
-def _reduction_op(
-    name: str, ufunc: np.ufunc, start: Callable[[DType], Any], combine: Callable[[Expr, Expr], Expr], gradient: Rule
-) -> Op:
+def _widened(node: Node) -> Value | None:
+    """Reduces float16 in float32."""
+    if node.inputs[0].spec.dtype != np.float16:
+        return None
+    wide = node.derive(node.op, node.derive(CAST, node.inputs[0], dtype=np.dtype(np.float32)), **node.attrs)
+    return wide if wide.spec == node.specs[0] else node.derive(CAST, wide, dtype=node.specs[0].dtype)
+
+
+def _reduction_op(name: str, step: Op, start: Callable[[DType], Any], gradient: Rule) -> Op:
+    ufunc: Any = step.implements
     op: Op = Op(
         name,
         lambda x, *, axes: ufunc.reduce(x, axes, x.dtype),
         lambda x, *, axes: Spec(_kept(x.shape, axes), x.dtype),
         Reduction(
             lambda dtype: (literal(start(dtype), dtype),),
-            lambda a, b: (combine(a[0], b[0]),),
+            lambda a, b: (body_of(step)(a[0], b[0]),),
             additive=ufunc is np.add,
         ),
+        simplify=_widened,
         gradient=gradient,
         linear=ufunc is np.add,
         batch=lambda inputs, _, *, axes: (apply(op, *inputs, axes=shifted(axes)), 0),
@@ -112,23 +123,24 @@ def _arg_reduction_op(
             lift=lambda element, position: (element, position),
             advance=advance,
         ),
+        simplify=_widened,
         batch=batch,
     )
     return op
 
 
-SUM = _reduction_op("sum", np.add, lambda _: 0, arithmetic.add, lambda g, y, x, *, axes: _spread(g, x, axes))
-PROD = _reduction_op("prod", np.multiply, lambda _: 1, arithmetic.multiply, _product_gradient)
-MAX = _reduction_op("max", np.maximum, lowest, arithmetic.maximum, _extremum_gradient)
-MIN = _reduction_op("min", np.minimum, highest, arithmetic.minimum, _extremum_gradient)
-ARGMAX = _arg_reduction_op(np.argmax, lowest, arithmetic.exceeds)
-ARGMIN = _arg_reduction_op(np.argmin, highest, arithmetic.undercuts)
+SUM = _reduction_op("sum", ADD, lambda _: 0, lambda g, y, x, *, axes: _spread(g, x, axes))
+PROD = _reduction_op("prod", MULTIPLY, lambda _: 1, _product_gradient)
+MAX = _reduction_op("max", MAXIMUM, lowest, _extremum_gradient)
+MIN = _reduction_op("min", MINIMUM, highest, _extremum_gradient)
 
-# One step of each of those: whether an element takes the place of the best so far.
+# One step of `argmax` or `argmin`: whether an element takes the place of the best so far.
 _STEPS = OpList()
 EXCEEDS = _STEPS.op("exceeds", lambda new, held: ~(new <= held) & (held == held), lambda *_: BOOL, arithmetic.exceeds)
 UNDERCUTS = _STEPS.op(
     "undercuts", lambda new, held: ~(new >= held) & (held == held), lambda *_: BOOL, arithmetic.undercuts
 )
+ARGMAX = _arg_reduction_op(np.argmax, lowest, body_of(EXCEEDS))
+ARGMIN = _arg_reduction_op(np.argmin, highest, body_of(UNDERCUTS))
 
 OPS = (SUM, PROD, MAX, MIN, ARGMAX, ARGMIN, *_STEPS)

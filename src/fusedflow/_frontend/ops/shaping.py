@@ -13,7 +13,7 @@ from fusedflow._frontend.ops.rules import Axes, Cotangent, SliceBox, all_batched
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Concatenation, Op, Rule, View
-from fusedflow._ir.spec import FUSED_DTYPES, Array, Shape, Spec, dense_strides
+from fusedflow._ir.spec import Array, Shape, Spec, dense_strides
 from fusedflow._ir.structural import BROADCAST, CONSTANT
 
 # Each term adds code to a kernel. This limit is enough for a nine-point stencil.
@@ -64,7 +64,7 @@ def _embed_by_cells(node: Node) -> Value | None:
     """Rewrites `embed` as a concatenation of elementwise sums, so that a stencil's gradient takes one pass."""
     (shape, dtype), regions = node.specs[0], node.attrs["regions"]
     members = [place for place, piece in enumerate(node.inputs) if piece.spec.size]
-    if dtype not in FUSED_DTYPES or len(members) > _MOST_TERMS:
+    if len(members) > _MOST_TERMS:
         return None
     found = cells(shape, regions, members, _MOST_TERMS)
     if found is None or sum(len(inside) or 1 for _, inside in found) > _MOST_TERMS:

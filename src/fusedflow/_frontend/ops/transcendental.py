@@ -12,6 +12,7 @@ from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Op, Rule
 from fusedflow._ir.scalar import arithmetic, exponential, expr, floats, trigonometric
+from fusedflow._ir.scalar.complex_functions import WHOLE_POWERS
 from fusedflow._ir.scalar.expr import Expr, rarely, select
 from fusedflow._ir.structural import uniform_constant
 
@@ -35,8 +36,12 @@ def _uniform_power(x: Expr, y: Expr) -> Expr:
 def _simplify_power(node: Node) -> Value | None:
     (base, exponent), (spec,) = node.inputs, node.specs
     constant = uniform_constant(exponent)
-    if constant is None or spec.dtype.kind == "c" or spec.dtype == np.float16:
+    if constant is None:
         return None
+    if spec.dtype.kind == "c" or spec.dtype == np.float16:
+        limit = WHOLE_POWERS if spec.dtype.kind == "c" else _LARGEST_FIXED_POWER
+        is_whole = 0 < abs(constant) < limit and constant == round(float(constant.real))
+        return node.derive(FIXED_POWER, base, exponent=float(constant.real)) if is_whole else None
     if spec.dtype.kind == "f" and constant in (0.5, -1):
         return node.derive(SQRT if constant == 0.5 else RECIPROCAL, base)
     if constant not in (1, 2, 3, 4):  # Each multiplication rounds, so a longer chain could exceed 4 ULP of error.

@@ -33,6 +33,10 @@ from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 _NEEDS_VALUE = "needs the value of a traced array, which is unknown until the function runs"
 _KEEP_AS_ARRAY = "Keep it as an array and use NumPy's functions on it, or return it"
 
+# NumPy's `**` hands these to other ufuncs, whose dtypes or special values differ from those of np.power.
+_POWERS: dict[Any, np.ufunc] = {("b", int, 2): np.square, ("c", int, 2): np.square}
+_POWERS |= {("c", int, -1): np.reciprocal, ("c", float, 0.5): np.sqrt}
+
 
 class Patch(NamedTuple):
     """A pending write: `op(tensor, new, *indices, path=path)`. If `op` is None, `new` replaces the whole tensor."""
@@ -223,9 +227,9 @@ class Tensor(ArrayMethods["Tensor"], GraphMember):
         __getattr__ = ArrayMethods._fallback_method
 
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
-        # NumPy computes `array ** 2` with np.square, whose result dtype for bools differs from np.power's.
-        if ufunc is np.power and self.dtype == bool and self.ndim and type(operands[1]) is int and operands[1] == 2:
-            return super()._operate(np.square, self)
+        is_power = ufunc is np.power and self.ndim and type(operands[1]) in (int, float)
+        if is_power and (shortcut := _POWERS.get((self.dtype.kind, type(operands[1]), operands[1]))):
+            return super()._operate(shortcut, self)
         return super()._operate(ufunc, *operands)
 
     def _read(self) -> Tensor:

@@ -1,6 +1,7 @@
 """Scalar expressions. Their primitives are all that a back end has to implement.
 
-Operands of a primitive share one dtype, integers wrap, and floats round after every step.
+Operands of a primitive share one dtype, integers wrap, and floats round after every step. A float16 can only be moved
+or reinterpreted. A complex number can be moved, added, subtracted, and taken apart.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from fusedflow._base.walks import postorder
 
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 
-Operand: TypeAlias = "Expr | float"
+Operand: TypeAlias = "Expr | complex"
 
 
 def _operator(op: str, reflected: bool = False, dtype: np.dtype[Any] | None = None) -> Callable[[Expr, Operand], Expr]:
@@ -68,6 +69,21 @@ class Expr:
         return self.dtype.kind == "f"
 
     @property
+    def is_complex(self) -> bool:
+        return self.dtype.kind == "c"
+
+    @property
+    def real(self) -> Expr:
+        return self._part("real", 0) if self.is_complex else self
+
+    @property
+    def imag(self) -> Expr:
+        return self._part("imag", 1) if self.is_complex else as_expr(0, self)
+
+    def _part(self, op: str, place: int) -> Expr:
+        return self.args[place] if self.op == "complex" else Expr(op, (self,), np.finfo(self.dtype).dtype)
+
+    @property
     def bits(self) -> Expr:
         """The value reinterpreted as an unsigned integer."""
         return self.view(f"u{self.dtype.itemsize}")
@@ -79,12 +95,20 @@ class Expr:
         """Converts the value. The result is unspecified if a float does not fit the integer type."""
         if self.dtype == dtype:
             return self
+        if self.is_complex and dtype == BOOL:
+            return self.real.ne(0) | self.imag.ne(0)
         return self.ne(0) if dtype == BOOL else Expr("cast", (self,), np.dtype(dtype))
+
+
+def from_parts(real: Expr, imag: Expr) -> Expr:
+    return Expr("complex", (real, imag), np.result_type(real.dtype, 1j))
 
 
 def literal(value: Any, dtype: DTypeLike) -> Expr:
     """A constant that is compiled into the code. It is held as bytes, so that 0.0 and -0.0 differ."""
     array = np.array(value, dtype)
+    if array.dtype.kind == "c":
+        return from_parts(*(literal(part, part.dtype) for part in (array.real, array.imag)))
     return Expr("literal", (), array.dtype, array.tobytes())
 
 
@@ -202,13 +226,14 @@ def unknown(dtype: np.dtype[Any]) -> Expr:
 
 
 # Rough costs, where an addition is 1.
-_COSTS = {"literal": 0, "unknown": 0, "constant": 0, "bitcast": 0, "read": 2, "div": 5, "sqrt": 6, "foreign": 100}
+_COSTS = dict.fromkeys(("literal", "unknown", "constant", "bitcast", "complex", "real", "imag"), 0)
+_COSTS |= {"read": 2, "div": 5, "sqrt": 6, "foreign": 100}
 
 
 def own_cost(expr: Expr) -> int:
     if expr.op == "call":
         return _routine_cost(expr.payload, *[arg.dtype for arg in expr.args])
-    return _COSTS.get(expr.op, 1)
+    return _COSTS.get(expr.op, 1) * (2 if expr.is_complex else 1)
 
 
 def cost(roots: Iterable[Expr]) -> int:

@@ -1,5 +1,6 @@
 """Lowers a statement tree to LLVM IR with explicit vectors. LLVM's own vectoriser gives up too easily to rely on."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,17 +10,25 @@ from llvmlite import ir
 
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.backends.cpu.function_builder import POINTER, FunctionBuilder, Ramp, Tail
-from fusedflow._compiler.backends.cpu.memory_access import MemoryAccess, from_stored, stored_type, to_stored
+from fusedflow._compiler.backends.cpu.memory_access import (
+    ComplexAccess,
+    MemoryAccess,
+    from_stored,
+    stored_type,
+    to_stored,
+)
 from fusedflow._compiler.backends.cpu.primitives import (
     I1,
     I8,
     I32,
     I64,
+    by_parts,
     call,
     constant,
     element_type,
     emit_primitive,
     lanes_of,
+    pair,
     splat,
     suffix,
     vector_type,
@@ -138,7 +147,7 @@ class Emitter:
             return
         slot, tail_at_declaration = self._variables[variable]
         if code.tail and code.tail is not tail_at_declaration and variable.lanes > 1:
-            value = builder.select(code.tail.mask, value, builder.load(slot))
+            value = by_parts(builder, functools.partial(builder.select, code.tail.mask), value, builder.load(slot))
         builder.store(value, slot)
 
     def _evaluate(self, root: Expr) -> _Value:
@@ -177,6 +186,10 @@ class Emitter:
                 self._flags = flags
             case "rarely":
                 value = self._rarely(*expr.args)
+            case "within" if expr.is_complex:
+                index, length, inside, anywhere = expr.args
+                real = self._within(index, length, inside.real, anywhere.real)
+                value = pair(builder, real, self._within(index, length, inside.imag, anywhere.imag))
             case "within":
                 value = self._within(*expr.args)
             case "libm":
@@ -192,7 +205,7 @@ class Emitter:
 
     def _ramp(self, expr: Expr) -> Ramp | None:
         """Keeps integer arithmetic between a `Ramp` and a scalar as a `Ramp`. Returns None for anything else."""
-        if expr.op not in ("add", "sub", "mul") or expr.is_float:
+        if expr.op not in ("add", "sub", "mul") or expr.dtype.kind in "fc":
             return None
         ramp, other = (self._values[arg] for arg in expr.args)
         if isinstance(ramp, Ramp) and isinstance(other, Ramp) and expr.op != "mul":
@@ -271,7 +284,9 @@ class Emitter:
     def _lane(self, value: _Value, lane: ir.Value) -> ir.Value:
         if isinstance(value, Ramp):
             return self._builder.add(value.base, self._builder.mul(value.stride, lane))
-        return self._builder.extract_element(value, lane) if lanes_of(value) > 1 else value
+        if lanes_of(value) == 1:
+            return value
+        return by_parts(self._builder, lambda part: self._builder.extract_element(part, lane), value)
 
     @contextmanager
     def _in_one_lane(self, lane: ir.Value, root: Expr) -> Iterator[None]:
@@ -315,11 +330,12 @@ class Emitter:
             is_first = builder.icmp_signed("==", earlier, I64(0))
             builder.store(builder.select(is_first, I64(self._failures[failure]), earlier), self._error)
 
-    def _access(self, memory: Memory, index: Expr) -> MemoryAccess:
+    def _access(self, memory: Memory, index: Expr) -> MemoryAccess | ComplexAccess:
         base = self._array(memory.array)
         if memory.offset is not None:
             base = self._code.gep(base, I8, self._value(memory.offset))
-        return self._access_type(self._code, base, memory.dtype, self._evaluate(index))
+        operands = self._code, base, memory.dtype, self._evaluate(index)
+        return ComplexAccess(self._access_type, *operands) if memory.dtype.kind == "c" else self._access_type(*operands)
 
     # Pointers and parameters are loaded in the entry block, so that LLVM need not assume that a store changes them.
 

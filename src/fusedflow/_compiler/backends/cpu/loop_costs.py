@@ -127,4 +127,4 @@ def register_lanes(loop: For) -> int:
     sizes += [statement.variable.dtype.itemsize for statement in every if isinstance(statement, Assign)]
     exprs = pure_parts(operand for statement in every for operand in operands(statement))
     sizes += [expr.dtype.itemsize for expr in exprs if expr.is_float]
-    return host.vector_bytes() // max(4, *sizes or [INT64.itemsize])
+    return host.vector_bytes() // min(max(4, *sizes or [INT64.itemsize]), INT64.itemsize)

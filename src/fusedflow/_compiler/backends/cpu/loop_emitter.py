@@ -8,7 +8,7 @@ from llvmlite import ir
 from fusedflow._compiler.backends.cpu import abi
 from fusedflow._compiler.backends.cpu.emitter import Emitter
 from fusedflow._compiler.backends.cpu.function_builder import POINTER, Ramp, Tail
-from fusedflow._compiler.backends.cpu.memory_access import MemoryAccess, to_stored
+from fusedflow._compiler.backends.cpu.memory_access import ComplexAccess, MemoryAccess, to_stored
 from fusedflow._compiler.backends.cpu.primitives import I1, I32, I64, call, lanes_of, splat, suffix
 from fusedflow._compiler.backends.kernel_args import PARAMETERS
 from fusedflow._compiler.loops.trees import pure_parts
@@ -178,8 +178,9 @@ class LoopEmitter(Emitter):
             set.update(error.attributes, ["cold", "memory(inaccessiblemem: readwrite)"])
         self._leave_if(builder.icmp_signed("!=", error, I64(0)), error)
 
-    def _access(self, memory: Memory, index: Expr) -> MemoryAccess:
-        access = super()._access(memory, index)
+    def _access(self, memory: Memory, index: Expr) -> MemoryAccess | ComplexAccess:
+        whole = super()._access(memory, index)
+        access = whole.floats if isinstance(whole, ComplexAccess) else whole
         assert isinstance(access, _MaskedAccess)
         if memory.alias_class:
             module = self._builder.module
@@ -189,4 +190,4 @@ class LoopEmitter(Emitter):
             access.may_be_contiguous = not any(
                 part.op in ("load", "variable") and lanes_of(self._value(part)) > 1 for part in pure_parts([index])
             )
-        return access
+        return whole

@@ -1,7 +1,10 @@
 """Scalar and vector loads and stores. They assume no alignment, and touch nothing beyond the first and last lanes."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
+import numpy as np
 from llvmlite import ir
 
 from fusedflow._compiler.backends.cpu import host
@@ -13,6 +16,7 @@ from fusedflow._compiler.backends.cpu.primitives import (
     call,
     element_type,
     lanes_of,
+    pair,
     shuffle,
     splat,
     suffix,
@@ -69,6 +73,25 @@ class MemoryAccess:
             return code.gep(first, self._element, self._builder.mul(lane, index.stride))
         offset = index if lanes_of(index) == 1 else self._builder.extract_element(index, lane)
         return code.gep(self._base, self._element, offset)
+
+    def _moved(self, offset: int) -> Self:
+        moved = copy.copy(self)
+        moved._base = self._code.gep(self._base, self._element, I64(offset))
+        return moved
+
+    def load_pairs(self) -> list[ir.Value]:
+        """Loads the elements at `index`, and those that follow them."""
+        code, builder, lanes = self._code, self._builder, self._code.lanes
+        if self._stride != 2:
+            return [self.load(), self._moved(1).load()]
+        whole = vector_type(self._element, 2 * lanes)
+        if code.tail:
+            mask = shuffle(builder, code.tail.mask, code.tail.mask, [lane // 2 for lane in range(2 * lanes)])
+            operands = [self._pointer(I64(0)), I32(1), mask, whole(None)]
+            both = call(builder, f"llvm.masked.load.{suffix(whole)}.p0", whole, operands)
+        else:
+            both = builder.load(self._pointer(I64(0)), typ=whole, align=1)
+        return [shuffle(builder, both, both, range(first, 2 * lanes, 2)) for first in (0, 1)]
 
     def _load_lane(self, lane: ir.Value) -> ir.Value:
         return self._builder.load(self._pointer(lane), typ=self._element, align=1)
@@ -133,10 +156,15 @@ class MemoryAccess:
     def store_interleaved(self, values: Sequence[ir.Value], nontemporal: ir.Value | None = None) -> None:
         """Stores `values[k]` at `index + k`. If they fill the stride, as x, y and z do, it stores whole vectors."""
         code, builder, count = self._code, self._builder, len(values)
+        if code.tail and self._stride == count == 2 and self._dtype.itemsize >= 4:
+            order = [lane + member * code.lanes for lane in range(code.lanes) for member in (0, 1)]
+            both = shuffle(builder, splat(builder, values[0], code.lanes), splat(builder, values[1], code.lanes), order)
+            operands = [both, self._pointer(I64(0)), I32(1), shuffle(builder, code.tail.mask, code.tail.mask, order)]
+            call(builder, f"llvm.masked.store.{suffix(both.type)}.p0", ir.VoidType(), operands)
+            return
         if code.tail or self._stride != count:
             for offset, value in enumerate(values):
-                base = code.gep(self._base, self._element, I64(offset))
-                MemoryAccess(code, base, self._dtype, self._index).store(value)
+                self._moved(offset).store(value)
             return
         parts = [to_stored(builder, splat(builder, value, code.lanes), self._dtype) for value in values]
         order = [(member, lane) for lane in range(code.lanes) for member in range(count)]
@@ -198,3 +226,31 @@ class MemoryAccess:
         with code.for_range(I64(0), code.tail.count) as lane:
             item = builder.load(code.gep(slot, self._element, lane), typ=self._element)
             self._write(item, self._pointer(lane), self._dtype.itemsize if nontemporal else 0)
+
+
+class ComplexAccess:
+    """An access to complex numbers, made through an access of the class `kind` to twice as many floats."""
+
+    def __init__(
+        self, kind: type[MemoryAccess], code: FunctionBuilder, base: ir.Value, dtype: DType, index: ir.Value | Ramp
+    ) -> None:
+        builder = self._builder = code.builder
+
+        def doubled(value: ir.Value) -> ir.Value:
+            return I64(2 * value.constant) if type(value) is ir.Constant else builder.add(value, value)
+
+        index = Ramp(*map(doubled, index)) if isinstance(index, Ramp) else doubled(index)
+        self.floats = kind(code, base, np.finfo(dtype).dtype, index)
+
+    def load(self) -> ir.Value:
+        return pair(self._builder, *self.floats.load_pairs())
+
+    def prefetch(self, count: int) -> None:
+        self.floats.prefetch(2 * count)
+
+    def store(self, value: ir.Value, nontemporal: ir.Value | None = None) -> None:
+        self.store_interleaved([value], nontemporal)
+
+    def store_interleaved(self, values: Sequence[ir.Value], nontemporal: ir.Value | None = None) -> None:
+        parts = [self._builder.extract_value(value, part) for value in values for part in (0, 1)]
+        self.floats.store_interleaved(parts, nontemporal)

@@ -1,10 +1,14 @@
-"""Lowers the scalar primitives to LLVM instructions. Each works alike on scalars and on vectors."""
+"""Lowers the scalar primitives to LLVM instructions. Each works alike on scalars and on vectors.
 
-from collections.abc import Sequence
+A float16 is held as its bits, and a complex number as a structure of its two parts.
+"""
 
+from collections.abc import Callable, Sequence
+
+import numpy as np
 from llvmlite import ir
 
-from fusedflow._ir.scalar.expr import Expr, literal_value
+from fusedflow._ir.scalar.expr import Expr, literal_value, unknown
 from fusedflow._ir.spec import DType
 
 I1, I8, I32, I64 = map(ir.IntType, (1, 8, 32, 64))
@@ -27,13 +31,33 @@ _INTRINSICS |= {"abs": "fabs", "popcount": "ctpop"}
 
 
 def element_type(dtype: DType) -> ir.Type:
-    if dtype.kind == "f":
+    if dtype.kind == "c":
+        return ir.LiteralStructType([element_type(np.finfo(dtype).dtype)] * 2)
+    if dtype.kind == "f" and dtype.itemsize > 2:
         return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
     return I1 if dtype.kind == "b" else ir.IntType(8 * dtype.itemsize)
 
 
+def is_pair(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.LiteralStructType)
+
+
 def lanes_of(value: ir.Value) -> int:
-    return value.type.count if isinstance(value.type, ir.VectorType) else 1
+    own = value.type.elements[0] if is_pair(value) else value.type
+    return own.count if isinstance(own, ir.VectorType) else 1
+
+
+def pair(builder: ir.IRBuilder, real: ir.Value, imag: ir.Value) -> ir.Value:
+    real, imag = splat(builder, real, lanes_of(imag)), splat(builder, imag, lanes_of(real))
+    empty = ir.Constant(ir.LiteralStructType([real.type] * 2), ir.Undefined)
+    return builder.insert_value(builder.insert_value(empty, real, 0), imag, 1)
+
+
+def by_parts(builder: ir.IRBuilder, function: Callable[..., ir.Value], *values: ir.Value) -> ir.Value:
+    """Calls `function` on the values or, if they are complex, once on each of their parts."""
+    if not is_pair(values[0]):
+        return function(*values)
+    return pair(builder, *(function(*(builder.extract_value(value, part) for value in values)) for part in (0, 1)))
 
 
 def vector_type(element: ir.Type, lanes: int) -> ir.Type:
@@ -41,7 +65,8 @@ def vector_type(element: ir.Type, lanes: int) -> ir.Type:
 
 
 def constant(expr: Expr) -> ir.Constant:
-    return ir.Constant(element_type(expr.dtype), literal_value(expr))
+    value = int(np.frombuffer(expr.payload, np.int16)[0]) if expr.dtype == np.float16 else literal_value(expr)
+    return ir.Constant(element_type(expr.dtype), value)
 
 
 class _Splat(ir.Constant):  # type: ignore[misc]
@@ -58,6 +83,8 @@ def splat(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
     """Broadcasts a scalar to `lanes` lanes. A value that is wide enough already is returned unchanged."""
     if lanes_of(value) >= lanes:
         return value
+    if is_pair(value):
+        return by_parts(builder, lambda part: splat(builder, part, lanes), value)
     vector = ir.VectorType(value.type, lanes)
     if isinstance(value, ir.Constant):
         return _Splat(vector, value)
@@ -81,6 +108,15 @@ def suffix(llvm_type: ir.Type) -> str:
 
 
 def emit_primitive(builder: ir.IRBuilder, expr: Expr, args: Sequence[ir.Value], flags: Sequence[str]) -> ir.Value:
+    if expr.op == "complex":
+        return pair(builder, *args)
+    if expr.op in ("real", "imag"):
+        return builder.extract_value(args[0], int(expr.op == "imag"))
+    if expr.is_complex:
+        conditions, real = args[: expr.op == "select"], unknown(np.finfo(expr.dtype).dtype)
+        part = Expr(expr.op, (real,), real.dtype, expr.payload)
+        emit = lambda *parts: emit_primitive(builder, part, [*conditions, *parts], flags)  # noqa: E731
+        return by_parts(builder, emit, *args[len(conditions) :])
     lanes = max(map(lanes_of, args))
     args = [splat(builder, arg, lanes) for arg in args]
     op, source, result = expr.op, expr.args[0].dtype, vector_type(element_type(expr.dtype), lanes)

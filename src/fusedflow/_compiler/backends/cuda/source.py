@@ -1,25 +1,30 @@
 """Generates `numba.cuda` source from a statement tree. The GPU's compiler and the simulator get the same text.
 
 The text contains only generated names, never a user's. It calls the functions in `libdevice`, and intrinsics that
-`toolchain` and `emulation` each define. Arrays are passed as raw addresses.
+`toolchain` and `emulation` each define. Arrays are passed as raw addresses. A float16 is held as its bits, and a
+complex number as a tuple of its parts.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.backends.cuda.libdevice import FUNCTIONS
 from fusedflow._compiler.backends.cuda.schedule import VECTOR_BYTES, CudaSchedule
 from fusedflow._compiler.backends.kernel_args import BLOCK_LOCAL, FIRST_ARRAY, SCRATCH
-from fusedflow._ir.scalar.expr import INT64, Expr, Failure, is_fusible_product, literal_value
-from fusedflow._ir.spec import FUSED_DTYPES, DType
+from fusedflow._ir.scalar.expr import INT64, Expr, Failure, from_parts, is_fusible_product, literal_value
+from fusedflow._ir.scalar.half import HALF
+from fusedflow._ir.spec import MACHINE_DTYPES, DType
 from fusedflow._ir.statements import LANE, Assign, AtomicAdd, Barrier, For, If, Let, Local, Memory, Statement, Store
 
 #: A launch passes these, then the address of each array, and then the scalar parameters.
 LEADING_ARGUMENTS = ("first_phase", "last_phase", "is_aligned", "error", "first_code", "scratch")
-TYPE_NAMES = {dtype: "boolean" if dtype.kind == "b" else dtype.name for dtype in FUSED_DTYPES}
+TYPE_NAMES = {dtype: "boolean" if dtype.kind == "b" else dtype.name for dtype in MACHINE_DTYPES}
 
 _OPERATORS = {
     "add": "+",
@@ -58,7 +63,17 @@ def _has_function(name: str, dtype: DType) -> bool:
     return dtype.kind == "f" and name in FUNCTIONS and bool(FUNCTIONS[name].name_for(dtype))
 
 
+def _type_name(dtype: DType) -> str:
+    return "uint16" if dtype == HALF else TYPE_NAMES[dtype]
+
+
+def _as_floats(memory: Memory) -> Memory:
+    return replace(memory, dtype=np.finfo(memory.dtype).dtype)
+
+
 def _literal(expr: Expr) -> str:
+    if expr.dtype == HALF:
+        return f"uint16({np.frombuffer(expr.payload, np.uint16)[0]})"
     value = literal_value(expr)
     if expr.dtype.kind == "b":
         return repr(value)
@@ -131,6 +146,10 @@ class _SourceWriter:
             case Assign(variable, value):
                 source = self._scalar(value)
                 self._add(f"{self._variables.setdefault(variable, f'v{len(self._variables)}')} = {source}")
+            case Store(memory, index, value) | AtomicAdd(memory, index, value) if value.is_complex:
+                self._evaluate(value)
+                for place, part in enumerate((value.real, value.imag)):
+                    self._statement(type(statement)(_as_floats(memory), index * 2 + place, part))
             case Store(memory, index, value):
                 self._store(memory, index, value)
             case AtomicAdd(memory, index, value):
@@ -184,6 +203,9 @@ class _SourceWriter:
                 return [self._temporary(self._variables[expr.payload])]
             case "lane":
                 return _Ramp("int64(0)") if self._lanes > 1 else ["int64(0)"]
+            case "load" if expr.is_complex:
+                floats, first = _as_floats(expr.payload), expr.args[0] * 2
+                return self._per_lane(from_parts(floats[first], floats[first + 1]))
             case "load":
                 return self._load(expr.payload, expr.args[0])
             case "within":
@@ -236,6 +258,10 @@ class _SourceWriter:
 
     def _operation(self, expr: Expr, operands: Sequence[str]) -> str:
         op, dtype, listed = expr.op, expr.dtype, ", ".join(operands)
+        if op in ("real", "imag"):
+            return f"{listed}[{int(op == 'imag')}]"
+        if expr.is_complex:
+            return f"({listed if op == 'complex' else ', '.join(self._part(expr, operands, at) for at in (0, 1))})"
         name = expr.payload.__name__ if op == "call" else op
         may_fuse = op == "mul" and (self._fastmath or is_fusible_product(expr))
         if _has_function(name, dtype) and not may_fuse:
@@ -251,8 +277,13 @@ class _SourceWriter:
         if op == "cast":
             return _cast(listed, expr.args[0].dtype, dtype)
         if op == "bitcast":
-            return f"bitcast({TYPE_NAMES[dtype]}, {listed})"
+            return f"bitcast({_type_name(dtype)}, {listed})"
         return f"-{listed}" if op == "neg" else f"{op}({listed})"
+
+    def _part(self, expr: Expr, operands: Sequence[str], place: int) -> str:
+        """One part of a complex sum, difference or choice."""
+        parts = [f"{name}[{place}]" if arg.is_complex else name for name, arg in zip(operands, expr.args, strict=True)]
+        return self._operation(Expr(expr.op, (), expr.real.dtype), parts)
 
     def _base(self, memory: Memory) -> str:
         terms = [] if memory.offset is None else [self._scalar(memory.offset)]
@@ -266,7 +297,7 @@ class _SourceWriter:
         return f"{verb}{space}{lanes if lanes > 1 else ''}"
 
     def _load(self, memory: Memory, index: Expr) -> _Lanes:
-        start, place = f"{TYPE_NAMES[memory.dtype]}, {self._base(memory)}", self._values[index]
+        start, place = f"{_type_name(memory.dtype)}, {self._base(memory)}", self._values[index]
         if not isinstance(place, _Ramp):
             return [
                 self._temporary(f"{self._intrinsic('load', memory, 1)}({start}, {i})") for i in self._per_lane(index)
@@ -281,4 +312,5 @@ class _SourceWriter:
             listed = ", ".join(values * (self._lanes // len(values)))
             self._add(f"{self._intrinsic('store', memory, self._lanes)}({base}, {place.base}, ({listed}))")
         else:
-            self._add(f"{self._intrinsic('store', memory, 1)}({base}, {self._scalar(index)}, {self._scalar(value)})")
+            for lane, position in enumerate(self._per_lane(index)):
+                self._add(f"{self._intrinsic('store', memory, 1)}({base}, {position}, {values[lane % len(values)]})")
