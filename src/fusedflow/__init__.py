@@ -61,6 +61,7 @@ from fusedflow._features.train.checkpoint import latest_checkpoint
 from fusedflow._features.train.saver import Saver
 from fusedflow._frontend import ops, registry
 from fusedflow._frontend.capture import library as _capture
+from fusedflow._frontend.expansions import expand as _expand
 from fusedflow._frontend.numpy.effects import assert_that, print
 from fusedflow._frontend.numpy.table import numpy_functions as _numpy_functions
 from fusedflow._frontend.numpy.tensor_functions import (
@@ -91,6 +92,7 @@ __version__ = "0.1.0"
 registry.register_ops(registry.ops_of_plugin(ops))
 _NUMPY_FUNCTIONS.update(_numpy_functions(registry.OPS.values()))
 _LATE.call_unlisted, _LATE.run_on_device, _LATE.borrow_gpu_array = _plugin_or_numpy, _run_op, _borrow
+_LATE.expand = _expand
 
 __all__ = [
     "Cluster",

@@ -6,6 +6,7 @@ To add a graph pass, write a function from graph to graph in `passes/`, and list
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from fusedflow._compiler.fusion.expansion import expand_numpy_steps
 from fusedflow._compiler.fusion.grouping import group_units
 from fusedflow._compiler.fusion.lowering import lower
 from fusedflow._compiler.fusion.materialization import choose_materialized
@@ -73,6 +74,8 @@ def run_stages(
     if not is_optimized:
         graph, removed = optimize(graph)
         graph = _run_pass(give_outputs_own_memory, graph)
+    if loops_in_kernels and (expanded := expand_numpy_steps(graph, _optimize_body)) is not graph:
+        graph = check_graph("expand_numpy_steps", expanded)
 
     # Only grouping shows which values end up in memory. If some are better recomputed, fusion runs once more.
     recomputed: set[Node] = set()
@@ -83,7 +86,7 @@ def run_stages(
 
         # 3. Lowering: from nodes to loop nests over buffers.
         inputs = [Buffer(Value(node), strides) for node, strides in zip(graph.inputs, input_strides, strict=True)]
-        lowered = lower(graph, inputs, materialized, in_place, rebinds)
+        lowered = lower(graph, inputs, materialized, in_place, rebinds, loops_in_kernels)
         dump("lowering", format_lowered, graph, lowered)
 
         # 4. Grouping: which nests share a kernel.
@@ -109,8 +112,12 @@ def run_stages(
 def optimize(graph: DataflowGraph) -> tuple[DataflowGraph, dict[str, int]]:
     """Runs the graph passes, on loop bodies too. Returns the new graph, and how many nodes were removed, by cause."""
     graph, removed = _run_passes(check_graph("tracing", graph))
-    new = optimize_loops(graph, lambda body: _run_passes(check_graph("loop body extraction", body))[0])
+    new = optimize_loops(graph, _optimize_body)
     return graph if new is graph else check_graph("optimize_loops", new), removed
+
+
+def _optimize_body(body: DataflowGraph) -> DataflowGraph:
+    return _run_passes(check_graph("loop body extraction", body))[0]
 
 
 def _run_passes(graph: DataflowGraph) -> tuple[DataflowGraph, dict[str, int]]:

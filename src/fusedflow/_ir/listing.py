@@ -15,6 +15,7 @@ from fusedflow._ir.statements import (
     Fork,
     If,
     InterleavedStore,
+    Invoke,
     Let,
     Memory,
     Poll,
@@ -23,6 +24,7 @@ from fusedflow._ir.statements import (
     Statement,
     Store,
     While,
+    map_passed,
     operands_of,
 )
 
@@ -93,6 +95,10 @@ class _Printer:
                 self._add(f"poll after {name(work)}")
             case Fork(chunks):
                 self._add(f"fork {name(chunks)} chunks")
+            case Invoke(function, arguments, failure):
+                passed = map_passed(lambda x: self._pointer(x) if isinstance(x, Memory) else name(x), arguments)
+                ending = f", or fail with {self._code(failure)}" if failure else ""
+                self._add(f"call {name(function)}{passed}{ending}".replace("'", ""))
             case For():
                 self._for(statement)
             case AtomicAdd(memory, index, value):
@@ -124,9 +130,12 @@ class _Printer:
         return "" if streams is None else f", streaming if {self._name(streams)}"
 
     def _element(self, memory: Memory, index: Expr) -> str:
+        return f"{self._pointer(memory)}[{self._name(index)}]"
+
+    def _pointer(self, memory: Memory) -> str:
         offset = "" if memory.offset is None else f" + {self._name(memory.offset)}"
         offset += f", class {memory.alias_class}" if memory.alias_class else ""
-        return f"{_TYPES[memory.dtype]}(array{memory.array}{offset})[{self._name(index)}]"
+        return f"{_TYPES[memory.dtype]}(array{memory.array}{offset})"
 
     def _name(self, root: Expr) -> str:
         """Returns the name of an expression, after printing a line for each part of it that has no name yet."""

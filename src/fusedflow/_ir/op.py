@@ -86,6 +86,34 @@ class Loop:
     """
 
 
+@dataclass(frozen=True)
+class Address:
+    """The address of a call's operand, in C order. The places after those of the operands are its new outputs."""
+
+    place: int
+
+
+@dataclass(frozen=True)
+class Word:
+    """The value of a call's operand, which is an int64."""
+
+    place: int
+
+
+#: A tuple is passed as the address of that many 64-bit words.
+Argument: TypeAlias = "int | Address | Word | tuple[Argument, ...]"
+
+
+@dataclass(frozen=True)
+class Call:
+    """Calls the C function at the address `function` with `arguments`, at a cost of about `work` instructions.
+
+    The results are the first `updates` operands, which it may overwrite, and then arrays of the specs in `outputs`. If
+    there is a `failure`, the function reports it by the floating-point flag for an invalid operation. If `is_ordered`,
+    such calls must be made one at a time, in order.
+    """
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     name: str
@@ -94,9 +122,13 @@ class Op:
     #: `result(*specs, **attrs)` infers the results' specs. Like `evaluate`, it gives a tuple for none or several.
     result: Callable[..., Spec | tuple[Spec, ...]]
     #: How the op fuses. An op without a kind is opaque, and NumPy runs it between kernels.
-    kind: Elementwise | View | Reduction | Concatenation | Gather | Overwrite | Loop | None = None
+    kind: Elementwise | View | Reduction | Concatenation | Gather | Overwrite | Loop | Call | None = None
     #: `simplify(node)` gives a cheaper `Value`, or list of them, for a node's results. It gives None if there is none.
     simplify: Rule | None = None
+    #: `expand(node)` is like `simplify`, but gives a form of an opaque op that a kernel on this CPU can run.
+    expand: Rule | None = None
+    #: If true, that form is no faster than NumPy, and serves only to keep a loop native.
+    expands_in_loops_only: bool = False
     #: The NumPy ufunc that dispatches to this op.
     implements: Callable[..., Any] | None = None
     #: If true, the op has a side effect, so it is never constant-folded or merged with a duplicate.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fusedflow._ir.graph import DataflowGraph, Node, Value
-from fusedflow._ir.op import Concatenation, Elementwise, Gather, Loop, Overwrite, Reduction, View
+from fusedflow._ir.op import Call, Concatenation, Elementwise, Gather, Loop, Overwrite, Reduction, View
 from fusedflow._ir.scalar.expr import cost, unknown, walk
 from fusedflow._ir.spec import DType
 
@@ -39,7 +39,7 @@ def is_view(node: Node) -> bool:
 def is_fused(node: Node) -> bool:
     """Whether a kernel can compute the node. Empty nodes are excluded, so a kernel's loops run at least once."""
     kind = node.op.kind
-    if kind is None or isinstance(kind, Loop) or (isinstance(kind, Overwrite) and not node.inputs[1].spec.size):
+    if kind is None or isinstance(kind, Loop | Call) or (isinstance(kind, Overwrite) and not node.inputs[1].spec.size):
         return False
     return 0 not in node.specs[0].shape
 
@@ -55,6 +55,8 @@ def may_fail(node: Node) -> bool:
     """Whether the node can raise an error that depends on its operands' values."""
     if isinstance(node.op.kind, Elementwise):
         return not is_total(node)
+    if isinstance(node.op.kind, Call):
+        return node.attrs["failure"] is not None
     return node.op.may_fail or any(may_fail(inner) for body in bodies(node).values() for inner in body.nodes)
 
 

@@ -12,9 +12,9 @@ Besides the scalar primitives, it may contain:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from fusedflow._base.locations import Location
 from fusedflow._ir.scalar.expr import INT64, Expr, Failure
@@ -182,9 +182,35 @@ class Fork:
     chunks: Expr
 
 
+#: A memory is passed as its address, and a tuple as the address of that many 64-bit words.
+Passed: TypeAlias = "Expr | Memory | tuple[Passed, ...]"
+
+
+@dataclass(slots=True)
+class Invoke:
+    """Calls a C function, which may write to the memories that it is passed. See the op kind `Call`."""
+
+    function: Expr
+    arguments: tuple[Passed, ...]
+    failure: Failure | None
+    is_ordered: bool
+    work: int
+    location: Location | None = None
+
+    def passed(self) -> list[Expr | Memory]:
+        def flat(item: Passed) -> list[Expr | Memory]:
+            return [leaf for part in item for leaf in flat(part)] if isinstance(item, tuple) else [item]
+
+        return flat((self.function, self.arguments))
+
+
+def map_passed(function: Callable[[Any], Any], item: Any) -> Any:
+    return tuple(map_passed(function, part) for part in item) if isinstance(item, tuple) else function(item)
+
+
 Statement: TypeAlias = (
     Let | Assign | Store | InterleavedStore | AtomicAdd | Barrier | Prefetch | PrefetchAhead | If | For | While
-) | (Check | Allocate | Poll | Fork)
+) | (Check | Allocate | Poll | Fork | Invoke)
 Block = list[Statement]
 
 

@@ -14,6 +14,7 @@ from fusedflow._ir.statements import (
     Fork,
     If,
     InterleavedStore,
+    Invoke,
     Let,
     Local,
     Memory,
@@ -88,6 +89,10 @@ class _Verifier:
                 self._expect(condition, BOOL, "the condition")
             case Poll(count) | Fork(count):
                 self._expect(count, INT64, "the count")
+            case Invoke():
+                for item in statement.passed():
+                    if isinstance(word := item.offset if isinstance(item, Memory) else item, Expr):
+                        self._expect(word, INT64, "an argument")
             case For():
                 self._for(statement)
             case Barrier():

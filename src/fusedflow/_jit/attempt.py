@@ -104,7 +104,7 @@ def attempt(body: Body, first: Any, second: Any, history: History, policy: Polic
         found = _try(body, first, second, history, policy, hints)
         error = found.error
         history.effort += capture_time(found.capture)
-        if isinstance(error, RetryError) or (isinstance(error, TraceError) and found.capture.tries_fixed_windows()):
+        if isinstance(error, RetryError) or (isinstance(error, TraceError) and found.capture.tries_other_lengths()):
             policy = policy if count < _MOST_RETRIES else replace(policy, has_control_flow=False)
         elif (
             found.overlap
@@ -116,7 +116,7 @@ def attempt(body: Body, first: Any, second: Any, history: History, policy: Polic
             isinstance(error, TraceError) and policy.has_control_flow and _may_do_better_unrolled(found.capture, error)
         ):
             policy, hints, failure = replace(policy, has_control_flow=False), Hints(), error
-        elif found.capture.setting_kinds & set(kinds := _kinds_to_reveal(error, policy)) - set(policy.reveals):
+        elif found.capture.setting_kinds & set(kinds := _kinds_to_reveal(found.capture, error)) - set(policy.reveals):
             policy = replace(policy, reveals=kinds)
         elif isinstance(error, UnsupportedError) and policy.mode is Mode.WHOLE and not policy.runs_unknown_calls:
             policy = replace(policy, reveals=_ALL_KINDS, runs_unknown_calls=True)
@@ -134,11 +134,13 @@ def _may_do_better_unrolled(capture: Capture, error: TraceError) -> bool:
     return capture.could_unroll or (capture.has_branched and not capture.setting_kinds.isdisjoint(_INTEGER_KINDS))
 
 
-def _kinds_to_reveal(error: Exception | None, policy: Policy) -> str:
+def _kinds_to_reveal(capture: Capture, error: Exception | None) -> str:
     """A branch on floats is on data, which will change. Anything else may be on a table or a mask."""
+    if isinstance(error, TraceError) and capture.has_computed_lengths:  # Fixed lengths suit more functions.
+        return _ALL_KINDS
     if not isinstance(error, TraceError) or isinstance(error, UnsupportedError | NoGradientError):
         return ""
-    return _INTEGER_KINDS if isinstance(error, UnknownValueError) and policy.mode is not Mode.WHOLE else _ALL_KINDS
+    return _INTEGER_KINDS if isinstance(error, UnknownValueError) and capture.can_rerun else _ALL_KINDS
 
 
 def _try(body: Body, first: Any, second: Any, history: History, policy: Policy, hints: Hints) -> Attempt:
@@ -179,6 +181,8 @@ def _finish(found: Attempt, outcome: Outcome) -> None:
         arguments = ", ".join(map(epilogue.build, (store.owner, *store.arguments)))
         found.stores.append((store.owner, f"{constant(store.function)}({arguments})"))
     found.result = epilogue.build(outcome.value, outcome.as_tensors)
+    if capture.draw_token is not None:
+        epilogue.outputs.append(traced_value(capture.draw_token))
     found.lines, found.outputs, found.tensor_outputs = epilogue.finish(), epilogue.outputs, epilogue.tensors
     capture.heap.guard_no_aliases()
 

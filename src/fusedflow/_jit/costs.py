@@ -12,13 +12,15 @@ from fusedflow._frontend.control.imperative import PYTHON_LOOP
 from fusedflow._frontend.tracing.predicates import MOVE
 from fusedflow._frontend.tracing.tensor import traced_value
 from fusedflow._ir.graph import Node, Value
-from fusedflow._ir.op import Elementwise, Overwrite, Reduction
+from fusedflow._ir.op import Call, Elementwise, Overwrite, Reduction
 from fusedflow._ir.properties import alias_chain, bodies, is_fused, is_view, node_cost
 from fusedflow._ir.structural import view_base
 from fusedflow._jit.checks import checks_in
 
 # What NumPy takes for a call on arrays, for one on scalars, and for each element of a cheap op.
 _ARRAY_CALL, _SCALAR_CALL, _ELEMENT = 0.6, 0.06, 0.0006
+# What NumPy takes to prepare a call of LAPACK or its like.
+_LIBRARY_CALL = 2.5
 # What a region takes beside its kernels, what each array adds, and what a step that NumPy runs for it adds.
 _REGION, _OPERAND, _NUMPY_STEP = 7.0, 0.4, 5.0
 # The guess for a number of trips that is not known.
@@ -51,7 +53,7 @@ def _saving(node: Node) -> float:
     if node.op.effectful or bodies(node):  # Called from Python, control flow is traced each time.
         return _CAPTURE if bodies(node) else 0
     if not is_fused(node) and not _needs_python(node):
-        return _ARRAY_CALL
+        return _ARRAY_CALL if node.op.simplify or node.op.kind else _LIBRARY_CALL
     if not is_fused(node):
         return -_NUMPY_STEP
     if _elements(node) == 1:
@@ -66,7 +68,7 @@ def _needs_python(node: Node) -> bool:
     """Whether NumPy runs a node, or one within it."""
     if bodies(node):
         return any(_needs_python(inner) for body in bodies(node).values() for inner in _computations(body.nodes))
-    return not is_fused(node) and not node.op.simplify
+    return not is_fused(node) and not (node.op.simplify or node.op.expand or isinstance(node.op.kind, Call))
 
 
 def _saving_of_trip(loop: Node) -> float:

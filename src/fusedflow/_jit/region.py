@@ -18,6 +18,7 @@ from fusedflow._base.locations import located
 from fusedflow._compiler.explain.report import Report
 from fusedflow._frontend.capture.core import Mode
 from fusedflow._frontend.capture.epilogue import eager
+from fusedflow._frontend.capture.generators import Drawing
 from fusedflow._frontend.capture.sources import History
 from fusedflow._frontend.capture.values import MISSING, UnprofitableError
 from fusedflow._frontend.tracing.tape import tapes_of
@@ -70,7 +71,7 @@ def region(threads, first, second):
     {rest}
 """
 _RUN = """try:
-        [{outputs}] = (plan if threads else launch)(threads, {operands})
+        {context}[{outputs}] = (plan if threads else launch)(threads, {operands})
     except Exception as error:
         if not may_rerun(error):
             raise
@@ -118,7 +119,7 @@ def compile_region(
 
     executable, may_rerun = make_executable(attempt, fastmath, may_write=not compile_pullback)
     launch = _taped_launcher(attempt, executable, compile_pullback) if compile_pullback else _launcher(executable)
-    namespace |= {"launch": launch, "may_rerun": may_rerun, "write_back": _write_back}
+    namespace |= {"launch": launch, "may_rerun": may_rerun, "write_back": _write_back, "Drawing": Drawing}
     stores = [line for _, line in attempt.stores]
     entry = _generate(
         prologue, [*_run_lines(attempt, executable), *attempt.lines, *stores, f"return {attempt.result}"], namespace
@@ -145,7 +146,11 @@ def _run_lines(attempt: Attempt, executable: Executable) -> list[str]:
         return []
     count, written = len(attempt.outputs), attempt.inputs[: len(attempt.new_contents)]
     outputs = "".join(f"o{place}, " for place in range(count + len(written)))
-    lines = [_RUN.format(outputs=outputs, operands=", ".join(input.operand for input in attempt.inputs))]
+    generators, restores = ", ".join(attempt.capture.generators_used), bool(checks_in(executable.graph.nodes))
+    context = f"with Drawing({restores}, {generators}): " if generators else ""
+    lines = [
+        _RUN.format(context=context, outputs=outputs, operands=", ".join(input.operand for input in attempt.inputs))
+    ]
     for place, input in enumerate(written, count):
         lines.append(f"if not (o{place} is {input.operand} is {input.symbol}): write_back({input.symbol}, o{place})")
     return lines

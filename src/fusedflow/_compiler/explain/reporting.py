@@ -30,11 +30,6 @@ def _bytes_touched(kernel: Kernel, buffers: Sequence[Buffer]) -> int:
     return sum(min(touched[buffer], buffer.value.spec.size) * buffer.value.spec.dtype.itemsize for buffer in buffers)
 
 
-def _why_numpy(node: Node) -> str:
-    dtypes = sorted({str(spec.dtype) for spec in (*node.specs, *(value.spec for value in node.inputs))})
-    return f"{node.op.name} cannot be fused" + (f" for {' and '.join(dtypes)}" if node.op.kind else "")
-
-
 def _loops(step: ProgramStep) -> list[tuple[Location, str]]:
     """What has become of each loop in a step."""
     if isinstance(step, PythonLoop):
@@ -52,7 +47,7 @@ def _steps(
             read, written = (_bytes_touched(step, buffers) for buffers in (step.inputs, step.outputs))
             reason = "; ".join(step.reasons) or "no later step uses its results"
         elif not is_view(step.node) and step.node.op is not BARRIER:
-            name, nodes, kernel, reason = "NumPy step", (step.node,), None, _why_numpy(step.node)
+            name, nodes, kernel, reason = "NumPy step", (step.node,), None, f"{step.node.op.name} cannot be fused"
             if isinstance(step, PythonLoop):
                 name, reason = (
                     "Python loop",

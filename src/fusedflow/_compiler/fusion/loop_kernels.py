@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator
 
-from fusedflow._compiler.fusion.kernels import LoopKernel
-from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, NotFused
-from fusedflow._ir.graph import Node, Value
-from fusedflow._ir.op import Concatenation, Elementwise, Loop, Overwrite, Reduction
+from fusedflow._compiler.fusion.nests import SHORT
+from fusedflow._ir.graph import Node
+from fusedflow._ir.op import Call, Concatenation, Elementwise, Loop, Overwrite, Reduction
 from fusedflow._ir.properties import is_fused, is_view, node_cost
-from fusedflow._ir.spec import Array, element_strides
-from fusedflow._ir.structural import CONSTANT
 
 # With more array work than this in one iteration, tiling gains more than Python's overhead costs.
 _MOST_WORK = 300_000
@@ -18,15 +15,19 @@ _MOST_CODE = 20_000
 _PIECE = 500
 
 
-def _nodes_within(loop: Node) -> Iterator[Node]:
+def nodes_within(loop: Node) -> Iterator[Node]:
     for node in loop.attrs["body"].nodes:
         yield node
         if isinstance(node.op.kind, Loop):
-            yield from _nodes_within(node)
+            yield from nodes_within(node)
 
 
-def _work(node: Node) -> int:
+def work_of(node: Node) -> int:
     kind = node.op.kind
+    if isinstance(kind, Call):  # What it does not update in place is copied.
+        return 2 * sum(
+            value.spec.size for value in (*node.inputs[node.attrs["updates"] :], *node.results[node.attrs["updates"] :])
+        )
     if isinstance(kind, Overwrite | Reduction):
         return 3 * node.inputs[isinstance(kind, Overwrite)].spec.size
     return node.specs[0].size * node_cost(node) if isinstance(kind, Elementwise) and node.inputs else 0
@@ -39,29 +40,19 @@ def _code(node: Node) -> int:
 
 
 def _is_native(node: Node) -> bool:
-    if not node.inputs or is_view(node) or isinstance(node.op.kind, Loop):
+    if not node.inputs or is_view(node) or isinstance(node.op.kind, Loop | Call):
         return bool(node.specs) and all(spec.size for spec in node.specs)
     return is_fused(node)
 
 
-def make_loop_kernel(step: LoopStep, constants: dict[Buffer, Array]) -> LoopKernel | NotFused:
-    """Makes one kernel of a loop if it can, and then adds the constants of its body to `constants`."""
-    nodes = list(_nodes_within(step.node))
+def why_not_a_kernel(loop: Node) -> str:
+    """Why Python must run a loop, or "" if it need not."""
+    nodes = list(nodes_within(loop))
     if foreign := [node for node in nodes if not _is_native(node)]:
-        return NotFused(f"NumPy runs {next((n for n in foreign if n.inputs), foreign[0]).op.name} in its body")
-    if sum(map(_work, nodes)) > _MOST_WORK:
-        return NotFused("its body works on large arrays")
-    if sum(map(_code, nodes)) > _MOST_CODE:
-        return NotFused("its body would be slow to compile as one kernel")
-    tables = {node: node.attrs["value"] for node in nodes if node.op is CONSTANT and node.specs[0].size > 1}
-    own = {Buffer(Value(node), element_strides(table)): table for node, table in tables.items()}
-    constants.update(own)
-    return LoopKernel(
-        inputs=tuple(dict.fromkeys((*step.inputs, *own))),
-        outputs=step.outputs,
-        nodes=(step.node,),
-        reasons=("a loop is a kernel of its own",),
-        invariants=step.inputs,
-        constants=tuple(own),
-        work=sum(map(_work, nodes)) * (step.node.attrs["steps"] or 0),
-    )
+        blamed = max(foreign, key=lambda node: (bool(node.inputs), not node.op.expand))
+        return "its body works on large arrays" if blamed.op.expand else f"NumPy runs {blamed.op.name} in its body"
+    if sum(map(work_of, nodes)) > _MOST_WORK:
+        return "its body works on large arrays"
+    return "its body would be slow to compile as one kernel" if sum(map(_code, nodes)) > _MOST_CODE else ""
+
+

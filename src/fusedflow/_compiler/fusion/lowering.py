@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fusedflow._compiler.fusion.affine import Affine, restride
 from fusedflow._compiler.fusion.elements import ElementBuilder, Elements
 from fusedflow._compiler.fusion.liveness import Liveness
+from fusedflow._compiler.fusion.loop_kernels import why_not_a_kernel
 from fusedflow._compiler.fusion.margins import as_padded_concat
 from fusedflow._compiler.fusion.nests import (
     Buffer,
@@ -22,7 +23,7 @@ from fusedflow._ir.op import Concatenation, Loop, Overwrite, Reduction
 from fusedflow._ir.properties import alias_chain, is_fused, is_view
 from fusedflow._ir.scalar.expr import INT64, Expr, walk
 from fusedflow._ir.spec import Array, Shape, dense_strides, is_dense
-from fusedflow._ir.structural import CONSTANT, COPY, PARAMETER, UNSET
+from fusedflow._ir.structural import CONSTANT, COPY, PARAMETER, UNSET, uniform_constant
 
 Unit = Nest | NumpyStep | LoopStep
 
@@ -48,13 +49,14 @@ def lower(
     materialized: Container[Node],
     in_place: Mapping[int, int],
     rebinds: bool,
+    loops_in_kernels: bool,
 ) -> LoweredGraph:
     """Lowers each node in order, and then puts each output where the caller wants it.
 
     `in_place` maps the position of each input that may be overwritten to that of the output which must end up in it.
     If `rebinds` is true, such an output may instead be left in another array with the same strides.
     """
-    builder = _UnitBuilder(graph, inputs, in_place)
+    builder = _UnitBuilder(graph, inputs, in_place, loops_in_kernels)
     units_of: dict[Node, list[Unit]] = {}
     for node in graph.nodes:
         first = len(builder.units)
@@ -91,11 +93,13 @@ def _control_dependencies(
 
 
 class _UnitBuilder:
-    def __init__(self, graph: DataflowGraph, inputs: Sequence[Buffer], in_place: Mapping[int, int]) -> None:
+    def __init__(
+        self, graph: DataflowGraph, inputs: Sequence[Buffer], in_place: Mapping[int, int], loops_in_kernels: bool
+    ) -> None:
         self.units: list[Unit] = []
         self.overwriting: set[Unit] = set()
         self.constants: dict[Buffer, Array] = {}
-        self._graph = graph
+        self._graph, self._loops_in_kernels = graph, loops_in_kernels
         self._stored = {Value(node): buffer for node, buffer in zip(graph.inputs, inputs, strict=True)}
         self._viewed: dict[Value, Buffer] = {}
         self._elements = ElementBuilder(self._stored, self._store_copy)
@@ -272,8 +276,12 @@ class _UnitBuilder:
                 self._store_copy(value)
         invariants = tuple(self._stored[value] for value in node.inputs[len(node.specs) :])
         carries: list[Buffer] = []
+        is_kernel = self._loops_in_kernels and not why_not_a_kernel(node)
         for old, new in zip(node.inputs, node.results, strict=False):
             held = self._stored.get(old)
+            if is_kernel and not old.spec.shape and uniform_constant(old) is not None:
+                carries.append(Buffer(new, (), is_mutable=True))  # The kernel has this first value in its code.
+                continue
             is_free = held and held not in (*invariants, *carries) and is_dense(old.spec.shape, held.strides)
             carries.append((self._reuse_buffer(old, new) if is_free else None) or self._copy(old))
             carries[-1].is_mutable = True

@@ -5,12 +5,13 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusedflow._compiler.fusion.grouping import Group, reads_of, writes_of
-from fusedflow._compiler.fusion.kernels import Kernel, make_kernel
-from fusedflow._compiler.fusion.loop_kernels import make_loop_kernel
+from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel, make_kernel
+from fusedflow._compiler.fusion.loop_kernels import nodes_within, why_not_a_kernel, work_of
 from fusedflow._compiler.fusion.lowering import LoweredGraph
 from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, Nest, NotFused, NumpyStep
-from fusedflow._ir.graph import Node
-from fusedflow._ir.spec import Array
+from fusedflow._ir.graph import Node, Value
+from fusedflow._ir.spec import Array, element_strides
+from fusedflow._ir.structural import CONSTANT
 
 _NOT_ON_GPU = NotFused("a GPU's blocks cannot synchronize between iterations")
 
@@ -52,7 +53,7 @@ def make_program(
     def step_of(group: Group) -> ProgramStep:
         if not isinstance(loop := group.step, LoopStep):
             return loop or make_kernel(group, arrays)
-        kernel = make_loop_kernel(loop, constants) if loops_in_kernels else _NOT_ON_GPU
+        kernel = _loop_kernel(loop, constants) if loops_in_kernels else _NOT_ON_GPU
         if isinstance(kernel, NotFused):
             return PythonLoop(loop.node, loop.inputs, loop.outputs, compile_body(loop), kernel.reason)
         return kernel
@@ -67,6 +68,25 @@ def make_program(
             after[step] = (awaited | {allocated_by.setdefault(buffer, step) for buffer in step.outputs}) - {step}
             done[group] = {step}
     return Program(lowered.inputs, constants, list(after), lowered.outputs, after), arrays
+
+
+def _loop_kernel(step: LoopStep, constants: dict[Buffer, Array]) -> LoopKernel | NotFused:
+    """Makes one kernel of a loop if it can, and then adds the constants of its body to `constants`."""
+    if reason := why_not_a_kernel(step.node):
+        return NotFused(reason)
+    nodes = list(nodes_within(step.node))
+    tables = {node: node.attrs["value"] for node in nodes if node.op is CONSTANT and node.specs[0].size > 1}
+    own = {Buffer(Value(node), element_strides(table)): table for node, table in tables.items()}
+    constants.update(own)
+    return LoopKernel(
+        inputs=tuple(dict.fromkeys((*step.inputs, *own))),
+        outputs=step.outputs,
+        nodes=(step.node,),
+        reasons=("a loop is a kernel of its own",),
+        invariants=step.inputs,
+        constants=tuple(own),
+        work=sum(map(work_of, nodes)) * (step.node.attrs["steps"] or 0),
+    )
 
 
 def _escaping_buffers(lowered: LoweredGraph, groups: Sequence[Group]) -> set[Buffer]:

@@ -17,10 +17,11 @@ from fusedflow._compiler.loops.trees import (
     leaves_in,
     linear_combination,
     nested,
+    passed_to_calls,
 )
 from fusedflow._ir.ranges import Bounds, Ranges, is_nonzero
 from fusedflow._ir.scalar.expr import INT64, Expr
-from fusedflow._ir.statements import Allocate, Block, For, Memory, Statement, Store
+from fusedflow._ir.statements import Allocate, Block, For, Invoke, Memory, Statement, Store
 
 # With more pairs of accesses than this to one array, the loop is taken to be serial.
 _MOST_PAIRS = 1500
@@ -55,8 +56,8 @@ def _later_iteration(loop: For) -> Substitution:
     return rename
 
 
-def conflicts(loop: For) -> dict[Memory, Store]:
-    """The arrays through which one iteration may depend on another, each with a store that is to blame."""
+def conflicts(loop: For) -> dict[Memory, Store | Invoke]:
+    """The arrays through which one iteration may depend on another, each with a statement that is to blame."""
     every = list(nested(loop.body))
     private = {statement.memory for statement in every if isinstance(statement, Allocate)}
     written = {statement.memory for statement in every if isinstance(statement, Store)} - private
@@ -67,7 +68,7 @@ def conflicts(loop: For) -> dict[Memory, Store]:
             key = type(access.statement), access.subscript.payload, *map(ranges.form, access.subscript.args)
             groups[access.memory][key] = access
 
-    found = {}
+    found: dict[Memory, Store | Invoke] = {m: c for m, c in passed_to_calls(loop.body).items() if m not in private}
     for memory, group in groups.items():
         stores = [access.statement for access in group.values() if isinstance(access.statement, Store)]
         for count, (store, other) in enumerate(itertools.product(stores, group.values())):
@@ -84,6 +85,8 @@ def is_overwritten_first(loop: For, memory: Memory) -> int:
     Such scratch carries nothing from one iteration to the next, so each thread can have its own.
     """
     ranges, used = Ranges(ignores_overflow=True), [a for a in accesses(nested(loop.body)) if a.memory is memory]
+    if memory in passed_to_calls(loop.body):
+        return 0
     first = used[0]
     path = _path_to(first.statement, loop.body)
     layout = first.subscript.payload

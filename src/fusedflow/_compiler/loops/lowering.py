@@ -33,11 +33,11 @@ from fusedflow._compiler.loops.dependence import conflicts
 from fusedflow._compiler.loops.induction import inductions, is_indexed, trip_count
 from fusedflow._compiler.loops.trees import ZERO, assign_together, counter, known, linear_combination, nested
 from fusedflow._ir.graph import DataflowGraph, Node, Value
-from fusedflow._ir.op import Concatenation, Elementwise, Gather, Loop, Overwrite, Reduction, View
+from fusedflow._ir.op import Address, Call, Concatenation, Elementwise, Gather, Loop, Overwrite, Reduction, View, Word
 from fusedflow._ir.properties import alias_chain
-from fusedflow._ir.scalar.expr import Expr, fma, is_fusible_product, literal, select
-from fusedflow._ir.spec import Spec
-from fusedflow._ir.statements import Block, For, If, While
+from fusedflow._ir.scalar.expr import INT64, Expr, fma, is_fusible_product, literal, select
+from fusedflow._ir.spec import Spec, is_dense
+from fusedflow._ir.statements import Block, For, If, Invoke, Memory, While, map_passed
 from fusedflow._ir.structural import CONSTANT, IOTA, PARAMETER, UNSET, uniform_constant
 
 # Elements of deferred arrays are built by recursion, so longer chains are cut.
@@ -123,6 +123,8 @@ class _Lowering:
         builder, kind = self._builder, node.op.kind
         if isinstance(kind, Loop):
             return self.loop(node, operands)
+        if isinstance(kind, Call):
+            return self._call(node, operands)
         spec = node.specs[0]
         if node.op is UNSET:
             return [_undefined(spec)]
@@ -286,6 +288,32 @@ class _Lowering:
             item, place = builder.element(new, position), place % len(items)
             items[place] = builder.shared(kind.combine(items[place], item)) if kind.combine else item
         return Registers(old.spec, items)
+
+    def _call(self, node: Node, operands: Sequence[Array]) -> list[Array]:
+        builder, updates = self._builder, node.attrs["updates"]
+        arrays = [*operands, *map(_undefined, node.attrs["outputs"])]
+        results = dict(zip((*range(updates), *range(len(operands), len(arrays))), node.results, strict=True))
+
+        def passed(argument: int | Address | Word) -> Expr | Memory:
+            if isinstance(argument, int):
+                return Expr("address", (), INT64, argument)
+            if isinstance(argument, Word):
+                return builder.element(operands[argument.place], ())
+            array, result = arrays[argument.place], results.get(argument.place)
+            is_shared = sum(bool(array.sources & other.sources) for other in operands) > 1
+            storage = self._writable(array, result, is_shared) if result else None
+            if storage is None or storage.half is not None or not is_dense(storage.shape, storage.strides):
+                self._owned.add(storage := builder.in_storage(array).storage)
+            arrays[argument.place] = Stored(array.spec, storage)
+            return storage.memory
+
+        function, arguments = map_passed(passed, (node.attrs["function"], node.attrs["arguments"]))
+        if failure := node.attrs["failure"]:
+            failure = replace(failure, message=located(failure.message, node.location))
+        builder.block.append(
+            Invoke(function, arguments, failure, node.attrs["is_ordered"], node.attrs["work"], node.location)
+        )
+        return [builder.in_registers(arrays[at]) if not arrays[at].spec.shape else arrays[at] for at in results]
 
     # Loops and branches
 

@@ -19,9 +19,11 @@ from fusedflow._compiler.loops.trees import (
     known,
     nested,
     operands,
+    passed_to_calls,
     pure_parts,
     read,
     variant_in,
+    written_in,
 )
 from fusedflow._ir.ranges import Ranges, is_nonnegative
 from fusedflow._ir.scalar import arithmetic
@@ -114,7 +116,7 @@ def _checked_value(condition: Expr, variant: Dependents) -> Expr | None:
 
 def _hoisted(loop: For) -> tuple[Block, For]:
     """Moves invariant loads and checks out of a loop. A linear index is checked for the first and last trips."""
-    stored = {statement.memory for statement in nested(loop.body) if isinstance(statement, Store)}
+    stored = written_in(loop.body)
     before: Block = []
     body: Block = list(loop.body)
     variant = variant_in(loop)
@@ -145,7 +147,7 @@ def _is_inside(subscript: Expr) -> bool:
 def _promoted(loop: For) -> Block:
     """Keeps in a local each element that a loop updates on every trip, as `total[i] += ...` does in a loop over `j`."""
     ranges, variant, used = Ranges(ignores_overflow=True), variant_in(loop), list(accesses(nested(loop.body)))
-    own = {s.memory for s in nested(loop.body) if isinstance(s, Allocate)}
+    own = {s.memory for s in nested(loop.body) if isinstance(s, Allocate)} | passed_to_calls(loop.body).keys()
     for memory, subscript, store in used:
         if not isinstance(store, Store) or subscript in variant or memory in own:
             continue
@@ -196,7 +198,7 @@ def perfect_nest(loop: For) -> For | None:
     invariants, inner = loop.body[:-1], loop.body[-1] if loop.body else None
     if not isinstance(inner, For) or has_loops(inner.body) or inner.stop in variant_in(loop):
         return None
-    stored = {statement.memory for statement in nested(inner.body) if isinstance(statement, Store)}
+    stored = written_in(inner.body)
     is_perfect = all(isinstance(s, Check) or (isinstance(s, Let) and s.value.payload not in stored) for s in invariants)
     return inner if is_perfect else None
 

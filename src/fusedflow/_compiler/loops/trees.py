@@ -21,6 +21,7 @@ from fusedflow._ir.statements import (
     For,
     Fork,
     If,
+    Invoke,
     Let,
     Local,
     Memory,
@@ -28,6 +29,7 @@ from fusedflow._ir.statements import (
     Statement,
     Store,
     While,
+    map_passed,
 )
 
 LEAVES = ("load", "variable", "index")
@@ -81,8 +83,17 @@ def nested(statements: Sequence[Statement]) -> Iterator[Statement]:
 
 
 def has_loops(statements: Sequence[Statement]) -> bool:
-    """A `Fork` counts, since it stands for a loop that has been outlined."""
-    return any(isinstance(statement, For | While | Fork) for statement in nested(statements))
+    """A `Fork` and an `Invoke` count, since they stand for loops that are out of sight."""
+    return any(isinstance(statement, For | While | Fork | Invoke) for statement in nested(statements))
+
+
+def passed_to_calls(statements: Sequence[Statement]) -> dict[Memory, Invoke]:
+    calls = (statement for statement in nested(statements) if isinstance(statement, Invoke))
+    return {item: call for call in calls for item in call.passed() if isinstance(item, Memory)}
+
+
+def written_in(statements: Sequence[Statement]) -> set[Memory]:
+    return {s.memory for s in nested(statements) if isinstance(s, Store)} | passed_to_calls(statements).keys()
 
 
 def operands(statement: Statement) -> Sequence[Expr]:
@@ -96,6 +107,8 @@ def operands(statement: Statement) -> Sequence[Expr]:
             return [index, value]
         case For(_, start, stop):
             return [start, stop]
+        case Invoke():
+            return [item for item in statement.passed() if isinstance(item, Expr)]
     return []
 
 
@@ -213,6 +226,9 @@ class Substitution:
                 return Check(self(condition), failure)
             case Poll(value) | Fork(value):
                 return type(statement)(self(value))
+            case Invoke(function, arguments):
+                passed = map_passed(lambda x: self(x) if isinstance(x, Expr) else self._memories.get(x, x), arguments)
+                return replace(statement, function=self(function), arguments=passed)
             case If(condition, body):
                 return If(self(condition), self.block(body))
             case While(condition, body):

@@ -25,7 +25,7 @@ def optimize_loops(graph: DataflowGraph, optimize: Callable[[DataflowGraph], Dat
     bodies = iter(_without_dead_carries(node, [value in used for value in node.results]) for node in loops)
 
     def optimized(node: Node) -> list[Value] | None:
-        return _optimized_loop(node, next(bodies), optimize) if isinstance(node.op.kind, Loop) else None
+        return optimized_loop(node, next(bodies), optimize) if isinstance(node.op.kind, Loop) else None
 
     return remove_dead_code(rewrite(graph, optimized))
 
@@ -80,7 +80,8 @@ def _views_behind(value: Value) -> list[Node]:
     ]
 
 
-def _optimized_loop(loop: Node, body: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> list[Value]:
+def optimized_loop(loop: Node, body: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> list[Value]:
+    """The results of a loop that has been given a new body, and optimized. The first is always the new loop's."""
     body = remove_identities(body)
     changing = [
         place for place, output in enumerate(body.outputs) if output.node is not body.inputs[place] or not place

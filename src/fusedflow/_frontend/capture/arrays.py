@@ -37,7 +37,7 @@ from fusedflow._frontend.capture.values import (
 )
 from fusedflow._frontend.numpy.common import converted, with_check
 from fusedflow._frontend.numpy.creation import CREATORS
-from fusedflow._frontend.numpy.table import entry
+from fusedflow._frontend.numpy.table import entry, scipy_function
 from fusedflow._frontend.ops.elementwise import CAST, COMPLEX
 from fusedflow._frontend.tracing.bounds import declare, is_within
 from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
@@ -64,7 +64,7 @@ kaiser triu_indices tril_indices diag_indices"""
 _IMPURE = """save savez savez_compressed savetxt array2string array_str array_repr shares_memory may_share_memory"""
 _PURE_PACKAGES = ("scipy.special", "scipy.linalg", "numpy.fft")
 #: The methods of an array that work on one whose values are known, though no op stands for them.
-METHODS_OF_KNOWN = ("nonzero", "compress", "choose", "argpartition", "tolist")
+METHODS_OF_KNOWN = ("compress", "choose", "tolist")
 _DEFERRED_TO = sorted(
     set(dir(np.ndarray))
     - {*dir(object), *"__array__ __len__ __getitem__ __iter__ __module__ shape dtype ndim size".split()}
@@ -168,7 +168,7 @@ def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: di
     if Complex in map(type, args) and any(is_tensor(x) and x.dtype.char in "efF" for x in operands):
         unsupported("it mixes a complex number that a kernel has computed with single precision")
     if ours is None and any(map(is_tensor, operands)):
-        ours = NUMPY_FUNCTIONS.get(function) or functools.partial(_without_op, function)
+        ours = NUMPY_FUNCTIONS.get(function) or scipy_function(function) or functools.partial(_without_op, function)
     if capture.policy.mode is Mode.SPLIT and _has_too_few_values(function, given, named):
         unsupported("NumPy warns that there are too few values")
     first_node = len(capture.trace.nodes)
@@ -369,6 +369,8 @@ def _index_trick(capture: Capture, method: Any, maker: Any, index: Any) -> Any:
 
 @handles_instances(Method)
 def _method(capture: Capture, method: Method, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if method.name in ("nonzero", "repeat") and is_tensor(owner):
+        return capture.call(getattr(np, method.name), owner, *args, **kwargs)
     if type(owner) is np.ufunc:
         return call_numpy(
             capture, getattr(owner, method.name), functools.partial(_ufunc_method, method, owner), args, kwargs

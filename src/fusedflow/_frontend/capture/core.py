@@ -195,6 +195,8 @@ class Capture:
         self.unrolled: set[Location] = set()
         #: Whether it has met a slice that `Hints.fixes_windows` bears on.
         self.has_windows = False
+        #: The same for a mask and `Hints.compacts`, and whether the data has decided the length of a result.
+        self.has_selections = self.has_computed_lengths = False
         #: How many branches have been decided by a guard.
         self.decisions = 0
         #: The kinds of dtype of the inputs that could have been revealed.
@@ -205,6 +207,10 @@ class Capture:
         #: Whether it takes derivatives or maps, which Python would do far more slowly.
         self.uses_transforms = False
         self.is_reusable = True
+        #: The symbols of the random generators that it draws from, the inputs made of them, and what orders the draws.
+        self.generators_used: dict[str, None] = {}
+        self.generator_inputs: dict[str, Tensor] = {}
+        self.draw_token: Tensor | None = None
 
     def _adopted(self, tensor: Tensor, symbol: str) -> None:
         if not isinstance(self.prologue[symbol], np.ndarray | np.generic):
@@ -228,12 +234,16 @@ class Capture:
         return bool(self.heap.journal) or any(input.tensor._cell.is_written for input in self.inputs.all)
 
     @property
-    def needs_one_graph(self) -> bool:
-        """Whether Python cannot take over here. It can in a native loop, which is then given up."""
+    def is_in_plain_code(self) -> bool:
+        """Whether it is in the function itself or one of its native loops, and not in a body that a transform traces."""
         trace = current_trace()
         while trace and trace.borrowed is not None:
             trace = trace.parent
-        return self.policy.mode is Mode.WHOLE or trace is not self.trace or bool(active_tapes())
+        return trace is self.trace
+
+    @property
+    def needs_one_graph(self) -> bool:
+        return self.policy.mode is Mode.WHOLE or not self.is_in_plain_code or bool(active_tapes())
 
     @property
     def size(self) -> int:
@@ -269,11 +279,15 @@ class Capture:
         """The instruction that each frame is at."""
         return tuple([frame.position for frame in self.frames])
 
-    def tries_fixed_windows(self) -> bool:
-        """After a failure: leaves the hint to fix the lengths of windows, and gives true, if that might help."""
-        is_new = self.has_windows and not self.hints.fixes_windows
-        self.hints.fixes_windows |= is_new
-        return is_new
+    def tries_other_lengths(self) -> bool:
+        """After a failure: leaves a hint to treat masks or windows in the other way, and gives true, if that may help."""
+        if self.has_selections and not self.hints.compacts:
+            self.hints.compacts = True
+        elif self.has_windows and not self.hints.fixes_windows:
+            self.hints.fixes_windows = True
+        else:
+            return False
+        return True
 
     def before_branching(self) -> None:
         if self.hints.lists:

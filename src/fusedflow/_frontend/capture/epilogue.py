@@ -13,7 +13,7 @@ from fusedflow._frontend.capture.core import Callback, Capture, Mode
 from fusedflow._frontend.capture.kinds import ALIASED, identity_of_cell
 from fusedflow._frontend.capture.objects import can_instantiate, native_base
 from fusedflow._frontend.capture.predicates import always_check
-from fusedflow._frontend.capture.ragged import Ragged, owning, real_view
+from fusedflow._frontend.capture.ragged import Ragged, owning, real_view, trimmed
 from fusedflow._frontend.capture.shadows import laid_out, shadow_of
 from fusedflow._frontend.capture.slots import slots_of
 from fusedflow._frontend.capture.sources import base_of
@@ -144,9 +144,10 @@ class Epilogue:
             [build(as_tensor(x)) if is_tensor(x) else str(x) for x in xs]
             for xs in ([i.start for i in value.indices], value.lengths)
         )
+        if not value.is_view:
+            return f"{self._constant(trimmed)}({build(base)}[{', '.join(f':{n}' for n in lengths)}], {build(base)})"
         steps = self._constant([index[1:] for index in value.indices])
-        view = f"{self._constant(real_view)}({build(base)}, [{', '.join(starts)}], {steps}, [{', '.join(lengths)}])"
-        return view if value.is_view else f"{view}.copy()"
+        return f"{self._constant(real_view)}({build(base)}, [{', '.join(starts)}], {steps}, [{', '.join(lengths)}])"
 
     def _object(self, value: Any, build: Any) -> str:
         cls: Any = type(value)

@@ -49,3 +49,16 @@ def search(visit: Visit, items: Iterable[Any], truth: bool) -> bool:
 
     visit(items, step)
     return result
+
+
+def polar_normals(values: Any, uniform: Any, factor: Callable[[Any], Any], has_spare: Any, spare: Any) -> None:
+    """Fills a vector by Marsaglia's polar method, which makes two numbers at a time, as `np.random.RandomState` does."""
+    for place in range(len(values)):
+        if has_spare[0]:
+            values[place], spare[0], has_spare[0] = spare[0], 0.0, 0
+            continue
+        while True:
+            x, y = 2.0 * uniform(2) - 1.0
+            if 0.0 < (square := x * x + y * y) < 1.0:
+                break
+        values[place], spare[0], has_spare[0] = factor(square) * y, factor(square) * x, 1

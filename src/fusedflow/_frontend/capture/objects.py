@@ -34,6 +34,7 @@ _USUAL_LOOKUP = (*SIMPLE_BASES, BaseException, types.FunctionType, types.ModuleT
 # Attributes that C code computes from fields, with no effect.
 _FIELDS = {"__dict__", "__name__", "__qualname__", "__doc__", "__module__", "args", "maxlen"}
 _C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_CYTHON_FUNCTION = type(np.random.Generator.random)
 _TUPLE_FIELD = type(namedtuple("_", "field").field)  # type: ignore[attr-defined]
 _IS_IMMUTABLE, _IS_HEAP_TYPE = 1 << 8, 1 << 9
 _LAZY_PACKAGES = ("numpy", "scipy", "fusedflow")
@@ -85,7 +86,7 @@ def _bind(capture: Capture, found: Any, owner: Any, cls: type, name: str) -> Any
         return found.__get__(None, cls)
     if issubclass(kind, StandIn) or is_tensor(found) or (getter := lookup(capture, kind, "__get__")) is MISSING:
         return found
-    if is_ours(kind) or kind is types.FunctionType or kind in _C_METHODS:
+    if is_ours(kind) or kind is types.FunctionType or kind in (*_C_METHODS, _CYTHON_FUNCTION):
         is_static = owner is MISSING or (is_ours(kind) and found.__get__(owner, cls) is found)
         return found if is_static else capture.make(types.MethodType(found, owner))
     if kind is functools.cached_property and owner is not MISSING:

@@ -20,6 +20,7 @@ from fusedflow._frontend.capture.arrays import (
     set_item,
     storable,
 )
+from fusedflow._frontend.capture.compaction import gather, scatter
 from fusedflow._frontend.capture.complexes import complex_operation, is_python_complex
 from fusedflow._frontend.capture.core import Capture, handles
 from fusedflow._frontend.capture.iterators import Counted, backwards, over_items, over_range
@@ -27,7 +28,7 @@ from fusedflow._frontend.capture.numbers import as_computed, convert_object, der
 from fusedflow._frontend.capture.objects import is_mutable_class, lookup, special_method
 from fusedflow._frontend.capture.overlaps import checking_overlap
 from fusedflow._frontend.capture.ragged import Ragged, assign
-from fusedflow._frontend.capture.ragged_indexing import is_ragged_index
+from fusedflow._frontend.capture.ragged_indexing import has_array_index, is_ragged_index
 from fusedflow._frontend.capture.values import (
     MISSING,
     Complex,
@@ -176,7 +177,7 @@ def _power(capture: Capture, _: Any, *args: Any) -> Any:
 @handles(operator.getitem)
 def _getitem(capture: Capture, _: Any, owner: Any, index: Any) -> Any:
     if is_ragged_index(capture, owner, index):
-        return ragged_indexing.get_item(capture, owner, index)
+        return (gather if has_array_index(index) else ragged_indexing.get_item)(capture, owner, index)
     if is_tensor(owner) or type(owner) is Flat:
         return get_item(capture, owner, index)
     if is_constant(owner) and type(owner) is not tuple:
@@ -189,7 +190,7 @@ def _getitem(capture: Capture, _: Any, owner: Any, index: Any) -> Any:
 @handles(operator.setitem)
 def _setitem(capture: Capture, _: Any, owner: Any, index: Any, value: Any) -> None:
     with checking_overlap(capture, owner, index, value):
-        if is_ragged_index(capture, owner, index) or (type(value) is Ragged and type(owner) is Traced):
+        if is_ragged_index(capture, owner, index, is_store=True) or (type(value) is Ragged and type(owner) is Traced):
             _assign_ragged(capture, owner, index, value)
         elif is_tensor(owner) or type(owner) is Flat:
             set_item(capture, owner, index, value)
@@ -198,13 +199,16 @@ def _setitem(capture: Capture, _: Any, owner: Any, index: Any, value: Any) -> No
 
 
 def _assign_ragged(capture: Capture, owner: Any, index: Any, value: Any) -> None:
-    target = ragged_indexing.view(capture, owner, index)
     if is_scalar(value):
-        value = storable(as_computed(capture, value).tensor, target.dtype)
+        value = storable(as_computed(capture, value).tensor, owner.dtype)
     elif type(value) is not Ragged:
         value = capture.call(np.asarray, value) if not is_tensor(value) else value
-    if value.dtype.kind == "c" and target.dtype.kind != "c":
+    if value.dtype.kind == "c" and owner.dtype.kind != "c":
         unsupported("NumPy warns that it discards an imaginary part")
+    if has_array_index(index):
+        scatter(capture, owner, index, value)
+        return
+    target = ragged_indexing.view(capture, owner, index)
     if type(value) is not Ragged and all(type(length) is int for length in target.lengths):
         set_item(capture, ragged_indexing.as_tensor_view(target), ..., value)
     else:

@@ -13,16 +13,19 @@ import numpy as np
 from fusedflow._base.locations import user_location
 from fusedflow._frontend.capture.predicates import always_check, under
 from fusedflow._frontend.capture.values import StandIn, unsupported
-from fusedflow._frontend.control.imperative import for_range, unset
+from fusedflow._frontend.control.imperative import for_each, unset
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.ops.indexing import GATHER, UPDATE
 from fusedflow._frontend.tracing.bounds import Integer, are_equal, form_of, interval, is_at_most, open_trace
 from fusedflow._frontend.tracing.cells import Cell, Contiguity
 from fusedflow._frontend.tracing.tensor import Patch, Tensor, apply, as_tensor, exact_snapshot, snapshot, write_patch
 from fusedflow._frontend.tracing.trace import attributed_to
+from fusedflow._ir.op import Op
 from fusedflow._ir.spec import Array, DType, Shape, Spec
 
 Position = Sequence[Any]
+
+_LEAST_UNCOPIED, _MOST_WASTE = 1 << 18, 16
 
 
 class Index(NamedTuple):
@@ -162,29 +165,15 @@ def settled(array: Ragged) -> Ragged | Tensor:
     return array.materialize()
 
 
-def for_each(
-    lengths: Sequence[Integer], step: Callable[..., Sequence[Any] | None], *starts: Tensor, outer: Position = ()
-) -> Sequence[Any]:
-    """Records nested loops of `carries = step(position, *carries)`."""
-    if not lengths:
-        return step(outer, *starts) or ()
-    if type(lengths[0]) is int and lengths[0] == 1:
-        return for_each(lengths[1:], step, *starts, outer=(*outer, 0))
-    return for_range(
-        lengths[0], lambda at, *carries: for_each(lengths[1:], step, *carries, outer=(*outer, at)), *starts
-    )
+def store(base: Tensor, position: Position, item: Any, op: Op = UPDATE) -> None:
+    """Writes one element, with no check of its position, and with no word to the arrays that are deferred."""
+    write_patch(base, Patch(converted(item, base.dtype), op, (), tuple(map(as_tensor, position))), is_announced=True)
 
 
 def _copy(target: Ragged, element: Callable[[Position], Any]) -> None:
     base = target.materialize()
 
-    def write(position: Position) -> None:
-        new = converted(element(position), target.dtype)
-        write_patch(
-            base, Patch(new, UPDATE, (), tuple(index.at(position) for index in target.indices)), is_announced=True
-        )
-
-    for_each(target.lengths, write)
+    for_each(target.lengths, lambda at: store(base, [index.at(at) for index in target.indices], element(at)))
 
 
 def _is_harmless(read: Read, target: Ragged) -> bool:
@@ -248,6 +237,12 @@ def broadcast_lengths(arrays: Sequence[Ragged], is_into_first: bool = False) -> 
 def fixed_if_known(length: Integer) -> Integer:
     low, high = interval(length) if form_of(length).terms else [form_of(length).offset] * 2
     return low if low == high else length
+
+
+def trimmed(start: Array, base: Array) -> Array:
+    """An array of its own with the start of `base`. A large one is not copied, unless it would leave much unused."""
+    is_kept = start.nbytes >= max(_LEAST_UNCOPIED, base.nbytes // _MOST_WASTE) and start.flags.c_contiguous
+    return start if is_kept else start.copy()
 
 
 def real_view(base: Array, starts: Sequence[Any], moves: Sequence[tuple[int, int]], lengths: Sequence[Any]) -> Array:

@@ -27,7 +27,6 @@ from fusedflow._frontend.capture.ragged import (
     broadcast_lengths,
     computed,
     fixed_if_known,
-    for_each,
     settled,
 )
 from fusedflow._frontend.capture.ragged_indexing import as_integer, get_item
@@ -39,7 +38,7 @@ from fusedflow._frontend.capture.values import (
     natively,
     unsupported,
 )
-from fusedflow._frontend.control.imperative import LoopBody
+from fusedflow._frontend.control.imperative import LoopBody, for_each
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.ops.reductions import EXCEEDS, UNDERCUTS, highest, lowest
 from fusedflow._frontend.tracing.bounds import declare, interval, is_at_most
@@ -51,16 +50,17 @@ from fusedflow._ir.properties import may_fail, node_cost
 _COSTLY = 24
 # BLAS is much faster for a product of matrices with more terms than this.
 _LARGEST_PRODUCT = 1 << 18
-_LARGEST_CAPACITY = 1 << 27
+LARGEST_CAPACITY = 1 << 27
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 _BINARY = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 _OPERATORS = {getattr(operator, f"__{name}__") for name in (*_BINARY, *"lt le eq ne gt ge neg pos invert abs".split())}
 _IN_PLACE = {getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__") for name in _BINARY}
+_AS_FUNCTIONS = ("nonzero", "repeat", "cumsum", "cumprod", "argsort", "searchsorted", "take")
 _ELEMENTWISE = {*_OPERATORS, abs, np.where, np.clip, np.round, np.angle, np.isclose, np.nan_to_num}
 
 
-def _implements(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def implements(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(handler: Callable[..., Any]) -> Callable[..., Any]:
         _FUNCTIONS.update(dict.fromkeys(functions, handler))
         return handler
@@ -71,6 +71,8 @@ def _implements(*functions: Any) -> Callable[[Callable[..., Any]], Callable[...,
 @intercepts(Ragged)
 def _call_on_ragged(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if type(function) is Method:
+        if function.name in _AS_FUNCTIONS:
+            return capture.call(getattr(np, function.name), *args, **kwargs)
         function = getattr(np, function.name, function.name)
     try:
         handler = _FUNCTIONS.get(function)
@@ -84,6 +86,8 @@ def _call_on_ragged(capture: Capture, function: Any, /, *args: Any, **kwargs: An
         return handler(capture, *args, **kwargs)
     if function in _IN_PLACE:
         return _in_place(capture, _IN_PLACE[function], *args)
+    if function is np.where and len(args) == 1:
+        return NotImplemented
     if function in _ELEMENTWISE or (type(function) is np.ufunc and function.signature is None and function.nout == 1):
         return (
             NotImplemented if "out" in kwargs or "where" in kwargs else elementwise(capture, function, *args, **kwargs)
@@ -101,7 +105,7 @@ def _operand(capture: Capture, value: Any) -> Any:
     return as_ragged(array) if array.ndim else array[()]
 
 
-def _deferred(lengths: Sequence[Any], capacity: Any, element: Callable[[Position], Any], reads: Sequence[Read]) -> Any:
+def deferred(lengths: Sequence[Any], capacity: Any, element: Callable[[Position], Any], reads: Sequence[Read]) -> Any:
     """An array of these elements. One trial tells their dtype, and whether they had better be computed at once."""
     trial = LoopBody()
     with trial.tracing():
@@ -125,7 +129,7 @@ def elementwise(capture: Capture, function: Any, *args: Any, **kwargs: Any) -> A
     def element(position: Position) -> Any:
         return open_value(capture, None, capture.call(function, *(read(position) for read in readers), **kwargs))
 
-    return _deferred(*broadcast_lengths(arrays), element, [read for array in arrays for read in array.reads])
+    return deferred(*broadcast_lengths(arrays), element, [read for array in arrays for read in array.reads])
 
 
 def _in_place(capture: Capture, function: Any, target: Any, other: Any) -> Any:
@@ -142,7 +146,7 @@ def _as_python_int(length: Any) -> Any:
     return length if type(length) is int else Computed(length, (int,))
 
 
-@_implements(getattr)
+@implements(getattr)
 def _attribute(capture: Capture, array: Any, name: str, *default: Any) -> Any:
     if type(array) is not Ragged:
         return NotImplemented
@@ -159,25 +163,25 @@ def _attribute(capture: Capture, array: Any, name: str, *default: Any) -> Any:
     return unsupported(f"it uses .{name} of a slice whose length changes")
 
 
-_implements(np.shape)(lambda _, array: tuple(map(_as_python_int, array.lengths)))
-_implements(np.size)(lambda capture, array: capture.call(math.prod, tuple(map(_as_python_int, array.lengths))))
-_implements(len)(lambda _, array: _as_python_int(array.lengths[0]))
-_implements(np.asarray, np.ascontiguousarray)(
+implements(np.shape)(lambda _, array: tuple(map(_as_python_int, array.lengths)))
+implements(np.size)(lambda capture, array: capture.call(math.prod, tuple(map(_as_python_int, array.lengths))))
+implements(len)(lambda _, array: _as_python_int(array.lengths[0]))
+implements(np.asarray, np.ascontiguousarray)(
     lambda capture, array, dtype=None: _astype(capture, array, dtype, copy=False)
 )
-_implements(np.flip, np.flipud)(
+implements(np.flip, np.flipud)(
     lambda capture, array: get_item(capture, array, slice(None, None, -1)) if array.ndim == 1 else NotImplemented
 )
-_implements(np.ravel)(
+implements(np.ravel)(
     lambda capture, array: (
         get_item(capture, array, slice(None)) if array.ndim == 1 and not array.is_view else NotImplemented
     )
 )
-_implements("conj")(lambda capture, array: elementwise(capture, np.conjugate, array))
-_implements("fill")(lambda capture, array, value: capture.call(operator.setitem, array, ..., value))
+implements("conj")(lambda capture, array: elementwise(capture, np.conjugate, array))
+implements("fill")(lambda capture, array, value: capture.call(operator.setitem, array, ..., value))
 
 
-@_implements(np.array, np.copy, np.astype)
+@implements(np.array, np.copy, np.astype)
 def _astype(capture: Capture, array: Any, dtype: Any = None, *, copy: Any = True) -> Any:
     if type(array) is not Ragged:
         return NotImplemented
@@ -185,10 +189,10 @@ def _astype(capture: Capture, array: Any, dtype: Any = None, *, copy: Any = True
     if target == array.dtype and not capture.truth(copy):
         return array
     read = array.reader()
-    return _deferred(array.lengths, array.capacity, lambda position: converted(read(position), target), array.reads)
+    return deferred(array.lengths, array.capacity, lambda position: converted(read(position), target), array.reads)
 
 
-_implements("flatten")(lambda capture, array: _astype(capture, array) if array.ndim == 1 else NotImplemented)
+implements("flatten")(lambda capture, array: _astype(capture, array) if array.ndim == 1 else NotImplemented)
 
 
 def _part(function: Any, capture: Capture, array: Ragged) -> Any:
@@ -200,20 +204,20 @@ def _part(function: Any, capture: Capture, array: Ragged) -> Any:
     return part
 
 
-for _function in (np.real, np.imag):
-    _implements(_function)(functools.partial(_part, _function))
+implements(np.real)(functools.partial(_part, np.real))
+implements(np.imag)(functools.partial(_part, np.imag))
 
 
-@_implements(np.full_like)
+@implements(np.full_like)
 def _full_like(capture: Capture, array: Any, fill_value: Any, dtype: Any = None) -> Any:
     item = converted(
         open_value(capture, None, fill_value), array.dtype if dtype is None else np.dtype(capture.plain(dtype))
     )
-    return _deferred(array.lengths, array.capacity, lambda _: item, []) if not item.ndim else NotImplemented
+    return deferred(array.lengths, array.capacity, lambda _: item, []) if not item.ndim else NotImplemented
 
 
-_implements(np.zeros_like, np.empty_like)(lambda capture, array, dtype=None: _full_like(capture, array, 0, dtype))
-_implements(np.ones_like)(lambda capture, array, dtype=None: _full_like(capture, array, 1, dtype))
+implements(np.zeros_like, np.empty_like)(lambda capture, array, dtype=None: _full_like(capture, array, 0, dtype))
+implements(np.ones_like)(lambda capture, array, dtype=None: _full_like(capture, array, 1, dtype))
 
 
 @handles(ragged_creator)
@@ -228,15 +232,15 @@ def _create(capture: Capture, _: Any, function: Any, /, *args: Any, dtype: Any =
         lengths = [as_integer(capture, size) for size in (shape if type(shape) is tuple else [shape])]
         item = capture.call(function, (), *rest, **({} if dtype is None else {"dtype": dtype}))[()]
     capacity = tuple(max(interval(length)[1], 1) for length in lengths)
-    if math.prod(capacity) > _LARGEST_CAPACITY:
+    if math.prod(capacity) > LARGEST_CAPACITY:
         raise UnknownValueError(located("the size of a new array depends on the data, and has no known bound"))
     for length in lengths:
         if not is_at_most(0, length):
             always_check(as_tensor(length) >= 0, ValueError, "negative dimensions are not allowed")
-    return _deferred(lengths, capacity, lambda position: as_tensor(start + position[0]) if item is None else item, [])
+    return deferred(lengths, capacity, lambda position: as_tensor(start + position[0]) if item is None else item, [])
 
 
-@_implements(np.transpose)
+@implements(np.transpose)
 def _transpose(_capture: Capture, array: Ragged) -> Ragged:
     base = array.materialize()
     indices = [
@@ -267,7 +271,7 @@ def _reduce(capture: Capture, fold: Fold, array: Any, axis: Any, keepdims: Any =
 
     reads = [Read(each.base, None) for each in array.reads]
     result = (
-        _deferred([array.lengths[k] for k in kept], tuple(array.capacity[k] for k in kept), element, reads)
+        deferred([array.lengths[k] for k in kept], tuple(array.capacity[k] for k in kept), element, reads)
         if kept
         else element(())
     )
@@ -298,7 +302,7 @@ def _folding(ufunc: np.ufunc, start: Any) -> Fold:
 
 
 def _register_reduction(function: Any, ufunc: np.ufunc, identity: Callable[[Any], Any]) -> None:
-    @_implements(function)
+    @implements(function)
     def reduce(capture: Capture, a: Any, axis: Any = None, *, keepdims: Any = False, **options: Any) -> Any:
         if options.keys() - {"dtype"}:
             return NotImplemented
@@ -331,8 +335,8 @@ def _position_of_best(beats: Any, worst: Callable[[Any], Any], capture: Capture,
     return _reduce(capture, fold, a, axis) if axis is not None or a.ndim == 1 else NotImplemented
 
 
-_implements(np.argmax)(functools.partial(_position_of_best, EXCEEDS, lowest))
-_implements(np.argmin)(functools.partial(_position_of_best, UNDERCUTS, highest))
+implements(np.argmax)(functools.partial(_position_of_best, EXCEEDS, lowest))
+implements(np.argmin)(functools.partial(_position_of_best, UNDERCUTS, highest))
 
 
 def _mean(lengths: Sequence[Any], element: Callable[[Position], Any], dtype: Any, ddof: int = 0) -> Any:
@@ -348,7 +352,7 @@ def _moment(
     order: int, finish: Any, capture: Capture, a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False
 ) -> Any:
     own = a.dtype if a.dtype.kind in "fc" else np.dtype(float)
-    dtype = np.result_type(own, np.float32)
+    dtype: Any = np.result_type(own, np.float32)
 
     def fold(lengths: Sequence[Any], element: Callable[[Position], Any]) -> Any:
         mean = _mean(lengths, element, dtype)
@@ -361,25 +365,25 @@ def _moment(
     return _reduce(capture, fold, a, axis, keepdims)
 
 
-_implements(np.mean)(functools.partial(_moment, 1, None))
-_implements(np.var)(functools.partial(_moment, 2, np.positive))
-_implements(np.std)(functools.partial(_moment, 2, np.sqrt))
+implements(np.mean)(functools.partial(_moment, 1, None))
+implements(np.var)(functools.partial(_moment, 2, np.positive))
+implements(np.std)(functools.partial(_moment, 2, np.sqrt))
 
 
-@_implements(np.count_nonzero)
+@implements(np.count_nonzero)
 def _count_nonzero(capture: Capture, a: Any) -> Any:
     total = capture.call(np.sum, elementwise(capture, operator.ne, a, 0))
     return total if isinstance(np.count_nonzero([0]), np.generic) else capture.call(int, total)
 
 
-@_implements(np.linalg.norm)
+@implements(np.linalg.norm)
 def _norm(capture: Capture, x: Any, *, axis: Any = None) -> Any:
     floats = x if x.dtype.kind in "fc" else _astype(capture, x, float)
     floats = elementwise(capture, abs, floats) if x.dtype.kind == "c" else floats
     return capture.call(np.sqrt, capture.call(np.sum, elementwise(capture, np.square, floats), axis))
 
 
-@_implements(np.outer)
+@implements(np.outer)
 def _outer(capture: Capture, a: Any, b: Any) -> Any:
     a, b = _operand(capture, a), _operand(capture, b)
     if any(type(x) is not Ragged or x.ndim != 1 for x in (a, b)):
@@ -389,7 +393,7 @@ def _outer(capture: Capture, a: Any, b: Any) -> Any:
         Read(read.base, read.indices and [i._replace(axis=-2) if i.step else i for i in read.indices])
         for read in a.reads
     ]
-    return _deferred(
+    return deferred(
         (*a.lengths, *b.lengths),
         (*a.capacity, *b.capacity),
         lambda at: column(at[:1]) * row(at[1:]),
@@ -397,7 +401,7 @@ def _outer(capture: Capture, a: Any, b: Any) -> Any:
     )
 
 
-@_implements(operator.matmul, np.matmul, np.dot)
+@implements(operator.matmul, np.matmul, np.dot)
 def _matmul(capture: Capture, a: Any, b: Any) -> Any:
     a, b = _operand(capture, a), _operand(capture, b)
     if any(type(x) is not Ragged or x.ndim > 2 for x in (a, b)):
@@ -415,12 +419,12 @@ def _matmul(capture: Capture, a: Any, b: Any) -> Any:
         return fold(inner, lambda at: left((*outer[: a.ndim - 1], *at)) * right((*at, *outer[a.ndim - 1 :])))
 
     lengths, reads = (*a.lengths[:-1], *b.lengths[1:]), [Read(read.base, None) for read in (*a.reads, *b.reads)]
-    return _deferred(lengths, (*a.capacity[:-1], *b.capacity[1:]), element, reads) if lengths else element(())
+    return deferred(lengths, (*a.capacity[:-1], *b.capacity[1:]), element, reads) if lengths else element(())
 
 
-@_implements(np.inner)
+@implements(np.inner)
 def _inner(capture: Capture, a: Any, b: Any) -> Any:
     return _matmul(capture, a, b) if all(getattr(x, "ndim", 0) == 1 for x in (a, b)) else NotImplemented
 
 
-_implements(np.vdot)(lambda capture, a, b: _inner(capture, capture.call(np.conjugate, a), b))
+implements(np.vdot)(lambda capture, a, b: _inner(capture, capture.call(np.conjugate, a), b))

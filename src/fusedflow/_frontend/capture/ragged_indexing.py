@@ -1,6 +1,6 @@
 """Indexing with slices whose bounds are computed, and indexing of the ragged arrays that those give."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,19 +8,27 @@ import numpy as np
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.iterators import as_index
 from fusedflow._frontend.capture.numbers import as_computed, is_computed
-from fusedflow._frontend.capture.ragged import Index, Position, Ragged, Read, as_ragged, computed, fixed_if_known
+from fusedflow._frontend.capture.ragged import Index, Ragged, as_ragged, fixed_if_known
 from fusedflow._frontend.capture.values import Computed, Number, RaisedError, is_tensor, unsupported
 from fusedflow._frontend.numpy.indexing import checked_index, dynamic_view, is_whole_axis
 from fusedflow._frontend.numpy.offsets import known_difference
 from fusedflow._frontend.ops.indexing import positions
 from fusedflow._frontend.tracing.bounds import Integer, interval, is_at_most
-from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor
+from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, known_values
 
 
-def is_ragged_index(capture: Capture, array: Any, index: Any) -> bool:
+def is_ragged_index(capture: Capture, array: Any, index: Any, is_store: bool = False) -> bool:
     if type(array) is not Traced or not capture.may_branch:
         return type(array) is Ragged
     parts = index if type(index) is tuple else [index]
+    if any(
+        is_tensor(part) and part.dtype == bool and part._spec.size and part.ndim and known_values(part) is None
+        for part in parts
+    ):
+        capture.has_selections = True
+        if capture.hints.compacts and not is_store and id(array) not in capture.tensor_typed:
+            capture.has_computed_lengths = True
+            return True
     slices = [part for part in parts if type(part) is slice and any(map(is_computed, (part.start, part.stop)))]
     if slices and all(_is_window(capture, part) for part in slices) and Ragged not in map(type, parts):
         capture.has_windows = True
@@ -70,9 +78,10 @@ def _sliced(capture: Capture, part: slice, length: Any) -> tuple[Integer, int, I
     return start, step, fixed_if_known(span if abs(step) == 1 else (span + (abs(step) - 1)) // abs(step))
 
 
-def _spelled_out(index: Any, ndim: int) -> list[Any]:
+def spelled_out(index: Any, ndim: int, width: Callable[[Any], int] = lambda _: 1) -> list[Any]:
+    """The parts of an index, with slices for the axes that it leaves out. `width` tells how many a part takes."""
     parts = list(index) if type(index) is tuple else [index]
-    missing = ndim - sum(part is not None and part is not ... for part in parts)
+    missing = ndim - sum(width(part) for part in parts if part is not None and part is not ...)
     ellipses = [at for at, part in enumerate(parts) if part is ...]
     if missing < 0 or len(ellipses) > 1:
         raise RaisedError(IndexError("too many indices for the array"))
@@ -80,7 +89,11 @@ def _spelled_out(index: Any, ndim: int) -> list[Any]:
     return [*parts[:at], *[slice(None)] * missing, *parts[at + 1 :]]
 
 
-def _is_array(part: Any) -> bool:
+def has_array_index(index: Any) -> bool:
+    return any(map(is_array_index, index if type(index) is tuple else [index]))
+
+
+def is_array_index(part: Any) -> bool:
     return type(part) is Ragged or (is_tensor(part) and not part._is_scalar)
 
 
@@ -98,9 +111,7 @@ def _position(capture: Capture, part: Any, length: Integer) -> Integer:
 def view(capture: Capture, array: Ragged | Tensor, index: Any) -> Ragged:
     """The view that a basic index selects. It may have no axes."""
     source = as_ragged(array)
-    base, parts = source.materialize(), _spelled_out(index, source.ndim)
-    if any(map(_is_array, parts)):
-        unsupported("it writes to a slice of changing length through an array of indices")
+    base, parts = source.materialize(), spelled_out(index, source.ndim)
     ndim = sum(part is None or type(part) is slice for part in parts)
     lengths, capacity, moves = list[Integer](), list[int](), dict[int, Index]()
     for part in parts:
@@ -159,32 +170,7 @@ def as_tensor_view(array: Ragged) -> Tensor:
 
 def get_item(capture: Capture, array: Ragged | Tensor, index: Any) -> Any:
     parts = index if type(index) is tuple else (index,)
-    if any(map(_is_array, parts)):
-        return _gathered(capture, array, parts)
     found = view(capture, array, index)
     if not found.ndim and not any(part is ... for part in parts):
         return found.reader()(())
     return found if any(type(length) is not int for length in found.lengths) else as_tensor_view(found)
-
-
-def _gathered(capture: Capture, array: Ragged | Tensor, parts: Sequence[Any]) -> Ragged:
-    """Indexing with one array of integers, which only integers may come before."""
-    place = next(at for at, part in enumerate(parts) if _is_array(part))
-    others = (*parts[:place], *parts[place + 1 :])
-    is_simple = not any(_is_array(x) or x is None or x is ... for x in others) and slice not in map(type, parts[:place])
-    is_mixed = len({type(x) is slice for x in parts[place + 1 :]}) > 1
-    if not is_simple or is_mixed or parts[place].dtype.kind not in "iu":
-        unsupported("it indexes with a mask, or with several arrays, where a length changes")
-    table, indices = view(capture, array, (*parts[:place], slice(None), *parts[place + 1 :])), as_ragged(parts[place])
-    read_index, read_table = indices.reader(), table.reader()
-
-    def element(position: Position) -> Any:
-        return read_table(
-            (checked_index(read_index(position[: indices.ndim]), table.lengths[0]), *position[indices.ndim :])
-        )
-
-    reads = [Read(read.base, None) for read in (*table.reads, *indices.reads)]
-    lengths, capacity = (*indices.lengths, *table.lengths[1:]), (*indices.capacity, *table.capacity[1:])
-    result = computed(lengths, capacity, element, table.dtype, reads)
-    result.before_write(None)  # Every index is checked, whatever becomes of the result.
-    return result

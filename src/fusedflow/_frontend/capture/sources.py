@@ -77,6 +77,8 @@ class Hints:
     drained: set[Hashable] = field(default_factory=set)
     #: Whether `x[i : i + 3]` is checked to have three elements, so that all of NumPy's functions can take it.
     fixes_windows: bool = False
+    #: If true, `x[mask]` is a ragged array. Otherwise it is a selection, which is faster but suits fewer uses.
+    compacts: bool = False
     #: The plan of each list that changes with the data.
     lists: dict[Hashable, Any] = field(default_factory=dict)
 

@@ -9,20 +9,18 @@ import numpy as np
 from fusedflow._base.config import current_options
 from fusedflow._frontend.ops.indexing import GATHER
 from fusedflow._frontend.ops.rules import Cotangent
-from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tape import Tape, TapeEntry, is_inexact
-from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, identity_copy, traced_value, wrap
-from fusedflow._frontend.tracing.trace import attributed_to, tracing
+from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, identity_copy, traced_value
 from fusedflow._frontend.transforms.batching import BatchedTensor, batched_node
 from fusedflow._frontend.transforms.bodies import inline, without_effects
 from fusedflow._frontend.transforms.forward import forward_pass
 from fusedflow._frontend.transforms.reverse import backward_pass, zeros_like
-from fusedflow._ir.graph import DataflowGraph, Node, Value
+from fusedflow._ir.graph import DataflowGraph, Value
 from fusedflow._ir.interpreter import interpret
 from fusedflow._ir.op import Op
 from fusedflow._ir.properties import has_side_effects, is_total
 from fusedflow._ir.spec import Array
-from fusedflow._ir.structural import PARAMETER, uniform_constant
+from fusedflow._ir.structural import uniform_constant
 
 T = TypeVar("T")
 #: A function from tensors to a flat list of tensors.
@@ -66,22 +64,6 @@ def as_pure_function(graph: DataflowGraph) -> FlatFunction:
     """Wraps the graph as a function without side effects, so that a derivative can recompute it."""
     pure = without_effects(graph, graph.outputs)
     return lambda *operands: inline(pure, operands)
-
-
-def lower_to_function(node: Node, function: FlatFunction) -> list[Value]:
-    """Traces `function` on the inputs of `node`, and returns the values that replace the node's results."""
-    with tracing() as trace, attributed_to(node.location, node.device):
-        parameters = [wrap(trace.parameter(value.spec), trace, Contiguity.DENSE) for value in node.inputs]
-        results = list(map(traced_value, function(*parameters)))
-    values = dict(zip(map(Value, trace.parameters), node.inputs, strict=True))
-    control = node.control
-    for old in trace.nodes:
-        if old.op is not PARAMETER:
-            new = old.rewired(tuple(values[value] for value in old.inputs), control if old.inputs else ())
-            if new.op.effectful:
-                control += (new,)
-            values.update(zip(old.results, new.results, strict=True))
-    return [values[value] for value in results]
 
 
 def dependence_fixpoint(

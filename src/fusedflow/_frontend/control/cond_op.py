@@ -16,7 +16,6 @@ from fusedflow._frontend.control.bodies import (
     flat_jvp,
     flat_vjp,
     is_speculatable,
-    lower_to_function,
     nonzero_tangents,
     or_zeros,
     record,
@@ -24,7 +23,7 @@ from fusedflow._frontend.control.bodies import (
     uncompress,
 )
 from fusedflow._frontend.control.while_op import WHILE, repeat
-from fusedflow._frontend.ops.rules import Axes, Cotangent, batch_size, filled
+from fusedflow._frontend.ops.rules import Axes, Cotangent, batch_size, filled, lower_to_function
 from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, as_tensor, traced_value
 from fusedflow._frontend.transforms.batching import looped_op
 from fusedflow._frontend.transforms.bodies import ClosedGraph, inline, trace_body

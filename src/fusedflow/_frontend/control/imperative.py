@@ -122,6 +122,19 @@ def for_range(count: Integer, step: Callable[..., Sequence[Any] | None], *starts
     return [lasts[key] for key in keys[2:]]
 
 
+def for_each(
+    lengths: Sequence[Integer], step: Callable[..., Sequence[Any] | None], *starts: Tensor, outer: Sequence[Any] = ()
+) -> Sequence[Any]:
+    """Records nested loops of `carries = step(position, *carries)`."""
+    if not lengths:
+        return step(outer, *starts) or ()
+    if type(lengths[0]) is int and lengths[0] == 1:
+        return for_each(lengths[1:], step, *starts, outer=(*outer, 0))
+    return for_range(
+        lengths[0], lambda at, *carries: for_each(lengths[1:], step, *carries, outer=(*outer, at)), *starts
+    )
+
+
 def counted(count: Integer) -> dict[str, Any]:
     """The attributes of a loop that a counter ends."""
     return {

@@ -14,7 +14,6 @@ from fusedflow._frontend.control.bodies import (
     dependence_fixpoint,
     flat_jvp,
     flat_vjp,
-    lower_to_function,
     nonzero_tangents,
     or_zeros,
     record,
@@ -27,7 +26,7 @@ from fusedflow._frontend.control.while_op import WHILE, repeat
 from fusedflow._frontend.numpy import common
 from fusedflow._frontend.ops.elementwise import ADD
 from fusedflow._frontend.ops.indexing import ADD_AT, GATHER, UPDATE
-from fusedflow._frontend.ops.rules import Axes, Cotangent, batch_size
+from fusedflow._frontend.ops.rules import Axes, Cotangent, batch_size, lower_to_function
 from fusedflow._frontend.ops.shaping import EMBED, RESHAPE, SLICE, TRANSPOSE
 from fusedflow._frontend.tracing.cells import Path
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, traced_value

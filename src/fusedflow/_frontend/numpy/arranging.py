@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
+from fusedflow._base.structure import leaves_of
 from fusedflow._frontend.numpy.common import (
     as_axes,
     as_operand,
@@ -18,17 +19,17 @@ from fusedflow._frontend.numpy.common import (
     reshaped,
     result_dtype,
 )
-from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
+from fusedflow._frontend.numpy.indexing import checked_index
 from fusedflow._frontend.numpy.taking import along, flattened
-from fusedflow._frontend.ops.indexing import GATHER, positions
+from fusedflow._frontend.ops.indexing import GATHER, WINDOW, positions
+from fusedflow._frontend.ops.rules import filled
 from fusedflow._frontend.tracing.cells import Contiguity
-from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, snapshot, view_of
-from fusedflow._ir.spec import Array
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, known_values, snapshot, view_of
 from fusedflow._ir.structural import IOTA
-from fusedflow.errors import InvalidArgumentError, ShapeError
+from fusedflow.errors import DTypeError, InvalidArgumentError, NotSupportedError, ShapeError
 
 
-def _fixed(value: Any, subject: str) -> Any:
+def fixed(value: Any, subject: str) -> Any:
     """Returns the concrete value of an argument that determines a shape."""
     return value._values(subject, "Pass it as a Python int, or close over it") if isinstance(value, Tensor) else value
 
@@ -62,44 +63,6 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     return a.copy("K")
 
 
-def _margin(a: Tensor, axis: int, sources: Array) -> Any:
-    """Takes the indices `sources` along `axis`, as a view if they are evenly spaced."""
-    steps = set(np.diff(sources).tolist()) or {1}
-    if len(steps) > 1 or not len(sources):
-        return along(a, axis, sources)
-    first, step = int(sources[0]), steps.pop()
-    view = along(along(a, axis, np.s_[first :: step or 1]), axis, np.s_[: len(sources) if step else 1])
-    return broadcasted(view, (*a.shape[:axis], len(sources), *a.shape[axis + 1 :]))
-
-
-@implements(np.pad)
-def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
-    a = as_tensor(array)
-    is_copying = mode in ("edge", "wrap", "reflect", "symmetric") and options in ({}, {"reflect_type": "even"})
-    if not is_copying and not (mode == "constant" and options.keys() <= {"constant_values"}):
-        return on_numpy(
-            np.pad, (a, pad_width, mode), options, unsupported(f"this kind of padding, with mode={mode!r},")
-        )
-    if isinstance(pad_width, dict):
-        given = {as_axes(axis, a.ndim)[0]: width for axis, width in pad_width.items()}
-        pad_width = [np.broadcast_to(given.get(axis, 0), 2) for axis in range(a.ndim)]
-    with numpy_errors():
-        widths = np.broadcast_to(_fixed(pad_width, "the width of a padding"), (a.ndim, 2))
-    if widths.dtype.kind not in "iu" or (widths < 0).any():
-        raise InvalidArgumentError(located("the widths of a padding must be integers that are not negative"))
-    fills = broadcasted(converted(as_tensor(options.get("constant_values", 0)), a.dtype), (a.ndim, 2))
-    for axis, (before, after) in enumerate(widths.tolist()):
-        if is_copying:
-            with numpy_errors():
-                sources = np.pad(np.arange(a.shape[axis]), (before, after), mode)
-            sides = [_margin(a, axis, part) for part in (sources[:before], sources[len(sources) - after :])]
-        else:
-            shapes = ((*a.shape[:axis], width, *a.shape[axis + 1 :]) for width in (before, after))
-            sides = [broadcasted(fills[axis, side], shape) for side, shape in enumerate(shapes)]
-        a = np.concatenate([sides[0], a, sides[1]], axis) if before or after else a  # type: ignore[assignment]
-    return snapshot(a.copy("K"))  # The result is an array even if the input is a scalar.
-
-
 def _repeated(a: Tensor, single: Sequence[int], many: Sequence[int], shape: Sequence[int]) -> Any:
     """Repeats elements by reshaping to `single`, broadcasting to `many` and reshaping to `shape`."""
     with numpy_errors():
@@ -109,7 +72,7 @@ def _repeated(a: Tensor, single: Sequence[int], many: Sequence[int], shape: Sequ
 
 @implements(np.tile)
 def tile(A: Any, reps: Any) -> Any:  # noqa: N803
-    a, counts = as_tensor(A), np.atleast_1d(_fixed(reps, "the count of a tile")).tolist()
+    a, counts = as_tensor(A), np.atleast_1d(fixed(reps, "the count of a tile")).tolist()
     pairs = list(zip([1] * (a.ndim - len(counts)) + counts, (1,) * (len(counts) - a.ndim) + a.shape, strict=True))
     single = [size for _, length in pairs for size in (1, length)]
     return _repeated(a, single, list(itertools.chain(*pairs)), list(itertools.starmap(operator.mul, pairs)))
@@ -117,7 +80,7 @@ def tile(A: Any, reps: Any) -> Any:  # noqa: N803
 
 @implements(np.repeat)
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    (a, axis), repeats = flattened(a, axis), _fixed(repeats, "the length of a repeat")
+    (a, axis), repeats = flattened(a, axis), fixed(repeats, "the length of a repeat")
     with numpy_errors():
         np.repeat([], repeats if np.size(repeats) == 1 else 0)
         if np.size(repeats) != 1:
@@ -134,7 +97,7 @@ def _splitting(numpy_function: Any) -> Any:
         a = as_tensor(ary)
         (axis,) = as_axes(axis, a.ndim)
         with numpy_errors():
-            runs = numpy_function(np.arange(a.shape[axis]), _fixed(indices_or_sections, "the sizes of a split"))
+            runs = numpy_function(np.arange(a.shape[axis]), fixed(indices_or_sections, "the sizes of a split"))
         return [along(a, axis, slice(run[0], run[-1] + 1) if run.size else slice(0)) for run in runs]
 
     return split
@@ -164,6 +127,69 @@ def dstack(tup: Any) -> Any:
 @implements(np.column_stack)
 def column_stack(tup: Any) -> Any:
     return np.concatenate([x if x.ndim > 1 else reshaped(x, (x.size, 1)) for x in map(as_tensor, tup)], 1)
+
+
+@implements(np.block)
+def block(arrays: Any) -> Any:
+    def depth(item: Any) -> int:
+        if type(item) is tuple:
+            raise DTypeError(located("block takes nested lists, not tuples"))
+        if len(depths := set(map(depth, item)) if type(item) is list else {-1}) != 1:
+            raise ShapeError(located("the lists of a block must be nested to one depth, and none may be empty"))
+        return depths.pop() + 1
+
+    levels = depth(arrays)
+    ndim = max(levels, *(as_tensor(leaf).ndim for leaf in leaves_of(arrays)))
+
+    def joined(item: Any, axis: int) -> Any:
+        if axis:
+            return np.concatenate([joined(part, axis + 1) for part in item], axis)
+        return (leaf := as_tensor(item)).reshape((1,) * (ndim - leaf.ndim) + leaf.shape)
+
+    return joined(arrays, -levels).copy()
+
+
+@implements(np.delete)
+def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+    a, axis = flattened(arr, axis)
+    length, places = a.shape[axis], obj if isinstance(obj, slice) else as_tensor(obj)
+    if isinstance(places, slice) or (known := known_values(places)) is not None:
+        with numpy_errors():
+            kept = np.delete(np.arange(length), places if isinstance(places, slice) else known if places.size else [])
+        return np.take(a, kept, axis)
+    if places.dtype == bool and places.shape != (length,):
+        raise ShapeError(located(f"a mask of shape {places.shape} does not fit an axis of size {length}"))
+    if places.size == 1 and places.dtype != bool:
+        gone = checked_index(places.reshape(()), length)
+        is_before = (apply(IOTA, size=length - 1) < gone).reshape(-1, *[1] * (a.ndim - 1 - axis))
+        return np.where(is_before, along(a, axis, np.s_[:-1]), along(a, axis, np.s_[1:]))
+    return along(a, axis, kept_places(length, places))
+
+
+def kept_places(length: int, gone: Tensor) -> Tensor:
+    """The mask of the places that are not among `gone`, which may itself be a mask."""
+    (keeps := snapshot(filled((length,), True, bool)))[gone] = False
+    return keeps
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None, *, writeable: bool = False) -> Any:
+    x, window_shape = as_tensor(x), fixed(window_shape, "the shape of a window")
+    if writeable:
+        raise NotSupportedError(located("windows that can be written to are not supported on traced arrays"))
+    with numpy_errors():
+        np.lib.stride_tricks.sliding_window_view(dummy_array(x.shape), window_shape, axis)
+    axes = range(x.ndim) if axis is None else [each % x.ndim for each in np.ravel(axis).tolist()]
+
+    def read(found: Any) -> Any:
+        for each, width in zip(axes, np.ravel(window_shape).tolist(), strict=True):
+            shape = (found.shape[each] - width + 1, width)
+            found = np.moveaxis(
+                apply(WINDOW, np.moveaxis(found, each, -1), offset=0, shape=shape, strides=(1, 1)), -2, each
+            )  # type: ignore[type-var]
+        return snapshot(found)
+
+    return view_of(x, read, None, Contiguity.UNKNOWN)
 
 
 @implements(np.append)
@@ -246,7 +272,7 @@ def diag(v: Any, k: int = 0) -> Any:
         return diagonal(v, k)
     if v.ndim != 1:
         raise ShapeError(located(f"diag takes a vector or a matrix, not shape {v.shape}"))
-    by_column = pad(v, (max(k, 0), max(-k, 0)))
+    by_column = np.pad(v, (max(k, 0), max(-k, 0)))
     return np.where(_beyond_diagonal(by_column.shape) == k, by_column, v.dtype.type(0))
 
 

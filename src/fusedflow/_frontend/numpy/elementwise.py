@@ -110,8 +110,7 @@ FUNCTIONS[np.frexp] = as_ufunc(np.frexp, lambda x: (apply(elementwise.MANTISSA, 
 @implements(np.where)
 def where(condition: Any, /, *choices: Any) -> Any:
     if not choices:
-        refusal = "np.where(condition) has a shape that depends on the data. Use np.where(condition, a, b)"
-        return on_numpy(np.where, (condition,), {}, refusal)
+        return FUNCTIONS[np.nonzero](condition)
     if len(choices) != 2:
         raise InvalidArgumentError(located("np.where takes a condition and two choices"))
     operands = [as_operand(choice) for choice in choices]

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.fft
 
 from fusedflow._base.locations import located
-from fusedflow._frontend.numpy.common import as_axes, converted, implements, write_out
+from fusedflow._frontend.numpy.common import as_axes, as_operand, converted, implements, write_out
 from fusedflow._frontend.ops.sequences import FFT, IFFT, INVERSE_NORMS, IRFFT, RFFT
 from fusedflow._frontend.tracing.tensor import apply, as_tensor
 from fusedflow._ir.op import Op
@@ -84,3 +84,13 @@ def _centred(x: Any, axes: Any, direction: int) -> Any:
 
 implements(np.fft.fftshift)(lambda x, axes=None: _centred(x, axes, 1))
 implements(np.fft.ifftshift)(lambda x, axes=None: _centred(x, axes, -1))
+
+
+def _frequencies(counts: Any, n: int, d: Any) -> Any:
+    if not isinstance(n, int | np.integer):
+        raise InvalidArgumentError(located("the number of frequencies must be an integer"))
+    return as_tensor(counts) * (1.0 / (n * as_operand(d)))
+
+
+implements(np.fft.fftfreq)(lambda n, d=1.0: _frequencies(np.fft.ifftshift(np.arange(n) - n // 2), n, d))
+implements(np.fft.rfftfreq)(lambda n, d=1.0: _frequencies(np.arange(n // 2 + 1), n, d))

@@ -9,12 +9,15 @@ import numpy as np
 from fusedflow._base.locations import located
 from fusedflow._frontend.numpy.common import as_axes, broadcasted, common_shape, converted, implements, reshaped
 from fusedflow._frontend.ops import decompositions as ops
-from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, as_tensor
+from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, as_tensor, known_values
 from fusedflow.errors import DTypeError, InvalidArgumentError, LinAlgError, ShapeError
 
 # NumPy does not export these classes.
-_FACTORINGS: Any = np.linalg.eigh, np.linalg.qr, np.linalg.slogdet, np.linalg.svd
-EighResult, QRResult, SlogdetResult, SVDResult = (type(function(np.empty((0, 0)))) for function in _FACTORINGS)
+_FACTORINGS: Any = np.linalg.eig, np.linalg.eigh, np.linalg.qr, np.linalg.slogdet, np.linalg.svd
+EigResult, EighResult, QRResult, SlogdetResult, SVDResult = (
+    type(function(np.empty((0, 0)))) for function in _FACTORINGS
+)
+GIVES_REAL_EIGENVALUES = np.linalg.eigvals(np.empty((0, 0))).dtype.kind == "f"
 
 
 def _inexact(x: Any) -> Any:
@@ -70,6 +73,35 @@ def eigh(a: Any, UPLO: str = "L") -> Any:  # noqa: N803
 @implements(np.linalg.eigvalsh)
 def eigvalsh(a: Any, UPLO: str = "L") -> Any:  # noqa: N803
     return apply(ops.EIGVALSH, _triangle(a, UPLO))
+
+
+def _real_if_known(results: list[Tensor], a: Tensor) -> list[Any]:
+    """NumPy's results are real if all the eigenvalues are. On traced values they stay complex, for capture to choose."""
+    values = known_values(results[0]) if GIVES_REAL_EIGENVALUES and a.dtype.kind != "c" else None
+    return results if values is None or values.imag.any() else [x.real.copy() for x in results]
+
+
+@implements(np.linalg.eig)
+def eig(a: Any) -> Any:
+    return EigResult(*_real_if_known(apply_multiple(ops.EIG, a := _matrix(a)), a))
+
+
+@implements(np.linalg.eigvals)
+def eigvals(a: Any) -> Any:
+    return _real_if_known(apply_multiple(ops.EIGVALS, a := _matrix(a)), a)[0]
+
+
+@implements(np.linalg.lstsq)
+def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
+    a, b = _matrix(a, is_square=False), _inexact(b)
+    if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
+        raise LinAlgError(located(f"lstsq cannot take shapes {a.shape} and {b.shape}"))
+    dtype, sides = np.result_type(a, b), _matrix(b[:, None] if b.ndim == 1 else b, is_square=False)
+    rcond = converted(as_tensor(np.finfo(float).eps * max(a.shape) if rcond is None else rcond), np.dtype(float))
+    found: Any = apply_multiple(ops.LSTSQ, converted(a, dtype), converted(sides, dtype), rcond)
+    x, residuals, rank, values = found
+    has_residuals = np.broadcast_to(rank == a.shape[1], residuals.shape) if len(a) > a.shape[1] else slice(0)
+    return x[:, 0].copy() if b.ndim == 1 else x, residuals[has_residuals], rank, values
 
 
 @implements(np.linalg.svdvals)

@@ -1,4 +1,4 @@
-"""Cumulative sums and products, order statistics, reductions that skip NaN, and covariances."""
+"""Cumulative sums and products, reductions that skip NaN, and covariances."""
 
 import math
 import operator
@@ -7,31 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._base.locations import located, numpy_errors
+from fusedflow._base.locations import located
 from fusedflow._frontend.numpy.common import (
     as_axes,
     as_dtype,
-    as_operand,
     converted,
     implements,
-    result_dtype,
     with_check,
     write_out,
 )
-from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
 from fusedflow._frontend.numpy.reductions import accumulator
 from fusedflow._frontend.numpy.taking import along, flattened
+from fusedflow._frontend.ops.elementwise import COMPLEX
 from fusedflow._frontend.ops.reductions import highest, lowest
-from fusedflow._frontend.ops.sequences import ARGSORT, CUMPROD, CUMSUM, SORT
+from fusedflow._frontend.ops.sequences import CUMPROD, CUMSUM
 from fusedflow._frontend.tracing.tensor import apply, as_tensor
 from fusedflow._ir.op import Op
-from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError
-
-
-def on_axis(op: Op, a: Any, axis: int, **attrs: Any) -> Any:
-    """Applies an op that works on the last axis along `axis` instead."""
-    found: Any = apply(op, np.moveaxis(a, axis, -1), **attrs)
-    return np.moveaxis(found, -1, axis)
+from fusedflow.errors import InvalidArgumentError, ShapeError
 
 
 def _define_cumulative(op: Op, identity: int, classic: Any, standard: Any) -> None:
@@ -39,7 +31,7 @@ def _define_cumulative(op: Op, identity: int, classic: Any, standard: Any) -> No
     def running(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
         a, axis = flattened(a, axis)
         working = as_dtype(dtype or (accumulator(a.dtype) if out is None else np.result_type(a.dtype, out.dtype)))
-        return write_out(on_axis(op, converted(a, working), axis), out, "unsafe")
+        return write_out(apply(op, converted(a, working), axis=axis - a.ndim), out, "unsafe")
 
     @implements(standard)
     def cumulative(
@@ -54,84 +46,6 @@ def _define_cumulative(op: Op, identity: int, classic: Any, standard: Any) -> No
 
 _define_cumulative(CUMSUM, 0, np.cumsum, np.cumulative_sum)
 _define_cumulative(CUMPROD, 1, np.cumprod, np.cumulative_prod)
-
-
-def _kind(kind: Any, order: Any, stable: Any) -> Any:
-    with numpy_errors():
-        np.sort([], kind=kind, order=order, stable=stable)
-    return "stable" if stable else kind
-
-
-@implements(np.sort)
-def sort(
-    a: Any, axis: Any = -1, kind: Any = None, order: None = None, *, stable: Any = None, descending: Any = False
-) -> Any:
-    if descending:
-        return np.take_along_axis(as_tensor(a), argsort(a, axis, kind, order, stable=stable, descending=True), axis)
-    return on_axis(SORT, *flattened(a, axis), kind=_kind(kind, order, stable))
-
-
-@implements(np.argsort)
-def argsort(
-    a: Any, axis: Any = -1, kind: Any = None, order: None = None, *, stable: Any = None, descending: Any = False
-) -> Any:
-    a, axis = flattened(a, axis)
-    kind = _kind(kind, order, stable)
-    if descending:  # Ties keep their order, and NaNs stay last.
-        return on_axis(ARGSORT, -a if a.dtype.kind in "fc" else ~a, axis, kind="stable")
-    return on_axis(ARGSORT, a, axis, kind=kind)
-
-
-def _order_statistic(a: Any, axis: Any, keepdims: bool, pick: Callable[[Any], Any]) -> Any:
-    """Computes an order statistic. `pick` gets the values sorted along axis 0, and replaces that axis by any others."""
-    a = as_tensor(a)
-    axes = tuple(range(a.ndim)) if axis is None else as_axes(axis, a.ndim)
-    kept = [size for at, size in enumerate(a.shape) if at not in axes]
-    rows = sort(np.moveaxis(a, axes, range(len(axes))).reshape(math.prod(a.shape[at] for at in axes), *kept), 0)
-    found = pick(rows)
-    if len(rows) and a.dtype.kind in "fc":
-        found = np.where(np.isnan(rows[-1]), np.nan, found)
-    own = found.shape[: found.ndim - len(kept)]
-    return found.reshape(*own, *(1 if at in axes else n for at, n in enumerate(a.shape))) if keepdims else found[()]
-
-
-@implements(np.median)
-def median(a: Any, axis: Any = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False) -> Any:
-    def middle(rows: Any) -> Any:
-        return rows[(len(rows) - 1) // 2 : len(rows) // 2 + 1].mean(0)
-
-    return write_out(_order_statistic(a, axis, keepdims, middle), out)
-
-
-@implements(np.quantile)
-def quantile(
-    a: Any,
-    q: Any,
-    axis: Any = None,
-    out: Any = None,
-    overwrite_input: bool = False,
-    method: str = "linear",
-    keepdims: bool = False,
-    *,
-    weights: Any = None,
-) -> Any:
-    if method != "linear" or weights is not None:
-        options = {"method": method, "keepdims": keepdims, "weights": weights}
-        return on_numpy(np.quantile, (a, q, axis, out), options, unsupported("a quantile that is not plain and linear"))
-    dtype, share = result_dtype([as_tensor(a), as_operand(q), 1.0]), converted(as_tensor(q), np.dtype(float))
-    share = with_check(share, (share >= 0) & (share <= 1), InvalidArgumentError, "a quantile must be within its range")
-
-    def between(rows: Any) -> Any:
-        place = share * (len(rows) - 1)
-        below = np.floor(place).astype(np.int64)
-        low, high = (np.take(rows, at, 0, mode="clip").astype(dtype) for at in (below, below + 1))
-        part = (place - below).astype(dtype).reshape(place.shape + (1,) * (rows.ndim - 1))
-        return np.where(part < 0.5, low + (high - low) * part, high - (high - low) * (1 - part))
-
-    return write_out(_order_statistic(a, axis, keepdims, between), out)
-
-
-implements(np.percentile)(lambda a, q, *args, **options: quantile(a, as_operand(q) / 100, *args, **options))
 
 
 def _skipping_nans(function: Any, plain: Any) -> None:
@@ -232,9 +146,9 @@ def cov(
 @implements(np.corrcoef)
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Any:
     covariance = cov(x, y, rowvar, dtype=dtype)
-    if covariance.dtype.kind == "c":
-        raise DTypeError(located("corrcoef takes real values"))
     if not covariance.ndim:
         return covariance / covariance
-    deviation = np.sqrt(np.diag(covariance))
-    return np.clip(covariance / deviation[:, None] / deviation, -1, 1)
+    deviation = np.sqrt(np.diag(covariance).real)
+    found = covariance / deviation[:, None] / deviation
+    real = np.clip(found.real, -1, 1)
+    return apply(COMPLEX, real, np.clip(found.imag, -1, 1)) if found.dtype.kind == "c" else real

@@ -11,9 +11,9 @@ from fusedflow._frontend.numpy.common import as_axes, broadcasted, converted, im
 from fusedflow._frontend.numpy.taking import along
 from fusedflow._frontend.ops.indexing import positions
 from fusedflow._frontend.tracing.tensor import as_tensor
-from fusedflow.errors import InvalidArgumentError, ShapeError, TraceError
+from fusedflow.errors import InvalidArgumentError, ShapeError
 
-# Up to this many weights, a convolution is a sum of shifted slices, which vectorises. Beyond it, it uses a gather.
+# Up to this many weights, a convolution is a sum of shifted slices, and beyond it a product with a window.
 _MOST_SLICES = 32
 
 
@@ -37,9 +37,7 @@ def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> A
     f = as_tensor(f)
     f = converted(f, np.dtype(float)) if f.dtype.kind in "iu" else f
     axes = range(f.ndim) if axis is None else as_axes(axis, f.ndim)
-    if any(map(np.ndim, spacings)):
-        raise TraceError(located("on traced arrays, gradient takes a number for each spacing, not coordinates"))
-    if len(spacings) not in (0, 1, len(axes)) or edge_order not in (1, 2):
+    if (len(spacings) != len(axes) and (len(spacings) > 1 or any(map(np.ndim, spacings)))) or edge_order not in (1, 2):
         raise InvalidArgumentError(located("gradient takes one spacing or one for each axis, and edge_order 1 or 2"))
     steps = spacings if len(spacings) == len(axes) else (spacings or (1.0,)) * len(axes)
     slopes = tuple(_slope(f, axis, step, edge_order) for axis, step in zip(axes, steps, strict=True))
@@ -49,6 +47,9 @@ def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> A
 def _slope(f: Any, axis: int, step: Any, edge_order: int) -> Any:
     if f.shape[axis] <= edge_order:
         raise ShapeError(located(f"gradient needs more than {edge_order} elements along axis {axis}"))
+
+    if np.ndim(step):
+        return np.moveaxis(_uneven_slope(np.moveaxis(f, axis, -1), as_tensor(step), edge_order), -1, axis)
 
     def at(start: int) -> Any:
         return along(f, axis, slice(start, start + 1 or None))
@@ -60,6 +61,19 @@ def _slope(f: Any, axis: int, step: Any, edge_order: int) -> Any:
         first = -1.5 / step * at(0) + 2.0 / step * at(1) + -0.5 / step * at(2)
         last = 0.5 / step * at(-3) + -2.0 / step * at(-2) + 1.5 / step * at(-1)
     return np.concatenate([converted(part, f.dtype) for part in (first, middle, last)], axis)
+
+
+def _uneven_slope(f: Any, coordinates: Any, edge_order: int) -> Any:
+    """The slope along the last axis, from the parabola through each point and its two neighbours."""
+    if coordinates.shape != f.shape[-1:]:
+        raise ShapeError(located(f"coordinates of shape {coordinates.shape} do not fit an axis of size {f.shape[-1]}"))
+    steps = np.diff(coordinates if coordinates.dtype.kind in "fc" else coordinates.astype(float))
+    slopes, left, right = np.diff(f) / steps, steps[:-1], steps[1:]
+    bends = (slopes[..., 1:] - slopes[..., :-1]) / (left + right)
+    first, middle, last = slopes[..., :1], slopes[..., :-1] + bends * left, slopes[..., -1:]
+    if edge_order == 2:
+        first, last = first - bends[..., :1] * left[:1], last + bends[..., -1:] * right[-1:]
+    return np.concatenate([converted(part, f.dtype) for part in (first, middle, last)], -1)
 
 
 def _vectors(name: str, a: Any, v: Any) -> list[Any]:
@@ -87,8 +101,14 @@ def _sliding(signal: Any, weights: Any, mode: str) -> Any:
         starts = positions((length,), 0)
         terms = (inside(starts + at, padded[at : at + length] * weights[at]) for at in range(count))
         return functools.reduce(operator.add, terms, signal.dtype.type(0))
+    # Only the two ends meet the padding, so the middle is a plain product.
+    windows, ends = np.lib.stride_tricks.sliding_window_view(padded, count), (before, length - margins[mode][1])
     places = positions((length, count), 0) + positions((length, count), 1)
-    return inside(places, padded[places] * weights).sum(1, signal.dtype)
+    first, last = (
+        inside(places[part], windows[part] * weights).sum(1, signal.dtype) for part in np.s_[: ends[0], ends[1] :]
+    )
+    middle = np.einsum("ij,j", np.lib.stride_tricks.sliding_window_view(signal, count), weights)
+    return middle if padded is signal else np.concatenate([first, middle, last])
 
 
 @implements(np.convolve)

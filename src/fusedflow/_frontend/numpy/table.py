@@ -13,8 +13,12 @@ from fusedflow._frontend.numpy import (  # noqa: F401 (they fill FUNCTIONS)
     fft,
     indexing,
     linalg,
+    ordering,
+    padding,
     products,
     reductions,
+    scipy_linalg,
+    searching,
     shaping,
     statistics,
     stencils,
@@ -59,6 +63,13 @@ def entry(name: str, function: Callable[..., Any], is_elementwise: bool = False)
         return checked(*args, **kwargs)
 
     return recordable(_OP_TYPES.get(name) or name.title().replace("_", ""))(call)
+
+
+def scipy_function(function: Any) -> Callable[..., Any] | None:
+    """The implementation of one of SciPy's functions, if there is one."""
+    is_linalg = str(getattr(function, "__module__", "")).startswith("scipy.linalg.")
+    ours = scipy_linalg.FUNCTIONS.get(function.__name__) if is_linalg else None
+    return ours and entry(function.__name__, ours)
 
 
 def numpy_functions(ops: Iterable[Op]) -> dict[Any, Callable[..., Any]]:

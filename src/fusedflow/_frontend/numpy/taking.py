@@ -2,7 +2,8 @@
 
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,10 +24,9 @@ from fusedflow._frontend.numpy.common import (
 from fusedflow._frontend.numpy.fallback import on_numpy
 from fusedflow._frontend.numpy.indexing import modify, write_at
 from fusedflow._frontend.numpy.selections import Selection
-from fusedflow._frontend.ops.indexing import ADD_AT, GATHER, MAXIMUM_AT, MINIMUM_AT, positions
+from fusedflow._frontend.ops.indexing import ADD_AT, GATHER, positions
 from fusedflow._frontend.ops.rules import filled
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, known_values, snapshot
-from fusedflow._ir.op import Op
 from fusedflow._ir.scalar.expr import INT64
 from fusedflow.errors import InvalidArgumentError, ShapeError, TraceError
 
@@ -105,23 +105,6 @@ def fill_diagonal(a: Any, val: Any) -> None:
     modify(a, edit)
 
 
-def _unbuffered(ufunc: np.ufunc, op: Op) -> None:
-    @implements(ufunc.at)
-    def at(a: Any, indices: Any, b: Any, /) -> None:
-        def edit(x: Any) -> None:
-            values = as_operand(b)
-            # Integer sums wrap identically whether the cast comes first or last, but maxima and minima do not.
-            if not (op is ADD_AT and {x.dtype.kind, result_dtype([values]).kind} <= {"i", "u"}):
-                check_cast(result_dtype([x, values]), x.dtype, "same_kind" if x.dtype.kind in "fc" else "safe")
-            write_at(x, indices, -converted(values, x.dtype) if ufunc is np.subtract else values, op)
-
-        modify(a, edit)
-
-
-for _ufunc, _op in ((np.add, ADD_AT), (np.subtract, ADD_AT), (np.maximum, MAXIMUM_AT), (np.minimum, MINIMUM_AT)):
-    _unbuffered(_ufunc, _op)
-
-
 def _totals(length: int, places: Tensor, weights: Tensor) -> Any:
     if weights.shape != places.shape:
         raise ShapeError(located(f"weights of shape {weights.shape} do not match values of shape {places.shape}"))
@@ -147,31 +130,43 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
     )
 
 
-@implements(np.searchsorted)
-def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
+class Table(NamedTuple):
+    """A vector whose length may be known only at run time."""
+
+    #: Gives the elements at some places, which are less than the capacity.
+    read: Callable[[Any], Any]
+    length: Any
+    capacity: int
+
+    @staticmethod
+    def of(vector: Tensor) -> "Table":
+        return Table(lambda places: apply(GATHER, vector, as_tensor(places)), len(vector), len(vector))
+
+
+def search(table: Table, wanted: Any, side: str) -> Any:
     """A branchless binary search, built from gathers so that it fuses."""
-    table, values = as_tensor(a) if sorter is None else take(a, sorter), as_tensor(v)
-    dtype = np.result_type(table.dtype, values.dtype)
-    if (
-        table._cell.trace is values._cell.trace is None
-        or dtype.kind == "c"
-        or table.ndim != 1
-        or side not in ("left", "right")
-    ):
-        refusal = "searchsorted takes a real vector, and side='left' or 'right'"
-        return as_tensor(on_numpy(np.searchsorted, (table, values, side), {}, refusal))
-    table, wanted = converted(table, dtype), np.astype(values, dtype)  # type: ignore[call-overload]
+    if side not in ("left", "right"):
+        raise InvalidArgumentError(located(f"side is 'left' or 'right', not {side!r}"))
 
     def is_before(places: Any) -> Any:
-        found: Any = apply(GATHER, table, places)
+        found = table.read(places)
+        found, sought = (np.astype(x, np.result_type(found, wanted)) for x in (found, wanted))
         # NaN sorts last.
-        return ~(found >= wanted) & ~np.isnan(found) if side == "left" else (found <= wanted) | np.isnan(wanted)
+        return ~(found >= sought) & ~np.isnan(found) if side == "left" else (found <= sought) | np.isnan(sought)
 
-    first, count = filled(values.shape, 0, INT64), table.size
-    while count > 1:
+    first, count = filled(wanted.shape, 0, INT64), table.length
+    for _ in range(max(table.capacity - 1, 0).bit_length()):
         middle = first + count // 2
         first, count = np.where(is_before(middle), middle, first), count - count // 2  # type: ignore[assignment]
-    return first + is_before(first) if count else first
+    return first + (is_before(first) & (count > 0)) if table.capacity else first
+
+
+@implements(np.searchsorted)
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
+    table, values = as_tensor(a) if sorter is None else take(a, sorter), as_tensor(v)
+    if table._cell.trace is values._cell.trace is None or np.result_type(table, values).kind == "c" or table.ndim != 1:
+        return as_tensor(on_numpy(np.searchsorted, (table, values, side), {}, "searchsorted takes a real vector"))
+    return search(Table.of(table), values, side)
 
 
 @implements(np.digitize)
@@ -224,14 +219,22 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         order = np.argsort(xp % period)
         x, xp, fp = x % period, (xp % period)[order], fp[order]
         xp, fp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period]), np.concatenate([fp[-1:], fp, fp[:1]])
-    inside: Any = broadcasted(fp[0], x.shape)
-    if len(xp) > 1:
-        at = searchsorted(xp[1:-1], x, "right")
-        x0, x1, f0, f1 = (apply(GATHER, table, at) for table in (xp[:-1], xp[1:], fp[:-1], fp[1:]))
+    return interpolate(x, Table.of(xp), Table.of(fp), left, right)
+
+
+def interpolate(x: Any, xp: Table, fp: Table, left: Any, right: Any) -> Any:
+    last = xp.length - 1
+    ends = [(xp.read(at), fp.read(at)) for at in (0, last)]
+    inside: Any = broadcasted(ends[0][1], x.shape)
+    if xp.capacity > 1:
+        after = np.minimum(np.maximum(search(xp, x, "right"), 1), last)
+        x0, x1, f0, f1 = (table.read(at) for table in (xp, fp) for at in (np.maximum(after - 1, 0), after))
         slope = (f1 - f0) / (x1 - x0)
         # As in NumPy, if interpolating from the left end gives NaN, try again from the right end.
         inside = np.where(x == x1, f1, slope * (x - x0) + f0)
         for other in (np.where(x == x0, f0, slope * (x - x1) + f1), np.where((f0 == f1) & (x == x), f0, math.nan)):
             inside = np.where(np.isnan(inside), other, inside)
-    below, above = (fp[end] if given is None else converted(given, fp.dtype) for given, end in ((left, 0), (right, -1)))
-    return np.where(x < xp[0], below, np.where(x > xp[-1], above, inside))[()]
+    below, above = (
+        f if given is None else converted(given, f.dtype) for given, (_, f) in zip((left, right), ends, strict=True)
+    )
+    return np.where(x < ends[0][0], below, np.where(x > ends[1][0], above, inside))[()]

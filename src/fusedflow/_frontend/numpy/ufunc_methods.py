@@ -1,4 +1,4 @@
-"""`.reduce`, `.accumulate` and `.outer` of the binary ufuncs."""
+"""The methods of ufuncs: `reduce`, `accumulate`, `reduceat`, `outer` and `at`."""
 
 import functools
 import math
@@ -7,21 +7,52 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
-from fusedflow._frontend.numpy.common import as_axes, converted, implements, reshaped, write_out
-from fusedflow._frontend.numpy.statistics import on_axis
-from fusedflow._frontend.ops.sequences import CUMMAX, CUMMIN, CUMPROD, CUMSUM
-from fusedflow._frontend.tracing.tensor import as_tensor
-from fusedflow.errors import ShapeError
+from fusedflow._frontend.numpy.common import (
+    as_axes,
+    as_operand,
+    check_cast,
+    converted,
+    implements,
+    reshaped,
+    result_dtype,
+    with_check,
+    write_out,
+)
+from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
+from fusedflow._frontend.numpy.indexing import checked_index, modify, write_at
+from fusedflow._frontend.ops.elementwise import OF_UFUNC
+from fusedflow._frontend.ops.indexing import ADD_AT
+from fusedflow._frontend.ops.scatters import AT
+from fusedflow._frontend.ops.sequences import ACCUMULATE, CUMMAX, CUMMIN, REDUCEAT, RUNNING
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor
+from fusedflow._ir.op import Op
+from fusedflow._ir.spec import DType
+from fusedflow.errors import NotSupportedError, OutOfRangeError, ShapeError
 
 _REDUCTIONS: dict[np.ufunc, Any] = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
 _REDUCTIONS |= {np.logical_or: np.any, np.logical_and: np.all}
-_RUNNING = {np.add: CUMSUM, np.multiply: CUMPROD, np.maximum: CUMMAX, np.minimum: CUMMIN}
-_RUNNING |= {np.logical_or: CUMMAX, np.logical_and: CUMMIN}
+_RUNNING = RUNNING | {np.logical_or: CUMMAX, np.logical_and: CUMMIN}
 _IN_ANY_ORDER = "fmax fmin logaddexp logaddexp2 hypot gcd bitwise_and bitwise_or bitwise_xor logical_xor".split()
+
+
+def _has_steps(ufunc: np.ufunc, dtype: DType) -> bool:
+    """Whether a loop can apply the ufunc to its own results. An integer power, which may fail, is left out."""
+    is_closed = f"{dtype.char * 2}->{dtype.char}" in ufunc.types
+    return is_closed and ufunc in OF_UFUNC and not (ufunc is np.power and dtype.kind == "i")
+
+
+def _running(ufunc: np.ufunc, a: Tensor, axis: int) -> Tensor:
+    if ufunc in _RUNNING:
+        return apply(_RUNNING[ufunc], a, axis=axis - a.ndim)
+    if not _has_steps(ufunc, a.dtype):
+        return as_tensor(on_numpy(ufunc.accumulate, (a, axis), {}, unsupported(f"{ufunc.__name__}.accumulate")))
+    return apply(ACCUMULATE, a, ufunc=ufunc, axis=axis - a.ndim)
 
 
 def _folded(ufunc: np.ufunc, rows: Any) -> Any:
     """Reduces along axis 0: as a tree if the ufunc is associative and commutative, and otherwise row by row."""
+    if ufunc.__name__ not in _IN_ANY_ORDER and _has_steps(ufunc, rows.dtype):
+        return _running(ufunc, rows, 0)[-1]
     while len(rows) > 1 and ufunc.__name__ in _IN_ANY_ORDER:
         half = len(rows) // 2
         rows = np.concatenate([ufunc(rows[:half], rows[half : 2 * half]), rows[2 * half :]])
@@ -67,15 +98,50 @@ def _define(ufunc: np.ufunc) -> None:
         a, b = as_tensor(a), as_tensor(b)
         return ufunc(reshaped(a, a.shape + (1,) * b.ndim), b, **options)
 
-    if ufunc in _RUNNING:
+    @implements(ufunc.accumulate)
+    def accumulate(array: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
+        a = in_own_dtype(array, dtype)
+        totals = _running(ufunc, a, as_axes(axis, a.ndim)[0])
+        return write_out(totals, out[0] if isinstance(out, tuple) else out, "unsafe")
 
-        @implements(ufunc.accumulate)
-        def accumulate(array: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
-            a = in_own_dtype(array, dtype)
-            totals = on_axis(_RUNNING[ufunc], a, as_axes(axis, a.ndim)[0])
-            return write_out(totals, out[0] if isinstance(out, tuple) else out, "unsafe")
+    @implements(ufunc.reduceat)
+    def reduceat(array: Any, indices: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
+        a, starts = in_own_dtype(array, dtype), as_tensor(indices)
+        if not _has_steps(ufunc, a.dtype) or starts.ndim != 1:
+            refusal = unsupported(f"this use of {ufunc.__name__}.reduceat")
+            return on_numpy(ufunc.reduceat, (a, starts, axis, dtype, out), {}, refusal)
+        (axis,) = as_axes(axis, a.ndim)
+        starts = with_check(starts, starts >= 0, OutOfRangeError, "an index of reduceat is negative")
+        found: Any = apply(REDUCEAT, np.moveaxis(a, axis, -1), checked_index(starts, a.shape[axis]), ufunc=ufunc)
+        return write_out(np.moveaxis(found, -1, axis), out[0] if isinstance(out, tuple) else out, "unsafe")
+
+
+def scatter_of(ufunc: np.ufunc, dtype: DType, *operands: Any) -> tuple[Op, Tensor]:
+    """The op for `ufunc.at` on an array of `dtype`, and the values to give it."""
+    values = as_operand(operands[0] if operands else False)
+    if len(operands) != ufunc.nin - 1 or (ufunc is np.power and dtype.kind == "i"):
+        raise NotSupportedError(located(f"this use of {ufunc.__name__}.at is not supported on traced arrays"))
+    with numpy_errors():
+        ufunc.resolve_dtypes((*[dtype] * ufunc.nin, None))
+    # Integer sums wrap identically whether the cast comes first or last, but other results do not.
+    is_sum = ufunc in (np.add, np.subtract) and {dtype.kind, result_dtype([values]).kind} <= {"i", "u"}
+    if not is_sum:
+        check_cast(result_dtype([np.empty(0, dtype), values]), dtype, "same_kind" if dtype.kind in "fc" else "safe")
+    return (ADD_AT, -converted(values, dtype)) if ufunc is np.subtract else (AT[ufunc], converted(values, dtype))
+
+
+def _define_at(ufunc: np.ufunc) -> None:
+    @implements(ufunc.at)
+    def at(a: Any, indices: Any, /, *operands: Any) -> None:
+        def edit(x: Tensor) -> None:
+            op, values = scatter_of(ufunc, x.dtype, *operands)
+            write_at(x, indices, values, op)
+
+        modify(a, edit)
 
 
 for _ufunc in vars(np).values():
     if isinstance(_ufunc, np.ufunc) and (_ufunc.nin, _ufunc.nout, _ufunc.signature) == (2, 1, None):
         _define(_ufunc)
+for _ufunc in (*AT, np.subtract):
+    _define_at(_ufunc)

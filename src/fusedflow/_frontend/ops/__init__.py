@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from fusedflow._frontend.ops import (
+    calls,
     decompositions,
     effects,
     elementwise,
@@ -10,6 +11,7 @@ from fusedflow._frontend.ops import (
     linalg,
     random,
     reductions,
+    scatters,
     sequences,
     shaping,
     transcendental,
@@ -21,7 +23,7 @@ from fusedflow._ir.op import Op
 
 @hookimpl
 def fusedflow_register_ops(register: Callable[[Op], None]) -> None:
-    fused = (structural, elementwise, transcendental, random, shaping, indexing, reductions)
-    for family in (*fused, linalg, decompositions, sequences, effects):
+    fused = (structural, elementwise, transcendental, random, shaping, indexing, scatters, reductions)
+    for family in (*fused, linalg, decompositions, sequences, calls, effects):
         for op in family.OPS:
             register(op)

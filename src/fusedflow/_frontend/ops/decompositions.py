@@ -1,5 +1,6 @@
-"""LAPACK routines on stacks of matrices, run by NumPy. Operands share their stack axes and one inexact dtype."""
+"""LAPACK routines on stacks of matrices. Operands share their stack axes and one inexact dtype."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from fusedflow._base.locations import located
 from fusedflow._frontend.ops.rules import Cotangent, over_leading_axes
 from fusedflow._frontend.tracing.tensor import apply, apply_multiple
 from fusedflow._ir.op import Op, Rule
-from fusedflow._ir.spec import Spec
+from fusedflow._ir.spec import Array, Spec
 from fusedflow.errors import NoGradientError
 
 
@@ -168,4 +169,95 @@ SVD: Op = _factorization("svd", lambda a, *, full: np.linalg.svd(a, full), _svd_
 SVDVALS = _factorization("svdvals", np.linalg.svdvals, lambda a: _real(a, min(a.shape[-2:])), _svd_vjp)
 QR = _factorization("qr", lambda a, *, full: np.linalg.qr(a, "complete" if full else "reduced"), _qr_result, _qr_vjp)
 
-OPS = (SOLVE, INV, DET, SLOGDET, CHOLESKY, EIGH, EIGVALSH, SVD, SVDVALS, QR)
+
+def _solve_lower(a: Array, b: Array) -> Array:
+    return importlib.import_module("scipy.linalg").solve_triangular(a, b, lower=True, check_finite=False)  # type: ignore[no-any-return]
+
+
+def solve_upper(a: Any, b: Any) -> Any:
+    """Reversing the equations and the unknowns makes an upper triangle a lower one."""
+    return apply(SOLVE_LOWER, a[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]
+
+
+def _solve_lower_gradient(g: Any, x: Any, a: Any, _b: Any) -> tuple[Any, Any]:
+    of_b = solve_upper(a.mT, g)
+    return np.tril(-of_b @ x.mT), of_b
+
+
+# It reads only the lower triangle. Only SciPy's functions lead to it, so SciPy is there to run it.
+SOLVE_LOWER: Op = over_leading_axes(
+    "solve_lower", _solve_lower, lambda _, b: b, may_fail=True, gradient=_solve_lower_gradient
+)
+
+
+def _complex(a: Spec, *last: int) -> Spec:
+    return Spec((*a.shape[:-2], *last), np.result_type(a.dtype, 1j))
+
+
+def _eig_vjp(gradients: Any, factors: Any, a: Any) -> Any:
+    values, vectors = factors if len(factors) == 2 else apply_multiple(EIG, a)
+    of_values, of_vectors = (*gradients, None)[:2]
+    is_diagonal = np.eye(a.shape[-1], dtype=bool)
+    middle = 0 if of_values is None else np.where(is_diagonal, of_values[..., None], 0)
+    if of_vectors is not None:
+        # LAPACK gives each vector a length of 1, and makes its largest element real.
+        is_largest = abs(vectors).argmax(-2)[..., None, :] == np.arange(a.shape[-1])[:, None]
+        along, largest = (
+            (vectors.conj() * of_vectors).sum(-2, keepdims=True),
+            (vectors * is_largest).sum(-2, keepdims=True),
+        )
+        free = of_vectors - vectors * along.real - is_largest * 1j * along.imag / largest.conj()
+        middle = middle + _over_gaps(_adjoint(vectors) @ free, values.conj())
+    gradient = apply(SOLVE, _adjoint(vectors), middle @ _adjoint(vectors))
+    return gradient if a.dtype.kind == "c" else gradient.real
+
+
+# Their results are complex, whatever the operand.
+EIG: Op = _factorization(
+    "eig",
+    lambda a: tuple(x.astype(np.result_type(a, 1j), copy=False) for x in np.linalg.eig(a)),
+    lambda a: (_complex(a, a.shape[-1]), _complex(a, *a.shape[-2:])),
+    _eig_vjp,
+)
+EIGVALS = _factorization(
+    "eigvals",
+    lambda a: np.linalg.eigvals(a).astype(np.result_type(a, 1j), copy=False),
+    lambda a: _complex(a, a.shape[-1]),
+    _eig_vjp,
+)
+
+
+def _lstsq(a: Array, b: Array, rcond: Array) -> tuple[Array, ...]:
+    results = tuple(np.zeros(*spec) for spec in _lstsq_result(*(Spec(x.shape, x.dtype) for x in (a, b, rcond))))
+    for at in np.ndindex(a.shape[:-2]):
+        for result, value in zip(results, np.linalg.lstsq(a[at], b[at], rcond[at]), strict=True):
+            result[at] = value if np.size(value) else 0
+    return results
+
+
+def _lstsq_result(a: Spec, b: Spec, _rcond: Spec) -> tuple[Spec, ...]:
+    rank = Spec(a.shape[:-2], np.dtype(np.int32))
+    return _matrices(a, a.shape[-1], b.shape[-1]), _real(a, b.shape[-1]), rank, _real(a, min(a.shape[-2:]))
+
+
+def _lstsq_pullback(incoming: Sequence[Cotangent | None], results: Any, operands: Any, _active: Any) -> list[Any]:
+    """It follows from the derivative of the pseudoinverse, where the rank does not change (Golub and Pereyra, 1973)."""
+    of_x, of_residuals, _, of_values = (g.materialized().conj() if g else None for g in incoming)
+    x, (a, b, rcond) = results[0], operands
+    error, of_a, of_b = b - a @ x, np.zeros_like(a), np.zeros_like(b)
+    if of_x is not None:
+        of_b = apply(LSTSQ, _adjoint(a), of_x, rcond)
+        projected, dual = apply(LSTSQ, a, of_b, rcond), apply(LSTSQ, _adjoint(a), x, rcond)
+        of_a = error @ _adjoint(projected) - of_b @ _adjoint(x) + dual @ _adjoint(of_x - _adjoint(a) @ of_b)
+    if of_residuals is not None:
+        weighted = 2 * error * of_residuals[..., None, :]
+        of_a, of_b = of_a - weighted @ _adjoint(x), of_b + weighted
+    if of_values is not None:
+        of_a = of_a + _svd_vjp([of_values], [], a)
+    return [of_a.conj(), of_b.conj(), None]
+
+
+# The results are the solution, the squared residuals if the rank is full, the rank, and the singular values.
+LSTSQ: Op = over_leading_axes("lstsq", _lstsq, _lstsq_result, may_fail=True, pullback=_lstsq_pullback)
+
+OPS = (SOLVE, SOLVE_LOWER, INV, DET, SLOGDET, CHOLESKY, EIGH, EIGVALSH, EIG, EIGVALS, SVD, SVDVALS, QR, LSTSQ)

@@ -39,12 +39,26 @@ class OpList(list[Op]):
         def dtype(*dtypes: DType) -> DType:
             return ufunc.resolve_dtypes((*dtypes, None))[-1]
 
-        return self.op(ufunc.__name__, ufunc, dtype, body, *gradient, implements=ufunc, **rules)
+        return OF_UFUNC.setdefault(
+            ufunc, self.op(ufunc.__name__, ufunc, dtype, body, *gradient, implements=ufunc, **rules)
+        )
 
 
 def body_of(op: Op) -> ScalarBody:
     assert isinstance(op.kind, Elementwise)
     return op.kind.body
+
+
+#: The op of each ufunc that has a scalar body.
+OF_UFUNC: dict[np.ufunc, Op] = {}
+
+
+def partial_derivatives(ufunc: np.ufunc, *operands: Any) -> list[Any]:
+    """The slope of an elementwise function along each of its operands, which have one shape."""
+    rules: Any = OF_UFUNC[ufunc].gradient or [None] * ufunc.nin
+    ones, y = np.ones_like(operands[0]), ufunc(*operands)
+    slopes = (rule and rule(ones, y, *operands) for rule in rules)
+    return [ones * 0 if x is None else x.materialized() if isinstance(x, Cotangent) else x for x in slopes]
 
 
 OPS = OpList()
@@ -175,7 +189,10 @@ MINIMUM = _ufunc(np.minimum, arithmetic.minimum, *_choice(lambda mine, other: ~(
 _ufunc(np.fmax, arithmetic.fmax, *_choice(lambda mine, other: (mine >= other) | np.isnan(other)))
 _ufunc(np.fmin, arithmetic.fmin, *_choice(lambda mine, other: (mine <= other) | np.isnan(other)))
 # The trip count of Euclid's algorithm differs between vector lanes, so these run on NumPy.
-OPS += (over_leading_axes(ufunc.__name__, ufunc, lambda a, _: a, implements=ufunc) for ufunc in (np.gcd, np.lcm))
+OPS += (
+    over_leading_axes(ufunc.__name__, ufunc, lambda a, _: a, implements=ufunc, expand=None)
+    for ufunc in (np.gcd, np.lcm)
+)
 
 # Comparisons and logic
 _ufunc(np.equal, _comparison(Expr.eq))

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.ops.elementwise import ADD, MAXIMUM, MINIMUM, OpList, body_of
-from fusedflow._frontend.ops.rules import Axes, Cotangent, all_batched, batch_size, filled
+from fusedflow._frontend.ops.elementwise import ADD, OpList, body_of
+from fusedflow._frontend.ops.rules import Axes, all_batched, batch_size, filled
 from fusedflow._frontend.ops.shaping import BATCH_ATTRS, RESHAPE, data_movement_op
 from fusedflow._frontend.tracing.cells import Path
 from fusedflow._frontend.tracing.tensor import Tensor, apply
@@ -109,7 +109,7 @@ def read_at(x: Tensor, path: Path, indices: Sequence[Tensor]) -> Tensor:
     return apply(GATHER, x, *indices) if indices else x
 
 
-def _scatter_op(name: str, write: Rule, combine: Rule | None, gradient: Rule, linear: bool) -> Op:
+def scatter_op(name: str, write: Rule, combine: Rule | None, gradient: Rule, linear: bool) -> Op:
     """Defines a scatter op. `write` updates a NumPy array in place, and `combine` is its scalar form for kernels."""
 
     def evaluate(x: Array, new: Array, *indices: Array, path: Path) -> Array:
@@ -143,18 +143,10 @@ def _update_gradient(g: Tensor, _y: Any, _x: Any, new: Tensor, indices: Sequence
     return apply(UPDATE, g, filled(new.shape, 0, g.dtype), *indices, path=path), of_new
 
 
-def _extreme_gradient(g: Tensor, y: Tensor, x: Tensor, new: Tensor, indices: Sequence[Tensor], path: Path) -> Any:
-    keeps, wins = x == y, new == read_at(y, path, indices)
-    share = g / apply(ADD_AT, keeps.astype(g.dtype), wins.astype(g.dtype), *indices, path=path)
-    return Cotangent(share, keeps), Cotangent(read_at(share, path, indices), wins)
-
-
-UPDATE: Op = _scatter_op("update", operator.setitem, None, _update_gradient, linear=True)
-ADD_AT: Op = _scatter_op(
+UPDATE: Op = scatter_op("update", operator.setitem, None, _update_gradient, linear=True)
+ADD_AT: Op = scatter_op(
     "add_at", np.add.at, body_of(ADD), lambda g, y, x, new, indices, path: (g, read_at(g, path, indices)), linear=True
 )
-MAXIMUM_AT = _scatter_op("maximum_at", np.maximum.at, body_of(MAXIMUM), _extreme_gradient, linear=False)
-MINIMUM_AT = _scatter_op("minimum_at", np.minimum.at, body_of(MINIMUM), _extreme_gradient, linear=False)
 
 
 def _window(x: Array, *, offset: int, shape: Shape, strides: Shape) -> Array:
@@ -178,4 +170,4 @@ WINDOW = data_movement_op(
     lambda _, **attrs: attrs,
 )
 
-OPS = (*_ELEMENTWISE, GATHER, UPDATE, ADD_AT, MAXIMUM_AT, MINIMUM_AT, WINDOW)
+OPS = (*_ELEMENTWISE, GATHER, UPDATE, ADD_AT, WINDOW)

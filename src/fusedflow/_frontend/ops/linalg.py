@@ -7,7 +7,7 @@ import numpy as np
 from fusedflow._base.devices import gpu_index
 from fusedflow._frontend.ops.elementwise import CAST, OpList
 from fusedflow._frontend.ops.reductions import SUM
-from fusedflow._frontend.ops.rules import Axes, all_batched
+from fusedflow._frontend.ops.rules import Axes, all_batched, expansion
 from fusedflow._frontend.ops.shaping import RESHAPE, TRANSPOSE
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.graph import Node, Value
@@ -74,6 +74,8 @@ MATMUL: Op = Op(
     np.matmul,
     lambda a, b: Spec((*a.shape[:-1], b.shape[-1]), a.dtype),
     simplify=_as_sum,
+    expand=expansion,
+    expands_in_loops_only=True,
     library=lambda xp, a, b: xp.matmul(a, b),
     gradient=(lambda g, y, a, b: apply(MATMUL, g, b.mT), lambda g, y, a, b: apply(MATMUL, a.mT, g)),
     batch=_batched,

@@ -1,10 +1,12 @@
 """The Philox4x32-10 generator (Salmon, Moraes, Dror and Shaw, 2011), written for both arrays and scalar expressions."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from fusedflow._frontend.ops.elementwise import OpList
+from fusedflow._ir.scalar.expr import libm
 
 _LOW = 0xFFFFFFFF
 _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
@@ -36,3 +38,5 @@ def _below(high: Any, low: Any, bound: Any) -> Any:
 OPS = OpList()
 PHILOX = OPS.op("philox", _philox, lambda dtype, *_, word: dtype, _philox)
 BELOW = OPS.op("random_below", _below, lambda dtype, *_: dtype, _below)
+# The C library's logarithm, whose every bit NumPy's legacy streams depend on.
+C_LOG = OPS.op("c_log", np.vectorize(math.log, otypes=[float]), lambda dtype: dtype, lambda x: libm("log", x), None)

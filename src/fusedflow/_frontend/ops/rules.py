@@ -1,14 +1,18 @@
 """Types and helpers for gradient and batch rules. `Op` documents the rules' signatures."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, as_tensor
+from fusedflow._frontend.tracing.cells import Contiguity
+from fusedflow._frontend.tracing.dispatch import LATE
+from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, as_tensor, traced_value, wrap
+from fusedflow._frontend.tracing.trace import attributed_to, tracing
+from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Op, Rule
 from fusedflow._ir.spec import Shape
-from fusedflow._ir.structural import BROADCAST
+from fusedflow._ir.structural import BROADCAST, PARAMETER
 
 #: For each axis, an index that drops the axis, or a range of indices that keeps it.
 SliceBox: TypeAlias = tuple[int | range, ...]
@@ -50,11 +54,32 @@ def shifted(axes: Shape) -> Shape:
     return tuple(axis + 1 for axis in axes)
 
 
+def lower_to_function(node: Node, function: Callable[..., Sequence[Any]]) -> list[Value]:
+    """Traces `function` on the inputs of `node`, and returns the values that replace the node's results."""
+    with tracing() as trace, attributed_to(node.location, node.device):
+        parameters = [wrap(trace.parameter(value.spec), trace, Contiguity.DENSE) for value in node.inputs]
+        results = list(map(traced_value, function(*parameters)))
+    values = dict(zip(map(Value, trace.parameters), node.inputs, strict=True))
+    control = node.control
+    for old in trace.nodes:
+        if old.op is not PARAMETER:
+            new = old.rewired(tuple(values[value] for value in old.inputs), control if old.inputs else ())
+            if new.op.effectful:
+                control += (new,)
+            values.update(zip(old.results, new.results, strict=True))
+    return [values[value] for value in results]
+
+
+def expansion(node: Node) -> list[Value] | None:
+    """The `expand` rule of the built-in ops. Their expansions use loops, so they are written in a higher layer."""
+    return LATE.expand(node)
+
+
 def over_leading_axes(name: str, evaluate: Rule, result: Rule, **rules: Any) -> Op:
     """Defines a NumPy op on trailing axes that maps over any leading ones, so its batch rule is the op itself."""
 
     def batch(inputs: Sequence[Tensor], axes: Axes, **attrs: Any) -> tuple[list[Tensor], int]:
         return apply_multiple(op, *all_batched(inputs, axes), **attrs), 0
 
-    op = Op(name, evaluate, result, batch=batch, **rules)
+    op = Op(name, evaluate, result, batch=batch, **({"expand": expansion} | rules))
     return op

@@ -1,24 +1,38 @@
-"""Cumulative ops, sorting and Fourier transforms. NumPy runs them, along the last axis."""
+"""Running totals, reductions over segments, sorting and Fourier transforms."""
 
 import functools
 from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.ops.indexing import ADD_AT, positions
-from fusedflow._frontend.ops.rules import filled, over_leading_axes
-from fusedflow._frontend.tracing.tensor import apply
+from fusedflow._base.locations import located
+from fusedflow._frontend.ops.elementwise import partial_derivatives
+from fusedflow._frontend.ops.indexing import ADD_AT, REQUIRE, positions
+from fusedflow._frontend.ops.rules import Axes, all_batched, expansion, filled, over_leading_axes
+from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.op import Op, Rule
-from fusedflow._ir.scalar.expr import INT64
+from fusedflow._ir.scalar.expr import INT64, Failure
 from fusedflow._ir.spec import Array, Spec
+from fusedflow.errors import NoGradientError
 
 
-def _cumulative_op(name: str, ufunc: np.ufunc, gradient: Rule, has_library: bool = False) -> Op:
-    def evaluate(x: Array) -> Array:
-        return ufunc.accumulate(x, -1, x.dtype)
+def _on_last_axis(gradient: Rule) -> Rule:
+    def rule(*arrays: Any, axis: int, **attrs: Any) -> Any:
+        return np.moveaxis(gradient(*(np.moveaxis(x, axis, -1) for x in arrays), **attrs), -1, axis)
 
-    library = (lambda xp, x: getattr(xp, name)(x, -1, x.dtype)) if has_library else None
-    return over_leading_axes(name, evaluate, lambda x: x, gradient=gradient, linear=ufunc is np.add, library=library)
+    return rule
+
+
+def _running_op(name: str, ufunc: np.ufunc, gradient: Rule, has_library: bool = False) -> Op:
+    """Defines a running total along the attribute `axis`, which counts from the end."""
+    return over_leading_axes(
+        name,
+        lambda x, *, axis: ufunc.accumulate(x, axis, x.dtype),
+        lambda x, *, axis: x,
+        gradient=_on_last_axis(gradient),
+        linear=ufunc is np.add,
+        library=(lambda xp, x, *, axis: getattr(xp, name)(x, axis, x.dtype)) if has_library else None,
+    )
 
 
 def _shifted(x: Any, by: int, fill: int) -> Any:
@@ -27,33 +41,91 @@ def _shifted(x: Any, by: int, fill: int) -> Any:
     return np.concatenate([filler, x[..., :-by]] if by > 0 else [x[..., -by:], filler], -1)
 
 
-def _cumprod_gradient(g: Any, y: Any, x: Any) -> Any:
-    """Solves `total[i] = g[i] + x[i + 1] * total[i + 1]` by recursive doubling. It never divides, so zeros are safe."""
-    total, factor = g, _shifted(x, -1, 0)
+def _accumulate_gradient(g: Any, y: Any, x: Any, *, ufunc: np.ufunc) -> Any:
+    """Solves `total[i] = g[i] + slope[i + 1] * total[i + 1]` by recursive doubling, which never divides."""
+    of_total, of_item = partial_derivatives(ufunc, y[..., :-1], x[..., 1:])
+    total, factor = g, np.concatenate([of_total, np.zeros_like(x[..., :1])], -1)
     for span in (1 << level for level in range(max(x.shape[-1] - 1, 0).bit_length())):
         total, factor = total + factor * _shifted(total, -span, 0), factor * _shifted(factor, -span, 0)
-    return total * _shifted(y, 1, 1)
+    return total * np.concatenate([np.ones_like(x[..., :1]), of_item], -1)
 
 
-def _scatter_add_rows(g: Any, sources: Any) -> Any:
+def _scatter_add_rows(g: Any, sources: Any, length: int | None = None) -> Any:
     """Scatter-adds each row of `g` at the indices in the same row of `sources`."""
-    rows = (positions(g.shape, axis) for axis in range(g.ndim - 1))
-    return apply(ADD_AT, filled(g.shape, 0, g.dtype), g, *rows, sources, path=())
+    rows, shape = (positions(g.shape, axis) for axis in range(g.ndim - 1)), (*g.shape[:-1], length or g.shape[-1])
+    return apply(ADD_AT, filled(shape, 0, g.dtype), g, *rows, np.broadcast_to(sources, g.shape), path=())
 
 
 def _cumulative_extremum_gradient(g: Any, y: Any, x: Any) -> Any:
     """The gradient of `cummax` and `cummin` goes to the latest element that equals the running extreme."""
-    return _scatter_add_rows(g, apply(CUMMAX, np.where(x == y, positions(x.shape, x.ndim - 1), 0)))  # type: ignore[arg-type]
+    latest: Any = np.where(x == y, positions(x.shape, x.ndim - 1), 0)
+    return _scatter_add_rows(g, apply(CUMMAX, latest, axis=-1))
 
 
-CUMSUM: Op = _cumulative_op("cumsum", np.add, lambda g, y, x: apply(CUMSUM, g[..., ::-1])[..., ::-1], has_library=True)
-CUMPROD = _cumulative_op("cumprod", np.multiply, _cumprod_gradient, has_library=True)
-CUMMAX: Op = _cumulative_op("cummax", np.maximum, _cumulative_extremum_gradient)
-CUMMIN = _cumulative_op("cummin", np.minimum, _cumulative_extremum_gradient)
+CUMSUM: Op = _running_op("cumsum", np.add, lambda g, y, x: apply(CUMSUM, g[..., ::-1], axis=-1)[..., ::-1], True)
+CUMPROD = _running_op("cumprod", np.multiply, functools.partial(_accumulate_gradient, ufunc=np.multiply), True)
+CUMMAX: Op = _running_op("cummax", np.maximum, _cumulative_extremum_gradient)
+CUMMIN = _running_op("cummin", np.minimum, _cumulative_extremum_gradient)
+RUNNING = {np.add: CUMSUM, np.multiply: CUMPROD, np.maximum: CUMMAX, np.minimum: CUMMIN}
+# The running total of any other ufunc whose result has the dtype of its operands.
+ACCUMULATE = over_leading_axes(
+    "accumulate",
+    lambda x, *, ufunc, axis: ufunc.accumulate(x, axis, x.dtype),
+    lambda x, **_: x,
+    gradient=_on_last_axis(_accumulate_gradient),
+)
 
+
+def _reduceat_gradient(g: Any, y: Any, x: Any, starts: Any, *, ufunc: np.ufunc) -> tuple[Any, None]:
+    """An element is in at most one segment that is not empty. An empty segment copies the element that it starts at."""
+    if ufunc not in (np.add, np.multiply, np.maximum, np.minimum, np.fmax, np.fmin, np.logaddexp):
+        raise NoGradientError(located(f"{ufunc.__name__}.reduceat has no gradient"))
+    failure = Failure(NoGradientError, "reduceat has a gradient only where its indices do not fall")
+    starts = apply(REQUIRE, starts, np.concatenate([[True], starts[1:] >= starts[:-1]]), failure=failure)  # type: ignore[arg-type]
+    places = positions(x.shape[-1:], 0)
+    segments = np.maximum(np.searchsorted(starts, places, "right") - 1, 0)
+
+    def segment_wide(reduction: np.ufunc, values: Any) -> Any:
+        return apply(REDUCEAT, values, starts, ufunc=reduction)[..., segments]
+
+    share: Any = 1 if ufunc is np.add else np.exp(x - y[..., segments])
+    if ufunc is np.multiply:
+        zeros, others = segment_wide(np.add, (x == 0).astype(INT64)), np.where(x == 0, 1, x)
+        share = np.where(zeros == (x == 0), segment_wide(np.multiply, others) / others, 0)
+    elif ufunc not in (np.add, np.logaddexp):
+        wins = (x == y[..., segments]).astype(g.dtype)
+        share = wins / np.maximum(segment_wide(np.add, wins), 1)
+    is_copy = np.concatenate([starts[:-1] == starts[1:], [False]])
+    copied = _scatter_add_rows(np.where(is_copy, g, 0), starts, x.shape[-1])
+    return np.where(places >= starts[0], g[..., segments] * share, 0) + copied, None
+
+
+def _batched_reduceat(inputs: Any, axes: Axes, *, ufunc: np.ufunc) -> tuple[Tensor, int]:
+    if axes[1] is None:
+        return apply(REDUCEAT, *inputs, ufunc=ufunc), 0
+    # Each lane's rows are laid end to end, with one more index for where they stop.
+    x, starts = (np.moveaxis(each, 0, -2) for each in all_batched(inputs, axes))
+    *outer, lanes, length = x.shape
+    padded = np.concatenate([x, x[..., :1]], -1).reshape(*outer, -1)
+    ends = np.pad(starts, [(0, 0), (0, 1)], constant_values=length) + positions((lanes, 1), 0) * (length + 1)
+    found: Any = apply(REDUCEAT, padded, ends.reshape(-1), ufunc=ufunc)  # type: ignore[arg-type]
+    return found.reshape(*outer, lanes, -1)[..., :-1], len(outer)
+
+
+# It reduces along the last axis. The indices are a vector, and are in range.
+REDUCEAT: Op = Op(
+    "reduceat",
+    lambda x, starts, *, ufunc: ufunc.reduceat(x, starts, -1, x.dtype),
+    lambda x, starts, *, ufunc: Spec((*x.shape[:-1], *starts.shape), x.dtype),
+    expand=expansion,
+    gradient=_reduceat_gradient,
+    batch=_batched_reduceat,
+)
+
+# These work along the last axis. A `kind` is "stable" or None.
 ARGSORT = over_leading_axes(
     "argsort",
-    lambda x, *, kind: np.argsort(x, kind=kind),
+    lambda x, *, kind: x.argsort(kind=kind),
     lambda x, *, kind: Spec(x.shape, INT64),
     library=lambda xp, x, *, kind: xp.argsort(x, kind="stable"),
 )
@@ -63,6 +135,20 @@ SORT = over_leading_axes(
     lambda x, *, kind: x,
     gradient=lambda g, y, x, *, kind: _scatter_add_rows(g, apply(ARGSORT, x, kind="stable")),
     library=lambda xp, x, *, kind: xp.sort(x),
+)
+
+
+def _partition_gradient(g: Any, y: Any, x: Any, *, kth: tuple[int, ...]) -> Any:
+    """NumPy's `partition` and `argpartition` leave different orders, so the elements are matched up by their ranks."""
+    ranked = np.take_along_axis(g, apply(ARGSORT, y, kind="stable"), -1)  # type: ignore[call-overload]
+    return _scatter_add_rows(ranked, apply(ARGSORT, x, kind="stable"))
+
+
+PARTITION = over_leading_axes(
+    "partition", np.partition, lambda x, *, kth: x, expands_in_loops_only=True, gradient=_partition_gradient
+)
+ARGPARTITION = over_leading_axes(
+    "argpartition", np.argpartition, lambda x, *, kth: Spec(x.shape, INT64), expands_in_loops_only=True
 )
 
 
@@ -95,4 +181,4 @@ RFFT: Op = _transform(
 )
 IRFFT = _transform("irfft", lambda x, *, n, norm: Spec((*x.shape[:-1], n), np.finfo(x.dtype).dtype), _irfft_gradient)
 
-OPS = (CUMSUM, CUMPROD, CUMMAX, CUMMIN, ARGSORT, SORT, FFT, IFFT, RFFT, IRFFT)
+OPS = (*RUNNING.values(), ACCUMULATE, REDUCEAT, ARGSORT, SORT, PARTITION, ARGPARTITION, FFT, IFFT, RFFT, IRFFT)

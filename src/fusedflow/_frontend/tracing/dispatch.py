@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Op
 from fusedflow._ir.spec import Array
 
@@ -27,6 +28,8 @@ class LateBindings:
     call_unlisted: _UnlistedCall
     #: Runs an op eagerly, on the requested device or else the one that holds its operands.
     run_on_device: _OpRunner
+    #: Gives the native form of a built-in op that NumPy would otherwise run.
+    expand: Callable[[Node], list[Value] | None]
     #: Wraps another library's GPU array as a `Resident`, without a copy.
     borrow_gpu_array: Callable[[object], Any]
 

@@ -123,6 +123,7 @@ class ArrayMethods(Generic[_T]):
     sum, prod, max, min, any, all = map(_method, (np.sum, np.prod, np.max, np.min, np.any, np.all))
     argmax, argmin, mean, var, std = map(_method, (np.argmax, np.argmin, np.mean, np.var, np.std))
     ravel, squeeze, swapaxes, astype = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.astype))
+    argpartition, nonzero = map(_method, (np.argpartition, np.nonzero))
     dot, round, take, repeat, trace = map(_method, (np.dot, np.round, np.take, np.repeat, np.trace))
     cumsum, cumprod, diagonal = map(_method, (np.cumsum, np.cumprod, np.diagonal))
     argsort, searchsorted = map(_method, (np.argsort, np.searchsorted))
@@ -159,6 +160,10 @@ class ArrayMethods(Generic[_T]):
     def sort(self, *args: Any, **kwargs: Any) -> None:
         """Sorts the tensor in place. It takes the arguments of `np.sort`."""
         self[...] = NUMPY_FUNCTIONS[np.sort](self, *args, **kwargs)
+
+    def partition(self, *args: Any, **kwargs: Any) -> None:
+        """Partitions the tensor in place. It takes the arguments of `np.partition`."""
+        self[...] = NUMPY_FUNCTIONS[np.partition](self, *args, **kwargs)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]  # It checks the version.

@@ -173,10 +173,10 @@ def libm(name: str, *args: Expr) -> Expr:
 class Failure:
     """The exception to raise if a check in a kernel fails."""
 
-    error: type[Exception]
+    error: type[BaseException]
     message: str
 
-    def exception(self) -> Exception:
+    def exception(self) -> BaseException:
         """Makes the exception without calling `__init__`, since a user's class may expect other arguments."""
         return self.error.__new__(self.error, self.message)
 

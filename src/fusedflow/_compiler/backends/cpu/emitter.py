@@ -330,11 +330,12 @@ class Emitter:
             is_first = builder.icmp_signed("==", earlier, I64(0))
             builder.store(builder.select(is_first, I64(self._failures[failure]), earlier), self._error)
 
-    def _access(self, memory: Memory, index: Expr) -> MemoryAccess | ComplexAccess:
+    def _base(self, memory: Memory) -> ir.Value:
         base = self._array(memory.array)
-        if memory.offset is not None:
-            base = self._code.gep(base, I8, self._value(memory.offset))
-        operands = self._code, base, memory.dtype, self._evaluate(index)
+        return base if memory.offset is None else self._code.gep(base, I8, self._value(memory.offset))
+
+    def _access(self, memory: Memory, index: Expr) -> MemoryAccess | ComplexAccess:
+        operands = self._code, self._base(memory), memory.dtype, self._evaluate(index)
         return ComplexAccess(self._access_type, *operands) if memory.dtype.kind == "c" else self._access_type(*operands)
 
     # Pointers and parameters are loaded in the entry block, so that LLVM need not assume that a store changes them.

@@ -1,11 +1,14 @@
 """Properties of the host processor: its vector width, registers and caches."""
 
 import functools
+import sys
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
 CACHE_LINE = 64
+#: C's `FE_INVALID`.
+INVALID_OPERATION = 0x10 if sys.platform == "win32" else 1
 _MAX_CACHE = 32 << 20
 # A Xeon's cores share their cache over a mesh, and writing to it is slower than streaming to memory.
 _MAX_XEON_CACHE = 8 << 20

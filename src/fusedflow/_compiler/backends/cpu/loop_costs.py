@@ -26,7 +26,7 @@ from fusedflow._compiler.loops.trees import (
 from fusedflow._ir.ranges import Ranges
 from fusedflow._ir.scalar.arithmetic import at_least, at_most
 from fusedflow._ir.scalar.expr import INT64, Expr, own_cost
-from fusedflow._ir.statements import Assign, For, If, Let, Statement, Store, While
+from fusedflow._ir.statements import Assign, For, If, Invoke, Let, Statement, Store, While
 
 # The guesses for a trip count that is not known: one that the caller gives, and one that depends on the data.
 _GIVEN_TRIPS, _COMPUTED_TRIPS = 256, 16
@@ -48,7 +48,8 @@ def own_work(statements: Sequence[Statement], variant: Dependents | None = None)
     flat = _outside_loops(statements)
     exprs = pure_parts(operand for statement in flat for operand in operands(statement))
     computed = (expr for expr in exprs if expr.op not in LEAVES and (variant is None or expr in variant))
-    return sum(map(own_cost, computed)) + sum(not isinstance(s, Let | Assign) for s in flat) + len(list(accesses(flat)))
+    steps = sum(s.work if isinstance(s, Invoke) else not isinstance(s, Let | Assign) for s in flat)
+    return sum(map(own_cost, computed)) + steps + len(list(accesses(flat)))
 
 
 def inner_loops(statements: Sequence[Statement]) -> list[For | While]:

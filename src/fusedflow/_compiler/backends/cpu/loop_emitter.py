@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from fusedflow._compiler.backends.cpu import abi
+from fusedflow._compiler.backends.cpu import abi, host
 from fusedflow._compiler.backends.cpu.emitter import Emitter
 from fusedflow._compiler.backends.cpu.function_builder import POINTER, Ramp, Tail
 from fusedflow._compiler.backends.cpu.memory_access import ComplexAccess, MemoryAccess, to_stored
@@ -13,7 +13,7 @@ from fusedflow._compiler.backends.cpu.primitives import I1, I32, I64, call, lane
 from fusedflow._compiler.backends.kernel_args import PARAMETERS
 from fusedflow._compiler.loops.trees import pure_parts
 from fusedflow._ir.scalar.expr import Expr, Failure
-from fusedflow._ir.statements import Check, For, Fork, If, Memory, Poll, Statement, While
+from fusedflow._ir.statements import Check, For, Fork, If, Invoke, Memory, Passed, Poll, Statement, While
 
 
 class _MaskedAccess(MemoryAccess):
@@ -119,6 +119,8 @@ class LoopEmitter(Emitter):
                     self._call_runtime(abi.POLL, self._arguments["thread"])
             case Fork(chunks):
                 self._call_runtime(abi.FORK, self._value(chunks))
+            case Invoke():
+                self._invoke(statement)
             case If(condition, body):
                 with self._lanes_where(self._value(condition)) as is_needed, builder.if_then(is_needed):
                     self._block(body, {})
@@ -168,6 +170,28 @@ class LoopEmitter(Emitter):
 
     def _fail_if(self, failed: ir.Value, failure: Failure) -> None:
         self._leave_if(failed, I64(self._failures[failure]))
+
+    def _invoke(self, statement: Invoke) -> None:
+        code, builder = self._code, self._builder
+
+        def word(item: Passed) -> ir.Value:
+            if isinstance(item, Expr):
+                return self._value(item)
+            if isinstance(item, Memory):
+                return builder.ptrtoint(self._base(item), I64)
+            words = code.alloca(ir.ArrayType(I64, len(item)))
+            for place, part in enumerate(item):
+                builder.store(word(part), code.gep(words, I64, I64(place)))
+            return builder.ptrtoint(words, I64)
+
+        address, *arguments = map(word, (statement.function, *statement.arguments))
+        function = builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer())
+        if statement.failure:
+            call(builder, "feclearexcept", I32, [I32(host.INVALID_OPERATION)])
+        builder.call(function, arguments, attrs=["nounwind"])
+        if statement.failure:
+            flag = call(builder, "fetestexcept", I32, [I32(host.INVALID_OPERATION)])
+            self._fail_if(builder.icmp_signed("!=", flag, I32(0)), statement.failure)
 
     def _call_runtime(self, slot: int, operand: ir.Value) -> None:
         builder = self._builder

@@ -22,7 +22,7 @@ from fusedflow._compiler.loops.transforms import interchanged
 from fusedflow._compiler.loops.trees import has_loops, integer, known, nested, operands, pure_parts, variant_in
 from fusedflow._compiler.loops.wavefronts import ROWS, as_wavefront
 from fusedflow._ir.scalar.expr import Expr
-from fusedflow._ir.statements import Allocate, Block, For, If, Local, Memory, Poll, Statement, While
+from fusedflow._ir.statements import Allocate, Block, For, If, Invoke, Local, Memory, Poll, Statement, While
 
 # An innermost loop of at most this many trips is over too soon to need a check for Ctrl-C inside it.
 _MOST_UNPOLLED = 1 << 27
@@ -49,6 +49,8 @@ def _line(location: Location | None) -> str:
 def _independence(loop: For) -> _Independence:
     if loop.is_cold:
         return _Independence("its indices may be negative")
+    if ordered := [s for s in nested(loop.body) if isinstance(s, Invoke) and s.is_ordered]:
+        return _Independence(f"the calls of {_line(ordered[0].location)} must be made in order")
     if isinstance(folds := find_folds(loop), Local):
         return _Independence(f"each iteration needs what {_line(folds.location)} computed in the one before")
     found = conflicts(loop)
@@ -177,7 +179,7 @@ class LoopScheduler:
     def _can_vectorize(self, loop: For) -> bool:
         dependence, _, scratch = self._independence(loop)
         every = list(nested(loop.body))
-        if dependence or scratch or any(isinstance(statement, Allocate) for statement in every):
+        if dependence or scratch or any(isinstance(statement, Allocate | Invoke) for statement in every):
             return False
         return all(expr.op != "foreign" for expr in pure_parts(x for statement in every for x in operands(statement)))
 

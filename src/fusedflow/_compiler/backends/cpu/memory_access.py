@@ -157,9 +157,9 @@ class MemoryAccess:
         """Stores `values[k]` at `index + k`. If they fill the stride, as x, y and z do, it stores whole vectors."""
         code, builder, count = self._code, self._builder, len(values)
         if code.tail and self._stride == count == 2 and self._dtype.itemsize >= 4:
-            order = [lane + member * code.lanes for lane in range(code.lanes) for member in (0, 1)]
-            both = shuffle(builder, splat(builder, values[0], code.lanes), splat(builder, values[1], code.lanes), order)
-            operands = [both, self._pointer(I64(0)), I32(1), shuffle(builder, code.tail.mask, code.tail.mask, order)]
+            lanes = [lane + member * code.lanes for lane in range(code.lanes) for member in (0, 1)]
+            both = shuffle(builder, splat(builder, values[0], code.lanes), splat(builder, values[1], code.lanes), lanes)
+            operands = [both, self._pointer(I64(0)), I32(1), shuffle(builder, code.tail.mask, code.tail.mask, lanes)]
             call(builder, f"llvm.masked.store.{suffix(both.type)}.p0", ir.VoidType(), operands)
             return
         if code.tail or self._stride != count:

@@ -1,0 +1,56 @@
+"""Replaces NumPy steps by their native forms, wherever that gives one kernel. It runs in the process that will launch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from fusedflow._compiler.fusion.loop_kernels import why_not_a_kernel
+from fusedflow._compiler.passes.dead_code import remove_dead_code
+from fusedflow._compiler.passes.loops import optimized_loop
+from fusedflow._ir.graph import DataflowGraph, Node, Value, rewrite
+from fusedflow._ir.op import Call, Loop, Op
+from fusedflow._ir.structural import CONSTANT, PARAMETER, UNSET
+
+# It is only ever compiled, so it needs no evaluation.
+_ONCE = Op("once", NotImplemented, lambda *specs, body, **_: specs[: len(body.outputs)], Loop())
+
+
+def expand_numpy_steps(graph: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> DataflowGraph:
+    """A step in a loop is expanded if all of the loop then is native. Any other may become a loop that runs once."""
+
+    def native(node: Node) -> list[Value] | None:
+        is_call = isinstance(node.op.kind, Call)
+        if not (is_call or isinstance(node.op.kind, Loop) or (node.op.expand and not node.op.expands_in_loops_only)):
+            return None
+        loop = node if isinstance(node.op.kind, Loop) else _as_loop(node)
+        if (body := _expanded(loop.attrs["body"])) is loop.attrs["body"] and not is_call:
+            return None
+        results = optimized_loop(loop, body, optimize)
+        return None if why_not_a_kernel(results[0].node) else results[loop is not node :]
+
+    new = rewrite(graph, native)
+    return graph if new is graph else remove_dead_code(new)
+
+
+def _expanded(graph: DataflowGraph) -> DataflowGraph:
+    def rule(node: Node) -> list[Value] | None:
+        if not isinstance(node.op.kind, Loop):
+            return node.op.expand(node) if node.op.expand else None
+        body = _expanded(node.attrs["body"])
+        return None if body is node.attrs["body"] else list(replace(node, attrs={**node.attrs, "body": body}).results)
+
+    return rewrite(graph, rule)
+
+
+def _as_loop(node: Node) -> Node:
+    """A loop that runs once. Its carries are a flag and the node's results."""
+    bare, updates = replace(node, control=()), node.attrs["updates"] if isinstance(node.op.kind, Call) else 0
+    true, false = (bare.derive(CONSTANT, value=np.array(flag)) for flag in (True, False))
+    unset = [bare.derive(UNSET, spec=spec) for spec in node.specs[updates:]]
+    operands = [true, *node.inputs[:updates], *unset, *node.inputs[updates:]]
+    parameters = [bare.derive(PARAMETER, spec=value.spec) for value in operands]
+    inner = replace(bare, inputs=(*parameters[1 : 1 + updates], *parameters[1 + len(node.specs) :]))
+    inputs = tuple(value.node for value in parameters)
+    body = DataflowGraph((*inputs, false.node, inner), inputs, (false, *inner.results))
+    return node.derive(replace(_ONCE, name=node.op.name), *operands, body=body, repeats=False).node

@@ -1,0 +1,135 @@
+"""Running totals, sorting and Fourier transforms in native code."""
+
+import functools
+import importlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedflow._frontend.control.imperative import for_each, for_range, unset
+from fusedflow._frontend.expansions.library import gufunc, over_stack, sorter
+from fusedflow._frontend.numpy.common import converted
+from fusedflow._frontend.ops import sequences as ops
+from fusedflow._frontend.ops.calls import call, call_numpy_step
+from fusedflow._frontend.ops.indexing import GATHER
+from fusedflow._frontend.ops.rules import filled
+from fusedflow._frontend.tracing.bounds import Integer, declare, interval
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, snapshot
+from fusedflow._ir.op import Address, Op, Word
+from fusedflow._ir.spec import Spec
+from fusedflow._ir.structural import IOTA
+
+_POCKETFFT = importlib.import_module("numpy.fft._pocketfft_umath")
+# Up to this many elements are kept in registers: a running total is unrolled, and a row is sorted by a network.
+_FEW = 16
+
+
+def accumulate(x: Any, *, specs: Sequence[Spec], ufunc: np.ufunc, axis: int) -> list[Any]:
+    axis %= x.ndim
+    if x.size <= _FEW:
+        return [np.stack(list(itertools.accumulate(np.moveaxis(x, axis, 0), ufunc)), axis)]
+    totals: Any = snapshot(unset(specs[0]))
+    is_along_rows = math.prod(x.shape[axis + 1 :]) == 1
+
+    def scan(outer: Sequence[Any]) -> None:
+        def step(done: Any, *total: Any) -> list[Any]:
+            """The total of a row stays in a register. Any other is read back from the slice before."""
+            at = (*outer, done + 1)
+            totals[at] = new = ufunc(total[0] if total else totals[(*outer, done)], x[at])
+            return [new][: len(total)]
+
+        totals[(*outer, 0)] = first = x[(*outer, 0)]
+        if x.shape[axis] > 1:
+            for_range(x.shape[axis] - 1, step, *[first][:is_along_rows])
+
+    for_each(x.shape[:axis], scan)
+    return [totals]
+
+
+def _reduceat(x: Any, starts: Any, *, specs: Sequence[Spec], ufunc: np.ufunc) -> list[Any]:
+    length, totals = x.shape[-1], snapshot(unset(specs[0]))
+    stops = np.concatenate([starts[1:], [length]])
+    wide = np.dtype(np.float32) if x.dtype == np.float16 and ufunc in (np.add, np.multiply) else x.dtype
+
+    def reduce(position: Sequence[Any]) -> None:
+        outer, start, stop = list(map(as_tensor, position[:-1])), starts[position[-1]], stops[position[-1]]
+        declare(start, 0, length)
+        declare(stop, 0, length + 1)
+
+        def item(at: Any) -> Tensor:
+            return converted(apply(GATHER, x, *outer, at), wide)
+
+        (total,) = for_range(stop - start - 1, lambda done, total: [ufunc(total, item(start + done + 1))], item(start))
+        totals[tuple(position)] = total
+
+    for_each(specs[0].shape, reduce)
+    return [totals]
+
+
+def _comparators(count: int) -> Iterator[tuple[int, int]]:
+    """Batcher's merge exchange (Knuth, The Art of Computer Programming, algorithm 5.2.2M)."""
+    spans = [1 << level for level in reversed(range((count - 1).bit_length()))]
+    for span in spans:
+        for distance, side in [(span, 0), *((larger - span, span) for larger in spans if larger > span)]:
+            yield from ((at, at + distance) for at in range(count - distance) if at & span == side)
+
+
+def _by_network(row: Any) -> list[Any]:
+    items = list(row)
+    for first, second in _comparators(len(items)):
+        a, b = items[first], items[second]
+        swaps = (b < a) | (a != a) if a.dtype.kind == "f" else b < a
+        items[first], items[second] = np.where(swaps, b, a), np.where(swaps, a, b)
+    return [np.stack(items)]
+
+
+def _sorting_work(length: Integer) -> int:
+    return 100 + 12 * interval(length)[1]
+
+
+def sorted_start(values: Tensor, length: Integer, kind: str | None) -> Tensor:
+    """A vector with its first `length` elements sorted."""
+    function = sorter(values.dtype, kind == "stable", is_indirect=False)
+    return call(function, (Address(0), Word(1), 0), values, as_tensor(length), updates=1, work=_sorting_work(length))[0]
+
+
+def sorting_order(values: Tensor, places: Tensor, length: Integer, kind: str | None) -> Tensor:
+    """The order that sorts the first `length` elements of a vector. `places` must start by counting that far."""
+    function, arguments = sorter(values.dtype, kind == "stable", is_indirect=True), (Address(1), Address(0), Word(2), 0)
+    return call(function, arguments, places, values, as_tensor(length), updates=2, work=2 * _sorting_work(length))[0]
+
+
+def _sort(x: Any, *, specs: Sequence[Spec], kind: str | None) -> Any:
+    # A network may swap zeros of different signs, which a stable sort must not.
+    is_short = x.shape[-1] <= _FEW and x.dtype.kind != "c" and (kind is None or x.dtype.kind != "f")
+    sort = _by_network if is_short else lambda row: [sorted_start(row, len(row), kind)]
+    return over_stack(sort, x.shape[:-1], x, specs=specs)
+
+
+def _argsort(x: Any, *, specs: Sequence[Spec], kind: str | None) -> Any:
+    def order(row: Tensor) -> list[Tensor]:
+        return [sorting_order(row, apply(IOTA, size=len(row)), len(row), kind)]
+
+    return over_stack(order, x.shape[:-1], x, specs=specs)
+
+
+def _transform(name: str, x: Tensor, *, specs: Sequence[Spec], n: int, norm: str) -> list[Any]:
+    real = np.finfo(x.dtype).dtype
+    is_scaled = norm == ("backward" if name.startswith("i") else "forward")
+    scale = 1 / np.sqrt(real.type(n)) if norm == "ortho" else 1 / real.type(n) if is_scaled else 1
+    ufunc = getattr(_POCKETFFT, f"rfft_n_{'odd' if n % 2 else 'even'}" if name == "rfft" else name)
+    return gufunc(ufunc, x, filled(x.shape[:-1], scale, real), specs=specs)
+
+
+EXPANSIONS: dict[Op, Callable[..., Any]] = {
+    **{op: functools.partial(accumulate, ufunc=ufunc) for ufunc, op in ops.RUNNING.items()},
+    **{op: functools.partial(_transform, op.name) for op in (ops.FFT, ops.IFFT, ops.RFFT, ops.IRFFT)},
+    **{op: functools.partial(call_numpy_step, op) for op in (ops.PARTITION, ops.ARGPARTITION)},
+    ops.ACCUMULATE: accumulate,
+    ops.REDUCEAT: _reduceat,
+    ops.SORT: _sort,
+    ops.ARGSORT: _argsort,
+}

@@ -1,0 +1,73 @@
+"""The ops of `ufunc.at`, one for each ufunc. A ufunc of one operand ignores the values that its op is given."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedflow._frontend.ops import transcendental  # noqa: F401 (it adds to OF_UFUNC)
+from fusedflow._frontend.ops.elementwise import OF_UFUNC, body_of, partial_derivatives
+from fusedflow._frontend.ops.indexing import ADD_AT, REQUIRE, UPDATE, read_at, scatter_op
+from fusedflow._frontend.ops.other_dtypes import cast
+from fusedflow._frontend.ops.rules import Cotangent, filled
+from fusedflow._frontend.tracing.cells import Path
+from fusedflow._frontend.tracing.tensor import Tensor, apply
+from fusedflow._ir.op import Op
+from fusedflow._ir.scalar.expr import INT64, Expr, Failure
+from fusedflow._ir.spec import Array
+from fusedflow.errors import NoGradientError
+
+
+def _extreme_gradient(g: Tensor, y: Tensor, x: Tensor, new: Tensor, indices: Sequence[Tensor], path: Path) -> Any:
+    keeps, wins = x == y, new == read_at(y, path, indices)
+    share = g / apply(ADD_AT, keeps.astype(g.dtype), wins.astype(g.dtype), *indices, path=path)
+    return Cotangent(share, keeps), Cotangent(read_at(share, path, indices), wins)
+
+
+def _product_gradient(g: Any, _y: Any, x: Any, new: Any, indices: Sequence[Tensor], path: Path) -> Any:
+    """Zeros are counted rather than multiplied in, so that no factor's share needs a division by zero."""
+    zeros = apply(ADD_AT, filled(x.shape, 0, INT64), (new == 0).astype(INT64), *indices, path=path)
+    others: Any = np.where(new == 0, 1, new)
+    weighted = apply(AT[np.multiply], g, others, *indices, path=path)
+    share = read_at(weighted * x, path, indices) / others
+    return np.where(zeros == 0, weighted, 0), np.where(read_at(zeros, path, indices) == (new == 0), share, 0)
+
+
+def _quotient_gradient(g: Any, y: Any, _x: Any, new: Any, indices: Sequence[Tensor], path: Path) -> Any:
+    return apply(AT[np.divide], g, new, *indices, path=path), -read_at(g * y, path, indices) / new
+
+
+def _log_sum_gradient(g: Any, y: Any, x: Any, new: Any, indices: Sequence[Tensor], path: Path) -> Any:
+    return g * np.exp(np.where(x == y, 0, x - y)), read_at(g, path, indices) * np.exp(new - read_at(y, path, indices))
+
+
+def _single_step_gradient(ufunc: np.ufunc, g: Any, _y: Any, x: Any, new: Any, indices: Any, path: Path) -> Any:
+    visits = apply(ADD_AT, filled(x.shape, 0, INT64), filled(new.shape, 1, INT64), *indices, path=path)
+    failure = Failure(NoGradientError, f"{ufunc.__name__}.at has a gradient only where no index repeats")
+    own = apply(REQUIRE, read_at(g, path, indices), read_at(visits, path, indices) == 1, failure=failure)
+    of_old, *of_new = partial_derivatives(ufunc, *(read_at(x, path, indices), new)[: ufunc.nin])
+    return apply(UPDATE, g, own * of_old, *indices, path=path), own * of_new[0] if of_new else None
+
+
+_GRADIENTS = {np.multiply: _product_gradient, np.divide: _quotient_gradient, np.logaddexp: _log_sum_gradient}
+_GRADIENTS |= dict.fromkeys((np.maximum, np.minimum, np.fmax, np.fmin), _extreme_gradient)  # type: ignore[arg-type]
+
+
+def _scatter(ufunc: np.ufunc) -> Op:
+    def write(array: Array, index: Any, new: Array) -> None:
+        ufunc.at(array, index, *[new][: ufunc.nin - 1])
+
+    def combine(old: Expr, new: Expr) -> Expr:
+        loop = ufunc.resolve_dtypes((*[old.dtype] * ufunc.nin, None))[:-1]
+        operands = (x if x.dtype == dtype else cast(x, dtype=dtype) for x, dtype in zip((old, new), loop, strict=False))
+        result = body_of(OF_UFUNC[ufunc])(*operands)
+        return result if result.dtype == old.dtype else cast(result, dtype=old.dtype)
+
+    gradient = _GRADIENTS.get(ufunc) or functools.partial(_single_step_gradient, ufunc)  # type: ignore[call-overload]
+    return scatter_op(f"{ufunc.__name__}_at", write, combine, gradient, linear=False)
+
+
+# A difference is a sum of the negated values, and the operands of `ldexp` differ in dtype.
+OPS = [_scatter(ufunc) for ufunc in OF_UFUNC if ufunc not in (np.add, np.subtract, np.ldexp)]
+AT: dict[np.ufunc, Op] = {getattr(np, op.name.removesuffix("_at")): op for op in (ADD_AT, *OPS)}
