@@ -54,7 +54,10 @@ CASES = {
             ([A, normal(4, 2), np.array([2, 0, 2, 1])], {"path": ((TRANSPOSE, (("axes", (1, 0)),)),)}),
             ([A, B, WHOLE % 2, WHOLE % 3], {"path": ()}),
         ]
-        for name in ("update", "add_at", "maximum_at", "minimum_at")
+        for name in (
+            "update",
+            *(f"{each}_at" for each in "add multiply divide maximum minimum fmax fmin logaddexp".split()),
+        )
     },
     "gather": [([CUBE, WHOLE % 2], {}), ([CUBE, WHOLE % 2, WHOLE % 3], {}), ([A, np.array(1)], {})],
     "check_index": [([WHOLE - 5, np.full_like(WHOLE, 5)], {"size": 5, "wraps": True})],
@@ -65,8 +68,17 @@ CASES = {
     "window": [([normal(2, 7)], {"offset": 2, "shape": (2, 3), "strides": (-1, 2)})],
     "philox": [([WHOLE.astype("u8")] * 3, {"word": 1})],
     "random_below": [([-WHOLE.astype("u8"), WHOLE.astype("u8"), WHOLE.astype("u8") + 9], {})],
-    **{name: [([CUBE], {})] for name in ("cumsum", "cummax", "cummin")},
-    "cumprod": [([CUBE], {}), ([np.array([2.0, 0, 3, 0, 5])], {})],
+    **{name: [([CUBE], {"axis": -1}), ([CUBE], {"axis": -3})] for name in ("cumsum", "cummax", "cummin")},
+    "cumprod": [([CUBE], {"axis": -2}), ([np.array([2.0, 0, 3, 0, 5])], {"axis": -1})],
+    "accumulate": [([CUBE], {"axis": -2, "ufunc": ufunc}) for ufunc in (np.logaddexp, np.subtract, np.fmax)],
+    "reduceat": [
+        ([normal(2, 7) * [1, 1, 0, 1, 1, 1, 1], np.array([1, 4, 4, 6])], {"ufunc": ufunc})
+        for ufunc in (np.add, np.multiply, np.maximum, np.logaddexp)
+    ],
+    **{name: [([CUBE], {"kth": (2,)})] for name in ("partition", "argpartition")},
+    "solve_lower": [([square, square[..., :2] ** 2], {}) for square in SQUARES],
+    **{name: [([square], {}) for square in (*SQUARES, normal(3, 3))] for name in ("eig", "eigvals")},
+    "lstsq": [([a, normal(len(a), 2).astype(a.dtype), np.array(1e-15)], {}) for a in (A, A.T, COMPLEX, COMPLEX.T)],
     **{name: [([CUBE], {"kind": None})] for name in ("sort", "argsort")},
     **{name: [([COMPLEX], {"n": 3, "norm": "ortho"})] for name in ("fft", "ifft")},
     "rfft": [([A], {"n": 3, "norm": "backward"}), ([CUBE], {"n": 4, "norm": "forward"})],
@@ -98,6 +110,9 @@ APART = {
     "read",
     "uniform_power",
     "spacing",
+    "spacing_at",
+    "call",
+    "c_log",
     "print",
     "assert",
 }
@@ -106,6 +121,11 @@ APART = {
 def cases_of(op):
     if op.name in CASES:
         return CASES[op.name]
+    if op.name.endswith("_at"):
+        ufunc = getattr(np, op.name.removesuffix("_at"))
+        x, *rest = INPUTS.get(ufunc.__name__) or (A, B)
+        x = ABOVE_ONE if ufunc is np.heaviside else x
+        return [([x, (rest or [x])[0][1, :2], np.array([1, 0]), np.array([0, 2])], {"path": ()})]
     inputs = INPUTS.get(op.name) or (A, B)[: op.implements.nin]
     has_complex_loop = "D" * op.implements.nin + "->" in [loop[:-1] for loop in op.implements.types]
     is_ordered = op.name.startswith(("max", "min", "fm", "less", "greater"))

@@ -327,3 +327,27 @@ def test_a_long_loop_is_not_interpreted_to_find_a_shape():
         return np.ones(size).reshape(-1, 3)
 
     assert_same(ff.function(sized)(), sized())
+
+
+def test_a_number_that_may_be_an_int_or_a_float_stays_exact():
+    def doubled(x):
+        level = 1
+        for value in x:
+            level = value if value > 5 else level + level + 1
+        return level
+
+    assert ff.function(doubled)(np.zeros(70)) == 2**71 - 1
+
+
+def test_an_overlapping_array_that_is_first_met_in_a_loop():
+    def copy_down(m, holder):
+        for i in range(len(m)):
+            m[2] = i
+            m[i] = holder["column"]
+        return m
+
+    def run(function):
+        m = np.arange(361.0).reshape(19, 19)
+        return function(m, {"column": m[:, 9]})
+
+    assert_same(run(ff.function(copy_down)), run(copy_down))

@@ -54,5 +54,3 @@ def why_not_a_kernel(loop: Node) -> str:
     if sum(map(work_of, nodes)) > _MOST_WORK:
         return "its body works on large arrays"
     return "its body would be slow to compile as one kernel" if sum(map(_code, nodes)) > _MOST_CODE else ""
-
-

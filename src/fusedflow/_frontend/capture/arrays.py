@@ -37,6 +37,7 @@ from fusedflow._frontend.capture.values import (
 )
 from fusedflow._frontend.numpy.common import converted, with_check
 from fusedflow._frontend.numpy.creation import CREATORS
+from fusedflow._frontend.numpy.selections import Selection
 from fusedflow._frontend.numpy.table import entry, scipy_function
 from fusedflow._frontend.ops.elementwise import CAST, COMPLEX
 from fusedflow._frontend.tracing.bounds import declare, is_within
@@ -175,6 +176,10 @@ def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: di
     result = traced_results(capture, ours(*given, **named) if ours else natively(function, *given, **named), operands)
     if capture.policy.mode is Mode.SPLIT and any(map(_drops_imaginary_part, capture.trace.nodes[first_node:])):
         unsupported("NumPy warns that it discards an imaginary part")
+    if capture.may_branch and any(type(leaf) is Selection for leaf in leaves_of(result)):
+        capture.has_selections = True
+        if capture.hints.compacts and not any(is_tensor_typed(capture, leaf) for leaf in operands):
+            return map_leaves(lambda x: capture.call(compacted, x) if type(x) is Selection else x, result)
     sources = [x for x in operands if issubclass(type(x), Traced)]
     for place, leaf in enumerate(result) if isinstance(result, tuple | list) else [(None, result)]:
         if issubclass(type(leaf), Traced) and not any(leaf is x for x in sources):
@@ -182,6 +187,11 @@ def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: di
     if _may_differ_in_type(capture, function, result, sources):
         result._is_scalar = result._is_scalar if result._link else gives_scalar(function, given, named)
     return result
+
+
+def compacted(selection: Selection) -> Any:
+    """Names the step from a selection to a ragged array. `compaction` has its handler."""
+    raise NotImplementedError
 
 
 def _without_deques(arguments: Any) -> Any:

@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.arrays import compacted
+from fusedflow._frontend.capture.core import Capture, handles
 from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.ragged import (
     Position,
@@ -120,6 +121,13 @@ def gather(capture: Capture, array: Ragged | Tensor, index: Any) -> Ragged:
     result = computed(lengths, capacity, lambda at: read(locate(at)), table.dtype, [Read(table.materialize(), None)])
     result.before_write(None)  # Every index is checked, whatever becomes of the result.
     return result
+
+
+@handles(compacted)
+def _compacted(capture: Capture, _: Any, selection: Any) -> Ragged:
+    capture.has_computed_lengths = True
+    index = (..., selection._mask, *[slice(None)] * (-1 - selection._axis))
+    return gather(capture, selection._unmasked(), index if selection.ndim > 1 else selection._mask)
 
 
 def scatter(capture: Capture, array: Ragged | Tensor, index: Any, value: Ragged | Tensor, op: Op = UPDATE) -> None:

@@ -27,6 +27,7 @@ from fusedflow._frontend.ops.calls import call
 from fusedflow._frontend.ops.random import C_LOG
 from fusedflow._frontend.tracing.bounds import declare, interval, is_at_most
 from fusedflow._frontend.tracing.cells import Contiguity
+from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import Tensor, apply, assign, snapshot, wrap
 from fusedflow._ir.op import Address, Word
 from fusedflow._ir.scalar.expr import INT64
@@ -82,8 +83,9 @@ def _draws(*methods: Any) -> Callable[[Handler], Handler]:
                 inspect.signature(handler).bind(capture, generator, *args, **kwargs)
             except TypeError:
                 is_known = False
-            # A body that a transform traces may run many times, and calls that are really made would come too early.
-            if not (is_known and policy.has_control_flow and capture.is_in_plain_code) or policy.runs_unknown_calls:
+            # A traced body, or a region under a tape, may run again. And calls that are really made would come first.
+            runs_once = policy.has_control_flow and capture.is_in_plain_code and not tapes_of(None)
+            if not is_known or not runs_once or policy.runs_unknown_calls:
                 return capture.unknown(method, generator, *args, **kwargs)
             return handler(capture, generator, *args, **kwargs)
 

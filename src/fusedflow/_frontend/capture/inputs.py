@@ -164,5 +164,5 @@ class Inputs:
         members.append(symbol)
         self._prologue.guard(f"{symbol}.flags.writeable is {array.flags.writeable}")
         path = (path_step(WINDOW, offset=offset, shape=array.shape, strides=element_strides(array)),)
-        with set_current_trace(self._trace):
+        with set_current_trace(whole.tensor._cell.trace):  # A native loop may have borrowed it.
             return path_view(whole.tensor, path, Contiguity.of(array), array.flags.writeable)

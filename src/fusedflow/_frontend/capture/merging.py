@@ -91,6 +91,8 @@ def _call_on_choice(capture: Capture, function: Any, /, *args: Any, **kwargs: An
     parts = [function, *args]
     if type(function) is not Choice and capture.is_interpreted(function):
         return NotImplemented
+    if function is list.append and type(args[0]) is list and capture.heap.is_young(args[0]):
+        return NotImplemented
     if (function is operator.is_ or function is operator.is_not) and args[1] is None:
         # As a comparison of the number of the option, it tells later code which options are left.
         place = next((at for at, option in enumerate(args[0].options) if option is None), -1)

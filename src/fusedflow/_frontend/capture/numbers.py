@@ -211,9 +211,11 @@ def scalar_operation(capture: Capture, function: Any, *values: Any) -> Any:
     if len(set(types)) == 1:
         return typed_scalar(y, types)
     unions = [operand for operand in operands if operand.which is not None]
-    return typed_scalar(
-        y, types, functools.reduce(lambda at, x: at * len(x.types) + x.which, unions[1:], unions[0].which)
-    )
+    which: Any = functools.reduce(lambda at, x: at * len(x.types) + x.which, unions[1:], unions[0].which)
+    if y.dtype.kind == "f" and (whole := [at for at, kind in enumerate(types) if issubclass(kind, int | np.integer)]):
+        is_exact = functools.reduce(operator.and_, (which != at for at in whole)) | (abs(y) < 2.0**53)
+        y = with_check(y, is_exact, OverflowError, "the integer is too large for a float to hold")
+    return typed_scalar(y, types, which)
 
 
 def _are_alike(function: Any, cases: Sequence[tuple[type, ...]], dtype: DType) -> bool:

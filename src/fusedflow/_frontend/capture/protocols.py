@@ -190,7 +190,7 @@ def _getitem(capture: Capture, _: Any, owner: Any, index: Any) -> Any:
 @handles(operator.setitem)
 def _setitem(capture: Capture, _: Any, owner: Any, index: Any, value: Any) -> None:
     with checking_overlap(capture, owner, index, value):
-        if is_ragged_index(capture, owner, index, is_store=True) or (type(value) is Ragged and type(owner) is Traced):
+        if is_ragged_index(capture, owner, index) or (type(value) is Ragged and type(owner) is Traced):
             _assign_ragged(capture, owner, index, value)
         elif is_tensor(owner) or type(owner) is Flat:
             set_item(capture, owner, index, value)

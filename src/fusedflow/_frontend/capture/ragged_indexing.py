@@ -14,21 +14,13 @@ from fusedflow._frontend.numpy.indexing import checked_index, dynamic_view, is_w
 from fusedflow._frontend.numpy.offsets import known_difference
 from fusedflow._frontend.ops.indexing import positions
 from fusedflow._frontend.tracing.bounds import Integer, interval, is_at_most
-from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, known_values
+from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor
 
 
-def is_ragged_index(capture: Capture, array: Any, index: Any, is_store: bool = False) -> bool:
+def is_ragged_index(capture: Capture, array: Any, index: Any) -> bool:
     if type(array) is not Traced or not capture.may_branch:
         return type(array) is Ragged
     parts = index if type(index) is tuple else [index]
-    if any(
-        is_tensor(part) and part.dtype == bool and part._spec.size and part.ndim and known_values(part) is None
-        for part in parts
-    ):
-        capture.has_selections = True
-        if capture.hints.compacts and not is_store and id(array) not in capture.tensor_typed:
-            capture.has_computed_lengths = True
-            return True
     slices = [part for part in parts if type(part) is slice and any(map(is_computed, (part.start, part.stop)))]
     if slices and all(_is_window(capture, part) for part in slices) and Ragged not in map(type, parts):
         capture.has_windows = True

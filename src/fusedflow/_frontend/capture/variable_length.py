@@ -31,7 +31,6 @@ from fusedflow._frontend.capture.ragged_functions import LARGEST_CAPACITY, defer
 from fusedflow._frontend.capture.values import Choice, Computed, is_tensor, natively, unsupported
 from fusedflow._frontend.control.imperative import for_each, for_range, unset
 from fusedflow._frontend.expansions.sequences import sorted_start, sorting_order
-from fusedflow._frontend.numpy.arranging import kept_places
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.numpy.linalg import GIVES_REAL_EIGENVALUES
 from fusedflow._frontend.numpy.ordering import sort_kind, sorted_quantile
@@ -152,15 +151,12 @@ def _argwhere(capture: Capture, a: Any) -> Any:
     return _column_stack(capture, nonzero(as_ragged(a)))
 
 
-@_ragged(np.delete, when=lambda obj, **_: _is_data(obj) and (obj.dtype == bool or obj.size > 1))
+@_ragged(np.delete)
 def _delete(capture: Capture, arr: Any, obj: Any, axis: Any = None) -> Any:
     array = _vector(capture, arr) if axis is None else _array(capture, arr)
     axis = natively(range(array.ndim).__getitem__, capture.plain(axis) or 0)
-    if type(array.lengths[axis]) is int and is_tensor(obj) and obj.dtype != bool:
-        keeps = kept_places(array.capacity[axis], obj)
-    else:
-        keeps = deferred([array.lengths[axis]], (array.capacity[axis],), lambda _: as_tensor(True), [])
-        capture.call(operator.setitem, keeps, obj, False)
+    keeps = deferred([array.lengths[axis]], (array.capacity[axis],), lambda _: as_tensor(True), [])
+    capture.call(operator.setitem, keeps, obj, False)
     return capture.call(operator.getitem, array, (*[slice(None)] * axis, keeps))
 
 

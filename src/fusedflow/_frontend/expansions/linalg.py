@@ -99,6 +99,11 @@ def _eig(name: str, a: Any, *, specs: Sequence[Spec]) -> list[Any]:
     return _lapack(name, "Eigenvalues did not converge")(finite, specs=specs)
 
 
+def _lstsq(a: Any, *rest: Any, specs: Sequence[Spec]) -> list[Any]:
+    x, residuals, rank, values = _lapack("lstsq", "SVD did not converge in Linear Least Squares")(a, *rest, specs=specs)
+    return [x, np.where((rank[..., None] == a.shape[-1]) & (a.shape[-2] > a.shape[-1]), residuals, 0), rank, values]
+
+
 EXPANSIONS: dict[Any, Expansion] = {
     MATMUL: functools.partial(gufunc, np.matmul),
     ops.SOLVE: _unrolled_if_small(unrolled.solve, _lapack("solve", _SINGULAR)),
@@ -114,5 +119,5 @@ EXPANSIONS: dict[Any, Expansion] = {
     ops.SVD: _svd,
     ops.SVDVALS: _lapack("svd", "SVD did not converge"),
     ops.QR: _qr,
-    ops.LSTSQ: _lapack("lstsq", "SVD did not converge in Linear Least Squares"),
+    ops.LSTSQ: _lstsq,
 }

@@ -163,13 +163,8 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
         gone = checked_index(places.reshape(()), length)
         is_before = (apply(IOTA, size=length - 1) < gone).reshape(-1, *[1] * (a.ndim - 1 - axis))
         return np.where(is_before, along(a, axis, np.s_[:-1]), along(a, axis, np.s_[1:]))
-    return along(a, axis, kept_places(length, places))
-
-
-def kept_places(length: int, gone: Tensor) -> Tensor:
-    """The mask of the places that are not among `gone`, which may itself be a mask."""
-    (keeps := snapshot(filled((length,), True, bool)))[gone] = False
-    return keeps
+    (keeps := snapshot(filled((length,), True, bool)))[places] = False
+    return along(a, axis, keeps)
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)

@@ -141,6 +141,8 @@ def sorted_quantile(take: Callable[[Any], Any], count: Any, q: Any, method: str)
     low, high = (take(np.clip(at, 0, count - 1).astype(INT64)) for at in (below, below + 1))
     if not is_between:
         return low
+    if low.dtype == bool:
+        raise DTypeError(located("a quantile cannot lie between two bools"))
     dtype = result_dtype([low, as_operand(q), 1.0])
     low, high = low.astype(dtype), high.astype(dtype)
     part = (place - below).astype(dtype).reshape(place.shape + (1,) * (low.ndim - place.ndim))

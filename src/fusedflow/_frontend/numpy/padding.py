@@ -30,7 +30,8 @@ def _odd_reflection(a: Any, width: int, skip: int) -> Any:
     """The rows that go before `a`. `skip` is 1 if the edge itself is not reflected."""
     length, whole = len(a), a
     while len(whole) < length + width:
-        whole = np.concatenate([2 * whole[:1] - whole[skip:length][::-1] if length > 1 else whole[:1], whole])
+        before = 2 * whole[:1] - whole[skip:length][::-1] if length > 1 else whole[:1]
+        whole = np.concatenate([before.astype(a.dtype), whole])
     return whole[len(whole) - length - width : len(whole) - length]
 
 

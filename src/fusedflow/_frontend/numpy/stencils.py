@@ -68,7 +68,7 @@ def _uneven_slope(f: Any, coordinates: Any, edge_order: int) -> Any:
     if coordinates.shape != f.shape[-1:]:
         raise ShapeError(located(f"coordinates of shape {coordinates.shape} do not fit an axis of size {f.shape[-1]}"))
     steps = np.diff(coordinates if coordinates.dtype.kind in "fc" else coordinates.astype(float))
-    slopes, left, right = np.diff(f) / steps, steps[:-1], steps[1:]
+    slopes, left, right = (f[..., 1:] - f[..., :-1]) / steps, steps[:-1], steps[1:]
     bends = (slopes[..., 1:] - slopes[..., :-1]) / (left + right)
     first, middle, last = slopes[..., :1], slopes[..., :-1] + bends * left, slopes[..., -1:]
     if edge_order == 2:

@@ -75,6 +75,11 @@ def expansion(node: Node) -> list[Value] | None:
     return LATE.expand(node)
 
 
+def product_of_zeros(count: Any, total: Any) -> Any:
+    """The product of `count` zeros whose sum is `total`, in a form that has the right first derivative."""
+    return np.where(count == 0, 1, np.where(count == 1, total, 0))
+
+
 def over_leading_axes(name: str, evaluate: Rule, result: Rule, **rules: Any) -> Op:
     """Defines a NumPy op on trailing axes that maps over any leading ones, so its batch rule is the op itself."""
 

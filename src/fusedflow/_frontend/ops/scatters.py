@@ -10,7 +10,7 @@ from fusedflow._frontend.ops import transcendental  # noqa: F401 (it adds to OF_
 from fusedflow._frontend.ops.elementwise import OF_UFUNC, body_of, partial_derivatives
 from fusedflow._frontend.ops.indexing import ADD_AT, REQUIRE, UPDATE, read_at, scatter_op
 from fusedflow._frontend.ops.other_dtypes import cast
-from fusedflow._frontend.ops.rules import Cotangent, filled
+from fusedflow._frontend.ops.rules import Cotangent, filled, product_of_zeros
 from fusedflow._frontend.tracing.cells import Path
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.op import Op
@@ -27,11 +27,12 @@ def _extreme_gradient(g: Tensor, y: Tensor, x: Tensor, new: Tensor, indices: Seq
 
 def _product_gradient(g: Any, _y: Any, x: Any, new: Any, indices: Sequence[Tensor], path: Path) -> Any:
     """Zeros are counted rather than multiplied in, so that no factor's share needs a division by zero."""
-    zeros = apply(ADD_AT, filled(x.shape, 0, INT64), (new == 0).astype(INT64), *indices, path=path)
+    own = (new == 0).astype(INT64), np.where(new == 0, new, 0)
+    zeros: Any = [apply(ADD_AT, filled(x.shape, 0, part.dtype), part, *indices, path=path) for part in own]
     others: Any = np.where(new == 0, 1, new)
     weighted = apply(AT[np.multiply], g, others, *indices, path=path)
-    share = read_at(weighted * x, path, indices) / others
-    return np.where(zeros == 0, weighted, 0), np.where(read_at(zeros, path, indices) == (new == 0), share, 0)
+    rest = product_of_zeros(*(read_at(every, path, indices) - part for every, part in zip(zeros, own, strict=True)))
+    return weighted * product_of_zeros(*zeros), read_at(weighted * x, path, indices) / others * rest
 
 
 def _quotient_gradient(g: Any, y: Any, _x: Any, new: Any, indices: Sequence[Tensor], path: Path) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from fusedflow._base.locations import located
 from fusedflow._frontend.ops.elementwise import partial_derivatives
 from fusedflow._frontend.ops.indexing import ADD_AT, REQUIRE, positions
-from fusedflow._frontend.ops.rules import Axes, all_batched, expansion, filled, over_leading_axes
+from fusedflow._frontend.ops.rules import Axes, all_batched, expansion, filled, over_leading_axes, product_of_zeros
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.op import Op, Rule
 from fusedflow._ir.scalar.expr import INT64, Failure
@@ -90,8 +90,9 @@ def _reduceat_gradient(g: Any, y: Any, x: Any, starts: Any, *, ufunc: np.ufunc) 
 
     share: Any = 1 if ufunc is np.add else np.exp(x - y[..., segments])
     if ufunc is np.multiply:
-        zeros, others = segment_wide(np.add, (x == 0).astype(INT64)), np.where(x == 0, 1, x)
-        share = np.where(zeros == (x == 0), segment_wide(np.multiply, others) / others, 0)
+        own, others = ((x == 0).astype(INT64), np.where(x == 0, x, 0)), np.where(x == 0, 1, x)
+        rest = product_of_zeros(*(segment_wide(np.add, part) - part for part in own))
+        share = segment_wide(np.multiply, others) / others * rest
     elif ufunc not in (np.add, np.logaddexp):
         wins = (x == y[..., segments]).astype(g.dtype)
         share = wins / np.maximum(segment_wide(np.add, wins), 1)
