@@ -15,7 +15,7 @@ import numpy as np
 
 import fusedflow as ff
 
-from . import loop_race, ordinary, programs
+from . import function_race, loop_race, ordinary, programs
 from .engines import with_fusedflow
 from .race import WORKLOADS
 
@@ -234,6 +234,15 @@ class Loops:
 
     def track_faster_of_plain_and_njit_over_ours(self, name):
         return loop_race.speedup(loop_race.race(name, ROUNDS)[0])
+
+
+class Functions:
+    params = (list(function_race.FUNCTIONS), function_race.SIZES)
+    param_names = ("function", "size")
+    unit, timeout = "ratio", 300
+
+    def track_numpy_over_ours(self, name, size):
+        return function_race.speedup(name, size)
 
 
 class Programs:

@@ -26,6 +26,7 @@ import numpy as np
 class Box:
     def __init__(self, w):
         self.w, self.t, self.n, self.log = w, 0.0, 0, []
+        self.rng, self.old = np.random.default_rng(1), np.random.RandomState(1)
 
     def add(self, value):
         self.n += 1
@@ -79,12 +80,26 @@ GRAMMAR = {
 STATEMENTS = """f = F; f = F; f += F; f += F; f = max(f, F); f = min(f, F); t = I; t += 1; t -= 1; t += I; t ^= I
         a[P] = F; a[P] = F; b[P] += F; x[P] = F; x[j] = F; m[P, P] = F; m[P, P] -= F; m[P] = X; m[:, P] += X
         k[P] = I % N; u[P] = I % 9; h[P] = F; x = X; x = X; x += X; x[:] = X; x, x = x, x; f, f = f, F
-        a[P], a[P] = a[P], a[P]
-        box.t = F; box.n += 1; box.w = X; box.w[P] = F; out.append(F); out.append(F); box.log.append((I, F))
+        a[P], a[P] = a[P], a[P]; box.t = F; box.n += 1; box.w = X; box.w[P] = F; out.append(F); out.append(F)
+        box.log.append((I, F))
         a[:j] = F; a[j:] += b[j:]; m[P, j:] -= m[P, j:]; a[1 : j + 1] = a[:j]; x[:j] = x[:j][::-1]; w = (w + F) % 5
         w[I % 3] = F; flag = C; best = F; w = np.array([F, w[0], w[1]]); assert C or j; f = f * -1; m[j:, :j] += 1
         counts[I % 4] += 1; best = (I, F); m[j:, j:] = (m[j:, j:] - np.outer(a[j:], b[j:])) % 5; x = np.zeros(N)
         f = out.pop() if out else F; m[i, g] = (m[i, g - 1] + m[P, P]) % 5"""
+# A third of the programs also use these: masks, library calls, complex arrays and the caller's generator.
+LIBRARY = {
+    "X": """(np.cumsum(X) % 7); np.sort(X); np.maximum.accumulate(X); (X * 1j + X).imag; X[np.argsort(X, stable=True)]
+        (box.rng.integers(0, 5, N) * 1.0); np.partition(X, 3); (X.astype(np.float16) + 1).astype(float)""",
+    "F": """np.median(X); (box.rng.random() * 4 // 1); (box.old.randn() * 2 // 1); np.add.reduceat(X, k[:3])[1]
+        ((X + 1j * X) @ (X - 1j)).real % 9; np.rint(np.linalg.det(m[:3, :3] % 5)) % 7; X[X > F].sum()
+        np.rint(np.fft.fft(X).real[0]); np.median(np.append(V, F))""",
+    "I": "box.rng.integers(4); box.old.randint(N); len(X[X > F]); np.searchsorted(np.sort(V), F); len(np.unique(V))",
+    "V": """X[X > F]; (np.flatnonzero(X > F) * 1.0); np.unique(X); np.sort(V); np.append(V, F); np.cumsum(V); np.diff(V)
+        a[np.flatnonzero(V > 1) % N]; np.delete(X, k[:3]); np.repeat(w, u[:3] % 3); m[X > F, P]
+        (np.bincount(k[:j]) * 1.0); m[np.nonzero(m[:3, :3] > F)]""",
+    "statement": """x[np.flatnonzero(X > F)] = F; np.add.at(x, np.flatnonzero(X > F) // 2, F); x[x > 2] = x[x > 2][::-1]
+        x[X > F] += 1; box.rng.random(); np.maximum.at(x, k, X); m[np.flatnonzero(X > F), P] = F; x.sort()""",
+}
 BLOCKS = """if C:; if C:; if C:|else:; if C:|elif C:|else:; for j in R:; for j in R:; for j in R:; for j in R:|else:
         for j, f in enumerate(X):; for f, f in zip(X, X):; for j, j in np.ndindex(N, 3):; for f in V:
         for j, j in itertools.product(R, range(2)):; while (fuel := fuel - 1) > 0 and C:; if F > f:
@@ -115,6 +130,8 @@ class Writer:
             symbol: [option for at, option in enumerate(choices(text)) if at < 4 or self.random.random() < share]
             for symbol, text in (GRAMMAR | {"statement": STATEMENTS}).items()
         }
+        for symbol, text in LIBRARY.items() if seed % 3 == 0 else ():
+            self.rules[symbol] += self.random.choices(choices(text), k=len(self.rules[symbol]) // 2)
 
     def expand(self, template, depth=0):
         same = {}
@@ -169,6 +186,8 @@ def play(seed, code, decorate):
             if debug_error(error) or type(error) is SyntaxError:
                 raise
             result = f"raises {type(error).__name__}"
+        box = arguments[6]
+        box.rng, box.old = box.rng.random(), box.old.randn(2)
         record.append(observed([result, *arguments], {}))
     return record
 

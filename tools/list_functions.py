@@ -3,6 +3,7 @@
 python tools/list_functions.py
 """
 
+import importlib
 import textwrap
 from pathlib import Path
 
@@ -10,14 +11,20 @@ import numpy as np
 
 import fusedflow as ff
 from fusedflow._frontend import ops, registry
+from fusedflow._frontend.capture import arrays, core
+from fusedflow._frontend.numpy import scipy_linalg
 from fusedflow._frontend.numpy.creation import CREATORS
 from fusedflow._frontend.numpy.table import numpy_functions
 from fusedflow._frontend.tracing.methods import ArrayMethods
 
 INTRODUCTION = """# Supported functions
 
-These work on traced values, under every name that NumPy has for them. [NumPy support](numpy.md) gives their limits.
-`tools/list_functions.py` writes this page.
+What becomes of each of NumPy's public functions inside `ff.function`. `tools/list_functions.py` writes this page.
+
+- **Fuses**: it becomes part of a kernel, or a [native loop](loops.md).
+- **Library call**: kernels and native loops [call NumPy's C routine](numpy.md#library-calls) for it.
+- **Python**: it [splits the function](functions.md#what-stays-python). If its operands depend on no array argument,
+  most of these are instead called once, during capture.
 """
 STUB = """# The functions that `ff` has under NumPy's names, for type checkers.
 # `tools/list_functions.py` writes this file.
@@ -28,24 +35,52 @@ import typing as _typing
 _ArrayFunction: _typing.TypeAlias = _abc.Callable[..., _typing.Any]
 
 """
-MODULES = ("numpy", "numpy.linalg", "numpy.fft")
-METHODS = {"reduce": "`ufunc.reduce` and `ufunc.outer`", "accumulate": "`ufunc.accumulate`", "at": "`ufunc.at`"}
+MODULES = ("numpy", "numpy.linalg", "numpy.fft", "numpy.lib.stride_tricks")
+# These use an op that is neither fused nor expanded into a loop.
+LIBRARY = """sort argsort partition argpartition median quantile percentile unique gcd lcm cholesky det eig eigh eigvals
+eigvalsh inv lstsq matrix_rank pinv qr slogdet solve svd svdvals""".split()
+# Capture has handlers for these only so that it can call them once, or refuse them.
+NOT_COMPILED = {*arrays._PURE.split(), *arrays._IMPURE.split()}
+
+
+def fate(function, table):
+    name = function.__name__
+    if name in NOT_COMPILED or not (function in table or id(function) in core._BY_IDENTITY):
+        return "Python"
+    is_draw = getattr(function, "__qualname__", "").startswith(("Generator.", "RandomState."))
+    return "Library call" if name in LIBRARY or is_draw or name.rstrip("2n").endswith("fft") else "Fuses"
+
+
+def listed(names, label=""):
+    return textwrap.fill(label + " ".join(f"`{name}`" for name in sorted(set(names))), 120)
+
+
+def by_fate(functions, table):
+    groups = {kind: [] for kind in ("Fuses", "Library call", "Python")}
+    for name, function in functions.items():
+        groups[fate(function, table)].append(name)
+    return "\n\n".join(listed(names, f"**{kind}:** ") for kind, names in groups.items() if names)
+
+
+def public_functions(module):
+    found = {name: getattr(module, name) for name in getattr(module, "__all__", dir(module)) if not name.startswith("_") and name != "test"}
+    return {name: item for name, item in found.items() if callable(item) and not isinstance(item, type)}
 
 
 def page():
     table = numpy_functions(registry.ops_of_plugin(ops))
-    ufuncs = [function for function in table if isinstance(function, np.ufunc)]
     methods = [function for function in table if isinstance(getattr(function, "__self__", None), np.ufunc)]
-    others = [function for function in table if function not in (*ufuncs, *methods)]
-    sections = {
-        "Ufuncs": [ufunc.__name__ for ufunc in ufuncs],
-        **{f"`{module}`": [f.__name__ for f in others if f.__module__ == module] for module in MODULES},
-        **{title: [m.__self__.__name__ for m in methods if m.__name__ == name] for name, title in METHODS.items()},
-        "Methods and attributes": [name for name in vars(ArrayMethods) if not name.startswith("_")],
-        "Creators in `fusedflow.numpy`": list(CREATORS),
-    }
-    lists = (textwrap.fill(" ".join(f"`{name}`" for name in sorted(set(names))), 120) for names in sections.values())
-    return INTRODUCTION + "".join(f"\n## {title}\n\n{text}\n" for title, text in zip(sections, lists, strict=True))
+    sections = {f"`{name}`": by_fate(public_functions(importlib.import_module(name)), table) for name in MODULES}
+    for cls in (np.random.Generator, np.random.RandomState):
+        own = {name: item for name, item in vars(cls).items() if callable(item) and name[0] != "_"}
+        sections[f"`numpy.random.{cls.__name__}`"] = by_fate(own, table)
+    sections["`scipy.linalg`"] = listed(scipy_linalg.FUNCTIONS, "**Library call:** ")
+    for name in ("reduce", "at"):
+        title = "`ufunc.at`" if name == "at" else "`ufunc.reduce`, `accumulate`, `reduceat` and `outer`"
+        sections[title] = listed(method.__self__.__name__ for method in methods if method.__name__ == name)
+    sections["Methods and attributes"] = listed(name for name in vars(ArrayMethods) if not name.startswith("_"))
+    sections["Creators in `fusedflow.numpy`"] = listed(CREATORS)
+    return INTRODUCTION + "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
 
 
 def stub():

@@ -28,7 +28,9 @@ arctan2: _ArrayFunction
 arctanh: _ArrayFunction
 argmax: _ArrayFunction
 argmin: _ArrayFunction
+argpartition: _ArrayFunction
 argsort: _ArrayFunction
+argwhere: _ArrayFunction
 around: _ArrayFunction
 array: _ArrayFunction
 array_split: _ArrayFunction
@@ -54,6 +56,7 @@ bitwise_not: _ArrayFunction
 bitwise_or: _ArrayFunction
 bitwise_right_shift: _ArrayFunction
 bitwise_xor: _ArrayFunction
+block: _ArrayFunction
 broadcast_arrays: _ArrayFunction
 broadcast_to: _ArrayFunction
 can_cast: _ArrayFunction
@@ -61,6 +64,7 @@ cbrt: _ArrayFunction
 ceil: _ArrayFunction
 clip: _ArrayFunction
 column_stack: _ArrayFunction
+compress: _ArrayFunction
 concat: _ArrayFunction
 concatenate: _ArrayFunction
 conj: _ArrayFunction
@@ -82,6 +86,7 @@ cumulative_prod: _ArrayFunction
 cumulative_sum: _ArrayFunction
 deg2rad: _ArrayFunction
 degrees: _ArrayFunction
+delete: _ArrayFunction
 diag: _ArrayFunction
 diag_indices_from: _ArrayFunction
 diagonal: _ArrayFunction
@@ -99,9 +104,11 @@ exp: _ArrayFunction
 exp2: _ArrayFunction
 expand_dims: _ArrayFunction
 expm1: _ArrayFunction
+extract: _ArrayFunction
 eye: _ArrayFunction
 fabs: _ArrayFunction
 fill_diagonal: _ArrayFunction
+flatnonzero: _ArrayFunction
 flip: _ArrayFunction
 fliplr: _ArrayFunction
 flipud: _ArrayFunction
@@ -175,11 +182,13 @@ nanvar: _ArrayFunction
 ndim: _ArrayFunction
 negative: _ArrayFunction
 nextafter: _ArrayFunction
+nonzero: _ArrayFunction
 not_equal: _ArrayFunction
 ones: _ArrayFunction
 ones_like: _ArrayFunction
 outer: _ArrayFunction
 pad: _ArrayFunction
+partition: _ArrayFunction
 percentile: _ArrayFunction
 permute_dims: _ArrayFunction
 polyval: _ArrayFunction
@@ -238,6 +247,7 @@ triu: _ArrayFunction
 triu_indices_from: _ArrayFunction
 true_divide: _ArrayFunction
 trunc: _ArrayFunction
+unique: _ArrayFunction
 unstack: _ArrayFunction
 var: _ArrayFunction
 vdot: _ArrayFunction

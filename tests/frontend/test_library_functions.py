@@ -1,4 +1,4 @@
-"""Running totals, sorting, masks, linear algebra and FFTs: on every dtype and layout, in loops, and under transforms."""
+"""Running totals, sorting, masks, linear algebra and FFTs: on every dtype and layout, in loops and transforms."""
 
 import itertools
 import os
@@ -126,6 +126,13 @@ VARIABLE = SELECTING | {
     "search": lambda x: (np.searchsorted(np.unique(x.real), x.real, "right"), np.digitize(x.real[x != 2], [1, 3])),
     "interp": lambda x: np.interp(np.flatnonzero(x == 1), np.flatnonzero(x != 1), x[x != 1]),
     "update": masked_update,
+    "split": lambda x: np.split(x, [x.argmax() % 5, 9]),
+    "histogram": lambda x: [
+        np.histogram(whole(x) * 1.7, "auto"),
+        np.histogram(whole(x), "scott"),
+        np.histogram(whole(x), "rice", (1, 4)),
+        np.histogram(whole(x)[x != 1], 3),
+    ],
     "lstsq_residuals": lambda x: (*L.lstsq(square(x, 5)[:, :2], x[:5])[1:3], L.lstsq(np.outer(x, [1, 1]), x)[1]),
 }
 CASES = FIXED | VARIABLE
@@ -167,7 +174,7 @@ def compare(function, x, **options):
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_dtype(name):
-    """A quarter of the dtypes are compiled, or all with EVERY_DTYPE=1. The others are interpreted, where they can be."""
+    """A quarter of the dtypes are compiled, or all with EVERY_DTYPE=1. Others are interpreted, where they can be."""
     for number, dtype in enumerate(DTYPES):
         is_compiled = dtype == "f8" or number % 4 == len(name) % 4 or "EVERY_DTYPE" in os.environ
         if not is_compiled and (name in VARIABLE or name == "spectra"):
@@ -202,7 +209,9 @@ def test_in_a_native_loop(name):
         found = np.zeros(len(table))
         for i in range(len(table)):
             results = CASES[name](table[i])
-            found[i] = np.sum(abs(results[0] if isinstance(results, tuple | list) else results))
+            while isinstance(results, tuple | list):
+                results = results[0]
+            found[i] = np.sum(abs(results))
         return found
 
     table = sample(float, 20 * 40).reshape(20, 40)
@@ -288,3 +297,14 @@ def test_stacks_give_one_result_on_any_number_of_threads(function):
 
 def test_a_lone_library_call_is_one_kernel():
     assert [kernel_count(f, normal(20, 20)) for f in (L.inv, np.sort, np.fft.rfft, lambda x: x.cumsum(0))] == [1] * 4
+
+
+@pytest.mark.parametrize("ufunc", [np.add, np.maximum, np.bitwise_xor])
+def test_a_large_scatter_is_shared_among_threads(ufunc):
+    def scatter(totals, places):
+        ufunc.at(totals, places, places * 3 - 7)
+        return totals
+
+    compiled, places = ff.function(scatter, strict=True), np.random.default_rng(0).integers(-50, 50, 2_100_003)
+    assert sum(f"{ufunc.__name__}_at" in kernel.ops for kernel in compiled.explain(np.arange(50), places).kernels) == 8
+    assert_same(compiled(np.arange(50), places), scatter(np.arange(50), places))

@@ -7,9 +7,15 @@ import numpy as np
 
 from fusedflow._base.locations import Location, located, numpy_errors
 from fusedflow._ir.graph import DataflowGraph, Value
-from fusedflow._ir.op import Elementwise, Op
+from fusedflow._ir.op import Elementwise, Op, Rule
 from fusedflow._ir.spec import Array
 from fusedflow.errors import NaNError
+
+
+@np.errstate(all="ignore")
+def _quietly(function: Rule, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Any:
+    """Kernels give no floating-point warnings, so neither does this."""
+    return function(*operands, **attrs)
 
 
 def evaluate(
@@ -20,9 +26,11 @@ def evaluate(
     check_nans: bool = False,
 ) -> list[Array]:
     """Runs one op. With `check_nans`, raises `NaNError` if a result has a NaN that no operand accounts for."""
-    # Kernels give no floating-point warnings, so neither does this.
-    with np.errstate(all="ignore"), numpy_errors(location):
-        returned = op.evaluate(*operands, **attrs)
+    try:
+        returned = _quietly(op.evaluate, operands, attrs)
+    except Exception:
+        with numpy_errors(location):
+            raise
     results = [np.asarray(result) for result in (returned if isinstance(returned, tuple) else (returned,))]
     if check_nans and operands and any(_has_new_nan(op, operands, result) for result in results):
         raise NaNError(located(f"{op.name} made a NaN", location))

@@ -15,9 +15,10 @@ from fusedflow._base.contexts import setting
 from fusedflow._base.counters import COUNTS
 from fusedflow._base.locations import located
 from fusedflow._base.structure import map_leaves
-from fusedflow._frontend.capture.core import ACTIVE, Capture, Mode, Policy, opened
+from fusedflow._frontend.capture.core import ACTIVE, Capture, opened
 from fusedflow._frontend.capture.epilogue import Epilogue
 from fusedflow._frontend.capture.inputs import Input
+from fusedflow._frontend.capture.policy import Mode, Policy
 from fusedflow._frontend.capture.prologue import Memo, Prologue
 from fusedflow._frontend.capture.sources import Hints, History
 from fusedflow._frontend.capture.values import (

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overloa
 from fusedflow._base.devices import DeviceSpec, as_device_spec
 from fusedflow._base.locations import located
 from fusedflow._base.structure import leaves_of
-from fusedflow._frontend.capture.core import Mode
+from fusedflow._frontend.capture.policy import Mode
 from fusedflow._jit.function import Function, Settings
 from fusedflow._jit.signature import TensorSpec
 from fusedflow.errors import DTypeError

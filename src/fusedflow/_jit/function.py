@@ -20,8 +20,9 @@ from fusedflow._base.devices import DeviceSpec, Placer, requesting
 from fusedflow._base.locations import located, user_location
 from fusedflow._base.structure import map_leaves
 from fusedflow._compiler.explain.report import Report, combined_report
-from fusedflow._frontend.capture.core import Capture, Mode, Policy, follow, opened
+from fusedflow._frontend.capture.core import Capture, follow, opened
 from fusedflow._frontend.capture.library import Native, transparent
+from fusedflow._frontend.capture.policy import Mode, Policy
 from fusedflow._frontend.capture.prologue import Memo
 from fusedflow._frontend.capture.sources import History
 from fusedflow._frontend.capture.values import MISSING, RaisedError, UnprofitableError

@@ -16,9 +16,9 @@ import numpy as np
 
 from fusedflow._base.locations import located
 from fusedflow._compiler.explain.report import Report
-from fusedflow._frontend.capture.core import Mode
 from fusedflow._frontend.capture.epilogue import eager
 from fusedflow._frontend.capture.generators import Drawing
+from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.sources import History
 from fusedflow._frontend.capture.values import MISSING, UnprofitableError
 from fusedflow._frontend.tracing.tape import tapes_of

@@ -8,8 +8,9 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fusedflow._frontend.capture.core import Capture, Mode, Policy
+from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.frame import Frame
+from fusedflow._frontend.capture.policy import Mode, Policy
 from fusedflow._frontend.capture.sources import History
 from fusedflow._frontend.capture.values import MISSING, Number, is_constant, unsupported
 from fusedflow._jit.attempt import Attempt, Outcome, attempt

@@ -1,4 +1,4 @@
-"""Replaces NumPy steps by their native forms, wherever that gives one kernel. It runs in the process that will launch."""
+"""Replaces NumPy steps by their native forms, wherever that gives one kernel. It runs in the launching process."""
 
 from collections.abc import Callable
 from dataclasses import replace

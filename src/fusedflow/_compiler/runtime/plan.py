@@ -36,15 +36,18 @@ def _fail(failures: Sequence[Failure], code: int) -> NoReturn:
     raise failures[code - 1].exception()
 
 
+def _view(node: Node, operand: Array) -> list[Array]:
+    return [np.asarray(node.op.evaluate(operand, **node.attrs))]
+
+
 def _run_on_numpy(node: Node, *operands: Array) -> list[Array]:
     results = evaluate(node.op, operands, node.attrs, node.location)
-    if is_view(node):
-        return results
-
     # Kernels assume C order, and callers assume that a result aliases nothing.
     for place, result in enumerate(results):
-        is_aliased = any(np.may_share_memory(result, other) for other in (*operands, *results[:place]))
-        if is_aliased or not (result.flags.c_contiguous and result.flags.writeable):
+        for other in (*operands, *results[:place]):
+            if np.may_share_memory(result, other):
+                results[place] = result.copy()
+        if not (result.flags.c_contiguous and result.flags.writeable):
             results[place] = result.copy()
     return results
 
@@ -76,7 +79,7 @@ class _PlanWriter:
         return "".join(f"{self.names[buffer]}, " for buffer in buffers)
 
     def numpy_step(self, step: NumpyStep) -> None:
-        run = self.bind(functools.partial(_run_on_numpy, step.node))
+        run = self.bind(functools.partial(_view if is_view(step.node) else _run_on_numpy, step.node))
         self.lines.append(f"[{self.name_list(step.outputs)}] = {run}({self.name_list(step.inputs)})")
 
     def loop(self, step: PythonLoop, schedules: Mapping[ProgramStep, CpuSchedule]) -> None:

@@ -6,8 +6,9 @@ from fusedflow._frontend.capture import (  # noqa: F401 (they register their han
     complexes,
     consumers,
     draws,
+    eigenvalues,
     instructions,
     lists,
     ragged_functions,
-    variable_length,
+    ragged_ordering,
 )

@@ -1,11 +1,10 @@
 """Calls of NumPy. On traced values they become nodes, and on constants they are made at once."""
 
-import enum
 import functools
 import operator
 import types
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +12,11 @@ import numpy as np
 
 from fusedflow._base.structure import as_container, leaves_of, map_leaves, next_depth
 from fusedflow._frontend.capture.containers import shallow_copy
-from fusedflow._frontend.capture.core import Callback, Capture, Held, Mode, Recipe, handles, handles_instances, opened
+from fusedflow._frontend.capture.core import Callback, Capture, Held, Recipe, handles, handles_instances, opened
 from fusedflow._frontend.capture.iterators import Counted, over_shape
 from fusedflow._frontend.capture.numbers import as_computed, is_computed, is_scalar, promoted
 from fusedflow._frontend.capture.objects import can_instantiate, is_mutable_class, lookup
+from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.shadows import gives_scalar
 from fusedflow._frontend.capture.sources import base_of
 from fusedflow._frontend.capture.values import (
@@ -33,14 +33,13 @@ from fusedflow._frontend.capture.values import (
     map_operands,
     natively,
     unsupported,
-    value_key,
 )
 from fusedflow._frontend.numpy.common import converted, with_check
 from fusedflow._frontend.numpy.creation import CREATORS
 from fusedflow._frontend.numpy.selections import Selection
 from fusedflow._frontend.numpy.table import entry, scipy_function
 from fusedflow._frontend.ops.elementwise import CAST, COMPLEX
-from fusedflow._frontend.tracing.bounds import declare, is_within
+from fusedflow._frontend.tracing.bounds import is_within
 from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.tensor import (
     Tensor,
@@ -49,13 +48,10 @@ from fusedflow._frontend.tracing.tensor import (
     as_tensor,
     contents_of,
     exact_snapshot,
-    identity_copy,
-    traced_value,
     wrap,
 )
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Node
-from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import is_supported
 
 # NumPy's pure functions that do not hand arrays over, beside the creators.
@@ -403,72 +399,6 @@ def _ufunc_method(method: Method, ufunc: np.ufunc, /, *args: Any, **kwargs: Any)
     if all("O" in loop for loop in ufunc.types):
         unsupported(f"it calls {ufunc.__name__}.{method.name}, which is not compiled")
     return method(ufunc, *args, **kwargs)
-
-
-def _index(capture: Capture, array: Tensor, index: Any) -> Any:
-    """An index in which the numbers that change are scalars of the trace."""
-    parts = [
-        capture.plain(x) if isinstance(x, enum.IntEnum) else capture.settled(x)
-        for x in (index if type(index) is tuple else [index])
-    ]
-    is_basic = (
-        all(type(part) in (slice, int, Number) or (type(part) is Computed and bool not in part.types) for part in parts)
-        and len(parts) <= array.ndim
-    )
-    for axis, part in enumerate(parts):
-        if type(part) is Number and type(part.value) is int and is_basic:
-            # Checked in the prologue, the index cannot fail in the kernel, so writes need not wait for it.
-            size = array._spec.shape[axis]
-            if -size <= part.value < size:
-                low = -size if part.value < 0 else 0
-                capture.prologue.guard(f"{low} <= {part.symbol} < {size}")
-                parts[axis] = identity_copy(capture.inputs.number(part, INT64))
-                declare(parts[axis], low, size)
-    return tuple(parts) if type(index) is tuple else parts[0]
-
-
-def get_item(capture: Capture, array: Any, index: Any) -> Any:
-    if type(array) is Flat:
-        array = capture.call(Method("flatten"), array.array)
-        found = get_item(capture, array, index)
-        return found if found._is_scalar else capture.call(Method("copy"), found)
-    return call_numpy(capture, operator.getitem, operator.getitem, (array, _index(capture, array, index)), {})
-
-
-def _index_key(index: Any) -> Hashable | None:
-    """A key that is equal only for indices that select the same elements."""
-    if type(index) is tuple:
-        return None if None in (keys := tuple(map(_index_key, index))) else keys
-    tensor = index.tensor if type(index) is Computed else index
-    return traced_value(tensor) if type(tensor) is Traced and tensor._is_scalar else value_key(index)
-
-
-def _is_view_at(capture: Capture, view: Any, array: Any, index: Any) -> bool:
-    if id(view) not in capture.recipes or (key := _index_key(index)) is None or view._cell is not array._cell:
-        return False
-    recipe = capture.recipes[id(view)][1]
-    return (
-        recipe.is_view
-        and recipe.function is operator.getitem
-        and recipe.args[0] is array
-        and _index_key(recipe.args[1]) == key
-    )
-
-
-def set_item(capture: Capture, array: Any, index: Any, value: Any) -> None:
-    if type(array) is Traced and _is_view_at(capture, value, array, index) and array._cell.is_written:
-        return  # `x[1:] += y` ends by assigning the view to itself.
-    if type(array) is Flat:
-        flat = capture.call(Method("flatten"), array.array)
-        set_item(capture, flat, index, value if is_scalar(value) else unsupported("it assigns a sequence to .flat"))
-        array, index, value = array.array, ..., flat.reshape(array.array.shape)
-    if (
-        type(value) is Computed
-        or (type(value) is Number and type(value.value) is not complex)
-        or (is_tensor(value) and value._is_scalar and value.dtype.kind != "c")
-    ):
-        value = storable(as_computed(capture, value).tensor, array.dtype)
-    call_numpy(capture, operator.setitem, operator.setitem, (array, _index(capture, array, index), value), {})
 
 
 def _storable_items(capture: Capture, items: Any, dtype: Any) -> Any:

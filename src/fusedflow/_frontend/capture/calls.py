@@ -16,11 +16,12 @@ from fusedflow._frontend.capture.arrays import (
     traced_results,
 )
 from fusedflow._frontend.capture.containers import dict_from_keys
-from fusedflow._frontend.capture.core import Capture, Mode, handles, handles_instances
+from fusedflow._frontend.capture.core import Capture, handles, handles_instances
 from fusedflow._frontend.capture.frame import Frame, bind, is_standard
 from fusedflow._frontend.capture.library import library_call
 from fusedflow._frontend.capture.numbers import derive
 from fusedflow._frontend.capture.objects import allocate, special_method
+from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.protocols import pure_call
 from fusedflow._frontend.capture.values import (
     Number,

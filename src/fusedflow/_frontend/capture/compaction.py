@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ def compact(mask: Ragged, *columns: tuple[Element, DType]) -> list[Ragged]:
 
 
 def nonzero(mask: Ragged) -> list[Ragged]:
-    return compact(mask, *((lambda at, axis=axis: at[axis], INT64) for axis in range(mask.ndim)))  # type: ignore[misc]
+    return compact(mask, *((operator.itemgetter(axis), INT64) for axis in range(mask.ndim)))
 
 
 def _check_fits(mask: Ragged, lengths: Sequence[Integer]) -> None:

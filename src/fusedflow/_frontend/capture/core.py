@@ -11,9 +11,9 @@ import enum
 import functools
 import re
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -21,7 +21,8 @@ import numpy as np
 from fusedflow._base.locations import Location, located
 from fusedflow._base.structure import map_leaves, next_depth
 from fusedflow._frontend.capture.heap import Heap, JournalEntry
-from fusedflow._frontend.capture.inputs import Input, Inputs, Window
+from fusedflow._frontend.capture.inputs import Input, Inputs
+from fusedflow._frontend.capture.policy import Mode, Policy
 from fusedflow._frontend.capture.prologue import Prologue
 from fusedflow._frontend.capture.sources import Hints, History, base_of, is_in_traced_body
 from fusedflow._frontend.capture.values import (
@@ -45,7 +46,6 @@ from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, check_no_derivative, known_values
 from fusedflow._frontend.tracing.trace import Trace, current_trace, set_current_trace
 from fusedflow._frontend.tracing.weak import WeakFloat
-from fusedflow._ir.graph import Node
 from fusedflow._ir.op import Overwrite, Reduction
 from fusedflow._ir.spec import Array
 
@@ -104,36 +104,6 @@ def merged_store(new: Any, old: Any) -> Any:
 def convert_lists() -> None:
     """Names the step that precedes a loop or a branch for the lists that it may change. `lists` has its handler."""
     raise NotImplementedError
-
-
-class Mode(enum.Enum):
-    #: What cannot be captured will run as Python.
-    SPLIT = enum.auto()
-    #: What cannot be captured is an error.
-    STRICT = enum.auto()
-    #: A transform needs one graph, so loops unroll however long they are.
-    WHOLE = enum.auto()
-
-
-@dataclass(frozen=True)
-class Policy:
-    mode: Mode
-    #: The names of the function's parameters. With None, every array counts as an argument.
-    arguments: frozenset[str] | None = None
-    #: The kinds of dtype of the inputs whose values Python may look at, if they are likely to be settings. It costs a
-    #: guard on those values.
-    reveals: str = ""
-    #: If false, arrays are copied into the trace, which is then not run by a region.
-    has_inputs: bool = True
-    #: Whether unknown functions are really called. The capture then serves one call, and is never repeated.
-    runs_unknown_calls: bool = False
-    #: Whether the code keeps being captured again, so that it may not depend on a number that changes.
-    is_churning: bool = False
-    windows: Mapping[int, Window] = field(default_factory=dict)
-    #: Whether loops and branches may become native. If not, loops unroll, and a branch on data ends the capture.
-    has_control_flow: bool = False
-    #: Whether a loop node is expected to be faster than Python's own loop.
-    is_worthwhile: Callable[[Node], bool] = lambda _: True
 
 
 class Recipe(NamedTuple):
@@ -235,7 +205,7 @@ class Capture:
 
     @property
     def is_in_plain_code(self) -> bool:
-        """Whether it is in the function itself or one of its native loops, and not in a body that a transform traces."""
+        """Whether it is in the function itself or its native loops, and not in a body that a transform traces."""
         trace = current_trace()
         while trace and trace.borrowed is not None:
             trace = trace.parent
@@ -280,7 +250,7 @@ class Capture:
         return tuple([frame.position for frame in self.frames])
 
     def tries_other_lengths(self) -> bool:
-        """After a failure: leaves a hint to treat masks or windows in the other way, and gives true, if that may help."""
+        """After a failure: leaves a hint to treat masks or windows the other way, and gives true, if that may help."""
         if self.has_selections and not self.hints.compacts:
             self.hints.compacts = True
         elif self.has_windows and not self.hints.fixes_windows:

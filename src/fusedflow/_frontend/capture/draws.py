@@ -1,6 +1,6 @@
 """Draws from the caller's random generators. Kernels call NumPy's own C functions, so the streams are NumPy's.
 
-Each draw takes and gives one token, which is an output of the region. That keeps all the draws, and keeps them in order.
+Each draw takes and gives one token, which is an output of the region. That keeps every draw, and their order.
 """
 
 import ctypes
@@ -64,7 +64,7 @@ def _filled(
         capture.draw_token = wrap(capture.trace.constant(np.zeros(1, INT64)), capture.trace, Contiguity.DENSE)
         capture.draw_token._cell.predicate = None
     operands = capture.draw_token, _input(capture, address_of, generator), *bounds
-    arguments = *map(Word, range(1, len(operands))), spec.size, *after, Address(len(operands))
+    arguments: Any = *map(Word, range(1, len(operands))), spec.size, *after, Address(len(operands))
     token, values = call(
         _function(name), arguments, *operands, updates=1, outputs=[spec], is_ordered=True, work=_WORK * spec.size
     )

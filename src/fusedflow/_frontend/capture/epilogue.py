@@ -9,9 +9,10 @@ import numpy as np
 from fusedflow._base.structure import next_depth
 from fusedflow._frontend.capture.arrays import is_tensor_typed
 from fusedflow._frontend.capture.containers import items_of
-from fusedflow._frontend.capture.core import Callback, Capture, Mode
+from fusedflow._frontend.capture.core import Callback, Capture
 from fusedflow._frontend.capture.kinds import ALIASED, identity_of_cell
 from fusedflow._frontend.capture.objects import can_instantiate, native_base
+from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.ragged import Ragged, owning, real_view, trimmed
 from fusedflow._frontend.capture.shadows import laid_out, shadow_of

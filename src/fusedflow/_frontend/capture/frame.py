@@ -18,13 +18,14 @@ from typing import Any
 from fusedflow._base.contexts import setting
 from fusedflow._base.locations import INTERPRETED, Location, interprets_user_code, located
 from fusedflow._frontend.capture import idioms
-from fusedflow._frontend.capture.core import Capture, Mode
+from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.flow import Handler, Instruction, Loop, flow_of
 from fusedflow._frontend.capture.heap import CONTENTS, ITEMS, SLOTS
 from fusedflow._frontend.capture.iterators import Counted
 from fusedflow._frontend.capture.loops import NativeLoop, Trip
 from fusedflow._frontend.capture.merging import bound
 from fusedflow._frontend.capture.paths import Path, merge
+from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.predicates import always_check, condition_of, fail_here, split, under
 from fusedflow._frontend.capture.rolling import FEW_TRIPS, SMALL_LOOP, Unrolling, review, unroll_instead, wants_rolling
 from fusedflow._frontend.capture.values import (

@@ -35,7 +35,7 @@ def spare_offset() -> int | None:
 def spare_of(generator: Any, is_flag: bool) -> Array:
     """A view of a `RandomState`'s spare normal number, or of its flag for having one."""
     address = id(generator) + (spare_offset() or 0) + (0 if is_flag else 8)
-    return np.frombuffer((ctypes.c_char * 8).from_address(address), np.int32 if is_flag else float, 1)
+    return np.asarray(((ctypes.c_int if is_flag else ctypes.c_double) * 1).from_address(address))
 
 
 class Drawing:

@@ -1,4 +1,4 @@
-"""Python's `sum`, `min`, `any` and their like, written as loops. Capture interprets these, so the loops become native.
+"""Library functions such as `sum`, `min` and `any`, as loops. Capture interprets these, so the loops become native.
 
 They name no globals. `visit(items, step)` calls `step` on each item, until that returns true.
 """
@@ -52,7 +52,7 @@ def search(visit: Visit, items: Iterable[Any], truth: bool) -> bool:
 
 
 def polar_normals(values: Any, uniform: Any, factor: Callable[[Any], Any], has_spare: Any, spare: Any) -> None:
-    """Fills a vector by Marsaglia's polar method, which makes two numbers at a time, as `np.random.RandomState` does."""
+    """Fills a vector by Marsaglia's polar method, which makes two numbers at a time, as `RandomState` does."""
     for place in range(len(values)):
         if has_spare[0]:
             values[place], spare[0], has_spare[0] = spare[0], 0.0, 0

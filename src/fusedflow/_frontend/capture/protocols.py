@@ -12,14 +12,8 @@ import numpy as np
 
 from fusedflow._base.contexts import setting
 from fusedflow._frontend.capture import ragged_indexing
-from fusedflow._frontend.capture.arrays import (
-    array_operation,
-    converts_to_array,
-    get_item,
-    iterate_flat,
-    set_item,
-    storable,
-)
+from fusedflow._frontend.capture.array_indexing import get_item, set_item
+from fusedflow._frontend.capture.arrays import array_operation, converts_to_array, iterate_flat, storable
 from fusedflow._frontend.capture.compaction import gather, scatter
 from fusedflow._frontend.capture.complexes import complex_operation, is_python_complex
 from fusedflow._frontend.capture.core import Capture, handles

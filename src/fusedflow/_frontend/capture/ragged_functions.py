@@ -351,7 +351,7 @@ def _squared_size(x: Any) -> Any:
 def _moment(
     order: int, finish: Any, capture: Capture, a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False
 ) -> Any:
-    own = a.dtype if a.dtype.kind in "fc" else np.dtype(float)
+    own: Any = a.dtype if a.dtype.kind in "fc" else np.dtype(float)
     dtype: Any = np.result_type(own, np.float32)
 
     def fold(lengths: Sequence[Any], element: Callable[[Position], Any]) -> Any:

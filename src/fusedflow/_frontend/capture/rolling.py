@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from fusedflow._base.locations import located
-from fusedflow._frontend.capture.core import Capture, Mode
+from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.flow import Loop
 from fusedflow._frontend.capture.iterators import Counted
+from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.values import Computed, Number, RetryError, UnprofitableError
 from fusedflow._frontend.tracing.bounds import interval, open_trace
 from fusedflow._frontend.tracing.predicates import Predicate

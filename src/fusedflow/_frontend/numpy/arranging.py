@@ -155,7 +155,8 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     length, places = a.shape[axis], obj if isinstance(obj, slice) else as_tensor(obj)
     if isinstance(places, slice) or (known := known_values(places)) is not None:
         with numpy_errors():
-            kept = np.delete(np.arange(length), places if isinstance(places, slice) else known if places.size else [])
+            given: Any = places if isinstance(places, slice) else known if places.size else []
+            kept = np.delete(np.arange(length), given)
         return np.take(a, kept, axis)
     if places.dtype == bool and places.shape != (length,):
         raise ShapeError(located(f"a mask of shape {places.shape} does not fit an axis of size {length}"))

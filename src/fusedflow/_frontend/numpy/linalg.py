@@ -76,7 +76,7 @@ def eigvalsh(a: Any, UPLO: str = "L") -> Any:  # noqa: N803
 
 
 def _real_if_known(results: list[Tensor], a: Tensor) -> list[Any]:
-    """NumPy's results are real if all the eigenvalues are. On traced values they stay complex, for capture to choose."""
+    """NumPy's results are real if all the eigenvalues are. Traced ones stay complex, for capture to choose."""
     values = known_values(results[0]) if GIVES_REAL_EIGENVALUES and a.dtype.kind != "c" else None
     return results if values is None or values.imag.any() else [x.real.copy() for x in results]
 

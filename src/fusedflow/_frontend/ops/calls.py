@@ -61,7 +61,7 @@ def call(
 @functools.cache
 def _callback(op: Op, operand: Spec, result: Spec, attrs: tuple[tuple[str, Hashable], ...]) -> Any:
     def array(address: int, spec: Spec) -> Array:
-        return np.ndarray(*spec, buffer=(ctypes.c_char * spec.nbytes).from_address(address))
+        return np.ndarray(*spec, buffer=memoryview((ctypes.c_char * spec.nbytes).from_address(address)))
 
     def run(is_done: int, source: int, target: int) -> None:
         array(target, result)[...] = op.evaluate(array(source, operand), **dict(attrs))

@@ -1,24 +1,31 @@
 """Gather and scatter ops. Their indices are int64 arrays of one shape, and have already been bounds-checked."""
 
+import itertools
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from fusedflow._base.devices import gpu_index
 from fusedflow._frontend.ops.elementwise import ADD, OpList, body_of
+from fusedflow._frontend.ops.regions import whole
 from fusedflow._frontend.ops.rules import Axes, all_batched, batch_size, filled
-from fusedflow._frontend.ops.shaping import BATCH_ATTRS, RESHAPE, data_movement_op
+from fusedflow._frontend.ops.shaping import BATCH_ATTRS, RESHAPE, SLICE, data_movement_op
 from fusedflow._frontend.tracing.cells import Path
 from fusedflow._frontend.tracing.tensor import Tensor, apply
+from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Gather, Op, Overwrite, Rule, View
 from fusedflow._ir.scalar.arithmetic import INT_OVERFLOW, PYTHON_INT_LIMIT, fits_python_int
 from fusedflow._ir.scalar.expr import Expr, Failure, require, select
 from fusedflow._ir.spec import Array, Shape, Spec, dense_strides
-from fusedflow._ir.structural import BROADCAST, IOTA
+from fusedflow._ir.structural import BROADCAST, CONSTANT, IOTA
 from fusedflow.errors import OutOfRangeError
 
 _ELEMENTWISE = OpList()
+# The number of parts does not follow that of the threads, so that results do not either.
+_PARTS, _LEAST_SHARED = 8, 1 << 21
 
 
 def positions(shape: Shape, axis: int) -> Tensor:
@@ -109,7 +116,7 @@ def read_at(x: Tensor, path: Path, indices: Sequence[Tensor]) -> Tensor:
     return apply(GATHER, x, *indices) if indices else x
 
 
-def scatter_op(name: str, write: Rule, combine: Rule | None, gradient: Rule, linear: bool) -> Op:
+def scatter_op(name: str, write: Rule, combine: Rule | None, gradient: Rule, **rules: Any) -> Op:
     """Defines a scatter op. `write` updates a NumPy array in place, and `combine` is its scalar form for kernels."""
 
     def evaluate(x: Array, new: Array, *indices: Array, path: Path) -> Array:
@@ -127,9 +134,7 @@ def scatter_op(name: str, write: Rule, combine: Rule | None, gradient: Rule, lin
     def rule(g: Tensor, y: Tensor, x: Tensor, new: Tensor, *indices: Tensor, path: Path) -> tuple[Any, ...]:
         return *gradient(g, y, x, new, indices, path), *[None] * len(indices)
 
-    op = Op(
-        name, evaluate, lambda x, *_, path: x, Overwrite(GATHER, combine), gradient=rule, linear=linear, batch=batch
-    )
+    op = Op(name, evaluate, lambda x, *_, path: x, Overwrite(GATHER, combine), gradient=rule, batch=batch, **rules)
     return op
 
 
@@ -144,8 +149,34 @@ def _update_gradient(g: Tensor, _y: Any, _x: Any, new: Tensor, indices: Sequence
 
 
 UPDATE: Op = scatter_op("update", operator.setitem, None, _update_gradient, linear=True)
+
+
+def in_parts(step: Op, identity: Rule) -> Rule:
+    """The rule that cuts a large scatter into a small array into several, which threads can run side by side."""
+
+    def simplify(node: Node) -> Value | None:
+        x, new, *indices = node.inputs
+        is_large = new.spec.size >= max(_LEAST_SHARED, _PARTS**2 * x.spec.size) and x.spec.dtype != np.float16
+        if not is_large or not indices or indices[0].spec.shape[:1] < (_PARTS,) or gpu_index(node.device) is not None:
+            return None
+        start = node.derive(CONSTANT, value=np.array(identity(x.spec.dtype), x.spec.dtype))
+        empty, whole_op = node.derive(BROADCAST, start, shape=x.spec.shape), replace(node.op, simplify=None)
+        bounds = np.linspace(0, new.spec.shape[0], _PARTS + 1, dtype=int).tolist()
+        for rows in itertools.starmap(range, itertools.pairwise(bounds)):
+            parts = (node.derive(SLICE, y, region=(rows, *whole(y.spec.shape[1:]))) for y in (new, *indices))
+            x = node.derive(step, x, node.derive(whole_op, empty, *parts, **node.attrs))
+        return x
+
+    return simplify
+
+
 ADD_AT: Op = scatter_op(
-    "add_at", np.add.at, body_of(ADD), lambda g, y, x, new, indices, path: (g, read_at(g, path, indices)), linear=True
+    "add_at",
+    np.add.at,
+    body_of(ADD),
+    lambda g, y, x, new, indices, path: (g, read_at(g, path, indices)),
+    linear=True,
+    simplify=in_parts(ADD, lambda _: -0.0),
 )
 
 

@@ -86,5 +86,6 @@ def over_leading_axes(name: str, evaluate: Rule, result: Rule, **rules: Any) -> 
     def batch(inputs: Sequence[Tensor], axes: Axes, **attrs: Any) -> tuple[list[Tensor], int]:
         return apply_multiple(op, *all_batched(inputs, axes), **attrs), 0
 
-    op = Op(name, evaluate, result, batch=batch, **({"expand": expansion} | rules))
+    rules.setdefault("expand", expansion)
+    op = Op(name, evaluate, result, batch=batch, **rules)
     return op

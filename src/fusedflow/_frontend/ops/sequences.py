@@ -13,6 +13,7 @@ from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.op import Op, Rule
 from fusedflow._ir.scalar.expr import INT64, Failure
 from fusedflow._ir.spec import Array, Spec
+from fusedflow._ir.structural import BROADCAST
 from fusedflow.errors import NoGradientError
 
 
@@ -53,7 +54,7 @@ def _accumulate_gradient(g: Any, y: Any, x: Any, *, ufunc: np.ufunc) -> Any:
 def _scatter_add_rows(g: Any, sources: Any, length: int | None = None) -> Any:
     """Scatter-adds each row of `g` at the indices in the same row of `sources`."""
     rows, shape = (positions(g.shape, axis) for axis in range(g.ndim - 1)), (*g.shape[:-1], length or g.shape[-1])
-    return apply(ADD_AT, filled(shape, 0, g.dtype), g, *rows, np.broadcast_to(sources, g.shape), path=())
+    return apply(ADD_AT, filled(shape, 0, g.dtype), g, *rows, apply(BROADCAST, sources, shape=g.shape), path=())
 
 
 def _cumulative_extremum_gradient(g: Any, y: Any, x: Any) -> Any:
@@ -105,7 +106,8 @@ def _batched_reduceat(inputs: Any, axes: Axes, *, ufunc: np.ufunc) -> tuple[Tens
     if axes[1] is None:
         return apply(REDUCEAT, *inputs, ufunc=ufunc), 0
     # Each lane's rows are laid end to end, with one more index for where they stop.
-    x, starts = (np.moveaxis(each, 0, -2) for each in all_batched(inputs, axes))
+    batched: Any = all_batched(inputs, axes)
+    x, starts = (np.moveaxis(each, 0, -2) for each in batched)
     *outer, lanes, length = x.shape
     padded = np.concatenate([x, x[..., :1]], -1).reshape(*outer, -1)
     ends = np.pad(starts, [(0, 0), (0, 1)], constant_values=length) + positions((lanes, 1), 0) * (length + 1)
@@ -141,7 +143,7 @@ SORT = over_leading_axes(
 
 def _partition_gradient(g: Any, y: Any, x: Any, *, kth: tuple[int, ...]) -> Any:
     """NumPy's `partition` and `argpartition` leave different orders, so the elements are matched up by their ranks."""
-    ranked = np.take_along_axis(g, apply(ARGSORT, y, kind="stable"), -1)  # type: ignore[call-overload]
+    ranked = np.take_along_axis(g, apply(ARGSORT, y, kind="stable"), -1)  # type: ignore[arg-type]
     return _scatter_add_rows(ranked, apply(ARGSORT, x, kind="stable"))
 
 

@@ -173,10 +173,10 @@ def libm(name: str, *args: Expr) -> Expr:
 class Failure:
     """The exception to raise if a check in a kernel fails."""
 
-    error: type[BaseException]
+    error: type[Any]
     message: str
 
-    def exception(self) -> BaseException:
+    def exception(self) -> Any:
         """Makes the exception without calling `__init__`, since a user's class may expect other arguments."""
         return self.error.__new__(self.error, self.message)
 
