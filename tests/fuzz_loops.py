@@ -187,7 +187,7 @@ def play(seed, code, decorate):
                 raise
             result = f"raises {type(error).__name__}"
         box = arguments[6]
-        box.rng, box.old = box.rng.random(), box.old.randn(2)
+        box.rng, box.old = box.rng.integers(9999), np.rint(box.old.randn(2) * 999)
         record.append(observed([result, *arguments], {}))
     return record
 
@@ -241,6 +241,7 @@ def check(seed):
 
 
 if __name__ == "__main__":
+    sys.set_int_max_str_digits(0)
     first, count = map(int, sys.argv[1:3])
     for number in range(first, first + count):
         check(number)

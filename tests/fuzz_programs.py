@@ -199,6 +199,8 @@ def observed(value, seen):
     """
     if isinstance(value, np.generic | float | int | str | None):
         return type(value).__name__, repr(value + 0 if isinstance(value, float | np.floating) else value)
+    if type(value) is tuple and all(isinstance(item, np.generic | float | int) for item in value):
+        return "tuple", [observed(item, seen) for item in value]  # Python does not say which of these are one object.
     if id(value) in seen:
         return "same as", seen[id(value)][0]
     seen[id(value)] = len(seen), value

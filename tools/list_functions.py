@@ -63,7 +63,8 @@ def by_fate(functions, table):
 
 
 def public_functions(module):
-    found = {name: getattr(module, name) for name in getattr(module, "__all__", dir(module)) if not name.startswith("_") and name != "test"}
+    names = set(getattr(module, "__all__", dir(module))) - {"test"}
+    found = {name: getattr(module, name) for name in names if not name.startswith("_")}
     return {name: item for name, item in found.items() if callable(item) and not isinstance(item, type)}
 
 

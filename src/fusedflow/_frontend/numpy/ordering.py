@@ -1,7 +1,6 @@
 """Sorting, selection and order statistics."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -177,7 +176,7 @@ def quantile(
         raise DTypeError(located("a quantile is of real values"))
     if weights is not None:
         weights = as_tensor(weights)
-        fits = weights.shape == a.shape or (axis is not None and weights.shape == (a.shape[operator.index(axis)],))
+        fits = weights.shape in (a.shape, axis is not None and tuple(a.shape[at] for at in as_axes(axis, a.ndim)))
         if method != "inverted_cdf" or not fits:
             raise ShapeError(
                 located("weights need method='inverted_cdf', and the shape of the values or of their axis")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located
+from fusedflow._base.structure import leaves_of
 from fusedflow._frontend.numpy import (  # noqa: F401 (they fill FUNCTIONS)
     arranging,
     creation,
@@ -27,8 +28,10 @@ from fusedflow._frontend.numpy import (  # noqa: F401 (they fill FUNCTIONS)
 )
 from fusedflow._frontend.numpy.common import FUNCTIONS
 from fusedflow._frontend.numpy.elementwise import ufunc_of
-from fusedflow._frontend.numpy.selections import REDUCING_FUNCTIONS, has_selection, on_selections
+from fusedflow._frontend.numpy.fallback import on_numpy
+from fusedflow._frontend.numpy.selections import REDUCING_FUNCTIONS, Selection, has_selection, on_selections
 from fusedflow._frontend.tracing.recording import recordable
+from fusedflow._frontend.tracing.tensor import Tensor, known_values
 from fusedflow._ir.op import Op
 from fusedflow.errors import NotSupportedError
 
@@ -40,6 +43,7 @@ _OP_TYPES = {
 _ELEMENTWISE = (
     "where clip astype round around real imag copy nan_to_num isclose sinc zeros_like ones_like full_like".split()
 )
+_PARTLY_COVERED = "at compress quantile percentile sliding_window_view fftfreq rfftfreq".split()
 # These keywords are ignored, since tensors have no subclasses to preserve and only one kind of memory.
 _IGNORED_KEYWORDS = ("subok", "like", "device")
 
@@ -65,16 +69,32 @@ def entry(name: str, function: Callable[..., Any], is_elementwise: bool = False)
     return recordable(_OP_TYPES.get(name) or name.title().replace("_", ""))(call)
 
 
+def _or_on_known_values(theirs: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets the library itself make a call that has no ops, if the values are there."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return ours(*args, **kwargs)
+        except NotSupportedError:
+            tensors = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Tensor)]
+            if any(x._graph or type(x) is Selection or known_values(x) is None for x in tensors):
+                raise
+        return on_numpy(theirs, args, kwargs, "")
+
+    return call
+
+
 def scipy_function(function: Any) -> Callable[..., Any] | None:
     """The implementation of one of SciPy's functions, if there is one."""
     is_linalg = str(getattr(function, "__module__", "")).startswith("scipy.linalg.")
     ours = scipy_linalg.FUNCTIONS.get(function.__name__) if is_linalg else None
-    return ours and entry(function.__name__, ours)
+    return ours and _or_on_known_values(function, entry(function.__name__, ours))
 
 
 def numpy_functions(ops: Iterable[Op]) -> dict[Any, Callable[..., Any]]:
     functions = FUNCTIONS | {op.implements: ufunc_of(op) for op in ops if op.implements}
-    return {theirs: entry(theirs.__name__, ours, _is_elementwise(theirs)) for theirs, ours in functions.items()}
+    table = {theirs: entry(theirs.__name__, ours, _is_elementwise(theirs)) for theirs, ours in functions.items()}
+    return table | {f: _or_on_known_values(f, ours) for f, ours in table.items() if f.__name__ in _PARTLY_COVERED}
 
 
 def _is_elementwise(function: Any) -> bool:

@@ -10,7 +10,6 @@ from fusedflow._base.locations import located, numpy_errors
 from fusedflow._frontend.numpy.common import (
     as_axes,
     as_operand,
-    check_cast,
     converted,
     implements,
     reshaped,
@@ -125,8 +124,9 @@ def scatter_of(ufunc: np.ufunc, dtype: DType, *operands: Any) -> tuple[Op, Tenso
         ufunc.resolve_dtypes((*[dtype] * ufunc.nin, None))
     # Integer sums wrap identically whether the cast comes first or last, but other results do not.
     is_sum = ufunc in (np.add, np.subtract) and {dtype.kind, result_dtype([values]).kind} <= {"i", "u"}
-    if not is_sum:
-        check_cast(result_dtype([np.empty(0, dtype), values]), dtype, "same_kind" if dtype.kind in "fc" else "safe")
+    wide = result_dtype([np.empty(0, dtype), values])
+    if not is_sum and not np.can_cast(wide, dtype, "same_kind" if dtype.kind in "fc" else "safe"):
+        raise NotSupportedError(located(f"{ufunc.__name__}.at cannot cast {wide} to {dtype} on traced arrays"))
     return (ADD_AT, -converted(values, dtype)) if ufunc is np.subtract else (AT[ufunc], converted(values, dtype))
 
 
