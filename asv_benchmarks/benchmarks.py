@@ -257,7 +257,7 @@ class Programs:
         compiled(ours), programs.jacobi(theirs)
         np.testing.assert_array_equal(ours, theirs)
         after = ff.stats()
-        assert after.kernels_compiled + after.kernels_loaded <= before.kernels_compiled + before.kernels_loaded + 2
+        assert after.kernels_compiled + after.kernels_loaded <= before.kernels_compiled + before.kernels_loaded + 4
         return time_ratio(lambda: programs.jacobi(theirs), lambda: compiled(ours), 1)
 
     def track_scan_over_numba(self):

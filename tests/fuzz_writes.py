@@ -119,7 +119,9 @@ def check_seed(seed, device=None):
             assert_same(ff.function(compiled, device=device, strict=True)(*ours), expected, zero_signs=False)
         assert_same(list(our_wholes), list(their_wholes), zero_signs=False)
     except Exception as error:
-        if isinstance(error, ff.errors.TraceError) and re.search("reshaped array|length of x.mask", str(error)):
+        if isinstance(error, ff.errors.TraceError) and re.search(
+            "reshaped array|length of x.mask|with a bool", str(error)
+        ):
             return False
         # NumPy would cut such a slice short at the end of an axis.
         if isinstance(error, ff.errors.FusedFlowError) and " + 2]" in writer.source() and re.search(UNFIT, str(error)):

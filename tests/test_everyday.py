@@ -141,19 +141,16 @@ def test_an_index_out_of_range(statement, index, jit):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        ("m[b]", TypeError, "length of x.mask. depends on the data"),
-        ("len(m[b])", TypeError, "depends on the data"),
-        ("(m[b] + m[~b]).sum()", TypeError, "different masks"),
-        ("(m[b] + v).sum()", TypeError, "depends on the data"),
+        ("m[b]", TypeError, "length depends on the data"),
         ("m[m > 9].max()", ValueError, "selects none"),
         ("m[b[0]]", IndexError, "does not fit"),
         ("m[v]", IndexError, "must hold integers"),
         ("m[i, i[:3]]", IndexError, "do not broadcast"),
-        ("v[: i[0]]", TypeError, "length of this slice"),
+        ("v[: i[0]]", TypeError, "length depends on the data"),
         ("v[i[0] : i[0] + 5]", IndexError, "does not fit"),
-        ("np.bincount(abs(i))", TypeError, "minlength"),
+        ("np.bincount(abs(i))", TypeError, "length depends on the data"),
         ("np.bincount(abs(i), minlength=3)", ValueError, "from 0 to 2"),
-        ("np.repeat(v[:4], i)", TypeError, "length of a repeat"),
+        ("np.repeat(v[:4], i)", TypeError, "length depends on the data"),
         ("np.linalg.inv(s * 0)", np.linalg.LinAlgError, "Singular"),
         ("np.linalg.cholesky(m)", np.linalg.LinAlgError, "square"),
         ("np.einsum('ij,jk', m, m)", ValueError, "do not fit"),
@@ -164,6 +161,27 @@ def test_refusals_where_one_graph_is_needed(call, error, message):
     with pytest.raises(error, match=message) as caught:
         ff.vmap(function)(*(arg[None] for arg in args))
     assert isinstance(caught.value, ff.errors.FusedFlowError)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda x: len(x[x > 0]) * x.sum(), "length of x.mask. depends on the data"),
+        (lambda x: (x[x > 0] + x[x < 0]).sum(), "different masks"),
+        (lambda x: np.bincount((x > 0).astype(int), x).sum(), "minlength"),
+    ],
+)
+def test_lengths_that_a_gradient_refuses(loss, message):
+    with pytest.raises(ff.errors.TraceError, match=message):
+        ff.grad(loss)(np.array([1.0, -2.0]))
+
+
+def test_each_lane_may_have_a_length_of_its_own():
+    def spread(x):
+        return len(x[x > 0]) + np.diff(np.sort(x[x > -1])).sum()
+
+    rows = np.array([[1.0, -2, 3, 9], [4, 5, 6, 0], [-3, -4, -5, -6]])
+    assert_same(ff.vmap(spread)(rows), np.array(list(map(spread, rows))))
 
 
 def test_gradients_where_a_naive_rule_fails():

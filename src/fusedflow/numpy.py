@@ -6,11 +6,13 @@ be put into. Outside, and for every other name, it is NumPy.
 
 import contextlib as _contextlib
 import functools as _functools
+import types as _types
 import typing as _typing
 
 import numpy as _numpy
 
 from fusedflow._frontend.capture.library import same_as as _same_as
+from fusedflow._frontend.capture.library import traceable as _traceable
 from fusedflow._frontend.numpy.creation import CREATORS as _CREATORS
 from fusedflow._frontend.numpy.table import entry as _entry
 from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
@@ -55,12 +57,27 @@ def _for_any_tensor(name: str) -> _typing.Any:
     return call
 
 
+def _frequencies(name: str) -> _typing.Any:
+    """The Array API standard gives these a `dtype`, which NumPy lacks."""
+    theirs = getattr(_numpy.fft, name)
+
+    @_functools.wraps(theirs, assigned=("__name__", "__qualname__", "__doc__"), updated=())
+    def call(n: int, d: _typing.Any = 1.0, *, dtype: _typing.Any = None, device: _typing.Any = None) -> _typing.Any:
+        return theirs(n, d, device).astype(dtype or float, copy=False)
+
+    _traceable(call)
+    return call
+
+
+fft = _types.ModuleType(f"{__name__}.fft", _numpy.fft.__doc__)
+vars(fft).update({name: getattr(_numpy.fft, name) for name in _numpy.fft.__all__})
+vars(fft).update({name: _frequencies(name) for name in ("fftfreq", "rfftfreq")})
 globals().update({name: _creator(name) for name in _CREATORS})
 globals().update({name: _for_any_tensor(name) for name in _TAKE_LISTS.split()})
 
 
 if _typing.TYPE_CHECKING:
-    from numpy import *  # noqa: F403
+    from numpy import *  # type: ignore[no-redef]  # noqa: F403
 else:
 
     def __getattr__(name: str) -> _typing.Any:

@@ -66,11 +66,11 @@ def test_the_report_shows_transfers_and_what_stays_on_the_cpu():
     headings = [line for line in str(report).splitlines()[1:] if not line.startswith(" ")]
     assert headings == [
         *("transfer", "kernel 1 on GPU:0", "CuPy step on GPU:0"),
-        *("transfer", "NumPy step", "transfer", "kernel 2 on GPU:0", "transfer"),
+        *("transfer", "kernel 2", "transfer", "kernel 3 on GPU:0", "transfer"),
     ]
     assert report.steps[3].reason == "from GPU:0 to CPU:0; eigvalsh has no GPU form"
     assert report.to_dot().count("->") == 6
-    assert "kernel 2 on GPU:0" in report.to_html()
+    assert "kernel 3 on GPU:0" in report.to_html()
     with pytest.raises(ff.errors.InvalidArgumentError, match="no GPU kernel"):
         report.steps[4].ptx()
 

@@ -20,7 +20,7 @@ X = normal(40, 30)
 
 
 def program(x):
-    return np.sort(np.exp(x) * np.exp(x)).sum(0) + ff.identity(x[0])
+    return np.partition(np.exp(x) * np.exp(x), 9).sum(0) + ff.identity(x[0])
 
 
 def on_gpu(x):
@@ -101,11 +101,19 @@ def test_the_dump_shows_each_stage_in_order(monkeypatch, capsys):
         "CPU scheduling",
         "planning",
     ]
-    for text in ("float64[40, 30] = exp(%0)", "reduces into", "ends because sort runs next", "each tile", "def plan("):
+    for text in (
+        "float64[40, 30] = exp(%0)",
+        "reduces into",
+        "ends because partition runs next",
+        "each tile",
+        "def plan(",
+    ):
         assert text in printed.err
 
 
-@pytest.mark.parametrize(("step", "text"), [(np.cos, "= kernel("), (np.sort, "= scan(")])
+@pytest.mark.parametrize(
+    ("step", "text"), [(np.cos, "= kernel("), (lambda x: np.gcd(x.astype(int), 6) * 1.0, "= scan(")]
+)
 def test_the_dump_shows_loops(monkeypatch, capsys, step, text):
     monkeypatch.setattr(debug, "DUMP", True)
     ff.function(lambda x: ff.scan(lambda carry, row: (step(carry + row), None), x[0], x)[0]).explain(X)

@@ -10,7 +10,7 @@ import fusedflow as ff
 
 
 def network(x, w):
-    hidden = np.tanh(np.sort(x @ w))
+    hidden = np.tanh(np.partition(x @ w, 9))
     return hidden / hidden.sum()
 
 
@@ -23,12 +23,12 @@ def test_the_text_says_what_runs_and_why_it_ends():
         "  ops     product, sum",
         "  reads   float64[100, 20], float64[20, 50] (24 kB)",
         "  writes  float64[100, 50] (40 kB)",
-        "  ends    sort runs next, in NumPy",
+        "  ends    partition runs next, in NumPy",
         "NumPy step",
-        "  ops     sort",
+        "  ops     partition",
         "  reads   float64[100, 50] (40 kB)",
         "  writes  float64[100, 50] (40 kB)",
-        "  ends    sort cannot be fused",
+        "  ends    partition cannot be fused",
         "kernel 2",
         "  ops     tanh, sum",
         "  reads   float64[100, 50] (40 kB)",
@@ -40,7 +40,7 @@ def test_the_text_says_what_runs_and_why_it_ends():
         "  writes  float64[100, 50] (40 kB)",
         "  ends    no later step uses its results",
         "   12          | def network(x, w):",
-        "   13 compiled |     hidden = np.tanh(np.sort(x @ w))",
+        "   13 compiled |     hidden = np.tanh(np.partition(x @ w, 9))",
         "   14 compiled |     return hidden / hidden.sum()",
     ]
     assert "tanh(" in report.kernels[1].source

@@ -123,7 +123,7 @@ def test_mistakes_are_found_while_building(graph):
         (lambda: np.add(x, 1, out=x), TraceError, "cannot be written to"),
         (lambda: ff.function(lambda: x.__setitem__(0, 1))(), TraceError, "cannot be written to"),
         (lambda: v.__setitem__(0, 1), TraceError, "assign"),
-        (lambda: np.unique(x), TraceError, "not supported"),
+        (lambda: np.linalg.cond(x), TraceError, "not supported"),
         (lambda: ff.placeholder(ff.int8, (-1,)), ValueError, "Use None"),
     ):
         with pytest.raises(error, match=f"(?s){message}.*test_building"):

@@ -186,7 +186,7 @@ def test_the_length_is_no_part_of_the_code():
     before = ff.stats().kernels_compiled
     assert_same(totals(np.ones(777))[1], np.arange(777.0))
     assert ff.stats().kernels_compiled == before
-    assert len(ff.function(totals).explain(np.ones(777)).steps) == 2  # One kernel initializes the carries.
+    assert len(ff.function(totals).explain(np.ones(777)).steps) == 1
 
 
 @pytest.mark.usefixtures("jit")

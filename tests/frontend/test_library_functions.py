@@ -11,6 +11,7 @@ from helpers import DTYPES, assert_same, check, kernel_count, normal
 from numpy.lib.stride_tricks import sliding_window_view
 
 import fusedflow as ff
+import fusedflow.numpy as fnp
 
 L = np.linalg
 METHODS = """linear lower higher nearest midpoint inverted_cdf averaged_inverted_cdf closest_observation hazen weibull
@@ -313,3 +314,33 @@ def test_a_large_scatter_is_shared_among_threads(ufunc):
 def test_numpy_makes_the_calls_that_have_no_ops_on_eager_tensors():
     np.power.at(powers := ff.constant([2, 3]), [0, 0], 2)
     assert powers.tolist() == [16, 3]
+
+
+def test_a_selection_that_shrinks_in_a_loop():
+    def clipped(x):
+        kept = x[np.isfinite(x)]
+        while (abs(kept - kept.mean()) > 2.5 * kept.std()).any():
+            kept = kept[abs(kept - kept.mean()) <= 2.5 * kept.std()]
+        return kept
+
+    check(clipped, normal(999))
+
+
+def test_frequencies_take_a_dtype():
+    def spectrum(x, step):
+        return np.fft.rfft(x) * fnp.fft.rfftfreq(len(x), step, dtype=x.dtype), fnp.fft.fftfreq(5, dtype=np.float32)
+
+    assert check(spectrum, normal(9, dtype="f4"), 0.5, rtol=1e-6)[0].dtype == np.complex64
+
+
+def test_empty_pieces_and_selections():
+    def pieces(x):
+        none = x[x > 99]
+        return (
+            np.concatenate([np.zeros(0), x[x > 0], none]),
+            np.unique(none),
+            np.bincount(whole(none), none),
+            none.cumsum(),
+        )
+
+    check(pieces, normal(30))

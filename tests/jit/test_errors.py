@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from numpy.random import randn
+from numpy.random import poisson
 
 import fusedflow as ff
 from fusedflow.errors import DTypeError, FusedFlowError, TraceError
@@ -32,15 +32,14 @@ CASES = [
     (lambda x: np.argsort(x, order="a"), ValueError, "no fields"),
     (lambda x: ff.numpy.asarray(x, np.float32, copy=False), ValueError, "without a copy"),
     (lambda x: ff.numpy.array([x, x], copy=False), ValueError, "without a copy"),
-    (lambda x: np.unique(x), TraceError, "numpy.unique is not supported"),
-    (lambda x: np.linalg.eig(x), TraceError, "numpy.linalg.eig is not supported"),
-    (lambda x: np.add.reduceat(x, [0]), TraceError, "add.reduceat is not supported"),
-    (lambda x: x.nonzero(), TraceError, r"\.nonzero\(\) is not supported"),
-    (lambda x: np.where(x), TraceError, "depends on the data"),
+    (lambda x: np.unique(x, axis=0), TraceError, "unique with these options is not supported"),
+    (lambda x: np.linalg.cond(x), TraceError, "numpy.linalg.cond is not supported"),
+    (lambda x: np.gcd.reduceat(x.astype(int), [0]), TraceError, "gcd.reduceat is not supported"),
+    (lambda x: x.choose([1, 2]), TraceError, r"\.choose\(\) is not supported"),
     (lambda x: "ab"[x.argmax()], TraceError, "Python needs a value that depends on the data"),
     (lambda x: np.sort(x[: x.argmax()]), TraceError, "it calls sort"),
-    (lambda x: x + np.random.rand(3), TraceError, "it calls RandomState.rand"),
-    (lambda x: x + randn(3), TraceError, "it calls RandomState.randn"),
+    (lambda x: x + np.random.beta(1, 2), TraceError, "it calls RandomState.beta"),
+    (lambda x: x + poisson(3), TraceError, "it calls RandomState.poisson"),
     (lambda x: x + random.random(), TraceError, "it calls Random.random"),
     (lambda x: x.sum(foo=1), TypeError, r"sum\(\) got an unexpected keyword argument 'foo'"),
     (lambda x: x * np.ma.ones(3), TraceError, "it calls"),

@@ -105,7 +105,9 @@ def attempt(body: Body, first: Any, second: Any, history: History, policy: Polic
         found = _try(body, first, second, history, policy, hints)
         error = found.error
         history.effort += capture_time(found.capture)
-        if isinstance(error, RetryError) or (isinstance(error, TraceError) and found.capture.tries_other_lengths()):
+        if isinstance(error, RetryError) or (
+            isinstance(error, TraceError) and found.capture.tries_other_lengths(error)
+        ):
             policy = policy if count < _MOST_RETRIES else replace(policy, has_control_flow=False)
         elif (
             found.overlap

@@ -23,6 +23,12 @@ from fusedflow._ir.structural import BARRIER
 
 def _bytes_touched(kernel: Kernel, buffers: Sequence[Buffer]) -> int:
     touched = Counter({buffer: buffer.value.spec.size for buffer in buffers if isinstance(kernel, LoopKernel)})
+    if isinstance(kernel, LoopKernel):
+        body = kernel.nodes[0].attrs["body"]
+        for buffer, parameter in zip(kernel.invariants, body.inputs[len(body.outputs) :], strict=True):
+            users = [node for node in body.nodes if Value(parameter) in node.inputs]
+            if buffer in touched and all(map(is_view, users)):
+                touched[buffer] = sum(node.specs[0].size for node in users)
     for nest in kernel.nests:
         for buffer, address, is_indirect in nest.accesses:
             steps = zip(nest.extents, address.strides, strict=True)

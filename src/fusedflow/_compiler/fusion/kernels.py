@@ -51,6 +51,8 @@ class LoopKernel(Kernel):
     """A kernel that runs a whole loop node. It has no nests, and its outputs are the carries."""
 
     #: Its inputs are the loop's invariants, and the constant arrays in its body.
+    #: Those of its carries that are not outputs are in scratch.
+    carries: tuple[Buffer, ...] = ()
     invariants: tuple[Buffer, ...]
     constants: tuple[Buffer, ...]
     #: An estimate of its work, or 0 if the number of trips is not known.

@@ -279,8 +279,9 @@ class _UnitBuilder:
         is_kernel = self._loops_in_kernels and not why_not_a_kernel(node)
         for old, new in zip(node.inputs, node.results, strict=False):
             held = self._stored.get(old)
-            if is_kernel and not old.spec.shape and uniform_constant(old) is not None:
-                carries.append(Buffer(new, (), is_mutable=True))  # The kernel has this first value in its code.
+            # A kernel has a constant first value in its code.
+            if old.node.op is UNSET or (is_kernel and not old.spec.shape and uniform_constant(old) is not None):
+                carries.append(Buffer(new, dense_strides(new.spec.shape), is_mutable=True))
                 continue
             is_free = held and held not in (*invariants, *carries) and is_dense(old.spec.shape, held.strides)
             carries.append((self._reuse_buffer(old, new) if is_free else None) or self._copy(old))

@@ -53,7 +53,7 @@ def make_program(
     def step_of(group: Group) -> ProgramStep:
         if not isinstance(loop := group.step, LoopStep):
             return loop or make_kernel(group, arrays)
-        kernel = _loop_kernel(loop, constants) if loops_in_kernels else _NOT_ON_GPU
+        kernel = _loop_kernel(loop, constants, arrays) if loops_in_kernels else _NOT_ON_GPU
         if isinstance(kernel, NotFused):
             return PythonLoop(loop.node, loop.inputs, loop.outputs, compile_body(loop), kernel.reason)
         return kernel
@@ -70,7 +70,7 @@ def make_program(
     return Program(lowered.inputs, constants, list(after), lowered.outputs, after), arrays
 
 
-def _loop_kernel(step: LoopStep, constants: dict[Buffer, Array]) -> LoopKernel | NotFused:
+def _loop_kernel(step: LoopStep, constants: dict[Buffer, Array], arrays: Container[Buffer]) -> LoopKernel | NotFused:
     """Makes one kernel of a loop if it can, and then adds the constants of its body to `constants`."""
     if reason := why_not_a_kernel(step.node):
         return NotFused(reason)
@@ -80,7 +80,8 @@ def _loop_kernel(step: LoopStep, constants: dict[Buffer, Array]) -> LoopKernel |
     constants.update(own)
     return LoopKernel(
         inputs=tuple(dict.fromkeys((*step.inputs, *own))),
-        outputs=step.outputs,
+        outputs=tuple(carry for carry in step.outputs if carry in arrays),
+        carries=step.outputs,
         nodes=(step.node,),
         reasons=("a loop is a kernel of its own",),
         invariants=step.inputs,

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow._base.locations import located
 from fusedflow._base.structure import as_container, leaves_of, map_leaves, next_depth
 from fusedflow._frontend.capture.containers import shallow_copy
 from fusedflow._frontend.capture.core import Callback, Capture, Held, Recipe, handles, handles_instances, opened
@@ -17,6 +18,7 @@ from fusedflow._frontend.capture.iterators import Counted, over_shape
 from fusedflow._frontend.capture.numbers import as_computed, is_computed, is_scalar, promoted
 from fusedflow._frontend.capture.objects import can_instantiate, is_mutable_class, lookup
 from fusedflow._frontend.capture.policy import Mode
+from fusedflow._frontend.capture.ragged import Ragged
 from fusedflow._frontend.capture.shadows import gives_scalar
 from fusedflow._frontend.capture.sources import base_of
 from fusedflow._frontend.capture.values import (
@@ -53,6 +55,7 @@ from fusedflow._frontend.tracing.tensor import (
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Node
 from fusedflow._ir.spec import is_supported
+from fusedflow.errors import TraceError
 
 # NumPy's pure functions that do not hand arrays over, beside the creators.
 _PURE = """dtype finfo iinfo issubdtype isdtype promote_types broadcast_shapes indices hanning hamming blackman bartlett
@@ -80,6 +83,13 @@ class Method:
 
 
 @handles(opened)
+def _opened(capture: Capture, _: Any, value: Any) -> Any:
+    found = open_value(capture, None, value)
+    if Ragged in map(type, leaves_of(found)):
+        raise TraceError(located("a transform cannot take or give an array whose length depends on the data"))
+    return found
+
+
 def open_value(capture: Capture, _: Any, value: Any, depth: int = 0) -> Any:
     kind: Any = type(value)
     if is_constant(value) or is_tensor(value) or kind is Held or kind is Callback:
@@ -172,10 +182,9 @@ def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: di
     result = traced_results(capture, ours(*given, **named) if ours else natively(function, *given, **named), operands)
     if capture.policy.mode is Mode.SPLIT and any(map(_drops_imaginary_part, capture.trace.nodes[first_node:])):
         unsupported("NumPy warns that it discards an imaginary part")
-    if capture.may_branch and any(type(leaf) is Selection for leaf in leaves_of(result)):
-        capture.has_selections = True
-        if capture.hints.compacts and not any(is_tensor_typed(capture, leaf) for leaf in operands):
-            return map_leaves(lambda x: capture.call(compacted, x) if type(x) is Selection else x, result)
+    is_compacted = capture.hints.compacts and capture.may_branch and Selection in map(type, leaves_of(result))
+    if is_compacted and not any(is_tensor_typed(capture, leaf) for leaf in operands):
+        return map_leaves(lambda x: capture.call(compacted, x) if type(x) is Selection else x, result)
     sources = [x for x in operands if issubclass(type(x), Traced)]
     for place, leaf in enumerate(result) if isinstance(result, tuple | list) else [(None, result)]:
         if issubclass(type(leaf), Traced) and not any(leaf is x for x in sources):

@@ -41,6 +41,7 @@ from fusedflow._frontend.capture.values import (
     unsupported,
 )
 from fusedflow._frontend.numpy.fallback import on_numpy
+from fusedflow._frontend.numpy.selections import SelectionError
 from fusedflow._frontend.tracing.cells import Cell
 from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, check_no_derivative, known_values
@@ -165,8 +166,8 @@ class Capture:
         self.unrolled: set[Location] = set()
         #: Whether it has met a slice that `Hints.fixes_windows` bears on.
         self.has_windows = False
-        #: The same for a mask and `Hints.compacts`, and whether the data has decided the length of a result.
-        self.has_selections = self.has_computed_lengths = False
+        #: Whether the data has decided the length of a result.
+        self.has_computed_lengths = False
         #: How many branches have been decided by a guard.
         self.decisions = 0
         #: The kinds of dtype of the inputs that could have been revealed.
@@ -249,9 +250,9 @@ class Capture:
         """The instruction that each frame is at."""
         return tuple([frame.position for frame in self.frames])
 
-    def tries_other_lengths(self) -> bool:
+    def tries_other_lengths(self, error: Exception) -> bool:
         """After a failure: leaves a hint to treat masks or windows the other way, and gives true, if that may help."""
-        if self.has_selections and not self.hints.compacts:
+        if isinstance(error, SelectionError) and self.policy.has_control_flow and not self.hints.compacts:
             self.hints.compacts = True
         elif self.has_windows and not self.hints.fixes_windows:
             self.hints.fixes_windows = True

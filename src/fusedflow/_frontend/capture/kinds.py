@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow._base.locations import located
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.integers import declare_ordinary, is_ordinary
 from fusedflow._frontend.capture.numbers import as_computed, exactly, is_scalar, renumbered, typed_scalar
@@ -21,6 +22,7 @@ from fusedflow._frontend.capture.ragged import Ragged, owning
 from fusedflow._frontend.capture.values import Choice, Complex, Number, is_constant, unsupported, value_key
 from fusedflow._frontend.control.imperative import unset
 from fusedflow._frontend.numpy.common import converted
+from fusedflow._frontend.numpy.selections import Selection, SelectionError
 from fusedflow._frontend.ops.indexing import UPDATE
 from fusedflow._frontend.ops.shaping import SLICE
 from fusedflow._frontend.tracing.bounds import declare
@@ -136,6 +138,8 @@ def expanded(capture: Capture, kind: Kind) -> Kind:
     """The kind of the values that are like the one in a `Same`. For an object, that is itself."""
     if not isinstance(kind, Same):
         return kind
+    if type(kind.value) is Selection:
+        raise SelectionError(located("the length of x[mask] depends on the data, and it outlives a loop or a branch"))
     value = _as_complex(capture, kind.value)
     if is_scalar(value) and id(value) not in capture.tensor_typed:
         if is_constant(value):

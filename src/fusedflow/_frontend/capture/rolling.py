@@ -82,7 +82,7 @@ def _is_gap(error: Exception) -> bool:
 
 
 def unroll_instead(capture: Capture, key: Hashable, error: Exception | None) -> NoReturn:
-    if not (error and _is_gap(error) and capture.tries_other_lengths()):
+    if not (error and _is_gap(error) and capture.tries_other_lengths(error)):
         capture.hints.unrolled[key] = None if error is None else str(error)
     capture.hints.lists.clear()
     raise RetryError

@@ -28,6 +28,7 @@ from fusedflow._frontend.capture.ragged import (
     store,
 )
 from fusedflow._frontend.capture.ragged_functions import LARGEST_CAPACITY, deferred, elementwise, implements
+from fusedflow._frontend.capture.ragged_indexing import has_array_index
 from fusedflow._frontend.capture.values import Computed, is_tensor, natively, unsupported
 from fusedflow._frontend.control.imperative import for_each, for_range, unset
 from fusedflow._frontend.numpy.common import converted
@@ -252,6 +253,10 @@ def _bincount(capture: Capture, x: Any, weights: Any = None, minlength: Any = 0)
     totals = deferred([within(converted(length, INT64), capacity)], (capacity,), lambda _: zero, [])
     if weights is not None and (terms.ndim != 1 or terms.dtype.kind == "c"):
         unsupported("its weights are not a real vector")
+    if weights is not None:
+        always_check(
+            as_tensor(places.lengths[0]) > 0, TypeError, "with nothing to count, NumPy's result has another dtype"
+        )
     broadcast_lengths([terms, places][weights is None :], is_into_first=True)
     scatter(
         capture,
@@ -265,7 +270,7 @@ def _bincount(capture: Capture, x: Any, weights: Any = None, minlength: Any = 0)
 
 @implements("at")
 def at(capture: Capture, ufunc: np.ufunc, a: Any, indices: Any, *operands: Any) -> None:
-    if ufunc not in (*AT, np.subtract) or not (is_tensor(a) or type(a) is Ragged):
+    if ufunc not in (*AT, np.subtract) or not (is_tensor(a) or type(a) is Ragged) or not has_array_index(indices):
         unsupported(f"it calls {ufunc.__name__}.at where a length changes")
     given = [x if type(x) is Ragged else open_value(capture, None, x) for x in operands]
     op, values = scatter_of(ufunc, a.dtype, *(np.zeros((), x.dtype) if type(x) is Ragged else x for x in given))

@@ -21,7 +21,7 @@ from fusedflow._frontend.numpy.common import (
 )
 from fusedflow._frontend.numpy.fallback import unsupported
 from fusedflow._frontend.numpy.offsets import known_difference
-from fusedflow._frontend.numpy.selections import Selection, assign_selected, select
+from fusedflow._frontend.numpy.selections import Selection, SelectionError, assign_selected, select
 from fusedflow._frontend.ops.indexing import CHECKED_INDEX, GATHER, UPDATE, positions, read_at
 from fusedflow._frontend.ops.regions import region_shape, slice_map
 from fusedflow._frontend.ops.rules import SliceBox, filled
@@ -211,7 +211,7 @@ def _resolve_index(x: Tensor, index: Any) -> _ResolvedIndex:
     view = dynamic_view(view, computed) if computed else view
     if any(_is_mask(part) or isinstance(part, Selection) for _, part in arrays):
         if len(arrays) > 1:
-            raise TraceError(located(unsupported("a mask together with another array index")))
+            raise SelectionError(located(unsupported("a mask together with another array index")))
         return _ResolvedIndex(view, [arrays[0][1]], first if is_adjacent else 0, arrays[0][0])
     axes = [axis for axis, _ in arrays]
     try:

@@ -62,7 +62,7 @@ def unique(ar: Any, *options: Any, equal_nan: bool = True, **more: Any) -> Any:
         or a._cell.trace is None
         or (known_values(a) is not None and a.dtype.kind not in "fc")
     ):
-        refusal = unsupported("under a transform or in a graph, unique with more than one result")
+        refusal = unsupported("unique with these options")
         return on_numpy(np.unique, (a, *options), {"equal_nan": equal_nan, **more}, refusal)
     ordered: Any = np.sort(a, None)
     return ordered[np.concatenate([[True], starts_run(ordered[1:], ordered[:-1], equal_nan)])]

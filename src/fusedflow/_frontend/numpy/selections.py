@@ -31,9 +31,13 @@ _PRODUCTS = {"dot", "matmul", "vecdot", "inner"}
 REDUCING_FUNCTIONS = {*_TOTALS, *_EXTREMES, *_PRODUCTS, "count_nonzero"}
 
 
+class SelectionError(TraceError):
+    """A selection was put to a use that needs its elements side by side."""
+
+
 def _refuse() -> NoReturn:
     uses = "It can feed elementwise ops, reductions, and assignment under the same mask. Or use np.where"
-    raise TraceError(located(f"the length of x[mask] depends on the data. {uses}"))
+    raise SelectionError(located(f"the length of x[mask] depends on the data. {uses}"))
 
 
 class Selection(Traced):
@@ -94,7 +98,7 @@ def _selection(full: Tensor, mask: Tensor, axis: int) -> Selection:
 def _check_masks(first: Tensor, second: Tensor) -> None:
     if not are_equal(traced_value(first), traced_value(second)):
         message = "these are selected by different masks, so their lengths may differ. Use one mask for both"
-        raise TraceError(located(message))
+        raise SelectionError(located(message))
 
 
 def _flat(mask: Tensor) -> Tensor:

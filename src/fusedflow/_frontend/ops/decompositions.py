@@ -231,7 +231,7 @@ def _lstsq(a: Array, b: Array, rcond: Array) -> tuple[Array, ...]:
     results = tuple(np.zeros(*spec) for spec in _lstsq_result(*(Spec(x.shape, x.dtype) for x in (a, b, rcond))))
     for at in np.ndindex(a.shape[:-2]):
         for result, value in zip(results, np.linalg.lstsq(a[at], b[at], float(rcond[at])), strict=True):
-            result[at] = value if value.size else 0
+            result[at] = value if np.asarray(value).size else 0
     return results
 
 

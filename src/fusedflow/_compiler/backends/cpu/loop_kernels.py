@@ -39,17 +39,17 @@ class ScheduledLoop(NamedTuple):
 
 def schedule_loop(kernel: LoopKernel, args: KernelArgs) -> ScheduledLoop:
     def stored(buffer: Buffer) -> Stored:
-        return Stored(buffer.value.spec, Storage(args.array(buffer), buffer.value.spec.shape, buffer.strides))
+        return Stored(buffer.value.spec, Storage(args.memory(buffer), buffer.value.spec.shape, buffer.strides))
 
-    for number, buffer in enumerate((*kernel.inputs, *kernel.outputs), 1):
-        args.array(buffer).alias_class = number
+    for number, buffer in enumerate((*kernel.inputs, *kernel.carries), 1):
+        args.memory(buffer).alias_class = number
     constants = {buffer.value.node: stored(buffer) for buffer in kernel.constants}
-    carries, invariants = (list(map(stored, buffers)) for buffers in (kernel.outputs, kernel.invariants))
+    carries, invariants = (list(map(stored, buffers)) for buffers in (kernel.carries, kernel.invariants))
     program = optimize(lower_loop(kernel.nodes[0], carries, invariants, constants))
 
     scheduler = LoopScheduler(Tasks(args), Costs(program))
     main, tasks = scheduler.block(program), scheduler.tasks.statements
-    classes = itertools.count(len(kernel.inputs) + len(kernel.outputs) + 1)
+    classes = itertools.count(len(kernel.inputs) + len(kernel.carries) + 1)
     memories: dict[Memory, Memory] = {}
     for part, place in ((main, args.shared_scratch), (tasks, args.thread_scratch)):
         for allocation in nested(part):
