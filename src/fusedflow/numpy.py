@@ -77,7 +77,7 @@ globals().update({name: _for_any_tensor(name) for name in _TAKE_LISTS.split()})
 
 
 if _typing.TYPE_CHECKING:
-    from numpy import *  # type: ignore[no-redef]  # noqa: F403
+    from numpy import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> _typing.Any:

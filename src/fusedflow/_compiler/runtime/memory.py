@@ -38,7 +38,7 @@ class Lease:
             return
         _idle[self._address] = self._block
         blocks = _idle.copy()
-        total, count = sum([block.size for block in blocks.values()]), len(blocks)
+        total, count = sum(map(len, blocks.values())), len(blocks)
         for address, block in blocks.items():
             if total <= _MOST_IDLE_BYTES and count <= _MOST_IDLE_BLOCKS:
                 break

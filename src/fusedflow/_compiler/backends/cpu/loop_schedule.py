@@ -19,10 +19,20 @@ from fusedflow._compiler.loops.dependence import conflicts, is_overwritten_first
 from fusedflow._compiler.loops.folds import Fold, find_folds
 from fusedflow._compiler.loops.recurrences import with_forwarded_stores
 from fusedflow._compiler.loops.transforms import interchanged
-from fusedflow._compiler.loops.trees import has_loops, integer, known, nested, operands, pure_parts, variant_in
+from fusedflow._compiler.loops.trees import (
+    accesses,
+    has_loops,
+    integer,
+    known,
+    nested,
+    operands,
+    pure_parts,
+    variant_in,
+)
 from fusedflow._compiler.loops.wavefronts import ROWS, as_wavefront
+from fusedflow._ir.ranges import Ranges
 from fusedflow._ir.scalar.expr import Expr
-from fusedflow._ir.statements import Allocate, Block, For, If, Invoke, Local, Memory, Poll, Statement, While
+from fusedflow._ir.statements import Allocate, Assign, Block, For, If, Invoke, Local, Memory, Poll, Statement, While
 
 # An innermost loop of at most this many trips is over too soon to need a check for Ctrl-C inside it.
 _MOST_UNPOLLED = 1 << 27
@@ -60,6 +70,20 @@ def _independence(loop: For) -> _Independence:
     return _Independence("", folds, scratch)
 
 
+def _most_steps(loop: While) -> int:
+    """Bounds the trips of an innermost loop that steps through an array, as a linear search does. Otherwise 0."""
+    # Only an access that every trip makes counts, and `accesses` does not look into branches.
+    ranges, assigned = Ranges(ignores_overflow=True), [s for s in nested(loop.body) if isinstance(s, Assign)]
+    for access in accesses(() if has_loops(loop.body) else loop.body):
+        for index, size in zip(access.subscript.args, access.subscript.payload.shape, strict=True):
+            steps = [s for s in assigned if index.op == "variable" and s.variable is index.payload]
+            if len(steps) == 1 and any(s is steps[0] for s in loop.body):
+                step = ranges.form(steps[0].value).minus(ranges.form(index))
+                if step.offset and not step.terms:
+                    return int(size)
+    return 0
+
+
 @dataclass
 class LoopScheduler:
     tasks: Tasks
@@ -80,6 +104,9 @@ class LoopScheduler:
             elif isinstance(statement, If | While):
                 if isinstance(statement, While):
                     self._note(statement, "serial: each iteration decides whether there is another")
+                if isinstance(statement, While) and 0 < (most := _most_steps(statement)) <= _MOST_UNPOLLED:
+                    block += [Poll(integer(min(most, _FEW_TRIPS**2))), statement]
+                    continue
                 block.append(replace(statement, body=[*self._polls(statement), *self.block(statement.body, may_fork)]))
             else:
                 block.append(statement)
