@@ -9,7 +9,7 @@ import pytest
 from fusedflow._base.locations import user_location
 from fusedflow._base.walks import postorder
 from fusedflow._frontend import registry
-from fusedflow._frontend.control.while_op import WHILE
+from fusedflow._frontend.control.loop_ops import WHILE
 from fusedflow._ir import debug
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.op import Gather, Op, Overwrite, Reduction, View

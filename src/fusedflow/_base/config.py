@@ -25,6 +25,7 @@ class Options:
     jit: bool = True
     check_nans: bool = False
     max_nodes: int = 500_000
+    gradient_memory: int = 1 << 29
 
 
 def parse_bool(value: object, label: str) -> bool:
@@ -72,6 +73,7 @@ def options(
     jit: bool | None = None,
     check_nans: bool | None = None,
     max_nodes: int | None = None,
+    gradient_memory: int | None = None,
 ) -> Iterator[Options]:
     """Changes options within a `with` block, for this thread or task, and yields the options in force.
 
@@ -83,6 +85,7 @@ def options(
         jit: when false, every op runs on NumPy.
         check_nans: run every op on NumPy, and raise `NaNError` at the first op that produces a NaN.
         max_nodes: the maximum number of ops that one trace may record.
+        gradient_memory: the bytes that the gradient of one loop may log, beyond which it checkpoints and recomputes.
 
     Example:
         >>> with ff.options(threads=1) as current:
@@ -90,6 +93,7 @@ def options(
         1
     """
     given = {"threads": threads, "cache_dir": cache_dir, "jit": jit, "check_nans": check_nans, "max_nodes": max_nodes}
+    given["gradient_memory"] = gradient_memory
     changes = {name: _checked(name, value, name) for name, value in given.items() if value is not None}
     with using_options(replace(_OPTIONS.get(), **changes)) as changed:  # type: ignore[arg-type]
         yield changed

@@ -19,6 +19,7 @@ from fusedflow._compiler.passes.folding import fold_constants, simplify
 from fusedflow._compiler.passes.identity import remove_identities
 from fusedflow._compiler.passes.loops import optimize_loops
 from fusedflow._compiler.passes.outputs import give_outputs_own_memory
+from fusedflow._compiler.passes.superseded_loops import remove_superseded_loops
 from fusedflow._compiler.runtime.plan import make_plan, schedule_kernels
 from fusedflow._compiler.runtime.scheduler import Plan
 from fusedflow._ir.debug import check_graph, dump
@@ -28,6 +29,7 @@ from fusedflow._ir.spec import Shape
 #: The graph passes in order, each with the report's word for the nodes that it removes.
 PASSES = (
     (remove_identities, "identity"),
+    (remove_superseded_loops, None),
     (fold_constants, "constant"),
     (simplify, None),
     (merge_common_subexpressions, "duplicate"),

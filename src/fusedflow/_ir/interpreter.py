@@ -1,13 +1,14 @@
 """The NumPy interpreter. It runs eager code, `jit=False`, constant folding and the ops that do not fuse."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from fusedflow._base.config import current_options
 from fusedflow._base.locations import Location, located, numpy_errors
 from fusedflow._ir.graph import DataflowGraph, Value
-from fusedflow._ir.op import Elementwise, Op, Rule
+from fusedflow._ir.op import Elementwise, Loop, Op, Overwrite, Rule
 from fusedflow._ir.spec import Array
 from fusedflow.errors import NaNError
 
@@ -47,17 +48,53 @@ def _has_new_nan(op: Op, operands: Sequence[Array], result: Array) -> bool:
 
 def interpret(graph: DataflowGraph, inputs: Sequence[Array], check_nans: bool = False) -> list[Array]:
     """Runs the graph, and returns its outputs as arrays that share no memory."""
+    return [array.copy() for array in _run(graph, inputs, check_nans, [])]
+
+
+def run_loop(*operands: Array, body: DataflowGraph, **_: Any) -> tuple[Array, ...]:
+    """The evaluation of every loop op."""
+    return tuple(_repeat(body, operands, current_options().check_nans, []))
+
+
+def _repeat(body: DataflowGraph, operands: Sequence[Array], check_nans: bool, owned: list[Array]) -> list[Array]:
+    carries, invariants = list(operands[: len(body.outputs)]), operands[len(body.outputs) :]
+    while carries[0]:
+        owned[:] = [array for array in carries if _is_among(array, owned) and _is_alone(array, invariants, 0)]
+        carries = _run(body, [*carries, *invariants], check_nans, owned)
+    return carries
+
+
+def _is_among(array: Array, arrays: Iterable[Array]) -> bool:
+    return any(other is array for other in arrays)
+
+
+def _is_alone(array: Array, arrays: Iterable[Array], itself: int) -> bool:
+    return sum(np.may_share_memory(array, other) for other in arrays) <= itself
+
+
+def _run(graph: DataflowGraph, inputs: Sequence[Array], check_nans: bool, owned: list[Array]) -> list[Array]:
+    """Updates the arrays in `owned`, which no caller needs, in place. Otherwise each trip of a loop would copy its logs."""
     last_use = {value: node for node in graph.nodes for value in node.inputs}
     for value in graph.outputs:
         last_use.pop(value, None)
     arrays = {Value(node): array for node, array in zip(graph.inputs, inputs, strict=True)}
     fed = set(graph.inputs)
     for node in graph.nodes:
-        if node not in fed:
-            operands = [arrays[value] for value in node.inputs]
-            results = evaluate(node.op, operands, node.attrs, node.location, check_nans)
-            arrays.update(zip(node.results, results, strict=True))
-            for value in set(node.inputs):
-                if last_use.get(value) is node:
-                    del arrays[value]
-    return [arrays[value].copy() for value in graph.outputs]
+        if node in fed:
+            continue
+        operands, kind = [arrays[value] for value in node.inputs], node.op.kind
+        for value in set(node.inputs):
+            if last_use.get(value) is node:
+                del arrays[value]
+        written = operands[: len(node.specs)] if isinstance(kind, Overwrite | Loop) else []
+        free = [x for x in written if _is_among(x, owned) and _is_alone(x, [*operands, *arrays.values()], 1)]
+        if isinstance(kind, Loop):
+            results = _repeat(node.attrs["body"], operands, check_nans, free)
+            owned += [array for array in results if _is_among(array, free)]
+        else:
+            attrs = {**node.attrs, "in_place": True} if free else node.attrs
+            results = evaluate(node.op, operands, attrs, node.location, check_nans)
+            owned += results if isinstance(kind, Overwrite) and not free else []
+        arrays.update(zip(node.results, results, strict=True))
+        owned[:] = [array for array in owned if _is_among(array, arrays.values())] if written else owned
+    return [arrays[value] for value in graph.outputs]

@@ -67,7 +67,8 @@ class Gather:
 class Overwrite:
     """The operands are `(x, new, *indices)`. The result is `x` after `view[indices] = new`, element by element.
 
-    The attribute `path` lists the `(op, attribute items)` of the views that lead from `x` to `view`.
+    The attribute `path` lists the `(op, attribute items)` of the views that lead from `x` to `view`. With
+    `in_place=True`, the op's evaluation overwrites `x`, which must be in C order.
     """
 
     #: The op that gives `view[indices]`.
@@ -82,7 +83,7 @@ class Loop:
 
     All control flow is compiled to this. Unless the attribute `repeats` is true, the body runs at most once. The
     attribute `steps` is the trip count, if that is known. With `is_counted`, a counter that alone ends the loop starts
-    below its limit.
+    below its limit. For `supersedes`, see `AFTER`.
     """
 
 

@@ -66,7 +66,11 @@ IOTA = Op(
 # An uninitialized array: the initial value of a loop carry that is written before it is read.
 UNSET = Op("unset", lambda *, spec: np.zeros(*spec), lambda *, spec: spec)
 
-OPS = (PARAMETER, CONSTANT, IOTA, UNSET, IDENTITY, STOP_GRADIENT, READ, COPY, BROADCAST)
+# `after(flag, done)` is `flag`, once a loop has ended whose first result is `done`, which is then false. A loop that
+# starts with such a flag may have the attribute `supersedes`: its first results, and its checks, are that other loop's.
+AFTER = Op("after", lambda flag, done: flag & ~done, _first, Elementwise(lambda flag, done: flag & ~done))
+
+OPS = (AFTER, PARAMETER, CONSTANT, IOTA, UNSET, IDENTITY, STOP_GRADIENT, READ, COPY, BROADCAST)
 
 
 def view_base(value: Value) -> Value:

@@ -72,7 +72,7 @@ def allows_native_loops(operands: Iterable[Any], device: DeviceSpec | None = Non
     """Whether Python's loops may be captured whole. Only this machine's CPU runs a loop over elements quickly."""
     options = current_options()
     is_placed = device is not None or requested_device() is not ANYWHERE or any(map(_is_elsewhere, operands))
-    return options.jit and not options.check_nans and not active_tapes() and not is_placed
+    return options.jit and not options.check_nans and not is_placed
 
 
 def _is_elsewhere(value: Any) -> bool:

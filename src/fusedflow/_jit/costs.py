@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.capture.core import Capture
-from fusedflow._frontend.control.cond_op import AT_MOST_ONCE
-from fusedflow._frontend.control.imperative import PYTHON_LOOP
+from fusedflow._frontend.control.loop_ops import AT_MOST_ONCE, PYTHON_LOOP
 from fusedflow._frontend.tracing.predicates import MOVE
 from fusedflow._frontend.tracing.tensor import traced_value
 from fusedflow._ir.graph import Node, Value
@@ -43,7 +42,7 @@ def _computations(nodes: Sequence[Node]) -> list[Node]:
 def _saving(node: Node) -> float:
     if node.op is PYTHON_LOOP or node.op is AT_MOST_ONCE:
         trips = (
-            node.attrs.get("steps") or min(node.attrs.get("most_steps", _MANY_TRIPS), _MANY_TRIPS)
+            node.attrs.get("steps") or min(node.attrs.get("most_steps") or _MANY_TRIPS, _MANY_TRIPS)
             if node.attrs["repeats"]
             else 1
         )

@@ -11,7 +11,7 @@ from fusedflow._base.locations import located, user_location
 from fusedflow._base.structure import leaves_of, with_leaves
 from fusedflow._frontend.tracing.cells import Contents
 from fusedflow._frontend.tracing.recording import recording_graph
-from fusedflow._frontend.tracing.tape import Tape, active_tapes, is_inexact
+from fusedflow._frontend.tracing.tape import Tape, active_tapes, check_same_loop, is_inexact
 from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, identity_copy
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.variable import Variable
@@ -31,6 +31,7 @@ class _ValueTape(Tape):
         self._watched: dict[int, tuple[Tensor, Contents]] = {}
 
     def watch(self, tensor: Tensor) -> None:
+        check_same_loop(self.trace)
         if isinstance(tensor, Variable):
             self.watch_variable(tensor)
         else:
@@ -47,6 +48,7 @@ class _ValueTape(Tape):
     def gradients(self, targets: Sequence[tuple[Tensor, Any]], sources: Sequence[Tensor], zeros: bool) -> list[Any]:
         if self.trace and not (self.trace.is_open and (current_trace() or self.trace).root is self.home):
             raise TraceError(located("this was recorded inside a function, so its gradient must be taken there too"))
+        check_same_loop(self.trace)
         with self.paused(), self:  # A view of an array that has been written to is taken again.
             seeds = [seeded(target, weight) for target, weight in targets if is_inexact(target)]
         if self.trace is None and any(isinstance(contents, Value) for contents, _ in seeds):

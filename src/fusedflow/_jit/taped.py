@@ -5,13 +5,15 @@ Its pullback is compiled too. That computes again what it needs of the forward p
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fusedflow._frontend.ops.rules import Cotangent
 from fusedflow._frontend.tracing.tape import Tape, is_inexact
 from fusedflow._frontend.tracing.tensor import Tensor, contents_of, identity_copy
-from fusedflow._frontend.transforms.bodies import inline, without_effects
+from fusedflow._frontend.transforms.bodies import inline
 from fusedflow._frontend.transforms.reverse import backward_pass, tensor_of
+from fusedflow._ir.dataflow import pure_slice
 from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.op import Op
 from fusedflow._ir.spec import Array
@@ -20,7 +22,7 @@ from fusedflow._ir.structural import CONSTANT
 
 class TapedCall:
     def __init__(self, graph: DataflowGraph, outputs: int, compiled: Callable[[Any], Any]) -> None:
-        self._graph = without_effects(graph, graph.outputs[:outputs])
+        self._graph = pure_slice(replace(graph, outputs=graph.outputs[:outputs]))
         #: The graph's constants, which include its variables' anchors.
         self._constants = [node.attrs["value"] for node in self._graph.nodes if node.op is CONSTANT]
         self._compiled = compiled

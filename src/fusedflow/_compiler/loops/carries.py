@@ -6,6 +6,9 @@ from fusedflow._base.locations import Location
 from fusedflow._compiler.loops.arrays import Array, Registers, Storage, Stored
 from fusedflow._compiler.loops.builder import Builder
 from fusedflow._compiler.loops.trees import ZERO, assign_together
+from fusedflow._ir.graph import DataflowGraph, Node, Value
+from fusedflow._ir.op import Gather, Loop, Overwrite
+from fusedflow._ir.properties import is_view
 from fusedflow._ir.statements import Assign, Block, Local
 
 
@@ -44,3 +47,22 @@ class Carry:
             return assign_together(self.variables, following.items)
         target = self.target(current)
         return [Assign(self.variables[0], target.half)] if self.is_double and target and target.half is not None else []
+
+
+def is_indexed(graph: DataflowGraph, parameter: Node) -> bool:
+    """Whether the graph may read or write an input's elements at places that are computed."""
+    aliases = {Value(parameter)}
+    for node in graph.nodes:
+        kind = node.op.kind
+        if isinstance(kind, Loop):
+            body = node.attrs["body"]
+            places = [place for place, value in enumerate(node.inputs) if value in aliases]
+            if any(is_indexed(body, body.inputs[place]) for place in places):
+                return True
+            aliases.update(node.results[place] for place in places if place < len(node.specs))
+        elif node.inputs[:1] and node.inputs[0] in aliases:
+            if isinstance(kind, Gather) or (isinstance(kind, Overwrite) and node.inputs[2:]):
+                return True
+            if is_view(node) or isinstance(kind, Overwrite):
+                aliases.add(Value(node))
+    return False

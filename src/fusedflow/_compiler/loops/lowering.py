@@ -28,13 +28,14 @@ from fusedflow._compiler.loops.arrays import (
     viewed,
 )
 from fusedflow._compiler.loops.builder import TINY, Builder
-from fusedflow._compiler.loops.carries import Carry
+from fusedflow._compiler.loops.carries import Carry, is_indexed
 from fusedflow._compiler.loops.dependence import conflicts
-from fusedflow._compiler.loops.induction import inductions, is_indexed, trip_count
 from fusedflow._compiler.loops.trees import ZERO, assign_together, counter, known, linear_combination, nested
 from fusedflow._ir.graph import DataflowGraph, Node, Value
+from fusedflow._ir.induction import inductions, trip_count
 from fusedflow._ir.op import Address, Call, Concatenation, Elementwise, Gather, Loop, Overwrite, Reduction, View, Word
 from fusedflow._ir.properties import alias_chain
+from fusedflow._ir.scalar.arithmetic import at_least
 from fusedflow._ir.scalar.expr import INT64, Expr, fma, is_fusible_product, literal, select
 from fusedflow._ir.spec import Spec, is_dense
 from fusedflow._ir.statements import Block, For, If, Invoke, Memory, While, map_passed
@@ -324,8 +325,11 @@ class _Lowering:
         enters = builder.element(given[0], ())
         if not node.attrs["repeats"]:
             return self._branch(node, enters, carries, given[count:])
-        steps = inductions(body)
-        trips = trip_count(node, steps, lambda place: builder.element(given[place], ()))
+        steps, trips = inductions(body), None
+        if form := trip_count(body):
+            terms = [(builder.element(given[place], ()), weight) for place, weight in form.weights.items()]
+            trips = linear_combination(form.offset, terms)
+            trips = trips if node.attrs["is_counted"] else at_least(trips, 1)
         for place, carry in enumerate(carries):
             if trips is None or (place and place not in steps):
                 carry.declare(builder)

@@ -1,71 +1,31 @@
 """Loop optimizations: dropping dead carries, sinking constants and views into a body, and hoisting invariants."""
 
-import itertools
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.identity import remove_identities
 from fusedflow._compiler.passes.outputs import give_outputs_own_memory
+from fusedflow._ir.dataflow import Flow, is_loop, upstream, with_live_carries
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node, rewrite
-from fusedflow._ir.op import Gather, Loop, View
+from fusedflow._ir.op import Gather, View
 from fusedflow._ir.properties import is_total
 from fusedflow._ir.structural import CONSTANT, IOTA, PARAMETER, UNSET, uniform_constant, view_base
 
 
 def optimize_loops(graph: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> DataflowGraph:
     """Optimizes each loop of the graph. `optimize` is run on each body, before the loops nested in that body."""
-    loops = [node for node in graph.nodes if isinstance(node.op.kind, Loop)]
+    loops = list(filter(is_loop, graph.nodes))
     if not loops:
         return graph
-    used = _live_values(graph, graph.outputs)
-    bodies = iter(_without_dead_carries(node, [value in used for value in node.results]) for node in loops)
+    used = upstream(graph, graph.outputs, Flow.EFFECTS)
+    bodies = (with_live_carries(loop.attrs["body"], [y in used for y in loop.results], Flow.EFFECTS) for loop in loops)
 
     def optimized(node: Node) -> list[Value] | None:
-        return optimized_loop(node, next(bodies), optimize) if isinstance(node.op.kind, Loop) else None
+        return optimized_loop(node, remove_dead_code(next(bodies)), optimize) if is_loop(node) else None
 
     return remove_dead_code(rewrite(graph, optimized))
-
-
-def _live_values(graph: DataflowGraph, roots: Iterable[Value]) -> set[Value]:
-    """The values that the roots and the effects need. Of a loop's operands, only those of its live carries are."""
-    live, running = set(roots), set(graph.effects)
-    for node in reversed(graph.nodes):
-        is_used = tuple([value in live for value in node.results])
-        if node in running or any(is_used):
-            running.update(node.control)
-            is_loop = isinstance(node.op.kind, Loop)
-            live.update(
-                itertools.compress(node.inputs, _live_inputs(node.attrs["body"], is_used)) if is_loop else node.inputs
-            )
-    return live
-
-
-_LIVE_INPUTS: WeakKeyDictionary[DataflowGraph, dict[tuple[bool, ...], tuple[bool, ...]]] = WeakKeyDictionary()
-
-
-def _live_inputs(body: DataflowGraph, is_used: tuple[bool, ...]) -> tuple[bool, ...]:
-    """Which inputs of a loop's body are needed, on any trip, for the results that are used."""
-    known = _LIVE_INPUTS.setdefault(body, {})
-    if is_used not in known:
-        needed, before = (True, *is_used[1:]), None
-        while needed != before:
-            live = _live_values(body, itertools.compress(body.outputs, before := needed))
-            inputs = [Value(node) in live for node in body.inputs]
-            needed = tuple(map(operator.or_, before, inputs))
-        known[is_used] = (*needed, *inputs[len(needed) :])
-    return known[is_used]
-
-
-def _without_dead_carries(loop: Node, is_used: Sequence[bool]) -> DataflowGraph:
-    """Returns the body with each dead carry passed through unchanged."""
-    body: DataflowGraph = loop.attrs["body"]
-    is_live = _live_inputs(body, tuple(is_used))
-    outputs = (output if is_live[place] else Value(body.inputs[place]) for place, output in enumerate(body.outputs))
-    return remove_dead_code(replace(body, outputs=tuple(outputs)))
 
 
 def _is_free(value: Value) -> bool:

@@ -13,7 +13,7 @@ from fusedflow._compiler.passes.folding import simplify
 from fusedflow._features.authoring.branches import ScalarTrace, scalar_function, trace_scalar_body
 from fusedflow._features.authoring.user_op import UserOp
 from fusedflow._frontend.control.bodies import is_speculatable
-from fusedflow._frontend.control.cond_op import branch
+from fusedflow._frontend.control.loop_ops import branch
 from fusedflow._frontend.numpy.common import as_dtype, as_operand, broadcast_together, converted, result_dtype
 from fusedflow._frontend.numpy.selections import Selection, elementwise
 from fusedflow._frontend.ops.rules import filled

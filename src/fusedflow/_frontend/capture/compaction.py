@@ -21,7 +21,8 @@ from fusedflow._frontend.capture.ragged import (
 )
 from fusedflow._frontend.capture.ragged_indexing import is_array_index, spelled_out, view
 from fusedflow._frontend.capture.values import unsupported
-from fusedflow._frontend.control.imperative import for_each, unset
+from fusedflow._frontend.control.bodies import unset
+from fusedflow._frontend.control.imperative import for_each
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.numpy.indexing import checked_index
 from fusedflow._frontend.ops.indexing import UPDATE

@@ -237,8 +237,8 @@ class Capture:
 
     @property
     def may_branch(self) -> bool:
-        """Whether a loop or a branch on data may be captured here. A tape cannot follow either."""
-        return self.policy.has_control_flow and not active_tapes()
+        """Whether a loop or a branch on data may be captured here."""
+        return self.policy.has_control_flow
 
     @property
     def can_rerun(self) -> bool:

@@ -26,7 +26,7 @@ from fusedflow._frontend.capture.loops import NativeLoop, Trip
 from fusedflow._frontend.capture.merging import bound
 from fusedflow._frontend.capture.paths import Path, merge
 from fusedflow._frontend.capture.policy import Mode
-from fusedflow._frontend.capture.predicates import always_check, condition_of, fail_here, split, under
+from fusedflow._frontend.capture.predicates import always_check, condition_of, fail_here, split
 from fusedflow._frontend.capture.rolling import FEW_TRIPS, SMALL_LOOP, Unrolling, review, unroll_instead, wants_rolling
 from fusedflow._frontend.capture.values import (
     MISSING,
@@ -37,6 +37,7 @@ from fusedflow._frontend.capture.values import (
     unsupported,
 )
 from fusedflow._frontend.tracing.bounds import open_trace
+from fusedflow._frontend.tracing.branching import under
 from fusedflow._frontend.tracing.predicates import Predicate, simplest_union
 from fusedflow.errors import FusedFlowError, TraceError
 

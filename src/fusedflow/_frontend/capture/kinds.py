@@ -17,15 +17,16 @@ from fusedflow._base.locations import located
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.integers import declare_ordinary, is_ordinary
 from fusedflow._frontend.capture.numbers import as_computed, exactly, is_scalar, renumbered, typed_scalar
-from fusedflow._frontend.capture.predicates import moved, sides
+from fusedflow._frontend.capture.predicates import sides
 from fusedflow._frontend.capture.ragged import Ragged, owning
 from fusedflow._frontend.capture.values import Choice, Complex, Number, is_constant, unsupported, value_key
-from fusedflow._frontend.control.imperative import unset
+from fusedflow._frontend.control.bodies import unset
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.numpy.selections import Selection, SelectionError
 from fusedflow._frontend.ops.indexing import UPDATE
 from fusedflow._frontend.ops.shaping import SLICE
 from fusedflow._frontend.tracing.bounds import declare
+from fusedflow._frontend.tracing.branching import moved
 from fusedflow._frontend.tracing.cells import Cell, Contiguity
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, apply, as_tensor, snapshot
 from fusedflow._ir.scalar.expr import INT64

@@ -34,7 +34,7 @@ from fusedflow._frontend.capture.kinds import (
     specs,
 )
 from fusedflow._frontend.capture.numbers import is_computed, is_scalar
-from fusedflow._frontend.capture.predicates import always_check, under
+from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.ragged import Read, computed
 from fusedflow._frontend.capture.ragged_indexing import as_integer
 from fusedflow._frontend.capture.values import (
@@ -45,11 +45,12 @@ from fusedflow._frontend.capture.values import (
     is_constant,
     unsupported,
 )
-from fusedflow._frontend.control.imperative import unset
+from fusedflow._frontend.control.bodies import unset
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.numpy.indexing import checked_index
 from fusedflow._frontend.ops.indexing import GATHER, UPDATE
 from fusedflow._frontend.tracing.bounds import declare, open_trace
+from fusedflow._frontend.tracing.branching import under
 from fusedflow._frontend.tracing.cells import Cell
 from fusedflow._frontend.tracing.tensor import (
     Patch,

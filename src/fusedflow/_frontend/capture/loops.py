@@ -35,7 +35,7 @@ from fusedflow._frontend.capture.kinds import (
 )
 from fusedflow._frontend.capture.numbers import as_computed, typed_scalar
 from fusedflow._frontend.capture.paths import Path, merge
-from fusedflow._frontend.capture.predicates import condition_of, moved, split, under, union
+from fusedflow._frontend.capture.predicates import condition_of, split, union
 from fusedflow._frontend.capture.values import (
     MISSING,
     Choice,
@@ -47,6 +47,7 @@ from fusedflow._frontend.capture.values import (
 )
 from fusedflow._frontend.control.imperative import LoopBody, counted
 from fusedflow._frontend.tracing.bounds import interval, open_trace
+from fusedflow._frontend.tracing.branching import moved, under
 from fusedflow._frontend.tracing.cells import Cell
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, traced_value
 from fusedflow._frontend.transforms.reverse import tensor_of

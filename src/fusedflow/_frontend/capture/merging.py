@@ -9,10 +9,11 @@ import numpy as np
 from fusedflow._frontend.capture.core import Capture, handles, intercepts, merged_store
 from fusedflow._frontend.capture.kinds import Kind, Same, Scalar, expanded, is_array, join, leaves, rebuild
 from fusedflow._frontend.capture.numbers import as_computed
-from fusedflow._frontend.capture.predicates import fail_here, moved, sides, under
+from fusedflow._frontend.capture.predicates import fail_here, sides
 from fusedflow._frontend.capture.ragged import Ragged
 from fusedflow._frontend.capture.values import MISSING, Choice, Computed, RaisedError, UnsupportedError
 from fusedflow._frontend.tracing.bounds import decided, open_trace
+from fusedflow._frontend.tracing.branching import moved, under
 from fusedflow._frontend.tracing.predicates import Predicate, lineage
 from fusedflow._frontend.tracing.tensor import Tensor
 

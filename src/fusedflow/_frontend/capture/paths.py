@@ -12,8 +12,9 @@ from typing import Any
 
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.merging import merge_all
-from fusedflow._frontend.capture.predicates import under, union
+from fusedflow._frontend.capture.predicates import union
 from fusedflow._frontend.capture.values import MISSING
+from fusedflow._frontend.tracing.branching import under
 from fusedflow._frontend.tracing.predicates import Predicate
 
 

@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from fusedflow._base.locations import located
@@ -19,19 +18,10 @@ from fusedflow._frontend.capture.values import (
 from fusedflow._frontend.control.predication import without_predicates
 from fusedflow._frontend.numpy.common import with_check
 from fusedflow._frontend.tracing.bounds import decided, open_trace
-from fusedflow._frontend.tracing.predicates import MOVE, Predicate, lineage, simplest_union
-from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, known_values, traced_value
+from fusedflow._frontend.tracing.branching import under
+from fusedflow._frontend.tracing.predicates import Predicate, lineage, simplest_union
+from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, known_values, traced_value
 from fusedflow._frontend.transforms.reverse import tensor_of
-
-
-@contextmanager
-def under(predicate: Predicate | None) -> Iterator[None]:
-    trace = open_trace()
-    outer, trace.predicate = trace.predicate, predicate
-    try:
-        yield
-    finally:
-        trace.predicate = outer
 
 
 def condition_of(capture: Capture, value: Any) -> Tensor | bool:
@@ -71,13 +61,6 @@ def union(predicates: Sequence[Predicate | None]) -> Predicate | None:
         condition = functools.reduce(operator.or_, (functools.reduce(operator.and_, terms) for terms in conjunctions))
         trace = open_trace()
         return Predicate(trace.predicate, traced_value(condition), trace.facts, members=[path[-1] for path in paths])
-
-
-def moved(new: Tensor | None, old: Tensor | None) -> Tensor | None:
-    """`new` where the current predicate holds, and elsewhere `old`."""
-    if new is None or old is None or traced_value(new) == traced_value(old):
-        return old if new is None else new
-    return apply(MOVE, new, old) if open_trace().predicate else new
 
 
 def sides(capture: Capture, choice: Choice) -> Iterator[Any]:

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusedflow._base.locations import user_location
-from fusedflow._frontend.capture.predicates import always_check, under
+from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.values import StandIn, unsupported
-from fusedflow._frontend.control.imperative import for_each, unset
+from fusedflow._frontend.control.bodies import unset
+from fusedflow._frontend.control.imperative import for_each
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.ops.indexing import GATHER, UPDATE
 from fusedflow._frontend.tracing.bounds import Integer, are_equal, form_of, interval, is_at_most, open_trace
+from fusedflow._frontend.tracing.branching import under
 from fusedflow._frontend.tracing.cells import Cell, Contiguity
 from fusedflow._frontend.tracing.tensor import Patch, Tensor, apply, as_tensor, exact_snapshot, snapshot, write_patch
 from fusedflow._frontend.tracing.trace import attributed_to

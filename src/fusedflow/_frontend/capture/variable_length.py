@@ -30,7 +30,8 @@ from fusedflow._frontend.capture.ragged import (
 from fusedflow._frontend.capture.ragged_functions import LARGEST_CAPACITY, deferred, elementwise, implements
 from fusedflow._frontend.capture.ragged_indexing import has_array_index
 from fusedflow._frontend.capture.values import Computed, is_tensor, natively, unsupported
-from fusedflow._frontend.control.imperative import for_each, for_range, unset
+from fusedflow._frontend.control.bodies import unset
+from fusedflow._frontend.control.imperative import for_each, for_range
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.numpy.taking import Table
 from fusedflow._frontend.numpy.ufunc_methods import scatter_of

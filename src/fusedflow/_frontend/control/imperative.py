@@ -2,19 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from fusedflow._base.locations import located
-from fusedflow._frontend.control.while_op import WHILE
+from fusedflow._frontend.control.bodies import unset
+from fusedflow._frontend.control.loop_ops import PYTHON_LOOP
 from fusedflow._frontend.ops.indexing import REQUIRE
 from fusedflow._frontend.tracing.bounds import Integer, declare, interval, is_at_most, open_trace
 from fusedflow._frontend.tracing.cells import Cell, Contiguity
 from fusedflow._frontend.tracing.tensor import (
     Tensor,
-    apply,
     apply_multiple,
     as_tensor,
     refuse_closed_over,
@@ -27,16 +24,7 @@ from fusedflow._frontend.transforms.reverse import tensor_of
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.scalar.expr import BOOL, INT64
 from fusedflow._ir.spec import Spec
-from fusedflow._ir.structural import UNSET
 from fusedflow.errors import TraceError
-
-#: The op of a loop that was written in Python's own syntax, or that an operation on a slice of changing length makes.
-PYTHON_LOOP = replace(WHILE, name="loop")
-
-
-def unset(spec: Spec) -> Tensor:
-    """A value that will be assigned to before it is used."""
-    return apply(UNSET, spec=spec) if spec.shape else as_tensor(np.zeros(*spec)[()])
 
 
 class LoopBody:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fusedflow._base.walks import postorder
-from fusedflow._frontend.control.cond_op import AT_MOST_ONCE
+from fusedflow._frontend.control.loop_ops import AT_MOST_ONCE
 from fusedflow._frontend.tracing.predicates import MOVE, Predicate, lineage
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.properties import may_fail

@@ -10,14 +10,14 @@ import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._base.structure import as_container, leaves_like, leaves_of, map_leaves
-from fusedflow._frontend.control.bodies import record, split
-from fusedflow._frontend.control.cond_op import record_branches
-from fusedflow._frontend.control.scan_op import SCAN, BoundedPullback, ScanParams, element_spec
-from fusedflow._frontend.control.while_op import WHILE
+from fusedflow._frontend.control.bodies import Carries, record, repeat, split, unset
+from fusedflow._frontend.control.loop_ops import SCAN, WHILE, record_branches
 from fusedflow._frontend.numpy.common import as_operand, converted, result_dtype, weak_type, with_check
+from fusedflow._frontend.ops.indexing import GATHER, UPDATE
 from fusedflow._frontend.ops.rules import filled
 from fusedflow._frontend.tracing.tensor import (
     Tensor,
+    apply,
     as_tensor,
     exact_snapshot,
     identity_copy,
@@ -28,7 +28,7 @@ from fusedflow._frontend.tracing.tensor import (
 from fusedflow._frontend.tracing.trace import Trace, current_trace, set_current_trace
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._frontend.tracing.weak import WeakFloat, with_weak_type_of
-from fusedflow._frontend.transforms.bodies import ClosedGraph, trace_body
+from fusedflow._frontend.transforms.bodies import ClosedGraph, inline, trace_body
 from fusedflow._frontend.transforms.derivatives import flatten_non_none, unflatten_non_none
 from fusedflow._frontend.transforms.reverse import tensor_of
 from fusedflow._ir.scalar.expr import BOOL, INT64
@@ -166,26 +166,37 @@ def scan(body: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: boo
         found = f"it has shapes {[x.shape for x in sequences]} and length={length}"
         raise ShapeError(located(f"scan needs one length, from length= or the first axis of all of xs, but {found}"))
     ((steps,),) = lengths
-    # The dummy carry ensures that the op has a result, even if the loop has only side effects.
-    carry, elements = _Carry((init, False), "scan"), None
+    carry, elements = _Carry(init, "scan"), None
 
     def step(state: Any, *x: Tensor) -> tuple[Any, list[Any]]:
         nonlocal elements
-        returned = body(state[0], unflatten_non_none(xs, x))
+        returned = body(state, unflatten_non_none(xs, x))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise DTypeError(located("the body of scan must return a pair: (carry, y). y may be None"))
         elements = returned[1]
-        return (returned[0], state[1]), _arrays(elements, "the results of the body of scan")
+        return returned[0], _arrays(elements, "the results of the body of scan")
 
-    graph, captured = carry.traced(step, list(map(element_spec, sequences)))
-    start = carry.start()
-    if steps:
-        params = ScanParams(len(start), len(sequences), steps, bool(reverse))
-        results = record(SCAN, [*start, *sequences, *captured], body=graph, params=params)
-    else:
-        results = [*start, *(filled((0, *y.spec.shape), 0, y.spec.dtype) for y in graph.outputs[len(start) :])]
-    (last, _), ys = carry.finished(results)
+    traced = carry.traced(step, [Spec(x.shape[1:], x.dtype) for x in sequences])
+    last, ys = carry.finished(_record_scan(traced, carry.start(), sequences, steps, reverse))
     return last, unflatten_non_none(elements, ys)
+
+
+def _record_scan(body: ClosedGraph, start: list[Tensor], xs: list[Tensor], steps: int, reverse: bool) -> list[Tensor]:
+    """A scan is a counted loop that gathers its inputs and updates its results."""
+    specs = [Spec((steps, *y.spec.shape), y.spec.dtype) for y in body.graph.outputs[len(start) :]]
+    if not steps:
+        return [*start, *(filled(shape, 0, dtype) for shape, dtype in specs)]
+
+    def step(state: Carries) -> Carries:
+        _, at, *carries = state.values()
+        results = inline(body.graph, [*carries[: len(start)], *(apply(GATHER, x, at) for x in xs), *body.captured])
+        for place in range(len(start), len(results)):
+            results[place] = apply(UPDATE, carries[place], results[place], at, path=())
+        at = at - 1 if reverse else at + 1
+        return {"more": at >= 0 if reverse else at < steps, "at": at, **dict(enumerate(results))}
+
+    first = {"more": True, "at": steps - 1 if reverse else 0, **dict(enumerate([*start, *map(unset, specs)]))}
+    return list(repeat(SCAN, step, first, steps=steps, is_counted=True).values())[2:]
 
 
 def fori_loop(body: Callable[..., Any], lower: Any, upper: Any, init: Any) -> Any:
@@ -224,8 +235,7 @@ def while_loop(
     zero = as_tensor(0)
     carry = _Carry((should_continue(map_leaves(_private_copy, init), zero), zero, init), name)
     graph, captured = carry.traced(step, [])
-    attrs = {} if limit is None else {"reverse_mode": BoundedPullback(max(limit, 1))}
-    return carry.finished(record(WHILE, [*carry.start(), *captured], body=graph, repeats=True, **attrs))[0][2]
+    return carry.finished(record(WHILE, [*carry.start(), *captured], graph, most_steps=limit))[0][2]
 
 
 def _private_copy(leaf: Any) -> Any:
@@ -247,8 +257,7 @@ def cond(true_fn: Callable[..., Any], false_fn: Callable[..., Any], predicate: A
             result = function(*map_leaves(_private_copy, operands))
             leaves = _matching(result, seen[0][0] if seen else result, "the results of false_fn", "those of true_fn")
             seen.append((result, list(map(as_operand, leaves))))
-            # The dummy result ensures that the op has one, even if the branches have only side effects.
-            return [*(map(converted, leaves, dtypes) if dtypes else leaves), *assigned.collect(), False]
+            return [*(map(converted, leaves, dtypes) if dtypes else leaves), *assigned.collect()]
 
         return trace_body(flat, [], "cond")
 

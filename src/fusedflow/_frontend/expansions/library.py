@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.control.imperative import for_each, unset
+from fusedflow._frontend.control.bodies import unset
+from fusedflow._frontend.control.imperative import for_each
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.ops.calls import call
 from fusedflow._frontend.tracing.tensor import Tensor, snapshot

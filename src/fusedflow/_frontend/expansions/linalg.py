@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.control.imperative import for_each, for_range, unset
+from fusedflow._frontend.control.bodies import unset
+from fusedflow._frontend.control.imperative import for_each, for_range
 from fusedflow._frontend.expansions import unrolled
 from fusedflow._frontend.expansions.library import gufunc, over_stack, scipy_lapack
 from fusedflow._frontend.numpy.common import converted, with_check

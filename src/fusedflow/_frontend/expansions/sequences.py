@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.control.imperative import for_each, for_range, unset
+from fusedflow._frontend.control.bodies import unset
+from fusedflow._frontend.control.imperative import for_each, for_range
 from fusedflow._frontend.expansions.library import gufunc, over_stack, sorter
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.ops import sequences as ops

@@ -11,7 +11,7 @@ import numpy as np
 from fusedflow._base.devices import gpu_index
 from fusedflow._frontend.ops.elementwise import ADD, OpList, body_of
 from fusedflow._frontend.ops.regions import whole
-from fusedflow._frontend.ops.rules import Axes, all_batched, batch_size, filled
+from fusedflow._frontend.ops.rules import Axes, Cotangent, Place, all_batched, batch_size, filled
 from fusedflow._frontend.ops.shaping import BATCH_ATTRS, RESHAPE, SLICE, data_movement_op
 from fusedflow._frontend.tracing.cells import Path
 from fusedflow._frontend.tracing.tensor import Tensor, apply
@@ -34,16 +34,20 @@ def positions(shape: Shape, axis: int) -> Tensor:
     return apply(BROADCAST, column, shape=shape)
 
 
-def _checked_index(index: Array, length: Array, *, size: int | None, wraps: bool) -> Array:
+def _checked_index(index: Array, length: Array, *, failure: Failure | None = None, **_: Any) -> Array:
     if (is_outside := (index < -length) | (index >= length)).any():
+        if failure:
+            raise failure.exception()
         raise IndexError(f"index {index[is_outside].flat[0]} is out of bounds for an axis of size {length.flat[0]}")
     return np.where(index < 0, index + length, index)
 
 
-def _checked_index_body(index: Expr, length: Expr, *, size: int | None, wraps: bool) -> Expr:
+def _checked_index_body(
+    index: Expr, length: Expr, *, size: int | None, wraps: bool, failure: Failure | None = None
+) -> Expr:
     wrapped = select(index < 0, index + length, index) if wraps else index
     is_inside = wrapped.bits < length.bits
-    failure = Failure(
+    failure = failure or Failure(
         OutOfRangeError, "an index is out of bounds" + ("" if size is None else f" for an axis of size {size}")
     )
     # A kernel may keep running after a failure, so the index must still be in bounds.
@@ -94,8 +98,8 @@ def _batched_gather(inputs: Sequence[Tensor], axes: Axes) -> tuple[Any, int]:
     return apply(GATHER, x, *([] if axes[0] is None else [positions(indices[0].shape, 0)]), *indices), 0
 
 
-def _gather_gradient(g: Tensor, _y: Tensor, x: Tensor, *indices: Tensor) -> tuple[Any, ...]:
-    return apply(ADD_AT, filled(x.shape, 0, g.dtype), g, *indices, path=()), *[None] * len(indices)
+def _gather_gradient(g: Tensor, _y: Tensor, _x: Tensor, *indices: Tensor) -> tuple[Any, ...]:
+    return Cotangent(g, place=Place((), indices)), *[None] * len(indices)
 
 
 GATHER: Op = Op(
@@ -119,8 +123,8 @@ def read_at(x: Tensor, path: Path, indices: Sequence[Tensor]) -> Tensor:
 def scatter_op(name: str, write: Rule, combine: Rule | None, gradient: Rule, **rules: Any) -> Op:
     """Defines a scatter op. `write` updates a NumPy array in place, and `combine` is its scalar form for kernels."""
 
-    def evaluate(x: Array, new: Array, *indices: Array, path: Path) -> Array:
-        view = result = x.copy()
+    def evaluate(x: Array, new: Array, *indices: Array, path: Path, in_place: bool = False) -> Array:
+        view = result = x if in_place else x.copy()
         for step, attrs in path:
             view = np.asarray(step.evaluate(view, **dict(attrs)))
         write(view, indices or ..., new)
@@ -140,12 +144,13 @@ def scatter_op(name: str, write: Rule, combine: Rule | None, gradient: Rule, **r
 
 def _update_gradient(g: Tensor, _y: Any, _x: Any, new: Tensor, indices: Sequence[Tensor], path: Path) -> Any:
     of_new: Any = read_at(g, path, indices)
+    of_old = Cotangent(g, hole=(Place(path, tuple(indices)), of_new))
     if indices and indices[0].size > 1:  # If an index repeats, only the last write to it has an effect.
         order = apply(IOTA, size=indices[0].size).reshape(indices[0].shape)
         places = filled(read_at(g, path, ()).shape[: len(indices)], 0, order.dtype)
         is_last = apply(GATHER, apply(UPDATE, places, order, *indices, path=()), *indices) == order
         of_new = np.where(is_last.reshape(order.shape + (1,) * (new.ndim - order.ndim)), of_new, g.dtype.type(0))
-    return apply(UPDATE, g, filled(new.shape, 0, g.dtype), *indices, path=path), of_new
+    return of_old, of_new
 
 
 UPDATE: Op = scatter_op("update", operator.setitem, None, _update_gradient, linear=True)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fusedflow._frontend.tracing.cells import Contiguity
+from fusedflow._frontend.tracing.cells import Contiguity, Path
 from fusedflow._frontend.tracing.dispatch import LATE
 from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, as_tensor, traced_value, wrap
 from fusedflow._frontend.tracing.trace import attributed_to, tracing
@@ -20,14 +20,23 @@ SliceBox: TypeAlias = tuple[int | range, ...]
 Axes: TypeAlias = Sequence[int | None]
 
 
+class Place(NamedTuple):
+    """Some elements of an array: those at `indices` in the view that `path` leads to, or all of that view."""
+
+    path: Path
+    indices: tuple[Tensor, ...] = ()
+
+
 class Cotangent(NamedTuple):
-    """A cotangent with known zeros, outside a mask or a region. A rule may return one in place of a tensor."""
+    """A cotangent with known zeros. A rule may return one in place of a tensor, and is given none with a place or hole."""
 
     values: Any
     #: Where this mask is false the cotangent is exactly zero, whatever `values` holds, and later rules keep it zero.
     mask: Any = None
-    #: The slice of the operand that `values` covers, or None for all of it.
-    region: SliceBox | None = None
+    #: If it is sparse, the elements of the operand that `values` covers.
+    place: Place | None = None
+    #: Elements that are zero whatever `values` holds there, and what it holds.
+    hole: tuple[Place, Tensor] | None = None
 
     def materialized(self) -> Any:
         return self.values if self.mask is None else np.where(self.mask, self.values, self.values.dtype.type(0))

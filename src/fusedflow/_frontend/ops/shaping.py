@@ -9,7 +9,7 @@ import numpy as np
 
 from fusedflow._frontend.ops.elementwise import ADD
 from fusedflow._frontend.ops.regions import as_index, cells, region_shape, relative, slice_map, whole
-from fusedflow._frontend.ops.rules import Axes, Cotangent, SliceBox, all_batched, shifted
+from fusedflow._frontend.ops.rules import Axes, Cotangent, Place, SliceBox, all_batched, shifted
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Concatenation, Op, Rule, View
@@ -105,7 +105,7 @@ SLICE: Op = data_movement_op(
     lambda x, *, region: x[as_index(region)],
     lambda x, *, region: Spec(region_shape(region), x.dtype),
     View(slice_map),
-    lambda g, y, x, *, region: Cotangent(g, region=region),
+    lambda g, y, x, *, region: Cotangent(g, place=Place(((SLICE, (("region", region),)),))),
     _batched_region,
     library=lambda _, x, *, region: x[as_index(region)],
 )

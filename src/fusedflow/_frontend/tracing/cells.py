@@ -13,6 +13,7 @@ from weakref import WeakSet
 
 from fusedflow._base.locations import Location, located, user_location
 from fusedflow._frontend.tracing.predicates import MOVE, Predicate
+from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.trace import Loan, Trace, current_trace
 from fusedflow._ir.graph import Value
 from fusedflow._ir.op import Op
@@ -103,7 +104,10 @@ class Cell:
             for other in self.origins.union(*(cell.stand_ins or () for cell in self.family())) - {self}:
                 other.invalidated_at = user_location()
         if self.trace and self.trace.predicate not in (None, self.predicate):
-            contents = Value(self.trace.record(MOVE, (contents, self.contents), {}))  # type: ignore[arg-type]
+            operands: Any = contents, self.contents
+            contents = Value(self.trace.record(MOVE, operands, {}))
+            for tape in tapes_of(self.trace):
+                tape.record(MOVE, operands, {}, [contents])
         self.contents, self.is_written = contents, True
         self.version += 1
 

@@ -18,7 +18,7 @@ def _never_run(*_: object) -> None:
 
 
 #: `move(new, old)` is `new` if the predicate that it is recorded under holds, and otherwise `old`.
-MOVE = Op("move", _never_run, lambda new, _old: new)
+MOVE = Op("move", _never_run, lambda new, _old: new, linear=True)
 
 
 @dataclass(eq=False)

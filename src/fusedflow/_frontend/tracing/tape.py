@@ -1,18 +1,23 @@
 """Tapes for automatic differentiation. A tape records the ops, eager or traced, that use the values it watches."""
 
+from __future__ import annotations
+
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusedflow._base.devices import requested_name
 from fusedflow._base.locations import Location, located, user_location
-from fusedflow._frontend.tracing.cells import Contents
-from fusedflow._frontend.tracing.trace import Trace, current_trace
+from fusedflow._frontend.tracing.predicates import Predicate
+from fusedflow._frontend.tracing.trace import Trace, current_predicate, current_trace
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Op
 from fusedflow._ir.structural import CONSTANT
-from fusedflow.errors import NoGradientError
+from fusedflow.errors import NoGradientError, TraceError
+
+if TYPE_CHECKING:
+    from fusedflow._frontend.tracing.cells import Contents
 
 TAPES: ContextVar[tuple[Any, ...]] = ContextVar("fusedflow_tapes", default=())
 active_tapes = TAPES.get
@@ -45,13 +50,14 @@ class TapeEntry(NamedTuple):
     active: Sequence[bool]
     #: The device that was requested for the op. The ops of its derivative request the same one.
     device: str = ""
+    predicate: Predicate | None = None
 
     @staticmethod
-    def of(node: Node) -> "TapeEntry":
+    def of(node: Node) -> TapeEntry:
         active = _differentiable_operands(node.op, node.inputs)
         return TapeEntry(node.op, node.inputs, node.attrs, node.results, node.location, active, node.device)
 
-    def within(self, keys: Container[Hashable]) -> "TapeEntry":
+    def within(self, keys: Container[Hashable]) -> TapeEntry:
         """Returns a copy in which only the operands in `keys` remain active."""
         pairs = zip(self.active, self.operands, strict=True)
         return self._replace(active=[is_active and key_of(operand) in keys for is_active, operand in pairs])
@@ -116,10 +122,9 @@ class Tape(Recorder):
             for passes, item in zip(_differentiable_operands(op, operands), operands, strict=True)
         ]
         if any(active) and any(map(is_inexact, results)):
-            location = (trace := current_trace()) and trace.location
-            self.steps.append(
-                TapeEntry(op, operands, attrs, results, location or user_location(), active, requested_name())
-            )
+            location = ((trace := current_trace()) and trace.location) or user_location()
+            entry = TapeEntry(op, operands, attrs, results, location, active, requested_name(), current_predicate())
+            self.steps.append(entry)
             for result in results:
                 self.track(result)
 
@@ -147,3 +152,12 @@ def check_untracked(contents: Contents, use: str, advice: str) -> None:
             return
         if tape.tracks(contents):
             raise NoGradientError(located(f"{use} would lose the derivative that is being recorded. {advice}"))
+
+
+def check_same_loop(home: Trace | None) -> None:
+    """Refuses to go on within a native loop that began after `home`. Its arrays are cut off from their history."""
+    trace = current_trace()
+    while trace is not None and trace is not home:
+        if trace.borrowed is not None:
+            raise TraceError(located("a native loop cannot use a tape from outside itself"))
+        trace = trace.parent

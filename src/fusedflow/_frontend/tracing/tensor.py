@@ -324,9 +324,7 @@ def contents_of(tensor: Tensor) -> Contents:
     if cell.trace is not None and not tensor._is_scalar:
         cell.lend_to(current_trace())
     stale, predicate = [], cell.trace.predicate if cell.trace else None
-    while (link := tensor._link) is not None and (
-        link.version != cell.version or link.predicate not in (None, predicate)
-    ):
+    while (link := tensor._link) is not None and (link.version != cell.version or link.predicate is not predicate):
         stale.append(link)
         tensor = link.parent
     contents = cell.contents if tensor._link is None else tensor._link.contents
@@ -355,8 +353,6 @@ def write_patch(target: Tensor, patch: Patch, is_announced: bool = False) -> Non
     cell.lend_to(current_trace())
     if (current_trace() or patch.new._cell.trace) not in (None, cell.trace):
         refuse_closed_over()
-    if cell.trace and cell.trace.predicate not in (None, cell.predicate) and active_tapes():
-        raise TraceError(located("under a tape, it writes to an array from outside a branch on data"))
     if cell.trace and not is_announced:
         cell.trace.before_write(cell)
     while (link := target._link) is not None:

@@ -30,6 +30,13 @@ _CURRENT: ContextVar[Trace | None] = ContextVar("fusedflow_trace", default=None)
 current_trace = _CURRENT.get
 
 
+Structure = Callable[[DataflowGraph, Mapping[Node, Predicate]], DataflowGraph]
+
+
+def current_predicate() -> Predicate | None:
+    return trace.predicate if (trace := current_trace()) else None
+
+
 class Loan(NamedTuple):
     """An array from outside a native loop, while that is traced: its parameter, and the state of its cell before."""
 
@@ -76,7 +83,7 @@ class Trace:
         #: The predicate of new nodes, that of each node that has one, and what makes branches of them in the end.
         self.predicate: Predicate | None = None
         self.predicates: dict[Node, Predicate] = {}
-        self.structure: Callable[[DataflowGraph, Mapping[Node, Predicate]], DataflowGraph] | None = None
+        self.structure: Structure | None = parent.structure if parent else None
         self.intervals: Intervals = parent.intervals if parent else Intervals()
         self._facts: Facts = parent.facts if parent else ()
         #: In the body of a native loop, the cells from outside that it has used.
@@ -109,7 +116,7 @@ class Trace:
             roots = [*(node for node in nodes if node not in self.optional), *(value.node for value in outputs)]
             nodes = list(filter(set(postorder(roots, Node.dependencies)).__contains__, nodes))
         graph = DataflowGraph(tuple(nodes), tuple(inputs), tuple(outputs), tuple(self.effects))
-        return self.structure(graph, self.predicates) if self.structure else graph
+        return self.structure(graph, self.predicates) if self.structure and self.predicates else graph
 
     def record(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Node:
         if len(self.nodes) >= self._max_nodes:
@@ -142,7 +149,9 @@ class Trace:
 
     def constant(self, array: Array) -> Value:
         """The constant node for `array`, which must never be modified afterwards."""
-        if self.parent and (self.borrowed is None or array.ndim):
+        # A body keeps its own numbers. A tape may be watching a float, but not one that Python's loop has made.
+        is_own = not array.ndim and (array.dtype.kind in "biu" or (self.borrowed is not None and array.base is None))
+        if self.parent and not is_own:
             return self.parent.constant(array)
         if id(array) not in self._constants:
             self._constants[id(array)] = Value(self.record(CONSTANT, (), {"value": array}))

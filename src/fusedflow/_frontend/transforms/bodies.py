@@ -1,17 +1,17 @@
 """Tracing a function into a subgraph of the current trace, and inlining such a graph on new operands."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fusedflow._base.locations import located
 from fusedflow._base.walks import postorder
+from fusedflow._frontend.tracing.bounds import open_trace
 from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, traced_value, wrap
-from fusedflow._frontend.tracing.trace import Trace, attributed_to, current_trace, tracing
+from fusedflow._frontend.tracing.trace import Trace, attributed_to, tracing
 from fusedflow._frontend.transforms.reverse import tensor_of
-from fusedflow._ir.graph import DataflowGraph, Node, Value, rewrite
-from fusedflow._ir.properties import bodies, may_fail
+from fusedflow._ir.graph import DataflowGraph, Node, Value
+from fusedflow._ir.properties import may_fail
 from fusedflow._ir.spec import Spec
 from fusedflow._ir.structural import CONSTANT, extract
 from fusedflow.errors import TraceError
@@ -32,9 +32,7 @@ def _sources(node: Node) -> list[Node]:
 
 def trace_body(function: Callable[..., Sequence[Any]], specs: Sequence[Spec], subject: str) -> ClosedGraph:
     """Traces a function from tensors to a flat list of tensors. Error messages call it `subject`."""
-    outer = current_trace()
-    assert outer is not None
-    with tracing(outer) as trace:
+    with tracing(open_trace()) as trace:
         parameters = [wrap(trace.parameter(spec), trace, Contiguity.DENSE, is_scalar=not spec.shape) for spec in specs]
         outputs = [traced_value(result) for result in function(*parameters)]
         if trace.variables_written:
@@ -55,30 +53,26 @@ def closed(trace: Trace, outputs: Sequence[Value], inputs: Sequence[Node], keeps
     return ClosedGraph(graph, list(map(tensor_of, captured)))
 
 
-def without_effects(graph: DataflowGraph, outputs: Sequence[Value]) -> DataflowGraph:
-    """Returns the part of `graph` that computes `outputs`, with side effects removed from nested bodies too."""
-
-    def silenced(node: Node) -> Sequence[Value] | None:
-        if not node.op.effectful:
-            return None
-        inner = {name: without_effects(g, g.outputs) for name, g in bodies(node).items()}
-        return replace(node, op=replace(node.op, effectful=False), attrs={**node.attrs, **inner}).results
-
-    used = set(postorder([value.node for value in outputs], _sources))
-    return rewrite(extract(filter(used.__contains__, graph.nodes), outputs, inputs=graph.inputs)[0], silenced)
-
-
-def _applied(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+def applied(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Records a node again, on other operands."""
     return [tensor_of(node.attrs["value"])] if node.op is CONSTANT else apply_multiple(node.op, *operands, **node.attrs)
 
 
 def inline(
-    graph: DataflowGraph, operands: Sequence[Any], apply_node: Callable[..., Sequence[Any]] = _applied
+    graph: DataflowGraph, operands: Sequence[Any], apply_node: Callable[..., Sequence[Any]] = applied
 ) -> list[Any]:
-    """Replays the graph's nodes on `operands`. A custom `apply_node` may work on values other than tensors."""
+    """Replays the graph on `operands`, with its checks. A custom `apply_node` may work on values other than tensors."""
     known = {Value(node): operand for node, operand in zip(graph.inputs, operands, strict=True)}
+    trace, checks = open_trace(), {node: list[Node]() for node in graph.effects if not node.op.effectful}
+    outer = trace.control
     for node in graph.nodes:
         if Value(node) not in known:
+            first = len(trace.nodes)
+            trace.control = (*outer, *(check for other in node.control for check in checks.get(other, ())))
             with attributed_to(node.location, node.device):
                 known.update(zip(node.results, apply_node(node, [known[value] for value in node.inputs]), strict=True))
+            trace.control = outer
+            if node in checks:
+                checks[node] = [new for new in trace.nodes[first:] if new.inputs and may_fail(new)]
+                trace.effects += checks[node]
     return [known[value] for value in graph.outputs]

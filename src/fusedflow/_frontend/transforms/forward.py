@@ -5,10 +5,17 @@ from collections.abc import Hashable, Sequence
 from fusedflow._base.locations import located
 from fusedflow._frontend.numpy.common import broadcasted, converted
 from fusedflow._frontend.ops.rules import Cotangent
-from fusedflow._frontend.ops.shaping import SLICE
+from fusedflow._frontend.tracing.branching import under
 from fusedflow._frontend.tracing.cells import Contents
 from fusedflow._frontend.tracing.tape import Tape, TapeEntry, is_inexact, key_of
-from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, contents_of, exact_snapshot, traced_value
+from fusedflow._frontend.tracing.tensor import (
+    Tensor,
+    apply_multiple,
+    as_tensor,
+    contents_of,
+    exact_snapshot,
+    traced_value,
+)
 from fusedflow._frontend.tracing.trace import attributed_to, current_trace
 from fusedflow._frontend.transforms.reverse import (
     apply_vjp_rule,
@@ -31,13 +38,18 @@ def forward_pass(
     for step in on_path(steps, [source for source, _ in seeds], targets):
         given = [tangents.get(key_of(x)) if on else None for x, on in zip(step.operands, step.active, strict=True)]
         if any(tangent is not None for tangent in given):
-            with attributed_to(step.location, step.device):
+            with attributed_to(step.location, step.device), under(step.predicate):
                 tangents.update(zip(map(key_of, step.results), apply_jvp_rule(step, given), strict=True))
     return [tangents.get(key_of(target)) for target in targets]
 
 
 def apply_jvp_rule(step: TapeEntry, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Returns the tangents of one tape entry's results, from the op's JVP rule or its transposed gradient rule."""
+    if step.op.linear:
+        pairs = zip(map(tensor_of, step.operands), tangents, strict=True)
+        with under(None):  # A move needs its zeros on both sides of the branch.
+            given = tuple((zeros_like(x) if t is None else t) if is_inexact(x) else x for x, t in pairs)
+        return list(apply_multiple(step.op, *given, **step.attrs))
     if step.op.jvp is None:
         return _transposed(step._replace(active=[tangent is not None for tangent in tangents]), tangents)
     operands, results = list(map(tensor_of, step.operands)), list(map(tensor_of, step.results))
@@ -47,8 +59,8 @@ def apply_jvp_rule(step: TapeEntry, tangents: Sequence[Tensor | None]) -> list[T
     if len(parts) != len(results):
         message = f"the jvp of {step.op.name} must give one tangent for each of its {len(results)} results"
         raise InvalidArgumentError(located(f"{message}, but gave {len(parts)}", step.location))
-    pairs = zip(parts, results, strict=True)
-    return [None if t is None else broadcasted(converted(as_tensor(t), y.dtype), y.shape) for t, y in pairs]
+    fitted = zip(parts, results, strict=True)
+    return [None if t is None else broadcasted(converted(as_tensor(t), y.dtype), y.shape) for t, y in fitted]
 
 
 def _transposed(step: TapeEntry, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -61,11 +73,8 @@ def _transposed(step: TapeEntry, tangents: Sequence[Tensor | None]) -> list[Tens
         for source in sources:
             tape.track(source)
         cotangents = apply_vjp_rule(step, [Cotangent(g) if is_inexact(g) else None for g in stand_ins])
-        seeds = [
-            (contents_of(g.materialized()), Cotangent(t if g.region is None else apply(SLICE, t, region=g.region)))
-            for g, t in zip(cotangents, tangents, strict=True)
-            if g and t is not None
-        ]
+        pairs = zip(cotangents, tangents, strict=True)
+        seeds = [(contents_of(g.materialized()), Cotangent(t)) for g, t in pairs if g and t is not None]
     advice = f"Give {step.op.name} a jvp= rule"
     try:
         found = [g and g.materialized() for g in backward_pass(tape.steps, seeds, sources)]

@@ -10,15 +10,16 @@ from fusedflow._base.locations import located
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.numpy.common import broadcasted, converted, reshaped
 from fusedflow._frontend.ops.reductions import SUM
-from fusedflow._frontend.ops.regions import whole
 from fusedflow._frontend.ops.rules import Cotangent, filled
-from fusedflow._frontend.ops.shaping import EMBED
+from fusedflow._frontend.tracing.branching import moved, under
 from fusedflow._frontend.tracing.cells import Contents, Contiguity
+from fusedflow._frontend.tracing.predicates import MOVE, Predicate, lineage
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH
-from fusedflow._frontend.tracing.tape import TapeEntry, is_inexact, key_of
+from fusedflow._frontend.tracing.tape import TapeEntry, check_same_loop, is_inexact, key_of
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, exact_snapshot, wrap
-from fusedflow._frontend.tracing.trace import attributed_to, current_trace
-from fusedflow._ir.graph import Value
+from fusedflow._frontend.tracing.trace import attributed_to, current_predicate, current_trace
+from fusedflow._frontend.transforms.accumulation import Accumulator
+from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Elementwise
 from fusedflow._ir.spec import Shape
 from fusedflow.errors import InvalidArgumentError, NoGradientError, ShapeError
@@ -44,7 +45,13 @@ def one_or_tuple(items: Sequence[Any]) -> Any:
 def upstream_entries(values: Iterable[Contents]) -> list[TapeEntry]:
     """Tape entries for all the traced ops that `values` depend on, in topological order."""
     roots = [value.node for value in values if isinstance(value, Value)]
-    return [TapeEntry.of(node) for node in postorder(roots, lambda node: [value.node for value in node.inputs])]
+    check_same_loop(None)
+    predicates: dict[Node, Predicate] = {}
+    trace = current_trace()
+    while trace:
+        predicates, trace = predicates | trace.predicates, trace.parent
+    nodes = postorder(roots, lambda node: [value.node for value in node.inputs])
+    return [TapeEntry.of(node)._replace(predicate=predicates.get(node)) for node in nodes]
 
 
 def on_path(
@@ -71,56 +78,44 @@ def check_has_rule(step: TapeEntry) -> None:
         raise NoGradientError(located(f"{step.op.name} has no gradient. {advice}", step.location))
 
 
-class _Accumulator:
-    """Accumulates the cotangents of one value. Those of slices are deferred, and combined by a single `embed`."""
+class _Shares:
+    """The cotangents of one value, by the device and the predicate that they were made under.
 
-    def __init__(self) -> None:
-        self._dense: Cotangent | None = None
-        self._patches: list[Cotangent] = []
+    So each device transfers only one array.
+    """
 
-    def add(self, new: Cotangent) -> None:
-        old = self._dense
-        if new.region is not None:
-            self._patches.append(new)
-        elif old is None:
-            self._dense = new
-        elif old.mask is new.mask:
-            self._dense = Cotangent(old.values + new.values, new.mask)
-        else:
-            mask = None if old.mask is None or new.mask is None else old.mask | new.mask
-            self._dense = Cotangent(old.materialized() + new.materialized(), mask)
+    def __init__(self, contents: Contents) -> None:
+        self._spec = tensor_of(contents)._spec
+        self.shares: dict[tuple[str, Predicate | None], Accumulator] = defaultdict(lambda: Accumulator(self._spec))
 
-    def of(self, contents: Contents) -> Cotangent | None:
-        if self._patches:
-            shape = tensor_of(contents).shape
-            parts = [*self._patches, *([self._dense._replace(region=whole(shape))] if self._dense else [])]
-            attrs = {"shape": shape, "regions": tuple(part.region for part in parts)}
-            mask = None
-            if any(part.mask is not None for part in parts) and (self._dense is None or self._dense.mask is not None):
-                masks = (filled(part.values.shape, True, bool) if part.mask is None else part.mask for part in parts)
-                mask = apply(EMBED, *masks, **attrs)
-            self._dense, self._patches = Cotangent(apply(EMBED, *map(Cotangent.materialized, parts), **attrs), mask), []
-        return self._dense
-
-
-class _PerDeviceAccumulator:
-    """Accumulates a value's cotangents separately on each device, so that each device transfers only one array."""
-
-    def __init__(self) -> None:
-        self._shares: dict[str, _Accumulator] = defaultdict(_Accumulator)
-
-    def add(self, new: Cotangent, device: str = "") -> None:
-        self._shares[device].add(new)
-
-    def of(self, contents: Contents) -> Cotangent | None:
-        total = _Accumulator()
-        for device, share in self._shares.items():
-            with on_device(device):
-                part = share.of(contents)
+    def sum(self) -> Cotangent | None:
+        total, holding = Accumulator(self._spec), (None, *lineage(current_predicate()))
+        for (device, predicate), share in self.shares.items():
+            with on_device(device), under(predicate):
+                part = share.sum()
+                part = part if not part or predicate in holding else _zero_elsewhere(part)
             if part:
                 total.add(part)
-        self._shares = defaultdict(_Accumulator, {"": total})
-        return total.of(contents)
+        return total.sum()
+
+
+def _zero_elsewhere(part: Cotangent) -> Cotangent:
+    """Extends a cotangent to where the current predicate does not hold."""
+    shape = part.values.shape
+    with under(None):
+        zeros, nowhere = zeros_like(part.values), filled(shape, False, bool)
+    return Cotangent(
+        moved(part.values, zeros), moved(filled(shape, True, bool) if part.mask is None else part.mask, nowhere)
+    )
+
+
+def _of_move(shares: _Shares) -> list[tuple[Cotangent | None, Predicate | None]]:
+    """The cotangents of a move's two operands, each with the predicate that it is under."""
+    is_kept: Any = moved(as_tensor(False), as_tensor(True))
+    with under(None):
+        g = shares.sum()
+        old = g and Cotangent(g.values, broadcasted(is_kept, g.values.shape) if g.mask is None else is_kept & g.mask)
+    return [(g, current_predicate()), (old, None)]
 
 
 def backward_pass(
@@ -133,21 +128,36 @@ def backward_pass(
 
     No cotangent flows through a value whose key is in `stops`.
     """
-    totals: dict[Hashable, _PerDeviceAccumulator] = defaultdict(_PerDeviceAccumulator)
+    totals: dict[Hashable, _Shares] = {}
     kept = set(map(key_of, sources))
+
+    def total(contents: Contents) -> _Shares:
+        return totals.setdefault(key_of(contents), _Shares(contents))
+
+    def pulled_back(step: TapeEntry) -> Iterable[tuple[Contents, Cotangent | None, Predicate | None]]:
+        first, here = total(step.results[0]), (step.device, step.predicate)
+        if step.op is MOVE:
+            return [(x, *found) for x, found in zip(step.operands, _of_move(first), strict=True)]
+        if [*first.shares] == [here]:
+            parts = first.shares[here].through(step.op, list(map(tensor_of, step.operands)), step.attrs)
+            if parts is not None:
+                return [(step.operands[0], part, step.predicate) for part in parts]
+        incoming = [None if key_of(y) in stops else total(y).sum() for y in step.results]
+        found = apply_vjp_rule(step, incoming) if any(incoming) else []
+        return [(x, g, step.predicate) for x, g in zip(step.operands, found, strict=False)]
+
     with setting(DEFAULT_GRAPH, None):
         for target, seed in seeds:
-            totals[key_of(target)].add(seed)
+            total(target).shares["", current_predicate()].add(seed)
         for step in reversed(on_path(steps, sources, [target for target, _ in seeds], stops)):
-            with attributed_to(step.location, step.device):
-                incoming = [None if key_of(y) in stops else totals[key_of(y)].of(y) for y in step.results]
-                for key in set(map(key_of, step.results)) - kept:
-                    totals.pop(key, None)
-                if any(incoming):
-                    for operand, cotangent in zip(step.operands, apply_vjp_rule(step, incoming), strict=True):
-                        if cotangent:
-                            totals[key_of(operand)].add(cotangent, step.device)
-        return [totals[key_of(source)].of(source) for source in sources]
+            with attributed_to(step.location, step.device), under(step.predicate):
+                for operand, cotangent, predicate in pulled_back(step):
+                    if cotangent:
+                        with under(predicate):
+                            total(operand).shares[step.device, predicate].add(cotangent)
+            for key in set(map(key_of, step.results)) - kept:
+                totals.pop(key, None)
+        return [total(source).sum() for source in sources]
 
 
 def apply_vjp_rule(step: TapeEntry, incoming: Sequence[Cotangent | None]) -> list[Cotangent | None]:
@@ -193,7 +203,7 @@ def conform_cotangents(
 
     def fitted(part: Any, operand: Tensor) -> Cotangent:
         cotangent = part if isinstance(part, Cotangent) else Cotangent(as_tensor(part))
-        if cotangent.region is not None:
+        if cotangent.place or cotangent.hole:
             return cotangent
         values = _unbroadcast(cotangent.values, operand.shape, name)
         return Cotangent(values if is_mask else converted(values, operand.dtype), cotangent.mask)

@@ -1,0 +1,89 @@
+"""Sizes a loop's logs. Each is an array with a row for each trip, of which only the rows that are used take memory.
+
+A nested loop has a row for each of its trips, in all trips of the loops round it. If their number varies, it keeps a
+running total of its rows. If the logs might outgrow the budget, the loop runs in *segments* that each fill them once.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from fusedflow._base.config import current_options
+from fusedflow._frontend.control.bodies import Carries, unset
+from fusedflow._frontend.control.reversal.plan import Plan, fixed_trips
+from fusedflow._frontend.ops.indexing import CHECKED_INDEX
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor
+from fusedflow._ir.scalar.expr import Failure
+from fusedflow._ir.spec import Spec
+from fusedflow.errors import ResourceExhaustedError
+
+# A segment logs at least this many bytes, and this many times the state, so that its checkpoint costs little.
+_LEAST_BYTES, _LEAST_STATES = 1 << 25, 64
+# A trip that begins within the budget has at least this much room to end in.
+_LEAST_MARGIN = 1 << 28
+_MOST_TRIPS = 1 << 40
+
+_FULL = Failure(ResourceExhaustedError, "one trip of this loop logs too much for its gradient. Raise gradient_memory")
+
+
+def checked_row(row: Tensor, rows: int) -> Tensor:
+    return apply(CHECKED_INDEX, row, as_tensor(rows), size=rows, wraps=False, failure=_FULL)
+
+
+def _row_bytes(plan: Plan) -> int:
+    """What one trip logs, but for the nested loops whose trips vary."""
+    nested = sum((fixed_trips(inner.loop) or 0) * _row_bytes(inner) for inner in plan.nested)
+    return nested + sum(spec.nbytes for spec in plan.logged.values())
+
+
+def _most_bytes(plan: Plan) -> float:
+    each = sum(map(_most_bytes, plan.nested)) + sum(spec.nbytes for spec in plan.logged.values())
+    return each and each * plan.most_trips
+
+
+class LogLayout:
+    def __init__(self, plan: Plan) -> None:
+        budget = current_options().gradient_memory
+        #: The carries that a checkpoint holds, and its size.
+        self.saved = [
+            place for place, is_needed in enumerate(plan.inputs_of_logs()[: plan.count]) if is_needed and place
+        ]
+        self.checkpoint_bytes = sum(plan.loop.specs[place].nbytes for place in self.saved)
+        self.has_segments = _most_bytes(plan) > budget
+        most = int(min(plan.most_trips, _MOST_TRIPS))
+        room = min(budget // 2, max(_LEAST_BYTES, _LEAST_STATES * max(self.checkpoint_bytes, _row_bytes(plan))))
+        #: The number of rows in each loop's logs. That of the outermost is the length of a segment.
+        self.rows = {plan: min(most, max(room // max(_row_bytes(plan), 1), 1)) if self.has_segments else most}
+        #: The nested loops that keep a total of their rows. For some, the total beyond which no further trip starts.
+        self.running = [
+            level for level in plan.levels() if level is not plan and not fixed_trips(level.loop) and _row_bytes(level)
+        ]
+        self.limits: dict[Plan, int] = {}
+        for outer in plan.levels():
+            for inner in outer.nested:
+                needed, size = self.rows[outer] * inner.most_trips, _row_bytes(inner) * len(self.running)
+                if inner in self.running and self.has_segments and needed * size > budget // 2:
+                    self.limits[inner] = budget // 2 // size
+                    needed = min(needed, self.limits[inner] + max(budget, _LEAST_MARGIN) // size)
+                self.rows[inner] = int(min(needed, _MOST_TRIPS))
+        self.most_segments = _MOST_TRIPS if self.limits else math.ceil(most / self.rows[plan])
+
+    def most_trips(self, plan: Plan) -> int | None:
+        """A bound on the trips that one backward sweep of a loop makes."""
+        return self.rows[plan] if self.has_segments and not plan.is_nested else plan.loop.attrs.get("most_steps")
+
+    def keys(self, plan: Plan) -> Iterator[Any]:
+        """The names of the logs that a loop writes to, and of the totals that its nested loops keep."""
+        for level in plan.levels():
+            yield from ((level, key) for key in level.logged)
+        yield from self.totals(plan)
+
+    def totals(self, plan: Plan) -> list[Plan]:
+        return [level for level in plan.levels() if level is not plan and level in self.running]
+
+    def empty_logs(self, plan: Plan) -> Carries:
+        return dict.fromkeys(self.running, 0) | {
+            (level, key): unset(Spec((self.rows[level], *spec.shape), spec.dtype))
+            for level in plan.levels()
+            for key, spec in level.logged.items()
+        }
