@@ -76,7 +76,8 @@ class _Printer:
                 declaration = "" if variable in self._names else f": {_TYPES[variable.dtype]} x {variable.lanes}"
                 self._add(f"{self._names.setdefault(variable, f'v{len(self.lines)}')}{declaration} = {source}")
             case Store(memory, index, value, streams):
-                self._add(f"{self._element(memory, index)} = {name(value)}{self._streaming(streams)}")
+                sign = "+=" if statement.adds else "="
+                self._add(f"{self._element(memory, index)} {sign} {name(value)}{self._streaming(streams)}")
             case InterleavedStore(memory, index, values, streams):
                 self._add(
                     f"{self._element(memory, index)}, ... = {', '.join(map(name, values))}{self._streaming(streams)}"

@@ -73,6 +73,8 @@ class Store:
     #: If this is true at run time, use a non-temporal store, which bypasses the cache.
     streams: Expr | None = None
     location: Location | None = None
+    #: If true, the value is added to the element. Several lanes of a vector may add to the same one.
+    adds: bool = False
 
 
 @dataclass(slots=True)

@@ -44,24 +44,24 @@ def are_same(ranges: Ranges, a: Expr, b: Expr) -> bool:
     return all(ranges.form(x) == ranges.form(y) for x, y in _axes(a, b))
 
 
-def _later_iteration(loop: For) -> Substitution:
+def _later_iteration(loop: For, distance: int) -> Substitution:
     """Renames everything that a loop defines, so that it stands for the same thing in some later iteration."""
     rename = Substitution(
         {leaf: Expr("unknown", (), leaf.dtype) for leaf in leaves_in(loop.body) if leaf.op != "index"}
     )
-    rename.exprs[loop.index] = Expr("index", (), INT64, Bounds(loop.index + 1, loop.index.payload.stop))
+    rename.exprs[loop.index] = Expr("index", (), INT64, Bounds(loop.index + distance, loop.index.payload.stop))
     for inner in nested(loop.body):
         if isinstance(inner, For):
             rename.exprs[inner.index] = counter(rename(inner.index.payload.stop))
     return rename
 
 
-def conflicts(loop: For) -> dict[Memory, Store | Invoke]:
-    """The arrays through which one iteration may depend on another, each with a statement that is to blame."""
+def conflicts(loop: For, distance: int = 1) -> dict[Memory, Store | Invoke]:
+    """The arrays through which iterations `distance` or more apart may depend, each with a statement to blame."""
     every = list(nested(loop.body))
     private = {statement.memory for statement in every if isinstance(statement, Allocate)}
     written = {statement.memory for statement in every if isinstance(statement, Store)} - private
-    ranges, later = Ranges(ignores_overflow=True), _later_iteration(loop)
+    ranges, later = Ranges(ignores_overflow=True), _later_iteration(loop, distance)
     groups: dict[Memory, dict[object, Access]] = defaultdict(dict)
     for access in accesses(every):
         if access.memory in written:
@@ -90,7 +90,8 @@ def is_overwritten_first(loop: For, memory: Memory) -> int:
     first = used[0]
     path = _path_to(first.statement, loop.body)
     layout = first.subscript.payload
-    if not isinstance(first.statement, Store) or not all(isinstance(outer, For) for outer in path):
+    is_filled = isinstance(first.statement, Store) and not first.statement.adds
+    if not is_filled or not all(isinstance(outer, For) for outer in path):
         return 0
     covered = {outer.index: known(outer.stop) for outer in path if isinstance(outer, For)}
     sizes = [(index, size) for index, size in zip(first.subscript.args, layout.shape, strict=True) if size > 1]
@@ -99,7 +100,7 @@ def is_overwritten_first(loop: For, memory: Memory) -> int:
     filling = [access for access in accesses(nested(path[:1])) if access.memory is memory]
     if not all(are_same(ranges, access.subscript, first.subscript) for access in filling):
         return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+    return layout.span
 
 
 def _path_to(target: Statement, block: Sequence[Statement]) -> Block:

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fusedflow._compiler.loops.accumulations import accumulated_in, with_accumulations
 from fusedflow._compiler.loops.dependence import are_apart, are_same, conflicts, flat_index
 from fusedflow._compiler.loops.folds import carried_locals
 from fusedflow._compiler.loops.recurrences import is_wrap
@@ -15,6 +16,7 @@ from fusedflow._compiler.loops.trees import (
     Dependents,
     Substitution,
     accesses,
+    counter,
     has_loops,
     known,
     nested,
@@ -27,7 +29,7 @@ from fusedflow._compiler.loops.trees import (
 )
 from fusedflow._ir.ranges import Ranges, is_nonnegative
 from fusedflow._ir.scalar import arithmetic
-from fusedflow._ir.scalar.expr import INT64, Expr
+from fusedflow._ir.scalar.expr import INT64, Expr, literal
 from fusedflow._ir.statements import Allocate, Assign, Block, Check, For, If, Let, Local, Statement, Store, While
 
 # An integer that changes by less than this over a loop cannot wrap round and come back into range.
@@ -48,7 +50,7 @@ def optimize(statements: Sequence[Statement]) -> Block:
 
 
 def _optimized(loop: For) -> Block:
-    before, loop = _hoisted(loop)
+    before, loop = _hoisted(with_accumulations(loop))
     return [*before, *_promoted(loop)]
 
 
@@ -148,20 +150,23 @@ def _promoted(loop: For) -> Block:
     """Keeps in a local each element that a loop updates on every trip, as `total[i] += ...` does in a loop over `j`."""
     ranges, variant, used = Ranges(ignores_overflow=True), variant_in(loop), list(accesses(nested(loop.body)))
     own = {s.memory for s in nested(loop.body) if isinstance(s, Allocate)} | passed_to_calls(loop.body).keys()
+    sums = accumulated_in(loop.body)
     for memory, subscript, store in used:
         if not isinstance(store, Store) or subscript in variant or memory in own:
             continue
         others = [access for access in used if access.memory is memory]
         same = [access for access in others if are_same(ranges, access.subscript, subscript)]
         is_certain = any(access.statement is statement for access in same for statement in loop.body)
+        is_sum = memory in sums
         if (is_certain or _is_inside(subscript)) and all(
-            any(access is member for member in same) or are_apart(ranges, access.subscript, subscript)
+            is_sum or any(access is member for member in same) or are_apart(ranges, access.subscript, subscript)
             for access in others
         ):
             local = Local(memory.dtype, location=store.location)
-            block: Block = [Let(start := memory[subscript]), Assign(local, start, declares=True)]
+            start = literal(-0.0, memory.dtype) if is_sum else memory[subscript]
+            block: Block = [Let(start), Assign(local, start, declares=True)]
             block += _promoted(replace(loop, body=_in_local(loop.body, same, local)))
-            block.append(replace(store, value=read(local, block)))
+            block.append(replace(store, value=read(local, block), adds=is_sum))
             return block
     return [loop]
 
@@ -178,7 +183,7 @@ def _in_local(statements: Sequence[Statement], promoted: Sequence[Access], local
             elif isinstance(statement, Let) and statement.value in reads:
                 block.append(Let(reads[statement.value]))
             elif isinstance(statement, Store) and id(statement) in stores:
-                block.append(Assign(local, statement.value))
+                block.append(Assign(local, read(local, block) + statement.value if statement.adds else statement.value))
             else:
                 block.append(statement)
         return block
@@ -211,7 +216,18 @@ def interchanged(loop: For) -> For | None:
     if (inner := perfect_nest(loop)) is None:
         return None
     gains = _strided_accesses(loop, inner.body) < _strided_accesses(inner, inner.body)
-    if not gains or carried_locals(loop) or conflicts(loop):
+    if not gains or carried_locals(loop) or conflicts(loop).keys() - accumulated_in(loop.body):
         return None
     before, moved = _hoisted(replace(loop, body=[*loop.body[:-1], *inner.body]))
     return replace(inner, body=[*before, moved])
+
+
+def ascending(loop: For) -> For:
+    """Reverses a loop that mostly walks memory backwards. Its iterations must be independent."""
+    ranges = Ranges(ignores_overflow=True)
+    atom = ranges.form(loop.index).terms[0][0]
+    steps = [ranges.form(flat_index(access.subscript)).weight(atom) for access in accesses(nested(loop.body))]
+    if sum((step > 0) - (step < 0) for step in steps) >= 0:
+        return loop
+    index = counter(loop.index.payload.stop)
+    return replace(loop, index=index, body=Substitution({loop.index: loop.stop - 1 - index}).block(loop.body))

@@ -59,6 +59,11 @@ class Layout:
     shape: Shape
     strides: Shape
 
+    @property
+    def span(self) -> int:
+        """The number of elements from the first to the last."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
 
 def linear_combination(offset: int, terms: Iterable[tuple[Expr, int]]) -> Expr:
     parts = []
@@ -171,7 +176,7 @@ class Substitution:
     """Copies statements, with replacements for some expressions, locals and memories. The rest keep their identity.
 
     `rule` may replace any other pure expression, after its operands have been substituted. If it `copies_leaves`, the
-    result can share a block with another copy.
+    result can share a block with another copy. `relocate` gives the new subscript of an access to one of `memories`.
     """
 
     def __init__(
@@ -181,9 +186,10 @@ class Substitution:
         memories: Mapping[Memory, Memory] | None = None,
         rule: Callable[[Expr], Expr] = lambda expr: expr,
         copies_leaves: bool = False,
+        relocate: Callable[[Memory, Expr], Expr] = lambda _, subscript: subscript,
     ) -> None:
         self.exprs, self._variables, self._memories = dict(exprs or {}), variables or {}, memories or {}
-        self._rule, self._copies_leaves = rule, copies_leaves
+        self._rule, self._copies_leaves, self._relocate = rule, copies_leaves, relocate
 
     def __call__(self, root: Expr) -> Expr:
         for expr in pure_parts([root], self.exprs):
@@ -197,6 +203,8 @@ class Substitution:
     def _leaf(self, leaf: Expr) -> Expr:
         payload = self._variables.get(leaf.payload) or self._memories.get(leaf.payload, leaf.payload)
         new = self._rebuilt(leaf, payload)
+        if leaf.payload in self._memories:
+            new = payload[self._relocate(leaf.payload, new.args[0])]
         self.exprs[leaf] = Expr(new.op, new.args, new.dtype, payload) if self._copies_leaves else new
         return self.exprs[leaf]
 
@@ -219,9 +227,10 @@ class Substitution:
             case Assign(variable, value):
                 return Assign(self._variables.get(variable, variable), self(value), statement.declares)
             case Store(memory, index, value):
-                return replace(
-                    statement, memory=self._memories.get(memory, memory), index=self(index), value=self(value)
-                )
+                if memory not in self._memories:
+                    return replace(statement, index=self(index), value=self(value))
+                index = self._relocate(memory, self(index))
+                return replace(statement, memory=self._memories[memory], index=index, value=self(value))
             case Check(condition, failure):
                 return Check(self(condition), failure)
             case Poll(value) | Fork(value):

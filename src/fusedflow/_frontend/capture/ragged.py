@@ -16,7 +16,7 @@ from fusedflow._frontend.capture.values import StandIn, unsupported
 from fusedflow._frontend.control.bodies import unset
 from fusedflow._frontend.control.imperative import for_each
 from fusedflow._frontend.numpy.common import converted
-from fusedflow._frontend.ops.indexing import GATHER, UPDATE
+from fusedflow._frontend.ops.indexing import EXTENT, GATHER, UPDATE
 from fusedflow._frontend.tracing.bounds import Integer, are_equal, form_of, interval, is_at_most, open_trace
 from fusedflow._frontend.tracing.branching import under
 from fusedflow._frontend.tracing.cells import Cell, Contiguity
@@ -108,7 +108,7 @@ class Ragged(StandIn):
     def padded(self, capacity: Shape) -> Tensor:
         """Its elements at the start of an array of that shape."""
         if self.base is not None and not self.is_view and self.base.shape == capacity:
-            return snapshot(self.base)
+            return snapshot(apply(EXTENT, self.base, *map(as_tensor, capacity)))
         target = owning(snapshot(unset(Spec(capacity, self.dtype))), self.lengths)
         _copy(target, self.reader())
         return target.materialize()
@@ -118,7 +118,7 @@ class Ragged(StandIn):
         if self.base is None:
             trace, predicate, location = self._home
             with under(predicate if trace is open_trace() else open_trace().predicate), attributed_to(location, ""):
-                base = self.padded(self.capacity)
+                base = snapshot(apply(EXTENT, self.padded(self.capacity), *map(as_tensor, self.lengths)))
             trace.deferred.pop(id(self), None)
             base._layout = Contiguity.DENSE
             self.attach(base, _whole(self.ndim))

@@ -206,4 +206,15 @@ WINDOW = data_movement_op(
     lambda _, **attrs: attrs,
 )
 
-OPS = (*_ELEMENTWISE, GATHER, UPDATE, ADD_AT, WINDOW)
+# `extent(x, *lengths)` is `x`, of which only that many elements along each axis will be used, however it is updated.
+EXTENT = Op(
+    "extent",
+    lambda x, *_: x,
+    lambda x, *_: x,
+    marker=True,
+    gradient=lambda g, _y, _x, *lengths: (g, *[None] * len(lengths)),
+    jvp=lambda tangents, _y, _x, *lengths: apply(EXTENT, tangents[0], *lengths),
+    batch=lambda inputs, axes: (inputs[0], axes[0]),
+)
+
+OPS = (*_ELEMENTWISE, EXTENT, GATHER, UPDATE, ADD_AT, WINDOW)

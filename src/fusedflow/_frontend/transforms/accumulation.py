@@ -88,15 +88,20 @@ class Accumulator:
         values = [patch._replace(values=patch.materialized()) for patch in patches]
         return Cotangent(self._assembled(dense and dense.materialized(), values), mask)
 
+    def _is_one_pass(self, slices: Sequence[Cotangent]) -> bool:
+        """Whether slices are better joined in a new array than added one by one. Each axis multiplies the code."""
+        size, covered = self._spec.size, sum(patch.values.size for patch in slices)
+        is_small = len(self._spec.shape) > 1 and size < _MANY_ELEMENTS
+        return not self._in_loop or (not is_small and covered > (size if self._is_total else size // 2))
+
     def _assembled(self, total: Any, patches: Sequence[Any]) -> Tensor:
-        shape, size = self._spec.shape, self._spec.size
-        slices = [patch for patch in patches if _is_slice(patch.place)]
-        if self._in_loop and not (size >= _MANY_ELEMENTS and sum(patch.values.size for patch in slices) > size):
-            slices = []
+        shape, slices = self._spec.shape, [patch for patch in patches if _is_slice(patch.place)]
+        slices = slices if self._is_one_pass(slices) else []
         if slices:
             pieces = [(patch.values, patch.place.path[0][1][0][1]) for patch in slices]
-            pieces += [] if total is None else [(total, whole(shape))]
-            total = apply(EMBED, *(piece for piece, _ in pieces), shape=shape, regions=tuple(r for _, r in pieces))
+            pieces += [] if total is None or self._is_total else [(total, whole(shape))]
+            joined = apply(EMBED, *(piece for piece, _ in pieces), shape=shape, regions=tuple(r for _, r in pieces))
+            total = apply(ADD_AT, total, joined, path=()) if total is not None and self._is_total else joined
         total = filled(shape, 0, patches[0].values.dtype) if total is None else total
         for patch in patches:
             if not (slices and _is_slice(patch.place)):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusedflow._compiler.backends.cpu import host
-from fusedflow._compiler.backends.cpu.simd import Divergence
+from fusedflow._compiler.backends.cpu.simd import Divergence, allocations
 from fusedflow._compiler.loops.dependence import flat_index
 from fusedflow._compiler.loops.transforms import step_of
 from fusedflow._compiler.loops.trees import (
@@ -49,6 +49,7 @@ def own_work(statements: Sequence[Statement], variant: Dependents | None = None)
     exprs = pure_parts(operand for statement in flat for operand in operands(statement))
     computed = (expr for expr in exprs if expr.op not in LEAVES and (variant is None or expr in variant))
     steps = sum(s.work if isinstance(s, Invoke) else not isinstance(s, Let | Assign) for s in flat)
+    steps += sum(isinstance(s, Store) and s.adds for s in flat)
     return sum(map(own_cost, computed)) + steps + len(list(accesses(flat)))
 
 
@@ -68,8 +69,8 @@ class Costs:
 
     def __init__(self, statements: Sequence[Statement]) -> None:
         self._ranges = Ranges(ignores_overflow=True)
-        inside = leaves_in(inner_loops(statements))
-        self._is_computed = Dependents(lambda leaf: leaf in inside and leaf.op != "index")
+        inputs = leaves_in(statements) - leaves_in(inner_loops(statements))
+        self._is_computed = Dependents(lambda leaf: leaf not in inputs and leaf.op != "index")
 
     def most_trips(self, loop: For) -> int:
         return min(self._ranges.interval(loop.index.payload.stop)[1], loop.most_trips or 2**63)
@@ -106,13 +107,17 @@ class Costs:
 
     def vector_time(self, loop: For, folds: int) -> float:
         lanes, divergence = register_lanes(loop), Divergence(loop)
-        variant = Dependents(divergence.__contains__)
+        variant, private = Dependents(divergence.__contains__), allocations(loop)
 
         def time(inner: For | While) -> float:
             own, flat = own_work(inner.body, variant_in(loop)), _outside_loops(inner.body)
             for access in accesses(flat):
-                if (step := step_of(flat_index(access.subscript), loop, variant, self._ranges)) not in (0, 1):
+                step = step_of(flat_index(access.subscript), loop, variant, self._ranges)
+                step = step if access.memory not in private else 1 if step == 0 else None
+                if step not in (0, 1):
                     own += lanes * (4 if isinstance(access.statement, Store) else 3 if step is None else 1)
+                elif not step and isinstance(access.statement, Store):
+                    own += 2 * lanes.bit_length()
             for expr in pure_parts(operand for statement in flat for operand in operands(statement)):
                 own += 4 * lanes if expr.op == "div" and not expr.is_float and expr in divergence else 0
             subs = inner_loops(inner.body)

@@ -1,7 +1,7 @@
 """Extends the emitter for loop kernels: masks for lanes that disagree, checks that end the kernel, polls and forks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from llvmlite import ir
 
@@ -9,11 +9,11 @@ from fusedflow._compiler.backends.cpu import abi, host
 from fusedflow._compiler.backends.cpu.emitter import Emitter
 from fusedflow._compiler.backends.cpu.function_builder import POINTER, Ramp, Tail
 from fusedflow._compiler.backends.cpu.memory_access import ComplexAccess, MemoryAccess, to_stored
-from fusedflow._compiler.backends.cpu.primitives import I1, I32, I64, call, lanes_of, splat, suffix
+from fusedflow._compiler.backends.cpu.primitives import I1, I32, I64, call, lanes_of, shuffle, splat, suffix
 from fusedflow._compiler.backends.kernel_args import PARAMETERS
 from fusedflow._compiler.loops.trees import pure_parts
 from fusedflow._ir.scalar.expr import Expr, Failure
-from fusedflow._ir.statements import Check, For, Fork, If, Invoke, Memory, Passed, Poll, Statement, While
+from fusedflow._ir.statements import Check, For, Fork, If, Invoke, Memory, Passed, Poll, Statement, Store, While
 
 
 class _MaskedAccess(MemoryAccess):
@@ -84,6 +84,25 @@ class _MaskedAccess(MemoryAccess):
         )
         return builder.load(result, typ=self._vector)
 
+    def add(self, value: ir.Value) -> None:
+        """Adds to the elements. Lanes that may meet at one element take turns."""
+        code, builder, index = self._code, self._builder, self._index
+        plus = builder.fadd if self._dtype.kind == "f" else builder.add
+        if code.lanes == 1 or self._stride == 1:
+            self.store(plus(self.load(), splat(builder, value, code.lanes)))
+            return
+        value = splat(builder, value, code.lanes)
+        if not isinstance(index, Ramp) and lanes_of(index) == 1:
+            nothing = splat(builder, self._element(-0.0 if self._dtype.kind == "f" else 0), code.lanes)
+            value, count = builder.select(self._mask(), value, nothing), code.lanes
+            while count := count // 2:
+                value = plus(*(shuffle(builder, value, value, range(at, at + count)) for at in (0, count)))
+            self._write(plus(self._load_lane(I64(0)), builder.extract_element(value, I64(0))), self._pointer(I64(0)))
+            return
+        for lane in map(I64, range(code.lanes)):
+            with builder.if_then(builder.extract_element(code.tail.mask, lane)) if code.tail else nullcontext():
+                self._write(plus(self._load_lane(lane), builder.extract_element(value, lane)), self._pointer(lane))
+
     def store(self, value: ir.Value, nontemporal: ir.Value | None = None) -> None:
         code, builder = self._code, self._builder
         if code.tail is None:
@@ -119,6 +138,10 @@ class LoopEmitter(Emitter):
                     self._call_runtime(abi.POLL, self._arguments["thread"])
             case Fork(chunks):
                 self._call_runtime(abi.FORK, self._value(chunks))
+            case Store(memory, index, value) if statement.adds:
+                access = self._access(memory, index)
+                assert isinstance(access, _MaskedAccess)
+                access.add(self._value(value))
             case Invoke():
                 self._invoke(statement)
             case If(condition, body):

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 from fusedflow._base.locations import Location
 from fusedflow._compiler.backends.cpu import host
-from fusedflow._compiler.backends.cpu.forking import LEAST_FORKED, Tasks
+from fusedflow._compiler.backends.cpu.forking import LEAST_FORKED, Tasks, shared_sums
 from fusedflow._compiler.backends.cpu.loop_costs import Costs, inner_loops, own_work, register_lanes
-from fusedflow._compiler.backends.cpu.simd import Divergence, vectorized
+from fusedflow._compiler.backends.cpu.simd import Divergence, allocations, vectorized
+from fusedflow._compiler.loops.accumulations import accumulated_in
 from fusedflow._compiler.loops.dependence import conflicts, is_overwritten_first
 from fusedflow._compiler.loops.folds import Fold, find_folds
 from fusedflow._compiler.loops.recurrences import with_forwarded_stores
-from fusedflow._compiler.loops.transforms import interchanged
+from fusedflow._compiler.loops.transforms import ascending, interchanged
 from fusedflow._compiler.loops.trees import (
     accesses,
     has_loops,
@@ -32,7 +33,7 @@ from fusedflow._compiler.loops.trees import (
 from fusedflow._compiler.loops.wavefronts import ROWS, as_wavefront
 from fusedflow._ir.ranges import Ranges
 from fusedflow._ir.scalar.expr import Expr
-from fusedflow._ir.statements import Allocate, Assign, Block, For, If, Invoke, Local, Memory, Poll, Statement, While
+from fusedflow._ir.statements import Assign, Block, For, If, Invoke, Local, Memory, Poll, Statement, While
 
 # An innermost loop of at most this many trips is over too soon to need a check for Ctrl-C inside it.
 _MOST_UNPOLLED = 1 << 27
@@ -40,6 +41,8 @@ _MOST_UNPOLLED = 1 << 27
 _FEW_TRIPS = 64
 # The most code in a vector loop's body, in registers times instructions.
 _MOST_UNROLLED = 400
+# The most elements in the arrays that each lane has to itself.
+_MOST_PRIVATE = 1 << 18
 
 _UNPROFITABLE = "its iterations are independent, but vectors and threads would not pay"
 
@@ -50,6 +53,8 @@ class _Independence(NamedTuple):
     folds: Sequence[Fold] = ()
     #: The arrays that each thread needs its own copy of, with their sizes.
     scratch: dict[Memory, int] = {}  # noqa: RUF012
+    #: The arrays to whose elements several iterations add.
+    sums: Sequence[Memory] = ()
 
 
 def _line(location: Location | None) -> str:
@@ -63,11 +68,13 @@ def _independence(loop: For) -> _Independence:
         return _Independence(f"the calls of {_line(ordered[0].location)} must be made in order")
     if isinstance(folds := find_folds(loop), Local):
         return _Independence(f"each iteration needs what {_line(folds.location)} computed in the one before")
-    found = conflicts(loop)
+    found, accumulated = conflicts(loop), accumulated_in(loop.body)
+    sums = [memory for memory in found if memory in accumulated]
+    found = {memory: store for memory, store in found.items() if memory not in accumulated}
     scratch = {memory: is_overwritten_first(loop, memory) for memory in found}
     if blamed := [store for memory, store in found.items() if not scratch[memory]]:
         return _Independence(f"an element that {_line(blamed[0].location)} writes may be used by another iteration")
-    return _Independence("", folds, scratch)
+    return _Independence("", folds, scratch, sums)
 
 
 def _most_steps(loop: While) -> int:
@@ -94,6 +101,7 @@ class LoopScheduler:
     def __post_init__(self) -> None:
         self._independence = functools.cache(_independence)
         self._interchanged = functools.cache(interchanged)
+        self._arranged = functools.cache(self._in_best_order)
         self._time = functools.cache(self._best_time)
 
     def block(self, statements: Sequence[Statement], may_fork: bool = True) -> Block:
@@ -128,13 +136,17 @@ class LoopScheduler:
         return isinstance(loop, For) and not has_loops(loop.body) and self.costs.most_trips(loop) <= _MOST_UNPOLLED
 
     def _for(self, original: For, may_fork: bool) -> Block:
-        loop = self._interchanged(original) or original
-        how = ["interchanged with the loop round it"] if loop is not original else []
-        dependence, folds, scratch = self._independence(loop)
+        loop = self._arranged(original)
+        how = ["interchanged with the loop round it"] if self._interchanged(original) else []
+        dependence, folds, scratch, sums = self._independence(loop)
         is_vector = self._time(loop)[1]
         work = self._work(loop)
-        is_large = known(work) is None or (known(work) or 0) >= LEAST_FORKED
-        is_forked = may_fork and not dependence and is_large and self._has_enough_trips(loop)
+        each = known(self.costs.work_of_trip(loop, variant_in(loop)))
+        most = known(work) or (LEAST_FORKED if each is None else each * self.costs.most_trips(loop))
+        is_large = most >= LEAST_FORKED
+        is_wanted = may_fork and not dependence and is_large and self._has_enough_trips(loop)
+        shared = shared_sums(loop, sums, int(self._time(loop)[0])) if is_wanted else None
+        is_forked = shared is not None
         widths = self._widths(loop, folds) if is_vector else []
         if dependence and (wavefront := as_wavefront(loop)):
             self._note(loop, f"a wavefront of {ROWS} rows, since {dependence}")
@@ -151,10 +163,15 @@ class LoopScheduler:
         if not is_forked and not is_vector:
             how.append(f"serial: {dependence or _UNPROFITABLE}")
         self._note(loop, ", ".join(how))
-        if not is_forked:
+        if shared is None:
             before = [Poll(work)] if self._is_brief(loop) and is_large and may_fork else []
             return [*before, *schedule(loop)]
-        return [Poll(work), *self.tasks.fork(loop, folds, scratch, work, widths[0] if widths else 1, schedule)]
+        return [Poll(work), *self.tasks.fork(loop, folds, scratch, work, widths[0] if widths else 1, schedule, shared)]
+
+    def _in_best_order(self, loop: For) -> For:
+        loop = self._interchanged(loop) or loop
+        dependence, folds, scratch, _ = self._independence(loop)
+        return loop if dependence or scratch or any(fold.replaces for fold in folds) else ascending(loop)
 
     def _in_order(self, statements: Sequence[Statement]) -> Block:
         """Schedules loops that are known to be serial."""
@@ -195,7 +212,7 @@ class LoopScheduler:
 
     def _best_time(self, loop: For | While) -> tuple[float, bool]:
         """The least time that a loop can take on one thread, and whether it is vectorized for that."""
-        best_orders = ((self._interchanged(s) or s) if isinstance(s, For) else s for s in inner_loops(loop.body))
+        best_orders = (self._arranged(s) if isinstance(s, For) else s for s in inner_loops(loop.body))
         inner = sum(self._time(each)[0] for each in best_orders)
         scalar = self.costs.scalar_time(loop, inner)
         if not isinstance(loop, For) or not self._can_vectorize(loop):
@@ -204,9 +221,11 @@ class LoopScheduler:
         return min(scalar, vector), vector < scalar
 
     def _can_vectorize(self, loop: For) -> bool:
-        dependence, _, scratch = self._independence(loop)
+        dependence, _, scratch, _ = self._independence(loop)
         every = list(nested(loop.body))
-        if dependence or scratch or any(isinstance(statement, Allocate | Invoke) for statement in every):
+        if dependence or scratch or any(isinstance(statement, Invoke) for statement in every):
+            return False
+        if sum(allocations(loop).values()) > _MOST_PRIVATE:
             return False
         return all(expr.op != "foreign" for expr in pure_parts(x for statement in every for x in operands(statement)))
 

@@ -10,10 +10,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fusedflow._compiler.loops.folds import Fold, carried_locals
-from fusedflow._compiler.loops.trees import LEAVES, Dependents, Substitution, assign_together, integer, read
+from fusedflow._compiler.loops.trees import (
+    LEAVES,
+    Dependents,
+    Layout,
+    Substitution,
+    assign_together,
+    integer,
+    nested,
+    read,
+)
 from fusedflow._ir.op import State
 from fusedflow._ir.scalar.expr import INT64, Expr, select
-from fusedflow._ir.statements import Assign, Block, For, If, Let, Local, Statement, While
+from fusedflow._ir.statements import LANE, Allocate, Assign, Block, For, If, Let, Local, Memory, Statement, Store, While
+
+
+def allocations(loop: For) -> dict[Memory, int]:
+    """The arrays that each iteration has to itself, with their sizes."""
+    return {s.memory: s.size for s in nested(loop.body) if isinstance(s, Allocate)}
 
 
 class Divergence:
@@ -21,7 +35,7 @@ class Divergence:
 
     def __init__(self, loop: For) -> None:
         self.variables = set(carried_locals(loop))
-        self._leaves = {loop.index}
+        self._leaves, self._private = {loop.index}, allocations(loop)
         self._depths: dict[Local, int] = {}
         self._varying = Dependents(self._leaves.__contains__)
         size = 0
@@ -42,7 +56,11 @@ class Divergence:
         for statement in statements:
             match statement:
                 case Let(value) if value.op in LEAVES:
-                    if value.payload in self.variables or any(arg in self for arg in value.args):
+                    if (
+                        value.payload in self.variables
+                        or value.payload in self._private
+                        or any(arg in self for arg in value.args)
+                    ):
                         self._leaves.add(value)
                 case Assign(variable, value):
                     if value in self or self._depths.setdefault(variable, depth) < depth:
@@ -68,7 +86,7 @@ def vectorized(loop: For, folds: Sequence[Fold], widths: Sequence[int]) -> Block
 def _in_lanes(loop: For, folds: Sequence[Fold], varying: set[Local]) -> Block:
     wide = {variable: Local(variable.dtype, loop.lanes) for variable in varying}
     before: Block = []
-    body, after = Substitution(variables=wide).block(loop.body), list[Statement]()
+    body, after = Substitution(variables=wide).block(_interleaved(loop)), list[Statement]()
     for fold in folds:
         outer = tuple(read(variable, before) for variable in fold.variables)
         variables, state = [wide[variable] for variable in fold.variables], fold.start(outer)
@@ -84,6 +102,27 @@ def _in_lanes(loop: For, folds: Sequence[Fold], varying: set[Local]) -> Block:
             state = _combine_lanes(fold, outer, *(tuple(map(functools.partial(_half, side), state)) for side in (0, 1)))
         after += assign_together(fold.variables, fold.combine(outer, state[: len(outer)], outer))
     return [*before, replace(loop, body=body), *after]
+
+
+def _interleaved(loop: For) -> Block:
+    """The body, with a copy of each of an iteration's own arrays for each lane. The copies of an element are adjacent."""
+    wide = {memory: Memory(memory.dtype, -1) for memory in allocations(loop)}
+
+    def widened(statement: Statement) -> Statement:
+        if isinstance(statement, If | For | While):
+            return replace(statement, body=list(map(widened, statement.body)))
+        return (
+            Allocate(wide[statement.memory], statement.size * loop.lanes)
+            if isinstance(statement, Allocate)
+            else statement
+        )
+
+    def in_lane(_: Memory, subscript: Expr) -> Expr:
+        layout = subscript.payload
+        layout = Layout((*layout.shape, loop.lanes), (*(stride * loop.lanes for stride in layout.strides), 1))
+        return Expr("subscript", (*subscript.args, LANE), INT64, layout)
+
+    return Substitution(memories=wide, relocate=in_lane).block(list(map(widened, loop.body)))
 
 
 def _half(side: int, vector: Expr) -> Expr:

@@ -17,8 +17,11 @@ from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.spec import Spec
 from fusedflow.errors import ResourceExhaustedError
 
-# A segment logs at least this many bytes, and this many times the state, so that its checkpoint costs little.
-_LEAST_BYTES, _LEAST_STATES = 1 << 25, 64
+# Logs of this size stay in the cache. To refill them costs less than to fetch larger ones from memory, provided that a
+# segment still has several trips for each checkpoint.
+_CACHED_BYTES, _LEAST_TRIPS = 1 << 23, 8
+# Each thread, and each lane of a vector, has its own logs for an inner loop.
+_CACHED_INNER_BYTES = 1 << 18
 # A trip that begins within the budget has at least this much room to end in.
 _LEAST_MARGIN = 1 << 28
 _MOST_TRIPS = 1 << 40
@@ -42,16 +45,18 @@ def _most_bytes(plan: Plan) -> float:
 
 
 class LogLayout:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, is_inner: bool) -> None:
         budget = current_options().gradient_memory
         #: The carries that a checkpoint holds, and its size.
         self.saved = [
             place for place, is_needed in enumerate(plan.inputs_of_logs()[: plan.count]) if is_needed and place
         ]
         self.checkpoint_bytes = sum(plan.loop.specs[place].nbytes for place in self.saved)
-        self.has_segments = _most_bytes(plan) > budget
+        cached = _CACHED_INNER_BYTES if is_inner else _CACHED_BYTES
+        fits_cache = _LEAST_TRIPS * max(self.checkpoint_bytes, _row_bytes(plan)) <= cached
+        room = min(budget // 2, cached) if fits_cache else budget // 2
+        self.has_segments = _most_bytes(plan) > min(budget, 4 * room)
         most = int(min(plan.most_trips, _MOST_TRIPS))
-        room = min(budget // 2, max(_LEAST_BYTES, _LEAST_STATES * max(self.checkpoint_bytes, _row_bytes(plan))))
         #: The number of rows in each loop's logs. That of the outermost is the length of a segment.
         self.rows = {plan: min(most, max(room // max(_row_bytes(plan), 1), 1)) if self.has_segments else most}
         #: The nested loops that keep a total of their rows. For some, the total beyond which no further trip starts.
@@ -62,8 +67,8 @@ class LogLayout:
         for outer in plan.levels():
             for inner in outer.nested:
                 needed, size = self.rows[outer] * inner.most_trips, _row_bytes(inner) * len(self.running)
-                if inner in self.running and self.has_segments and needed * size > budget // 2:
-                    self.limits[inner] = budget // 2 // size
+                if inner in self.running and self.has_segments and needed * size > room:
+                    self.limits[inner] = room // size
                     needed = min(needed, self.limits[inner] + max(budget, _LEAST_MARGIN) // size)
                 self.rows[inner] = int(min(needed, _MOST_TRIPS))
         self.most_segments = _MOST_TRIPS if self.limits else math.ceil(most / self.rows[plan])

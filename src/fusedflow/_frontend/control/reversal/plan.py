@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import compress
 
-from fusedflow._frontend.ops.indexing import CHECKED_INT, REQUIRE
+from fusedflow._frontend.ops.indexing import CHECKED_INT, EXTENT, REQUIRE
 from fusedflow._frontend.ops.rules import Cotangent
 from fusedflow._frontend.tracing.tape import TapeEntry, is_inexact
 from fusedflow._frontend.tracing.tensor import Tensor, traced_value
@@ -26,7 +26,7 @@ from fusedflow._ir.op import Call, Elementwise, Gather, Overwrite, View
 from fusedflow._ir.properties import alias_chain
 from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import Spec
-from fusedflow._ir.structural import BROADCAST, PARAMETER
+from fusedflow._ir.structural import BROADCAST, PARAMETER, uniform_constant
 
 # A reduction or a library call on more elements than this costs more to repeat than to log.
 _COSTLY_ELEMENTS = 256
@@ -66,6 +66,16 @@ def _read_from(value: Value) -> Value:
     while isinstance((value := _unmarked(value)).node.op.kind, View | Gather) and value.node.op is not BROADCAST:
         value = value.node.inputs[0]
     return value
+
+
+def extent_of(value: Value) -> Sequence[Value]:
+    """The lengths of the part of an array that is in use, if it holds a ragged one."""
+    for node, position in alias_chain(value):
+        if node.op is EXTENT:
+            return () if all(uniform_constant(n) is not None for n in node.inputs[1:]) else node.inputs[1:]
+        if is_loop(node) and _elements_written(node.attrs["body"], position) >= value.spec.size:
+            break
+    return ()
 
 
 def _used_by_rule(step: TapeEntry) -> list[Value]:
@@ -144,10 +154,10 @@ class Plan:
             for version in (value for value in alias_chain(body.outputs[place]) if not value.node.op.marker):
                 self.versions[version], self._lifetimes[version] = place, range(positions[version.node], end)
                 end = positions[version.node]
-        self._stateful = {node for place, node in enumerate(body.inputs) if place not in self.steps}
+        self.stateful = {node for place, node in enumerate(body.inputs) if place not in self.steps}
         for node in body.nodes:
-            if any(value.node in self._stateful for value in node.inputs):
-                self._stateful.add(node)
+            if any(value.node in self.stateful for value in node.inputs):
+                self.stateful.add(node)
 
     def _walk_backwards(self) -> set[int]:
         """Plans the sweep. Gives the sparse arrays that cost more to log the reads of than to restore."""
@@ -162,6 +172,8 @@ class Plan:
         self._logged_reads = Counter[int]()
         for position, node in reversed(list(enumerate(self.body.nodes))):
             self.needs[node] = list(self._needs_of_loop(node) if is_loop(node) else self._needs_of(node))
+            if not self.active.isdisjoint(node.results):
+                self.needs[node] += [n for x in node.inputs if x in self.active for n in extent_of(x)]
             for value in self.needs[node]:
                 self._provide(value, position)
         return {place for place, size in self._logged_reads.items() if size > self._written[place]}
@@ -208,7 +220,7 @@ class Plan:
                 self._logged_reads[place] += value.spec.size
             elif value in self.versions:
                 continue
-            elif node in self._stateful and self._is_better_logged(value):
+            elif node in self.stateful and self._is_better_logged(value, position):
                 self.logged[value] = value.spec
             elif node.op is PARAMETER:
                 self.wanted.add(self.body.inputs.index(node))
@@ -216,11 +228,15 @@ class Plan:
                 self.recomputed[value] = _sources(value)
                 pending += self.recomputed[value]
 
-    def _is_better_logged(self, value: Value) -> bool:
+    def _is_better_logged(self, value: Value, position: int) -> bool:
         node, kind = value.node, value.node.op.kind
-        if node.op is PARAMETER or is_loop(node) or isinstance(kind, Call):
+        is_large = value.spec.size > max(_MOST_GROWTH * self._state_size, FEW_ELEMENTS)
+        if is_loop(node):
+            arrays = [array for array in map(_read_from, _sources(value)) if array in self.versions]
+            return not is_large or any(position not in self._lifetimes[array] for array in arrays)
+        if node.op is PARAMETER or isinstance(kind, Call):
             return True
-        if hands_on(node) or value.spec.size > max(_MOST_GROWTH * self._state_size, FEW_ELEMENTS):
+        if hands_on(node) or is_large:
             return False
         if not is_inexact(value):  # The outcome of a comparison is smaller than what it compares.
             return any(map(is_inexact, node.inputs))

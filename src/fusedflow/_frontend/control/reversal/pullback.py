@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 from fusedflow._base.locations import user_location
 from fusedflow._base.walks import postorder
-from fusedflow._frontend.control.bodies import Carries, repeat, unset
+from fusedflow._frontend.control.bodies import Carries, record, repeat, unset
 from fusedflow._frontend.control.reversal.checkpoints import Checkpoints
 from fusedflow._frontend.control.reversal.forward_sweep import MORE, TRIPS, first_row, forward_sweep, trips_of
 from fusedflow._frontend.control.reversal.logs import LogLayout
-from fusedflow._frontend.control.reversal.plan import Plan, hands_on
+from fusedflow._frontend.control.reversal.plan import Plan, extent_of, hands_on
 from fusedflow._frontend.ops.indexing import GATHER, UPDATE
 from fusedflow._frontend.ops.rules import Cotangent, filled
 from fusedflow._frontend.tracing.bounds import open_trace
@@ -20,7 +20,7 @@ from fusedflow._frontend.tracing.trace import attributed_to
 from fusedflow._frontend.transforms.accumulation import FEW_ELEMENTS, Accumulator
 from fusedflow._frontend.transforms.bodies import applied
 from fusedflow._frontend.transforms.reverse import apply_vjp_rule
-from fusedflow._ir.dataflow import is_loop, pure_slice
+from fusedflow._ir.dataflow import Flow, is_loop, pure_slice, with_live_carries
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.op import Op
 from fusedflow._ir.properties import has_side_effects
@@ -64,8 +64,8 @@ def loop_pullback(
 class _Reversal:
     """Both sweeps of a loop that is not nested, and so has logs of its own."""
 
-    def __init__(self, plan: Plan, operands: Sequence[Tensor]) -> None:
-        self._plan, self._operands, self._layout = plan, operands, LogLayout(plan)
+    def __init__(self, plan: Plan, operands: Sequence[Tensor], is_inner: bool = False) -> None:
+        self._plan, self._operands, self._layout = plan, operands, LogLayout(plan, is_inner)
         self._checkpoints = Checkpoints(plan, self._layout, operands) if self._layout.has_segments else None
         #: What the forward sweep has ended with.
         self.last: Carries = {}
@@ -192,7 +192,27 @@ class _Trip:
             if value not in self._totals:
                 is_total = value in plan.versions or value.node in plan.body.inputs[plan.count :]
                 self._totals[value] = Accumulator(value.spec, in_loop=True, is_total=is_total)
+                if g.place and (zeros := self._ragged_zeros(value)):
+                    self._totals[value].add(zeros)
             self._totals[value].add(g)
+
+    def _ragged_zeros(self, value: Value) -> Cotangent | None:
+        """Clears only the part in use of a ragged array's cotangent, since its capacity may be far greater."""
+        if not (lengths := list(map(self._primal, extent_of(value)))):
+            return None
+
+        def cleared(array: Tensor, outer: Sequence[Tensor]) -> Tensor:
+            if len(outer) == len(lengths):
+                return apply(UPDATE, array, filled((), 0, array.dtype), *outer, path=())
+
+            def step(state: Carries) -> Carries:
+                new, done = cleared(state["array"], [*outer, state[TRIPS]]), state[TRIPS] + 1
+                return {MORE: done < lengths[len(outer)], TRIPS: done, "array": new}
+
+            start = {MORE: lengths[len(outer)] > 0, TRIPS: 0, "array": array}
+            return repeat(self._plan.loop.op, step, start, is_counted=True, most_steps=array.shape[len(outer)])["array"]  # type: ignore[no-any-return]
+
+        return Cotangent(cleared(unset(value.spec), []))
 
     def _take(self, value: Value) -> Cotangent | None:
         total = self._totals.pop(_unwrapped(value), None)
@@ -222,6 +242,11 @@ class _Trip:
         # The total for a large invariant goes through the loop, so that each trip adds only what it touches.
         totals = [at for at in inner.active_places if at >= inner.count and node.inputs[at].spec.size > FEW_ELEMENTS]
         incoming = dict(enumerate(map(self._take, node.results))) | {at: self._take(node.inputs[at]) for at in totals}
+        incoming |= {
+            at: self._ragged_zeros(node.inputs[at])
+            for at in totals
+            if not incoming[at] and node.inputs[at] in plan.active
+        }
         if not inner.is_nested:
             found = self._reversal(node).run_backward(incoming)
         else:
@@ -243,10 +268,12 @@ class _Trip:
         """An inner loop that is not nested runs forward once, for its logs and for any results that are needed."""
         if node not in self._reversals:
             plan, inner = self._plan, self._plan.inner[node]
-            used = [result.position for result in node.results if result in plan.recomputed]
+            used = [
+                result.position for result in node.results if result in plan.recomputed and node not in plan.stateful
+            ]
             needed = [*plan.needs[node], *(x for place in used for x in plan.recomputed[node.results[place]])]
             operands = [self._primal(x) if x in needed else unset(x.spec) for x in node.inputs]
-            self._reversals[node] = _Reversal(inner, operands)
+            self._reversals[node] = _Reversal(inner, operands, is_inner=True)
             if used or (inner.runs_forward and not inner.is_idle):
                 self._reversals[node].run_forward(used)
         return self._reversals[node]
@@ -274,6 +301,14 @@ class _Trip:
                 values[value] = start + self._trip * step if step else start
             elif hands_on(node):
                 values[value] = values[node.inputs[value.position]]
+            elif is_loop(node) and node in plan.stateful:  # Its other operands may not be at hand yet.
+                operands = [values[x] if x in plan.recomputed[value] else unset(x.spec) for x in node.inputs]
+                body = pure_slice(
+                    with_live_carries(node.attrs["body"], [y == value for y in node.results], Flow.VALUES)
+                )
+                values[value] = record(node.op, operands, **{**node.attrs, "body": body, "supersedes": False})[
+                    value.position
+                ]
             elif is_loop(node):
                 values[value] = self._reversal(node).last[value.position]
             elif value not in values:

@@ -1,0 +1,56 @@
+"""Finds the arrays that a loop only adds to, as a histogram or a gradient does. Such additions may run in any order."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fusedflow._compiler.loops.dependence import are_same
+from fusedflow._compiler.loops.trees import accesses, nested, operands, passed_to_calls, pure_parts
+from fusedflow._ir.ranges import Ranges
+from fusedflow._ir.scalar.expr import Expr
+from fusedflow._ir.spec import MACHINE_DTYPES
+from fusedflow._ir.statements import Block, For, If, Let, Memory, Statement, Store, While
+
+
+def accumulated_in(statements: Sequence[Statement]) -> set[Memory]:
+    """The arrays that these statements add to, and do not otherwise use."""
+    used = list(accesses(nested(statements)))
+    others = {access.memory for access in used if not (isinstance(access.statement, Store) and access.statement.adds)}
+    return {access.memory for access in used} - others - passed_to_calls(statements).keys()
+
+
+def with_accumulations(loop: For) -> For:
+    """Turns each `x[i] = x[i] + y` into one statement, if the loop then makes no other use of `x`."""
+    for memory in dict.fromkeys(s.memory for s in nested(loop.body) if isinstance(s, Store) and not s.adds):
+        if memory.dtype in MACHINE_DTYPES and memory.dtype.kind != "b":
+            body = _fused(loop.body, memory)
+            exprs = pure_parts(operand for statement in nested(body) for operand in operands(statement))
+            if memory in accumulated_in(body) and all(expr.payload is not memory for expr in exprs):
+                loop = replace(loop, body=body)
+    return loop
+
+
+def _fused(statements: Sequence[Statement], memory: Memory) -> Block:
+    block: Block = []
+    load: Let | None = None
+    for statement in statements:
+        new = statement
+        if isinstance(statement, If | For | While):
+            new, load = replace(statement, body=_fused(statement.body, memory)), None
+        elif isinstance(statement, Let) and statement.value.payload is memory:
+            load = statement
+        elif isinstance(statement, Store) and statement.memory is memory:
+            if load and not statement.adds and (term := _term(statement, load.value)) is not None:
+                block, new = [s for s in block if s is not load], replace(statement, value=term, adds=True)
+            load = None
+        block.append(new)
+    return block
+
+
+def _term(store: Store, old: Expr) -> Expr | None:
+    """What a store adds to the element that it overwrites."""
+    value = store.value
+    if value.op not in ("add", "sub") or not are_same(Ranges(ignores_overflow=True), store.index, old.args[0]):
+        return None
+    if value.args[0] is old:
+        return value.args[1] if value.op == "add" else -value.args[1]
+    return value.args[0] if value.op == "add" and value.args[1] is old else None
