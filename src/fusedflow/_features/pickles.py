@@ -8,9 +8,10 @@ from typing import Any
 from fusedflow._base import devices, locations
 from fusedflow._features.authoring import arrays, elementwise, user_op
 from fusedflow._frontend.capture.policy import Mode
+from fusedflow._frontend.control import mapping
 from fusedflow._frontend.numpy import linalg
 from fusedflow._frontend.tracing import tensor, variable
-from fusedflow._frontend.transforms import derivatives, mapping
+from fusedflow._frontend.transforms import derivatives
 from fusedflow._jit import signature, transformed
 from fusedflow._jit.function import Function, Settings
 

@@ -8,8 +8,9 @@ import numpy as np
 from fusedflow._base.config import current_options
 from fusedflow._base.locations import Location, located, numpy_errors
 from fusedflow._ir.graph import DataflowGraph, Value
-from fusedflow._ir.op import Elementwise, Loop, Op, Overwrite, Rule
+from fusedflow._ir.op import Elementwise, Gather, Loop, Op, Overwrite, Rule, View
 from fusedflow._ir.spec import Array
+from fusedflow._ir.structural import UNSET
 from fusedflow.errors import NaNError
 
 
@@ -33,9 +34,18 @@ def evaluate(
         with numpy_errors(location):
             raise
     results = [np.asarray(result) for result in (returned if isinstance(returned, tuple) else (returned,))]
-    if check_nans and operands and any(_has_new_nan(op, operands, result) for result in results):
+    if (
+        check_nans
+        and operands
+        and not _only_moves(op)
+        and any(_has_new_nan(op, operands, result) for result in results)
+    ):
         raise NaNError(located(f"{op.name} made a NaN", location))
     return results
+
+
+def _only_moves(op: Op) -> bool:
+    return isinstance(op.kind, View | Gather) or (isinstance(op.kind, Overwrite) and not op.kind.combine)
 
 
 def _has_new_nan(op: Op, operands: Sequence[Array], result: Array) -> bool:
@@ -94,7 +104,7 @@ def _run(graph: DataflowGraph, inputs: Sequence[Array], check_nans: bool, owned:
         else:
             attrs = {**node.attrs, "in_place": True} if free else node.attrs
             results = evaluate(node.op, operands, attrs, node.location, check_nans)
-            owned += results if isinstance(kind, Overwrite) and not free else []
+            owned += results if node.op is UNSET or (isinstance(kind, Overwrite) and not free) else []
         arrays.update(zip(node.results, results, strict=True))
         owned[:] = [array for array in owned if _is_among(array, arrays.values())] if written else owned
     return [arrays[value] for value in graph.outputs]

@@ -16,6 +16,7 @@ from fusedflow._base.counters import COUNTS
 from fusedflow._base.locations import located
 from fusedflow._base.structure import map_leaves
 from fusedflow._frontend.capture.core import ACTIVE, Capture, opened
+from fusedflow._frontend.capture.deferred import Deferral
 from fusedflow._frontend.capture.epilogue import Epilogue
 from fusedflow._frontend.capture.inputs import Input
 from fusedflow._frontend.capture.policy import Mode, Policy
@@ -100,7 +101,8 @@ def attempt(body: Body, first: Any, second: Any, history: History, policy: Polic
     """Captures the code, assuming as little as will do."""
     COUNTS["traces"] += 1
     hints, failure = Hints(), None
-    policy = replace(policy, is_worthwhile=is_worthwhile)
+    policy = replace(policy, is_worthwhile=is_worthwhile, has_native_loops=policy.has_control_flow)
+    may_turn_to_loops = policy.mode is Mode.WHOLE and not policy.has_control_flow
     for count in itertools.count():
         found = _try(body, first, second, history, policy, hints)
         error = found.error
@@ -118,11 +120,16 @@ def attempt(body: Body, first: Any, second: Any, history: History, policy: Polic
         elif (
             isinstance(error, TraceError) and policy.has_control_flow and _may_do_better_unrolled(found.capture, error)
         ):
-            policy, hints, failure = replace(policy, has_control_flow=False), Hints(), error
+            policy, failure = replace(policy, has_control_flow=False), error
+            hints = Hints(refusals=hints.refusals, results=hints.results)
         elif found.capture.setting_kinds & set(kinds := _kinds_to_reveal(found.capture, error)) - set(policy.reveals):
             policy = replace(policy, reveals=kinds)
         elif isinstance(error, UnsupportedError) and policy.mode is Mode.WHOLE and not policy.runs_unknown_calls:
-            policy = replace(policy, reveals=_ALL_KINDS, runs_unknown_calls=True)
+            policy = replace(
+                policy, reveals=_ALL_KINDS, runs_unknown_calls=True, has_control_flow=policy.has_native_loops
+            )
+        elif isinstance(error, TraceError) and may_turn_to_loops:  # They would be slow here, but there is no other way.
+            policy, may_turn_to_loops = replace(policy, has_control_flow=True), False
         else:
             break
     if failure and isinstance(found.error, UnknownValueError | UnprofitableError):
@@ -133,7 +140,7 @@ def attempt(body: Body, first: Any, second: Any, history: History, policy: Polic
 def _may_do_better_unrolled(capture: Capture, error: TraceError) -> bool:
     """Whether what has failed might be known, or be differentiable, if no loop or branch were native."""
     if isinstance(error, NoGradientError):
-        return capture.has_branched or bool(capture.loop_kinds)
+        return capture.draw_token is not None
     return capture.could_unroll or (capture.has_branched and not capture.setting_kinds.isdisjoint(_INTEGER_KINDS))
 
 
@@ -149,6 +156,8 @@ def _kinds_to_reveal(capture: Capture, error: Exception | None) -> str:
 def _try(body: Body, first: Any, second: Any, history: History, policy: Policy, hints: Hints) -> Attempt:
     with tracing() as trace:
         found = Attempt(Capture(Prologue({"first": first, "second": second}), trace, history, policy, hints))
+        trace.has_native_loops, trace.allows_effects = policy.has_native_loops, policy.mode is Mode.WHOLE
+        found.capture.deferral = Deferral(found.capture) if policy.mode is Mode.WHOLE else None
         try:
             with _capturing(found.capture):
                 _finish(found, body(found.capture))

@@ -7,17 +7,20 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located
-from fusedflow._frontend.capture.core import followed
+from fusedflow._frontend.capture.library import traceable
 from fusedflow._frontend.control import structured
-from fusedflow._jit.function import Function, own_function, settings_of
+from fusedflow._jit.function import shared_function
 from fusedflow.errors import DTypeError
 
 
-def _compiled(construct: Callable[..., Any], *bodies: Callable[..., Any]) -> Function[Any, Any]:
+def _compiled(construct: Callable[..., Any], *bodies: Callable[..., Any]) -> Callable[..., Any]:
     for body in bodies:
         if not callable(body):
             raise DTypeError(located(f"{construct.__name__} needs a function, not {type(body).__name__}"))
-    return own_function(functools.partial(construct, *map(followed, bodies)), settings_of(bodies[-1]))
+    return functools.partial(shared_function(construct, bodies[-1]), *bodies)
+
+
+traceable(structured.cond, structured.scan, structured.fori_loop, structured.while_loop)
 
 
 def _fixed(number: Any) -> Any:
@@ -44,7 +47,7 @@ def scan(body: Callable[..., Any], init: Any, xs: Any = None, length: int | None
 
 
 def fori_loop(lower: Any, upper: Any, body: Callable[..., Any], init: Any) -> Any:
-    """Runs `carry = body(i, carry)` for each `i` in `range(lower, upper)`. Reverse mode needs fixed bounds."""
+    """Runs `carry = body(i, carry)` for each `i` in `range(lower, upper)`."""
     return _compiled(structured.fori_loop, body)(_fixed(lower), _fixed(upper), init)
 
 
@@ -52,7 +55,7 @@ def while_loop(cond_fn: Callable[..., Any], body: Callable[..., Any], init: Any,
     """Runs `carry = body(carry)` while `cond_fn(carry)` is true.
 
     Args:
-        max_steps: it is an error to need more. Reverse mode needs this, and keeps room for that many carries.
+        max_steps: it is an error to need more.
 
     Example:
         >>> int(ff.while_loop(lambda n: n < 100, lambda n: n * 3, 1))

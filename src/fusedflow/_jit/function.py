@@ -307,6 +307,19 @@ def own_function(fn: Callable[..., Any], settings: Settings = _FOR_TRANSFORMS) -
     return QuietFunction(Native(fn), settings)
 
 
+def shared_function(own: Callable[..., Any], fn: Any) -> Function[Any, Any]:
+    """Compiles a function of our own that is passed the user's `fn`. All functions with the same code share it."""
+    if not callable(fn):
+        raise DTypeError(located(f"{own.__name__.lstrip('_')} needs a function, not {type(fn).__name__}"))
+    inner = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
+    return _shared_function(own, settings_of(fn), getattr(inner, "__code__", type(inner)))
+
+
+@functools.lru_cache(maxsize=256)
+def _shared_function(own: Callable[..., Any], settings: Settings, _code: object) -> Function[Any, Any]:
+    return QuietFunction(own, settings)
+
+
 def _may_run_as_python(failed: Attempt, mode: Mode) -> bool:
     if mode is not Mode.STRICT or isinstance(failed.error, TraceError):
         return mode is Mode.SPLIT

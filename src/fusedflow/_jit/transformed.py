@@ -14,20 +14,23 @@ from fusedflow._base.locations import located, numpy_errors
 from fusedflow._base.structure import leaves_like, leaves_of, map_leaves
 from fusedflow._frontend.capture.core import Held, follow, followed, opened
 from fusedflow._frontend.capture.library import Native, transparent
+from fusedflow._frontend.capture.models import is_model, passing_on_stores, watching_models
+from fusedflow._frontend.control import mapping
 from fusedflow._frontend.numpy.tensor_functions import identity
 from fusedflow._frontend.tracing.recording import recording_graph
 from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.trace import current_trace
-from fusedflow._frontend.transforms import custom, derivatives, mapping
+from fusedflow._frontend.transforms import custom, derivatives
 from fusedflow._frontend.transforms.derivatives import (
     Argnums,
+    Model,
     check_differentiable,
     flatten_non_none,
     split_aux,
     unflatten_non_none,
 )
-from fusedflow._jit.function import Function, is_found_by_name, settings_of, title_of
+from fusedflow._jit.function import Function, is_found_by_name, settings_of, shared_function, title_of
 from fusedflow._jit.tape import new_recorder
 from fusedflow.errors import DTypeError
 
@@ -52,13 +55,18 @@ class _Transformed:
         given = [opened(arg) if self._transforms(place, len(args)) else Held(arg) for place, arg in enumerate(args)]
         named = {name: opened(arg) if self._transforms(None, 0) else Held(arg) for name, arg in kwargs.items()}
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return opened(
-                follow(self.__wrapped__, *map(_released, args), **{k: _released(v) for k, v in kwargs.items()})
-            )
+        def call(*copies: Any, **kwargs: Any) -> Any:
+            copies = tuple(map(_released, copies))
+            with passing_on_stores(args, copies) if "argnums" in self._options else contextlib.nullcontext():
+                result = follow(self.__wrapped__, *copies, **{k: _released(v) for k, v in kwargs.items()})
+            return opened(result)
 
         call.__name__ = title_of(self.__wrapped__)
-        return self._transform(call, tuple(given), named, **self._options)
+        if self._transform not in (derivatives.grad, derivatives.value_and_grad):
+            return self._transform(call, tuple(given), named, **self._options)
+        with watching_models() as as_model:
+            given = map_leaves(lambda leaf: as_model(leaf) if is_model(leaf) else leaf, given)
+            return self._transform(call, tuple(given), named, **self._options)
 
     def _transforms(self, place: int | None, count: int) -> bool:
         """Whether the argument at this place, or with None one that is passed by name, is differentiated or mapped."""
@@ -70,7 +78,9 @@ class _Transformed:
 
 
 def _released(value: Any) -> Any:
-    return value.value if type(value) is Held else value
+    if type(value) is Held:
+        return value.value
+    return map_leaves(lambda leaf: leaf.value if type(leaf) is Model else leaf, value)
 
 
 transparent(_Transformed.__call__)
@@ -144,7 +154,18 @@ def jvp(fn: AnyFunction, primals: Sequence[Any], tangents: Sequence[Any], has_au
     """Differentiates in forward mode. Returns `(fn(*primals), its derivative along tangents)`, then any aux result."""
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise DTypeError(located("jvp takes its primals and tangents as tuples, with an entry for each argument"))
-    return _compiled(_Transformed(derivatives.jvp, fn, has_aux=has_aux))(tuple(primals), tuple(tangents))
+    return shared_function(_jvp, fn)(fn, tuple(primals), tuple(tangents), bool(has_aux))
+
+
+def _jvp(fn: AnyFunction, primals: Any, tangents: Any, has_aux: bool) -> Any:
+    return _Transformed(derivatives.jvp, fn, has_aux=has_aux)(primals, tangents)
+
+
+def _call(fn: AnyFunction, *args: Any) -> Any:
+    return follow(fn, *args)
+
+
+transparent(_jvp, _call)
 
 
 def vjp(fn: AnyFunction, *primals: Any, has_aux: bool = False) -> Any:
@@ -158,7 +179,7 @@ def vjp(fn: AnyFunction, *primals: Any, has_aux: bool = False) -> Any:
     recorder = new_recorder(primals, watches_variables=False)
     sources = [recorder.stand_in(leaf) for leaf in flatten_non_none(primals)]
     with recorder:
-        compiled = fn if isinstance(fn, Function) else Function(fn, settings_of(fn))
+        compiled = fn if isinstance(fn, Function) else functools.partial(shared_function(_call, fn), fn)
         result, aux = split_aux(compiled(*unflatten_non_none(primals, sources)), has_aux)
         # Copies, so that the caller may write to the result.
         targets = [identity(leaf) if isinstance(leaf, Tensor) else leaf for leaf in flatten_non_none(result)]

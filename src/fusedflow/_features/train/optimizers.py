@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -19,14 +20,18 @@ from fusedflow._features.session.gradients import gradients, upstream_variables
 from fusedflow._features.session.graph import DEFAULT_SESSION, Graph, GraphKeys
 from fusedflow._features.session.operation import Operation
 from fusedflow._features.session.session import Session
-from fusedflow._frontend.capture.library import makes_state, traceable
+from fusedflow._frontend.capture.core import follow, opened
+from fusedflow._frontend.capture.library import makes_state, traceable, transparent
+from fusedflow._frontend.capture.models import arrays_of, is_model, watching_models
+from fusedflow._frontend.tracing.bounds import open_trace
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH, recording_graph
 from fusedflow._frontend.tracing.tape import TAPES
 from fusedflow._frontend.tracing.tensor import Tensor, as_tensor
 from fusedflow._frontend.tracing.trace import current_trace, set_current_trace
 from fusedflow._frontend.tracing.variable import Stateful, Variable
+from fusedflow._frontend.transforms.derivatives import grad
 from fusedflow._ir.spec import Array, Spec
-from fusedflow._jit.function import own_function
+from fusedflow._jit.function import own_function, shared_function
 from fusedflow._jit.signature import check_shape
 from fusedflow._jit.tape import GradientTape
 from fusedflow.errors import DTypeError, InvalidArgumentError, NotFoundError, ShapeError
@@ -109,9 +114,13 @@ class _Optimizer(Stateful):
 
         Args:
             loss: a graph's tensor, or a function of no arguments that computes the loss.
-            var_list: the variables to train. The default is every trainable variable that the loss depends on.
+            var_list: the variables to train. The default is every trainable variable that the loss depends on. It may
+                instead be a model object or a list of plain arrays, which are then updated in place.
             global_step: a variable to increment with each step.
         """
+        if callable(loss) and _holds_arrays(var_list):
+            shared_function(_minimize_arrays, loss)(self, loss, var_list, global_step)
+            return None
         if callable(loss):
             with GradientTape(watch_accessed_variables=var_list is None) as tape:
                 tape.watch([] if var_list is None else var_list)
@@ -133,9 +142,13 @@ class _Optimizer(Stateful):
     ) -> Operation | None:
         """Takes one step from pairs of a gradient and a variable. In a graph, returns the op that takes the step.
 
-        The step is atomic: it updates all of the variables or none. It also increments `global_step`, if given.
+        The step is atomic: it updates all of the variables or none. It also increments `global_step`, if given. In
+        place of the variables there may be plain arrays or model objects, which are updated in place.
         """
         given = [tuple(pair) if isinstance(pair, tuple | list) else () for pair in grads_and_vars]
+        if all(len(pair) == 2 for pair in given) and _holds_arrays([target for _, target in given]):
+            shared_function(_apply_to_arrays, _step)(self, *zip(*given, strict=True), global_step)
+            return None
         if not all(len(pair) == 2 and isinstance(pair[1], Variable) for pair in given):
             raise DTypeError(located("apply_gradients takes pairs of a gradient and a Variable, in that order"))
         pairs = [(g if isinstance(g, Tensor) else np.asarray(g), variable) for g, variable in given if g is not None]
@@ -191,6 +204,34 @@ class _Optimizer(Stateful):
         self._moments = self._moments or [[self._moment(x, name) for name in self._moment_names] for x in variables]
         self._places = {variable: place for place, variable in enumerate(variables)}
 
+    def _step_arrays(self, gradients: Any, targets: Any, global_step: Variable | None) -> None:
+        """Takes a step for the arrays that have gradients. Their moments are known by their order."""
+        arrays = arrays_of(targets)
+        pairs = {id(x): (x, g) for name, g in arrays_of(gradients).items() if (x := arrays.get(name)) is not None}
+        if not pairs:
+            raise InvalidArgumentError(located("there are no gradients: the loss depends on none of the arrays"))
+        for x, g in pairs.values():
+            check_shape(x.shape, g.shape, "an array")
+        specs = [_moment_spec(x) for x, _ in pairs.values()]
+        if not self._moments:
+            open_trace().root.has_made_variables = True
+            with _eagerly():
+                self._moments = [
+                    [Variable(np.zeros(*spec), False, name=name) for name in self._moment_names] for spec in specs
+                ]
+        is_same = len(specs) == len(self._moments) and all(
+            m._spec == spec for ms, spec in zip(self._moments, specs, strict=True) for m in ms
+        )
+        if self._places or (self._moment_names and not is_same):
+            raise ShapeError(located("the optimizer's first call had other arrays. Make a new optimizer for these"))
+        with setting(TAPES, ()):
+            for (x, g), spec, moments in zip(
+                pairs.values(), specs, itertools.chain(self._moments, itertools.repeat([])), strict=False
+            ):
+                x._write((x + self._delta(as_tensor(self._rate), g.astype(spec.dtype), *moments)).astype(x.dtype))
+            for counter in (self._iterations, *([] if global_step is None else [global_step])):
+                counter.assign_add(1)
+
     def _moment(self, variable: Variable, name: str) -> Variable:
         with name_scope(""), device(None), device(variable._request):
             return Variable(np.zeros(*_moment_spec(variable)), False, name=f"{variable._name}/{self._name}/{name}")
@@ -242,7 +283,24 @@ class _Optimizer(Stateful):
                 ]
 
 
-def _moment_spec(variable: Variable) -> Spec:
+def _holds_arrays(targets: Any) -> bool:
+    return any(is_model(x) or (isinstance(x, np.ndarray) and not isinstance(x, Variable)) for x in leaves_of(targets))
+
+
+def _apply_to_arrays(optimizer: _Optimizer, gradients: Any, targets: Any, global_step: Variable | None) -> None:
+    optimizer._step_arrays(gradients, targets, global_step)
+
+
+def _minimize_arrays(optimizer: _Optimizer, loss: Any, targets: Any, global_step: Variable | None) -> None:
+    with watching_models() as as_model:
+        gradients = grad(lambda _: opened(follow(loss)), [as_model(targets)], {}, argnums=0, has_aux=False)
+    optimizer._step_arrays(gradients, targets, global_step)
+
+
+transparent(_apply_to_arrays, _minimize_arrays)
+
+
+def _moment_spec(variable: Tensor) -> Spec:
     """Returns the spec of a variable's moments: at least float32, since a squared gradient underflows in float16."""
     return Spec(variable.shape, np.result_type(variable.dtype, np.float32))
 

@@ -26,6 +26,7 @@ from fusedflow._frontend.capture.values import (
     Choice,
     Complex,
     Computed,
+    Deferred,
     Flat,
     Number,
     Range,
@@ -38,6 +39,7 @@ from fusedflow._frontend.capture.values import (
 )
 from fusedflow._frontend.numpy.common import converted, with_check
 from fusedflow._frontend.numpy.creation import CREATORS
+from fusedflow._frontend.numpy.fallback import NeedsValuesError
 from fusedflow._frontend.numpy.selections import Selection
 from fusedflow._frontend.numpy.table import entry, scipy_function
 from fusedflow._frontend.ops.elementwise import CAST, COMPLEX
@@ -100,6 +102,8 @@ def open_value(capture: Capture, _: Any, value: Any, depth: int = 0) -> Any:
         if value.types == (float,):
             return wrap(contents_of(own := exact_snapshot(value.tensor)), own._cell.trace, own._layout, True, WeakFloat)
         return promoted(capture, value, [])
+    if kind is Deferred:
+        capture.deferral.refuse()
     if kind is Flat:
         return value.array.flatten()
     if kind is Range:
@@ -179,7 +183,14 @@ def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: di
     if capture.policy.mode is Mode.SPLIT and _has_too_few_values(function, given, named):
         unsupported("NumPy warns that there are too few values")
     first_node = len(capture.trace.nodes)
-    result = traced_results(capture, ours(*given, **named) if ours else natively(function, *given, **named), operands)
+    try:
+        result = traced_results(
+            capture, ours(*given, **named) if ours else natively(function, *given, **named), operands
+        )
+    except NeedsValuesError:
+        if not capture.deferral or type(function) is Method:
+            raise
+        return capture.unknown(function, *args, **kwargs)
     if capture.policy.mode is Mode.SPLIT and any(map(_drops_imaginary_part, capture.trace.nodes[first_node:])):
         unsupported("NumPy warns that it discards an imaginary part")
     is_compacted = capture.hints.compacts and capture.may_branch and Selection in map(type, leaves_of(result))

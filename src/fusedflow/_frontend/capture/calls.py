@@ -44,6 +44,10 @@ def package_of(function: types.FunctionType) -> str:
     return str(function.__globals__.get("__name__")).partition(".")[0]
 
 
+def is_opaque_package(package: str) -> bool:
+    return package in _OPAQUE
+
+
 def is_followed(function: types.FunctionType) -> bool:
     package = package_of(function)
     if function.__globals__ is vars(idioms):

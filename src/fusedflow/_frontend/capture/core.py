@@ -11,6 +11,7 @@ import enum
 import functools
 import re
 import types
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from fusedflow._base.locations import Location, located
-from fusedflow._base.structure import map_leaves, next_depth
+from fusedflow._base.structure import leaves_of, map_leaves, next_depth
 from fusedflow._frontend.capture.heap import Heap, JournalEntry
 from fusedflow._frontend.capture.inputs import Input, Inputs
 from fusedflow._frontend.capture.policy import Mode, Policy
@@ -29,6 +30,7 @@ from fusedflow._frontend.capture.values import (
     Choice,
     Complex,
     Computed,
+    Deferred,
     Flat,
     Number,
     Range,
@@ -43,12 +45,13 @@ from fusedflow._frontend.capture.values import (
 from fusedflow._frontend.numpy.fallback import on_numpy
 from fusedflow._frontend.numpy.selections import SelectionError
 from fusedflow._frontend.tracing.cells import Cell
-from fusedflow._frontend.tracing.tape import active_tapes
-from fusedflow._frontend.tracing.tensor import Tensor, Traced, check_no_derivative, known_values
+from fusedflow._frontend.tracing.tape import active_tapes, is_tracked
+from fusedflow._frontend.tracing.tensor import Tensor, Traced, check_no_derivative, contents_of, known_values
 from fusedflow._frontend.tracing.trace import Trace, current_trace, set_current_trace
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.op import Overwrite, Reduction
 from fusedflow._ir.spec import Array
+from fusedflow.errors import NoGradientError
 
 #: `handler(capture, function, *args, **kwargs)` gives the result of a call.
 Handler = Callable[..., Any]
@@ -58,6 +61,11 @@ H = TypeVar("H", bound=Handler)
 _LARGEST_SETTING = 1 << 16
 
 _NODES_PER_NEST = 20
+
+_ADVICE = (
+    "Make it an op with its own gradient, as in ff.array_op(f, result=lambda x: x, gradient=lambda g, y, x: ...), "
+    "or give it ff.stop_gradient(x)"
+)
 
 _BY_IDENTITY: dict[int, tuple[Any, Handler]] = {}
 _BY_TYPE: dict[type, Handler] = {}
@@ -178,6 +186,9 @@ class Capture:
         #: Whether it takes derivatives or maps, which Python would do far more slowly.
         self.uses_transforms = False
         self.is_reusable = True
+        #: In a transform, what makes some calls at run time. See `deferred.py`.
+        self.deferral: Any = None
+        self._calls_made = Counter[Hashable]()
         #: The symbols of the random generators that it draws from, the inputs made of them, and what orders the draws.
         self.generators_used: dict[str, None] = {}
         self.generator_inputs: dict[str, Tensor] = {}
@@ -266,7 +277,7 @@ class Capture:
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.uses_transforms |= bool(active_tapes())
-        result = NotImplemented
+        result = self.deferral.call(function, args, kwargs) if self.deferral else NotImplemented
         for kind in dict.fromkeys(map(type, (function, *args))):
             if result is NotImplemented and kind in _INTERCEPTORS:
                 result = _INTERCEPTORS[kind](self, function, *args, **kwargs)
@@ -344,6 +355,8 @@ class Capture:
             return value.types[0] if len(value.types) == 1 else unsupported("this value's type depends on the data")
         if kind is Complex:
             return complex if self.type_of(value.real) is float else np.complex128
+        if kind is Deferred:
+            self.deferral.refuse()
         if kind is Choice:
             unsupported("this value's type depends on the data")
         if issubclass(kind, StandIn):
@@ -383,6 +396,8 @@ class Capture:
             return (slice if kind is slice else range)(*self.plain((value.start, value.stop, value.step)))
         if kind is Complex:
             return self.type_of(value)(complex(*self.plain((value.real, value.imag))))
+        if kind is Deferred:
+            self.deferral.refuse()
         if kind is Choice:
             return self.plain(value.options[int(_known(value.which))])
         if kind is dict:
@@ -399,20 +414,29 @@ class Capture:
             subject = f"applies {describe(function)} to {', '.join(describe(self._real(arg)) for arg in args[:2])}"
         else:
             subject = f"calls {describe(function)}"
+        if self.deferral and (deferred := self.deferral.unknown(function, args, kwargs)) is not NotImplemented:
+            return deferred
         if not self.policy.runs_unknown_calls:
             unsupported(f"it {subject}, which is not compiled")
         if is_in_traced_body() or self.heap.scope():
-            unsupported(f"it {subject}, which is not compiled, in a body that is traced")
+            unsupported(f"it {subject}, which is not compiled, in a body that is traced. {_ADVICE}")
         self.is_reusable = False
 
         def run(*held: Any, **named: Any) -> Held:
             held, named = map_leaves(lambda leaf: leaf.value if type(leaf) is Held else leaf, (held, named))
-            with set_current_trace(None):
-                return Held(natively(self._real(function), *held, **named))
+            self._calls_made[self.position] += 1
+            if (key := (self.position, self._calls_made[self.position])) not in self.hints.results:
+                with set_current_trace(None):
+                    self.hints.results[key] = natively(self._real(function), *held, **named)
+            return Held(self.hints.results[key])
 
-        refusal = f"it {subject}, which is not compiled, with traced values"
+        refusal = f"it {subject}, which is not compiled, with traced values. {_ADVICE}"
         held, named = self._held((args, kwargs), subject)
-        return self.heap.fixed(on_numpy(run, held, named, refusal).value, describe(function))
+        if any(is_tensor(leaf) and is_tracked(contents_of(leaf._read())) for leaf in leaves_of((held, named))):
+            raise NoGradientError(located(f"it {subject}, which is not compiled, so it has no derivative. {_ADVICE}"))
+        # The capture serves this call alone, so it may look at any input.
+        with self.trace.knowing({x.parameter.node: self.prologue[x.operand] for x in self.inputs.all if x.operand}):
+            return self.heap.fixed(on_numpy(run, held, named, refusal).value, describe(function))
 
     def _real(self, value: Any) -> Any:
         return self.prologue[self.heap.symbol(value)] if self.heap.is_external(value) else value
@@ -458,14 +482,14 @@ class Callback:
         return opened(follow(self.__wrapped__, *args, **kwargs))
 
 
-def _current_capture() -> Capture | None:
+def current_capture() -> Capture | None:
     capture, trace = ACTIVE.get(), current_trace()
     return capture if capture and trace and trace.root is capture.trace.root else None
 
 
 def follow(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls one of the user's functions. During a capture it is interpreted, and gives stand-ins."""
-    capture = _current_capture()
+    capture = current_capture()
     return function(*args, **kwargs) if capture is None else capture.call(follow, function, *args, **kwargs)
 
 
@@ -476,11 +500,11 @@ def followed(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def opened(value: Any) -> Any:
     """A value as our own code needs it: with tensors for numbers that change, and local copies of containers."""
-    capture = _current_capture()
+    capture = current_capture()
     return value if capture is None else capture.call(opened, value)
 
 
 def guard(holds: Callable[[], bool]) -> None:
     """Lets what is being captured serve later calls only while a condition holds."""
-    if capture := _current_capture():
+    if capture := current_capture():
         capture.prologue.guard(f"{capture.prologue.constant(holds)}()")

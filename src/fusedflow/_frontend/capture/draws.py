@@ -23,7 +23,7 @@ from fusedflow._frontend.capture.numbers import as_computed, is_scalar, typed_sc
 from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.values import is_tensor, natively, unsupported
 from fusedflow._frontend.numpy.common import common_shape, converted
-from fusedflow._frontend.ops.calls import call
+from fusedflow._frontend.ops.calls import DRAW, call
 from fusedflow._frontend.ops.random import C_LOG
 from fusedflow._frontend.tracing.bounds import declare, interval, is_at_most
 from fusedflow._frontend.tracing.cells import Contiguity
@@ -66,7 +66,14 @@ def _filled(
     operands = capture.draw_token, _input(capture, address_of, generator), *bounds
     arguments: Any = *map(Word, range(1, len(operands))), spec.size, *after, Address(len(operands))
     token, values = call(
-        _function(name), arguments, *operands, updates=1, outputs=[spec], is_ordered=True, work=_WORK * spec.size
+        _function(name),
+        arguments,
+        *operands,
+        updates=1,
+        outputs=[spec],
+        is_ordered=True,
+        work=_WORK * spec.size,
+        op=DRAW,
     )
     assign(capture.draw_token, token)
     return values

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.structure import next_depth
-from fusedflow._frontend.capture.arrays import is_tensor_typed
+from fusedflow._frontend.capture.arrays import is_tensor_typed, open_value
 from fusedflow._frontend.capture.containers import items_of
 from fusedflow._frontend.capture.core import Callback, Capture
 from fusedflow._frontend.capture.kinds import ALIASED, identity_of_cell
@@ -23,6 +23,7 @@ from fusedflow._frontend.capture.values import (
     Choice,
     Complex,
     Computed,
+    Deferred,
     Items,
     Number,
     Range,
@@ -33,6 +34,7 @@ from fusedflow._frontend.capture.values import (
     unsupported,
 )
 from fusedflow._frontend.tracing.cells import Cell, Contiguity
+from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, snapshot, traced_value, wrap
 from fusedflow._frontend.tracing.variable import Stateful, Variable
 from fusedflow._frontend.tracing.weak import WeakFloat
@@ -70,6 +72,8 @@ class Epilogue:
             return str(value.symbol)
         if kind is Callback:
             return self.build(value.__wrapped__)
+        if as_tensors and tapes_of(None) and (tensor := self._for_tape(value)) is not None:
+            return self._array(tensor, as_tensors)
         is_converted = is_tensor(value) and as_tensors not in (None, is_tensor_typed(capture, value))
         if capture.heap.is_external(value) and not is_converted:
             return capture.heap.symbol(value)
@@ -96,6 +100,13 @@ class Epilogue:
         ):
             return self._constant(value)  # The capture that made it serves one call alone.
         return self._object(value, lambda item: self.build(item, as_tensors, next_depth(depth)))
+
+    def _for_tape(self, value: Any) -> Tensor | None:
+        """A result that a tape must follow is a Tensor, even if Python would give a number."""
+        if type(value) is Ragged or id(value) in self._capture.heap.rows:
+            unsupported("under a tape, it returns something whose length changes")
+        is_inexact = type(value) in (WeakFloat, Complex) or (type(value) is Computed and value.tensor.dtype.kind == "f")
+        return as_tensor(open_value(self._capture, None, value)) if is_inexact else None
 
     def _array(self, array: Tensor, as_tensors: bool | None) -> str:
         as_tensor = is_tensor_typed(self._capture, array) if as_tensors is None else as_tensors
@@ -130,6 +141,8 @@ class Epilogue:
             return f"{self._constant(value.unpacker())}({', '.join(map(self._output, value.arrays()))})"
         if type(value) is Choice and not any(option is MISSING for option in value.options):
             return f"({', '.join(map(build, value.options))})[{self._output(value.which)}]"
+        if type(value) is Deferred:
+            return str(self._capture.deferral.escape(value))
         if type(value) is Complex:
             return f"{self._constant(self._capture.type_of(value))}(complex({build(value.real)}, {build(value.imag)}))"
         if type(value) is Range:

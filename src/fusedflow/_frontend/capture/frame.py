@@ -113,6 +113,11 @@ class Frame:
     def position(self) -> Hashable:
         return id(self._flow), self._next
 
+    @property
+    def drops_result(self) -> bool:
+        """Whether the current instruction is a statement of its own."""
+        return self._instructions[self._next].name == "POP_TOP"
+
     @functools.cached_property
     def globals(self) -> Any:
         return self.capture.heap.field(self.function, "__globals__", is_fixed=True)
@@ -202,9 +207,12 @@ class Frame:
         except FusedFlowError as error:
             # Where Python cannot take over, an error that stands for one of NumPy's goes to the user's handler.
             is_for_user = not isinstance(error, TraceError) and self.capture.policy.mode is not Mode.SPLIT
-            if not is_for_user or not instruction.handler or self._waiting or self._native_loops:
+            if is_for_user and self._waiting and not self.capture.can_rerun:  # This path may never be taken.
+                self._drop(RaisedError(type(error)(str(error).partition("\n")[0])))
+            elif not is_for_user or not instruction.handler or self._waiting or self._native_loops:
                 raise
-            self._unwind(instruction.handler, error)
+            else:
+                self._unwind(instruction.handler, error)
 
     def _unwind(self, handler: Handler, error: BaseException) -> None:
         del self.stack[handler.depth :]
@@ -282,7 +290,7 @@ class Frame:
         """Ends a path that raises an exception, with a check that it is not taken."""
         if self._catches() or (self._instructions[self._next - 1].handler and not self.capture.can_rerun):
             unsupported("it catches an exception in a native loop or branch")
-        fail_here(self.capture, raised)
+        fail_here(raised)
         self._dropped.append(open_trace().predicate)
         self._is_on_path = False
 

@@ -137,6 +137,8 @@ class Heap(Sources):
         self.merge: Callable[[Any, Any], Any]
         #: Whether a native loop has failed because it adds a key, which only its first trip does.
         self.wants_first_store = False
+        #: While a model is differentiated: for each key that has been used, the scope of a store that came first.
+        self.first_uses: dict[tuple[int, Any], tuple[object, ...] | None] | None = None
         self._overlays: list[_Overlay] = []
         self._may_split = may_split
         self._tables: dict[tuple[int, Accessors], tuple[Any, _Table]] = {}
@@ -144,6 +146,8 @@ class Heap(Sources):
 
     def get(self, access: Accessors, owner: Any, key: Any, label: str | None = None) -> Any:
         """The value under a key, or `MISSING`."""
+        if self.first_uses is not None:
+            self.first_uses.setdefault((id(owner), key), None)
         for overlay in reversed(self._overlays):
             if (place := Place(access, owner, key, id(owner))) in overlay.stores:
                 return overlay.stores[place]
@@ -179,6 +183,8 @@ class Heap(Sources):
 
     def set(self, access: Accessors, owner: Any, key: Any, value: Any) -> None:
         """Stores a value, or deletes the key if the value is `MISSING`."""
+        if self.first_uses is not None:
+            self.first_uses.setdefault((id(owner), key), self.scope())
         if not self.is_young(owner):
             value = self._conditional(value, self.get(access, owner, key), may_be_unset=key is CONTENTS)
             if self.loops_since(owner):

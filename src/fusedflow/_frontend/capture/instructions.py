@@ -11,7 +11,7 @@ from fusedflow._frontend.capture.flow import Instruction
 from fusedflow._frontend.capture.frame import NULL, OPERATIONS, Frame, Operation
 from fusedflow._frontend.capture.heap import CONTENTS, ITEMS, SLOTS
 from fusedflow._frontend.capture.objects import special_method
-from fusedflow._frontend.capture.values import MISSING, RaisedError, natively, unsupported
+from fusedflow._frontend.capture.values import MISSING, Deferred, RaisedError, natively, unsupported
 
 _VERSION = sys.version_info[:2]
 _ARITHMETIC = {
@@ -181,8 +181,12 @@ _does("BUILD_TUPLE")(lambda frame, i: frame.push(tuple(frame.take(i.arg))))
 _does("BUILD_LIST")(lambda frame, i: frame.push(frame.capture.make(frame.take(i.arg))))
 _does("BUILD_SLICE")(lambda frame, i: frame.push(slice(*frame.take(i.arg))))
 _does("BUILD_SET")(lambda frame, i: frame.push(frame.capture.call(set, frame.take(i.arg))))
-_does("BUILD_STRING")(lambda frame, i: frame.push("".join(frame.take(i.arg))))
+_does("BUILD_STRING")(lambda frame, i: frame.push(_joined(frame, frame.take(i.arg))))
 _does("CONVERT_VALUE")(lambda frame, i: frame.push(frame.capture.call(_CONVERSIONS[i.arg], frame.pop())))
+
+
+def _joined(frame: Frame, parts: list[Any]) -> Any:
+    return frame.capture.call(str.join, "", tuple(parts)) if Deferred in map(type, parts) else "".join(parts)
 
 
 def _adds(names: str, method: Any, count: int) -> None:

@@ -61,11 +61,11 @@ def for_each_option(capture: Capture, choice: Choice, function: Callable[[Any], 
         try:
             found = function(option)
         except RaisedError as raised:
-            fail_here(capture, error := raised)
+            fail_here(error := raised)
         except UnsupportedError:
             if option is not None or not capture.can_rerun:
                 raise
-            fail_here(capture, error := RaisedError(TypeError()))
+            fail_here(error := RaisedError(TypeError()))
         else:
             result = found if last is None else merged(capture, found, result, *last)
             last = (open_trace().predicate,)

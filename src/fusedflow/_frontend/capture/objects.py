@@ -18,6 +18,7 @@ from fusedflow._frontend.capture.sources import is_library_class
 from fusedflow._frontend.capture.values import (
     MISSING,
     Computed,
+    Deferred,
     RaisedError,
     StandIn,
     describe,
@@ -66,6 +67,8 @@ def lookup(capture: Capture, classes: type | Sequence[type], name: str) -> Any:
 
 def special_method(capture: Capture, owner: Any, name: str, default: Any = None) -> Any:
     """A bound method as Python's syntax finds it: on the class alone."""
+    if type(owner) is Deferred:
+        return capture.call(getattr, owner, name)
     kind = capture.type_of(owner)
     if id(owner) in capture.natives:
         return capture.call(attribute_of_value, owner, name)

@@ -15,7 +15,7 @@ class Mode(enum.Enum):
     SPLIT = enum.auto()
     #: What cannot be captured is an error.
     STRICT = enum.auto()
-    #: A transform needs one graph, so loops unroll however long they are.
+    #: A transform needs one graph, so a loop that cannot be native unrolls, however long it is.
     WHOLE = enum.auto()
 
 
@@ -36,5 +36,7 @@ class Policy:
     windows: Mapping[int, Window] = field(default_factory=dict)
     #: Whether loops and branches may become native. If not, loops unroll, and a branch on data ends the capture.
     has_control_flow: bool = False
+    #: Whether they will be fast, as they are only when compiled for this machine's CPU.
+    has_native_loops: bool = False
     #: Whether a loop node is expected to be faster than Python's own loop.
     is_worthwhile: Callable[[Node], bool] = lambda _: True

@@ -13,7 +13,6 @@ from fusedflow._frontend.capture.values import (
     RaisedError,
     UnknownValueError,
     is_constant,
-    unsupported,
 )
 from fusedflow._frontend.control.predication import without_predicates
 from fusedflow._frontend.numpy.common import with_check
@@ -71,11 +70,11 @@ def sides(capture: Capture, choice: Choice) -> Iterator[Any]:
                 yield option
 
 
-def require(capture: Capture, holds: Any, error: BaseException) -> None:
+def require(holds: Any, error: BaseException) -> None:
     """Checks a condition when the region runs. Where Python cannot take over, the kernel raises `error` itself."""
-    if not capture.can_rerun and not all(map(is_constant, error.args)):
-        unsupported(f"it may raise {type(error).__name__} with a message that depends on the data")
-    message = str(error) if all(map(is_constant, error.args)) else ""
+    message = (
+        str(error) if all(map(is_constant, error.args)) else "the plain function raises this, with its own message"
+    )
     always_check(holds, type(error), message)
 
 
@@ -84,6 +83,6 @@ def always_check(holds: Any, error: type[Any], message: str) -> None:
     open_trace().effects.append(traced_value(with_check(as_tensor(True), holds, error, message)).node)
 
 
-def fail_here(capture: Capture, raised: RaisedError) -> None:
+def fail_here(raised: RaisedError) -> None:
     """Records that the current path raises an exception, so that it need not be followed further."""
-    require(capture, False, raised.error)
+    require(False, raised.error)

@@ -41,6 +41,7 @@ from fusedflow._frontend.numpy.ordering import sort_kind, sorted_quantile
 from fusedflow._frontend.numpy.searching import starts_run
 from fusedflow._frontend.numpy.taking import Table, interpolate, search
 from fusedflow._frontend.ops.indexing import ADD_AT
+from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import as_tensor, snapshot
 from fusedflow._ir.scalar.expr import INT64
 
@@ -80,6 +81,11 @@ def _diff(capture: Capture, a: Any) -> Any:
 @on_ragged(np.sort)
 def _sort(capture: Capture, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Ragged:
     vector, kind = as_vector(capture, a, axis), sort_kind(capture.plain(kind), None, capture.plain(stable))
+    if active_tapes() and vector.dtype.kind in "fc":  # A derivative can follow a gather, but not a call of C.
+        read, order = as_table(vector).read, _argsort(capture, vector, stable=True).reader()
+        result = computed(vector.lengths, vector.capacity, lambda at: read(order(at)), vector.dtype, [])
+        result.materialize()
+        return result
     return owning(snapshot(sorted_start(vector.padded(vector.capacity), vector.lengths[0], kind)), vector.lengths)
 
 

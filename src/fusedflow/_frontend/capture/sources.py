@@ -79,6 +79,10 @@ class Hints:
     fixes_windows: bool = False
     #: If true, `x[mask]` is a ragged array. Otherwise it is a selection, which is faster but suits fewer uses.
     compacts: bool = False
+    #: How many times the program has needed the result of a deferred call.
+    refusals: int = 0
+    #: The results of the calls that have really been made, so that none is made again.
+    results: dict[Hashable, Any] = field(default_factory=dict)
     #: The plan of each list that changes with the data.
     lists: dict[Hashable, Any] = field(default_factory=dict)
 

@@ -21,6 +21,7 @@ _ATOMS = frozenset({*PYTHON_NUMBERS, str, bytes, range, type(None), type(...), t
 
 _DESCRIPTIONS = dict.fromkeys(("Number", "Computed", "Complex"), "a number that changes") | {
     "Choice": "a value that depends on a branch",
+    "Deferred": "the result of a call that is not compiled",
     "Flat": "a flat iterator",
     "Ragged": "an array whose length changes",
     "Range": "a range that changes",
@@ -148,6 +149,16 @@ class Range(StandIn):
     start: Any
     stop: Any
     step: Any
+
+
+@dataclass(eq=False, slots=True)
+class Deferred(StandIn):
+    """A Python object that exists only when a transform runs: `build(run, arrays)`, with the values of `tensors`."""
+
+    build: Callable[..., Any]
+    tensors: Sequence[Tensor]
+    #: If it is a progress bar, what that goes through.
+    items: Any = None
 
 
 class Items(StandIn):

@@ -5,14 +5,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from fusedflow._base.locations import located
-from fusedflow._frontend.control.bodies import unset
+from fusedflow._frontend.control.bodies import record, unset
 from fusedflow._frontend.control.loop_ops import PYTHON_LOOP
+from fusedflow._frontend.control.replay import draws_in, record_with_replay
 from fusedflow._frontend.ops.indexing import REQUIRE
 from fusedflow._frontend.tracing.bounds import Integer, declare, interval, is_at_most, open_trace
 from fusedflow._frontend.tracing.cells import Cell, Contiguity
+from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import (
     Tensor,
-    apply_multiple,
     as_tensor,
     refuse_closed_over,
     traced_value,
@@ -69,7 +70,8 @@ class LoopBody:
             cell.lend_to(self._outer)
         if any(cell.trace is not self._outer for cell in written):
             refuse_closed_over()
-        if self.trace.variables_written or any(node.op.effectful for node in self.trace.effects):
+        has_effects = any(node.op.effectful for node in self.trace.effects)
+        if self.trace.variables_written or (has_effects and not self.trace.root.allows_effects):
             raise TraceError(located("it assigns to a Variable or prints, which a native loop does not"))
         starts = [unset(key.spec) if start is None else start for key, (start, _) in self._carries.items()]
         read = [cell for cell in self.borrowed if cell not in written]
@@ -85,12 +87,13 @@ class LoopBody:
         # The loop may rely on the checks before it, to stay within its arrays or to end.
         outer, control = self._outer, self._outer.control
         outer.control = (*control, *(check for check in outer.effects if check.op is REQUIRE))
-        results = apply_multiple(PYTHON_LOOP, *operands, body=graph, repeats=True, **attrs)
+        is_replayed = any(tape.trace is outer for tape in tapes_of(outer)) and any(draws_in(graph))
+        results = (record_with_replay if is_replayed else record)(PYTHON_LOOP, operands, graph, **attrs)
         outer.control = control
         values = list(map(traced_value, results))
         for cell, value in zip(written, values[len(starts) :], strict=True):
             cell.rebind(value)
-        if graph.effects:
+        if graph.effects and not has_effects and not is_replayed:
             outer.effects.append(values[0].node)
         return values[0].node, dict(zip(self._carries, results, strict=False))
 

@@ -5,7 +5,7 @@ which starts as the `old` operand of a move, and otherwise has no value.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from fusedflow._base.walks import postorder
 from fusedflow._frontend.control.loop_ops import AT_MOST_ONCE
 from fusedflow._frontend.tracing.predicates import MOVE, Predicate, lineage
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
-from fusedflow._ir.properties import may_fail
+from fusedflow._ir.properties import has_side_effects, may_fail
 from fusedflow._ir.spec import Spec
 from fusedflow._ir.structural import CONSTANT, IDENTITY, PARAMETER, UNSET, extract
 
@@ -103,7 +103,7 @@ class _Nester:
 
         starts = [self.now(run.predicate.condition), *(start_of(self.now(value)) for value in exports)]
         stop = make_node(CONSTANT, (), {"value": np.array(False)}, model.location)
-        checks = [node for node in run.nodes if node.inputs and may_fail(node)]
+        checks = [node for node in run.nodes if node.op.effectful or (node.inputs and may_fail(node))]
         body, captured = extract([stop, *run.nodes], [Value(stop), *map(self.now, exports)], checks)
         # An array that the body updates is read through its carry, so that the update can be in place.
         free = dict(zip(captured, body.inputs, strict=True))
@@ -112,7 +112,8 @@ class _Nester:
         body = DataflowGraph((*inputs, *body.nodes[len(captured) :]), inputs, body.outputs, body.effects)
         attrs = {"body": body, "repeats": False}
         control = tuple(dict.fromkeys(first for node in run.nodes for first in node.control if first not in inside))
-        branch = make_node(AT_MOST_ONCE, [*starts, *free], attrs, model.location, control, model.device)
+        op = replace(AT_MOST_ONCE, effectful=True) if has_side_effects(body) else AT_MOST_ONCE
+        branch = make_node(op, [*starts, *free], attrs, model.location, control, model.device)
         outer.nodes.append(branch)
         self._values.update(zip(exports, branch.results[1:], strict=True))
         self._fallbacks.update(zip(branch.results, starts, strict=True))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusedflow._frontend.control.bodies import Carries, repeat, unset
+from fusedflow._frontend.control.replay import refuse_draws
 from fusedflow._frontend.tracing.tape import TapeEntry, is_inexact
 from fusedflow._frontend.tracing.tensor import Tensor, apply, traced_value
 from fusedflow._frontend.transforms.bodies import applied, inline
@@ -22,6 +23,7 @@ Dual = tuple[Tensor, Tensor | None]
 def loop_jvp(
     op: Op, tangents: Sequence[Tensor], results: Any, *operands: Tensor, body: DataflowGraph, **attrs: Any
 ) -> list[Tensor | None]:
+    refuse_draws(body)
     flag = apply(AFTER, operands[0], results[0] if type(results) is tuple else results)
     given = [t if is_inexact(t) and uniform_constant(traced_value(t)) != 0 else None for t in tangents]
     is_pure = not has_side_effects(body)
@@ -30,7 +32,7 @@ def loop_jvp(
 
 
 def _dual_loop(op: Op, operands: Sequence[Dual], body: DataflowGraph, **attrs: Any) -> list[Dual]:
-    count, useful = len(body.outputs), upstream(body, body.outputs, Flow.DERIVATIVES)
+    count, useful = len(body.outputs), upstream(body, filter(is_inexact, body.outputs), Flow.DERIVATIVES)
     is_active = reached_inputs(body, [tangent is not None for _, tangent in operands], Flow.DERIVATIVES)
 
     def dual_node(node: Node, duals: Sequence[Dual]) -> Sequence[Dual]:

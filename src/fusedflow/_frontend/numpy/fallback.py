@@ -17,6 +17,10 @@ from fusedflow.errors import TraceError
 _WRITERS = {operator.setitem, np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal}
 
 
+class NeedsValuesError(TraceError):
+    """A function that has no op was called on traced values."""
+
+
 def unsupported(what: str) -> str:
     advice = "ff.function runs it as Python unless strict=True. Elsewhere, compute it beforehand and pass the result in"
     return f"{what} is not supported on traced arrays. {advice}"
@@ -44,7 +48,7 @@ def on_numpy(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], re
             return item
         values = None if item._graph else known_values(item)
         if values is None:
-            raise TraceError(located(refusal))
+            raise NeedsValuesError(located(refusal))
         if type(item) is WeakFloat:
             return float(values)
         if item._is_scalar:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,9 @@ def _evaluate(
 CALL = Op(
     "call", _evaluate, lambda *specs, updates, outputs, **_: (*specs[:updates], *outputs), Call(), needs_caller=True
 )
-OPS = (CALL,)
+# A call that takes numbers from a generator, and so must be made exactly once.
+DRAW = replace(CALL, name="draw")
+OPS = (CALL, DRAW)
 
 
 def call(
@@ -52,10 +55,11 @@ def call(
     outputs: Sequence[Spec] = (),
     failure: Failure | None = None,
     is_ordered: bool = False,
+    op: Op = CALL,
 ) -> list[Tensor]:
     """Records a call. `Call` describes the attributes."""
     attrs = {"updates": updates, "outputs": tuple(outputs), "failure": failure, "is_ordered": is_ordered, "work": work}
-    return apply_multiple(CALL, *operands, function=function, arguments=tuple(arguments), **attrs)
+    return apply_multiple(op, *operands, function=function, arguments=tuple(arguments), **attrs)
 
 
 @functools.cache

@@ -15,6 +15,11 @@ def _print(*arrays: Array, render: Callable[[Sequence[Array]], str], file: TextI
     return ()
 
 
+def _call_back(*arrays: Array, function: Callable[..., None]) -> tuple[()]:
+    function(*arrays)
+    return ()
+
+
 def _assert(holds: Array, *, message: str) -> tuple[()]:
     if not holds:
         raise AssertionError(message)
@@ -26,6 +31,8 @@ def _no_results(*_: Any, **__: Any) -> tuple[()]:
 
 
 PRINT = Op("print", _print, _no_results, effectful=True, needs_caller=True)
+# Calls `function(*arrays)`.
+CALLBACK = Op("callback", _call_back, _no_results, effectful=True, needs_caller=True)
 ASSERT: Op = Op(
     "assert",
     _assert,
@@ -35,4 +42,4 @@ ASSERT: Op = Op(
     batch=lambda inputs, _, **attrs: (tuple(apply_multiple(ASSERT, inputs[0].all(), **attrs)), ()),
 )
 
-OPS = (PRINT, ASSERT)
+OPS = (PRINT, CALLBACK, ASSERT)

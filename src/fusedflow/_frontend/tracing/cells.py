@@ -90,6 +90,11 @@ class Cell:
         assert isinstance(last, Value)
         return last
 
+    def replace(self, contents: Contents) -> None:
+        """Swaps its contents for an equal value. That is no write."""
+        self.contents = contents
+        self.version += 1
+
     def mark_may_alias(self, other: Cell) -> None:
         self.may_alias = other.may_alias = WeakSet([self]) if self.may_alias is None else self.may_alias
         self.may_alias.add(other)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -145,13 +146,16 @@ def tapes_of(trace: Trace | None) -> list[Tape]:
     return [tape for tape in active_tapes() if tape.home is home]
 
 
+def is_tracked(contents: Contents) -> bool:
+    """Whether a derivative is being recorded for a value, and no custom gradient will take its place."""
+    tapes = itertools.takewhile(lambda tape: not isinstance(tape, FullTape), reversed(active_tapes()))
+    return any(tape.tracks(contents) for tape in tapes)
+
+
 def check_untracked(contents: Contents, use: str, advice: str) -> None:
     """Raises `NoGradientError` if a tape tracks `contents`, since `use` would silently drop its derivative."""
-    for tape in reversed(active_tapes()):
-        if isinstance(tape, FullTape):
-            return
-        if tape.tracks(contents):
-            raise NoGradientError(located(f"{use} would lose the derivative that is being recorded. {advice}"))
+    if is_tracked(contents):
+        raise NoGradientError(located(f"{use} would lose the derivative that is being recorded. {advice}"))
 
 
 def check_same_loop(home: Trace | None) -> None:

@@ -15,6 +15,7 @@ from fusedflow._base.locations import Location, located, user_location
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.tracing.intervals import Intervals
 from fusedflow._frontend.tracing.predicates import MOVE, Predicate
+from fusedflow._ir.dataflow import is_loop
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.interpreter import interpret
 from fusedflow._ir.op import Op
@@ -74,6 +75,8 @@ class Trace:
         #: Every variable that is read, including those that are read only after being written.
         self.variables_used: dict[Any, None] = parent.variables_used if parent else {}
         self.has_made_variables = False
+        #: Of the outermost: whether a loop over elements will be fast, and whether one may have effects.
+        self.has_native_loops = self.allows_effects = False
         #: The devices that must be present, each with a description of what requested it.
         self.required: dict[DeviceSpec, str] = {}
         #: In the body of a `vmap`, the traced index along the batch axis.
@@ -128,13 +131,14 @@ class Trace:
             )
         control = () if op is CONSTANT or op is PARAMETER else self.control
         if op.effectful:  # Effects keep their order.
-            control = tuple(dict.fromkeys([*control, *self.effects[-1:]]))
+            latest = next(([effect] for effect in reversed(self.effects) if effect.op.effectful), [])
+            control = tuple(dict.fromkeys([*control, *latest, *self.effects[-1:]]))
         device = "" if op is PARAMETER else requested_name()
         node = make_node(op, inputs, attrs, self.location or user_location(), control, device)
         self.nodes.append(node)
         self.all_nodes.append(node)
         if self.predicate and op is not CONSTANT and op is not PARAMETER:
-            if op.effectful:
+            if op.effectful and not self.root.allows_effects:
                 raise TraceError(located("it prints or asserts in a branch on data, which is not compiled"))
             self.predicates[node] = self.predicate
         if op is PARAMETER or op is MOVE or any(value.node in self.unknown for value in inputs):
@@ -172,6 +176,24 @@ class Trace:
         self.visible[variable] = value
         if variable._home is not self:
             self.variables_written[variable] = value
+
+    @contextmanager
+    def knowing(self, values: Mapping[Node, Array]) -> Iterator[None]:
+        """Within a `with` block, these parameters are known too, and so is whatever follows from them on every path."""
+        known, unknown = dict(self.known), set(self.unknown)
+        self.known.update(values)
+        for node in self.nodes:
+            is_follower = node.inputs and node not in self.predicates and not node.op.effectful and not is_loop(node)
+            if node in values or (
+                is_follower and not node.op.needs_caller and self.unknown.isdisjoint(x.node for x in node.inputs)
+            ):
+                self.unknown.discard(node)
+        try:
+            yield
+        finally:
+            self.unknown.update(unknown)
+            for node in values.keys() - known.keys():
+                del self.known[node]
 
     def known_value(self, value: Value) -> Array | None:
         """Evaluates `value` and pins the parameters that it uses. Returns None if any of them is not known."""

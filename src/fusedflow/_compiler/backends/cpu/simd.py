@@ -22,7 +22,7 @@ from fusedflow._compiler.loops.trees import (
 )
 from fusedflow._ir.op import State
 from fusedflow._ir.scalar.expr import INT64, Expr, select
-from fusedflow._ir.statements import LANE, Allocate, Assign, Block, For, If, Let, Local, Memory, Statement, Store, While
+from fusedflow._ir.statements import LANE, Allocate, Assign, Block, For, If, Let, Local, Memory, Statement, While
 
 
 def allocations(loop: For) -> dict[Memory, int]:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from fusedflow._base.locations import user_location
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.control.bodies import Carries, record, repeat, unset
+from fusedflow._frontend.control.replay import refuse_draws
 from fusedflow._frontend.control.reversal.checkpoints import Checkpoints
 from fusedflow._frontend.control.reversal.forward_sweep import MORE, TRIPS, first_row, forward_sweep, trips_of
 from fusedflow._frontend.control.reversal.logs import LogLayout
@@ -48,6 +49,7 @@ def loop_pullback(
     body: DataflowGraph,
     **attrs: Any,
 ) -> list[Cotangent | None]:
+    refuse_draws(body)
     is_pure = not has_side_effects(body)
     attrs["body"] = body if is_pure else pure_slice(body)
     loop = make_node(op, list(map(traced_value, operands)), attrs, open_trace().location or user_location())

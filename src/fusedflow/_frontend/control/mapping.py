@@ -7,9 +7,11 @@ import numpy as np
 
 from fusedflow._base.locations import located
 from fusedflow._base.structure import as_container, leaves_of, paired_children, with_leaves
+from fusedflow._frontend.control.lanes import map_by_loop, suits_a_loop
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, assign, identity_copy, is_numeric
 from fusedflow._frontend.tracing.trace import current_trace
-from fusedflow._frontend.transforms.batching import BatchedTensor, vmap_flat
+from fusedflow._frontend.transforms.batching import BatchedTensor, batched_node
+from fusedflow._frontend.transforms.bodies import inline, trace_body
 from fusedflow._frontend.transforms.reverse import tensor_of
 from fusedflow._ir.structural import IOTA
 from fusedflow.errors import InvalidArgumentError, ShapeError
@@ -70,7 +72,10 @@ def vmap(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, in_axes: 
         return [*counts, *(given[place] for place in written), *filter(is_numeric, leaves_of(result))]
 
     operands = [BatchedTensor(tensor, 0) for tensor in (apply(IOTA, size=size), *moved.values())]
-    outputs = iter(vmap_flat(one_lane, operands, "a function under vmap"))
+    graph, captured = trace_body(one_lane, [operand.spec for operand in operands], "a function under vmap")
+    operands += [BatchedTensor(tensor, None) for tensor in captured]
+    is_loop = size > 0 and suits_a_loop(graph, operands)
+    outputs = iter(map_by_loop(graph, operands, size) if is_loop else inline(graph, operands, batched_node))
     for counter in counters:
         counter.assign(next(outputs).tensor.max(initial=0))
     for place in written:
