@@ -18,8 +18,8 @@ from . import loop_programs, textbook
 
 # The programs whose results are smooth functions of some floats.
 SUITES = {
-    loop_programs: """tridiagonal_solve time_warp coulomb_energy neighbour_softmax rolling_zscore pivoted_solve american_put
-        runge_kutta kalman_loglik conjugate_gradient k_means split_step run_channel""",
+    loop_programs: """tridiagonal_solve time_warp coulomb_energy neighbour_softmax rolling_zscore pivoted_solve
+        american_put runge_kutta kalman_loglik conjugate_gradient k_means split_step run_channel""",
     textbook: """cholesky doolittle gram_schmidt forward_substitution matrix_product gauss_seidel jacobi wave knapsack
         floyd_warshall sparse_product insertion_sort n_body kepler convolve bilateral""",
 }
@@ -52,7 +52,7 @@ class Objective(NamedTuple):
                     if type(x) is float:
                         given[at] = x + step * float(directions[-1])
                     else:
-                        x += step * directions[-1]
+                        x[...] += step * directions[-1]
             return given, directions
 
         gradients = [x for g in self.gradient(*self.arguments())[1] for x in floats_in(g) or [g]]
@@ -78,7 +78,7 @@ def race(name, rounds=ROUNDS):
     program = objective(name)
     engines = {"forward": (program.value, program.arguments), "gradient": (program.gradient, program.arguments)}
     if importlib.util.find_spec("jax"):
-        from .jax_rewrites import REWRITES, prepared  # noqa: PLC0415
+        from .jax_rewrites import REWRITES, prepared
 
         engines |= {"jax": prepared(name, program)} if name in REWRITES else {}
     times = {engine: [] for engine in engines}

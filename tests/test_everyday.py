@@ -164,16 +164,15 @@ def test_refusals_where_one_graph_is_needed(call, error, message):
 
 
 @pytest.mark.parametrize(
-    ("loss", "message"),
+    ("loss", "expected"),
     [
-        (lambda x: len(x[x > 0]) * x.sum(), "length of x.mask. depends on the data"),
-        (lambda x: (x[x > 0] + x[x < 0]).sum(), "different masks"),
-        (lambda x: np.bincount((x > 0).astype(int), x).sum(), "minlength"),
+        (lambda x: len(x[x > 0]) * x.sum(), [2, 2, 2, 2]),
+        (lambda x: (x[x > 0] * x[x < 0]).sum(), [-2, 1, -4, 3]),
+        (lambda x: np.bincount((x > 0).astype(int), x).prod(), [-6, 4, -6, 4]),
     ],
 )
-def test_lengths_that_a_gradient_refuses(loss, message):
-    with pytest.raises(ff.errors.TraceError, match=message):
-        ff.grad(loss)(np.array([1.0, -2.0]))
+def test_gradients_through_lengths_that_the_data_decides(loss, expected):
+    assert ff.grad(loss)(np.array([1.0, -2.0, 3.0, -4.0])).tolist() == expected
 
 
 def test_each_lane_may_have_a_length_of_its_own():

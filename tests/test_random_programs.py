@@ -1,3 +1,4 @@
+import fuzz_gradients
 import fuzz_loops
 import fuzz_programs
 import fuzz_transforms
@@ -36,3 +37,8 @@ def test_loops_behave_as_plain_python(first):
     for seed in range(first, first + 25):
         fuzz_loops.check(seed)
     assert fuzz_loops.TALLY["native"] - native > 40
+
+
+@pytest.mark.parametrize("first", range(0, 30, 10))
+def test_gradients_of_loops_agree_with_finite_differences(first):
+    assert [fuzz_gradients.check(seed) for seed in range(first, first + 10)].count("compared") >= 4

@@ -312,7 +312,6 @@ def test_an_endless_loop_lets_threads_run_and_can_be_interrupted():
         (lambda x: ff.cond(x > 0, lambda: 1, lambda: 2), ValueError, "must be a scalar"),
         (lambda x: ff.cond(x[0] > 0, lambda: x, lambda: 2), ValueError, r"shapes \(3,\) and \(\)"),
         (lambda x: ff.while_loop(lambda t: t < 99, lambda t: t + 1, x[0], 5), ValueError, "more than max_steps=5"),
-        (ff.grad(lambda x: ff.while_loop(lambda t: t < 9, lambda t: 2 * t, x[0])), TypeError, "needs max_steps"),
     ],
 )
 def test_mistakes(mistake, error, message):

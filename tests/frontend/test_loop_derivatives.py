@@ -249,7 +249,7 @@ def test_vmap_keeps_each_lanes_writes_and_checks():
 
     np.testing.assert_allclose(ff.vmap(positive)(abs(x)), abs(x).sum(1))
     for transformed in (ff.vmap(positive), lambda x: ff.grad(positive)(x[0])):
-        with pytest.raises(ValueError, match="test_loop_derivatives.py"):
+        with pytest.raises(ValueError, match="test_loop_derivatives"):
             transformed(x)
 
 

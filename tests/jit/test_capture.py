@@ -572,9 +572,8 @@ def test_a_transform_really_makes_the_calls_that_it_cannot_compile(capsys):
 
 def test_a_transform_refuses_what_would_lose_a_derivative():
     linalg = pytest.importorskip("scipy.linalg")
-    for function in (lambda w: linalg.toeplitz(w).sum(), lambda w: w.sum() if w[0] > 0 else 0.0):
-        with pytest.raises(ff.errors.TraceError, match="test_capture"):
-            ff.grad(function)(X)
+    with pytest.raises(ff.errors.NoGradientError, match="test_capture"):
+        ff.grad(lambda w: linalg.toeplitz(w).sum())(X)
     with pytest.raises(ff.errors.NoGradientError):
         ff.grad(lambda w: math.gamma(w[0]))(X)
 

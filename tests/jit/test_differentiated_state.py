@@ -162,7 +162,7 @@ def test_prints_and_progress_bars_in_a_loop(report, capsys):
     first = gradient(x, 300, report)
     shown, before = capsys.readouterr(), ff.stats().traces
     assert shown.out == expected and (report is range or shown.err.count("300/300") >= 1)
-    assert first[0] == pytest.approx((settle(x + [1e-7, 0], 300, range) - settle(x, 300, range)) / 1e-7, 1e-4)
+    assert first[0] == pytest.approx((settle([*x, 1e-07, 0], 300, range) - settle(x, 300, range)) / 1e-7, 1e-4)
     gradient(x, 20_000, report)
     assert ff.stats().traces == before
 

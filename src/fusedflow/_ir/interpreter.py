@@ -83,7 +83,7 @@ def _is_alone(array: Array, arrays: Iterable[Array], itself: int) -> bool:
 
 
 def _run(graph: DataflowGraph, inputs: Sequence[Array], check_nans: bool, owned: list[Array]) -> list[Array]:
-    """Updates the arrays in `owned`, which no caller needs, in place. Otherwise each trip of a loop would copy its logs."""
+    """Updates the arrays in `owned`, which no caller needs, in place, or each trip of a loop would copy its logs."""
     last_use = {value: node for node in graph.nodes for value in node.inputs}
     for value in graph.outputs:
         last_use.pop(value, None)

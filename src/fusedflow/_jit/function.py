@@ -312,7 +312,8 @@ def shared_function(own: Callable[..., Any], fn: Any) -> Function[Any, Any]:
     if not callable(fn):
         raise DTypeError(located(f"{own.__name__.lstrip('_')} needs a function, not {type(fn).__name__}"))
     inner = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
-    return _shared_function(own, settings_of(fn), getattr(inner, "__code__", type(inner)))
+    code: Any = getattr(inner, "__code__", type(inner))
+    return _shared_function(own, settings_of(fn), code)
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from fusedflow._compiler.loops.trees import (
     Access,
+    Layout,
     Substitution,
     accesses,
     body_of,
@@ -89,7 +90,7 @@ def is_overwritten_first(loop: For, memory: Memory) -> int:
         return 0
     first = used[0]
     path = _path_to(first.statement, loop.body)
-    layout = first.subscript.payload
+    layout: Layout = first.subscript.payload
     is_filled = isinstance(first.statement, Store) and not first.statement.adds
     if not is_filled or not all(isinstance(outer, For) for outer in path):
         return 0

@@ -204,7 +204,7 @@ class Substitution:
         payload = self._variables.get(leaf.payload) or self._memories.get(leaf.payload, leaf.payload)
         new = self._rebuilt(leaf, payload)
         if leaf.payload in self._memories:
-            new = payload[self._relocate(leaf.payload, new.args[0])]
+            new = self._memories[leaf.payload][self._relocate(leaf.payload, new.args[0])]
         self.exprs[leaf] = Expr(new.op, new.args, new.dtype, payload) if self._copies_leaves else new
         return self.exprs[leaf]
 

@@ -12,7 +12,8 @@ from fusedflow._frontend.capture.arrays import (
     call_numpy,
     is_tensor_typed,
 )
-from fusedflow._frontend.capture.core import Capture, handles
+from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.library import library_attribute
 from fusedflow._frontend.capture.numbers import derive
 from fusedflow._frontend.capture.objects import attribute_of_value

@@ -16,8 +16,9 @@ from fusedflow._frontend.capture.arrays import (
     traced_results,
 )
 from fusedflow._frontend.capture.containers import dict_from_keys
-from fusedflow._frontend.capture.core import Capture, handles, handles_instances
+from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.frame import Frame, bind, is_standard
+from fusedflow._frontend.capture.handlers import handles, handles_instances
 from fusedflow._frontend.capture.library import library_call
 from fusedflow._frontend.capture.numbers import derive
 from fusedflow._frontend.capture.objects import allocate, special_method

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fusedflow._frontend.capture.arrays import compacted
-from fusedflow._frontend.capture.core import Capture, handles
+from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.ragged import (
     Position,

@@ -8,7 +8,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from fusedflow._frontend.capture.core import Capture, handles, intercepts
+from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.handlers import handles, intercepts
 from fusedflow._frontend.capture.numbers import as_computed, derive, is_scalar, typed_scalar
 from fusedflow._frontend.capture.values import Complex, Number, is_constant
 from fusedflow._frontend.numpy.common import with_check

@@ -6,7 +6,8 @@ import operator
 from typing import Any
 
 from fusedflow._frontend.capture import idioms
-from fusedflow._frontend.capture.core import Capture, handles
+from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.iterators import Counted
 from fusedflow._frontend.capture.merging import chosen
 from fusedflow._frontend.capture.numbers import as_computed, derive, is_scalar

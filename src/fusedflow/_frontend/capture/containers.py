@@ -7,7 +7,8 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
-from fusedflow._frontend.capture.core import Capture, handles
+from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.heap import ITEMS, MEMBERS, ORDERED_ITEMS, SLOTS, Accessors
 from fusedflow._frontend.capture.objects import can_instantiate, lookup, native_base, special_method
 from fusedflow._frontend.capture.slots import slots_of

@@ -15,12 +15,13 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusedflow._base.locations import Location, located
 from fusedflow._base.structure import leaves_of, map_leaves, next_depth
+from fusedflow._frontend.capture.handlers import BY_IDENTITY, BY_TYPE, INTERCEPTORS
 from fusedflow._frontend.capture.heap import Heap, JournalEntry
 from fusedflow._frontend.capture.inputs import Input, Inputs
 from fusedflow._frontend.capture.policy import Mode, Policy
@@ -53,10 +54,6 @@ from fusedflow._ir.op import Overwrite, Reduction
 from fusedflow._ir.spec import Array
 from fusedflow.errors import NoGradientError
 
-#: `handler(capture, function, *args, **kwargs)` gives the result of a call.
-Handler = Callable[..., Any]
-H = TypeVar("H", bound=Handler)
-
 # A guard on the values of a larger array would take too long.
 _LARGEST_SETTING = 1 << 16
 
@@ -67,42 +64,7 @@ _ADVICE = (
     "or give it ff.stop_gradient(x)"
 )
 
-_BY_IDENTITY: dict[int, tuple[Any, Handler]] = {}
-_BY_TYPE: dict[type, Handler] = {}
-
-_INTERCEPTORS: dict[type, Handler] = {}
-
 ACTIVE: ContextVar[Capture | None] = ContextVar("fusedflow_capture", default=None)
-
-
-def handles(*functions: Any) -> Callable[[H], H]:
-    """Registers the handler of calls to these functions."""
-
-    def register(handler: H) -> H:
-        _BY_IDENTITY.update({id(function): (function, handler) for function in functions})
-        return handler
-
-    return register
-
-
-def handles_instances(*kinds: type) -> Callable[[H], H]:
-    """Registers the handler of calls to any instance of these classes."""
-
-    def register(handler: H) -> H:
-        _BY_TYPE.update(dict.fromkeys(kinds, handler))
-        return handler
-
-    return register
-
-
-def intercepts(*kinds: type) -> Callable[[H], H]:
-    """Registers a handler that goes first when an argument has one of these types. It may give `NotImplemented`."""
-
-    def register(handler: H) -> H:
-        _INTERCEPTORS.update(dict.fromkeys(kinds, handler))
-        return handler
-
-    return register
 
 
 def merged_store(new: Any, old: Any) -> Any:
@@ -279,8 +241,8 @@ class Capture:
         self.uses_transforms |= bool(active_tapes())
         result = self.deferral.call(function, args, kwargs) if self.deferral else NotImplemented
         for kind in dict.fromkeys(map(type, (function, *args))):
-            if result is NotImplemented and kind in _INTERCEPTORS:
-                result = _INTERCEPTORS[kind](self, function, *args, **kwargs)
+            if result is NotImplemented and kind in INTERCEPTORS:
+                result = INTERCEPTORS[kind](self, function, *args, **kwargs)
         if result is NotImplemented:
             result = self._dispatch(function, args, kwargs)
         if hasattr(type(result), "__next__") and id(result) not in self._iterators:
@@ -290,7 +252,7 @@ class Capture:
     def is_interpreted(self, function: Any) -> bool:
         """Whether a call only hands its arguments on, to code that is followed."""
         return type(function) in (types.FunctionType, types.MethodType) and (
-            id(function) not in _BY_IDENTITY or function in (merged_store, follow, opened)
+            id(function) not in BY_IDENTITY or function in (merged_store, follow, opened)
         )
 
     def use_iterator(self, iterator: Any) -> None:
@@ -314,11 +276,11 @@ class Capture:
             use.scope = None
 
     def _dispatch(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if found := _BY_IDENTITY.get(id(function)):
+        if found := BY_IDENTITY.get(id(function)):
             if type(function) is types.FunctionType:
                 self.guard_identity(function)
             return found[1](self, function, *args, **kwargs)
-        handler = next(_BY_TYPE[kind] for kind in type(function).__mro__ if kind in _BY_TYPE)
+        handler = next(BY_TYPE[kind] for kind in type(function).__mro__ if kind in BY_TYPE)
         return handler(self, function, *args, **kwargs)
 
     def guard_identity(self, function: types.FunctionType) -> None:

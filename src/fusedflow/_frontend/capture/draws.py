@@ -17,8 +17,9 @@ from numpy.random import Generator, RandomState
 
 from fusedflow._frontend.capture import idioms
 from fusedflow._frontend.capture.arrays import is_tensor_typed
-from fusedflow._frontend.capture.core import Capture, handles
+from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.generators import address_of, spare_of, spare_offset
+from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.numbers import as_computed, is_scalar, typed_scalar
 from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.values import is_tensor, natively, unsupported

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from fusedflow._frontend.capture.arrays import Method, is_tensor_typed, numpy_function
-from fusedflow._frontend.capture.core import Capture, handles
+from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.values import Choice, unsupported
 from fusedflow._frontend.capture.variable_length import (
     as_array,

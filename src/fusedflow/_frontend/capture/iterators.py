@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fusedflow._base.locations import located
-from fusedflow._frontend.capture.core import Capture, handles, intercepts
+from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.handlers import handles, intercepts
 from fusedflow._frontend.capture.values import (
     Computed,
     Number,

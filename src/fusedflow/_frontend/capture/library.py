@@ -15,7 +15,8 @@ from fusedflow._frontend.capture.arrays import (
     open_value,
     traced_results,
 )
-from fusedflow._frontend.capture.core import Callback, Capture, follow, followed, handles, handles_instances
+from fusedflow._frontend.capture.core import Callback, Capture, follow, followed
+from fusedflow._frontend.capture.handlers import handles, handles_instances
 from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.sources import is_library_class
 from fusedflow._frontend.capture.values import (

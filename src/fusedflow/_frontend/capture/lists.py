@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedflow._frontend.capture.core import Capture, convert_lists, handles, intercepts
+from fusedflow._frontend.capture.core import Capture, convert_lists
+from fusedflow._frontend.capture.handlers import handles, intercepts
 from fusedflow._frontend.capture.iterators import over_items
 from fusedflow._frontend.capture.kinds import (
     Array,

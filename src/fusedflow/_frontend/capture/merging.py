@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.capture.core import Capture, handles, intercepts, merged_store
+from fusedflow._frontend.capture.core import Capture, merged_store
+from fusedflow._frontend.capture.handlers import handles, intercepts
 from fusedflow._frontend.capture.kinds import Kind, Same, Scalar, expanded, is_array, join, leaves, rebuild
 from fusedflow._frontend.capture.numbers import as_computed
 from fusedflow._frontend.capture.predicates import fail_here, sides

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.contexts import setting
-from fusedflow._frontend.capture.core import Capture, handles
+from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.integers import checked, integer_operation
 from fusedflow._frontend.capture.sources import is_in_traced_body
 from fusedflow._frontend.capture.values import (

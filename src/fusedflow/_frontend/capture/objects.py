@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import is_ours
-from fusedflow._frontend.capture.core import Callback, Capture, handles, handles_instances
+from fusedflow._frontend.capture.core import Callback, Capture
+from fusedflow._frontend.capture.handlers import handles, handles_instances
 from fusedflow._frontend.capture.heap import CLASS_ATTRIBUTES, ITEMS, SLOTS
 from fusedflow._frontend.capture.sources import is_library_class
 from fusedflow._frontend.capture.values import (

@@ -16,7 +16,8 @@ from fusedflow._frontend.capture.array_indexing import get_item, set_item
 from fusedflow._frontend.capture.arrays import array_operation, converts_to_array, iterate_flat, storable
 from fusedflow._frontend.capture.compaction import gather, scatter
 from fusedflow._frontend.capture.complexes import complex_operation, is_python_complex
-from fusedflow._frontend.capture.core import Capture, handles
+from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.iterators import Counted, backwards, over_items, over_range
 from fusedflow._frontend.capture.numbers import as_computed, convert_object, derive, is_scalar, scalar_operation
 from fusedflow._frontend.capture.objects import is_mutable_class, lookup, special_method

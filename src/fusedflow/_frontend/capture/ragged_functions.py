@@ -13,7 +13,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from fusedflow._base.locations import located
 from fusedflow._frontend.capture.arrays import Method, open_value, ragged_creator
-from fusedflow._frontend.capture.core import Capture, handles, intercepts
+from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.handlers import handles, intercepts
 from fusedflow._frontend.capture.integers import checked
 from fusedflow._frontend.capture.numbers import is_scalar
 from fusedflow._frontend.capture.predicates import always_check

@@ -15,7 +15,8 @@ import numpy as np
 
 from fusedflow._frontend.capture.arrays import is_tensor_typed, numpy_function, open_value
 from fusedflow._frontend.capture.compaction import compact, nonzero, scatter
-from fusedflow._frontend.capture.core import Capture, handles
+from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.ragged import (
     Position,

@@ -26,7 +26,7 @@ _LARGE_LOG = 1 << 20
 
 
 def _mapped_nodes(graph: DataflowGraph, is_mapped: Sequence[bool]) -> Iterator[tuple[Node, bool]]:
-    """The nodes at any depth that differ between lanes, each with whether it is a loop that lanes leave at odd times."""
+    """The nodes at any depth that differ between lanes, each with whether it is a loop where lanes diverge."""
     mapped = downstream(graph, is_mapped, Flow.VALUES)
     for node in graph.nodes:
         if is_loop(node) and not mapped.isdisjoint(node.inputs):
@@ -72,9 +72,7 @@ def map_by_loop(graph: DataflowGraph, operands: Sequence[BatchedTensor], size: i
 
     def step(state: Carries) -> Carries:
         lane = state["lane"]
-        found = inline(
-            body, [x.tensor if x.axis is None else apply(GATHER, x.tensor, lane) for x in map(known.get, given)]
-        )
+        found = inline(body, [x if axis is None else apply(GATHER, x, lane) for x, axis in (known[v] for v in given)])
         new = {at: apply(UPDATE, state[at], y, lane, path=()) for at, y in enumerate(found)}
         return new | {"lane": (following := lane + 1), "more": following < size}
 

@@ -46,7 +46,9 @@ def record_branches(predicate: Tensor, *sides: ClosedGraph) -> list[Tensor]:
             if start is not None and traced_value(start) not in map(traced_value, starts.values()):
                 starts.setdefault(place, start)
     places = {traced_value(start): place for place, start in starts.items()}
-    results = {at: starts[at] if at in starts else unset(y.spec) for at, y in enumerate(sides[0].graph.outputs)}
+    results: Carries = {
+        at: starts[at] if at in starts else unset(y.spec) for at, y in enumerate(sides[0].graph.outputs)
+    }
     for side, is_taken in zip(sides, (predicate, ~predicate), strict=True):
 
         def once(carries: Carries, side: ClosedGraph = side) -> Carries:

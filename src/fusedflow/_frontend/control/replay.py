@@ -57,7 +57,7 @@ def record_with_replay(op: Op, operands: Sequence[Tensor], body: DataflowGraph, 
     rows = {
         node: int(min(most, max(room // node.specs[1].nbytes, 1))) for node, most in draws_in(body, _most_trips(attrs))
     }
-    counts = {("count", node): 0 for node in rows}
+    counts: Carries = {("count", node): 0 for node in rows}
 
     def draw(node: Node, given: Sequence[Tensor], state: Carries) -> Sequence[Tensor]:
         token, values = applied(node, given)

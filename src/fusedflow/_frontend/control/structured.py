@@ -195,7 +195,7 @@ def _record_scan(body: ClosedGraph, start: list[Tensor], xs: list[Tensor], steps
         at = at - 1 if reverse else at + 1
         return {"more": at >= 0 if reverse else at < steps, "at": at, **dict(enumerate(results))}
 
-    first = {"more": True, "at": steps - 1 if reverse else 0, **dict(enumerate([*start, *map(unset, specs)]))}
+    first: Carries = {"more": True, "at": steps - 1 if reverse else 0, **dict(enumerate([*start, *map(unset, specs)]))}
     return list(repeat(SCAN, step, first, steps=steps, is_counted=True).values())[2:]
 
 

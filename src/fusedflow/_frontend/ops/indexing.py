@@ -207,7 +207,7 @@ WINDOW = data_movement_op(
 )
 
 # `extent(x, *lengths)` is `x`, of which only that many elements along each axis will be used, however it is updated.
-EXTENT = Op(
+EXTENT: Op = Op(
     "extent",
     lambda x, *_: x,
     lambda x, *_: x,

@@ -28,7 +28,7 @@ class Place(NamedTuple):
 
 
 class Cotangent(NamedTuple):
-    """A cotangent with known zeros. A rule may return one in place of a tensor, and is given none with a place or hole."""
+    """A cotangent with known zeros. A rule may return one for a tensor, and is given none with a place or hole."""
 
     values: Any
     #: Where this mask is false the cotangent is exactly zero, whatever `values` holds, and later rules keep it zero.

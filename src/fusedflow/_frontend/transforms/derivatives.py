@@ -130,7 +130,8 @@ def _watch_in_place(array: Tensor, tape: Tape, before: dict[Cell, tuple[Contents
     if isinstance(array, Variable):
         tape.watch_variable(array)
         return _Source(tensor_of(array._anchor), ())
-    views, cell = [], array._cell
+    views: list[Any] = []
+    cell = array._cell
     while array._link:
         views, array = [array._link.read, *views], array._link.parent
     if cell not in before:
@@ -178,9 +179,9 @@ def _record_call(
             if not is_numeric(leaf):
                 raise DTypeError(located(f"cannot differentiate a result that holds a {type(leaf).__name__}"))
         outputs = [identity_copy(as_tensor(leaf)) for leaf in flatten_non_none(result)]
-    for cell, (old, new) in before.items():
+    for cell, (unwatched, new) in before.items():
         if cell.contents == new:
-            cell.replace(old)
+            cell.replace(unwatched)
     used = {value for node in trace.all_nodes[first:] for value in node.inputs}
     for (leaf, stand_in), old in zip(watched, originals, strict=True):
         if old and (

@@ -105,7 +105,7 @@ def _in_lanes(loop: For, folds: Sequence[Fold], varying: set[Local]) -> Block:
 
 
 def _interleaved(loop: For) -> Block:
-    """The body, with a copy of each of an iteration's own arrays for each lane. The copies of an element are adjacent."""
+    """The body, in which each lane has a copy of an iteration's own arrays. An element's copies are adjacent."""
     wide = {memory: Memory(memory.dtype, -1) for memory in allocations(loop)}
 
     def widened(statement: Statement) -> Statement:

@@ -1,8 +1,8 @@
 """Checkpointing, for a loop whose logs may not fit the budget. It needs no bound on the number of trips.
 
 The forward sweep saves its carries at the start of each segment. The latest few segments have a slot each. Beyond
-those there is one slot for each power of two, which holds the latest segment whose number is an odd multiple of it. Going
-back, a segment's logs are made again from the nearest checkpoint, which fills the slots in between. So memory and
+those there is one slot for each power of two, which holds the latest segment whose number is an odd multiple of it.
+Going back, a segment's logs are made again from the nearest checkpoint, which fills the slots in between. So memory and
 repeated work both grow with the logarithm of the number of segments.
 """
 
@@ -70,7 +70,7 @@ class Checkpoints:
     def _slot(self, segment: Any) -> Tensor:
         place, power = segment & (self._recent - 1), np.bitwise_count((segment & -segment) - 1).astype(np.int64)
         slot = np.where((place > 0) | (segment == 0), place, self._recent + power - (self._recent.bit_length() - 1))
-        return checked_row(slot[()], self._slots)  # type: ignore[arg-type]
+        return checked_row(slot[()], self._slots)
 
     def _segment(self, state: Carries) -> Carries:
         plan, slot = self._plan, self._slot(state[_SEGMENTS])

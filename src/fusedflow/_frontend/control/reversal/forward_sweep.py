@@ -50,7 +50,7 @@ def forward_sweep(
 
 def sweep_segment(plan: Plan, layout: LogLayout, operands: Sequence[Tensor], logs: Carries) -> Carries:
     """Like `forward_sweep`, for a loop that has been entered, but it stops when the logs are full."""
-    length = layout.rows[plan]
+    length: Any = layout.rows[plan]
     is_counted = plan.trip_count is not None and not layout.limits
     if is_counted:
         assert plan.trip_count is not None
@@ -64,7 +64,7 @@ def sweep_segment(plan: Plan, layout: LogLayout, operands: Sequence[Tensor], log
             more = more & condition
         return new | {MORE: more}
 
-    carries = {MORE: True} | dict(enumerate(operands[: plan.count])) | {TRIPS: 0}
+    carries: Carries = {MORE: True} | dict(enumerate(operands[: plan.count])) | {TRIPS: 0}
     carries |= {key: logs[key] for key in layout.keys(plan)} | dict.fromkeys(layout.running, 0)
     return repeat(plan.loop.op, step, carries, is_counted=is_counted, most_steps=layout.rows[plan])
 

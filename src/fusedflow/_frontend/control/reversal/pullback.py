@@ -1,4 +1,4 @@
-"""The backward sweep: a loop over the trips from last to first, which runs each node's gradient rule in reverse order."""
+"""The backward sweep: a loop from the last trip to the first, which runs the nodes' gradient rules in reverse order."""
 
 from __future__ import annotations
 
@@ -218,7 +218,7 @@ class _Trip:
 
     def _take(self, value: Value) -> Cotangent | None:
         total = self._totals.pop(_unwrapped(value), None)
-        return total and total.sum()
+        return total.sum() if total else None
 
     def _node(self, node: Node) -> None:
         plan = self._plan
