@@ -43,10 +43,9 @@ def _on_selected_values(mask: Any, function: Callable[..., Tensor], operands: Se
         return np.where(mask, x, np.take(x, mask.argmax()[None], -mask.ndim)) if is_selected else x
 
     shape, dtype = graph.outputs[0].spec
-    results: list[Tensor] = branch(
-        mask.any(), lambda: [function(*map(safe_operand, operands))], lambda: [filled(shape, 0, dtype)]
-    )
-    return results[0]
+    result: Tensor
+    (result,) = branch(mask.any(), lambda: [function(*map(safe_operand, operands))], lambda: [filled(shape, 0, dtype)])
+    return result
 
 
 class ElementwiseOp(UserOp):
