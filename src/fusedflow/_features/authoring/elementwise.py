@@ -17,7 +17,7 @@ from fusedflow._frontend.control.loop_ops import branch
 from fusedflow._frontend.numpy.common import as_dtype, as_operand, broadcast_together, converted, result_dtype
 from fusedflow._frontend.numpy.selections import Selection, elementwise
 from fusedflow._frontend.ops.rules import filled
-from fusedflow._frontend.tracing.tensor import Tensor, apply
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor
 from fusedflow._frontend.transforms.bodies import trace_body
 from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.interpreter import interpret
@@ -43,9 +43,8 @@ def _on_selected_values(mask: Any, function: Callable[..., Tensor], operands: Se
         return np.where(mask, x, np.take(x, mask.argmax()[None], -mask.ndim)) if is_selected else x
 
     shape, dtype = graph.outputs[0].spec
-    result: Tensor
-    (result,) = branch(mask.any(), lambda: [function(*map(safe_operand, operands))], lambda: [filled(shape, 0, dtype)])
-    return result
+    sides = (lambda: [function(*map(safe_operand, operands))]), (lambda: [filled(shape, 0, dtype)])
+    return as_tensor(branch(mask.any(), *sides)[0])
 
 
 class ElementwiseOp(UserOp):
