@@ -64,6 +64,8 @@ class Accumulator:
         places = [patch.place for patch in self._patches if patch.place]
         if self._dense or not (self._in_loop or any(place.indices for place in places)):
             return None
+        if op is RESHAPE and self._in_loop and all(map(_is_slice, places)) and self._is_one_pass(self._patches):
+            return None
         if op is GATHER and not operands[1].ndim:
             places = [_within_row(place, operands[0].shape, operands[1:]) for place in places]
         # A reshape that follows another view may be a copy, which a write would not reach through.

@@ -22,7 +22,7 @@ from fusedflow._frontend.transforms.reverse import apply_vjp_rule
 from fusedflow._ir.dataflow import Flags, Flow, downstream, is_loop, needed_inputs, reached_inputs, upstream
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.induction import inductions, trip_count
-from fusedflow._ir.op import Call, Elementwise, Gather, Overwrite, View
+from fusedflow._ir.op import Call, Concatenation, Elementwise, Gather, Overwrite, View
 from fusedflow._ir.properties import alias_chain
 from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import Spec
@@ -241,7 +241,7 @@ class Plan:
         if not is_inexact(value):  # The outcome of a comparison is smaller than what it compares.
             return any(map(is_inexact, node.inputs))
         is_costly = max(x.spec.size for x in node.inputs) > _COSTLY_ELEMENTS
-        return is_costly and not isinstance(kind, Elementwise | View | Gather)
+        return is_costly and not isinstance(kind, Elementwise | View | Gather | Concatenation)
 
     @property
     def is_idle(self) -> bool:
