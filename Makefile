@@ -4,7 +4,7 @@ SEED ?= $(shell date +%s)
 COUNT ?= 1000
 PLUGINS := $(wildcard plugins/*)
 
-.PHONY: demo test lint bench race loops functions costs gpu fuzz
+.PHONY: demo test lint bench race loops gradients functions costs gpu fuzz
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,9 @@ race: .venv-race/.installed
 
 loops: .venv/.installed
 	$(BIN)/python -m asv_benchmarks.loop_race $(ARGS)
+
+gradients: .venv-race/.installed
+	.venv-race/bin/python -m asv_benchmarks.gradient_race $(ARGS)
 
 functions: .venv/.installed
 	$(BIN)/python -m asv_benchmarks.function_race $(ARGS)

@@ -15,7 +15,7 @@ import numpy as np
 
 import fusedflow as ff
 
-from . import function_race, loop_race, ordinary, programs
+from . import function_race, gradient_race, loop_race, ordinary, programs
 from .engines import with_fusedflow
 from .race import WORKLOADS
 
@@ -234,6 +234,17 @@ class Loops:
 
     def track_faster_of_plain_and_njit_over_ours(self, name):
         return loop_race.speedup(loop_race.race(name, ROUNDS)[0])
+
+
+class Gradients:
+    params = (list(gradient_race.PROGRAMS),)
+    param_names = ("program",)
+    unit, timeout = "ratio", 300
+
+    def track_gradient_over_forward(self, name):
+        seconds, error = gradient_race.race(name, ROUNDS)
+        assert error < 1e-4
+        return seconds["gradient"] / seconds["forward"]
 
 
 class Functions:

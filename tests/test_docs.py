@@ -34,7 +34,7 @@ def test_demo():
 
 
 @pytest.mark.parametrize(
-    "name", ["cavity_flow", "fit_ode", "option_greeks", "hierarchical_model", "nearest_neighbours"]
+    "name", ["cavity_flow", "fit_ode", "option_greeks", "hierarchical_model", "nearest_neighbours", "wave_speed"]
 )
 def test_example_programs(name):
     """Each checks its own answers."""

@@ -162,7 +162,7 @@ def test_prints_and_progress_bars_in_a_loop(report, capsys):
     first = gradient(x, 300, report)
     shown, before = capsys.readouterr(), ff.stats().traces
     assert shown.out == expected and (report is range or shown.err.count("300/300") >= 1)
-    assert first[0] == pytest.approx((settle([*x, 1e-07, 0], 300, range) - settle(x, 300, range)) / 1e-7, 1e-4)
+    assert first[0] == pytest.approx((settle(x + np.array([1e-7, 0]), 300, range) - settle(x, 300, range)) / 1e-7, 1e-4)
     gradient(x, 20_000, report)
     assert ff.stats().traces == before
 
@@ -229,3 +229,11 @@ def test_direct_calls_reuse_their_trace():
     before = ff.stats().traces
     np.testing.assert_array_equal(calls(5.0, x + 1), [5 * (x + 1)] * 5)
     assert ff.stats().traces == before
+
+
+def test_errstate_has_no_effect_in_a_transform():
+    def loss(x):
+        with np.errstate(all="raise"):
+            return np.log(x).sum()
+
+    assert ff.grad(loss)(np.array([2.0, 0.0])).tolist() == [0.5, np.inf]

@@ -71,7 +71,7 @@ def transparent(*functions: Callable[..., Any]) -> None:
 
 @handles(np.errstate)
 def _errstate(capture: Capture, function: Any, **settings: Any) -> Any:
-    if not {"ignore", "warn", None}.issuperset(capture.plain(tuple(settings.values()))):
+    if capture.can_rerun and not {"ignore", "warn", None}.issuperset(capture.plain(tuple(settings.values()))):
         unsupported("kernels cannot raise NumPy's floating-point errors")
     return _native(capture, function())
 
