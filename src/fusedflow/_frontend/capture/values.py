@@ -220,11 +220,14 @@ def value_key(value: Any) -> Hashable | None:
     return (kind, value.dtype) if kind is np.finfo or kind is np.iinfo else (kind, value)
 
 
+_CALLABLES = ("function", "method", "descriptor", "ufunc", "Dispatcher")
+
+
 def describe(value: Any) -> str:
     """A name for a function or an object in a message. It runs none of the object's code."""
     if type(value) is np.ndarray:
         return f"an array of dtype {value.dtype}"
-    if isinstance(value, type) or type(value).__name__.endswith(("function", "method", "descriptor", "ufunc")):
+    if isinstance(value, type) or type(value).__name__.endswith(_CALLABLES):
         return str(getattr(value, "__qualname__", None) or getattr(value, "__name__", "a function"))
     return _DESCRIPTIONS.get(type(value).__name__, "") if isinstance(value, StandIn) else f"a {type(value).__name__}"
 
