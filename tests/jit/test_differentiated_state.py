@@ -1,9 +1,12 @@
 """What a differentiated function does to objects, and the Python that runs within it."""
 
+import array
 import dataclasses
+import heapq
 import io
 import logging
 import time
+import types
 
 import numpy as np
 import pytest
@@ -113,8 +116,8 @@ def test_optimizers_train_a_model_in_place_as_they_do_variables(style):
         steps[style]()
         reference.minimize(lambda: np.mean(((np.tanh(X @ a + b) @ c + d)[:, 0] - Y) ** 2))
     assert model.layers[0].weights is arrays[0] and len(model.losses) == int(optimizer.iterations) == 10
-    for array, variable in zip(arrays, variables, strict=True):
-        np.testing.assert_allclose(array, variable.numpy(), rtol=1e-7)
+    for x, variable in zip(arrays, variables, strict=True):
+        np.testing.assert_allclose(x, variable.numpy(), rtol=1e-7)
     with pytest.raises(ValueError, match="other arrays"):
         optimizer.apply_gradients([(np.ones(2), np.ones(2))])
 
@@ -237,3 +240,81 @@ def test_errstate_has_no_effect_in_a_transform():
             return np.log(x).sum()
 
     assert ff.grad(loss)(np.array([2.0, 0.0])).tolist() == [0.5, np.inf]
+
+
+def test_vjp_sees_and_leaves_what_a_plain_call_does():
+    class Cell:
+        def __init__(self):
+            self.state, self.total, self.log, self.rng = np.ones(2), np.zeros(2), [], np.random.default_rng(0)
+
+        def run(self, x, scale):
+            assert isinstance(x, np.ndarray) and isinstance(scale, float)
+            x *= 2
+            while len(self.log) < 30 + x[0]:
+                self.state = np.tanh(self.state * x + self.rng.normal(scale, 1.0))
+                self.total[0] += self.state[1] if self.state[0] > 0 else np.exp(x[0])
+                self.log.append(float(self.state[0]))
+            return self.total * (np.sin(x) if x[1] > 0 else x)
+
+    ours, plain, x, y = Cell(), Cell(), np.array([0.2, 0.3]), np.array([0.2, 0.3])
+    expected = ff.jacobian(Cell().run, (0, 1))(x.copy(), 0.1)
+    result, pullback = ff.vjp(ours.run, x, 0.1)
+    np.testing.assert_allclose(result, plain.run(y, 0.1))
+    assert type(ours.state) is type(result) is np.ndarray
+    np.testing.assert_allclose([*x, *ours.state, *ours.total, *ours.log], [*y, *plain.state, *plain.total, *plain.log])
+    x[:] = result[:] = ours.total[:] = 0
+    for row, seed in enumerate(np.eye(2)):
+        np.testing.assert_allclose(np.hstack(pullback(seed)), [*expected[0][row], expected[1][row]])
+    assert ours.rng.random() == plain.rng.random()
+
+
+def test_arrays_that_are_views_of_one_another_take_one_step():
+    model = types.SimpleNamespace(encoder=np.ones((2, 2)))
+    model.decoder = model.encoder.T
+    ff.optimizers.SGD(0.1).minimize(lambda: model.encoder.sum() + 2 * model.decoder.sum(), model)
+    np.testing.assert_allclose(model.encoder, 0.7)
+
+
+@pytest.mark.parametrize("x", [0.5, np.array(0.5)])
+def test_python_numbers_taken_from_an_array_keep_their_derivative(x):
+    assert ff.grad(lambda x: sum(map(sum, (x * np.ones((2, 2))).tolist())))(x) == 4
+    with pytest.raises(ff.errors.NoGradientError):
+        ff.grad(lambda x: (x * np.ones(2)).item(1))(x)
+
+
+def test_a_call_that_changes_what_the_function_goes_on_to_use_is_refused():
+    shared, numbers = [], array.array("d")
+
+    def pushes(x, heap):
+        heapq.heappush(heap, x[0] ** 2)
+        return x[0] + sum(heap)
+
+    def heapifies(x):
+        heapq.heapify(heap := [3.0, 1.0, 2.0])
+        return x[0] * heap[0]
+
+    def appends(x):
+        numbers.append(x[0])
+        return x[0] * sum(numbers)
+
+    for loss in (lambda x: pushes(x, []), lambda x: pushes(x, shared), heapifies, appends):
+        with pytest.raises(ff.errors.TraceError, match="test_differentiated_state"):
+            ff.grad(loss)(np.array([3.0]))
+
+
+def test_an_outer_tape_does_not_lose_a_derivative_in_a_transform():
+    scale = ff.constant(2.0)
+    with ff.GradientTape() as tape, pytest.raises(ff.errors.NoGradientError):
+        tape.watch(scale)
+        ff.vmap(lambda x, s: x * scipy.special.j0(s), (0, None))(np.ones(2), scale)
+
+
+def test_the_states_that_a_while_loop_has_kept_can_be_indexed():
+    def loss(rate):
+        states, time = [np.array([1.0, 2.0])], 0.0
+        while time < 2:
+            states.append(states[-1] * rate[0])
+            time += rate[0]
+        return np.array(states)[:, 0].sum()
+
+    assert ff.grad(loss)(np.array([0.5])).tolist() == [1 + 2 * 0.5 + 3 * 0.5**2 + 4 * 0.5**3]

@@ -32,6 +32,8 @@ _lenient_state: object = None
 
 #: Gives the name of the debugger that uses `sys.monitoring`, whose number is 0, or None.
 _monitoring_debugger = functools.partial(sys.monitoring.get_tool, 0) if hasattr(sys, "monitoring") else type(None)
+#: The profiler of the current call. It is the trace function too.
+PROFILER: contextvars.ContextVar[Any] = contextvars.ContextVar("fusedflow_profiler", default=None)
 
 
 def usual_threads(is_transform: bool = False) -> int:
@@ -44,7 +46,10 @@ def usual_threads(is_transform: bool = False) -> int:
         and requested_device() is ANYWHERE
         and options.jit
         and not options.check_nans
-        and (is_transform or (_error_state() is _lenient_state and not sys.gettrace() and not _monitoring_debugger()))
+        and (
+            (_error_state() is _lenient_state and not sys.gettrace() and not _monitoring_debugger())
+            or (is_transform and not PROFILER.get())
+        )
     ):
         return options.threads
     return 0
@@ -54,7 +59,7 @@ def is_debugged() -> bool:
     """Whether a debugger may stop at the user's lines. Coverage tools trace too, but should see the usual behaviour."""
     tracer = sys.gettrace()
     is_coverage = type(getattr(tracer, "__self__", tracer)).__module__.startswith("coverage")
-    return bool(_monitoring_debugger()) or (tracer is not None and not is_coverage)
+    return bool(_monitoring_debugger()) or (tracer not in (None, PROFILER.get()) and not is_coverage)
 
 
 def raises_float_errors() -> bool:

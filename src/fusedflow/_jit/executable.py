@@ -1,5 +1,6 @@
 """A finished trace, ready to run: compiled for its devices or on NumPy, and atomic for its variables."""
 
+import copy
 import operator
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from fusedflow._ir.graph import DataflowGraph, Value
 from fusedflow._ir.interpreter import interpret
 from fusedflow._ir.resident import home_of, on_host
 from fusedflow._ir.spec import Array, Shape, dense_strides
+from fusedflow._jit.context import PROFILER
 from fusedflow.errors import InvalidArgumentError
 
 _PLAIN = frozenset([np.ndarray])
@@ -104,10 +106,17 @@ class Executable:
             state.commit(self._writes, outputs[-len(self._writes) :])
         return outputs[: -len(self._writes)]
 
+    def without_plans(self) -> "Executable":
+        new = copy.copy(self)
+        new.plan, new._placed_plans = None, {}
+        return new
+
     def _launch(self, operands: Sequence[Any]) -> Sequence[Array]:
+        profiler = PROFILER.get()
+        launched: Executable = profiler.timed_copy(self) if profiler else self
         backups = [(operands[place], backup(operands[place])) for place in self._backed_up]
         try:
-            return self._launch_once(operands)
+            return launched._launch_once(operands)
         except Exception:
             for array, old in backups:
                 np.copyto(array, old)

@@ -19,6 +19,7 @@ from fusedflow._base.contexts import setting
 from fusedflow._base.devices import DeviceSpec, Placer, requesting
 from fusedflow._base.locations import located, user_location
 from fusedflow._base.structure import map_leaves
+from fusedflow._compiler.explain.profile import Profile
 from fusedflow._compiler.explain.report import Report, combined_report
 from fusedflow._frontend.capture.core import Capture, follow, opened
 from fusedflow._frontend.capture.library import Native, transparent
@@ -36,9 +37,10 @@ from fusedflow._jit.context import allows_native_loops, is_debugged, raises_floa
 from fusedflow._jit.costs import why_slower_than_python
 from fusedflow._jit.fallback import Fallback
 from fusedflow._jit.methods import BoundFunction
+from fusedflow._jit.profiling import profile
 from fusedflow._jit.region import KEEPS_CHANGING, PYTHON, Region, RegionCache, compile_region, explain
 from fusedflow._jit.signature import conform
-from fusedflow._jit.survey import survey, uniform_listing
+from fusedflow._jit.survey import python_function, survey, uniform_listing
 from fusedflow.errors import DTypeError, InvalidArgumentError, PerformanceWarning, TraceError
 
 P = ParamSpec("P")
@@ -211,6 +213,12 @@ class Function(Generic[P, R]):
     def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> Report:
         """Reports the plan for these arguments, and which lines run as Python and why. Nothing is compiled or run."""
         return self._explain(args, kwargs)
+
+    def profile(self, /, *args: P.args, **kwargs: P.kwargs) -> Profile:
+        """Calls the function once, and reports its time by step and by line, against the machine's peaks."""
+        function = inspect.unwrap(python_function(self._fn, (), {})[0])
+        file = function.__code__.co_filename if inspect.isfunction(function) else ""
+        return profile(self._title, file, lambda: self(*args, **kwargs))
 
     def _explain(self, args: Any, kwargs: Any) -> Report:
         with setting(DEFAULT_GRAPH, None):

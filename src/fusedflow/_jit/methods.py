@@ -5,6 +5,7 @@ import inspect
 import types
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
+from fusedflow._compiler.explain.profile import Profile
 from fusedflow._compiler.explain.report import Report
 
 P = ParamSpec("P")
@@ -12,7 +13,7 @@ R = TypeVar("R")
 
 
 class BoundFunction(functools.partial[R], Generic[P, R]):
-    # A bound method that has `explain` too. As a partial it is made and called with no Python code.
+    # A bound method that has `explain` and `profile` too. As a partial it is made and called with no Python code.
 
     __func__ = property(lambda self: self.func)
     __self__ = property(lambda self: self.args[0])
@@ -46,3 +47,7 @@ class BoundFunction(functools.partial[R], Generic[P, R]):
     def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> Report:
         report: Report = self.__func__.explain(self.__self__, *args, **kwargs)
         return report
+
+    def profile(self, /, *args: P.args, **kwargs: P.kwargs) -> Profile:
+        profile: Profile = self.__func__.profile(self.__self__, *args, **kwargs)
+        return profile

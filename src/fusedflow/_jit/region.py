@@ -248,11 +248,15 @@ def _taped_launcher(attempt: Attempt, executable: Executable, compiled: Compiler
     variables = list(map(weakref.ref, attempt.capture.trace.variables_used))
     is_plain = [not isinstance(prologue[input.symbol], Tensor) for input in attempt.inputs]
     labels = [input.label for input in attempt.inputs]
+    seen = [at for at, input in enumerate(attempt.inputs) if input.parameter.node in attempt.capture.trace.pinned]
 
     def launch(_threads: int, *operands: Any) -> Sequence[Array]:
         tapes = tapes_of(None)
         for tape, variable in itertools.product(tapes, variables):
             tape.notice(variable())
+        for at in seen:
+            if any(tape.tracks(operands[at]) for tape in tapes):
+                raise NoGradientError(located(f"Python uses the value of {labels[at]!r}, so it has no derivative"))
         # The caller, or this very call, may change a plain array before the gradient is taken.
         kept = [x.copy("K") if plain else x for x, plain in zip(operands, is_plain, strict=True)]
         outputs, values = executable.run_reading(operands)

@@ -12,10 +12,9 @@ from fusedflow._base.structure import leaves_of, with_leaves
 from fusedflow._frontend.tracing.cells import Contents
 from fusedflow._frontend.tracing.recording import recording_graph
 from fusedflow._frontend.tracing.tape import Tape, active_tapes, check_same_loop, is_inexact
-from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, identity_copy
+from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.variable import Variable
-from fusedflow._frontend.tracing.weak import with_weak_type_of
 from fusedflow._frontend.transforms.reverse import backward_pass
 from fusedflow._ir.graph import Value
 from fusedflow._jit.seeds import finished, seeded, source_contents, steepest, tensors_in, wants_zeros, weighted
@@ -36,14 +35,6 @@ class _ValueTape(Tape):
             self.watch_variable(tensor)
         else:
             self.track(self._watched.setdefault(id(tensor), (tensor, source_contents(tensor)))[1])
-
-    def stand_in(self, value: Any) -> Tensor:
-        """Makes a watched tensor that holds `value`, and that nothing has used yet."""
-        tensor = identity_copy(as_tensor(value))
-        if self.trace:
-            tensor = with_weak_type_of(value, tensor)
-        self.watch(tensor)
-        return tensor
 
     def gradients(self, targets: Sequence[tuple[Tensor, Any]], sources: Sequence[Tensor], zeros: bool) -> list[Any]:
         if self.trace and not (self.trace.is_open and (current_trace() or self.trace).root is self.home):

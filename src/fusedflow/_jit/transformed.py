@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import operator
 import types
 from collections.abc import Callable, Sequence
@@ -11,26 +12,28 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
-from fusedflow._base.structure import leaves_like, leaves_of, map_leaves
-from fusedflow._frontend.capture.core import Held, follow, followed, opened
+from fusedflow._base.structure import leaves_like, map_leaves
+from fusedflow._frontend.capture.core import Held, constant_object, follow, followed, opened
 from fusedflow._frontend.capture.library import Native, transparent
 from fusedflow._frontend.capture.models import is_model, passing_on_stores, watching_models
 from fusedflow._frontend.control import mapping
-from fusedflow._frontend.numpy.tensor_functions import identity
+from fusedflow._frontend.ops.rules import filled
 from fusedflow._frontend.tracing.recording import recording_graph
-from fusedflow._frontend.tracing.tape import active_tapes
-from fusedflow._frontend.tracing.tensor import Tensor
+from fusedflow._frontend.tracing.tensor import Tensor, as_tensor
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.transforms import custom, derivatives
+from fusedflow._frontend.transforms.bodies import inline
 from fusedflow._frontend.transforms.derivatives import (
     Argnums,
     Model,
     check_differentiable,
+    conform_to_primal,
     flatten_non_none,
     split_aux,
     unflatten_non_none,
 )
-from fusedflow._jit.function import Function, is_found_by_name, settings_of, shared_function, title_of
+from fusedflow._ir.graph import DataflowGraph
+from fusedflow._jit.function import Function, is_found_by_name, own_function, settings_of, shared_function, title_of
 from fusedflow._jit.tape import new_recorder
 from fusedflow.errors import DTypeError
 
@@ -161,11 +164,27 @@ def _jvp(fn: AnyFunction, primals: Any, tangents: Any, has_aux: bool) -> Any:
     return _Transformed(derivatives.jvp, fn, has_aux=has_aux)(primals, tangents)
 
 
-def _call(fn: AnyFunction, *args: Any) -> Any:
-    return follow(fn, *args)
+class _Backward:
+    """The compiled backward pass of one capture of `vjp`. It takes the cotangents and the residuals."""
+
+    __slots__ = ("function",)
+
+    def __init__(self, graph: DataflowGraph, fn: AnyFunction) -> None:
+        def run(cotangents: Sequence[Any], residuals: Sequence[Any]) -> list[Tensor]:
+            models = [filled(node.specs[0].shape, 0, node.specs[0].dtype) for node in graph.inputs[: len(cotangents)]]
+            seeds = [conform_to_primal(g, y, "a cotangent") for g, y in zip(cotangents, models, strict=True)]
+            return inline(graph, [*seeds, *map(as_tensor, residuals)])
+
+        self.function = own_function(run, settings_of(fn))
 
 
-transparent(_jvp, _call)
+def _vjp(fn: AnyFunction, primals: Any, has_aux: bool) -> Any:
+    transformed = _Transformed(derivatives.vjp, fn, argnums=tuple(range(len(primals))), has_aux=has_aux)
+    result, graph, *rest = transformed(*primals)
+    return result, constant_object(_Backward(graph, fn)), *rest
+
+
+transparent(_jvp, _vjp)
 
 
 def vjp(fn: AnyFunction, *primals: Any, has_aux: bool = False) -> Any:
@@ -176,32 +195,34 @@ def vjp(fn: AnyFunction, *primals: Any, has_aux: bool = False) -> Any:
     for place, primal in enumerate(primals):
         for leaf in flatten_non_none(primal):
             check_differentiable(leaf, f"argument {place}")
+    if current_trace() is None and recording_graph(primals):
+        return _vjp_in_graph(fn, primals, has_aux)
+    nesting = map_leaves(lambda leaf: None if leaf is None else 0, primals)
+    result, backward, residuals, *aux = shared_function(_vjp, fn)(fn, primals, bool(has_aux))
+    is_inexact = [np.result_type(getattr(y, "dtype", y)).kind in "fc" for y in flatten_non_none(result)]
+
+    def pullback(cotangent: Any) -> Any:
+        seeds = flatten_non_none(leaves_like(cotangent, result, "the cotangents", "the function's result"))
+        return unflatten_non_none(nesting, backward.function(list(itertools.compress(seeds, is_inexact)), residuals))
+
+    return result, Native(pullback), *aux
+
+
+def _vjp_in_graph(fn: AnyFunction, primals: Any, has_aux: bool) -> Any:
+    """A graph's sizes may not be known yet, so its backward pass is left to the graph's own tape."""
     recorder = new_recorder(primals, watches_variables=False)
     sources = [recorder.stand_in(leaf) for leaf in flatten_non_none(primals)]
     with recorder:
-        compiled = fn if isinstance(fn, Function) else functools.partial(shared_function(_call, fn), fn)
+        compiled = fn if isinstance(fn, Function) else Function(fn, settings_of(fn))
         result, aux = split_aux(compiled(*unflatten_non_none(primals, sources)), has_aux)
-        # Copies, so that the caller may write to the result.
-        targets = [identity(leaf) if isinstance(leaf, Tensor) else leaf for leaf in flatten_non_none(result)]
+        targets = flatten_non_none(result)
 
-    def as_given(nest: Any, arguments: Any) -> Any:
-        """Converts Tensors to arrays, unless the caller works with Tensors."""
-        if (
-            current_trace()
-            or active_tapes()
-            or recorder.home
-            or any(isinstance(x, Tensor) for x in leaves_of(arguments))
-        ):
-            return nest
-        return map_leaves(lambda leaf: leaf.numpy() if isinstance(leaf, Tensor) else leaf, nest)
-
-    def pullback(cotangent: Any) -> tuple[Any, ...]:
+    def pullback(cotangent: Any) -> Any:
         seeds = flatten_non_none(leaves_like(cotangent, result, "the cotangents", "the function's result"))
         pairs = [(y, g) for y, g in zip(targets, seeds, strict=True) if isinstance(y, Tensor)]
-        found: tuple[Any, ...] = unflatten_non_none(primals, recorder.gradients(pairs, sources, zeros=True))
-        return as_given(found, (primals, cotangent))  # type: ignore[no-any-return]
+        return unflatten_non_none(primals, recorder.gradients(pairs, sources, zeros=True))
 
-    return as_given(result, primals), Native(pullback), *as_given(aux, primals)
+    return result, Native(pullback), *aux
 
 
 def custom_gradient(f: Callable[P, tuple[R, AnyFunction]]) -> Callable[P, R]:

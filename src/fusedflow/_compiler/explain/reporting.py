@@ -1,8 +1,6 @@
 """Builds a report from a program, or from the partitions of a graph that spans devices."""
 
 import itertools
-import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fusedflow._base.devices import LOCAL_CPU_NAME, gpu_index, short_name
@@ -10,6 +8,7 @@ from fusedflow._base.locations import Location
 from fusedflow._compiler.backends.cpu.schedule import schedule_kernel
 from fusedflow._compiler.explain.report import Report, ReportLabels
 from fusedflow._compiler.explain.steps import StepReport, Wiring
+from fusedflow._compiler.explain.work import bytes_touched
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import Buffer
 from fusedflow._compiler.fusion.program import Program, ProgramStep, PythonLoop
@@ -19,21 +18,6 @@ from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.properties import is_view
 from fusedflow._ir.spec import Shape, dense_strides
 from fusedflow._ir.structural import BARRIER
-
-
-def _bytes_touched(kernel: Kernel, buffers: Sequence[Buffer]) -> int:
-    touched = Counter({buffer: buffer.value.spec.size for buffer in buffers if isinstance(kernel, LoopKernel)})
-    if isinstance(kernel, LoopKernel):
-        body = kernel.nodes[0].attrs["body"]
-        for buffer, parameter in zip(kernel.invariants, body.inputs[len(body.outputs) :], strict=True):
-            users = [node for node in body.nodes if Value(parameter) in node.inputs]
-            if buffer in touched and all(map(is_view, users)):
-                touched[buffer] = sum(node.specs[0].size for node in users)
-    for nest in kernel.nests:
-        for buffer, address, is_indirect in nest.accesses:
-            steps = zip(nest.extents, address.strides, strict=True)
-            touched[buffer] += math.prod(n for n, s in steps if s or is_indirect)
-    return sum(min(touched[buffer], buffer.value.spec.size) * buffer.value.spec.dtype.itemsize for buffer in buffers)
 
 
 def _loops(step: ProgramStep) -> list[tuple[Location, str]]:
@@ -50,7 +34,7 @@ def _steps(
     for step in program.steps:
         if isinstance(step, Kernel):
             name, nodes, kernel = f"kernel {next(numbers)}", step.nodes, step
-            read, written = (_bytes_touched(step, buffers) for buffers in (step.inputs, step.outputs))
+            read, written = (bytes_touched(step, buffers) for buffers in (step.inputs, step.outputs))
             reason = "; ".join(step.reasons) or "no later step uses its results"
         elif not is_view(step.node) and step.node.op is not BARRIER:
             name, nodes, kernel, reason = "NumPy step", (step.node,), None, f"{step.node.op.name} cannot be fused"

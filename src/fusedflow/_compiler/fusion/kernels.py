@@ -10,12 +10,15 @@ from dataclasses import dataclass, replace
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.grouping import Group
 from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, Nest, Sink, store_if_no_reduced_axes
+from fusedflow._compiler.fusion.vector_costs import MAX_SHUFFLED_STRIDE, vector_cost
 from fusedflow._ir.graph import Node
 from fusedflow._ir.scalar.expr import Expr, Rewriter
 from fusedflow._ir.spec import Shape
 
 # The most code that one nest may be unrolled into, in the units of `Nest.cost`.
 _LARGEST_UNROLLED = 1000
+# The most accesses in an unrolled kernel that may move one lane at a time. This bounds compile time.
+_MOST_SCATTERED = 32
 # Nests that share no buffer are fused only while a hardware prefetcher could still follow all their arrays.
 _MOST_STREAMS = 12
 
@@ -62,10 +65,8 @@ class LoopKernel(Kernel):
 def make_kernel(group: Group, escaping: Container[Buffer]) -> Kernel:
     """Makes the kernel for a group. `escaping` holds the buffers that are also used outside the group."""
     body = _coalesce_rows(_drop_inner_reduced_rows([replace(nest, rows=axes) for nest, axes in group.body.items()]))
-    phases = [_merge_loops(_unroll(nests)) for nests in (group.before, body, group.after)]
-
     read: set[Buffer] = set()
-    after, body, before = (_without_dead_stores(nests, read, escaping) for nests in reversed(phases))
+    after, body, before = (_final_loops(nests, read, escaping) for nests in (group.after, body, group.before))
     nests = [*before, *body, *after]
     written = dict.fromkeys(sink.target.buffer for nest in nests for sink in nest.sinks)
     lasting = {access.buffer for nest in (*before, *after) for access in nest.accesses}
@@ -82,6 +83,23 @@ def make_kernel(group: Group, escaping: Container[Buffer]) -> Kernel:
         nodes=tuple(dict.fromkeys(node for nest in group.nests for node in nest.nodes)),
         reasons=tuple(group.reasons),
     )
+
+
+def _final_loops(nests: Sequence[Nest], read: set[Buffer], escaping: Container[Buffer]) -> list[Nest]:
+    """Unrolls and fuses the nests of one phase, in the way that costs least. It adds what they read to `read`."""
+    options: list[tuple[float, list[Nest]]] = []
+    for longest in (SHORT, MAX_SHUFFLED_STRIDE, 0):
+        loops = _without_dead_stores(_merge_loops(_unroll(nests, longest)), set(read), escaping)
+        is_unrolled = any(_first_unrolled_axis(nest, longest) < len(nest.extents) for nest in nests)
+        costs = list(map(vector_cost, loops)) if is_unrolled or options else []
+        scattered = sum(cost.scattered for cost in costs)
+        if scattered <= _MOST_SCATTERED or not is_unrolled:
+            options.append((sum(cost.time for cost in costs), loops))
+        if not scattered or not is_unrolled:
+            break
+    _, loops = min(options, key=lambda option: option[0])
+    read.update(access.buffer for nest in loops for access in nest.reads)
+    return loops
 
 
 def _without_dead_stores(nests: Sequence[Nest], read: set[Buffer], escaping: Container[Buffer]) -> list[Nest]:
@@ -136,22 +154,25 @@ def _coalesce_inner(nest: Nest) -> Nest:
     return nest
 
 
-def _first_unrolled_axis(nest: Nest) -> int:
+def _first_unrolled_axis(nest: Nest, longest: int) -> int:
     """Returns the axis from which to unroll. Short inner axes are unrolled so that a longer one can be vectorized."""
     first, copies = len(nest.extents), 1
     while not nest.is_ordered and max(nest.extents[:first], default=0) > SHORT >= nest.extents[first - 1]:
         copies *= nest.extents[first - 1]
-        if copies * nest.cost > _LARGEST_UNROLLED:
+        if copies * nest.cost > _LARGEST_UNROLLED or nest.extents[first - 1] > longest:
             break
         first -= 1
     return first
 
 
-def _unroll(nests: Sequence[Nest]) -> list[Nest]:
-    short_rows = {row for nest in nests for row, axis in enumerate(nest.rows) if axis >= _first_unrolled_axis(nest)}
+def _unroll(nests: Sequence[Nest], longest: int) -> list[Nest]:
+    firsts = [_first_unrolled_axis(nest, longest) for nest in nests]
+    pairs = zip(nests, firsts, strict=True)
+    short_rows = {row for nest, first in pairs for row, axis in enumerate(nest.rows) if axis >= first}
     if nests and len(short_rows) < len(nests[0].rows):
         nests = _without_rows(nests, short_rows)
-    return [_unrolled(nest, max([_first_unrolled_axis(nest), *(axis + 1 for axis in nest.rows)])) for nest in nests]
+    pairs = zip(nests, firsts, strict=True)
+    return [_unrolled(nest, max([first, *(axis + 1 for axis in nest.rows)])) for nest, first in pairs]
 
 
 def _unrolled(nest: Nest, first: int) -> Nest:

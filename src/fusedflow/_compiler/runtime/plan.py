@@ -1,7 +1,8 @@
 """Generates the CPU's plan: straight-line Python that allocates, launches and releases, and keeps no state."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from types import CodeType
 from typing import Any, NoReturn
 
@@ -30,6 +31,9 @@ _MOST_ON_STACK = 2048
 _NUMPY_COST = 30
 # A step with less work than this holds the GIL for too much of its time to overlap with another.
 _LEAST_OVERLAPPED = 500_000
+
+#: While this is set, each step of a new plan is replaced by `wrap(step, function)`. That is how a profile times them.
+STEP_WRAPPER: ContextVar[Callable[..., Any] | None] = ContextVar("fusedflow_step_wrapper", default=None)
 
 
 def _fail(failures: Sequence[Failure], code: int) -> NoReturn:
@@ -71,6 +75,9 @@ class _PlanWriter:
         self.namespace[name] = value
         return name
 
+    def bind_step(self, step: Kernel | NumpyStep, function: Callable[..., Any]) -> str:
+        return self.bind(wrap(step, function) if (wrap := STEP_WRAPPER.get()) else function)
+
     def name_list(self, buffers: Sequence[Buffer]) -> str:
         for buffer in buffers:
             if buffer not in self.names:
@@ -79,7 +86,8 @@ class _PlanWriter:
         return "".join(f"{self.names[buffer]}, " for buffer in buffers)
 
     def numpy_step(self, step: NumpyStep) -> None:
-        run = self.bind(functools.partial(_view if is_view(step.node) else _run_on_numpy, step.node))
+        function = functools.partial(_view if is_view(step.node) else _run_on_numpy, step.node)
+        run = self.bind(function) if is_view(step.node) else self.bind_step(step, function)
         self.lines.append(f"[{self.name_list(step.outputs)}] = {run}({self.name_list(step.inputs)})")
 
     def loop(self, step: PythonLoop, schedules: Mapping[ProgramStep, CpuSchedule]) -> None:
@@ -118,9 +126,8 @@ class _PlanWriter:
             scratch = f"scratch({size})"
         else:
             block[abi.STACK_SCRATCH] = size // block.itemsize
-        call = (
-            f"{self.bind(launcher(block))}({workers}, {scratch}, {self.name_list([*kernel.inputs, *kernel.outputs])})"
-        )
+        arrays = self.name_list([*kernel.inputs, *kernel.outputs])
+        call = f"{self.bind_step(kernel, launcher(block))}({workers}, {scratch}, {arrays})"
         self.lines.append(
             f"if code := {call}: fail({self.bind(list(listing.failures))}, code)" if listing.failures else call
         )

@@ -225,10 +225,11 @@ class _Optimizer(Stateful):
         if self._places or (self._moment_names and not is_same):
             raise ShapeError(located("the optimizer's first call had other arrays. Make a new optimizer for these"))
         with setting(TAPES, ()):
-            for (x, g), spec, moments in zip(
-                pairs.values(), specs, itertools.chain(self._moments, itertools.repeat([])), strict=False
-            ):
-                x._write((x + self._delta(as_tensor(self._rate), g.astype(spec.dtype), *moments)).astype(x.dtype))
+            steps = zip(pairs.values(), specs, itertools.chain(self._moments, itertools.repeat([])), strict=False)
+            # Arrays may be views of one another, so all are read before any is written.
+            new = [x + self._delta(as_tensor(self._rate), g.astype(spec.dtype), *ms) for (x, g), spec, ms in steps]
+            for (x, _), value in zip(pairs.values(), new, strict=True):
+                x._write(value.astype(x.dtype))
             for counter in (self._iterations, *([] if global_step is None else [global_step])):
                 counter.assign_add(1)
 

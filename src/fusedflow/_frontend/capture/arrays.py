@@ -46,6 +46,7 @@ from fusedflow._frontend.numpy.table import entry, scipy_function
 from fusedflow._frontend.ops.elementwise import CAST, COMPLEX
 from fusedflow._frontend.tracing.bounds import is_within
 from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
+from fusedflow._frontend.tracing.tape import is_tracked
 from fusedflow._frontend.tracing.tensor import (
     Tensor,
     Traced,
@@ -410,6 +411,8 @@ def _method(capture: Capture, method: Method, owner: Any, /, *args: Any, **kwarg
         and not is_tensor_typed(capture, owner)
     ):
         return capture.call({"b": bool, "f": float}.get(owner.dtype.kind, int), owner.reshape(())[()])
+    if method.name == "tolist" and owner.dtype.kind == "f" and is_tracked(contents_of(owner._read())):
+        return _as_floats(capture, owner)
     if method.name == "clip":
         owner, *bounds = _promote(capture, (owner, *args[:2]))
         args = (*bounds, *args[2:])
@@ -451,3 +454,10 @@ def iterate_flat(capture: Capture, flat: Flat) -> Iterator[Any]:
 def _uninitialized(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_plain = len(args) <= 2 and kwargs.keys() <= {"shape", "dtype"}
     return capture.call(np.empty, *args, **kwargs) if is_plain else capture.unknown(function, *args, **kwargs)
+
+
+def _as_floats(capture: Capture, array: Any) -> Any:
+    """`array.tolist()`, with floats that keep their derivatives."""
+    if not array.ndim:
+        return capture.call(float, array[()])
+    return capture.make([_as_floats(capture, array[place]) for place in range(len(array))])

@@ -363,8 +363,10 @@ def shallow_copy(capture: Capture, value: Any) -> Any:
         if (item := heap.get(SLOTS, value, slot)) is not MISSING:
             slot.__set__(duplicate, item)
     if cls.__dictoffset__:
-        namespace = heap.field(value, "__dict__")
-        object.__setattr__(duplicate, "__dict__", duplicate if namespace is value else dict(heap.contents(namespace)))
+        if (namespace := heap.field(value, "__dict__")) is value:
+            object.__setattr__(duplicate, "__dict__", duplicate)
+        else:
+            object.__getattribute__(duplicate, "__dict__").update(heap.contents(namespace))
     return capture.make(duplicate)
 
 

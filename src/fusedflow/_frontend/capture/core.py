@@ -24,6 +24,7 @@ from fusedflow._base.structure import leaves_of, map_leaves, next_depth
 from fusedflow._frontend.capture.handlers import BY_IDENTITY, BY_TYPE, INTERCEPTORS
 from fusedflow._frontend.capture.heap import Heap, JournalEntry
 from fusedflow._frontend.capture.inputs import Input, Inputs
+from fusedflow._frontend.capture.mutation import call_watching_containers
 from fusedflow._frontend.capture.policy import Mode, Policy
 from fusedflow._frontend.capture.prologue import Prologue
 from fusedflow._frontend.capture.sources import Hints, History, base_of, is_in_traced_body
@@ -389,8 +390,11 @@ class Capture:
             self._calls_made[self.position] += 1
             if (key := (self.position, self._calls_made[self.position])) not in self.hints.results:
                 with set_current_trace(None):
-                    self.hints.results[key] = natively(self._real(function), *held, **named)
-            return Held(self.hints.results[key])
+                    self.hints.results[key] = call_watching_containers(natively, self._real(function), *held, **named)
+            result, has_changed = self.hints.results[key]
+            if has_changed:
+                unsupported(f"it {subject}, which is not compiled, and changes a list or a dict that it is given")
+            return Held(result)
 
         refusal = f"it {subject}, which is not compiled, with traced values. {_ADVICE}"
         held, named = self._held((args, kwargs), subject)
@@ -470,3 +474,9 @@ def guard(holds: Callable[[], bool]) -> None:
     """Lets what is being captured serve later calls only while a condition holds."""
     if capture := current_capture():
         capture.prologue.guard(f"{capture.prologue.constant(holds)}()")
+
+
+def constant_object(value: Any) -> Any:
+    """Lets what is being captured return an object of ours, the same one on every call."""
+    capture = current_capture()
+    return value if capture is None else capture.heap.fixed(value, describe(value))

@@ -18,9 +18,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from fusedflow._base.locations import located
 from fusedflow._base.structure import next_depth
 from fusedflow._frontend.capture.core import Capture, opened
 from fusedflow._frontend.capture.iterators import Counted
+from fusedflow._frontend.capture.mutation import call_watching_containers
 from fusedflow._frontend.capture.values import (
     Computed,
     Deferred,
@@ -37,9 +39,11 @@ from fusedflow._frontend.tracing.bounds import open_trace
 from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, exact_snapshot, traced_value
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.spec import Array
+from fusedflow.errors import TraceError
 
 _PROGRESS = re.compile("tqdm|progress")
 _OBSERVERS = re.compile(rf"^(logging|warnings|_warnings|time|io|_io|rich)\b|{_PROGRESS.pattern}")
+_CHANGES = "a call that is not compiled changes a list or a dict that it is given, which a transform cannot follow"
 _TEXT = (format, str, repr, ascii, str.format, str.join)
 _ARITHMETIC = (round, float, abs, *(getattr(operator, name) for name in "add iadd sub mul truediv mod neg".split()))
 
@@ -99,11 +103,18 @@ def _tick(ticks: Iterator[Any], is_last: bool) -> None:
         next(ticks, None)
 
 
+def _call_that_looks_on(function: Callable[..., Any], refusal: str, /, *args: Any, **kwargs: Any) -> None:
+    if call_watching_containers(function, *args, **kwargs)[1]:
+        raise TraceError(refusal)
+
+
 class Deferral:
     """The deferred calls of one capture."""
 
     def __init__(self, capture: Capture) -> None:
         self._capture, self._refusals = capture, capture.hints.refusals
+        #: The identities of the objects that a deferred call may change. What capture read of them would be stale.
+        self._touched: set[int] = set()
 
     @functools.cached_property
     def _run(self) -> tuple[str, Tensor]:
@@ -118,6 +129,8 @@ class Deferral:
         is_text = _is_one_of(function, *_TEXT) or (function is operator.mod and type(first) is str)
         if is_text and self._refusals < 2 and any(map(_changes, values)):
             return self._lazy(function, args, kwargs)
+        if function is getattr and id(first) in self._touched and not callable(getattr(type(first), args[1], None)):
+            unsupported(f"it reads .{args[1]} of {describe(first)}, which a call that is not compiled may have changed")
         if function is print:
             self._record(function, args, kwargs)
             return None
@@ -141,9 +154,17 @@ class Deferral:
         tensors = (x.tensor if type(x) is Computed else x for x in (*args, *kwargs.values()))
         needs_run = any(is_tensor(x) and traced_value(x).node in open_trace().unknown for x in tensors)
         frames = self._capture.frames
-        return (
-            self._record(function, args, kwargs) if needs_run and frames and frames[-1].drops_result else NotImplemented
-        )
+        if not (needs_run and frames and frames[-1].drops_result):
+            if self._touched:
+                unsupported(f"it calls {describe(function)} after another call that only a run can make")
+            return NotImplemented
+        given = (getattr(function, "__self__", function), *args, *kwargs.values())
+        self._touched |= {id(x) for x in given if self._may_change(x)}
+        return self._record(_call_that_looks_on, [function, located(_CHANGES), *args], kwargs)
+
+    def _may_change(self, value: Any) -> bool:
+        is_fixed = is_constant(value) or is_tensor(value) or callable(value) or type(value) is types.ModuleType
+        return not is_fixed and type(value) not in (tuple, list, dict) and self._capture.heap.is_external(value)
 
     def refuse(self) -> NoReturn:
         """The program needs a deferred value. First observers, and then text too, are left to the capture itself."""
@@ -186,7 +207,7 @@ class Deferral:
         if not (
             is_constant(value)
             or kind in (type, types.BuiltinFunctionType, types.MethodDescriptorType)
-            or value is _tick
+            or _is_one_of(value, _tick, _call_that_looks_on)
         ):
             unsupported(f"it passes {describe(value)} to a call that is not compiled")
         return lambda *_: value

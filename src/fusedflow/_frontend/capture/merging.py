@@ -17,6 +17,7 @@ from fusedflow._frontend.tracing.bounds import decided, open_trace
 from fusedflow._frontend.tracing.branching import moved, under
 from fusedflow._frontend.tracing.predicates import Predicate, lineage
 from fusedflow._frontend.tracing.tensor import Tensor
+from fusedflow.errors import InvalidArgumentError, OutOfRangeError
 
 
 def is_older(array: Any, predicate: Predicate | None) -> bool:
@@ -67,6 +68,8 @@ def for_each_option(capture: Capture, choice: Choice, function: Callable[[Any], 
             if option is not None or not capture.can_rerun:
                 raise
             fail_here(error := RaisedError(TypeError()))
+        except (InvalidArgumentError, OutOfRangeError) as ours:
+            fail_here(error := RaisedError(type(ours)(str(ours).partition("\n")[0])))
         else:
             result = found if last is None else merged(capture, found, result, *last)
             last = (open_trace().predicate,)

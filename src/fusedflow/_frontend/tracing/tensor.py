@@ -140,15 +140,15 @@ class Tensor(ArrayMethods["Tensor"], GraphMember):
 
     def numpy(self) -> Any:
         """Returns a copy of the values: an array, or a NumPy scalar for a 0-d tensor."""
-        return self._values(".numpy()").copy()[()]
+        return self._exported(".numpy()").copy()[()]
 
     def item(self, *index: Any) -> Any:
         """Returns one element as a Python number. Without an index, the tensor must have exactly one element."""
-        return self._values(".item()").item(*index)
+        return self._exported(".item()").item(*index)
 
     def tolist(self) -> Any:
         """Returns the values as nested lists of Python numbers."""
-        return self._values(".tolist()").tolist()
+        return self._exported(".tolist()").tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         advice = "Use NumPy's functions on it directly, and index a plain array as ff.constant(array)[index]"
@@ -244,6 +244,12 @@ class Tensor(ArrayMethods["Tensor"], GraphMember):
         if values is None:
             raise TraceError(located(f"{use} {_NEEDS_VALUE}. {advice}"))
         return values
+
+    def _exported(self, use: str) -> Array:
+        """Only on an eager tensor is this an explicit way to leave a derivative behind."""
+        if current_trace():
+            check_no_derivative(self, use)
+        return self._values(use)
 
     def _convert(self, convert: Callable[[Any], Any], use: str, advice: str = _KEEP_AS_ARRAY) -> Any:
         values = self._values(use, advice)

@@ -11,7 +11,7 @@ from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, traced_va
 from fusedflow._frontend.tracing.trace import Trace, attributed_to, tracing
 from fusedflow._frontend.transforms.reverse import tensor_of
 from fusedflow._ir.graph import DataflowGraph, Node, Value
-from fusedflow._ir.properties import may_fail
+from fusedflow._ir.properties import is_view, may_fail
 from fusedflow._ir.spec import Spec
 from fusedflow._ir.structural import CONSTANT, extract
 from fusedflow.errors import TraceError
@@ -51,6 +51,20 @@ def closed(trace: Trace, outputs: Sequence[Value], inputs: Sequence[Node], keeps
     # Keep the nodes in program order, in which an array is read before it is overwritten.
     graph, captured = extract(filter(used.__contains__, whole.nodes), whole.outputs, effects, inputs)
     return ClosedGraph(graph, list(map(tensor_of, captured)))
+
+
+def with_own_views(body: ClosedGraph, subject: str) -> ClosedGraph:
+    """The same function, which makes for itself the views and constants that it captured. They need not be stored."""
+
+    def remade(value: Value) -> Tensor:
+        is_free = value.node.op is CONSTANT or is_view(value.node)
+        return applied(value.node, list(map(remade, value.node.inputs)))[0] if is_free else tensor_of(value)
+
+    def function(*parameters: Tensor) -> list[Tensor]:
+        return inline(body.graph, [*parameters, *(remade(traced_value(x)) for x in body.captured)])
+
+    own = body.graph.inputs[: len(body.graph.inputs) - len(body.captured)]
+    return trace_body(function, [node.specs[0] for node in own], subject)
 
 
 def applied(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor]:

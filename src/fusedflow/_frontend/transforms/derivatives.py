@@ -13,7 +13,7 @@ from fusedflow._frontend.ops.rules import Cotangent, filled
 from fusedflow._frontend.tracing.bounds import open_trace
 from fusedflow._frontend.tracing.branching import under
 from fusedflow._frontend.tracing.cells import Cell, Contents
-from fusedflow._frontend.tracing.tape import Tape
+from fusedflow._frontend.tracing.tape import Tape, is_inexact
 from fusedflow._frontend.tracing.tensor import (
     Tensor,
     Traced,
@@ -27,6 +27,7 @@ from fusedflow._frontend.tracing.tensor import (
 from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._frontend.tracing.weak import with_weak_type_of
 from fusedflow._frontend.transforms.batching import BatchedTensor, vmap_flat
+from fusedflow._frontend.transforms.bodies import trace_body, with_own_views
 from fusedflow._frontend.transforms.forward import forward_pass
 from fusedflow._frontend.transforms.reverse import backward_pass, instantiate_zeros, tensor_of, zeros_like
 from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError, TraceError
@@ -226,6 +227,24 @@ def jvp(fn: Callable[..., Any], args: Sequence[Any], _kwargs: Mapping[str, Any],
     found = forward_pass(run.tape.steps, seeds, [traced_value(y) for y in run.outputs])
     results = [identity_copy(zeros_like(y) if t is None else t) for t, y in zip(found, run.outputs, strict=True)]
     return run.result, unflatten_non_none(run.result, results), *run.aux
+
+
+def vjp(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, argnums: Argnums, has_aux: bool
+) -> Any:
+    """Gives the result, the graph of the backward pass, its residuals, and any aux result.
+
+    The graph takes a cotangent for each inexact leaf of the result, and then the residuals.
+    """
+    run = _record_call(fn, args, kwargs, argnums, has_aux)
+    outputs, sources = list(filter(is_inexact, run.outputs)), [contents_of(x.tensor) for x in run.inputs]
+
+    def backward(*cotangents: Tensor) -> list[Any]:
+        seeds = [(contents_of(y), Cotangent(g)) for y, g in zip(outputs, cotangents, strict=True)]
+        return list(map(_Source.finished, run.inputs, backward_pass(run.tape.steps, seeds, sources)))
+
+    graph, residuals = with_own_views(trace_body(backward, [y._spec for y in outputs], "a gradient"), "a gradient")
+    return run.result, graph, list(map(identity_copy, residuals)), *run.aux
 
 
 def jacobian(

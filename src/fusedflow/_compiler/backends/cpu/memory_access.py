@@ -22,10 +22,8 @@ from fusedflow._compiler.backends.cpu.primitives import (
     suffix,
     vector_type,
 )
+from fusedflow._compiler.fusion.vector_costs import MAX_SHUFFLED_STRIDE
 from fusedflow._ir.spec import DType
-
-# Up to this stride, loading whole vectors and shuffling out the gaps is faster than loading each lane.
-_MAX_SHUFFLED_STRIDE = 4
 
 
 def stored_type(dtype: DType) -> ir.Type:
@@ -113,7 +111,7 @@ class MemoryAccess:
             with code.for_range(I64(0), code.tail.count) as lane:
                 builder.store(self._load_lane(lane), code.gep(slot, self._element, lane))
             return builder.load(slot)
-        if 0 < abs(self._stride) <= _MAX_SHUFFLED_STRIDE:
+        if 0 < abs(self._stride) <= MAX_SHUFFLED_STRIDE:
             return self._load_with_gaps()
         value = vector(ir.Undefined)
         for lane in map(I64, range(code.lanes)):

@@ -217,10 +217,12 @@ class _NestScheduler:
     def _reduction_loops(self, lanes: int) -> Block:
         *outer, axis = self._order[len(self._kept) :]
         if axis == self._vectors.axis:
-            accs = [Accumulator(sink, self._vectors.register_lanes) for sink in self._reductions]
+            compensate = bool(outer) or not self._vectors.is_short
+            accs = [Accumulator(sink, self._vectors.register_lanes, compensate) for sink in self._reductions]
             body = self._vector_reduction(axis, accs, is_repeated=bool(outer))
         else:
-            accs = [Accumulator(sink, lanes) for _ in self._copies for sink in self._reductions]
+            compensate = bool(outer) or self._nest.extents[axis] > SHORT or len(self._kept) < 2
+            accs = [Accumulator(sink, lanes, compensate) for _ in self._copies for sink in self._reductions]
             loop = self._scalar_loop(axis, self._reduction_body(axis, accs))
             body = [with_flushes(loop, accs, is_repeated=bool(outer))]
         for axis in reversed(outer):

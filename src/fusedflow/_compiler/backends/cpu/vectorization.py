@@ -6,11 +6,16 @@ from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.fusion.grouping import NARROWEST_TILE
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import SHORT, BufferAccess, Nest
+from fusedflow._compiler.fusion.vector_costs import MAX_SHUFFLED_STRIDE
 
 # The largest loop body, in registers times `Nest.cost`. A larger one only spills, and slows compilation.
 _MAX_BODY_COST = 1000
 # The cost of a lane-by-lane access, relative to that of a contiguous vector access.
 _STRIDED_COST = 6
+# The cost of reducing a vector across its lanes.
+_HORIZONTAL = 12
+# A row of at most this many registers gets only a masked loop. Starting wider ones would cost more than they save.
+_SHORT_ROW = 4
 # Up to this `Nest.cost`, loads and loop overhead are much of the work.
 _CHEAP = 26
 # The maximum number of elements in a packed panel, which has to stay in the L2 cache.
@@ -31,6 +36,8 @@ class Vectorization:
     jam: int = 1
     #: The reads that are first packed into a contiguous panel, in the order in which they are used.
     packed: frozenset[BufferAccess] = frozenset()
+    #: Whether the vector axis is known to be only a few registers long.
+    is_short: bool = False
 
     @property
     def lanes(self) -> int:
@@ -92,9 +99,11 @@ def _choose(nest: Nest) -> Vectorization:
         innermost, packed = Vectorization(axis).loop_order(nest)[-1], _reuse(nest, axis, 2 * register_lanes)[1]
         moving = [a for a in accesses if a.is_indirect or a.address.strides[innermost]]
         steps = [1 if access in packed else _stride(access, axis) for access in moving]
-        work = nest.cost + sum(step if step in (0, 1) else _STRIDED_COST for step in steps) + (axis in nest.reduced)
-        is_too_short = nest.extents[axis] <= SHORT < max(nest.extents)
-        return work * (max(1, 2 * register_lanes / nest.extents[axis]) if is_too_short else 1)
+        strided = (_STRIDED_COST if abs(step) <= MAX_SHUFFLED_STRIDE else 2 * register_lanes for step in steps)
+        work = nest.cost + sum(step if step in (0, 1) else slow for step, slow in zip(steps, strided, strict=True))
+        if nest.extents[axis] <= SHORT < max(nest.extents):
+            return (work + _HORIZONTAL * (axis in nest.reduced)) * max(1, register_lanes / nest.extents[axis])
+        return work + (axis in nest.reduced)
 
     axis = len(nest.extents) - 1 if nest.is_ordered else min(reversed(range(len(nest.extents))), key=cost_along)
     reuse_axis, packed = _reuse(nest, axis, 2 * register_lanes)
@@ -107,6 +116,12 @@ def _choose(nest: Nest) -> Vectorization:
         jam = max(1, min(nest.extents[reuse_axis], max_accumulators // 2 // members))
     elif not packed:
         reuse_axis = -1
+
+    if axis and nest.extents[axis] <= (SHORT if reuse_axis >= 0 else _SHORT_ROW * register_lanes):
+        lanes = min(register_lanes, 1 << (max(nest.extents[axis], SHORT) - 1).bit_length())
+        return Vectorization(
+            axis, lanes if nest.extents[axis] <= SHORT else register_lanes, (), reuse_axis, jam, packed, True
+        )
 
     # Process several registers per iteration, for instruction-level parallelism.
     strided = sum(_stride(a, axis) not in (0, 1) for a in accesses if a not in packed)

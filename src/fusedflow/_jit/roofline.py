@@ -1,0 +1,78 @@
+"""Measures this machine's peaks with kernels of our own, once for each number of threads."""
+
+import functools
+import timeit
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusedflow._base.config import current_options
+from fusedflow._compiler.explain.work import Arithmetic, Work
+from fusedflow._compiler.pipeline import compile_graph
+from fusedflow._frontend.tracing.tensor import Tensor, traced_value
+from fusedflow._frontend.tracing.trace import tracing
+from fusedflow._frontend.transforms.reverse import tensor_of
+from fusedflow._ir.spec import Spec
+from fusedflow._jit.executable import graph_of
+
+# Data of less than the first size takes no longer than a launch, and of more than the second fits no cache.
+_LEAST_BYTES, _MOST_BYTES = 1 << 19, 1 << 28
+_ELEMENTS, _CHAINS, _LINKS = 1 << 17, 3, 64
+_ROUNDS = 12
+
+
+def _best_seconds(function: Callable[..., Any], count: int, spec: Spec, threads: int) -> float:
+    """The least time of a function of `count` arrays."""
+    with tracing() as trace:
+        inputs = [trace.parameter(spec) for _ in range(count)]
+        result = traced_value(function(*map(tensor_of, inputs)))
+    plan = compile_graph(graph_of(trace, inputs, [result]), [(1,)] * count, fastmath=True)
+    arrays = [np.full(spec.shape, 0.7, spec.dtype) for _ in range(count)]
+    return min(timeit.repeat(lambda: plan(threads, *arrays), number=1, repeat=_ROUNDS + (1 << 25) // spec.nbytes))
+
+
+@functools.cache
+def _bandwidths(size: int, threads: int) -> tuple[float, float]:
+    """The bytes in a second that can be read, and read and written together, if that many are in use."""
+
+    def rate(function: Callable[..., Any], reads: int, writes: int) -> float:
+        spec = Spec((size // 8 // (reads + writes),), np.dtype(np.float64))
+        return size / _best_seconds(function, reads, spec, threads)
+
+    reading = rate(lambda a, b: (a + b).sum(), 2, 0)
+    return reading, max(reading, rate(np.negative, 1, 1), rate(lambda a, b, c: a + b + c, 3, 1))
+
+
+def _multiply_adds(x: Tensor) -> Any:
+    chains = [x + start for start in range(_CHAINS)]
+    for _ in range(_LINKS):
+        chains = [chain * x + x for chain in chains]
+    return sum(chains[1:], chains[0])
+
+
+def _divisions(x: Tensor) -> Any:
+    return sum((start / x for start in range(2, _LINKS // 4 + 1)), np.sqrt(x))
+
+
+@functools.cache
+def _arithmetic_peaks(threads: int) -> tuple[float, float, float]:
+    """The operand bytes, the float32 divisions and the float64 divisions in a second."""
+    narrow, wide = (Spec((_ELEMENTS,), np.dtype(kind)) for kind in (np.float32, np.float64))
+    operand_bytes = narrow.nbytes * (_CHAINS * (_LINKS + 2) - 1) / _best_seconds(_multiply_adds, 1, narrow, threads)
+    first, second = (_ELEMENTS * _LINKS // 4 / _best_seconds(_divisions, 1, spec, threads) for spec in (narrow, wide))
+    return operand_bytes, first, second
+
+
+def memory_seconds(work: Work, in_use: int) -> float:
+    """The least time in which this traffic could be moved, by a program that has `in_use` bytes in use."""
+    size = 1 << (min(max(in_use, _LEAST_BYTES), _MOST_BYTES).bit_length() - 1)
+    reading, moving = _bandwidths(size, current_options().threads)
+    return max(work.bytes_read / reading, (work.bytes_read + work.bytes_written) / moving)
+
+
+def arithmetic_seconds(arithmetic: Arithmetic) -> float:
+    """The least time in which this arithmetic could be done. The divider works beside the other units."""
+    operand_bytes, narrow, wide = _arithmetic_peaks(current_options().threads)
+    dividing = arithmetic.narrow_divisions / narrow + arithmetic.wide_divisions / wide
+    return max(arithmetic.operand_bytes / operand_bytes, dividing)
