@@ -107,7 +107,7 @@ def test_ctrl_c_stops_a_long_kernel(threads):
         "fusedflow._frontend.tracing.trace.make_node",
         "fusedflow._compiler.pipeline.group_units",
         "fusedflow._compiler.backends.cpu.emitter.emit_primitive",
-        "fusedflow._compiler.backends.cpu.compilation._Library._optimize_final_module",
+        "fusedflow._compiler.backends.cpu.compilation._optimize",
         "fusedflow._compiler.backends.cache.save",
         "llvmlite.binding.ExecutionEngine.get_function_address",
     ],

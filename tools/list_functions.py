@@ -11,7 +11,7 @@ import numpy as np
 
 import fusedflow as ff
 from fusedflow._frontend import ops, registry
-from fusedflow._frontend.capture import arrays, core
+from fusedflow._frontend.capture import arrays, handlers
 from fusedflow._frontend.numpy import scipy_linalg
 from fusedflow._frontend.numpy.creation import CREATORS
 from fusedflow._frontend.numpy.table import numpy_functions
@@ -45,7 +45,7 @@ NOT_COMPILED = {*arrays._PURE.split(), *arrays._IMPURE.split()}
 
 def fate(function, table):
     name = function.__name__
-    if name in NOT_COMPILED or not (function in table or id(function) in core._BY_IDENTITY):
+    if name in NOT_COMPILED or not (function in table or id(function) in handlers.BY_IDENTITY):
         return "Python"
     is_draw = getattr(function, "__qualname__", "").startswith(("Generator.", "RandomState."))
     return "Library call" if name in LIBRARY or is_draw or name.rstrip("2n").endswith("fft") else "Fuses"

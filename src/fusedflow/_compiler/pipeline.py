@@ -6,6 +6,7 @@ To add a graph pass, write a function from graph to graph in `passes/`, and list
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from fusedflow._compiler.backends.cpu.loader import kernel_addresses
 from fusedflow._compiler.fusion.expansion import expand_numpy_steps
 from fusedflow._compiler.fusion.grouping import group_units
 from fusedflow._compiler.fusion.lowering import lower
@@ -106,6 +107,7 @@ def run_stages(
         # 6. Scheduling: from each kernel to a statement tree.
         schedules = schedule_kernels(program)
         # 7. The plan: machine code for each tree, and a Python function that launches them.
+        kernel_addresses(list(schedules.values()), fastmath)  # Together, they compile side by side.
         return make_plan(program, schedules, fastmath)
 
     return Compilation(program, removed, cpu_plan)

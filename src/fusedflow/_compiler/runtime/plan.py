@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fusedflow._compiler.backends.cpu import abi
-from fusedflow._compiler.backends.cpu.loader import kernel_address, launcher, launcher_address
+from fusedflow._compiler.backends.cpu.loader import kernel_addresses, launcher, launcher_address
 from fusedflow._compiler.backends.cpu.schedule import CpuSchedule, schedule_kernel
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import Buffer, NumpyStep
@@ -19,7 +19,6 @@ from fusedflow._compiler.runtime.scheduler import OverlappedPlan, Plan, gains_fr
 from fusedflow._ir.debug import check_statements, dump
 from fusedflow._ir.graph import Node
 from fusedflow._ir.interpreter import evaluate
-from fusedflow._ir.listing import list_statements
 from fusedflow._ir.properties import is_view
 from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.spec import Array
@@ -105,9 +104,9 @@ class _PlanWriter:
 
     def kernel(self, kernel: Kernel, schedule: CpuSchedule) -> None:
         self._allocate(kernel.outputs)
-        listing, frame, tiling = list_statements(schedule.statements), schedule.args, schedule.tiling
+        listing, frame, tiling = schedule.listing, schedule.args, schedule.tiling
         block = np.frombuffer(b"".join([value.tobytes().ljust(8, b"\0") for value in frame.values()]), np.int64).copy()
-        block[abi.ENTRY] = kernel_address(schedule, listing, self._fastmath)
+        (block[abi.ENTRY],) = kernel_addresses([schedule], self._fastmath)
         block[abi.CHUNKS], block[abi.MAILBOXES] = tiling.chunks, threads.MAILBOXES_ADDRESS
         # A brief kernel keeps the GIL, since getting it back from a busy thread would take far longer than the kernel.
         block[abi.RELEASES_GIL] = not tiling.is_brief

@@ -1,11 +1,16 @@
-"""Compiles kernels and the launcher to object code with Numba's code generator. Imported only on a cache miss."""
+"""Compiles kernels and the launcher to object code with Numba's code generator. Imported only on a cache miss.
 
+This skips Numba's front end, which would take half a second to load, and has nothing to add.
+"""
+
+import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core import codegen
+from llvmlite.binding import ffi
+from numba.core import codegen, config
 from numba.core.compiler_lock import global_compiler_lock
 
 from fusedflow._compiler.backends.cpu.emitter import Emitter
@@ -15,78 +20,81 @@ from fusedflow._compiler.backends.cpu.words import Word, WordBuilder
 from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.statements import Statement
 
+#: Gives the object code of an optimized function. Several of these may run at once, on any threads.
+CodeGeneration = Callable[[], bytes]
 
-class _Library(codegen.AOTCodeLibrary):  # type: ignore[misc]
+# A target machine serves one thread at a time, and is slow to make.
+_idle_machines: list[llvm.TargetMachine] = []
+
+
+@functools.cache
+def _generator() -> codegen.JITCPUCodegen:
+    return codegen.JITCPUCodegen("fusedflow")
+
+
+def _optimize(function: llvm.ValueRef, is_loop: bool) -> None:
     """Runs a minimal pass pipeline, because a kernel's loops are already scheduled and vectorised.
 
     Only a loop kernel, which has scalar code and invariant loads, gains from LLVM's `-O1` function passes.
     """
-
-    is_loop = False
-
-    def _optimize_functions(self, module: llvm.ModuleRef) -> None:
-        module.data_layout = self._codegen._data_layout
-        builder = self._codegen._pass_builder(opt=1)
-        passes = builder.getFunctionPassManager() if self.is_loop else llvm.create_new_function_pass_manager()
-        passes.add_sroa_pass()
-        if self.is_loop:
-            passes.add_jump_threading_pass()
-        else:  # NewGVN can abort the process on a loop kernel's branches.
-            passes.add_new_gvn_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module.get_function(self.name), builder)
-
-    def _optimize_final_module(self) -> None:
-        pass
+    builder = _generator()._pass_builder(opt=1)
+    passes = builder.getFunctionPassManager() if is_loop else llvm.create_new_function_pass_manager()
+    passes.add_sroa_pass()
+    if is_loop:
+        passes.add_jump_threading_pass()
+    else:  # NewGVN can abort the process on a loop kernel's branches.
+        passes.add_new_gvn_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(function, builder)
 
 
-class _Generator(codegen.JITCPUCodegen):  # type: ignore[misc]
-    """Generates code without loading it: Numba's engine calls back into Python, where a Ctrl-C would be lost."""
-
-    _library_class = _Library
-
-    def _add_module(self, _module: llvm.ModuleRef) -> None:
-        pass
-
-
-@functools.cache
-def _generator() -> _Generator:
-    return _Generator("fusedflow")
+def _object_code(module: llvm.ModuleRef) -> bytes:
+    try:
+        machine = _idle_machines.pop()
+    except IndexError:
+        _generator()._customize_tm_options(options := {"opt": config.OPT})
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(**options)
+    # llvmlite's wrapper would hold its one lock. That is not needed, since no other module shares this one's context.
+    with ffi.OutputString() as error:
+        if not (code := ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, True, error)):
+            raise RuntimeError(str(error))
+    _idle_machines.append(machine)
+    try:
+        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(code), ffi.lib.LLVMPY_GetBufferSize(code))
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(code)
 
 
 @global_compiler_lock  # type: ignore[untyped-decorator]
-def _compile(name: str, count: int, emit: Callable[..., ir.Value], is_loop: bool = False) -> bytes:
-    """Compiles a function of `count` 64-bit arguments that returns `emit(builder, *arguments)`.
-
-    This skips Numba's front end, which would take half a second to load, and has nothing to add.
-    """
-    library = _generator().create_library(name)
-    library.is_loop = is_loop
-    module = library.create_ir_module(name)
-    function = ir.Function(module, ir.FunctionType(I64, [I64] * count), name)
+def _compile(name: str, count: int, emit: Callable[..., ir.Value], is_loop: bool = False) -> CodeGeneration:
+    """Emits and optimizes a function of `count` 64-bit arguments that returns `emit(builder, *arguments)`."""
+    text = _generator()._create_empty_module(name)
+    function = ir.Function(text, ir.FunctionType(I64, [I64] * count), name)
     function.attributes.add("nounwind")
     builder = ir.IRBuilder(function.append_basic_block())
     builder.ret(emit(builder, *function.args))
-    library.add_ir_module(module)
-    return bytes(library.emit_native_object())
+    module = llvm.parse_assembly(str(text), llvm.create_context())
+    module.verify()
+    _optimize(module.get_function(name), is_loop)
+    return functools.partial(_object_code, module)
 
 
 def compile_kernel(
     statements: Sequence[Statement], failures: Mapping[Failure, int], fastmath: bool, is_loop: bool, name: str
-) -> bytes:
+) -> CodeGeneration:
     def emit(builder: ir.IRBuilder, pointers: ir.Value, chunk: ir.Value, thread: ir.Value) -> ir.Value:
         arguments = {"pointers": pointers, "chunk": chunk, "thread": thread}
         return (LoopEmitter if is_loop else Emitter)(builder, arguments, failures, fastmath).emit(statements)
 
-    return bytes(_compile(name, 3, emit, is_loop))
+    return _compile(name, 3, emit, is_loop)  # type: ignore[no-any-return]
 
 
-def compile_words(function: Callable[..., Word], name: str) -> bytes:
+def compile_words(function: Callable[..., Word], name: str) -> CodeGeneration:
     """Compiles a function that is written with the `Word` operations of `words`."""
 
     def emit(builder: ir.IRBuilder, *arguments: ir.Value) -> ir.Value:
         code = WordBuilder(builder)
         return function(code, *map(code.wrap, arguments)).value
 
-    return bytes(_compile(name, function.__code__.co_argcount - 1, emit))
+    return _compile(name, function.__code__.co_argcount - 1, emit)  # type: ignore[no-any-return]

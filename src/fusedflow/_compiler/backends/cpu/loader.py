@@ -8,14 +8,17 @@ import functools
 import hashlib
 import inspect
 import logging  # noqa: F401 (Its fork hook must take its lock after ours does, because Numba logs while compiling.)
+import operator
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from fusedflow._base.config import current_options
 from fusedflow._base.counters import COUNTS
 from fusedflow._compiler.backends import cache, cpu, kernel_args
 from fusedflow._compiler.backends.cpu import host
@@ -23,7 +26,6 @@ from fusedflow._compiler.backends.cpu.schedule import CpuSchedule
 from fusedflow._compiler.backends.importing import import_numba
 from fusedflow._compiler.fusion.kernels import LoopKernel
 from fusedflow._ir import scalar
-from fusedflow._ir.listing import Listing
 from fusedflow._ir.spec import Array
 
 _addresses: dict[str, int] = {}
@@ -58,47 +60,69 @@ def _engine() -> llvm.ExecutionEngine:
     return engine
 
 
-def _address(text: str, compile_as: Callable[[str], bytes], is_kernel: bool) -> int:
-    """Returns the address of the function that `text` identifies. A cache miss calls `compile_as(symbol)`."""
-    key = hashlib.sha256(_environment() + text.encode()).hexdigest()[:40]
-    if key in _addresses:
-        return _addresses[key]
-    with _lock:
-        if key not in _addresses:
-            engine, symbol = _engine(), f"fusedflow_{key}"
-            cached = cache.load(key)
-            if (compiled := cached) is None:
-                import_numba()
-                cache.save(key, compiled := compile_as(symbol))
-            engine.add_object_file(llvm.ObjectFileRef.from_data(compiled))
-            engine.finalize_object()
-            _addresses[key] = engine.get_function_address(symbol)
-            if is_kernel:
-                COUNTS["kernels_loaded" if cached else "kernels_compiled"] += 1
-    return _addresses[key]
+#: `compile_as(symbol)` does what needs Python, and gives a function that does the rest, on any thread.
+_Compiler = Callable[[str], Callable[[], bytes]]
 
 
-def kernel_address(schedule: CpuSchedule, listing: Listing, fastmath: bool) -> int:
-    def compile_as(name: str) -> bytes:
+def _load(key: str, code: bytes, counter: str) -> None:
+    _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+    _engine().finalize_object()
+    _addresses[key] = _engine().get_function_address(f"fusedflow_{key}")
+    if counter:
+        COUNTS[counter] += 1
+
+
+def _generated(compilers: Mapping[str, _Compiler]) -> Iterable[bytes]:
+    """Machine code is generated on other threads, while this one emits the next function."""
+    import_numba()
+    jobs = (compile_as(f"fusedflow_{key}") for key, compile_as in compilers.items())
+    if (threads := min(current_options().threads, len(compilers))) == 1:
+        return [job() for job in jobs]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(operator.call, jobs))
+
+
+def _addresses_of(functions: Sequence[tuple[str, _Compiler]], are_kernels: bool) -> list[int]:
+    """Returns the address of the function that each text identifies. Those that are not cached are compiled."""
+    keys = [hashlib.sha256(_environment() + text.encode()).hexdigest()[:40] for text, _ in functions]
+    if not all(key in _addresses for key in keys):
+        with _lock:
+            missing: dict[str, _Compiler] = {}
+            # The longest goes first, so that the threads finish together.
+            for key, (_, compile_as) in sorted(zip(keys, functions, strict=True), key=lambda pair: -len(pair[1][0])):
+                if key not in _addresses and (code := cache.load(key)):
+                    _load(key, code, "kernels_loaded" * are_kernels)
+                elif key not in _addresses:
+                    missing[key] = compile_as
+            for key, code in zip(missing, _generated(missing) if missing else (), strict=True):
+                cache.save(key, code)
+                _load(key, code, "kernels_compiled" * are_kernels)
+    return [_addresses[key] for key in keys]
+
+
+def kernel_addresses(schedules: Sequence[CpuSchedule], fastmath: bool) -> list[int]:
+    def compile_as(schedule: CpuSchedule, name: str) -> Callable[[], bytes]:
         from fusedflow._compiler.backends.cpu.compilation import compile_kernel
 
-        return compile_kernel(
-            schedule.statements, listing.failures, fastmath, isinstance(schedule.kernel, LoopKernel), name
-        )
+        is_loop = isinstance(schedule.kernel, LoopKernel)
+        return compile_kernel(schedule.statements, schedule.listing.failures, fastmath, is_loop, name)
 
-    return _address(f"fastmath={fastmath}\n{listing.text}", compile_as, is_kernel=True)
+    functions = [
+        (f"fastmath={fastmath}\n{each.listing.text}", functools.partial(compile_as, each)) for each in schedules
+    ]
+    return _addresses_of(functions, are_kernels=True)
 
 
 @functools.cache
 def launcher_address(function: str) -> int:
     """Returns the address of the compiled function of that name in `launcher`."""
 
-    def compile_as(name: str) -> bytes:
+    def compile_as(name: str) -> Callable[[], bytes]:
         from fusedflow._compiler.backends.cpu import compilation, launcher
 
         return compilation.compile_words(getattr(launcher, function), name)
 
-    return _address(function, compile_as, is_kernel=False)
+    return _addresses_of([(function, compile_as)], are_kernels=False)[0]
 
 
 class _MethodDefinition(ctypes.Structure):

@@ -1,6 +1,7 @@
 """Generates the loops that run one nest on one tile."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -49,6 +50,13 @@ def _whole_vectors_end(start: Expr, stop: Expr, lanes: int) -> Expr:
 
 def _vector_loops(index: Expr, start: Expr, stop: Expr, body: Callable[[int], Block], vectors: Vectorization) -> Block:
     """Returns a loop of `body(lanes)` for each vector width, widest first, and a masked loop for the remainder."""
+    if vectors.unrolled:
+        lanes = vectors.register_lanes
+        ends = [*(as_expr(lanes * place, ZERO) for place in range(vectors.unrolled)), stop]
+        return [
+            For(index, first, end, body(lanes), 1, lanes, is_masked=end is stop, is_remainder=True)
+            for first, end in itertools.pairwise(ends)
+        ]
     loops: Block = []
     done = start
     for lanes in vectors.widths:
@@ -217,7 +225,7 @@ class _NestScheduler:
     def _reduction_loops(self, lanes: int) -> Block:
         *outer, axis = self._order[len(self._kept) :]
         if axis == self._vectors.axis:
-            compensate = bool(outer) or not self._vectors.is_short
+            compensate = bool(outer) or not self._vectors.unrolled
             accs = [Accumulator(sink, self._vectors.register_lanes, compensate) for sink in self._reductions]
             body = self._vector_reduction(axis, accs, is_repeated=bool(outer))
         else:
@@ -248,6 +256,8 @@ class _NestScheduler:
         Short rows skip the wide loop.
         """
         index, (start, stop), lanes = self._addresses.indices[axis], self._addresses.bounds[axis], self._vectors.lanes
+        if self._vectors.unrolled and not is_repeated:
+            return _vector_loops(index, start, stop, lambda _: self._reduction_body(axis, accs), self._vectors)
         if not self._vectors.widths:
             loop = For(index, start, stop, self._reduction_body(axis, accs), lanes=lanes, is_masked=True)
             return [with_flushes(loop, accs, is_repeated)]

@@ -62,7 +62,7 @@ class NontemporalStores:
         kernel, nest, vectors = self._args.kernel, self._nest, self._vectors
         is_innermost = vectors.lanes > 1 and vectors.loop_order(nest)[-1] == vectors.axis
         is_adjacent = is_innermost and target.address.strides[vectors.axis] == members
-        is_suited = nest.rows and is_adjacent and _itemsize(target) >= 4
+        is_suited = nest.rows and is_adjacent and not vectors.unrolled and _itemsize(target) >= 4
         if not is_suited or target.buffer not in kernel.outputs or target.buffer.is_mutable:
             return False
         return not any(access.buffer is target.buffer for other in kernel.nests for access in other.reads)

@@ -1,5 +1,6 @@
 """Schedules a kernel for the CPU: builds the statement tree that one thread runs for one chunk."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from fusedflow._compiler.backends.cpu.vectorization import Vectorization, choose
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import Nest
+from fusedflow._ir.listing import Listing, list_statements
 from fusedflow._ir.scalar.arithmetic import at_most
 from fusedflow._ir.scalar.expr import Expr
 from fusedflow._ir.statements import Block, For, If, Let, argument, new_index
@@ -29,6 +31,10 @@ class CpuSchedule:
     #: For a loop kernel: whether it may use other threads, and what each of the user's loops has become.
     forks: bool = False
     notes: Sequence[tuple[Location, str]] = ()
+
+    @functools.cached_property
+    def listing(self) -> Listing:
+        return list_statements(self.statements)
 
 
 def schedule_kernel(kernel: Kernel) -> CpuSchedule:

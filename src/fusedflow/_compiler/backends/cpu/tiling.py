@@ -53,6 +53,8 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectorization]) -> Tiling:
     work = {nest: nest.points * nest.cost for nest in kernel.body}
     tile = [1] * len(kernel.rows)
     for nest in kernel.body:
+        if vectors[nest].unrolled and vectors[nest].axis in nest.rows:
+            tile[nest.rows.index(vectors[nest].axis)] = nest.extents[vectors[nest].axis]
         if work[nest] * SHORT >= max(work.values()):
             for row, axis in enumerate(nest.rows):
                 tile[row] = min(kernel.rows[row], max(tile[row], _min_tile_length(nest, axis, vectors[nest])))

@@ -14,7 +14,7 @@ _MAX_BODY_COST = 1000
 _STRIDED_COST = 6
 # The cost of reducing a vector across its lanes.
 _HORIZONTAL = 12
-# A row of at most this many registers gets only a masked loop. Starting wider ones would cost more than they save.
+# A row of at most this many registers is unrolled, since starting and ending a loop would take most of its time.
 _SHORT_ROW = 4
 # Up to this `Nest.cost`, loads and loop overhead are much of the work.
 _CHEAP = 26
@@ -36,8 +36,8 @@ class Vectorization:
     jam: int = 1
     #: The reads that are first packed into a contiguous panel, in the order in which they are used.
     packed: frozenset[BufferAccess] = frozenset()
-    #: Whether the vector axis is known to be only a few registers long.
-    is_short: bool = False
+    #: If the vector axis is short, the number of registers that it takes. It then has no loop, and is never tiled.
+    unrolled: int = 0
 
     @property
     def lanes(self) -> int:
@@ -94,20 +94,22 @@ def _choose(nest: Nest) -> Vectorization:
     register_lanes = min(host.vector_bytes() // nest.widest_item, NARROWEST_TILE)
 
     accesses = [*nest.interior_reads, *(sink.target for sink in nest.sinks)]
+    members = sum(len(sink.terms) for sink in nest.sinks if sink.reduction)
 
     def cost_along(axis: int) -> float:
         innermost, packed = Vectorization(axis).loop_order(nest)[-1], _reuse(nest, axis, 2 * register_lanes)[1]
         moving = [a for a in accesses if a.is_indirect or a.address.strides[innermost]]
         steps = [1 if access in packed else _stride(access, axis) for access in moving]
-        strided = (_STRIDED_COST if abs(step) <= MAX_SHUFFLED_STRIDE else 2 * register_lanes for step in steps)
+        strided = (_STRIDED_COST if abs(step) <= MAX_SHUFFLED_STRIDE else register_lanes for step in steps)
         work = nest.cost + sum(step if step in (0, 1) else slow for step, slow in zip(steps, strided, strict=True))
-        if nest.extents[axis] <= SHORT < max(nest.extents):
-            return (work + _HORIZONTAL * (axis in nest.reduced)) * max(1, register_lanes / nest.extents[axis])
-        return work + (axis in nest.reduced)
+        length, ending = nest.extents[axis], _HORIZONTAL * members * (axis in nest.reduced)
+        if length <= SHORT < max(nest.extents):
+            return (work + ending) * max(1, register_lanes / length)
+        is_short = axis and length <= _SHORT_ROW * register_lanes
+        return work + (ending / -(-length // register_lanes) if is_short else axis in nest.reduced)
 
     axis = len(nest.extents) - 1 if nest.is_ordered else min(reversed(range(len(nest.extents))), key=cost_along)
     reuse_axis, packed = _reuse(nest, axis, 2 * register_lanes)
-    members = sum(len(sink.terms) for sink in nest.sinks if sink.reduction)
     only_reduces = all(sink.reduction for sink in nest.sinks)
     # Accumulators hide the latency of additions. Half of the registers are left for the terms.
     max_accumulators = host.vector_registers() // 2
@@ -117,11 +119,11 @@ def _choose(nest: Nest) -> Vectorization:
     elif not packed:
         reuse_axis = -1
 
-    if axis and nest.extents[axis] <= (SHORT if reuse_axis >= 0 else _SHORT_ROW * register_lanes):
-        lanes = min(register_lanes, 1 << (max(nest.extents[axis], SHORT) - 1).bit_length())
-        return Vectorization(
-            axis, lanes if nest.extents[axis] <= SHORT else register_lanes, (), reuse_axis, jam, packed, True
-        )
+    # If a reduction's loop lies within this one, several registers must share it to hide their latency.
+    length, is_innermost = nest.extents[axis], reuse_axis < 0 and (axis in nest.reduced or not nest.reduced)
+    if axis and length <= (_SHORT_ROW * register_lanes if is_innermost else SHORT):
+        lanes = min(register_lanes, SHORT) if length <= SHORT else register_lanes
+        return Vectorization(axis, lanes, (), reuse_axis, jam, packed, unrolled=-(-length // lanes))
 
     # Process several registers per iteration, for instruction-level parallelism.
     strided = sum(_stride(a, axis) not in (0, 1) for a in accesses if a not in packed)
