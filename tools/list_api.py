@@ -12,6 +12,7 @@ import numpy as np
 import fusedflow as ff
 import fusedflow.testing
 from fusedflow._base.counters import Stats
+from fusedflow._compiler.explain.profile import Profile, ProfileRow
 from fusedflow._compiler.explain.report import Report, StepReport
 from fusedflow._features.serving.batched import BatchedFunction, BatchStats
 from fusedflow._jit.function import Function
@@ -29,6 +30,8 @@ RETURNED = {
     "What `ff.function` gives": Function,
     "What `explain` gives": Report,
     "A step of a report": StepReport,
+    "What `profile` gives": Profile,
+    "A row of a profile": ProfileRow,
     "What `ff.stats` gives": Stats,
     "A batched function": BatchedFunction,
     "What a batched function's `stats` gives": BatchStats,

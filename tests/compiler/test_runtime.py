@@ -30,7 +30,7 @@ def test_importing_does_not_import_numba():
         (lambda x: x[1:] - x[:-1], lambda n: (n + 1,)),
         (softmax, lambda n: (n,)),
         (softmax, lambda n: (n, 50)),
-        (softmax, lambda n: (20, n)),
+        (softmax, lambda n: (20, n + 64)),
         (lambda x: (x - x.mean(0)) / x.std(0), lambda n: (n, 40)),
     ],
 )
@@ -43,6 +43,14 @@ def test_other_lengths_compile_nothing(function, shape):
         assert_same(compiled(x), function(x), rtol=1e-9, atol=1e-12)
     after = ff.stats()
     assert (after.traces, after.kernels_compiled) == (before.traces + 100, before.kernels_compiled)
+
+
+def test_short_rows_share_a_kernel_for_each_number_of_registers():
+    compiled, before = ff.function(lambda x: softmax(x * 1.5 + x), strict=True), ff.stats()
+    for length in range(9, 70):
+        x = normal(20, length)
+        assert_same(compiled(x), softmax(x * 1.5 + x), rtol=1e-9, atol=1e-12)
+    assert ff.stats().kernels_compiled <= before.kernels_compiled + 4
 
 
 def test_a_second_process_compiles_nothing_and_a_damaged_cache_heals(tmp_path):

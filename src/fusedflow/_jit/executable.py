@@ -1,6 +1,7 @@
 """A finished trace, ready to run: compiled for its devices or on NumPy, and atomic for its variables."""
 
 import copy
+import functools
 import operator
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any
@@ -106,17 +107,17 @@ class Executable:
             state.commit(self._writes, outputs[-len(self._writes) :])
         return outputs[: -len(self._writes)]
 
-    def without_plans(self) -> "Executable":
+    @functools.cached_property
+    def _profiled(self) -> "Executable":
+        """The same graph with plans of its own, so that other calls never meet a profile's clocks."""
         new = copy.copy(self)
         new.plan, new._placed_plans = None, {}
         return new
 
     def _launch(self, operands: Sequence[Any]) -> Sequence[Array]:
-        profiler = PROFILER.get()
-        launched: Executable = profiler.timed_copy(self) if profiler else self
         backups = [(operands[place], backup(operands[place])) for place in self._backed_up]
         try:
-            return launched._launch_once(operands)
+            return (self._profiled if PROFILER.get() else self)._launch_once(operands)
         except Exception:
             for array, old in backups:
                 np.copyto(array, old)

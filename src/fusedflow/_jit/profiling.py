@@ -20,11 +20,16 @@ from fusedflow._compiler.pipeline import compile_graph
 from fusedflow._compiler.runtime.plan import STEP_WRAPPER
 from fusedflow._jit.attempt import attempt
 from fusedflow._jit.context import PROFILER
-from fusedflow._jit.executable import Executable
 from fusedflow._jit.region import compile_region
 from fusedflow._jit.roofline import arithmetic_seconds, memory_seconds
 
-_NOT_THE_USERS = (PACKAGE_FOLDER, "<fusedflow ", "<frozen ", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_NOT_THE_USERS = (
+    PACKAGE_FOLDER,
+    "<fusedflow ",
+    "<frozen ",
+    "<string>",
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+)
 _COMPILER = {function.__code__ for function in (attempt, compile_region, compile_graph)}
 
 
@@ -39,27 +44,13 @@ class _Profiler:
         self.steps: dict[Kernel | NumpyStep, _Total] = {}
         self.python: dict[Location, _Total] = defaultdict(_Total)
         self.compiling = _Total()
-        self._own_file, self._copies = own_file, dict[Executable, Executable]()
+        self._own_file = own_file
         #: What the time since `_since` is due to, innermost last.
         self._accounts, self._since = [self.python[user_location()]], time.perf_counter()
 
-    def timed_copy(self, executable: Executable) -> Executable:
-        """The same graph with plans of its own, so that other calls never meet a clock."""
-        if executable not in self._copies:
-            self._copies[executable] = executable.without_plans()
-        return self._copies[executable]
-
-    def wrap(self, step: Kernel | NumpyStep, run: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*operands: Any) -> Any:
-            total, start = self.steps.setdefault(step, _Total()), time.perf_counter()
-            try:
-                return run(*operands)
-            finally:
-                seconds = time.perf_counter() - start
-                total.seconds, total.runs = total.seconds + seconds, total.runs + 1
-                self._since += seconds
-
-        return timed
+    def add(self, step: Kernel | NumpyStep, seconds: float) -> None:
+        total = self.steps.setdefault(step, _Total())
+        total.seconds, total.runs, self._since = total.seconds + seconds, total.runs + 1, self._since + seconds
 
     def settle(self) -> None:
         now = time.perf_counter()
@@ -89,13 +80,23 @@ class _Profiler:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         before = sys.gettrace()
-        with setting(PROFILER, self), setting(STEP_WRAPPER, self.wrap):
+        with setting(PROFILER, self), setting(STEP_WRAPPER, _timed):
             sys.settrace(self)
             try:
                 yield
             finally:
                 sys.settrace(before)
                 self.settle()
+
+
+def _timed(step: Kernel | NumpyStep, run: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(*operands: Any) -> Any:
+        start = time.perf_counter()
+        result = run(*operands)
+        PROFILER.get().add(step, time.perf_counter() - start)
+        return result
+
+    return timed
 
 
 def profile(title: str, own_file: str, call: Callable[[], Any]) -> Profile:

@@ -18,7 +18,7 @@ from fusedflow._jit.executable import graph_of
 
 # Data of less than the first size takes no longer than a launch, and of more than the second fits no cache.
 _LEAST_BYTES, _MOST_BYTES = 1 << 19, 1 << 28
-_ELEMENTS, _CHAINS, _LINKS = 1 << 17, 3, 64
+_ELEMENTS, _CHAINS, _LINKS, _QUOTIENTS = 1 << 17, 12, 20, 8
 _ROUNDS = 12
 
 
@@ -27,7 +27,7 @@ def _best_seconds(function: Callable[..., Any], count: int, spec: Spec, threads:
     with tracing() as trace:
         inputs = [trace.parameter(spec) for _ in range(count)]
         result = traced_value(function(*map(tensor_of, inputs)))
-    plan = compile_graph(graph_of(trace, inputs, [result]), [(1,)] * count, fastmath=True)
+    plan = compile_graph(graph_of(trace, inputs, [result]), [(1,)] * count, fastmath=function is _multiply_adds)
     arrays = [np.full(spec.shape, 0.7, spec.dtype) for _ in range(count)]
     return min(timeit.repeat(lambda: plan(threads, *arrays), number=1, repeat=_ROUNDS + (1 << 25) // spec.nbytes))
 
@@ -52,7 +52,7 @@ def _multiply_adds(x: Tensor) -> Any:
 
 
 def _divisions(x: Tensor) -> Any:
-    return sum((start / x for start in range(2, _LINKS // 4 + 1)), np.sqrt(x))
+    return sum((start / x for start in range(2, _QUOTIENTS + 1)), 1 / x)
 
 
 @functools.cache
@@ -60,7 +60,7 @@ def _arithmetic_peaks(threads: int) -> tuple[float, float, float]:
     """The operand bytes, the float32 divisions and the float64 divisions in a second."""
     narrow, wide = (Spec((_ELEMENTS,), np.dtype(kind)) for kind in (np.float32, np.float64))
     operand_bytes = narrow.nbytes * (_CHAINS * (_LINKS + 2) - 1) / _best_seconds(_multiply_adds, 1, narrow, threads)
-    first, second = (_ELEMENTS * _LINKS // 4 / _best_seconds(_divisions, 1, spec, threads) for spec in (narrow, wide))
+    first, second = (_ELEMENTS * _QUOTIENTS / _best_seconds(_divisions, 1, spec, threads) for spec in (narrow, wide))
     return operand_bytes, first, second
 
 

@@ -26,6 +26,12 @@ def vector_bytes() -> int:
     return 64 if features.get("avx512f") else 32 if features.get("avx2") else 16
 
 
+@functools.cache
+def has_fast_gathers() -> bool:
+    """Intel's are, from Sapphire Rapids on. Microcode has slowed those before it, and AMD's move a lane at a time."""
+    return bool(llvm.get_host_cpu_features().get("avx512fp16")) and not name().startswith("znver")
+
+
 def vector_registers() -> int:
     return 32 if vector_bytes() == 64 else 16
 

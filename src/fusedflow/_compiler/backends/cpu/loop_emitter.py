@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from fusedflow._compiler.backends.cpu import abi, host
 from fusedflow._compiler.backends.cpu.emitter import Emitter
-from fusedflow._compiler.backends.cpu.function_builder import POINTER, Ramp, Tail
+from fusedflow._compiler.backends.cpu.function_builder import Ramp, Tail
 from fusedflow._compiler.backends.cpu.memory_access import ComplexAccess, MemoryAccess, to_stored
 from fusedflow._compiler.backends.cpu.primitives import I1, I32, I64, call, lanes_of, shuffle, splat, suffix
 from fusedflow._compiler.backends.kernel_args import PARAMETERS
@@ -23,22 +23,6 @@ class _MaskedAccess(MemoryAccess):
     alias_tag: ir.MDValue | None = None
     #: Whether a vector of indices is likely to be consecutive, as where an index only seldom wraps round.
     may_be_contiguous = False
-
-    def _mask(self) -> ir.Value:
-        return self._code.tail.mask if self._code.tail else splat(self._builder, I1(1), self._code.lanes)
-
-    def _offsets(self) -> ir.Value:
-        builder, index, lanes = self._builder, self._index, self._code.lanes
-        if not isinstance(index, Ramp):
-            return index
-        return builder.add(
-            splat(builder, index.base, lanes), builder.mul(splat(builder, index.stride, lanes), self._code.iota(I64))
-        )
-
-    def _pointers(self) -> ir.Value:
-        pointers = self._code.gep(self._base, self._element, self._offsets())
-        pointers.type = ir.VectorType(POINTER, self._code.lanes)
-        return pointers
 
     def _tagged(self, instruction: ir.Value) -> ir.Value:
         if self.alias_tag and isinstance(instruction, ir.Instruction):
@@ -59,11 +43,7 @@ class _MaskedAccess(MemoryAccess):
         return self._tagged(call(self._builder, f"llvm.masked.load.{suffix(vector)}.p0", vector, operands))
 
     def _gathered(self) -> ir.Value:
-        vector = self._vector
-        operands = [self._pointers(), I32(1), self._mask(), vector(None)]
-        return self._tagged(
-            call(self._builder, f"llvm.masked.gather.{suffix(vector)}.v{vector.count}p0", vector, operands)
-        )
+        return self._tagged(super()._gathered())
 
     def _load(self) -> ir.Value:
         code, builder, index = self._code, self._builder, self._index
@@ -109,10 +89,7 @@ class _MaskedAccess(MemoryAccess):
             super().store(value)
             return
         value = to_stored(builder, splat(builder, value, code.lanes), self._dtype)
-        is_contiguous = self._stride == 1
-        name = f"store.{suffix(value.type)}.p0" if is_contiguous else f"scatter.{suffix(value.type)}.v{code.lanes}p0"
-        place = self._pointer(I64(0)) if is_contiguous else self._pointers()
-        self._tagged(call(builder, f"llvm.masked.{name}", ir.VoidType(), [value, place, I32(1), self._mask()]))
+        self._tagged(self._store_masked(value) if self._stride == 1 else self._scatter(value))
 
 
 class LoopEmitter(Emitter):

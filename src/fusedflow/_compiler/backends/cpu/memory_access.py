@@ -8,8 +8,9 @@ import numpy as np
 from llvmlite import ir
 
 from fusedflow._compiler.backends.cpu import host
-from fusedflow._compiler.backends.cpu.function_builder import FunctionBuilder, Ramp
+from fusedflow._compiler.backends.cpu.function_builder import POINTER, FunctionBuilder, Ramp
 from fusedflow._compiler.backends.cpu.primitives import (
+    I1,
     I8,
     I32,
     I64,
@@ -63,6 +64,9 @@ class MemoryAccess:
         self._stride = index.stride.constant if is_fixed else 0
         # Few processors have masked moves for narrow elements, and LLVM would emit a branch for each lane.
         self._is_vector_move = self._stride == 1 and (code.tail is None or dtype.itemsize >= 4)
+        # A gather or a scatter is far less code than a move for each lane. Under a mask, it is always faster too.
+        is_fast = host.vector_bytes() == host.CACHE_LINE if code.tail else host.has_fast_gathers()
+        self._uses_gathers = is_fast and dtype.itemsize >= 4
 
     def _pointer(self, lane: ir.Value) -> ir.Value:
         code, index = self._code, self._index
@@ -71,6 +75,31 @@ class MemoryAccess:
             return code.gep(first, self._element, self._builder.mul(lane, index.stride))
         offset = index if lanes_of(index) == 1 else self._builder.extract_element(index, lane)
         return code.gep(self._base, self._element, offset)
+
+    def _mask(self) -> ir.Value:
+        return self._code.tail.mask if self._code.tail else splat(self._builder, I1(1), self._code.lanes)
+
+    def _offsets(self) -> ir.Value:
+        builder, index, lanes = self._builder, self._index, self._code.lanes
+        if not isinstance(index, Ramp):
+            return index
+        return builder.add(
+            splat(builder, index.base, lanes), builder.mul(splat(builder, index.stride, lanes), self._code.iota(I64))
+        )
+
+    def _pointers(self) -> ir.Value:
+        pointers = self._code.gep(self._base, self._element, self._offsets())
+        pointers.type = ir.VectorType(POINTER, self._code.lanes)
+        return pointers
+
+    def _gathered(self) -> ir.Value:
+        vector = self._vector
+        operands = [self._pointers(), I32(1), self._mask(), vector(None)]
+        return call(self._builder, f"llvm.masked.gather.{suffix(vector)}.v{vector.count}p0", vector, operands)
+
+    def _scatter(self, value: ir.Value) -> ir.Value:
+        name = f"llvm.masked.scatter.{suffix(value.type)}.v{self._code.lanes}p0"
+        return call(self._builder, name, ir.VoidType(), [value, self._pointers(), I32(1), self._mask()])
 
     def _moved(self, offset: int) -> Self:
         moved = copy.copy(self)
@@ -106,12 +135,15 @@ class MemoryAccess:
             return call(builder, f"llvm.masked.load.{suffix(vector)}.p0", vector, operands)
         if self._is_vector_move:
             return builder.load(self._pointer(I64(0)), typ=vector, align=1)
+        is_shuffled = not code.tail and 0 < abs(self._stride) <= MAX_SHUFFLED_STRIDE
+        if self._uses_gathers and not is_shuffled:
+            return self._gathered()
         if code.tail:
             slot = code.spill(vector(None))
             with code.for_range(I64(0), code.tail.count) as lane:
                 builder.store(self._load_lane(lane), code.gep(slot, self._element, lane))
             return builder.load(slot)
-        if 0 < abs(self._stride) <= MAX_SHUFFLED_STRIDE:
+        if is_shuffled:
             return self._load_with_gaps()
         value = vector(ir.Undefined)
         for lane in map(I64, range(code.lanes)):
@@ -148,6 +180,8 @@ class MemoryAccess:
             )
         elif self._is_vector_move or code.lanes == 1:
             self._store_vectors({0: value}, nontemporal)
+        elif self._uses_gathers:
+            self._scatter(value)
         else:
             self._store_lanes(value)
 
@@ -170,7 +204,9 @@ class MemoryAccess:
         pieces = {start: _shuffle_many(builder, parts, order[start : start + code.lanes]) for start in starts}
         self._store_vectors(pieces, nontemporal)
 
-    def _if_else(self, condition: ir.Value | None, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
+    def _if_else(
+        self, condition: ir.Value | None, if_true: Callable[[], object], if_false: Callable[[], object]
+    ) -> None:
         """Emits an if/else, or only `if_false` if there is no condition."""
         if condition is None:
             if_false()
@@ -209,10 +245,10 @@ class MemoryAccess:
         condition = is_full if self._code.tail.may_be_full else None
         self._if_else(condition, lambda: self._store_whole(value), lambda: self._store_masked(value))
 
-    def _store_masked(self, value: ir.Value) -> None:
+    def _store_masked(self, value: ir.Value) -> ir.Value:
         assert self._code.tail is not None
         operands = [value, self._pointer(I64(0)), I32(1), self._code.tail.mask]
-        call(self._builder, f"llvm.masked.store.{suffix(value.type)}.p0", ir.VoidType(), operands)
+        return call(self._builder, f"llvm.masked.store.{suffix(value.type)}.p0", ir.VoidType(), operands)
 
     def _store_lanes(self, value: ir.Value, nontemporal: bool = False) -> None:
         code, builder = self._code, self._builder
