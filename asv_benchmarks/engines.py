@@ -36,6 +36,7 @@ def with_torch(workload, device="cpu"):
 
     class Namespace:
         max = staticmethod(torch.amax)  # torch.max would return the indices too.
+        pad = staticmethod(lambda x, width: torch.nn.functional.pad(x, (width,) * 2 * x.ndim))
 
         def __getattr__(self, name):
             return getattr(torch, name)

@@ -20,9 +20,11 @@ import numpy as np
 from . import workloads
 from .chart import bar_chart
 from .engines import ENGINES
+from .kinds import KINDS
 from .more_workloads import MORE_WORKLOADS
 
-WORKLOADS = workloads.WORKLOADS | MORE_WORKLOADS
+GROUPS = (workloads.WORKLOADS, MORE_WORKLOADS, KINDS)
+WORKLOADS = {name: workload for group in GROUPS for name, workload in group.items()}
 
 ROUNDS, SECONDS_PER_ROUND = 5, 0.3
 # Long enough for the last engine's threads to stop spinning.
@@ -96,7 +98,7 @@ def main():
     print(f"| workload | {' | '.join(f'{engine}, ms' for engine in ENGINES)} | over best peer |")
     print("|---" + "|--:" * (len(ENGINES) + 1) + "|")
     ratios = {}
-    for group in (workloads.WORKLOADS, MORE_WORKLOADS):
+    for group in GROUPS:
         names = [name for name in group if name in arguments.only]
         for name, times in race(names, ENGINES):
             ours, *peers = times.values()
