@@ -36,6 +36,9 @@ def with_torch(workload, device="cpu"):
 
     class Namespace:
         max = staticmethod(torch.amax)  # torch.max would return the indices too.
+        min = staticmethod(torch.amin)
+        maximum = staticmethod(lambda x, y: torch.clamp(x, min=y))  # torch.maximum takes no plain numbers.
+        minimum = staticmethod(lambda x, y: torch.clamp(x, max=y))
         pad = staticmethod(lambda x, width: torch.nn.functional.pad(x, (width,) * 2 * x.ndim))
 
         def __getattr__(self, name):

@@ -24,7 +24,9 @@ SUITES = {
         floyd_warshall sparse_product insertion_sort n_body kepler convolve bilateral""",
 }
 PROGRAMS = {name: suite.PROGRAMS[name] for suite, names in SUITES.items() for name in names.split()}
-ROUNDS = 11
+ROUNDS = 7
+# Long enough for the last engine's threads to stop spinning.
+PAUSE = 0.05
 
 
 def floats_in(value):
@@ -82,12 +84,14 @@ def race(name, rounds=ROUNDS):
 
         engines |= {"jax": prepared(name, program)} if name in REWRITES else {}
     times = {engine: [] for engine in engines}
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for engine, (function, arguments) in engines.items():
+            time.sleep(PAUSE)
+            function(*arguments())
             given, start = arguments(), time.perf_counter()
             function(*given)
             times[engine].append(time.perf_counter() - start)
-    return {engine: statistics.median(found[1:]) for engine, found in times.items()}, program.error()
+    return {engine: statistics.median(found) for engine, found in times.items()}, program.error()
 
 
 def main(names):

@@ -22,8 +22,9 @@ from .chart import bar_chart
 from .engines import ENGINES
 from .kinds import KINDS
 from .more_workloads import MORE_WORKLOADS
+from .rounds import FIELDS
 
-GROUPS = (workloads.WORKLOADS, MORE_WORKLOADS, KINDS)
+GROUPS = (workloads.WORKLOADS, MORE_WORKLOADS, KINDS, *FIELDS.values())
 WORKLOADS = {name: workload for group in GROUPS for name, workload in group.items()}
 
 ROUNDS, SECONDS_PER_ROUND = 5, 0.3

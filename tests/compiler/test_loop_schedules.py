@@ -213,3 +213,36 @@ def test_a_store_is_not_forwarded_past_a_threaded_loop():
 
     for function in (sweep, by_product):
         assert_same(ff.function(function, strict=True)(X.copy(), X, 9), function(X.copy(), X, 9))
+
+
+def weighted_rows(starts, x, out):
+    for row in range(len(starts) - 1):
+        weights = np.exp(x[starts[row] : starts[row + 1]])
+        total = np.sum(weights * weights)
+        out[row] = total / weights.sum()
+
+
+def normalized_rows(starts, x, out):
+    for row in range(len(starts) - 1):
+        weights = np.exp(x[starts[row] : starts[row + 1]])
+        out[row] = np.sum(np.sin(weights / weights.sum()))
+
+
+def doubled_then_mirrored(starts, x, out):
+    for row in range(len(starts) - 1):
+        length = starts[row + 1] - starts[row]
+        for i in range(length):
+            x[i] = 2 - x[i]
+        for i in range(length):
+            out[i] += x[length - 1 - i]
+
+
+@pytest.mark.parametrize(("function", "loops"), [(weighted_rows, 2), (normalized_rows, 3), (doubled_then_mirrored, 3)])
+def test_neighbouring_loops_fuse_unless_one_needs_all_of_the_other(function, loops):
+    starts, compiled = np.cumsum(K[:300] % 20 + 1), ff.function(function, strict=True)
+    ours, theirs = ([starts, X.copy(), np.zeros(300)] for _ in range(2))
+    lines = compiled.explain(*ours).lines
+    assert sum("fused with" not in note for line in lines for note in line.loops) == loops
+    compiled(*ours)
+    function(*theirs)
+    assert_same(ours, theirs, rtol=1e-12)

@@ -9,7 +9,7 @@ from typing import Any
 from fusedflow._base.locations import Location
 from fusedflow._compiler.loops.arrays import Array, Position, Registers, Storage, Stored, positions
 from fusedflow._compiler.loops.trees import LEAVES, ZERO, Substitution, counter, integer, known, pure_parts, read
-from fusedflow._ir.ranges import Ranges
+from fusedflow._ir.ranges import Ranges, is_nonnegative
 from fusedflow._ir.scalar.expr import BOOL, INT64, Expr, literal, literal_value, own_cost
 from fusedflow._ir.spec import Shape, Spec, dense_strides
 from fusedflow._ir.statements import Allocate, Assign, Block, Check, For, Let, Local, Memory, Store
@@ -60,6 +60,10 @@ class Builder:
                 return self.shared(args[0] * (1 / divisor))
         if op in ("add", "sub") and expr.dtype == INT64 and known(args[1]) == 0:
             return args[0]
+        if op == "add" and expr.dtype == INT64 and known(args[0]) == 0:
+            return args[1]
+        if op == "and" and expr.dtype == BOOL and known(args[1]) == 1:
+            return args[0]
         return self._once((op, args, expr.dtype, expr.payload), functools.partial(self._new, expr))
 
     def _new(self, expr: Expr) -> Expr:
@@ -67,10 +71,17 @@ class Builder:
             return self.shared(literal(outcome, BOOL))
         if expr.dtype == INT64 and expr.args and expr.op != "subscript" and not (form := self._ranges.form(expr)).terms:
             return self.shared(integer(form.offset))
+        if expr.op == "select" and expr.dtype == INT64 and self._is_zero_otherwise(*expr.args):
+            return expr.args[1]
         if own_cost(expr) > _CHEAP:
             self.block.append(Let(expr))
         self._known[expr] = expr
         return expr
+
+    def _is_zero_otherwise(self, condition: Expr, count: Expr, otherwise: Expr) -> bool:
+        """Recognizes `count if 0 < count else 0`, the trips that a loop has made, for a count that is not negative."""
+        is_test = condition.op == "lt" and known(condition.args[0]) == 0 and condition.args[1] is count
+        return is_test and known(otherwise) == 0 and is_nonnegative(self._ranges.form(count))
 
     def new_cost(self, roots: Sequence[Expr]) -> int:
         """The cost of evaluating these, beyond what the current block has evaluated."""

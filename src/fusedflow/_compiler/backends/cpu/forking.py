@@ -162,7 +162,8 @@ def _with_private_scratch(block: Block, scratch: Mapping[Memory, int], is_last: 
 
 
 def _vector_loop(index: Expr, size: int, body: Block) -> Block:
-    return [For(index, ZERO, integer(size), body, lanes=8, is_masked=True)]
+    whole = integer(size - size % 8)
+    return [For(index, ZERO, whole, body, lanes=8), For(index, whole, integer(size), body, lanes=8, is_masked=True)]
 
 
 def _with_private_sums(

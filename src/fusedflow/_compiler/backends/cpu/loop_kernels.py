@@ -15,6 +15,7 @@ from fusedflow._compiler.fusion.kernels import LoopKernel
 from fusedflow._compiler.fusion.nests import SHORT, Buffer
 from fusedflow._compiler.loops.arrays import Storage, Stored
 from fusedflow._compiler.loops.dependence import flat_index
+from fusedflow._compiler.loops.loop_fusion import with_fused_loops
 from fusedflow._compiler.loops.lowering import lower_loop
 from fusedflow._compiler.loops.recurrences import with_rare_wraps
 from fusedflow._compiler.loops.transforms import optimize
@@ -45,9 +46,10 @@ def schedule_loop(kernel: LoopKernel, args: KernelArgs) -> ScheduledLoop:
         args.memory(buffer).alias_class = number
     constants = {buffer.value.node: stored(buffer) for buffer in kernel.constants}
     carries, invariants = (list(map(stored, buffers)) for buffers in (kernel.carries, kernel.invariants))
-    program = optimize(lower_loop(kernel.nodes[0], carries, invariants, constants))
+    notes: list[tuple[Location, str]] = []
+    program = optimize(with_fused_loops(lower_loop(kernel.nodes[0], carries, invariants, constants), notes))
 
-    scheduler = LoopScheduler(Tasks(args), Costs(program))
+    scheduler = LoopScheduler(Tasks(args), Costs(program), notes)
     main, tasks = scheduler.block(program), scheduler.tasks.statements
     classes = itertools.count(len(kernel.inputs) + len(kernel.carries) + 1)
     memories: dict[Memory, Memory] = {}
@@ -61,7 +63,7 @@ def schedule_loop(kernel: LoopKernel, args: KernelArgs) -> ScheduledLoop:
     parts = [If(chunk.eq(BEFORE), main), *([If(chunk >= 0, tasks)] if tasks else [])]
     addressed = Substitution(memories=memories, rule=_address).block(with_rare_wraps(_without_allocations(parts)))
     statements = Substitution(rule=lambda expr: _with_parameters(expr, args)).block(addressed)
-    return ScheduledLoop(statements, bool(tasks), scheduler.notes)
+    return ScheduledLoop(statements, bool(tasks), notes)
 
 
 def _without_allocations(statements: Sequence[Statement]) -> Block:

@@ -1,0 +1,6 @@
+"""Ten programs from each of several fields. Each round was first raced before the compiler had been tuned on it."""
+
+import importlib
+
+_NAMES = ("signals", "finance")
+FIELDS = {field: importlib.import_module(f"{__name__}.{field}").WORKLOADS for field in _NAMES}
