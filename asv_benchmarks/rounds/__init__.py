@@ -2,5 +2,5 @@
 
 import importlib
 
-_NAMES = ("signals", "finance")
+_NAMES = ("signals", "finance", "climate", "geometry")
 FIELDS = {field: importlib.import_module(f"{__name__}.{field}").WORKLOADS for field in _NAMES}
