@@ -93,7 +93,7 @@ def run_stages(
         dump("lowering", format_lowered, graph, lowered)
 
         # 4. Grouping: which nests share a kernel.
-        groups = group_units(lowered)
+        groups = group_units(lowered, with_halos=loops_in_kernels)
         dump("grouping", format_groups, lowered, groups)
 
         # 5. Kernels: the final loops of each group, and the storage of each value.

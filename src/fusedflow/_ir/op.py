@@ -48,6 +48,13 @@ class Reduction:
 
 
 @dataclass(frozen=True)
+class RunningTotal:
+    """Along the attribute `axis`, each element of the result combines the one before it with the operand's."""
+
+    combine: Callable[[Expr, Expr], Expr]
+
+
+@dataclass(frozen=True)
 class Concatenation:
     """The operands together fill the result, with no overlap.
 
@@ -123,13 +130,15 @@ class Op:
     #: `result(*specs, **attrs)` infers the results' specs. Like `evaluate`, it gives a tuple for none or several.
     result: Callable[..., Spec | tuple[Spec, ...]]
     #: How the op fuses. An op without a kind is opaque, and NumPy runs it between kernels.
-    kind: Elementwise | View | Reduction | Concatenation | Gather | Overwrite | Loop | Call | None = None
+    kind: Elementwise | View | Reduction | RunningTotal | Concatenation | Gather | Overwrite | Loop | Call | None = None
     #: `simplify(node)` gives a cheaper `Value`, or list of them, for a node's results. It gives None if there is none.
     simplify: Rule | None = None
     #: `expand(node)` is like `simplify`, but gives a form of an opaque op that a kernel on this CPU can run.
     expand: Rule | None = None
     #: If true, that form is no faster than NumPy, and serves only to keep a loop native.
     expands_in_loops_only: bool = False
+    #: The kind that this opaque op has in a fused kernel on a CPU.
+    fuses_as: RunningTotal | None = None
     #: The NumPy ufunc that dispatches to this op.
     implements: Callable[..., Any] | None = None
     #: If true, the op has a side effect, so it is never constant-folded or merged with a duplicate.

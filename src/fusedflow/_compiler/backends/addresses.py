@@ -6,7 +6,7 @@ from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, Nest
 from fusedflow._ir.scalar.arithmetic import at_most
-from fusedflow._ir.scalar.expr import INT64, Expr, literal
+from fusedflow._ir.scalar.expr import INT64, Expr, literal, select
 from fusedflow._ir.statements import Memory, new_index
 
 ZERO = literal(0, INT64)
@@ -32,15 +32,24 @@ def bounds_of_tile(args: KernelArgs, tile: Expr) -> TileBounds:
     return tile_bounds[::-1]
 
 
+def _with_halo(args: KernelArgs, nest: Nest, axis: int, start: Expr, stop: Expr) -> tuple[Expr, Expr]:
+    if not (halo := args.kernel.halo(nest, axis)):
+        return start, stop
+    longer = stop + args.int_param(halo)
+    return start, longer if nest.overlaps else select(longer.eq(args.int_param(nest.extents[axis])), longer, stop)
+
+
 class Addresses:
     """Lowers a nest's affine addresses to index expressions. The bounds of its row axes are those of one tile."""
 
     def __init__(
         self, args: KernelArgs, nest: Nest, tile_bounds: TileBounds = (), indices: Sequence[Expr] = ()
     ) -> None:
-        self._args, self._nest = args, nest
+        self._args, self.nest = args, nest
         self.indices = indices or [new_index() for _ in nest.extents]
-        tiled = dict(zip(nest.rows, tile_bounds, strict=False))
+        tiled = {
+            axis: _with_halo(args, nest, axis, *bounds) for axis, bounds in zip(nest.rows, tile_bounds, strict=False)
+        }
         self.bounds = [tiled.get(axis) or (ZERO, args.int_param(n)) for axis, n in enumerate(nest.extents)]
         self._bases: dict[tuple[Buffer | None, tuple[int, ...]], list[tuple[int, Expr]]] = {}
 
@@ -76,7 +85,7 @@ class Addresses:
             terms.append(self._args.int_param(affine.offset))
         for axis, index in enumerate(self.indices):
             if affine.strides[axis]:
-                steps = index - self.bounds[axis][0] if is_tile_local and axis in self._nest.rows else index
+                steps = index - self.bounds[axis][0] if is_tile_local and axis in self.nest.rows else index
                 terms.append(self._scaled(axis, steps, affine, buffer))
         known.append((affine.offset, sum(terms[1:], terms[0]) if terms else ZERO))
         return known[-1][1]

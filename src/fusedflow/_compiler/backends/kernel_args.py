@@ -42,7 +42,16 @@ class KernelArgs:
         self._sizes = self.int_param(0), self.int_param(0)
         #: The `Memory.array` and the byte offset at which the current thread's scratch starts.
         self.thread_scratch_base = SCRATCH, self.thread_offset(argument("thread"))
-        self._tile_axes = _tile_local_axes(kernel, tiles)
+        self._tile_axes = {
+            sink.target.buffer: self._row_axes(nest, sink.target)
+            for nest in kernel.body
+            for sink in nest.sinks
+            if sink.target.buffer in kernel.tile_scratch
+        }
+
+    def _row_axes(self, nest: Nest, target: BufferAccess) -> _TileAxes:
+        axes = ((target.address.strides[a], nest.extents[a], self.tile_extent(nest, a)) for a in nest.rows)
+        return sorted(axes, reverse=True)
 
     def _parameter(self, key: Hashable, value: np.generic) -> Expr:
         if key not in self._parameters:
@@ -86,7 +95,9 @@ class KernelArgs:
 
     def tile_extent(self, nest: Nest, axis: int) -> int:
         """Returns the largest trip count, within one tile, of the nest's loop over `axis`."""
-        return self.tiles.tile[nest.rows.index(axis)] if axis in nest.rows else nest.extents[axis]
+        if axis not in nest.rows:
+            return nest.extents[axis]
+        return self.tiles.tile[nest.rows.index(axis)] + self.kernel.halo(nest, axis)
 
     def thread_offset(self, thread: Expr) -> Expr:
         """Returns the byte offset in scratch of the part that belongs to `thread`."""
@@ -141,18 +152,6 @@ class KernelArgs:
         self.set_param(self._sizes[0], self.shared_bytes)
         self.set_param(self._sizes[1], self.thread_bytes)
         return self._values
-
-
-def _tile_local_axes(kernel: Kernel, tiles: Tiles) -> dict[Buffer, _TileAxes]:
-    return {
-        sink.target.buffer: sorted(
-            zip((sink.target.address.strides[axis] for axis in nest.rows), kernel.rows, tiles.tile, strict=True),
-            reverse=True,
-        )
-        for nest in kernel.body
-        for sink in nest.sinks
-        if sink.target.buffer in kernel.tile_scratch
-    }
 
 
 def _packed_size(size: int, axes: _TileAxes) -> int:

@@ -70,7 +70,7 @@ def bytes_touched(kernel: Kernel, buffers: Sequence[Buffer]) -> int:
             if buffer in touched and all(map(is_view, users)):
                 touched[buffer] = sum(node.specs[0].size for node in users)
     for nest in kernel.nests:
-        for buffer, address, is_indirect in nest.accesses:
+        for buffer, address, is_indirect, _ in nest.accesses:
             steps = zip(nest.extents, address.strides, strict=True)
             touched[buffer] += math.prod(n for n, s in steps if s or is_indirect)
     return sum(min(touched[buffer], buffer.value.spec.size) * buffer.value.spec.dtype.itemsize for buffer in buffers)

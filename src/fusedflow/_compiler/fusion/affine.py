@@ -75,17 +75,19 @@ def _split(first: list[int], sizes: list[int], moves: list[list[int]], extents: 
     return None
 
 
-def owns_digit(address: Affine, extents: Shape, axis: int) -> bool:
-    """Whether `address // stride % extent` is the index of `axis`, whatever the other loops do.
+def owns_digit(address: Affine, extents: Shape, axis: int, slack: int = 0) -> bool:
+    """Whether `address // stride % (extent + slack)` is the index of `axis`, or at most `slack` more, at every point.
 
-    If that holds, with one stride, for the writer of a buffer and its reader, row `i` of one needs only row `i` of
-    the other.
+    If that holds, with one stride, for the writer of a buffer and its reader, row `i` of one needs only rows `i` to
+    `i + slack` of the other.
     """
     stride = address.strides[axis]
     if stride <= 0:
         return False
-    period = stride * extents[axis]
+    period = stride * (extents[axis] + slack)
     steps = zip(address.strides, extents, strict=True)
     travel = [step * (extent - 1) for other, (step, extent) in enumerate(steps) if other != axis and step % period]
     start = address.offset % period
-    return start + sum(d for d in travel if d < 0) >= 0 and start + sum(d for d in travel if d > 0) < stride
+    return start + sum(d for d in travel if d < 0) >= 0 and start + sum(d for d in travel if d > 0) < stride * (
+        1 + slack
+    )

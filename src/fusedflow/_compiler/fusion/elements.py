@@ -1,6 +1,6 @@
 """Builds the scalar expression for one element of a value. Stored values are read, and all others are inlined."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -48,6 +48,12 @@ def _affine(value: Value, address: Affine | Straddle) -> Affine:
 
 def _follow(value: Value, position: Affine, extents: Shape, offset: int, strides: Shape) -> Affine:
     return _affine(value, restride(position, extents, value.spec.shape, offset, strides))
+
+
+def _reach(shape: Shape, strides: Shape, axes: Iterable[int]) -> tuple[int, int]:
+    """The least and the greatest distance that computed indices on these axes can add to an address."""
+    travel = [(shape[axis] - 1) * strides[axis] for axis in axes]
+    return sum(d for d in travel if d < 0), sum(d for d in travel if d > 0)
 
 
 class ElementBuilder:
@@ -191,7 +197,8 @@ class ElementBuilder:
         distance = literal(0, INT64)
         for index, stride in zip(indices, strides, strict=False):
             distance += self._times(value.node, index, stride)
-        base = read_expr(access._replace(address=_follow(value, position, extents, offset, along)))
+        reach = _reach(table.spec.shape, strides, range(len(indices)))
+        base = read_expr(access._replace(address=_follow(value, position, extents, offset, along), reach=reach))
         return Expr("gather", (base, distance), base.dtype)
 
     def _times(self, user: Node, index: Expr, stride: int) -> Expr:
@@ -203,7 +210,7 @@ class ElementBuilder:
         if (constant := uniform_constant(value)) is not None:
             return self._scalar(user, value, constant)
         if value in self._stored or value not in self._inlined_concats:
-            return self._stored_at(user, self._required_placement(value), indices, computed)
+            return self._stored_at(user, value, indices, computed)
         axis, middle, segments = self._inlined_concats[value]
 
         def number(segment: Segment, field: str) -> Expr:
@@ -223,7 +230,8 @@ class ElementBuilder:
         bounds = Expr("position", (), INT64, inner), number(middle, "length")
         return Expr("within", (*bounds, inside, anywhere), inside.dtype)
 
-    def _stored_at(self, user: Node, access: BufferAccess, indices: list[Affine], computed: dict[int, Expr]) -> Expr:
+    def _stored_at(self, user: Node, value: Value, indices: list[Affine], computed: dict[int, Expr]) -> Expr:
+        access = self._required_placement(value)
         offset, strides = access.address
         terms = [
             (index, stride)
@@ -231,8 +239,7 @@ class ElementBuilder:
             if axis not in computed
         ]
         steps = (sum(index.strides[loop] * by for index, by in terms) for loop in range(len(indices[0].strides)))
-        element = read_expr(
-            access._replace(address=Affine(offset + sum(i.offset * by for i, by in terms), tuple(steps)))
-        )
+        address = Affine(offset + sum(index.offset * by for index, by in terms), tuple(steps))
+        element = read_expr(access._replace(address=address, reach=_reach(value.spec.shape, strides, computed)))
         distances = [self._times(user, index, strides[axis]) for axis, index in computed.items()]
         return Expr("gather", (element, sum(distances[1:], distances[0])), element.dtype) if distances else element

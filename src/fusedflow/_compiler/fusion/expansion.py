@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fusedflow._compiler.fusion.loop_kernels import why_not_a_kernel
+from fusedflow._compiler.fusion.nests import SHORT
 from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.loops import optimized_loop
 from fusedflow._ir.graph import DataflowGraph, Node, Value, rewrite
@@ -20,6 +21,8 @@ def expand_numpy_steps(graph: DataflowGraph, optimize: Callable[[DataflowGraph],
     """A step in a loop is expanded if all of the loop then is native. Any other may become a loop that runs once."""
 
     def native(node: Node) -> list[Value] | None:
+        if node.op.fuses_as and _has_many_totals(node):
+            return [node.derive(replace(node.op, kind=node.op.fuses_as), *node.inputs, **node.attrs)]
         is_call = isinstance(node.op.kind, Call)
         if not (is_call or isinstance(node.op.kind, Loop) or (node.op.expand and not node.op.expands_in_loops_only)):
             return None
@@ -31,6 +34,12 @@ def expand_numpy_steps(graph: DataflowGraph, optimize: Callable[[DataflowGraph],
 
     new = rewrite(graph, native)
     return graph if new is graph else remove_dead_code(new)
+
+
+def _has_many_totals(node: Node) -> bool:
+    """Tiles and threads need many running totals side by side. One alone is faster in a loop of its own."""
+    spec = node.specs[0]
+    return 2 * SHORT < spec.shape[node.attrs["axis"]] <= spec.size // SHORT
 
 
 def _expanded(graph: DataflowGraph) -> DataflowGraph:

@@ -1,13 +1,13 @@
 """Chooses which nests share a kernel.
 
 A kernel splits its *row axes* into tiles, and runs all of its nests on one tile before the next, so that what they
-share is still in cache. That is legal as long as each row of one nest needs only the same row of the others. Groups
-are merged greedily, starting with the edges that save the most memory traffic, and each merge may give up row axes.
-Then each small group joins a neighbour, to run before or after its tiles.
+share is still in cache. Groups are merged greedily, starting with the edges that save the most memory traffic, and each
+merge may give up row axes. Then each small group joins a neighbour, to run before or after its tiles.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fusedflow._base.walks import postorder
-from fusedflow._compiler.fusion.affine import owns_digit
 from fusedflow._compiler.fusion.lowering import LoweredGraph, Unit
-from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, LoopStep, Nest, NotFused, NumpyStep
+from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, Nest, NotFused, NumpyStep
+from fusedflow._compiler.fusion.rows import TILE_PER_HALO, is_safe_to_overlap, row_extents, shared_rows
 from fusedflow._ir.spec import Shape
 
 # The most code in a kernel, which bounds compile time, and what each nest's loops add. Both are in `Nest.cost` units.
@@ -84,7 +84,7 @@ def writes_of(unit: Unit) -> list[Buffer]:
     return [sink.target.buffer for sink in unit.sinks] if isinstance(unit, Nest) else list(unit.outputs)
 
 
-def group_units(lowered: LoweredGraph) -> list[Group]:
+def group_units(lowered: LoweredGraph, with_halos: bool) -> list[Group]:
     """Groups the units, and returns the groups in topological order."""
     group_of = {unit: _singleton(unit, position) for position, unit in enumerate(lowered.units)}
     edges = sorted([*_edges(lowered), *_edges_among(lowered.effects)], key=lambda edge: -edge.traffic)
@@ -95,7 +95,8 @@ def group_units(lowered: LoweredGraph) -> list[Group]:
         group_of[second].producers.add(group_of[first])
 
     refusals: dict[_Edge, str] = {}
-    for merge in (_share_tiles, _attach_minor):
+    merges: list[_Merge] = [functools.partial(_share_tiles, with_halos=with_halos), _attach_minor]
+    for merge in merges:
         # One merge can clear the way for another that was refused.
         while _merge_along(edges, merge, group_of, refusals):
             edges = [edge for edge in edges if group_of[edge.first] is not group_of[edge.second]]
@@ -116,6 +117,7 @@ def _singleton(unit: Unit, position: int) -> Group:
     reads_each_once = any(SHORT * access.buffer.value.spec.size >= unit.points for access in unit.reads)
     can_accumulate = unit.points // folded <= _FEW_PARTIALS or (folded >= _LONG_REDUCTION and reads_each_once)
     axes = tuple(axis for axis in range(len(unit.extents)) if can_accumulate or axis not in unit.reduced)
+    axes = tuple(axis for axis in axes if axis != unit.carried)
     rows = tuple(unit.extents[axis] for axis in axes)
     return Group(position, body={unit: axes}, rows=rows, points=unit.points, cost=cost)
 
@@ -221,8 +223,8 @@ def _attach_minor(first: Group, second: Group) -> Group | None:
     return None
 
 
-def _share_tiles(first: Group, second: Group) -> Group | NotFused:
-    pairs = _shared_rows(first, second)
+def _share_tiles(first: Group, second: Group, with_halos: bool) -> Group | NotFused:
+    pairs = shared_rows(first.body, second.body, with_halos)
     if isinstance(pairs, NotFused):
         return pairs
     side = 0 if first.points >= second.points else 1
@@ -235,51 +237,14 @@ def _share_tiles(first: Group, second: Group) -> Group | NotFused:
         for which, group in enumerate((first, second))
         for nest, axes in group.body.items()
     }
-    rows = tuple(first.rows[row] for row, _ in pairs)
+    if with_halos and not is_safe_to_overlap(body):
+        return NotFused("the next step reads other rows of its result")
+    extents = row_extents(body)
+    rows = tuple(map(min, extents))
+    shortest = math.prod(max(1, TILE_PER_HALO * (max(row) - min(row))) for row in extents)
     for nest, axes in body.items():
         is_columnar = len(nest.extents) - 1 in axes and len(axes) < len(nest.extents)
         tile_points = nest.points // math.prod(rows) * (min(WIDE_STRIP, nest.extents[-1]) if is_columnar else 1)
-        if tile_points > _CACHED_POINTS and (is_columnar or math.prod(rows) <= SHORT):
+        if tile_points * shortest > _CACHED_POINTS and (is_columnar or shortest > 1 or math.prod(rows) <= SHORT):
             return NotFused("the data that it shares with the next step would not stay in cache")
     return Group(0, body=body, rows=rows)
-
-
-def _shared_rows(first: Group, second: Group) -> list[tuple[int, int]] | NotFused:
-    """Returns the pairs of row axes, one from each group, that can be tiled together."""
-    written: dict[Buffer, list[tuple[Nest, BufferAccess]]] = defaultdict(list)
-    for nest in first.body:
-        for sink in nest.sinks:
-            written[sink.target.buffer].append((nest, sink.target))
-    dependences = [
-        (*writer, nest, access) for nest in second.body for access in nest.reads for writer in written[access.buffer]
-    ]
-    # Anti-dependences count too: a row may overwrite only what the same row of the first group has used.
-    for nest in second.body:
-        for target in (sink.target for sink in nest.sinks if sink.target.buffer.is_mutable):
-            dependences += [(n, a, nest, target) for n in first.body for a in n.accesses if a.buffer is target.buffer]
-
-    def stays_in_row(mine: int, theirs: int) -> bool:
-        return all(
-            not (target.is_indirect or access.is_indirect)
-            and target.address.strides[first.body[writer][mine]] == access.address.strides[second.body[reader][theirs]]
-            and owns_digit(target.address, writer.extents, first.body[writer][mine])
-            and owns_digit(access.address, reader.extents, second.body[reader][theirs])
-            for writer, target, reader, access in dependences
-        )
-
-    def walks(group: Group, row: int) -> set[tuple[Buffer, int]]:
-        steps = ((a.buffer, a.address.strides[axes[row]]) for nest, axes in group.body.items() for a in nest.accesses)
-        return {(buffer, step) for buffer, step in steps if step}
-
-    pairs: dict[int, int] = {}
-    for mine, theirs in itertools.product(range(len(first.rows)), range(len(second.rows))):
-        is_free = mine not in pairs and theirs not in pairs.values() and first.rows[mine] == second.rows[theirs]
-        if is_free and (stays_in_row(mine, theirs) if dependences else walks(first, mine) & walks(second, theirs)):
-            pairs[mine] = theirs
-    if pairs:
-        return list(pairs.items())
-    if not dependences and first.rows == second.rows != ():
-        return [(row, row) for row in range(len(first.rows))]
-    if any(writer.reduced for writer, *_ in dependences):
-        return NotFused("the next step needs a reduction that is complete only after the last row")
-    return NotFused("the next step reads other rows of its result")

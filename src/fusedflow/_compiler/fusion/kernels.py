@@ -9,7 +9,16 @@ from dataclasses import dataclass, replace
 
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.grouping import Group
-from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, Nest, Sink, store_if_no_reduced_axes
+from fusedflow._compiler.fusion.nests import (
+    SHORT,
+    Buffer,
+    BufferAccess,
+    Nest,
+    Sink,
+    read_expr,
+    store_if_no_reduced_axes,
+)
+from fusedflow._compiler.fusion.rows import overlapping, row_extents
 from fusedflow._compiler.fusion.vector_costs import MAX_SHUFFLED_STRIDE, vector_cost
 from fusedflow._ir.graph import Node
 from fusedflow._ir.scalar.expr import Expr, Rewriter
@@ -17,7 +26,7 @@ from fusedflow._ir.spec import Shape
 
 # The most code that one nest may be unrolled into, in the units of `Nest.cost`.
 _LARGEST_UNROLLED = 1000
-# The most accesses in an unrolled kernel that may move one lane at a time. This bounds compile time.
+# The most accesses that unrolling may add which move one lane at a time. This bounds compile time.
 _MOST_SCATTERED = 32
 # Nests that share no buffer are fused only while a hardware prefetcher could still follow all their arrays.
 _MOST_STREAMS = 12
@@ -36,7 +45,7 @@ class Kernel:
     nodes: tuple[Node, ...]
     #: Why it was not fused with the steps that use its results.
     reasons: tuple[str, ...]
-    #: The extents of the row axes, which are the axes that are tiled.
+    #: The extents of the row axes, which are the axes that are tiled. A nest may be longer, by its halo.
     rows: Shape = ()
     before: tuple[Nest, ...] = ()
     body: tuple[Nest, ...] = ()
@@ -47,6 +56,10 @@ class Kernel:
     @property
     def nests(self) -> list[Nest]:
         return [*self.before, *self.body, *self.after]
+
+    def halo(self, nest: Nest, axis: int) -> int:
+        """How far a nest reaches beyond the last tile, and beyond every tile if it `overlaps`."""
+        return nest.extents[axis] - self.rows[nest.rows.index(axis)]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -64,14 +77,16 @@ class LoopKernel(Kernel):
 
 def make_kernel(group: Group, escaping: Container[Buffer]) -> Kernel:
     """Makes the kernel for a group. `escaping` holds the buffers that are also used outside the group."""
-    body = _coalesce_rows(_drop_inner_reduced_rows([replace(nest, rows=axes) for nest, axes in group.body.items()]))
+    overlaps = overlapping(group.body)
+    body = [replace(nest, rows=axes, overlaps=nest in overlaps) for nest, axes in group.body.items()]
+    body = _coalesce_rows(_drop_inner_reduced_rows(_with_private_halos(body, escaping)))
     read: set[Buffer] = set()
     after, body, before = (_final_loops(nests, read, escaping) for nests in (group.after, body, group.before))
     nests = [*before, *body, *after]
     written = dict.fromkeys(sink.target.buffer for nest in nests for sink in nest.sinks)
     lasting = {access.buffer for nest in (*before, *after) for access in nest.accesses}
     return Kernel(
-        rows=tuple(body[0].extents[axis] for axis in body[0].rows) if body else (),
+        rows=tuple(map(min, row_extents({nest: nest.rows for nest in body}))),
         before=tuple(before),
         body=tuple(body),
         after=tuple(after),
@@ -85,6 +100,23 @@ def make_kernel(group: Group, escaping: Container[Buffer]) -> Kernel:
     )
 
 
+def _with_private_halos(nests: Sequence[Nest], escaping: Container[Buffer]) -> list[Nest]:
+    """Stores a result that a stencil reads in scratch too. The array is then only written, which is faster."""
+    results = (sink for nest in nests if nest.overlaps for sink in nest.sinks if not sink.reduction)
+    copies = {s.target.buffer: replace(s.target.buffer) for s in results if s.target.buffer in escaping}
+
+    def private(access: BufferAccess) -> BufferAccess:
+        return access._replace(buffer=copies.get(access.buffer, access.buffer))
+
+    def rewritten(nest: Nest) -> Nest:
+        new = Rewriter()(nest.terms, lambda leaf: read_expr(private(leaf.payload)) if leaf.op == "read" else leaf)
+        sinks = [sink._replace(terms=tuple(new[term] for term in sink.terms)) for sink in nest.sinks]
+        added = (sink._replace(target=private(sink.target)) for sink in sinks if sink.target.buffer in copies)
+        return replace(nest, sinks=(*sinks, *added))
+
+    return list(map(rewritten, nests) if copies else nests)
+
+
 def _final_loops(nests: Sequence[Nest], read: set[Buffer], escaping: Container[Buffer]) -> list[Nest]:
     """Unrolls and fuses the nests of one phase, in the way that costs least. It adds what they read to `read`."""
     options: list[tuple[float, list[Nest]]] = []
@@ -93,9 +125,10 @@ def _final_loops(nests: Sequence[Nest], read: set[Buffer], escaping: Container[B
         is_unrolled = any(_first_unrolled_axis(nest, longest) < len(nest.extents) for nest in nests)
         costs = list(map(vector_cost, loops)) if is_unrolled or options else []
         scattered = sum(cost.scattered for cost in costs)
+        scattered -= sum(vector_cost(nest).scattered for nest in nests) if scattered else 0
         if scattered <= _MOST_SCATTERED or not is_unrolled:
             options.append((sum(cost.time for cost in costs), loops))
-        if not scattered or not is_unrolled:
+        if scattered <= 0 or not is_unrolled:
             break
     _, loops = min(options, key=lambda option: option[0])
     read.update(access.buffer for nest in loops for access in nest.reads)
@@ -132,6 +165,8 @@ def _drop_inner_reduced_rows(nests: Sequence[Nest]) -> list[Nest]:
 
 def _can_coalesce(nest: Nest, axis: int) -> bool:
     """Whether `axis` and the next one address every array as one longer axis would."""
+    if nest.carried in (axis, axis + 1):
+        return False
     return all(a.strides[axis] == a.strides[axis + 1] * nest.extents[axis + 1] for a in nest.affines)
 
 
@@ -142,7 +177,8 @@ def _coalesced(nest: Nest, axis: int) -> Nest:
 
 def _coalesce_rows(nests: list[Nest]) -> list[Nest]:
     for row in reversed(range(len(nests[0].rows) - 1)):
-        if all(nest.rows[row] + 1 == nest.rows[row + 1] and _can_coalesce(nest, nest.rows[row]) for nest in nests):
+        is_even = len({nest.extents[nest.rows[row + 1]] for nest in nests}) == 1
+        if is_even and all(n.rows[row] + 1 == n.rows[row + 1] and _can_coalesce(n, n.rows[row]) for n in nests):
             nests = [_coalesced(nest, nest.rows[row]) for nest in nests]
     return nests
 
@@ -199,12 +235,13 @@ class _FusedLoop:
     """Nests whose loops are fused. A value that one stores and a later one reads at that point stays in a register."""
 
     def __init__(self, nest: Nest) -> None:
-        self.extents, self.rows = nest.extents, nest.rows
+        self.extents, self.rows, self.overlaps = nest.extents, nest.rows, nest.overlaps
         self.reduced: Shape = ()
         self.sinks: list[Sink] = []
         self.written: set[Buffer] = set()
         self.touched: dict[Buffer, set[BufferAccess]] = {}
-        self._is_ordered = nest.is_ordered
+        self.carried = nest.carried
+        self._is_ordered = nest.is_ordered or nest.carried is not None
         self._registers: dict[BufferAccess, Expr] = {}
         self._rewriter = Rewriter()
 
@@ -212,9 +249,9 @@ class _FusedLoop:
         buffers = {access.buffer for access in nest.accesses}
         return (
             (not buffers.isdisjoint(self.touched) or len(buffers.union(self.touched)) <= _MOST_STREAMS)
-            and not (self._is_ordered or nest.is_ordered)
+            and not (self._is_ordered or nest.is_ordered or nest.carried is not None)
             and all(self._may_overwrite(sink) for sink in nest.sinks if sink.target.buffer.is_mutable)
-            and (self.extents, self.rows) == (nest.extents, nest.rows)
+            and (self.extents, self.rows, self.overlaps) == (nest.extents, nest.rows, nest.overlaps)
             and (not self.reduced or nest.reduced in ((), self.reduced))
             and all(access in self._registers for access in nest.reads if access.buffer in self.written)
         )
@@ -251,4 +288,7 @@ def _merge_loops(nests: Iterable[Nest]) -> list[Nest]:
         if loop is None:
             loops.append(loop := _FusedLoop(nest))
         loop.add(nest)
-    return [Nest(loop.extents, tuple(loop.sinks), rows=loop.rows) for loop in loops]
+    return [
+        Nest(loop.extents, tuple(loop.sinks), rows=loop.rows, overlaps=loop.overlaps, carried=loop.carried)
+        for loop in loops
+    ]

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusedflow._compiler.fusion.affine import Affine, restride
 from fusedflow._compiler.fusion.elements import ElementBuilder, Elements
 from fusedflow._compiler.fusion.liveness import Liveness
 from fusedflow._compiler.fusion.loop_kernels import why_not_a_kernel
-from fusedflow._compiler.fusion.margins import as_padded_concat
+from fusedflow._compiler.fusion.margins import as_padded_concat, margins_round
 from fusedflow._compiler.fusion.nests import (
     Buffer,
     BufferAccess,
@@ -16,16 +16,20 @@ from fusedflow._compiler.fusion.nests import (
     Nest,
     NumpyStep,
     Sink,
+    read_expr,
     store_if_no_reduced_axes,
 )
 from fusedflow._ir.graph import DataflowGraph, Node, Value
-from fusedflow._ir.op import Concatenation, Loop, Overwrite, Reduction
+from fusedflow._ir.op import Concatenation, Loop, Overwrite, Reduction, RunningTotal
 from fusedflow._ir.properties import alias_chain, is_fused, is_view
 from fusedflow._ir.scalar.expr import INT64, Expr, walk
 from fusedflow._ir.spec import Array, Shape, dense_strides, is_dense
 from fusedflow._ir.structural import CONSTANT, COPY, PARAMETER, UNSET, uniform_constant
 
 Unit = Nest | NumpyStep | LoopStep
+
+# With fewer new elements than this, a second pass over them costs less than the loops over an array's margins do.
+_LEAST_BULK = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def lower(
     `in_place` maps the position of each input that may be overwritten to that of the output which must end up in it.
     If `rebinds` is true, such an output may instead be left in another array with the same strides.
     """
-    builder = _UnitBuilder(graph, inputs, in_place, loops_in_kernels)
+    builder = _UnitBuilder(graph, inputs, in_place, rebinds, loops_in_kernels)
     units_of: dict[Node, list[Unit]] = {}
     for node in graph.nodes:
         first = len(builder.units)
@@ -66,7 +70,7 @@ def lower(
     awaited, needed = _control_dependencies(graph, units_of)
     effects = [unit for unit in builder.units if unit in needed]
     targets = {output: inputs[place] for place, output in in_place.items()}
-    outputs = [builder.add_output(value, targets.get(place), rebinds) for place, value in enumerate(graph.outputs)]
+    outputs = [builder.add_output(value, targets.get(place)) for place, value in enumerate(graph.outputs)]
     return LoweredGraph(inputs, builder.constants, builder.units, outputs, builder.overwriting, awaited, effects)
 
 
@@ -94,12 +98,17 @@ def _control_dependencies(
 
 class _UnitBuilder:
     def __init__(
-        self, graph: DataflowGraph, inputs: Sequence[Buffer], in_place: Mapping[int, int], loops_in_kernels: bool
+        self,
+        graph: DataflowGraph,
+        inputs: Sequence[Buffer],
+        in_place: Mapping[int, int],
+        rebinds: bool,
+        loops_in_kernels: bool,
     ) -> None:
         self.units: list[Unit] = []
         self.overwriting: set[Unit] = set()
         self.constants: dict[Buffer, Array] = {}
-        self._graph, self._loops_in_kernels = graph, loops_in_kernels
+        self._graph, self._rebinds, self._loops_in_kernels = graph, rebinds, loops_in_kernels
         self._stored = {Value(node): buffer for node, buffer in zip(graph.inputs, inputs, strict=True)}
         self._viewed: dict[Value, Buffer] = {}
         self._elements = ElementBuilder(self._stored, self._store_copy)
@@ -145,6 +154,8 @@ class _UnitBuilder:
             self._overwrite(node, kind)
         elif isinstance(kind, Reduction):
             self._stored[value] = self._nest(value, node.inputs[0], node.attrs["axes"], kind)
+        elif isinstance(kind, RunningTotal):
+            self._running_total(node, kind)
         elif is_materialized:
             self._stored[value] = self._nest(value, value)
 
@@ -184,6 +195,24 @@ class _UnitBuilder:
                 extents, position, terms, nodes = self._elements.elements(node, piece)
                 address = _address(position, extents, piece.spec.shape, *placement)
                 self.units.append(Nest(extents, (Sink(BufferAccess(buffer, address), terms),), (*nodes, node)))
+        self._stored[Value(node)] = buffer
+
+    def _running_total(self, node: Node, kind: RunningTotal) -> None:
+        """Adds a nest that copies the first slice, and one that combines each later slice with the one before it."""
+        (operand,), buffer = node.inputs, _new_buffer(Value(node))
+        shape = operand.spec.shape
+        if len(self._elements.elements(node, operand).extents) > sum(size > 1 for size in shape):
+            self._store_copy(operand)
+        extents, position, terms, nodes = self._elements.elements(node, operand)
+        axis = sum(size > 1 for size in shape[: node.attrs["axis"]])
+        whole = Nest(extents, (Sink(BufferAccess(buffer, position), terms),), (*nodes, node))
+        first, rest = (
+            whole.restricted([*map(range, extents[:axis]), part, *map(range, extents[axis + 1 :])])
+            for part in (range(1), range(1, extents[axis]))
+        )
+        (sink,) = rest.sinks
+        total = kind.combine(read_expr(BufferAccess(buffer, position)), *sink.terms)
+        self.units += [first, replace(rest, sinks=(sink._replace(terms=(total,)),), carried=axis)]
         self._stored[Value(node)] = buffer
 
     def _nest(
@@ -244,10 +273,44 @@ class _UnitBuilder:
     def _can_write_in_place(self, node: Node, buffer: Buffer | None) -> bool:
         return buffer is not None and self._elements.placement(self._written_view(node, buffer)) is not None
 
+    def _is_stencil(self, node: Node) -> bool:
+        """Whether an update reads other elements of its array, so that a new array would save a temporary one."""
+        old, new = node.inputs
+        buffer = self._stored[old]
+        is_final = buffer in self._allowed_aliases and Value(node) in self._graph.outputs and not self._rebinds
+        if is_final or not is_dense(old.spec.shape, buffer.strides):
+            return False
+        return _has_loop_carried_dependence(
+            self._elements.elements(node, new, self._written_view(node, buffer)), buffer
+        )
+
+    def _assemble(self, node: Node) -> bool:
+        """Builds the result of an update from the new elements and the margins round them. Returns whether it could."""
+        (old, new), buffer = node.inputs, _new_buffer(Value(node))
+        slot = self._written_view(node, buffer)
+        place = self._elements.placement(slot)
+        if not place or (margins := margins_round(old.spec.shape, slot.spec.shape, place.address)) is None:
+            return False
+        nests = []
+        if margins and old.node.op is not UNSET:
+            extents, position, terms, nodes = self._elements.elements(node, old)
+            if len(extents) != len(margins[0]):
+                return False
+            nests = list(map(Nest(extents, (Sink(BufferAccess(buffer, position), terms),), nodes).restricted, margins))
+        extents, _, (term, target), nodes = self._elements.elements(node, new, slot)
+        middle = Nest(extents, (Sink(target.payload, (term,)),), (*nodes, node))
+        self.units += [_in_order(middle, _memory_order(len(extents), [a.address for a in middle.accesses])), *nests]
+        self._stored[Value(node)] = buffer
+        return True
+
     def _overwrite(self, node: Node, kind: Overwrite) -> None:
         old, new, *indices = node.inputs
-        buffer = self._reuse_buffer(old, Value(node)) if self._can_write_in_place(node, self._stored.get(old)) else None
+        is_bulk = not indices and not kind.combine and max(_LEAST_BULK, old.spec.size // 2) < new.spec.size
+        in_place = self._can_write_in_place(node, self._stored.get(old)) and not (is_bulk and self._is_stencil(node))
+        buffer = self._reuse_buffer(old, Value(node)) if in_place else None
         is_replaced = not indices and not kind.combine and new.spec.size == old.spec.size
+        if not buffer and is_bulk and self._assemble(node):
+            return
         buffer = buffer or (_new_buffer(Value(node)) if is_replaced else self._copy(old))
         slot = self._written_view(node, buffer)
         held = node.derive(kind.read, slot, *indices) if indices else slot
@@ -290,12 +353,12 @@ class _UnitBuilder:
         self.overwriting.add(self.units[-1])
         self._stored.update(zip(node.results, carries, strict=True))
 
-    def add_output(self, value: Value, target_buffer: Buffer | None, rebinds: bool) -> Buffer:
+    def add_output(self, value: Value, target_buffer: Buffer | None) -> Buffer:
         buffer = self._stored.get(value)
         is_acceptable = (
             target_buffer is None
             or buffer is target_buffer
-            or (rebinds and buffer and buffer.strides == target_buffer.strides)
+            or (self._rebinds and buffer and buffer.strides == target_buffer.strides)
         )
         if target_buffer is None or is_acceptable or not value.spec.size:
             return self._array(value)

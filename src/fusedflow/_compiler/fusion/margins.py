@@ -1,14 +1,16 @@
-"""Recognizes a concatenation of one long segment and thin margins, such as `roll` and `pad` make.
+"""Arrays that are one large part and thin margins, as `roll`, `pad` and a write to an array's interior make.
 
 Such a concatenation need not be stored, since its users can read each segment directly.
 """
 
+import math
 from typing import NamedTuple
 
+from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.nests import SHORT
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Concatenation
-from fusedflow._ir.spec import dense_strides
+from fusedflow._ir.spec import Shape, dense_strides
 
 
 class Segment(NamedTuple):
@@ -38,3 +40,21 @@ def as_padded_concat(node: Node, kind: Concatenation) -> PaddedConcat | None:
     segments = [Segment(value, offset // dense[axis], value.spec.shape[axis]) for value, offset, _ in placed]
     long = [segment for segment in segments if segment.length > SHORT]
     return PaddedConcat(axis, long[0], sorted(segments, key=lambda segment: segment.start)) if len(long) == 1 else None
+
+
+def margins_round(shape: Shape, inner: Shape, address: Affine) -> list[list[range]] | None:
+    """Returns boxes that cover what a view leaves of an array in C order, or None if the view is no box itself.
+
+    The view has the shape `inner`. Each box has a range for each axis that is longer than 1.
+    """
+    sizes = [size for size in shape if size > 1]
+    strides = dense_strides(sizes)
+    lengths = {stride: length for length, stride in zip(inner, address.strides, strict=True) if length > 1}
+    starts = [address.offset // stride % size for stride, size in zip(strides, sizes, strict=True)]
+    box = [range(start, start + lengths.get(stride, 1)) for start, stride in zip(starts, strides, strict=True)]
+    if math.prod(map(len, box)) != math.prod(inner) or any(part.stop > n for part, n in zip(box, sizes, strict=True)):
+        return None
+    sides = (
+        (axis, side) for axis, part in enumerate(box) for side in (range(part.start), range(part.stop, sizes[axis]))
+    )
+    return [[*box[:axis], side, *map(range, sizes[axis + 1 :])] for axis, side in sides if side]

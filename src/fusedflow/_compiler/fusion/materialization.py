@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Container
 
 from fusedflow._ir.graph import DataflowGraph, Node
-from fusedflow._ir.op import Elementwise, Gather, Overwrite
+from fusedflow._ir.op import Elementwise, Gather, Overwrite, RunningTotal
 from fusedflow._ir.properties import is_fused, is_view, node_cost
 from fusedflow._ir.structural import IOTA, uniform_constant, view_base
 
@@ -41,11 +41,13 @@ def choose_materialized(graph: DataflowGraph, recomputed: Container[Node]) -> tu
             needed.append(node.inputs[0])
     forced = {view_base(value).node for value in needed}
     shared, broadcast = _reuse(graph, users)
-    # A scatter is not vectorized, so its costly operands are better computed beforehand, by a loop that is.
+    # A scatter or a running total may be scalar code, so a vector loop had better compute its costly operands.
     scatters = [node for node in graph.nodes if isinstance(node.op.kind, Overwrite) and node.inputs[2:]]
     scattered = {
         view_base(value).node for node in scatters for value in node.inputs[1:] if node.inputs[2].spec.size > 1
     }
+
+    scattered |= {view_base(node.inputs[0]).node for node in graph.nodes if isinstance(node.op.kind, RunningTotal)}
 
     # Forward pass: a reused value is a candidate if it, and all that is inlined into it, is not cheap.
     candidates: set[Node] = set()

@@ -12,7 +12,7 @@ Besides the scalar primitives, its expressions may contain:
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -46,6 +46,8 @@ class BufferAccess(NamedTuple):
     address: Affine
     #: If true, a data-dependent distance is added to the address, as in a gather or a scatter.
     is_indirect: bool = False
+    #: The least and the greatest such distance, if they are known.
+    reach: tuple[int, int] | None = None
 
 
 @dataclass(eq=False)
@@ -75,6 +77,10 @@ class Nest:
     nodes: tuple[Node, ...] = ()
     #: The axis of this nest that corresponds to each row axis of its kernel.
     rows: Shape = ()
+    #: If true, each tile also computes the first rows of the next, since a stencil in the same kernel reads them.
+    overlaps: bool = False
+    #: The axis along which each iteration reads what the one before it has stored, if there is one.
+    carried: int | None = None
 
     @property
     def points(self) -> int:
@@ -111,6 +117,12 @@ class Nest:
     @cached_property
     def reads(self) -> list[BufferAccess]:
         return [leaf.payload for leaf in self.leaves if leaf.op == "read"]
+
+    @cached_property
+    def bounded_reads(self) -> list[BufferAccess]:
+        """The reads that cover all that it touches. The fast path of a `within` would seem to leave its array."""
+        exprs = postorder(self.terms, lambda expr: expr.args[3:] if expr.op == "within" else expr.args)
+        return [expr.payload for expr in exprs if expr.op == "read"]
 
     @cached_property
     def accesses(self) -> list[BufferAccess]:
@@ -159,7 +171,20 @@ class Nest:
             return Affine(affine.offset, tuple([affine.strides[axis] for axis in order]))
 
         rows = tuple(order.index(axis) for axis in self.rows if axis in order)
-        return replace(self, extents=extents, sinks=tuple(self.moved_sinks(move, Rewriter())), rows=rows)
+        carried = None if self.carried is None else order.index(self.carried)
+        sinks = tuple(self.moved_sinks(move, Rewriter()))
+        return replace(self, extents=extents, sinks=sinks, rows=rows, carried=carried)
+
+    def restricted(self, box: Sequence[range]) -> Nest:
+        """Returns the part of the nest that lies in a box, which has a range for each axis."""
+        axes = [axis for axis, part in enumerate(box) if len(part) > 1]
+
+        def move(affine: Affine) -> Affine:
+            first = sum(part.start * stride for part, stride in zip(box, affine.strides, strict=True))
+            return Affine(affine.offset + first, tuple([affine.strides[axis] for axis in axes]))
+
+        extents = tuple(len(box[axis]) for axis in axes)
+        return replace(self, extents=extents, sinks=tuple(self.moved_sinks(move, Rewriter())))
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,9 +14,10 @@ from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.values import Computed, Number, RetryError, UnprofitableError
 from fusedflow._frontend.tracing.bounds import interval, open_trace
 from fusedflow._frontend.tracing.predicates import Predicate
-from fusedflow._ir.graph import Node
-from fusedflow._ir.op import Elementwise
+from fusedflow._ir.graph import DataflowGraph, Node
+from fusedflow._ir.op import Elementwise, Gather
 from fusedflow._ir.properties import is_view
+from fusedflow._ir.structural import view_base
 from fusedflow.errors import TraceError
 
 # A loop is unrolled if it is short or does little. Beyond these sizes compiling it would take seconds.
@@ -71,10 +72,17 @@ def review(capture: Capture, key: Hashable, counts: tuple[Any, ...], node: Node)
     large = [
         inner for inner in nodes if any(value.spec.size >= _LARGE_ARRAY for value in (*inner.inputs, *inner.results))
     ]
-    fuses = large and all(isinstance(inner.op.kind, Elementwise) for inner in large)
+    fuses = large and all(_fuses_across_trips(inner, node.attrs["body"]) for inner in large)
     # What needs no data is better worked out now, so that it can decide shapes.
     if Number not in map(type, counts) and (fuses or node not in open_trace().unknown):
         unroll_instead(capture, key, None)
+
+
+def _fuses_across_trips(node: Node, body: DataflowGraph) -> bool:
+    """A slice of an array that the loop leaves alone is a gather only while its bounds are unknown."""
+    if isinstance(node.op.kind, Gather):
+        return view_base(node.inputs[0]).node in body.inputs[len(body.outputs) :]
+    return isinstance(node.op.kind, Elementwise)
 
 
 def _is_gap(error: Exception) -> bool:

@@ -5,6 +5,7 @@ Complex cotangents are not conjugated, so an analytic function has the same rule
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,7 @@ from fusedflow._ir.op import Elementwise, Op, Rule
 from fusedflow._ir.scalar import arithmetic, expr, floats
 from fusedflow._ir.scalar.expr import BOOL, Expr, select
 from fusedflow._ir.spec import DType, Spec
-from fusedflow._ir.structural import uniform_constant
+from fusedflow._ir.structural import BROADCAST, CONSTANT, uniform_constant
 
 
 class OpList(list[Op]):
@@ -132,6 +133,21 @@ def _without_factor_one(node: Node) -> Value | None:
     return a if uniform_constant(b) == 1 else b if uniform_constant(a) == 1 else None
 
 
+def _by_reciprocal(node: Node) -> Value | None:
+    """Dividing by a power of two gives the same bits as multiplying by its reciprocal, which is faster."""
+    (x, divisor), (shape, dtype) = node.inputs, node.specs[0]
+    constant = uniform_constant(divisor)
+    if (
+        constant is None
+        or dtype.kind != "f"
+        or abs(math.frexp(constant)[0]) != 0.5
+        or abs(math.frexp(constant)[1]) > 14
+    ):
+        return None
+    reciprocal = node.derive(CONSTANT, value=np.asarray(1 / constant, dtype))
+    return node.derive(MULTIPLY, x, node.derive(BROADCAST, reciprocal, shape=shape))
+
+
 def _known_choice(node: Node) -> Value | None:
     condition = uniform_constant(node.inputs[0])
     return None if condition is None else node.inputs[1 if condition else 2]
@@ -173,7 +189,7 @@ SQUARE = _ufunc(np.square, lambda x: x * x, lambda g, y, x: g * (2 * x))
 SQRT = _ufunc(np.sqrt, expr.sqrt, lambda g, y, x: g * 0.5 / y)
 RECIPROCAL = _ufunc(np.reciprocal, _reciprocal, lambda g, y, x: -g * y * y)
 _ufunc(np.subtract, operator.sub, _identity_gradient, lambda g, *_: -g)
-_ufunc(np.divide, operator.truediv, lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b) * y)
+_ufunc(np.divide, operator.truediv, lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b) * y, simplify=_by_reciprocal)
 _ufunc(np.floor_divide, arithmetic.floor_divide, None, None)
 _ufunc(np.remainder, arithmetic.remainder, _identity_gradient, lambda g, y, a, b: -g * (a // b))
 _ufunc(np.fmod, arithmetic.fmod, _identity_gradient, lambda g, y, a, b: g * np.rint((y - a) / b))

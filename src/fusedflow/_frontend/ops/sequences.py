@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located
-from fusedflow._frontend.ops.elementwise import partial_derivatives
+from fusedflow._frontend.ops.elementwise import OF_UFUNC, body_of, partial_derivatives
 from fusedflow._frontend.ops.indexing import ADD_AT, REQUIRE, positions
 from fusedflow._frontend.ops.rules import Axes, all_batched, expansion, filled, over_leading_axes, product_of_zeros
 from fusedflow._frontend.tracing.tensor import Tensor, apply
-from fusedflow._ir.op import Op, Rule
+from fusedflow._ir.op import Op, Rule, RunningTotal
 from fusedflow._ir.scalar.expr import INT64, Failure
 from fusedflow._ir.spec import Array, Spec
 from fusedflow._ir.structural import BROADCAST
@@ -31,6 +31,7 @@ def _running_op(name: str, ufunc: np.ufunc, gradient: Rule, has_library: bool = 
         lambda x, *, axis: ufunc.accumulate(x, axis, x.dtype),
         lambda x, *, axis: x,
         gradient=_on_last_axis(gradient),
+        fuses_as=RunningTotal(body_of(OF_UFUNC[ufunc])),
         linear=ufunc is np.add,
         library=(lambda xp, x, *, axis: getattr(xp, name)(x, axis, x.dtype)) if has_library else None,
     )

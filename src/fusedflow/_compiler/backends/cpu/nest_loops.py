@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fusedflow._compiler.backends.addresses import ZERO, Addresses, Shift, TileBounds
+from fusedflow._compiler.backends.cpu.interiors import interior_of
 from fusedflow._compiler.backends.cpu.nontemporal import NontemporalStores
 from fusedflow._compiler.backends.cpu.prefetching import Prefetches
 from fusedflow._compiler.backends.cpu.vectorization import SCALAR, Vectorization
@@ -24,7 +25,7 @@ from fusedflow._compiler.backends.tiles import reduces_across_tiles
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.nests import SHORT, BufferAccess, Nest, Sink
 from fusedflow._ir.op import State
-from fusedflow._ir.scalar.arithmetic import at_most
+from fusedflow._ir.scalar.arithmetic import at_least, at_most
 from fusedflow._ir.scalar.expr import Expr, Rewriter, as_expr, select
 from fusedflow._ir.statements import (
     LANE,
@@ -74,7 +75,7 @@ def _interleaved_groups(nest: Nest, axis: int) -> list[list[Sink]]:
     """Groups the nest's stores. Those that unrolling has made adjacent in memory form one interleaved store."""
     groups: list[list[Sink]] = []
     for sink in (sink for sink in nest.sinks if not sink.reduction):
-        buffer, (offset, strides), is_indirect = sink.target
+        buffer, (offset, strides), is_indirect, _ = sink.target
         is_short = axis >= 0 and 1 < strides[axis] <= SHORT and not is_indirect and not buffer.is_mutable
         before = BufferAccess(buffer, Affine(offset - 1, strides))
         group = next((g for g in groups if is_short and g[-1].target == before and len(g) < strides[axis]), None)
@@ -101,14 +102,24 @@ def schedule_nest(
     prefetches: Prefetches | None = None,
 ) -> NestLoops:
     """Generates the loops of `nest` over one tile, or over all of its points if no bounds are given."""
-    return _NestScheduler(args, nest, vectors, tile_bounds).build(prefetches)
+    addresses, axis = Addresses(args, nest, tile_bounds), vectors.axis
+    if vectors.unrolled or vectors.packed or (interior := interior_of(nest, axis)) is None:
+        return _NestScheduler(args, nest, vectors, addresses).build(prefetches)
+    # Vectors take the interior of each row, and scalar code then takes the few elements at its two ends.
+    (start, stop), side, margins = addresses.bounds[axis], new_index(), Addresses(args, nest, tile_bounds)
+    first, last = (at_most(at_least(args.int_param(cut), start), stop) for cut in (interior.start, interior.stop))
+    addresses.bounds[axis] = first, last
+    margins.bounds[axis] = select(side > 0, last, start), select(side > 0, stop, first)
+    inside = _NestScheduler(args, interior.nest, vectors, addresses).build(prefetches).statements
+    outside = _NestScheduler(args, nest, SCALAR, margins).build(None).statements
+    return NestLoops([*inside, For(side, ZERO, as_expr(2, ZERO), outside)], [], [])
 
 
 class _NestScheduler:
-    def __init__(self, args: KernelArgs, nest: Nest, vectors: Vectorization, tile_bounds: TileBounds) -> None:
+    def __init__(self, args: KernelArgs, nest: Nest, vectors: Vectorization, addresses: Addresses) -> None:
         self._args, self._nest, self._vectors = args, nest, vectors
         self._store_groups = _interleaved_groups(nest, vectors.axis)
-        self._addresses = Addresses(args, nest, tile_bounds)
+        self._addresses = addresses
         self._nontemporal = NontemporalStores(args, nest, vectors, self._store_groups)
         self._order = vectors.loop_order(nest)
         self._kept = [axis for axis in self._order if axis not in nest.reduced]
@@ -126,7 +137,7 @@ class _NestScheduler:
         self._unroll_and_jam()
         self._stores += map(self._store, self._store_groups)
         if prefetches:
-            self._stores += prefetches.statements(self._nest, self._addresses)
+            self._stores += prefetches.statements(self._addresses)
         prologue: Block = [self._partials.initialize()] if self._partials else []
         epilogue = self._combine_partials(self._partials) if self._partials else []
         return NestLoops([*self._hoisted_loads(-1), *self._kept_loops(self._kept, 1)], prologue, epilogue)
@@ -174,7 +185,7 @@ class _NestScheduler:
 
     def _panel(self, access: BufferAccess) -> tuple[Memory, Expr]:
         if access not in self._panels:
-            (reduced,), lanes = self._nest.reduced, self._vectors.lanes
+            reduced, lanes = self._order[-1], self._vectors.lanes
             index = self._addresses.indices[reduced] - self._addresses.bounds[reduced][0]
             size = self._args.tile_extent(self._nest, reduced)
             if reduced != self._vectors.axis:

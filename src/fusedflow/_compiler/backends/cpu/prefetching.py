@@ -59,8 +59,9 @@ class Prefetches:
                     reads[nest].append(access)
         return cls(args, reads, sweeps, prologue)
 
-    def statements(self, nest: Nest, addresses: Addresses) -> Block:
+    def statements(self, addresses: Addresses) -> Block:
         """Returns the prefetches for one iteration of the nest's innermost loop."""
+        nest = addresses.nest
         block = list(self._sweeps[nest])
         for access in self._reads[nest]:
             memory, index = addresses.locate(access)
@@ -75,6 +76,7 @@ class Prefetches:
         gaps = distance - math.prod(args.tile_extent(nest, axis) for axis in range(len(strides)))
         is_by_columns = nest.reduced and len(strides) - 1 not in nest.reduced
         is_sequential = len(args.kernel.body) == 1 and not is_by_columns and 0 <= gaps <= distance // SHORT
+        is_sequential |= any(other.overlaps for other in args.kernel.body)  # The next tile is too far ahead.
         return _BYTES_AHEAD // access.buffer.value.spec.dtype.itemsize if is_sequential else distance
 
 
@@ -82,7 +84,7 @@ def _streaming_reads(nest: Nest) -> Iterator[BufferAccess]:
     """Yields the reads that advance along every axis. Reads at nearby offsets count as one."""
     last: dict[object, int] = {}
     for access in sorted(nest.interior_reads, key=lambda access: -access.address.offset):
-        buffer, (offset, strides), _ = access
+        buffer, (offset, strides) = access.buffer, access.address
         if all(strides) and last.get((buffer, strides), math.inf) > offset + SHORT:
             yield access
         last[buffer, strides] = offset

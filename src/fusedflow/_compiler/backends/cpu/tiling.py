@@ -8,12 +8,14 @@ from fusedflow._compiler.backends.tiles import Tiles, reduces_across_tiles
 from fusedflow._compiler.fusion.grouping import NARROWEST_TILE, WIDE_STRIP
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import SHORT, Nest
+from fusedflow._compiler.fusion.rows import TILE_PER_HALO
 
 # The size of an L1 data cache.
 _TILE_BYTES = 32 * 1024
 # The cache must also hold the next tile and the values passed between nests. A tile may fill all of it only to avoid
 # splitting an inner axis.
 _USUAL_TILE_BYTES = _TILE_BYTES // 4
+_OVERLAPPED_TILE_BYTES = 384 * 1024
 # With this many rows, what they share (a partial result, a cache line, a broadcast operand) is reused several times.
 _MIN_REUSED_ROWS = 8
 # Packing a panel takes as long as using it for up to a dozen rows.
@@ -59,10 +61,18 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectorization]) -> Tiling:
             for row, axis in enumerate(nest.rows):
                 tile[row] = min(kernel.rows[row], max(tile[row], _min_tile_length(nest, axis, vectors[nest])))
 
+    halos = [max(kernel.halo(n, n.rows[row]) * n.overlaps for n in kernel.body) for row in range(len(tile))]
+    tile = [
+        min(rows, max(length, TILE_PER_HALO * halo))
+        for rows, length, halo in zip(kernel.rows, tile, halos, strict=True)
+    ]
+    # Tiles that overlap are too large for the first-level cache anyway, and narrow ones would read memory slowly.
+    inner_bytes = _OVERLAPPED_TILE_BYTES if any(halos) else _TILE_BYTES
+
     # Grow from the innermost axis outwards, until the largest nest fills its share of the cache.
     row_bytes = max([1, *(nest.points // math.prod(kernel.rows) * nest.widest_item for nest in kernel.body)])
     for row in reversed(range(len(tile))):
-        fits = (_TILE_BYTES if row else _USUAL_TILE_BYTES) * tile[row] // (row_bytes * math.prod(tile))
+        fits = (inner_bytes if row else _USUAL_TILE_BYTES) * tile[row] // (row_bytes * math.prod(tile))
         whole_vectors = fits - fits % NARROWEST_TILE if fits > NARROWEST_TILE else fits
         tile[row] = kernel.rows[row] if fits >= kernel.rows[row] else max(tile[row], whole_vectors)
 
@@ -81,6 +91,8 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
     """Returns the shortest tile length along `axis` at which the nest runs efficiently."""
     if vectors.packed and (axis == vectors.reuse_axis or axis in nest.reduced):
         return _MIN_PANEL_ROWS
+    if nest.carried is not None and vectors.axis < 0:
+        return _MIN_REUSED_ROWS if axis == nest.rows[-1] else 1
     accesses = [*nest.interior_reads, *(sink.target for sink in nest.sinks)]
     steps = [(abs(a.address.strides[axis]), abs(a.address.strides[vectors.axis])) for a in accesses]
     is_transposed = any(along == 1 and across > 1 for along, across in steps)

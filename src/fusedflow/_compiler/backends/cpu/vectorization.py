@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from fusedflow._compiler.backends.cpu import host
+from fusedflow._compiler.backends.cpu.interiors import has_wide_margins
 from fusedflow._compiler.fusion.grouping import NARROWEST_TILE
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import SHORT, BufferAccess, Nest
@@ -10,8 +11,6 @@ from fusedflow._compiler.fusion.vector_costs import MAX_SHUFFLED_STRIDE
 
 # The largest loop body, in registers times `Nest.cost`. A larger one only spills, and slows compilation.
 _MAX_BODY_COST = 1000
-# The cost of a lane-by-lane access, relative to that of a contiguous vector access.
-_STRIDED_COST = 6
 # The cost of reducing a vector across its lanes.
 _HORIZONTAL = 12
 # A row of at most this many registers is unrolled, since starting and ending a loop would take most of its time.
@@ -45,7 +44,11 @@ class Vectorization:
 
     def loop_order(self, nest: Nest) -> list[int]:
         """Returns the axes, outermost first. Reduced axes go innermost, so that accumulators stay in registers."""
-        return sorted(range(len(nest.extents)), key=lambda a: (a in nest.reduced, a == self.reuse_axis, a == self.axis))
+        axes = range(len(nest.extents))
+        if nest.carried is not None and self.axis < 0:  # The rows of a tile then hide each other's latency.
+            return sorted(axes, key=lambda a: a in nest.rows)
+        innermost = nest.reduced or (self.axis,)
+        return sorted(axes, key=lambda a: (a in innermost, a == self.reuse_axis, a == self.axis))
 
 
 SCALAR = Vectorization(-1)
@@ -53,14 +56,19 @@ SCALAR = Vectorization(-1)
 
 def _stride(access: BufferAccess, axis: int) -> int:
     """Returns the stride of `access` along `axis`. An indirect access always counts as strided."""
-    return access.address.strides[axis] or (_STRIDED_COST if access.is_indirect else 0)
+    return access.address.strides[axis] or (MAX_SHUFFLED_STRIDE + 1 if access.is_indirect else 0)
+
+
+def _access_cost(stride: int, lanes: int) -> int:
+    """A small stride takes a move and a shuffle for each vector that it spans, and a large one does for each lane."""
+    return stride if stride in (0, 1) else 1 + (abs(stride) if abs(stride) <= MAX_SHUFFLED_STRIDE else 2 * lanes)
 
 
 def _reuse(nest: Nest, axis: int, lanes: int) -> tuple[int, frozenset[BufferAccess]]:
     """Given the vector axis, returns the axis along which the most loads are invariant, and those worth packing."""
-    if len(nest.reduced) != 1:
+    if len(nest.reduced) > 1 or nest.is_ordered or nest.carried is not None:
         return -1, frozenset()
-    (reduced,) = nest.reduced
+    (reduced,) = nest.reduced or (axis,)  # With no reduction, a panel is one row of an operand that is strided.
     loads = [a for a in nest.reads if a.address.strides[axis] and a.address.strides[reduced] and not a.is_indirect]
     repeated = {
         other: [access for access in loads if not access.address.strides[other]]
@@ -78,18 +86,25 @@ def _reuse(nest: Nest, axis: int, lanes: int) -> tuple[int, frozenset[BufferAcce
 
 
 def choose_vectors(kernel: Kernel) -> dict[Nest, Vectorization]:
-    """Vectorises each nest. One with a small share of the work gets only the masked loop, a fifth of the code."""
+    """Vectorises each nest. One with a small share of the work gets scalar code or only the masked loop."""
     chosen = {nest: _choose(nest) for nest in kernel.nests}
-    depth = max((len(nest.extents) for nest in kernel.body), default=0)
-    shallow = [nest for nest in kernel.body if len(nest.extents) < depth and nest.cost <= _CHEAP]
-    for nest in (*kernel.before, *shallow, *kernel.after):
-        chosen[nest] = replace(chosen[nest], widths=())
+    points = max((nest.points for nest in kernel.body), default=0)
+    for nest, vectors in chosen.items():
+        is_brief = nest.points * SHORT < points
+        if is_brief and sum(abs(a.address.strides[vectors.axis]) > SHORT for a in nest.accesses if nest.extents) > 2:
+            chosen[nest] = SCALAR
+        elif nest not in kernel.body or (is_brief and nest.cost <= _CHEAP):
+            # Unrolling a row axis would stop the other nests from being tiled along it.
+            unrolled = 0 if vectors.axis in nest.rows else vectors.unrolled
+            chosen[nest] = replace(vectors, widths=(), unrolled=unrolled)
     return chosen
 
 
 def _choose(nest: Nest) -> Vectorization:
     # A scatter is vectorised only along a contiguous row, where no two lanes can write to the same element.
     if not nest.extents or (nest.is_ordered and not nest.sinks[0].target.address.strides[-1]):
+        return SCALAR
+    if nest.carried == len(nest.extents) - 1:
         return SCALAR
     register_lanes = min(host.vector_bytes() // nest.widest_item, NARROWEST_TILE)
 
@@ -100,15 +115,17 @@ def _choose(nest: Nest) -> Vectorization:
         innermost, packed = Vectorization(axis).loop_order(nest)[-1], _reuse(nest, axis, 2 * register_lanes)[1]
         moving = [a for a in accesses if a.is_indirect or a.address.strides[innermost]]
         steps = [1 if access in packed else _stride(access, axis) for access in moving]
-        strided = (_STRIDED_COST if abs(step) <= MAX_SHUFFLED_STRIDE else register_lanes for step in steps)
-        work = nest.cost + sum(step if step in (0, 1) else slow for step, slow in zip(steps, strided, strict=True))
+        work = nest.cost + sum(_access_cost(step, register_lanes) for step in steps)
         length, ending = nest.extents[axis], _HORIZONTAL * members * (axis in nest.reduced)
+        if nest.reduced and has_wide_margins(nest, axis):
+            work *= register_lanes
         if length <= SHORT < max(nest.extents):
             return (work + ending) * max(1, register_lanes / length)
         is_short = axis and length <= _SHORT_ROW * register_lanes
         return work + (ending / -(-length // register_lanes) if is_short else axis in nest.reduced)
 
-    axis = len(nest.extents) - 1 if nest.is_ordered else min(reversed(range(len(nest.extents))), key=cost_along)
+    is_serial = nest.is_ordered or nest.carried is not None
+    axis = len(nest.extents) - 1 if is_serial else min(reversed(range(len(nest.extents))), key=cost_along)
     reuse_axis, packed = _reuse(nest, axis, 2 * register_lanes)
     only_reduces = all(sink.reduction for sink in nest.sinks)
     # Accumulators hide the latency of additions. Half of the registers are left for the terms.
