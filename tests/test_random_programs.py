@@ -1,6 +1,7 @@
 import fuzz_gradients
 import fuzz_loops
 import fuzz_programs
+import fuzz_stencils
 import fuzz_transforms
 import fuzz_writes
 import pytest
@@ -42,3 +43,8 @@ def test_loops_behave_as_plain_python(first):
 @pytest.mark.parametrize("first", range(0, 30, 10))
 def test_gradients_of_loops_agree_with_finite_differences(first):
     assert [fuzz_gradients.check(seed) for seed in range(first, first + 10)].count("compared") >= 4
+
+
+@pytest.mark.parametrize("seeds", [range(30), range(75, 95), [1017, 1047, 1052, 1190]])
+def test_chains_of_stencils_are_exact(seeds):
+    assert all(map(fuzz_stencils.check_seed, seeds))

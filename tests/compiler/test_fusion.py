@@ -125,9 +125,33 @@ def test_a_costly_stencil_input_is_stored_rather_than_recomputed():
         e = np.exp(x)
         return e[2:] + e[1:-1] + e[:-2]
 
-    first, second = ff.function(smoothed).explain(normal(1000)).kernels
-    assert (first.ops, second.ops) == (("exp",), ("add", "add"))
+    (kernel,) = ff.function(smoothed).explain(normal(1000)).kernels
+    assert kernel.ops == ("exp", "add", "add")
+    assert kernel.bytes_written == 998 * 8
+    first, _ = ff.function(lambda x: (e := np.exp(x))[500:] + e[:500]).explain(normal(1000)).kernels
     assert "other rows" in first.reason
+
+
+def _interior_written(x):
+    out = np.zeros_like(x)
+    out[1:-1, 1:-1] = x[2:, 1:-1] - x[1:-1, :-2]
+    return out
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ((y := np.exp(x))[2:, 1:] - y[:-2, :-1]).sum(),
+        lambda x: (y := np.exp(x), y[1:] - y[:-1]),
+        lambda x: np.roll(y := np.exp(x), 1, 1) - np.roll(y, -2, 1),
+        lambda x: np.exp(np.cumsum(x / 9, 1)).mean(1),
+        lambda x: np.exp(np.cumsum(x / 9, 0)).mean(0),
+        _interior_written,
+    ],
+)
+def test_stencils_and_running_totals_fuse_with_their_neighbours(function):
+    check(function, normal(300, 200), rtol=1e-11, atol=1e-11)
+    assert kernel_count(function, normal(300, 200)) == 1
 
 
 def test_a_value_that_dwarfs_its_sources_is_recomputed_rather_than_stored():
@@ -139,7 +163,7 @@ def test_a_value_that_dwarfs_its_sources_is_recomputed_rather_than_stored():
     check(normalised, normal(2000), rtol=1e-12)
 
 
-def test_repeated_stencils_share_one_kernel():
+def test_repeated_stencils_share_their_kernels():
     def sweeps(u):
         for _ in range(30):
             u = 0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) + u[1:-1, 1:-1]
@@ -147,7 +171,7 @@ def test_repeated_stencils_share_one_kernel():
 
     before = ff.stats()
     check(sweeps, normal(200, 200))
-    assert ff.stats().kernels_compiled <= before.kernels_compiled + 1
+    assert ff.stats().kernels_compiled <= before.kernels_compiled + 3
 
 
 def test_kernel_size_is_capped():

@@ -50,7 +50,7 @@ def test_short_axes_are_taken_apart_and_streamed_back_together(monkeypatch, dtyp
 def test_passes_share_strips_of_columns_only_if_wide_ones_stay_in_cache(shape, kernels):
     def blur(x):
         across = np.sqrt(abs(x[:, 1:] + x[:, :-1])) / 3
-        return across[1:] + across[:-1]
+        return across[::-1] + across
 
     x = whole(*shape, dtype=np.float32)
     check(blur, x)

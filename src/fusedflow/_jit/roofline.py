@@ -18,16 +18,16 @@ from fusedflow._jit.executable import graph_of
 
 # Data of less than the first size takes no longer than a launch, and of more than the second fits no cache.
 _LEAST_BYTES, _MOST_BYTES = 1 << 19, 1 << 28
-_ELEMENTS, _CHAINS, _LINKS, _QUOTIENTS = 1 << 17, 12, 20, 8
+_ELEMENTS, _CHAINS, _LINKS, _QUOTIENTS = 1 << 17, 4, 20, 8
 _ROUNDS = 12
 
 
-def _best_seconds(function: Callable[..., Any], count: int, spec: Spec, threads: int) -> float:
+def _best_seconds(function: Callable[..., Any], count: int, spec: Spec, threads: int, fastmath: bool = False) -> float:
     """The least time of a function of `count` arrays."""
     with tracing() as trace:
         inputs = [trace.parameter(spec) for _ in range(count)]
         result = traced_value(function(*map(tensor_of, inputs)))
-    plan = compile_graph(graph_of(trace, inputs, [result]), [(1,)] * count, fastmath=function is _multiply_adds)
+    plan = compile_graph(graph_of(trace, inputs, [result]), [(1,)] * count, fastmath)
     arrays = [np.full(spec.shape, 0.7, spec.dtype) for _ in range(count)]
     return min(timeit.repeat(lambda: plan(threads, *arrays), number=1, repeat=_ROUNDS + (1 << 25) // spec.nbytes))
 
@@ -44,10 +44,11 @@ def _bandwidths(size: int, threads: int) -> tuple[float, float]:
     return reading, max(reading, rate(np.negative, 1, 1), rate(lambda a, b, c: a + b + c, 3, 1))
 
 
-def _multiply_adds(x: Tensor) -> Any:
+def _chains(x: Tensor, multiplying: int) -> Any:
+    """Independent chains of operations, of which that many are multiply-adds and the rest additions."""
     chains = [x + start for start in range(_CHAINS)]
     for _ in range(_LINKS):
-        chains = [chain * x + x for chain in chains]
+        chains = [(chain * x if place < multiplying else chain) + x for place, chain in enumerate(chains)]
     return sum(chains[1:], chains[0])
 
 
@@ -56,12 +57,14 @@ def _divisions(x: Tensor) -> Any:
 
 
 @functools.cache
-def _arithmetic_peaks(threads: int) -> tuple[float, float, float]:
-    """The operand bytes, the float32 divisions and the float64 divisions in a second."""
+def _arithmetic_peaks(threads: int) -> tuple[float, float, float, float]:
+    """In a second: the bytes of any operands and of multiplied ones, and the float32 and the float64 divisions."""
     narrow, wide = (Spec((_ELEMENTS,), np.dtype(kind)) for kind in (np.float32, np.float64))
-    operand_bytes = narrow.nbytes * (_CHAINS * (_LINKS + 2) - 1) / _best_seconds(_multiply_adds, 1, narrow, threads)
+    operands = narrow.nbytes * (_CHAINS * (_LINKS + 2) - 1)
+    probes = (functools.partial(_chains, multiplying=count) for count in (_CHAINS, _CHAINS // 2))
+    multiplied, mixed = (operands / _best_seconds(probe, 1, narrow, threads, fastmath=True) for probe in probes)
     first, second = (_ELEMENTS * _QUOTIENTS / _best_seconds(_divisions, 1, spec, threads) for spec in (narrow, wide))
-    return operand_bytes, first, second
+    return max(multiplied, mixed), multiplied, first, second
 
 
 def memory_seconds(work: Work, in_use: int) -> float:
@@ -73,6 +76,6 @@ def memory_seconds(work: Work, in_use: int) -> float:
 
 def arithmetic_seconds(arithmetic: Arithmetic) -> float:
     """The least time in which this arithmetic could be done. The divider works beside the other units."""
-    operand_bytes, narrow, wide = _arithmetic_peaks(current_options().threads)
+    operand_bytes, multiplied, narrow, wide = _arithmetic_peaks(current_options().threads)
     dividing = arithmetic.narrow_divisions / narrow + arithmetic.wide_divisions / wide
-    return max(arithmetic.operand_bytes / operand_bytes, dividing)
+    return max(arithmetic.operand_bytes / operand_bytes, arithmetic.multiplied_bytes / multiplied, dividing)

@@ -47,10 +47,10 @@ class Addresses:
     ) -> None:
         self._args, self.nest = args, nest
         self.indices = indices or [new_index() for _ in nest.extents]
-        tiled = {
+        self._tiled = {
             axis: _with_halo(args, nest, axis, *bounds) for axis, bounds in zip(nest.rows, tile_bounds, strict=False)
         }
-        self.bounds = [tiled.get(axis) or (ZERO, args.int_param(n)) for axis, n in enumerate(nest.extents)]
+        self.bounds = [self._tiled.get(axis) or (ZERO, args.int_param(n)) for axis, n in enumerate(nest.extents)]
         self._bases: dict[tuple[Buffer | None, tuple[int, ...]], list[tuple[int, Expr]]] = {}
 
     def locate(self, access: BufferAccess, shift: Shift = None) -> tuple[Memory, Expr]:
@@ -85,7 +85,7 @@ class Addresses:
             terms.append(self._args.int_param(affine.offset))
         for axis, index in enumerate(self.indices):
             if affine.strides[axis]:
-                steps = index - self.bounds[axis][0] if is_tile_local and axis in self.nest.rows else index
+                steps = index - self._tiled[axis][0] if is_tile_local and axis in self._tiled else index
                 terms.append(self._scaled(axis, steps, affine, buffer))
         known.append((affine.offset, sum(terms[1:], terms[0]) if terms else ZERO))
         return known[-1][1]

@@ -31,6 +31,8 @@ class Arithmetic(NamedTuple):
     operations: float = 0
     #: The same, with each weighted by its element's bytes, since a vector holds fewer of the wider ones.
     operand_bytes: float = 0
+    #: The part of that in multiplications, which some processors have fewer units for.
+    multiplied_bytes: float = 0
     #: The divisions and square roots among them, which have a slower unit of their own.
     narrow_divisions: float = 0
     wide_divisions: float = 0
@@ -81,9 +83,9 @@ def _total(parts: Sequence[Arithmetic | None]) -> Arithmetic | None:
     return functools.reduce(Arithmetic.plus, known, Arithmetic()) if len(known) == len(parts) else None
 
 
-def _one(dtype: DType, is_division: bool = False) -> Arithmetic:
-    is_wide = dtype.itemsize > 4
-    return Arithmetic(1, dtype.itemsize, is_division and not is_wide, is_division and is_wide)
+def _one(dtype: DType, op: str = "add") -> Arithmetic:
+    size, is_division = dtype.itemsize, op in ("div", "sqrt")
+    return Arithmetic(1, size, size * (op in ("mul", "fma")), is_division and size <= 4, is_division and size > 4)
 
 
 def _of_expr(expr: Expr) -> Arithmetic:
@@ -92,7 +94,7 @@ def _of_expr(expr: Expr) -> Arithmetic:
     if not expr.args or expr.op in _FREE or is_fusible_product(expr):
         return Arithmetic()
     widest = max((each.dtype for each in (expr, *expr.args)), key=operator.attrgetter("itemsize"))
-    return _one(widest, expr.op in ("div", "sqrt"))
+    return _one(widest, expr.op)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -112,7 +114,8 @@ def _of_nest(nest: Nest) -> Arithmetic:
         axes[expr] = own.union(*(axes.get(arg, ()) for arg in expr.args))
         total = total.plus(_of_expr(expr), math.prod(nest.extents[axis] for axis in axes[expr]))
     for sink in nest.sinks:
-        total = total.plus(_one(sink.terms[0].dtype), nest.points * len(sink.terms) * bool(sink.reduction))
+        each = _one(sink.terms[0].dtype, "fma" if is_fusible_product(sink.terms[0]) else "add")
+        total = total.plus(each, nest.points * len(sink.terms) * bool(sink.reduction))
     return total
 
 
@@ -131,7 +134,7 @@ def _of_node(node: Node) -> Arithmetic | None:
     if isinstance(kind, Reduction) or (isinstance(kind, Overwrite) and kind.combine):
         return Arithmetic().plus(_one(node.specs[0].dtype), node.inputs[isinstance(kind, Overwrite)].spec.size)
     if node.op.name == "matmul":
-        return Arithmetic().plus(_one(node.specs[0].dtype), node.specs[0].size * node.inputs[0].spec.shape[-1])
+        return Arithmetic().plus(_one(node.specs[0].dtype, "fma"), node.specs[0].size * node.inputs[0].spec.shape[-1])
     return Arithmetic() if not node.inputs or (kind and not node.attrs.get("failure")) else None
 
 

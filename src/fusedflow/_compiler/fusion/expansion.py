@@ -39,7 +39,7 @@ def expand_numpy_steps(graph: DataflowGraph, optimize: Callable[[DataflowGraph],
 def _has_many_totals(node: Node) -> bool:
     """Tiles and threads need many running totals side by side. One alone is faster in a loop of its own."""
     spec = node.specs[0]
-    return 2 * SHORT < spec.shape[node.attrs["axis"]] <= spec.size // SHORT
+    return bool(2 * SHORT < spec.shape[node.attrs["axis"]] <= spec.size // SHORT)
 
 
 def _expanded(graph: DataflowGraph) -> DataflowGraph:

@@ -15,11 +15,11 @@ import numpy as np
 from fusedflow._frontend.ops.other_dtypes import ScalarBody, cast, for_every_dtype
 from fusedflow._frontend.ops.rules import Cotangent, over_leading_axes
 from fusedflow._ir.graph import Node, Value
-from fusedflow._ir.op import Elementwise, Op, Rule
+from fusedflow._ir.op import Elementwise, Op, Reduction, Rule
 from fusedflow._ir.scalar import arithmetic, expr, floats
 from fusedflow._ir.scalar.expr import BOOL, Expr, select
 from fusedflow._ir.spec import DType, Spec
-from fusedflow._ir.structural import BROADCAST, CONSTANT, uniform_constant
+from fusedflow._ir.structural import BROADCAST, CONSTANT, uniform_constant, view_base
 
 
 class OpList(list[Op]):
@@ -134,15 +134,16 @@ def _without_factor_one(node: Node) -> Value | None:
 
 
 def _by_reciprocal(node: Node) -> Value | None:
-    """Dividing by a power of two gives the same bits as multiplying by its reciprocal, which is faster."""
+    """Dividing by a power of two gives the same bits as multiplying by its reciprocal, which is faster.
+
+    A mean is left alone, since its code would then depend on its length.
+    """
     (x, divisor), (shape, dtype) = node.inputs, node.specs[0]
     constant = uniform_constant(divisor)
-    if (
-        constant is None
-        or dtype.kind != "f"
-        or abs(math.frexp(constant)[0]) != 0.5
-        or abs(math.frexp(constant)[1]) > 14
-    ):
+    if constant is None or dtype.kind != "f" or isinstance(view_base(x).node.op.kind, Reduction):
+        return None
+    mantissa, exponent = math.frexp(constant)
+    if abs(mantissa) != 0.5 or abs(exponent) >= -np.finfo(dtype).minexp:
         return None
     reciprocal = node.derive(CONSTANT, value=np.asarray(1 / constant, dtype))
     return node.derive(MULTIPLY, x, node.derive(BROADCAST, reciprocal, shape=shape))

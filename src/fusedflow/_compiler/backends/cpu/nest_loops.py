@@ -103,7 +103,7 @@ def schedule_nest(
 ) -> NestLoops:
     """Generates the loops of `nest` over one tile, or over all of its points if no bounds are given."""
     addresses, axis = Addresses(args, nest, tile_bounds), vectors.axis
-    if vectors.unrolled or vectors.packed or (interior := interior_of(nest, axis)) is None:
+    if axis < 0 or vectors.unrolled or vectors.packed or (interior := interior_of(nest, axis)) is None:
         return _NestScheduler(args, nest, vectors, addresses).build(prefetches)
     # Vectors take the interior of each row, and scalar code then takes the few elements at its two ends.
     (start, stop), side, margins = addresses.bounds[axis], new_index(), Addresses(args, nest, tile_bounds)
@@ -138,8 +138,11 @@ class _NestScheduler:
         self._stores += map(self._store, self._store_groups)
         if prefetches:
             self._stores += prefetches.statements(self._addresses)
-        prologue: Block = [self._partials.initialize()] if self._partials else []
-        epilogue = self._combine_partials(self._partials) if self._partials else []
+        lanes = (self._vectors if self._kept else SCALAR).register_lanes
+        prologue: Block = (
+            [replace(self._partials.initialize(), lanes=lanes, is_masked=lanes > 1)] if self._partials else []
+        )
+        epilogue = self._combine_partials(self._partials, lanes) if self._partials else []
         return NestLoops([*self._hoisted_loads(-1), *self._kept_loops(self._kept, 1)], prologue, epilogue)
 
     def _unroll_and_jam(self) -> None:
@@ -302,11 +305,10 @@ class _NestScheduler:
             s for number, state in enumerate(results) for s in self._partials.add(number, state, self._addresses, shift)
         ]
 
-    def _combine_partials(self, partials: PartialResults) -> Block:
+    def _combine_partials(self, partials: PartialResults, lanes: int) -> Block:
         """Returns the loops that reduce the partial results of all chunks into the targets."""
         args, kept = self._args, sorted(self._kept)
         # These loops run once per call, so a single masked loop is fast enough.
-        lanes = (self._vectors if kept else SCALAR).register_lanes
         addresses, chunk = Addresses(args, self._nest), new_index()
         accs = [Accumulator(sink, lanes) for sink in self._reductions]
         updates = [

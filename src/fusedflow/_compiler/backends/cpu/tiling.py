@@ -19,7 +19,7 @@ _OVERLAPPED_TILE_BYTES = 384 * 1024
 # With this many rows, what they share (a partial result, a cache line, a broadcast operand) is reused several times.
 _MIN_REUSED_ROWS = 8
 # Packing a panel takes as long as using it for up to a dozen rows.
-_MIN_PANEL_ROWS = 64
+_MIN_PANEL_ROWS, _MOST_PANEL_ROWS = 64, 192
 # This is about 10 microseconds of work, in points times `Nest.cost`, which dwarfs the cost of claiming a chunk.
 _CHUNK_WORK = 100_000
 _MAX_CHUNKS = 256
@@ -81,7 +81,9 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectorization]) -> Tiling:
     for nest in filter(reduces_across_tiles, kernel.body):
         reduced = math.prod(nest.extents[axis] for axis in nest.reduced)
         # Limit the partial results, because they take memory and a single thread combines them.
-        chunks = min(chunks, reduced // 64, _MAX_PARTIAL_ELEMENTS * reduced // nest.points)
+        largest = max([1, *(access.buffer.value.spec.size for access in nest.reads)])
+        sharing = -(-nest.points // largest) if vectors[nest].jam > 1 and not vectors[nest].packed else 1
+        chunks = min(chunks, reduced // (64 * sharing), _MAX_PARTIAL_ELEMENTS * reduced // nest.points)
     tiles_per_chunk = -(-math.prod(counts) // max(chunks, 1))
     chunks = -(-math.prod(counts) // tiles_per_chunk)
     return Tiling(tuple(tile), counts, chunks, tiles_per_chunk, sum(work.values()))
@@ -89,7 +91,9 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectorization]) -> Tiling:
 
 def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
     """Returns the shortest tile length along `axis` at which the nest runs efficiently."""
-    if vectors.packed and (axis == vectors.reuse_axis or axis in nest.reduced):
+    if vectors.packed and axis == vectors.reuse_axis:
+        return _panel_rows(nest, vectors)
+    if (vectors.packed or vectors.jam > 1) and axis in nest.reduced:
         return _MIN_PANEL_ROWS
     if nest.carried is not None and vectors.axis < 0:
         return _MIN_REUSED_ROWS if axis == nest.rows[-1] else 1
@@ -106,3 +110,13 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
     is_split = axis in nest.reduced or (len(nest.rows) > 1 and is_long)
     is_reused = is_split and any(along == 0 and across for along, across in steps)
     return _MIN_REUSED_ROWS if is_reused else 1
+
+
+def _panel_rows(nest: Nest, vectors: Vectorization) -> int:
+    """Returns how many rows share a panel: more in a long product, if that leaves enough tiles for the threads."""
+    length = nest.extents[vectors.reuse_axis]
+    strips = max(1, nest.extents[vectors.axis] // (2 * NARROWEST_TILE)) if vectors.axis in nest.rows else 1
+    is_long = any(nest.extents[axis] >= _MIN_PANEL_ROWS for axis in nest.reduced) and vectors.jam > 1
+    wanted = min(max(length * strips // SHORT, _MIN_PANEL_ROWS), _MOST_PANEL_ROWS if is_long else _MIN_PANEL_ROWS)
+    even = -(-length // max(1, round(length / wanted)))
+    return -(-even // vectors.jam) * vectors.jam

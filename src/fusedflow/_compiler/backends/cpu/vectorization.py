@@ -17,6 +17,8 @@ _HORIZONTAL = 12
 _SHORT_ROW = 4
 # Up to this `Nest.cost`, loads and loop overhead are much of the work.
 _CHEAP = 26
+# Each jammed row needs a register for its address.
+_MOST_JAMMED = 8
 # The maximum number of elements in a packed panel, which has to stay in the L2 cache.
 _MAX_PANEL = 1 << 16
 
@@ -132,7 +134,8 @@ def _choose(nest: Nest) -> Vectorization:
     max_accumulators = host.vector_registers() // 2
     jam = 1
     if reuse_axis >= 0 and axis not in nest.reduced and only_reduces and nest.cost <= _CHEAP:
-        jam = max(1, min(nest.extents[reuse_axis], max_accumulators // 2 // members))
+        rows, jam = nest.extents[reuse_axis], max(1, min(_MOST_JAMMED, 3 * max_accumulators // 4) // members)
+        jam = -(-rows // -(-rows // jam)) if rows <= SHORT else jam
     elif not packed:
         reuse_axis = -1
 
