@@ -136,6 +136,8 @@ class MemoryAccess:
         if self._is_vector_move:
             return builder.load(self._pointer(I64(0)), typ=vector, align=1)
         is_shuffled = not code.tail and 0 < abs(self._stride) <= MAX_SHUFFLED_STRIDE
+        if code.tail and 0 < self._stride <= MAX_SHUFFLED_STRIDE and self._dtype.itemsize >= 4:
+            return self._load_tail_with_gaps()
         if self._uses_gathers and not is_shuffled:
             return self._gathered()
         if code.tail:
@@ -161,6 +163,18 @@ class MemoryAccess:
         return _shuffle_many(
             self._builder, parts, [(place // lanes, place - starts[place // lanes]) for place in places]
         )
+
+    def _load_tail_with_gaps(self) -> ir.Value:
+        """Loads whole vectors under masks that end at the last active lane's element, and shuffles out the gaps."""
+        code, builder, vector, lanes = self._code, self._builder, self._vector, self._code.lanes
+        assert code.tail is not None
+        last = builder.trunc(builder.mul(builder.sub(code.tail.count, I64(1)), I64(self._stride)), I32)
+        parts = []
+        for start in range(0, self._stride * lanes, lanes):
+            mask = builder.icmp_signed("<=", code.iota(I32), splat(builder, builder.sub(last, I32(start)), lanes))
+            operands = [code.gep(self._pointer(I64(0)), self._element, I64(start)), I32(1), mask, vector(None)]
+            parts.append(call(builder, f"llvm.masked.load.{suffix(vector)}.p0", vector, operands))
+        return _shuffle_many(builder, parts, [divmod(lane * self._stride, lanes) for lane in range(lanes)])
 
     def prefetch(self, count: int) -> None:
         """Prefetches `count` contiguous elements, starting at the first lane's."""

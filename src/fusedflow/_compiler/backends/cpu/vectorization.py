@@ -141,15 +141,18 @@ def _choose(nest: Nest) -> Vectorization:
 
     # If a reduction's loop lies within this one, several registers must share it to hide their latency.
     length, is_innermost = nest.extents[axis], reuse_axis < 0 and (axis in nest.reduced or not nest.reduced)
-    if axis and length <= (_SHORT_ROW * register_lanes if is_innermost else SHORT):
+    # A long chain of operations needs several registers side by side, which an unrolled row does not give it.
+    longest = (_SHORT_ROW if nest.cost <= 2 * _CHEAP else 2) * register_lanes - (nest.cost > 2 * _CHEAP)
+    if axis and length <= max(longest * is_innermost, SHORT):
         lanes = min(register_lanes, SHORT) if length <= SHORT else register_lanes
         return Vectorization(axis, lanes, (), reuse_axis, jam, packed, unrolled=-(-length // lanes))
 
     # Process several registers per iteration, for instruction-level parallelism.
     strided = sum(_stride(a, axis) not in (0, 1) for a in accesses if a not in packed)
-    length = nest.cost + 8 * register_lanes * strided + 40 * members
-    counts = (count for count in (4, 2) if count * length <= _MAX_BODY_COST)
+    size = nest.cost + 8 * register_lanes * strided + 40 * members
+    counts = (count for count in (4, 2) if count * size <= _MAX_BODY_COST)
     registers = next((count for count in counts if count * jam * members <= max_accumulators or count == 2), 1)
+    registers = min(registers, 2) if axis and length < _SHORT_ROW * register_lanes else registers
     # In a cheap body, masking costs enough to justify a third loop, one register wide.
     is_light = nest.cost <= _CHEAP and not strided and reuse_axis < 0
     wide = min(registers * register_lanes, NARROWEST_TILE * (2 if is_light and axis not in nest.rows else 1))
