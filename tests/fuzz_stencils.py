@@ -43,7 +43,16 @@ class Writer:
         widths = [(rng.randint(0, 2), rng.randint(0, 2)) if size > 12 else (0, 0) for size in shape]
         rolls = [f"np.roll({x}, {rng.randint(-3, 3)}, {rng.randrange(len(shape))})" for _ in range(2)]
         update = f"{self.window(x, inner)} = {self.stencil(x, inner)}"
+        whole, column = self.window(x, shape), f"{x}[..., t % {shape[-1]}]"
+        sweeps = [
+            f"{x} = ({x} * s + t) % 7", f"{x} += 1; {x} %= 7", f"w = np.sqrt({x} * {x}); {x} = (w + w[::-1]) % 7",
+            f"s = (s + {x}.reshape(-1)[5]) % 7", "s = (2 * s + 1) % 5", f"{x} = ({rolls[0]} + {x}) % 7", update,
+            f"{column} = ({x}[..., 0] + s) % 7", f"{x}[t % {shape[0]}] = ({x}[0] + {x}[-1]) % 7",
+            f"{whole} = ({x} + {x}.max(-1, keepdims=True)) % 7", f"{x} = ({x} + {x}.max()) % 7",
+        ]  # fmt: skip
+        body = "; ".join(rng.choices(sweeps, [4, 2, 1, 1, 2, 1, 1, 2, 2, 1, 1], k=rng.randint(1, 3)))
         return rng.choice([
+            *[f"for t in range(steps): {body}"] * 4,
             *[f"{name} = {self.stencil(x, inner)}"] * 6,
             *[f"{name} = ({self.window(x, common)} * {self.window(other, common)} + 1) % 7"] * 2,
             *[f"{name} = ({rolls[0]} + {rolls[1]} - {x}) % 7"] * 2,
@@ -61,11 +70,11 @@ class Writer:
         rng, lines = self.rng, []
         for number in range(rng.randint(2, 6)):
             lines.append(self.line(f"v{number}"))
-            exec(lines[-1], {"np": np, "steps": 1}, self.values)
-            self.values.pop("_", None)
+            exec(lines[-1], {"np": np, "steps": 1, "s": 1}, self.values)
+            self.values = {name: value for name, value in self.values.items() if name[0] in "xyv"}
         forms = (rng.choice([x, f"{x}.sum()", f"{x}.max(-1)", f"{x}.sum(0)"]) for x in rng.sample(list(self.values), 2))
         results = [list(self.values)[-1], *list(forms)[: rng.randint(0, 2)]]
-        return "\n    ".join(["def program(x, y, steps):", *lines, f"return [{', '.join(results)}]"])
+        return "\n    ".join(["def program(x, y, steps):", "s = 1", *lines, f"return [s, {', '.join(results)}]"])
 
 
 def check_seed(seed):
@@ -78,7 +87,7 @@ def check_seed(seed):
             stack.enter_context(mock.patch.multiple(tiling, **SMALL_TILES))
             stack.enter_context(mock.patch.object(host, "cache_bytes", lambda: 1024))
         stack.enter_context(mock.patch.object(lowering, "_LEAST_BULK", 64))
-        stack.enter_context(mock.patch.object(loop_kernels, "_MOST_WORK", 0))
+        stack.enter_context(mock.patch.object(loop_kernels, "_MOST_WORK", 0 if seed % 4 < 2 else 10**9))
         try:
             actual = ff.function(namespace["program"], strict=True)(*ours, 17 + seed % 3)
             for mine, other in zip([*actual, *ours], [*expected, *theirs], strict=True):

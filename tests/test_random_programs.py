@@ -45,6 +45,6 @@ def test_gradients_of_loops_agree_with_finite_differences(first):
     assert [fuzz_gradients.check(seed) for seed in range(first, first + 10)].count("compared") >= 4
 
 
-@pytest.mark.parametrize("seeds", [range(30), range(75, 95), [1017, 1047, 1052, 1190]])
+@pytest.mark.parametrize("seeds", [range(25), [*range(25, 50), 133]])
 def test_chains_of_stencils_are_exact(seeds):
     assert all(map(fuzz_stencils.check_seed, seeds))

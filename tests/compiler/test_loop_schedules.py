@@ -75,6 +75,20 @@ def reaching_table(m):
     return m
 
 
+def ensemble(x):
+    level = 0.5
+    for _ in range(600):
+        level = level / 2 + 1
+        x = np.sin(x) * level
+    return x, level
+
+
+def coupled_ensemble(x):
+    for _ in range(100):
+        x = np.sin(x) + x[0] / 2
+    return x
+
+
 def recurrence(x):
     level = 0.0
     for i in range(len(x)):
@@ -106,6 +120,8 @@ def scattered(x):
         (table, M, ["a wavefront of 4 rows"]),
         (table, M[:, :22], ["a wavefront of 4 rows"]),
         (reaching_table, M, ["serial: an element that line"]),
+        (ensemble, X[:5003], ["tiled"]),
+        (coupled_ensemble, X[:5000], ["serial"]),
         (recurrence, X, ["serial: each iteration needs what line"]),
         (shifted, X, ["serial: an element that line", "writes may be used by another iteration"]),
         (scattered, X, ["serial: an element that line"]),

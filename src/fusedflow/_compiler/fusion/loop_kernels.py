@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from fusedflow._compiler.fusion.nests import SHORT
-from fusedflow._ir.graph import Node
-from fusedflow._ir.op import Call, Concatenation, Elementwise, Loop, Overwrite, Reduction
+from fusedflow._ir.graph import Node, Value
+from fusedflow._ir.op import Call, Concatenation, Elementwise, Gather, Loop, Overwrite, Reduction
 from fusedflow._ir.properties import is_fused, is_view, node_cost
 
 # With more array work than this in one iteration, tiling gains more than Python's overhead costs.
@@ -45,12 +45,33 @@ def _is_native(node: Node) -> bool:
     return is_fused(node)
 
 
+def _seems_to_keep_rows_apart(loop: Node) -> bool:
+    """Guesses from shapes alone whether a loop can be tiled in time. A wrong guess costs only speed."""
+    nodes = [node for node in nodes_within(loop) if node.inputs and not is_view(node)]
+    if not loop.attrs["repeats"] or not loop.attrs.get("is_counted"):
+        return False
+    rows = set()
+    for node in nodes:
+        kind, size = node.op.kind, max(value.spec.size for value in (*node.inputs, *node.results))
+        is_long_sum = isinstance(kind, Reduction) and size > SHORT * node.specs[0].size
+        if is_long_sum or isinstance(kind, Loop | Call) or (isinstance(kind, Concatenation) and size > SHORT**2):
+            return False
+        if isinstance(kind, Overwrite | Gather) and any(
+            index.spec.shape for index in node.inputs[1 + isinstance(kind, Overwrite) :]
+        ):
+            return False
+        computed = node.inputs[1] if isinstance(kind, Overwrite) else Value(node)
+        rows |= {computed.spec.shape[0]} if computed.spec.size > SHORT**2 else set()
+    carries = [spec for spec in loop.specs if spec.size > SHORT**2]
+    return len(rows) == 1 and min(rows) >= 2 * SHORT and all(rows <= set(spec.shape) for spec in carries)
+
+
 def why_not_a_kernel(loop: Node) -> str:
     """Why Python must run a loop, or "" if it need not."""
     nodes = list(nodes_within(loop))
     if foreign := [node for node in nodes if not _is_native(node)]:
         blamed = max(foreign, key=lambda node: (bool(node.inputs), not node.op.expand))
         return "its body works on large arrays" if blamed.op.expand else f"NumPy runs {blamed.op.name} in its body"
-    if sum(map(work_of, nodes)) > _MOST_WORK:
+    if sum(map(work_of, nodes)) > _MOST_WORK and not _seems_to_keep_rows_apart(loop):
         return "its body works on large arrays"
     return "its body would be slow to compile as one kernel" if sum(map(_code, nodes)) > _MOST_CODE else ""

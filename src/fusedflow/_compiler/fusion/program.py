@@ -91,8 +91,9 @@ def _loop_kernel(step: LoopStep, constants: dict[Buffer, Array], arrays: Contain
 
 
 def _escaping_buffers(lowered: LoweredGraph, groups: Sequence[Group]) -> set[Buffer]:
-    """Returns the buffers that several groups use. Being an output, or written by an effect, counts as a use."""
-    uses = Counter([*lowered.outputs, *(buffer for unit in lowered.effects for buffer in writes_of(unit))])
+    """Returns the buffers that several groups use. Being an input or an output, or written by an effect, is a use."""
+    written = (buffer for unit in lowered.effects for buffer in writes_of(unit))
+    uses = Counter([*lowered.inputs, *lowered.outputs, *written])
     for group in groups:
         units = [group.step] if group.step else group.nests
         uses.update({buffer for unit in units for buffer in (*reads_of(unit), *writes_of(unit))})

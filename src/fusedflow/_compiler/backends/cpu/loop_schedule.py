@@ -19,6 +19,7 @@ from fusedflow._compiler.loops.accumulations import accumulated_in
 from fusedflow._compiler.loops.dependence import conflicts, is_overwritten_first
 from fusedflow._compiler.loops.folds import Fold, find_folds
 from fusedflow._compiler.loops.recurrences import with_forwarded_stores
+from fusedflow._compiler.loops.time_tiling import tiled_in_time
 from fusedflow._compiler.loops.transforms import ascending, interchanged
 from fusedflow._compiler.loops.trees import (
     accesses,
@@ -91,6 +92,10 @@ def _most_steps(loop: While) -> int:
     return 0
 
 
+def _unnoted(statements: Sequence[Statement]) -> Block:
+    return [replace(s, location=None) if isinstance(s, For) else s for s in statements]
+
+
 @dataclass
 class LoopScheduler:
     tasks: Tasks
@@ -144,6 +149,11 @@ class LoopScheduler:
         each = known(self.costs.work_of_trip(loop, variant_in(loop)))
         most = known(work) or (LEAST_FORKED if each is None else each * self.costs.most_trips(loop))
         is_large = most >= LEAST_FORKED
+        if dependence and may_fork and is_large and (tiled := tiled_in_time(loop)):
+            self._note(
+                loop, "tiled: each block of its arrays' rows takes all of the steps, and threads share the blocks"
+            )
+            return self.block([replace(s, body=_unnoted(s.body)) if isinstance(s, For) else s for s in tiled])
         is_wanted = may_fork and not dependence and is_large and self._has_enough_trips(loop)
         shared = shared_sums(loop, sums, int(self._time(loop)[0])) if is_wanted else None
         is_forked = shared is not None
