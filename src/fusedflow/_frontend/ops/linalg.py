@@ -22,6 +22,8 @@ _SKINNY = 4
 # Limits on the number of multiplications, the contracted length and the right operand's size. Within them, fusion gains
 # more than BLAS's cache blocking does.
 _MOST_PRODUCTS, _LONGEST_SUM, _LARGEST_RIGHT = 1 << 27, 2048, 1 << 19
+# With a sum this short, a pass over the result is a large part of the work, however many rows there are.
+_SHORT_SUM = 128
 # A weight gradient or a covariance contracts over a whole batch. With up to this many result rows, fusing it with its
 # operand's producer is faster than BLAS, whose idle threads spin and compete with ours.
 _MOST_BATCH_SUMS = 128
@@ -48,7 +50,8 @@ def _as_sum(node: Node) -> Value | None:
     is_computed = any(isinstance(view_base(factor).node.op.kind, Elementwise) for factor in (a, b))
     is_over_a_batch = a.node.op is TRANSPOSE and b.node.op is not TRANSPOSE and rows <= _MOST_BATCH_SUMS
     gains = is_short or (is_over_a_batch and is_computed)
-    is_moderate = gains and a.spec.size * columns <= _MOST_PRODUCTS and gpu_index(node.device) is None
+    is_small = a.spec.size * columns <= _MOST_PRODUCTS or inner <= _SHORT_SUM
+    is_moderate = gains and is_small and gpu_index(node.device) is None
     if a.spec.dtype.kind in "fc" and not is_skinny and not (is_moderate and a.spec.dtype.kind == "f"):
         return None
     factors = (
