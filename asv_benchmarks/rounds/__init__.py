@@ -2,5 +2,5 @@
 
 import importlib
 
-_NAMES = ("signals", "finance", "climate", "geometry", "vision", "inference")
+_NAMES = ("signals", "finance", "climate", "geometry", "vision", "inference", "language", "physics")
 FIELDS = {field: importlib.import_module(f"{__name__}.{field}").WORKLOADS for field in _NAMES}
