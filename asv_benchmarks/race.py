@@ -24,8 +24,10 @@ from .kinds import KINDS
 from .more_workloads import MORE_WORKLOADS
 from .rounds import FIELDS
 
-GROUPS = (workloads.WORKLOADS, MORE_WORKLOADS, KINDS, *FIELDS.values())
-WORKLOADS = {name: workload for group in GROUPS for name, workload in group.items()}
+GROUPS = {"main": workloads.WORKLOADS, "more": MORE_WORKLOADS, "kinds": KINDS, **FIELDS}
+WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}
+# The other programs use their arrays' sizes as Python ints, which PyTensor's are not.
+FOR_PYTENSOR = workloads.WORKLOADS | MORE_WORKLOADS
 
 ROUNDS, SECONDS_PER_ROUND = 5, 0.3
 # Long enough for the last engine's threads to stop spinning.
@@ -79,7 +81,8 @@ def race(names, engines, rounds=ROUNDS, seconds=SECONDS_PER_ROUND, course=__spec
     with ExitStack() as stack:
         processes = {engine: stack.enter_context(ProcessPoolExecutor(1, context)) for engine in engines}
         for name in names:
-            entrants = {e: process for e, process in processes.items() if e != "numpy" or not WORKLOADS[name].wrt}
+            can_run = {"numpy": not WORKLOADS[name].wrt, "pytensor": name in FOR_PYTENSOR}
+            entrants = {engine: process for engine, process in processes.items() if can_run.get(engine, True)}
             found = {engine: process.submit(answers, course, engine, name) for engine, process in entrants.items()}
             check_agreement({engine: future.result() for engine, future in found.items()})
             times = {engine: [] for engine in entrants}
@@ -90,25 +93,36 @@ def race(names, engines, rounds=ROUNDS, seconds=SECONDS_PER_ROUND, course=__spec
             yield name, {engine: statistics.median(found) for engine, found in times.items()}
 
 
+def share_of_peak(name, seconds):
+    """The least time that the machine's bandwidth and arithmetic allow the plan's steps, over `seconds`."""
+    run = prepared(__spec__.name, "fusedflow", name)
+    steps = run.func.profile(*run.args).steps
+    return sum(step.seconds * max(step.bandwidth, step.arithmetic or 0) for step in steps) / seconds
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="WORKLOAD")
+    choices = [*GROUPS, *WORKLOADS]
+    parser.add_argument("--only", nargs="+", choices=choices, default=choices, metavar="GROUP_OR_WORKLOAD")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
     arguments = parser.parse_args()
     print(", ".join(f"{engine} {version(engine)}" for engine in ENGINES), end="\n\n")
-    print(f"| workload | {' | '.join(f'{engine}, ms' for engine in ENGINES)} | over best peer |")
-    print("|---" + "|--:" * (len(ENGINES) + 1) + "|")
+    print(f"| workload | {' | '.join(f'{engine}, ms' for engine in ENGINES)} | over best peer | of peak |")
+    print("|---" + "|--:" * (len(ENGINES) + 2) + "|")
     ratios = {}
-    for group in GROUPS:
-        names = [name for name in group if name in arguments.only]
-        for name, times in race(names, ENGINES):
+    for title, group in GROUPS.items():
+        names = [name for name in group if {title, name} & set(arguments.only)]
+        for name, times in race(names, ENGINES, arguments.rounds):
             ours, *peers = times.values()
             ratios[name] = min(peers) / ours
             cells = [f"{times[engine] * 1e3:.3g}" if engine in times else "" for engine in ENGINES]
-            print(f"| {name}{' ∇' * bool(group[name].wrt)} | {' | '.join(cells)} | {ratios[name]:.2f}x |", flush=True)
+            time.sleep(PAUSE)
+            cells += [f"{ratios[name]:.2f}x", f"{share_of_peak(name, ours):.0%}"]
+            print(f"| {name}{' ∇' * bool(group[name].wrt)} | {' | '.join(cells)} |", flush=True)
         if names:
             mean = statistics.geometric_mean(map(ratios.get, names))
-            print(f"| **geometric mean of these {len(names)}** |{' |' * len(ENGINES)} **{mean:.2f}x** |")
+            print(f"| **geometric mean of {title}** |{' |' * len(ENGINES)} **{mean:.2f}x** | |")
     if arguments.chart:
         arguments.chart.write_text(bar_chart(ratios))
 

@@ -79,7 +79,7 @@ WORKLOADS = {
         embed_tokens, lambda r: (*tensors((20_000, 384), (512, 384), 384)(r), r.integers(0, 20_000, (16, 512)))
     ),
     "feed_forward": Workload(feed_forward, tensors((8, 256, 128), 128, (128, 512), (512, 128), scale=0.3)),
-    "distillation_loss": Workload(distillation_loss, tensors((64, 32_000), (64, 32_000)), wrt=(0,)),
+    "distillation_loss": Workload(distillation_loss, lambda r: tuple(normal(r, (2, 32, 32_000))), wrt=(0,)),
     "quantize_groups": Workload(quantize_groups, tensors((2048, 2048))),
     "expert_router": Workload(expert_router, tensors((8192, 512), (512, 16), scale=0.2)),
     "late_interaction": Workload(late_interaction, tensors((32, 128), (300, 100, 128))),

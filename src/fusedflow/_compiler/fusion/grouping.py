@@ -18,7 +18,7 @@ from typing import NamedTuple
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.fusion.lowering import LoweredGraph, Unit
 from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, Nest, NotFused, NumpyStep
-from fusedflow._compiler.fusion.rows import TILE_PER_HALO, is_safe_to_overlap, row_extents, shared_rows
+from fusedflow._compiler.fusion.rows import TILE_PER_HALO, flattened_like, is_safe_to_overlap, row_extents, shared_rows
 from fusedflow._ir.spec import Shape
 
 # The most code in a kernel, which bounds compile time, and what each nest's loops add. Both are in `Nest.cost` units.
@@ -41,6 +41,8 @@ class Group:
 
     #: Its place in a topological order of the groups.
     position: int
+    #: The units that it was made of. Its own nests may have had their axes joined since.
+    units: list[Unit] = field(default_factory=list)
     step: NumpyStep | LoopStep | None = None
     #: Each nest, with its axis for each row axis.
     body: dict[Nest, Shape] = field(default_factory=dict)
@@ -108,10 +110,10 @@ def group_units(lowered: LoweredGraph, with_halos: bool) -> list[Group]:
 
 def _singleton(unit: Unit, position: int) -> Group:
     if not isinstance(unit, Nest):
-        return Group(position, step=unit)
+        return Group(position, [unit], step=unit)
     cost = unit.cost + (_LOOP_OVERHEAD if unit.extents else 0)
     if unit.is_ordered:
-        return Group(position, body={unit: ()}, points=unit.points, cost=cost)
+        return Group(position, [unit], body={unit: ()}, points=unit.points, cost=cost)
     folded = math.prod(unit.extents[axis] for axis in unit.reduced)
     # In a matrix product, the partial results would be more traffic than the operands.
     reads_each_once = any(SHORT * access.buffer.value.spec.size >= unit.points for access in unit.reads)
@@ -119,7 +121,7 @@ def _singleton(unit: Unit, position: int) -> Group:
     axes = tuple(axis for axis in range(len(unit.extents)) if can_accumulate or axis not in unit.reduced)
     axes = tuple(axis for axis in axes if axis != unit.carried)
     rows = tuple(unit.extents[axis] for axis in axes)
-    return Group(position, body={unit: axes}, rows=rows, points=unit.points, cost=cost)
+    return Group(position, [unit], body={unit: axes}, rows=rows, points=unit.effort, cost=cost)
 
 
 def _edges(lowered: LoweredGraph) -> Iterator[_Edge]:
@@ -176,7 +178,7 @@ def _merge_along(
         if isinstance(merged, NotFused):
             refusals[edge] = merged.reason
         elif merged is not None:
-            group_of.update(dict.fromkeys(merged.nests, merged))
+            group_of.update(dict.fromkeys(merged.units, merged))
             has_merged = True
     return has_merged
 
@@ -205,7 +207,7 @@ def _contract(first: Group, second: Group, merged: Group) -> Group | NotFused:
     for group, slot in (*zip([*early, merged], slots, strict=False), *zip(late[::-1], slots[::-1], strict=False)):
         group.position = slot
 
-    both = {first, second}
+    both, merged.units = {first, second}, first.units + second.units
     merged.points, merged.cost = max(first.points, second.points), first.cost + second.cost
     merged.producers = (first.producers | second.producers) - both
     merged.consumers = (first.consumers | second.consumers) - both
@@ -224,7 +226,8 @@ def _attach_minor(first: Group, second: Group) -> Group | None:
 
 
 def _share_tiles(first: Group, second: Group, with_halos: bool) -> Group | NotFused:
-    pairs = shared_rows(first.body, second.body, with_halos)
+    bodies = flattened_like(first.body, second.body), flattened_like(second.body, first.body)
+    pairs = shared_rows(*bodies, with_halos)
     if isinstance(pairs, NotFused):
         return pairs
     side = 0 if first.points >= second.points else 1
@@ -234,8 +237,8 @@ def _share_tiles(first: Group, second: Group, with_halos: bool) -> Group | NotFu
         return NotFused("its whole result is needed, and fusing along the other axis would scatter the reads")
     body = {
         nest: tuple(axes[pair[which]] for pair in pairs)
-        for which, group in enumerate((first, second))
-        for nest, axes in group.body.items()
+        for which, own in enumerate(bodies)
+        for nest, axes in own.items()
     }
     if with_halos and not is_safe_to_overlap(body):
         return NotFused("the next step reads other rows of its result")

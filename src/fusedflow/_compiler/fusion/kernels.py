@@ -18,7 +18,7 @@ from fusedflow._compiler.fusion.nests import (
     read_expr,
     store_if_no_reduced_axes,
 )
-from fusedflow._compiler.fusion.rows import overlapping, row_extents
+from fusedflow._compiler.fusion.rows import overlapping, row_extents, with_rows_coalesced
 from fusedflow._compiler.fusion.vector_costs import MAX_SHUFFLED_STRIDE, vector_cost
 from fusedflow._ir.graph import Node
 from fusedflow._ir.scalar.expr import Expr, Rewriter
@@ -163,30 +163,16 @@ def _drop_inner_reduced_rows(nests: Sequence[Nest]) -> list[Nest]:
     return _without_rows(nests, dropped)
 
 
-def _can_coalesce(nest: Nest, axis: int) -> bool:
-    """Whether `axis` and the next one address every array as one longer axis would."""
-    if nest.carried in (axis, axis + 1):
-        return False
-    return all(a.strides[axis] == a.strides[axis + 1] * nest.extents[axis + 1] for a in nest.affines)
-
-
-def _coalesced(nest: Nest, axis: int) -> Nest:
-    extents = (*nest.extents[:axis], nest.extents[axis] * nest.extents[axis + 1], *nest.extents[axis + 2 :])
-    return nest.reordered((other for other in range(len(nest.extents)) if other != axis), extents)
-
-
 def _coalesce_rows(nests: list[Nest]) -> list[Nest]:
     for row in reversed(range(len(nests[0].rows) - 1)):
-        is_even = len({nest.extents[nest.rows[row + 1]] for nest in nests}) == 1
-        if is_even and all(n.rows[row] + 1 == n.rows[row + 1] and _can_coalesce(n, n.rows[row]) for n in nests):
-            nests = [_coalesced(nest, nest.rows[row]) for nest in nests]
+        nests = with_rows_coalesced(nests, row) or nests
     return nests
 
 
 def _coalesce_inner(nest: Nest) -> Nest:
     for axis in reversed(range(len(nest.extents) - 1)):
-        if axis not in nest.rows and axis + 1 not in nest.rows and _can_coalesce(nest, axis):
-            nest = _coalesced(nest, axis)
+        if axis not in nest.rows and axis + 1 not in nest.rows and nest.can_coalesce(axis):
+            nest = nest.coalesced(axis)
     return nest
 
 

@@ -21,11 +21,13 @@ from fusedflow._base.walks import postorder
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Reduction, State
-from fusedflow._ir.scalar.expr import Expr, Rewriter, own_cost, walk
+from fusedflow._ir.scalar.expr import Expr, Rewriter, is_fusible_product, own_cost, walk
 from fusedflow._ir.spec import Array, Shape
 
 #: An axis of at most this length may be unrolled, and a stride of at most this size is part of the kernel's code.
 SHORT = 8
+# A matrix product does about this many multiply-adds in the time that a cheap nest takes for one point.
+_PRODUCTS_PER_POINT = 16
 
 
 @dataclass(eq=False)
@@ -85,6 +87,13 @@ class Nest:
     @property
     def points(self) -> int:
         return math.prod(self.extents)
+
+    @cached_property
+    def effort(self) -> int:
+        """Its points, less the share that a matrix product saves by keeping its operands in registers."""
+        is_product = len(self.extents) > 2 and self.reduced and any(map(is_fusible_product, self.terms))
+        is_reused = is_product and all(SHORT * access.buffer.value.spec.size < self.points for access in self.reads)
+        return self.points // (_PRODUCTS_PER_POINT if is_reused else 1)
 
     @property
     def terms(self) -> list[Expr]:
@@ -174,6 +183,15 @@ class Nest:
         carried = None if self.carried is None else order.index(self.carried)
         sinks = tuple(self.moved_sinks(move, Rewriter()))
         return replace(self, extents=extents, sinks=sinks, rows=rows, carried=carried)
+
+    def can_coalesce(self, axis: int) -> bool:
+        """Whether `axis` and the next one address every array as one longer axis would."""
+        is_flat = all(a.strides[axis] == a.strides[axis + 1] * self.extents[axis + 1] for a in self.affines)
+        return is_flat and self.carried not in (axis, axis + 1)
+
+    def coalesced(self, axis: int) -> Nest:
+        extents = (*self.extents[:axis], self.extents[axis] * self.extents[axis + 1], *self.extents[axis + 2 :])
+        return self.reordered((other for other in range(len(self.extents)) if other != axis), extents)
 
     def restricted(self, box: Sequence[range]) -> Nest:
         """Returns the part of the nest that lies in a box, which has a range for each axis."""

@@ -27,7 +27,7 @@ def format_groups(lowered: LoweredGraph, groups: Sequence[Group]) -> str:
     numbers = {unit: number for number, unit in enumerate(lowered.units)}
     lines = []
     for number, group in enumerate(groups):
-        units = [numbers[group.step]] if group.step else [numbers[nest] for nest in group.nests]
+        units = [numbers[unit] for unit in group.units]
         lines.append(f"group {number}: units {units}, rows {group.rows}")
         lines += [f"  ends because {reason}" for reason in group.reasons]
     return "\n".join(lines)

@@ -95,8 +95,7 @@ def _escaping_buffers(lowered: LoweredGraph, groups: Sequence[Group]) -> set[Buf
     written = (buffer for unit in lowered.effects for buffer in writes_of(unit))
     uses = Counter([*lowered.inputs, *lowered.outputs, *written])
     for group in groups:
-        units = [group.step] if group.step else group.nests
-        uses.update({buffer for unit in units for buffer in (*reads_of(unit), *writes_of(unit))})
+        uses.update({buffer for unit in group.units for buffer in (*reads_of(unit), *writes_of(unit))})
     return {buffer for buffer, count in uses.items() if count > 1}
 
 

@@ -5,8 +5,10 @@ longer than it is, by a *halo*. Then the nest that computes the operand *overlap
 """
 
 import itertools
+import operator
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from fusedflow._compiler.fusion.affine import Affine, owns_digit
@@ -25,6 +27,26 @@ Body = Mapping[Nest, Shape]
 def row_extents(body: Body) -> list[list[int]]:
     """For each row axis, its extent in each nest."""
     return [list(row) for row in zip(*([nest.extents[a] for a in axes] for nest, axes in body.items()), strict=True)]
+
+
+def with_rows_coalesced(nests: Sequence[Nest], row: int) -> list[Nest] | None:
+    """Makes one row axis of that one and the next, if every nest allows it."""
+    is_even = len({nest.extents[nest.rows[row + 1]] for nest in nests}) == 1
+    if is_even and all(n.rows[row] + 1 == n.rows[row + 1] and n.can_coalesce(n.rows[row]) for n in nests):
+        return [nest.coalesced(nest.rows[row]) for nest in nests]
+    return None
+
+
+def flattened_like(body: Body, other: Body) -> Body:
+    """Joins the first row axes of `body`, if `other` has them as one. That is how rows match across a reshape."""
+    lengths, wanted = ([min(row) for row in row_extents(each)] for each in (body, other))
+    products = list(itertools.accumulate(lengths, operator.mul))
+    if not wanted or wanted[0] not in products[1:]:
+        return body
+    nests: list[Nest] | None = [replace(nest, rows=axes) for nest, axes in body.items()]
+    for _ in range(products.index(wanted[0])):
+        nests = nests and with_rows_coalesced(nests, 0)
+    return {replace(nest, rows=()): nest.rows for nest in nests} if nests else body
 
 
 def overlapping(body: Body) -> set[Nest]:

@@ -90,9 +90,9 @@ def _reuse(nest: Nest, axis: int, lanes: int) -> tuple[int, frozenset[BufferAcce
 def choose_vectors(kernel: Kernel) -> dict[Nest, Vectorization]:
     """Vectorises each nest. One with a small share of the work gets scalar code or only the masked loop."""
     chosen = {nest: _choose(nest) for nest in kernel.nests}
-    points = max((nest.points for nest in kernel.body), default=0)
+    effort = max((nest.effort for nest in kernel.body), default=0)
     for nest, vectors in chosen.items():
-        is_brief = nest.points * SHORT < points
+        is_brief = nest.effort * SHORT < effort
         if is_brief and sum(abs(a.address.strides[vectors.axis]) > SHORT for a in nest.accesses if nest.extents) > 2:
             chosen[nest] = SCALAR
         elif nest not in kernel.body or (is_brief and nest.cost <= _CHEAP):
