@@ -49,26 +49,35 @@ def _whole_vectors_end(start: Expr, stop: Expr, lanes: int) -> Expr:
     return stop - ((stop - start) & (lanes - 1))
 
 
-def _vector_loops(index: Expr, start: Expr, stop: Expr, body: Callable[[int], Block], vectors: Vectorization) -> Block:
-    """Returns a loop of `body(lanes)` for each vector width, widest first, and a masked loop for the remainder."""
+def _vector_loops(
+    index: Expr, start: Expr, stop: Expr, body: Callable[[int], Block], vectors: Vectorization, steps_back: bool = False
+) -> Block:
+    """Returns a loop of `body(lanes)` for each vector width, widest first, and a masked loop for the remainder.
+
+    If it `steps_back`, the last vector instead overlaps the one before it, since masks are slow on some processors.
+    """
+    lanes, done = vectors.register_lanes, start
+
+    def once(first: Expr) -> For:
+        return For(index, first, first + lanes, body(lanes), 1, lanes, is_remainder=True)
+
     if vectors.unrolled:
-        lanes = vectors.register_lanes
-        ends = [*(as_expr(lanes * place, ZERO) for place in range(vectors.unrolled)), stop]
-        return [
-            For(index, first, end, body(lanes), 1, lanes, is_masked=end is stop, is_remainder=True)
-            for first, end in itertools.pairwise(ends)
-        ]
+        *firsts, done = (as_expr(lanes * place, ZERO) for place in range(vectors.unrolled))
+        masked = For(index, done, stop, body(lanes), 1, lanes, is_masked=True, is_remainder=True)
+        return [*map(once, firsts), once(stop - lanes) if steps_back else masked]
     loops: Block = []
-    done = start
-    for lanes in vectors.widths:
-        end = _whole_vectors_end(start, stop, lanes)
-        loops.append(For(index, done, end, body(lanes), lanes=lanes))
+    for width in vectors.widths:
+        end = _whole_vectors_end(start, stop, width)
+        loops.append(For(index, done, end, body(width), lanes=width))
         done = end
-    lanes = vectors.register_lanes
-    return [
-        *loops,
-        For(index, done, stop, body(lanes), 1, lanes, is_masked=lanes > 1, is_remainder=lanes in vectors.widths),
-    ]
+    if steps_back:
+        return [*loops, For(piece := new_index(), done, stop, [once(at_most(piece, stop - lanes))], lanes)]
+    last = For(index, done, stop, body(lanes), 1, lanes, is_masked=lanes > 1, is_remainder=lanes in vectors.widths)
+    return [*loops, last]
+
+
+def _is_idempotent(nest: Nest) -> bool:
+    return not any(sink.target.buffer.is_mutable for sink in nest.sinks)
 
 
 def _interleaved_groups(nest: Nest, axis: int) -> list[list[Sink]]:
@@ -103,20 +112,30 @@ def schedule_nest(
 ) -> NestLoops:
     """Generates the loops of `nest` over one tile, or over all of its points if no bounds are given."""
     addresses, axis = Addresses(args, nest, tile_bounds), vectors.axis
-    if axis < 0 or vectors.unrolled or vectors.packed or (interior := interior_of(nest, axis)) is None:
+    if axis < 0:
         return _NestScheduler(args, nest, vectors, addresses).build(prefetches)
+    length = nest.extents[axis] * (axis not in nest.rows or vectors.unrolled > 0)
+    if vectors.unrolled or vectors.packed or (interior := interior_of(nest, axis)) is None:
+        return _NestScheduler(args, nest, vectors, addresses, length).build(prefetches)
     # Vectors take the interior of each row, and scalar code then takes the few elements at its two ends.
     (start, stop), side, margins = addresses.bounds[axis], new_index(), Addresses(args, nest, tile_bounds)
     first, last = (at_most(at_least(args.int_param(cut), start), stop) for cut in (interior.start, interior.stop))
     addresses.bounds[axis] = first, last
     margins.bounds[axis] = select(side > 0, last, start), select(side > 0, stop, first)
-    inside = _NestScheduler(args, interior.nest, vectors, addresses).build(prefetches).statements
+    inside = (
+        _NestScheduler(args, interior.nest, vectors, addresses, min(length, interior.stop) - interior.start)
+        .build(prefetches)
+        .statements
+    )
     outside = _NestScheduler(args, nest, SCALAR, margins).build(None).statements
     return NestLoops([*inside, For(side, ZERO, as_expr(2, ZERO), outside)], [], [])
 
 
 class _NestScheduler:
-    def __init__(self, args: KernelArgs, nest: Nest, vectors: Vectorization, addresses: Addresses) -> None:
+    def __init__(
+        self, args: KernelArgs, nest: Nest, vectors: Vectorization, addresses: Addresses, shortest: int = 0
+    ) -> None:
+        """`shortest` is the least length that a row along the vector axis can have in a tile."""
         self._args, self._nest, self._vectors = args, nest, vectors
         self._store_groups = _interleaved_groups(nest, vectors.axis)
         self._addresses = addresses
@@ -125,6 +144,9 @@ class _NestScheduler:
         self._kept = [axis for axis in self._order if axis not in nest.reduced]
         self._reductions = [sink for sink in nest.sinks if sink.reduction]
         self._partials = PartialResults.allocate(args, nest) if reduces_across_tiles(nest) else None
+        is_whole = vectors.unrolled > 0 and shortest % vectors.register_lanes == 0
+        is_repeatable = is_whole or (not self._partials and _is_idempotent(nest))
+        self._steps_back = shortest >= vectors.register_lanes > 1 and is_repeatable
         #: Each load is hoisted to the innermost loop whose index it uses. Axis -1 is outside all loops.
         self._loads: dict[int, dict[Expr, None]] = defaultdict(dict)
         self._panels: dict[BufferAccess, Store] = {}
@@ -219,7 +241,9 @@ class _NestScheduler:
         if axis == vectors.axis and self._nontemporal.peel_target:
             return self._peeled_loops(self._nontemporal.peel_target, body(1))
         if axis == vectors.axis:
-            return _vector_loops(index, start, stop, body if self._reductions else lambda _: body(1), vectors)
+            return _vector_loops(
+                index, start, stop, body if self._reductions else lambda _: body(1), vectors, self._steps_back
+            )
         if axis == vectors.reuse_axis:
             return [*self._packing(), For(index, start, stop, body(lanes), vectors.jam)]
         return [For(index, start, stop, body(lanes))]
@@ -271,7 +295,10 @@ class _NestScheduler:
         """
         index, (start, stop), lanes = self._addresses.indices[axis], self._addresses.bounds[axis], self._vectors.lanes
         if self._vectors.unrolled and not is_repeated:
-            return _vector_loops(index, start, stop, lambda _: self._reduction_body(axis, accs), self._vectors)
+            is_whole = not self._nest.extents[axis] % self._vectors.register_lanes
+            return _vector_loops(
+                index, start, stop, lambda _: self._reduction_body(axis, accs), self._vectors, is_whole
+            )
         if not self._vectors.widths:
             loop = For(index, start, stop, self._reduction_body(axis, accs), lanes=lanes, is_masked=True)
             return [with_flushes(loop, accs, is_repeated)]

@@ -115,8 +115,12 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
 def _panel_rows(nest: Nest, vectors: Vectorization) -> int:
     """Returns how many rows share a panel: more in a long product, if that leaves enough tiles for the threads."""
     length = nest.extents[vectors.reuse_axis]
-    strips = max(1, nest.extents[vectors.axis] // (2 * NARROWEST_TILE)) if vectors.axis in nest.rows else 1
+    others = (axis for axis in nest.rows if axis != vectors.reuse_axis and axis not in nest.reduced)
+    strips = math.prod(
+        max(1, nest.extents[axis] // (2 * NARROWEST_TILE if axis == vectors.axis else 1)) for axis in others
+    )
     is_long = any(nest.extents[axis] >= _MIN_PANEL_ROWS for axis in nest.reduced) and vectors.jam > 1
     wanted = min(max(length * strips // SHORT, _MIN_PANEL_ROWS), _MOST_PANEL_ROWS if is_long else _MIN_PANEL_ROWS)
-    even = -(-length // max(1, round(length / wanted)))
+    tiles = max(1, round(length / wanted))
+    even = -(-length // (tiles + -tiles % 4 * (tiles > 4)))  # Two or four threads then finish together.
     return -(-even // vectors.jam) * vectors.jam
