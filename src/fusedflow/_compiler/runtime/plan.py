@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fusedflow._compiler.backends.cpu import abi
+from fusedflow._compiler.backends.cpu import abi, host
 from fusedflow._compiler.backends.cpu.loader import kernel_addresses, launcher, launcher_address
 from fusedflow._compiler.backends.cpu.schedule import CpuSchedule, schedule_kernel
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
@@ -113,6 +113,7 @@ class _PlanWriter:
         block[abi.CHUNKS_PER_CHECK] = tiling.chunks_per_check
 
         workers, size, scratch = "0", frame.shared_bytes + frame.thread_bytes, self.bind(block)
+        size += host.CACHE_LINE if size else 0  # The launcher aligns the scratch.
         if isinstance(kernel, LoopKernel):
             block[abi.CHUNKS], block[abi.FORK], block[abi.POLL] = 0, launcher_address("fork"), launcher_address("poll")
         if tiling.is_parallel or schedule.forks:

@@ -1,6 +1,7 @@
 """NumPy's arithmetic where it differs from a processor's: NaN ordering, flooring, shifts, integer powers."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -65,6 +66,12 @@ def maximum(a: Expr, b: Expr) -> Expr:
 @routine
 def minimum(a: Expr, b: Expr) -> Expr:
     return select(isnan(a), a, at_most(b, a))
+
+
+def without_branches(extremum: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
+    """`maximum` or `minimum` of floats, by masks. LLVM would branch on two scalars, and mispredict half of the time."""
+    chosen = at_least(b, a) if extremum is maximum else at_most(b, a)
+    return (chosen.bits | -isnan(a).astype(a.bits.dtype)).view(a.dtype)
 
 
 @predicate

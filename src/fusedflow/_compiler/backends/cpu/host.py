@@ -36,15 +36,6 @@ def vector_registers() -> int:
     return 32 if vector_bytes() == 64 else 16
 
 
-def nontemporal_alignment() -> int:
-    """Returns the alignment, in bytes, that a non-temporal store needs.
-
-    Storing a whole cache line at once is fastest. Half a line is no faster than a quarter, and more rows are aligned to
-    a quarter.
-    """
-    return CACHE_LINE if vector_bytes() == CACHE_LINE else 16
-
-
 @functools.cache
 def cache_bytes() -> int:
     """Returns how much last-level cache one program can count on. It is capped, since a large cache is shared."""

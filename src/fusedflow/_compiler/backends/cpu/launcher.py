@@ -6,6 +6,7 @@ lost in a fork.
 """
 
 from fusedflow._compiler.backends.cpu import abi
+from fusedflow._compiler.backends.cpu.host import CACHE_LINE
 from fusedflow._compiler.backends.cpu.words import WORD, Word, WordBuilder
 from fusedflow._compiler.backends.kernel_args import PARAMETERS, SCRATCH
 
@@ -118,6 +119,7 @@ def launch(code: WordBuilder, parameters: Word, arguments: Word, count: Word) ->
         pointers[place] = arguments[place][ARRAY_DATA]
     with code.if_then(block[abi.STACK_SCRATCH]):
         pointers[SCRATCH] = pointers.at(count)
+    pointers[SCRATCH] = (pointers[SCRATCH] + (CACHE_LINE - 1)) & -CACHE_LINE  # The caller leaves room for this.
     with code.if_then(block[abi.RELEASES_GIL]):
         job[THREAD_STATE] = code.call_c("PyEval_SaveThread")
     _run(code, job, abi.BEFORE, 0)

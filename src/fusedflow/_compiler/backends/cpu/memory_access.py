@@ -241,7 +241,7 @@ class MemoryAccess:
     def _store_vectors(self, pieces: Mapping[int, ir.Value], nontemporal: ir.Value | None) -> None:
         """Stores whole vectors, keyed by their offset from the first lane. Only aligned ones can be non-temporal."""
         code, builder, first = self._code, self._builder, self._pointer(I64(0))
-        size = min(host.nontemporal_alignment(), self._dtype.itemsize * code.lanes)
+        size = min(host.vector_bytes(), self._dtype.itemsize * code.lanes)
 
         def write(alignment: int) -> None:
             for distance, piece in pieces.items():

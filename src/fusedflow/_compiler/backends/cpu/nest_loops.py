@@ -1,7 +1,6 @@
 """Generates the loops that run one nest on one tile."""
 
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

@@ -56,7 +56,7 @@ class NontemporalStores:
 
     def to_alignment(self, index: Expr) -> Expr:
         """Returns the distance from `index` to the next aligned element. A large output starts on a page boundary."""
-        return -index & (host.nontemporal_alignment() // min(map(_itemsize, self._eligible)) - 1)
+        return -index & (host.vector_bytes() // min(map(_itemsize, self._eligible)) - 1)
 
     def _is_eligible(self, target: BufferAccess, members: int) -> bool:
         kernel, nest, vectors = self._args.kernel, self._nest, self._vectors
@@ -80,7 +80,7 @@ class NontemporalStores:
     def _is_aligned(self, target: BufferAccess, size: int = 0) -> bool:
         offset, strides = target.address
         steps = [stride for axis, stride in enumerate(strides) if axis != self._vectors.axis]
-        return not any(step * _itemsize(target) % (size or host.nontemporal_alignment()) for step in (offset, *steps))
+        return not any(step * _itemsize(target) % (size or host.vector_bytes()) for step in (offset, *steps))
 
     def _may_be_unaligned(self, target: BufferAccess) -> bool:
         offset, strides = target.address
