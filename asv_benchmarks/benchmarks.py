@@ -15,9 +15,9 @@ import numpy as np
 
 import fusedflow as ff
 
-from . import function_race, gradient_race, loop_race, ordinary, programs
+from . import costs, function_race, gradient_race, loop_race, ordinary, programs
 from .engines import with_fusedflow
-from .race import WORKLOADS
+from .race import WORKLOADS, share_of_peak
 
 ROUNDS = 21
 
@@ -50,6 +50,11 @@ class Workloads:
 
     track_kernels.unit = "kernels"
 
+    def track_share_of_peak(self, name):
+        return share_of_peak(name, statistics.median(timeit.repeat(self.run, number=1, repeat=ROUNDS)))
+
+    track_share_of_peak.unit = "ratio"
+
 
 class Compiling:
     params = (list(WORKLOADS),)
@@ -67,6 +72,15 @@ class Compiling:
     def time_with_an_empty_cache(self, _name):
         with ff.options(cache_dir=self.cache.name):
             self.run()
+
+
+class LargePrograms:
+    params = (list(costs.LARGE),)
+    param_names = ("program",)
+    unit = "seconds"
+
+    def track_cold_start(self, name):
+        return costs.cold_start("fusedflow", name)
 
 
 class Bandwidth:

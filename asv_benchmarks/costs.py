@@ -15,6 +15,7 @@ from importlib.resources import files
 import numpy as np
 
 from .engines import ENGINES
+from .transformer import LARGE
 from .workloads import WORKLOADS, Workload
 
 COSTS = {
@@ -36,9 +37,17 @@ def shortened(inputs, by):
     return [np.array(array[tuple(slice(n - by * (n == longest)) for n in array.shape)]) for array in inputs]
 
 
+def start_compiler(engine, kept):
+    return first_call_extra(ENGINES[engine](Workload(lambda _, x: x + 1, None))([np.ones(10**6)]), kept.append)
+
+
+def compile_large(engine, name):
+    start_compiler(engine, [])
+    return first_call_extra(ENGINES[engine](LARGE[name])(LARGE[name].inputs(np.random.default_rng(0))))
+
+
 def with_empty_cache(engine, name):
-    large, kept = Workload(lambda _, x: x + 1, None), []
-    compiler = first_call_extra(ENGINES[engine](large)([np.ones(10**6)]), kept.append)
+    compiler = start_compiler(engine, kept := [])
     bind, inputs = ENGINES[engine](WORKLOADS[name]), WORKLOADS[name].inputs(np.random.default_rng(0))
     first = first_call_extra(bind(inputs), kept.append)
     kept.clear()  # Page faults vary by more than a new shape costs.
@@ -55,19 +64,26 @@ def with_warm_cache(engine, name):
     return time.time() - making
 
 
-def measure(engine, name):
-    def in_new_process(function, **variables):
-        code = f"from {__spec__.name} import *; print(json.dumps({function}({engine!r}, {name!r})))"
-        output = subprocess.check_output([sys.executable, "-c", code], text=True, env=os.environ | variables)
-        return json.loads(output)
+def in_new_process(function, engine, name, **variables):
+    code = f"from {__spec__.name} import *; print(json.dumps({function.__name__}({engine!r}, {name!r})))"
+    return json.loads(subprocess.check_output([sys.executable, "-c", code], text=True, env=os.environ | variables))
 
+
+def measure(engine, name):
     with tempfile.TemporaryDirectory() as folder:
-        costs = in_new_process("with_empty_cache", FUSEDFLOW_CACHE_DIR=folder)
+        costs = in_new_process(with_empty_cache, engine, name, FUSEDFLOW_CACHE_DIR=folder)
         caches = {"FUSEDFLOW_CACHE_DIR": folder, "JAX_COMPILATION_CACHE_DIR": folder}
         for _ in range(2):  # The first fills JAX's cache.
             start = time.time()
-            end = in_new_process("with_warm_cache", **caches, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
+            end = in_new_process(
+                with_warm_cache, engine, name, **caches, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"
+            )
         return costs | {"start": end - start}
+
+
+def cold_start(engine, name):
+    with tempfile.TemporaryDirectory() as folder:
+        return in_new_process(compile_large, engine, name, FUSEDFLOW_CACHE_DIR=folder)
 
 
 def main():
@@ -78,6 +94,11 @@ def main():
     for cost, label in COSTS.items():
         ours, theirs = (statistics.geometric_mean(costs[cost] for costs in side) for side in zip(*found, strict=True))
         print(f"| {label} | {ours * 1e3:.0f} | {theirs * 1e3:.0f} | {ours / theirs:.2f} |")
+    for name in LARGE:
+        ours, theirs = (
+            statistics.median(cold_start(engine, name) for _ in range(3)) for engine in ("fusedflow", "jax")
+        )
+        print(f"| Compiling `{name}` | {ours * 1e3:.0f} | {theirs * 1e3:.0f} | {ours / theirs:.2f} |")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from .workloads import Workload
+
 WIDTH, TOKENS, BATCH, HEADS, VOCABULARY = 32, 8, 64, 4, 50
 
 
@@ -55,3 +57,6 @@ def gpt_inputs(rng):
     model = {"tokens": weights(rng, VOCABULARY, WIDTH), "positions": weights(rng, TOKENS, WIDTH)}
     model |= {"layers": [new_layer(rng) for _ in range(3)], "norm": new_layer(rng)["norm1"]}
     return model, rng.integers(0, VOCABULARY, (BATCH, TOKENS))
+
+
+LARGE = {"block_gradient": Workload(block_loss, block_inputs, wrt=(0,)), "gpt_forward": Workload(gpt, gpt_inputs)}

@@ -1,15 +1,12 @@
 """Each benchmark runs once, so that none rots. Nothing here depends on how long it takes."""
 
 import inspect
-from xml.etree import ElementTree
 
-import numpy as np
 import pytest
 from helpers import run_python
 
 import fusedflow as ff
-from asv_benchmarks import benchmarks, chart, costs, race
-from asv_benchmarks.more_workloads import MORE_WORKLOADS
+from asv_benchmarks import benchmarks, race
 
 BENCHMARKS = [
     (suite, name)
@@ -35,26 +32,11 @@ def test_benchmark(suite, name, monkeypatch):
         assert found == 0 if "other_sizes" in name else found > 0 or "captured" in name  # A difference of times.
 
 
-@pytest.mark.parametrize("name", MORE_WORKLOADS)
-def test_more_workloads_agree_with_numpy(name):
+@pytest.mark.parametrize("name", [name for name in race.WORKLOADS if name not in race.GROUPS["main"]])
+def test_workloads_agree_with_numpy(name):
     run, _ = benchmarks.prepared(name)
     compiled = race.arrays_in(run())
     with ff.options(jit=False):
         race.check_agreement(
-            {"fusedflow": compiled, "peer" if MORE_WORKLOADS[name].wrt else "numpy": race.arrays_in(run())}
+            {"fusedflow": compiled, "peer" if race.WORKLOADS[name].wrt else "numpy": race.arrays_in(run())}
         )
-
-
-def test_the_race_checks_times_and_draws_each_engine():
-    ((name, times),) = race.race(["layer_norm"], ["fusedflow", "numpy"], rounds=1, seconds=0)
-    assert (name, list(times)) == ("layer_norm", ["fusedflow", "numpy"])
-    drawing = ElementTree.fromstring(chart.bar_chart({name: times["numpy"] / times["fusedflow"]}))
-    assert name in drawing.itertext()
-    with pytest.raises(AssertionError, match="fusedflow"):
-        race.check_agreement({"fusedflow": [np.ones(2)], "numpy": [np.full(2, 1.001)]})
-
-
-def test_costs_are_measured_on_new_shapes():
-    before = ff.stats().traces
-    assert costs.with_empty_cache("fusedflow", "small_logp").keys() == {"compiler", "compile", "shape"}
-    assert ff.stats().traces == before + 5

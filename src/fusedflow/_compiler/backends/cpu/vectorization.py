@@ -11,6 +11,8 @@ from fusedflow._compiler.fusion.vector_costs import MAX_SHUFFLED_STRIDE
 
 # The largest loop body, in registers times `Nest.cost`. A larger one only spills, and slows compilation.
 _MAX_BODY_COST = 1000
+# With this many points, hiding a long body's latency is worth twice the code.
+_MANY_POINTS = 1 << 15
 # The cost of reducing a vector across its lanes.
 _HORIZONTAL = 12
 # A row of at most this many registers is unrolled, since starting and ending a loop would take most of its time.
@@ -150,7 +152,8 @@ def _choose(nest: Nest) -> Vectorization:
     # Process several registers per iteration, for instruction-level parallelism.
     strided = sum(_stride(a, axis) not in (0, 1) for a in accesses if a not in packed)
     size = nest.cost + 8 * register_lanes * strided + 40 * members
-    counts = (count for count in (4, 2) if count * size <= _MAX_BODY_COST)
+    most = {4: _MAX_BODY_COST, 2: _MAX_BODY_COST * (2 if nest.points >= _MANY_POINTS else 1)}
+    counts = (count for count in most if count * size <= most[count])
     registers = next((count for count in counts if count * jam * members <= max_accumulators or count == 2), 1)
     registers = min(registers, 2) if axis and length < _SHORT_ROW * register_lanes else registers
     # In a cheap body, masking costs enough to justify a third loop, one register wide.
