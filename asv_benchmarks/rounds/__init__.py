@@ -2,5 +2,16 @@
 
 import importlib
 
-_NAMES = ("signals", "finance", "climate", "geometry", "vision", "inference", "language", "physics")
+_NAMES = (
+    "signals",
+    "finance",
+    "climate",
+    "geometry",
+    "vision",
+    "inference",
+    "language",
+    "physics",
+    "robotics",
+    "biology",
+)
 FIELDS = {field: importlib.import_module(f"{__name__}.{field}").WORKLOADS for field in _NAMES}

@@ -96,4 +96,4 @@ def _itemsize(access: BufferAccess) -> int:
 
 
 def _exceeds_cache(kernel: Kernel) -> bool:
-    return sum(buffer.value.spec.nbytes for buffer in (*kernel.inputs, *kernel.outputs)) > 1.25 * host.cache_bytes()
+    return sum(buffer.value.spec.nbytes for buffer in (*kernel.inputs, *kernel.outputs)) > 0.9 * host.cache_bytes()
