@@ -13,10 +13,8 @@ from fusedflow._compiler.loops.trees import ZERO, Substitution, counter, integer
 from fusedflow._ir.scalar.arithmetic import at_most
 from fusedflow._ir.statements import Allocate, Assign, Block, For, If, Invoke, Local, Statement, While
 
-# A block has about this many elements of each array, in whole vectors, unless that leaves too few blocks for threads.
-_BLOCK, _WHOLE_VECTORS, _LEAST_BLOCKS = 1024, 32, 16
-# The elements of a sweep within a sweep may each be on a cache line of their own.
-_NESTED_BLOCK = 256
+# A block has about this many elements of each array, which keeps a dozen arrays in the first-level cache.
+_BLOCK, _WHOLE_VECTORS, _LEAST_BLOCKS = 256, 32, 16
 
 
 def _with_sweeps(statements: Sequence[Statement], replacement: Callable[[For], Block]) -> Block:
@@ -38,7 +36,7 @@ def _sweeps(statements: Sequence[Statement]) -> list[For]:
 def _block_length(rows: int, sweeps: Sequence[For]) -> int:
     each = max(math.prod(known(s.stop) or 1 for s in nested(sweep.body) if isinstance(s, For)) for sweep in sweeps)
     if each > 1:
-        return min(max(_NESTED_BLOCK // each, 1), rows // _LEAST_BLOCKS)
+        return min(max(_BLOCK // each, 1), rows // _LEAST_BLOCKS)
     return min(_BLOCK, rows // _LEAST_BLOCKS) // _WHOLE_VECTORS * _WHOLE_VECTORS
 
 

@@ -28,6 +28,9 @@ _VERY_FEW_TRIPS = 4
 _MANY_TRIPS = 256
 # Steps on arrays this large gain from being fused with each other.
 _LARGE_ARRAY = 1 << 14
+# More such ops than this are one long chain of dependent instructions, and run faster as a loop that is tiled in time.
+# A loop over sliding windows cannot be tiled.
+_MOST_FUSED = 160
 
 
 def trips_of(capture: Capture, count: Any) -> Any:
@@ -72,7 +75,10 @@ def review(capture: Capture, key: Hashable, counts: tuple[Any, ...], node: Node)
     large = [
         inner for inner in nodes if any(value.spec.size >= _LARGE_ARRAY for value in (*inner.inputs, *inner.results))
     ]
-    fuses = large and all(_fuses_across_trips(inner, node.attrs["body"]) for inner in large)
+    has_windows = any(isinstance(inner.op.kind, Gather) and inner.inputs[1].spec.shape for inner in large)
+    fuses = (has_windows or 0 < trips * len(large) <= _MOST_FUSED) and all(
+        _fuses_across_trips(inner, node.attrs["body"]) for inner in large
+    )
     # What needs no data is better worked out now, so that it can decide shapes.
     if Number not in map(type, counts) and (fuses or node not in open_trace().unknown):
         unroll_instead(capture, key, None)
