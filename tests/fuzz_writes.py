@@ -120,7 +120,7 @@ def check_seed(seed, device=None):
         assert_same(list(our_wholes), list(their_wholes), zero_signs=False)
     except Exception as error:
         if isinstance(error, ff.errors.TraceError) and re.search(
-            "reshaped array|length of x.mask|with a bool", str(error)
+            "may or may not reach|length of x.mask|with a bool", str(error)
         ):
             return False
         # NumPy would cut such a slice short at the end of an axis.

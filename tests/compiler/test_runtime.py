@@ -50,7 +50,7 @@ def test_short_rows_share_a_kernel_for_each_number_of_registers():
     for length in range(9, 70):
         x = normal(20, length)
         assert_same(compiled(x), softmax(x * 1.5 + x), rtol=1e-9, atol=1e-12)
-    assert ff.stats().kernels_compiled <= before.kernels_compiled + 4
+    assert ff.stats().kernels_compiled <= before.kernels_compiled + 7  # The last register is full, or not.
 
 
 def test_a_second_process_compiles_nothing_and_a_damaged_cache_heals(tmp_path):

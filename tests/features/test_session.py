@@ -286,7 +286,7 @@ def test_identities_and_groups_cost_nothing_and_updates_fuse():
         report = session.explain(y * 2, {x: np.ones(100)})
         assert [step.ops for step in report.steps] == [("multiply",)]
         assert report.removed["identity"] == 1000
-        assert len(session.explain(updates).steps) == 2
+        assert len(session.explain(updates).steps) == 1
         updates.run()
         assert all(np.all(value == 1.9) for value in session.run(ff.global_variables()))
 

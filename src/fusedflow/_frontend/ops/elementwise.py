@@ -146,7 +146,7 @@ def _by_reciprocal(node: Node) -> Value | None:
     if abs(mantissa) != 0.5 or abs(exponent) >= -np.finfo(dtype).minexp:
         return None
     reciprocal = node.derive(CONSTANT, value=np.asarray(1 / constant, dtype))
-    return node.derive(MULTIPLY, x, node.derive(BROADCAST, reciprocal, shape=shape))
+    return node.derive(MULTIPLY, x, node.derive(BROADCAST, reciprocal, shape=shape) if shape else reciprocal)
 
 
 def _known_choice(node: Node) -> Value | None:
