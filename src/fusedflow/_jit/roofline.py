@@ -44,11 +44,11 @@ def _bandwidths(size: int, threads: int) -> tuple[float, float]:
     return reading, max(reading, rate(np.negative, 1, 1), rate(lambda a, b, c: a + b + c, 3, 1))
 
 
-def _chains(x: Tensor, multiplying: int) -> Any:
-    """Independent chains of operations, of which that many are multiply-adds and the rest additions."""
+def _chains(x: Tensor) -> Any:
+    """Independent chains of multiply-adds or, on integers, of the simple operations that every vector unit can do."""
     chains = [x + start for start in range(_CHAINS)]
     for _ in range(_LINKS):
-        chains = [(chain * x if place < multiplying else chain) + x for place, chain in enumerate(chains)]
+        chains = [(chain * x if x.dtype.kind == "f" else chain ^ x) + x for chain in chains]
     return sum(chains[1:], chains[0])
 
 
@@ -59,12 +59,11 @@ def _divisions(x: Tensor) -> Any:
 @functools.cache
 def _arithmetic_peaks(threads: int) -> tuple[float, float, float, float]:
     """In a second: the bytes of any operands and of multiplied ones, and the float32 and the float64 divisions."""
-    narrow, wide = (Spec((_ELEMENTS,), np.dtype(kind)) for kind in (np.float32, np.float64))
-    operands = narrow.nbytes * (_CHAINS * (_LINKS + 2) - 1)
-    probes = (functools.partial(_chains, multiplying=count) for count in (_CHAINS, _CHAINS // 2))
-    multiplied, mixed = (operands / _best_seconds(probe, 1, narrow, threads, fastmath=True) for probe in probes)
+    narrow, wide, whole = (Spec((_ELEMENTS,), np.dtype(kind)) for kind in (np.float32, np.float64, np.int32))
+    multiplied = narrow.nbytes * (_CHAINS * (_LINKS + 2) - 1) / _best_seconds(_chains, 1, narrow, threads, True)
+    simple = whole.nbytes * (_CHAINS * (2 * _LINKS + 2) - 1) / _best_seconds(_chains, 1, whole, threads)
     first, second = (_ELEMENTS * _QUOTIENTS / _best_seconds(_divisions, 1, spec, threads) for spec in (narrow, wide))
-    return max(multiplied, mixed), multiplied, first, second
+    return max(multiplied, simple), multiplied, first, second
 
 
 def memory_seconds(work: Work, in_use: int) -> float:
