@@ -186,10 +186,10 @@ class Sessions:
         return time_ratio(self.small_run(identities=1000), self.small_run(), 2000)
 
     def track_branches_in_sequence_over_side_by_side(self):
-        """Each branch is a chain of complex ops, which NumPy runs on one thread."""
+        """Each branch is a sort, which NumPy runs on one thread."""
         with self.session.graph.as_default():
-            waves = [ff.Variable(np.linspace(0, 1, 200_000) * phase) for phase in (1j, 2j)]
-            branches = [wave.assign(np.log(np.exp(wave))).op for wave in waves]
+            values = [ff.Variable(row) for row in np.random.default_rng(0).random((2, 1_000_000))]
+            branches = [each.assign(np.sort(each)).op for each in values]
             both = ff.group(branches)
             self.session.run(ff.global_variables_initializer())
         with ff.options(threads=2):

@@ -19,7 +19,8 @@ from fusedflow._jit.executable import graph_of
 # Data of less than the first size takes no longer than a launch, and of more than the second fits no cache.
 _LEAST_BYTES, _MOST_BYTES = 1 << 19, 1 << 28
 _ELEMENTS, _CHAINS, _LINKS, _QUOTIENTS = 1 << 17, 4, 20, 8
-_ROUNDS = 12
+# A thread that has just woken may share a core with its waker, until the system has had time to move it.
+_ROUNDS, _SECONDS = 12, 0.15
 
 
 def _best_seconds(function: Callable[..., Any], count: int, spec: Spec, threads: int, fastmath: bool = False) -> float:
@@ -29,7 +30,10 @@ def _best_seconds(function: Callable[..., Any], count: int, spec: Spec, threads:
         result = traced_value(function(*map(tensor_of, inputs)))
     plan = compile_graph(graph_of(trace, inputs, [result]), [(1,)] * count, fastmath)
     arrays = [np.full(spec.shape, 0.7, spec.dtype) for _ in range(count)]
-    return min(timeit.repeat(lambda: plan(threads, *arrays), number=1, repeat=_ROUNDS + (1 << 25) // spec.nbytes))
+    timer, times = timeit.Timer(lambda: plan(threads, *arrays)), list[float]()
+    while len(times) < _ROUNDS or sum(times) < _SECONDS:
+        times.append(timer.timeit(1))
+    return min(times)
 
 
 @functools.cache
