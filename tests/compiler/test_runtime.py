@@ -5,6 +5,7 @@ import pytest
 from helpers import assert_same, normal, run_python
 
 import fusedflow as ff
+from fusedflow._compiler.runtime import plan
 
 JOB = """
     import sys, numpy as np, fusedflow as ff
@@ -139,3 +140,12 @@ def test_kernels_touch_nothing_outside_their_arrays(dtype):
         print(all(program(x)[1] == len(x[::3]) for n in range(30, 70) for x in (inside[:n], inside[-n:])))
     """
     assert run_python(code, dtype) == "True"
+
+
+def test_independent_library_calls_run_side_by_side(monkeypatch):
+    made = []
+    overlapped = plan.OverlappedPlan
+    monkeypatch.setattr(plan, "OverlappedPlan", lambda *arguments: made.append(True) or overlapped(*arguments))
+    a, b = normal(2, 600_000)
+    assert_same(ff.function(lambda a, b: (np.sort(a), np.sort(b)), strict=True)(a, b), (np.sort(a), np.sort(b)))
+    assert made

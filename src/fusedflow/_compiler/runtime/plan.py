@@ -19,6 +19,7 @@ from fusedflow._compiler.runtime.scheduler import OverlappedPlan, Plan, gains_fr
 from fusedflow._ir.debug import check_statements, dump
 from fusedflow._ir.graph import Node
 from fusedflow._ir.interpreter import evaluate
+from fusedflow._ir.op import Call
 from fusedflow._ir.properties import is_view
 from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.spec import Array
@@ -138,7 +139,10 @@ def _serial_work(step: ProgramStep, schedules: Mapping[ProgramStep, CpuSchedule]
     if isinstance(step, Kernel):
         tiling = schedules[step].tiling
         work = 0 if tiling.is_parallel else tiling.work
-        work += step.work if isinstance(step, LoopKernel) and not schedules[step].forks else 0
+        if isinstance(step, LoopKernel):
+            # A library call outside any inner loop has one thread, even if the copies round it have several.
+            calls = (node for node in step.nodes[0].attrs["body"].nodes if isinstance(node.op.kind, Call))
+            work += sum(node.attrs["work"] for node in calls) + (0 if schedules[step].forks else step.work)
     else:
         work = 0 if is_view(step.node) else _NUMPY_COST * sum(b.value.spec.size for b in (*step.inputs, *step.outputs))
     return work if work >= _LEAST_OVERLAPPED else 0
