@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from types import CodeType, FrameType
+from types import FrameType
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -43,12 +43,13 @@ F = TypeVar("F", bound=Callable[..., object])
 
 #: While capture interprets the user's code, this holds a function that returns the current line.
 INTERPRETED: ContextVar[Callable[[], Location] | None] = ContextVar("fusedflow_interpreted", default=None)
-_INTERPRETERS: list[CodeType] = []
+# These are the ids of code objects, which are slow to hash and to compare.
+_INTERPRETERS: set[int] = set()
 
 
 def interprets_user_code(function: F) -> F:
     """Marks an interpreter loop. `user_location` reports its stack frame as the line that `INTERPRETED` returns."""
-    _INTERPRETERS.append(function.__code__)
+    _INTERPRETERS.add(id(function.__code__))
     return function
 
 
@@ -59,10 +60,10 @@ def is_ours(kind: type) -> bool:
 def user_location() -> Location:
     """The innermost line on the stack that belongs neither to fusedflow nor to NumPy."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_CODE):
-        if (line := INTERPRETED.get()) and any(frame.f_code is code for code in _INTERPRETERS):
+    while (code := frame.f_code).co_filename.startswith(_LIBRARY_CODE) and (caller := frame.f_back):
+        if id(code) in _INTERPRETERS and (line := INTERPRETED.get()):
             return line()
-        frame = frame.f_back
+        frame = caller
     return Location(frame.f_code.co_filename, frame.f_lineno)
 
 
