@@ -121,6 +121,11 @@ NAMES = {"f": "sz", "t": "rp", "x": "yv", "j": "ig"}
 N = 19
 
 
+def most_trips(head):
+    """A rough bound, which keeps the plain program from running for minutes."""
+    return N * N if head.startswith("for i, g") else N if head.startswith(("for", "while")) else 1
+
+
 class Writer:
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -148,20 +153,20 @@ class Writer:
 
         return SYMBOL.sub(filled, template)
 
-    def block(self, depth, in_loop=False):
+    def block(self, depth, trips=1):
         lines = []
         for _ in range(self.random.randint(1, 2 if depth != 1 else 3)):
             if depth < 3 and self.random.random() < (0.9, 0.35, 0.2)[depth]:
                 heads = (
                     "for j in R:" if not depth and self.random.random() < 0.6 else self.random.choice(choices(BLOCKS))
                 )
-                for head in heads.split("|"):
-                    is_loop = in_loop or head.startswith(("for", "while"))
-                    lines += [self.expand(head), *("    " + line for line in self.block(depth + 1, is_loop))]
+                for head in heads.split("|") if trips * most_trips(heads) <= N**3 else ["if C:"]:
+                    inner = self.block(depth + 1, trips * most_trips(head))
+                    lines += [self.expand(head), *("    " + line for line in inner)]
             else:
                 lines.append(self.expand(self.random.choice(self.rules["statement"])))
         if depth > 1 and self.random.random() < 0.2:
-            lines.append(self.expand(self.random.choice(EXITS[: None if in_loop else 3])))
+            lines.append(self.expand(self.random.choice(EXITS[: None if trips > 1 else 3])))
         return lines
 
     def source(self):

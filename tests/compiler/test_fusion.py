@@ -23,7 +23,6 @@ def peak_bytes(function, *args):
     compiled = ff.function(function)
     with ff.options(jit=True):
         compiled(*args)
-    ff._compiler.runtime.memory._idle.clear()
     tracemalloc.start()
     try:
         compiled(*args)

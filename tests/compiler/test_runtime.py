@@ -1,11 +1,16 @@
 """The kernel cache, threads, recycled memory, options and the command line."""
 
+import pickle
+import tracemalloc
+
 import numpy as np
 import pytest
 from helpers import assert_same, normal, run_python
 
 import fusedflow as ff
-from fusedflow._compiler.runtime import plan
+from fusedflow._compiler.backends.cpu import abi
+from fusedflow._compiler.runtime import memory, plan
+from fusedflow._ir.spec import Spec
 
 JOB = """
     import sys, numpy as np, fusedflow as ff
@@ -120,10 +125,32 @@ def test_large_results_are_recycled_only_when_no_view_is_left():
 
 
 def test_idle_memory_is_bounded():
-    memory = ff._compiler.runtime.memory
-    held = [memory.scratch(40_000_000 + size) for size in range(20)]
+    held = [memory.empty(Spec((40_000_000 + size,), np.dtype("u1")), (1,)) for size in range(20)]
     del held
-    assert 400e6 < sum(block.size for block in memory._idle.values()) <= 2**29
+    assert 400e6 < memory.pool()[abi.IDLE_BYTES] <= 2**29
+
+
+@pytest.mark.parametrize("size", [0, 5, 100_000])
+def test_results_own_their_memory(size):
+    result = ff.function(lambda x: x + 1)(np.arange(size * 1.0))
+    assert result.base is None
+    for length in (300_000, 7):
+        result.resize(length, refcheck=False)
+        assert_same(result, np.where(np.arange(length) < size, np.arange(length) + 1.0, 0))
+    assert_same(pickle.loads(pickle.dumps(result)), result)
+
+
+def test_a_launch_that_fails_frees_what_it_has_allocated():
+    compiled = ff.grad(lambda x, places: np.sort(np.exp(x) / np.exp(x).sum())[places].sum())
+    x, good, bad = normal(100_000), np.array([1, 2]), np.array([1, 100_000])
+    compiled(x, good)
+    tracemalloc.start()
+    for _ in range(20):
+        with pytest.raises(IndexError):
+            compiled(x, bad)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < x.nbytes
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8"])

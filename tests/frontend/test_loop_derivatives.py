@@ -9,7 +9,6 @@ from helpers import normal
 
 import fusedflow as ff
 from asv_benchmarks.gradient_race import PROGRAMS, objective
-from fusedflow._compiler.runtime import memory
 
 
 def copies(args):
@@ -333,7 +332,6 @@ def test_row_updates_keep_only_the_rows():
 
     a, gradient = normal(300, 300), ff.grad(updated)
     gradient(a.copy())
-    memory._idle.clear()
     tracemalloc.start()
     result = gradient(a)
     peak = tracemalloc.get_traced_memory()[1]

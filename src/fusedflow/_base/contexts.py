@@ -2,17 +2,27 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import TypeVar
+from contextvars import ContextVar, Token
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+#: What has been worked out from the scopes in force, so that a warm call need not read each. Any change clears it.
+SUMMARY: ContextVar[tuple[Any, Any]] = ContextVar("fusedflow_summary", default=(None, None))
+
+
+def change(variable: ContextVar[T], value: T) -> Token[T]:
+    token = variable.set(value)
+    SUMMARY.set((None, None))
+    return token
 
 
 @contextmanager
 def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
     """Sets a context variable for the duration of a `with` block."""
-    token = variable.set(value)
+    token = change(variable, value)
     try:
         yield value
     finally:
         variable.reset(token)
+        SUMMARY.set((None, None))

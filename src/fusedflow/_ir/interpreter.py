@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.config import current_options
+from fusedflow._base.float_errors import ERROR_STATE, QUIET
 from fusedflow._base.locations import Location, located, numpy_errors
 from fusedflow._ir.graph import DataflowGraph, Value
 from fusedflow._ir.op import Elementwise, Gather, Loop, Op, Overwrite, Rule, View
@@ -14,10 +15,13 @@ from fusedflow._ir.structural import UNSET
 from fusedflow.errors import NaNError
 
 
-@np.errstate(all="ignore")
 def _quietly(function: Rule, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Any:
     """Kernels give no floating-point warnings, so neither does this."""
-    return function(*operands, **attrs)
+    token = ERROR_STATE.set(QUIET)
+    try:
+        return function(*operands, **attrs)
+    finally:
+        ERROR_STATE.reset(token)
 
 
 def evaluate(
@@ -33,7 +37,7 @@ def evaluate(
     except Exception:
         with numpy_errors(location):
             raise
-    results = [np.asarray(result) for result in (returned if isinstance(returned, tuple) else (returned,))]
+    results = list(map(np.asarray, returned)) if isinstance(returned, tuple) else [np.asarray(returned)]
     if (
         check_nans
         and operands

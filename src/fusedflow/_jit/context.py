@@ -3,13 +3,15 @@
 import contextvars
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from fusedflow._base.config import current_options
+from fusedflow._base.contexts import SUMMARY
 from fusedflow._base.devices import ANYWHERE, DeviceSpec, requested_device
+from fusedflow._base.float_errors import ERROR_STATE
 from fusedflow._base.gpus import is_gpu_array
 from fusedflow._frontend.tracing.recording import default_graph
 from fusedflow._frontend.tracing.tape import active_tapes
@@ -17,42 +19,35 @@ from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._ir.resident import Resident
 
-
-def _error_state_reader() -> Callable[[], object]:
-    """NumPy keeps its error state in a context variable. Comparing that is twenty times faster than `np.geterr`."""
-    with np.errstate(all="ignore"):
-        (variable,) = contextvars.copy_context()
-    return variable.get
-
-
-_error_state = contextvars.Context().run(_error_state_reader)
+#: These are bound once, because a warm call uses them.
+current_error_state, summary = ERROR_STATE.get, SUMMARY.get
 #: The latest error state that was found to raise nothing.
 _lenient_state: object = None
 
 
 #: Gives the name of the debugger that uses `sys.monitoring`, whose number is 0, or None.
 _monitoring_debugger = functools.partial(sys.monitoring.get_tool, 0) if hasattr(sys, "monitoring") else type(None)
+#: Whether a debugger, a profile or a coverage tool follows this thread.
+is_watched = (lambda: sys.gettrace() or _monitoring_debugger()) if hasattr(sys, "monitoring") else sys.gettrace
 #: The profiler of the current call. It is the trace function too.
 PROFILER: contextvars.ContextVar[Any] = contextvars.ContextVar("fusedflow_profiler", default=None)
 
 
 def usual_threads(is_transform: bool = False) -> int:
     """The number of threads if a plan can be called directly, and otherwise 0. A transform never runs as Python."""
-    options = current_options()
-    if (
-        current_trace() is None
-        and default_graph() is None
-        and not active_tapes()
-        and requested_device() is ANYWHERE
-        and options.jit
-        and not options.check_nans
-        and (
-            (_error_state() is _lenient_state and not sys.gettrace() and not _monitoring_debugger())
-            or (is_transform and not PROFILER.get())
+    threads: int
+    threads, error_state = summary()
+    if error_state is not current_error_state():
+        options, is_scoped = (
+            current_options(),
+            current_trace() is not None or default_graph() is not None or active_tapes(),
         )
-    ):
-        return options.threads
-    return 0
+        is_usual = not is_scoped and requested_device() is ANYWHERE and options.jit and not options.check_nans
+        threads = options.threads if is_usual and not PROFILER.get() else 0
+        if not threads or raises_float_errors():
+            return threads if is_transform else 0
+        SUMMARY.set((threads, current_error_state()))
+    return threads if is_transform or not is_watched() else 0
 
 
 def is_debugged() -> bool:
@@ -65,11 +60,11 @@ def is_debugged() -> bool:
 def raises_float_errors() -> bool:
     """Whether NumPy is to do more about floating-point errors than warn, which kernels cannot."""
     global _lenient_state  # noqa: PLW0603
-    if _error_state() is _lenient_state:
+    if current_error_state() is _lenient_state:
         return False
     if not {"ignore", "warn"}.issuperset(np.geterr().values()):
         return True
-    _lenient_state = _error_state()
+    _lenient_state = current_error_state()
     return False
 
 

@@ -33,7 +33,15 @@ from fusedflow._frontend.tracing.tensor import Tensor, identity_copy, traced_val
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._jit.arguments import belong_to_graph, coarse_key, hold_tensors, static_key
 from fusedflow._jit.attempt import Attempt, Outcome, attempt, call_within_trace, plain_error
-from fusedflow._jit.context import allows_native_loops, is_debugged, raises_float_errors, usual_threads
+from fusedflow._jit.context import (
+    allows_native_loops,
+    current_error_state,
+    is_debugged,
+    is_watched,
+    raises_float_errors,
+    summary,
+    usual_threads,
+)
 from fusedflow._jit.costs import why_slower_than_python
 from fusedflow._jit.fallback import Fallback
 from fusedflow._jit.methods import BoundFunction
@@ -68,6 +76,7 @@ _FOR_TRANSFORMS = Settings(mode=Mode.WHOLE)
 class Function(Generic[P, R]):
     """A function that is captured and compiled for each kind of arguments that it meets."""
 
+    __slots__ = ("__dict__", "__weakref__", "_cache")
     __name__: str
     __wrapped__: Callable[P, R]
     #: Whether constants that keep changing are the user's to hear of.
@@ -103,12 +112,17 @@ class Function(Generic[P, R]):
         self._locks: dict[int, threading.RLock] = {}
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        cache = self._cache
-        result: R
-        threads, region = usual_threads(self._is_transform), cache.latest
-        if threads and region and (result := region.enter(threads, args, kwargs)) is not MISSING:
-            cache.misses.failures = 0
-            return self._run_as_python(args, kwargs, region) if result is PYTHON else result
+        # Each line here costs a few per cent of a warm call, so the common case of `usual_threads` is written out.
+        threads, error_state = summary()
+        if error_state is not current_error_state() or is_watched():
+            threads = usual_threads(self._is_transform)
+        region = self._cache.latest
+        if threads and region is not None:
+            enter = region.enter
+            result: R = enter(threads, args, kwargs)
+            if result is not MISSING:
+                self._cache.misses.failures = 0
+                return result if result is not PYTHON else self._run_as_python(args, kwargs, region)
         result = self._dispatch(threads, args, kwargs)
         return result
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from fusedflow._compiler.runtime.memory import Lease
 from fusedflow._frontend.capture.inputs import Window, is_regular
 from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._ir.spec import Array
@@ -33,16 +32,12 @@ def are_apart(written: int, *arrays: Any) -> bool:
     owners = set()
     for array in arrays:
         base: Any = array.base if type(array) is np.ndarray else False
-        if base is not None and (type(base) is not np.ndarray or not _is_owner(base)):
+        if base is not None and (type(base) is not np.ndarray or base.base is not None):
             break
         owners.add(id(array if base is None else base))
     if len(owners) == len(arrays):
         return True
     return not any(_overlaps(arrays[at], other) for at in range(written) for other in arrays[at + 1 :])
-
-
-def _is_owner(array: Array) -> bool:
-    return array.base is None or isinstance(array.base, Lease)
 
 
 def overlaps_itself(array: Array) -> bool:

@@ -8,13 +8,14 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from fusedflow._base.locations import located
+from fusedflow._compiler.backends.cpu.builtins import is_loaded, layout_test
 from fusedflow._compiler.explain.report import Report
 from fusedflow._frontend.capture.epilogue import eager
 from fusedflow._frontend.capture.generators import Drawing
@@ -124,7 +125,7 @@ def compile_region(
     entry = _generate(
         prologue, [*_run_lines(attempt, executable), *attempt.lines, *stores, f"return {attempt.result}"], namespace
     )
-    namespace["plan"] = functools.partial(_first_launch, executable, weakref.ref(entry))
+    namespace["plan"] = functools.partial(_first_launch, executable, capture.prologue.layouts, weakref.ref(entry))
     # Two threads in it could lose each other's writes. But one with effects may wait for another thread.
     has_race = capture.heap.reads_and_writes or len(executable.in_place) < len(attempt.new_contents)
     if has_race and not lasting_effects(executable.graph):
@@ -232,12 +233,16 @@ def _launcher(executable: Executable) -> Callable[..., Sequence[Array]]:
     return lambda _threads, *operands: executable.run(operands)
 
 
-def _first_launch(executable: Executable, entry: Callable[[], Entry | None], _threads: int, *operands: Any) -> Any:
+def _first_launch(
+    executable: Executable, layouts: Mapping[str, Any], entry: Callable[[], Entry | None], _threads: int, *operands: Any
+) -> Any:
     """Compiles the plan, and lets later calls go straight to it."""
     outputs = executable.run(operands)
     if function := entry():
         namespace = function.__globals__
         namespace["plan"] = executable.plan if executable.plan and executable.is_direct else namespace["launch"]
+        if executable.plan and is_loaded():
+            namespace |= {name: layout_test(*layout) for name, layout in layouts.items()}
     return outputs
 
 

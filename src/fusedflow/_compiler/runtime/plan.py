@@ -1,32 +1,30 @@
-"""Generates the CPU's plan: straight-line Python that allocates, launches and releases, and keeps no state."""
+"""Generates the CPU's plan: straight-line Python that calls launches and NumPy steps, and keeps no state."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from types import CodeType
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from fusedflow._compiler.backends.cpu import abi, host
-from fusedflow._compiler.backends.cpu.loader import kernel_addresses, launcher, launcher_address
+from fusedflow._compiler.backends.cpu import abi
 from fusedflow._compiler.backends.cpu.schedule import CpuSchedule, schedule_kernel
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import Buffer, NumpyStep
 from fusedflow._compiler.fusion.program import Program, ProgramStep, PythonLoop
-from fusedflow._compiler.runtime import memory, threads
+from fusedflow._compiler.runtime import memory
+from fusedflow._compiler.runtime.launches import Launches
 from fusedflow._compiler.runtime.scheduler import OverlappedPlan, Plan, gains_from_overlap
 from fusedflow._ir.debug import check_statements, dump
 from fusedflow._ir.graph import Node
 from fusedflow._ir.interpreter import evaluate
 from fusedflow._ir.op import Call
 from fusedflow._ir.properties import is_view
-from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.spec import Array
 from fusedflow._ir.structural import BARRIER
 
-# The most bytes of scratch to put on the stack. Being less than a page, it cannot skip the stack's guard page.
-_MOST_ON_STACK = 2048
 # A rough cost of each element that a NumPy step reads or writes, in the units of `Nest.cost`.
 _NUMPY_COST = 30
 # A step with less work than this holds the GIL for too much of its time to overlap with another.
@@ -34,10 +32,6 @@ _LEAST_OVERLAPPED = 500_000
 
 #: While this is set, each step of a new plan is replaced by `wrap(step, function)`. That is how a profile times them.
 STEP_WRAPPER: ContextVar[Callable[..., Any] | None] = ContextVar("fusedflow_step_wrapper", default=None)
-
-
-def _fail(failures: Sequence[Failure], code: int) -> NoReturn:
-    raise failures[code - 1].exception()
 
 
 def _view(node: Node, operand: Array) -> list[Array]:
@@ -48,10 +42,12 @@ def _run_on_numpy(node: Node, *operands: Array) -> list[Array]:
     results = evaluate(node.op, operands, node.attrs, node.location)
     # Kernels assume C order, and callers assume that a result aliases nothing.
     for place, result in enumerate(results):
+        flags = result.flags
         for other in (*operands, *results[:place]):
-            if np.may_share_memory(result, other):
+            is_apart = flags.owndata and other is not result and other.base is None
+            if not is_apart and np.may_share_memory(result, other):
                 results[place] = result.copy()
-        if not (result.flags.c_contiguous and result.flags.writeable):
+        if not (flags.c_contiguous and flags.writeable):
             results[place] = result.copy()
     return results
 
@@ -59,16 +55,19 @@ def _run_on_numpy(node: Node, *operands: Array) -> list[Array]:
 class _PlanWriter:
     """Writes a plan's source. Only generated names go into it, and every object is passed through its namespace."""
 
-    def __init__(self, program: Program, fastmath: bool) -> None:
+    def __init__(self, program: Program, schedules: Mapping[ProgramStep, CpuSchedule], fastmath: bool) -> None:
         self.lines: list[str] = []
-        self.namespace: dict[str, Any] = {
-            "ensure_workers": threads.ensure_workers,
-            "scratch": memory.scratch,
-            "fail": _fail,
-        }
+        self.namespace: dict[str, Any] = {}
         self.names = {buffer: f"a{place}" for place, buffer in enumerate(program.inputs)}
-        self._constants, self._fastmath = program.constants, fastmath
-        self._goes_backwards = False
+        self._program, self._constants, self._schedules, self._fastmath = (
+            program,
+            program.constants,
+            schedules,
+            fastmath,
+        )
+        self._launches = Launches(program.constants, fastmath)
+        self._last_use = {buffer: step for step in program.steps for buffer in (*step.inputs, *step.outputs)}
+        self._kept = {*program.inputs, *program.constants, *program.outputs}
 
     def bind(self, value: Any) -> str:
         name = f"g{len(self.namespace)}"
@@ -90,48 +89,48 @@ class _PlanWriter:
         run = self.bind(function) if is_view(step.node) else self.bind_step(step, function)
         self.lines.append(f"[{self.name_list(step.outputs)}] = {run}({self.name_list(step.inputs)})")
 
-    def loop(self, step: PythonLoop, schedules: Mapping[ProgramStep, CpuSchedule]) -> None:
-        self._allocate(step.outputs)
-        body, carries = self.bind(make_plan(step.body, schedules, self._fastmath)), self.name_list(step.outputs)
+    def loop(self, step: PythonLoop) -> None:
+        for buffer in step.outputs:
+            if buffer not in self.names:  # An earlier step may have written to it.
+                allocate = self.bind(functools.partial(memory.empty, buffer.value.spec, buffer.strides))
+                self.lines.append(f"[{self.name_list([buffer])}] = [{allocate}()]")
+        body, carries = self.bind(make_plan(step.body, self._schedules, self._fastmath)), self.name_list(step.outputs)
         flag = self.names[step.outputs[0]]
         self.lines.append(f"while {flag}: [{carries}] = {body}(threads, {carries}{self.name_list(step.inputs)})")
 
-    def _allocate(self, buffers: Sequence[Buffer]) -> None:
-        for buffer in buffers:
-            if buffer not in self.names:  # Several steps may write to one.
-                allocate = self.bind(memory.allocator(buffer.value.spec, buffer.strides))
-                self.name_list([buffer])
-                self.lines.append(f"{self.names[buffer]} = {allocate}()")
+    def launch(self, kernels: Sequence[Kernel]) -> None:
+        used = [buffer for buffer in _buffers_of(kernels) if buffer not in self._constants]
+        given, dead = [buffer for buffer in used if buffer in self.names], set(self.dying_in(kernels))
+        results = [buffer for buffer in used if buffer not in self.names and buffer not in dead]
+        launch = self._launches.make({kernel: self._schedules[kernel] for kernel in kernels}, given, results)
+        call = f"{self.bind_step(kernels[0], launch)}(threads, {self.name_list(given)})"
+        self.lines.append(f"[{self.name_list(results)}] = {call}")
 
-    def kernel(self, kernel: Kernel, schedule: CpuSchedule) -> None:
-        self._allocate(kernel.outputs)
-        listing, frame, tiling = schedule.listing, schedule.args, schedule.tiling
-        block = np.frombuffer(b"".join([value.tobytes().ljust(8, b"\0") for value in frame.values()]), np.int64).copy()
-        (block[abi.ENTRY],) = kernel_addresses([schedule], self._fastmath)
-        block[abi.CHUNKS], block[abi.MAILBOXES] = tiling.chunks, threads.MAILBOXES_ADDRESS
-        # A brief kernel keeps the GIL, since getting it back from a busy thread would take far longer than the kernel.
-        block[abi.RELEASES_GIL] = not tiling.is_brief
-        block[abi.CHUNKS_PER_CHECK] = tiling.chunks_per_check
+    def dying_in(self, steps: Sequence[ProgramStep]) -> list[Buffer]:
+        own = set(steps)
+        return [buffer for buffer in _buffers_of(steps) if self._last_use[buffer] in own and buffer not in self._kept]
 
-        workers, size, scratch = "0", frame.shared_bytes + frame.thread_bytes, self.bind(block)
-        size += host.CACHE_LINE if size else 0  # The launcher aligns the scratch.
-        if isinstance(kernel, LoopKernel):
-            block[abi.CHUNKS], block[abi.FORK], block[abi.POLL] = 0, launcher_address("fork"), launcher_address("poll")
-        if tiling.is_parallel or schedule.forks:
-            # Alternate directions, so that a kernel starts on the data that the previous one left in cache.
-            block[abi.BACKWARDS], self._goes_backwards = self._goes_backwards, not self._goes_backwards
-            most = "threads" if schedule.forks else f"min(threads, {tiling.chunks})"
-            self.lines.append(f"workers = ensure_workers({most} - 1)")
-            workers, scratch = "workers", f"scratch({size} + workers * {frame.thread_bytes})" if size else scratch
-        elif size > _MOST_ON_STACK:
-            scratch = f"scratch({size})"
-        else:
-            block[abi.STACK_SCRATCH] = size // block.itemsize
-        arrays = self.name_list([*kernel.inputs, *kernel.outputs])
-        call = f"{self.bind_step(kernel, launcher(block))}({workers}, {scratch}, {arrays})"
-        self.lines.append(
-            f"if code := {call}: fail({self.bind(list(listing.failures))}, code)" if listing.failures else call
-        )
+    def write_steps(self) -> None:
+        """Kernels in a row share a launch, until Python has a large array to release. A profile times each alone."""
+        pending: list[Kernel] = []
+        for step, following in itertools.zip_longest(self._program.steps, self._program.steps[1:]):
+            if isinstance(step, Kernel):
+                pending.append(step)
+                held = (buffer.value.spec.nbytes for buffer in self.dying_in([step]) if buffer in self.names)
+                if isinstance(following, Kernel) and not STEP_WRAPPER.get() and sum(held) < abi.LEAST_RECYCLED:
+                    continue
+                self.launch(pending)
+            elif isinstance(step, PythonLoop):
+                self.loop(step)
+            elif step.node.op is not BARRIER:
+                self.numpy_step(step)
+            if dead := [buffer for buffer in self.dying_in(pending or [step]) if buffer in self.names]:
+                self.lines.append(f"del {self.name_list(dead)}")
+            pending = []
+
+
+def _buffers_of(steps: Sequence[ProgramStep]) -> list[Buffer]:
+    return list(dict.fromkeys(buffer for step in steps for buffer in (*step.inputs, *step.outputs)))
 
 
 def _serial_work(step: ProgramStep, schedules: Mapping[ProgramStep, CpuSchedule]) -> int:
@@ -174,19 +173,14 @@ def _compiled(source: str) -> CodeType:
 
 
 def _straight_line(program: Program, schedules: Mapping[ProgramStep, CpuSchedule], fastmath: bool) -> Plan:
-    writer = _PlanWriter(program, fastmath)
-    last_use = {buffer: step for step in program.steps for buffer in (*step.inputs, *step.outputs)}
-    kept = {*program.inputs, *program.constants, *program.outputs}
-    for step in program.steps:
-        if isinstance(step, Kernel):
-            writer.kernel(step, schedules[step])
-        elif isinstance(step, PythonLoop):
-            writer.loop(step, schedules)
-        elif step.node.op is not BARRIER:
-            writer.numpy_step(step)
-        touched = dict.fromkeys((*step.inputs, *step.outputs))
-        if dead := [buffer for buffer in touched if last_use[buffer] is step and buffer not in kept]:
-            writer.lines.append(f"del {writer.name_list(dead)}")
+    kernels = {step: schedules[step] for step in program.steps if isinstance(step, Kernel)}
+    is_one_launch = 0 < len(kernels) == len(program.steps) and not STEP_WRAPPER.get()
+    new = set(_buffers_of(program.steps)) - {*program.inputs, *program.constants}
+    if is_one_launch and len(new.intersection(program.outputs)) == len(program.outputs):
+        dump("planning", lambda: "The plan is one launch.")
+        return Launches(program.constants, fastmath).make(kernels, program.inputs, program.outputs)
+    writer = _PlanWriter(program, schedules, fastmath)
+    writer.write_steps()
     lines = [
         f"def plan(threads, {writer.name_list(program.inputs)}):",
         *writer.lines,

@@ -101,11 +101,7 @@ class Inputs:
         elif isinstance(value, np.generic):
             operand, layout, is_scalar = prologue.call(np.asarray, symbol), Contiguity.DENSE, True
         elif isinstance(value, np.ndarray):
-            shape, strides, dtype = map(prologue.constant, (value.shape, value.strides, value.dtype))
-            prologue.guard(
-                f"{symbol}.shape == {shape} and {symbol}.strides == {strides} "
-                f"and ({symbol}.dtype is {dtype} or {symbol}.dtype == {dtype})"
-            )
+            prologue.guard_layout(symbol)
             if id(value) in self._windows:
                 return self._window(symbol, label)
             operand = symbol if type(value) is np.ndarray else prologue.call(np.asarray, symbol)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._frontend.capture.values import MISSING, value_key
+from fusedflow._ir.spec import DType, Shape
 
 _SYMBOL = re.compile(r"\b[sg]\d+\b")
 
@@ -32,6 +33,8 @@ class Prologue:
         self.referents: list[Any] = []
         #: The symbols whose values are guarded.
         self.fixed: set[str] = set()
+        #: The shape, strides and dtype for each name that a region may bind to a quicker test of those.
+        self.layouts: dict[str, tuple[Shape, Shape, DType]] = {}
         self._values = dict(parameters)
         self._names: dict[int, str] = {}
         self._symbols: dict[str, str] = {}
@@ -82,6 +85,14 @@ class Prologue:
             self.guard(f"{symbol} is {self.constant(weakref.ref(self[symbol]))}() is not None")
         else:
             self.guard(f"{symbol} is {self.constant(self[symbol])}")
+
+    def guard_layout(self, symbol: str) -> None:
+        array = self[symbol]
+        self.layouts[quick := f"fits_{symbol}"] = layout = array.shape, array.strides, array.dtype
+        self.constants[quick] = callable  # It is false of any array, until machine code takes its place.
+        shape, strides, dtype = map(self.constant, layout)
+        slow = f"{symbol}.shape == {shape} and {symbol}.strides == {strides} and {symbol}.dtype == {dtype}"
+        self.guard(f"{quick}({symbol}) or {slow}")
 
     def guard_distinct(self, symbols: Sequence[str]) -> None:
         if len(symbols) == 2:

@@ -28,7 +28,7 @@ from fusedflow._frontend.capture.ragged import (
     owning,
     store,
 )
-from fusedflow._frontend.capture.ragged_functions import LARGEST_CAPACITY, deferred, elementwise, implements
+from fusedflow._frontend.capture.ragged_functions import LARGEST_CAPACITY, deferred, implements
 from fusedflow._frontend.capture.ragged_indexing import has_array_index
 from fusedflow._frontend.capture.values import Computed, is_tensor, natively, unsupported
 from fusedflow._frontend.control.bodies import unset
@@ -260,13 +260,13 @@ def _bincount(capture: Capture, x: Any, weights: Any = None, minlength: Any = 0)
             as_tensor(places.lengths[0]) > 0, TypeError, "with nothing to count, NumPy's result has another dtype"
         )
     broadcast_lengths([terms, places][weights is None :], is_into_first=True)
-    scatter(
-        capture,
-        totals,
-        elementwise(capture, np.add, places, np.int64(0)),
-        terms if terms.ndim else as_tensor(1),
-        ADD_AT,
-    )
+    table, read_term = totals.materialize(), terms.reader() if terms.ndim else lambda _: as_tensor(1)
+
+    def add(at: Position) -> None:
+        declare(place := exact_snapshot(converted(read(at), INT64)), 0, capacity)  # The length has been checked.
+        store(table, [place], converted(read_term(at), table.dtype), ADD_AT)
+
+    for_each(places.lengths, add)
     return totals
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow._base.c_api import in_capsule, numpy_table
 from fusedflow._frontend.control.bodies import unset
 from fusedflow._frontend.control.imperative import for_each
 from fusedflow._frontend.numpy.common import converted
@@ -39,22 +40,15 @@ class _Ufunc(ctypes.Structure):
     )
 
 
-def _in_capsule(capsule: object) -> int:
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return int(prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name))
-
-
 @functools.cache
 def sorter(dtype: DType, is_stable: bool, is_indirect: bool) -> int:
     """The address of `sort(values, count, NULL)`, or of `argsort(values, places, count, NULL)`."""
-    table = ctypes.cast(_in_capsule(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API), _Pointers)
-    functions = ctypes.PYFUNCTYPE(_Pointers, ctypes.py_object)(table[_GET_ARRAY_FUNCTIONS])(dtype)
+    functions = ctypes.PYFUNCTYPE(_Pointers, ctypes.py_object)(numpy_table()[_GET_ARRAY_FUNCTIONS])(dtype)
     return int(functions[_SORT + _SORT_KINDS * is_indirect + (_SORT_KINDS - 1) * is_stable])
 
 
 def scipy_lapack(name: str) -> int:
-    return _in_capsule(importlib.import_module("scipy.linalg.cython_lapack").__pyx_capi__[name])
+    return in_capsule(importlib.import_module("scipy.linalg.cython_lapack").__pyx_capi__[name])
 
 
 def over_stack(function: Callable[..., Sequence[Any]], stack: Shape, *operands: Any, specs: Sequence[Spec]) -> Any:

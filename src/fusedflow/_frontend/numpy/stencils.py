@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from fusedflow._base.locations import located
 from fusedflow._frontend.numpy.common import as_axes, broadcasted, converted, implements, result_dtype
@@ -89,26 +90,23 @@ def _sliding(signal: Any, weights: Any, mode: str) -> Any:
     margins = {"valid": (0, 0), "same": (count // 2, (count - 1) // 2), "full": (count - 1, count - 1)}
     if mode not in margins:
         raise InvalidArgumentError(located(f"mode must be 'valid', 'same' or 'full', not {mode!r}"))
-    padded = np.pad(signal, margins[mode]) if any(margins[mode]) else signal
-    length, before = len(padded) - count + 1, margins[mode][0]
-
-    def inside(place: Any, term: Any) -> Any:
-        """Zeroes the terms that fall in the padding, where an infinite weight would otherwise give NaN."""
-        is_inside = (place >= before) & (place < before + len(signal))
-        return term if padded is signal else np.where(is_inside, term, term.dtype.type(0))
-
     if count <= _MOST_SLICES:
-        starts = positions((length,), 0)
-        terms = (inside(starts + at, padded[at : at + length] * weights[at]) for at in range(count))
-        return functools.reduce(operator.add, terms, signal.dtype.type(0))
-    # Only the two ends meet the padding, so the middle is a plain product.
-    windows, ends = np.lib.stride_tricks.sliding_window_view(padded, count), (before, length - margins[mode][1])
-    places = positions((length, count), 0) + positions((length, count), 1)
-    first, last = (
-        inside(places[part], windows[part] * weights).sum(1, signal.dtype) for part in np.s_[: ends[0], ends[1] :]
-    )
-    middle = np.einsum("ij,j", np.lib.stride_tricks.sliding_window_view(signal, count), weights)
-    return middle if padded is signal else np.concatenate([first, middle, last])
+        terms = (signal[at : len(signal) - count + 1 + at] * weights[at] for at in range(count))
+        middle = functools.reduce(operator.add, terms, signal.dtype.type(0))
+    else:
+        middle = np.einsum("ij,j", sliding_window_view(signal, count), weights)
+
+    def end(part: Any, padding: tuple[int, int]) -> list[Any]:
+        """Terms that fall in the padding are dropped, since an infinite weight would make NaN of a zero."""
+        if not any(padding):
+            return []
+        terms = sliding_window_view(np.pad(part, padding), count) * weights
+        places = positions(terms.shape, 0) + positions(terms.shape, 1) - padding[0]
+        return [np.where((places >= 0) & (places < len(part)), terms, terms.dtype.type(0)).sum(1, signal.dtype)]
+
+    before, after = margins[mode]
+    pieces = [*end(signal[: count - 1], (before, 0)), middle, *end(signal[len(signal) - count + 1 :], (0, after))]
+    return np.concatenate(pieces) if len(pieces) > 1 else middle
 
 
 @implements(np.convolve)

@@ -142,6 +142,11 @@ SORT = over_leading_axes(
 )
 
 
+def _partition(x: Array, *, kth: tuple[int, ...]) -> Array:
+    (result := x.copy()).partition(kth[0] if len(kth) == 1 else kth)
+    return result
+
+
 def _partition_gradient(g: Any, y: Any, x: Any, *, kth: tuple[int, ...]) -> Any:
     """NumPy's `partition` and `argpartition` leave different orders, so the elements are matched up by their ranks."""
     ranked = np.take_along_axis(g, apply(ARGSORT, y, kind="stable"), -1)  # type: ignore[arg-type]
@@ -149,7 +154,7 @@ def _partition_gradient(g: Any, y: Any, x: Any, *, kth: tuple[int, ...]) -> Any:
 
 
 PARTITION = over_leading_axes(
-    "partition", np.partition, lambda x, *, kth: x, expands_in_loops_only=True, gradient=_partition_gradient
+    "partition", _partition, lambda x, *, kth: x, expands_in_loops_only=True, gradient=_partition_gradient
 )
 ARGPARTITION = over_leading_axes(
     "argpartition", np.argpartition, lambda x, *, kth: Spec(x.shape, INT64), expands_in_loops_only=True

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fusedflow._base.contexts import change, setting
 from fusedflow._base.devices import requested_name
 from fusedflow._base.locations import Location, located, user_location
 from fusedflow._frontend.tracing.predicates import Predicate
@@ -81,19 +82,16 @@ class Recorder:
         self.tracked: dict[Hashable, Any] = {}
 
     def __enter__(self) -> Any:
-        TAPES.set((*active_tapes(), self))
+        change(TAPES, (*active_tapes(), self))
         return self
 
     def __exit__(self, *_: object) -> None:
-        TAPES.set(tuple(tape for tape in active_tapes() if tape is not self))
+        change(TAPES, tuple(tape for tape in active_tapes() if tape is not self))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        token = TAPES.set(tuple(tape for tape in active_tapes() if tape is not self))
-        try:
+        with setting(TAPES, tuple(tape for tape in active_tapes() if tape is not self)):
             yield
-        finally:
-            TAPES.reset(token)
 
     def track(self, contents: Any) -> None:
         if is_inexact(contents):

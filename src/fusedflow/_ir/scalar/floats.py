@@ -10,7 +10,7 @@ import numpy as np
 
 from fusedflow._ir.scalar.arithmetic import at_least, at_most, isfinite, isinf, isnan
 from fusedflow._ir.scalar.coefficients import CONSTANTS, POLYNOMIALS
-from fusedflow._ir.scalar.expr import Expr, as_expr, copysign, fma, routine, select, sqrt, trunc
+from fusedflow._ir.scalar.expr import Expr, as_expr, copysign, fma, rarely, routine, select, sqrt, trunc
 
 
 def mantissa_bits(x: Expr) -> int:
@@ -120,12 +120,13 @@ def spacing(x: Expr) -> Expr:
 
 @routine
 def hypot(a: Expr, b: Expr) -> Expr:
+    def length(x: Expr, y: Expr) -> Expr:
+        return sqrt(fma(x, x, y * y))
+
+    is_infinite = isinf(a) | isinf(b)
     if a.dtype == np.float32:
-        wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
-        length = sqrt(fma(wide_a, wide_a, wide_b * wide_b)).astype(a.dtype)
-    else:
-        large, small = at_least(abs(a), abs(b)), at_most(abs(b), abs(a))
-        scale = select(large > 2.0**500, 2.0**-600, select(large < 2.0**-400, 2.0**600, as_expr(1.0, a)))
-        large, small = large * scale, small * scale
-        length = sqrt(fma(large, large, small * small)) / scale
-    return select(isinf(a) | isinf(b), math.inf, length)
+        return select(is_infinite, math.inf, length(a.astype(np.float64), b.astype(np.float64)).astype(a.dtype))
+    large, small = at_least(abs(a), abs(b)), at_most(abs(b), abs(a))
+    scale = select(large > 2.0**500, 2.0**-600, select(large < 2.0**-400, 2.0**600, as_expr(1.0, a)))
+    scaled = select(is_infinite, math.inf, length(large * scale, small * scale) / scale)
+    return rarely(~(abs(a) + abs(b) < 2.0**500) | ((large < 2.0**-400) & (large > 0)), scaled, length(large, small))

@@ -4,16 +4,17 @@ A kernel is `int64 kernel(void **pointers, int64 chunk, int64 thread)`. It retur
 failed requirement. `pointers` is indexed by `Memory.array`, as numbered in `backends.kernel_args`.
 """
 
+from enum import IntEnum
+
 # The header of the parameter block, one word each:
 #   ENTRY             the kernel's address
 #   CHUNKS            its number of chunks
 #   BACKWARDS         whether chunks are claimed from last to first
 #   MAILBOXES         the address of the workers' mailboxes
 #   RELEASES_GIL      whether the launcher releases the GIL
-#   STACK_SCRATCH     how many words of scratch the launcher allocates on its stack
 #   CHUNKS_PER_CHECK  how many chunks the caller runs between checks for signals
-#   FORK, POLL        for a loop kernel, the addresses of the launcher's functions of those names
-ENTRY, CHUNKS, BACKWARDS, MAILBOXES, RELEASES_GIL, STACK_SCRATCH, CHUNKS_PER_CHECK, FORK, POLL, BLOCK_HEADER = range(10)
+#   FORK, POLL        the addresses of the functions of those names in `jobs`
+ENTRY, CHUNKS, BACKWARDS, MAILBOXES, RELEASES_GIL, CHUNKS_PER_CHECK, FORK, POLL, BLOCK_HEADER = range(9)
 
 # A loop kernel polls after this many instructions, which take some tens of microseconds.
 WORK_PER_POLL = 300_000
@@ -29,3 +30,40 @@ STATE, LOCK, MAILBOX_WORDS = 0, 1, 8
 
 # A mailbox's state is one of these, or the address of a job that is offered to the worker.
 IDLE, ASLEEP, BUSY = range(3)
+
+# The words of NumPy's `PyDataMem_Handler`, after its name.
+CONTEXT, MALLOC, CALLOC, REALLOC, FREE = range(16, 21)
+# In the pool these follow: NumPy's own handler, the pool's capsule, `ndarray`, `PyArray_NewFromDescr`, a spin lock, and
+# the number, the total size and the addresses of the idle blocks, oldest first.
+SYSTEM, CAPSULE, ARRAY_TYPE, NEW_ARRAY, POOL_LOCK, IDLE_COUNT, IDLE_BYTES, IDLE_BLOCKS = range(21, 29)
+# Below this many bytes, malloc recycles well enough.
+LEAST_RECYCLED = 1 << 18
+MOST_IDLE_BYTES, MOST_IDLE_BLOCKS = 1 << 29, 64
+
+
+class Launch(IntEnum):
+    """The words of a launch's table. Each buffer has a slot for its address, and the arguments' slots come first."""
+
+    POOL, MAILBOXES, WORKERS, STEPS, STEP_COUNT, SLOT_COUNT, RESULT_COUNT, MOST_OPERANDS = range(8)
+    #: What the slots hold at first.
+    CONSTANTS = 8
+    #: The Python functions that raise the error with a given code, and that start a given number of workers.
+    FAIL, START = 9, 10
+
+
+class Step(IntEnum):
+    """The words that describe one kernel of a launch. Its first operand is its scratch."""
+
+    PARAMETERS, WORKERS, OPERANDS, OPERAND_COUNT = range(4)
+    #: What to add to the kernel's error word, to get the launch's code for that error.
+    FAILURES_BEFORE = 4
+
+
+class Operand(IntEnum):
+    """The words that describe one use of a buffer. It is allocated at its first use, and freed after its last."""
+
+    SLOT, IS_FIRST_USE, IS_LAST_USE, BYTES, BYTES_PER_WORKER = range(5)
+    #: The error code for a shortage of memory.
+    FAILURE = 5
+    #: Only a result has a dtype. The strides follow its shape, and `RESULT` is its place in the list.
+    DTYPE, NDIM, SHAPE, RESULT = range(6, 10)

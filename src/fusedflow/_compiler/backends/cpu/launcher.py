@@ -1,154 +1,113 @@
-"""The launcher and the workers' loop, as machine code. Neither needs the GIL, so a hand-off takes microseconds.
-
-A caller offers its job to idle workers and starts on the chunks at once. It withdraws any offer that has not been
-taken by the time the chunks run out. So it never waits for a worker that is asleep, busy with another caller, or
-lost in a fork.
-"""
+"""The built-in function that allocates arrays and runs a series of kernels, as machine code. `abi` has its tables."""
 
 from fusedflow._compiler.backends.cpu import abi
-from fusedflow._compiler.backends.cpu.host import CACHE_LINE
+from fusedflow._compiler.backends.cpu.abi import Launch, Operand, Step
+from fusedflow._compiler.backends.cpu.jobs import POINTERS, run_job
 from fusedflow._compiler.backends.cpu.words import WORD, Word, WordBuilder
 from fusedflow._compiler.backends.kernel_args import PARAMETERS, SCRATCH
 
-# The fields of a job, in words: the next chunk to claim, how many threads may take part, how many chunks there are,
-# the caller's `PyThreadState` if it has released the GIL, how often it has polled, how many workers have finished, the
-# error word, and the start of the kernel's `pointers`.
-NEXT_CHUNK, THREADS, CHUNKS, THREAD_STATE, POLLS, FINISHED, ERROR, POINTERS = 0, 1, 2, 3, 4, 8, 9, 16
-# Taking the GIL back from a busy thread takes 5 ms, so only one poll in this many checks for signals.
-POLLS_PER_CHECK, SPINS_PER_POLL = 1024, 256
-# Guided self-scheduling: each claim takes the remaining chunks divided by this many times the number of threads.
-BATCHES_PER_THREAD = 3
-# The offset, in words, of the data pointer in a NumPy array object. NumPy's C macros make it stable.
-ARRAY_DATA = object.__basicsize__ // WORD
-# An idle worker yields its core this often before it sleeps, so the next kernel of a plan finds it awake.
-SPINS_BEFORE_SLEEP = 400
+# The offsets, in words, of fields of a NumPy array object. NumPy's C macros make them stable.
+_DATA, _NDIM, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS, _, _, _HANDLER = (
+    object.__basicsize__ // WORD + n for n in range(10)
+)
+_OWNS_DATA, _WRITEABLE = 0x4, 0x400
+# NumPy's domain in `tracemalloc`.
+_TRACED = 389047
 
 
-def _run(code: WordBuilder, job: Word, chunk: Word | int, thread: Word | int) -> None:
-    error = job[POINTERS + PARAMETERS][abi.ENTRY](job.at(POINTERS), chunk, thread)
-    with code.if_then(error):
-        job.compare_and_swap(ERROR, 0, error)
+def _call_back(code: WordBuilder, function: Word, number: Word) -> Word:
+    """Calls a Python function with an integer. Returns whether it raised."""
+    argument = code.call_c("PyLong_FromLongLong", number)
+    result = code.call_c("PyObject_CallOneArg", function, argument)
+    code.call_c("Py_DecRef", argument)
+    code.call_c("Py_DecRef", result)
+    return result.eq(0)
 
 
-def _run_chunks(code: WordBuilder, job: Word, thread: Word | int) -> None:
-    """Claims and runs batches of chunks until none are left.
-
-    A batch is consecutive, so hardware prefetchers can follow it. Batches shrink, so that all threads finish together.
-    The calling thread also checks for signals, so that Ctrl-C can stop a long kernel.
-    """
-    block, done, chunks = job[POINTERS + PARAMETERS], code.variable(0), job[CHUNKS]
-    with code.while_loop(lambda: job[NEXT_CHUNK] < chunks):
-        count = (chunks - job[NEXT_CHUNK]) // (job[THREADS] * BATCHES_PER_THREAD)
-        count = code.select(count < 1, 1, count)
-        first = job.fetch_add(NEXT_CHUNK, count)
-        stop = code.select(chunks < first + count, chunks, first + count)
-        # Going backwards reverses the order of the batches only. Memory is still read fastest forwards.
-        start = code.select(block[abi.BACKWARDS], chunks - stop, first)
-        with code.for_range(0, stop - first) as place, code.if_then(job[ERROR].eq(0)):
-            _run(code, job, start + place, thread)
-            if isinstance(thread, int):
-                done[0] += 1
-                with code.if_then(job[THREAD_STATE].ne(0) & done[0].eq(block[abi.CHUNKS_PER_CHECK])):
-                    _check_signals(code, job)
-                    done[0] = 0
+def _new_array(code: WordBuilder, pool: Word, operand: Word, data: Word) -> Word:
+    """An array that owns `data`, or NULL."""
+    dtype, ndim, shape = operand[Operand.DTYPE], operand[Operand.NDIM], operand[Operand.SHAPE]
+    code.call_c("Py_IncRef", dtype)
+    array = pool[abi.NEW_ARRAY](pool[abi.ARRAY_TYPE], dtype, ndim, shape, shape.at(ndim), data, _WRITEABLE, 0)
+    with code.if_then(array):
+        code.call_c("Py_IncRef", pool[abi.CAPSULE])
+        array[_FLAGS], array[_HANDLER] = array[_FLAGS] | _OWNS_DATA, pool[abi.CAPSULE]
+    return array
 
 
-def _check_signals(code: WordBuilder, job: Word) -> None:
-    with code.if_then(job[ERROR].ne(abi.RAISED)):
-        code.call_c("PyEval_RestoreThread", job[THREAD_STATE])
-        with code.if_then(code.call_c("PyErr_CheckSignals", returns_int=True)):
-            job[ERROR] = abi.RAISED
-        code.call_c("PyEval_SaveThread")
+def _size(operand: Word, workers: Word) -> Word:
+    return operand[Operand.BYTES] + workers * operand[Operand.BYTES_PER_WORKER]
 
 
-def _poll(code: WordBuilder, job: Word) -> None:
-    with code.if_then(job[THREAD_STATE].eq(0)):
-        job[THREAD_STATE] = code.call_c("PyEval_SaveThread")
-    job[POLLS] += 1
-    with code.if_then((job[POLLS] & (POLLS_PER_CHECK - 1)).eq(0)):
-        _check_signals(code, job)
+def _allocate(code: WordBuilder, pool: Word, operand: Word, workers: Word, results: Word, error: Word) -> Word:
+    size, is_result = _size(operand, workers), operand[Operand.DTYPE].ne(0)
+    data = code.variable(pool[abi.MALLOC](pool, size))
+    with code.if_then(data[0].ne(0) & is_result):
+        array = _new_array(code, pool, operand, data[0])
+        code.call_c("PyList_SetItem", results, operand[Operand.RESULT], array)
+        with code.if_then(array.eq(0)):
+            code.call_c("PyErr_Clear")
+            pool[abi.FREE](pool, data[0], 0)
+            data[0] = 0
+    with code.if_then(data[0].ne(0) & (is_result | (size >= abi.LEAST_RECYCLED))):
+        code.call_c("PyTraceMalloc_Track", _TRACED, data[0], size)
+    with code.if_then(data[0].eq(0)):
+        error[0] = operand[Operand.FAILURE]
+    return data[0]
 
 
-def poll(code: WordBuilder, pointers: Word, thread: Word) -> Word:
-    """Returns the error word. On the calling thread, it releases the GIL, and now and then checks for signals."""
-    job = pointers.at(-POINTERS)
-    with code.if_then(thread.eq(0)):
-        _poll(code, job)
-    return job[ERROR]
+def launch(code: WordBuilder, owner: Word, arguments: Word, count: Word) -> Word:
+    """The C function behind `launch(threads, *arrays)`, which is bound to an array that holds its table."""
+    table, error = owner[_DATA], code.variable(0)
+    pool, slots = table[Launch.POOL], code.on_stack(table[Launch.SLOT_COUNT])
+    job = code.on_stack(table[Launch.MOST_OPERANDS] + POINTERS + SCRATCH)
+    with code.for_range(0, table[Launch.SLOT_COUNT]) as slot:
+        slots[slot] = table[Launch.CONSTANTS][slot]
+    with code.for_range(1, count) as place:
+        slots[place - 1] = arguments[place][_DATA]
+
+    most_workers = code.minimum(code.call_c("PyLong_AsLongLong", arguments[0]) - 1, table[Launch.WORKERS])
+    with code.if_then(most_workers > 0):
+        last = table[Launch.MAILBOXES].at((most_workers - 1) * abi.MAILBOX_WORDS)
+        with code.if_then(last[abi.LOCK].eq(0)), code.if_then(_call_back(code, table[Launch.START], most_workers)):
+            error[0] = abi.RAISED
+    results = code.variable(code.call_c("PyList_New", table[Launch.RESULT_COUNT]))
+    error[0] = code.select(results[0], error[0], abi.RAISED)
+
+    # After an error, the remaining steps only free what has been allocated.
+    with code.for_range(0, table[Launch.STEP_COUNT]) as number:
+        step = table[Launch.STEPS].at(number * len(Step))
+        workers, operands = code.minimum(most_workers, step[Step.WORKERS]), step[Step.OPERANDS]
+        with code.for_range(0, step[Step.OPERAND_COUNT]) as place:
+            operand = operands.at(place * len(Operand))
+            with code.if_then(operand[Operand.IS_FIRST_USE] & error[0].eq(0)):
+                slots[operand[Operand.SLOT]] = _allocate(code, pool, operand, workers, results[0], error)
+            job[place + POINTERS + SCRATCH] = slots[operand[Operand.SLOT]]
+        with code.if_then(error[0].eq(0)):
+            job[POINTERS + PARAMETERS] = step[Step.PARAMETERS]
+            failure = run_job(code, job, workers)
+            error[0] = code.select(failure > 0, failure + step[Step.FAILURES_BEFORE], failure)
+        with code.for_range(0, step[Step.OPERAND_COUNT]) as place:
+            operand, data = operands.at(place * len(Operand)), job[place + POINTERS + SCRATCH]
+            with code.if_then(operand[Operand.IS_LAST_USE]):
+                with code.if_then(_size(operand, workers) >= abi.LEAST_RECYCLED):
+                    code.call_c("PyTraceMalloc_Untrack", _TRACED, data)
+                pool[abi.FREE](pool, data, 0)
+
+    with code.if_then(error[0]):
+        code.call_c("Py_DecRef", results[0])
+        results[0] = 0  # Returning NULL tells Python that an exception is set.
+        with code.if_then(error[0] > 0):
+            _call_back(code, table[Launch.FAIL], error[0])
+    return results[0]
 
 
-def fork(code: WordBuilder, pointers: Word, chunks: Word) -> Word:
-    """Runs that many chunks of a job's kernel, with the help of idle workers. Returns the error word."""
-    job = pointers.at(-POINTERS)
-    block, workers = pointers[PARAMETERS], code.select(chunks < job[THREADS], chunks, job[THREADS]) - 1
-    job[NEXT_CHUNK] = job[FINISHED] = 0
-    job[CHUNKS] = chunks
-    offers, offered, taken, spins = code.on_stack(job[THREADS]), *(code.variable(0) for _ in range(3))
-    with code.for_range(0, workers) as worker:
-        mailbox = block[abi.MAILBOXES].at(worker * abi.MAILBOX_WORDS)
-        is_woken = mailbox.compare_and_swap(abi.STATE, abi.ASLEEP, job)
-        with code.if_then(is_woken):
-            code.call_c("PyThread_release_lock", mailbox[abi.LOCK])
-        is_offered = code.variable(is_woken)
-        with code.if_then(is_woken.eq(0)):
-            is_offered[0] = mailbox.compare_and_swap(abi.STATE, abi.IDLE, job)
-        offers[offered[0]] = mailbox
-        offered[0] += is_offered[0]
-    _run_chunks(code, job, 0)
-    with code.for_range(0, offered[0]) as offer:
-        taken[0] += offers[offer].compare_and_swap(abi.STATE, job, abi.IDLE).eq(0)
-    with code.while_loop(lambda: job[FINISHED] < taken[0]):
-        code.call_c("fusedflow_yield")
-        spins[0] += 1
-        with code.if_then((spins[0] & (SPINS_PER_POLL - 1)).eq(0)):  # A worker's chunk may never end.
-            _poll(code, job)
-    return job[ERROR]
-
-
-def launch(code: WordBuilder, parameters: Word, arguments: Word, count: Word) -> Word:
-    """The C function behind `kernel(workers, scratch, *arrays)`, a built-in method bound to the parameter block.
-
-    It may use the first `workers` workers, and returns the error word.
-    """
-    block = parameters[ARRAY_DATA]
-    job = code.on_stack(count + POINTERS + block[abi.STACK_SCRATCH])
-    pointers = job.at(POINTERS)
-    job[ERROR] = job[THREAD_STATE] = job[POLLS] = 0
-    job[THREADS], pointers[PARAMETERS] = code.call_c("PyLong_AsLongLong", arguments[0]) + 1, block
-    with code.for_range(SCRATCH, count) as place:
-        pointers[place] = arguments[place][ARRAY_DATA]
-    with code.if_then(block[abi.STACK_SCRATCH]):
-        pointers[SCRATCH] = pointers.at(count)
-    pointers[SCRATCH] = (pointers[SCRATCH] + (CACHE_LINE - 1)) & -CACHE_LINE  # The caller leaves room for this.
-    with code.if_then(block[abi.RELEASES_GIL]):
-        job[THREAD_STATE] = code.call_c("PyEval_SaveThread")
-    _run(code, job, abi.BEFORE, 0)
-    with code.if_then(fork(code, pointers, block[abi.CHUNKS]).eq(0)):
-        _run(code, job, abi.AFTER, 0)
-    with code.if_then(job[THREAD_STATE]):
-        code.call_c("PyEval_RestoreThread", job[THREAD_STATE])
-    result = code.variable(0)  # Returning NULL tells Python that an exception is set.
-    with code.if_then(job[ERROR].ne(abi.RAISED)):
-        result[0] = code.call_c("PyLong_FromLongLong", job[ERROR])
-    return result[0]
-
-
-def serve(code: WordBuilder, mailbox: Word, thread: Word) -> Word:
-    """The main loop of a worker thread. Its lock is held while it is awake, so acquiring it again puts it to sleep."""
-    waited = code.variable(0)
-    with code.while_loop(lambda: mailbox):
-        job = mailbox[abi.STATE]
-        with code.if_then(job.ne(abi.IDLE)), code.if_then(mailbox.compare_and_swap(abi.STATE, job, abi.BUSY)):
-            _run_chunks(code, job, thread)
-            mailbox[abi.STATE] = abi.IDLE
-            job.fetch_add(FINISHED, 1)  # After this, the caller may return and free the job.
-            waited[0] = 0
-        code.call_c("fusedflow_yield")
-        waited[0] += 1
-        with (
-            code.if_then((waited[0] < SPINS_BEFORE_SLEEP).eq(0)),
-            code.if_then(mailbox.compare_and_swap(abi.STATE, abi.IDLE, abi.ASLEEP)),
-        ):
-            code.call_c("PyThread_acquire_lock", mailbox[abi.LOCK], 1)
-            waited[0] = 0
-    return mailbox
+def has_layout(code: WordBuilder, owner: Word, arguments: Word, _count: Word) -> Word:
+    """The C function behind `builtins.layout_test`. Its table has the two answers, a dtype, a shape and strides."""
+    table, array = owner[_DATA], arguments[0]
+    ndim, shape = table[3], table.at(4)
+    fits = code.variable(array[_DTYPE].eq(table[2]) & (array[_NDIM] & 0xFF).eq(ndim))
+    with code.if_then(fits[0]), code.for_range(0, ndim) as axis:
+        fits[0] &= array[_SHAPE][axis].eq(shape[axis]) & array[_STRIDES][axis].eq(shape[ndim + axis])
+    code.call_c("Py_IncRef", table[fits[0]])
+    return table[fits[0]]

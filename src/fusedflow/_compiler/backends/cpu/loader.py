@@ -26,7 +26,6 @@ from fusedflow._compiler.backends.cpu.schedule import CpuSchedule
 from fusedflow._compiler.backends.importing import import_numba
 from fusedflow._compiler.fusion.kernels import LoopKernel
 from fusedflow._ir import scalar
-from fusedflow._ir.spec import Array
 
 _addresses: dict[str, int] = {}
 _lock = threading.RLock()
@@ -82,7 +81,7 @@ def _generated(compilers: Mapping[str, _Compiler]) -> Iterable[bytes]:
         return list(pool.map(operator.call, jobs))
 
 
-def _addresses_of(functions: Sequence[tuple[str, _Compiler]], are_kernels: bool) -> list[int]:
+def addresses_of(functions: Sequence[tuple[str, _Compiler]], are_kernels: bool) -> list[int]:
     """Returns the address of the function that each text identifies. Those that are not cached are compiled."""
     keys = [hashlib.sha256(_environment() + text.encode()).hexdigest()[:40] for text, _ in functions]
     if not all(key in _addresses for key in keys):
@@ -110,42 +109,4 @@ def kernel_addresses(schedules: Sequence[CpuSchedule], fastmath: bool) -> list[i
     functions = [
         (f"fastmath={fastmath}\n{each.listing.text}", functools.partial(compile_as, each)) for each in schedules
     ]
-    return _addresses_of(functions, are_kernels=True)
-
-
-@functools.cache
-def launcher_address(function: str) -> int:
-    """Returns the address of the compiled function of that name in `launcher`."""
-
-    def compile_as(name: str) -> Callable[[], bytes]:
-        from fusedflow._compiler.backends.cpu import compilation, launcher
-
-        return compilation.compile_words(getattr(launcher, function), name)
-
-    return _addresses_of([(function, compile_as)], are_kernels=False)[0]
-
-
-class _MethodDefinition(ctypes.Structure):
-    """CPython's `PyMethodDef`."""
-
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-
-_METH_FASTCALL = 0x80
-_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
-_LAUNCH = _MethodDefinition(b"kernel", None, _METH_FASTCALL, None)
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_LAUNCH))  # Built-ins point at it until the interpreter is gone.
-
-
-def launcher(parameters: Array) -> Callable[..., int]:
-    """Returns a built-in function that launches the kernel of this parameter block. ctypes is ten times slower."""
-    _LAUNCH.function = launcher_address("launch")
-    builtin: Callable[..., int] = _new_builtin(ctypes.addressof(_LAUNCH), parameters, None)
-    return builtin
+    return addresses_of(functions, are_kernels=True)

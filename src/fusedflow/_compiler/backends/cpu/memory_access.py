@@ -118,7 +118,26 @@ class MemoryAccess:
             both = call(builder, f"llvm.masked.load.{suffix(whole)}.p0", whole, operands)
         else:
             both = builder.load(self._pointer(I64(0)), typ=whole, align=1)
-        return [shuffle(builder, both, both, range(first, 2 * lanes, 2)) for first in (0, 1)]
+        places = self._blocked_order()
+        both = self._fenced(shuffle(builder, both, both, places))
+        return [
+            shuffle(builder, both, both, [places.index(at) for at in range(first, 2 * lanes, 2)]) for first in (0, 1)
+        ]
+
+    def _blocked_order(self) -> list[int]:
+        """The lanes of a vector of pairs. If it `_shuffles_blocks`, its even blocks of 16 bytes come first."""
+        size = 16 // self._dtype.itemsize
+        return sorted(range(2 * self._code.lanes), key=lambda at: at // size % 2 * self._shuffles_blocks)
+
+    @property
+    def _shuffles_blocks(self) -> bool:
+        """AVX2 is slow to move single lanes between the halves of a register, and quick to move whole halves."""
+        return host.vector_bytes() == 32 and self._dtype.kind == "f" and self._code.lanes * self._dtype.itemsize >= 32
+
+    def _fenced(self, vector: ir.Value) -> ir.Value:
+        """Stops LLVM from merging two quick shuffles into a slow one."""
+        name = f"llvm.arithmetic.fence.{suffix(vector.type)}"
+        return call(self._builder, name, vector.type, [vector]) if self._shuffles_blocks else vector
 
     def _load_lane(self, lane: ir.Value) -> ir.Value:
         return self._builder.load(self._pointer(lane), typ=self._element, align=1)
@@ -215,6 +234,11 @@ class MemoryAccess:
         parts = [to_stored(builder, splat(builder, value, code.lanes), self._dtype) for value in values]
         order = [(member, lane) for lane in range(code.lanes) for member in range(count)]
         starts = range(0, len(order), code.lanes)
+        if count == 2 and self._shuffles_blocks:
+            places = self._blocked_order()
+            halves = ([order[at] for at in places[start : start + code.lanes]] for start in starts)
+            parts = [self._fenced(_shuffle_many(builder, parts, half)) for half in halves]
+            order = [divmod(places.index(at), code.lanes) for at in range(len(order))]
         pieces = {start: _shuffle_many(builder, parts, order[start : start + code.lanes]) for start in starts}
         self._store_vectors(pieces, nontemporal)
 

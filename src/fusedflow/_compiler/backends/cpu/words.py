@@ -1,6 +1,6 @@
-"""A small embedded language of 64-bit words, atomics and control flow, which emits the launcher's LLVM IR.
+"""A small embedded language of 64-bit words, atomics and control flow, which emits the runtime's LLVM IR.
 
-The launcher would read more plainly in Numba, but its front end takes most of a second to load and to compile it.
+The runtime would read more plainly in Numba, but its front end takes most of a second to load and to compile it.
 """
 
 from __future__ import annotations
@@ -31,8 +31,12 @@ class Word:
         self.words, self.value = words, value
 
     __add__, __sub__, __mul__ = map(_operator, (ir.IRBuilder.add, ir.IRBuilder.sub, ir.IRBuilder.mul))
-    __and__, __floordiv__ = map(_operator, (ir.IRBuilder.and_, ir.IRBuilder.sdiv))
-    __lt__, eq, ne = map(_comparison, ("<", "==", "!="))
+    __and__, __or__, __floordiv__ = map(_operator, (ir.IRBuilder.and_, ir.IRBuilder.or_, ir.IRBuilder.sdiv))
+    __lt__, __le__, __gt__, __ge__, eq, ne = map(_comparison, ("<", "<=", ">", ">=", "==", "!="))
+    __radd__ = __add__
+
+    def rounded_up(self, power_of_two: Word) -> Word:
+        return (self + power_of_two - 1) & (power_of_two * -1)
 
     def _pointer(self, place: Word | int) -> ir.Value:
         return self.words.builder.inttoptr(self.at(place).value, I64.as_pointer())
@@ -64,7 +68,7 @@ class Word:
 
 
 def _unwrap(word: Word | int) -> ir.Value:
-    return word.value if isinstance(word, Word) else I64(word)
+    return word.value if isinstance(word, Word) else I64(int(word))
 
 
 class WordBuilder:
@@ -91,6 +95,9 @@ class WordBuilder:
     def select(self, condition: Word, if_true: Word | int, if_false: Word | int) -> Word:
         return self.wrap(self.builder.select(self._is_nonzero(condition), _unwrap(if_true), _unwrap(if_false)))
 
+    def minimum(self, a: Word, b: Word) -> Word:
+        return self.select(a < b, a, b)
+
     def _is_nonzero(self, condition: Word) -> ir.Value:
         return self.builder.icmp_signed("!=", condition.value, I64(0))
 
@@ -99,8 +106,8 @@ class WordBuilder:
         return branch
 
     @contextmanager
-    def for_range(self, start: int, stop: Word) -> Iterator[Word]:
-        with self._code.for_range(I64(start), stop.value) as index:
+    def for_range(self, start: Word | int, stop: Word) -> Iterator[Word]:
+        with self._code.for_range(_unwrap(start), stop.value) as index:
             yield self.wrap(index)
 
     @contextmanager

@@ -1,0 +1,72 @@
+"""Loads the runtime's own machine code, and makes Python's built-in functions of it. ctypes is ten times slower."""
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusedflow._compiler.backends.cpu.loader import addresses_of
+from fusedflow._ir.spec import DType, Shape
+
+_FUNCTIONS = {
+    "launcher": ["launch", "has_layout"],
+    "jobs": ["fork", "poll", "serve"],
+    "pool": ["allocate", "allocate_zeros", "reallocate", "release"],
+}
+_METH_FASTCALL = 0x80
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+@functools.cache
+def runtime_addresses() -> dict[str, int]:
+    """The address of each of the runtime's functions, by name."""
+
+    def compile_as(module: str, function: str, name: str) -> Callable[[], bytes]:
+        from fusedflow._compiler.backends.cpu.compilation import compile_words
+
+        return compile_words(getattr(importlib.import_module(f"{__package__}.{module}"), function), name)
+
+    functions = [(f, functools.partial(compile_as, module, f)) for module, names in _FUNCTIONS.items() for f in names]
+    return dict(zip(dict(functions), addresses_of(functions, are_kernels=False), strict=True))
+
+
+def is_loaded() -> bool:
+    return runtime_addresses.cache_info().currsize > 0
+
+
+def make_immortal(value: object) -> None:
+    """For what machine code may still use while the interpreter shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+@functools.cache
+def _method_definition(name: str) -> int:
+    """The address of a `PyMethodDef`."""
+    text = ctypes.create_string_buffer(name.encode())
+    definition = np.array([ctypes.addressof(text), runtime_addresses()[name], _METH_FASTCALL, 0])
+    make_immortal((text, definition))
+    return definition.ctypes.data
+
+
+class Table(np.ndarray[Any, Any]):
+    """Words for machine code to read. It keeps alive whatever they point to."""
+
+    referents: list[object]
+
+
+def builtin(name: str, words: list[int], referents: list[object]) -> Callable[..., Any]:
+    """Binds the runtime's function of that name to a table."""
+    table = np.array(words, np.int64).view(Table)
+    table.referents = referents
+    function: Callable[..., Any] = _new_builtin(_method_definition(name), table, None)
+    return function
+
+
+def layout_test(shape: Shape, strides: Shape, dtype: DType) -> Callable[[Any], bool]:
+    """A test of whether an ndarray has this shape, these strides and this very dtype object."""
+    return builtin("has_layout", [id(False), id(True), id(dtype), len(shape), *shape, *strides], [dtype])

@@ -1,0 +1,138 @@
+"""Describes a series of kernels to the launcher, which allocates, runs and frees for all of them in one call."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
+
+import numpy as np
+
+from fusedflow._compiler.backends.cpu import abi
+from fusedflow._compiler.backends.cpu.abi import Launch, Operand, Step
+from fusedflow._compiler.backends.cpu.builtins import builtin, runtime_addresses
+from fusedflow._compiler.backends.cpu.loader import kernel_addresses
+from fusedflow._compiler.backends.cpu.schedule import CpuSchedule
+from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
+from fusedflow._compiler.fusion.nests import Buffer
+from fusedflow._compiler.runtime import memory, threads
+from fusedflow._compiler.runtime.scheduler import Plan
+from fusedflow._ir.spec import Array, Spec
+
+# No machine has this much memory, and sums of such sizes still fit a word.
+_MOST_BYTES = 1 << 53
+
+
+def _fail(failures: Sequence[Callable[[], Exception]], code: int) -> NoReturn:
+    raise failures[code - 1]()
+
+
+def _record(kind: type[Launch | Step | Operand], **fields: int) -> list[int]:
+    return [fields.get(name.lower(), 0) for name in kind._member_names_]
+
+
+def _workers(schedule: CpuSchedule) -> int:
+    most = threads.MOST_WORKERS
+    return most if schedule.forks else min(schedule.tiling.chunks - 1, most) if schedule.tiling.is_parallel else 0
+
+
+class Launches:
+    """Makes the launches of one plan."""
+
+    def __init__(self, constants: Mapping[Buffer, Array], fastmath: bool) -> None:
+        self._constants, self._fastmath, self._goes_backwards = constants, fastmath, False
+        self._referents: list[object] = []
+        self._failures: list[Callable[[], Exception]] = []
+
+    def make(self, kernels: Mapping[Kernel, CpuSchedule], given: Sequence[Buffer], results: Sequence[Buffer]) -> Plan:
+        """Gives `launch(threads, *given)`, which returns `results` as new arrays. Other buffers are temporary."""
+        self._referents, self._failures = [], []
+        slots: dict[object, int] = {buffer: place for place, buffer in enumerate(given)}
+        last_use = {buffer: kernel for kernel in kernels for buffer in (*kernel.inputs, *kernel.outputs)}
+        result_places, steps, constants = {buffer: place for place, buffer in enumerate(results)}, [], {}
+        for kernel, schedule in kernels.items():
+            operands = self._scratch(schedule, slots.setdefault(kernel, len(slots)))
+            buffers = (*kernel.inputs, *kernel.outputs)
+            for place, buffer in enumerate(buffers):
+                is_new, slot = buffer not in slots, slots.setdefault(buffer, len(slots))
+                if buffer in self._constants:
+                    constants[slot] = self._address(self._constants[buffer])
+                if slot < len(given) or slot in constants:
+                    operands += _record(Operand, slot=slot)
+                else:
+                    is_last = last_use[buffer] is kernel and buffer not in buffers[place + 1 :]
+                    operands += self._operand(buffer, slot, is_new, is_last, result_places.get(buffer))
+            steps += _record(
+                Step,
+                parameters=self._address(self._parameters(kernel, schedule)),
+                workers=_workers(schedule),
+                operands=self._address(np.array(operands)),
+                operand_count=1 + len(buffers),
+                failures_before=len(self._failures),
+            )
+            self._failures += [failure.exception for failure in schedule.listing.failures]
+        self._referents.append(fail := functools.partial(_fail, self._failures))
+        table = _record(
+            Launch,
+            pool=memory.pool().ctypes.data,
+            fail=id(fail),
+            start=id(threads.start_workers),
+            mailboxes=threads.MAILBOXES_ADDRESS,
+            workers=max(map(_workers, kernels.values())),
+            constants=self._address(np.array([constants.get(slot, 0) for slot in range(len(slots))])),
+            slot_count=len(slots),
+            result_count=len(results),
+            steps=self._address(np.array(steps)),
+            step_count=len(kernels),
+            most_operands=max(1 + len(kernel.inputs) + len(kernel.outputs) for kernel in kernels),
+        )
+        return builtin("launch", table, self._referents)
+
+    def _address(self, array: Array) -> int:
+        self._referents.append(array)
+        return array.ctypes.data
+
+    def _shortage(self, spec: Spec) -> int:
+        self._failures.append(functools.partial(memory.shortage, spec))
+        return len(self._failures)
+
+    def _scratch(self, schedule: CpuSchedule, slot: int) -> list[int]:
+        size = schedule.args.shared_bytes + schedule.args.thread_bytes
+        return _record(
+            Operand,
+            slot=slot,
+            is_first_use=size > 0,
+            is_last_use=size > 0,
+            bytes=min(size, _MOST_BYTES),
+            bytes_per_worker=min(schedule.args.thread_bytes, _MOST_BYTES),
+            failure=self._shortage(Spec((size,), np.dtype(np.uint8))),
+        )
+
+    def _operand(self, buffer: Buffer, slot: int, is_first: bool, is_last: bool, result: int | None) -> list[int]:
+        spec = buffer.value.spec
+        fields = {"slot": slot, "bytes": min(spec.nbytes, _MOST_BYTES), "is_last_use": is_last and result is None}
+        if is_first:
+            fields |= {"is_first_use": True, "failure": self._shortage(spec)}
+        if is_first and result is not None and spec.nbytes < _MOST_BYTES:
+            self._referents.append(spec.dtype)
+            shape = np.array([*spec.shape, *(stride * spec.dtype.itemsize for stride in buffer.strides)], np.int64)
+            fields |= {
+                "result": result,
+                "dtype": id(spec.dtype),
+                "ndim": len(spec.shape),
+                "shape": self._address(shape),
+            }
+        return _record(Operand, **fields)
+
+    def _parameters(self, kernel: Kernel, schedule: CpuSchedule) -> Array:
+        words, tiling = [value.tobytes().ljust(8, b"\0") for value in schedule.args.values()], schedule.tiling
+        block = np.frombuffer(b"".join(words), np.int64).copy()
+        (block[abi.ENTRY],) = kernel_addresses([schedule], self._fastmath)
+        block[abi.CHUNKS] = 0 if isinstance(kernel, LoopKernel) else tiling.chunks
+        block[abi.MAILBOXES] = threads.MAILBOXES_ADDRESS
+        # A brief kernel keeps the GIL, since getting it back from a busy thread would take far longer than the kernel.
+        block[abi.RELEASES_GIL] = not tiling.is_brief
+        block[abi.CHUNKS_PER_CHECK] = tiling.chunks_per_check
+        block[abi.FORK], block[abi.POLL] = runtime_addresses()["fork"], runtime_addresses()["poll"]
+        if tiling.is_parallel or schedule.forks:
+            # Alternate directions, so that a kernel starts on the data that the previous one left in cache.
+            block[abi.BACKWARDS], self._goes_backwards = self._goes_backwards, not self._goes_backwards
+        return block
