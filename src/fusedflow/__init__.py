@@ -23,6 +23,7 @@ from fusedflow import errors, numpy, optimizers, plugins, random
 from fusedflow._base.config import options
 from fusedflow._base.counters import stats
 from fusedflow._base.devices import DeviceSpec, list_devices
+from fusedflow._compiler.backends.cpu.builtins import routine_address as _routine_address
 from fusedflow._compiler.parts import borrow as _borrow
 from fusedflow._features.authoring.arrays import array_op
 from fusedflow._features.authoring.discovery import plugin_or_numpy as _plugin_or_numpy
@@ -92,7 +93,7 @@ __version__ = "0.1.0"
 registry.register_ops(registry.ops_of_plugin(ops))
 _NUMPY_FUNCTIONS.update(_numpy_functions(registry.OPS.values()))
 _LATE.call_unlisted, _LATE.run_on_device, _LATE.borrow_gpu_array = _plugin_or_numpy, _run_op, _borrow
-_LATE.expand = _expand
+_LATE.expand, _LATE.routine_address = _expand, _routine_address
 
 __all__ = [
     "Cluster",

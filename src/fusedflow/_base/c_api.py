@@ -5,6 +5,12 @@ import functools
 import importlib
 from typing import Any
 
+# Places in NumPy's table.
+ARRAY_TYPE, COPY_INTO, NEW_FROM_DESCR, PARTITION, ARGPARTITION = 2, 50, 94, 296, 297
+SET_HANDLER, DEFAULT_HANDLER, GET_ARRAY_FUNCTIONS = 304, 306, 365
+#: A flag of an array.
+WRITEABLE = 0x400
+
 
 def _python_function(name: str, *types: Any) -> Any:
     return ctypes.PYFUNCTYPE(*types)((name, ctypes.pythonapi))

@@ -123,8 +123,7 @@ class Function(Generic[P, R]):
             if result is not MISSING:
                 self._cache.misses.failures = 0
                 return result if result is not PYTHON else self._run_as_python(args, kwargs, region)
-        result = self._dispatch(threads, args, kwargs)
-        return result
+        return self._dispatch(threads, args, kwargs)  # type: ignore[no-any-return]
 
     def _dispatch(self, threads: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if current_trace() is not None:

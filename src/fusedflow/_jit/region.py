@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located
-from fusedflow._compiler.backends.cpu.builtins import is_loaded, layout_test
+from fusedflow._compiler.backends.cpu.builtins import is_loaded, layout_test, row_copier
 from fusedflow._compiler.explain.report import Report
 from fusedflow._frontend.capture.epilogue import eager
 from fusedflow._frontend.capture.generators import Drawing
 from fusedflow._frontend.capture.policy import Mode
+from fusedflow._frontend.capture.ragged import trimmed
 from fusedflow._frontend.capture.sources import History
 from fusedflow._frontend.capture.values import MISSING, UnprofitableError
 from fusedflow._frontend.tracing.tape import tapes_of
@@ -121,6 +122,7 @@ def compile_region(
     executable, may_rerun = make_executable(attempt, fastmath, may_write=not compile_pullback)
     launch = _taped_launcher(attempt, executable, compile_pullback) if compile_pullback else _launcher(executable)
     namespace |= {"launch": launch, "may_rerun": may_rerun, "write_back": _write_back, "Drawing": Drawing}
+    namespace["trimmed"] = trimmed
     stores = [line for _, line in attempt.stores]
     entry = _generate(
         prologue, [*_run_lines(attempt, executable), *attempt.lines, *stores, f"return {attempt.result}"], namespace
@@ -147,8 +149,11 @@ def _run_lines(attempt: Attempt, executable: Executable) -> list[str]:
         return []
     count, written = len(attempt.outputs), attempt.inputs[: len(attempt.new_contents)]
     outputs = "".join(f"o{place}, " for place in range(count + len(written)))
-    generators, restores = ", ".join(attempt.capture.generators_used), bool(checks_in(executable.graph.nodes))
-    context = f"with Drawing({restores}, {generators}): " if generators else ""
+    generators, restores = list(attempt.capture.generators_used), bool(checks_in(executable.graph.nodes))
+    if len(generators) == 1 and not restores:
+        context = f"with {generators[0]}.lock: "
+    else:
+        context = f"with Drawing({restores}, {', '.join(generators)}): " if generators else ""
     lines = [
         _RUN.format(context=context, outputs=outputs, operands=", ".join(input.operand for input in attempt.inputs))
     ]
@@ -243,6 +248,7 @@ def _first_launch(
         namespace["plan"] = executable.plan if executable.plan and executable.is_direct else namespace["launch"]
         if executable.plan and is_loaded():
             namespace |= {name: layout_test(*layout) for name, layout in layouts.items()}
+            namespace["trimmed"] = row_copier(trimmed)
     return outputs
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from fusedflow._compiler.backends.cpu import abi
 from fusedflow._compiler.backends.cpu.abi import Launch, Operand, Step
 from fusedflow._compiler.backends.cpu.builtins import builtin, runtime_addresses
+from fusedflow._compiler.backends.cpu.host import CACHE_LINE
 from fusedflow._compiler.backends.cpu.loader import kernel_addresses
 from fusedflow._compiler.backends.cpu.schedule import CpuSchedule
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
@@ -19,6 +20,8 @@ from fusedflow._ir.spec import Array, Spec
 
 # No machine has this much memory, and sums of such sizes still fit a word.
 _MOST_BYTES = 1 << 53
+# These take less than a page, and so cannot skip the stack's guard page.
+_MOST_TINY = 32
 
 
 def _fail(failures: Sequence[Callable[[], Exception]], code: int) -> NoReturn:
@@ -34,6 +37,11 @@ def _workers(schedule: CpuSchedule) -> int:
     return most if schedule.forks else min(schedule.tiling.chunks - 1, most) if schedule.tiling.is_parallel else 0
 
 
+def _scratch_bytes(schedule: CpuSchedule) -> int:
+    """The most scratch that a kernel may need."""
+    return schedule.args.shared_bytes + schedule.args.thread_bytes * (1 + _workers(schedule))
+
+
 class Launches:
     """Makes the launches of one plan."""
 
@@ -45,17 +53,22 @@ class Launches:
     def make(self, kernels: Mapping[Kernel, CpuSchedule], given: Sequence[Buffer], results: Sequence[Buffer]) -> Plan:
         """Gives `launch(threads, *given)`, which returns `results` as new arrays. Other buffers are temporary."""
         self._referents, self._failures = [], []
-        slots: dict[object, int] = {buffer: place for place, buffer in enumerate(given)}
         last_use = {buffer: kernel for kernel in kernels for buffer in (*kernel.inputs, *kernel.outputs)}
+        sizes = {b: b.value.spec.nbytes for b in last_use} | {k: _scratch_bytes(s) for k, s in kernels.items()}
+        lasting = {*given, *results, *self._constants}
+        tiny = [key for key, size in sizes.items() if 0 < size <= CACHE_LINE and key not in lasting][:_MOST_TINY]
+        slots: dict[object, int] = {key: place for place, key in enumerate((*given, *tiny))}
+        unmanaged = len(slots)
         result_places, steps, constants = {buffer: place for place, buffer in enumerate(results)}, [], {}
         for kernel, schedule in kernels.items():
-            operands = self._scratch(schedule, slots.setdefault(kernel, len(slots)))
+            slot = slots.setdefault(kernel, len(slots))
+            operands = _record(Operand, slot=slot) if slot < unmanaged else self._scratch(schedule, slot)
             buffers = (*kernel.inputs, *kernel.outputs)
             for place, buffer in enumerate(buffers):
                 is_new, slot = buffer not in slots, slots.setdefault(buffer, len(slots))
                 if buffer in self._constants:
                     constants[slot] = self._address(self._constants[buffer])
-                if slot < len(given) or slot in constants:
+                if slot < unmanaged or slot in constants:
                     operands += _record(Operand, slot=slot)
                 else:
                     is_last = last_use[buffer] is kernel and buffer not in buffers[place + 1 :]
@@ -79,6 +92,7 @@ class Launches:
             workers=max(map(_workers, kernels.values())),
             constants=self._address(np.array([constants.get(slot, 0) for slot in range(len(slots))])),
             slot_count=len(slots),
+            tiny_count=len(tiny),
             result_count=len(results),
             steps=self._address(np.array(steps)),
             step_count=len(kernels),

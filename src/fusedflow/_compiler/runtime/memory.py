@@ -15,8 +15,6 @@ from fusedflow._compiler.backends.cpu.builtins import make_immortal, runtime_add
 from fusedflow._ir.spec import Array, Shape, Spec
 from fusedflow.errors import ResourceExhaustedError
 
-# The places in NumPy's table of `PyArray_NewFromDescr`, `PyDataMem_SetHandler` and `PyDataMem_DefaultHandler`.
-_NEW_FROM_DESCR, _SET_HANDLER, _DEFAULT_HANDLER = 94, 304, 306
 _CAPSULE_NAME = b"mem_handler"
 
 
@@ -28,11 +26,11 @@ def pool() -> Array:
     for place, name in enumerate(("allocate", "allocate_zeros", "reallocate", "release"), abi.MALLOC):
         words[place] = runtime_addresses()[name]
     capsule = c_api.new_capsule(words.ctypes.data, _CAPSULE_NAME, None)
-    words[abi.SYSTEM] = c_api.in_capsule(ctypes.py_object.from_address(table[_DEFAULT_HANDLER]).value)
+    words[abi.SYSTEM] = c_api.in_capsule(ctypes.py_object.from_address(table[c_api.DEFAULT_HANDLER]).value)
     words[abi.CAPSULE], words[abi.ARRAY_TYPE], words[abi.NEW_ARRAY] = (
         id(capsule),
         id(np.ndarray),
-        table[_NEW_FROM_DESCR],
+        table[c_api.NEW_FROM_DESCR],
     )
     make_immortal((words, capsule, _CAPSULE_NAME))
     return words
@@ -41,7 +39,7 @@ def pool() -> Array:
 @contextlib.contextmanager
 def _recycling() -> Iterator[None]:
     """Makes NumPy allocate from the pool."""
-    set_handler = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(c_api.numpy_table()[_SET_HANDLER])
+    set_handler = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(c_api.numpy_table()[c_api.SET_HANDLER])
     before = set_handler(ctypes.cast(int(pool()[abi.CAPSULE]), ctypes.py_object))
     try:
         yield

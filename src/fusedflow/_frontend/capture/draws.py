@@ -18,7 +18,7 @@ from numpy.random import Generator, RandomState
 from fusedflow._frontend.capture import idioms
 from fusedflow._frontend.capture.arrays import is_tensor_typed
 from fusedflow._frontend.capture.core import Capture
-from fusedflow._frontend.capture.generators import address_of, spare_of, spare_offset
+from fusedflow._frontend.capture.generators import address_of, pcg64_next_double, spare_of, spare_offset
 from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.numbers import as_computed, is_scalar, typed_scalar
 from fusedflow._frontend.capture.predicates import always_check
@@ -28,6 +28,7 @@ from fusedflow._frontend.ops.calls import DRAW, call
 from fusedflow._frontend.ops.random import C_LOG
 from fusedflow._frontend.tracing.bounds import declare, interval, is_at_most
 from fusedflow._frontend.tracing.cells import Contiguity
+from fusedflow._frontend.tracing.dispatch import LATE
 from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import Tensor, apply, assign, snapshot, wrap
 from fusedflow._ir.op import Address, Word
@@ -48,9 +49,18 @@ def _function(name: str) -> int:
     return ctypes.cast(getattr(library, f"random_{name}"), ctypes.c_void_p).value or 0
 
 
-def _input(capture: Capture, function: Any, generator: Any, *constants: Any) -> Any:
+def _bits(capture: Capture, generator: Any) -> str:
+    """The symbol of its bit generator."""
     prologue = capture.prologue
-    symbol = prologue.call(function, capture.heap.symbol(generator), *map(prologue.constant, constants))
+    symbol = prologue.let(f"{capture.heap.symbol(generator)}._bit_generator")
+    prologue.guard_type(symbol)
+    if not isinstance(prologue[symbol], np.random.BitGenerator):
+        unsupported("its bit generator is not one of NumPy's kind")
+    return symbol
+
+
+def _input(capture: Capture, generator: Any, function: Any, *symbols: str) -> Any:
+    symbol = capture.prologue.call(function, *symbols)
     if symbol not in capture.generator_inputs:
         capture.generator_inputs[symbol] = capture.inputs.array(symbol, capture.heap.label(generator))
     return capture.generator_inputs[symbol]
@@ -60,14 +70,17 @@ def _filled(
     capture: Capture, generator: Any, name: str, spec: Spec, *bounds: Tensor, after: tuple[int, ...] = ()
 ) -> Any:
     """Records `random_<name>(state, *bounds, count, *after, out)`."""
-    capture.generators_used[capture.heap.symbol(generator)] = None
+    capture.generators_used[bits := _bits(capture, generator)] = None
     if capture.draw_token is None:
         capture.draw_token = wrap(capture.trace.constant(np.zeros(1, INT64)), capture.trace, Contiguity.DENSE)
         capture.draw_token._cell.predicate = None
-    operands = capture.draw_token, _input(capture, address_of, generator), *bounds
+    function = _function(name)
+    if name == "standard_uniform_fill" and (known := pcg64_next_double()):
+        function, after = LATE.routine_address("fill_uniform"), (known, function)
+    operands = capture.draw_token, _input(capture, generator, address_of, capture.prologue.call(id, bits)), *bounds
     arguments: Any = *map(Word, range(1, len(operands))), spec.size, *after, Address(len(operands))
     token, values = call(
-        _function(name),
+        function,
         arguments,
         *operands,
         updates=1,
@@ -137,7 +150,8 @@ def _standard(name: str, capture: Capture, generator: Any, shape: Shape, dtype: 
         return -apply(C_LOG, 1.0 - _standard("uniform", capture, generator, shape))
     if not capture.may_branch or spare_offset() is None:
         unsupported("it draws normal numbers from a RandomState")
-    spare = (_input(capture, spare_of, generator, is_flag) for is_flag in (True, False))
+    own = capture.heap.symbol(generator)
+    spare = (_input(capture, generator, spare_of, own, capture.prologue.constant(flag)) for flag in (True, False))
     uniform, values = types.MethodType(RandomState.random_sample, generator), capture.call(np.empty, math.prod(shape))
     capture.call(capture.heap.fixed(idioms.polar_normals, "a loop"), values, uniform, _polar_factor, *spare)
     return snapshot(values.reshape(shape))

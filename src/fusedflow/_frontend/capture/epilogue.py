@@ -14,7 +14,7 @@ from fusedflow._frontend.capture.kinds import ALIASED, identity_of_cell
 from fusedflow._frontend.capture.objects import can_instantiate, native_base
 from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.predicates import always_check
-from fusedflow._frontend.capture.ragged import Ragged, least_uncopied, owning, real_view
+from fusedflow._frontend.capture.ragged import Ragged, owning, real_view
 from fusedflow._frontend.capture.shadows import laid_out, shadow_of
 from fusedflow._frontend.capture.slots import slots_of
 from fusedflow._frontend.capture.sources import base_of
@@ -154,14 +154,12 @@ class Epilogue:
         base = value.materialize()
         if self._ragged.setdefault(base._cell, value.is_view) != value.is_view:
             unsupported("an array of changing length outlives it, together with a view of that")
+        if not value.is_view:
+            return f"trimmed({build(base)}, {', '.join(map(self._output, map(as_tensor, value.lengths)))})"
         starts, lengths = (
             [build(as_tensor(x)) if is_tensor(x) else str(x) for x in xs]
             for xs in ([i.start for i in value.indices], value.lengths)
         )
-        if not value.is_view:
-            part = f"{build(base)}[{', '.join(f':{n}' for n in lengths)}]"
-            is_small = f"{lengths[0]} < {self._constant(least_uncopied(base._spec))}"
-            return f"{part}.copy() if {is_small} else {self._constant(np.ascontiguousarray)}({part})"
         steps = self._constant([index[1:] for index in value.indices])
         return f"{self._constant(real_view)}({build(base)}, [{', '.join(starts)}], {steps}, [{', '.join(lengths)}])"
 

@@ -12,13 +12,25 @@ from fusedflow._ir.spec import Array
 _MT19937_BYTES = 625 * 4
 
 
-def bits_of(generator: Any) -> Any:
-    return generator.bit_generator if type(generator) is np.random.Generator else generator._bit_generator
+@functools.lru_cache(maxsize=64)
+def address_of(identity: int) -> Array:
+    """The address of the `bitgen_t` that NumPy's C functions take. It lies within the bit generator of that `id`."""
+    return np.array(identity + _bitgen_offset())
 
 
-def address_of(generator: Any) -> Array:
-    """The address of the `bitgen_t` that NumPy's C functions take."""
-    return np.array(bits_of(generator).ctypes.bit_generator.value)
+@functools.cache
+def _bitgen_offset() -> int:
+    probe = np.random.PCG64(0)
+    return int(probe.ctypes.bit_generator.value) - id(probe)
+
+
+@functools.cache
+def pcg64_next_double() -> int | None:
+    """The address of that function of a PCG64, if its state is two little-endian 128-bit integers."""
+    probe = np.random.PCG64(0)
+    stored = ctypes.string_at(ctypes.c_int64.from_address(probe.ctypes.state_address).value, 32)
+    expected = b"".join(probe.state["state"][name].to_bytes(16, "little") for name in ("state", "inc"))
+    return ctypes.cast(probe.ctypes.next_double, ctypes.c_void_p).value if stored == expected else None
 
 
 @functools.cache
@@ -39,10 +51,10 @@ def spare_of(generator: Any, is_flag: bool) -> Array:
 
 
 class Drawing:
-    """Holds the generators' locks for a run. If it `restores`, a run that fails leaves their states as they were."""
+    """Holds the bit generators' locks for a run. If it `restores`, a failed run leaves their states as they were."""
 
     def __init__(self, restores: bool, *generators: Any) -> None:
-        self._bits = sorted(set(map(bits_of, generators)), key=id)
+        self._bits = sorted(set(generators), key=id)
         self._restores = restores
 
     def __enter__(self) -> None:

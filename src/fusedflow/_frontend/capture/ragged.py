@@ -241,9 +241,11 @@ def fixed_if_known(length: Integer) -> Integer:
     return low if low == high else length
 
 
-def least_uncopied(base: Spec) -> int:
-    """The fewest rows of `base` that escape as a view of it. Fewer are copied, so as not to hold much unused memory."""
-    return max(_LEAST_UNCOPIED, base.nbytes // _MOST_WASTE) // max(base.nbytes // max(base.shape[0], 1), 1)
+def trimmed(base: Array, *lengths: Any) -> Array:
+    """An array of its own with the start of `base`. A large one is not copied, unless it would leave much unused."""
+    start = base[tuple(map(slice, lengths))]
+    is_kept = start.nbytes >= max(_LEAST_UNCOPIED, base.nbytes // _MOST_WASTE) and start.flags.c_contiguous
+    return start if is_kept else start.copy()
 
 
 def real_view(base: Array, starts: Sequence[Any], moves: Sequence[tuple[int, int]], lengths: Sequence[Any]) -> Array:

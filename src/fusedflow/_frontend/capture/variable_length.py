@@ -246,13 +246,14 @@ def _bincount(capture: Capture, x: Any, weights: Any = None, minlength: Any = 0)
         unsupported("it counts what are not integers")
     capacity, read = max(AMPLE, places.capacity[0], least), places.reader()
 
-    def widest(at: Position, held: Any) -> list[Any]:
-        # As an unsigned number, a negative one is too large.
-        return [np.maximum(held, converted(read(at), INT64).astype(np.uint64) + (read(at) >= 0))]
+    def widest(at: Position, largest: Any, bits: Any) -> list[Any]:
+        place = converted(read(at), INT64)
+        return [np.maximum(largest, place), bits | place]
 
-    (length,) = for_each(places.lengths, widest, as_tensor(np.uint64(least)))
+    largest, bits = for_each(places.lengths, widest, as_tensor(least - 1), as_tensor(0))
+    length = np.where(bits < 0, -1, largest + 1)
     zero, terms = as_tensor(0 if weights is None else 0.0), as_array(capture, 1 if weights is None else weights)
-    totals = deferred([within(converted(length, INT64), capacity)], (capacity,), lambda _: zero, [])
+    totals = deferred([within(length, capacity)], (capacity,), lambda _: zero, [])
     if weights is not None and (terms.ndim != 1 or terms.dtype.kind == "c"):
         unsupported("its weights are not a real vector")
     if weights is not None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._base.c_api import in_capsule, numpy_table
+from fusedflow._base.c_api import GET_ARRAY_FUNCTIONS, in_capsule, numpy_table
 from fusedflow._frontend.control.bodies import unset
 from fusedflow._frontend.control.imperative import for_each
 from fusedflow._frontend.numpy.common import converted
@@ -22,8 +22,8 @@ from fusedflow._ir.spec import DType, Shape, Spec, dense_strides
 
 # A stack is handed over in blocks of about this many elements, which stay in cache and are shared among threads.
 _BLOCK = 1 << 13
-# The places of `PyDataType_GetArrFuncs` in NumPy's table of functions, and of `sort` in the structure that it gives.
-_GET_ARRAY_FUNCTIONS, _SORT = 365, 33
+# The place of `sort` in what `PyDataType_GetArrFuncs` gives.
+_SORT = 33
 _SORT_KINDS = 3
 
 _Pointers = ctypes.POINTER(ctypes.c_void_p)
@@ -43,7 +43,7 @@ class _Ufunc(ctypes.Structure):
 @functools.cache
 def sorter(dtype: DType, is_stable: bool, is_indirect: bool) -> int:
     """The address of `sort(values, count, NULL)`, or of `argsort(values, places, count, NULL)`."""
-    functions = ctypes.PYFUNCTYPE(_Pointers, ctypes.py_object)(numpy_table()[_GET_ARRAY_FUNCTIONS])(dtype)
+    functions = ctypes.PYFUNCTYPE(_Pointers, ctypes.py_object)(numpy_table()[GET_ARRAY_FUNCTIONS])(dtype)
     return int(functions[_SORT + _SORT_KINDS * is_indirect + (_SORT_KINDS - 1) * is_stable])
 
 

@@ -1,5 +1,6 @@
 """Running totals, sorting and Fourier transforms in native code."""
 
+import ctypes
 import functools
 import importlib
 import itertools
@@ -9,23 +10,27 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow._base.c_api import numpy_table
 from fusedflow._frontend.control.bodies import unset
 from fusedflow._frontend.control.imperative import for_each, for_range
 from fusedflow._frontend.expansions.library import gufunc, over_stack, sorter
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.ops import sequences as ops
-from fusedflow._frontend.ops.calls import call, call_numpy_step
-from fusedflow._frontend.ops.indexing import GATHER
+from fusedflow._frontend.ops.calls import call
+from fusedflow._frontend.ops.indexing import GATHER, REQUIRE
 from fusedflow._frontend.ops.rules import filled
 from fusedflow._frontend.tracing.bounds import Integer, declare, interval
+from fusedflow._frontend.tracing.dispatch import LATE
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, snapshot
 from fusedflow._ir.op import Address, Op, Word
-from fusedflow._ir.spec import Spec
+from fusedflow._ir.scalar.expr import Failure
+from fusedflow._ir.spec import Array, Spec
 from fusedflow._ir.structural import IOTA
 
 _POCKETFFT = importlib.import_module("numpy.fft._pocketfft_umath")
 # Up to this many elements are kept in registers: a running total is unrolled, and a row is sorted by a network.
 _FEW = 16
+_NO_MEMORY = Failure(MemoryError, "there is no memory for a partition")
 
 
 def accumulate(x: Any, *, specs: Sequence[Spec], ufunc: np.ufunc, axis: int) -> list[Any]:
@@ -117,6 +122,28 @@ def _argsort(x: Any, *, specs: Sequence[Spec], kind: str | None) -> Any:
     return over_stack(order, x.shape[:-1], x, specs=specs)
 
 
+@functools.cache
+def _ranks(kth: tuple[int, ...]) -> Array:
+    """Kernels hold its address, so it is kept."""
+    return np.array(kth, np.intp)
+
+
+def _partition(is_indirect: bool, x: Tensor, *, specs: Sequence[Spec], kth: tuple[int, ...]) -> list[Tensor]:
+    dtypes = (id(np.dtype(dtype.type)) for dtype in (x.dtype, specs[0].dtype))
+    objects = ctypes.addressof(numpy_table().contents), *dtypes, id(_ranks(kth)), x.size // x.shape[-1], x.shape[-1]
+    error, result = call(
+        LATE.routine_address("partition"),
+        (Address(0), Address(1), Address(2) if is_indirect else 0, objects),
+        as_tensor(0),
+        x,
+        updates=1 if is_indirect else 2,
+        outputs=specs if is_indirect else (),
+        is_ordered=True,
+        work=1000 + 8 * x.size,
+    )
+    return [apply(REQUIRE, result, np.broadcast_to(error == 0, result.shape), failure=_NO_MEMORY)]
+
+
 def _transform(name: str, x: Tensor, *, specs: Sequence[Spec], n: int, norm: str) -> list[Any]:
     real = np.finfo(x.dtype).dtype
     is_scaled = norm == ("backward" if name.startswith("i") else "forward")
@@ -128,7 +155,7 @@ def _transform(name: str, x: Tensor, *, specs: Sequence[Spec], n: int, norm: str
 EXPANSIONS: dict[Op, Callable[..., Any]] = {
     **{op: functools.partial(accumulate, ufunc=ufunc) for ufunc, op in ops.RUNNING.items()},
     **{op: functools.partial(_transform, op.name) for op in (ops.FFT, ops.IFFT, ops.RFFT, ops.IRFFT)},
-    **{op: functools.partial(call_numpy_step, op) for op in (ops.PARTITION, ops.ARGPARTITION)},
+    **{op: functools.partial(_partition, op is ops.ARGPARTITION) for op in (ops.PARTITION, ops.ARGPARTITION)},
     ops.ACCUMULATE: accumulate,
     ops.REDUCEAT: _reduceat,
     ops.SORT: _sort,

@@ -1,25 +1,16 @@
 """The op that calls a C function on arrays. It holds an address, so it runs only in the process that made it."""
 
 import ctypes
-import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.ops.indexing import REQUIRE
-from fusedflow._frontend.tracing.tensor import Tensor, apply, apply_multiple, as_tensor
+from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple
 from fusedflow._ir.op import Address, Argument, Call, Op, Word
 from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.spec import Array, Spec
-from fusedflow._ir.structural import BROADCAST
-
-_INTERRUPTED = Failure(KeyboardInterrupt, "")
-
-
-def _prototype(count: int) -> Any:
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)
 
 
 def _evaluate(
@@ -34,7 +25,7 @@ def _evaluate(
             return int(arrays[argument.place]) if isinstance(argument, Word) else arrays[argument.place].ctypes.data
         return argument
 
-    _prototype(len(arguments))(function)(*map(word, arguments))
+    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(function)(*map(word, arguments))
     return *arrays[:updates], *arrays[len(operands) :]
 
 
@@ -60,24 +51,3 @@ def call(
     """Records a call. `Call` describes the attributes."""
     attrs = {"updates": updates, "outputs": tuple(outputs), "failure": failure, "is_ordered": is_ordered, "work": work}
     return apply_multiple(op, *operands, function=function, arguments=tuple(arguments), **attrs)
-
-
-@functools.cache
-def _callback(op: Op, operand: Spec, result: Spec, attrs: tuple[tuple[str, Hashable], ...]) -> Any:
-    def array(address: int, spec: Spec) -> Array:
-        return np.ndarray(*spec, buffer=memoryview((ctypes.c_char * spec.nbytes).from_address(address)))
-
-    def run(is_done: int, source: int, target: int) -> None:
-        array(target, result)[...] = op.evaluate(array(source, operand), **dict(attrs))
-        ctypes.c_int64.from_address(is_done).value = 1
-
-    return _prototype(3)(run)
-
-
-def call_numpy_step(op: Op, x: Tensor, *, specs: Sequence[Spec], **attrs: Hashable) -> list[Tensor]:
-    """Calls back into Python, for an op that has no C interface. It must be one that only Ctrl-C can stop."""
-    function = ctypes.cast(_callback(op, x._spec, specs[0], tuple(attrs.items())), ctypes.c_void_p).value or 0
-    is_done, result = call(
-        function, tuple(map(Address, range(3))), as_tensor(0), x, updates=1, outputs=specs, is_ordered=True, work=9000
-    )
-    return [apply(REQUIRE, result, apply(BROADCAST, is_done != 0, shape=result.shape), failure=_INTERRUPTED)]

@@ -142,23 +142,14 @@ SORT = over_leading_axes(
 )
 
 
-def _partition(x: Array, *, kth: tuple[int, ...]) -> Array:
-    (result := x.copy()).partition(kth[0] if len(kth) == 1 else kth)
-    return result
-
-
 def _partition_gradient(g: Any, y: Any, x: Any, *, kth: tuple[int, ...]) -> Any:
     """NumPy's `partition` and `argpartition` leave different orders, so the elements are matched up by their ranks."""
     ranked = np.take_along_axis(g, apply(ARGSORT, y, kind="stable"), -1)  # type: ignore[arg-type]
     return _scatter_add_rows(ranked, apply(ARGSORT, x, kind="stable"))
 
 
-PARTITION = over_leading_axes(
-    "partition", _partition, lambda x, *, kth: x, expands_in_loops_only=True, gradient=_partition_gradient
-)
-ARGPARTITION = over_leading_axes(
-    "argpartition", np.argpartition, lambda x, *, kth: Spec(x.shape, INT64), expands_in_loops_only=True
-)
+PARTITION = over_leading_axes("partition", np.partition, lambda x, *, kth: x, gradient=_partition_gradient)
+ARGPARTITION = over_leading_axes("argpartition", np.argpartition, lambda x, *, kth: Spec(x.shape, INT64))
 
 
 def _transform(name: str, result: Rule, gradient: Rule) -> Op:

@@ -30,6 +30,8 @@ class LateBindings:
     run_on_device: _OpRunner
     #: Gives the native form of a built-in op that NumPy would otherwise run.
     expand: Callable[[Node], list[Value] | None]
+    #: Gives the address of one of the CPU back end's C functions, by name.
+    routine_address: Callable[[str], int]
     #: Wraps another library's GPU array as a `Resident`, without a copy.
     borrow_gpu_array: Callable[[object], Any]
 

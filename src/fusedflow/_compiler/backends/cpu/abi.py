@@ -49,6 +49,8 @@ class Launch(IntEnum):
     CONSTANTS = 8
     #: The Python functions that raise the error with a given code, and that start a given number of workers.
     FAIL, START = 9, 10
+    #: Tiny temporaries lie on the stack. They take the slots after the arguments', and a cache line each.
+    TINY_COUNT = 11
 
 
 class Step(IntEnum):
@@ -65,5 +67,5 @@ class Operand(IntEnum):
     SLOT, IS_FIRST_USE, IS_LAST_USE, BYTES, BYTES_PER_WORKER = range(5)
     #: The error code for a shortage of memory.
     FAILURE = 5
-    #: Only a result has a dtype. The strides follow its shape, and `RESULT` is its place in the list.
+    #: Only a result has a dtype. The strides follow its shape, and `RESULT` is its place among the results.
     DTYPE, NDIM, SHAPE, RESULT = range(6, 10)

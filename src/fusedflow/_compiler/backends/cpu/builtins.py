@@ -3,36 +3,45 @@
 import ctypes
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from fusedflow._base.c_api import NEW_FROM_DESCR, numpy_table
 from fusedflow._compiler.backends.cpu.loader import addresses_of
-from fusedflow._ir.spec import DType, Shape
+from fusedflow._ir.spec import Array, DType, Shape
 
-_FUNCTIONS = {
-    "launcher": ["launch", "has_layout"],
-    "jobs": ["fork", "poll", "serve"],
-    "pool": ["allocate", "allocate_zeros", "reallocate", "release"],
-}
+_RUNTIME = (
+    *(f"launcher.{name}" for name in ("launch", "has_layout", "copy_rows")),
+    *(f"jobs.{name}" for name in ("fork", "poll", "serve")),
+    *(f"pool.{name}" for name in ("allocate", "allocate_zeros", "reallocate", "release")),
+)
 _METH_FASTCALL = 0x80
 _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
 
 
+def _load(paths: Sequence[str]) -> list[int]:
+    def compile_as(path: str, name: str) -> Callable[[], bytes]:
+        from fusedflow._compiler.backends.cpu.compilation import compile_words
+
+        module, function = path.split(".")
+        return compile_words(getattr(importlib.import_module(f"{__package__}.{module}"), function), name)
+
+    return addresses_of([(path, functools.partial(compile_as, path)) for path in paths], are_kernels=False)
+
+
 @functools.cache
 def runtime_addresses() -> dict[str, int]:
     """The address of each of the runtime's functions, by name."""
+    return dict(zip((path.partition(".")[2] for path in _RUNTIME), _load(_RUNTIME), strict=True))
 
-    def compile_as(module: str, function: str, name: str) -> Callable[[], bytes]:
-        from fusedflow._compiler.backends.cpu.compilation import compile_words
 
-        return compile_words(getattr(importlib.import_module(f"{__package__}.{module}"), function), name)
-
-    functions = [(f, functools.partial(compile_as, module, f)) for module, names in _FUNCTIONS.items() for f in names]
-    return dict(zip(dict(functions), addresses_of(functions, are_kernels=False), strict=True))
+def routine_address(name: str) -> int:
+    """The address of the function of that name in `routines`."""
+    return _load([f"routines.{name}"])[0]
 
 
 def is_loaded() -> bool:
@@ -70,3 +79,8 @@ def builtin(name: str, words: list[int], referents: list[object]) -> Callable[..
 def layout_test(shape: Shape, strides: Shape, dtype: DType) -> Callable[[Any], bool]:
     """A test of whether an ndarray has this shape, these strides and this very dtype object."""
     return builtin("has_layout", [id(False), id(True), id(dtype), len(shape), *shape, *strides], [dtype])
+
+
+def row_copier(general: Callable[..., Array]) -> Callable[..., Array]:
+    """A quicker `general(array, *lengths)`, which must give a copy of a short start of an array. Lengths are 0-d."""
+    return builtin("copy_rows", [id(general), id(np.ndarray), numpy_table()[NEW_FROM_DESCR]], [general])

@@ -1,8 +1,11 @@
 """The built-in function that allocates arrays and runs a series of kernels, as machine code. `abi` has its tables."""
 
+from fusedflow._base.c_api import WRITEABLE
 from fusedflow._compiler.backends.cpu import abi
 from fusedflow._compiler.backends.cpu.abi import Launch, Operand, Step
+from fusedflow._compiler.backends.cpu.host import CACHE_LINE
 from fusedflow._compiler.backends.cpu.jobs import POINTERS, run_job
+from fusedflow._compiler.backends.cpu.primitives import I64
 from fusedflow._compiler.backends.cpu.words import WORD, Word, WordBuilder
 from fusedflow._compiler.backends.kernel_args import PARAMETERS, SCRATCH
 
@@ -10,7 +13,8 @@ from fusedflow._compiler.backends.kernel_args import PARAMETERS, SCRATCH
 _DATA, _NDIM, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS, _, _, _HANDLER = (
     object.__basicsize__ // WORD + n for n in range(10)
 )
-_OWNS_DATA, _WRITEABLE = 0x4, 0x400
+_TYPE = _DATA - 1
+_IS_CONTIGUOUS, _OWNS_DATA = 0x1, 0x4
 # NumPy's domain in `tracemalloc`.
 _TRACED = 389047
 
@@ -28,7 +32,7 @@ def _new_array(code: WordBuilder, pool: Word, operand: Word, data: Word) -> Word
     """An array that owns `data`, or NULL."""
     dtype, ndim, shape = operand[Operand.DTYPE], operand[Operand.NDIM], operand[Operand.SHAPE]
     code.call_c("Py_IncRef", dtype)
-    array = pool[abi.NEW_ARRAY](pool[abi.ARRAY_TYPE], dtype, ndim, shape, shape.at(ndim), data, _WRITEABLE, 0)
+    array = pool[abi.NEW_ARRAY](pool[abi.ARRAY_TYPE], dtype, ndim, shape, shape.at(ndim), data, WRITEABLE, 0)
     with code.if_then(array):
         code.call_c("Py_IncRef", pool[abi.CAPSULE])
         array[_FLAGS], array[_HANDLER] = array[_FLAGS] | _OWNS_DATA, pool[abi.CAPSULE]
@@ -44,7 +48,7 @@ def _allocate(code: WordBuilder, pool: Word, operand: Word, workers: Word, resul
     data = code.variable(pool[abi.MALLOC](pool, size))
     with code.if_then(data[0].ne(0) & is_result):
         array = _new_array(code, pool, operand, data[0])
-        code.call_c("PyList_SetItem", results, operand[Operand.RESULT], array)
+        code.call_c("PyTuple_SetItem", results, operand[Operand.RESULT], array)
         with code.if_then(array.eq(0)):
             code.call_c("PyErr_Clear")
             pool[abi.FREE](pool, data[0], 0)
@@ -65,13 +69,16 @@ def launch(code: WordBuilder, owner: Word, arguments: Word, count: Word) -> Word
         slots[slot] = table[Launch.CONSTANTS][slot]
     with code.for_range(1, count) as place:
         slots[place - 1] = arguments[place][_DATA]
+    stack = code.on_stack((table[Launch.TINY_COUNT] + 1) * (CACHE_LINE // WORD)).rounded_up(CACHE_LINE)
+    with code.for_range(0, table[Launch.TINY_COUNT]) as place:
+        slots[count - 1 + place] = stack + place * CACHE_LINE
 
     most_workers = code.minimum(code.call_c("PyLong_AsLongLong", arguments[0]) - 1, table[Launch.WORKERS])
     with code.if_then(most_workers > 0):
         last = table[Launch.MAILBOXES].at((most_workers - 1) * abi.MAILBOX_WORDS)
         with code.if_then(last[abi.LOCK].eq(0)), code.if_then(_call_back(code, table[Launch.START], most_workers)):
             error[0] = abi.RAISED
-    results = code.variable(code.call_c("PyList_New", table[Launch.RESULT_COUNT]))
+    results = code.variable(code.call_c("PyTuple_New", table[Launch.RESULT_COUNT]))
     error[0] = code.select(results[0], error[0], abi.RAISED)
 
     # After an error, the remaining steps only free what has been allocated.
@@ -111,3 +118,20 @@ def has_layout(code: WordBuilder, owner: Word, arguments: Word, _count: Word) ->
         fits[0] &= array[_SHAPE][axis].eq(shape[axis]) & array[_STRIDES][axis].eq(shape[ndim + axis])
     code.call_c("Py_IncRef", table[fits[0]])
     return table[fits[0]]
+
+
+def copy_rows(code: WordBuilder, owner: Word, arguments: Word, count: Word) -> Word:
+    """The C function behind `builtins.row_copier`. It serves short starts of vectors, and passes the rest on."""
+    table, array, length, result = owner[_DATA], arguments[0], arguments[1], code.variable(0)
+    is_served = code.variable(count.eq(2) & array[_TYPE].eq(table[1]) & length[_TYPE].eq(table[1]))
+    with code.if_then(is_served[0]):
+        size = length[_DATA][0] * array[_STRIDES][0]
+        is_served[0] = (array[_FLAGS] & _IS_CONTIGUOUS) & (size < abi.LEAST_RECYCLED) & (length[_DATA][0] > 1)
+        with code.if_then(is_served[0]):
+            code.call_c("Py_IncRef", array[_DTYPE])
+            result[0] = table[2](table[1], array[_DTYPE], 1, length[_DATA], 0, 0, 0, 0)
+            with code.if_then(result[0]):
+                code.call_c("memcpy", result[0][_DATA], array[_DATA], size)
+    with code.if_then(is_served[0].eq(0)):
+        result[0] = code.call_c("PyObject_Vectorcall", table[0], arguments, count, code.wrap(I64(0)))
+    return result[0]

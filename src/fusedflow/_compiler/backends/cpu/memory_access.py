@@ -111,18 +111,16 @@ class MemoryAccess:
         code, builder, lanes = self._code, self._builder, self._code.lanes
         if self._stride != 2:
             return [self.load(), self._moved(1).load()]
-        whole = vector_type(self._element, 2 * lanes)
+        whole, places = vector_type(self._element, 2 * lanes), self._blocked_order()
         if code.tail:
             mask = shuffle(builder, code.tail.mask, code.tail.mask, [lane // 2 for lane in range(2 * lanes)])
             operands = [self._pointer(I64(0)), I32(1), mask, whole(None)]
             both = call(builder, f"llvm.masked.load.{suffix(whole)}.p0", whole, operands)
         else:
             both = builder.load(self._pointer(I64(0)), typ=whole, align=1)
-        places = self._blocked_order()
         both = self._fenced(shuffle(builder, both, both, places))
-        return [
-            shuffle(builder, both, both, [places.index(at) for at in range(first, 2 * lanes, 2)]) for first in (0, 1)
-        ]
+        members = ([places.index(at) for at in range(first, 2 * lanes, 2)] for first in (0, 1))
+        return [self._fenced(shuffle(builder, both, both, member)) for member in members]
 
     def _blocked_order(self) -> list[int]:
         """The lanes of a vector of pairs. If it `_shuffles_blocks`, its even blocks of 16 bytes come first."""
@@ -135,7 +133,7 @@ class MemoryAccess:
         return host.vector_bytes() == 32 and self._dtype.kind == "f" and self._code.lanes * self._dtype.itemsize >= 32
 
     def _fenced(self, vector: ir.Value) -> ir.Value:
-        """Stops LLVM from merging two quick shuffles into a slow one."""
+        """Stops LLVM from merging two quick shuffles into a slow one, or doing twice the arithmetic before one."""
         name = f"llvm.arithmetic.fence.{suffix(vector.type)}"
         return call(self._builder, name, vector.type, [vector]) if self._shuffles_blocks else vector
 

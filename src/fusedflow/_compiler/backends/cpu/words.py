@@ -35,7 +35,7 @@ class Word:
     __lt__, __le__, __gt__, __ge__, eq, ne = map(_comparison, ("<", "<=", ">", ">=", "==", "!="))
     __radd__ = __add__
 
-    def rounded_up(self, power_of_two: Word) -> Word:
+    def rounded_up(self, power_of_two: Word | int) -> Word:
         return (self + power_of_two - 1) & (power_of_two * -1)
 
     def _pointer(self, place: Word | int) -> ir.Value:
@@ -74,6 +74,7 @@ def _unwrap(word: Word | int) -> ir.Value:
 class WordBuilder:
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder, self._code = builder, FunctionBuilder(builder)
+        self.spill = self._code.spill
 
     def wrap(self, value: ir.Value) -> Word:
         return Word(self, value if value.type == I64 else self.builder.zext(value, I64))
