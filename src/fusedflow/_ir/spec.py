@@ -12,6 +12,8 @@ from fusedflow.errors import NotSupportedError
 Array: TypeAlias = np.ndarray[Any, Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
+#: An array's shape, its strides in bytes, and its dtype.
+Layout: TypeAlias = tuple[Shape, Shape, DType]
 
 #: The dtypes that processors compute with. The others that tensors hold are built from these.
 MACHINE_DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))

@@ -3,7 +3,7 @@
 import contextvars
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,9 @@ _lenient_state: object = None
 #: Gives the name of the debugger that uses `sys.monitoring`, whose number is 0, or None.
 _monitoring_debugger = functools.partial(sys.monitoring.get_tool, 0) if hasattr(sys, "monitoring") else type(None)
 #: Whether a debugger, a profile or a coverage tool follows this thread.
-is_watched = (lambda: sys.gettrace() or _monitoring_debugger()) if hasattr(sys, "monitoring") else sys.gettrace
+is_watched: Callable[[], object] = sys.gettrace
+if hasattr(sys, "monitoring"):
+    is_watched = lambda: sys.gettrace() or _monitoring_debugger()  # noqa: E731
 #: The profiler of the current call. It is the trace function too.
 PROFILER: contextvars.ContextVar[Any] = contextvars.ContextVar("fusedflow_profiler", default=None)
 

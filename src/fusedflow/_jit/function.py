@@ -113,17 +113,19 @@ class Function(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         # Each line here costs a few per cent of a warm call, so the common case of `usual_threads` is written out.
-        threads, error_state = summary()
-        if error_state is not current_error_state() or is_watched():
-            threads = usual_threads(self._is_transform)
-        region = self._cache.latest
-        if threads and region is not None:
-            enter = region.enter
-            result: R = enter(threads, args, kwargs)
-            if result is not MISSING:
-                self._cache.misses.failures = 0
-                return result if result is not PYTHON else self._run_as_python(args, kwargs, region)
-        return self._dispatch(threads, args, kwargs)  # type: ignore[no-any-return]
+        cache = self._cache
+        if (region := cache.latest) is None:
+            return self._dispatch(usual_threads(self._is_transform), args, kwargs)  # type: ignore[no-any-return]
+        shortcut, enter = region.shortcut, region.enter
+        result: R = MISSING if shortcut is None else shortcut(args, kwargs)
+        if result is MISSING:
+            threads, error_state = summary()
+            if error_state is not current_error_state() or is_watched():
+                threads = usual_threads(self._is_transform)
+            if not threads or (result := enter(threads, args, kwargs)) is MISSING:
+                return self._dispatch(threads, args, kwargs)  # type: ignore[no-any-return]
+        cache.misses.failures = 0
+        return result if result is not PYTHON else self._run_as_python(args, kwargs, region)
 
     def _dispatch(self, threads: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if current_trace() is not None:
@@ -184,13 +186,11 @@ class Function(Generic[P, R]):
         def body(capture: Capture) -> Outcome:
             prologue = capture.prologue
 
-            def argument(source: str, name: str) -> Any:
-                return capture.heap.adopt(prologue.let(source), name, is_argument=True, is_static=name in static)
+            def argument(symbol: str, name: str) -> Any:
+                return capture.heap.adopt(symbol, name, is_argument=True, is_static=name in static)
 
-            keywords = f"[*second] == {prologue.constant([*kwargs])}" if kwargs else "not second"
-            prologue.guard(f"len(first) == {len(args)} and {keywords}")
-            given = [argument(f"first[{place}]", name) for place, name in enumerate(names)]
-            named = {name: argument(f"second[{prologue.constant(name)}]", name) for name in kwargs}
+            given = list(map(argument, prologue.take_arguments(len(args), [*kwargs]), names))
+            named = {name: argument(prologue.let(f"second[{prologue.constant(name)}]"), name) for name in kwargs}
             result = self._placed_call(functools.partial(follow, self._fn), given, named)
             if mode is Mode.SPLIT and (reason := why_slower_than_python(capture)):
                 raise UnprofitableError(located(reason))

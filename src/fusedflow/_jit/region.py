@@ -8,14 +8,13 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from fusedflow._base.locations import located
-from fusedflow._compiler.backends.cpu.builtins import is_loaded, layout_test, row_copier
 from fusedflow._compiler.explain.report import Report
 from fusedflow._frontend.capture.epilogue import eager
 from fusedflow._frontend.capture.generators import Drawing
@@ -32,6 +31,7 @@ from fusedflow._jit.attempt import Attempt
 from fusedflow._jit.checks import checks_in, lasting_effects, with_checks_first, with_checks_kept, writers_of
 from fusedflow._jit.costs import Backoff
 from fusedflow._jit.executable import Executable, graph_of
+from fusedflow._jit.native_guards import NativeGuards, Shortcut
 from fusedflow._jit.taped import TapedCall
 from fusedflow.errors import (
     FailedPreconditionError,
@@ -80,7 +80,7 @@ _RUN = """try:
         return PYTHON"""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Region:
     """One specialization of a piece of code. If capture has failed, it only tells when it would fail again."""
 
@@ -94,6 +94,7 @@ class Region:
     is_reusable: bool
     #: The objects that its guards refer to weakly.
     referents: list[Any]
+    shortcut: Shortcut | None = None
     #: For code that runs as Python: whether splitting it has lately been of use.
     splitting: Backoff = field(default_factory=lambda: Backoff(4))
 
@@ -124,15 +125,19 @@ def compile_region(
     namespace |= {"launch": launch, "may_rerun": may_rerun, "write_back": _write_back, "Drawing": Drawing}
     namespace["trimmed"] = trimmed
     stores = [line for _, line in attempt.stores]
-    entry = _generate(
-        prologue, [*_run_lines(attempt, executable), *attempt.lines, *stores, f"return {attempt.result}"], namespace
-    )
-    namespace["plan"] = functools.partial(_first_launch, executable, capture.prologue.layouts, weakref.ref(entry))
+    rest = [*_run_lines(attempt, executable), *attempt.lines, *stores, f"return {attempt.result}"]
+    entry = _generate(prologue, rest, namespace)
+    region = Region(entry, executable, "", max(attempt.saving, 0), is_reusable, capture.prologue.referents)
     # Two threads in it could lose each other's writes. But one with effects may wait for another thread.
     has_race = capture.heap.reads_and_writes or len(executable.in_place) < len(attempt.new_contents)
     if has_race and not lasting_effects(executable.graph):
-        entry = functools.partial(_exclusively, entry)
-    return Region(entry, executable, "", max(attempt.saving, 0), is_reusable, capture.prologue.referents)
+        region.enter = functools.partial(_exclusively, entry)
+    is_plain_call = (attempt.lines, attempt.result, stores) == (["a0 = o0"], "a0", []) and not attempt.new_contents
+    is_plain_call &= [input.operand for input in attempt.inputs] == capture.prologue.arguments
+    is_plain_call &= not checks_in(executable.graph.nodes)
+    guards = NativeGuards(capture.prologue, rest if region.enter is entry else None, is_plain_call)
+    namespace["plan"] = functools.partial(_first_launch, executable, guards, weakref.ref(entry), weakref.ref(region))
+    return region
 
 
 def _generate(prologue: Sequence[str], rest: Sequence[str], namespace: dict[str, Any]) -> Entry:
@@ -239,16 +244,19 @@ def _launcher(executable: Executable) -> Callable[..., Sequence[Array]]:
 
 
 def _first_launch(
-    executable: Executable, layouts: Mapping[str, Any], entry: Callable[[], Entry | None], _threads: int, *operands: Any
+    executable: Executable,
+    guards: NativeGuards,
+    entry: Callable[[], Entry | None],
+    region: Callable[[], Region | None],
+    _threads: int,
+    *operands: Any,
 ) -> Any:
     """Compiles the plan, and lets later calls go straight to it."""
     outputs = executable.run(operands)
-    if function := entry():
+    if (function := entry()) and (owner := region()):
         namespace = function.__globals__
         namespace["plan"] = executable.plan if executable.plan and executable.is_direct else namespace["launch"]
-        if executable.plan and is_loaded():
-            namespace |= {name: layout_test(*layout) for name, layout in layouts.items()}
-            namespace["trimmed"] = row_copier(trimmed)
+        owner.shortcut = guards.install(namespace, _compiled) if executable.plan else None
     return outputs
 
 

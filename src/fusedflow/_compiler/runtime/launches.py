@@ -7,7 +7,7 @@ from typing import NoReturn
 import numpy as np
 
 from fusedflow._compiler.backends.cpu import abi
-from fusedflow._compiler.backends.cpu.abi import Launch, Operand, Step
+from fusedflow._compiler.backends.cpu.abi import Launch, Operand, Step, record
 from fusedflow._compiler.backends.cpu.builtins import builtin, runtime_addresses
 from fusedflow._compiler.backends.cpu.host import CACHE_LINE
 from fusedflow._compiler.backends.cpu.loader import kernel_addresses
@@ -26,10 +26,6 @@ _MOST_TINY = 32
 
 def _fail(failures: Sequence[Callable[[], Exception]], code: int) -> NoReturn:
     raise failures[code - 1]()
-
-
-def _record(kind: type[Launch | Step | Operand], **fields: int) -> list[int]:
-    return [fields.get(name.lower(), 0) for name in kind._member_names_]
 
 
 def _workers(schedule: CpuSchedule) -> int:
@@ -62,18 +58,18 @@ class Launches:
         result_places, steps, constants = {buffer: place for place, buffer in enumerate(results)}, [], {}
         for kernel, schedule in kernels.items():
             slot = slots.setdefault(kernel, len(slots))
-            operands = _record(Operand, slot=slot) if slot < unmanaged else self._scratch(schedule, slot)
+            operands = record(Operand, slot=slot) if slot < unmanaged else self._scratch(schedule, slot)
             buffers = (*kernel.inputs, *kernel.outputs)
             for place, buffer in enumerate(buffers):
                 is_new, slot = buffer not in slots, slots.setdefault(buffer, len(slots))
                 if buffer in self._constants:
                     constants[slot] = self._address(self._constants[buffer])
                 if slot < unmanaged or slot in constants:
-                    operands += _record(Operand, slot=slot)
+                    operands += record(Operand, slot=slot)
                 else:
                     is_last = last_use[buffer] is kernel and buffer not in buffers[place + 1 :]
                     operands += self._operand(buffer, slot, is_new, is_last, result_places.get(buffer))
-            steps += _record(
+            steps += record(
                 Step,
                 parameters=self._address(self._parameters(kernel, schedule)),
                 workers=_workers(schedule),
@@ -83,7 +79,7 @@ class Launches:
             )
             self._failures += [failure.exception for failure in schedule.listing.failures]
         self._referents.append(fail := functools.partial(_fail, self._failures))
-        table = _record(
+        table = record(
             Launch,
             pool=memory.pool().ctypes.data,
             fail=id(fail),
@@ -110,7 +106,7 @@ class Launches:
 
     def _scratch(self, schedule: CpuSchedule, slot: int) -> list[int]:
         size = schedule.args.shared_bytes + schedule.args.thread_bytes
-        return _record(
+        return record(
             Operand,
             slot=slot,
             is_first_use=size > 0,
@@ -134,7 +130,7 @@ class Launches:
                 "ndim": len(spec.shape),
                 "shape": self._address(shape),
             }
-        return _record(Operand, **fields)
+        return record(Operand, **fields)
 
     def _parameters(self, kernel: Kernel, schedule: CpuSchedule) -> Array:
         words, tiling = [value.tobytes().ljust(8, b"\0") for value in schedule.args.values()], schedule.tiling

@@ -1,16 +1,20 @@
 """The straight-line Python that runs before a compiled region: it reads each source and checks each guard."""
 
 import re
+import sys
 import weakref
 from collections.abc import Hashable, Sequence
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from fusedflow._frontend.capture.values import MISSING, value_key
-from fusedflow._ir.spec import DType, Shape
+from fusedflow._ir.spec import Layout
 
 _SYMBOL = re.compile(r"\b[sg]\d+\b")
+# A read of a fixed dict's item, or of a fixed object's attribute.
+_LOOKUP = re.compile(r"(g\d+)(?:\[(g\d+)\]|\.get\((g\d+), MISSING\)|\.(\w+))")
 
 #: What earlier captures read, by expression and operands. The operands are kept so that no identity is reused.
 Memo = dict[Hashable, tuple[Any, list[Any]]]
@@ -33,8 +37,15 @@ class Prologue:
         self.referents: list[Any] = []
         #: The symbols whose values are guarded.
         self.fixed: set[str] = set()
-        #: The shape, strides and dtype for each name that a region may bind to a quicker test of those.
-        self.layouts: dict[str, tuple[Shape, Shape, DType]] = {}
+        #: The layouts that arrays must have, by symbol.
+        self.layouts: dict[str, Layout] = {}
+        #: The symbols of the arguments, if all are given by position.
+        self.arguments: list[str] | None = None
+        #: Each dict and key, or object and name, that must give one object, and that object.
+        self.lookups: list[tuple[Any, Any, Any]] = []
+        #: The conditions that hold, and the expressions that are not needed, if all of those are as required.
+        self._implied: set[str] = set()
+        self._expressions: dict[str, str] = {}
         self._values = dict(parameters)
         self._names: dict[int, str] = {}
         self._symbols: dict[str, str] = {}
@@ -61,21 +72,51 @@ class Prologue:
         if expression not in self._symbols:
             symbol = f"s{len(self._values)}"
             self._values[symbol] = self._evaluate(expression)
-            self._symbols[expression] = symbol
+            self._symbols[expression], self._expressions[symbol] = symbol, expression
             self.lines.append(f"{symbol} = {expression}")
         return self._symbols[expression]
 
     def call(self, function: Any, *operands: str) -> str:
         return self.let(f"{self.constant(function)}({', '.join(operands)})")
 
-    def guard(self, condition: str) -> None:
+    def guard(self, condition: str, is_implied: bool = False) -> None:
+        if is_implied:
+            self._implied.add(condition)
         if condition not in self._guards:
             self._guards.add(condition)
             self.lines.append(f"if not ({condition}): return MISSING")
 
+    @property
+    def is_simple(self) -> bool:
+        """Whether it only tests the `layouts` of its `arguments`, and its `lookups`."""
+        has_arrays = self.arguments is not None and self.layouts.keys() == set(self.arguments)
+        return has_arrays and self._implied >= {*self._guards, *self._symbols}
+
+    def take_arguments(self, count: int, names: list[str]) -> list[str]:
+        """Guards the number of positional arguments and the names of the others. Gives the symbols of the former."""
+        keywords = f"[*second] == {self.constant(names)}" if names else "not second"
+        self.guard(f"len(first) == {count} and {keywords}", is_implied=True)
+        self._implied.update(expressions := [f"first[{place}]" for place in range(count)])
+        symbols = list(map(self.let, expressions))
+        self.arguments = None if names else symbols
+        return symbols
+
+    def _is_lookup(self, symbol: str) -> bool:
+        """Notes that a symbol keeps its value, if it is read in a way that `lookups` can describe."""
+        if not (found := _LOOKUP.fullmatch(self._expressions.get(symbol, ""))):
+            return False
+        holder, key = self[found[1]], sys.intern(found[4]) if found[4] else self[found[2] or found[3]]
+        if type(key) is not str or type(holder) not in ((FunctionType, CellType) if found[4] else (dict,)):
+            return False
+        if found[0] not in self._implied:
+            self._implied.add(found[0])
+            self.lookups.append((holder, key, self[symbol]))
+        return True
+
     def guard_type(self, symbol: str) -> None:
         if symbol not in self.constants:
-            self.guard(f"type({symbol}) is {self.constant(type(self[symbol]))}")
+            kind = type(self[symbol])
+            self.guard(f"type({symbol}) is {self.constant(kind)}", is_implied=kind is np.ndarray)
 
     def guard_identity(self, symbol: str, is_weak: bool = False) -> None:
         if symbol in self.constants:
@@ -84,15 +125,15 @@ class Prologue:
             self.referents.append(self[symbol])
             self.guard(f"{symbol} is {self.constant(weakref.ref(self[symbol]))}() is not None")
         else:
-            self.guard(f"{symbol} is {self.constant(self[symbol])}")
+            self.guard(f"{symbol} is {self.constant(self[symbol])}", self._is_lookup(symbol))
 
     def guard_layout(self, symbol: str) -> None:
         array = self[symbol]
-        self.layouts[quick := f"fits_{symbol}"] = layout = array.shape, array.strides, array.dtype
-        self.constants[quick] = callable  # It is false of any array, until machine code takes its place.
+        self.layouts[symbol] = layout = array.shape, array.strides, array.dtype
+        self.constants[f"fits_{symbol}"] = callable  # It is false of any array, until machine code takes its place.
         shape, strides, dtype = map(self.constant, layout)
         slow = f"{symbol}.shape == {shape} and {symbol}.strides == {strides} and {symbol}.dtype == {dtype}"
-        self.guard(f"{quick}({symbol}) or {slow}")
+        self.guard(f"fits_{symbol}({symbol}) or {slow}", is_implied=True)
 
     def guard_distinct(self, symbols: Sequence[str]) -> None:
         if len(symbols) == 2:
@@ -110,7 +151,9 @@ class Prologue:
         if value is None or value is ... or type(value) is bool:
             self.guard_identity(symbol)
         elif type(value) in (int, str) or (type(value) is float and abs(value) > 0):
-            self.guard(f"{symbol} is {name} or type({symbol}) is type({name}) and {symbol} == {name}")
+            self.guard(
+                f"{symbol} is {name} or type({symbol}) is type({name}) and {symbol} == {name}", self._is_lookup(symbol)
+            )
         else:
             self.guard(
                 f"{symbol} is {name} or {self.constant(value_key)}({symbol}) == {self.constant(value_key(value))}"

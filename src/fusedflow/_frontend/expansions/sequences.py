@@ -25,7 +25,7 @@ from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, snapsho
 from fusedflow._ir.op import Address, Op, Word
 from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.spec import Array, Spec
-from fusedflow._ir.structural import IOTA
+from fusedflow._ir.structural import BROADCAST, IOTA
 
 _POCKETFFT = importlib.import_module("numpy.fft._pocketfft_umath")
 # Up to this many elements are kept in registers: a running total is unrolled, and a row is sorted by a network.
@@ -141,7 +141,7 @@ def _partition(is_indirect: bool, x: Tensor, *, specs: Sequence[Spec], kth: tupl
         is_ordered=True,
         work=1000 + 8 * x.size,
     )
-    return [apply(REQUIRE, result, np.broadcast_to(error == 0, result.shape), failure=_NO_MEMORY)]
+    return [apply(REQUIRE, result, apply(BROADCAST, error == 0, shape=result.shape), failure=_NO_MEMORY)]
 
 
 def _transform(name: str, x: Tensor, *, specs: Sequence[Spec], n: int, norm: str) -> list[Any]:

@@ -31,6 +31,12 @@ STATE, LOCK, MAILBOX_WORDS = 0, 1, 8
 # A mailbox's state is one of these, or the address of a job that is offered to the worker.
 IDLE, ASLEEP, BUSY = range(3)
 
+# The places, in words, of the fields of a NumPy array object. NumPy's C macros make them stable.
+_HEADER = object.__basicsize__ // 8
+TYPE, DATA, NDIM, SHAPE, STRIDES, _, DTYPE, FLAGS, _, _, HANDLER = (
+    object.__basicsize__ // 8 + n for n in range(-1, 10)
+)
+
 # The words of NumPy's `PyDataMem_Handler`, after its name.
 CONTEXT, MALLOC, CALLOC, REALLOC, FREE = range(16, 21)
 # In the pool these follow: NumPy's own handler, the pool's capsule, `ndarray`, `PyArray_NewFromDescr`, a spin lock, and
@@ -69,3 +75,15 @@ class Operand(IntEnum):
     FAILURE = 5
     #: Only a result has a dtype. The strides follow its shape, and `RESULT` is its place among the results.
     DTYPE, NDIM, SHAPE, RESULT = range(6, 10)
+
+
+class Shortcut(IntEnum):
+    """The words of a shortcut's table. `builtins.shortcut` describes them."""
+
+    SUMMARY, ERROR_STATE, WATCHER, NONE, MISSING, ARRAY_TYPE, RUN, UNPACKS = range(8)
+    ARRAY_COUNT, LAYOUTS, LOOKUP_COUNT, LOOKUPS = range(8, 12)
+
+
+def record(kind: type[IntEnum], **fields: int) -> list[int]:
+    """The words of one of these tables. Those that are not given are 0."""
+    return [fields.get(name.lower(), 0) for name in kind._member_names_]

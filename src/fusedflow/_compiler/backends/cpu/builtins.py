@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.c_api import NEW_FROM_DESCR, numpy_table
+from fusedflow._base.contexts import SUMMARY
+from fusedflow._base.float_errors import ERROR_STATE
+from fusedflow._compiler.backends.cpu import abi
 from fusedflow._compiler.backends.cpu.loader import addresses_of
-from fusedflow._ir.spec import Array, DType, Shape
+from fusedflow._ir.spec import Array, DType, Layout, Shape
 
 _RUNTIME = (
-    *(f"launcher.{name}" for name in ("launch", "has_layout", "copy_rows")),
+    "launcher.launch",
+    *(f"guards.{name}" for name in ("has_layout", "shortcut", "copy_rows")),
     *(f"jobs.{name}" for name in ("fork", "poll", "serve")),
     *(f"pool.{name}" for name in ("allocate", "allocate_zeros", "reallocate", "release")),
 )
@@ -76,9 +80,46 @@ def builtin(name: str, words: list[int], referents: list[object]) -> Callable[..
     return function
 
 
-def layout_test(shape: Shape, strides: Shape, dtype: DType) -> Callable[[Any], bool]:
+def _layout(shape: Shape, strides: Shape, dtype: DType) -> list[int]:
+    return [id(dtype), len(shape), *shape, *strides]
+
+
+def layout_test(layout: Layout) -> Callable[[Array], bool]:
     """A test of whether an ndarray has this shape, these strides and this very dtype object."""
-    return builtin("has_layout", [id(False), id(True), id(dtype), len(shape), *shape, *strides], [dtype])
+    return builtin("has_layout", [id(False), id(True), *_layout(*layout)], [layout])
+
+
+def shortcut(
+    layouts: Sequence[Layout],
+    lookups: Sequence[tuple[object, object, object]],
+    watcher: Callable[[], object],
+    missing: object,
+    run: Callable[..., Any],
+    unpacks: bool,
+) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
+    """Gives a function of a call's arguments that returns `run(threads, *arrays)`, or else `missing`.
+
+    Args:
+        layouts: those that the arguments must have.
+        lookups: each a dict and a key, or an object and a name, and then what must be found. `missing` is no item.
+        watcher: a function that must return None. Also, the summary of the scopes must be up to date.
+        unpacks: whether the result is the first item of what `run` returns.
+    """
+    own = [np.array(_layout(*layout)) for layout in layouts]
+    pointers = np.array([words.ctypes.data for words in own], np.int64)
+    rows = [(id(at), id(key), 0 if found is missing else id(found), type(at) is dict) for at, key, found in lookups]
+    objects = {"summary": SUMMARY, "error_state": ERROR_STATE, "watcher": watcher, "none": None, "missing": missing}
+    objects |= {"array_type": np.ndarray, "run": run}
+    words = abi.record(
+        abi.Shortcut,
+        **{name: id(value) for name, value in objects.items()},
+        unpacks=unpacks,
+        array_count=len(own),
+        layouts=pointers.ctypes.data,
+        lookup_count=len(rows),
+        lookups=(table := np.array(rows, np.int64)).ctypes.data,
+    )
+    return builtin("shortcut", words, [objects, layouts, lookups, own, pointers, table])
 
 
 def row_copier(general: Callable[..., Array]) -> Callable[..., Array]:

@@ -2,19 +2,13 @@
 
 from fusedflow._base.c_api import WRITEABLE
 from fusedflow._compiler.backends.cpu import abi
-from fusedflow._compiler.backends.cpu.abi import Launch, Operand, Step
+from fusedflow._compiler.backends.cpu.abi import DATA, FLAGS, HANDLER, Launch, Operand, Step
 from fusedflow._compiler.backends.cpu.host import CACHE_LINE
 from fusedflow._compiler.backends.cpu.jobs import POINTERS, run_job
-from fusedflow._compiler.backends.cpu.primitives import I64
 from fusedflow._compiler.backends.cpu.words import WORD, Word, WordBuilder
 from fusedflow._compiler.backends.kernel_args import PARAMETERS, SCRATCH
 
-# The offsets, in words, of fields of a NumPy array object. NumPy's C macros make them stable.
-_DATA, _NDIM, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS, _, _, _HANDLER = (
-    object.__basicsize__ // WORD + n for n in range(10)
-)
-_TYPE = _DATA - 1
-_IS_CONTIGUOUS, _OWNS_DATA = 0x1, 0x4
+_OWNS_DATA = 0x4
 # NumPy's domain in `tracemalloc`.
 _TRACED = 389047
 
@@ -35,7 +29,7 @@ def _new_array(code: WordBuilder, pool: Word, operand: Word, data: Word) -> Word
     array = pool[abi.NEW_ARRAY](pool[abi.ARRAY_TYPE], dtype, ndim, shape, shape.at(ndim), data, WRITEABLE, 0)
     with code.if_then(array):
         code.call_c("Py_IncRef", pool[abi.CAPSULE])
-        array[_FLAGS], array[_HANDLER] = array[_FLAGS] | _OWNS_DATA, pool[abi.CAPSULE]
+        array[FLAGS], array[HANDLER] = array[FLAGS] | _OWNS_DATA, pool[abi.CAPSULE]
     return array
 
 
@@ -62,13 +56,13 @@ def _allocate(code: WordBuilder, pool: Word, operand: Word, workers: Word, resul
 
 def launch(code: WordBuilder, owner: Word, arguments: Word, count: Word) -> Word:
     """The C function behind `launch(threads, *arrays)`, which is bound to an array that holds its table."""
-    table, error = owner[_DATA], code.variable(0)
+    table, error = owner[DATA], code.variable(0)
     pool, slots = table[Launch.POOL], code.on_stack(table[Launch.SLOT_COUNT])
     job = code.on_stack(table[Launch.MOST_OPERANDS] + POINTERS + SCRATCH)
     with code.for_range(0, table[Launch.SLOT_COUNT]) as slot:
         slots[slot] = table[Launch.CONSTANTS][slot]
     with code.for_range(1, count) as place:
-        slots[place - 1] = arguments[place][_DATA]
+        slots[place - 1] = arguments[place][DATA]
     stack = code.on_stack((table[Launch.TINY_COUNT] + 1) * (CACHE_LINE // WORD)).rounded_up(CACHE_LINE)
     with code.for_range(0, table[Launch.TINY_COUNT]) as place:
         slots[count - 1 + place] = stack + place * CACHE_LINE
@@ -107,31 +101,3 @@ def launch(code: WordBuilder, owner: Word, arguments: Word, count: Word) -> Word
         with code.if_then(error[0] > 0):
             _call_back(code, table[Launch.FAIL], error[0])
     return results[0]
-
-
-def has_layout(code: WordBuilder, owner: Word, arguments: Word, _count: Word) -> Word:
-    """The C function behind `builtins.layout_test`. Its table has the two answers, a dtype, a shape and strides."""
-    table, array = owner[_DATA], arguments[0]
-    ndim, shape = table[3], table.at(4)
-    fits = code.variable(array[_DTYPE].eq(table[2]) & (array[_NDIM] & 0xFF).eq(ndim))
-    with code.if_then(fits[0]), code.for_range(0, ndim) as axis:
-        fits[0] &= array[_SHAPE][axis].eq(shape[axis]) & array[_STRIDES][axis].eq(shape[ndim + axis])
-    code.call_c("Py_IncRef", table[fits[0]])
-    return table[fits[0]]
-
-
-def copy_rows(code: WordBuilder, owner: Word, arguments: Word, count: Word) -> Word:
-    """The C function behind `builtins.row_copier`. It serves short starts of vectors, and passes the rest on."""
-    table, array, length, result = owner[_DATA], arguments[0], arguments[1], code.variable(0)
-    is_served = code.variable(count.eq(2) & array[_TYPE].eq(table[1]) & length[_TYPE].eq(table[1]))
-    with code.if_then(is_served[0]):
-        size = length[_DATA][0] * array[_STRIDES][0]
-        is_served[0] = (array[_FLAGS] & _IS_CONTIGUOUS) & (size < abi.LEAST_RECYCLED) & (length[_DATA][0] > 1)
-        with code.if_then(is_served[0]):
-            code.call_c("Py_IncRef", array[_DTYPE])
-            result[0] = table[2](table[1], array[_DTYPE], 1, length[_DATA], 0, 0, 0, 0)
-            with code.if_then(result[0]):
-                code.call_c("memcpy", result[0][_DATA], array[_DATA], size)
-    with code.if_then(is_served[0].eq(0)):
-        result[0] = code.call_c("PyObject_Vectorcall", table[0], arguments, count, code.wrap(I64(0)))
-    return result[0]

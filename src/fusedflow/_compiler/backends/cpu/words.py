@@ -74,6 +74,8 @@ def _unwrap(word: Word | int) -> ir.Value:
 class WordBuilder:
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder, self._code = builder, FunctionBuilder(builder)
+        #: Zero as a whole word, which `call_c` needs for a pointer or a size.
+        self.null = Word(self, I64(0))
         self.spill = self._code.spill
 
     def wrap(self, value: ir.Value) -> Word:
