@@ -33,9 +33,7 @@ IDLE, ASLEEP, BUSY = range(3)
 
 # The places, in words, of the fields of a NumPy array object. NumPy's C macros make them stable.
 _HEADER = object.__basicsize__ // 8
-TYPE, DATA, NDIM, SHAPE, STRIDES, _, DTYPE, FLAGS, _, _, HANDLER = (
-    object.__basicsize__ // 8 + n for n in range(-1, 10)
-)
+TYPE, DATA, NDIM, SHAPE, STRIDES, _, DTYPE, FLAGS, _, _, HANDLER = range(_HEADER - 1, _HEADER + 10)
 
 # The words of NumPy's `PyDataMem_Handler`, after its name.
 CONTEXT, MALLOC, CALLOC, REALLOC, FREE = range(16, 21)

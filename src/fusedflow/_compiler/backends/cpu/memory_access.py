@@ -130,7 +130,8 @@ class MemoryAccess:
     @property
     def _shuffles_blocks(self) -> bool:
         """AVX2 is slow to move single lanes between the halves of a register, and quick to move whole halves."""
-        return host.vector_bytes() == 32 and self._dtype.kind == "f" and self._code.lanes * self._dtype.itemsize >= 32
+        fills_register = self._code.lanes * self._dtype.itemsize >= 32
+        return host.vector_bytes() == 32 and self._dtype in (np.float32, np.float64) and fills_register
 
     def _fenced(self, vector: ir.Value) -> ir.Value:
         """Stops LLVM from merging two quick shuffles into a slow one, or doing twice the arithmetic before one."""
