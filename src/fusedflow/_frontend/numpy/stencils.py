@@ -96,16 +96,14 @@ def _sliding(signal: Any, weights: Any, mode: str) -> Any:
     else:
         middle = np.einsum("ij,j", sliding_window_view(signal, count), weights)
 
-    def end(part: Any, padding: tuple[int, int]) -> list[Any]:
-        """Terms that fall in the padding are dropped, since an infinite weight would make NaN of a zero."""
-        if not any(padding):
-            return []
-        terms = sliding_window_view(np.pad(part, padding), count) * weights
-        places = positions(terms.shape, 0) + positions(terms.shape, 1) - padding[0]
-        return [np.where((places >= 0) & (places < len(part)), terms, terms.dtype.type(0)).sum(1, signal.dtype)]
+    def end(start: int, length: int) -> Any:
+        """Terms that fall outside the signal are dropped, since an infinite weight would make NaN of a zero."""
+        places = positions((length, count), 0) + positions((length, count), 1) + start
+        terms = signal[np.clip(places, 0, len(signal) - 1)] * weights
+        return np.where((places >= 0) & (places < len(signal)), terms, terms.dtype.type(0)).sum(1, signal.dtype)
 
     before, after = margins[mode]
-    pieces = [*end(signal[: count - 1], (before, 0)), middle, *end(signal[len(signal) - count + 1 :], (0, after))]
+    pieces = [*([end(-before, before)] if before else []), middle, *([end(len(middle), after)] if after else [])]
     return np.concatenate(pieces) if len(pieces) > 1 else middle
 
 
