@@ -31,25 +31,27 @@ def with_accumulations(loop: For) -> For:
 
 def _fused(statements: Sequence[Statement], memory: Memory) -> Block:
     block: Block = []
+    # The latest load or store, and the subscript and value that it has found or left.
     load: Let | None = None
+    held: tuple[Expr, Expr] | None = None
     for statement in statements:
         new = statement
         if isinstance(statement, If | For | While):
-            new, load = replace(statement, body=_fused(statement.body, memory)), None
+            new, held = replace(statement, body=_fused(statement.body, memory)), None
         elif isinstance(statement, Let) and statement.value.payload is memory:
-            load = statement
+            load, held = statement, (statement.value.args[0], statement.value)
         elif isinstance(statement, Store) and statement.memory is memory:
-            if load and not statement.adds and (term := _term(statement, load.value)) is not None:
+            if held and not statement.adds and (term := _term(statement, *held)) is not None:
                 block, new = [s for s in block if s is not load], replace(statement, value=term, adds=True)
-            load = None
+            load, held = None, (statement.index, statement.value) if new is not statement else None
         block.append(new)
     return block
 
 
-def _term(store: Store, old: Expr) -> Expr | None:
+def _term(store: Store, subscript: Expr, old: Expr) -> Expr | None:
     """What a store adds to the element that it overwrites."""
     value = store.value
-    if value.op not in ("add", "sub") or not are_same(Ranges(ignores_overflow=True), store.index, old.args[0]):
+    if value.op not in ("add", "sub") or not are_same(Ranges(ignores_overflow=True), store.index, subscript):
         return None
     if value.args[0] is old:
         return value.args[1] if value.op == "add" else -value.args[1]

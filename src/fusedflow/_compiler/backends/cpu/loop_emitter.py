@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
+import numpy as np
 from llvmlite import ir
 
 from fusedflow._compiler.backends.cpu import abi, host
@@ -140,6 +141,18 @@ class LoopEmitter(Emitter):
                 self._repeat(test, step)
             case _:
                 super()._statement(statement)
+
+    def _compute(self, expr: Expr) -> ir.Value | Ramp:
+        """A stored mask is hard to predict, and x86 selects a float by a branch unless floats were compared."""
+        is_select = self._code.lanes == 1 and expr.op == "select" and expr.dtype in (np.float32, np.float64)
+        if not is_select or any(part.dtype != bool or part.op == "variable" for part in pure_parts(expr.args[:1])):
+            return super()._compute(expr)
+        builder, (condition, *sides) = self._builder, map(self._value, expr.args)
+        if any(lanes_of(value) > 1 for value in sides):
+            return super()._compute(expr)
+        bits = builder.bitcast(builder.sext(condition, ir.IntType(8 * expr.dtype.itemsize)), kind := sides[0].type)
+        mask = call(builder, f"llvm.arithmetic.fence.{suffix(kind)}", kind, [bits])
+        return builder.select(builder.fcmp_unordered("uno", mask, mask), *sides)
 
     @contextmanager
     def _lanes_where(self, condition: ir.Value) -> Iterator[ir.Value]:
