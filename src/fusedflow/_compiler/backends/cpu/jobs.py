@@ -6,17 +6,20 @@ lost in a fork.
 """
 
 from fusedflow._compiler.backends.cpu import abi
+from fusedflow._compiler.backends.cpu.host import CACHE_LINE
 from fusedflow._compiler.backends.cpu.words import Word, WordBuilder
 from fusedflow._compiler.backends.kernel_args import PARAMETERS
 
-# The fields of a job, in words: the next chunk to claim, how many threads may take part, how many chunks there are,
+# The fields of a job, in words: the address of its shares, how many threads may take part, how many shares there are,
 # the caller's `PyThreadState` if it has released the GIL, how often it has polled, how many workers have finished, the
 # error word, and the start of the kernel's `pointers`.
-NEXT_CHUNK, THREADS, CHUNKS, THREAD_STATE, POLLS, FINISHED, ERROR, POINTERS = 0, 1, 2, 3, 4, 8, 9, 16
+SHARES, THREADS, SHARE_COUNT, THREAD_STATE, POLLS, FINISHED, ERROR, POINTERS = 0, 1, 2, 3, 4, 8, 9, 16
 # Taking the GIL back from a busy thread takes 5 ms, so only one poll in this many checks for signals.
 POLLS_PER_CHECK, SPINS_PER_POLL = 1024, 256
-# Guided self-scheduling: each claim takes the remaining chunks divided by this many times the number of threads.
-BATCHES_PER_THREAD = 3
+# The fields of a thread's share of the chunks, which fills a cache line: how many are claimed, its start and its size.
+CLAIMED, START, SIZE, SHARE_WORDS = 0, 1, 2, 8
+# Guided self-scheduling: each claim takes what remains of a share, divided by this.
+BATCHES = 3
 # An idle worker yields its core this often before it sleeps, so the next kernel of a plan finds it awake.
 SPINS_BEFORE_SLEEP = 400
 
@@ -28,19 +31,26 @@ def _run(code: WordBuilder, job: Word, chunk: Word | int, thread: Word | int) ->
 
 
 def _run_chunks(code: WordBuilder, job: Word, thread: Word | int) -> None:
-    """Claims and runs batches of chunks until none are left.
+    """Claims and runs batches of chunks until none are left: first those of its own share, and then the others'.
 
-    A batch is consecutive, so hardware prefetchers can follow it. Batches shrink, so that all threads finish together.
-    The calling thread also checks for signals, so that Ctrl-C can stop a long kernel.
+    So from one kernel to the next a thread keeps to the same rows, which are in its own caches. A batch is consecutive,
+    so hardware prefetchers can follow it. Batches shrink, so that all threads finish together. The calling thread also
+    checks for signals, so that Ctrl-C can stop a long kernel.
     """
-    block, done, chunks = job[POINTERS + PARAMETERS], code.variable(0), job[CHUNKS]
-    with code.while_loop(lambda: job[NEXT_CHUNK] < chunks):
-        count = (chunks - job[NEXT_CHUNK]) // (job[THREADS] * BATCHES_PER_THREAD)
+    block, done, count = job[POINTERS + PARAMETERS], code.variable(0), job[SHARE_COUNT]
+    with code.for_range(0, count) as turn:
+        number = code.select(turn + thread < count, turn + thread, turn + thread - count)
+        _run_share(code, job, job[SHARES].at(number * SHARE_WORDS), block, thread, done)
+
+
+def _run_share(code: WordBuilder, job: Word, share: Word, block: Word, thread: Word | int, done: Word) -> None:
+    with code.while_loop(lambda: share[CLAIMED] < share[SIZE]):
+        count = (share[SIZE] - share[CLAIMED]) // BATCHES
         count = code.select(count < 1, 1, count)
-        first = job.fetch_add(NEXT_CHUNK, count)
-        stop = code.minimum(chunks, first + count)
+        first = share.fetch_add(CLAIMED, count)
+        stop = code.minimum(share[SIZE], first + count)
         # Going backwards reverses the order of the batches only. Memory is still read fastest forwards.
-        start = code.select(block[abi.BACKWARDS], chunks - stop, first)
+        start = share[START] + code.select(block[abi.BACKWARDS], share[SIZE] - stop, first)
         with code.for_range(0, stop - first) as place, code.if_then(job[ERROR].eq(0)):
             _run(code, job, start + place, thread)
             if isinstance(thread, int):
@@ -78,8 +88,11 @@ def fork(code: WordBuilder, pointers: Word, chunks: Word) -> Word:
     """Runs that many chunks of a job's kernel, with the help of idle workers. Returns the error word."""
     job = pointers.at(-POINTERS)
     block, workers = pointers[PARAMETERS], code.minimum(chunks, job[THREADS]) - 1
-    job[NEXT_CHUNK] = job[FINISHED] = 0
-    job[CHUNKS] = chunks
+    shares = code.on_stack((workers + 2) * SHARE_WORDS).rounded_up(CACHE_LINE)
+    job[FINISHED], job[SHARES], job[SHARE_COUNT] = 0, shares, workers + 1
+    with code.for_range(0, workers + 1) as number:
+        share, start = shares.at(number * SHARE_WORDS), chunks * number // (workers + 1)
+        share[CLAIMED], share[START], share[SIZE] = 0, start, chunks * (number + 1) // (workers + 1) - start
     offers, offered, taken, spins = code.on_stack(job[THREADS]), *(code.variable(0) for _ in range(3))
     with code.for_range(0, workers) as worker:
         mailbox = block[abi.MAILBOXES].at(worker * abi.MAILBOX_WORDS)

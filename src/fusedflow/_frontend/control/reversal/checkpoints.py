@@ -3,7 +3,8 @@
 The forward sweep saves its carries at the start of each segment. The latest few segments have a slot each. Beyond
 those there is one slot for each power of two, which holds the latest segment whose number is an odd multiple of it.
 Going back, a segment's logs are made again from the nearest checkpoint, which fills the slots in between. So memory and
-repeated work both grow with the logarithm of the number of segments.
+repeated work both grow with the logarithm of the number of segments. The first sweep writes no logs, unless the loop is
+likely to end within one segment.
 """
 
 from collections.abc import Callable, Container, Sequence
@@ -15,12 +16,14 @@ from fusedflow._base.config import current_options
 from fusedflow._frontend.control.bodies import Carries, repeat, unset
 from fusedflow._frontend.control.reversal.forward_sweep import MORE, TRIPS, sweep_segment
 from fusedflow._frontend.control.reversal.logs import LogLayout, checked_row
-from fusedflow._frontend.control.reversal.plan import Plan
+from fusedflow._frontend.control.reversal.plan import Plan, fixed_trips
 from fusedflow._frontend.ops.indexing import GATHER, UPDATE
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor
 from fusedflow._ir.spec import Spec
 
-_SEGMENTS = "segments"
+_SEGMENTS, _IS_LAST = "segments", "is last"
+# A loop whose number of trips is unknown is expected to end within this many.
+_LIKELY_TRIPS = 256
 _MOST_RECENT, _MOST_POWERS = 1024, 24
 
 
@@ -31,6 +34,7 @@ class Checkpoints:
         #: A power of two.
         self._recent = 1 << (max(min(affordable, 2 * layout.most_segments - 1, _MOST_RECENT), 1).bit_length() - 1)
         self._slots = self._recent + min(((layout.most_segments - 1) // self._recent).bit_length(), _MOST_POWERS)
+        self._logs_at_first = not fixed_trips(plan.loop) and layout.rows[plan] >= _LIKELY_TRIPS
         self._counters = [place for place, step in plan.steps.items() if step]
         self._saved = sorted({*self._counters, *(place for place in layout.saved if place not in plan.steps)})
 
@@ -38,7 +42,8 @@ class Checkpoints:
         """Runs the whole loop. Gives its results by their places, and all that `backward` starts from."""
         plan, specs = self._plan, self._plan.loop.specs
         slots = {("slots", at): unset(Spec((self._slots, *specs[at].shape), specs[at].dtype)) for at in self._saved}
-        own = {TRIPS: 0, _SEGMENTS: 0} | slots | self._layout.empty_logs(plan)
+        own = {TRIPS: 0, _SEGMENTS: 0} | slots
+        own |= self._layout.empty_logs(plan) if self._logs_at_first else dict.fromkeys(self._layout.running, 0)
         kept = (
             None
             if used is None
@@ -51,21 +56,33 @@ class Checkpoints:
         plan = self._plan
         live = {*self._saved, *self._counters}
         own = {key: x for key, x in last.items() if key in live or not isinstance(key, int)}
+        own |= {} if self._logs_at_first else self._layout.empty_logs(plan)
 
-        def step(state: Carries) -> Carries:
-            found, stop = sweep(state), state[_SEGMENTS] - 1
+        def replayed(state: Carries, stop: Any, is_recent: Any = False) -> Carries:
+            """The carries and logs after that many segments."""
             lowest_bit = stop & -stop
-            first = np.where(lowest_bit < self._recent, np.maximum(stop - 1, 0), stop - lowest_bit)[()]
+            first = np.where((lowest_bit < self._recent) | is_recent, np.maximum(stop - 1, 0), stop - lowest_bit)[()]
+            start = {MORE: stop > 0} | dict(enumerate(self._operands[: plan.count]))
+            start |= {key: state[key] for key in own if key in state}
             loaded = {at: apply(GATHER, state["slots", at], self._slot(first)) for at in self._saved}
-            start = {MORE: stop > 0} | dict(enumerate(self._operands[: plan.count])) | {key: state[key] for key in own}
 
             def again(carries: Carries) -> Carries:
                 new = self._segment(carries)
                 return new | {MORE: new[_SEGMENTS] < stop}
 
-            return found | repeat(plan.loop.op, again, start | loaded | {_SEGMENTS: first}, own) | {MORE: stop > 0}
+            return repeat(plan.loop.op, again, start | loaded | {_SEGMENTS: first}, own)
 
-        return repeat(plan.loop.op, step, {MORE: enters & (last[_SEGMENTS] > 0)} | own | cotangents)
+        def sweep_first(state: Carries) -> Carries:
+            return sweep(state) | replayed(state, stop := state[_SEGMENTS] - 1) | {MORE: stop > 0}
+
+        def replay_first(state: Carries) -> Carries:
+            new, stop = state | replayed(state, state[_SEGMENTS], state[_IS_LAST]), state[_SEGMENTS] - 1
+            return new | sweep(new) | {MORE: stop > 0, _SEGMENTS: stop, _IS_LAST: False}
+
+        start = {MORE: enters & (last[_SEGMENTS] > 0)} | own | cotangents
+        if self._logs_at_first:
+            return repeat(plan.loop.op, sweep_first, start)
+        return repeat(plan.loop.op, replay_first, {k: x for k, x in start.items() if k not in live} | {_IS_LAST: True})
 
     def _slot(self, segment: Any) -> Tensor:
         place, power = segment & (self._recent - 1), np.bitwise_count((segment & -segment) - 1).astype(np.int64)

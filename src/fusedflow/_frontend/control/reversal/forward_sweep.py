@@ -42,8 +42,11 @@ def forward_sweep(
     used: Container[Any] | None = None,
     **attrs: Any,
 ) -> Carries:
-    """Runs all of a loop, logging from row `start`. Gives its results by their places, its logs and its `TRIPS`."""
-    carries = dict(enumerate(operands[: plan.count])) | {TRIPS: 0} | {key: logs[key] for key in layout.keys(plan)}
+    """Runs all of a loop, logging from row `start`. Gives its results by their places, its logs and its `TRIPS`.
+
+    Only the logs that it is given are written.
+    """
+    carries = dict(enumerate(operands[: plan.count])) | {TRIPS: 0} | {key: logs[key] for key in layout.keys(plan) if key in logs}
     attrs = {name: value for name, value in plan.loop.attrs.items() if name in _ATTRS} | attrs
     return repeat(plan.loop.op, lambda state: _trip(plan, layout, operands, state, start), carries, used, **attrs)
 
@@ -65,27 +68,28 @@ def sweep_segment(plan: Plan, layout: LogLayout, operands: Sequence[Tensor], log
         return new | {MORE: more}
 
     carries: Carries = {MORE: True} | dict(enumerate(operands[: plan.count])) | {TRIPS: 0}
-    carries |= {key: logs[key] for key in layout.keys(plan)} | dict.fromkeys(layout.running, 0)
+    carries |= {key: logs[key] for key in layout.keys(plan) if key in logs} | dict.fromkeys(layout.running, 0)
     return repeat(plan.loop.op, step, carries, is_counted=is_counted, most_steps=layout.rows[plan])
 
 
 def _trip(plan: Plan, layout: LogLayout, starts: Sequence[Tensor], state: Carries, start: Any) -> Carries:
     row = as_tensor(start + state[TRIPS] if plan.repeats else start)
-    row = checked_row(row, layout.rows[plan]) if plan in layout.limits else row
+    own = {key for key in plan.logged if (plan, key) in state}
+    row = checked_row(row, layout.rows[plan]) if own and plan in layout.limits else row
 
     def log(key: Value | Node, value: Tensor) -> None:
-        if key in plan.logged:
+        if key in own:
             state[plan, key] = apply(UPDATE, state[plan, key], value, row, path=())
 
     def logging(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         if (inner := plan.inner.get(node)) and inner in plan.nested:
             last = forward_sweep(inner, layout, operands, state, first_row(inner, layout, row, state))
-            state.update({key: last[key] for key in layout.keys(inner)})
+            state.update({key: last[key] for key in layout.keys(inner) if key in last})
             state.update({inner: state[inner] + last[TRIPS]} if inner in layout.running else {})
             log(node, last[TRIPS])
             results: Sequence[Tensor] = [last[place] for place in range(inner.count)]
         else:
-            if node in plan.logged:
+            if node in own:
                 log(node, read_at(operands[0], node.attrs["path"], operands[2:]))
             results = applied(node, operands)
         for value, result in zip(node.results, results, strict=True):
