@@ -3,12 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusedflow._compiler.loops.dependence import are_same
-from fusedflow._compiler.loops.trees import accesses, nested, operands, passed_to_calls, pure_parts
-from fusedflow._ir.ranges import Ranges
-from fusedflow._ir.scalar.expr import Expr
+from fusedflow._compiler.loops.dependence import are_same, flat_index
+from fusedflow._compiler.loops.trees import (
+    Dependents,
+    Layout,
+    Substitution,
+    accesses,
+    counter,
+    has_loops,
+    leaves_in,
+    nested,
+    operands,
+    passed_to_calls,
+    pure_parts,
+)
+from fusedflow._ir.ranges import Linear, Ranges, highest, lowest
+from fusedflow._ir.scalar.expr import INT64, Expr
 from fusedflow._ir.spec import MACHINE_DTYPES
-from fusedflow._ir.statements import Block, For, If, Let, Memory, Statement, Store, While
+from fusedflow._ir.statements import Allocate, Block, For, If, Let, Memory, Statement, Store, While
+
+# Stores this many elements apart are in different vectors. More terms than the second would leave the cache.
+_NEAR, _MOST_TERMS = 16, 1 << 15
 
 
 def accumulated_in(statements: Sequence[Statement]) -> set[Memory]:
@@ -56,3 +71,44 @@ def _term(store: Store, subscript: Expr, old: Expr) -> Expr | None:
     if value.args[0] is old:
         return value.args[1] if value.op == "add" else -value.args[1]
     return value.args[0] if value.op == "add" and value.args[1] is old else None
+
+
+def _may_be_near(gap: Linear) -> bool:
+    """A slice's clipped start, such as `min(1, length)`, has a bound on one side only."""
+    return gap != Linear(0) and min(abs(lowest(gap)), abs(highest(gap))) < _NEAR
+
+
+def with_overlaps_apart(loop: For, most_trips: int) -> Block | None:
+    """Moves an addition to a loop of its own if it is a few elements from another, as in the gradient of a stencil.
+
+    As vectors the two would overlap, and a load that partly overlaps a recent store has to wait for it. The terms pass
+    through scratch. It gives None if there is no such pair.
+    """
+    if has_loops(loop.body) or not _NEAR <= most_trips <= _MOST_TERMS:
+        return None
+    ranges, sums = Ranges(ignores_overflow=True), accumulated_in(loop.body)
+    atom, is_loaded = ranges.form(loop.index).terms[0][0], Dependents(leaves_in(loop.body).__contains__)
+    before: Block = []
+    body: Block = []
+    after: Block = []
+    seen: list[tuple[Memory, Linear]] = []
+    for statement in loop.body:
+        body.append(statement)
+        if not isinstance(statement, Store) or statement.memory not in sums or statement.index in is_loaded:
+            continue
+        if (place := ranges.form(flat_index(statement.index))).weight(atom) != 1:
+            continue
+        gaps = [place.minus(other) for memory, other in seen if memory is statement.memory]
+        if not any(map(_may_be_near, gaps)):
+            seen.append((statement.memory, place))
+            continue
+        terms, index = Memory(statement.memory.dtype, -1), counter(loop.index.payload.stop)
+        slot, later = (
+            Expr("subscript", (loop.index,), INT64, Layout((most_trips,), (1,))),
+            Substitution({loop.index: index}),
+        )
+        body[-1] = Store(terms, slot, statement.value)
+        added = [Let(term := terms[later(slot)]), replace(statement, index=later(statement.index), value=term)]
+        before.append(Allocate(terms, most_trips))
+        after.append(replace(loop, index=index, body=added, location=None))
+    return [*before, replace(loop, body=body), *after] if after else None

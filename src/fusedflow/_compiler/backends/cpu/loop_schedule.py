@@ -15,7 +15,7 @@ from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.forking import LEAST_FORKED, Tasks, shared_sums
 from fusedflow._compiler.backends.cpu.loop_costs import Costs, inner_loops, own_work, register_lanes
 from fusedflow._compiler.backends.cpu.simd import Divergence, allocations, vectorized
-from fusedflow._compiler.loops.accumulations import accumulated_in
+from fusedflow._compiler.loops.accumulations import accumulated_in, with_overlaps_apart
 from fusedflow._compiler.loops.dependence import conflicts, is_overwritten_first
 from fusedflow._compiler.loops.folds import Fold, find_folds
 from fusedflow._compiler.loops.recurrences import with_forwarded_stores
@@ -40,6 +40,8 @@ from fusedflow._ir.statements import Assign, Block, For, If, Invoke, Local, Memo
 _MOST_UNPOLLED = 1 << 27
 # A loop of at most this many trips is counted as a part of the statements round it.
 _FEW_TRIPS = 64
+# An innermost loop of at most this many trips is likely to find its arrays in the core's own cache.
+_MOST_CACHED = 1 << 14
 # The most code in a vector loop's body, in registers times instructions.
 _MOST_UNROLLED = 400
 # The most elements in the arrays that each lane has to itself.
@@ -145,6 +147,8 @@ class LoopScheduler:
         how = ["interchanged with the loop round it"] if self._interchanged(original) else []
         dependence, folds, scratch, sums = self._independence(loop)
         is_vector = self._time(loop)[1]
+        if is_vector and sums and (parts := with_overlaps_apart(loop, self.costs.most_trips(loop))):
+            return self.block(parts, may_fork)
         work = self._work(loop)
         each = known(self.costs.work_of_trip(loop, variant_in(loop)))
         most = known(work) or (LEAST_FORKED if each is None else each * self.costs.most_trips(loop))
@@ -195,9 +199,10 @@ class LoopScheduler:
         return block
 
     def _work(self, loop: For) -> Expr:
-        """A loop's work, less what vectors save. Memory keeps them from saving as much as they might."""
+        """A loop's work, less what vectors save. Memory keeps them from saving as much, but for a short loop."""
         work, gain = self.costs.work(loop, variant_in(loop)), self._serial_time(loop) / self._time(loop)[0]
-        shift = min(max(int(gain).bit_length() - 2, 0), 2)
+        is_cached = not has_loops(loop.body) and self.costs.most_trips(loop) <= _MOST_CACHED
+        shift = min(max(int(gain).bit_length() - 2, 0), 2) + (is_cached and gain > 2)
         return work >> shift if (fixed := known(work)) is None else integer(fixed >> shift)
 
     def _serial_time(self, loop: For | While) -> float:

@@ -46,7 +46,11 @@ def forward_sweep(
 
     Only the logs that it is given are written.
     """
-    carries = dict(enumerate(operands[: plan.count])) | {TRIPS: 0} | {key: logs[key] for key in layout.keys(plan) if key in logs}
+    carries = (
+        dict(enumerate(operands[: plan.count]))
+        | {TRIPS: 0}
+        | {key: logs[key] for key in layout.keys(plan) if key in logs}
+    )
     attrs = {name: value for name, value in plan.loop.attrs.items() if name in _ATTRS} | attrs
     return repeat(plan.loop.op, lambda state: _trip(plan, layout, operands, state, start), carries, used, **attrs)
 
