@@ -1,5 +1,6 @@
 """Builds the scalar expression for one element of a value. Stored values are read, and all others are inlined."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,14 +10,18 @@ import numpy as np
 from fusedflow._base.locations import located
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.fusion.affine import Affine, Straddle, restride
-from fusedflow._compiler.fusion.margins import PaddedConcat, Segment
+from fusedflow._compiler.fusion.margins import PaddedConcat, Segment, box_corner
 from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, Constant, read_expr
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Elementwise, Gather, View
+from fusedflow._ir.properties import is_total, node_cost
 from fusedflow._ir.scalar.arithmetic import at_least, at_most
 from fusedflow._ir.scalar.expr import INT64, Expr, literal, select
 from fusedflow._ir.spec import Shape, dense_strides
-from fusedflow._ir.structural import IOTA, uniform_constant
+from fusedflow._ir.structural import IOTA, uniform_constant, view_base
+
+# The cost of the code for a concatenation's margins, in the units of `node_cost`.
+_MARGINS = 8
 
 #: A value at a position in C order, or an expression that needs no more work.
 _Item = tuple[Value, Affine] | Expr
@@ -61,6 +66,7 @@ class ElementBuilder:
         """`store(value)` adds a copy in C order to `stored`."""
         self._stored, self._store = stored, store
         self._inlined_concats: dict[Value, PaddedConcat] = {}
+        self._middle_costs: dict[Value, float] = {}
         self._scalars: dict[tuple[Node, object], Expr] = {}
 
     def elements(self, user: Node, *sources: Value) -> Elements:
@@ -76,15 +82,38 @@ class ElementBuilder:
             else:
                 self._store(*blocked.pop())
 
-    def try_inline_concat(self, value: Value, padded: PaddedConcat) -> bool:
-        """Arranges for users to read a concatenation's segments directly, if it can. Returns whether it did."""
-        if not self._is_addressable(padded.middle.value):
+    def try_inline_concat(self, value: Value, padded: PaddedConcat, most_cost: int) -> bool:
+        """Arranges for users to read a concatenation's segments directly, if it can. Returns whether it did.
+
+        They also compute its middle, if that costs at most `most_cost` for each element.
+        """
+        middle, numbers = padded.middle.value, list[Value]()
+        cost = 0 if self._middle_costs.get(middle) == 0 else self._cost_in_place(middle, most_cost, numbers)
+        if cost > most_cost:
             return False
-        for segment in padded.segments:
-            if not self._is_addressable(segment.value):
-                self._store(segment.value)
-        self._inlined_concats[value] = padded
+        for part in (*numbers, *(segment.value for segment in padded.segments if segment is not padded.middle)):
+            if not self._is_addressable(part):
+                self._store(part)
+        self._inlined_concats[value], self._middle_costs[value] = padded, cost
         return True
+
+    def _cost_in_place(self, value: Value, limit: float, numbers: list[Value]) -> float:
+        """What `_element_at` spends on a value, counted no further than `limit`. It notes the `numbers` to store."""
+        node = value.node
+        if value not in self._stored and value in self._middle_costs:
+            return 2 * self._middle_costs[value] + _MARGINS
+        if self._is_addressable(value):
+            return 0
+        if view_base(value).spec.size == 1:
+            numbers.append(view_base(value))
+            return 0
+        is_elementwise = isinstance(node.op.kind, Elementwise) and bool(node.inputs) and is_total(node)
+        if not is_elementwise and box_corner(node) is None:
+            return math.inf
+        cost: float = 1 + node_cost(node) if is_elementwise else 0.25
+        for source in node.inputs:
+            cost += self._cost_in_place(source, limit - cost, numbers) if cost <= limit else 0
+        return cost
 
     def _is_addressable(self, segment: Value) -> bool:
         return (
@@ -209,6 +238,16 @@ class ElementBuilder:
         """Builds the element of a segment at `indices`. `computed` overrides the index on some axes."""
         if (constant := uniform_constant(value)) is not None:
             return self._scalar(user, value, constant)
+        if not self._is_addressable(value):
+            node, corner = value.node, box_corner(value.node)
+            if corner is None:
+                operands = [self._element_at(node, source, indices, computed) for source in node.inputs]
+                return self._computed(value, indices[0], (), operands)
+            moved = [Affine(index.offset + start, index.strides) for index, start in zip(indices, corner, strict=True)]
+            starts = {axis: self._scalar(node, axis, np.array(corner[axis], INT64)) for axis in computed}
+            return self._element_at(
+                user, node.inputs[0], moved, {axis: computed[axis] + starts[axis] for axis in starts}
+            )
         if value in self._stored or value not in self._inlined_concats:
             return self._stored_at(user, value, indices, computed)
         axis, middle, segments = self._inlined_concats[value]

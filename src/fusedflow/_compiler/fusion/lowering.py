@@ -1,6 +1,7 @@
 """Lowers a graph to units, which are loop nests, NumPy steps and loops, in an order in which they can run."""
 
 import functools
+from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -30,6 +31,8 @@ Unit = Nest | NumpyStep | LoopStep
 
 # With fewer new elements than this, a second pass over them costs less than the loops over an array's margins do.
 _LEAST_BULK = 1 << 14
+# The most that the middle of a roll or a padding may cost for its users to compute it: if they are several, and if one.
+_MOST_RECOMPUTED, _MOST_INLINED = 6, 40
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,12 @@ class _UnitBuilder:
         return Liveness(self._graph)
 
     @functools.cached_property
+    def _reused(self) -> set[Node]:
+        """The nodes whose elements may be read more than once."""
+        uses = Counter(value.node for node in self._graph.nodes for value in node.inputs * (1 + is_view(node)))
+        return {node for node, count in uses.items() if count > 1}
+
+    @functools.cached_property
     def _read_unset(self) -> set[Node]:
         """The nodes that are used other than as the start of a carry. Unset values among them need an array."""
         graph = self._graph
@@ -148,7 +157,8 @@ class _UnitBuilder:
             self._stored.update(zip(node.results, self._on_numpy(node), strict=True))
         elif isinstance(kind, Concatenation):
             padded = None if is_materialized else as_padded_concat(node, kind)
-            if not (padded and self._elements.try_inline_concat(value, padded)):
+            most_cost = _MOST_RECOMPUTED if node in self._reused else _MOST_INLINED
+            if not (padded and self._elements.try_inline_concat(value, padded, most_cost)):
                 self._concatenate(node, kind)
         elif isinstance(kind, Overwrite):
             self._overwrite(node, kind)

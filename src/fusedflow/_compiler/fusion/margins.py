@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.nests import SHORT
 from fusedflow._ir.graph import Node, Value
-from fusedflow._ir.op import Concatenation
+from fusedflow._ir.op import Concatenation, View
 from fusedflow._ir.spec import Shape, dense_strides
 
 
@@ -40,6 +40,18 @@ def as_padded_concat(node: Node, kind: Concatenation) -> PaddedConcat | None:
     segments = [Segment(value, offset // dense[axis], value.spec.shape[axis]) for value, offset, _ in placed]
     long = [segment for segment in segments if segment.length > SHORT]
     return PaddedConcat(axis, long[0], sorted(segments, key=lambda segment: segment.start)) if len(long) == 1 else None
+
+
+def box_corner(node: Node) -> list[int] | None:
+    """Where a view starts along each axis of its operand, if it is a box with the same axes and steps."""
+    if not isinstance(node.op.kind, View) or len(outer := node.inputs[0].spec.shape) != len(
+        shape := node.specs[0].shape
+    ):
+        return None
+    (offset, strides), dense = node.op.kind.index_map(outer, **node.attrs), dense_strides(outer)
+    corner = [offset // step % size for step, size in zip(dense, outer, strict=True)]
+    axes = zip(corner, shape, outer, strides, dense, strict=True)
+    return corner if all(start + size <= whole and (size == 1 or a == b) for start, size, whole, a, b in axes) else None
 
 
 def margins_round(shape: Shape, inner: Shape, address: Affine) -> list[list[range]] | None:
