@@ -207,3 +207,14 @@ def test_optimizer_removes_unused_constant_and_duplicate_nodes():
     report = program.explain(normal(100))
     assert sorted(report.kernels[0].ops) == ["add", "exp", "multiply"]
     assert report.removed == {"unused": 1, "identity": 1, "constant": 3, "duplicate": 1}
+
+
+@pytest.mark.parametrize("shape", [(5000,), (70, 90)])
+def test_a_computed_array_is_padded_and_rolled_where_it_is_used(shape):
+    def step(u, rate):
+        inner = u[(slice(1, -1),) * u.ndim]
+        return u + np.pad(inner * inner - rate / 2, 1) - np.roll(u * rate, 2, -1)
+
+    check(step, normal(*shape), 0.3)
+    (*_, last) = ff.function(step).explain(normal(*shape), 0.3).kernels
+    assert {"multiply", "subtract", "add"} <= set(last.ops)

@@ -143,17 +143,18 @@ def test_checkpoints_give_the_same_gradient(function, budget):
         np.testing.assert_allclose(ff.grad(function)(*copies([CASES[function]])), expected, rtol=1e-11, atol=1e-14)
 
 
-def test_any_number_of_trips_runs_one_plan_through_all_levels_of_checkpoints():
+@pytest.mark.parametrize("budget", [64, 4096], ids=["logged on the way back", "logged at first"])
+def test_any_number_of_trips_runs_one_plan_through_all_levels_of_checkpoints(budget):
     def decay(x, steps):
         for _ in range(steps):
             x = math.sin(x)
         return x
 
-    with ff.options(gradient_memory=64):
+    with ff.options(gradient_memory=budget):
         gradient = ff.grad(decay)
         gradient(1.0, 2)
         before = ff.stats().traces
-        for steps in (1, 3, 4, 5, 16, 17, 64, 100, 1001):
+        for steps in (1, 3, 4, 5, 16, 17, 64, 100, 256, 257, 1001, 70_000):
             x, expected = 1.0, 1.0
             for _ in range(steps):
                 x, expected = math.sin(x), expected * math.cos(x)

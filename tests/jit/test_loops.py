@@ -351,3 +351,25 @@ def test_an_overlapping_array_that_is_first_met_in_a_loop():
         return function(m, {"column": m[:, 9]})
 
     assert_same(run(ff.function(copy_down)), run(copy_down))
+
+
+@pytest.mark.parametrize("length", [19, 21, 64])
+def test_a_variable_keeps_an_element_that_is_then_overwritten(length):
+    def last_old(y, b):
+        old = 1.0
+        for i, old in enumerate(y):  # noqa: B007
+            y[i] = 2.0 - b[i]
+        return old
+
+    agrees(last_old, X[:length], normal(length))
+
+
+def test_additions_to_neighbouring_elements():
+    def spread(total, x, keeps):
+        for i in range(len(x) - 2):
+            total[i] += x[i]
+            total[i + 1] -= 2 * x[i]
+            total[i + 1] += 1
+            total[i + 2] += x[i] if keeps[i] else 0.0
+
+    agrees(spread, np.zeros(301), np.rint(X * 9), X > 0)

@@ -40,8 +40,7 @@ class _MaskedAccess(MemoryAccess):
         vector = self._vector
         if self._code.tail is None:
             return self._tagged(self._builder.load(first, typ=vector, align=1))
-        operands = [first, I32(1), self._mask(), vector(None)]
-        return self._tagged(call(self._builder, f"llvm.masked.load.{suffix(vector)}.p0", vector, operands))
+        return self._masked_load(first, self._mask(), vector)
 
     def _gathered(self) -> ir.Value:
         return self._tagged(super()._gathered())

@@ -16,6 +16,7 @@ from fusedflow._compiler.backends.cpu.primitives import (
     I64,
     call,
     element_type,
+    freeze,
     lanes_of,
     pair,
     shuffle,
@@ -114,8 +115,7 @@ class MemoryAccess:
         whole, places = vector_type(self._element, 2 * lanes), self._blocked_order()
         if code.tail:
             mask = shuffle(builder, code.tail.mask, code.tail.mask, [lane // 2 for lane in range(2 * lanes)])
-            operands = [self._pointer(I64(0)), I32(1), mask, whole(None)]
-            both = call(builder, f"llvm.masked.load.{suffix(whole)}.p0", whole, operands)
+            both = self._masked_load(self._pointer(I64(0)), mask, whole)
         else:
             both = builder.load(self._pointer(I64(0)), typ=whole, align=1)
         both = self._fenced(shuffle(builder, both, both, places))
@@ -138,6 +138,16 @@ class MemoryAccess:
         name = f"llvm.arithmetic.fence.{suffix(vector.type)}"
         return call(self._builder, name, vector.type, [vector]) if self._shuffles_blocks else vector
 
+    def _tagged(self, instruction: ir.Value) -> ir.Value:
+        """A subclass may add metadata to an access."""
+        return instruction
+
+    def _masked_load(self, pointer: ir.Value, mask: ir.Value, vector: ir.Type) -> ir.Value:
+        """The `freeze` keeps LLVM 22 from merging it with a later select, which can move it past a store."""
+        operands = [pointer, I32(1), mask, vector(None)]
+        loaded = call(self._builder, f"llvm.masked.load.{suffix(vector)}.p0", vector, operands)
+        return freeze(self._builder, self._tagged(loaded))
+
     def _load_lane(self, lane: ir.Value) -> ir.Value:
         return self._builder.load(self._pointer(lane), typ=self._element, align=1)
 
@@ -149,8 +159,7 @@ class MemoryAccess:
         if not isinstance(self._index, Ramp) and lanes_of(self._index) == 1:
             return self._load_lane(I64(0))
         if self._is_vector_move and code.tail:
-            operands = [self._pointer(I64(0)), I32(1), code.tail.mask, vector(None)]
-            return call(builder, f"llvm.masked.load.{suffix(vector)}.p0", vector, operands)
+            return self._masked_load(self._pointer(I64(0)), code.tail.mask, vector)
         if self._is_vector_move:
             return builder.load(self._pointer(I64(0)), typ=vector, align=1)
         is_shuffled = not code.tail and 0 < abs(self._stride) <= MAX_SHUFFLED_STRIDE
@@ -190,8 +199,7 @@ class MemoryAccess:
         parts = []
         for start in range(0, self._stride * lanes, lanes):
             mask = builder.icmp_signed("<=", code.iota(I32), splat(builder, builder.sub(last, I32(start)), lanes))
-            operands = [code.gep(self._pointer(I64(0)), self._element, I64(start)), I32(1), mask, vector(None)]
-            parts.append(call(builder, f"llvm.masked.load.{suffix(vector)}.p0", vector, operands))
+            parts.append(self._masked_load(code.gep(self._pointer(I64(0)), self._element, I64(start)), mask, vector))
         return _shuffle_many(builder, parts, [divmod(lane * self._stride, lanes) for lane in range(lanes)])
 
     def prefetch(self, count: int) -> None:

@@ -167,10 +167,10 @@ def _cast(builder: ir.IRBuilder, value: ir.Value, source: DType, target: DType) 
         return value if value.type == result else (builder.sext if source.kind == "i" else builder.zext)(value, result)
     # As in NumPy, a float goes through a signed integer that is wide enough, so -1.0 wraps to the largest unsigned.
     through = vector_type(I32 if target.itemsize < 4 or target == "i4" else I64, lanes)
-    whole = _freeze(builder, builder.fptosi(value, through))
+    whole = freeze(builder, builder.fptosi(value, through))
     if target == "u8":
         is_negative = builder.fcmp_ordered("<", value, ir.Constant(value.type, None))
-        return builder.select(is_negative, whole, _freeze(builder, builder.fptoui(value, result)))
+        return builder.select(is_negative, whole, freeze(builder, builder.fptoui(value, result)))
     return whole if through == result else builder.trunc(whole, result)
 
 
@@ -179,7 +179,7 @@ class _Freeze(ir.Instruction):  # type: ignore[misc]
         buf.append(f"freeze {self.type} {self.operands[0].get_reference()}\n")
 
 
-def _freeze(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+def freeze(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """Emits LLVM's `freeze`. An out-of-range conversion is poison, which would let LLVM remove later guards."""
     instruction = _Freeze(builder.block, value.type, "freeze", [value])
     builder._insert(instruction)

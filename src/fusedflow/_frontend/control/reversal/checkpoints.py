@@ -3,8 +3,8 @@
 The forward sweep saves its carries at the start of each segment. The latest few segments have a slot each. Beyond
 those there is one slot for each power of two, which holds the latest segment whose number is an odd multiple of it.
 Going back, a segment's logs are made again from the nearest checkpoint, which fills the slots in between. So memory and
-repeated work both grow with the logarithm of the number of segments. The first sweep writes no logs, unless the loop is
-likely to end within one segment.
+repeated work both grow with the logarithm of the number of segments. The first sweep writes no logs, unless they cost
+little, or the loop is likely to end within one segment.
 """
 
 from collections.abc import Callable, Container, Sequence
@@ -15,7 +15,7 @@ import numpy as np
 from fusedflow._base.config import current_options
 from fusedflow._frontend.control.bodies import Carries, repeat, unset
 from fusedflow._frontend.control.reversal.forward_sweep import MORE, TRIPS, sweep_segment
-from fusedflow._frontend.control.reversal.logs import LogLayout, checked_row
+from fusedflow._frontend.control.reversal.logs import LogLayout, checked_row, logs_are_cheap
 from fusedflow._frontend.control.reversal.plan import Plan, fixed_trips
 from fusedflow._frontend.ops.indexing import GATHER, UPDATE
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor
@@ -34,7 +34,8 @@ class Checkpoints:
         #: A power of two.
         self._recent = 1 << (max(min(affordable, 2 * layout.most_segments - 1, _MOST_RECENT), 1).bit_length() - 1)
         self._slots = self._recent + min(((layout.most_segments - 1) // self._recent).bit_length(), _MOST_POWERS)
-        self._logs_at_first = not fixed_trips(plan.loop) and layout.rows[plan] >= _LIKELY_TRIPS
+        is_long = layout.rows[plan] >= _LIKELY_TRIPS and not fixed_trips(plan.loop)
+        self._logs_at_first = is_long or logs_are_cheap(plan)
         self._counters = [place for place, step in plan.steps.items() if step]
         self._saved = sorted({*self._counters, *(place for place in layout.saved if place not in plan.steps)})
 

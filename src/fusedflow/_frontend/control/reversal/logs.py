@@ -13,6 +13,8 @@ from fusedflow._frontend.control.bodies import Carries, unset
 from fusedflow._frontend.control.reversal.plan import Plan, fixed_trips
 from fusedflow._frontend.ops.indexing import CHECKED_INDEX
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor
+from fusedflow._ir.op import Elementwise
+from fusedflow._ir.properties import node_cost
 from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.spec import Spec
 from fusedflow.errors import ResourceExhaustedError
@@ -25,6 +27,8 @@ _CACHED_INNER_BYTES = 1 << 18
 # A trip that begins within the budget has at least this much room to end in.
 _LEAST_MARGIN = 1 << 28
 _MOST_TRIPS = 1 << 40
+# A byte of a log costs little beside this many operations. The second is a guess for each element of a library call.
+_CHEAP_OPERATIONS, _LIBRARY_OPERATIONS = 8, 200
 
 _FULL = Failure(ResourceExhaustedError, "one trip of this loop logs too much for its gradient. Raise gradient_memory")
 
@@ -42,6 +46,14 @@ def _row_bytes(plan: Plan) -> int:
 def _most_bytes(plan: Plan) -> float:
     each = sum(map(_most_bytes, plan.nested)) + sum(spec.nbytes for spec in plan.logged.values())
     return each and each * plan.most_trips
+
+
+def logs_are_cheap(plan: Plan) -> bool:
+    """Whether a trip does far more than it takes to log it."""
+    steps = (node for node in plan.body.nodes if node.inputs and node.specs and not node.op.marker)
+    costs = ((node, node_cost(node) if isinstance(node.op.kind, Elementwise) else 0) for node in steps)
+    operations = sum(node.specs[0].size * (cost if node.op.kind else _LIBRARY_OPERATIONS) for node, cost in costs)
+    return not plan.nested and operations > _CHEAP_OPERATIONS * _row_bytes(plan)
 
 
 class LogLayout:
