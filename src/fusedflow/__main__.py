@@ -17,7 +17,7 @@ def info() -> None:
     options, cached = current_options(), cache.entries()
     libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "llvmlite"))
     print(f"fusedflow {fusedflow.__version__}, Python {platform.python_version()}, {libraries}")
-    print(f"devices: CPU:0 ({host.name()}, {8 * host.vector_bytes()}-bit vectors, {options.threads} threads)")
+    print(f"devices: CPU:0 ({host.target().name}, {8 * host.vector_bytes()}-bit vectors, {options.threads} threads)")
     count, reason = gpus.detect_gpus()
     cards = ", ".join(f"GPU:{index}" for index in range(count))
     if gpus.IS_SIMULATED:

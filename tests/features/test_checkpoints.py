@@ -1,17 +1,22 @@
 import collections
 import json
-import signal
+import os
+import shutil
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
 from helpers import DTYPES, assert_same, normal
 
 import fusedflow as ff
+from fusedflow._features.train.atomic_files import replacing
 from fusedflow.errors import DataLossError, FailedPreconditionError, NotFoundError
+
+# The format's own library checks our files. It has no build for free-threaded Python.
+safetensors = pytest.importorskip("safetensors.numpy")
 
 
 def test_a_graphs_variables_round_trip(tmp_path):
@@ -30,7 +35,7 @@ def test_a_graphs_variables_round_trip(tmp_path):
             "m-7.safetensors",
             "m.safetensors",
         ]
-        assert set(safetensors.numpy.load_file(tmp_path / "m.safetensors")) == {"layer/w", "step"}
+        assert set(safetensors.load_file(tmp_path / "m.safetensors")) == {"layer/w", "step"}
         fresh = ff.Session()
         assert saver.restore(fresh, ff.latest_checkpoint(tmp_path)) is None
         ff.Saver({"step": later}).restore(fresh, tmp_path / "m.safetensors")
@@ -75,7 +80,7 @@ def test_eager_variables_are_keyed_by_path_and_a_restored_run_continues_exactly(
     )
     train()
     path = saver.save(None, tmp_path / "run", state["step"])
-    assert set(safetensors.numpy.load_file(tmp_path / "run-1.safetensors")) == {
+    assert set(safetensors.load_file(tmp_path / "run-1.safetensors")) == {
         "layers/0/weight",
         "layers/0/bias",
         "step",
@@ -119,7 +124,7 @@ def test_a_bad_checkpoint_restores_nothing(tmp_path):
         (b"", DataLossError, "damaged or cut short"),
         (good[:-1] + b"\1", DataLossError, "fails its checksum"),
         (good.replace(b'"format_version":"1"', b'"format_version":"2"'), ValueError, "format version 2. Upgrade"),
-        (safetensors.numpy.save({"a": np.ones(2)}), ValueError, "not written by fusedflow"),
+        (safetensors.save({"a": np.ones(2)}), ValueError, "not written by fusedflow"),
     ):
         file.write_bytes(content)
         with pytest.raises(error, match=message):
@@ -152,7 +157,7 @@ def test_bad_savers(tmp_path):
 
 
 KILLED = """
-import os, signal, sys, numpy as np, fusedflow as ff
+import os, sys, numpy as np, fusedflow as ff
 folder, fatal_call, step = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 v = ff.Variable(np.full(1000, 1))
 saver = ff.Saver([v], max_to_keep=1)
@@ -165,7 +170,7 @@ def hook(event, args):
     if event in ("open", "os.rename", "os.remove") and str(args[0]).startswith(folder):
         calls += 1
         if calls == fatal_call:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os._exit(9)
 
 sys.addaudithook(hook)
 saver.save(None, folder + "/m", step)
@@ -184,6 +189,39 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(tmp_path, step)
         ff.Saver([v]).restore(None, ff.latest_checkpoint(folder))
         (value,) = set(v.tolist())
         seen.append(value)
-        if status != -signal.SIGKILL:
+        if status != 9:
             break
     assert (status, seen[0], seen[-1], seen) == (0, 1, 2, sorted(seen))
+    for folder in tmp_path.iterdir():
+        for partial in folder.glob(".*"):
+            os.utime(partial, (0, 0))
+        saver = ff.Saver([v], max_to_keep=1)
+        saver.save(None, folder / "m", 3)
+        assert sorted(path.name for path in folder.iterdir()) == ["checkpoint.json", "m-3.safetensors"]
+
+
+def test_a_later_run_removes_only_what_was_saved_under_a_limit(tmp_path):
+    variables = [ff.Variable(1)]
+    ff.Saver(variables, max_to_keep=None).save(None, tmp_path / "m", 1)
+    ff.Saver(variables).save(None, tmp_path / "m-best")
+    for step in (9, 3, 4, 5):
+        ff.Saver(variables, max_to_keep=2).save(None, tmp_path / "m", step)
+        shutil.copy(tmp_path / f"m-{step}.safetensors", tmp_path / "m-100.safetensors")
+    assert sorted(path.stem for path in tmp_path.glob("m*")) == ["m-1", "m-100", "m-4", "m-5", "m-best"]
+
+
+def test_a_save_leaves_another_writers_partial_file(tmp_path):
+    with replacing(tmp_path / "other") as file:
+        file.write(bytes(1 << 20))
+        ff.Saver([ff.Variable(1)]).save(None, tmp_path / "m")
+    assert (tmp_path / "other").stat().st_size == 1 << 20
+
+
+def test_saving_copies_nothing_and_restoring_makes_one_copy(tmp_path):
+    saver, peaks = ff.Saver([ff.Variable(np.ones(1 << 20)), ff.Variable(np.ones(1 << 19, complex))]), []
+    for action in (saver.save, saver.restore):
+        tracemalloc.start()
+        action(None, tmp_path / "m")
+        peaks.append(tracemalloc.get_traced_memory()[1] / (16 << 20))
+        tracemalloc.stop()
+    assert peaks == pytest.approx([0, 1], abs=0.05)

@@ -11,6 +11,7 @@ from pathlib import Path
 import platformdirs
 
 from fusedflow._base.contexts import setting
+from fusedflow._base.cores import usable_cores
 from fusedflow.errors import InvalidArgumentError
 
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
@@ -50,8 +51,7 @@ def _checked(name: str, value: object, label: str) -> object:
 
 
 def _from_environment() -> Options:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    defaults = Options(threads=cores, cache_dir=platformdirs.user_cache_path("fusedflow"))
+    defaults = Options(threads=usable_cores(), cache_dir=platformdirs.user_cache_path("fusedflow"))
     variables = {field.name: f"FUSEDFLOW_{field.name.upper()}" for field in fields(Options)}
     given = {name: _checked(name, os.environ[key], key) for name, key in variables.items() if os.environ.get(key)}
     return replace(defaults, **given)  # type: ignore[arg-type]

@@ -13,7 +13,7 @@ from fusedflow._compiler.fusion.nests import Nest, Sink
 from fusedflow._ir.op import Reduction, State
 from fusedflow._ir.scalar.arithmetic import at_most, lost_in_sum
 from fusedflow._ir.scalar.complexes import by_parts
-from fusedflow._ir.scalar.expr import Expr, fma, is_fusible_product
+from fusedflow._ir.scalar.expr import Expr, is_fusible_product, multiply_add
 from fusedflow._ir.spec import dense_strides
 from fusedflow._ir.statements import Assign, Block, For, If, Let, Local, Memory, Store, argument, new_index
 
@@ -44,7 +44,7 @@ class Accumulator:
         """Accumulates `terms`. If `in_order`, they follow all earlier terms, which allows a cheaper update."""
         current = tuple(variable.value for variable in self._running)
         if self.reduction.additive and is_fusible_product(terms[0]):
-            new: State = (fma(*terms[0].args, current[0]),)
+            new: State = (multiply_add(*terms[0].args, current[0]),)
         else:
             new = ((in_order and self.reduction.advance) or self.reduction.combine)(current, terms)
         return [*map(Let, new), *map(Assign, self._running, new)]

@@ -36,7 +36,7 @@ from fusedflow._ir.induction import inductions, trip_count
 from fusedflow._ir.op import Address, Call, Concatenation, Elementwise, Gather, Loop, Overwrite, Reduction, View, Word
 from fusedflow._ir.properties import alias_chain
 from fusedflow._ir.scalar.arithmetic import at_least
-from fusedflow._ir.scalar.expr import INT64, Expr, fma, is_fusible_product, literal, select
+from fusedflow._ir.scalar.expr import INT64, Expr, is_fusible_product, literal, multiply_add, select
 from fusedflow._ir.spec import Spec, is_dense
 from fusedflow._ir.statements import Block, For, If, Invoke, Memory, While, map_passed
 from fusedflow._ir.structural import CONSTANT, IOTA, PARAMETER, UNSET, uniform_constant
@@ -188,7 +188,7 @@ class _Lowering:
             position = tuple(inner[axes.index(axis)] if axis in axes else next(rest) for axis in range(len(shape)))
             terms = kind.lift(builder.element(source, position), flattened(inner, extents))
             if kind.additive and is_fusible_product(terms[0]):
-                return (builder.shared(fma(*terms[0].args, state[0])),)
+                return (builder.shared(multiply_add(*terms[0].args, state[0])),)
             return tuple(map(builder.shared, (kind.advance or kind.combine)(state, terms)))
 
         start = kind.start(source.spec.dtype)

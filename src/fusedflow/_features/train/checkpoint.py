@@ -1,58 +1,65 @@
 """Reads and writes checkpoint files. `docs/graphs.md` describes their format, which every later version must read."""
 
+import glob
 import json
 import os
-import uuid
+import re
 import zlib
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from fusedflow._base.locations import located
+from fusedflow._features.train import tensor_file
+from fusedflow._features.train.atomic_files import remove_abandoned, replacing
 from fusedflow._ir.spec import Array
 from fusedflow.errors import DataLossError, InvalidArgumentError, NotFoundError
 
 FORMAT_VERSION = 1
 SUFFIX = ".safetensors"
 _INDEX = "checkpoint.json"
-_METADATA = "fusedflow"
-
-
-@contextmanager
-def _atomic_write(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which then atomically replaces `path`. If the process is killed, the old file stays."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+_METADATA, _ROTATION = "fusedflow", "fusedflow_rotation"
 
 
 def _checksum(array: Array) -> int:
-    return zlib.crc32(array.reshape(-1).view(np.uint8).data)
+    return zlib.crc32(tensor_file.bytes_of(array))
 
 
-def save_arrays(prefix: str, arrays: Mapping[str, Array]) -> None:
-    """Writes the checkpoint, and then records it as the latest in its folder."""
+def _as_real(array: Array) -> Array:
+    return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
+
+
+def save_arrays(prefix: str, arrays: Mapping[str, Array], serial: int | None) -> None:
+    """Writes the checkpoint, and then records it as the latest in its folder.
+
+    If it has a `serial` number, a later run may remove it, as `rotated_files` describes.
+    """
     path = Path(prefix + SUFFIX)
     if not path.parent.is_dir():
         raise InvalidArgumentError(located(f"cannot save {prefix!r}: the folder {str(path.parent)!r} does not exist"))
-    stored = {key: np.stack([a.real, a.imag], axis=-1) if a.dtype.kind == "c" else a for key, a in arrays.items()}
+    stored = {key: _as_real(array) for key, array in arrays.items()}
     entries = {key: {"dtype": arrays[key].dtype.name, "crc32": _checksum(array)} for key, array in stored.items()}
     metadata = {"format_version": str(FORMAT_VERSION), _METADATA: json.dumps(entries)}
-    with _atomic_write(path) as temporary:
-        temporary.write_bytes(safetensors.numpy.save(stored, metadata))
-    with _atomic_write(path.with_name(_INDEX)) as temporary:
-        index = {"format_version": FORMAT_VERSION, "latest": path.name.removesuffix(SUFFIX)}
-        temporary.write_text(json.dumps(index) + "\n", encoding="utf-8")
+    metadata |= {} if serial is None else {_ROTATION: json.dumps([path.name, serial])}
+    remove_abandoned(path.parent)
+    with replacing(path) as file:
+        tensor_file.write(file, stored, metadata)
+    with replacing(path.with_name(_INDEX)) as file:
+        file.write(json.dumps({"format_version": FORMAT_VERSION, "latest": path.stem}).encode() + b"\n")
+
+
+def rotated_files(base: Path) -> dict[Path, int]:
+    """The checkpoints `base` and `base-STEP` that have a serial number, and still the name that they were given."""
+    found = {}
+    for path in base.parent.glob(f"{glob.escape(base.name)}*{SUFFIX}"):
+        if re.fullmatch(r"(--?\d+)?", path.stem.removeprefix(base.name)):
+            with suppress(OSError, KeyError, TypeError, ValueError), path.open("rb") as file:
+                name, serial = json.loads(tensor_file.Reader(file).metadata[_ROTATION])
+                found |= {path.resolve(): int(serial)} if name == path.name else {}
+    return found
 
 
 def load_arrays(prefix: str, keys: Collection[str], key_prefixes: Collection[str]) -> dict[str, Array]:
@@ -64,18 +71,19 @@ def load_arrays(prefix: str, keys: Collection[str], key_prefixes: Collection[str
         hint = ". For a folder, pass ff.latest_checkpoint(folder)" if Path(prefix).is_dir() else ""
         raise InvalidArgumentError(located(f"there is no checkpoint {prefix!r}: {str(path)!r} does not exist{hint}"))
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            entries = _entries(file.metadata() or {}, path)
+        with path.open("rb") as file:
+            reader = tensor_file.Reader(file)
+            entries = _entries(reader.metadata, path)
             if missing := [key for key in keys if key not in entries]:
                 held = ", ".join(list(entries)[:20])
                 raise NotFoundError(
                     located(f"the checkpoint {prefix!r} lacks {', '.join(missing[:20])}. It holds: {held}")
                 )
             below = (key for key in entries if key.startswith(tuple(f"{start}/" for start in key_prefixes)))
-            return {key: _decoded(file.get_tensor(key), entries[key], key) for key in (*keys, *below)}
+            return {key: _decoded(reader.read(key), entries[key], key) for key in (*keys, *below)}
     except (NotFoundError, InvalidArgumentError):
         raise
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError) as error:
         raise DataLossError(located(f"the checkpoint {str(path)!r} is damaged or cut short: {error}")) from None
 
 
@@ -91,8 +99,7 @@ def _decoded(array: Array, entry: Mapping[str, Any], key: str) -> Array:
     if _checksum(array) != entry["crc32"]:
         raise ValueError(f"{key!r} fails its checksum")
     dtype = np.dtype(entry["dtype"])
-    # Copy, so that nothing depends on the file once it is closed.
-    return np.array(array.view(dtype)[..., 0] if dtype.kind == "c" else array)
+    return array.view(dtype)[..., 0] if dtype.kind == "c" else array
 
 
 def latest_checkpoint(checkpoint_dir: str | os.PathLike[str]) -> str | None:

@@ -61,7 +61,8 @@ class Saver:
         var_list: what to save. The default is the global variables that the graph has so far. A list of a graph's
             variables is keyed by their names. Any other nest of variables, optimizers and generators is keyed by the
             path to each.
-        max_to_keep: how many of its own checkpoints this Saver keeps. None or 0 keeps all.
+        max_to_keep: how many checkpoints it keeps: of its own, and of those that an earlier Saver with a limit
+            saved under the same path. None or 0 keeps all.
 
     Example:
         >>> import tempfile
@@ -88,7 +89,9 @@ class Saver:
             self._max_to_keep = operator.index(max_to_keep or 0)
         if self._max_to_keep < 0:
             raise InvalidArgumentError(located(f"max_to_keep cannot be {max_to_keep}"))
-        self._saved: list[Path] = []
+        #: The checkpoints that count towards the limit, with their serial numbers, oldest first.
+        self._saved: dict[Path, int] = {}
+        self._paths: set[Path] = set()
         self._lock = threading.Lock()
 
     def save(self, sess: Session | None, path: str | os.PathLike[str], global_step: Any = None) -> str:
@@ -98,16 +101,25 @@ class Saver:
         """
         variables = self._variables()
         slots, prefix = _slots(variables, sess), _as_path(path)
+        base = Path(prefix + checkpoint.SUFFIX).absolute().with_suffix("")
         if global_step is not None:
             is_fetch = isinstance(global_step, GraphMember | str) and sess is not None
             with numpy_errors():
                 prefix += f"-{operator.index(sess.run(global_step) if sess and is_fetch else global_step)}"
         with self._lock:
-            checkpoint.save_arrays(prefix, dict(zip(variables, map(on_host, state.read_all(slots)), strict=True)))
-            file = Path(prefix + checkpoint.SUFFIX).resolve()
-            self._saved = [*(other for other in self._saved if other != file), file]
+            if self._max_to_keep and base not in self._paths:
+                self._paths.add(base)
+                self._saved = (
+                    dict(sorted(checkpoint.rotated_files(base).items(), key=lambda pair: pair[1])) | self._saved
+                )
+            arrays = dict(zip(variables, map(on_host, state.read_all(slots)), strict=True))
+            serial = max(self._saved.values(), default=0) + 1
+            checkpoint.save_arrays(prefix, arrays, serial if self._max_to_keep else None)
+            self._saved.pop(file := Path(prefix + checkpoint.SUFFIX).resolve(), None)
+            self._saved[file] = serial
             while self._max_to_keep and len(self._saved) > self._max_to_keep:
-                self._saved.pop(0).unlink(missing_ok=True)
+                (oldest := next(iter(self._saved))).unlink(missing_ok=True)
+                del self._saved[oldest]
         return prefix
 
     def restore(self, sess: Session | None, path: str | os.PathLike[str]) -> None:

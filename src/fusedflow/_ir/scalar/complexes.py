@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from fusedflow._ir.scalar import arithmetic
-from fusedflow._ir.scalar.expr import Expr, as_expr, copysign, fma, from_parts, select
+from fusedflow._ir.scalar.expr import Expr, as_expr, copysign, from_parts, multiply_add, select
 from fusedflow._ir.scalar.floats import hypot
 
 
@@ -23,7 +23,7 @@ def conjugate(z: Expr) -> Expr:
 
 def multiply(a: Expr, b: Expr) -> Expr:
     """NumPy's vector loops fuse one of the two products of each part."""
-    return from_parts(fma(a.real, b.real, -(a.imag * b.imag)), fma(a.real, b.imag, a.imag * b.real))
+    return from_parts(multiply_add(a.real, b.real, -(a.imag * b.imag)), multiply_add(a.real, b.imag, a.imag * b.real))
 
 
 def divide(a: Expr, b: Expr) -> Expr:

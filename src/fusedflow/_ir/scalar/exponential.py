@@ -16,6 +16,7 @@ from fusedflow._ir.scalar.expr import (
     libm,
     literal,
     literal_value,
+    multiply_add,
     rarely,
     routine,
     select,
@@ -46,7 +47,7 @@ class _Reduced(NamedTuple):
 def _reduce(x: Expr, bias: int, ln2_pieces: int = 2) -> _Reduced:
     """Reduces the argument of `exp` by multiples of log(2) (Cody and Waite)."""
     shift = rounding_shift(x) + bias
-    shifted = fma(x, 1 / LN2, shift)
+    shifted = multiply_add(x, 1 / LN2, shift)
     n = shifted - shift
     for piece in split_constant("ln2", x, ln2_pieces):
         x = fma(n, -piece, x)
@@ -69,7 +70,7 @@ def _scaled(x: Expr, twice_biased: Expr) -> Expr:
 
 
 def _exp_near_zero(x: Expr) -> Expr:
-    return fma(fma(polynomial("exp", x), x, 1.0), x, 1.0)
+    return multiply_add(multiply_add(polynomial("exp", x), x, 1.0), x, 1.0)
 
 
 def _exp(x: Expr, halved: bool = False) -> Expr:
@@ -112,7 +113,7 @@ def expm1(x: Expr) -> Expr:
 def tanh(x: Expr) -> Expr:
     size = at_most(abs(x), _negligible_exp(x) / 2)
     shift = rounding_shift(x) + exponent_bias(x)
-    shifted = fma(size, 2 / LN2, shift)
+    shifted = multiply_add(size, 2 / LN2, shift)
     # One float of log(2) is enough: the larger the multiple subtracted, the less the remainder matters.
     rest, scale = fma(shifted - shift, -LN2 / 2, size), power_of_two(shifted.bits, x)
     half_expm1 = fma(scale, fma(rest * rest, polynomial("exp", rest, stretch=2), rest), fma(scale, 0.5, -0.5))
@@ -155,7 +156,7 @@ def _log(exponent: Expr, f: Expr, correction: Expr | None = None) -> Expr:
     square = s * s
     high, low = split_constant("ln2", f, 2)
     small = exponent * low if correction is None else fma(exponent, low, correction)
-    return fma(exponent, high, f + fma(s, fma(square, polynomial("log", square), -f), small))
+    return fma(exponent, high, f + multiply_add(s, multiply_add(square, polynomial("log", square), -f), small))
 
 
 def _log_of_special(x: Expr) -> Expr:

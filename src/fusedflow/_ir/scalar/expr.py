@@ -144,6 +144,11 @@ sqrt, floor, ceil, trunc, rint = map(_function, ("sqrt", "floor", "ceil", "trunc
 fma, copysign, popcount = map(_function, ("fma", "copysign", "popcount"))
 
 
+def multiply_add(a: Any, b: Any, c: Any) -> Expr:
+    """An `fma` whose product may be rounded, on a processor that has no such instruction."""
+    return Expr("fma", (exact := fma(a, b, c)).args, exact.dtype, "or rounded")
+
+
 def fusible_product(a: Expr, b: Expr) -> Expr:
     """`a * b`, marked so that a sum may contract it into a fused multiply-add."""
     return Expr("mul", (a, as_expr(b, a)), a.dtype, "fusible")

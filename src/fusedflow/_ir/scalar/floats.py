@@ -10,7 +10,7 @@ import numpy as np
 
 from fusedflow._ir.scalar.arithmetic import at_least, at_most, isfinite, isinf, isnan
 from fusedflow._ir.scalar.coefficients import CONSTANTS, POLYNOMIALS
-from fusedflow._ir.scalar.expr import Expr, as_expr, copysign, fma, rarely, routine, select, sqrt, trunc
+from fusedflow._ir.scalar.expr import Expr, as_expr, copysign, fma, multiply_add, rarely, routine, select, sqrt, trunc
 
 
 def mantissa_bits(x: Expr) -> int:
@@ -59,13 +59,13 @@ def polynomial(name: str, x: Expr, stretch: int = 1) -> Expr:
         return _horner(coefficients, x)
     # Separate even and odd Horner chains halve the latency. The largest term is added last, and so rounded once.
     square = x * x
-    return fma(fma(_horner(rest[1::2], square), x, _horner(rest[::2], square)), x, first)
+    return multiply_add(multiply_add(_horner(rest[1::2], square), x, _horner(rest[::2], square)), x, first)
 
 
 def _horner(coefficients: Sequence[float], x: Expr) -> Expr:
     total = as_expr(coefficients[-1], x)
     for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, coefficient)
+        total = multiply_add(total, x, coefficient)
     return total
 
 

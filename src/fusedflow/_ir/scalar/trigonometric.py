@@ -8,7 +8,7 @@ import numpy as np
 
 from fusedflow._ir.scalar.arithmetic import at_least, at_most, isinf, signbit
 from fusedflow._ir.scalar.coefficients import CONSTANTS
-from fusedflow._ir.scalar.expr import Expr, as_expr, copysign, fma, libm, rarely, routine, select, sqrt
+from fusedflow._ir.scalar.expr import Expr, as_expr, copysign, fma, libm, multiply_add, rarely, routine, select, sqrt
 from fusedflow._ir.scalar.floats import polynomial, rounding_shift, split_constant
 
 # Below these limits, pi/2 as a sum of three floats reduces every argument accurately, even those near its multiples.
@@ -22,7 +22,7 @@ _INVERSE_HALF_PI = int(2**_INVERSE_BITS / Fraction(CONSTANTS["half_pi"]))
 
 def _quarter_turns(size: Expr) -> tuple[Expr, Expr]:
     """Splits `size` into `n * pi/2 + r`. Returns an integer whose low bits are `n`, and `r`."""
-    shifted = fma(size, 2 / math.pi, rounding_shift(size))
+    shifted = multiply_add(size, 2 / math.pi, rounding_shift(size))
     n, rest = shifted - rounding_shift(size), size
     for piece in split_constant("half_pi", size, 3):
         rest = fma(n, -piece, rest)
@@ -60,8 +60,8 @@ def _circular(name: str, x: Expr, finish: Callable[[Expr, Expr, Expr], Expr]) ->
 
     def reduced(turns: Expr, rest: Expr) -> Expr:
         square = rest * rest
-        sine = fma(rest * square, polynomial("sin", square), rest)
-        return finish(turns, sine, fma(fma(polynomial("cos", square), square, -0.5), square, 1.0))
+        sine = multiply_add(rest * square, polynomial("sin", square), rest)
+        return finish(turns, sine, multiply_add(multiply_add(polynomial("cos", square), square, -0.5), square, 1.0))
 
     size = abs(x)
     of_huge = reduced(*_many_quarter_turns(size)) if x.dtype == np.float32 else libm(name, x)
@@ -106,7 +106,7 @@ def _half_angle(x: Expr) -> tuple[Expr, Expr]:
     steep = size > 0.5
     square = select(steep, fma(size, -0.5, 0.5), x * x)
     root = select(steep, sqrt(square), size)
-    return steep, fma(root * square, polynomial("arcsin", square), root)
+    return steep, multiply_add(root * square, polynomial("arcsin", square), root)
 
 
 def _subtracted_from(quarter_turns: int, angle: Expr) -> Expr:
@@ -131,7 +131,7 @@ def arccos(x: Expr) -> Expr:
 def _first_quadrant(steep: Expr, ratio: Expr) -> Expr:
     """Returns the angle whose tangent, or cotangent if `steep`, is `ratio`, which is at most 1."""
     square = ratio * ratio
-    angle = fma(ratio * square, polynomial("arctan", square), ratio)
+    angle = multiply_add(ratio * square, polynomial("arctan", square), ratio)
     return select(steep, _subtracted_from(1, angle), angle)
 
 

@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 import llvmlite.binding as llvm
 from llvmlite import ir
 from llvmlite.binding import ffi
-from numba.core import codegen, config
+from numba.core import codegen
 from numba.core.compiler_lock import global_compiler_lock
 
+from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.emitter import Emitter
 from fusedflow._compiler.backends.cpu.loop_emitter import LoopEmitter
 from fusedflow._compiler.backends.cpu.primitives import I64
@@ -27,9 +28,19 @@ CodeGeneration = Callable[[], bytes]
 _idle_machines: list[llvm.TargetMachine] = []
 
 
+class _Generator(codegen.JITCPUCodegen):  # type: ignore[misc]
+    """It compiles for the target in the cache's key, whatever Numba's settings name."""
+
+    def _get_host_cpu_name(self) -> str:
+        return host.target().name
+
+    def _get_host_cpu_features(self) -> str:
+        return host.target().features
+
+
 @functools.cache
-def _generator() -> codegen.JITCPUCodegen:
-    return codegen.JITCPUCodegen("fusedflow")
+def _generator() -> _Generator:
+    return _Generator("fusedflow")
 
 
 def _optimize(function: llvm.ValueRef, is_loop: bool) -> None:
@@ -53,8 +64,8 @@ def _object_code(module: llvm.ModuleRef) -> bytes:
     try:
         machine = _idle_machines.pop()
     except IndexError:
-        _generator()._customize_tm_options(options := {"opt": config.OPT})
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(**options)
+        _generator()._customize_tm_options(options := {"opt": 3})
+        machine = llvm.Target.from_triple(host.target().triple).create_target_machine(**options)
     # llvmlite's wrapper would hold its one lock. That is not needed, since no other module shares this one's context.
     with ffi.OutputString() as error:
         if not (code := ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, True, error)):

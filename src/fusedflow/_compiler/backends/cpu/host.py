@@ -1,10 +1,18 @@
-"""Properties of the host processor: its vector width, registers and caches."""
+"""The processor that kernels are compiled for: its vector width, registers and caches.
+
+It is this machine's, unless `FUSEDFLOW_CPU` names a baseline. Numba's own settings play no part, so `description` says
+all that machine code depends on.
+"""
 
 import functools
+import os
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
+
+from fusedflow.errors import InvalidArgumentError
 
 CACHE_LINE = 64
 #: C's `FE_INVALID`.
@@ -13,38 +21,83 @@ _MAX_CACHE = 32 << 20
 # A Xeon's cores share their cache over a mesh, and writing to it is slower than streaming to memory.
 _MAX_XEON_CACHE = 8 << 20
 
+_V2 = "popcnt sse3 ssse3 sse4.1 sse4.2"
+_V3 = f"{_V2} avx avx2 bmi bmi2 f16c fma lzcnt movbe"
+#: The features of each baseline, by architecture.
+BASELINES = {
+    "x86_64": {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": f"{_V3} avx512bw avx512cd avx512dq avx512f avx512vl"},
+    "aarch64": {"generic": ""},
+}
+
+
+class Target(NamedTuple):
+    triple: str
+    name: str
+    #: In LLVM's form, such as "+avx2,-avx512f".
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+
+def baseline(triple: str, name: str) -> Target:
+    known = BASELINES.get(triple.partition("-")[0].replace("arm64", "aarch64"), {})
+    if name not in known:
+        raise InvalidArgumentError(f"FUSEDFLOW_CPU must be one of {', '.join(known)}, not {name!r}")
+    return Target(triple, name, ",".join(f"+{feature}" for feature in known[name].split()))
+
 
 @functools.cache
+def target() -> Target:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system, and then goes by the name.
+        features = ""
+    own = Target(llvm.get_process_triple(), str(llvm.get_host_cpu_name()), features)
+    if not (name := os.environ.get("FUSEDFLOW_CPU", "").strip()):
+        return own
+    chosen = baseline(own.triple, name)
+    if missing := [feature[1:] for feature in chosen.features.split(",") if feature and not own.has(feature[1:])]:
+        raise InvalidArgumentError(f"FUSEDFLOW_CPU is {name}, but this processor lacks {', '.join(missing)}")
+    return chosen
+
+
 def description() -> str:
-    """Identifies the target. Machine code can be reused on any machine with the same description."""
-    return f"{llvm.get_process_triple()} {llvm.get_host_cpu_name()} {llvm.get_host_cpu_features().flatten()}"
+    """Machine code can be reused on any machine with the same description."""
+    return " ".join(target())
+
+
+def is_x86() -> bool:
+    return target().triple.startswith("x86_64")
 
 
 @functools.cache
 def vector_bytes() -> int:
-    features = llvm.get_host_cpu_features()
-    return 64 if features.get("avx512f") else 32 if features.get("avx2") else 16
+    return 64 if target().has("avx512f") else 32 if target().has("avx2") else 16
+
+
+@functools.cache
+def has_fma() -> bool:
+    return not is_x86() or target().has("fma")
 
 
 @functools.cache
 def has_fast_gathers() -> bool:
     """Intel's are, from Sapphire Rapids on. Microcode has slowed those before it, and AMD's move a lane at a time."""
-    return bool(llvm.get_host_cpu_features().get("avx512fp16")) and not name().startswith("znver")
+    return target().has("avx512fp16") and not target().name.startswith("znver")
 
 
 def vector_registers() -> int:
-    return 32 if vector_bytes() == 64 else 16
+    return 32 if vector_bytes() == 64 or not is_x86() else 16
 
 
 @functools.cache
 def cache_bytes() -> int:
-    """Returns how much last-level cache one program can count on. It is capped, since a large cache is shared."""
-    kilobytes = [
-        int(size.read_text().strip("K\n")) for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")
-    ]
-    is_xeon = vector_bytes() == 64 and not name().startswith("znver")
+    """Returns how much last-level cache one program can count on. It is capped, since a large cache is shared.
+
+    For a baseline it is a constant, so that every machine makes the same kernels.
+    """
+    files = () if os.environ.get("FUSEDFLOW_CPU") else Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")
+    kilobytes = [int(size.read_text().strip("K\n")) for size in files]
+    is_xeon = vector_bytes() == 64 and not target().name.startswith("znver")
     return min(1024 * max(kilobytes, default=_MAX_CACHE), _MAX_XEON_CACHE if is_xeon else _MAX_CACHE)
-
-
-def name() -> str:
-    return str(llvm.get_host_cpu_name())

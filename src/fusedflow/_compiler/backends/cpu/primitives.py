@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from llvmlite import ir
 
+from fusedflow._compiler.backends.cpu import host
 from fusedflow._ir.scalar.expr import Expr, literal_value, unknown
 from fusedflow._ir.spec import DType
 
@@ -128,6 +129,8 @@ def emit_primitive(builder: ir.IRBuilder, expr: Expr, args: Sequence[ir.Value], 
         if source.kind == "f":
             return (builder.fcmp_unordered if op == "ne" else builder.fcmp_ordered)(_COMPARISONS[op], *args)
         return (builder.icmp_signed if source.kind == "i" else builder.icmp_unsigned)(_COMPARISONS[op], *args)
+    if op == "fma" and not host.has_fma():
+        return builder.fadd(builder.fmul(*args[:2]), args[2]) if expr.payload else _emulated_fma(builder, *args)
     if op in _INTRINSICS:
         return call(builder, f"llvm.{_INTRINSICS[op]}.{suffix(result)}", result, args)
     if op == "select":
@@ -140,6 +143,29 @@ def emit_primitive(builder: ir.IRBuilder, expr: Expr, args: Sequence[ir.Value], 
         return _half(builder, args[0], expr.payload)
     assert op == "cast", op
     return _cast(builder, args[0], source, expr.dtype)
+
+
+def _emulated_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    """`a * b + c` with about twice the precision, in vector code. C's `fma` is a hundred times slower."""
+    lanes, add, sub, mul = lanes_of(a), builder.fadd, builder.fsub, builder.fmul
+    wide, bits = vector_type(ir.DoubleType(), lanes), vector_type(I64, lanes)
+    if a.type != wide:
+        return builder.fptrunc(add(mul(builder.fpext(a, wide), builder.fpext(b, wide)), builder.fpext(c, wide)), a.type)
+
+    def halves(x: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """Two floats of 26 bits, whose sum is `x`."""
+        rounded = builder.add(builder.bitcast(x, bits), splat(builder, I64(1 << 26), lanes))
+        high = builder.bitcast(builder.and_(rounded, splat(builder, I64(-1 << 27), lanes)), wide)
+        return high, sub(x, high)
+
+    # These are Dekker's exact product and Knuth's exact sum.
+    (a_high, a_low), (b_high, b_low), product = halves(a), halves(b), mul(a, b)
+    lost = add(add(add(sub(mul(a_high, b_high), product), mul(a_high, b_low)), mul(a_low, b_high)), mul(a_low, b_low))
+    total = add(product, c)
+    part = sub(total, product)
+    lost = add(add(sub(product, sub(total, part)), sub(c, part)), lost)
+    # A zero or NaN correction is left out, which keeps infinities and the sign of a zero.
+    return builder.select(builder.fcmp_ordered("!=", lost, wide(None)), add(total, lost), total)
 
 
 def _half(builder: ir.IRBuilder, vector: ir.Value, side: int) -> ir.Value:
@@ -165,7 +191,11 @@ def _cast(builder: ir.IRBuilder, value: ir.Value, source: DType, target: DType) 
         if source.kind != "b" and target.itemsize < source.itemsize:
             return builder.trunc(value, result)
         return value if value.type == result else (builder.sext if source.kind == "i" else builder.zext)(value, result)
-    # As in NumPy, a float goes through a signed integer that is wide enough, so -1.0 wraps to the largest unsigned.
+    if not host.is_x86():  # As in NumPy there, the result saturates, at 32 bits or more.
+        wide = vector_type(I64 if target.itemsize == 8 else I32, lanes)
+        name = f"llvm.fpto{'s' if target.kind == 'i' else 'u'}i.sat.{suffix(wide)}.{suffix(value.type)}"
+        return builder.trunc(call(builder, name, wide, [value]), result)
+    # As in NumPy on x86, it goes through a signed integer that is wide enough, so -1.0 wraps to the largest unsigned.
     through = vector_type(I32 if target.itemsize < 4 or target == "i4" else I64, lanes)
     whole = freeze(builder, builder.fptosi(value, through))
     if target == "u8":

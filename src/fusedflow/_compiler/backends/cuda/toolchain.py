@@ -120,7 +120,13 @@ def _other_intrinsics() -> list[_Intrinsic]:
     def atomic_add(_typing: _Context, base: _NumbaType, index: _NumbaType, value: _NumbaType) -> _Overload:
         def generate(context: _Context, builder: ir.IRBuilder, _signature: _Signature, args: _Args) -> ir.Value:
             place = _pointer(builder, _GLOBAL_MEMORY, args[2].type, *args[:2])
-            builder.atomic_rmw("fadd" if value in types.real_domain else "add", place, args[2], "monotonic")
+            if value in types.real_domain:  # NVVM before Blackwell has no `atomicrmw fadd`.
+                operands, register = [builder.ptrtoint(place, args[0].type), args[2]], "fd"[value.bitwidth // 64]
+                kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+                text = f"red.global.add.f{value.bitwidth} [$0], $1;"
+                builder.asm(kind, text, f"l,{register},~{{memory}}", operands, side_effect=True)
+            else:
+                builder.atomic_rmw("add", place, args[2], "monotonic")
             return context.get_dummy_value()
 
         return types.none(types.int64, types.int64, value), generate

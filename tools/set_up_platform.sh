@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Makes .venv-PLATFORM, with Python from conda-forge and wheels from PyPI. Its script `run` starts that Python.
+# It needs micromamba, and for aarch64 or windows also qemu-aarch64 or wine.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+prefix=$PWD/.venv-$1
+
+case $1 in
+3.14) subdir=linux-64 version=3.14 abi=cp314 extra=() ;;
+3.14t) subdir=linux-64 version=3.14 abi=cp314t extra=(python-freethreading) ;;
+aarch64) subdir=linux-aarch64 version=3.13 abi=cp313 extra=(sysroot_linux-aarch64=2.28) ;;
+windows) subdir=win-64 version=3.13 abi=cp313 extra=() ;;
+*) echo "the platforms are 3.14, 3.14t, aarch64 and windows" >&2 && exit 2 ;;
+esac
+packages=$prefix/lib/python$version${abi##*[0-9]}/site-packages
+case $subdir in
+win-64) tags=(win_amd64) packages=$prefix/Lib/site-packages ;;
+linux-64) tags=(manylinux_2_{28,27,17}_x86_64) ;;
+linux-aarch64) tags=(manylinux_2_{28,27,17}_aarch64) ;;
+esac
+
+rm -rf "$prefix"
+CONDA_OVERRIDE_GLIBC=2.28 CONDA_OVERRIDE_WIN=10 micromamba create --quiet --yes --no-pyc --prefix "$prefix" \
+    --platform $subdir --channel conda-forge python=$version "${extra[@]}"
+# This machine's pip installs the wheels, and judges their requirements by its own platform, which lacks colorama.
+install=(.venv/bin/pip install --quiet --no-compile --target "$packages" --python-version $version --abi $abi
+    "${tags[@]/#/--platform=}" --only-binary :all:)
+"${install[@]}" --editable ".[cluster]" --editable plugins/fusedflow-special --editable plugins/fusedflow-recurrence \
+    colorama ipython mpmath pandas pytest pytest-timeout pytest-xdist scikit-learn tqdm tzdata
+
+case $1 in
+# Python takes the script for its own executable, so that its subprocesses are emulated too.
+aarch64) start="qemu-aarch64 -cpu neoverse-n1 -L $prefix/aarch64-conda-linux-gnu/sysroot -0 $prefix/run $prefix/bin/python" ;;
+windows) start="env WINEPREFIX=$prefix/wine WINEDEBUG=-all WINEDLLOVERRIDES=ucrtbase=n,b WINEPATH=$prefix/Library/bin wine $prefix/python.exe" ;;
+*) start=$prefix/bin/python ;;
+esac
+printf '#!/bin/sh\nexec %s "$@"\n' "$start" >"$prefix/run"
+chmod +x "$prefix/run"
+if [ "$1" = windows ]; then
+    WINEPREFIX=$prefix/wine WINEDEBUG=-all wine winecfg -v win10
+    rm "$prefix/DLLs/_wmi.pyd" # Wine aborts in it, and Python's `platform` can do without it.
+fi
