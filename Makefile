@@ -12,6 +12,10 @@ demo: .venv/.installed
 test: .venv/.installed
 	$(BIN)/pytest -n auto --dist worksteal
 
+# These are test-3.14, test-3.14t, test-aarch64 and test-windows. Emulated code can be twenty times slower.
+test-%: .venv-%/run
+	$< -m pytest -n auto --dist worksteal --timeout 3000 $(ARGS)
+
 lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -59,3 +63,7 @@ gpu: .venv-gpu/.installed
 	$(PYTHON) -m venv .venv-gpu
 	.venv-gpu/bin/pip install --quiet --editable ".[cuda]" pytest pytest-timeout "jax[cuda13]" torch
 	touch $@
+
+.PRECIOUS: .venv-%/run
+.venv-%/run: .venv/.installed tools/set_up_platform.sh
+	tools/set_up_platform.sh $*

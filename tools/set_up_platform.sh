@@ -22,11 +22,11 @@ esac
 rm -rf "$prefix"
 CONDA_OVERRIDE_GLIBC=2.28 CONDA_OVERRIDE_WIN=10 micromamba create --quiet --yes --no-pyc --prefix "$prefix" \
     --platform $subdir --channel conda-forge python=$version "${extra[@]}"
-# This machine's pip installs the wheels, and judges their requirements by its own platform, which lacks colorama.
+# This machine's pip installs the wheels, and judges their requirements by its own platform, which lacks the last two.
 install=(.venv/bin/pip install --quiet --no-compile --target "$packages" --python-version $version --abi $abi
     "${tags[@]/#/--platform=}" --only-binary :all:)
-"${install[@]}" --editable ".[cluster]" --editable plugins/fusedflow-special --editable plugins/fusedflow-recurrence \
-    colorama ipython mpmath pandas pytest pytest-timeout pytest-xdist scikit-learn tqdm tzdata
+"${install[@]}" --editable ".[test]" --editable plugins/fusedflow-special --editable plugins/fusedflow-recurrence \
+    colorama tzdata
 
 case $1 in
 # Python takes the script for its own executable, so that its subprocesses are emulated too.

@@ -1,4 +1,4 @@
-"""The command line: `python -m fusedflow info` and `python -m fusedflow clear-cache`."""
+"""The command line: `python -m fusedflow info`, `check` and `clear-cache`."""
 
 import argparse
 import platform
@@ -9,11 +9,13 @@ from fusedflow._base import gpus
 from fusedflow._base.config import current_options
 from fusedflow._compiler.backends import cache
 from fusedflow._compiler.backends.cpu import host
+from fusedflow._features import self_check
 from fusedflow._features.authoring import discovery
 from fusedflow._frontend import registry
+from fusedflow.errors import FusedFlowError
 
 
-def info() -> None:
+def info(_: argparse.Namespace) -> None:
     options, cached = current_options(), cache.entries()
     libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "llvmlite"))
     print(f"fusedflow {fusedflow.__version__}, Python {platform.python_version()}, {libraries}")
@@ -30,8 +32,12 @@ def info() -> None:
     print(f"cache:   {options.cache_dir} ({len(cached)} files, {sum(path.stat().st_size for path in cached):,} bytes)")
 
 
-def clear_cache() -> None:
+def clear_cache(_: argparse.Namespace) -> None:
     print(f"removed {cache.clear()} files from {current_options().cache_dir}")
+
+
+def check(arguments: argparse.Namespace) -> None:
+    raise SystemExit(0 if self_check.check(arguments.device) else 1)
 
 
 def main() -> None:
@@ -39,10 +45,13 @@ def main() -> None:
     commands = parser.add_subparsers(title="commands")
     commands.add_parser("info", help="show versions, devices, plugins and the cache").set_defaults(run=info)
     commands.add_parser("clear-cache", help="remove the compiled kernels on disk").set_defaults(run=clear_cache)
-    parser.set_defaults(run=parser.print_help)
+    checking = commands.add_parser("check", help="compare a device's results with NumPy's, and measure its bandwidth")
+    checking.add_argument("--device", choices=("cpu", "gpu"), default="cpu", type=str.lower)
+    checking.set_defaults(run=check)
+    parser.set_defaults(run=lambda _: parser.print_help())
     try:
-        parser.parse_args().run()
-    except OSError as error:
+        (arguments := parser.parse_args()).run(arguments)
+    except (OSError, FusedFlowError) as error:
         parser.exit(1, f"error: {error}\n")
 
 

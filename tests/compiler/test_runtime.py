@@ -10,6 +10,7 @@ from helpers import assert_same, normal, run_python
 import fusedflow as ff
 from fusedflow._compiler.backends.cpu import abi
 from fusedflow._compiler.runtime import memory, plan
+from fusedflow._features import self_check
 from fusedflow._ir.spec import Spec
 
 JOB = """
@@ -176,3 +177,11 @@ def test_independent_library_calls_run_side_by_side(monkeypatch):
     a, b = normal(2, 600_000)
     assert_same(ff.function(lambda a, b: (np.sort(a), np.sort(b)), strict=True)(a, b), (np.sort(a), np.sort(b)))
     assert made
+
+
+def test_the_self_check_reports_a_wrong_result(monkeypatch, capsys):
+    answers = [1.0, 2.0]
+    cases = [("sine", np.sin, [normal(9)]), ("unsteady", lambda x: x + answers.pop(), [normal(9)])]
+    monkeypatch.setattr(self_check, "_cases", lambda _: cases)
+    assert not self_check.check("cpu")
+    assert capsys.readouterr().out.startswith("ok     sine\nFAILED unsteady\nAssertionError")

@@ -38,6 +38,8 @@ from fusedflow._frontend.tracing.trace import current_trace
 _OPAQUE = (sys.stdlib_module_names | {"numpy", "scipy", "pandas", "fusedflow"}) - {
     *"abc collections _collections_abc contextlib dataclasses functools numbers operator".split()
 }
+# Our own modules that are written as a user's code is.
+_FOLLOWED_MODULES = (idioms.__name__, "fusedflow._features.self_check")
 _CONSTANT_TYPES = (str, bytes, int, float, complex, range, slice, np.generic, np.dtype)
 
 
@@ -51,7 +53,7 @@ def is_opaque_package(package: str) -> bool:
 
 def is_followed(function: types.FunctionType) -> bool:
     package = package_of(function)
-    if function.__globals__ is vars(idioms):
+    if function.__globals__.get("__name__") in _FOLLOWED_MODULES:
         return True
     # A module of the user's may have the name of a standard one.
     return package not in _OPAQUE or (package in sys.stdlib_module_names and not is_standard(function.__code__))
