@@ -1,9 +1,13 @@
 import os
 import shutil
+import signal
 import tempfile
 
 # Verify the IR after every stage of the compiler. fusedflow reads this at import, and subprocesses inherit it.
 os.environ.setdefault("FUSEDFLOW_VERIFY", "1")
+
+# A shell starts a background job with Ctrl-C ignored, and the tests that send it would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Set before fusedflow is imported, so that tests neither read nor fill the user's cache. Workers inherit it.
 _OWNS_CACHE = "PYTEST_XDIST_WORKER" not in os.environ

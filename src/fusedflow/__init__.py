@@ -26,6 +26,8 @@ from fusedflow._base.devices import DeviceSpec, list_devices
 from fusedflow._compiler.backends.cpu.builtins import routine_address as _routine_address
 from fusedflow._compiler.parts import borrow as _borrow
 from fusedflow._features.authoring.arrays import array_op
+from fusedflow._features.authoring.composite import composite_op
+from fusedflow._features.authoring.discovery import has_op as _has_op
 from fusedflow._features.authoring.discovery import plugin_or_numpy as _plugin_or_numpy
 from fusedflow._features.authoring.elementwise import elementwise_op
 from fusedflow._features.cluster.cluster import Cluster
@@ -93,7 +95,7 @@ __version__ = "0.1.0"
 registry.register_ops(registry.ops_of_plugin(ops))
 _NUMPY_FUNCTIONS.update(_numpy_functions(registry.OPS.values()))
 _LATE.call_unlisted, _LATE.run_on_device, _LATE.borrow_gpu_array = _plugin_or_numpy, _run_op, _borrow
-_LATE.expand, _LATE.routine_address = _expand, _routine_address
+_LATE.expand, _LATE.routine_address, _LATE.has_op = _expand, _routine_address, _has_op
 
 __all__ = [
     "Cluster",
@@ -115,6 +117,7 @@ __all__ = [
     "cast",
     "complex64",
     "complex128",
+    "composite_op",
     "cond",
     "constant",
     "control_dependencies",

@@ -344,3 +344,18 @@ def test_the_backward_sweep_is_vectorized_and_threaded():
     program = objective("coulomb_energy")
     loops = [text for _, text in program.gradient.explain(*program.arguments()).loops]
     assert sum("threaded" in text for text in loops) == sum("vectorized" in text for text in loops) == 2
+
+
+def stretched(x, n, m):
+    for k in n, m:
+        x[:4] *= x[2 : 2 + k]
+    return np.sum(x[:n] * np.sin(x[4 : 4 + m])) + np.sum(x)
+
+
+def test_a_length_that_is_one_only_at_run_time_broadcasts():
+    for n, m in np.array([[4, 4], [1, 4], [4, 1], [1, 1]]):
+        check(lambda x, lengths: stretched(x, lengths[0], lengths[1]), normal(9), np.array([n, m]))
+    gradient = ff.grad(lambda x, k: np.sum(x[: k[0]] * x[: k[1]]) + x[: k[2]] @ x[:3])
+    for lengths in ([2, 3, 3], [1, 3, 1]):
+        with pytest.raises(ValueError, match="operands"):
+            gradient(normal(9), np.array(lengths))

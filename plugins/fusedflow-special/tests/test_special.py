@@ -2,7 +2,6 @@ import os
 import subprocess
 import sys
 
-import fusedflow_special
 import mpmath as mp
 import numpy as np
 import pytest
@@ -62,7 +61,7 @@ def worst_error(function, true, x, least_size=0):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", fusedflow_special.__all__)
+@pytest.mark.parametrize("name", REFERENCES)
 def test_accuracy(name, dtype):
     (true, intervals, signs), limits, rng = REFERENCES[name], np.finfo(dtype), np.random.default_rng(0)
     sizes = 2 ** rng.uniform(limits.minexp - limits.nmant, limits.maxexp, SAMPLES) * rng.choice(signs, SAMPLES)
@@ -84,7 +83,7 @@ def test_accuracy_on_the_negative_axis(name, true, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
-@pytest.mark.parametrize("name", fusedflow_special.__all__)
+@pytest.mark.parametrize("name", REFERENCES)
 def test_edges_are_scipys(name, dtype):
     ufunc, edges = getattr(scipy.special, name), np.array(EDGES[:6] if dtype is np.int64 else EDGES, dtype)
     args = (edges, edges[:, None])[: ufunc.nin]
@@ -93,7 +92,7 @@ def test_edges_are_scipys(name, dtype):
         np.testing.assert_allclose(found, expected, rtol=MOST_ULPS * np.finfo(expected.dtype).eps, strict=True)
 
 
-@pytest.mark.parametrize("name", fusedflow_special.__all__)
+@pytest.mark.parametrize("name", REFERENCES)
 def test_rules(name):
     op = getattr(ff.plugins, name)
     x = np.array([0.1, 0.3, 0.6, 0.9] if name == "logit" else [-7.3, -1.6, -0.3, 0.2, 0.8, 1.0, 2.0, 4.5, 12.0])
@@ -118,7 +117,7 @@ def test_derivatives_far_out():
     assert ff.grad(lambda p: scipy.special.xlogy(0.0, p) + scipy.special.xlog1py(1.0, -p))(0.0) == -1
 
 
-@pytest.mark.parametrize("name", fusedflow_special.__all__)
+@pytest.mark.parametrize("name", REFERENCES)
 def test_a_value_and_its_gradient_are_one_float32_kernel(name):
     function = of_one_argument(name)
     (kernel,) = ff.value_and_grad(lambda x: function(x / 2).sum()).explain(np.ones(99, np.float32)).steps

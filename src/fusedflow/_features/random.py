@@ -10,6 +10,7 @@ import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._base.structure import map_leaves
+from fusedflow._features import distributions
 from fusedflow._frontend.capture.library import Native, traceable
 from fusedflow._frontend.numpy.common import (
     as_dtype,
@@ -19,9 +20,10 @@ from fusedflow._frontend.numpy.common import (
     dummy_array,
     with_check,
 )
+from fusedflow._frontend.numpy.tensor_functions import stop_gradient
 from fusedflow._frontend.ops.indexing import positions
 from fusedflow._frontend.ops.random import BELOW, PHILOX
-from fusedflow._frontend.tracing.tensor import Tensor, Traced, apply, as_tensor
+from fusedflow._frontend.tracing.tensor import Tensor, Traced, apply, as_tensor, check_no_derivative
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.variable import Stateful, Variable
 from fusedflow._ir.spec import DType, Shape
@@ -30,6 +32,8 @@ from fusedflow._jit.function import QuietFunction, settings_of
 from fusedflow.errors import DTypeError, InvalidArgumentError, ShapeError, TraceError
 
 _WORD = np.dtype(np.uint64)
+# Beyond this, rounding in the logarithm of a count's probability would bias the draws.
+_MOST_COUNTED = 1e12
 
 
 P = ParamSpec("P")
@@ -80,6 +84,14 @@ def _float_dtype(dtype: Any) -> DType:
     if (found := as_dtype(dtype)) not in (np.float32, np.float64):
         raise DTypeError(located(f"random floats are float32 or float64, not {found}"))
     return found
+
+
+def _parameter(value: Any, name: str, most: float = math.inf, is_positive: bool = False) -> Any:
+    x: Any = converted(value, np.dtype(float))
+    limits = f"{'above' if is_positive else 'at least'} 0" + (f", and at most {most:g}" if most < math.inf else "")
+    return with_check(
+        x, (x > 0 if is_positive else x >= 0) & (x <= most), InvalidArgumentError, f"{name} must be {limits}"
+    )
 
 
 def _unit_float(word: Any, dtype: DType) -> Any:
@@ -186,6 +198,100 @@ class Generator(Stateful):
         words = self._words(_shape(size, *bounds))
         drawn = np.where(span == 0, words[0], apply(BELOW, *broadcast_together([*words, span])))
         return (first + drawn).astype(dtype)
+
+    def _sampled(self, sampler: Callable[..., Any], size: Any, *parameters: Any) -> Any:
+        """Draws each element by a loop. Its stream has the draw's own key, and counts its position and its attempts."""
+        shape, (key, number) = _shape(size, *parameters), self._next_draw()
+        for parameter in parameters:
+            check_no_derivative(parameter, f"a draw from a {sampler.__name__.removeprefix('log_')} distribution")
+        key = _philox_block(key, np.uint64(2**64 - 1), number)[1]
+
+        def one(index: Any, *own: Any) -> Any:
+            def uniforms(attempt: Any) -> Any:
+                words = _philox_block(key, index, attempt)
+                return tuple(((word >> 12).astype(np.int64) + 0.5)[()] * 2.0**-52 for word in words)
+
+            return sampler(uniforms, *own)
+
+        return distributions.for_each(one, _flat_indices(shape), *(np.broadcast_to(x, shape) for x in parameters))
+
+    @_CompiledDraw
+    def standard_exponential(self, size: Any = None, dtype: Any = np.float64) -> Any:
+        """Draws from the exponential distribution with mean 1."""
+        return (0.0 - np.log1p(-self.random(size))).astype(_float_dtype(dtype))
+
+    @_CompiledDraw
+    def exponential(self, scale: Any = 1.0, size: Any = None) -> Any:
+        """Draws from the exponential distribution with mean `scale`. Gradients pass to it."""
+        return _parameter(scale, "scale") * self.standard_exponential(_shape(size, scale))
+
+    @_CompiledDraw
+    def standard_gamma(self, shape: Any, size: Any = None, dtype: Any = np.float64) -> Any:
+        """Draws from the gamma distribution with scale 1."""
+        logarithms = self._sampled(distributions.log_gamma, size, _parameter(shape, "shape"))
+        return np.exp(logarithms).astype(_float_dtype(dtype))
+
+    @_CompiledDraw
+    def gamma(self, shape: Any, scale: Any = 1.0, size: Any = None) -> Any:
+        """Draws from the gamma distribution. Gradients pass to `scale`."""
+        return _parameter(scale, "scale") * self.standard_gamma(shape, _shape(size, shape, scale))
+
+    @_CompiledDraw
+    def beta(self, a: Any, b: Any, size: Any = None) -> Any:
+        """Draws from the beta distribution."""
+        shape, pair = _shape(size, a, b), (_parameter(x, name, is_positive=True) for x, name in ((a, "a"), (b, "b")))
+        first, second = (self._sampled(distributions.log_gamma, shape, x) for x in pair)
+        return 1 / (1 + np.exp(second - first))
+
+    @_CompiledDraw
+    def dirichlet(self, alpha: Any, size: Any = None) -> Any:
+        """Draws vectors from the Dirichlet distribution, along a last axis."""
+        if (alpha := _parameter(alpha, "alpha")).ndim != 1:
+            raise ShapeError(located(f"alpha must be a vector, but has shape {alpha.shape}"))
+        logarithms = self._sampled(distributions.log_gamma, (*_shape(size), len(alpha)), alpha)
+        weights = np.exp(logarithms - logarithms.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True)
+
+    @_CompiledDraw
+    def standard_t(self, df: Any, size: Any = None) -> Any:
+        """Draws from Student's t distribution with `df` degrees of freedom."""
+        half, shape = _parameter(df, "df", is_positive=True) / 2, _shape(size, df)
+        return self.standard_normal(shape) * np.exp(
+            (np.log(half) - self._sampled(distributions.log_gamma, shape, half)) / 2
+        )
+
+    @_CompiledDraw
+    def poisson(self, lam: Any = 1.0, size: Any = None) -> Any:
+        """Draws counts from the Poisson distribution with mean `lam`."""
+        lam = _parameter(stop_gradient(as_tensor(lam)), "lam", _MOST_COUNTED)
+        return self._sampled(distributions.poisson, size, lam).astype(np.int64)
+
+    @_CompiledDraw
+    def binomial(self, n: Any, p: Any, size: Any = None) -> Any:
+        """Draws the number of successes in `n` trials, each with the chance `p`."""
+        if as_tensor(n).dtype.kind not in "iu":
+            raise DTypeError(located("the number of trials must be an integer"))
+        n, p = _parameter(n, "n", _MOST_COUNTED), _parameter(stop_gradient(as_tensor(p)), "p", 1)
+        return self._sampled(distributions.binomial, size, n, p).astype(np.int64)
+
+    @_CompiledDraw
+    def multivariate_normal(self, mean: Any, cov: Any, size: Any = None, *, method: str = "eigh") -> Any:
+        """Draws vectors from a normal distribution. With `method="cholesky"`, gradients pass to any definite `cov`."""
+        mean, cov = (converted(x, np.dtype(float)) for x in (mean, cov))
+        if mean.ndim != 1 or cov.shape != mean.shape * 2 or method not in ("svd", "eigh", "cholesky"):
+            message = "multivariate_normal takes a vector, a square matrix to fit it, and svd, eigh or cholesky"
+            raise InvalidArgumentError(located(message))
+        slack = 1e-8 * abs(cov).max()
+        cov = with_check(cov, abs(cov - cov.T) <= slack, InvalidArgumentError, "the covariance is not symmetric")
+        if method == "cholesky":
+            factor = np.linalg.cholesky(cov)
+        else:
+            values, vectors = np.linalg.eigh(cov)
+            values = with_check(
+                values, values >= -slack, InvalidArgumentError, "the covariance has a negative eigenvalue"
+            )
+            factor = vectors * np.sqrt(np.maximum(values, 0))
+        return mean + self.standard_normal((*_shape(size), len(mean))) @ factor.T
 
     @_CompiledDraw
     def permutation(self, x: Any, axis: int = 0) -> Any:

@@ -157,6 +157,7 @@ def _try(body: Body, first: Any, second: Any, history: History, policy: Policy, 
     with tracing() as trace:
         found = Attempt(Capture(Prologue({"first": first, "second": second}), trace, history, policy, hints))
         trace.has_native_loops, trace.allows_effects = policy.has_native_loops, policy.mode is Mode.WHOLE
+        trace.stretches_lengths = history.stretches_lengths
         found.capture.deferral = Deferral(found.capture) if policy.mode is Mode.WHOLE else None
         try:
             with _capturing(found.capture):

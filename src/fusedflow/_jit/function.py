@@ -25,6 +25,7 @@ from fusedflow._frontend.capture.core import Capture, follow, opened
 from fusedflow._frontend.capture.library import Native, transparent
 from fusedflow._frontend.capture.policy import Mode, Policy
 from fusedflow._frontend.capture.prologue import Memo
+from fusedflow._frontend.capture.ragged import LengthError
 from fusedflow._frontend.capture.sources import History
 from fusedflow._frontend.capture.values import MISSING, RaisedError, UnprofitableError
 from fusedflow._frontend.tracing.recording import DEFAULT_GRAPH, default_graph, recording_graph
@@ -114,16 +115,23 @@ class Function(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         # Each line here costs a few per cent of a warm call, so the common case of `usual_threads` is written out.
         cache = self._cache
-        if (region := cache.latest) is None:
-            return self._dispatch(usual_threads(self._is_transform), args, kwargs)  # type: ignore[no-any-return]
-        shortcut, enter = region.shortcut, region.enter
-        result: R = MISSING if shortcut is None else shortcut(args, kwargs)
-        if result is MISSING:
-            threads, error_state = summary()
-            if error_state is not current_error_state() or is_watched():
-                threads = usual_threads(self._is_transform)
-            if not threads or (result := enter(threads, args, kwargs)) is MISSING:
-                return self._dispatch(threads, args, kwargs)  # type: ignore[no-any-return]
+        try:
+            if (region := cache.latest) is None:
+                return self._dispatch(usual_threads(self._is_transform), args, kwargs)  # type: ignore[no-any-return]
+            shortcut, enter = region.shortcut, region.enter
+            result: R = MISSING if shortcut is None else shortcut(args, kwargs)
+            if result is MISSING:
+                threads, error_state = summary()
+                if error_state is not current_error_state() or is_watched():
+                    threads = usual_threads(self._is_transform)
+                if not threads or (result := enter(threads, args, kwargs)) is MISSING:
+                    return self._dispatch(threads, args, kwargs)  # type: ignore[no-any-return]
+        except LengthError:  # Only a transform raises it, since it cannot run the plain code instead.
+            if cache.history.stretches_lengths or not self._is_transform:
+                raise
+            self._cache = RegionCache(_PATIENCE)
+            self._cache.history.stretches_lengths = True
+            return self(*args, **kwargs)
         cache.misses.failures = 0
         return result if result is not PYTHON else self._run_as_python(args, kwargs, region)
 

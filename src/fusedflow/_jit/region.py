@@ -298,6 +298,7 @@ class RegionCache:
         self.misses = Backoff(patience)
         self.latest: Region | None = None
         self._regions: dict[Hashable, list[Region]] = {}
+        _CACHES.add(self)
 
     def run(self, key: Hashable, threads: int, first: Any, second: Any) -> tuple[Any, Region | None]:
         """The result of the first region whose guards hold, and that region."""
@@ -321,6 +322,15 @@ class RegionCache:
         self._regions[key] = [other for other in self._regions.get(key, ()) if other is not region]
         if self.latest is region:
             self.latest = None
+
+
+_CACHES = weakref.WeakSet[RegionCache]()
+
+
+def forget_all_regions() -> None:
+    """Makes every function capture again, as it must once a function has a new implementation."""
+    for cache in list(_CACHES):
+        cache.latest, cache._regions = None, {}
 
 
 def _forget(

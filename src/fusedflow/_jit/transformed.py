@@ -225,12 +225,15 @@ def _vjp_in_graph(fn: AnyFunction, primals: Any, has_aux: bool) -> Any:
     return result, Native(pullback), *aux
 
 
-def custom_gradient(f: Callable[P, tuple[R, AnyFunction]]) -> Callable[P, R]:
-    """Gives a function its own gradient, for reverse mode. `f` returns `(result, gradient function)`.
+def custom_gradient(f: Callable[P, tuple[R, *tuple[AnyFunction, ...]]]) -> Callable[P, R]:
+    """Gives a function its own gradient. `f` returns `(result, gradient function)`.
 
     The gradient function takes a cotangent for each array in the result, and gives one for each array among the
     positional arguments. If it takes `variables=`, it is handed the trainable variables that `f` reads, if any, and
     must then return `(cotangents of the arguments, cotangents of the variables)`.
+
+    Forward mode transposes that function, unless `f` returns a third item: a function from the positional arguments'
+    tangents to the result's.
 
     Example:
         >>> rounded = ff.custom_gradient(lambda x: (np.round(x), lambda g: g))
@@ -260,8 +263,8 @@ def _with_followed_rule(fn: AnyFunction, args: Any, kwargs: dict[str, Any]) -> A
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
         returned = fn(*args, **kwargs)
-        has_rule = isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])
-        return (returned[0], followed(returned[1])) if has_rule else returned
+        has_rule = isinstance(returned, tuple) and len(returned) > 1 and all(map(callable, returned[1:]))
+        return (returned[0], *map(followed, returned[1:])) if has_rule else returned
 
     return custom.custom_gradient(call, args, kwargs)
 

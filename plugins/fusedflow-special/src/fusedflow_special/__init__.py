@@ -4,14 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 import fusedflow as ff
-from fusedflow_special._gamma import digamma, gammaln
-from fusedflow_special._logistic import expit, log_expit, logit, xlog1py, xlogy
-from fusedflow_special._normal import erf, erfc, log_ndtr, ndtr
+from fusedflow_special import _bessel, _gamma, _incomplete, _logistic, _normal, _softmax, _stats
 
-__all__ = ["digamma", "erf", "erfc", "expit", "gammaln", "log_expit", "log_ndtr", "logit", "ndtr", "xlog1py", "xlogy"]
+_MODULES = (_gamma, _incomplete, _logistic, _normal, _softmax)
+_OPS = {name: op for module in _MODULES for name, op in vars(module).items() if getattr(op, "implements", None)}
+_OPS |= _bessel.OPS
+
+__all__ = list(_OPS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _OPS:
+        raise AttributeError(f"fusedflow_special has no op named {name!r}")
+    return _OPS[name]
 
 
 @ff.hookimpl
 def fusedflow_register_ops(register: Callable[[Any], None]) -> None:
-    for op in (digamma, erf, erfc, expit, gammaln, log_expit, log_ndtr, logit, ndtr, xlog1py, xlogy):
+    for op in (*_OPS.values(), *_stats.OPS):
         register(op)

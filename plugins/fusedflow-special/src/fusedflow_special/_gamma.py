@@ -69,7 +69,7 @@ def _nonnegative(x: float) -> float:
     return 1 - x if x < 0 else x
 
 
-@ff.elementwise_op(implements=scipy.special.digamma, gradient=lambda g, y, x: g * _polygamma(x, n=1))
+@ff.elementwise_op(implements=scipy.special.digamma, gradient=lambda g, y, x: g * digamma_derivative(x, n=1))
 def digamma(x: float) -> float:
     """The derivative of `gammaln`."""
     value = _digamma(_nonnegative(x))
@@ -87,8 +87,8 @@ def _cotangent_derivative(n: int) -> list[float]:
     return rising[::-1]
 
 
-@ff.elementwise_op(gradient=lambda g, y, x, *, n: g * _polygamma(x, n=n + 1), name="polygamma")
-def _polygamma(x: float, *, n: int) -> float:
+@ff.elementwise_op(gradient=lambda g, y, x, *, n: g * digamma_derivative(x, n=n + 1))
+def digamma_derivative(x: float, *, n: int) -> float:
     """Returns derivative `n >= 1` of digamma: the first terms of its sum, plus the asymptotic series for the rest."""
     start, steps = _nonnegative(x), _LARGE + n
     inverse = 1 / (start + steps)

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.special
 
 import fusedflow as ff
+from fusedflow_special._library import from_scipy
 
 
 # y * (1 - y) would be zero wherever y rounds to 1.
@@ -46,3 +47,13 @@ def xlogy(x: float, y: float) -> float:
 def xlog1py(x: float, y: float) -> float:
     """`x * log1p(y)`, which is 0 where `x` is 0 unless `y` is NaN."""
     return 0.0 if x == 0 and not math.isnan(y) else x * math.log1p(y)
+
+
+@ff.elementwise_op(implements=scipy.special.entr, gradient=lambda g, y, x: -g * (1 + np.log(x)))
+def entr(x: float) -> float:
+    """`-x * log(x)`, which is 0 at 0 and `-inf` below it."""
+    return 0.0 if x == 0 else -math.inf if x < 0 else -x * math.log(x)
+
+
+rel_entr = from_scipy("rel_entr", lambda g, _, x, y: (g * (1 + np.log(x / y)), -g * _ratio(x, y)))
+kl_div = from_scipy("kl_div", lambda g, _, x, y: (g * np.log(x / y), g * (1 - _ratio(x, y))))

@@ -11,7 +11,15 @@ from fusedflow._base.locations import Location
 from fusedflow._base.walks import postorder
 from fusedflow._features.authoring.discovery import implementer_of
 from fusedflow._features.authoring.rebinding import Rebinder
-from fusedflow._features.authoring.scalars import BUILTINS, NUMBERS, REPLACEMENTS, Interruption, Scalar, ScalarBuilder
+from fusedflow._features.authoring.scalars import (
+    BUILTINS,
+    NUMBERS,
+    REPLACEMENTS,
+    Interruption,
+    Scalar,
+    ScalarBuilder,
+    c_function,
+)
 from fusedflow._frontend.ops.elementwise import WHERE
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Elementwise
@@ -178,6 +186,7 @@ def trace_scalar_body(
     builder = ScalarBuilder(floats, location, is_for_integers=result.kind in "iu")
     explorer, parameters = _PathExplorer(builder), list(map(builder.parameter, dtypes))
     rebind = Rebinder(explorer.wrap_helper, REPLACEMENTS, BUILTINS)
+    rebind.c_function = c_function
     builder.implementation = lambda ufunc: rebind(implementer_of(ufunc))
     function, given = rebind(body).__wrapped__, {name: rebind(value) for name, value in attrs.items()}
 

@@ -12,10 +12,12 @@ from typing import Any
 
 from fusedflow._base.config import parse_bool
 from fusedflow._base.locations import user_location
+from fusedflow._features.authoring.overriding import implement, resolve_names
 from fusedflow._features.authoring.user_op import IS_DISCOVERING, UserOp
 from fusedflow._frontend import registry
 from fusedflow._frontend.numpy.fallback import call_unlisted
 from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS
+from fusedflow._jit.region import forget_all_regions
 from fusedflow.errors import DTypeError
 
 #: For each installed plugin: its distribution, and the names of its ops or the reason that it did not load.
@@ -27,12 +29,14 @@ def _register(plugin: object) -> list[UserOp]:
     ops = registry.ops_of_plugin(plugin)
     for op in ops:
         if not isinstance(op, UserOp):
-            raise DTypeError(f"register takes an op from elementwise_op or array_op, not {type(op).__name__}")
+            raise DTypeError(
+                f"register takes an op from elementwise_op, array_op or composite_op, not {type(op).__name__}"
+            )
     registry.register_ops(ops)
     for op in ops:
         # Installing a plugin must not change a function that already has an op.
-        if op.implements is not None and op.implements not in NUMPY_FUNCTIONS:
-            NUMPY_FUNCTIONS[op.implements] = op._dispatcher()
+        if op.implements is not None:
+            implement(op.implements, op._dispatcher, replaces=False)
     return ops
 
 
@@ -81,10 +85,16 @@ def implementer_of(function: Callable[..., Any]) -> UserOp | None:
     return next((op for op in registry.OPS.values() if isinstance(op, UserOp) and op.implements is function), None)
 
 
+def has_op(function: Any) -> bool:
+    discover()
+    with _lock:
+        resolve_names()
+    return function in NUMPY_FUNCTIONS
+
+
 def plugin_or_numpy(function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls a function that has no op yet: through a plugin's op if there is one, or else through the fallback."""
-    discover()
-    if function in NUMPY_FUNCTIONS:
+    if has_op(function):
         return NUMPY_FUNCTIONS[function](*args, **kwargs)
     return call_unlisted(function, name, args, kwargs)
 
@@ -98,9 +108,11 @@ def load_plugin(plugin: object) -> Iterator[None]:
     discover()
     functions, names = dict(NUMPY_FUNCTIONS), set(registry.OPS)
     ops = _register(plugin)
+    forget_all_regions()
     try:
         yield
     finally:
+        forget_all_regions()
         for op in ops:
             if op.name not in names:
                 registry.unregister_op(op.name)

@@ -1,6 +1,7 @@
 """Copies a function and its helpers with some globals and closure values replaced. No source code is needed."""
 
 import builtins
+import ctypes
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,6 +23,8 @@ class Rebinder:
         self._wrap, self._builtins = wrap, builtin_names
         #: The replacement for each object, by its `id`.
         self._converted = dict(replacements)
+        #: Gives the replacement for a ctypes function.
+        self.c_function: Callable[[Any], Any] = lambda pointer: pointer
         self._originals: list[Any] = []  # Keeps them alive, so that their ids are not reused.
 
     def __call__(self, value: Any, names: frozenset[str] = frozenset()) -> Any:
@@ -29,6 +32,8 @@ class Rebinder:
         value = value._as_helper() if hasattr(type(value), "_as_helper") else value
         if id(value) in self._converted:
             return self._converted[id(value)]
+        if isinstance(value, ctypes._CFuncPtr):
+            return self._converted.setdefault(id(value), self.c_function(value))
         if type(value) is tuple:
             return tuple(self(item, names) for item in value)
         if isinstance(value, types.FunctionType) and str(value.__module__).partition(".")[0] not in _LIBRARIES:

@@ -6,7 +6,9 @@ They promote as Python's numbers do, except that every float has one dtype and e
 from __future__ import annotations
 
 import builtins
+import ctypes
 import functools
+import itertools
 import math
 import numbers
 import operator
@@ -20,12 +22,13 @@ from fusedflow._base.locations import Location
 from fusedflow._frontend.ops import elementwise, transcendental
 from fusedflow._ir.graph import Value, make_node
 from fusedflow._ir.op import Op
-from fusedflow._ir.scalar.expr import BOOL, INT64, libm
+from fusedflow._ir.scalar.expr import BOOL, INT64, c_call, libm
 from fusedflow._ir.spec import DType, Spec
 from fusedflow._ir.structural import CONSTANT, PARAMETER
 
 _OPS = {op.implements: op for op in (*elementwise.OPS, *transcendental.OPS) if op.implements and op.kind}
 _ON_BOOLS = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert}
+_C_NUMBERS = {ctypes.c_double, ctypes.c_float, ctypes.c_int, ctypes.c_int64}
 NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
 
 
@@ -204,6 +207,23 @@ def _from_libm(name: str, c_name: str, on_error: Callable[[float], float]) -> Op
         return np.vectorize(scalar, [float])(x).astype(np.asarray(x).dtype)
 
     return elementwise.OpList().op(name, evaluate, lambda dtype: dtype, functools.partial(libm, c_name))
+
+
+def c_function(pointer: Any) -> Callable[..., Any]:
+    """Makes a ctypes function of numbers, which gives a double, callable on symbolic scalars."""
+    if pointer.restype is not ctypes.c_double or not set(pointer.argtypes or [None]) <= _C_NUMBERS:
+        return pointer  # type: ignore[no-any-return]
+    address, dtypes = ctypes.cast(pointer, ctypes.c_void_p).value or 0, list(map(np.dtype, pointer.argtypes))
+    evaluate, body = np.vectorize(pointer, [float]), functools.partial(c_call, address)
+    op = elementwise.OpList().op("c_call", evaluate, lambda *_: np.dtype(float), body)
+
+    def function(*items: Any) -> Any:
+        if not (builder := _builder_of(items)):
+            return pointer(*items)
+        value = builder.node(op, *itertools.starmap(builder.value, zip(items, dtypes, strict=True)))
+        return Scalar(builder, builder.value(Scalar(builder, value), builder.floats))
+
+    return function
 
 
 _NUMPY_NAMES = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "pow": "power"}

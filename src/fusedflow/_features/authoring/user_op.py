@@ -13,6 +13,7 @@ from fusedflow._base.locations import Location, located, user_location
 from fusedflow._base.structure import map_leaves
 from fusedflow._compiler.backends.importing import import_numba
 from fusedflow._features.authoring.dependencies import Dependencies
+from fusedflow._features.authoring.overriding import implement
 from fusedflow._features.authoring.rebinding import Rebinder
 from fusedflow._frontend.capture.core import followed, guard
 from fusedflow._frontend.capture.library import traceable
@@ -20,7 +21,6 @@ from fusedflow._frontend.numpy.common import converted, weak_type
 from fusedflow._frontend.numpy.elementwise import as_ufunc
 from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
 from fusedflow._frontend.numpy.table import entry
-from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.recording import recordable
 from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._ir.op import Op, Rule
@@ -78,7 +78,8 @@ class UserOp:
         self._body = getattr(fn, "py_func", fn)
         if not callable(fn) or (compiles_body and not inspect.isfunction(self._body)):
             raise DTypeError(located(f"an op's body must be a plain Python function, not {type(fn).__name__}"))
-        for role, rule in (*rules.items(), ("implements", implements)):
+        is_named = isinstance(implements, str) and ":" in implements
+        for role, rule in (*rules.items(), ("implements", None if is_named else implements)):
             if rule is not None and not callable(rule):
                 raise DTypeError(located(f"{role}= must be a function, not {type(rule).__name__}"))
         functools.update_wrapper(self, fn, updated=())
@@ -91,7 +92,7 @@ class UserOp:
         self._location = Location(code.co_filename, code.co_firstlineno) if code else user_location()
         self._variants: dict[Hashable, _Variant] = {}
         if implements is not None and not IS_DISCOVERING.get():
-            NUMPY_FUNCTIONS[implements] = self._dispatcher()
+            implement(implements, self._dispatcher, replaces=True)
 
     name = property(lambda self: self._name)
     implements = property(lambda self: self._implements)
@@ -137,9 +138,8 @@ class UserOp:
         }
         return Op(self._name, **(rules | fields))
 
-    def _dispatcher(self) -> Callable[..., Any]:
+    def _dispatcher(self, original: Any) -> Callable[..., Any]:
         """Returns a wrapper of the op with the calling convention of the function that it implements."""
-        original = self._implements
         if isinstance(original, np.ufunc) and original.signature is None and original.nout == 1:
 
             def in_loop_dtypes(*operands: Tensor) -> Tensor:

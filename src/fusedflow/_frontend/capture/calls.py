@@ -32,6 +32,7 @@ from fusedflow._frontend.capture.values import (
     unsupported,
 )
 from fusedflow._frontend.numpy import effects
+from fusedflow._frontend.tracing.dispatch import LATE
 from fusedflow._frontend.tracing.trace import current_trace
 
 # Following is right for any Python code. These packages would only lead to something unknown, and slowly.
@@ -79,7 +80,16 @@ def _function(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> 
 def _bound_method(capture: Capture, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     if id(method) in capture.natives:
         return library_call(capture, method, *args, **kwargs)
-    return capture.call(method.__func__, method.__self__, *args, **kwargs)
+    function, owner = method.__func__, method.__self__
+    if (
+        type(function) is types.FunctionType
+        and package_of(function) == "scipy"
+        and capture.heap.is_external(owner)
+        and LATE.has_op(method)
+    ):
+        capture.prologue.guard_identity(capture.heap.symbol(owner))
+        return numpy_function(capture, method, *args, **kwargs)
+    return capture.call(function, owner, *args, **kwargs)
 
 
 @handles(functools.partial)

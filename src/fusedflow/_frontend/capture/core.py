@@ -44,7 +44,7 @@ from fusedflow._frontend.capture.values import (
     natively,
     unsupported,
 )
-from fusedflow._frontend.numpy.fallback import on_numpy
+from fusedflow._frontend.numpy.fallback import on_numpy, plugin_advice
 from fusedflow._frontend.numpy.selections import SelectionError
 from fusedflow._frontend.tracing.cells import Cell
 from fusedflow._frontend.tracing.tape import active_tapes, is_tracked
@@ -396,10 +396,11 @@ class Capture:
                 unsupported(f"it {subject}, which is not compiled, and changes a list or a dict that it is given")
             return Held(result)
 
-        refusal = f"it {subject}, which is not compiled, with traced values. {_ADVICE}"
+        advice = plugin_advice(self._real(function)) or _ADVICE
+        refusal = f"it {subject}, which is not compiled, with traced values. {advice}"
         held, named = self._held((args, kwargs), subject)
         if any(is_tensor(leaf) and is_tracked(contents_of(leaf._read())) for leaf in leaves_of((held, named))):
-            raise NoGradientError(located(f"it {subject}, which is not compiled, so it has no derivative. {_ADVICE}"))
+            raise NoGradientError(located(f"it {subject}, which is not compiled, so it has no derivative. {advice}"))
         # The capture serves this call alone, so it may look at any input.
         with self.trace.knowing({x.parameter.node: self.prologue[x.operand] for x in self.inputs.all if x.operand}):
             return self.heap.fixed(on_numpy(run, held, named, refusal).value, describe(function))

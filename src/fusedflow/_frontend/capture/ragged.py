@@ -30,6 +30,20 @@ Position = Sequence[Any]
 _LEAST_UNCOPIED, _MOST_WASTE = 1 << 18, 16
 
 
+class LengthError(ValueError):
+    """Lengths that were taken to be equal are not. If one of them is 1, NumPy would have stretched it."""
+
+
+def _stretches() -> bool:
+    return open_trace().root.stretches_lengths
+
+
+def _broadcast_position(at: Any, length: Integer) -> Any:
+    if type(length) is int:
+        return 0 if length == 1 else at
+    return at * (as_tensor(length) != 1) if _stretches() else at
+
+
 class Index(NamedTuple):
     """A position along one axis of a base: `start`, plus `step` times the position along an axis of a view."""
 
@@ -97,13 +111,8 @@ class Ragged(StandIn):
 
     def reader(self) -> Callable[[Position], Any]:
         """A function from a position to the element there. The position may be in a shape that this broadcasts to."""
-        element, is_stretched = self._element, [type(length) is int and length == 1 for length in self.lengths]
-        return lambda position: element(
-            [
-                0 if one else at
-                for at, one in zip(position[len(position) - len(is_stretched) :], is_stretched, strict=True)
-            ]
-        )
+        element, lengths = self._element, self.lengths
+        return lambda at: element(list(map(_broadcast_position, at[len(at) - len(lengths) :], lengths)))
 
     def padded(self, capacity: Shape) -> Tensor:
         """Its elements at the start of an array of that shape."""
@@ -182,7 +191,7 @@ def _is_harmless(read: Read, target: Ragged) -> bool:
     """Whether filling `target` in any order leaves what is read as it was, but for the element being written."""
     if target.base is None or read.base._cell is not target.base._cell:
         return True
-    if read.base is not target.base or read.indices is None:
+    if read.base is not target.base or read.indices is None or _stretches():
         return False
     pairs = list(zip(read.indices, target.indices, strict=True))
     if any(
@@ -208,7 +217,9 @@ def assign(target: Ragged, value: Ragged | Tensor) -> None:
         unsupported("it assigns an array to a slice that has fewer axes")
     lengths = broadcast_lengths([target, source], is_into_first=True)[0]
     is_itself = source.base is base and all(a.is_like(b) for a, b in zip(source.indices, target.indices, strict=True))
-    if is_itself and source.ndim == target.ndim:  # `x[i:j] += y` ends by assigning the view to itself.
+    if (
+        is_itself and source.ndim == target.ndim and not _stretches()
+    ):  # `x[i:j] += y` ends by assigning a view to itself.
         return None
     if not all(_is_harmless(read, target) for read in source.reads):
         source = owning(source.padded(source.capacity), source.lengths)
@@ -228,12 +239,24 @@ def broadcast_lengths(arrays: Sequence[Ragged], is_into_first: bool = False) -> 
             if type(pair[0]) is not int or pair[0] != 1 or (is_into_first and not at)
         ] or found
         length = next((length for length, _ in long if type(length) is int), long[0][0])
-        for other, _ in long:
-            if not are_equal(length, other):
-                always_check(as_tensor(length) == other, ValueError, "operands could not be broadcast together")
+        others = [other for other, _ in long if not are_equal(length, other)]
+        for other in others if _stretches() and type(length) is not int and not is_into_first else ():
+            length = np.where(as_tensor(length) == 1, other, length)[()]
+        for other in others:
+            is_equal, message = as_tensor(length) == other, "operands could not be broadcast together"
+            if _stretches():
+                always_check(is_equal | (as_tensor(other) == 1), ValueError, message)
+            else:
+                always_check(is_equal, LengthError, message)
         lengths.append(length)
-        capacity.append(length if type(length) is int else min(size for _, size in long))
+        capacity.append(length if type(length) is int else (max if _stretches() else min)(size for _, size in long))
     return lengths, tuple(capacity)
+
+
+def check_equal(first: Iterable[Integer], second: Iterable[Integer]) -> None:
+    for a, b in zip(first, second, strict=True):
+        if not are_equal(a, b):
+            always_check(as_tensor(a) == b, ValueError, "the lengths of the operands differ")
 
 
 def fixed_if_known(length: Integer) -> Integer:

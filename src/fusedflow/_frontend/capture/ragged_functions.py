@@ -26,6 +26,7 @@ from fusedflow._frontend.capture.ragged import (
     as_ragged,
     assign,
     broadcast_lengths,
+    check_equal,
     computed,
     fixed_if_known,
     settled,
@@ -409,11 +410,11 @@ def _matmul(capture: Capture, a: Any, b: Any) -> Any:
         return NotImplemented
     if a.ndim == b.ndim == 2 and math.prod(a.capacity) * b.capacity[1] > _LARGEST_PRODUCT:
         unsupported("it multiplies large matrices whose shapes change, which NumPy does faster")
-    ends = [Ragged([x.lengths[axis]], (x.capacity[axis],), x.dtype) for x, axis in ((a, -1), (b, 0))]
-    if all(type(end.lengths[0]) is int for end in ends) and ends[0].lengths != ends[1].lengths:
+    ends = sorted([a.lengths[-1], b.lengths[0]], key=lambda end: type(end) is not int)
+    if type(ends[1]) is int and ends[0] != ends[1]:
         raise RaisedError(ValueError("the shapes of a product are not aligned"))
-    ends.sort(key=lambda end: type(end.lengths[0]) is not int)
-    inner, left, right = broadcast_lengths(ends, is_into_first=True)[0], a.reader(), b.reader()
+    check_equal(inner := ends[:1], ends[1:])
+    left, right = a.reader(), b.reader()
     fold = _folding(np.add, np.result_type(a.dtype, b.dtype).type(0))
 
     def element(outer: Position) -> Any:

@@ -62,6 +62,8 @@ class History:
     changing: set[str] = field(default_factory=set)
     #: An estimate of the microseconds that they have taken.
     effort: float = 0
+    #: Whether lengths have differed at run time, so that any which is 1 must be broadcast.
+    stretches_lengths: bool = False
 
 
 @dataclass

@@ -24,6 +24,7 @@ from fusedflow._frontend.capture.ragged import (
     as_ragged,
     assign,
     broadcast_lengths,
+    check_equal,
     computed,
     owning,
     store,
@@ -177,7 +178,7 @@ def concatenate(capture: Capture, arrays: Any, axis: Any = 0) -> Ragged:
         indices = [index._replace(start=start) if at == axis else index for at, index in enumerate(whole.indices)]
         own = [piece.lengths[at] if at == axis else length for at, length in enumerate(lengths)]
         part = Ragged(own, piece.capacity, whole.dtype).attach(whole.materialize(), indices)
-        broadcast_lengths([piece, part], is_into_first=True)
+        check_equal(piece.lengths, own)
         assign(part, piece)
         start = start + piece.lengths[axis]
     return whole
@@ -260,7 +261,7 @@ def _bincount(capture: Capture, x: Any, weights: Any = None, minlength: Any = 0)
         always_check(
             as_tensor(places.lengths[0]) > 0, TypeError, "with nothing to count, NumPy's result has another dtype"
         )
-    broadcast_lengths([terms, places][weights is None :], is_into_first=True)
+        check_equal(terms.lengths, places.lengths)
     table, read_term = totals.materialize(), terms.reader() if terms.ndim else lambda _: as_tensor(1)
 
     def add(at: Position) -> None:

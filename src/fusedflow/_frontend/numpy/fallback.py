@@ -1,6 +1,7 @@
 """The fallback for NumPy functions that have no op. It needs concrete values, so it works eagerly or on constants."""
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,17 @@ def unsupported(what: str) -> str:
     return f"{what} is not supported on traced arrays. {advice}"
 
 
+def plugin_advice(function: Any) -> str:
+    """Names the plugin to install for a function of SciPy's, if there is one and it is missing."""
+    special, name = sys.modules.get("scipy.special"), getattr(function, "__name__", "")
+    is_covered = function is getattr(special, name, None) or str(getattr(function, "__module__", "")).startswith(
+        "scipy.stats."
+    )
+    if not is_covered or "fusedflow_special" in sys.modules:
+        return ""
+    return "The plugin fusedflow-special has rules for most of scipy.special, and for log densities of scipy.stats"
+
+
 def _may_hold_floats(result: Any) -> bool:
     return (
         not isinstance(result, int | str | bytes | None) and getattr(result, "dtype", np.dtype("O")).kind not in "biu"
@@ -33,7 +45,7 @@ def _may_hold_floats(result: Any) -> bool:
 
 
 def call_unlisted(function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    return on_numpy(function, args, kwargs, unsupported(name))
+    return on_numpy(function, args, kwargs, f"{unsupported(name)}. {plugin_advice(function)}".removesuffix(". "))
 
 
 def on_numpy(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], refusal: str) -> Any:

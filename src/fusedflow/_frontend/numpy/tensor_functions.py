@@ -93,8 +93,14 @@ def _named(numpy_name: str, implementation: Callable[..., Any]) -> Callable[...,
     return function
 
 
+def _looked_up(table: Mapping[Any, Callable[..., Any]], theirs: Any) -> Callable[..., Any]:
+    """The implementation is found on each call, since a user's op may take it over."""
+    return functools.wraps(table[theirs])(lambda *args, **kwargs: table[theirs](*args, **kwargs))
+
+
 def under_numpy_names(table: Mapping[Any, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
     """Maps each of NumPy's names for a supported function, aliases included, to its implementation."""
-    ours = {name: table[theirs] for name, theirs in vars(np).items() if callable(theirs) and theirs in table}
+    listed = {name: theirs for name, theirs in vars(np).items() if callable(theirs) and theirs in table}
+    ours = {name: _looked_up(table, theirs) for name, theirs in listed.items()}
     ours |= {name: entry(name, _on_requested_device(creator)) for name, creator in CREATORS.items()}
     return {name: _named(name, function) for name, function in sorted(ours.items()) if name[0] != "_"}

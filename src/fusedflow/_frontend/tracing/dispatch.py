@@ -26,6 +26,8 @@ class LateBindings:
 
     #: Calls a NumPy function that is not in the table: through a plugin's op, or on known values.
     call_unlisted: _UnlistedCall
+    #: Whether a function is in the table, once the plugins have been loaded.
+    has_op: Callable[[Any], bool]
     #: Runs an op eagerly, on the requested device or else the one that holds its operands.
     run_on_device: _OpRunner
     #: Gives the native form of a built-in op that NumPy would otherwise run.

@@ -8,7 +8,9 @@ from typing import Any, Generic, Protocol, TypeVar, cast
 
 import numpy as np
 
+from fusedflow._base.structure import leaves_of
 from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
+from fusedflow._frontend.tracing.neighbours import foreign_packages, left_to
 
 _T = TypeVar("_T")
 
@@ -61,6 +63,13 @@ def _call_unlisted(function: Callable[..., Any], name: str, /, *args: Any, **kwa
     return LATE.call_unlisted(function, name, args, kwargs)
 
 
+def _implementation(function: Any, name: str) -> Callable[..., Any]:
+    if ours := NUMPY_FUNCTIONS.get(function):
+        return ours
+    module = getattr(function, "__module__", None)
+    return functools.partial(_call_unlisted, function, f"{module}.{name}" if module else name)
+
+
 class ArrayMethods(Generic[_T]):
     """A mixin that provides ndarray's interface. Its type parameter is the array type that its methods return."""
 
@@ -70,22 +79,22 @@ class ArrayMethods(Generic[_T]):
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
         if any(getattr(operand, "__array_ufunc__", True) is None for operand in operands):
             return NotImplemented  # This is how a class opts out of ufuncs, to handle the operator itself.
+        if foreign_packages(operands):
+            return ufunc(*operands)
         return NUMPY_FUNCTIONS[ufunc](*operands, name=_OPERATOR_NAMES.get(ufunc))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if (function := ufunc if method == "__call__" else getattr(ufunc, method)) in NUMPY_FUNCTIONS:
-            return NUMPY_FUNCTIONS[function](*inputs, **kwargs)
-        if method == "__call__":
-            return self.__array_function__(ufunc, (), inputs, kwargs)
-        return _call_unlisted(getattr(ufunc, method), f"{ufunc.__name__}.{method}", *inputs, **kwargs)
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        ours = _implementation(function, ufunc.__name__ if function is ufunc else f"{ufunc.__name__}.{method}")
+        if packages := foreign_packages((*inputs, *kwargs.get("out", ()))):
+            return left_to(packages, function, ours, inputs, kwargs)
+        return ours(*inputs, **kwargs)
 
-    def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
-        ours = NUMPY_FUNCTIONS.get(function)
-        if ours is not None:
-            return ours(*args, **kwargs)
-        module = getattr(function, "__module__", None)
-        name = f"{module}.{function.__name__}" if module else function.__name__
-        return _call_unlisted(function, name, *args, **kwargs)
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        ours = _implementation(function, function.__name__)
+        if len(types) > 1 and (packages := foreign_packages(leaves_of((args, kwargs)), "__array_function__")):
+            return left_to(packages, function, ours, args, kwargs)
+        return ours(*args, **kwargs)
 
     def _fallback_method(self, name: str) -> Callable[..., Any]:
         """Looks up an ndarray method that has no op, and therefore works only on concrete values."""

@@ -77,6 +77,8 @@ class Trace:
         self.has_made_variables = False
         #: Of the outermost: whether a loop over elements will be fast, and whether one may have effects.
         self.has_native_loops = self.allows_effects = False
+        #: Whether a length that is 1 only at run time is broadcast, which makes every such array slower to read.
+        self.stretches_lengths = False
         #: The devices that must be present, each with a description of what requested it.
         self.required: dict[DeviceSpec, str] = {}
         #: In the body of a `vmap`, the traced index along the batch axis.

@@ -174,6 +174,11 @@ def libm(name: str, *args: Expr) -> Expr:
     return Expr("libm", tuple(arg.astype(np.float64) for arg in args), np.dtype(np.float64), name).astype(args[0].dtype)
 
 
+def c_call(address: int, *args: Expr) -> Expr:
+    """Like `libm`, for the pure C function at an address. It takes these operands as they are, and gives a float64."""
+    return Expr("libm", (Expr("address", (), INT64, address), *args), np.dtype(np.float64), None)
+
+
 @dataclass(frozen=True)
 class Failure:
     """The exception to raise if a check in a kernel fails."""

@@ -298,14 +298,20 @@ class Emitter:
         yield
         code.lanes, code.tail, self._values = outer
 
-    def _libm(self, name: str, args: list[ir.Value]) -> ir.Value:
-        """Calls a scalar function of the C maths library on each lane."""
+    def _libm(self, name: str | None, args: list[ir.Value]) -> ir.Value:
+        """Calls a C function on each lane. If it has no name, the first operand is its address."""
         code, builder, double, lanes = self._code, self._builder, ir.DoubleType(), max(map(lanes_of, args))
-        slots = [code.spill(splat(builder, arg, lanes)) for arg in args]
+        operands = [splat(builder, arg, lanes) for arg in (args if name else args[1:])]
+        kinds = [arg.type.element if lanes > 1 else arg.type for arg in operands]
+        slots, result = list(map(code.spill, operands)), code.alloca(vector_type(double, lanes))
         with code.for_range(I64(0), I64(lanes)) as lane:
-            places = [code.gep(slot, double, lane) for slot in slots]
-            builder.store(call(builder, name, double, [builder.load(place, typ=double) for place in places]), places[0])
-        return builder.load(slots[0])
+            items = [builder.load(code.gep(at, kind, lane), typ=kind) for at, kind in zip(slots, kinds, strict=True)]
+            if name:
+                value = call(builder, name, double, items)
+            else:
+                value = builder.call(builder.inttoptr(args[0], ir.FunctionType(double, kinds).as_pointer()), items)
+            builder.store(value, code.gep(result, double, lane))
+        return builder.load(result, typ=vector_type(double, lanes))
 
     def _foreign(self, expr: Expr) -> ir.Value:
         """Calls a user's function, compiled by `foreign_code`, on the active lanes."""
