@@ -273,7 +273,8 @@ def check_seed(seed, jit):
     source, name = Writer(seed).source(), f"<program {seed}>"
     if seed % 10:  # The others have no source.
         linecache.cache[name] = (0, None, source.splitlines(keepends=True), name)
-    code = compile(source, name, "exec")
+    with warnings.catch_warnings(action="ignore"):  # Python 3.14 warns of a `return` in a `finally`.
+        code = compile(source, name, "exec")
     # The arrays are tiny, so most programs are told that any region is worth its call.
     costs = (
         mock.patch.multiple(sites, overhead=lambda *_: 0, saving=lambda capture: capture.instructions)

@@ -1,5 +1,6 @@
 """Building graphs: names, shapes, control edges, collections and defaults."""
 
+import contextvars
 import threading
 
 import numpy as np
@@ -230,7 +231,9 @@ def test_each_block_sets_its_own_defaults():
     with session:
         assert defaults() == (session, session.graph, True)
         seen, x = [], ff.constant(5)
-        thread = threading.Thread(target=lambda: seen.extend([defaults(), session.run(x)]))
+        thread = threading.Thread(
+            target=contextvars.Context().run, args=[lambda: seen.extend([defaults(), session.run(x)])]
+        )
         thread.start()
         thread.join()
         assert seen == [(None, None, False), 5]

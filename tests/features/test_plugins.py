@@ -35,15 +35,15 @@ def install(folder, name, names, hook="fusedflow_register_ops", implements=None,
 
 
 def test_plugins_load_lazily_and_can_be_turned_off(tmp_path):
-    install(tmp_path, "good", ["twice"], implements="scipy.special.j0")
+    install(tmp_path, "good", ["twice"], implements="scipy.special.dawsn")
     code = """
         import numpy as np, scipy.special, fusedflow as ff
         print(ff.function(np.negative)(np.ones(1)))
-        print(ff.function(lambda x: scipy.special.j0(x))(np.ones(1)).round(2))
+        print(ff.function(lambda x: scipy.special.dawsn(x))(np.ones(1)).round(2))
         print(ff.plugins.twice(4.0).numpy() if dir(ff.plugins) else "no plugins")
     """
     assert run_python(code, PYTHONPATH=tmp_path) == "[-1.]\nimported good_ops\n[2.]\n8.0"
-    assert run_python(code, PYTHONPATH=tmp_path, FUSEDFLOW_PLUGINS=0) == "[-1.]\n[0.77]\nno plugins"
+    assert run_python(code, PYTHONPATH=tmp_path, FUSEDFLOW_PLUGINS=0) == "[-1.]\n[0.54]\nno plugins"
     assert "good 1.2 (twice)" in run_python(None, "-m", "fusedflow", "info", PYTHONPATH=tmp_path)
 
 
@@ -51,7 +51,7 @@ def test_a_faulty_plugin_gives_a_warning_and_nothing_else(tmp_path):
     install(tmp_path, "a_good", ["twice"])
     install(tmp_path, "broken", [], text="import no_such_module")
     install(tmp_path, "exits", [], text="raise SystemExit(3)")
-    install(tmp_path, "halfway", ["half"], implements="scipy.special.j0", last="raise OSError('no licence')")
+    install(tmp_path, "halfway", ["half"], implements="scipy.special.dawsn", last="raise OSError('no licence')")
     install(tmp_path, "misspelt", ["lost"], hook="fusedflow_register_op")
     install(tmp_path, "repeats", ["fresh", "twice"])
     install(tmp_path, "shadows", ["add"])
@@ -61,7 +61,7 @@ def test_a_faulty_plugin_gives_a_warning_and_nothing_else(tmp_path):
         import warnings, scipy.special, fusedflow as ff
         with warnings.catch_warnings(record=True) as caught:
             names = {"twice", "double", "half", "lost", "fresh", "fine", "add"} & set(dir(ff.plugins))
-        print("found", *sorted(names), ff.plugins.double(2.0).numpy(), scipy.special.j0(ff.constant(0.0)).numpy())
+        print("found", *sorted(names), ff.plugins.double(2.0).numpy(), scipy.special.dawsn(ff.constant(0.0)).numpy())
         for warning in caught:
             print(warning.message)
     """

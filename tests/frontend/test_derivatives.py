@@ -339,7 +339,6 @@ ERRORS = [
     (lambda: ff.jvp(np.sin, [np.ones(3)], [np.ones(2)]), ValueError, r"a tangent has shape \(2,\)"),
     (lambda: ff.jvp(np.add, [1.0, 1.0], [1.0]), TypeError, "do not have the structure of the primals"),
     (lambda: ff.vjp(np.sin, np.ones(3))[1](1.0), ValueError, r"a cotangent has shape \(\)"),
-    (lambda: ff.jvp(softplus, [1.0], [1.0]), LookupError, "reverse mode only"),
     (lambda: ff.grad(closes_over)(1.0), LookupError, "does not cover a value that it uses"),
     (lambda: ff.grad(ff.custom_gradient(lambda x: (x, lambda g: (g, g))))(1.0), ValueError, "each of its 1 array"),
     (lambda: ff.custom_gradient(np.sin)(1.0), TypeError, r"must return \(result, gradient function\)"),

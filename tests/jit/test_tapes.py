@@ -1,5 +1,6 @@
 """GradientTape and ff.gradients. Most cases run eagerly, in a function and in a graph."""
 
+import contextvars
 import math
 import threading
 
@@ -152,7 +153,7 @@ def test_later_writes_do_not_change_the_gradient():
 def test_other_threads_and_untrainable_variables_are_not_recorded():
     v, fixed, results = ff.Variable(3.0), ff.Variable(3.0, trainable=False), []
     with ff.GradientTape() as tape:
-        thread = threading.Thread(target=lambda: results.append(v * 2))
+        thread = threading.Thread(target=contextvars.Context().run, args=[lambda: results.append(v * 2)])
         thread.start()
         thread.join()
         y = results[0] * fixed

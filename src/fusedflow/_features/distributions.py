@@ -108,3 +108,13 @@ def binomial(uniforms: Uniforms, n: Any, chance: Any) -> Any:
     small = _by_inversion(uniforms(0)[0], np.exp(n * np.log1p(-p)), lambda k: odds * (n - k) / (k + 1), is_small)
     count = np.minimum(large + small, n)
     return np.where(chance > 0.5, n - count, count)[()]
+
+
+def truncated_normal(uniforms: Uniforms) -> Any:
+    """A standard normal variate that lies within 2 of the mean."""
+
+    def propose(attempt: Any) -> tuple[Any, Any]:
+        position, height = uniforms(attempt)
+        return 4 * position - 2, np.log(height) < -0.5 * (4 * position - 2) ** 2
+
+    return _first_accepted(propose, np.True_)

@@ -18,8 +18,8 @@ class CompositeOp(UserOp):
     """The op that `composite_op` returns."""
 
     def __init__(self, fn: Any, implements: Any, name: str | None, **rules: Rule | None) -> None:
-        super().__init__(fn, name, implements, compiles_body=False, **rules)
         self._run = followed(fn._fn if isinstance(fn, Function) else fn)
+        super().__init__(fn, name, implements, compiles_body=False, **rules)
 
     def _bind_and_apply(self, args: Any, kwargs: Any) -> Any:
         if any(self._rules.values()):

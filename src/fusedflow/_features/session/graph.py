@@ -76,6 +76,8 @@ class Graph:
         True
     """
 
+    _tensor_class = GraphTensor
+
     def __init__(self) -> None:
         self._ops: dict[str, Operation] = {}
         self._collections: dict[Any, IdentityList] = {}
@@ -238,7 +240,7 @@ class Graph:
                 frozenset(scope.control),
                 len(self._ops),
             )
-            op._outputs = tuple(GraphTensor(op, position, info) for position, info in enumerate(output_infos))
+            op._outputs = tuple(self._tensor_class(op, position, info) for position, info in enumerate(output_infos))
             self._ops[unique] = op
         return op
 

@@ -166,6 +166,11 @@ def probe(graph: Any, call: OpCall, keeps_constant: bool) -> ProbeResult:
         prober.run_trial({}, size, rank)
         if not prober.unknown:
             break
+    # A size need not be the length of any axis here, as it has been in those trials.
+    if (sizes := [tensor for tensor in prober.unknown if tensor._info.is_size]) and not prober.errors:
+        for tensor in sizes:
+            prober.run_trial({tensor: (12,)})
+        prober.errors.clear()
     if prober.errors:
         for chosen in prober.candidate_shapes():
             prober.run_trial(chosen)

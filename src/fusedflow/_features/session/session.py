@@ -147,7 +147,11 @@ class Session:
     def close(self) -> None:
         """Releases the variables' values and the compiled plans. The session cannot be used afterwards."""
         self._is_closed = True
-        self._slots, self._runs, self._fast_path = {}, {}, no_fast_path
+        self._slots = {}
+        self._forget_plans()
+
+    def _forget_plans(self) -> None:
+        self._runs, self._fast_path = {}, no_fast_path
 
     def run(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Any:
         """Runs each op that `fetches` need once, and returns their values in the same structure. An op gives None.

@@ -1,5 +1,7 @@
 """Writes a graph, or the plan in a report, for TensorBoard to draw."""
 
+import contextlib
+import importlib
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -43,19 +45,26 @@ def _entries(source: Graph | Report) -> Iterator[_Entry]:
     return _graph_entries(source) if isinstance(source, Graph) else _report_entries(source)
 
 
-def write_graph(graph_or_report: Graph | Report, logdir: str | os.PathLike[str]) -> None:
-    """Writes a graph or a report as an event file in `logdir`. View it with `tensorboard --logdir LOGDIR`."""
-    if not isinstance(graph_or_report, Graph | Report):
-        raise DTypeError(located(f"write_graph takes a Graph or a report, not {type(graph_or_report).__name__}"))
+def _imported(module: str) -> Any:
     try:
-        from tensorboard.compat.proto import event_pb2, graph_pb2
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+        return importlib.import_module(f"tensorboard.{module}")
     except ImportError as error:
-        raise MissingExtraError(
-            'write_graph needs TensorBoard. In a clone of fusedflow: pip install ".[viz]"'
-        ) from error
+        raise MissingExtraError('this needs TensorBoard. In a clone of fusedflow: pip install ".[viz]"') from error
 
-    definition = graph_pb2.GraphDef()
+
+def messages(kind: str) -> Any:
+    """The module of TensorBoard's protocol buffers for "graph", "event" or "summary"."""
+    return _imported(f"compat.proto.{kind}_pb2")
+
+
+def event_writer(logdir: str | os.PathLike[str], *settings: Any) -> Any:
+    return _imported("summary.writer.event_file_writer").EventFileWriter(os.path.abspath(logdir), *settings)
+
+
+def serialized_graph(graph_or_report: Graph | Report) -> bytes:
+    if not isinstance(graph_or_report, Graph | Report):
+        raise DTypeError(located(f"TensorBoard draws a Graph or a report, not {type(graph_or_report).__name__}"))
+    definition = messages("graph").GraphDef()
     for entry in _entries(graph_or_report):
         node = definition.node.add(name=entry.name, op=entry.op, input=entry.inputs, device=entry.device)
         for result in entry.results:
@@ -63,8 +72,11 @@ def write_graph(graph_or_report: Graph | Report, logdir: str | os.PathLike[str])
             for size in result.shape or ():
                 shape.dim.add(size=-1 if size is None else size)
             node.attr["dtypes"].list.s.append(str(result.dtype).encode())
-    writer = EventFileWriter(os.path.abspath(logdir))
-    try:
-        writer.add_event(event_pb2.Event(wall_time=time.time(), graph_def=definition.SerializeToString()))
-    finally:
-        writer.close()
+    return bytes(definition.SerializeToString())
+
+
+def write_graph(graph_or_report: Graph | Report, logdir: str | os.PathLike[str]) -> None:
+    """Writes a graph or a report as an event file in `logdir`. View it with `tensorboard --logdir LOGDIR`."""
+    definition = serialized_graph(graph_or_report)
+    with contextlib.closing(event_writer(logdir)) as writer:
+        writer.add_event(messages("event").Event(wall_time=time.time(), graph_def=definition))

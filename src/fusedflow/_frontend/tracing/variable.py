@@ -90,7 +90,7 @@ class Variable(Tensor):
             value = self._concrete_value(value, dtype)
         if value.shape is None or None in value.shape:
             raise ShapeError(located(f"a variable needs a known shape, but its initial value has {value.shape}"))
-        self._spec = Spec(value.shape, value.dtype if dtype is None else dtype)
+        self._spec = Spec(tuple(value.shape), value.dtype if dtype is None else dtype)
         #: A dummy operand of every read. Its cotangent sums those of all the reads, and so is the variable's gradient.
         self._anchor = np.broadcast_to(np.zeros((), self.dtype), self.shape)
         if trace:
