@@ -1,5 +1,6 @@
 """Bad input gets a short error, with the user's line, of the type that a NumPy user would catch."""
 
+import contextlib
 import random
 
 import numpy as np
@@ -106,3 +107,40 @@ def test_check_nans_names_the_first_op_to_make_one():
 def test_bad_options(bad):
     with pytest.raises(ValueError, match=f"{next(iter(bad))} must be"), ff.options(**bad):
         pass
+
+
+def sorts_then_checks(b, k):
+    b.sort()
+    found = b[k[0]] + b[int(b[0])]
+    b.sort()
+    return found
+
+
+def checks_a_copy(b, k):
+    t = b.copy()
+    t[k[0] // 99] = 0
+    found = t[k[0] + int(t[1]) // 99]
+    b[:] = t[:]
+    return found
+
+
+def checks_between_sorts(b, k):
+    y = b * 2
+    for _ in range(3):
+        for _ in range(19):
+            y[b > 2 + k[0] / 9] = y[y > 4][::-1]
+        b.sort()
+    return y
+
+
+@pytest.mark.parametrize("function", [sorts_then_checks, checks_a_copy, checks_between_sorts])
+def test_every_write_to_an_argument_waits_for_the_checks(function):
+    compiled = ff.function(function, strict=True)
+    for index in (0, 99):
+        outcomes = []
+        for run in (function, compiled):
+            b = np.arange(50.0)[::-1].copy()
+            with contextlib.suppress(IndexError, ValueError):
+                run(b, np.array([index]))
+            outcomes.append(b.tolist())
+        assert outcomes[0] == outcomes[1]

@@ -373,3 +373,15 @@ def test_additions_to_neighbouring_elements():
             total[i + 2] += x[i] if keeps[i] else 0.0
 
     agrees(spread, np.zeros(301), np.rint(X * 9), X > 0)
+
+
+def test_the_runner_up_is_not_taken_for_a_part_of_a_maximum():
+    def best_two(x):
+        best = before = earlier = -1.0
+        for value in x:
+            if value > best:
+                earlier, before, best = before, best, value
+        return best, before, earlier
+
+    x = np.random.default_rng(0).random(1000)
+    assert ff.function(best_two, strict=True)(x) == best_two(x)

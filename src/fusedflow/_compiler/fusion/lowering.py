@@ -25,7 +25,7 @@ from fusedflow._ir.op import Concatenation, Loop, Overwrite, Reduction, RunningT
 from fusedflow._ir.properties import alias_chain, is_fused, is_view
 from fusedflow._ir.scalar.expr import INT64, Expr, walk
 from fusedflow._ir.spec import Array, Shape, dense_strides, is_dense
-from fusedflow._ir.structural import CONSTANT, COPY, PARAMETER, UNSET, uniform_constant
+from fusedflow._ir.structural import BARRIER, CONSTANT, COPY, PARAMETER, UNSET, uniform_constant
 
 Unit = Nest | NumpyStep | LoopStep
 
@@ -73,7 +73,13 @@ def lower(
     awaited, needed = _control_dependencies(graph, units_of)
     effects = [unit for unit in builder.units if unit in needed]
     targets = {output: inputs[place] for place, output in in_place.items()}
-    outputs = [builder.add_output(value, targets.get(place)) for place, value in enumerate(graph.outputs)]
+    barriers = frozenset(unit for node, units in units_of.items() if node.op is BARRIER for unit in units)
+    outputs = []
+    for place, value in enumerate(graph.outputs):
+        first = len(builder.units)
+        outputs.append(builder.add_output(value, targets.get(place)))
+        if barriers and place in targets:  # A copy into an input belongs to no node, so nothing else makes it wait.
+            awaited |= dict.fromkeys(builder.units[first:], barriers)
     return LoweredGraph(inputs, builder.constants, builder.units, outputs, builder.overwriting, awaited, effects)
 
 
@@ -99,6 +105,15 @@ def _control_dependencies(
     return awaited, frozenset[Unit]().union(*(done_after[node] for node in graph.effects))
 
 
+def _before_barrier(graph: DataflowGraph) -> set[Node]:
+    """The nodes that may run before a check fails. Passes may have made them updates of an input, which must wait."""
+    later = {node for node in graph.nodes if node.op is BARRIER}
+    for node in graph.nodes if later else ():
+        if not later.isdisjoint(node.dependencies()):
+            later.add(node)
+    return {node for node in graph.nodes if later and node.inputs and node not in later}
+
+
 class _UnitBuilder:
     def __init__(
         self,
@@ -117,9 +132,10 @@ class _UnitBuilder:
         self._elements = ElementBuilder(self._stored, self._store_copy)
         #: For each input, the values that may be stored in it.
         self._allowed_aliases: dict[Buffer, set[Value]] = {buffer: set() for buffer in inputs}
-        self._allowed_aliases |= {
-            inputs[place]: set(alias_chain(graph.outputs[output])) for place, output in in_place.items()
-        }
+        early = _before_barrier(graph) if in_place else set()
+        for place, output in in_place.items():
+            chain = alias_chain(graph.outputs[output])
+            self._allowed_aliases[inputs[place]] = {value for value in chain if value.node not in early}
 
     @functools.cached_property
     def _liveness(self) -> Liveness:

@@ -83,7 +83,9 @@ def find_folds(loop: For) -> list[Fold] | Local:
             # What is replaced whenever the best value is, such as its position, is a part of the same state.
             same = {_Update("replace", best[0].test, None, best[0].guards)} if len(best) == 1 else None
             riders = [other for other in pending.values() if {replace(u, value=None) for u in other.updates} == same]
-            if all(member.is_closed(riders) for member in (family, *riders)):
+            # A rider may not take its value from the state, as the runner-up does from the best so far.
+            values = [update.value for rider in riders for update in rider.updates]
+            if all(member.is_closed(riders) and not member.is_used_by(values) for member in (family, *riders)):
                 folds.append(_best_of((variable, *(rider.variable for rider in riders)), _ORDERS[best[0].kind]))
                 pending = {key: other for key, other in pending.items() if key not in folds[-1].variables}
     for variable, family in pending.items():
@@ -161,6 +163,9 @@ class _Family:
             return str(test.payload.__name__)
         orders: dict[tuple[object, ...], str] = {("lt", old, new): "greater", ("lt", new, old): "less"}
         return orders.get((test.op, *test.args), "other")
+
+    def is_used_by(self, values: Sequence[Expr | None]) -> bool:
+        return any(value is not None and value in self._uses for value in values)
 
     def is_closed(self, riders: Sequence[_Family] = ()) -> bool:
         """Whether nothing but the family's own updates, and those of its `riders`, use it."""
