@@ -157,7 +157,8 @@ def test_the_cache_is_private_and_bounded(tmp_path, monkeypatch):
         assert sorted(path.stem for path in cache.entries()) == ["a", "d", "e", "f"]
         assert not any(path.stat().st_mode & 0o077 for path in (tmp_path / "new", *cache.entries()))
         (tmp_path / "new/a.ffkernel").chmod(0o666)
-        assert (cache.load("a"), cache.load("f")) == (None, bytes(1000))
+        with pytest.warns(RuntimeWarning, match="ignores kernels in .*new: Another user"):
+            assert (cache.load("a"), cache.load("f")) == (None, bytes(1000))
 
 
 def test_another_processors_kernels_are_not_loaded(tmp_path):

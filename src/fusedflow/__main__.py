@@ -1,8 +1,9 @@
-"""The command line: `python -m fusedflow info`, `check` and `clear-cache`."""
+"""The command line: `python -m fusedflow info`, `check`, `precompile` and `clear-cache`."""
 
 import argparse
 import platform
 from importlib.metadata import version
+from pathlib import Path
 
 import fusedflow
 from fusedflow._base import gpus
@@ -11,6 +12,7 @@ from fusedflow._compiler.backends import cache
 from fusedflow._compiler.backends.cpu import host
 from fusedflow._features import self_check
 from fusedflow._features.authoring import discovery
+from fusedflow._features.serving import precompiling
 from fusedflow._frontend import registry
 from fusedflow.errors import FusedFlowError
 
@@ -40,6 +42,11 @@ def check(arguments: argparse.Namespace) -> None:
     raise SystemExit(0 if self_check.check(arguments.device) else 1)
 
 
+def precompile(arguments: argparse.Namespace) -> None:
+    count = precompiling.precompile(arguments.warm_up, arguments.cpu, arguments.output)
+    print(f"wrote {count} functions for {arguments.cpu}. Serve with FUSEDFLOW_KERNELS={arguments.output}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m fusedflow", description=fusedflow.__doc__)
     commands = parser.add_subparsers(title="commands")
@@ -48,6 +55,11 @@ def main() -> None:
     checking = commands.add_parser("check", help="compare a device's results with NumPy's, and measure its bandwidth")
     checking.add_argument("--device", choices=("cpu", "gpu"), default="cpu", type=str.lower)
     checking.set_defaults(run=check)
+    bundling = commands.add_parser("precompile", help="bundle the kernels that a warm-up function needs")
+    bundling.add_argument("warm_up", metavar="MODULE:FUNCTION")
+    bundling.add_argument("--cpu", required=True, choices=[name for names in host.BASELINES.values() for name in names])
+    bundling.add_argument("--output", required=True, type=Path)
+    bundling.set_defaults(run=precompile)
     parser.set_defaults(run=lambda _: parser.print_help())
     try:
         (arguments := parser.parse_args()).run(arguments)

@@ -290,3 +290,15 @@ def test_joining_a_dask_cluster():
 def test_bad_jobs(jobs):
     with pytest.raises(ff.errors.FusedFlowError, match=r"job.*\n.*test_cluster"):
         ff.Cluster.local(jobs)
+
+
+def test_ctrl_c_stops_the_worker_too(cluster):
+    def endless(x, steps):
+        return ff.fori_loop(0, steps, lambda _, y: np.sin(y) + 1, x)
+
+    compiled = ff.function(endless, device=FIRST)
+    expected = compiled(np.ones(3), np.int64(2))
+    threading.Timer(1.0, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        compiled(np.ones(3), np.int64(2**50))
+    assert_same(compiled(np.ones(3), np.int64(2)), expected)

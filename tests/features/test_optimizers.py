@@ -157,3 +157,16 @@ def test_moments_find_their_variables_in_any_order(tmp_path, together):
         return a.numpy(), b.numpy()
 
     assert run(resumes=False) == run(resumes=True)
+
+
+@pytest.mark.parametrize("method", ["L-BFGS-B", "Newton-CG", "trust-exact", "Powell"])
+def test_scipy_minimizes_nested_parameters(method):
+    def loss(p, target):
+        return np.sum((p["w"] - target) ** 2) + (p["rest"][0] - p["w"][0, 0]) ** 2
+
+    start, target = {"w": np.zeros((2, 1), np.float32), "rest": (5,)}, np.array([[1.0], [2.0]])
+    found = ff.optimizers.minimize(loss, start, (target,), method)
+    np.testing.assert_allclose(found.x["w"], target, atol=1e-4, strict=True)
+    assert found.x["rest"] == (pytest.approx(1, abs=1e-4),)
+    bounded = ff.optimizers.minimize(loss, start, (target,), bounds=(0, {"w": 1.5, "rest": (9,)}))
+    np.testing.assert_allclose(bounded.x["w"].ravel(), [1, 1.5], atol=1e-4)

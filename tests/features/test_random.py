@@ -175,3 +175,40 @@ def test_a_pickled_generator_goes_on_as_before():
     rng.random()
     draw = ff.vmap(lambda rng, _: rng.random(), (None, 0))
     assert_same(draw(pickle.loads(pickle.dumps(rng)), np.ones(2)), draw(rng, np.ones(2)))
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "cases"),
+    [
+        ("standard_gamma", "gamma", [(0.05,), (1.0,), (40.0,)]),
+        ("beta", "beta", [(0.5, 0.5), (2.0, 30.0)]),
+        ("standard_t", "t", [(1.0,), (9.0,)]),
+        ("standard_exponential", "expon", [()]),
+        ("poisson", "poisson", [(0.3,), (9.9,), (10.0,), (1e6,)]),
+        ("binomial", "binom", [(5, 0.9), (20, 0.5), (10**6, 0.01)]),
+    ],
+)
+def test_distributions_fit(method, name, cases):
+    for parameters in cases:
+        drawn, true = getattr(ff.random.default_rng(0), method)(*parameters, size=200_000), getattr(scipy.stats, name)
+        edges = np.unique(true.ppf(np.linspace(0, 1, 41)[1:-1], *parameters))
+        expected = np.diff([0, *true.cdf(edges, *parameters), 1]) * len(drawn)
+        counts = np.bincount(np.searchsorted(edges, drawn), minlength=len(expected))
+        assert not counts[expected == 0].any()
+        assert scipy.stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-3
+
+
+def test_distributions_of_vectors():
+    rng, cov = ff.random.default_rng(0), np.array([[2.0, -1], [-1, 1]])
+    np.testing.assert_allclose(np.cov(rng.multivariate_normal([5, 0], cov, 100_000).T), cov, atol=0.03)
+    np.testing.assert_allclose(rng.dirichlet([1e-3, 1, 3], 100_000).mean(0), [0, 0.25, 0.75], atol=0.003)
+
+
+def test_a_draw_refuses_bad_parameters_and_derivatives_that_it_lacks():
+    rng = ff.random.default_rng(0)
+    for draw in (lambda: rng.gamma(-1.0), lambda: rng.poisson(np.nan), lambda: rng.binomial(3, 1.5)):
+        with pytest.raises(ValueError, match="must be"):
+            draw()
+    assert ff.grad(lambda scale: rng.gamma(2.0, scale, 10_000).mean())(3.0) == pytest.approx(2, rel=0.05)
+    with pytest.raises(ff.errors.NoGradientError):
+        ff.grad(lambda shape: rng.gamma(shape))(3.0)

@@ -352,3 +352,17 @@ def test_errors_name_the_cause_and_the_line(call, builtin, message):
         call()
     assert isinstance(caught.value, ff.errors.FusedFlowError)
     assert f"at {__file__}:" in str(caught.value)
+
+
+def test_forward_mode_passes_through_a_custom_gradient():
+    slope = 1 / (1 + np.exp(-1.0))
+    assert ff.jvp(softplus, [1.0], [2.0])[1] == pytest.approx(2 * slope)
+    np.testing.assert_allclose(ff.hessian(lambda x: softplus(x).sum())(np.ones(2)), np.eye(2) * slope * (1 - slope))
+
+    @ff.custom_gradient
+    def clipped(x, scale):
+        return x * scale, lambda g: (np.clip(g, -1, 1) * scale, g * x), lambda dx, ds: 10 * dx * scale + ds * x
+
+    assert ff.grad(lambda x: 5 * clipped(x, 2.0))(1.0) == 2
+    assert ff.jvp(clipped, [1.0, 2.0], [1.0, 3.0])[1] == 23
+    assert ff.vmap(lambda x: ff.jvp(clipped, [x, x], [1.0, 0.0])[1])(np.arange(2.0)).tolist() == [0, 10]

@@ -130,10 +130,13 @@ class Executable:
             return interpret(remove_dead_code(self.graph), list(map(on_host, operands)), options.check_nans)
         if self._is_tied or requested_device() is not ANYWHERE or not _PLAIN.issuperset(map(type, operands)):
             return self._launch_placed(options.threads, operands)
-        if self.plan is None:
-            self._check_required()
-            self.plan = compile_graph(self.graph, self._strides, self._fastmath, self.in_place)
-        return self.plan(options.threads, *operands)
+        return (self.plan or self.compile())(options.threads, *operands)
+
+    def compile(self) -> Plan:
+        """Makes the plan for this machine's CPU."""
+        self._check_required()
+        self.plan = compile_graph(self.graph, self._strides, self._fastmath, self.in_place)
+        return self.plan
 
     def _launch_placed(self, threads: int, operands: Sequence[Any]) -> Sequence[Array]:
         cluster = self._cluster_for(operands)

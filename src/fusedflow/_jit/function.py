@@ -48,7 +48,7 @@ from fusedflow._jit.fallback import Fallback
 from fusedflow._jit.methods import BoundFunction
 from fusedflow._jit.profiling import profile
 from fusedflow._jit.region import KEEPS_CHANGING, PYTHON, Region, RegionCache, compile_region, explain
-from fusedflow._jit.signature import conform
+from fusedflow._jit.signature import TensorSpec, conform, example_of
 from fusedflow._jit.survey import python_function, survey, uniform_listing
 from fusedflow.errors import DTypeError, InvalidArgumentError, PerformanceWarning, TraceError
 
@@ -150,7 +150,7 @@ class Function(Generic[P, R]):
         if mode is not Mode.WHOLE and is_debugged():
             return self._run_as_python(args, kwargs)
 
-        key = (is_taped, allows_native_loops(args, self._settings.device), *map(coarse_key, args))
+        key = self._key(args, is_taped)
         result, region = cache.run(key, threads, args, kwargs)
         if region:
             cache.misses.failures = 0
@@ -164,6 +164,9 @@ class Function(Generic[P, R]):
         if region.is_reusable and not (is_taped or self._declared):
             cache.latest = region
         return self._run_as_python(args, kwargs, region) if result is PYTHON or result is MISSING else result
+
+    def _key(self, args: Any, is_taped: bool) -> tuple[Any, ...]:
+        return is_taped, allows_native_loops(args, self._settings.device), *map(coarse_key, args)
 
     def _capture_and_run(self, key: Any, threads: int, args: Any, kwargs: Any) -> tuple[Any, Region]:
         cache, settings, newest, is_taped = self._cache, self._settings, self._cache.newest(key), key[0]
@@ -234,6 +237,23 @@ class Function(Generic[P, R]):
     def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> Report:
         """Reports the plan for these arguments, and which lines run as Python and why. Nothing is compiled or run."""
         return self._explain(args, kwargs)
+
+    def precompile(self, /, *args: Any, **kwargs: Any) -> None:
+        """Captures and compiles for these arguments, and runs nothing. A `TensorSpec` may stand for an array.
+
+        With no arguments, it takes those of `input_signature`.
+        """
+        given = (args, kwargs) if args or kwargs else ((), self._declared)
+        args, kwargs = self._normalized(*map_leaves(example_of, given, TensorSpec))
+        found = self._attempt(args, kwargs, self._cache.history)
+        if found.error:
+            advice = "Call it instead, so that the parts which do compile are found"
+            raise TraceError(f"{self._title} does not compile whole, because {found.error}\n{advice}")
+        region = compile_region(found, self._settings.fastmath)
+        assert region.executable is not None
+        region.executable.compile()
+        if region.is_reusable:
+            self._cache.add(self._key(args, is_taped=False), region)
 
     def profile(self, /, *args: P.args, **kwargs: P.kwargs) -> Profile:
         """Calls the function once, and reports its time by step and by line, against the machine's peaks."""

@@ -13,7 +13,7 @@ R = TypeVar("R")
 
 
 class BoundFunction(functools.partial[R], Generic[P, R]):
-    # A bound method that has `explain` and `profile` too. As a partial it is made and called with no Python code.
+    # A bound method that has `explain` and its like too. As a partial it is made and called with no Python code.
 
     __func__ = property(lambda self: self.func)
     __self__ = property(lambda self: self.args[0])
@@ -47,6 +47,9 @@ class BoundFunction(functools.partial[R], Generic[P, R]):
     def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> Report:
         report: Report = self.__func__.explain(self.__self__, *args, **kwargs)
         return report
+
+    def precompile(self, /, *args: Any, **kwargs: Any) -> None:
+        self.__func__.precompile(self.__self__, *args, **(kwargs or ({} if args else self.__func__._declared)))
 
     def profile(self, /, *args: P.args, **kwargs: P.kwargs) -> Profile:
         profile: Profile = self.__func__.profile(self.__self__, *args, **kwargs)

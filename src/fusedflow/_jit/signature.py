@@ -42,6 +42,15 @@ def check_shape(declared: PartialShape, shape: PartialShape, subject: str) -> No
         raise ShapeError(located(f"{subject} has shape {declared}, and cannot take shape {shape}"))
 
 
+def example_of(leaf: Any) -> Any:
+    """An array for a TensorSpec. Anything else stays as it is."""
+    if not isinstance(leaf, TensorSpec):
+        return leaf
+    if leaf.shape is None or None in leaf.shape:
+        raise ShapeError(located(f"precompile needs whole shapes, not {leaf.shape}. Call it once for each size"))
+    return np.zeros(leaf.shape, leaf.dtype)  # type: ignore[arg-type]
+
+
 def conform(declared: Any, value: Any, name: str) -> Any:
     """Checks an argument against its part of an `input_signature`. Python numbers and lists become arrays."""
     subject = f"the argument {name!r}"

@@ -143,6 +143,11 @@ class Connection:
         if gone := [device for device, address in addresses.items() if self._addresses.get(device) != address]:
             _raise_lost(gone, "has died")
 
+    def abandon(self, run: str) -> None:
+        """Stops whatever the workers are still doing for a run. Dask cannot stop a task that has started."""
+        if self.client.status == "running":
+            self._schedule(self.client.run(worker.abandon, run, on_error="ignore", asynchronous=True))
+
     def close(self) -> None:
         if not self.is_closed and self.client.status == "running":
             with contextlib.suppress(OSError):

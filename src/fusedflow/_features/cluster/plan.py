@@ -1,6 +1,7 @@
 """Runs a placed graph on a cluster. Each remote partition is a Dask task, which gets its operands from their owners."""
 
 import contextlib
+import uuid
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -73,6 +74,7 @@ class ClusterPlan(LocalPlan):
                 else:
                     execution.start(part)
             execution.fetch(self.fetched, self._last)
+            execution.is_complete = True
             self.registered.update(execution.registering)
             outputs = zip(self._placed.outputs, self._placed.destinations, strict=True)
             return [values.output(value, to) if is_local(to) else execution.kept[value] for value, to in outputs]
@@ -95,6 +97,7 @@ class _Execution:
     def __init__(self, plan: ClusterPlan, values: ValueStore) -> None:
         self._plan, self._values, self._connection = plan, values, plan.cluster._connection
         self._addresses = self._connection.addresses(plan.devices)
+        self._id, self.is_complete = self._connection.owner + uuid.uuid4().hex, False
         self._inputs = dict(values.made)
         self._futures: dict[Hashable, Any] = {}
         self._arrived: set[Value] = set()
@@ -129,6 +132,7 @@ class _Execution:
             results=[numbers[value] for value in part.results],
             kept={numbers[value]: array.handle.key for value, array in kept.items()},
             sent=[numbers[value] for value in part.results if value in plan.sent],
+            run=self._id,
         )
 
     def fetch(self, wanted: Iterable[Value], after: Iterable[Partition]) -> None:
@@ -143,6 +147,8 @@ class _Execution:
 
     def close(self) -> None:
         """Releases the futures. Dask keeps a task's error while its future lives, and the traceback holds this run."""
+        if not self.is_complete:
+            self._connection.abandon(self._id)
         for future in self._futures.values():
             future.release()
         self.kept.clear()

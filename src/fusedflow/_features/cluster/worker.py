@@ -4,8 +4,12 @@ Compiled partitions and resident arrays are stored outside Dask's own data. Dask
 a variable means replaying its whole history.
 """
 
+import collections
+import contextlib
+import ctypes
 import pickle
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +22,10 @@ from fusedflow.errors import UnavailableError
 
 #: The arrays that one task sends, by their numbers in the run.
 Message = dict[int, Array]
+
+_send_exception = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.c_void_p)(
+    ("PyThreadState_SetAsyncExc", ctypes.pythonapi)
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class Command:
     #: The results to store, with their keys, and the values to return.
     kept: Mapping[int, str] = field(default_factory=dict)
     sent: Sequence[int] = ()
+    #: The id of the run that it is a part of.
+    run: str = ""
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,50 @@ def _stores(worker: Any) -> dict[str, dict[str, Any]]:
     return stores
 
 
+class AbandonedError(Exception):
+    """Ends a partition whose results nobody waits for any more."""
+
+
+class _Runs:
+    """The threads on which a worker is running partitions."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: dict[int, str] = {}
+        #: A task may start after its run has been given up.
+        self._abandoned = collections.deque[str](maxlen=256)
+
+    @contextlib.contextmanager
+    def interruptible(self, run: str) -> Iterator[None]:
+        thread = threading.get_ident()
+        try:
+            with self._lock:
+                if run in self._abandoned:
+                    raise AbandonedError
+                self._running[thread] = run
+            yield
+        finally:
+            with self._lock:
+                self._running.pop(thread, None)
+                _send_exception(thread, None)  # It withdraws one that is on its way.
+
+    def abandon(self, prefix: str) -> None:
+        with self._lock:
+            self._abandoned.append(prefix)
+            for thread in [thread for thread, run in self._running.items() if run.startswith(prefix)]:
+                del self._running[thread]
+                _send_exception(thread, id(AbandonedError))
+
+
+def _runs(worker: Any) -> _Runs:
+    runs: _Runs = vars(worker).setdefault("fusedflow_runs", _Runs())
+    return runs
+
+
+def abandon(run: str, dask_worker: Any) -> None:
+    _runs(dask_worker).abandon(run)
+
+
 def execute(command: Command, payload: Payload, *messages: Message) -> Message:
     worker = get_worker()
     store = _stores(worker).setdefault(command.owner, {})
@@ -79,7 +133,8 @@ def execute(command: Command, payload: Payload, *messages: Message) -> Message:
         values |= message
     if command.part:
         try:
-            results = store[command.part](worker.state.nthreads, *(values[number] for number in command.sources))
+            with _runs(worker).interruptible(command.run):
+                results = store[command.part](worker.state.nthreads, *(values[number] for number in command.sources))
         except Exception as error:
             error.add_note(f"  on the task {command.task}")
             raise PartFailedError(error, command.task) from error
@@ -93,4 +148,5 @@ def pick(message: Message, numbers: frozenset[int]) -> Message:
 
 
 def forget(owner: str, dask_worker: Any) -> None:
+    abandon(owner, dask_worker)  # The id of each of its runs starts with its own.
     _stores(dask_worker).pop(owner, None)

@@ -7,13 +7,13 @@ import inspect
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import numpy as np
 
 from fusedflow._base.locations import located, user_location
-from fusedflow._base.structure import map_leaves
+from fusedflow._base.structure import leaves_of, map_leaves
 from fusedflow._features.serving.merging import Merger, concatenate_results, has_rows, parse_call, row_count
 from fusedflow._features.serving.queues import Batcher, CallSlice, Limits, QueuedCall
 from fusedflow._features.serving.tracing import record_call, without_gradient
@@ -26,6 +26,7 @@ from fusedflow._frontend.tracing.variable import Variable
 from fusedflow._ir.op import Rule
 from fusedflow._ir.spec import Array
 from fusedflow._jit.function import own_function, title_of
+from fusedflow._jit.signature import TensorSpec, conform, example_of
 from fusedflow.errors import DTypeError, InvalidArgumentError, TraceError
 
 if TYPE_CHECKING:
@@ -45,6 +46,17 @@ class BatchStats:
     #: The rows that came from calls, and the rows that were added to reach an allowed batch size.
     rows: int = 0
     padding: int = 0
+    #: The calls that ended in an error, apart from the rejected ones.
+    errors: int = 0
+    #: The rows that are waiting now.
+    queued_rows: int = 0
+    #: How many batches have had each number of rows, before padding.
+    batch_sizes: Mapping[int, int] = field(default_factory=dict, hash=False)
+    _latencies: Sequence[float] = field(default=(), repr=False, compare=False)
+
+    def latency(self, quantile: float = 0.5) -> float:
+        """The seconds from arrival to result, at a quantile of the latest 4,096 calls. It is NaN before the first."""
+        return float(np.quantile(self._latencies or [np.nan], quantile))
 
 
 P = ParamSpec("P")
@@ -55,13 +67,22 @@ class BatchedFunction(Generic[P, R]):
     """A function whose concurrent calls run as one batch."""
 
     def __init__(
-        self, fn: Callable[..., Any], limits: Limits, sizes: list[int], jit: bool, result: Rule | None
+        self,
+        fn: Callable[..., Any],
+        limits: Limits,
+        sizes: list[int],
+        jit: bool,
+        result: Rule | None,
+        specs: Sequence[Any],
     ) -> None:
         if not callable(fn) or inspect.iscoroutinefunction(fn):
             raise DTypeError(located(f"only a plain function can be batched, not {fn!r}"))
         functools.update_wrapper(self, fn, updated=())
         self._name, self._limits, self._jit, self._result = title_of(fn), limits, jit, result
         self._fn, self._merger = fn, Merger(self._name, fn, jit, sizes, user_location())
+        self._sizes = sizes or range(1, limits.rows + 1)
+        self._declared = _by_parameter(fn, specs) if specs else {}
+        self._signature = inspect.signature(fn) if specs else inspect.Signature()
         self._batcher = Batcher(self._name, limits, self._run)
         self._as_op = own_function(functools.partial(BatchedFunction._record, self))
 
@@ -70,6 +91,7 @@ class BatchedFunction(Generic[P, R]):
         return result
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = self._conformed(args, kwargs)
         if current_trace():
             return self._record((args, kwargs))
         is_plain = not kwargs and default_graph() is None and all(type(value) is np.ndarray for value in args)
@@ -83,7 +105,7 @@ class BatchedFunction(Generic[P, R]):
         """Queues a call on copies of its arrays, and returns a Future. It can be cancelled until a row of it runs."""
         if current_trace() or recording_graph((args, kwargs)):
             raise TraceError(located(f"in a function or a graph, call {self._name} itself, not submit or acall"))
-        return self._submit(map_leaves(_copied, (args, kwargs)), {}, will_wait=False)
+        return self._submit(map_leaves(_copied, self._conformed(args, kwargs)), {}, will_wait=False)
 
     async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Calls the function from a coroutine, without blocking the event loop."""
@@ -91,9 +113,34 @@ class BatchedFunction(Generic[P, R]):
 
         return await asyncio.wrap_future(self.submit(*args, **kwargs))
 
+    def precompile(self, /, *args: Any, **kwargs: Any) -> None:
+        """Compiles for every size of batch, and runs nothing. `input_signature` gives the arrays that are left out."""
+        rest = dict(list(self._declared.items())[sum(map(_is_array, args)) :])
+
+        def with_rows(rows: int, leaf: Any) -> Any:
+            return (
+                example_of(TensorSpec(leaf.shape and (rows, *leaf.shape[1:]), leaf.dtype)) if _is_array(leaf) else leaf
+            )
+
+        for rows in self._sizes:
+            given = map_leaves(functools.partial(with_rows, rows), (args, rest | kwargs), TensorSpec)
+            self._merger.precompile(*self._conformed(*given))
+
+    def _conformed(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if not self._declared:
+            return args, kwargs
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+            for name, declared in self._declared.items():
+                bound.arguments[name] = conform(declared, bound.arguments.get(name), name)
+        except (TypeError, ValueError):
+            self._batcher.count(errors=1)
+            raise
+        return bound.args, bound.kwargs
+
     def stats(self) -> BatchStats:
-        """Returns the counts of calls, batches and rows so far."""
-        return BatchStats(**self._batcher.counts())
+        """Returns the counts of calls, batches, rows and errors so far, the depth of the queues, and the latency."""
+        return BatchStats(**self._batcher.measures())
 
     def close(self) -> None:
         """Runs the queued calls, waits for them to finish, and refuses any further call."""
@@ -128,7 +175,7 @@ class BatchedFunction(Generic[P, R]):
 
     def _run(self, slices: Sequence[CallSlice]) -> list[Any]:
         rows = sum(piece.stop - piece.start for piece in slices)
-        self._batcher.count(batches=1, rows=rows, padding=self._merger.padded(rows) - rows)
+        self._batcher.count_batch(rows, self._merger.padded(rows) - rows)
         return self._merger(slices)
 
     def __get__(self, instance: Any, _owner: type | None = None) -> Any:
@@ -150,10 +197,26 @@ class _Method:
     def __init__(self, function: BatchedFunction[Any, Any], instance: Any) -> None:
         self.__func__, self.__self__ = function, instance
         self.submit, self.acall = (functools.partial(method, instance) for method in (function.submit, function.acall))
+        self.precompile = functools.partial(function.precompile, instance)
         self.stats, self.close = function.stats, function.close
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__func__(self.__self__, *args, **kwargs)
+
+
+def _by_parameter(fn: Callable[..., Any], specs: Sequence[Any]) -> dict[str, Any]:
+    parameters = inspect.signature(fn).parameters.values()
+    names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.name not in ("self", "cls")]
+    if len(specs) > len(names):
+        raise InvalidArgumentError(located("input_signature has more entries than the function has parameters"))
+    for leaf in leaves_of(specs, TensorSpec):
+        if not isinstance(leaf, TensorSpec) or (leaf.shape or ())[:1] != (None,):
+            raise DTypeError(located(f"input_signature takes TensorSpecs whose first size is None, not {leaf!r}"))
+    return dict(zip(names, specs, strict=False))
+
+
+def _is_array(value: Any) -> bool:
+    return any(isinstance(leaf, TensorSpec) or has_rows(leaf) for leaf in leaves_of(value, TensorSpec))
 
 
 def _as_tensors(results: Sequence[Any]) -> Any:
@@ -192,6 +255,7 @@ def nondifferentiable_batch_function(
     enable_large_batch_splitting: bool = ...,
     jit: bool = ...,
     result: Rule | None = ...,
+    input_signature: Sequence[Any] | None = ...,
 ) -> _Decorator: ...
 def nondifferentiable_batch_function(
     num_batch_threads: int | Callable[..., Any] = 1,
@@ -202,6 +266,7 @@ def nondifferentiable_batch_function(
     enable_large_batch_splitting: bool = True,
     jit: bool = True,
     result: Rule | None = None,
+    input_signature: Sequence[Any] | None = None,
 ) -> Any:
     """Decorates a function to merge concurrent calls along axis 0 of every array argument, and run its body once.
 
@@ -217,6 +282,7 @@ def nondifferentiable_batch_function(
         enable_large_batch_splitting: lets a call's rows go into several batches.
         jit: compile the body. Otherwise it may be any Python, and gets NumPy arrays.
         result: maps the arguments' TensorSpecs to the results'. Needed to use `jit=False` in functions and graphs.
+        input_signature: a TensorSpec for each of the first parameters. A call that does not fit is refused at once.
 
     Example:
         >>> @ff.nondifferentiable_batch_function(max_batch_size=2, batch_timeout_micros=10_000_000)
@@ -250,7 +316,11 @@ def nondifferentiable_batch_function(
         bool(enable_large_batch_splitting),
     )
 
+    is_one = isinstance(input_signature, TensorSpec)
+
     def decorate(body: Callable[P, R]) -> BatchedFunction[P, R]:
-        return BatchedFunction(body, limits, sizes, jit, result)
+        return BatchedFunction(
+            body, limits, sizes, jit, result, [input_signature] if is_one else list(input_signature or ())
+        )
 
     return decorate if fn is None else decorate(fn)

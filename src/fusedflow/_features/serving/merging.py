@@ -166,12 +166,19 @@ class Merger:
     def _run(self, args: Any, kwargs: Any, values: Mapping[Variable, Array]) -> Any:
         if not self._jit:
             return self._fn(*args, **kwargs)
+        pairs = [(self._wrap_variable(variable), array) for variable, array in values.items()]
+        return self._function()(args, kwargs or None, pairs or None)
+
+    def precompile(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if self._jit:
+            self._function().precompile(*map_leaves(self._wrap_variable, (list(args), kwargs or None)), None)
+
+    def _function(self) -> Function[Any, Any]:
         # Compile for each process, since a worker thread may hold the function's lock at a fork.
         if (process := os.getpid()) not in self._compiled:
             body = functools.partial(_with_values, self._name, followed(self._fn))
             self._compiled.setdefault(process, own_function(body, settings_of(self._fn)))
-        pairs = [(self._wrap_variable(variable), array) for variable, array in values.items()]
-        return self._compiled[process](args, kwargs or None, pairs or None)
+        return self._compiled[process]
 
 
 def concatenate_results(results: Sequence[Any]) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import contextvars
+import functools
 import math
 import os
 import threading
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _IDLE_TIMEOUT = 1.0
 # In seconds. A body that never returns must not keep the interpreter from exiting.
 _EXIT_TIMEOUT = 5.0
+_LATENCIES_KEPT = 4096
 
 
 def _new_future() -> Future[Any]:
@@ -47,6 +49,7 @@ class QueuedCall:
     rows_done: int = 0
     is_started: bool = False
     is_finished: bool = False
+    arrival: float = field(default_factory=time.perf_counter)
 
 
 class CallSlice(NamedTuple):
@@ -93,6 +96,8 @@ class Batcher:
     def __init__(self, name: str, limits: Limits, run: Callable[[Sequence[CallSlice]], Sequence[Any]]) -> None:
         self._name, self._limits, self._run = name, limits, run
         self._counts: Counter[str] = Counter()
+        self._batch_sizes: Counter[int] = Counter()
+        self._latencies: deque[float] = deque(maxlen=_LATENCIES_KEPT)
         self._is_closed = self._is_exiting = False
         self._reset()
         _batchers.add(self)
@@ -106,12 +111,19 @@ class Batcher:
 
     def count(self, **amounts: int) -> None:
         with self._changed:
-            for name, amount in amounts.items():
-                self._counts[name] += amount
+            self._counts.update(amounts)
 
-    def counts(self) -> Counter[str]:
+    def count_batch(self, rows: int, padding: int) -> None:
         with self._changed:
-            return self._counts.copy()
+            self._counts.update(batches=1, rows=rows, padding=padding)
+            self._batch_sizes[rows] += 1
+
+    def measures(self) -> dict[str, Any]:
+        with self._changed:
+            waiting = (piece for queue in self._queues.values() for batch in queue for piece in batch.slices)
+            depth = sum(piece.stop - piece.start for piece in waiting if not piece.call.future.cancelled())
+            sizes = dict(sorted(self._batch_sizes.items()))
+            return {**self._counts, "queued_rows": depth, "batch_sizes": sizes, "_latencies": tuple(self._latencies)}
 
     def submit(self, key: Hashable, call: QueuedCall, will_wait: bool) -> Future[Any]:
         with self._changed:
@@ -133,7 +145,9 @@ class Batcher:
 
     def _start_worker_if_needed(self) -> None:
         if len(self._workers) < self._limits.threads:
-            worker = threading.Thread(target=self._serve, name=f"fusedflow-batches of {self._name}", daemon=True)
+            # Free-threaded Python would hand the thread its first caller's graph and tapes.
+            serve = functools.partial(contextvars.Context().run, self._serve)
+            worker = threading.Thread(target=serve, name=f"fusedflow-batches of {self._name}", daemon=True)
             worker.start()
             self._workers.add(worker)
 
@@ -243,15 +257,18 @@ class Batcher:
         self._execute(slices[: len(slices) // 2])
         self._execute(slices[len(slices) // 2 :])
 
-    def _try_finish(self, call: QueuedCall) -> bool:
+    def _try_finish(self, call: QueuedCall, has_failed: bool) -> bool:
         """Marks a call as finished. Returns True only to the first thread that does so."""
         with self._changed:
             was_finished, call.is_finished = call.is_finished, True
             self._unfinished.discard(call)
+            if not was_finished:
+                self._counts["errors"] += has_failed
+                self._latencies.append(time.perf_counter() - call.arrival)
             return not was_finished
 
     def _fail(self, call: QueuedCall, error: BaseException) -> None:
-        if self._try_finish(call):
+        if self._try_finish(call, has_failed=True):
             # An asyncio future cannot hold a StopIteration, and would never finish.
             if isinstance(error, StopIteration):
                 error = RuntimeError(f"{self._name} raised {error!r}")
@@ -269,7 +286,7 @@ class Batcher:
         except Exception as error:
             self._fail(call, error)
         else:
-            if self._try_finish(call):
+            if self._try_finish(call, has_failed=False):
                 _resolve_future(call.future.set_result, whole)
 
     def close(self, at_exit: bool = False) -> None:

@@ -1,7 +1,7 @@
 """The processor that kernels are compiled for: its vector width, registers and caches.
 
-It is this machine's, unless `FUSEDFLOW_CPU` names a baseline. Numba's own settings play no part, so `description` says
-all that machine code depends on.
+It is this machine's, unless `FUSEDFLOW_CPU` or a bundle names a baseline. Numba's own settings play no part, so
+`description` says all that machine code depends on.
 """
 
 import functools
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from fusedflow._compiler.backends import bundle
 from fusedflow.errors import InvalidArgumentError
 
 CACHE_LINE = 64
@@ -43,8 +44,14 @@ class Target(NamedTuple):
 def baseline(triple: str, name: str) -> Target:
     known = BASELINES.get(triple.partition("-")[0].replace("arm64", "aarch64"), {})
     if name not in known:
-        raise InvalidArgumentError(f"FUSEDFLOW_CPU must be one of {', '.join(known)}, not {name!r}")
+        raise InvalidArgumentError(
+            f"the processor, as in FUSEDFLOW_CPU, must be one of {', '.join(known)}, not {name!r}"
+        )
     return Target(triple, name, ",".join(f"+{feature}" for feature in known[name].split()))
+
+
+def _baseline_name() -> str:
+    return shipped.cpu if (shipped := bundle.shipped()) else os.environ.get("FUSEDFLOW_CPU", "").strip()
 
 
 @functools.cache
@@ -54,11 +61,11 @@ def target() -> Target:
     except RuntimeError:  # LLVM cannot list them on every system, and then goes by the name.
         features = ""
     own = Target(llvm.get_process_triple(), str(llvm.get_host_cpu_name()), features)
-    if not (name := os.environ.get("FUSEDFLOW_CPU", "").strip()):
+    if not (name := _baseline_name()):
         return own
     chosen = baseline(own.triple, name)
     if missing := [feature[1:] for feature in chosen.features.split(",") if feature and not own.has(feature[1:])]:
-        raise InvalidArgumentError(f"FUSEDFLOW_CPU is {name}, but this processor lacks {', '.join(missing)}")
+        raise InvalidArgumentError(f"kernels are to be for {name}, but this processor lacks {', '.join(missing)}")
     return chosen
 
 
@@ -97,7 +104,7 @@ def cache_bytes() -> int:
 
     For a baseline it is a constant, so that every machine makes the same kernels.
     """
-    files = () if os.environ.get("FUSEDFLOW_CPU") else Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")
+    files = () if _baseline_name() else Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")
     kilobytes = [int(size.read_text().strip("K\n")) for size in files]
     is_xeon = vector_bytes() == 64 and not target().name.startswith("znver")
     return min(1024 * max(kilobytes, default=_MAX_CACHE), _MAX_XEON_CACHE if is_xeon else _MAX_CACHE)

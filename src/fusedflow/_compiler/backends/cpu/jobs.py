@@ -65,6 +65,11 @@ def _check_signals(code: WordBuilder, job: Word) -> None:
         code.call_c("PyEval_RestoreThread", job[THREAD_STATE])
         with code.if_then(code.call_c("PyErr_CheckSignals", returns_int=True)):
             job[ERROR] = abi.RAISED
+        with code.if_then(job[ERROR].ne(abi.RAISED)):
+            result = code.call_c("PyObject_CallNoArgs", code.address_of("fusedflow_safepoint"))
+            with code.if_then(result.eq(0)):
+                job[ERROR] = abi.RAISED
+            code.call_c("Py_DecRef", result)
         code.call_c("PyEval_SaveThread")
 
 

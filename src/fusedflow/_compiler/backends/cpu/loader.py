@@ -20,7 +20,7 @@ import llvmlite.binding as llvm
 
 from fusedflow._base.config import current_options
 from fusedflow._base.counters import COUNTS
-from fusedflow._compiler.backends import cache, cpu, kernel_args
+from fusedflow._compiler.backends import bundle, cache, cpu, kernel_args
 from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.schedule import CpuSchedule
 from fusedflow._compiler.backends.importing import import_numba
@@ -36,12 +36,19 @@ if hasattr(os, "register_at_fork"):
 
 
 @functools.cache
-def _environment() -> bytes:
+def environment() -> bytes:
     """Hashes what machine code depends on besides its listing: the processor, LLVM, Python's ABI and our emitter."""
     sources = sorted(file for package in (scalar, cpu) for file in Path(package.__path__[0]).glob("*.py"))
     sources.append(Path(inspect.getfile(kernel_args)))
     facts = f"{host.description()} {llvm.llvm_version_info} {object.__basicsize__}"
-    return hashlib.sha256(b"".join([facts.encode(), *(source.read_bytes() for source in sources)])).digest()
+    digest = hashlib.sha256(b"".join([facts.encode(), *(source.read_bytes() for source in sources)])).digest()
+    if shipped := bundle.shipped():
+        shipped.check(digest.hex())
+    return digest
+
+
+def _safepoint() -> None:
+    """Kernels call this now and then. On the way in, Python raises any exception that was sent to the thread."""
 
 
 @functools.cache
@@ -53,6 +60,7 @@ def _engine() -> llvm.ExecutionEngine:
     else:
         yield_core = ctypes.CDLL(None).sched_yield
     llvm.add_symbol("fusedflow_yield", ctypes.cast(yield_core, ctypes.c_void_p).value)
+    llvm.add_symbol("fusedflow_safepoint", id(_safepoint))
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.detach = engine.close = lambda: None  # Workers still run its code while the interpreter shuts down.
@@ -83,7 +91,7 @@ def _generated(compilers: Mapping[str, _Compiler]) -> Iterable[bytes]:
 
 def addresses_of(functions: Sequence[tuple[str, _Compiler]], are_kernels: bool) -> list[int]:
     """Returns the address of the function that each text identifies. Those that are not cached are compiled."""
-    keys = [hashlib.sha256(_environment() + text.encode()).hexdigest()[:40] for text, _ in functions]
+    keys = [hashlib.sha256(environment() + text.encode()).hexdigest()[:40] for text, _ in functions]
     if not all(key in _addresses for key in keys):
         with _lock:
             missing: dict[str, _Compiler] = {}

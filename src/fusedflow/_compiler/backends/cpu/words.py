@@ -86,6 +86,10 @@ class WordBuilder:
         operands = [arg.value if isinstance(arg, Word) else I32(arg) for arg in args]
         return self.wrap(call(self.builder, name, I32 if returns_int else I64, operands))
 
+    def address_of(self, name: str) -> Word:
+        module = self.builder.module
+        return self.wrap(self.builder.ptrtoint(module.globals.get(name) or ir.GlobalVariable(module, I64, name), I64))
+
     def on_stack(self, count: Word) -> Word:
         return self.wrap(self.builder.ptrtoint(self.builder.alloca(I64, count.value), I64))
 
