@@ -4,7 +4,7 @@ SEED ?= $(shell date +%s)
 COUNT ?= 1000
 PLUGINS := $(wildcard plugins/*)
 
-.PHONY: demo test lint bench race loops gradients functions costs gpu fuzz
+.PHONY: demo test lint bench race loops gradients functions jobs costs gpu fuzz
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -40,6 +40,9 @@ gradients: .venv-race/.installed
 
 functions: .venv/.installed
 	$(BIN)/python -m asv_benchmarks.function_race $(ARGS)
+
+jobs: .venv-race/.installed
+	.venv-race/bin/python -m asv_benchmarks.job_race
 
 costs: .venv-race/.installed
 	.venv-race/bin/python -m asv_benchmarks.costs

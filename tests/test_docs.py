@@ -26,6 +26,18 @@ def test_data_parallel_training():
     assert "the weights differ from one process's by" in run_python(None, ROOT / "examples/data_parallel.py")
 
 
+def test_a_tensorflow_script_writes_what_tensorboard_plots(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run_python(None, ROOT / "examples/tensorflow_1.py", tmp_path)
+    events = EventAccumulator(str(tmp_path), {"scalars": 0, "histograms": 0}).Reload()
+    losses, histograms = events.Scalars("loss"), events.Histograms("hidden/weights_1")
+    assert [event.step for event in losses] == [event.step for event in histograms] == list(range(0, 300, 20))
+    assert losses[-1].value < losses[0].value / 5
+    assert sum(histograms[0].histogram_value.bucket) == 64 * 128
+    assert "hidden/weights" in {node.name for node in events.Graph().node}
+
+
 def test_demo():
     printed = run_python(None, ROOT / "examples/demo.py")
     assert printed.count("The answers agree with NumPy's") == printed.count("times as fast") == 2
@@ -34,7 +46,9 @@ def test_demo():
 
 
 @pytest.mark.parametrize(
-    "name", ["cavity_flow", "fit_ode", "option_greeks", "hierarchical_model", "nearest_neighbours", "wave_speed"]
+    "name",
+    """cavity_flow fit_ode option_greeks hierarchical_model nearest_neighbours wave_speed hamiltonian_monte_carlo
+    transformer""".split(),
 )
 def test_example_programs(name):
     """Each checks its own answers."""

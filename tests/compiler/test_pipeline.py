@@ -10,7 +10,7 @@ import pytest
 from helpers import assert_same, normal, run_python
 
 import fusedflow as ff
-from fusedflow._compiler import pipeline, placed
+from fusedflow._compiler import pipeline, placed, reuse
 from fusedflow._compiler.passes import placement
 from fusedflow._compiler.runtime import gpu_plan, plan
 from fusedflow._ir import debug
@@ -133,3 +133,21 @@ def test_the_environment_turns_each_hook_on():
     code = "from fusedflow._ir import debug; print(debug.VERIFY, debug.DUMP)"
     assert run_python(code, FUSEDFLOW_VERIFY="1", FUSEDFLOW_DUMP="") == "True False"
     assert run_python(code, FUSEDFLOW_VERIFY="0", FUSEDFLOW_DUMP="1") == "False True"
+
+
+def test_an_equal_graph_reuses_its_plan_and_no_other_does(monkeypatch):
+    def model(weight, scale):
+        def deep(x):
+            for _ in range(8):
+                x = np.tanh(np.cos(x) * weight + scale) - np.sin(x * 2 + 1) / 3 + x.mean() * 0.1
+            return x
+
+        return deep
+
+    planned = []
+    monkeypatch.setattr(reuse, "_LEAST_NODES", 1)
+    monkeypatch.setattr(pipeline, "lower", lambda *args, lower=pipeline.lower: planned.append(0) or lower(*args))
+    for weight, scale, x, count in ((1, 0.5, X, 1), (2, 0.5, X, 1), (2, -0.5, X, 2), (2, 0.5, X[::-1], 3)):
+        deep = model(np.full(X.shape, weight), scale)
+        assert_same(ff.function(deep, strict=True)(x), deep(x), rtol=1e-9)
+        assert len(planned) == count

@@ -1,5 +1,6 @@
 """Scopes live in context variables, so each thread and each asyncio task has its own."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar, Token
@@ -26,3 +27,15 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
     finally:
         variable.reset(token)
         SUMMARY.set((None, None))
+
+
+@contextmanager
+def collecting_no_garbage() -> Iterator[None]:
+    """Compiling makes millions of objects that all stay alive, so looking for cycles would take a tenth of its time."""
+    if was_on := gc.isenabled():
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

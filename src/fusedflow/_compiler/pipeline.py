@@ -6,6 +6,7 @@ To add a graph pass, write a function from graph to graph in `passes/`, and list
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from fusedflow._base.contexts import collecting_no_garbage
 from fusedflow._compiler.backends.cpu.loader import kernel_addresses
 from fusedflow._compiler.fusion.expansion import expand_numpy_steps
 from fusedflow._compiler.fusion.grouping import group_units
@@ -156,4 +157,5 @@ def compile_graph(
     in_place: Mapping[int, int] | None = None,
 ) -> Plan:
     """Runs every stage, for the CPU."""
-    return run_stages(graph, input_strides, in_place or {}).cpu_plan(fastmath)
+    with collecting_no_garbage():
+        return run_stages(graph, input_strides, in_place or {}).cpu_plan(fastmath)

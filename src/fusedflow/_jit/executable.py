@@ -20,6 +20,7 @@ from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.placement import all_on, is_tied_to_devices, place, with_host_constants
 from fusedflow._compiler.pipeline import compile_graph, program_of
 from fusedflow._compiler.placed import STAYS, STAYS_IF_LOCAL, PartitionedGraph, optimize_and_partition
+from fusedflow._compiler.reuse import reused
 from fusedflow._compiler.runtime.memory import backup
 from fusedflow._compiler.runtime.scheduler import Plan
 from fusedflow._frontend.tracing import state
@@ -135,7 +136,9 @@ class Executable:
     def compile(self) -> Plan:
         """Makes the plan for this machine's CPU."""
         self._check_required()
-        self.plan = compile_graph(self.graph, self._strides, self._fastmath, self.in_place)
+        settings = tuple(self._strides), self._fastmath, tuple(self.in_place.items()), PROFILER.get() is None
+        make = functools.partial(compile_graph, self.graph, self._strides, self._fastmath, self.in_place)
+        self.plan = reused(self.graph, settings, make)
         return self.plan
 
     def _launch_placed(self, threads: int, operands: Sequence[Any]) -> Sequence[Array]:

@@ -88,15 +88,15 @@ def with_flushes(loop: For, accs: Sequence[Accumulator], is_repeated: bool = Fal
     flushes = flush(accs)
     if not flushes:
         return loop
-    block, length = new_index(), loop.step * (steps_per_flush(accs) * loop.lanes)
+    block, length = new_index(), loop.step * (steps_per_flush([acc.sink for acc in accs]) * loop.lanes)
     inner = replace(loop, start=block, stop=at_most(block + length, loop.stop))
     first = flushes if is_repeated else [If(block > loop.start, flushes)]
     return For(block, loop.start, loop.stop, [*first, inner], length)
 
 
-def steps_per_flush(accs: Sequence[Accumulator]) -> int:
+def steps_per_flush(sinks: Sequence[Sink]) -> int:
     """Returns how many iterations may run between two flushes."""
-    return _PRODUCTS_PER_FLUSH if all(is_fusible_product(acc.sink.terms[0]) for acc in accs) else _TERMS_PER_FLUSH
+    return _PRODUCTS_PER_FLUSH if all(is_fusible_product(sink.terms[0]) for sink in sinks) else _TERMS_PER_FLUSH
 
 
 def _two_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:

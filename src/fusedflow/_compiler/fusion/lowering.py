@@ -1,6 +1,9 @@
 """Lowers a graph to units, which are loop nests, NumPy steps and loops, in an order in which they can run."""
 
 import functools
+import itertools
+import math
+import operator
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +14,7 @@ from fusedflow._compiler.fusion.liveness import Liveness
 from fusedflow._compiler.fusion.loop_kernels import why_not_a_kernel
 from fusedflow._compiler.fusion.margins import as_padded_concat, margins_round
 from fusedflow._compiler.fusion.nests import (
+    SHORT,
     Buffer,
     BufferAccess,
     LoopStep,
@@ -25,7 +29,7 @@ from fusedflow._ir.op import Concatenation, Loop, Overwrite, Reduction, RunningT
 from fusedflow._ir.properties import alias_chain, is_fused, is_view
 from fusedflow._ir.scalar.expr import INT64, Expr, walk
 from fusedflow._ir.spec import Array, Shape, dense_strides, is_dense
-from fusedflow._ir.structural import BARRIER, CONSTANT, COPY, PARAMETER, UNSET, uniform_constant
+from fusedflow._ir.structural import BARRIER, BROADCAST, CONSTANT, COPY, PARAMETER, UNSET, uniform_constant
 
 Unit = Nest | NumpyStep | LoopStep
 
@@ -248,6 +252,10 @@ class _UnitBuilder:
         shape = source.spec.shape
         extents, position, (term,), nodes = self._elements.elements(value.node, source)
         long = [dimension for dimension, size in enumerate(shape) if size > 1]
+        if reduction and len(extents) > len(long) and (scattered := self._scattered_factors(source)):
+            for factor in scattered:
+                self._store_copy(factor)
+            return self._nest(value, source, axes, reduction, c_order)
         loops, order = list(range(len(extents))), list(range(len(shape)))
         # The loop order and the result's layout follow the operands' memory order. A plain copy is in C order.
         if len(extents) == len(long) > 1 and not c_order and (reduction or any(n.op is not COPY for n in nodes)):
@@ -272,6 +280,18 @@ class _UnitBuilder:
             nest = Nest(extents, (Sink(target, (term,)),), nodes)
         self.units.append(_in_order(nest, loops))
         return buffer
+
+    def _scattered_factors(self, terms: Value) -> list[Value]:
+        """The operands of a matrix product that would split its loops. Each is read many times, so a copy is cheap."""
+        factors = [view.node.inputs[0] for view in terms.node.inputs if view.node.op is BROADCAST]
+        return [x for x in factors if SHORT * x.spec.size <= terms.spec.size and self._is_scattered(x)]
+
+    def _is_scattered(self, value: Value) -> bool:
+        """Whether it takes more loops than it has axes, even once those that run on are joined again."""
+        extents, position, terms, _ = self._elements.elements(value.node, value)
+        nest = Nest(extents, (Sink(BufferAccess(_new_buffer(value), position), terms),))
+        ends = set(itertools.accumulate(value.spec.shape, operator.mul))
+        return any(math.prod(extents[: at + 1]) not in ends and not nest.can_coalesce(at) for at in range(len(extents)))
 
     # Writing in place
 

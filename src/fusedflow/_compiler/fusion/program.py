@@ -99,6 +99,10 @@ def _escaping_buffers(lowered: LoweredGraph, groups: Sequence[Group]) -> set[Buf
     return {buffer for buffer, count in uses.items() if count > 1}
 
 
+# An array of this size stays in the cache, and is not worth a second round of fusion.
+_HARMLESS_BYTES = 1 << 15
+
+
 def worth_recomputing(lowered: LoweredGraph, arrays: Container[Buffer], optional: Container[Node]) -> set[Node]:
     """Returns those of the `optional` nodes that were stored in an array far larger than their sources."""
     return {
@@ -106,5 +110,5 @@ def worth_recomputing(lowered: LoweredGraph, arrays: Container[Buffer], optional
         for unit in lowered.units
         if isinstance(unit, Nest) and unit.points > SHORT * sum(b.value.spec.size for b in set(reads_of(unit)))
         for buffer in writes_of(unit)
-        if buffer in arrays and buffer.value.node in optional
+        if buffer in arrays and buffer.value.node in optional and buffer.value.spec.nbytes > _HARMLESS_BYTES
     }

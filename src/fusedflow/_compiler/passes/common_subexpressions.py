@@ -9,7 +9,7 @@ from fusedflow._ir.graph import DataflowGraph, Node, Value, rewrite
 from fusedflow._ir.structural import PARAMETER
 
 # Larger constants are compared by identity, which the tracer preserves for an array that is used twice.
-_COMPARED_BYTES = 4096
+COMPARED_BYTES = 4096
 
 
 def attribute_key(attribute: Any) -> tuple[Any, ...]:
@@ -22,7 +22,7 @@ def attribute_key(attribute: Any) -> tuple[Any, ...]:
             type(attribute),
             array.dtype,
             array.shape,
-            array.tobytes() if array.nbytes <= _COMPARED_BYTES else id(array),
+            array.tobytes() if array.nbytes <= COMPARED_BYTES else id(array),
         )
     return type(attribute), attribute
 

@@ -135,7 +135,7 @@ class _NestScheduler:
         self, args: KernelArgs, nest: Nest, vectors: Vectorization, addresses: Addresses, shortest: int = 0
     ) -> None:
         """`shortest` is the least length that a row along the vector axis can have in a tile."""
-        self._args, self._nest, self._vectors = args, nest, vectors
+        self._args, self._nest, self._vectors, self._shortest = args, nest, vectors, shortest
         self._store_groups = _interleaved_groups(nest, vectors.axis)
         self._addresses = addresses
         self._nontemporal = NontemporalStores(args, nest, vectors, self._store_groups)
@@ -239,6 +239,10 @@ class _NestScheduler:
 
         if axis == vectors.axis and self._nontemporal.peel_target:
             return self._peeled_loops(self._nontemporal.peel_target, body(1))
+        is_whole = bool(vectors.widths and self._shortest) and not self._shortest % vectors.lanes
+        if axis == vectors.axis and vectors.jam > 1 and is_whole:
+            # A matrix product's remainder would double its code, and most have widths that leave none.
+            return [For(index, start, stop, body(vectors.lanes), lanes=vectors.lanes)]
         if axis == vectors.axis:
             return _vector_loops(
                 index, start, stop, body if self._reductions else lambda _: body(1), vectors, self._steps_back
@@ -266,7 +270,8 @@ class _NestScheduler:
             accs = [Accumulator(sink, self._vectors.register_lanes, compensate) for sink in self._reductions]
             body = self._vector_reduction(axis, accs, is_repeated=bool(outer))
         else:
-            compensate = bool(outer) or self._nest.extents[axis] > SHORT or len(self._kept) < 2
+            is_long = self._nest.extents[axis] > (steps_per_flush(self._reductions) if self._vectors.jam > 1 else SHORT)
+            compensate = bool(outer) or is_long or len(self._kept) < 2
             accs = [Accumulator(sink, lanes, compensate) for _ in self._copies for sink in self._reductions]
             loop = self._scalar_loop(axis, self._reduction_body(axis, accs))
             body = [with_flushes(loop, accs, is_repeated=bool(outer))]
@@ -302,7 +307,11 @@ class _NestScheduler:
             loop = For(index, start, stop, self._reduction_body(axis, accs), lanes=lanes, is_masked=True)
             return [with_flushes(loop, accs, is_repeated)]
         wide = [Accumulator(acc.sink, lanes, compensate=False) for acc in accs]
-        block, length, whole = new_index(), steps_per_flush(accs) * lanes, _whole_vectors_end(start, stop, lanes)
+        block, length, whole = (
+            new_index(),
+            steps_per_flush(self._reductions) * lanes,
+            _whole_vectors_end(start, stop, lanes),
+        )
         if len(self._vectors.widths) > 1:
             whole = select(stop - start < _SHORT_ROW * self._vectors.register_lanes, start, whole)
         narrow = self._reduction_body(axis, accs)
