@@ -69,7 +69,7 @@ def public_functions(module):
 
 
 def page():
-    table = numpy_functions(registry.ops_of_plugin(ops))
+    table = numpy_functions(registry.offered_by(ops)[0])
     methods = [function for function in table if isinstance(getattr(function, "__self__", None), np.ufunc)]
     sections = {f"`{name}`": by_fate(public_functions(importlib.import_module(name)), table) for name in MODULES}
     for cls in (np.random.Generator, np.random.RandomState):

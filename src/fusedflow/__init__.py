@@ -27,9 +27,12 @@ from fusedflow._compiler.backends.cpu.builtins import routine_address as _routin
 from fusedflow._compiler.parts import borrow as _borrow
 from fusedflow._features.authoring.arrays import array_op
 from fusedflow._features.authoring.composite import composite_op
+from fusedflow._features.authoring.discovery import discover_rewrites as _discover_rewrites
 from fusedflow._features.authoring.discovery import has_op as _has_op
 from fusedflow._features.authoring.discovery import plugin_or_numpy as _plugin_or_numpy
 from fusedflow._features.authoring.elementwise import elementwise_op
+from fusedflow._features.authoring.numba_calls import call_helper as _call_helper
+from fusedflow._features.authoring.patterns import rewrite
 from fusedflow._features.cluster.cluster import Cluster
 from fusedflow._features.pickles import register_old_modules as _register_old_modules
 from fusedflow._features.serving.batched import nondifferentiable_batch_function
@@ -83,6 +86,7 @@ from fusedflow._frontend.tracing.dispatch import LATE as _LATE
 from fusedflow._frontend.tracing.dispatch import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.variable import Variable
+from fusedflow._ir.rewrites import REWRITES as _REWRITES
 from fusedflow._jit.control import cond, fori_loop, scan, while_loop
 from fusedflow._jit.decorator import function
 from fusedflow._jit.eager import run_op as _run_op
@@ -92,10 +96,12 @@ from fusedflow._jit.transformed import custom_gradient, grad, hessian, jacobian,
 
 __version__ = "0.1.0"
 
-registry.register_ops(registry.ops_of_plugin(ops))
+registry.register(*registry.offered_by(ops))
+_REWRITES.discover = _discover_rewrites
 _NUMPY_FUNCTIONS.update(_numpy_functions(registry.OPS.values()))
 _LATE.call_unlisted, _LATE.run_on_device, _LATE.borrow_gpu_array = _plugin_or_numpy, _run_op, _borrow
 _LATE.expand, _LATE.routine_address, _LATE.has_op = _expand, _routine_address, _has_op
+_LATE.call_numba_helper = _call_helper
 
 __all__ = [
     "Cluster",
@@ -166,6 +172,7 @@ __all__ = [
     "reduce_mean",
     "reduce_min",
     "reduce_sum",
+    "rewrite",
     "scan",
     "stats",
     "stop_gradient",

@@ -29,6 +29,7 @@ def info(_: argparse.Namespace) -> None:
     print(f"         {cards or f'no GPU: {reason}'}")
     print(f"plugins: built-in ({len(registry.OPS)} ops)")
     discovery.discover()
+    discovery.discover_rewrites()
     for distribution, ops in discovery.FOUND:
         print(f"         {distribution} ({ops})")
     print(f"cache:   {options.cache_dir} ({len(cached)} files, {sum(path.stat().st_size for path in cached):,} bytes)")

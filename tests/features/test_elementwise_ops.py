@@ -89,9 +89,14 @@ def with_njit(x):
     return cubed(x) + huber(x, 1.0)
 
 
+def with_recursion(x):
+    """Only Numba can compile it."""
+    return x if abs(x) < 0.5 else 1 + with_recursion(x / 2)
+
+
 TABLE = np.array([1.0, 10.0, 100.0])
 INLINED = [with_branches, with_helpers, with_a_fixed_loop, with_many_choices, with_numpy_and_builtins, with_libm]
-BY_NUMBA = [with_a_loop_on_data, with_a_table, with_njit]
+IN_LANES = [with_a_loop_on_data, with_a_table, with_njit, with_recursion]
 
 
 def source_of(function, *args):
@@ -99,7 +104,7 @@ def source_of(function, *args):
     return kernel.source
 
 
-@pytest.mark.parametrize("body", INLINED + BY_NUMBA)
+@pytest.mark.parametrize("body", INLINED + IN_LANES)
 def test_a_body_gives_what_python_does_in_one_kernel(body):
     op = ff.elementwise_op(body)
 
@@ -112,7 +117,7 @@ def test_a_body_gives_what_python_does_in_one_kernel(body):
     for length in LENGTHS[:-1]:
         assert_same(ff.function(program)(x[-length:]), expected[-length:], rtol=1e-13, atol=1e-14)
     assert_same(program(x[-1000:]).numpy(), expected, rtol=1e-13, atol=1e-14)
-    assert ("foreign" in source_of(program, x)) == (body in BY_NUMBA)
+    assert ("call " in source_of(program, x)) == (body in (with_njit, with_recursion))
 
 
 @pytest.mark.parametrize("body", [softplus.__wrapped__, *INLINED[:4]])
@@ -207,7 +212,7 @@ def test_a_body_may_raise(jit):
         assert_same(ff.function(op)(np.array([1.0, -7.0])), np.zeros(2))
         with pytest.raises(ValueError, match=r"checked_log failed: it must be positive\n  at .*test_elementwise_ops"):
             ff.function(op)(np.array([1.0, -1.0]))
-        with pytest.raises(ValueError, match="with_a_table failed"):
+        with pytest.raises(IndexError, match=r"TABLE\[int"):
             ff.function(ff.elementwise_op(lambda x: TABLE[int(x)], name="with_a_table"))(np.array([3.0]))
 
 
@@ -403,3 +408,52 @@ def test_an_integer_op_as_a_helper_keeps_its_dtype():
         return n
 
     assert [op(np.array([300])).item() for op in (byte, followed, by_numba)] == [44] * 3
+
+
+def kepler_gradient(g, y, mean, eccentricity):
+    slope = g[0] / (1 - eccentricity * np.cos(y[0]))
+    return slope, slope * np.sin(y[0])
+
+
+@ff.elementwise_op(gradient=kepler_gradient, dtype=(float, np.int32))
+def kepler(mean, eccentricity):
+    angle = mean
+    for count in range(50):  # noqa: B007
+        step = (angle - eccentricity * math.sin(angle) - mean) / (1 - eccentricity * math.cos(angle))
+        angle -= step
+        if abs(step) < 1e-13:
+            break
+    return angle, count
+
+
+def test_an_early_exit_vectorises_and_fuses():
+    def program(x, y):
+        angle, count = kepler(2 * x, 0.5)
+        later = np.cos(y)
+        return np.sin(angle) * later, count, kepler(angle + 1, abs(later) / 2)[0]
+
+    x, y = normal(40, 25), normal(25)
+    first = np.vectorize(kepler.__wrapped__)(2 * x, 0.5)
+    second = np.vectorize(kepler.__wrapped__)(first[0] + 1, abs(np.cos(y)) / 2)[0]
+    found = ff.function(program, strict=True)(x, y)
+    assert_same(found[::2], (np.sin(first[0]) * np.cos(y), second), rtol=1e-12, atol=1e-13)
+    assert found[1].dtype == np.int32
+    assert np.mean(found[1] == first[1]) > 0.95
+    report = ff.function(lambda x: np.tanh(kepler(2 * x, 0.5)[0])).explain(x)
+    assert len(report.steps) == 1
+    assert "vectorized" in str(report)
+    check_op(kepler, normal(3), np.array(0.4))
+    assert kepler(np.ones((0, 2)), 0.1)[1].shape == (0, 2)
+
+
+def test_several_results_share_their_work():
+    @ff.elementwise_op(gradient=lambda g, y, x: g[0] * y[1] + g[1] * y[0])
+    def hyperbolic(x):
+        e = math.exp(x)
+        return (e - 1 / e) / 2, (e + 1 / e) / 2
+
+    x = normal(99)
+    assert_same(ff.function(hyperbolic)(x), (np.sinh(x), np.cosh(x)), rtol=1e-12)
+    assert source_of(hyperbolic, x).count("exp(") == 1
+    check_op(hyperbolic, x[:4])
+    assert_same(ff.function(lambda x: hyperbolic(x[x > 0])[1].sum())(x), np.cosh(x[x > 0]).sum(), rtol=1e-13)

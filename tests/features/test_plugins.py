@@ -61,12 +61,13 @@ def test_a_faulty_plugin_gives_a_warning_and_nothing_else(tmp_path):
         import warnings, scipy.special, fusedflow as ff
         with warnings.catch_warnings(record=True) as caught:
             names = {"twice", "double", "half", "lost", "fresh", "fine", "add"} & set(dir(ff.plugins))
-        print("found", *sorted(names), ff.plugins.double(2.0).numpy(), scipy.special.dawsn(ff.constant(0.0)).numpy())
+        untouched = scipy.special.dawsn(ff.constant(1.0)).round(2)
+        print("found", *sorted(names), ff.plugins.double(2.0).numpy(), untouched.numpy())
         for warning in caught:
             print(warning.message)
     """
     printed = run_python(code, PYTHONPATH=tmp_path)
-    assert "found double twice 4.0 1.0" in printed
+    assert "found double twice 4.0 0.54" in printed
     causes = dict(re.findall(r"of (\w+) 1.2 was not loaded. (.*)", printed))
     expected = {"broken": "no_such_module", "exits": "SystemExit", "halfway": "no licence", "shadows": "'add'"}
     expected |= {"misspelt": "fusedflow_register_op", "repeats": "'twice' is already", "wrong_kind": "takes an op"}

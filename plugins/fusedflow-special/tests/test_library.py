@@ -8,7 +8,7 @@ import scipy.special as sc
 from test_special import REFERENCES
 
 import fusedflow as ff
-from fusedflow.testing import check_op
+from fusedflow.testing import check_op, check_rewrite
 
 UFUNCS = [name for name in fusedflow_special.__all__ if name not in REFERENCES and hasattr(getattr(sc, name), "nin")]
 EDGES = np.array([0.0, -0.0, 1, -1, 2, -2.5, 0.5, 1e-300, 30, np.inf, -np.inf, np.nan])
@@ -90,3 +90,10 @@ def test_array_functions_differentiate():
 def test_what_is_not_compiled_is_left_to_scipy():
     for call in (lambda x: sc.logsumexp(x * 1j), lambda x: sc.polygamma(np.arange(4), x), lambda x: sc.jv(1, x + 1j)):
         np.testing.assert_allclose(ff.function(call)(X), call(X), strict=True)
+
+
+@pytest.mark.parametrize("rewrite", fusedflow_special.REWRITES, ids=repr)
+def test_rewrites(rewrite):
+    for x in (X, X.astype(np.float32) / 9):
+        check_rewrite(rewrite, x)
+    assert ff.function(lambda x: np.exp(sc.log_ndtr(x + 1))).explain(X).rewrites == {"exp of log_ndtr": 1}

@@ -121,7 +121,7 @@ def test_derivatives_far_out():
 def test_a_value_and_its_gradient_are_one_float32_kernel(name):
     function = of_one_argument(name)
     (kernel,) = ff.value_and_grad(lambda x: function(x / 2).sum()).explain(np.ones(99, np.float32)).steps
-    assert "foreign" not in kernel.source
+    assert "float64" not in kernel.source
 
 
 def test_unchanged_scipy_code_finds_the_plugin():

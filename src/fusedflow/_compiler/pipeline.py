@@ -3,10 +3,11 @@
 To add a graph pass, write a function from graph to graph in `passes/`, and list it in `PASSES`.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from fusedflow._base.contexts import collecting_no_garbage
+from fusedflow._base.contexts import collecting_no_garbage, setting
 from fusedflow._compiler.backends.cpu.loader import kernel_addresses
 from fusedflow._compiler.fusion.expansion import expand_numpy_steps
 from fusedflow._compiler.fusion.grouping import group_units
@@ -17,7 +18,7 @@ from fusedflow._compiler.fusion.printing import format_groups, format_lowered, f
 from fusedflow._compiler.fusion.program import Program, make_program, worth_recomputing
 from fusedflow._compiler.passes.common_subexpressions import merge_common_subexpressions
 from fusedflow._compiler.passes.dead_code import remove_dead_code
-from fusedflow._compiler.passes.folding import fold_constants, simplify
+from fusedflow._compiler.passes.folding import FIRED, apply_patterns, fold_constants, simplify
 from fusedflow._compiler.passes.identity import remove_identities
 from fusedflow._compiler.passes.loops import optimize_loops
 from fusedflow._compiler.passes.outputs import give_outputs_own_memory
@@ -26,12 +27,14 @@ from fusedflow._compiler.runtime.plan import make_plan, schedule_kernels
 from fusedflow._compiler.runtime.scheduler import Plan
 from fusedflow._ir.debug import check_graph, dump
 from fusedflow._ir.graph import DataflowGraph, Node, Value
+from fusedflow._ir.rewrites import Rewrite, Tally
 from fusedflow._ir.spec import Shape
 
 #: The graph passes in order, each with the report's word for the nodes that it removes.
 PASSES = (
     (remove_identities, "identity"),
     (remove_superseded_loops, None),
+    (apply_patterns, None),
     (fold_constants, "constant"),
     (simplify, None),
     (merge_common_subexpressions, "duplicate"),
@@ -40,8 +43,7 @@ PASSES = (
 
 class Compilation(NamedTuple):
     program: Program
-    #: How many nodes the graph passes removed, by cause.
-    removed: dict[str, int]
+    removed: Tally
     #: `cpu_plan(fastmath)` runs the last two stages. A report does not need them, and a GPU has its own.
     cpu_plan: Callable[[bool], Plan]
 
@@ -74,7 +76,7 @@ def run_stages(
         ).program
 
     # 1. Graph passes.
-    removed: dict[str, int] = {}
+    removed: Tally = {}
     if not is_optimized:
         graph, removed = optimize(graph)
         graph = _run_pass(give_outputs_own_memory, graph)
@@ -114,11 +116,12 @@ def run_stages(
     return Compilation(program, removed, cpu_plan)
 
 
-def optimize(graph: DataflowGraph) -> tuple[DataflowGraph, dict[str, int]]:
-    """Runs the graph passes, on loop bodies too. Returns the new graph, and how many nodes were removed, by cause."""
-    graph, removed = _run_passes(check_graph("tracing", graph))
-    new = optimize_loops(graph, _optimize_body)
-    return graph if new is graph else check_graph("optimize_loops", new), removed
+def optimize(graph: DataflowGraph) -> tuple[DataflowGraph, Tally]:
+    """Runs the graph passes, on loop bodies too. Returns the new graph, and a tally of what they did."""
+    with setting(FIRED, fired := Counter[Rewrite]()):
+        graph, removed = _run_passes(check_graph("tracing", graph))
+        new = optimize_loops(graph, _optimize_body)
+    return graph if new is graph else check_graph("optimize_loops", new), {**removed, **fired}
 
 
 def _optimize_body(body: DataflowGraph) -> DataflowGraph:
@@ -144,7 +147,7 @@ def _run_pass(run: Callable[[DataflowGraph], DataflowGraph], graph: DataflowGrap
 
 def program_of(
     graph: DataflowGraph, input_strides: Sequence[Shape], in_place: Mapping[int, int]
-) -> tuple[Program, dict[str, int]]:
+) -> tuple[Program, Tally]:
     """Returns what a report needs: the program for the CPU, and how many nodes were removed, by cause."""
     compilation = run_stages(graph, input_strides, in_place)
     return compilation.program, compilation.removed

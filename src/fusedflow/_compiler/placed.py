@@ -9,6 +9,7 @@ from fusedflow._compiler.passes.placement import copy_aliased_outputs, fall_back
 from fusedflow._compiler.pipeline import optimize
 from fusedflow._ir.debug import check_graph
 from fusedflow._ir.graph import DataflowGraph, Node, Value
+from fusedflow._ir.rewrites import Tally
 
 #: Two special destinations for an output. `STAYS` leaves it on the device that computes it. `STAYS_IF_LOCAL` does so if
 #: that device is on this machine, and otherwise fetches it to the CPU.
@@ -25,7 +26,7 @@ class PartitionedGraph:
     #: The device of each output.
     destinations: Sequence[str]
     #: For the report: how many nodes the optimizer removed, and why each node that left the GPU did so.
-    removed: Mapping[str, int]
+    removed: Tally
     cpu_fallbacks: Mapping[Node, str]
 
     @property

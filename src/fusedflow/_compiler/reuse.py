@@ -8,6 +8,7 @@ import numpy as np
 from fusedflow._compiler.passes.common_subexpressions import COMPARED_BYTES, attribute_key
 from fusedflow._compiler.runtime.scheduler import Plan
 from fusedflow._ir.graph import DataflowGraph
+from fusedflow._ir.rewrites import REWRITES
 
 _MOST_PLANS, _LEAST_NODES = 16, 200
 _plans: dict[Hashable, Plan] = {}
@@ -47,7 +48,7 @@ def reused(graph: DataflowGraph, settings: Hashable, make: Callable[[], Plan]) -
     if len(graph.nodes) < _LEAST_NODES:
         return make()
     try:
-        plan = _plans.pop(key := (_structure(graph), settings), None)
+        plan = _plans.pop(key := (_structure(graph), settings, *REWRITES.by_root.values()), None)
     except TypeError:
         key, plan = None, None
     plan = plan or make()

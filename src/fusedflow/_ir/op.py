@@ -135,6 +135,8 @@ class Op:
     simplify: Rule | None = None
     #: `expand(node)` is like `simplify`, but gives a form of an opaque op that a kernel on this CPU can run.
     expand: Rule | None = None
+    #: For an opaque op that maps a graph over the elements of operands of one shape: that graph, for one element.
+    each: Any = None
     #: If true, that form is no faster than NumPy, and serves only to keep a loop native.
     expands_in_loops_only: bool = False
     #: The kind that this opaque op has in a fused kernel on a CPU.

@@ -47,7 +47,7 @@ def is_fused(node: Node) -> bool:
 def is_total(node: Node) -> bool:
     """Whether the node is known to be a total function: it never fails, and has no side effect."""
     if isinstance(kind := node.op.kind, Elementwise):
-        return scalar_ops(node).isdisjoint(("require", "foreign"))
+        return "require" not in scalar_ops(node)
     return node.op.marker or isinstance(kind, View | Reduction | Concatenation)
 
 

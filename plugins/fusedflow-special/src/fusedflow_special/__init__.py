@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import fusedflow as ff
 from fusedflow_special import _bessel, _gamma, _incomplete, _logistic, _normal, _softmax, _stats
 
@@ -23,3 +25,16 @@ def __getattr__(name: str) -> Any:
 def fusedflow_register_ops(register: Callable[[Any], None]) -> None:
     for op in (*_OPS.values(), *_stats.OPS):
         register(op)
+
+
+# Likelihoods are written with logarithms, and are often turned back into probabilities.
+REWRITES = (
+    ff.rewrite(lambda x: np.exp(_logistic.log_expit(x)), _logistic.expit, "exp of log_expit"),
+    ff.rewrite(lambda x: np.exp(_normal.log_ndtr(x)), _normal.ndtr, "exp of log_ndtr"),
+)
+
+
+@ff.hookimpl
+def fusedflow_register_rewrites(register: Callable[[Any], None]) -> None:
+    for rewrite in REWRITES:
+        register(rewrite)

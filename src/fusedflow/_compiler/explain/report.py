@@ -13,6 +13,7 @@ from typing import NamedTuple
 from fusedflow._base.locations import Location
 from fusedflow._compiler.explain.drawing import as_dot, as_svg, boxes_of
 from fusedflow._compiler.explain.steps import StepReport, Wiring, format_bytes
+from fusedflow._ir.rewrites import Rewrite, Tally
 
 _MOST_DRAWN = 400
 
@@ -62,15 +63,18 @@ class Report:
     kernels: tuple[StepReport, ...]
     #: How many nodes the optimizer removed, by cause.
     removed: dict[str, int]
+    #: How often each rewrite has fired, by name.
+    rewrites: dict[str, int]
     #: The function's source, and that of each helper that has been split.
     lines: tuple[SourceLine, ...] = ()
     #: The line of each loop, and what it has become.
     loops: tuple[tuple[Location, str], ...]
 
-    def __init__(self, title: str, steps: Sequence[StepReport], removed: Mapping[str, int], wiring: Wiring) -> None:
+    def __init__(self, title: str, steps: Sequence[StepReport], removed: Tally, wiring: Wiring) -> None:
         self.steps = tuple(steps)
         self.kernels = tuple(step for step in steps if step._kernel)
-        self.removed = dict(removed)
+        self.removed = {cause: count for cause, count in removed.items() if isinstance(cause, str)}
+        self.rewrites = {each.name: count for each, count in removed.items() if isinstance(each, Rewrite)}
         self.loops = tuple(dict.fromkeys(note for step in steps for note in step._loops))
         self._title, self._wiring = title, wiring
 
@@ -81,7 +85,9 @@ class Report:
         steps = ", ".join(f"{count} {noun}{'' if count == 1 else 's'}" for count, noun in counts)
         moved = sum(step.bytes_read + step.bytes_written for step in self.steps)
         removed = ", ".join(f"{count} {cause}" for cause, count in self.removed.items() if count) or "none"
-        return f"{self._title}: {steps}, {format_bytes(moved)} moved; nodes removed: {removed}"
+        fired = ", ".join(f"{name} ({count})" for name, count in self.rewrites.items())
+        whole = f"{self._title}: {steps}, {format_bytes(moved)} moved; nodes removed: {removed}"
+        return f"{whole}; rewrites: {fired}" if fired else whole
 
     def __str__(self) -> str:
         lines = [self._summary()]
@@ -128,7 +134,8 @@ def combined_report(title: str, reports: Sequence[Report], lines: Sequence[Sourc
         {node: value for report in reports for node, value in report._wiring.origins.items()},
     )
     removed = {cause: sum(other.removed[cause] for other in reports) for report in reports for cause in report.removed}
-    whole = Report(title, steps, removed, wiring)
+    whole = Report(title, steps, dict(removed.items()), wiring)
+    whole.rewrites = dict(sum((Counter(report.rewrites) for report in reports), Counter()))
     whole.loops = tuple(dict.fromkeys(note for report in reports for note in report.loops))
     whole.lines = tuple(
         line._replace(loops=tuple(text for location, text in whole.loops if location == line[:2])) for line in lines

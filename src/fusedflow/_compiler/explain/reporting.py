@@ -16,6 +16,7 @@ from fusedflow._compiler.parts import compile_partition
 from fusedflow._compiler.placed import PartitionedGraph
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.properties import is_view
+from fusedflow._ir.rewrites import Tally
 from fusedflow._ir.spec import Shape, dense_strides
 from fusedflow._ir.structural import BARRIER
 
@@ -69,7 +70,7 @@ def _wiring(
     )
 
 
-def report_of_program(names: ReportLabels, program: Program, removed: Mapping[str, int]) -> Report:
+def report_of_program(names: ReportLabels, program: Program, removed: Tally) -> Report:
     wiring = _wiring(names, _values(program.inputs), _values(program.constants), _values(program.outputs), {})
     return Report(names.title, list(_steps(program, itertools.count(1))), removed, wiring)
 

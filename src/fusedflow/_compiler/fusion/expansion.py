@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fusedflow._compiler.fusion.loop_kernels import why_not_a_kernel
+from fusedflow._compiler.fusion.mapped import fuse_into_mapped_ops
 from fusedflow._compiler.fusion.nests import SHORT
 from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.loops import optimized_loop
@@ -32,7 +33,7 @@ def expand_numpy_steps(graph: DataflowGraph, optimize: Callable[[DataflowGraph],
         results = optimized_loop(loop, body, optimize)
         return None if why_not_a_kernel(results[0].node) else results[loop is not node :]
 
-    new = rewrite(graph, native)
+    new = rewrite(fuse_into_mapped_ops(graph), native)
     return graph if new is graph else remove_dead_code(new)
 
 
@@ -49,7 +50,8 @@ def _expanded(graph: DataflowGraph) -> DataflowGraph:
         body = _expanded(node.attrs["body"])
         return None if body is node.attrs["body"] else list(replace(node, attrs={**node.attrs, "body": body}).results)
 
-    return rewrite(graph, rule)
+    new = rewrite(graph, rule)
+    return new if new is graph else _expanded(new)  # An op's own body may have steps to expand.
 
 
 def _as_loop(node: Node) -> Node:

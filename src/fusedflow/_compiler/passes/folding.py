@@ -1,6 +1,8 @@
 """Constant folding and algebraic simplification."""
 
 import math
+from collections import Counter
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -8,7 +10,14 @@ from fusedflow._ir.graph import DataflowGraph, Node, Value, rewrite
 from fusedflow._ir.interpreter import evaluate
 from fusedflow._ir.op import Elementwise
 from fusedflow._ir.properties import bodies
+from fusedflow._ir.rewrites import REWRITES, Rewrite
 from fusedflow._ir.structural import BROADCAST, CONSTANT, uniform_constant, view_base
+
+# Plugins' rewrites may undo one another.
+_MOST_ROUNDS = 12
+
+#: If it is set, it counts the rewrites that fire.
+FIRED: ContextVar[Counter[Rewrite] | None] = ContextVar("fusedflow_fired", default=None)
 
 
 def _folded(node: Node) -> list[Value] | None:
@@ -60,13 +69,33 @@ def fold_constants(graph: DataflowGraph) -> DataflowGraph:
     return rewrite(graph, _folded)
 
 
+def _rewritten(node: Node, is_early: bool) -> list[Value] | None:
+    for each in REWRITES.by_root.get(node.op.name, ()):
+        if each.is_early == is_early and (new := each.rule(node)) is not None:
+            if (fired := FIRED.get()) is not None:
+                fired[each] += 1
+            return [new]
+    return None
+
+
+def apply_patterns(graph: DataflowGraph) -> DataflowGraph:
+    """Applies the rewrites that were written as array code."""
+    REWRITES.discover()
+    for _ in range(_MOST_ROUNDS * any(each.is_early for each in REWRITES.all().values())):
+        if (new := rewrite(graph, lambda node: _rewritten(node, is_early=True))) is graph:
+            break
+        graph = new
+    return graph
+
+
 def _simplified(node: Node) -> list[Value] | None:
-    cheaper: Value | list[Value] | None = node.op.simplify(node) if node.op.simplify else None
+    cheaper: Value | list[Value] | None = _rewritten(node, is_early=False)
+    cheaper = cheaper or (node.op.simplify(node) if node.op.simplify else None)
     return cheaper if cheaper is None or isinstance(cheaper, list) else [cheaper]
 
 
 def simplify(graph: DataflowGraph) -> DataflowGraph:
-    """Applies each op's `simplify` rule, also to the nodes that those rules make."""
+    """Applies the other rewrites and each op's `simplify` rule, also to the nodes that those make."""
     while (new := rewrite(graph, _simplified)) is not graph:
         graph = new
     return graph

@@ -5,7 +5,7 @@ from fusedflow._ir.op import View
 from fusedflow._ir.spec import is_dense
 
 
-def _changes_nothing(node: Node) -> bool:
+def changes_nothing(node: Node) -> bool:
     if isinstance(node.op.kind, View) and node.specs[0] == node.inputs[0].spec:
         shape = node.specs[0].shape
         offset, strides = node.op.kind.index_map(shape, **node.attrs)
@@ -15,7 +15,7 @@ def _changes_nothing(node: Node) -> bool:
 
 def remove_identities(graph: DataflowGraph) -> DataflowGraph:
     """Connects the users of each such node to its operand. They inherit its control inputs."""
-    if not any(map(_changes_nothing, graph.nodes)):
+    if not any(map(changes_nothing, graph.nodes)):
         return graph
     values: dict[Value, Value] = {}
     inherited: dict[Node, tuple[Node, ...]] = {}
@@ -30,7 +30,7 @@ def remove_identities(graph: DataflowGraph) -> DataflowGraph:
 
     for old in graph.nodes:
         inputs, control = tuple(values[value] for value in old.inputs), awaited(old.inputs, old.control)
-        if _changes_nothing(old):
+        if changes_nothing(old):
             values.update(zip(old.results, inputs, strict=False))
             replacements[old], inherited[old] = [values[value].node for value in old.results], control
             continue

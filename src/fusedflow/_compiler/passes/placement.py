@@ -102,7 +102,7 @@ def why_not_on_gpu(node: Node) -> str:
     """Returns the reason that the node must run on the CPU, or "" if it can run on a GPU."""
     members = [member for member in _with_nested_nodes(node) if member.inputs or member.op.effectful]
     for member in members:
-        if isinstance(member.op.kind, Elementwise) and is_fused(member) and scalar_ops(member) & {"foreign", "libm"}:
+        if isinstance(member.op.kind, Elementwise) and is_fused(member) and "libm" in scalar_ops(member):
             return f"the body of {member.op.name} can only be compiled for the CPU"
         if not (is_fused(member) or member.op.library or isinstance(member.op.kind, View | Loop)):
             return f"{member.op.name} has no GPU form"

@@ -109,7 +109,10 @@ class _PlanBuilder:
             else:
                 with np.errstate(all="ignore"), numpy_errors(node.location):
                     result = node.op.library(xp, *operands, **node.attrs)
-            arrays[step.outputs[0]] = xp.asarray(result, node.specs[0].dtype, None if is_view(node) else "C")
+            for buffer, spec, y in zip(
+                step.outputs, node.specs, result if type(result) is tuple else [result], strict=True
+            ):
+                arrays[buffer] = xp.asarray(y, spec.dtype, None if is_view(node) else "C")
 
         return action
 

@@ -7,12 +7,17 @@ from typing import Any, overload
 import numpy as np
 
 from fusedflow._base.locations import located
+from fusedflow._features.authoring.numba_calls import call_attributes, call_natively, compiled, slot_of
 from fusedflow._features.authoring.user_op import UserOp
+from fusedflow._frontend.numpy.common import with_check
+from fusedflow._frontend.ops.calls import CALL
+from fusedflow._frontend.ops.rules import lower_to_function
 from fusedflow._frontend.tracing.tensor import apply_multiple, as_tensor
+from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Op, Rule
-from fusedflow._ir.spec import Array, Spec
+from fusedflow._ir.spec import Array, DType, Spec
 from fusedflow._jit.signature import TensorSpec
-from fusedflow.errors import DTypeError, FusedFlowError, ShapeError
+from fusedflow.errors import DTypeError, FusedFlowError, InvalidArgumentError, ShapeError
 
 
 def _read_only(array: Array) -> Array:
@@ -21,14 +26,22 @@ def _read_only(array: Array) -> Array:
     return view
 
 
+def _is_number(value: Any) -> bool:
+    return type(value) in (bool, float) or (type(value) is int and abs(value) < 2**63)
+
+
 class ArrayOp(UserOp):
     """The op that `array_op` returns."""
 
-    def __init__(self, fn: Any, result: Rule, jit: bool, implements: Any, name: str | None, **rules: Any) -> None:
+    def __init__(
+        self, fn: Any, result: Rule, jit: bool, cuda: Rule | None, implements: Any, name: str | None, **rules: Any
+    ) -> None:
         if not callable(result):
             raise DTypeError(located("result= must be a function from the inputs' TensorSpecs to the result's"))
+        if cuda is not None and not callable(cuda):
+            raise DTypeError(located("cuda= must be a function that launches a kernel"))
         super().__init__(fn, name, implements, compiles_body=jit, **rules)
-        self._result, self._jit = result, jit
+        self._result, self._jit, self._cuda = result, jit, cuda
 
     def _apply(self, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
         op = self._variant((), attrs, functools.partial(self._make, attrs))
@@ -38,16 +51,63 @@ class ArrayOp(UserOp):
         return results[0] if is_single else tuple(results)
 
     def _make(self, attrs: dict[str, Any]) -> Op:
-        run = self._compiled(attrs) if self._jit else functools.partial(self._interpreted, attrs)
+        for_numba = functools.cache(functools.partial(self._for_numba, attrs))
+        run = functools.partial(*((self._by_dispatcher, for_numba) if self._jit else (self._interpreted, attrs)))
 
         @functools.lru_cache(maxsize=64)
         def result(*specs: Spec) -> Spec | tuple[Spec, ...]:
             declared = self._result(*(TensorSpec(*spec) for spec in specs), **attrs)
             return tuple(map(self._spec, declared)) if isinstance(declared, tuple | list) else self._spec(declared)
 
-        def evaluate(*arrays: Array) -> Any:
+        numbers = [np.asarray(value) for value in self._ordered(attrs) if _is_number(value)]
+
+        @functools.cache
+        def native(*kinds: tuple[int, DType]) -> Any:
+            """A number among the attributes is given at run time, so that a new value compiles nothing."""
+            function, *given = self._for_numba(attrs)
+            arrays = [slot_of(Spec((1,) * ndim, dtype), is_array=True) for ndim, dtype in kinds]
+            rest = [slot_of(Spec((), np.asarray(x).dtype), is_array=False) if _is_number(x) else x for x in given]
+            with self._compiling():
+                return compiled(function, [*arrays, *rest], is_op=True)
+
+        @functools.lru_cache(maxsize=64)
+        def native_call(*specs: Spec) -> Any:
+            """The compiled body and the attributes of its call, unless it cannot give what the rule declares."""
+            declared = [found] if isinstance(found := result(*specs), Spec) else list(found)
+            if not self._jit or any(spec.dtype == np.float16 for spec in specs):
+                return None
+            code = native(*((len(spec.shape), spec.dtype) for spec in specs))
+            if [(x.dtype, x.ndim or 0) for x in code.results or ()] != [(y.dtype.name, len(y.shape)) for y in declared]:
+                return None
+            given = [*specs, *(Spec((), x.dtype) for x in numbers)]
+            return code, declared, call_attributes(code, given, declared, range(len(given)))
+
+        def expand(node: Node) -> list[Value] | None:
+            specs = [value.spec for value in node.inputs]
+            if not all(spec.size for spec in (*specs, *node.specs)) or (found := native_call(*specs)) is None:
+                return None
+
+            def checked(*operands: Any) -> list[Any]:
+                results, is_right = call_natively(found[0], [*operands, *map(as_tensor, numbers)], found[1])
+                message = f"the op {self._name} raised an error, or gave another shape than its result rule says"
+                return [with_check(y, is_right, InvalidArgumentError, message) for y in results]
+
+            return lower_to_function(node, checked)
+
+        def on_gpu(xp: Any, *arrays: Any) -> Any:
+            assert self._cuda is not None
             declared = result(*(Spec(array.shape, array.dtype) for array in arrays))
-            try:
+            outputs = tuple(xp.empty(*spec) for spec in ([declared] if isinstance(declared, Spec) else declared))
+            self._cuda(*(xp.asarray(array, order="C") for array in arrays), *outputs, **attrs)
+            return outputs
+
+        def evaluate(*arrays: Array) -> Any:
+            declared = result(*(specs := [Spec(array.shape, array.dtype) for array in arrays]))
+            if found := native_call(*specs):
+                *results, status = CALL.evaluate(*arrays, *numbers, updates=0, **found[2])
+                if not status:
+                    return tuple(results)
+            try:  # For a compiled body, this only finds out what has gone wrong.
                 returned = run(arrays)
             except Exception as error:
                 if not isinstance(error, FusedFlowError):
@@ -55,9 +115,12 @@ class ArrayOp(UserOp):
                 raise
             return self._check_results(returned, declared)
 
-        return self._op(
-            attrs, evaluate=evaluate, result=result, may_fail=True, remake=functools.partial(self._make, attrs)
-        )
+        rules = self._bound_rules(attrs) | {"remake": functools.partial(self._make, attrs)}
+        rules |= {"expand": expand, "expands_in_loops_only": True} if self._jit else {}
+        return Op(self._name, evaluate, result, may_fail=True, library=self._cuda and on_gpu, **rules)
+
+    def _ordered(self, attrs: dict[str, Any]) -> list[Any]:
+        return [attrs[name] for name in self._signature.parameters if name in attrs]
 
     def _spec(self, declared: Any) -> Spec:
         if not isinstance(declared, TensorSpec) or declared.shape is None or None in declared.shape:
@@ -78,22 +141,11 @@ class ArrayOp(UserOp):
             return (list if isinstance(returned, list) else tuple)(map(np.array, returned))
         return np.array(returned)
 
-    def _compiled(self, attrs: dict[str, Any]) -> Callable[[Sequence[Array]], Any]:
-        rebind = self._rebinder()
-        function, given = rebind(self._body), list(map(rebind, attrs.values()))
-
-        def run(arrays: Sequence[Array]) -> Any:
-            # Use one layout, so that Numba compiles once. It rejects a write to a read-only array at compile time.
-            operands = [_read_only(np.require(array, requirements=["C", "A"])) for array in arrays]
-            with self._compiling():
-                returned = function(*operands, *given)
-
-            def unaliased(result: Any) -> Any:
-                return result.copy() if any(np.may_share_memory(result, x) for x in operands) else result
-
-            return tuple(map(unaliased, returned)) if isinstance(returned, tuple | list) else unaliased(returned)
-
-        return run
+    def _by_dispatcher(self, for_numba: Callable[[], list[Any]], arrays: Sequence[Array]) -> Any:
+        function, *given = for_numba()
+        with self._compiling():
+            returned = function(*(_read_only(array.copy()) for array in arrays), *given)
+        return tuple(map(np.array, returned)) if isinstance(returned, tuple | list) else np.array(returned)
 
     def _check_results(self, returned: Any, declared: Spec | tuple[Spec, ...]) -> tuple[Array, ...]:
         """Returns the body's results as arrays, after checking them against what the result rule declared."""
@@ -124,6 +176,7 @@ def array_op(  # type: ignore[misc]
     jvp: Rule | None = None,
     batch: Rule | None = None,
     jit: bool = False,
+    cuda: Rule | None = None,
     implements: Callable[..., Any] | None = None,
     name: str | None = None,
 ) -> Any:
@@ -135,6 +188,7 @@ def array_op(  # type: ignore[misc]
         jvp: `jvp(tangents, y, *inputs, **attrs)` returns the tangent, if that cannot be derived from the gradient.
         batch: `batch(inputs, axes, **attrs)` returns `(result, axis)` under `vmap`. Without it the op is looped.
         jit: compile the function with Numba. Otherwise it may be any Python.
+        cuda: `cuda(*inputs, *results, **attrs)` launches a kernel that fills the results. All are CuPy arrays.
         implements: a ufunc or NumPy function that should dispatch to this op.
         name: the op's name. The default is the function's.
 
@@ -147,6 +201,6 @@ def array_op(  # type: ignore[misc]
     """
 
     def make(body: Callable[..., Any]) -> ArrayOp:
-        return ArrayOp(body, result, jit, implements, name, gradient=gradient, jvp=jvp, batch=batch)
+        return ArrayOp(body, result, jit, cuda, implements, name, gradient=gradient, jvp=jvp, batch=batch)
 
     return make if fn is None else make(fn)

@@ -1,14 +1,18 @@
-"""`check_op`, which tests an op's shape, derivative and batching rules against its evaluation."""
+"""`check_op`, which tests an op's shape, derivative and batching rules against its evaluation, and `check_rewrite`."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from fusedflow._base.config import options
+from fusedflow._features.authoring.discovery import load_plugin
+from fusedflow._features.authoring.patterns import PatternRewrite
 from fusedflow._frontend.capture.library import Native
+from fusedflow._frontend.registry import hookimpl
 from fusedflow._frontend.tracing.tensor import apply_multiple, as_tensor
 from fusedflow._ir.op import Op
 from fusedflow._ir.spec import Array
@@ -47,6 +51,39 @@ def check_op(op: Any, /, *inputs: Any, **attrs: Any) -> None:
             _check_derivatives(op, call, arrays)
         with _checking_rule(op, "batch"):
             _check_batches(call, arrays)
+
+
+def check_rewrite(rewrite: PatternRewrite, /, *inputs: Any) -> None:
+    """Checks that a rewrite fires, and keeps values and gradients. Raises `AssertionError` naming what is wrong.
+
+    The inputs default to its example.
+    """
+    arrays = [np.array(x) for x in inputs or rewrite.example]
+    floats = [at for at, x in enumerate(arrays) if x.dtype.kind in "fc"]
+    hooks = SimpleNamespace(fusedflow_register_rewrites=hookimpl(lambda register: register(rewrite)))
+
+    def gradients(function: Callable[..., Any], weights: Sequence[Any]) -> list[Any]:
+        def value(*perturbed: Any) -> list[Any]:
+            return [function(*(dict(enumerate(arrays)) | dict(zip(floats, perturbed, strict=True))).values())]
+
+        return own_function(_vjp)(own_function(value), weights, *(arrays[at] for at in floats))  # type: ignore[no-any-return]
+
+    def check(subject: str, found: Callable[[], Sequence[Any]], expected: Sequence[Any]) -> None:
+        try:
+            _compare(found(), expected, "the replacement, against the pattern")
+        except Exception as error:
+            raise AssertionError(f"the rewrite {rewrite.name!r} changes {subject}: {error}") from error
+
+    with options(jit=False, check_nans=False), np.errstate(all="ignore"):
+        expected = [own_function(rewrite.pattern)(*arrays)]
+        check("values", lambda: [own_function(rewrite.replacement)(*arrays)], expected)
+        if floats and expected[0].dtype.kind in "fc":
+            weights = _random_like(expected, 0)
+            check("gradients", lambda: gradients(rewrite.replacement, weights), gradients(rewrite.pattern, weights))
+    with load_plugin(hooks), options(jit=True, check_nans=False):
+        if rewrite.name not in (compiled := own_function(rewrite.pattern)).explain(*arrays).rewrites:
+            raise AssertionError(f"the rewrite {rewrite.name!r} does not fire on its own pattern")
+        check("compiled values", lambda: [compiled(*arrays)], expected)
 
 
 @contextmanager

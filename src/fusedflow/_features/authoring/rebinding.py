@@ -1,30 +1,22 @@
-"""Copies a function and its helpers with some globals and closure values replaced. No source code is needed."""
+"""Copies a function and its helpers so that Numba can compile them all. No source code is needed."""
 
 import builtins
-import ctypes
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from fusedflow._features.authoring.dependencies import cell_contents, used_names
 
-_LIBRARIES = {"numpy", "scipy", "numba", "math", "cmath"}
+LIBRARIES = {"numpy", "scipy", "numba", "math", "cmath"}
 
 
 class Rebinder:
-    """Replaces each plain function that it reaches by `wrap(copy)`, and each object by `replacements[id(object)]`."""
+    """Replaces each plain function that it reaches by `wrap(copy)`."""
 
-    def __init__(
-        self,
-        wrap: Callable[[Any], Any],
-        replacements: Mapping[int, Any],
-        builtin_names: Mapping[str, Any] = vars(builtins),
-    ) -> None:
-        self._wrap, self._builtins = wrap, builtin_names
-        #: The replacement for each object, by its `id`.
-        self._converted = dict(replacements)
-        #: Gives the replacement for a ctypes function.
-        self.c_function: Callable[[Any], Any] = lambda pointer: pointer
+    def __init__(self, wrap: Callable[[Any], Any]) -> None:
+        self._wrap = wrap
+        #: The replacement for each function, by its `id`.
+        self._converted: dict[int, Any] = {}
         self._originals: list[Any] = []  # Keeps them alive, so that their ids are not reused.
 
     def __call__(self, value: Any, names: frozenset[str] = frozenset()) -> Any:
@@ -32,11 +24,9 @@ class Rebinder:
         value = value._as_helper() if hasattr(type(value), "_as_helper") else value
         if id(value) in self._converted:
             return self._converted[id(value)]
-        if isinstance(value, ctypes._CFuncPtr):
-            return self._converted.setdefault(id(value), self.c_function(value))
         if type(value) is tuple:
             return tuple(self(item, names) for item in value)
-        if isinstance(value, types.FunctionType) and str(value.__module__).partition(".")[0] not in _LIBRARIES:
+        if isinstance(value, types.FunctionType) and str(value.__module__).partition(".")[0] not in LIBRARIES:
             return self._function(value)
         if type(value) is list and any(map(callable, value)):
             return [self(item, names) for item in value]
@@ -46,7 +36,7 @@ class Rebinder:
             return self(value.__func__)
         # A class of static methods is treated as a module.
         is_namespace = isinstance(value, type) and any(isinstance(vars(value).get(w), staticmethod) for w in names)
-        if is_namespace or (isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] not in _LIBRARIES):
+        if is_namespace or (isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] not in LIBRARIES):
             copy = types.ModuleType(value.__name__)
             vars(copy).update({name: self(vars(value)[name], names - {name}) for name in names if name in vars(value)})
             return copy
@@ -54,7 +44,7 @@ class Rebinder:
 
     def _function(self, function: types.FunctionType) -> Any:
         code, source = function.__code__, function.__globals__
-        namespace = {"__name__": source.get("__name__"), "__builtins__": self._builtins}
+        namespace = {"__name__": source.get("__name__"), "__builtins__": vars(builtins)}
         cells = tuple(types.CellType() for _ in code.co_freevars)
         copy = types.FunctionType(code, namespace, function.__name__, function.__defaults__, cells)
         copy.__kwdefaults__ = function.__kwdefaults__

@@ -11,8 +11,8 @@ import numpy as np
 
 from fusedflow._base.locations import Location, located, user_location
 from fusedflow._base.structure import map_leaves
-from fusedflow._compiler.backends.importing import import_numba
 from fusedflow._features.authoring.dependencies import Dependencies
+from fusedflow._features.authoring.numba_calls import backend
 from fusedflow._features.authoring.overriding import implement
 from fusedflow._features.authoring.rebinding import Rebinder
 from fusedflow._frontend.capture.core import followed, guard
@@ -23,7 +23,7 @@ from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
 from fusedflow._frontend.numpy.table import entry
 from fusedflow._frontend.tracing.recording import recordable
 from fusedflow._frontend.tracing.tensor import Tensor
-from fusedflow._ir.op import Op, Rule
+from fusedflow._ir.op import Rule
 from fusedflow._ir.spec import DType
 from fusedflow._jit.arguments import static_key
 from fusedflow._jit.function import is_found_by_name
@@ -132,11 +132,8 @@ class UserOp:
         guard(found.dependencies.are_unchanged)
         return found.made
 
-    def _op(self, attrs: Mapping[str, Any], **fields: Any) -> Op:
-        rules: dict[str, Any] = {
-            role: functools.partial(followed(rule), **attrs) for role, rule in self._rules.items() if rule
-        }
-        return Op(self._name, **(rules | fields))
+    def _bound_rules(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
+        return {role: functools.partial(followed(rule), **attrs) for role, rule in self._rules.items() if rule}
 
     def _dispatcher(self, original: Any) -> Callable[..., Any]:
         """Returns a wrapper of the op with the calling convention of the function that it implements."""
@@ -164,25 +161,24 @@ class UserOp:
     def _call_with_dtype(self, dtype: DType, operands: tuple[Tensor, ...]) -> Tensor:
         return converted(self(*operands), dtype)
 
-    def _rebinder(self) -> Rebinder:
-        """Returns a Rebinder that compiles a function, and the plain helpers that it calls, with Numba."""
-        import_numba()
-        from fusedflow._compiler.backends.cpu.foreign_code import jitted
-
-        return Rebinder(jitted, {})
+    def _for_numba(self, attrs: Mapping[str, Any]) -> list[Any]:
+        """Returns the body and then its attributes, with each plain function that they reach in `numba.njit`."""
+        rebind, names = Rebinder(backend().jitted), self._signature.parameters
+        return [rebind(self._body), *(rebind(attrs[name]) for name in names if name in attrs)]
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
         """Reports Numba's compile errors as a TraceError that names the op."""
-        import_numba()
-        from fusedflow._compiler.backends.cpu.foreign_code import COMPILE_ERRORS, summarize_error
-
         try:
             yield
-        except COMPILE_ERRORS as error:
-            cause, location = summarize_error(error)
+        except backend().COMPILE_ERRORS as error:
+            cause, location = backend().summarize_error(error)
             message = f"Numba cannot compile the op {self._name}: {cause}"
             raise TraceError(located(message, location or self._location)) from None
+
+    def __get__(self, _instance: object, _owner: type | None = None) -> Self:
+        """With this method, `help` takes the op for a function, and shows its signature."""
+        return self
 
     def __reduce__(self) -> Any:
         if self.__module__ != "__main__" and is_found_by_name(self):

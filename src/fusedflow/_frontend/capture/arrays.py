@@ -46,7 +46,7 @@ from fusedflow._frontend.numpy.table import entry, scipy_function
 from fusedflow._frontend.ops.elementwise import CAST, COMPLEX
 from fusedflow._frontend.tracing.bounds import is_within
 from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
-from fusedflow._frontend.tracing.tape import is_tracked
+from fusedflow._frontend.tracing.tape import active_tapes, is_tracked
 from fusedflow._frontend.tracing.tensor import (
     Tensor,
     Traced,
@@ -352,7 +352,10 @@ def _register_creator(name: str, creator: Callable[..., Any]) -> None:
         dtype = kwargs.get("dtype", args[1] if args[1:] else None)
         if function in (np.array, np.asarray) and dtype is not None and args and type(args[0]) in (list, tuple):
             args = (_storable_items(capture, args[0], np.dtype(capture.plain(dtype))), *args[1:])
-        return call_numpy(capture, function, ours, args, kwargs)
+        made = call_numpy(capture, function, ours, args, kwargs)
+        if is_tensor_typed(capture, made) and capture.is_in_plain_code and not active_tapes():
+            return exact_snapshot(made)  # Given a Tensor, NumPy's creators give an array of its own.
+        return made
 
 
 for _name, _creator in CREATORS.items():

@@ -144,6 +144,9 @@ def _c_function(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -
 
 @handles_instances(object)
 def _object(capture: Capture, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if type(owner).__name__ == "CPUDispatcher" and type(owner).__module__.startswith("numba."):
+        found = LATE.call_numba_helper(capture, owner, args, kwargs)
+        return capture.unknown(owner, *args, **kwargs) if found is NotImplemented else found
     method = special_method(capture, owner, "__call__")
     is_in_c = type(getattr(method, "__func__", None)) is types.WrapperDescriptorType
     if is_in_c and not isinstance(owner, functools.partial):

@@ -151,6 +151,8 @@ class Capture:
         self.is_reusable = True
         #: In a transform, what makes some calls at run time. See `deferred.py`.
         self.deferral: Any = None
+        #: In an op's scalar body, what takes the place of Python's arithmetic. See `ieee.py`.
+        self.arithmetic: Any = None
         self._calls_made = Counter[Hashable]()
         #: The symbols of the random generators that it draws from, the inputs made of them, and what orders the draws.
         self.generators_used: dict[str, None] = {}
@@ -241,6 +243,8 @@ class Capture:
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.uses_transforms |= bool(active_tapes())
         result = self.deferral.call(function, args, kwargs) if self.deferral else NotImplemented
+        if self.arithmetic and result is NotImplemented:
+            result = self.arithmetic.call(function, args, kwargs)
         for kind in dict.fromkeys(map(type, (function, *args))):
             if result is NotImplemented and kind in INTERCEPTORS:
                 result = INTERCEPTORS[kind](self, function, *args, **kwargs)

@@ -186,6 +186,9 @@ def _merged(capture: Capture, a: Kind, b: Kind) -> Kind | None:
     if a == b:
         return a
     match expanded(capture, a), expanded(capture, b):
+        case Scalar() as a, Scalar() as b if capture.arithmetic:
+            dtype = capture.arithmetic.common([np.dtype(kind) for kind in a.types + b.types])
+            return Scalar((dtype.type,), frozenset([dtype]))
         case Scalar() as a, Scalar() as b:
             types, constants = (
                 tuple(dict.fromkeys(a.types + b.types)),
@@ -251,6 +254,8 @@ def leaves(capture: Capture, kind: Kind, value: Any) -> Leaves:
         return found
     value = _as_complex(capture, value)
     match kind:
+        case Scalar() if capture.arithmetic:
+            return [capture.arithmetic.converted(value, kind.dtype)]
         case Scalar():
             number = as_computed(capture, value)
             tensor = as_tensor(value, kind.dtype) if is_constant(value) else exactly(number.tensor, kind.dtype)

@@ -31,6 +31,7 @@ from fusedflow._frontend.capture.values import (
     unsupported,
 )
 from fusedflow._frontend.numpy.common import converted, with_check
+from fusedflow._frontend.ops.c_functions import OF_MATH
 from fusedflow._frontend.tracing.bounds import is_within, open_trace
 from fusedflow._frontend.tracing.tape import TAPES
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, contents_of, snapshot
@@ -63,7 +64,6 @@ _OUTSIDE_DOMAIN: dict[np.ufunc, Callable[[Any], Any]] = {
     **dict.fromkeys((np.log, np.log2, np.log10), lambda x: x <= 0),
     **dict.fromkeys((np.sin, np.cos, np.tan), np.isinf),
 }
-_SLOPES = {math.erf: 2 / math.sqrt(math.pi), math.erfc: -2 / math.sqrt(math.pi)}
 
 
 def derive(capture: Capture, function: Callable[..., Any], *operands: Any) -> Any:
@@ -323,6 +323,8 @@ def _on_kernel_values(capture: Capture, function: Any, values: Sequence[Any]) ->
                 with_check(y, (y != np.inf) | (floats[0] == np.inf), OverflowError, "math range error"), [float]
             )
         return typed_scalar(y if ufunc in _TOTAL else _checked(y, floats, ufunc in _OVERFLOWING), [float])
+    if function in (math.erf, math.erfc) and len(floats) == 1:
+        return typed_scalar(apply(OF_MATH[function], *floats), [float])
     if function in (math.modf, math.frexp):
         parts = getattr(np, function.__name__)(*floats)
         return typed_scalar(parts[0], [float]), typed_scalar(parts[1], [float if function is math.modf else int])
@@ -352,11 +354,9 @@ def _on_kernel_values(capture: Capture, function: Any, values: Sequence[Any]) ->
 @functools.lru_cache(maxsize=256)
 def _python_step(function: Any, kind: Any) -> Op:
     """An op that calls one of Python's functions of numbers between kernels."""
-    slope = _SLOPES.get(function)
     return Op(
         getattr(function, "__name__", "math"),
         lambda *arrays: np.array(function(*(array.item() for array in arrays)), kind),
         lambda *_: Spec((), np.dtype(kind)),
         may_fail=True,
-        gradient=None if slope is None else lambda g, _y, x: (g * slope * np.exp(-x * x),),
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fusedflow._base.locations import located
-from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.core import Capture, current_capture
 from fusedflow._frontend.capture.values import (
     Choice,
     Computed,
@@ -75,6 +75,8 @@ def require(holds: Any, error: BaseException) -> None:
     message = (
         str(error) if all(map(is_constant, error.args)) else "the plain function raises this, with its own message"
     )
+    if (capture := current_capture()) and capture.arithmetic:
+        message = capture.arithmetic.message_of(error)
     always_check(holds, type(error), message)
 
 

@@ -52,6 +52,8 @@ def wants_rolling(capture: Capture, key: Hashable, loop: Loop, iterator: Any) ->
         return True
     numbers = [count for count in counts if type(count) is Number]
     trips = math.prod(max(count.value if type(count) is Number else count, 0) for count in counts)
+    if capture.arithmetic and trips <= _MANY_TRIPS // 4:  # With no loop, an op joins any other.
+        return False
     if loop.appends and not loop.has_inner and not capture.heap.scope() and trips <= _MANY_TRIPS // 2:
         return any(number.labels & capture.heap.history.changing for number in numbers) and trips > FEW_TRIPS
     if numbers and any(number.labels & capture.heap.history.changing for number in numbers):

@@ -16,13 +16,18 @@ from fusedflow._ir.spec import Array, Spec
 def _evaluate(
     *operands: Array, function: int, arguments: Sequence[Argument], updates: int, outputs: Sequence[Spec], **_: Any
 ) -> tuple[Array, ...]:
-    """Serves the calls that are recorded in a trace. These cannot fail, and take no tuples."""
+    """Serves the calls that are recorded in a trace. These have no `failure`."""
     arrays = [np.array(x, order="C", copy=place < updates or None) for place, x in enumerate(operands)]
     arrays += [np.empty(*spec) for spec in outputs]
+
+    tables: list[Array] = []
 
     def word(argument: Any) -> Any:
         if isinstance(argument, Address | Word):
             return int(arrays[argument.place]) if isinstance(argument, Word) else arrays[argument.place].ctypes.data
+        if isinstance(argument, tuple):
+            tables.append(np.array(list(map(word, argument)), np.int64))
+            return tables[-1].ctypes.data
         return argument
 
     ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(function)(*map(word, arguments))

@@ -16,6 +16,7 @@ from fusedflow._frontend.ops.other_dtypes import ScalarBody, cast, for_every_dty
 from fusedflow._frontend.ops.rules import Cotangent, over_leading_axes
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Elementwise, Op, Reduction, Rule
+from fusedflow._ir.rewrites import Rewrite
 from fusedflow._ir.scalar import arithmetic, expr, floats
 from fusedflow._ir.scalar.expr import BOOL, Expr, select
 from fusedflow._ir.spec import DType, Spec
@@ -167,7 +168,6 @@ WHERE = _op(
     None,
     lambda g, y, condition, a, b: Cotangent(g, condition),
     lambda g, y, condition, a, b: Cotangent(g, ~condition),
-    simplify=_known_choice,
 )
 REAL = _op("real", np.real, _real_dtype, lambda x: x.real, _identity_gradient)
 IMAG = _op("imag", np.imag, _real_dtype, lambda x: x.imag, lambda g, y, x: -1j * g)
@@ -183,14 +183,12 @@ COMPLEX = _op(
 
 # Arithmetic
 ADD = _ufunc(np.add, arithmetic.add, _identity_gradient, _identity_gradient)
-MULTIPLY = _ufunc(
-    np.multiply, arithmetic.multiply, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a, simplify=_without_factor_one
-)
+MULTIPLY = _ufunc(np.multiply, arithmetic.multiply, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
 SQUARE = _ufunc(np.square, lambda x: x * x, lambda g, y, x: g * (2 * x))
 SQRT = _ufunc(np.sqrt, expr.sqrt, lambda g, y, x: g * 0.5 / y)
 RECIPROCAL = _ufunc(np.reciprocal, _reciprocal, lambda g, y, x: -g * y * y)
 _ufunc(np.subtract, operator.sub, _identity_gradient, lambda g, *_: -g)
-_ufunc(np.divide, operator.truediv, lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b) * y, simplify=_by_reciprocal)
+_ufunc(np.divide, operator.truediv, lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b) * y)
 _ufunc(np.floor_divide, arithmetic.floor_divide, None, None)
 _ufunc(np.remainder, arithmetic.remainder, _identity_gradient, lambda g, y, a, b: -g * (a // b))
 _ufunc(np.fmod, arithmetic.fmod, _identity_gradient, lambda g, y, a, b: g * np.rint((y - a) / b))
@@ -224,7 +222,7 @@ _ufunc(np.logical_xor, _logical(operator.xor))
 _ufunc(np.logical_not, _logical(operator.invert))
 
 # Bits
-_ufunc(np.bitwise_and, operator.and_, simplify=_known_conjunction)
+_ufunc(np.bitwise_and, operator.and_)
 _ufunc(np.bitwise_or, operator.or_)
 _ufunc(np.bitwise_xor, operator.xor)
 _ufunc(np.invert, operator.invert)
@@ -256,3 +254,10 @@ MANTISSA = _op(
     lambda g, y, x: np.ldexp(g, -np.frexp(x)[1]),
 )
 EXPONENT = _op("frexp_exponent", lambda x: np.frexp(x)[1], lambda _: np.dtype(np.int32), floats.frexp_exponent)
+
+REWRITES = (
+    Rewrite("a factor of one", ("multiply",), _without_factor_one),
+    Rewrite("division by a power of two", ("divide",), _by_reciprocal),
+    Rewrite("a known choice", ("where",), _known_choice),
+    Rewrite("a false conjunct", ("bitwise_and",), _known_conjunction),
+)

@@ -11,6 +11,7 @@ from fusedflow._frontend.ops.rules import Axes, all_batched
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Op, Rule
+from fusedflow._ir.rewrites import Rewrite
 from fusedflow._ir.scalar import arithmetic, exponential, expr, floats, trigonometric
 from fusedflow._ir.scalar.complex_functions import WHOLE_POWERS
 from fusedflow._ir.scalar.expr import Expr, rarely, select
@@ -89,14 +90,13 @@ def _radians(x: Expr) -> Expr:
     return x * float(x.dtype.type(math.pi) / x.dtype.type(180))
 
 
-POWER = _ufunc(np.power, _power, *_power_rules(np.power), simplify=_simplify_power)
+POWER = _ufunc(np.power, _power, *_power_rules(np.power))
 UNIFORM_POWER: Op = OPS.op(
     "uniform_power",
     lambda x, y: np.power(x, y.flat[0] if y.size else y),
     lambda dtype, _: dtype,
     _uniform_power,
     *_power_rules(lambda x, p: apply(UNIFORM_POWER, x, p)),
-    simplify=_simplify_power,
     batch=_batched_power,
 )
 FIXED_POWER = OPS.op(
@@ -143,3 +143,5 @@ _ufunc(np.degrees, _degrees, lambda g, y, x: np.degrees(g))
 _ufunc(np.rad2deg, _degrees, lambda g, y, x: np.degrees(g))
 _ufunc(np.radians, _radians, lambda g, y, x: np.radians(g))
 _ufunc(np.deg2rad, _radians, lambda g, y, x: np.radians(g))
+
+REWRITES = (Rewrite("a constant power", ("power", "uniform_power"), _simplify_power),)

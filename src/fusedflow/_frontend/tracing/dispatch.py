@@ -28,6 +28,8 @@ class LateBindings:
     call_unlisted: _UnlistedCall
     #: Whether a function is in the table, once the plugins have been loaded.
     has_op: Callable[[Any], bool]
+    #: Captures a call of a `numba.njit` function, given the capture, the function and its arguments.
+    call_numba_helper: Callable[[Any, Any, Sequence[Any], dict[str, Any]], Any]
     #: Runs an op eagerly, on the requested device or else the one that holds its operands.
     run_on_device: _OpRunner
     #: Gives the native form of a built-in op that NumPy would otherwise run.

@@ -196,11 +196,6 @@ def require(condition: Expr, value: Expr, failure: Failure) -> Expr:
     return Expr("require", (condition, value), value.dtype, failure)
 
 
-def foreign(address: int, operands: Iterable[Expr], dtype: np.dtype[Any], failure: Failure) -> Expr:
-    """Calls `int64 f(int64 count, result *, operand *, ...)` on the active lanes. `f` returns 1 if it fails."""
-    return Expr("foreign", (Expr("address", (), INT64, address), *operands), dtype, failure)
-
-
 class Routine:
     """A function whose calls are single `call` nodes, until a back end inlines or replaces them."""
 
@@ -237,7 +232,7 @@ def unknown(dtype: np.dtype[Any]) -> Expr:
 
 # Rough costs, where an addition is 1.
 _COSTS = dict.fromkeys(("literal", "unknown", "constant", "bitcast", "complex", "real", "imag"), 0)
-_COSTS |= {"read": 2, "div": 5, "sqrt": 6, "foreign": 100}
+_COSTS |= {"read": 2, "div": 5, "sqrt": 6}
 
 
 def own_cost(expr: Expr) -> int:

@@ -60,7 +60,7 @@ def _optimize(function: llvm.ValueRef, is_loop: bool) -> None:
     passes.run(function, builder)
 
 
-def _object_code(module: llvm.ModuleRef) -> bytes:
+def object_code(module: llvm.ModuleRef) -> bytes:
     try:
         machine = _idle_machines.pop()
     except IndexError:
@@ -88,7 +88,7 @@ def _compile(name: str, count: int, emit: Callable[..., ir.Value], is_loop: bool
     module = llvm.parse_assembly(str(text), llvm.create_context())
     module.verify()
     _optimize(module.get_function(name), is_loop)
-    return functools.partial(_object_code, module)
+    return functools.partial(object_code, module)
 
 
 def compile_kernel(

@@ -194,8 +194,6 @@ class Emitter:
                 value = self._within(*expr.args)
             case "libm":
                 value = self._libm(expr.payload, [self._value(arg) for arg in expr.args])
-            case "foreign":
-                value = self._foreign(expr)
             case "require":
                 self._fail_if(self._in_any_lane(builder.not_(self._value(expr.args[0]))), expr.payload)
                 value = self._value(expr.args[1])
@@ -312,22 +310,6 @@ class Emitter:
                 value = builder.call(builder.inttoptr(args[0], ir.FunctionType(double, kinds).as_pointer()), items)
             builder.store(value, code.gep(result, double, lane))
         return builder.load(result, typ=vector_type(double, lanes))
-
-    def _foreign(self, expr: Expr) -> ir.Value:
-        """Calls a user's function, compiled by `foreign_code`, on the active lanes."""
-        code, builder = self._code, self._builder
-        address, *args = map(self._value, expr.args)
-        lanes = max(map(lanes_of, args))
-        stored = [
-            splat(builder, to_stored(builder, arg, e.dtype), lanes) for arg, e in zip(args, expr.args[1:], strict=True)
-        ]
-        slots = [code.spill(value) for value in (vector_type(stored_type(expr.dtype), lanes)(None), *stored)]
-        # An inactive lane holds an arbitrary value, on which the function might never return.
-        count = code.tail.count if code.tail and lanes > 1 else I64(lanes)
-        function = builder.inttoptr(address, ir.FunctionType(I64, [I64] * (1 + len(slots))).as_pointer())
-        status = builder.call(function, [count, *(builder.ptrtoint(slot, I64) for slot in slots)])
-        self._fail_if(builder.icmp_signed("!=", status, I64(0)), expr.payload)
-        return from_stored(builder, builder.load(slots[0]), expr.dtype)
 
     def _fail_if(self, failed: ir.Value, failure: Failure) -> None:
         builder = self._builder

@@ -1,28 +1,65 @@
-"""Compiles users' own functions with Numba. Kernels get only their addresses, so a cached kernel is never stale."""
+"""Compiles users' own functions with Numba, behind a C function that kernels call. Its code is cached with theirs.
 
-import ctypes
+A kernel gets only that function's address, so a cached kernel is never stale.
+"""
+
+import functools
+import hashlib
+import json
+import os
 import re
 import types
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import llvmlite.binding as llvm
 import numba
-from numba.core.ccallback import CFunc
+import numpy as np
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
+from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
+from numba.np.numpy_support import as_dtype
 
+from fusedflow._base.counters import COUNTS
 from fusedflow._base.locations import Location
-from fusedflow._ir.spec import DType
+from fusedflow._compiler.backends import cache
+from fusedflow._compiler.backends.cpu import loader
+from fusedflow._compiler.backends.cpu.compilation import object_code
 
 COMPILE_ERRORS = (NumbaError, UnsupportedBytecodeError)
 
-#: A function that Numba compiles on its first call.
-_Jitted = Callable[..., object]
-
-# This keeps the compiled functions alive, because kernels may call them until the process ends.
-_compiled: list[CFunc] = []
+# Code that calls these has state or effects, or needs objects of this process.
+_IMPURE = re.compile(r"random|_rnd_|PySys_|printf|num_threads|parallel|PyObject_Call|PyImport_|PyDict_")
 
 
-def jitted(function: types.FunctionType) -> _Jitted:
+class Slot(NamedTuple):
+    """An argument or a result. A scalar has no `ndim`."""
+
+    dtype: str
+    ndim: int | None
+
+
+class Native(NamedTuple):
+    """`function(sizes, status, *arguments, *results)` takes addresses. `sizes` has the shape of each array in turn.
+
+    It sets `status` to 0, or to 1 if the user's function raises, or gives arrays of other shapes or memory that is old.
+    """
+
+    function: int
+    #: None if the user's function returns anything but numbers and arrays, alone or in a tuple.
+    results: list[Slot] | None
+    is_tuple: bool
+    #: For each argument, whether the code might write to it.
+    writes: list[bool]
+    is_pure: bool
+
+
+# Compiled code is never freed, because kernels may call it until the process ends.
+_known: dict[str, Native] = {}
+_kept: list[object] = []
+
+
+def jitted(function: types.FunctionType) -> Any:
     """Wraps `function` in `numba.njit`, with IEEE arithmetic and bounds checks.
 
     It modifies `function`, whose keyword-only parameters become its last positional ones.
@@ -33,44 +70,137 @@ def jitted(function: types.FunctionType) -> _Jitted:
         defaults = tuple((function.__kwdefaults__ or {}).get(name) for name in names)
         function.__code__ = code.replace(co_argcount=code.co_argcount + len(names), co_kwonlyargcount=0)
         function.__defaults__ = (*(function.__defaults__ or ()), *defaults)
-    dispatcher: _Jitted = numba.njit(function, error_model="numpy", boundscheck=True, nogil=True)
-    return dispatcher
+    return numba.njit(function, error_model="numpy", boundscheck=True, nogil=True)
 
 
-class ElementwiseLoop(NamedTuple):
-    """A compiled loop that applies a scalar function to contiguous arrays.
+def native(dispatcher: Any, arguments: Sequence[Any], identity: str | None, is_op: bool) -> Native:
+    """Gives the C function that calls a dispatcher.
 
-    `call(count, result, *operands)` takes the arrays' addresses, and returns 1 if the function raised, or else 0.
+    Args:
+        arguments: a `Slot` for each one that is given at run time. Any other is a constant.
+        identity: a digest of all that decides what the call does, if there is one. Without it, nothing is cached.
+        is_op: whether its arrays are read-only, and its results are copied wherever they lie.
     """
+    if identity is None:
+        return _in_this_process(*_compile(dispatcher, arguments, is_op))
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    slots = [argument if isinstance(argument, Slot) else None for argument in arguments]
+    text = f"{identity} {slots} {is_op} {numba.__version__} {np.__version__} {settings}"
+    key = hashlib.sha256(loader.environment() + b"interface" + text.encode()).hexdigest()[:40]
+    if key in _known:
+        return _known[key]
+    compiled = functools.cache(lambda: _compile(dispatcher, arguments, is_op))
+    if stored := cache.load(key):
+        _, results, *rest = json.loads(stored)
+        interface = Native(0, results and [Slot(*slot) for slot in results], *rest)
+    elif (interface := compiled()[1]).is_pure:
+        cache.save(key, json.dumps(interface).encode())
+    else:
+        return _known.setdefault(key, _in_this_process(*compiled()))
+    rtsys.initialize(cpu_target.target_context)  # The code calls Numba's allocator.
+    (address,) = loader.addresses_of([(text, lambda name: _standalone(compiled()[0], name))], are_kernels=True)
+    return _known.setdefault(key, interface._replace(function=address))
 
-    call: Callable[..., int]
-    address: int
+
+def _in_this_process(entry: Any, interface: Native) -> Native:
+    COUNTS["kernels_compiled"] += 1
+    _kept.append(entry)
+    return interface._replace(function=entry.address)
 
 
-def compile_elementwise_loop(
-    body: _Jitted, dtypes: Sequence[DType], result: DType, attributes: Iterable[object]
-) -> ElementwiseLoop:
-    """Compiles a loop that calls `body` on one element of each operand, followed by the constant `attributes`."""
-    constants = {f"k{place}": value for place, value in enumerate(attributes)}
-    element_types = list(map(numba.from_dtype, dtypes))
-    operands = [f"a{place}" for place in range(len(dtypes))]
+def _numba_type(slot: Slot, is_read_only: bool = False) -> Any:
+    element = numba.from_dtype(np.dtype(slot.dtype))
+    return element if slot.ndim is None else numba.types.Array(element, slot.ndim, "C", readonly=is_read_only)
+
+
+def _slot(kind: Any, is_op: bool) -> Slot | None:
+    is_array = isinstance(kind, numba.types.Array)
+    element = kind.dtype if is_array else numba.types.unliteral(kind)
+    is_plain = not is_array or is_op or (kind.mutable and (kind.layout == "C" or kind.ndim < 2))
+    if not is_plain or not isinstance(element, numba.types.Number | numba.types.Boolean):
+        return None
+    return Slot(as_dtype(element).name, kind.ndim if is_array else None)
+
+
+def _compile(dispatcher: Any, arguments: Sequence[Any], is_op: bool) -> tuple[Any, Native]:
+    kinds = tuple(_numba_type(x, is_op) if isinstance(x, Slot) else numba.typeof(x) for x in arguments)
+    signature = cpu_target.typing_context.resolve_function_type(numba.typeof(dispatcher), kinds, {})
+    if signature is None:
+        raise NumbaError("it has no signature for these arguments")
+    if is_op:
+        dispatcher.disable_compile()  # The arrays that it is passed then become read-only.
+    returned = signature.return_type
+    is_tuple = isinstance(returned, numba.types.BaseTuple)
+    found = [_slot(kind, is_op) for kind in (returned if is_tuple else [returned] * (returned != numba.none))]
+    results = [slot for slot in found if slot] if all(found) else None
+    given = [x for x in arguments if isinstance(x, Slot)]
+    entry = _entry(dispatcher, arguments, results or [], is_tuple, is_op)
+    module = llvm.parse_assembly(entry.inspect_llvm(), llvm.create_context())
+    parameters = list(module.get_function(entry.native_name).arguments)[2 : 2 + len(given)]
+    writes = [
+        slot.ndim is not None and not re.search(r"\bread(only|none)\b", str(parameter))
+        for slot, parameter in zip(given, parameters, strict=True)
+    ]
+    external = [item.name for item in (*module.functions, *module.global_variables) if item.is_declaration]
+    is_pure = not entry._library.has_dynamic_globals and not any(map(_IMPURE.search, external))
+    is_pure &= all(name.startswith("llvm.") or llvm.address_of_symbol(name) for name in external)
+    return entry, Native(0, results, is_tuple, writes, is_pure)
+
+
+def _entry(dispatcher: Any, arguments: Sequence[Any], results: Sequence[Slot], is_tuple: bool, is_op: bool) -> Any:
+    """Generates the C function. Only names of our own go into its source."""
+    slots: Mapping[str, Slot] = {f"a{at}": x for at, x in enumerate(arguments) if isinstance(x, Slot)}
+    slots = {**slots, **{f"r{at}": slot for at, slot in enumerate(results)}}
+    lines, count, arrays = [], 0, list[str]()
+    for name, slot in slots.items():
+        shape, count = "".join(f"sizes[{count + axis}], " for axis in range(slot.ndim or 0)), count + (slot.ndim or 0)
+        is_number = slot.ndim is None and name[0] == "a"
+        lines.append(f"{name} = carray(p{name}, ({shape}), {name}_type){'[()]' * is_number}")
+        arrays += [name] if name[0] == "a" and not is_number else []
+    lines.append(f"found = function({', '.join(f'a{at}' for at in range(len(arguments)))})")
+    for at, slot in enumerate(results):
+        value = f"found[{at}]" if is_tuple else "found"
+        if slot.ndim is None:
+            lines.append(f"r{at}[()] = {value}")
+            continue
+        tests = [f"{value}.shape != r{at}.shape", *(f"lies_in({value}, {other})" for other in arrays if not is_op)]
+        lines += [f"if {' or '.join(tests)}: return 1", f"for i in ndindex(r{at}.shape): r{at}[i] = {value}[i]"]
+        arrays.append(value)
+    pointers, body = "".join(f", p{name}" for name in slots), "\n    ".join(lines)
     source = f"""
-def over_elements(count, result, {", ".join(operands)}):
-    try:
-        for i in range(count):
-            result[i] = body({", ".join([*(f"{operand}[i]" for operand in operands), *constants])})
-    except Exception:
-        return 1
+@njit
+def run(sizes{pointers}):
+    {body}
     return 0
+
+def entry(sizes, status{pointers}):
+    try:
+        status[0] = run(sizes{pointers})
+    except Exception:
+        status[0] = 1
 """
-    namespace = {"__name__": __name__, "body": body, **constants}
-    exec(compile(source, "<fusedflow loop>", "exec"), namespace)
-    pointers = map(numba.types.CPointer, (numba.from_dtype(result), *element_types))
-    _compiled.append(numba.cfunc(numba.int64(numba.int64, *pointers), error_model="numpy")(namespace["over_elements"]))
-    address = _compiled[-1].address
-    assert address is not None
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, *[ctypes.c_void_p] * (len(dtypes) + 1))
-    return ElementwiseLoop(prototype(address), address)
+    namespace = {"__name__": __name__, "function": dispatcher, "carray": numba.carray, "lies_in": _lies_in}
+    namespace |= {"njit": numba.njit} | {f"a{at}": x for at, x in enumerate(arguments) if not isinstance(x, Slot)}
+    namespace |= {"ndindex": np.ndindex} | {f"{name}_type": np.dtype(slot.dtype).type for name, slot in slots.items()}
+    exec(compile(source, "<fusedflow call>", "exec"), namespace)
+    words = numba.types.CPointer(numba.int64)
+    return numba.cfunc(numba.void(words, words, *[numba.types.voidptr] * len(slots)))(namespace["entry"])
+
+
+@numba.njit  # type: ignore[untyped-decorator]
+def _lies_in(part: Any, whole: Any) -> bool:
+    return bool(part.size and whole.ctypes.data <= part.ctypes.data < whole.ctypes.data + whole.nbytes)
+
+
+def _standalone(entry: Any, name: str) -> Callable[[], bytes]:
+    """Hides every symbol but the entry, since Numba's names are unique only within one process."""
+    module = llvm.parse_assembly(entry.inspect_llvm(), llvm.create_context())
+    function = module.get_function(entry.native_name)
+    for item in (*module.functions, *module.global_variables):
+        if not item.is_declaration and item.name != entry.native_name and not item.name.startswith("llvm."):
+            item.linkage = "internal"
+    function.name = name
+    return functools.partial(object_code, module)
 
 
 def summarize_error(error: Exception) -> tuple[str, Location | None]:

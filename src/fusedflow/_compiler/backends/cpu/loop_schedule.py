@@ -27,8 +27,6 @@ from fusedflow._compiler.loops.trees import (
     integer,
     known,
     nested,
-    operands,
-    pure_parts,
     variant_in,
 )
 from fusedflow._compiler.loops.wavefronts import ROWS, as_wavefront
@@ -240,9 +238,7 @@ class LoopScheduler:
         every = list(nested(loop.body))
         if dependence or scratch or any(isinstance(statement, Invoke) for statement in every):
             return False
-        if sum(allocations(loop).values()) > _MOST_PRIVATE:
-            return False
-        return all(expr.op != "foreign" for expr in pure_parts(x for statement in every for x in operands(statement)))
+        return sum(allocations(loop).values()) <= _MOST_PRIVATE
 
     def _widths(self, loop: For, folds: Sequence[Fold]) -> list[int]:
         """Several registers side by side hide the latency of a recurrence, or of a long chain of operations."""
