@@ -4,7 +4,7 @@ SEED ?= $(shell date +%s)
 COUNT ?= 1000
 PLUGINS := $(wildcard plugins/*)
 
-.PHONY: demo test lint bench race loops gradients functions jobs costs gpu fuzz
+.PHONY: demo test lint bench race loops gradients functions jobs ops costs gpu fuzz
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -43,6 +43,9 @@ functions: .venv/.installed
 
 jobs: .venv-race/.installed
 	.venv-race/bin/python -m asv_benchmarks.job_race
+
+ops: .venv/.installed
+	$(BIN)/python -m asv_benchmarks.op_race
 
 costs: .venv-race/.installed
 	.venv-race/bin/python -m asv_benchmarks.costs

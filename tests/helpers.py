@@ -53,7 +53,7 @@ def normal(*shape, dtype=np.float64, seed=0):
 
 
 def count_halvings(x):
-    """A scalar body that only Numba can compile, since its loop depends on the data."""
+    """A scalar body whose loop depends on the data."""
     count = 0
     while x > 1:
         x, count = x / 2, count + 1

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from frontend.test_ufuncs import cases_for, compare
 from helpers import assert_same, count_halvings, normal
+from numba import cuda
 
 import fusedflow as ff
 from asv_benchmarks import engines, gpu_race, race
@@ -282,3 +283,19 @@ def test_the_gpu_benchmark_runs_fusedflow():
     assert_same([x[()] for x in race.answers(gpu_race.__name__, "fusedflow", name)], on_cpu, rtol=1e-13)
     assert gpu_race.bytes_moved(name) == 3 * 16 * 8 + 8
     assert gpu_race.copy_bandwidth(1000) > 0
+
+
+def test_an_array_op_brings_its_own_kernel():
+    @cuda.jit
+    def kernel(x, differences, sums, lag):
+        if (i := cuda.grid(1)) < len(x) - lag:
+            differences[i], sums[i] = x[i + lag] - x[i], x[i + lag] + x[i]
+
+    def launch(x, differences, sums, *, lag):
+        kernel[(len(x) + 31) // 32, 32](x, differences, sums, lag)
+
+    @ff.array_op(result=lambda x, *, lag: [ff.TensorSpec(x.shape[0] - lag, x.dtype)] * 2, cuda=launch)
+    def pairs(x, *, lag):
+        return x[lag:] - x[:-lag], x[lag:] + x[:-lag]
+
+    check(lambda x: np.asarray(np.multiply(*pairs(2 * x[::-1], lag=3))), normal(LONG), rtol=1e-13)

@@ -17,6 +17,8 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples(page, tmp_path, monkeypatch):
+    if "GPU:0" in EXAMPLES[page]:
+        pytest.importorskip("cupy", reason="it needs the extra `cuda`")
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "example.py").write_text(EXAMPLES[page], encoding="utf-8")
     exec(compile(EXAMPLES[page], script, "exec"), {"__name__": "__main__"})

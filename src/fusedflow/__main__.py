@@ -6,11 +6,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 import fusedflow
+from fusedflow import _self_check as self_check
 from fusedflow._base import gpus
 from fusedflow._base.config import current_options
 from fusedflow._compiler.backends import cache
 from fusedflow._compiler.backends.cpu import host
-from fusedflow._features import self_check
 from fusedflow._features.authoring import discovery
 from fusedflow._features.serving import precompiling
 from fusedflow._frontend import registry

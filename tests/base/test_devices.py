@@ -64,6 +64,8 @@ def test_present_devices_run(device):
 
 @pytest.mark.parametrize("device", ["/gpu:0", "/cpu:1", "/device:FOO:0", "/job:worker", "/task:1"])
 def test_absent_devices(device):
+    if device == "/gpu:0":
+        pytest.importorskip("cupy", reason="without the extra `cuda`, the error names that")
     strict = ff.Session(graph=graph_on(device))
     assert strict.run("x:0") == 1
     with pytest.raises(

@@ -19,8 +19,11 @@ from fusedflow._ir.statements import If, argument
 X = normal(40, 30)
 
 
+in_numpy = ff.array_op(lambda x: np.sort(x), result=lambda x: x)
+
+
 def program(x):
-    return np.partition(np.exp(x) * np.exp(x), 9).sum(0) + ff.identity(x[0])
+    return np.asarray(in_numpy(np.exp(x) * np.exp(x))).sum(0) + ff.identity(x[0])
 
 
 def on_gpu(x):

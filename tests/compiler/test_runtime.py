@@ -8,9 +8,9 @@ import pytest
 from helpers import assert_same, normal, run_python
 
 import fusedflow as ff
+from fusedflow import _self_check as self_check
 from fusedflow._compiler.backends.cpu import abi
 from fusedflow._compiler.runtime import memory, plan
-from fusedflow._features import self_check
 from fusedflow._ir.spec import Spec
 
 JOB = """

@@ -15,8 +15,10 @@ import fusedflow as ff
 from fusedflow._features.train.atomic_files import replacing
 from fusedflow.errors import DataLossError, FailedPreconditionError, NotFoundError
 
-# The format's own library checks our files. It has no build for free-threaded Python.
-safetensors = pytest.importorskip("safetensors.numpy")
+
+def safetensors():
+    """The format's own library checks our files."""
+    return pytest.importorskip("safetensors.numpy", reason="it has no build for free-threaded Python")
 
 
 def test_a_graphs_variables_round_trip(tmp_path):
@@ -35,7 +37,7 @@ def test_a_graphs_variables_round_trip(tmp_path):
             "m-7.safetensors",
             "m.safetensors",
         ]
-        assert set(safetensors.load_file(tmp_path / "m.safetensors")) == {"layer/w", "step"}
+        assert set(safetensors().load_file(tmp_path / "m.safetensors")) == {"layer/w", "step"}
         fresh = ff.Session()
         assert saver.restore(fresh, ff.latest_checkpoint(tmp_path)) is None
         ff.Saver({"step": later}).restore(fresh, tmp_path / "m.safetensors")
@@ -80,7 +82,7 @@ def test_eager_variables_are_keyed_by_path_and_a_restored_run_continues_exactly(
     )
     train()
     path = saver.save(None, tmp_path / "run", state["step"])
-    assert set(safetensors.load_file(tmp_path / "run-1.safetensors")) == {
+    assert set(safetensors().load_file(tmp_path / "run-1.safetensors")) == {
         "layers/0/weight",
         "layers/0/bias",
         "step",
@@ -124,7 +126,11 @@ def test_a_bad_checkpoint_restores_nothing(tmp_path):
         (b"", DataLossError, "damaged or cut short"),
         (good[:-1] + b"\1", DataLossError, "fails its checksum"),
         (good.replace(b'"format_version":"1"', b'"format_version":"2"'), ValueError, "format version 2. Upgrade"),
-        (safetensors.save({"a": np.ones(2)}), ValueError, "not written by fusedflow"),
+        (
+            b'8\0\0\0\0\0\0\0{"a":{"dtype":"F64","shape":[2],"data_offsets":[0,16]}} ' + bytes(16),
+            ValueError,
+            "not written by fusedflow",
+        ),
     ):
         file.write_bytes(content)
         with pytest.raises(error, match=message):

@@ -145,14 +145,25 @@ def test_a_second_process_compiles_nothing_and_an_edit_is_seen(tmp_path):
         @ff.function(strict=True)
         def iterate(a, b):
             for _ in range(2000):
-                b = solve(a, b, shift={})
+                b = solve(a, b, shift=3.0)
             return helper(np.asarray(b))
 
         with numba.core.event.install_recorder("numba:compile") as compiles:
-            found = iterate(2 * np.eye(2), np.ones(2)), solve(np.eye(2), np.ones(2), shift=0.0).tolist()
+            found = iterate(2 * np.eye(2), np.ones(2)), solve(np.eye(2), np.ones(2), shift={}).tolist()
         print(*found, ff.stats().kernels_compiled > 0, len(compiles.buffer) > 0)
     """
-    runs = [
-        run_python(code.format(*numbers), FUSEDFLOW_CACHE_DIR=tmp_path) for numbers in ((1, 3.0), (1, 5.0), (3, 5.0))
-    ]
-    assert runs == ["12.0 [1.0, 1.0] True True", "20.0 [1.0, 1.0] False False", "60.0 [1.0, 1.0] True True"]
+    runs = [run_python(code.format(*given), FUSEDFLOW_CACHE_DIR=tmp_path) for given in ((1, 0.0), (1, 1.0), (3, 1.0))]
+    assert runs == ["12.0 [1.0, 1.0] True True", "12.0 [2.0, 2.0] False False", "36.0 [2.0, 2.0] True True"]
+
+
+def test_a_helper_that_only_reads_takes_read_only_and_shared_arrays():
+    @numba.njit
+    def distance(a, b):
+        return length(a - b) + length(a)
+
+    def program(m):
+        return np.array([distance(m[i], m[0]) for i in range(len(m))])
+
+    (m := normal(20_000, 40)).flags.writeable = False
+    compiled = ff.function(program, strict=True)
+    assert_same(compiled(m), program(m), rtol=1e-14)

@@ -1,6 +1,7 @@
 """`fusedflow.v1`, against results that were recorded from TensorFlow 2.22.1."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -75,3 +76,11 @@ def test_numpy_code_outside_is_still_eager():
     tf.constant(1.0)
     assert ff.grad(lambda x: x * x)(3.0) == 6
     assert (ff.constant(2.0) * 2).numpy() == 4
+
+
+def test_the_manual_lists_names_that_exist():
+    page = (RESULTS.parents[2] / "docs/tensorflow.md").read_text(encoding="utf-8")
+    rows = re.findall(r"`(tf[.\w]*)` \| `(.*)` \|", page.partition("## Names")[2])
+    assert len(rows) == 9
+    for module, names in rows:
+        assert set(names.split()) <= set(dir(eval(module)))

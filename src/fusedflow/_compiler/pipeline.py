@@ -121,7 +121,7 @@ def optimize(graph: DataflowGraph) -> tuple[DataflowGraph, Tally]:
     with setting(FIRED, fired := Counter[Rewrite]()):
         graph, removed = _run_passes(check_graph("tracing", graph))
         new = optimize_loops(graph, _optimize_body)
-    return graph if new is graph else check_graph("optimize_loops", new), {**removed, **fired}
+    return graph if new is graph else check_graph("optimize_loops", new), dict([*removed.items(), *fired.items()])
 
 
 def _optimize_body(body: DataflowGraph) -> DataflowGraph:

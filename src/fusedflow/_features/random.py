@@ -286,6 +286,7 @@ class Generator(Stateful):
         if method == "cholesky":
             factor = np.linalg.cholesky(cov)
         else:
+            values: Any
             values, vectors = np.linalg.eigh(cov)
             values = with_check(
                 values, values >= -slack, InvalidArgumentError, "the covariance has a negative eigenvalue"

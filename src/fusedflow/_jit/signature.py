@@ -48,7 +48,7 @@ def example_of(leaf: Any) -> Any:
         return leaf
     if leaf.shape is None or None in leaf.shape:
         raise ShapeError(located(f"precompile needs whole shapes, not {leaf.shape}. Call it once for each size"))
-    return np.zeros(leaf.shape, leaf.dtype)  # type: ignore[arg-type]
+    return np.zeros(leaf.shape, leaf.dtype)
 
 
 def conform(declared: Any, value: Any, name: str) -> Any:

@@ -37,7 +37,7 @@ from fusedflow.v1.random import set_random_seed, truncated_normal
 float16, float32, float64, double, bool = _np.float16, _np.float32, _np.float64, _np.float64, _np.bool_
 int8, int16, int32, int64, uint8, newaxis = _np.int8, _np.int16, _np.int32, _np.int64, _np.uint8, None
 
-group, no_op, variables_initializer = map(_in_graph, (_ff.group, _ff.no_op, _ff.variables_initializer))
+group, no_op, variables_initializer = _in_graph(_ff.group), _in_graph(_ff.no_op), _in_graph(_ff.variables_initializer)
 add_to_collection, add_to_collections = map(_in_graph, (_ff.add_to_collection, _ff.add_to_collections))
 get_collection, get_collection_ref = map(_in_graph, (_ff.get_collection, _ff.get_collection_ref))
 global_variables, local_variables = map(_in_graph, (_ff.global_variables, _ff.local_variables))

@@ -78,17 +78,14 @@ def eye(
 
 @op("range", "start limit delta")
 def range(start: Any, limit: Any = None, delta: Any = 1, dtype: Any = None, name: Any = "range") -> Any:
-    return tensor(
-        np.arange(*((start,) if limit is None else (start, limit)), step=delta),
-        dtype or tensor([start, limit or 0, delta]).dtype,
-    )
+    start, limit = (0, start) if limit is None else (start, limit)
+    return tensor(np.arange(start, limit, delta), dtype or tensor([start, limit, delta]).dtype)
 
 
-linspace = op("LinSpace", "num")(
-    lambda start, stop, num, name=None: (lambda a, b: a + (b - a) * tensor(np.linspace(0, 1, num), a.dtype))(
-        *alike(start, stop)
-    )
-)
+@op("LinSpace", "num")
+def linspace(start: Any, stop: Any, num: Any, name: Any = None) -> Any:
+    start, stop = alike(start, stop)
+    return start + (stop - start) * tensor(np.linspace(0, 1, num), start.dtype)
 
 
 @in_graph

@@ -15,8 +15,8 @@ from fusedflow.v1._graph import in_graph, op, tensor
 @op("cond")
 def cond(pred: Any, true_fn: Any, false_fn: Any, strict: bool = False, name: Any = None) -> Any:
     """The two functions are called again for each new set of shapes."""
-    sides = (Native(lambda side=side: map_leaves(tensor, side())) for side in (true_fn, false_fn))
-    return structured.cond(*sides, tensor(pred), ())
+    if_true, if_false = (Native(lambda side=side: map_leaves(tensor, side())) for side in (true_fn, false_fn))
+    return structured.cond(if_true, if_false, tensor(pred), ())
 
 
 @op("while")

@@ -48,7 +48,7 @@ class Tensor(GraphTensor):
     def _declare(self, shape: Any) -> None:
         self._spec = self._info.spec = TensorSpec(shape, self.dtype)  # type: ignore[assignment]
 
-    def __getitem__(self, index: Any) -> Any:  # type: ignore[override]
+    def __getitem__(self, index: Any) -> Any:
         if self._sizes is None or not isinstance(index, int | slice):
             return super().__getitem__(index)
         return size_vector(self._sizes[index]) if isinstance(index, slice) else self._sizes[index]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -224,5 +225,5 @@ def _scatter(op_type: str, write: Any) -> Any:
     return scatter
 
 
-scatter_update = _scatter("ScatterUpdate", ff.Tensor.__setitem__)
+scatter_update = _scatter("ScatterUpdate", operator.setitem)
 scatter_add, scatter_sub = _scatter("ScatterAdd", np.add.at), _scatter("ScatterSub", np.subtract.at)

@@ -191,7 +191,7 @@ class ExponentialMovingAverage:
     def apply(self, var_list: Any = None) -> Any:
         """Returns the op that updates the averages. That of a variable starts at its value, and any other at 0."""
         with building(var_list):
-            sources = ff.trainable_variables() if var_list is None else list(var_list)
+            sources: list[Any] = ff.trainable_variables() if var_list is None else list(var_list)
             for x in (x for x in sources if x not in self._averages):
                 if is_variable := isinstance(x, Variable):
                     ff.add_to_collection(ff.GraphKeys.MOVING_AVERAGE_VARIABLES, x)

@@ -44,7 +44,7 @@ class Accumulator:
         """Accumulates `terms`. If `in_order`, they follow all earlier terms, which allows a cheaper update."""
         current = tuple(variable.value for variable in self._running)
         if self.reduction.additive and is_fusible_product(terms[0]):
-            new: State = (multiply_add(*terms[0].args, current[0]),)
+            new: State = (multiply_add(terms[0].args[0], terms[0].args[1], current[0]),)
         else:
             new = ((in_order and self.reduction.advance) or self.reduction.combine)(current, terms)
         return [*map(Let, new), *map(Assign, self._running, new)]

@@ -108,7 +108,10 @@ def with_overlaps_apart(loop: For, most_trips: int) -> Block | None:
             Substitution({loop.index: index}),
         )
         body[-1] = Store(terms, slot, statement.value)
-        added = [Let(term := terms[later(slot)]), replace(statement, index=later(statement.index), value=term)]
+        added: list[Statement] = [
+            Let(term := terms[later(slot)]),
+            replace(statement, index=later(statement.index), value=term),
+        ]
         before.append(Allocate(terms, most_trips))
         after.append(replace(loop, index=index, body=added, location=None))
     return [*before, replace(loop, body=body), *after] if after else None

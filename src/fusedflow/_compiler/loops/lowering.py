@@ -188,7 +188,7 @@ class _Lowering:
             position = tuple(inner[axes.index(axis)] if axis in axes else next(rest) for axis in range(len(shape)))
             terms = kind.lift(builder.element(source, position), flattened(inner, extents))
             if kind.additive and is_fusible_product(terms[0]):
-                return (builder.shared(multiply_add(*terms[0].args, state[0])),)
+                return (builder.shared(multiply_add(terms[0].args[0], terms[0].args[1], state[0])),)
             return tuple(map(builder.shared, (kind.advance or kind.combine)(state, terms)))
 
         start = kind.start(source.spec.dtype)

@@ -52,7 +52,11 @@ class ArrayOp(UserOp):
 
     def _make(self, attrs: dict[str, Any]) -> Op:
         for_numba = functools.cache(functools.partial(self._for_numba, attrs))
-        run = functools.partial(*((self._by_dispatcher, for_numba) if self._jit else (self._interpreted, attrs)))
+        run = (
+            functools.partial(self._by_dispatcher, for_numba)
+            if self._jit
+            else functools.partial(self._interpreted, attrs)
+        )
 
         @functools.lru_cache(maxsize=64)
         def result(*specs: Spec) -> Spec | tuple[Spec, ...]:
@@ -115,7 +119,7 @@ class ArrayOp(UserOp):
                 raise
             return self._check_results(returned, declared)
 
-        rules = self._bound_rules(attrs) | {"remake": functools.partial(self._make, attrs)}
+        rules: dict[str, Any] = self._bound_rules(attrs) | {"remake": functools.partial(self._make, attrs)}
         rules |= {"expand": expand, "expands_in_loops_only": True} if self._jit else {}
         return Op(self._name, evaluate, result, may_fail=True, library=self._cuda and on_gpu, **rules)
 

@@ -64,7 +64,7 @@ def captured_scalar_body(
         return list(map(arithmetic.converted, numbers, itertools.cycle(results)))
 
     graph = captured_alone(run, [Spec((), dtype) for dtype in dtypes], Mode.WHOLE)
-    return graph and (graph, is_tuple)
+    return None if graph is None else (graph, is_tuple)
 
 
 def check_count(name: str, dtypes: Sequence[DType], count: int) -> None:

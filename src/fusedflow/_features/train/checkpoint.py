@@ -53,7 +53,7 @@ def save_arrays(prefix: str, arrays: Mapping[str, Array], serial: int | None) ->
 
 def rotated_files(base: Path) -> dict[Path, int]:
     """The checkpoints `base` and `base-STEP` that have a serial number, and still the name that they were given."""
-    found = {}
+    found: dict[Path, int] = {}
     for path in base.parent.glob(f"{glob.escape(base.name)}*{SUFFIX}"):
         if re.fullmatch(r"(--?\d+)?", path.stem.removeprefix(base.name)):
             with suppress(OSError, KeyError, TypeError, ValueError), path.open("rb") as file:

@@ -40,7 +40,7 @@ _OPAQUE = (sys.stdlib_module_names | {"numpy", "scipy", "pandas", "fusedflow"}) 
     *"abc collections _collections_abc contextlib dataclasses functools numbers operator".split()
 }
 # Our own modules that are written as a user's code is.
-_FOLLOWED_MODULES = (idioms.__name__, "fusedflow._features.self_check")
+_FOLLOWED_MODULES = (idioms.__name__, "fusedflow._self_check")
 _CONSTANT_TYPES = (str, bytes, int, float, complex, range, slice, np.generic, np.dtype)
 
 

@@ -44,6 +44,7 @@ _OF_FLOATS |= {
     ),
     float: lambda x: x,
 }
+_C_FUNCTION = ctypes.CFUNCTYPE(None).__mro__[1]
 _ON_BOOLS = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert)
 
 
@@ -76,7 +77,7 @@ class Arithmetic:
             return NotImplemented
         if kwargs and function is not math.isclose:
             return NotImplemented
-        if all(map(is_constant, args)) and not isinstance(function, ctypes._CFuncPtr):
+        if all(map(is_constant, args)) and not isinstance(function, _C_FUNCTION):
             try:
                 found = natively(function, *args, **kwargs)
             except RaisedError as raised:
@@ -89,7 +90,7 @@ class Arithmetic:
         return form(*args, **{name: self.converted(value, self._floats) for name, value in kwargs.items()})
 
     def _form(self, function: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
-        if isinstance(function, ctypes._CFuncPtr):
+        if isinstance(function, _C_FUNCTION):
             found = c_functions.of_pointer(function)
             return found and (lambda *args: apply(found[0], *map(self.converted, args, found[1])))
         if not isinstance(function, np.ufunc | type(abs) | type):

@@ -43,9 +43,9 @@ _does("PUSH_NULL")(lambda frame, _: frame.push(NULL))
 _does("COPY")(lambda frame, i: frame.push(frame.stack[-i.arg]))
 _does("LOAD_CONST LOAD_SMALL_INT")(lambda frame, i: frame.push(i.value))
 _does("LOAD_ASSERTION_ERROR")(lambda frame, _: frame.push(AssertionError))
-_does("LOAD_COMMON_CONSTANT")(
-    lambda frame, i: frame.push((AssertionError, NotImplementedError, tuple, all, any)[i.arg])
-)
+# The others are `tuple`, `all` and `any`, which a name is compared with before their inlined loops are taken.
+# Their handlers do better than those loops, so the comparison is made to fail.
+_does("LOAD_COMMON_CONSTANT")(lambda frame, i: frame.push((AssertionError, NotImplementedError, *[None] * 3)[i.arg]))
 _applies("UNARY_NEGATIVE", operator.neg, 1)
 _applies("UNARY_POSITIVE", operator.pos, 1)
 _applies("UNARY_INVERT", operator.invert, 1)

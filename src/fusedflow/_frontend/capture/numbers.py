@@ -286,6 +286,9 @@ def convert_object(function: Any, value: Any, *args: Any) -> Any:
 def _math(capture: Capture, function: Any, *args: Any, **kwargs: Any) -> Any:
     if function.__name__ in ("fsum", "dist", "sumprod"):
         columns = [list(capture.iterate(arg)) for arg in args]
+        if function.__name__ == "sumprod" and any(map(is_computed, itertools.chain(*columns))):
+            products = (capture.call(operator.mul, *pair) for pair in natively(list, zip(*columns, strict=True)))
+            return functools.reduce(functools.partial(capture.call, operator.add), products, 0)
         function, args = _gathering(function, len(columns[0]), len(columns)), tuple(itertools.chain(*columns))
     if kwargs:
         function = functools.partial(function, **capture.plain(kwargs))

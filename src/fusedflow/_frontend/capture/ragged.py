@@ -241,7 +241,7 @@ def broadcast_lengths(arrays: Sequence[Ragged], is_into_first: bool = False) -> 
         length = next((length for length, _ in long if type(length) is int), long[0][0])
         others = [other for other, _ in long if not are_equal(length, other)]
         for other in others if _stretches() and type(length) is not int and not is_into_first else ():
-            length = np.where(as_tensor(length) == 1, other, length)[()]
+            length = as_tensor(np.where(as_tensor(length) == 1, other, length)[()])
         for other in others:
             is_equal, message = as_tensor(length) == other, "operands could not be broadcast together"
             if _stretches():

@@ -60,6 +60,12 @@ def _optimize(function: llvm.ValueRef, is_loop: bool) -> None:
     passes.run(function, builder)
 
 
+def optimize_module(module: llvm.ModuleRef) -> None:
+    """Runs LLVM's `-O1` passes, which look across functions."""
+    builder = _generator()._pass_builder(opt=1)
+    builder.getModulePassManager().run(module, builder)
+
+
 def object_code(module: llvm.ModuleRef) -> bytes:
     try:
         machine = _idle_machines.pop()

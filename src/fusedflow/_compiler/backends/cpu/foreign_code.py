@@ -24,7 +24,7 @@ from fusedflow._base.counters import COUNTS
 from fusedflow._base.locations import Location
 from fusedflow._compiler.backends import cache
 from fusedflow._compiler.backends.cpu import loader
-from fusedflow._compiler.backends.cpu.compilation import object_code
+from fusedflow._compiler.backends.cpu.compilation import object_code, optimize_module
 
 COMPILE_ERRORS = (NumbaError, UnsupportedBytecodeError)
 
@@ -93,16 +93,16 @@ def native(dispatcher: Any, arguments: Sequence[Any], identity: str | None, is_o
     if stored := cache.load(key):
         _, results, *rest = json.loads(stored)
         interface = Native(0, results and [Slot(*slot) for slot in results], *rest)
-    elif (interface := compiled()[1]).is_pure:
+    elif (interface := compiled()[2]).is_pure:
         cache.save(key, json.dumps(interface).encode())
     else:
         return _known.setdefault(key, _in_this_process(*compiled()))
     rtsys.initialize(cpu_target.target_context)  # The code calls Numba's allocator.
-    (address,) = loader.addresses_of([(text, lambda name: _standalone(compiled()[0], name))], are_kernels=True)
+    (address,) = loader.addresses_of([(text, lambda name: _named(*compiled()[:2], name))], are_kernels=True)
     return _known.setdefault(key, interface._replace(function=address))
 
 
-def _in_this_process(entry: Any, interface: Native) -> Native:
+def _in_this_process(entry: Any, _module: object, interface: Native) -> Native:
     COUNTS["kernels_compiled"] += 1
     _kept.append(entry)
     return interface._replace(function=entry.address)
@@ -122,7 +122,7 @@ def _slot(kind: Any, is_op: bool) -> Slot | None:
     return Slot(as_dtype(element).name, kind.ndim if is_array else None)
 
 
-def _compile(dispatcher: Any, arguments: Sequence[Any], is_op: bool) -> tuple[Any, Native]:
+def _compile(dispatcher: Any, arguments: Sequence[Any], is_op: bool) -> tuple[Any, llvm.ModuleRef, Native]:
     kinds = tuple(_numba_type(x, is_op) if isinstance(x, Slot) else numba.typeof(x) for x in arguments)
     signature = cpu_target.typing_context.resolve_function_type(numba.typeof(dispatcher), kinds, {})
     if signature is None:
@@ -135,16 +135,16 @@ def _compile(dispatcher: Any, arguments: Sequence[Any], is_op: bool) -> tuple[An
     results = [slot for slot in found if slot] if all(found) else None
     given = [x for x in arguments if isinstance(x, Slot)]
     entry = _entry(dispatcher, arguments, results or [], is_tuple, is_op)
-    module = llvm.parse_assembly(entry.inspect_llvm(), llvm.create_context())
+    module = _standalone(entry)
     parameters = list(module.get_function(entry.native_name).arguments)[2 : 2 + len(given)]
     writes = [
-        slot.ndim is not None and not re.search(r"\bread(only|none)\b", str(parameter))
+        slot.ndim is not None and {b"readonly", b"readnone"}.isdisjoint(parameter.attributes)
         for slot, parameter in zip(given, parameters, strict=True)
     ]
     external = [item.name for item in (*module.functions, *module.global_variables) if item.is_declaration]
     is_pure = not entry._library.has_dynamic_globals and not any(map(_IMPURE.search, external))
     is_pure &= all(name.startswith("llvm.") or llvm.address_of_symbol(name) for name in external)
-    return entry, Native(0, results, is_tuple, writes, is_pure)
+    return entry, module, Native(0, results, is_tuple, writes, is_pure)
 
 
 def _entry(dispatcher: Any, arguments: Sequence[Any], results: Sequence[Slot], is_tuple: bool, is_op: bool) -> Any:
@@ -192,14 +192,21 @@ def _lies_in(part: Any, whole: Any) -> bool:
     return bool(part.size and whole.ctypes.data <= part.ctypes.data < whole.ctypes.data + whole.nbytes)
 
 
-def _standalone(entry: Any, name: str) -> Callable[[], bytes]:
-    """Hides every symbol but the entry, since Numba's names are unique only within one process."""
+def _standalone(entry: Any) -> llvm.ModuleRef:
+    """Hides every symbol but the entry, since Numba's names are unique only within one process.
+
+    That also lets LLVM work out which arguments are only read.
+    """
     module = llvm.parse_assembly(entry.inspect_llvm(), llvm.create_context())
-    function = module.get_function(entry.native_name)
     for item in (*module.functions, *module.global_variables):
         if not item.is_declaration and item.name != entry.native_name and not item.name.startswith("llvm."):
             item.linkage = "internal"
-    function.name = name
+    optimize_module(module)
+    return module
+
+
+def _named(entry: Any, module: llvm.ModuleRef, name: str) -> Callable[[], bytes]:
+    module.get_function(entry.native_name).name = name
     return functools.partial(object_code, module)
 
 

@@ -43,7 +43,7 @@ class Checkpoints:
         """Runs the whole loop. Gives its results by their places, and all that `backward` starts from."""
         plan, specs = self._plan, self._plan.loop.specs
         slots = {("slots", at): unset(Spec((self._slots, *specs[at].shape), specs[at].dtype)) for at in self._saved}
-        own = {TRIPS: 0, _SEGMENTS: 0} | slots
+        own: Carries = {TRIPS: 0, _SEGMENTS: 0} | slots
         own |= self._layout.empty_logs(plan) if self._logs_at_first else dict.fromkeys(self._layout.running, 0)
         kept = (
             None

@@ -102,7 +102,7 @@ def check(kind: str) -> bool:
     """Prints a report on the first "cpu" or "gpu". Returns whether every result was right."""
     device, failures = f"{kind.upper()}:0", 0
     is_slow = IS_SIMULATED and kind == "gpu"
-    ff.function(np.negative, device=device)(np.ones(1))  # Without the device, this says why.
+    ff.function(lambda x: -x, device=device)(np.ones(1))  # Without the device, this says why.
     for name, function, arrays in _cases(8 if is_slow else 30_001):
         failures += bool(problem := _difference(device, function, arrays))
         print(f"{'FAILED' if problem else 'ok':7}{name}", *([problem] if problem else []), sep="\n", flush=True)
