@@ -9,6 +9,7 @@ import linecache
 import random
 import re
 import sys
+import types
 import warnings
 from unittest import mock
 
@@ -91,7 +92,7 @@ LIBRARY = {
     "X": """(np.cumsum(X) % 7); np.sort(X); np.maximum.accumulate(X); (X * 1j + X).imag; X[np.argsort(X, stable=True)]
         (box.rng.integers(0, 5, N) * 1.0); np.partition(X, 3); (X.astype(np.float16) + 1).astype(float)""",
     "F": """np.median(X); (box.rng.random() * 4 // 1); (box.old.randn() * 2 // 1); np.add.reduceat(X, k[:3])[1]
-        ((X + 1j * X) @ (X - 1j)).real % 9; np.rint(np.linalg.det(m[:3, :3] % 5)) % 7; X[X > F].sum()
+        ((X + 1j * X) @ (X - 1j)).real % 9; np.rint(np.linalg.det(m[:3, :3] // 1 % 5)) % 7; X[X > F].sum()
         np.rint(np.fft.fft(X).real[0]); np.median(np.append(V, F))""",
     "I": "box.rng.integers(4); box.old.randint(N); len(X[X > F]); np.searchsorted(np.sort(V), F); len(np.unique(V))",
     "V": """X[X > F]; (np.flatnonzero(X > F) * 1.0); np.unique(X); np.sort(V); np.append(V, F); np.cumsum(V); np.diff(V)
@@ -174,8 +175,24 @@ class Writer:
         return "\n    ".join(["def main(a, b, m, k, u, h, box, n, c, flag):", *lines]) + "\n"
 
 
-def play(seed, code, decorate):
-    """What each of three calls returns and leaves behind."""
+@contextlib.contextmanager
+def noting_locals(function):
+    """Yields a dict that gets the variables of a plain function when it ends."""
+    last = {}
+
+    def note(frame, event, _):
+        if event == "return" and frame.f_code is function.__code__:
+            last.update(frame.f_locals)
+
+    with contextlib.ExitStack() as stack:
+        if isinstance(function, types.FunctionType):
+            stack.callback(sys.setprofile, sys.getprofile())
+            sys.setprofile(note)
+        yield last
+
+
+def play(seed, code, decorate, hidden):
+    """What each of three calls returns and leaves behind. It adds their own last arrays to `hidden`."""
     rng, world = np.random.default_rng(seed), {"__name__": "program", "N": N}
     exec(PRELUDE_CODE, world)
     exec(code, world)
@@ -186,7 +203,8 @@ def play(seed, code, decorate):
         arguments = [a.copy(), b.copy(), m.T if seed % 5 == 0 else m, k, k.astype(np.uint8), a.astype(np.float32)]
         arguments += [world["Box"](w.copy()), n, float(n % 3), bool(seed % 2)]
         try:
-            result = main(*arguments)
+            with noting_locals(main) as last:
+                result = main(*arguments)
         except Exception as error:
             if debug_error(error) or type(error) is SyntaxError:
                 raise
@@ -194,6 +212,7 @@ def play(seed, code, decorate):
         box = arguments[6]
         box.rng, box.old = box.rng.integers(9999), np.rint(box.old.randn(2) * 999)
         record.append(observed([result, *arguments], {}))
+        hidden.append([last[name].tolist() for name in "yv" if type(last.get(name)) is np.ndarray])
     return record
 
 
@@ -222,7 +241,7 @@ def check(seed):
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            expected = play(seed, code, lambda function: function)
+            expected = play(seed, code, lambda function: function, hidden := [])
             if seed % 2:  # The arrays are tiny, so half of the programs are told that any loop is worth threads.
                 stack.enter_context(mock.patch.multiple(forking, LEAST_FORKED=8, _CHUNK_WORK=8))
                 stack.enter_context(mock.patch.object(loop_schedule, "LEAST_FORKED", 8))
@@ -231,12 +250,14 @@ def check(seed):
                     fallback.Fallback, "run", autospec=True, wraps=None, side_effect=fallback.Fallback.run
                 )
             )
-            actual = play(seed, code, ff.function)
+            actual = play(seed, code, ff.function, [])
         TALLY.update(python=runs.call_count, native=len(actual) - runs.call_count)
         for call, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-            TALLY.update(inexact=not is_exact(theirs))
+            # An array that is not returned can still decide the results, through a remainder.
+            is_comparable = is_exact(theirs) and not re.search(r"e\+", repr(hidden[call]))
+            TALLY.update(inexact=not is_comparable)
             for (place, mine), (_, other) in zip(ours[1], theirs[1], strict=True):
-                is_same = mine == other or not is_exact(theirs)
+                is_same = mine == other or not is_comparable
                 assert is_same, f"call {call}, value {place}:\n  compiled {mine}\n  plain    {other}"
     except Exception as error:
         error.add_note(f"seed {seed}\n{source}")

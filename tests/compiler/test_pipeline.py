@@ -19,7 +19,7 @@ from fusedflow._ir.statements import If, argument
 X = normal(40, 30)
 
 
-in_numpy = ff.array_op(lambda x: np.sort(x), result=lambda x: x)
+in_numpy = ff.array_op(lambda x: np.partition(x, 9), result=lambda x: x, name="partition")
 
 
 def program(x):

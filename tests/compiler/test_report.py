@@ -8,9 +8,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import fusedflow as ff
 
+partition = ff.array_op(lambda x: np.partition(x, 9), result=lambda x: x, name="partition")
+
 
 def network(x, w):
-    hidden = np.tanh(np.partition(x @ w, 9))
+    hidden = np.tanh(partition(x @ w))
     return hidden / hidden.sum()
 
 
@@ -18,7 +20,7 @@ def test_the_text_says_what_runs_and_why_it_ends():
     before = ff.stats().kernels_compiled
     report = ff.function(network).explain(normal(100, 20), normal(20, 50))
     assert str(report).splitlines() == [
-        "network: 3 kernels, 1 NumPy step, 304 kB moved; nodes removed: 5 identity",
+        "network: 3 kernels, 1 NumPy step, 304 kB moved; nodes removed: 3 identity",
         "kernel 1",
         "  ops     product, sum",
         "  reads   float64[100, 20], float64[20, 50] (24 kB)",
@@ -39,9 +41,9 @@ def test_the_text_says_what_runs_and_why_it_ends():
         "  reads   float64[100, 50], float64[] (40 kB)",
         "  writes  float64[100, 50] (40 kB)",
         "  ends    no later step uses its results",
-        "   12          | def network(x, w):",
-        "   13 compiled |     hidden = np.tanh(np.partition(x @ w, 9))",
-        "   14 compiled |     return hidden / hidden.sum()",
+        "   14          | def network(x, w):",
+        "   15 compiled |     hidden = np.tanh(partition(x @ w))",
+        "   16 compiled |     return hidden / hidden.sum()",
     ]
     assert "tanh(" in report.kernels[1].source
     assert ff.stats().kernels_compiled == before
@@ -93,6 +95,6 @@ def test_tensorboard_reads_a_graph_and_its_plan(tmp_path):
 
 
 def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorboard.compat.proto", None)
+    monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.graph_pb2", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[viz\]"'):
         ff.write_graph(ff.Graph(), tmp_path)

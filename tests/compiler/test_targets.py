@@ -26,7 +26,7 @@ ASSEMBLY = """
     own = host.Target(llvm.get_process_triple(), "generic", "")
     compilation._Generator._get_host_cpu_name = lambda _: own.name
     compilation._Generator._get_host_cpu_features = lambda _: own.features
-    compilation._object_code = show
+    compilation.object_code = show
     with ff.options(threads=1):
         ff.function(lambda x: np.exp(x) * np.floor(x))(np.ones(100_000))
 """
@@ -62,7 +62,7 @@ def test_a_baseline_has_kernels_of_its_own(tmp_path):
     name = "x86-64-v2" if host.is_x86() else "generic"
     for cpu, compiled in (("", 1), (name, 1), (name, 0)):
         assert run_python(JOB, FUSEDFLOW_CACHE_DIR=tmp_path, FUSEDFLOW_CPU=cpu) == f"99.0 {compiled}"
-    with pytest.raises(AssertionError, match=f"FUSEDFLOW_CPU must be one of {name}"):
+    with pytest.raises(AssertionError, match=f"FUSEDFLOW_CPU, must be one of {name}"):
         run_python(JOB, FUSEDFLOW_CPU="pentium")
 
 

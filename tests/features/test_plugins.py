@@ -105,7 +105,7 @@ def test_the_guide_leads_to_an_installed_and_checked_plugin(tmp_path):
     run_python(None, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, project)
     (project / "fusedflow_mish.py").unlink()
     assert "3 passed" in run_python(None, "-m", "pytest", "-p", "no:cacheprovider", project, PYTHONPATH=site)
-    assert "fusedflow-mish 0.1.0 (mish, smooth)" in run_python(None, "-m", "fusedflow", "info", PYTHONPATH=site)
+    assert "fusedflow-mish 0.1.0 (mish, smooth, gated, " in run_python(None, "-m", "fusedflow", "info", PYTHONPATH=site)
 
 
 def test_a_plugin_that_uses_another_may_be_imported_first(tmp_path):

@@ -196,7 +196,7 @@ def test_a_call_whose_result_is_needed_is_made_once():
     stream, sent = io.StringIO("2 3"), iter(range(9))
 
     def loss(x, data):
-        scale = float(stream.read(1)) + scipy.special.j0(data).sum() + next(sent)
+        scale = float(stream.read(1)) + scipy.special.dawsn(data).sum() + next(sent)
         while x.sum() < 1000:
             x = x * scale
         return x.sum()
@@ -209,8 +209,8 @@ def test_a_call_whose_result_is_needed_is_made_once():
 def test_python_that_would_lose_a_derivative_names_its_line_and_the_remedy(steps):
     def loss(x):
         for _ in range(steps):
-            x = scipy.special.j0(x) + x
-        return scipy.special.j0(x).sum()
+            x = scipy.special.dawsn(x) + x
+        return scipy.special.dawsn(x).sum()
 
     line = loss.__code__.co_firstlineno + (2 if steps else 3)
     with pytest.raises(TypeError, match=rf"(?s)ff\.array_op.*gradient=.*test_differentiated_state\.py:{line}"):
@@ -306,7 +306,7 @@ def test_an_outer_tape_does_not_lose_a_derivative_in_a_transform():
     scale = ff.constant(2.0)
     with ff.GradientTape() as tape, pytest.raises(ff.errors.NoGradientError):
         tape.watch(scale)
-        ff.vmap(lambda x, s: x * scipy.special.j0(s), (0, None))(np.ones(2), scale)
+        ff.vmap(lambda x, s: x * scipy.special.dawsn(s), (0, None))(np.ones(2), scale)
 
 
 def test_the_states_that_a_while_loop_has_kept_can_be_indexed():

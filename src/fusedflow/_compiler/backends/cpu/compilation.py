@@ -60,6 +60,13 @@ def _optimize(function: llvm.ValueRef, is_loop: bool) -> None:
     passes.run(function, builder)
 
 
+def parsed(text: str) -> llvm.ModuleRef:
+    """A module in a context of its own, which frees it. The garbage collector could free the two in the wrong order."""
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module._owned = True
+    return module
+
+
 def optimize_module(module: llvm.ModuleRef) -> None:
     """Runs LLVM's `-O1` passes, which look across functions."""
     builder = _generator()._pass_builder(opt=1)
@@ -91,7 +98,7 @@ def _compile(name: str, count: int, emit: Callable[..., ir.Value], is_loop: bool
     function.attributes.add("nounwind")
     builder = ir.IRBuilder(function.append_basic_block())
     builder.ret(emit(builder, *function.args))
-    module = llvm.parse_assembly(str(text), llvm.create_context())
+    module = parsed(str(text))
     module.verify()
     _optimize(module.get_function(name), is_loop)
     return functools.partial(object_code, module)

@@ -24,7 +24,7 @@ from fusedflow._base.counters import COUNTS
 from fusedflow._base.locations import Location
 from fusedflow._compiler.backends import cache
 from fusedflow._compiler.backends.cpu import loader
-from fusedflow._compiler.backends.cpu.compilation import object_code, optimize_module
+from fusedflow._compiler.backends.cpu.compilation import object_code, optimize_module, parsed
 
 COMPILE_ERRORS = (NumbaError, UnsupportedBytecodeError)
 
@@ -197,7 +197,7 @@ def _standalone(entry: Any) -> llvm.ModuleRef:
 
     That also lets LLVM work out which arguments are only read.
     """
-    module = llvm.parse_assembly(entry.inspect_llvm(), llvm.create_context())
+    module = parsed(entry.inspect_llvm())
     for item in (*module.functions, *module.global_variables):
         if not item.is_declaration and item.name != entry.native_name and not item.name.startswith("llvm."):
             item.linkage = "internal"
