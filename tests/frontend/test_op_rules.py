@@ -36,7 +36,7 @@ INPUTS = {
     "heaviside": (np.rint(A) + (WHOLE > 3), B),
 }
 CASES = {
-    **{name: [((ABOVE_ONE,), {})] for name in "c_erf c_erfc c_lgamma c_tgamma".split()},
+    **{name: [((ABOVE_ONE,), {})] for name in ("c_erf", "c_erfc")},
     "identity": [([A], {})],
     "copy": [([A], {})],
     "broadcast": [([A[:, :1]], {"shape": (4, 2, 3)}), ([A[0, 0]], {"shape": (2,)})],

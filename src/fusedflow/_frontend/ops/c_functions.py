@@ -27,7 +27,8 @@ def _of_libm(function: Callable[[float], float], c_name: str, on_error: Callable
     def evaluate(x: Any) -> Any:
         return np.vectorize(scalar, [float])(x).astype(x.dtype)
 
-    return OPS.op(f"c_{c_name}", evaluate, lambda dtype: dtype, functools.partial(libm, c_name), *rules)
+    listed = OPS if rules else OpList()  # Those that have no gradient serve only within the bodies of ops.
+    return listed.op(f"c_{c_name}", evaluate, lambda dtype: dtype, functools.partial(libm, c_name), *rules)
 
 
 def _erf_gradient(g: Any, _y: Any, x: Any) -> Any:
