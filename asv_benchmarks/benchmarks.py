@@ -11,11 +11,12 @@ import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
 
 import fusedflow as ff
 
-from . import costs, function_race, gradient_race, loop_race, ordinary, programs
+from . import costs, function_race, gradient_race, loop_race, op_race, ordinary, programs
 from .engines import with_fusedflow
 from .race import WORKLOADS, share_of_peak
 
@@ -226,6 +227,26 @@ class Plugins:
 
     def track_huber_over_built_in_ops(self, _dtype):
         return self.over_built_in(huber, lambda x: np.where(abs(x) < 1, 0.5 * x * x, abs(x) - 0.5))
+
+
+class Lanes:
+    """Scalar programs whose trip counts differ between elements."""
+
+    unit = "ratio"
+
+    def setup(self):
+        self.x = np.random.default_rng(0).uniform(0.5, 3, 200_000)
+
+    def over_numba(self, ours):
+        theirs = numba.vectorize(["f8(f8)"])(op_race.cube_root)
+        np.testing.assert_allclose(ours(self.x), theirs(self.x), rtol=1e-11)
+        return time_ratio(lambda: theirs(self.x), lambda: ours(self.x), 1)
+
+    def track_numba_over_vmap(self):
+        return self.over_numba(ff.vmap(op_race.cube_root))
+
+    def track_numba_over_an_elementwise_op(self):
+        return self.over_numba(ff.function(ff.elementwise_op(op_race.cube_root)))
 
 
 class Ordinary:

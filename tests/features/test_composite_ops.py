@@ -63,3 +63,13 @@ def test_an_error_in_a_body_names_the_op_and_the_line():
         with pytest.raises(ValueError, match="in the op joined") as caught:
             function(np.ones(3))
         assert "x + x[1:]" in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_result_is_no_view():
+    def program(x):
+        found = rest(y := x * 1)
+        y[1] = 50
+        return found
+
+    rest = ff.composite_op(lambda x: x[1:])
+    assert ff.function(program, strict=True)(np.ones(3)).tolist() == [1, 1]

@@ -457,3 +457,32 @@ def test_several_results_share_their_work():
     assert source_of(hyperbolic, x).count("exp(") == 1
     check_op(hyperbolic, x[:4])
     assert_same(ff.function(lambda x: hyperbolic(x[x > 0])[1].sum())(x), np.cosh(x[x > 0]).sum(), rtol=1e-13)
+
+
+def root_or_raise(x):
+    root = x
+    for _ in range(99):
+        if abs(root * root - x) < 1e-10:
+            return root
+        root = (root + x / root) / 2
+    raise ArithmeticError
+
+
+@pytest.mark.parametrize(
+    ("body", "x"),
+    [
+        (lambda p: 2.0**p + math.pow(p, p) + np.power(3, p) + (-1) ** int(p), np.array([1.0, 2, 3])),
+        (lambda x: np.where(x > 0, x, 0), np.array([-1.0, 2])),
+        (lambda x: np.array(x), np.array([-1.0, 2])),
+        (lambda n: 1.0 if isinstance(n, int) else 0.0, np.array([3, 4])),
+        (root_or_raise, np.float32([2, 3])),
+    ],
+)
+def test_an_eager_op_gives_each_element_what_python_does(body, x):
+    op, expected = ff.elementwise_op(body), np.array([body(item) for item in x.tolist()])
+    for found in (op(x).numpy(), ff.function(op)(x)):
+        assert_same(found, expected.astype(found.dtype), rtol=1e-15)
+
+
+def test_a_mapped_branch_may_give_an_ops_result_or_a_number():
+    assert ff.vmap(lambda x: softplus(x) if x > 0 else 0.0)(np.array([-1.0, 50])).tolist() == [0, 50]

@@ -167,3 +167,29 @@ def test_a_helper_that_only_reads_takes_read_only_and_shared_arrays():
     (m := normal(20_000, 40)).flags.writeable = False
     compiled = ff.function(program, strict=True)
     assert_same(compiled(m), program(m), rtol=1e-14)
+
+
+@numba.njit
+def without_first(a):
+    own = np.ascontiguousarray(a)
+    own.flat[0] = 0
+    return own.sum()
+
+
+@numba.njit
+def in_memory_order(a):
+    total = 0.0
+    for item in np.nditer(a):
+        total = total / 2 + item.item()
+    return total
+
+
+@pytest.mark.filterwarnings("ignore::fusedflow.errors.PerformanceWarning")
+@pytest.mark.parametrize("helper", [without_first, in_memory_order])
+def test_a_helper_sees_the_layout_of_its_argument(helper):
+    def program(m):
+        return helper(m.T) + helper(m[:, ::2]) + np.exp(m).sum()
+
+    ours, theirs = normal(300, 40), normal(300, 40)
+    assert_same(ff.function(program)(ours), program(theirs), rtol=1e-13)
+    assert_same(ours, theirs)

@@ -385,3 +385,12 @@ def test_the_runner_up_is_not_taken_for_a_part_of_a_maximum():
 
     x = np.random.default_rng(0).random(1000)
     assert ff.function(best_two, strict=True)(x) == best_two(x)
+
+
+@pytest.mark.filterwarnings("ignore:Bitwise inversion")
+def test_inverting_a_computed_python_bool_gives_an_int():
+    def program(x):
+        return ~bool(x[0] > 0), ~(x[0] > 0), bool(x[0] > 0) & bool(x[1] > 0), bool(x[0] > 0) ^ 2
+
+    for x in np.eye(2):
+        assert repr(ff.function(program, strict=True)(x)) == repr(program(x))

@@ -13,7 +13,7 @@ from fusedflow._frontend.capture.ieee import Arithmetic
 from fusedflow._frontend.capture.numbers import is_scalar
 from fusedflow._frontend.capture.policy import Mode, Policy
 from fusedflow._frontend.capture.sources import History
-from fusedflow._frontend.capture.values import RaisedError, unsupported
+from fusedflow._frontend.capture.values import RaisedError, is_tensor, unsupported
 from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tensor import Tensor, identity_copy, wrap
 from fusedflow._ir.graph import DataflowGraph
@@ -81,4 +81,6 @@ def _numbers(value: Any) -> Any:
 def _checked(capture: Capture, _: Any, value: Any) -> Any:
     if is_scalar(value) or type(value) is tuple:
         return value
+    if is_tensor(value) and not value.ndim:
+        return value[()]
     raise RaisedError(capture.make(TypeError(f"it returned {capture.type_of(value).__name__}, not a number")))

@@ -11,7 +11,7 @@ from fusedflow._frontend.capture.core import Capture, current_capture, followed
 from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.values import RaisedError
 from fusedflow._frontend.tracing.recording import recordable
-from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, is_numeric
+from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, exact_snapshot, is_numeric
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.transforms.bodies import inline
 from fusedflow._frontend.transforms.custom import with_rules
@@ -34,7 +34,8 @@ class CompositeOp(UserOp):
         try:
             if current_trace() and not current_capture():
                 return self._in_graph(args, kwargs)
-            return followed(self._fn)(*args, **kwargs)
+            result = followed(self._fn)(*args, **kwargs)
+            return map_leaves(lambda y: exact_snapshot(y) if isinstance(y, Tensor) and y._link else y, result)
         except Exception as error:
             (error.error if isinstance(error, RaisedError) else error).add_note(f"  in the op {self._name}")
             raise

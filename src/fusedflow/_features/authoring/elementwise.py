@@ -146,10 +146,14 @@ class ElementwiseOp(UserOp):
 
         dtypes, captured = natural, capture(natural)
         # As for a ufunc, integer inputs are converted if the result is a float, unless the body needs integers.
+        natural = tuple(natural)
         as_floats = tuple(floats if kind.kind in "iu" else kind for kind in natural)
         may_convert = as_floats != natural and not (captured and _divides_integers(captured[0]))
         if may_convert and all(each.kind == "f" for each in results) and (with_floats := capture(as_floats)):
             dtypes, captured = as_floats, with_floats
+        if captured and floats == _FLOAT32 and any(node.attrs.get("repeats") for node in _nodes(captured[0])):
+            # A loop that is written to converge in Python's floats might never end in float32.
+            return self._make([_FLOAT64 if kind.kind == "f" else kind for kind in natural], attrs, _FLOAT64, results)
         graph, is_tuple = captured or self._by_numba(dtypes, attrs, results)
         check_count(self._name, results, len(graph.outputs))
 

@@ -81,3 +81,21 @@ def compiling_with_identity(roots: Sequence[Any]) -> Iterator[str | None]:
         return
     yield hashlib.sha256(text.encode()).hexdigest()
     _compiled_by_us.update({each: (digest, len(each.overloads)) for each, digest in reached})
+
+
+def names_reached(roots: Sequence[Any]) -> set[str]:
+    """Every name and attribute that these functions of Numba's, or their helpers, use."""
+    names, seen, pending = set[str](), set[int](), list(roots)
+    while pending:
+        value = pending.pop()
+        value = value.py_func if type(value).__name__ == "CPUDispatcher" else value
+        if id(value) in seen:
+            continue
+        if isinstance(value, types.FunctionType) and str(value.__module__).partition(".")[0] not in LIBRARIES:
+            seen.add(id(value))
+            used = used_names(value.__code__)
+            found = [*map(value.__globals__.get, used.globals), *map(cell_contents, value.__closure__ or ())]
+            members = (vars(x).get(name) for x in found if isinstance(x, types.ModuleType) for name in used.names)
+            pending += [*found, *members]
+            names |= used.names | {x.__name__ for x in found if isinstance(x, type(np.sum) | type(abs))}
+    return names

@@ -10,13 +10,14 @@ import numpy as np
 
 from fusedflow._compiler.backends.importing import import_numba
 from fusedflow._features.authoring.capturing import captured_alone
-from fusedflow._features.authoring.fingerprints import compiling_with_identity
+from fusedflow._features.authoring.fingerprints import compiling_with_identity, names_reached
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.numbers import as_computed, is_scalar, typed_scalar
 from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.values import Number, is_constant
 from fusedflow._frontend.ops.calls import call
+from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tape import is_tracked
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, contents_of, snapshot
 from fusedflow._ir.op import Address
@@ -29,6 +30,10 @@ if TYPE_CHECKING:
 
 # What a call is taken to cost, in instructions: for itself, and for each element that it is passed.
 _CALL_WORK, _ELEMENT_WORK = 100, 4
+# A helper gets its arrays in C order. With these it could tell, or a copy that it makes could turn out to be a view.
+_LAYOUT_NAMES = frozenset(
+    "as_strided ascontiguousarray asfortranarray ctypes flags nditer ravel reshape strides view".split()
+)
 _PYTHON_TYPES = {"b": bool, "i": int, "u": int, "f": float}
 # A helper keeps the globals that it first saw, as it does when Python calls it.
 _of_helpers = weakref.WeakKeyDictionary[Any, dict[Any, Any]]()
@@ -80,6 +85,8 @@ def call_helper(capture: Capture, helper: Any, args: Sequence[Any], kwargs: dict
         return NotImplemented
     if not all(_is_passable(x, value) for x, value in zip(tensors, bound.args, strict=True)):
         return NotImplemented
+    if not all(map(_is_in_c_order, operands)) and not _LAYOUT_NAMES.isdisjoint(names_reached([helper, *bound.args])):
+        return NotImplemented
     capture.prologue.guard_identity(capture.heap.symbol(helper))
     arguments = tuple(
         v if x is None else slot_of(x._spec, not x._is_scalar) for x, v in zip(tensors, bound.args, strict=True)
@@ -119,6 +126,10 @@ def _as_operand(capture: Capture, value: Any) -> Any:
     if not is_scalar(value) or len((number := as_computed(capture, value)).types) > 1:
         return None
     return as_tensor(number.tensor).astype(number.types[0])[()]
+
+
+def _is_in_c_order(array: Tensor) -> bool:
+    return array.size <= 1 or array._layout is Contiguity.DENSE
 
 
 def _is_passable(operand: Any, value: Any) -> bool:

@@ -9,6 +9,7 @@ from fusedflow._base.locations import located
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.ops.elementwise import OF_UFUNC, WHERE
 from fusedflow._frontend.ops.indexing import REQUIRE
+from fusedflow._frontend.ops.transcendental import POWER, UNIFORM_POWER
 from fusedflow._ir.dataflow import is_loop
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Elementwise
@@ -66,6 +67,8 @@ def _flattened(
             failure = Failure(failure.error, located(failure.message, node.location))
             raised.append((failure, fails if path is None else bare.derive(_AND, path, fails)))
             found = inputs[:1]
+        elif node.op is UNIFORM_POWER and inputs[1].node.op is not CONSTANT:  # Each element has its own exponent.
+            found = [bare.derive(POWER, *inputs)]
         elif node.op.marker or is_view(node):
             found = inputs[: len(node.specs)]
         elif node.op is CONSTANT or (isinstance(node.op.kind, Elementwise) and is_total(node)):

@@ -112,6 +112,12 @@ def open_value(capture: Capture, _: Any, value: Any, depth: int = 0) -> Any:
         return capture.plain(value)
     if kind is Complex:
         return apply(COMPLEX, *(as_computed(capture, part).tensor for part in (value.real, value.imag)))
+    if kind is Choice and not capture.is_in_plain_code and all(is_scalar(x) for x in value.options):
+        # A transform's result has one dtype, be it a number on one side of a branch and a Tensor on the other.
+        first, *others = (open_value(capture, None, option) for option in value.options)
+        return functools.reduce(
+            lambda old, at: np.where(value.which == at + 1, others[at], old)[()], range(len(others)), first
+        )
     if kind is Choice:
         unsupported("it gives NumPy a value, within a container, whose kind depends on a branch")
     if kind is slice:

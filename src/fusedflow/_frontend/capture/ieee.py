@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._frontend.capture.core import Capture
-from fusedflow._frontend.capture.numbers import as_computed, is_scalar
+from fusedflow._frontend.capture.numbers import as_computed, is_computed, is_scalar
 from fusedflow._frontend.capture.values import RaisedError, is_constant, is_tensor, natively, unsupported
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.ops import c_functions
@@ -73,6 +73,8 @@ class Arithmetic:
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The result of a function of numbers, or NotImplemented for any other call."""
         self._capture.tensor_typed.clear()  # An op that the body calls gives it numbers.
+        if (function is isinstance or function is type) and args and is_computed(args[0]):
+            unsupported("it asks for the type of a number")
         if not args or not all(map(is_scalar, (*args, *kwargs.values()))) or not (form := self._form(function, args)):
             return NotImplemented
         if kwargs and function is not math.isclose:
@@ -93,6 +95,11 @@ class Arithmetic:
         if isinstance(function, _C_FUNCTION):
             found = c_functions.of_pointer(function)
             return found and (lambda *args: apply(found[0], *map(self.converted, args, found[1])))
+        if function is np.where and len(args) == 3:
+            dtype = self.common(list(map(self._dtype_of, args[1:])))
+            return lambda test, *sides: np.where(
+                self.converted(test, BOOL), *(self.converted(x, dtype) for x in sides)
+            )[()]
         if not isinstance(function, np.ufunc | type(abs) | type):
             return None
         if function is divmod:
@@ -108,9 +115,11 @@ class Arithmetic:
         ufunc = function if isinstance(function, np.ufunc) else _UFUNCS.get(function)
         return functools.partial(self._apply, ufunc) if ufunc is not None and ufunc.nin == len(args) else None
 
+    def _dtype_of(self, number: Any) -> DType:
+        return np.asarray(number).dtype if is_constant(number) else as_computed(self._capture, number).tensor.dtype
+
     def _apply(self, ufunc: np.ufunc, *args: Any) -> Any:
-        dtypes = [np.asarray(x).dtype if is_constant(x) else as_computed(self._capture, x).tensor.dtype for x in args]
-        dtype = self.common(dtypes)
+        dtype = self.common(list(map(self._dtype_of, args)))
         if dtype == BOOL and ufunc not in _ON_BOOLS:
             dtype = INT64
         if ufunc is np.power and (args[1] < 0 if is_constant(args[1]) else not self._is_for_integers):

@@ -189,7 +189,8 @@ def scalar_operation(capture: Capture, function: Any, *values: Any) -> Any:
         types = [type(natively(function, *(kind(1) for kind in case))) for case in cases]
     stored = [operand.tensor.dtype for operand in operands]
     is_numpys = len(set(types)) == 1 and types[0] not in PYTHON_NUMBERS and function not in _COMPARISONS
-    dtype = np.result_type(*stored, *([] if function in (*_BITWISE, *_COMPARISONS) else [INT64]))
+    keeps_bools = function in _COMPARISONS or (function in _BITWISE and int not in types)  # `~True` is -2.
+    dtype = np.result_type(*stored, *([] if keeps_bools else [INT64]))
     if is_numpys and (np.dtype(types[0]).kind == "f" or _WIDE_TYPES.issuperset(itertools.chain(*cases))):
         dtype = np.dtype(types[0])
     elif len(cases) > 1 and function not in _COMPARISONS and not _are_alike(function, cases, dtype):
