@@ -168,5 +168,10 @@ def test_scipy_minimizes_nested_parameters(method):
     found = ff.optimizers.minimize(loss, start, (target,), method)
     np.testing.assert_allclose(found.x["w"], target, atol=1e-4, strict=True)
     assert found.x["rest"] == (pytest.approx(1, abs=1e-4),)
-    bounded = ff.optimizers.minimize(loss, start, (target,), bounds=(0, {"w": 1.5, "rest": (9,)}))
+    bounded = ff.optimizers.minimize(loss, start, (target,), lower=0, upper={"w": 1.5, "rest": (9,)})
     np.testing.assert_allclose(bounded.x["w"].ravel(), [1, 1.5], atol=1e-4)
+
+
+def test_bounds_mean_what_they_do_in_scipy():
+    found = ff.optimizers.minimize(lambda p: np.sum((p - 9) ** 2), np.full(2, 0.5), bounds=[(0, 1), (None, 2)])
+    assert found.x.tolist() == [1, 2]

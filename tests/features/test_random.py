@@ -212,3 +212,12 @@ def test_a_draw_refuses_bad_parameters_and_derivatives_that_it_lacks():
     assert ff.grad(lambda scale: rng.gamma(2.0, scale, 10_000).mean())(3.0) == pytest.approx(2, rel=0.05)
     with pytest.raises(ff.errors.NoGradientError):
         ff.grad(lambda shape: rng.gamma(shape))(3.0)
+
+
+def test_a_normal_vector_has_derivatives_where_eigenvalues_repeat():
+    def spread(a):
+        return np.sum(np.cos(ff.random.default_rng(0).multivariate_normal([0, 1], np.eye(2) + a * (1 - np.eye(2)), 9)))
+
+    low, middle, high = (float(spread(a)) for a in (-1e-3, 0.0, 1e-3))
+    assert ff.grad(spread)(0.0) == pytest.approx((high - low) / 2e-3, 1e-4)
+    assert ff.hessian(spread)(0.0) == pytest.approx((high - 2 * middle + low) / 1e-6, 1e-4)

@@ -37,6 +37,30 @@ def test_a_seed_repeats_its_draws_in_each_session():
     assert len({str(x) for x in (*runs[0], runs[1][3], *runs[2])}) == 9
 
 
+def test_each_draw_in_a_branch_or_a_loop_is_new():
+    tf.set_random_seed(1)
+    yes = tf.constant(True)
+    draws = [tf.cond(yes, lambda: tf.random_normal([3]), lambda: tf.zeros([3])) for _ in range(2)]
+    start = [0, tf.zeros([3]), tf.zeros([3])]
+    draws += tf.while_loop(lambda i, *_: i < 2, lambda i, new, _: (i + 1, tf.random_normal([3]), new), start)[1:]
+    assert len(set(np.ravel(tf.Session().run(draws)))) == 12
+
+
+def test_what_a_branch_makes_cannot_run_outside_it():
+    made = []
+    tf.cond(tf.constant(False), lambda: made.append(tf.constant(1.0)) or made[0], lambda: 0.0)
+    with pytest.raises(ff.errors.InvalidArgumentError, match="runs only there"):
+        tf.Session().run(made[0] + 1)
+
+
+def test_a_checkpoint_may_be_named_by_its_folder(tmp_path):
+    variable = tf.Variable(3)
+    with tf.Session() as sess:
+        variable.initializer.run()
+        tf.train.Saver().save(sess, f"{tmp_path}/")
+    assert tf.train.load_variable(tf.train.latest_checkpoint(tmp_path), variable.name) == 3
+
+
 def test_initial_values_and_dropout_have_the_right_spread():
     kinds = [
         None,
@@ -63,6 +87,7 @@ def test_mistakes_name_the_users_line():
         (lambda: tf.matmul(x, tf.ones([4, 4], tf.int32)), "one dtype"),
         (lambda: tf.zeros([tf.placeholder(tf.int32, [])]), "decides a shape"),
         (lambda: tf.get_variable("w", x.shape), "whole shape"),
+        (lambda: tf.losses.mean_squared_error(x, x, [1.0, 2.0, 3.0, 4.0]), "axes"),
         (lambda: x.set_shape([3, 5]), "do not agree"),
         (lambda: tf.Session().run(tf.gather(x, -1), {x: np.ones((2, 4))}), "not in"),
         (lambda: tf.Session().run(tf.py_func(lambda: 1.0, [], tf.float32)), "declared"),

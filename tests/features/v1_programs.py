@@ -1,9 +1,10 @@
 """Programs that run on both TensorFlow and `fusedflow.v1`.
 
-With TensorFlow installed, `python tests/features/v1_programs.py` records what it gives in `v1_results.json`.
+With tensorflow and tf_keras, `python tests/features/v1_programs.py` records what it gives in `v1_results.json`.
 """
 
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -47,6 +48,14 @@ tf.nn.conv2d(images, tf.reshape(tf.range(12.0), [3, 2, 1, 2]), [1, 2, 2, 1], "SA
 tf.nn.max_pool(images, [1, 2, 2, 1], [1, 2, 2, 1], "SAME"), tf.nn.avg_pool(images, [1, 3, 3, 1], [1, 2, 2, 1], "SAME")
 tf.cond(tf.reduce_sum(x) > 0, lambda: tf.exp(x), lambda: x), tf.placeholder_with_default(x * 2, [None, None])
 tf.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, tf.tanh(y) * x), [0, x])
+tf.scan(lambda a, y: a * y + 1, x), tf.scan(tf.add, x, x[0], reverse=True), tf.map_fn(lambda y: y[:2] * x[0, 0], x)
+tf.case([(x[0, 0] > 1, lambda: x), (x[0, 0] > 0, lambda: 2 * x)], lambda: -x)
+tf.cond(x[0, 0] > 0, lambda: [x], lambda: [-x]) + 1, tf.constant(2**40) > 0
+tf.zeros(tf.shape(x) * 2), tf.reshape(x, [tf.size(x)]), tf.reshape(x, [tf.reduce_prod(tf.shape(x)), 1])
+tf.ones(tf.unstack(tf.shape(x))[::-1]), tf.unstack(x, 2), tf.stack([True, False]), tf.cast(labels, "float")
+tf.nn.embedding_lookup([x[0], x[1, :3]], [0, 1, 4, 5]), tf.nn.embedding_lookup([x[0], x[1, :3]], [0, 4, 5], "div")
+tf.nn.conv2d_transpose(images, tf.reshape(tf.range(12.0), [3, 2, 2, 1]), [1, 9, 8, 2], [1, 2, 2, 1])
+tf.losses.sparse_softmax_cross_entropy(labels[:, None], x, [[1.0], [2.0]])
 tf.train.exponential_decay(0.1, 25, 10, 0.5, True), tf.train.piecewise_constant(labels[0], [1, 3], [1.0, 2.0, 3.0])
 """.strip().splitlines()
 
@@ -111,6 +120,8 @@ def optimizers(tf):
             saver.save(sess, f"{folder}/model", global_step=step)
         with tf.Session() as sess:
             saver.restore(sess, train.get_checkpoint_state(folder).model_checkpoint_path)
+            assert train.load_variable(folder, "w").tolist() == w.eval().tolist()
+            assert ("w/Adam", [2]) in train.list_variables(folder)
             return sorted([x.name, x.eval().tolist()] for x in tf.global_variables())
 
 
@@ -125,6 +136,68 @@ def state(tf):
     seen.append(twice.eval())
     sess.close()
     return [value.tolist() for value in seen]
+
+
+def branches(tf):
+    p, x = tf.placeholder(tf.bool, []), tf.placeholder(tf.float32, [None])
+    found, h = [], x + 1
+    for k in (2.0, 3.0):
+        h = tf.cond(p, lambda: h * k, lambda: h)  # noqa: B023
+        found += [h, tf.while_loop(lambda i: i < k, lambda i: i + 1, [0.0])]  # noqa: B023
+    outer, inner, steps = tf.Variable(0.0), tf.Variable(0.0), tf.Variable(0)
+    bump = outer.assign_add(1.0)
+
+    def waiting():
+        with tf.variable_scope("made"), tf.control_dependencies([bump]):
+            tf.add_to_collection("once", 1)
+            return tf.get_variable("w", initializer=lambda: tf.constant(4.0), dtype=tf.float32) * 2
+
+    def counted(i, total):
+        with tf.control_dependencies([steps.assign_add(1)]):
+            return i + 1, total + tf.cond(i > 0, lambda: x[i], lambda: 0.0)
+
+    found += [tf.cond(p, waiting, lambda: 0.0), tf.while_loop(lambda i, _: i < tf.size(x), counted, [0, 0.0])[1]]
+    grouped, loss = tf.cond(p, lambda: tf.group(inner.assign_add(1.0)), tf.no_op), tf.square(inner - x[0])
+    trained = tf.cond(p, lambda: tf.train.GradientDescentOptimizer(0.1).minimize(loss, var_list=inner), tf.no_op)
+    with tf.Session() as sess:
+        sess.run(tf.global_variables_initializer())
+        feeds = [{p: True, x: [4, 2, 3]}, {p: False, x: [5]}]
+        runs = [sess.run(fetch, feed) for feed in feeds for fetch in (*found, grouped, trained)]
+        return [*(value.tolist() for value in runs + sess.run([outer, inner, steps])), tf.get_collection("once")]
+
+
+def idioms(tf):
+    x, w, b = tf.placeholder("float", [None]), tf.Variable(1.0), tf.Variable([1.0, 2.0], name="b")
+    h, seen, twice = w, tf.Variable(0.0, False), w.initialized_value() * 2
+    h += tf.reduce_sum(b) * 2
+    clipped = tf.get_variable("c", initializer=2.0, constraint=lambda value: tf.maximum(value, 1.95))
+    with tf.variable_scope("x/y"), tf.name_scope("train"):
+        with tf.control_dependencies([seen.assign_add(tf.reduce_mean(x))]):
+            step = tf.train.AdamOptimizer(0.1).minimize(h * h + clipped, tf.train.get_or_create_global_step())
+        tf.get_variable("u", initializer=3.0, regularizer=tf.nn.l2_loss)
+    centered = tf.train.RMSPropOptimizer(0.1, centered=True).minimize(h * h, var_list=[[w]])
+    template = tf.make_template("t", lambda y: y * tf.get_variable("k", initializer=2.0))
+    with tf.variable_scope("got", custom_getter=lambda getter, *args, **kwargs: getter(*args, **kwargs) + 1):
+        values = [twice, template(template(w)), tf.get_variable("g", initializer=1.0)]
+    with tf.Session() as sess:
+        sess.run(tf.global_variables_initializer())
+        for op in (step, centered, b[0].assign(7.0)):
+            sess.run(op, {x: [1, 2]})
+        values = sess.run([*values, tf.losses.get_regularization_loss("x/y/u")])
+        others = sorted([v.name, v.eval().tolist()] for v in tf.global_variables() if v not in [clipped])
+        return [[value.tolist() for value in values], others, clipped.eval().tolist(), x.dtype == tf.float32]
+
+
+def layers(tf):
+    is_training, ones = tf.placeholder(tf.bool, []), tf.constant_initializer([1, -1, 2, 0.5])
+    y = tf.layers.conv2d(tf.constant(IMAGES), 2, [2, 1], padding="same", kernel_initializer=ones)
+    y = tf.layers.batch_normalization(tf.layers.max_pooling2d(y, 2, 2), momentum=0.5, training=is_training)
+    y = tf.layers.batch_normalization(tf.reshape(y, [4, 2]), momentum=0.5, training=is_training)
+    with tf.Session() as sess:
+        sess.run(tf.global_variables_initializer())
+        fetches = [y, tf.get_collection(tf.GraphKeys.UPDATE_OPS)]
+        found = [sess.run(fetches, {is_training: flag})[0].tolist() for flag in (True, False)]
+        return [*found, *([v.name, v.eval().tolist()] for v in tf.global_variables())]
 
 
 def python_functions(tf):
@@ -159,9 +232,13 @@ def summaries(tf):
 
 
 PROGRAMS = {text: lambda tf, text=text: expression(tf, text) for text in EXPRESSIONS}
-PROGRAMS |= {program.__name__: program for program in (variable_names, optimizers, state, python_functions, summaries)}
+PROGRAMS |= {
+    program.__name__: program
+    for program in (variable_names, optimizers, state, branches, idioms, layers, python_functions, summaries)
+}
 
 if __name__ == "__main__":
+    os.environ["TF_USE_LEGACY_KERAS"] = "1"  # It has `tf.layers`.
     import tensorflow.compat.v1 as tf
 
     tf.disable_v2_behavior()

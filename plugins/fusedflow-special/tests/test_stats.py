@@ -76,3 +76,7 @@ from scipy.stats import norm
 print(ff.grad(lambda x: norm.logpdf(x))(2.0))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "-2.0\n"
+
+
+def test_the_logistic_density_curves_at_its_mode():
+    assert ff.hessian(lambda mean: stats.logistic.logpdf(0.0, mean))(0.0) == pytest.approx(-0.5)

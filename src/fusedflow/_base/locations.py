@@ -80,9 +80,13 @@ def location_in(message: str) -> Location | None:
     return Location(file, int(line)) if line.isdigit() else None
 
 
+def without_location(message: str) -> str:
+    return message.partition(_AT)[0]
+
+
 def first_sentence(message: str, file: str = "", line: int = 0) -> str:
     """The first sentence of a message from `located`, with its location unless that is `file` and `line`."""
-    sentence, location = message.partition(_AT)[0].partition(". ")[0], location_in(message)
+    sentence, location = without_location(message).partition(". ")[0], location_in(message)
     if location is None or location == (file, line):
         return sentence
     return f"{sentence} ({f'line {location.line}' if location.file == file else location})"

@@ -100,6 +100,24 @@ def _unit_float(word: Any, dtype: DType) -> Any:
     return (word >> (64 - bits)).astype(np.int32 if bits < 32 else np.int64).astype(dtype) * 2.0**-bits
 
 
+def _square_root(cov: Any, slack: Any) -> Any:
+    """The symmetric root of a matrix that is positive semi-definite.
+
+    Eigenvectors have no derivative where eigenvalues repeat, though the root has. So they are held fixed, and two steps
+    of Newton's method, which change no value, carry the first and second derivatives.
+    """
+    values: Any
+    values, vectors = np.linalg.eigh(stop_gradient(cov))
+    values = with_check(values, values >= -slack, InvalidArgumentError, "the covariance has a negative eigenvalue")
+    roots = np.sqrt(np.maximum(values, 0))
+    sums, rotated = roots[:, None] + roots, vectors.T @ cov @ vectors
+    root = np.diag(roots)
+    for _ in range(2):
+        residual = rotated - root @ root
+        root = root + (residual - stop_gradient(residual)) / np.where(sums > 0, sums, np.inf)
+    return vectors @ root @ vectors.T
+
+
 class Generator(Stateful):
     """A random generator with the methods of NumPy's, but a different stream. Make one with `default_rng`."""
 
@@ -276,22 +294,14 @@ class Generator(Stateful):
 
     @_CompiledDraw
     def multivariate_normal(self, mean: Any, cov: Any, size: Any = None, *, method: str = "eigh") -> Any:
-        """Draws vectors from a normal distribution. With `method="cholesky"`, gradients pass to any definite `cov`."""
+        """Draws vectors from a normal distribution. Gradients pass to any definite `cov`."""
         mean, cov = (converted(x, np.dtype(float)) for x in (mean, cov))
         if mean.ndim != 1 or cov.shape != mean.shape * 2 or method not in ("svd", "eigh", "cholesky"):
             message = "multivariate_normal takes a vector, a square matrix to fit it, and svd, eigh or cholesky"
             raise InvalidArgumentError(located(message))
         slack = 1e-8 * abs(cov).max()
         cov = with_check(cov, abs(cov - cov.T) <= slack, InvalidArgumentError, "the covariance is not symmetric")
-        if method == "cholesky":
-            factor = np.linalg.cholesky(cov)
-        else:
-            values: Any
-            values, vectors = np.linalg.eigh(cov)
-            values = with_check(
-                values, values >= -slack, InvalidArgumentError, "the covariance has a negative eigenvalue"
-            )
-            factor = vectors * np.sqrt(np.maximum(values, 0))
+        factor = np.linalg.cholesky(cov) if method == "cholesky" else _square_root(cov, slack)
         return mean + self.standard_normal((*_shape(size), len(mean))) @ factor.T
 
     @_CompiledDraw

@@ -1,5 +1,6 @@
 """TensorFlow 1's graph API, with its signatures and defaults: `import fusedflow.v1 as tf`."""
 
+import functools as _functools
 import sys as _sys
 import types as _types
 import typing as _typing
@@ -11,11 +12,19 @@ from fusedflow import GraphKeys, Operation, device, errors, get_default_session
 from fusedflow._features.session import tensorboard as _tensorboard
 from fusedflow.v1 import initializers, layers, losses, math, nn, random, summary, train
 from fusedflow.v1._arrays import *
-from fusedflow.v1._control import Assert, Print, cond, gradients, while_loop
-from fusedflow.v1._graph import Graph, Tensor, control_dependencies, get_default_graph, name_scope, reset_default_graph
+from fusedflow.v1._control import *
+from fusedflow.v1._graph import (
+    Graph,
+    Tensor,
+    colocate_with,
+    control_dependencies,
+    get_default_graph,
+    name_scope,
+    reset_default_graph,
+)
 from fusedflow.v1._graph import in_graph as _in_graph
 from fusedflow.v1._python import py_func
-from fusedflow.v1._session import ConfigProto, InteractiveSession, Session
+from fusedflow.v1._session import ConfigProto, GPUOptions, InteractiveSession, Session
 from fusedflow.v1._shapes import TensorShape
 from fusedflow.v1._variables import (
     AUTO_REUSE,
@@ -26,6 +35,7 @@ from fusedflow.v1._variables import (
     assign_sub,
     get_variable,
     get_variable_scope,
+    make_template,
     scatter_add,
     scatter_sub,
     scatter_update,
@@ -44,6 +54,9 @@ global_variables, local_variables = map(_in_graph, (_ff.global_variables, _ff.lo
 trainable_variables = _in_graph(_ff.trainable_variables)
 global_variables_initializer = initialize_all_variables = _in_graph(_ff.global_variables_initializer)
 local_variables_initializer = _in_graph(_ff.local_variables_initializer)
+all_variables, initialize_variables = global_variables, variables_initializer
+model_variables = _functools.partial(get_collection, GraphKeys.MODEL_VARIABLES)
+moving_average_variables = _functools.partial(get_collection, GraphKeys.MOVING_AVERAGE_VARIABLES)
 
 random_normal, random_uniform, random_shuffle = random.normal, random.uniform, random.shuffle
 zeros_initializer, ones_initializer = initializers.zeros, initializers.ones

@@ -1,6 +1,7 @@
 """Ops that make tensors, or move their elements."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -96,7 +97,13 @@ def shape(input: Any, name: str | None = None, out_type: Any = np.int32) -> Any:
     return size_vector(ff.shape(input), out_type, name)
 
 
-size = op("Size")(lambda input, name=None, out_type=np.int32: tensor(tensor(input).size, out_type))
+@in_graph
+def size(input: Any, name: Any = "Size", out_type: Any = np.int32) -> Any:
+    if getattr(input, "shape", ()) is None:
+        return op("Size")(lambda x, name=None: tensor(x.size, out_type))(input, name=name)
+    return op("Size")(lambda sizes, name=None: tensor(math.prod(sizes), out_type))(ff.shape(input), name=name)
+
+
 rank = op("Rank")(lambda input, name=None: tensor(tensor(input).ndim))
 reshape = op("Reshape", "shape")(lambda tensor, shape, name=None: alike(tensor)[0].reshape(shape))
 transpose = op("transpose", "perm")(lambda a, perm=None, name=None: np.transpose(tensor(a), perm))
@@ -145,7 +152,14 @@ def split(value: Any, num_or_size_splits: Any, axis: Any = 0, num: Any = None, n
 
 _concat = op("concat", "axis")(lambda values, axis, name=None: np.concatenate(alike(*values), axis))
 _stack = op("stack", "axis")(lambda values, axis, name=None: np.stack(alike(*values), axis))
-unstack = op("unstack", "axis")(lambda value, num=None, axis=0, name=None: list(np.moveaxis(tensor(value), axis, 0)))
+
+
+@op("unstack", "axis")
+def unstack(value: Any, num: Any = None, axis: Any = 0, name: Any = "unstack") -> Any:
+    parts = list(np.moveaxis(tensor(value), axis, 0))
+    if num not in (None, len(parts)):
+        raise ShapeError(located(f"an axis of {len(parts)} does not give {num} tensors"))
+    return parts
 
 
 @in_graph

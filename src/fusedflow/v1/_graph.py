@@ -13,8 +13,9 @@ import numpy as np
 
 from fusedflow._base.locations import located
 from fusedflow._base.structure import leaves_of, map_leaves
+from fusedflow._base.walks import postorder
 from fusedflow._features.session import graph as plain
-from fusedflow._features.session.operation import GraphTensor
+from fusedflow._features.session.operation import GraphTensor, UnknownSize
 from fusedflow._frontend.capture.library import traceable
 from fusedflow._frontend.tracing import tensor as tensors
 from fusedflow._frontend.tracing.conversion import convert_losslessly
@@ -23,6 +24,7 @@ from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._jit.signature import TensorSpec
 from fusedflow.errors import DTypeError
+from fusedflow.v1._blocks import Block
 from fusedflow.v1._shapes import UNKNOWN, Dimension, indexable_shape, merged, static_shape
 
 # The operators. In TensorFlow an array beside a tensor takes that tensor's dtype, where NumPy would promote both.
@@ -32,7 +34,19 @@ _OPERATORS = frozenset(
 _DEFAULT_DTYPES = {"f": np.float32, "i": np.int32}
 
 
-class Tensor(GraphTensor):
+class ComparedByIdentity(tensors.Tensor):
+    """As in TensorFlow 1, `==` adds no op. Within an op's body it is NumPy's."""
+
+    def __eq__(self, other: object) -> Any:
+        return super().__eq__(other) if current_trace() else self is other
+
+    def __ne__(self, other: object) -> Any:
+        return super().__ne__(other) if current_trace() else self is not other
+
+    __hash__ = object.__hash__
+
+
+class Tensor(ComparedByIdentity, GraphTensor):
     """A result of an op."""
 
     #: If it is a vector of sizes, such as `shape` gives: each as an int, or as a tensor that is an int in a run.
@@ -76,6 +90,15 @@ class Graph(plain.Graph):
         """Returns the graph itself, which is what a `FileWriter` takes."""
         return self
 
+    def get_name_scope(self) -> str:
+        return self._scope.prefix.rstrip("/")
+
+    def get_all_collection_keys(self) -> list[Any]:
+        return list(self._collections)
+
+    def clear_collection(self, name: Any) -> None:
+        self._collections.pop(name, None)
+
     def _record(self, op_type: str, function: Callable[..., Any], args: Any, kwargs: Any, name: str | None) -> Any:
         args, kwargs = map_leaves(_plain_size, (args, kwargs))
         if op_type in _OPERATORS and (own := [x.dtype for x in args if isinstance(x, tensors.Tensor)]):
@@ -114,11 +137,21 @@ def building(*operands: Any) -> AbstractContextManager[Any]:
     return nullcontext() if current_trace() else (recording_graph(operands) or get_default_graph()).as_default()
 
 
+def as_dtype(type_value: Any) -> Any:
+    is_float = type_value is float or (isinstance(type_value, str) and type_value == "float")
+    return np.float32 if is_float else type_value
+
+
 def in_graph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes a function build in the graph that TensorFlow's would."""
+    """Makes a function build in the graph that TensorFlow's would, and read its `dtype` as TensorFlow does."""
+    names = list(inspect.signature(function).parameters)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if "dtype" in names[: len(args)]:
+            args = tuple(as_dtype(x) if at == names.index("dtype") else x for at, x in enumerate(args))
+        if "dtype" in kwargs:
+            kwargs["dtype"] = as_dtype(kwargs["dtype"])
         with building(args, kwargs):
             return function(*args, **kwargs)
 
@@ -156,16 +189,33 @@ def as_sizes(value: Any) -> Any:
             return as_sizes(sizes)
         if value._info.is_size:
             return value + 0 if current_trace() else value
-        if value._info.constant is None:
-            raise DTypeError(located(f"{value.name!r} decides a shape, so it must be a constant or come from tf.shape"))
-        value = value._info.constant
+        value = _computed_sizes(value) if value._info.constant is None else value._info.constant
+        if isinstance(value, GraphTensor | list):
+            return as_sizes(value)
     return (
         as_sizes(value.tolist()) if isinstance(value, np.ndarray | np.generic | tensors.Tensor) else _plain_size(value)
     )
 
 
+def _computed_sizes(value: Any) -> Any:
+    """Adds an op that computes a tensor while a run is planned, from sizes and constants alone."""
+    ops = set(postorder([value.op], lambda op: [x.op for x in op._inputs if not is_size(x)]))
+    sizes = list(dict.fromkeys(x for op in ops for x in op._inputs if is_size(x)))
+    block = Block(sizes, value, ops.__contains__)
+    refusal = DTypeError(located(f"{value.name!r} decides a shape, so it must be a constant or come from tf.shape"))
+
+    def compute(*given: int) -> Any:
+        if (known := tensors.known_values(block(*given))) is None:
+            raise refusal
+        return map_leaves(UnknownSize, known.tolist()) if given and known.dtype.kind in "iu" else known.tolist()
+
+    if any(op._call is None or op._reads for op in ops):
+        raise refusal
+    return compute(*as_sizes(sizes)) if current_trace() else value.graph._record("Sizes", compute, sizes, {}, None)
+
+
 def is_size(value: Any) -> bool:
-    return isinstance(value, int) or (isinstance(value, GraphTensor) and value._info.is_size)
+    return type(value) in (int, Dimension) or (isinstance(value, GraphTensor) and value._info.is_size)
 
 
 @in_graph
@@ -181,7 +231,8 @@ def tensor(value: Any, dtype: Any = None) -> Any:
     typed = [x for x in leaves_of(value) if hasattr(x, "dtype") and type(x) is not WeakFloat]
     if not typed and not tensors.holds_tensor([value]):
         value = np.asarray(value)
-        dtype = np.dtype(dtype or _DEFAULT_DTYPES.get(value.dtype.kind, value.dtype))
+        is_wide = value.dtype.kind == "i" and (value != value.astype(np.int32)).any()
+        dtype = np.dtype(dtype or (value.dtype if is_wide else _DEFAULT_DTYPES.get(value.dtype.kind, value.dtype)))
         return tensors.as_tensor(convert_losslessly(value, dtype, "the tensor"))
     return tensors.as_tensor(value).astype(dtype or (typed[0].dtype if typed else np.float32), copy=False)
 
@@ -208,6 +259,11 @@ def name_scope(name: str | None, default_name: str | None = None, values: Any = 
 def control_dependencies(control_inputs: Any) -> AbstractContextManager[Any]:
     """Returns a context whose new ops run after `control_inputs`."""
     return nullcontext() if current_trace() else get_default_graph().control_dependencies(control_inputs)
+
+
+def colocate_with(op: Any, ignore_existing: bool = False) -> AbstractContextManager[Any]:
+    """Returns a context whose new ops are on the device of `op`."""
+    return get_default_graph().device(getattr(op, "op", op).device or None)
 
 
 traceable(name_scope, control_dependencies)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located
+from fusedflow._base.structure import leaves_of
 from fusedflow._features.session.operation import OpCall, OutputInfo
 from fusedflow._frontend.tracing.tensor import apply_multiple
 from fusedflow._ir.op import Op
@@ -15,7 +16,7 @@ from fusedflow._ir.spec import Array, DType, Spec
 from fusedflow._jit.signature import TensorSpec
 from fusedflow.errors import InvalidArgumentError
 from fusedflow.v1 import _arrays
-from fusedflow.v1._graph import get_default_graph, in_graph
+from fusedflow.v1._graph import as_dtype, get_default_graph, in_graph
 
 
 class ShapesUnknownError(Exception):
@@ -73,7 +74,9 @@ class PythonFunction:
 def py_func(func: Callable[..., Any], inp: Any, Tout: Any, stateful: bool = True, name: str | None = None) -> Any:  # noqa: N803
     """Adds an op that calls a Python function on arrays, once in each run. No gradient passes through it."""
     graph, operands = get_default_graph(), tuple(map(_arrays.convert_to_tensor, inp))
-    dtypes = list(map(np.dtype, Tout if isinstance(Tout, list | tuple) else [Tout]))
+    if graph._scope.block is not None:
+        raise InvalidArgumentError(located("py_func cannot be in a branch or a loop. Put that in its function instead"))
+    dtypes = [np.dtype(as_dtype(dtype)) for dtype in leaves_of(Tout)]
     function, infos = PythonFunction(func, dtypes), [OutputInfo(TensorSpec(None, dtype)) for dtype in dtypes]
     function.operation = operation = graph._add("PyFunc", name, operands, (), infos, OpCall(function, operands, {}))
     operation._result_indices = list(range(len(dtypes)))

@@ -16,13 +16,17 @@ from fusedflow.v1._graph import Graph, get_default_graph
 from fusedflow.v1._python import ShapesLearntError, ShapesUnknownError
 
 
+class GPUOptions(SimpleNamespace):
+    """It takes any of TensorFlow's settings, which have no effect."""
+
+
 class ConfigProto(SimpleNamespace):
     """It takes any of TensorFlow's settings. Only those for placement have an effect."""
 
     allow_soft_placement = log_device_placement = False
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(**{"gpu_options": SimpleNamespace()} | settings)
+        super().__init__(**{"gpu_options": GPUOptions()} | settings)
 
 
 class Session(ff.Session):

@@ -61,6 +61,14 @@ class TensorShape(tuple[Any, ...]):
     def is_fully_defined(self) -> bool:
         return None not in self
 
+    def is_compatible_with(self, other: Iterable[Any]) -> bool:
+        sizes = TensorShape(other).as_list()
+        pairs = zip(self.as_list(), sizes, strict=False)
+        return len(self) == len(sizes) and all(a == b or None in (a, b) for a, b in pairs)
+
+    def concatenate(self, other: Iterable[Any]) -> TensorShape:
+        return TensorShape([*self, *other])
+
     def num_elements(self) -> int | None:
         return None if None in self else math.prod(self)
 
@@ -100,6 +108,6 @@ def merged(known: PartialShape, declared: Iterable[Any] | None) -> PartialShape:
     if declared is None or known is None:
         return known if declared is None else tuple(TensorShape(declared))
     sizes = tuple(TensorShape(declared))
-    if len(known) != len(sizes) or any(None not in (a, b) and a != b for a, b in zip(known, sizes, strict=True)):
+    if not TensorShape(known).is_compatible_with(sizes):
         raise ShapeError(located(f"the shapes {known} and {sizes} do not agree"))
     return tuple(a if b is None else b for a, b in zip(known, sizes, strict=True))

@@ -26,7 +26,9 @@ _LOSSES, _USUAL = ff.GraphKeys.LOSSES, Reduction.SUM_BY_NONZERO_WEIGHTS
 @op("weighted_loss")
 def _weighted(losses: Any, weights: Any, reduction: Reduction, name: Any = None) -> Any:
     x = tensor(losses)
-    weights = np.broadcast_to(tensor(weights, x.dtype), x.shape)
+    if (weights := tensor(weights, x.dtype)).ndim not in (0, x.ndim):
+        raise ShapeError(located(f"weights of shape {weights.shape} do not have the axes of losses of shape {x.shape}"))
+    weights = np.broadcast_to(weights, x.shape)
     if reduction is Reduction.NONE or reduction is Reduction.SUM:
         return x * weights if reduction is Reduction.NONE else np.sum(x * weights)
     counted = {Reduction.MEAN: weights, _USUAL: weights != 0}.get(reduction, np.ones_like(weights))
@@ -85,9 +87,15 @@ def sigmoid_cross_entropy(
     return compute_weighted_loss(losses, weights, *args, **kwargs)
 
 
+@op("Squeeze")
+def _without_class_axis(value: Any, logits: Any) -> Any:
+    x = tensor(value)
+    return np.squeeze(x, -1) if x.ndim == np.ndim(logits) else x
+
+
 def sparse_softmax_cross_entropy(labels: Any, logits: Any, weights: Any = 1.0, *args: Any, **kwargs: Any) -> Any:
-    losses = nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
-    return compute_weighted_loss(losses, weights, *args, **kwargs)
+    losses = nn.sparse_softmax_cross_entropy_with_logits(labels=_without_class_axis(labels, logits), logits=logits)
+    return compute_weighted_loss(losses, _without_class_axis(weights, logits), *args, **kwargs)
 
 
 def add_loss(loss: Any, loss_collection: Any = _LOSSES) -> None:

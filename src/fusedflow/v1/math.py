@@ -121,9 +121,11 @@ def einsum(equation: str, *inputs: Any, name: str | None = None) -> Any:
 
 
 @op("norm", "axis")
-def norm(tensor: Any, ord: Any = "euclidean", axis: Any = None, keepdims: Any = None, name: Any = None) -> Any:
+def norm(
+    tensor: Any, ord: Any = "euclidean", axis: Any = None, keepdims: Any = None, name: Any = None, keep_dims: Any = None
+) -> Any:
     """Without an axis, it is the norm of all the elements as one vector."""
-    (x,) = alike(tensor)
+    (x,), keepdims = alike(tensor), keepdims or keep_dims
     found = np.linalg.norm(x.ravel() if axis is None else x, None if ord == "euclidean" else ord, axis, bool(keepdims))
     return found.reshape((1,) * x.ndim) if keepdims and axis is None else found
 

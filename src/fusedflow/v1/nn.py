@@ -8,15 +8,16 @@ import numpy as np
 
 import fusedflow as ff
 from fusedflow._base.locations import located
+from fusedflow._frontend.capture.library import Native
 from fusedflow.errors import InvalidArgumentError, ShapeError
 from fusedflow.v1 import _arrays
 from fusedflow.v1._graph import alike, in_graph, op, tensor
 from fusedflow.v1.math import sigmoid, tanh  # noqa: F401
 from fusedflow.v1.random import drawn
 
-__all__ = """avg_pool batch_normalization bias_add conv2d dropout elu embedding_lookup in_top_k l2_loss l2_normalize
-leaky_relu log_softmax max_pool moments relu relu6 selu sigmoid sigmoid_cross_entropy_with_logits softmax
-softmax_cross_entropy_with_logits softmax_cross_entropy_with_logits_v2 softplus softsign
+__all__ = """avg_pool batch_normalization bias_add conv2d conv2d_transpose dropout elu embedding_lookup in_top_k
+l2_loss l2_normalize leaky_relu log_softmax max_pool moments relu relu6 selu sigmoid sigmoid_cross_entropy_with_logits
+softmax softmax_cross_entropy_with_logits softmax_cross_entropy_with_logits_v2 softplus softsign
 sparse_softmax_cross_entropy_with_logits tanh top_k xw_plus_b""".split()  # noqa: PLE0605
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
@@ -96,9 +97,21 @@ def sigmoid_cross_entropy_with_logits(*, labels: Any, logits: Any, name: Any = N
 
 
 l2_loss = op("L2Loss")(lambda t, name=None: np.sum(np.square(tensor(t))) / 2)
-bias_add = op("BiasAdd")(lambda value, bias, name=None: np.add(*alike(value, bias)))
+bias_add = op("BiasAdd")(
+    lambda value, bias, data_format=None, name=None: np.add(*alike(_channels_last(value, data_format), bias))
+)
 xw_plus_b = op("xw_plus_b")(lambda x, weights, biases, name=None: bias_add(np.matmul(*alike(x, weights)), biases))
-embedding_lookup = op("embedding_lookup")(lambda params, ids, *, name=None: _arrays.gather(params, ids))
+
+
+@op("embedding_lookup")
+def embedding_lookup(params: Any, ids: Any, partition_strategy: str = "mod", name: Any = None) -> Any:
+    """A list of tensors holds the shards of one table."""
+    if not (isinstance(params, list | tuple) and all(hasattr(shard, "shape") for shard in params)):
+        return _arrays.gather(params, ids)
+    table, count = np.concatenate(alike(*params)), len(params)
+    rows = _arrays.checked_indices(ids, len(table))
+    starts = tensor(np.cumsum([0, *map(len, params)]))
+    return table[starts[rows % count] + rows // count if partition_strategy == "mod" else rows]
 
 
 @op("l2_normalize", "axis dim")
@@ -156,6 +169,12 @@ def in_top_k(predictions: Any, targets: Any, k: Any, name: Any = None) -> Any:
     return (np.sum(x > own, 1) < k) & np.isfinite(x).all(1) & (classes >= 0) & (classes < x.shape[1])
 
 
+def _channels_last(images: Any, data_format: str | None) -> Any:
+    if data_format not in (None, "NHWC", "channels_last"):
+        raise InvalidArgumentError(located(f"images must be in the NHWC layout, not {data_format}"))
+    return images
+
+
 def _spatial(value: Any) -> tuple[int, ...]:
     sizes = (value,) if isinstance(value, int) else tuple(value)
     if len(sizes) == 4 and (sizes[0], sizes[3]) != (1, 1):
@@ -180,26 +199,50 @@ def _taps(x: Any, window: Any, strides: Any, padding: str, fill: float) -> list[
 
 @op("Conv2D")
 def conv2d(
-    input: Any, filter: Any = None, strides: Any = 1, padding: str = "", *, name: Any = None, filters: Any = None
+    input: Any,
+    filter: Any = None,
+    strides: Any = 1,
+    padding: str = "",
+    use_cudnn_on_gpu: bool = True,
+    data_format: str = "NHWC",
+    *,
+    name: Any = None,
+    filters: Any = None,
 ) -> Any:
-    x, kernel = alike(input, filters if filter is None else filter)
+    x, kernel = alike(_channels_last(input, data_format), filters if filter is None else filter)
     patches = np.concatenate(_taps(x, kernel.shape[:2], strides, padding, 0), -1)
     return (patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[3])).reshape(
         *patches.shape[:3], -1
     )
 
 
+@op("conv2d_transpose", "output_shape")
+def conv2d_transpose(
+    value: Any,
+    filter: Any,
+    output_shape: Any,
+    strides: Any,
+    padding: str = "SAME",
+    data_format: str = "NHWC",
+    name: Any = None,
+) -> Any:
+    """The gradient of `conv2d` by its images."""
+    x, kernel = alike(_channels_last(value, data_format), filter)
+    images = ff.zeros((len(x), *output_shape[1:]), x.dtype)
+    return ff.vjp(Native(lambda images: conv2d(images, kernel, strides, padding)), images)[1](x)[0]
+
+
 @op("MaxPool")
-def max_pool(value: Any, ksize: Any, strides: Any, padding: str, *, name: Any = None) -> Any:
+def max_pool(value: Any, ksize: Any, strides: Any, padding: str, data_format: str = "NHWC", name: Any = None) -> Any:
     """On a tie the whole gradient goes to the first element."""
-    best, *others = _taps(tensor(value), _spatial(ksize), strides, padding, -np.inf)
+    best, *others = _taps(tensor(_channels_last(value, data_format)), _spatial(ksize), strides, padding, -np.inf)
     for other in others:
         best = np.where((other > best) | np.isnan(other), other, best)
     return best
 
 
 @op("AvgPool")
-def avg_pool(value: Any, ksize: Any, strides: Any, padding: str, *, name: Any = None) -> Any:
-    x = tensor(value)
+def avg_pool(value: Any, ksize: Any, strides: Any, padding: str, data_format: str = "NHWC", name: Any = None) -> Any:
+    x = tensor(_channels_last(value, data_format))
     total, count = (sum(_taps(y, _spatial(ksize), strides, padding, 0)) for y in (x, np.ones_like(x[:1, ..., :1])))
     return total / count

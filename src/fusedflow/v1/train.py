@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
-from types import MappingProxyType, SimpleNamespace
+from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 import fusedflow as ff
 from fusedflow._base.locations import located
+from fusedflow._base.structure import leaves_of
 from fusedflow.errors import InvalidArgumentError
-from fusedflow.v1 import _arrays
+from fusedflow.v1 import _arrays, initializers
+from fusedflow.v1._checkpoints import *  # noqa: F403
 from fusedflow.v1._graph import building, get_default_graph, in_graph, op, tensor
-from fusedflow.v1._variables import Variable
-
-latest_checkpoint = ff.latest_checkpoint
+from fusedflow.v1._variables import Variable, get_variable, get_variable_scope
 
 
-def _beside(variable: Any, name: str, value: Any) -> Variable:
+def _beside(variable: Any, name: str, start: Callable[[], Any]) -> Variable:
     """Makes a variable that is not trained, and is named after another."""
     with ff.name_scope(""), ff.control_dependencies(None), ff.device(None), ff.device(variable.op.device):
-        return Variable(value, False, name=f"{variable.op.name}/{name}")
+        return Variable(start, False, name=get_variable_scope()._within(f"{variable.op.name}/{name}"))
 
 
 class Optimizer:
     """The base of the optimizers. A subclass gives the first value of each slot, and the step."""
 
+    GATE_NONE, GATE_OP, GATE_GRAPH = range(3)
     _first_values: Mapping[str, float] = MappingProxyType({})
 
     def __init__(self, name: str, *settings: Any) -> None:
@@ -35,15 +36,23 @@ class Optimizer:
         self._slots: dict[Any, dict[str, Variable]] = {}
 
     def minimize(
-        self, loss: Any, global_step: Any = None, var_list: Any = None, *, name: Any = None, grad_loss: Any = None
+        self, loss: Any, global_step: Any = None, var_list: Any = None, *, name: Any = None, **options: Any
     ) -> Any:
         """Returns the op that takes one step to reduce `loss`."""
-        return self.apply_gradients(self.compute_gradients(loss, var_list, grad_loss=grad_loss), global_step, name)
+        return self.apply_gradients(self.compute_gradients(loss, var_list, **options), global_step, name)
 
-    def compute_gradients(self, loss: Any, var_list: Any = None, *, grad_loss: Any = None) -> list[tuple[Any, Any]]:
+    def compute_gradients(
+        self,
+        loss: Any,
+        var_list: Any = None,
+        gate_gradients: Any = GATE_OP,
+        aggregation_method: Any = None,
+        colocate_gradients_with_ops: bool = False,
+        grad_loss: Any = None,
+    ) -> list[tuple[Any, Any]]:
         """Pairs each variable with its gradient, which is None if the loss does not depend on it."""
         with building(loss):
-            variables = ff.trainable_variables() if var_list is None else list(var_list)
+            variables = ff.trainable_variables() if var_list is None else leaves_of(var_list)
             if not variables:
                 raise InvalidArgumentError(located("there are no variables to train"))
             return list(zip(ff.gradients(_arrays.identity(loss), variables, grad_loss), variables, strict=True))
@@ -53,12 +62,15 @@ class Optimizer:
         pairs = [(g, variable) for g, variable in grads_and_vars if g is not None]
         if not pairs:
             raise InvalidArgumentError(located("there are no gradients: the loss depends on none of the variables"))
-        with building(pairs), ff.name_scope(name or self._name) as scope:
+        with building(pairs):
             shared, updates = self._shared(), []
+        with building(pairs), ff.name_scope(name or self._name) as scope:
             for g, x in pairs:
                 if x not in self._slots:
-                    values = {key: _arrays.fill(x.shape, x.dtype.type(v)) for key, v in self._first_values.items()}
-                    self._slots[x] = {key: _beside(x, self._name, value) for key, value in values.items()}
+                    self._slots[x] = {
+                        key: _beside(x, self._name, partial(_arrays.fill, x.shape, x.dtype.type(value)))
+                        for key, value in self._first_values.items()
+                    }
                 settings = [setting() if callable(setting) else setting for setting in (*self._settings, *shared)]
                 with ff.device(x.op.device):
                     updates.append(op(f"Apply{self._name}")(self._apply)(x, g, list(self._slots[x].values()), settings))
@@ -78,7 +90,8 @@ class Optimizer:
         return sorted(own, key=lambda variable: variable.name)
 
     def _apply(self, x: Any, g: Any, slots: list[Any], settings: list[Any]) -> Any:
-        return x.assign_sub(self._step(tensor(g, x.dtype), *slots, *(tensor(s, x.dtype) for s in settings)))
+        new = x.assign_sub(self._step(tensor(g, x.dtype), *slots, *(tensor(s, x.dtype) for s in settings)))
+        return new if getattr(x, "constraint", None) is None else x.assign(x.constraint(new))
 
     #: `_step(gradient, *slots, *settings, *shared)` updates the slots, and gives what to subtract from the variable.
     _step: Callable[..., Any]
@@ -133,8 +146,6 @@ class AdagradOptimizer(Optimizer):
 
 
 class RMSPropOptimizer(Optimizer):
-    _first_values = MappingProxyType({"rms": 1.0, "momentum": 0.0})
-
     def __init__(
         self,
         learning_rate: Any,
@@ -142,14 +153,17 @@ class RMSPropOptimizer(Optimizer):
         momentum: Any = 0.0,
         epsilon: Any = 1e-10,
         use_locking: bool = False,
-        *,
+        centered: bool = False,
         name: str = "RMSProp",
     ) -> None:
         super().__init__(name, learning_rate, decay, momentum, epsilon)
+        self._first_values = {"rms": 1.0, **({"mg": 0.0} if centered else {}), "momentum": 0.0}
 
-    def _step(self, g: Any, square: Any, velocity: Any, rate: Any, decay: Any, momentum: Any, epsilon: Any) -> Any:
-        size = np.sqrt(square.assign_add((g * g - square) * (1 - decay)) + epsilon)
-        return velocity.assign(momentum * velocity + rate * g / size)
+    def _step(self, g: Any, square: Any, *others: Any) -> Any:
+        *means, velocity, rate, decay, momentum, epsilon = others
+        spread = square.assign_add((g * g - square) * (1 - decay))
+        spread -= sum(mean.assign_add((g - mean) * (1 - decay)) ** 2 for mean in means)
+        return velocity.assign(momentum * velocity + rate * g / np.sqrt(spread + epsilon))
 
 
 class AdamOptimizer(Optimizer):
@@ -169,8 +183,7 @@ class AdamOptimizer(Optimizer):
 
     def _shared(self) -> list[Variable]:
         if (graph := get_default_graph()) not in self._powers:
-            with ff.name_scope(""):
-                self._powers[graph] = [Variable(self._settings[at], False, name=f"beta{at}_power") for at in (1, 2)]
+            self._powers[graph] = [Variable(self._settings[at], False, name=f"beta{at}_power") for at in (1, 2)]
         return self._powers[graph]
 
     def _finish(self) -> list[Any]:
@@ -195,8 +208,7 @@ class ExponentialMovingAverage:
             for x in (x for x in sources if x not in self._averages):
                 if is_variable := isinstance(x, Variable):
                     ff.add_to_collection(ff.GraphKeys.MOVING_AVERAGE_VARIABLES, x)
-                with ff.control_dependencies(None):
-                    start = x.initialized_value() if is_variable else _arrays.zeros(x.shape, x.dtype)
+                start = x.initialized_value if is_variable else partial(_arrays.zeros, x.shape, x.dtype)
                 self._averages[x] = _beside(x, self.name, start)
             return ff.group([_moved(self._averages[x], x, self._decay, self._count) for x in sources], name=self.name)
 
@@ -228,13 +240,19 @@ def get_global_step(graph: Any = None) -> Variable | None:
     return next(iter([*graph.get_collection(ff.GraphKeys.GLOBAL_STEP), *named]), None)
 
 
-def get_or_create_global_step(graph: Any = None) -> Variable:
-    if (step := get_global_step(graph)) is not None:
-        return step
-    with (graph or get_default_graph()).as_default(), ff.name_scope(""):
-        return Variable(
-            np.int64(0), False, [ff.GraphKeys.GLOBAL_VARIABLES, ff.GraphKeys.GLOBAL_STEP], name="global_step"
+def create_global_step(graph: Any = None) -> Variable:
+    if get_global_step(graph) is not None:
+        raise InvalidArgumentError(located("the graph already has a global step"))
+    collections = [ff.GraphKeys.GLOBAL_VARIABLES, ff.GraphKeys.GLOBAL_STEP]
+    with (graph or get_default_graph()).as_default():
+        step: Variable = get_variable(
+            "global_step", (), np.int64, initializers.zeros, lambda _: None, False, collections
         )
+    return step
+
+
+def get_or_create_global_step(graph: Any = None) -> Variable:
+    return create_global_step(graph) if (step := get_global_step(graph)) is None else step
 
 
 def global_step(sess: Any, global_step_tensor: Any) -> int:
@@ -255,24 +273,3 @@ def piecewise_constant(x: Any, boundaries: Any, values: Any, name: Any = None) -
     if len(values) != len(boundaries) + 1:
         raise InvalidArgumentError(located("there must be one more value than there are boundaries"))
     return tensor(values)[np.sum(tensor(x) > tensor(boundaries))]
-
-
-class Saver(ff.Saver):
-    """An `ff.Saver` with TensorFlow's signatures. It reads and writes fusedflow's files, not TensorFlow's."""
-
-    def __init__(
-        self, var_list: Any = None, *, max_to_keep: int | None = 5, name: Any = None, save_relative_paths: bool = False
-    ) -> None:
-        with building(var_list):
-            super().__init__(var_list, max_to_keep)
-
-    def save(self, sess: Any, save_path: Any, global_step: Any = None, *, write_meta_graph: bool = True) -> str:
-        return super().save(sess, save_path, global_step)
-
-    def restore(self, sess: Any, save_path: Any) -> None:
-        super().restore(sess, save_path)
-
-
-def get_checkpoint_state(checkpoint_dir: str | os.PathLike[str]) -> Any:
-    """Returns an object whose `model_checkpoint_path` is the latest checkpoint, or None if there is none."""
-    return (path := latest_checkpoint(checkpoint_dir)) and SimpleNamespace(model_checkpoint_path=path)

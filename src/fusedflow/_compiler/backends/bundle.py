@@ -33,7 +33,7 @@ class Bundle(NamedTuple):
     def load(self, key: str) -> bytes:
         if key not in self.code:
             message = f"this call needs a kernel that {self.path} lacks, and {_VARIABLE} forbids compiling"
-            raise FailedPreconditionError(located(f"{message}. {_REMEDY}, with these shapes and dtypes"))
+            raise FailedPreconditionError(located(f"{message}. {_REMEDY}, with these shapes, dtypes and strides"))
         return self.code[key]
 
 

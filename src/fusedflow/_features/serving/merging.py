@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.config import current_options, using_options
-from fusedflow._base.locations import Location, located
+from fusedflow._base.locations import Location, located, without_location
 from fusedflow._base.structure import as_container, builder, leaves_of, map_leaves, with_leaves
 from fusedflow._features.serving.queues import CallSlice, WholeBatchError
 from fusedflow._frontend.capture.core import followed
@@ -167,7 +167,11 @@ class Merger:
         if not self._jit:
             return self._fn(*args, **kwargs)
         pairs = [(self._wrap_variable(variable), array) for variable, array in values.items()]
-        return self._function()(args, kwargs or None, pairs or None)
+        try:
+            return self._function()(args, kwargs or None, pairs or None)
+        except FailedPreconditionError as error:
+            # No line of the user's is on this thread's stack, so the error names the function's.
+            raise FailedPreconditionError(located(without_location(str(error)), self._location)) from None
 
     def precompile(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if self._jit:

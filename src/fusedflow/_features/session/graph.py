@@ -32,9 +32,12 @@ DEFAULT_SESSION: ContextVar[Any] = ContextVar("fusedflow_session", default=None)
 class GraphKeys:
     """The standard names of collections, as in TensorFlow."""
 
-    GLOBAL_VARIABLES = "variables"
+    GLOBAL_VARIABLES = VARIABLES = "variables"
     TRAINABLE_VARIABLES = "trainable_variables"
     LOCAL_VARIABLES = "local_variables"
+    WEIGHTS = "weights"
+    BIASES = "biases"
+    ACTIVATIONS = "activations"
     MODEL_VARIABLES = "model_variables"
     MOVING_AVERAGE_VARIABLES = "moving_average_variables"
     LOSSES = "losses"
@@ -50,6 +53,7 @@ class GraphKeys:
 class _Scope(NamedTuple):
     prefix: str = ""
     control: tuple[Operation, ...] = ()
+    block: object = None
 
 
 _SCOPES: ContextVar[Mapping[Graph, _Scope]] = ContextVar("fusedflow_scopes", default=MappingProxyType({}))
@@ -111,7 +115,7 @@ class Graph:
     def control_dependencies(self, control_inputs: Iterable[Any] | None) -> AbstractContextManager[Any]:
         """Returns a context whose new ops run after `control_inputs`. None clears the enclosing dependencies."""
         if control_inputs is None:
-            return self._with_scope(control=())
+            return self._with_scope(control=(), block=None)
         if isinstance(control_inputs, GraphMember | str) or not isinstance(control_inputs, Iterable):
             raise DTypeError(located(f"control_dependencies takes a list of ops, not {type(control_inputs).__name__}"))
         return self._with_scope(control=tuple(dict.fromkeys([*self._scope.control, *map(self._op_of, control_inputs)])))
@@ -234,12 +238,8 @@ class Graph:
             while unique in self._ops:
                 unique = self._names.unique(unique)
             op = Operation(self, unique, op_type, inputs, list(edges), requested_device())
-            op._call, op._writes, op._scope_control, op._number = (
-                call,
-                tuple(writes),
-                frozenset(scope.control),
-                len(self._ops),
-            )
+            op._call, op._writes, op._number = call, tuple(writes), len(self._ops)
+            op._scope_control, op._block = frozenset(scope.control), scope.block
             op._outputs = tuple(self._tensor_class(op, position, info) for position, info in enumerate(output_infos))
             self._ops[unique] = op
         return op
@@ -276,7 +276,7 @@ class Graph:
         keys = [collections] if isinstance(collections, str) else list(collections)
         if variable.trainable:
             keys.append(GraphKeys.TRAINABLE_VARIABLES)
-        with self._with_scope(control=()):
+        with self.control_dependencies(None):
             op = self._add("Variable", name)
             variable._graph, variable._name, variable.op, op._outputs = self, op.name, op, (variable,)
             with self._with_scope(prefix=op.name + "/"):

@@ -110,6 +110,8 @@ class Operation(GraphMember):
         self._scope_control: frozenset[Operation] = frozenset()
         #: Its index in the order of creation, which is also a topological order.
         self._number = 0
+        #: What stands for the branch or the loop's body that it was made in, if any. Only that runs it.
+        self._block: object = None
 
     @property
     def name(self) -> str:

@@ -94,6 +94,8 @@ class Replay:
         trace = self._trace
         control = tuple(dict.fromkeys(node for other in op._control_inputs for node in self._completion_nodes[other]))
         self._visible_after[op], self._completion_nodes[op] = inherited, control
+        if op._block is not None:
+            raise InvalidArgumentError(located(f"{op.name!r} was made in a branch or a loop, and runs only there"))
         if op.type == "Placeholder" and op._outputs[0] not in self._fed:
             placeholder = op._outputs[0]
             message = (

@@ -47,8 +47,9 @@ def save_arrays(prefix: str, arrays: Mapping[str, Array], serial: int | None) ->
     remove_abandoned(path.parent)
     with replacing(path) as file:
         tensor_file.write(file, stored, metadata)
+    latest = path.name.removesuffix(SUFFIX)
     with replacing(path.with_name(_INDEX)) as file:
-        file.write(json.dumps({"format_version": FORMAT_VERSION, "latest": path.stem}).encode() + b"\n")
+        file.write(json.dumps({"format_version": FORMAT_VERSION, "latest": latest}).encode() + b"\n")
 
 
 def rotated_files(base: Path) -> dict[Path, int]:
@@ -62,8 +63,8 @@ def rotated_files(base: Path) -> dict[Path, int]:
     return found
 
 
-def load_arrays(prefix: str, keys: Collection[str], key_prefixes: Collection[str]) -> dict[str, Array]:
-    """Returns the arrays with these keys, and every array whose key is a path under one of `key_prefixes`."""
+def load_arrays(prefix: str, keys: Collection[str] | None, key_prefixes: Collection[str] = ()) -> dict[str, Array]:
+    """Returns the arrays with these keys, or all if that is None, and those under the paths in `key_prefixes`."""
     path = Path(prefix + SUFFIX)
     if not path.is_file() and prefix.endswith(SUFFIX):
         path = Path(prefix)
@@ -74,6 +75,7 @@ def load_arrays(prefix: str, keys: Collection[str], key_prefixes: Collection[str
         with path.open("rb") as file:
             reader = tensor_file.Reader(file)
             entries = _entries(reader.metadata, path)
+            keys = entries if keys is None else keys
             if missing := [key for key in keys if key not in entries]:
                 held = ", ".join(list(entries)[:20])
                 raise NotFoundError(

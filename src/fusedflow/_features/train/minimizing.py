@@ -14,7 +14,7 @@ from fusedflow._frontend.capture.core import follow
 from fusedflow._frontend.capture.library import transparent
 from fusedflow._ir.spec import Array
 from fusedflow._jit.transformed import grad, hessian, jvp, value_and_grad
-from fusedflow.errors import DTypeError
+from fusedflow.errors import DTypeError, InvalidArgumentError
 
 _NEEDS_PRODUCTS = ("newton-cg", "trust-ncg", "trust-krylov", "trust-constr")
 _NEEDS_HESSIAN = ("dogleg", "trust-exact")
@@ -34,13 +34,17 @@ def minimize(
     args: Sequence[Any] = (),
     method: str = "L-BFGS-B",
     bounds: Any = None,
+    *,
+    lower: Any = None,
+    upper: Any = None,
     **options: Any,
 ) -> Any:
     """Minimizes `fn(parameters, *args)` with `scipy.optimize.minimize`, giving it the derivatives that `method` uses.
 
     Args:
         start: any nest of real arrays and numbers. The result's `x` and `jac` are nested alike, in float64.
-        bounds: `(lower, upper)`. Each is a number, or is nested as `start` is.
+        bounds: SciPy's own, for the elements of all the arrays in order.
+        lower: a number, or limits that are nested as `start` is. So is `upper`.
         options: SciPy's other keywords. A `callback` or a constraint gets one flat vector.
 
     Example:
@@ -60,7 +64,7 @@ def minimize(
         return with_leaves(start, (part.copy() for part in parts))
 
     def flat(nest: Any) -> Array:
-        parts = [nest] * len(leaves) if np.isscalar(nest) else leaves_like(nest, start, "a bound", "the parameters")
+        parts = [nest] * len(leaves) if np.isscalar(nest) else leaves_like(nest, start, "the limits", "the parameters")
         pairs = zip(parts, leaves, strict=True)
         return np.concatenate([np.broadcast_to(np.asarray(part, float), leaf.shape).ravel() for part, leaf in pairs])
 
@@ -81,9 +85,14 @@ def minimize(
             return np.block([[np.asarray(next(blocks)).reshape(a.size, b.size) for b in leaves] for a in leaves])
 
         options.setdefault("hess", matrix)
-    limits = None if bounds is None else scipy.optimize.Bounds(*map(flat, bounds))
+    if lower is not None or upper is not None:
+        if bounds is not None:
+            raise InvalidArgumentError(located("minimize takes either bounds, or lower and upper"))
+        bounds = scipy.optimize.Bounds(
+            flat(-np.inf if lower is None else lower), flat(np.inf if upper is None else upper)
+        )
     result = scipy.optimize.minimize(
-        objective, flat(start), method=method, jac=kind not in _NEEDS_NO_GRADIENT or None, bounds=limits, **options
+        objective, flat(start), method=method, jac=kind not in _NEEDS_NO_GRADIENT or None, bounds=bounds, **options
     )
     result.update({key: nested(result[key]) for key in ("x", "jac") if np.shape(result.get(key)) == (ends[-1][1],)})
     return result

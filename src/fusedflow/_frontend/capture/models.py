@@ -125,8 +125,9 @@ def _entries(capture: Capture, value: Any) -> dict[Any, Any] | None:
 @contextmanager
 def passing_on_stores(originals: Any, copies: Any) -> Iterator[None]:
     """Makes to each container of `originals` the stores that the `with` block makes to its counterpart in `copies`."""
-    capture = current_capture()
-    assert capture is not None
+    if (capture := current_capture()) is None:  # An op's rule is traced directly, and has no stores to pass on.
+        yield
+        return
     pending, watched, counterparts = [(originals, copies)], list[tuple[Any, Any, dict[Any, Any]]](), dict[int, Any]()
     while pending:
         original, copy = pending.pop()
