@@ -30,7 +30,7 @@ def log_tail(z):
 
 # name: (function, weight, interval, number of coefficients for float32 and for float64)
 FITS = {
-    "exp": (lambda r: (mp.expm1(r) - r) / r**2, lambda r: r**2 / abs(mp.expm1(r)), (-EXP_REACH, EXP_REACH), 5, 11),
+    "exp": (lambda r: (mp.expm1(r) - r) / r**2, lambda r: r**2 / abs(mp.expm1(r)), (-EXP_REACH, EXP_REACH), 5, 10),
     "log": (log_tail, lambda z: z / 2, (0, LOG_REACH), 3, 7),
     "log_extended": (lambda z: (log_tail(z) - mp.mpf(2) / 3) / z, lambda z: z**2 / 2, (0, LOG_REACH), 3, 7),
     "sin": (odd_tail(mp.sin), lambda z: z, (0, SIN_REACH), 3, 6),

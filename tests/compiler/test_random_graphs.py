@@ -9,7 +9,6 @@ import pytest
 
 import fusedflow as ff
 
-# Complex values make NumPy steps that are costly enough to run side by side.
 KINDS = ["add", "mix", "total", "costly", "identity", "identity", "group", "assign", "assign_add", "print", "print"]
 
 

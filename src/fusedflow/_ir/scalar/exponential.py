@@ -75,7 +75,11 @@ def _exp_near_zero(x: Expr) -> Expr:
 
 def _exp(x: Expr, halved: bool = False) -> Expr:
     reduced = _reduce(_clamped(x, _saturation(x) * LN2), 2 * exponent_bias(x) - halved)
-    return _scaled(_exp_near_zero(reduced.rest), reduced.biased)
+    if x.dtype == np.float32:
+        return _scaled(_exp_near_zero(reduced.rest), reduced.biased)
+    half, rest = reduced.biased >> 1, reduced.rest
+    first = power_of_two(half, x)
+    return fma(fma(rest * rest, polynomial("exp", rest), rest), first, first) * power_of_two(reduced.biased - half, x)
 
 
 @routine

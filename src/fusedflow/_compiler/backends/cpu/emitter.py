@@ -9,6 +9,7 @@ from typing import TypeAlias
 from llvmlite import ir
 
 from fusedflow._base.walks import postorder
+from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.function_builder import POINTER, FunctionBuilder, Ramp, Tail
 from fusedflow._compiler.backends.cpu.memory_access import (
     ComplexAccess,
@@ -27,8 +28,10 @@ from fusedflow._compiler.backends.cpu.primitives import (
     constant,
     element_type,
     emit_primitive,
+    in_step,
     lanes_of,
     pair,
+    shuffle,
     splat,
     suffix,
     vector_type,
@@ -52,6 +55,8 @@ from fusedflow._ir.statements import (
 
 _Value: TypeAlias = ir.Value | Ramp
 
+_LONGEST_LONE_CHAIN = 8
+
 
 def _eager_operands(expr: Expr) -> Sequence[Expr]:
     """Returns the operands to evaluate up front. `rarely` and `within` evaluate the others inside a branch."""
@@ -74,6 +79,7 @@ class Emitter:
         self._values: dict[Expr, _Value] = {}
         #: The stack slot of each variable, and the masked iteration in which it was declared, if any.
         self._variables: dict[Local, tuple[ir.Value, Tail | None]] = {}
+        self._depths: dict[_Value, int] = {}
         self._arrays: dict[int, ir.Value] = {}
         self._parameters: dict[int, ir.Value] = {}
         self._error = self._code.spill(I64(0))
@@ -199,6 +205,17 @@ class Emitter:
                 value = self._value(expr.args[1])
             case _:
                 value = self._ramp(expr) or emit_primitive(builder, expr, [*map(self._value, expr.args)], self._flags)
+                value = self._kept_in_step(expr, value)
+        return value
+
+    def _kept_in_step(self, expr: Expr, value: _Value) -> _Value:
+        """Keeps the registers of a wide vector side by side along a chain of dependent operations."""
+        if not expr.is_float or expr.op not in ("add", "sub", "mul", "div", "fma"):
+            return value
+        depth = 1 + max(self._depths.get(self._values[arg], 0) for arg in expr.args)
+        if depth == _LONGEST_LONE_CHAIN:
+            return in_step(self._builder, value, expr.dtype.itemsize)
+        self._depths[value] = depth
         return value
 
     def _ramp(self, expr: Expr) -> Ramp | None:
@@ -227,11 +244,15 @@ class Emitter:
             base, I64(ramp.stride.constant * other.constant) if is_fixed else self._builder.mul(ramp.stride, other)
         )
 
-    def _in_any_lane(self, condition: ir.Value) -> ir.Value:
+    def _in_any_lane(self, condition: ir.Value, itemsize: int = 4) -> ir.Value:
         if lanes_of(condition) == 1:
             return condition
         if self._code.tail:
             condition = self._builder.and_(condition, self._code.tail.mask)
+        # LLVM would pack the masks of several registers into one, with slow shuffles.
+        while (half := lanes_of(condition) // 2) >= host.vector_bytes() // itemsize:
+            parts = (shuffle(self._builder, condition, condition, range(at, at + half)) for at in (0, half))
+            condition = self._builder.or_(*parts)
         return call(self._builder, f"llvm.vector.reduce.or.{suffix(condition.type)}", I1, [condition])
 
     def _rarely(self, condition: Expr, if_true: Expr, if_false: Expr) -> ir.Value:
@@ -239,7 +260,7 @@ class Emitter:
         builder, chosen = self._builder, self._value(condition)
         lanes = max(lanes_of(chosen), lanes_of(self._value(if_false)), *map(self._lanes_in, walk([if_true])))
         usual = splat(builder, self._value(if_false), lanes)
-        is_needed = self._in_any_lane(chosen)
+        is_needed = self._in_any_lane(chosen, min(if_true.dtype.itemsize, 8))
         fast_block = builder.block
         with builder.if_then(is_needed, likely=False), self._scope():
             mixed = builder.select(chosen, splat(builder, self._value(if_true), lanes), usual)

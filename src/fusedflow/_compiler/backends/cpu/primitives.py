@@ -180,6 +180,26 @@ def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Seq
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
 
 
+def in_step(builder: ir.IRBuilder, vector: ir.Value, itemsize: int) -> ir.Value:
+    """Returns `vector`, through an empty instruction that needs all of its registers at once.
+
+    To save registers, LLVM would finish one register's chain of operations before it starts the next, and the processor
+    would wait for each result.
+    """
+    lanes = host.vector_bytes() // itemsize
+    if (count := lanes_of(vector) // lanes) not in (2, 4):
+        return vector
+    parts = [shuffle(builder, vector, vector, range(at * lanes, (at + 1) * lanes)) for at in range(count)]
+    kinds = [part.type for part in parts]
+    constraints = ",".join(["=v" if host.is_x86() else "=w"] * count + [*map(str, range(count))])
+    tied = builder.asm(ir.FunctionType(ir.LiteralStructType(kinds), kinds), "", constraints, parts, side_effect=False)
+    tied.attributes.add("readnone")
+    parts = [builder.extract_value(tied, at) for at in range(count)]
+    while len(parts) > 1:
+        parts = [shuffle(builder, a, b, range(2 * lanes_of(a))) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
 def _cast(builder: ir.IRBuilder, value: ir.Value, source: DType, target: DType) -> ir.Value:
     lanes = lanes_of(value)
     result = vector_type(element_type(target), lanes)
