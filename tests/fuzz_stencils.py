@@ -11,17 +11,18 @@ import numpy as np
 from fuzz import main
 
 import fusedflow as ff
-from fusedflow._compiler.backends.cpu import host, tiling
+from fusedflow._compiler.backends.cpu import columns, host, tiling
 from fusedflow._compiler.fusion import loop_kernels, lowering
 
 SHAPES = [(3000,), (140, 100), (200, 19), (33, 600), (260, 3), (100, 70, 3), (70, 72, 20), (4, 130, 70)]
+SHORT_ROWS = [(300, 5), (290, 20), (261, 3, 4), (333, 9), (257, 64), (515, 2), (270, 13), (131, 131), (3, 99, 99)]
 SMALL_TILES = {"_TILE_BYTES": 2048, "_USUAL_TILE_BYTES": 512, "_OVERLAPPED_TILE_BYTES": 4096, "_CHUNK_WORK": 2000}
 
 
 class Writer:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
-        shape, dtype = rng.choice(SHAPES), rng.choice([np.float32, np.float64, np.int64])
+        shape, dtype = rng.choice(SHAPES if seed % 3 else SHORT_ROWS), rng.choice([np.float32, np.float64, np.int64])
         numbers = np.random.default_rng(seed)
         self.inputs = [numbers.integers(0, 7, shape).astype(dtype, order=rng.choice("CCCF")) for _ in range(2)]
         self.values = {"y": self.inputs[1].copy(), "x": self.inputs[0].copy()}
@@ -63,6 +64,8 @@ class Writer:
             f"{name} = np.stack([{x}, {x} + 1], -1)[:1, ..., 1] * {x} % 7",
             f"{name} = {x}.copy(); {update.replace(x, name, 1)}",
             update,
+            f"{name} = np.roll({x}, {rng.randrange(shape[-1])}, -1) * {x}[..., ::-1] % 7",
+            f"{name} = ({x}.mT + {x if shape[-1:] == shape[-2:-1] else 1}).copy()" if shape[1:] else update,
             f"for _ in range(steps): {update}",
         ])  # fmt: skip
 
@@ -88,6 +91,7 @@ def check_seed(seed):
             stack.enter_context(mock.patch.object(host, "cache_bytes", lambda: 1024))
         stack.enter_context(mock.patch.object(lowering, "_LEAST_BULK", 64))
         stack.enter_context(mock.patch.object(loop_kernels, "_MOST_WORK", 0 if seed % 4 < 2 else 10**9))
+        stack.enter_context(mock.patch.object(columns, "_LEAST_GAIN", 0 if seed % 5 else 1))
         try:
             actual = ff.function(namespace["program"], strict=True)(*ours, 17 + seed % 3)
             for mine, other in zip([*actual, *ours], [*expected, *theirs], strict=True):

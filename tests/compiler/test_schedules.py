@@ -7,7 +7,7 @@ import pytest
 from helpers import assert_same, check, kernel_count, normal
 
 import fusedflow as ff
-from fusedflow._compiler.backends.cpu import host
+from fusedflow._compiler.backends.cpu import columns, host
 
 
 def whole(*shape, dtype=np.float32):
@@ -38,6 +38,7 @@ def test_short_axes_are_taken_apart_and_streamed_back_together(monkeypatch, dtyp
         return x[..., ::-1] * x.max(axis=-1, keepdims=True), x[..., ::-1, 0] + x[..., -1]
 
     monkeypatch.setattr(host, "cache_bytes", lambda: 0)
+    monkeypatch.setattr(columns, "_LEAST_GAIN", np.inf)
     x = whole(20001, members, dtype=dtype)
     source = ff.function(program).explain(x).kernels[0].source
     assert any("..." in line and "streaming" in line for line in source.splitlines()) == (x.itemsize >= 4)

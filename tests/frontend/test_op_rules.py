@@ -39,6 +39,7 @@ CASES = {
     **{name: [((ABOVE_ONE,), {})] for name in ("c_erf", "c_erfc")},
     "identity": [([A], {})],
     "copy": [([A], {})],
+    "row_major": [([A], {})],
     "broadcast": [([A[:, :1]], {"shape": (4, 2, 3)}), ([A[0, 0]], {"shape": (2,)})],
     "cast": [([A], {"dtype": np.dtype("f4")}), ([A], {"dtype": np.dtype("c16")}), ([COMPLEX], {"dtype": A.dtype})],
     "where": [([A > 0, A, B], {})],

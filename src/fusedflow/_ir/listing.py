@@ -23,6 +23,7 @@ from fusedflow._ir.statements import (
     PrefetchAhead,
     Statement,
     Store,
+    Transpose,
     While,
     map_passed,
     operands_of,
@@ -82,6 +83,12 @@ class _Printer:
                 self._add(
                     f"{self._element(memory, index)}, ... = {', '.join(map(name, values))}{self._streaming(streams)}"
                 )
+            case Transpose(table, rows, scratch, columns, is_inward):
+                sides = [
+                    (self._pointer(memory), *map(name, starts))
+                    for memory, starts in ((table, rows), (scratch, columns))
+                ]
+                self._add(f"transpose {sides[0]} {'to' if is_inward else 'from'} {sides[1]}".replace("'", ""))
             case Prefetch(memory, index):
                 self._add(f"prefetch {self._element(memory, index)}")
             case PrefetchAhead(memory, cursor, share):

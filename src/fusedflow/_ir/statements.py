@@ -88,6 +88,17 @@ class InterleavedStore:
 
 
 @dataclass(slots=True)
+class Transpose:
+    """Copies a block from its rows to its columns, or back. Each starts at one of these indices, and is contiguous."""
+
+    table: Memory
+    rows: Sequence[Expr]
+    scratch: Memory
+    columns: Sequence[Expr]
+    is_inward: bool
+
+
+@dataclass(slots=True)
 class AtomicAdd:
     memory: Memory
     index: Expr
@@ -212,7 +223,7 @@ def map_passed(function: Callable[[Any], Any], item: Any) -> Any:
 
 Statement: TypeAlias = (
     Let | Assign | Store | InterleavedStore | AtomicAdd | Barrier | Prefetch | PrefetchAhead | If | For | While
-) | (Check | Allocate | Poll | Fork | Invoke)
+) | (Check | Allocate | Poll | Fork | Invoke | Transpose)
 Block = list[Statement]
 
 

@@ -43,6 +43,8 @@ READ = _identity_op("read", marker=True, blocked=[0], gradient=(None, lambda g, 
 COPY = replace(
     _identity_op("copy", gradient=lambda g, *_: g), evaluate=lambda x: x.copy(), library=lambda _, x: x.copy()
 )
+# A copy that is in C order if it is stored, whatever the order of its operands.
+ROW_MAJOR = replace(COPY, name="row_major")
 # A barrier computes nothing, but no kernel spans it. Its dependents start only after its dependencies have succeeded.
 BARRIER = Op("barrier", lambda: (), lambda: (), effectful=True)
 BROADCAST = Op(
@@ -70,7 +72,7 @@ UNSET = Op("unset", lambda *, spec: np.zeros(*spec), lambda *, spec: spec)
 # starts with such a flag may have the attribute `supersedes`: its first results, and its checks, are that other loop's.
 AFTER = Op("after", lambda flag, done: flag & ~done, _first, Elementwise(lambda flag, done: flag & ~done))
 
-OPS = (AFTER, PARAMETER, CONSTANT, IOTA, UNSET, IDENTITY, STOP_GRADIENT, READ, COPY, BROADCAST)
+OPS = (AFTER, PARAMETER, CONSTANT, IOTA, UNSET, IDENTITY, STOP_GRADIENT, READ, COPY, ROW_MAJOR, BROADCAST)
 
 
 def view_base(value: Value) -> Value:

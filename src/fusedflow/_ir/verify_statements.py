@@ -23,6 +23,7 @@ from fusedflow._ir.statements import (
     PrefetchAhead,
     Statement,
     Store,
+    Transpose,
     While,
     operands_of,
 )
@@ -76,6 +77,9 @@ class _Verifier:
                 self._store(memory, index, [value], streams)
             case InterleavedStore(memory, index, values, streams):
                 self._store(memory, index, values, streams)
+            case Transpose(table, rows, scratch, columns):
+                for element in (*(table[row] for row in rows), *(scratch[column] for column in columns)):
+                    self._expect(element, table.dtype, "an element")
             case AtomicAdd(memory, index, value):
                 self._store(memory, index, [value], None)
             case Prefetch(memory, index):

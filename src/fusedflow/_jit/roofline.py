@@ -1,6 +1,7 @@
 """Measures this machine's peaks with kernels of our own, once for each number of threads."""
 
 import functools
+import math
 import timeit
 from collections.abc import Callable
 from typing import Any
@@ -72,7 +73,8 @@ def _arithmetic_peaks(threads: int) -> tuple[float, float, float, float]:
 
 def memory_seconds(work: Work, in_use: int) -> float:
     """The least time in which this traffic could be moved, by a program that has `in_use` bytes in use."""
-    size = 1 << (min(max(in_use, _LEAST_BYTES), _MOST_BYTES).bit_length() - 1)
+    size = min(max(in_use, _LEAST_BYTES), _MOST_BYTES)
+    size = round(2 ** (round(2 * math.log2(size)) / 2))  # Each size takes half a second to measure.
     reading, moving = _bandwidths(size, current_options().threads)
     return max(work.bytes_read / reading, (work.bytes_read + work.bytes_written) / moving)
 

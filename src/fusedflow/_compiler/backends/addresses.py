@@ -59,6 +59,12 @@ class Addresses:
         affine = self._args.tile_local_address(access) if is_tile_local else access.address
         return self._args.memory(access.buffer), self.linear_index(affine, shift, access.buffer, is_tile_local)
 
+    def step(self, access: BufferAccess, axis: int) -> Expr:
+        """Returns the distance in memory between two iterations of `axis`."""
+        is_tile_local = self._args.is_tile_local(access.buffer)
+        affine = self._args.tile_local_address(access) if is_tile_local else access.address
+        return self._scaled(axis, literal(1, INT64), affine, access.buffer)
+
     def linear_index(
         self, affine: Affine, shift: Shift = None, buffer: Buffer | None = None, is_tile_local: bool = False
     ) -> Expr:

@@ -52,6 +52,8 @@ class Kernel:
     after: tuple[Nest, ...] = ()
     #: The buffers that never leave a tile. Any other that is neither an input nor an output lasts for the whole run.
     tile_scratch: frozenset[Buffer] = frozenset()
+    #: The lengths of a tile, if the layout of that scratch depends on them.
+    tile: Shape | None = None
 
     @property
     def nests(self) -> list[Nest]:
@@ -145,7 +147,7 @@ def _without_dead_stores(nests: Sequence[Nest], read: set[Buffer], escaping: Con
     return kept[::-1]
 
 
-def _without_rows(nests: Sequence[Nest], dropped: Container[int]) -> list[Nest]:
+def without_rows(nests: Sequence[Nest], dropped: Container[int]) -> list[Nest]:
     if not dropped:
         return list(nests)
     return [replace(n, rows=tuple(axis for row, axis in enumerate(n.rows) if row not in dropped)) for n in nests]
@@ -160,7 +162,7 @@ def _drop_inner_reduced_rows(nests: Sequence[Nest]) -> list[Nest]:
         if axis in nest.reduced
         and math.prod(nest.extents[outer] for outer in nest.rows[:row] if outer not in nest.reduced) > SHORT
     }
-    return _without_rows(nests, dropped)
+    return without_rows(nests, dropped)
 
 
 def _coalesce_rows(nests: list[Nest]) -> list[Nest]:
@@ -192,7 +194,7 @@ def _unroll(nests: Sequence[Nest], longest: int) -> list[Nest]:
     pairs = zip(nests, firsts, strict=True)
     short_rows = {row for nest, first in pairs for row, axis in enumerate(nest.rows) if axis >= first}
     if nests and len(short_rows) < len(nests[0].rows):
-        nests = _without_rows(nests, short_rows)
+        nests = without_rows(nests, short_rows)
     pairs = zip(nests, firsts, strict=True)
     return [_unrolled(nest, max([first, *(axis + 1 for axis in nest.rows)])) for nest, first in pairs]
 

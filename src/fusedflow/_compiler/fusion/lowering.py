@@ -29,7 +29,7 @@ from fusedflow._ir.op import Concatenation, Loop, Overwrite, Reduction, RunningT
 from fusedflow._ir.properties import alias_chain, is_fused, is_view
 from fusedflow._ir.scalar.expr import INT64, Expr, walk
 from fusedflow._ir.spec import Array, Shape, dense_strides, is_dense
-from fusedflow._ir.structural import BARRIER, BROADCAST, CONSTANT, COPY, PARAMETER, UNSET, uniform_constant
+from fusedflow._ir.structural import BARRIER, BROADCAST, CONSTANT, COPY, PARAMETER, ROW_MAJOR, UNSET, uniform_constant
 
 Unit = Nest | NumpyStep | LoopStep
 
@@ -187,7 +187,7 @@ class _UnitBuilder:
         elif isinstance(kind, RunningTotal):
             self._running_total(node, kind)
         elif is_materialized:
-            self._stored[value] = self._nest(value, value)
+            self._stored[value] = self._nest(value, value, c_order=node.op is ROW_MAJOR)
 
     def _on_numpy(self, node: Node) -> tuple[Buffer, ...]:
         outputs = tuple(map(_new_buffer, node.results))

@@ -83,6 +83,8 @@ class Nest:
     overlaps: bool = False
     #: The axis along which each iteration reads what the one before it has stored, if there is one.
     carried: int | None = None
+    #: If true, it only copies a table's rows to columns in scratch, or back.
+    transposes: bool = False
 
     @property
     def points(self) -> int:

@@ -10,7 +10,8 @@ from fusedflow._frontend.numpy.arranging import diag, linspace, meshgrid, tile
 from fusedflow._frontend.numpy.common import as_dtype, broadcasted, converted, dummy_array, implements
 from fusedflow._frontend.numpy.fallback import on_numpy
 from fusedflow._frontend.tracing.cells import Contiguity
-from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, identity_copy, possible_view_of, snapshot
+from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, identity_copy, possible_view_of, snapshot
+from fusedflow._ir.structural import ROW_MAJOR
 from fusedflow.errors import InvalidArgumentError
 
 
@@ -57,9 +58,10 @@ def ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None)
 
 
 @implements(np.copy)
-def copy(a: Any, order: str = "K") -> Tensor:
-    a = as_tensor(a)
-    return snapshot(identity_copy(a), new_layout(order, a))
+def _copy(a: Any, order: str = "K") -> Tensor:
+    layout = new_layout(order, a := as_tensor(a))
+    is_reordered = layout is Contiguity.DENSE and a._layout is Contiguity.UNKNOWN
+    return snapshot(apply(ROW_MAJOR, a) if is_reordered else identity_copy(a), layout)
 
 
 def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0) -> Tensor:
@@ -69,9 +71,9 @@ def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: st
         raise InvalidArgumentError(located("this array cannot be made without a copy. Pass copy=None to allow one"))
     is_ordered = order in ("K", "A") or (tensor._layout is Contiguity.DENSE and (order == "C" or tensor.ndim < 2))
     if tensor is not object or tensor._is_scalar or copy:
-        tensor = snapshot(identity_copy(tensor), new_layout(order, tensor))
+        tensor = _copy(tensor, order)
     elif not is_ordered:
-        tensor = possible_view_of(tensor, snapshot(identity_copy(tensor), new_layout(order, tensor)))
+        tensor = possible_view_of(tensor, _copy(tensor, order))
     return tensor[(None,) * (ndmin - tensor.ndim)] if tensor.ndim < ndmin else tensor
 
 
@@ -93,7 +95,7 @@ CREATORS: dict[str, Callable[..., Any]] = {
     "asarray": asarray,
     "asanyarray": asarray,
     "ascontiguousarray": lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1),
-    "copy": copy,
+    "copy": _copy,
     "diag": diag,
     "meshgrid": meshgrid,
     "tile": tile,

@@ -36,6 +36,7 @@ from fusedflow._compiler.backends.cpu.primitives import (
     suffix,
     vector_type,
 )
+from fusedflow._compiler.backends.cpu.shuffles import transpose_block
 from fusedflow._compiler.backends.kernel_args import PARAMETERS
 from fusedflow._ir.scalar.expr import Expr, Failure, walk
 from fusedflow._ir.statements import (
@@ -51,6 +52,7 @@ from fusedflow._ir.statements import (
     PrefetchAhead,
     Statement,
     Store,
+    Transpose,
 )
 
 _Value: TypeAlias = ir.Value | Ramp
@@ -107,6 +109,8 @@ class Emitter:
             case InterleavedStore(memory, index, values, nontemporal):
                 condition = None if nontemporal is None else self._value(nontemporal)
                 self._access(memory, index).store_interleaved(list(map(self._value, values)), condition)
+            case Transpose(table, rows, scratch, columns, is_inward):
+                transpose_block(self._builder, self._pointers(table, rows), self._pointers(scratch, columns), is_inward)
             case Prefetch(memory, index):
                 self._access(memory, index).prefetch(self._code.lanes)
             case PrefetchAhead(memory, cursor, share):
@@ -342,6 +346,9 @@ class Emitter:
     def _base(self, memory: Memory) -> ir.Value:
         base = self._array(memory.array)
         return base if memory.offset is None else self._code.gep(base, I8, self._value(memory.offset))
+
+    def _pointers(self, memory: Memory, indices: Sequence[Expr]) -> list[ir.Value]:
+        return [self._code.gep(self._base(memory), stored_type(memory.dtype), self._value(at)) for at in indices]
 
     def _access(self, memory: Memory, index: Expr) -> MemoryAccess | ComplexAccess:
         operands = self._code, self._base(memory), memory.dtype, self._evaluate(index)

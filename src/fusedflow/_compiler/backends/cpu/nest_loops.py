@@ -10,6 +10,7 @@ from fusedflow._compiler.backends.addresses import ZERO, Addresses, Shift, TileB
 from fusedflow._compiler.backends.cpu.interiors import interior_of
 from fusedflow._compiler.backends.cpu.nontemporal import NontemporalStores
 from fusedflow._compiler.backends.cpu.prefetching import Prefetches
+from fusedflow._compiler.backends.cpu.transposing import transposing_loops
 from fusedflow._compiler.backends.cpu.vectorization import SCALAR, Vectorization
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.backends.reductions import (
@@ -110,6 +111,8 @@ def schedule_nest(
     prefetches: Prefetches | None = None,
 ) -> NestLoops:
     """Generates the loops of `nest` over one tile, or over all of its points if no bounds are given."""
+    if nest.transposes:
+        return NestLoops(transposing_loops(args, nest, tile_bounds), [], [])
     addresses, axis = Addresses(args, nest, tile_bounds), vectors.axis
     if axis < 0:
         return _NestScheduler(args, nest, vectors, addresses).build(prefetches)

@@ -16,6 +16,8 @@ from fusedflow._ir.statements import Assign, Block, Local, Prefetch, PrefetchAhe
 
 # This is far enough to hide memory latency, and near enough for the data to stay in the L1 cache.
 _BYTES_AHEAD = 2048
+# A read that follows another by at most this many elements finds them in the L2 cache.
+_FOLLOWING = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,21 +42,31 @@ class Prefetches:
         sweeps: dict[Nest, Block] = defaultdict(list)
         prologue: Block = []
         fetchers: dict[Buffer, Nest] = {}
+
+        def sweep(access: BufferAccess, passes: list[Nest], size: int) -> None:
+            """Has the passes prefetch the next tile of `size` elements in all."""
+            (offset, strides), cursor, memory = access.address, Local(INT64), args.memory(access.buffer)
+            prologue.append(Assign(cursor, tile_bounds[0][1] * args.int_param(strides[0]) + args.int_param(offset)))
+            for other in passes:
+                # It is rounded, so that most sizes share their code.
+                share = -(-16 * other.cost * size // sum(each.cost * each.points for each in passes)) / 16
+                sweeps[other].append(PrefetchAhead(memory, cursor, share * vectors[other].jam))
+
+        for nest in (nest for nest in kernel.body if nest.transposes):
+            table = next(access for access in nest.accesses if access.buffer not in kernel.tile_scratch)
+            if len(kernel.rows) == 1:
+                sweep(table, [other for other in kernel.body if not other.transposes], nest.points)
+            fetchers[table.buffer] = nest
         for nest in sorted(kernel.body if kernel.rows else (), key=lambda nest: -nest.cost):
             passes = [other for other in kernel.body if (other.extents, other.rows) == (nest.extents, nest.rows)]
-            for access in _streaming_reads(nest) if vectors[nest].lanes > 1 else ():
+            for access in _streaming_reads(nest) if vectors[nest].lanes > 1 and not nest.transposes else ():
                 if access.buffer not in kernel.inputs or fetchers.setdefault(access.buffer, nest) is not nest:
                     continue
-                (offset, strides), members = access.address, access.address.strides[-1]
+                strides, members = access.address.strides, access.address.strides[-1]
                 is_adjacent = strides[vectors[nest].axis] == 1
                 is_dense = 0 < members <= SHORT and strides == tuple(members * n for n in dense_strides(nest.extents))
                 if is_dense and nest.rows == (0,) and (len(passes) > 1 or not is_adjacent):
-                    cursor, memory = Local(INT64), args.memory(access.buffer)
-                    start = tile_bounds[0][1] * args.int_param(strides[0]) + args.int_param(offset)
-                    prologue.append(Assign(cursor, start))
-                    for other in passes:
-                        share = other.cost / sum(each.cost for each in passes)
-                        sweeps[other].append(PrefetchAhead(memory, cursor, share * members * vectors[other].jam))
+                    sweep(access, passes, members * nest.points)
                 elif is_adjacent:
                     reads[nest].append(access)
         return cls(args, reads, sweeps, prologue)
@@ -85,6 +97,6 @@ def _streaming_reads(nest: Nest) -> Iterator[BufferAccess]:
     last: dict[object, int] = {}
     for access in sorted(nest.interior_reads, key=lambda access: -access.address.offset):
         buffer, (offset, strides) = access.buffer, access.address
-        if all(strides) and last.get((buffer, strides), math.inf) > offset + SHORT:
+        if all(strides) and last.get((buffer, strides), math.inf) > offset + _FOLLOWING:
             yield access
         last[buffer, strides] = offset

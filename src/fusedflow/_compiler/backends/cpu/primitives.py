@@ -194,7 +194,11 @@ def in_step(builder: ir.IRBuilder, vector: ir.Value, itemsize: int) -> ir.Value:
     constraints = ",".join(["=v" if host.is_x86() else "=w"] * count + [*map(str, range(count))])
     tied = builder.asm(ir.FunctionType(ir.LiteralStructType(kinds), kinds), "", constraints, parts, side_effect=False)
     tied.attributes.add("readnone")
-    parts = [builder.extract_value(tied, at) for at in range(count)]
+    return joined(builder, [builder.extract_value(tied, at) for at in range(count)])
+
+
+def joined(builder: ir.IRBuilder, parts: Sequence[ir.Value]) -> ir.Value:
+    """Concatenates vectors of one length, whose number is a power of two."""
     while len(parts) > 1:
         parts = [shuffle(builder, a, b, range(2 * lanes_of(a))) for a, b in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]

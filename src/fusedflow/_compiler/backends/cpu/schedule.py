@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from fusedflow._base.locations import Location
 from fusedflow._compiler.backends.addresses import bounds_of_tile
 from fusedflow._compiler.backends.cpu.abi import AFTER, BEFORE, BLOCK_HEADER
+from fusedflow._compiler.backends.cpu.columns import in_columns
 from fusedflow._compiler.backends.cpu.loop_kernels import schedule_loop
 from fusedflow._compiler.backends.cpu.nest_loops import schedule_nest
 from fusedflow._compiler.backends.cpu.prefetching import Prefetches
 from fusedflow._compiler.backends.cpu.tiling import Tiling, choose_tiling
+from fusedflow._compiler.backends.cpu.transposed_reads import with_transposed_reads
 from fusedflow._compiler.backends.cpu.vectorization import Vectorization, choose_vectors
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
@@ -39,6 +41,7 @@ class CpuSchedule:
 
 def schedule_kernel(kernel: Kernel) -> CpuSchedule:
     """Vectorises and tiles `kernel`, and generates its statements. The `chunk` argument selects the part that runs."""
+    kernel = with_transposed_reads(in_columns(kernel))
     vectors = choose_vectors(kernel)
     tiling = choose_tiling(kernel, vectors)
     args, chunk = KernelArgs(kernel, tiling, BLOCK_HEADER), argument("chunk")

@@ -9,6 +9,7 @@ from fusedflow._compiler.fusion.grouping import NARROWEST_TILE, WIDE_STRIP
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import SHORT, Nest
 from fusedflow._compiler.fusion.rows import TILE_PER_HALO
+from fusedflow._ir.spec import Shape
 
 # The size of an L1 data cache.
 _TILE_BYTES = 32 * 1024
@@ -51,8 +52,7 @@ class Tiling(Tiles):
         return self.chunks > 1 and self.work >= 3 * _CHUNK_WORK
 
 
-def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectorization]) -> Tiling:
-    work = {nest: nest.points * nest.cost for nest in kernel.body}
+def _tile_lengths(kernel: Kernel, vectors: dict[Nest, Vectorization], work: dict[Nest, int]) -> Shape:
     tile = [1] * len(kernel.rows)
     for nest in kernel.body:
         if vectors[nest].unrolled and vectors[nest].axis in nest.rows:
@@ -75,7 +75,12 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectorization]) -> Tiling:
         fits = (inner_bytes if row else _USUAL_TILE_BYTES) * tile[row] // (row_bytes * math.prod(tile))
         whole_vectors = fits - fits % NARROWEST_TILE if fits > NARROWEST_TILE else fits
         tile[row] = kernel.rows[row] if fits >= kernel.rows[row] else max(tile[row], whole_vectors)
+    return tuple(tile)
 
+
+def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectorization]) -> Tiling:
+    work = {nest: nest.points * nest.cost for nest in kernel.body}
+    tile = kernel.tile or _tile_lengths(kernel, vectors, work)
     counts = tuple(-(-rows // length) for rows, length in zip(kernel.rows, tile, strict=True))
     chunks = min(sum(work.values()) // _CHUNK_WORK, _MAX_CHUNKS + sum(work.values()) // _UNINTERRUPTED_WORK)
     for nest in filter(reduces_across_tiles, kernel.body):
@@ -86,7 +91,7 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectorization]) -> Tiling:
         chunks = min(chunks, reduced // (64 * sharing), _MAX_PARTIAL_ELEMENTS * reduced // nest.points)
     tiles_per_chunk = -(-math.prod(counts) // max(chunks, 1))
     chunks = -(-math.prod(counts) // tiles_per_chunk)
-    return Tiling(tuple(tile), counts, chunks, tiles_per_chunk, sum(work.values()))
+    return Tiling(tile, counts, chunks, tiles_per_chunk, sum(work.values()))
 
 
 def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:

@@ -58,12 +58,12 @@ class Vectorization:
 SCALAR = Vectorization(-1)
 
 
-def _stride(access: BufferAccess, axis: int) -> int:
+def stride_along(access: BufferAccess, axis: int) -> int:
     """Returns the stride of `access` along `axis`. An indirect access always counts as strided."""
     return access.address.strides[axis] or (MAX_SHUFFLED_STRIDE + 1 if access.is_indirect else 0)
 
 
-def _access_cost(stride: int, lanes: int) -> int:
+def access_cost(stride: int, lanes: int) -> int:
     """A small stride takes a move and a shuffle for each vector that it spans, and a large one does for each lane."""
     return stride if stride in (0, 1) else 1 + (abs(stride) if abs(stride) <= MAX_SHUFFLED_STRIDE else 2 * lanes)
 
@@ -91,7 +91,7 @@ def _reuse(nest: Nest, axis: int, lanes: int) -> tuple[int, frozenset[BufferAcce
 
 def choose_vectors(kernel: Kernel) -> dict[Nest, Vectorization]:
     """Vectorises each nest. One with a small share of the work gets scalar code or only the masked loop."""
-    chosen = {nest: _choose(nest) for nest in kernel.nests}
+    chosen = {nest: vectors_for(nest) for nest in kernel.nests}
     effort = max((nest.effort for nest in kernel.body), default=0)
     for nest, vectors in chosen.items():
         is_brief = nest.effort * SHORT < effort
@@ -104,13 +104,18 @@ def choose_vectors(kernel: Kernel) -> dict[Nest, Vectorization]:
     return chosen
 
 
-def _choose(nest: Nest) -> Vectorization:
+def vectors_for(nest: Nest) -> Vectorization:
     # A scatter is vectorised only along a contiguous row, where no two lanes can write to the same element.
     if not nest.extents or (nest.is_ordered and not nest.sinks[0].target.address.strides[-1]):
         return SCALAR
-    if nest.carried == len(nest.extents) - 1:
+    # A running total along the last axis is vectorised only if its results are contiguous along another.
+    strides = nest.sinks[0].target.address.strides
+    if nest.carried == len(nest.extents) - 1 and 1 not in strides[:-1]:
         return SCALAR
     register_lanes = min(host.vector_bytes() // nest.widest_item, NARROWEST_TILE)
+
+    if nest.transposes:
+        return Vectorization(0, register_lanes)
 
     accesses = [*nest.interior_reads, *(sink.target for sink in nest.sinks)]
     members = sum(len(sink.terms) for sink in nest.sinks if sink.reduction)
@@ -118,8 +123,8 @@ def _choose(nest: Nest) -> Vectorization:
     def cost_along(axis: int) -> float:
         innermost, packed = Vectorization(axis).loop_order(nest)[-1], _reuse(nest, axis, 2 * register_lanes)[1]
         moving = [a for a in accesses if a.is_indirect or a.address.strides[innermost]]
-        steps = [1 if access in packed else _stride(access, axis) for access in moving]
-        work = nest.cost + sum(_access_cost(step, register_lanes) for step in steps)
+        steps = [1 if access in packed else stride_along(access, axis) for access in moving]
+        work = nest.cost + sum(access_cost(step, register_lanes) for step in steps)
         length, ending = nest.extents[axis], _HORIZONTAL * members * (axis in nest.reduced)
         if nest.reduced and has_wide_margins(nest, axis):
             work *= register_lanes
@@ -128,8 +133,10 @@ def _choose(nest: Nest) -> Vectorization:
         is_short = axis and length <= _SHORT_ROW * register_lanes
         return work + (ending / -(-length // register_lanes) if is_short else axis in nest.reduced)
 
-    is_serial = nest.is_ordered or nest.carried is not None
-    axis = len(nest.extents) - 1 if is_serial else min(reversed(range(len(nest.extents))), key=cost_along)
+    if nest.is_ordered or nest.carried is not None:
+        axis = strides.index(1) if nest.carried == len(strides) - 1 else len(strides) - 1
+    else:
+        axis = min(reversed(range(len(nest.extents))), key=cost_along)
     reuse_axis, packed = _reuse(nest, axis, 2 * register_lanes)
     only_reduces = all(sink.reduction for sink in nest.sinks)
     # Accumulators hide the latency of additions. Half of the registers are left for the terms.
@@ -150,7 +157,7 @@ def _choose(nest: Nest) -> Vectorization:
         return Vectorization(axis, lanes, (), reuse_axis, jam, packed, unrolled=-(-length // lanes))
 
     # Process several registers per iteration, for instruction-level parallelism.
-    strided = sum(_stride(a, axis) not in (0, 1) for a in accesses if a not in packed)
+    strided = sum(stride_along(a, axis) not in (0, 1) for a in accesses if a not in packed)
     size = nest.cost + 8 * register_lanes * strided + 40 * members
     most = {4: _MAX_BODY_COST, 2: _MAX_BODY_COST * (2 if nest.points >= _MANY_POINTS else 1)}
     counts = (count for count in most if count * size <= most[count])
