@@ -13,6 +13,7 @@ from fuzz import main
 import fusedflow as ff
 from fusedflow._compiler.backends.cpu import columns, host, tiling
 from fusedflow._compiler.fusion import loop_kernels, lowering
+from fusedflow._compiler.runtime import plan
 
 SHAPES = [(3000,), (140, 100), (200, 19), (33, 600), (260, 3), (100, 70, 3), (70, 72, 20), (4, 130, 70)]
 SHORT_ROWS = [(300, 5), (290, 20), (261, 3, 4), (333, 9), (257, 64), (515, 2), (270, 13), (131, 131), (3, 99, 99)]
@@ -92,6 +93,7 @@ def check_seed(seed):
         stack.enter_context(mock.patch.object(lowering, "_LEAST_BULK", 64))
         stack.enter_context(mock.patch.object(loop_kernels, "_MOST_WORK", 0 if seed % 4 < 2 else 10**9))
         stack.enter_context(mock.patch.object(columns, "_LEAST_GAIN", 0 if seed % 5 else 1))
+        stack.enter_context(mock.patch.object(plan, "_MOST_INLINED_NESTS", 0 if seed % 7 < 2 else 32))
         try:
             actual = ff.function(namespace["program"], strict=True)(*ours, 17 + seed % 3)
             for mine, other in zip([*actual, *ours], [*expected, *theirs], strict=True):

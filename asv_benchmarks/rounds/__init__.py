@@ -13,5 +13,7 @@ _NAMES = (
     "physics",
     "robotics",
     "biology",
+    "astronomy",
+    "retrieval",
 )
 FIELDS = {field: importlib.import_module(f"{__name__}.{field}").WORKLOADS for field in _NAMES}

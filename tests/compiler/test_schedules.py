@@ -77,8 +77,8 @@ def test_peeled_rows_are_whole_and_need_no_other_code(monkeypatch):
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC"])
 def test_blocked_products_at_every_remainder(orders):
     compiled = ff.function(np.matmul)
-    for rows, inner, columns in itertools.product((9, 10, 11, 64, 131), (9, 300), (9, 16, 47)):
-        a, b = whole(rows, inner).copy(orders[0]), whole(inner, columns).copy(orders[1])
+    for rows, inner, width in itertools.product((9, 10, 11, 64, 131), (9, 300), (9, 16, 47)):
+        a, b = whole(rows, inner).copy(orders[0]), whole(inner, width).copy(orders[1])
         assert_same(compiled(a, b), a @ b, zero_signs=False)
 
 
@@ -160,3 +160,20 @@ def test_a_warm_call_still_makes_every_check():
         assert isinstance(compiled(x, 2.0, 1), ff.Tensor)
     offset = 5
     assert_same(compiled(x, 2.0, 1), np.log(x * 2 + 5), rtol=1e-15)
+
+
+def test_more_layers_of_a_model_share_their_code():
+    def model(x, layers):
+        for w in layers:
+            x = x @ w
+            x = (x - x.max(1, keepdims=True)) % 11
+            x = (x + x.sum(0)) % 7
+        return x
+
+    def compiled_for(count):
+        x, layers, before = whole(100, 24), [whole(24, 24) + at for at in range(count)], ff.stats().kernels_compiled
+        assert_same(ff.function(model, strict=True)(x, layers), model(x, layers), zero_signs=False)
+        return ff.stats().kernels_compiled - before
+
+    compiled_for(10)
+    assert compiled_for(14) <= 1

@@ -10,6 +10,7 @@ from fusedflow._ir.statements import (
     Assign,
     AtomicAdd,
     Barrier,
+    CallOutlined,
     Check,
     For,
     Fork,
@@ -37,17 +38,20 @@ class Listing(NamedTuple):
     text: str
     #: The code that each failure leaves in the error word. Codes count from 1, in this order.
     failures: dict[Failure, int]
+    #: In an outlined function, the place from 1 that each ("parameter", number) and ("array", number) is given.
+    slots: dict[tuple[str, int], int]
 
 
-def list_statements(statements: Sequence[Statement]) -> Listing:
-    printer = _Printer()
+def list_statements(statements: Sequence[Statement], is_outlined: bool = False) -> Listing:
+    printer = _Printer(is_outlined)
     for statement in statements:
         printer.statement(statement)
-    return Listing("\n".join(printer.lines), printer.failures)
+    return Listing("\n".join(printer.lines), printer.failures, printer.slots)
 
 
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, is_outlined: bool) -> None:
+        self._is_outlined, self.slots = is_outlined, dict[tuple[str, int], int]()
         self.failures: dict[Failure, int] = {}
         self._names: dict[object, str] = {}
         self.lines: list[str] = []
@@ -56,6 +60,9 @@ class _Printer:
 
     def _add(self, line: str) -> None:
         self.lines.append(self._indent + line)
+
+    def _slot(self, kind: str, number: int) -> int:
+        return self.slots.setdefault((kind, number), len(self.slots) + 1) if self._is_outlined else number
 
     def _block(self, heading: str, statements: Sequence[Statement]) -> None:
         self._add(heading)
@@ -101,6 +108,8 @@ class _Printer:
                 self._add(f"check {name(condition)}, or fail with {self._code(failure)}")
             case Poll(work):
                 self._add(f"poll after {name(work)}")
+            case CallOutlined(address, tile):
+                self._add(f"call {name(address)} on {name(tile)}")
             case Fork(chunks):
                 self._add(f"fork {name(chunks)} chunks")
             case Invoke(function, arguments, failure):
@@ -143,7 +152,7 @@ class _Printer:
     def _pointer(self, memory: Memory) -> str:
         offset = "" if memory.offset is None else f" + {self._name(memory.offset)}"
         offset += f", class {memory.alias_class}" if memory.alias_class else ""
-        return f"{_TYPES[memory.dtype]}(array{memory.array}{offset})"
+        return f"{_TYPES[memory.dtype]}(array{self._slot('array', memory.array)}{offset})"
 
     def _name(self, root: Expr) -> str:
         """Returns the name of an expression, after printing a line for each part of it that has no name yet."""
@@ -153,7 +162,7 @@ class _Printer:
                 if expr.op == "literal":
                     names[expr] = f"{_TYPES[expr.dtype]}({literal_value(expr)!r})"
                 elif expr.op == "parameter":
-                    names[expr] = f"{_TYPES[expr.dtype]}(p{expr.payload})"
+                    names[expr] = f"{_TYPES[expr.dtype]}(p{self._slot('parameter', expr.payload)})"
                 elif expr.op == "argument":
                     names[expr] = expr.payload
                 else:

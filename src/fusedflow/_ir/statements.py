@@ -195,6 +195,14 @@ class Fork:
     chunks: Expr
 
 
+@dataclass(slots=True)
+class CallOutlined:
+    """Runs an outlined nest on a tile. `address` is a parameter, and the function's own parameters follow it."""
+
+    address: Expr
+    tile: Expr
+
+
 #: A memory is passed as its address, and a tuple as the address of that many 64-bit words.
 Passed: TypeAlias = "Expr | Memory | tuple[Passed, ...]"
 
@@ -223,7 +231,7 @@ def map_passed(function: Callable[[Any], Any], item: Any) -> Any:
 
 Statement: TypeAlias = (
     Let | Assign | Store | InterleavedStore | AtomicAdd | Barrier | Prefetch | PrefetchAhead | If | For | While
-) | (Check | Allocate | Poll | Fork | Invoke | Transpose)
+) | (Check | Allocate | Poll | Fork | Invoke | Transpose | CallOutlined)
 Block = list[Statement]
 
 

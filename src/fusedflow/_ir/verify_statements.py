@@ -9,6 +9,7 @@ from fusedflow._ir.statements import (
     Assign,
     AtomicAdd,
     Barrier,
+    CallOutlined,
     Check,
     For,
     Fork,
@@ -91,7 +92,7 @@ class _Verifier:
                 self.block(body)
             case Check(condition):
                 self._expect(condition, BOOL, "the condition")
-            case Poll(count) | Fork(count):
+            case Poll(count) | Fork(count) | CallOutlined(_, count):
                 self._expect(count, INT64, "the count")
             case Invoke():
                 for item in statement.passed():

@@ -32,6 +32,7 @@ class KernelArgs:
         self._values: list[np.generic] = [np.int64(0)] * reserved_words
         self.shared_bytes = self.thread_bytes = 0
         self._parameters: dict[Hashable, Expr] = {}
+        self._repeats: dict[int, int] = {}
         self._literals: dict[Expr, Expr] = {}
         self._memory: dict[Buffer, Memory] = {}
         self._arrays = {
@@ -79,6 +80,10 @@ class KernelArgs:
     def literal_of(self, parameter: Expr) -> Expr | None:
         """Undoes `literal_param`."""
         return parameter if parameter.op == "literal" else self._literals.get(parameter)
+
+    def repeat_param(self, number: int) -> None:
+        """Adds a parameter that holds whatever value parameter `number` ends up with."""
+        self._repeats[self.int_param(0).payload] = number
 
     def set_param(self, parameter: Expr, value: int) -> None:
         """Fills in a parameter whose value is known only after the statements have been generated."""
@@ -151,7 +156,7 @@ class KernelArgs:
         """Returns the value of each parameter. Call it only after all statements have been generated."""
         self.set_param(self._sizes[0], self.shared_bytes)
         self.set_param(self._sizes[1], self.thread_bytes)
-        return self._values
+        return [self._values[self._repeats.get(number, number)] for number in range(len(self._values))]
 
 
 def _packed_size(size: int, axes: _TileAxes) -> int:

@@ -133,9 +133,10 @@ class Launches:
         return record(Operand, **fields)
 
     def _parameters(self, kernel: Kernel, schedule: CpuSchedule) -> Array:
+        (entry,) = kernel_addresses([schedule], self._fastmath)
         words, tiling = [value.tobytes().ljust(8, b"\0") for value in schedule.args.values()], schedule.tiling
         block = np.frombuffer(b"".join(words), np.int64).copy()
-        (block[abi.ENTRY],) = kernel_addresses([schedule], self._fastmath)
+        block[abi.ENTRY] = entry
         block[abi.CHUNKS] = 0 if isinstance(kernel, LoopKernel) else tiling.chunks
         block[abi.MAILBOXES] = threads.MAILBOXES_ADDRESS
         # A brief kernel keeps the GIL, since getting it back from a busy thread would take far longer than the kernel.

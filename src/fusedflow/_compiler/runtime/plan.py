@@ -147,12 +147,17 @@ def _serial_work(step: ProgramStep, schedules: Mapping[ProgramStep, CpuSchedule]
     return work if work >= _LEAST_OVERLAPPED else 0
 
 
+# A program with more nests than this is likely to repeat them, and is slow to compile unless they share their code.
+_MOST_INLINED_NESTS = 32
+
+
 def schedule_kernels(program: Program) -> dict[ProgramStep, CpuSchedule]:
     """Builds the statement tree of each kernel, including those in the bodies of Python loops."""
     schedules: dict[ProgramStep, CpuSchedule] = {}
+    is_large = sum(len(step.nests) for step in program.steps if isinstance(step, Kernel)) > _MOST_INLINED_NESTS
     for step in program.steps:
         if isinstance(step, Kernel):
-            schedules[step] = schedule_kernel(step)
+            schedules[step] = schedule_kernel(step, is_large)
             check_statements("CPU scheduling", schedules[step].statements)
         elif isinstance(step, PythonLoop):
             schedules |= schedule_kernels(step.body)

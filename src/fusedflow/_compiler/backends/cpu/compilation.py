@@ -5,7 +5,7 @@ This skips Numba's front end, which would take half a second to load, and has no
 
 import ctypes
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -14,11 +14,11 @@ from numba.core import codegen
 from numba.core.compiler_lock import global_compiler_lock
 
 from fusedflow._compiler.backends.cpu import host
-from fusedflow._compiler.backends.cpu.emitter import Emitter
+from fusedflow._compiler.backends.cpu.emitter import KERNEL_ARGUMENTS, OUTLINED_ARGUMENTS, Emitter
 from fusedflow._compiler.backends.cpu.loop_emitter import LoopEmitter
 from fusedflow._compiler.backends.cpu.primitives import I64
 from fusedflow._compiler.backends.cpu.words import Word, WordBuilder
-from fusedflow._ir.scalar.expr import Failure
+from fusedflow._ir.listing import Listing
 from fusedflow._ir.statements import Statement
 
 #: Gives the object code of an optimized function. Several of these may run at once, on any threads.
@@ -105,13 +105,15 @@ def _compile(name: str, count: int, emit: Callable[..., ir.Value], is_loop: bool
 
 
 def compile_kernel(
-    statements: Sequence[Statement], failures: Mapping[Failure, int], fastmath: bool, is_loop: bool, name: str
+    statements: Sequence[Statement], listing: Listing, fastmath: bool, is_loop: bool, name: str
 ) -> CodeGeneration:
-    def emit(builder: ir.IRBuilder, pointers: ir.Value, chunk: ir.Value, thread: ir.Value) -> ir.Value:
-        arguments = {"pointers": pointers, "chunk": chunk, "thread": thread}
-        return (LoopEmitter if is_loop else Emitter)(builder, arguments, failures, fastmath).emit(statements)
+    names = OUTLINED_ARGUMENTS if listing.slots else KERNEL_ARGUMENTS
 
-    return _compile(name, 3, emit, is_loop)  # type: ignore[no-any-return]
+    def emit(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
+        arguments = dict(zip(names, values, strict=True))
+        return (LoopEmitter if is_loop else Emitter)(builder, arguments, listing, fastmath).emit(statements)
+
+    return _compile(name, len(names), emit, is_loop)  # type: ignore[no-any-return]
 
 
 def compile_words(function: Callable[..., Word], name: str) -> CodeGeneration:

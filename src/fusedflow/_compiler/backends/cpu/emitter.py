@@ -38,10 +38,12 @@ from fusedflow._compiler.backends.cpu.primitives import (
 )
 from fusedflow._compiler.backends.cpu.shuffles import transpose_block
 from fusedflow._compiler.backends.kernel_args import PARAMETERS
+from fusedflow._ir.listing import Listing
 from fusedflow._ir.scalar.expr import Expr, Failure, walk
 from fusedflow._ir.statements import (
     LANE,
     Assign,
+    CallOutlined,
     For,
     If,
     InterleavedStore,
@@ -57,6 +59,8 @@ from fusedflow._ir.statements import (
 
 _Value: TypeAlias = ir.Value | Ramp
 
+KERNEL_ARGUMENTS = ("pointers", "chunk", "thread")
+OUTLINED_ARGUMENTS = (*KERNEL_ARGUMENTS, "tile", "parameters")
 _LONGEST_LONE_CHAIN = 8
 
 
@@ -69,14 +73,10 @@ class Emitter:
     _access_type = MemoryAccess
 
     def __init__(
-        self, builder: ir.IRBuilder, arguments: Mapping[str, ir.Value], failures: Mapping[Failure, int], fastmath: bool
+        self, builder: ir.IRBuilder, arguments: Mapping[str, ir.Value], listing: Listing, fastmath: bool
     ) -> None:
-        self._code, self._builder, self._arguments, self._failures = (
-            FunctionBuilder(builder),
-            builder,
-            arguments,
-            failures,
-        )
+        self._code, self._builder, self._arguments = FunctionBuilder(builder), builder, arguments
+        self._failures, self._slots = listing.failures, listing.slots
         self._flags: Sequence[str] = ("contract", "arcp") if fastmath else ()
         self._values: dict[Expr, _Value] = {}
         #: The stack slot of each variable, and the masked iteration in which it was declared, if any.
@@ -117,6 +117,11 @@ class Emitter:
                 count, slot = math.ceil(share * self._code.lanes), self._variables[cursor][0]
                 self._access(memory, place := cursor.value).prefetch(count)
                 self._builder.store(self._builder.add(self._value(place), I64(count)), slot)
+            case CallOutlined(address, tile):
+                words = self._builder.ptrtoint(self._word(address.payload), I64)
+                operands = [*(self._arguments[name] for name in KERNEL_ARGUMENTS), self._value(tile), words]
+                kind = ir.FunctionType(I64, [I64] * len(operands)).as_pointer()
+                self._builder.call(self._builder.inttoptr(self._value(address), kind), operands)
             case If(condition, body):
                 with self._builder.if_then(self._value(condition)):
                     self._block(body, {})
@@ -358,15 +363,20 @@ class Emitter:
 
     def _array(self, place: int) -> ir.Value:
         if place not in self._arrays:
-            entry = self._code.entry
-            pointers = entry.inttoptr(self._arguments["pointers"], POINTER)
-            self._arrays[place] = entry.load(entry.gep(pointers, [I64(place)], source_etype=I64), typ=POINTER)
+            entry, pointers = self._code.entry, self._code.entry.inttoptr(self._arguments["pointers"], POINTER)
+            number = entry.load(self._word(self._slots["array", place]), typ=I64) if self._slots else I64(place)
+            self._arrays[place] = entry.load(entry.gep(pointers, [number], source_etype=I64), typ=POINTER)
         return self._arrays[place]
+
+    def _word(self, slot: int) -> ir.Value:
+        """The address of a parameter."""
+        entry = self._code.entry
+        block = entry.inttoptr(self._arguments["parameters"], POINTER) if self._slots else self._array(PARAMETERS)
+        return entry.gep(block, [I64(slot)], source_etype=I64)
 
     def _parameter(self, expr: Expr) -> ir.Value:
         if expr.payload not in self._parameters:
-            entry = self._code.entry
-            place = entry.gep(self._array(PARAMETERS), [I64(expr.payload)], source_etype=I64)
-            stored = entry.load(place, typ=stored_type(expr.dtype))
+            entry, slot = self._code.entry, self._slots.get(("parameter", expr.payload), expr.payload)
+            stored = entry.load(self._word(slot), typ=stored_type(expr.dtype))
             self._parameters[expr.payload] = from_stored(entry, stored, expr.dtype)
         return self._parameters[expr.payload]

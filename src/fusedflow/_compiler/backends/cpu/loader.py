@@ -22,6 +22,7 @@ from fusedflow._base.config import current_options
 from fusedflow._base.counters import COUNTS
 from fusedflow._compiler.backends import bundle, cache, cpu, kernel_args
 from fusedflow._compiler.backends.cpu import host
+from fusedflow._compiler.backends.cpu.outlining import Outlined
 from fusedflow._compiler.backends.cpu.schedule import CpuSchedule
 from fusedflow._compiler.backends.importing import import_numba
 from fusedflow._compiler.fusion.kernels import LoopKernel
@@ -108,13 +109,19 @@ def addresses_of(functions: Sequence[tuple[str, _Compiler]], are_kernels: bool) 
 
 
 def kernel_addresses(schedules: Sequence[CpuSchedule], fastmath: bool) -> list[int]:
-    def compile_as(schedule: CpuSchedule, name: str) -> Callable[[], bytes]:
-        from fusedflow._compiler.backends.cpu.compilation import compile_kernel
+    """Also gives each kernel the addresses of the functions that it calls."""
 
-        is_loop = isinstance(schedule.kernel, LoopKernel)
-        return compile_kernel(schedule.statements, schedule.listing.failures, fastmath, is_loop, name)
+    def function(code: CpuSchedule | Outlined) -> tuple[str, _Compiler]:
+        def compile_as(name: str) -> Callable[[], bytes]:
+            from fusedflow._compiler.backends.cpu.compilation import compile_kernel
 
-    functions = [
-        (f"fastmath={fastmath}\n{each.listing.text}", functools.partial(compile_as, each)) for each in schedules
-    ]
-    return addresses_of(functions, are_kernels=True)
+            is_loop = isinstance(code, CpuSchedule) and isinstance(code.kernel, LoopKernel)
+            return compile_kernel(code.statements, code.listing, fastmath, is_loop, name)
+
+        return f"fastmath={fastmath} {type(code).__name__}\n{code.listing.text}", compile_as
+
+    called = [(schedule.args, each) for schedule in schedules for each in schedule.outlined]
+    found = addresses_of([*map(function, schedules), *(function(each) for _, each in called)], are_kernels=True)
+    for (args, each), address in zip(called, found[len(schedules) :], strict=True):
+        args.set_param(each.address, address)
+    return found[: len(schedules)]

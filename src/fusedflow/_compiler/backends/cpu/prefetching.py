@@ -36,7 +36,9 @@ class Prefetches:
     prologue: Block
 
     @classmethod
-    def choose(cls, args: KernelArgs, vectors: dict[Nest, Vectorization], tile_bounds: TileBounds) -> Self:
+    def choose(
+        cls, args: KernelArgs, vectors: dict[Nest, Vectorization], tile_bounds: TileBounds, may_sweep: bool
+    ) -> Self:
         kernel = args.kernel
         reads: dict[Nest, list[BufferAccess]] = defaultdict(list)
         sweeps: dict[Nest, Block] = defaultdict(list)
@@ -54,7 +56,7 @@ class Prefetches:
 
         for nest in (nest for nest in kernel.body if nest.transposes):
             table = next(access for access in nest.accesses if access.buffer not in kernel.tile_scratch)
-            if len(kernel.rows) == 1:
+            if len(kernel.rows) == 1 and may_sweep:
                 sweep(table, [other for other in kernel.body if not other.transposes], nest.points)
             fetchers[table.buffer] = nest
         for nest in sorted(kernel.body if kernel.rows else (), key=lambda nest: -nest.cost):
@@ -65,7 +67,7 @@ class Prefetches:
                 strides, members = access.address.strides, access.address.strides[-1]
                 is_adjacent = strides[vectors[nest].axis] == 1
                 is_dense = 0 < members <= SHORT and strides == tuple(members * n for n in dense_strides(nest.extents))
-                if is_dense and nest.rows == (0,) and (len(passes) > 1 or not is_adjacent):
+                if may_sweep and is_dense and nest.rows == (0,) and (len(passes) > 1 or not is_adjacent):
                     sweep(access, passes, members * nest.points)
                 elif is_adjacent:
                     reads[nest].append(access)

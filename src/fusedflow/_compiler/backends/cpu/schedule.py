@@ -11,6 +11,7 @@ from fusedflow._compiler.backends.cpu.abi import AFTER, BEFORE, BLOCK_HEADER
 from fusedflow._compiler.backends.cpu.columns import in_columns
 from fusedflow._compiler.backends.cpu.loop_kernels import schedule_loop
 from fusedflow._compiler.backends.cpu.nest_loops import schedule_nest
+from fusedflow._compiler.backends.cpu.outlining import Outlined, Outliner
 from fusedflow._compiler.backends.cpu.prefetching import Prefetches
 from fusedflow._compiler.backends.cpu.tiling import Tiling, choose_tiling
 from fusedflow._compiler.backends.cpu.transposed_reads import with_transposed_reads
@@ -20,7 +21,6 @@ from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import Nest
 from fusedflow._ir.listing import Listing, list_statements
 from fusedflow._ir.scalar.arithmetic import at_most
-from fusedflow._ir.scalar.expr import Expr
 from fusedflow._ir.statements import Block, For, If, Let, argument, new_index
 
 
@@ -33,43 +33,45 @@ class CpuSchedule:
     #: For a loop kernel: whether it may use other threads, and what each of the user's loops has become.
     forks: bool = False
     notes: Sequence[tuple[Location, str]] = ()
+    outlined: Sequence[Outlined] = ()
 
     @functools.cached_property
     def listing(self) -> Listing:
         return list_statements(self.statements)
 
 
-def schedule_kernel(kernel: Kernel) -> CpuSchedule:
-    """Vectorises and tiles `kernel`, and generates its statements. The `chunk` argument selects the part that runs."""
+def schedule_kernel(kernel: Kernel, outlines: bool = False) -> CpuSchedule:
+    """Vectorises and tiles `kernel`, and generates its statements. The `chunk` argument selects the part that runs.
+
+    If it `outlines`, its nests are functions, which compile side by side and only once for all layers of a model.
+    """
     kernel = with_transposed_reads(in_columns(kernel))
     vectors = choose_vectors(kernel)
     tiling = choose_tiling(kernel, vectors)
     args, chunk = KernelArgs(kernel, tiling, BLOCK_HEADER), argument("chunk")
     if isinstance(kernel, LoopKernel):
         return CpuSchedule(kernel, tiling, args, *schedule_loop(kernel, args))
-    before = _untiled(args, vectors, kernel.before)
-    tiles, epilogue = _tiled(args, vectors, tiling, chunk)
-    phases = (
-        (chunk.eq(BEFORE), before),
-        (chunk >= 0, tiles),
-        (chunk.eq(AFTER), [*epilogue, *_untiled(args, vectors, kernel.after)]),
-    )
-    return CpuSchedule(kernel, tiling, args, [If(condition, body) for condition, body in phases if body])
+    # A function has no way to report a failed check.
+    outline = Outliner(args, outlines and all(expr.op != "require" for nest in kernel.nests for expr in nest.exprs))
+    before = [schedule_nest(args, nest, vectors[nest]).statements for nest in kernel.before]
+    tiles, epilogues = _tiled(args, vectors, tiling, outline)
+    after = [*epilogues, *(schedule_nest(args, nest, vectors[nest]).statements for nest in kernel.after)]
+    phases = (chunk.eq(BEFORE), outline(before)), (chunk >= 0, tiles), (chunk.eq(AFTER), outline(after))
+    statements: Block = [If(condition, body) for condition, body in phases if body]
+    return CpuSchedule(kernel, tiling, args, statements, outlined=outline.functions)
 
 
-def _untiled(args: KernelArgs, vectors: dict[Nest, Vectorization], nests: Sequence[Nest]) -> Block:
-    return [s for nest in nests for s in schedule_nest(args, nest, vectors[nest]).statements]
-
-
-def _tiled(args: KernelArgs, vectors: dict[Nest, Vectorization], tiling: Tiling, chunk: Expr) -> tuple[Block, Block]:
+def _tiled(
+    args: KernelArgs, vectors: dict[Nest, Vectorization], tiling: Tiling, outline: Outliner
+) -> tuple[Block, list[Block]]:
     """Returns the statements that run one chunk's tiles, and those that combine all chunks' partial results."""
     tile = new_index()
-    tile_bounds = bounds_of_tile(args, tile)
-    prefetches = Prefetches.choose(args, vectors, tile_bounds)
+    tile_bounds = bounds_of_tile(args, argument("tile") if outline.is_on else tile)
+    prefetches = Prefetches.choose(args, vectors, tile_bounds, may_sweep=not outline.is_on)
     nests = [schedule_nest(args, nest, vectors[nest], tile_bounds, prefetches) for nest in args.kernel.body]
-    bounds = [Let(bound) for bounds in tile_bounds for bound in bounds]
-    body = [*bounds, *prefetches.prologue, *(s for nest in nests for s in nest.statements)]
+    bounds: Block = [Let(bound) for bounds in tile_bounds for bound in bounds]
+    body = [*prefetches.prologue, *outline([nest.statements for nest in nests], bounds, tile)]
     per_chunk = args.int_param(tiling.tiles_per_chunk)
-    first = chunk * per_chunk
+    first = argument("chunk") * per_chunk
     tiles = For(tile, first, at_most(first + per_chunk, args.int_param(math.prod(tiling.counts))), body)
-    return [*(s for nest in nests for s in nest.prologue), tiles], [s for nest in nests for s in nest.epilogue]
+    return [*outline([nest.prologue for nest in nests]), tiles], [nest.epilogue for nest in nests]
