@@ -19,7 +19,7 @@ def check(program, shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int64])
-@pytest.mark.parametrize("shape", [(4096, 9), (2001, 21)])
+@pytest.mark.parametrize("shape", [(256, 17), (2001, 21)])
 @pytest.mark.parametrize(
     "program",
     [

@@ -80,15 +80,16 @@ def flush(accs: Sequence[Accumulator]) -> Block:
     return [statement for acc in accs for statement in acc.flush()]
 
 
-def with_flushes(loop: For, accs: Sequence[Accumulator], is_repeated: bool = False) -> For:
+def with_flushes(loop: For, accs: Sequence[Accumulator], is_repeated: bool = False, terms: int = 1) -> For:
     """Strip-mines `loop`, and flushes the compensated sums between strips.
 
-    If `is_repeated`, an outer loop may have left a running sum, so the first strip is preceded by a flush too.
+    If `is_repeated`, an outer loop may have left a running sum, so the first strip is preceded by a flush too. Each
+    iteration adds that many `terms` to a lane.
     """
     flushes = flush(accs)
     if not flushes:
         return loop
-    block, length = new_index(), loop.step * (steps_per_flush([acc.sink for acc in accs]) * loop.lanes)
+    block, length = new_index(), loop.step * (steps_per_flush([acc.sink for acc in accs]) // terms * loop.lanes)
     inner = replace(loop, start=block, stop=at_most(block + length, loop.stop))
     first = flushes if is_repeated else [If(block > loop.start, flushes)]
     return For(block, loop.start, loop.stop, [*first, inner], length)

@@ -116,7 +116,7 @@ def _singleton(unit: Unit, position: int) -> Group:
         return Group(position, [unit], body={unit: ()}, points=unit.points, cost=cost)
     folded = math.prod(unit.extents[axis] for axis in unit.reduced)
     # In a matrix product, the partial results would be more traffic than the operands.
-    reads_each_once = any(SHORT * access.buffer.value.spec.size >= unit.points for access in unit.reads)
+    reads_each_once = any(2 * SHORT * access.buffer.value.spec.size >= unit.points for access in unit.reads)
     can_accumulate = unit.points // folded <= _FEW_PARTIALS or (folded >= _LONG_REDUCTION and reads_each_once)
     axes = tuple(axis for axis in range(len(unit.extents)) if can_accumulate or axis not in unit.reduced)
     axes = tuple(axis for axis in axes if axis != unit.carried)
@@ -248,6 +248,7 @@ def _share_tiles(first: Group, second: Group, with_halos: bool) -> Group | NotFu
     for nest, axes in body.items():
         is_columnar = len(nest.extents) - 1 in axes and len(axes) < len(nest.extents)
         tile_points = nest.points // math.prod(rows) * (min(WIDE_STRIP, nest.extents[-1]) if is_columnar else 1)
-        if tile_points * shortest > _CACHED_POINTS and (is_columnar or shortest > 1 or math.prod(rows) <= SHORT):
+        is_narrow = math.prod(rows) <= (SHORT if nest.effort == nest.points else SHORT * SHORT)
+        if tile_points * shortest > _CACHED_POINTS and (is_columnar or shortest > 1 or is_narrow):
             return NotFused("the data that it shares with the next step would not stay in cache")
     return Group(0, body=body, rows=rows)

@@ -167,15 +167,21 @@ def _log_of_special(x: Expr) -> Expr:
     return select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
 
 
+def _is_outside(x: Expr, least: float) -> Expr:
+    """Whether `x` is NaN, infinite or below a positive bound. A single comparison needs no mask to be kept."""
+    low, signed = as_expr(least, x).bits, f"i{x.dtype.itemsize}"
+    lowest = as_expr(-0.0, x).bits  # Adding it turns an unsigned comparison into a signed one, which x86 has.
+    return (x.bits + (lowest - low)).view(signed) >= (as_expr(math.inf, x).bits + (lowest - low)).view(signed)
+
+
 def _outside_log_domain(x: Expr, inside: Expr) -> Expr:
-    return rarely(~((x > 0) & (x < math.inf)), _log_of_special(x), inside)
+    return rarely(_is_outside(x, float(np.finfo(x.dtype).smallest_subnormal)), _log_of_special(x), inside)
 
 
 @routine
 def log(x: Expr) -> Expr:
-    is_normal = (x >= smallest_normal(x)) & (x < math.inf)
     special = rarely((x > 0) & (x < smallest_normal(x)), libm("log", x), _log_of_special(x))
-    return rarely(~is_normal, special, _log(*_split(x, may_be_subnormal=False)))
+    return rarely(_is_outside(x, smallest_normal(x)), special, _log(*_split(x, may_be_subnormal=False)))
 
 
 @routine

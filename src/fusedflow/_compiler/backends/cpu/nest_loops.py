@@ -269,9 +269,13 @@ class _NestScheduler:
     def _reduction_loops(self, lanes: int) -> Block:
         *outer, axis = self._order[len(self._kept) :]
         if axis == self._vectors.axis:
-            compensate = bool(outer) or not self._vectors.unrolled
-            accs = [Accumulator(sink, self._vectors.register_lanes, compensate) for sink in self._reductions]
+            steps, vectors = steps_per_flush(self._reductions), self._vectors
+            is_long = not vectors.unrolled and self._args.tile_extent(self._nest, axis) > steps * vectors.lanes
+            accs = [Accumulator(sink, vectors.register_lanes, bool(outer) or is_long) for sink in self._reductions]
             body = self._vector_reduction(axis, accs, is_repeated=bool(outer))
+            if outer and vectors.unrolled:
+                loop = self._scalar_loop(outer[-1], [*self._hoisted_loads(outer.pop()), *body])
+                body = [with_flushes(loop, accs, bool(outer), vectors.unrolled)]
         else:
             is_long = self._nest.extents[axis] > (steps_per_flush(self._reductions) if self._vectors.jam > 1 else SHORT)
             compensate = bool(outer) or is_long or len(self._kept) < 2
@@ -301,7 +305,7 @@ class _NestScheduler:
         Short rows skip the wide loop.
         """
         index, (start, stop), lanes = self._addresses.indices[axis], self._addresses.bounds[axis], self._vectors.lanes
-        if self._vectors.unrolled and not is_repeated:
+        if self._vectors.unrolled:
             is_whole = not self._nest.extents[axis] % self._vectors.register_lanes
             return _vector_loops(
                 index, start, stop, lambda _: self._reduction_body(axis, accs), self._vectors, is_whole
@@ -318,15 +322,17 @@ class _NestScheduler:
         if len(self._vectors.widths) > 1:
             whole = select(stop - start < _SHORT_ROW * self._vectors.register_lanes, start, whole)
         narrow = self._reduction_body(axis, accs)
+        is_blocked = is_repeated or self._args.tile_extent(self._nest, axis) > length
+        first, last = (block, at_most(block + length, whole)) if is_blocked else (start, whole)
         blocks = [
             *([If(block > start, flushes)] if (flushes := flush(accs)) else []),
             *initialize(wide),
-            For(index, block, at_most(block + length, whole), self._reduction_body(axis, wide), lanes=lanes),
+            For(index, first, last, self._reduction_body(axis, wide), lanes=lanes),
             *(s for acc, part in zip(accs, wide, strict=True) for s in acc.add(part.result(acc.lanes))),
         ]
         return [
             *(flush(accs) if is_repeated else []),
-            For(block, start, whole, blocks, length),
+            For(block, start, whole, blocks, length) if is_blocked else If(whole > start, blocks),
             *_vector_loops(
                 index, whole, stop, lambda _: narrow, replace(self._vectors, widths=self._vectors.widths[1:])
             ),

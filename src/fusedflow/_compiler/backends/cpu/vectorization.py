@@ -162,7 +162,9 @@ def vectors_for(nest: Nest) -> Vectorization:
     most = {4: _MAX_BODY_COST, 2: _MAX_BODY_COST * (2 if nest.points >= _MANY_POINTS else 1)}
     counts = (count for count in most if count * size <= most[count])
     registers = next((count for count in counts if count * jam * members <= max_accumulators or count == 2), 1)
-    registers = min(registers, 2) if axis and length < _SHORT_ROW * register_lanes else registers
+    # What a wide loop leaves of a row is slow, which matters if the row takes only a few steps.
+    steps, left = divmod(length, 4 * register_lanes)
+    registers = min(registers, 2) if axis and (not steps or (steps <= 2 and left >= 2 * register_lanes)) else registers
     # In a cheap body, masking costs enough to justify a third loop, one register wide.
     is_light = nest.cost <= _CHEAP and not strided and reuse_axis < 0
     wide = min(registers * register_lanes, NARROWEST_TILE * (2 if is_light and axis not in nest.rows else 1))
