@@ -60,7 +60,7 @@ class Prefetches:
                 sweep(table, [other for other in kernel.body if not other.transposes], nest.points)
             fetchers[table.buffer] = nest
         for nest in sorted(kernel.body if kernel.rows else (), key=lambda nest: -nest.cost):
-            passes = [other for other in kernel.body if (other.extents, other.rows) == (nest.extents, nest.rows)]
+            passes = [other for other in kernel.body if _across_rows(other) == _across_rows(nest)]
             for access in _streaming_reads(nest) if vectors[nest].lanes > 1 and not nest.transposes else ():
                 if access.buffer not in kernel.inputs or fetchers.setdefault(access.buffer, nest) is not nest:
                     continue
@@ -102,3 +102,8 @@ def _streaming_reads(nest: Nest) -> Iterator[BufferAccess]:
         if all(strides) and last.get((buffer, strides), math.inf) > offset + _FOLLOWING:
             yield access
         last[buffer, strides] = offset
+
+
+def _across_rows(nest: Nest) -> list[int]:
+    """The nest's extents, with zero for each row axis, whose length may differ by a halo."""
+    return [0 if axis in nest.rows else extent for axis, extent in enumerate(nest.extents)]

@@ -17,6 +17,8 @@ _MANY_POINTS = 1 << 15
 _HORIZONTAL = 12
 # A row of at most this many registers is unrolled, since starting and ending a loop would take most of its time.
 _SHORT_ROW = 4
+# The same for a row that is only reduced, with little work for each element.
+_SHORT_SUM = 12
 # Up to this `Nest.cost`, loads and loop overhead are much of the work.
 _CHEAP = 26
 # Each jammed row needs a register for its address.
@@ -152,6 +154,8 @@ def vectors_for(nest: Nest) -> Vectorization:
     length, is_innermost = nest.extents[axis], reuse_axis < 0 and (axis in nest.reduced or not nest.reduced)
     # A long chain of operations needs several registers side by side, which an unrolled row does not give it.
     longest = (_SHORT_ROW if nest.cost <= 2 * _CHEAP else 2) * register_lanes - (nest.cost > 2 * _CHEAP)
+    if axis in nest.reduced and only_reduces and nest.cost <= _CHEAP // 2:
+        longest = _SHORT_SUM * register_lanes
     if axis and length <= max(longest * is_innermost, SHORT):
         lanes = min(register_lanes, SHORT) if length <= SHORT else register_lanes
         return Vectorization(axis, lanes, (), reuse_axis, jam, packed, unrolled=-(-length // lanes))
