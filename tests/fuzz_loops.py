@@ -234,7 +234,7 @@ def is_exact(record):
     return not re.search(r"\d{7}|e\+|inf|nan", repr(record))
 
 
-def check(seed):
+def check(seed, decorator=ff.function):
     source, name = Writer(seed).source(), f"<loops {seed}>"
     linecache.cache[name] = (0, None, source.splitlines(keepends=True), name)
     code = compile(source, name, "exec")
@@ -250,7 +250,7 @@ def check(seed):
                     fallback.Fallback, "run", autospec=True, wraps=None, side_effect=fallback.Fallback.run
                 )
             )
-            actual = play(seed, code, ff.function, [])
+            actual = play(seed, code, decorator, [])
         TALLY.update(python=runs.call_count, native=len(actual) - runs.call_count)
         for call, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
             # An array that is not returned can still decide the results, through a remainder.

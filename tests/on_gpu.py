@@ -5,7 +5,9 @@ import functools
 import math
 
 import fuzz
+import fuzz_loops
 import fuzz_writes
+import grid_programs
 import numpy as np
 import pytest
 from frontend.test_ufuncs import cases_for, compare
@@ -15,7 +17,9 @@ from numba import cuda
 import fusedflow as ff
 from asv_benchmarks import engines, gpu_race, race
 from fusedflow._base.gpus import IS_SIMULATED
+from fusedflow._compiler.backends.cuda import grids as grid_schedules
 from fusedflow._compiler.backends.cuda.drivers import driver_of
+from fusedflow._compiler.loops import grids
 
 CPU, GPU = (f"/job:localhost/replica:0/task:0/device:{kind}:0" for kind in ("CPU", "GPU"))
 # The simulator takes about a third of a millisecond for each element.
@@ -164,6 +168,50 @@ def test_a_scan_does_not_wait_and_a_while_loop_stops(traffic):
     assert (scanned.device, traffic["download"]) == (GPU, [])
     assert_same(ff.while_loop(lambda x: x[0] < 3, lambda x: x * 2, x).numpy(), scanned.numpy())
     assert set(scanned.numpy()) == {4}
+
+
+@pytest.fixture
+def small_grids(monkeypatch):
+    """Any loop is worth a grid, and its threads must take several iterations each."""
+    monkeypatch.setattr(grids, "_FEWEST_THREADS", 1)
+    monkeypatch.setattr(grid_schedules, "_MOST_FOLDING_BLOCKS", 5)
+
+
+@pytest.mark.usefixtures("small_grids")
+@pytest.mark.parametrize("case", grid_programs.cases(min(LONG // 2, 3000)), ids=lambda case: case[0].__name__)
+def test_independent_loops_become_grids(case, traffic):
+    program, *args = case
+    assert "a grid of GPU threads" in str(on_gpu(program).explain(*args))
+    assert_same(on_gpu(program, strict=True)(*args), program(*args), rtol=1e-12)
+    assert sum(size > 1 for size in traffic["download"]) <= 1
+
+
+@pytest.mark.usefixtures("small_grids")
+def test_a_bad_index_in_a_grid_is_an_error():
+    with pytest.raises(IndexError):
+        on_gpu(grid_programs.histogram)(np.arange(40) % 8)
+
+
+@pytest.mark.usefixtures("small_grids")
+def test_random_loops():
+    for seed in range(4 if IS_SIMULATED else PROGRAMS):
+        fuzz_loops.check(seed, on_gpu)
+
+
+@pytest.mark.usefixtures("small_grids")
+def test_a_loop_updates_an_objects_gpu_array_in_place():
+    class Field:
+        def step(self):
+            for i in range(len(self.values)):
+                self.values[i] = self.values[i] * 2 + i
+            self.steps += 1
+
+    field, given = Field(), Foreign(np.ones(40))
+    field.values, field.steps = given, 0
+    for _ in range(2):
+        ff.function(Field.step, strict=True)(field)
+    assert field.values is given and field.steps == 2
+    assert_same(given.values(), 4 + 3 * np.arange(40.0))
 
 
 def test_eager_ops_and_tapes():

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import fuzz
+import grid_programs
 import numpy as np
 import pytest
 from frontend.test_ufuncs import ALL
@@ -51,6 +52,12 @@ def test_reductions_gathers_and_scatters_compile(dtype):
 def test_ufuncs_compile(dtype):
     ufuncs = [u for u in ALL if any(loop.startswith(f"{np.dtype(dtype).char * u.nin}->") for loop in u.types)]
     report = explain(lambda x, y: [u(*(x, y)[: u.nin]) for u in ufuncs], *np.ones((2, 1), dtype))
+    assert compile_everywhere(report)
+
+
+@pytest.mark.parametrize("case", grid_programs.cases(2000), ids=lambda case: case[0].__name__)
+def test_grids_compile(case):
+    assert "a grid of GPU threads" in str(report := explain(*case))
     assert compile_everywhere(report)
 
 

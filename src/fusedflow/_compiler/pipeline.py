@@ -11,11 +11,13 @@ from fusedflow._base.contexts import collecting_no_garbage, setting
 from fusedflow._compiler.backends.cpu.loader import kernel_addresses
 from fusedflow._compiler.fusion.expansion import expand_numpy_steps
 from fusedflow._compiler.fusion.grouping import group_units
+from fusedflow._compiler.fusion.loop_kernels import why_not_a_kernel
 from fusedflow._compiler.fusion.lowering import lower
 from fusedflow._compiler.fusion.materialization import choose_materialized
 from fusedflow._compiler.fusion.nests import Buffer, LoopStep
 from fusedflow._compiler.fusion.printing import format_groups, format_lowered, format_materialized, format_program
 from fusedflow._compiler.fusion.program import Program, make_program, worth_recomputing
+from fusedflow._compiler.loops.grids import why_not_a_grid
 from fusedflow._compiler.passes.common_subexpressions import merge_common_subexpressions
 from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.folding import FIRED, apply_patterns, fold_constants, simplify
@@ -65,7 +67,7 @@ def run_stages(
         in_place: for the position of each input that may be overwritten, that of the output which must end up in it.
         is_optimized: if true, skip the graph passes. A partition or a loop body has been through them already.
         rebinds: if true, an output of `in_place` may instead be returned in another array with the same strides.
-        loops_in_kernels: if false, Python runs every loop, as it must on a GPU.
+        loops_in_kernels: if false, as on a GPU, Python runs each loop whose iterations depend on each other.
     """
 
     def compile_body(loop: LoopStep) -> Program:
@@ -100,7 +102,9 @@ def run_stages(
         dump("grouping", format_groups, lowered, groups)
 
         # 5. Kernels: the final loops of each group, and the storage of each value.
-        program, arrays = make_program(lowered, groups, loops_in_kernels, compile_body)
+        program, arrays = make_program(
+            lowered, groups, why_not_a_kernel if loops_in_kernels else why_not_a_grid, compile_body
+        )
         dump("kernel construction", format_program, graph, program)
 
         if not (recomputed := worth_recomputing(lowered, arrays, optional)):

@@ -10,9 +10,8 @@ import numpy as np
 
 from fusedflow._base.config import current_options
 from fusedflow._base.contexts import SUMMARY
-from fusedflow._base.devices import ANYWHERE, DeviceSpec, requested_device
+from fusedflow._base.devices import ANYWHERE, CLUSTER, DeviceSpec, requested_device
 from fusedflow._base.float_errors import ERROR_STATE
-from fusedflow._base.gpus import is_gpu_array
 from fusedflow._frontend.tracing.recording import default_graph
 from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor
@@ -71,11 +70,11 @@ def raises_float_errors() -> bool:
 
 
 def allows_native_loops(operands: Iterable[Any], device: DeviceSpec | None = None) -> bool:
-    """Whether Python's loops may be captured whole. Only this machine's CPU runs a loop over elements quickly."""
+    """Whether Python's loops may be captured whole. What they call cannot be sent to a cluster's workers."""
     options = current_options()
-    is_placed = device is not None or requested_device() is not ANYWHERE or any(map(_is_elsewhere, operands))
-    return options.jit and not options.check_nans and not is_placed
+    may_be_sent = CLUSTER.get() is not None and (device is not None or requested_device() is not ANYWHERE)
+    return options.jit and not options.check_nans and not may_be_sent and not any(map(_is_remote, operands))
 
 
-def _is_elsewhere(value: Any) -> bool:
-    return is_gpu_array(value) or (type(value) is Tensor and isinstance(value._cell.contents, Resident))
+def _is_remote(value: Any) -> bool:
+    return type(value) is Tensor and isinstance(held := value._cell.contents, Resident) and held.cluster is not None

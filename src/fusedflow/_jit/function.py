@@ -294,13 +294,14 @@ class Function(Generic[P, R]):
 
         def placed(leaf: Any) -> Any:
             """An argument that is only handed back has met no op yet."""
+            if type(leaf) is tuple:
+                return tuple(map(placed, leaf))
             if not isinstance(leaf, Tensor) or not follow(isinstance, leaf, Tensor):
                 return leaf
             return tensor if traced_value(tensor := leaf._read()).node.device else identity_copy(tensor)
 
         with requesting(device):
-            result = fn(*args, **kwargs)
-            return map_leaves(placed, opened(result)) if type(result) is tuple or isinstance(result, Tensor) else result
+            return placed(fn(*args, **kwargs))
 
     def _normalized(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Applies `input_signature`. A transform also gets by position whatever can be passed so."""

@@ -21,12 +21,17 @@ from fusedflow._ir.spec import Shape, dense_strides
 from fusedflow._ir.structural import BARRIER
 
 
-def _loops(step: ProgramStep) -> list[tuple[Location, str]]:
+def _loops(step: ProgramStep, is_on_gpu: bool) -> list[tuple[Location, str]]:
     """What has become of each loop in a step."""
     if isinstance(step, PythonLoop):
         own = (step.node.location, f"Python runs a compiled plan for each trip, since {step.reason}")
-        return [*([own] if step.node.attrs["repeats"] else []), *itertools.chain(*map(_loops, step.body.steps))]
-    return list(schedule_kernel(step).notes) if isinstance(step, LoopKernel) else []
+        return [
+            *([own] if step.node.attrs["repeats"] else []),
+            *(note for s in step.body.steps for note in _loops(s, is_on_gpu)),
+        ]
+    if not isinstance(step, LoopKernel):
+        return []
+    return [(step.nodes[0].location, "a grid of GPU threads")] if is_on_gpu else list(schedule_kernel(step).notes)
 
 
 def _steps(
@@ -51,7 +56,20 @@ def _steps(
             name, reason = (text.replace("NumPy", "CuPy") for text in (name, reason))
         reads, writes = (tuple(str(buffer.value.spec) for buffer in side) for side in (step.inputs, step.outputs))
         ops = tuple(node.op.name for node in nodes)
-        yield StepReport(name, ops, read, written, reason, reads, writes, nodes, kernel, device, fastmath, _loops(step))
+        yield StepReport(
+            name,
+            ops,
+            read,
+            written,
+            reason,
+            reads,
+            writes,
+            nodes,
+            kernel,
+            device,
+            fastmath,
+            _loops(step, gpu_index(device) is not None),
+        )
 
 
 def _values(buffers: Iterable[Buffer]) -> list[Value]:

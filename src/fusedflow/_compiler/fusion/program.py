@@ -6,14 +6,12 @@ from dataclasses import dataclass
 
 from fusedflow._compiler.fusion.grouping import Group, reads_of, writes_of
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel, make_kernel
-from fusedflow._compiler.fusion.loop_kernels import nodes_within, why_not_a_kernel, work_of
+from fusedflow._compiler.fusion.loop_kernels import nodes_within, work_of
 from fusedflow._compiler.fusion.lowering import LoweredGraph
-from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, Nest, NotFused, NumpyStep
+from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, Nest, NumpyStep
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.spec import Array, element_strides
 from fusedflow._ir.structural import CONSTANT
-
-_NOT_ON_GPU = NotFused("a GPU's blocks cannot synchronize between iterations")
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +43,10 @@ class Program:
 
 
 def make_program(
-    lowered: LoweredGraph, groups: Sequence[Group], loops_in_kernels: bool, compile_body: Callable[[LoopStep], Program]
+    lowered: LoweredGraph,
+    groups: Sequence[Group],
+    why_not_a_kernel: Callable[[Node], str],
+    compile_body: Callable[[LoopStep], Program],
 ) -> tuple[Program, set[Buffer]]:
     """Makes a step of each group. Returns the program, and the buffers that need an array of their own."""
     arrays, constants = _escaping_buffers(lowered, groups), dict(lowered.constants)
@@ -53,10 +54,9 @@ def make_program(
     def step_of(group: Group) -> ProgramStep:
         if not isinstance(loop := group.step, LoopStep):
             return loop or make_kernel(group, arrays)
-        kernel = _loop_kernel(loop, constants, arrays) if loops_in_kernels else _NOT_ON_GPU
-        if isinstance(kernel, NotFused):
-            return PythonLoop(loop.node, loop.inputs, loop.outputs, compile_body(loop), kernel.reason)
-        return kernel
+        if reason := why_not_a_kernel(loop.node):
+            return PythonLoop(loop.node, loop.inputs, loop.outputs, compile_body(loop), reason)
+        return _loop_kernel(loop, constants, arrays)
 
     after: dict[ProgramStep, set[ProgramStep]] = {}
     done: dict[Group, set[ProgramStep]] = {}
@@ -70,10 +70,8 @@ def make_program(
     return Program(lowered.inputs, constants, list(after), lowered.outputs, after), arrays
 
 
-def _loop_kernel(step: LoopStep, constants: dict[Buffer, Array], arrays: Container[Buffer]) -> LoopKernel | NotFused:
-    """Makes one kernel of a loop if it can, and then adds the constants of its body to `constants`."""
-    if reason := why_not_a_kernel(step.node):
-        return NotFused(reason)
+def _loop_kernel(step: LoopStep, constants: dict[Buffer, Array], arrays: Container[Buffer]) -> LoopKernel:
+    """Also adds the constants of its body to `constants`."""
     nodes = list(nodes_within(step.node))
     tables = {node: node.attrs["value"] for node in nodes if node.op is CONSTANT and node.specs[0].size > 1}
     own = {Buffer(Value(node), element_strides(table)): table for node, table in tables.items()}

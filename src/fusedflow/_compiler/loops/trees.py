@@ -87,6 +87,14 @@ def nested(statements: Sequence[Statement]) -> Iterator[Statement]:
         yield from nested(body_of(statement))
 
 
+def without_allocations(statements: Sequence[Statement]) -> Block:
+    return [
+        replace(s, body=without_allocations(s.body)) if isinstance(s, If | For | While) else s
+        for s in statements
+        if not isinstance(s, Allocate)
+    ]
+
+
 def has_loops(statements: Sequence[Statement]) -> bool:
     """A `Fork` and an `Invoke` count, since they stand for loops that are out of sight."""
     return any(isinstance(statement, For | While | Fork | Invoke) for statement in nested(statements))

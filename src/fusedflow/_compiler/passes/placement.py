@@ -9,7 +9,7 @@ import numpy as np
 from fusedflow._base.devices import LOCAL_CPU_NAME, DeviceSpec, as_device_spec, gpu_index, is_local, nearest_device
 from fusedflow._ir.debug import check_graph
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node, rewrite
-from fusedflow._ir.op import Elementwise, Loop, Overwrite, View
+from fusedflow._ir.op import Elementwise, Loop, Overwrite, Reduction, View
 from fusedflow._ir.properties import bodies, is_fused, scalar_ops
 from fusedflow._ir.resident import Resident
 from fusedflow._ir.structural import CONSTANT, COPY, PARAMETER
@@ -98,7 +98,7 @@ def place(graph: DataflowGraph, homes: Mapping[Node, str], scope: DeviceSpec) ->
     return check_graph("placement", with_devices(check_graph("tracing", graph), device_of))
 
 
-def why_not_on_gpu(node: Node) -> str:
+def why_not_on_gpu(node: Node, is_grid: Callable[[Node], bool]) -> str:
     """Returns the reason that the node must run on the CPU, or "" if it can run on a GPU."""
     members = [member for member in _with_nested_nodes(node) if member.inputs or member.op.effectful]
     for member in members:
@@ -106,19 +106,30 @@ def why_not_on_gpu(node: Node) -> str:
             return f"the body of {member.op.name} can only be compiled for the CPU"
         if not (is_fused(member) or member.op.library or isinstance(member.op.kind, View | Loop)):
             return f"{member.op.name} has no GPU form"
-    # The work of an update is the size of what it writes, not that of the whole array.
-    work = (m.inputs[1] if isinstance(m.op.kind, Overwrite) else Value(m) for m in members if not bodies(m))
-    if isinstance(node.op.kind, Loop) and all(value.spec.size < _MIN_GPU_LOOP_ELEMENTS for value in work):
+    if isinstance(node.op.kind, Loop) and not _fills_gpu(node, is_grid):
         return f"each iteration of {node.op.name} is too small for a GPU"
     return ""
 
 
-def fall_back_to_cpu(graph: DataflowGraph) -> tuple[DataflowGraph, dict[Node, str]]:
+def _fills_gpu(node: Node, is_grid: Callable[[Node], bool]) -> bool:
+    """Whether a node has enough parallel work, and holds no loop that would take a launch for each small step."""
+    if not isinstance(node.op.kind, Loop):
+        # The work of an update is the size of what it writes, not that of the whole array.
+        work = node.inputs[1].spec if isinstance(node.op.kind, Overwrite) else node.specs[0]
+        return max(work.size, node.inputs[0].spec.size * isinstance(node.op.kind, Reduction)) >= _MIN_GPU_LOOP_ELEMENTS
+    if is_grid(node):
+        return True
+    inner = {each: _fills_gpu(each, is_grid) for each in node.attrs["body"].nodes if each.inputs and each.specs}
+    repeating = (each for each in inner if any(m.attrs.get("repeats") for m in _with_nested_nodes(each)))
+    return any(inner.values()) and all(inner[each] for each in repeating)
+
+
+def fall_back_to_cpu(graph: DataflowGraph, is_grid: Callable[[Node], bool]) -> tuple[DataflowGraph, dict[Node, str]]:
     """Moves the nodes that cannot run on a GPU to the CPU. Returns the new graph, and the reason for each move."""
     reasons: list[str] = []
 
     def device_of(node: Node) -> str:
-        reasons.append("" if gpu_index(node.device) is None else why_not_on_gpu(node))
+        reasons.append("" if gpu_index(node.device) is None else why_not_on_gpu(node, is_grid))
         return LOCAL_CPU_NAME if reasons[-1] else node.device or LOCAL_CPU_NAME
 
     graph = with_devices(graph, device_of)

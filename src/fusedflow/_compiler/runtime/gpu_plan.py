@@ -10,7 +10,7 @@ from fusedflow._compiler.backends.cuda.arrays import GpuArray
 from fusedflow._compiler.backends.cuda.drivers import Driver
 from fusedflow._compiler.backends.cuda.schedule import VECTOR_BYTES, schedule_kernel
 from fusedflow._compiler.backends.cuda.source import generate_source
-from fusedflow._compiler.fusion.kernels import Kernel
+from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import Buffer, NumpyStep
 from fusedflow._compiler.fusion.program import Program, ProgramStep, PythonLoop
 from fusedflow._ir.debug import check_statements
@@ -95,6 +95,8 @@ class _PlanBuilder:
             for first, last, blocks in launches:
                 arguments = (first, last, is_aligned, error_word, first_code, *addresses, *parameters)
                 launch(blocks, shared_bytes, arguments, [array for array in touched if array is not None])
+            if source.failures and isinstance(kernel, LoopKernel):
+                self.raise_if_failed(error)  # A thread that has failed has left its results unset.
 
         return action
 

@@ -8,16 +8,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from fusedflow._base.locations import Location
 from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.forking import LEAST_FORKED, Tasks, shared_sums
 from fusedflow._compiler.backends.cpu.loop_costs import Costs, inner_loops, own_work, register_lanes
 from fusedflow._compiler.backends.cpu.simd import Divergence, allocations, vectorized
-from fusedflow._compiler.loops.accumulations import accumulated_in, with_overlaps_apart
-from fusedflow._compiler.loops.dependence import conflicts, is_overwritten_first
-from fusedflow._compiler.loops.folds import Fold, find_folds
+from fusedflow._compiler.loops.accumulations import with_overlaps_apart
+from fusedflow._compiler.loops.folds import Fold
+from fusedflow._compiler.loops.independence import independence
 from fusedflow._compiler.loops.recurrences import with_forwarded_stores
 from fusedflow._compiler.loops.time_tiling import tiled_in_time
 from fusedflow._compiler.loops.transforms import ascending, interchanged
@@ -32,7 +31,7 @@ from fusedflow._compiler.loops.trees import (
 from fusedflow._compiler.loops.wavefronts import ROWS, as_wavefront
 from fusedflow._ir.ranges import Ranges
 from fusedflow._ir.scalar.expr import Expr
-from fusedflow._ir.statements import Assign, Block, For, If, Invoke, Local, Memory, Poll, Statement, While
+from fusedflow._ir.statements import Assign, Block, For, If, Invoke, Poll, Statement, While
 
 # An innermost loop of at most this many trips is over too soon to need a check for Ctrl-C inside it.
 _MOST_UNPOLLED = 1 << 27
@@ -46,36 +45,6 @@ _MOST_UNROLLED = 400
 _MOST_PRIVATE = 1 << 18
 
 _UNPROFITABLE = "its iterations are independent, but vectors and threads would not pay"
-
-
-class _Independence(NamedTuple):
-    #: Why the iterations must run in order, or "" if they need not.
-    dependence: str
-    folds: Sequence[Fold] = ()
-    #: The arrays that each thread needs its own copy of, with their sizes.
-    scratch: dict[Memory, int] = {}  # noqa: RUF012
-    #: The arrays to whose elements several iterations add.
-    sums: Sequence[Memory] = ()
-
-
-def _line(location: Location | None) -> str:
-    return f"line {location.line}" if location else "an earlier line"
-
-
-def _independence(loop: For) -> _Independence:
-    if loop.is_cold:
-        return _Independence("its indices may be negative")
-    if ordered := [s for s in nested(loop.body) if isinstance(s, Invoke) and s.is_ordered]:
-        return _Independence(f"the calls of {_line(ordered[0].location)} must be made in order")
-    if isinstance(folds := find_folds(loop), Local):
-        return _Independence(f"each iteration needs what {_line(folds.location)} computed in the one before")
-    found, accumulated = conflicts(loop), accumulated_in(loop.body)
-    sums = [memory for memory in found if memory in accumulated]
-    found = {memory: store for memory, store in found.items() if memory not in accumulated}
-    scratch = {memory: is_overwritten_first(loop, memory) for memory in found}
-    if blamed := [store for memory, store in found.items() if not scratch[memory]]:
-        return _Independence(f"an element that {_line(blamed[0].location)} writes may be used by another iteration")
-    return _Independence("", folds, scratch, sums)
 
 
 def _most_steps(loop: While) -> int:
@@ -104,7 +73,7 @@ class LoopScheduler:
     notes: list[tuple[Location, str]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._independence = functools.cache(_independence)
+        self._independence = functools.cache(independence)
         self._interchanged = functools.cache(interchanged)
         self._arranged = functools.cache(self._in_best_order)
         self._time = functools.cache(self._best_time)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fusedflow._compiler.backends.addresses import ZERO, Addresses, bounds_of_tile
+from fusedflow._compiler.backends.cuda.grids import schedule_grid
 from fusedflow._compiler.backends.cuda.thread_groups import (
     CHUNK,
     CHUNKS,
@@ -23,8 +24,8 @@ from fusedflow._compiler.backends.cuda.thread_groups import (
 from fusedflow._compiler.backends.cuda.tiling import choose_tiles, is_atomic, piece_length
 from fusedflow._compiler.backends.kernel_args import BLOCK_LOCAL, KernelArgs
 from fusedflow._compiler.backends.reductions import PartialResults
-from fusedflow._compiler.backends.tiles import reduces_across_tiles
-from fusedflow._compiler.fusion.kernels import Kernel
+from fusedflow._compiler.backends.tiles import Tiles, reduces_across_tiles
+from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import BufferAccess, Nest, Sink
 from fusedflow._ir.op import State
 from fusedflow._ir.scalar.arithmetic import at_most
@@ -57,6 +58,11 @@ class CudaSchedule:
 
 def schedule_kernel(kernel: Kernel, threads: int) -> CudaSchedule:
     """Tiles `kernel` for blocks of `threads` threads, and generates its statements and launches."""
+    if isinstance(kernel, LoopKernel):
+        grid = schedule_grid(kernel, args := KernelArgs(kernel, Tiles((), (), 1)), threads)
+        launches = [Launch(number, number, blocks) for number, (_, blocks) in enumerate(grid.phases)]
+        phases: Block = [_in_phase(number, block) for number, (block, _) in enumerate(grid.phases)]
+        return CudaSchedule(args, phases, launches, VECTOR_BYTES, grid.scratch_bytes)
     if not kernel.rows:
         kernel = replace(kernel, before=kernel.before + kernel.body, body=(), tile_scratch=frozenset())
     args = KernelArgs(kernel, choose_tiles(kernel, threads))
@@ -76,6 +82,10 @@ def schedule_kernel(kernel: Kernel, threads: int) -> CudaSchedule:
     else:
         scratch_bytes += args.thread_bytes * args.tiles.chunks
     return CudaSchedule(args, statements, launches, shared_bytes, scratch_bytes)
+
+
+def _in_phase(number: int, statements: Block) -> If:
+    return If((argument("first_phase") <= number) & (argument("last_phase") >= number), statements)
 
 
 class _Scheduler:
@@ -102,9 +112,7 @@ class _Scheduler:
     def _add_phase(self, statements: Block, blocks: int) -> None:
         """Appends a phase that runs on `blocks` blocks. Consecutive single-block phases share a launch."""
         number = len(self._statements)
-        self._statements.append(
-            If((argument("first_phase") <= number) & (argument("last_phase") >= number), statements)
-        )
+        self._statements.append(_in_phase(number, statements))
         if blocks == 1 and self._launches and self._launches[-1].blocks == 1:
             self._launches[-1] = self._launches[-1]._replace(last_phase=number)
         else:

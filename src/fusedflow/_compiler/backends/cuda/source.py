@@ -17,10 +17,24 @@ from fusedflow._base.walks import postorder
 from fusedflow._compiler.backends.cuda.libdevice import FUNCTIONS
 from fusedflow._compiler.backends.cuda.schedule import VECTOR_BYTES, CudaSchedule
 from fusedflow._compiler.backends.kernel_args import BLOCK_LOCAL, FIRST_ARRAY, SCRATCH
-from fusedflow._ir.scalar.expr import INT64, Expr, Failure, from_parts, is_fusible_product, literal_value
+from fusedflow._ir.scalar.expr import INT64, Expr, Failure, from_parts, is_fusible_product, literal, literal_value
 from fusedflow._ir.scalar.half import HALF
 from fusedflow._ir.spec import MACHINE_DTYPES, DType
-from fusedflow._ir.statements import LANE, Assign, AtomicAdd, Barrier, For, If, Let, Local, Memory, Statement, Store
+from fusedflow._ir.statements import (
+    LANE,
+    Assign,
+    AtomicAdd,
+    Barrier,
+    Check,
+    For,
+    If,
+    Let,
+    Local,
+    Memory,
+    Statement,
+    Store,
+    While,
+)
 
 #: A launch passes these, then the address of each array, and then the scalar parameters.
 LEADING_ARGUMENTS = ("first_phase", "last_phase", "is_aligned", "error", "first_code", "scratch")
@@ -146,6 +160,8 @@ class _SourceWriter:
             case Assign(variable, value):
                 source = self._scalar(value)
                 self._add(f"{self._variables.setdefault(variable, f'v{len(self._variables)}')} = {source}")
+            case Store(memory, index, value) if statement.adds:
+                self._statement(AtomicAdd(memory, index, value))
             case Store(memory, index, value) | AtomicAdd(memory, index, value) if value.is_complex:
                 self._evaluate(value)
                 for place, part in enumerate((value.real, value.imag)):
@@ -159,14 +175,28 @@ class _SourceWriter:
             case If(condition, body):
                 with self._block(f"if {self._scalar(condition)}:"):
                     self._statements(body)
+            case While(condition, body):
+                with self._block("while True:"):
+                    with self._block(f"if not {self._scalar(condition)}:"):
+                        self._add("break")
+                    self._statements(body)
+            case Check(condition, failure):
+                with self._block(f"if not {self._scalar(condition)}:"):
+                    self._add(f"require(False, error, first_code + {self._code(failure)})")
+                    self._add("return")
             case For():
                 self._for(statement)
             case _:
                 raise AssertionError(statement)
 
+    def _code(self, failure: Failure) -> int:
+        return self._failures.setdefault(failure, len(self._failures) + 1)
+
     def _statements(self, body: Sequence[Statement]) -> None:
         for statement in body:
             self._statement(statement)
+        if self._lines[-1].endswith(":"):
+            self._add("pass")
 
     def _for(self, loop: For) -> None:
         """Writes the loop as a `while`, because `range` would divide to find its trip count."""
@@ -195,6 +225,8 @@ class _SourceWriter:
         match expr.op:
             case "literal":
                 return [_literal(expr)]
+            case "undefined":
+                return self._evaluate(literal(0, expr.dtype))
             case "argument":
                 return [expr.payload]
             case "parameter":
@@ -221,7 +253,7 @@ class _SourceWriter:
                 self._fastmath = fastmath
                 return lanes
             case "require":
-                code = self._failures.setdefault(expr.payload, len(self._failures) + 1)
+                code = self._code(expr.payload)
                 for holds in self._per_lane(expr.args[0]):
                     self._add(f"require({holds}, error, first_code + {code})")
                 return self._per_lane(expr.args[1])
