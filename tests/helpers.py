@@ -1,9 +1,11 @@
+import ctypes
 import os
 import subprocess
 import sys
 import textwrap
 
 import numpy as np
+import pytest
 
 import fusedflow as ff
 
@@ -11,6 +13,14 @@ MACHINE_DTYPES = [np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".s
 DTYPES = [*MACHINE_DTYPES, *map(np.dtype, ("f2", "c8", "c16"))]
 # One element, a vector with a tail, and enough for several threads.
 LENGTHS = (1, 33, 200_003)
+IS_WINDOWS = sys.platform == "win32"
+IS_WINE = IS_WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
+needs_posix = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no fork, no resource limits and no file modes")
+
+
+def skip_clusters_in_wine():
+    if IS_WINE:
+        pytest.skip("Wine 8 lacks bcryptprimitives.dll, which a cluster needs for its certificates")
 
 
 def assert_same(actual, expected, rtol=0.0, atol=0.0, zero_signs=True):

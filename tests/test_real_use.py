@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import assert_same, normal, run_python
+from helpers import assert_same, needs_posix, normal, run_python
 
 import fusedflow as ff
 from fusedflow._compiler.backends import cache
@@ -67,6 +67,7 @@ if __name__ == "__main__":
     assert run_python(None, script, FUSEDFLOW_CACHE_DIR=tmp_path / "cache") == f"{totals}\n{totals}\n{totals} 0"
 
 
+@needs_posix
 def test_a_fork_during_another_threads_compile():
     printed = run_python("""
         import os, threading, time, warnings, numpy as np, fusedflow as ff
@@ -95,7 +96,7 @@ def test_ctrl_c_stops_a_long_kernel(threads):
     with ff.options(threads=threads):
         pairs(np.zeros(1000))
         gc.collect()  # Python drops a Ctrl-C that lands in a finalizer.
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
             pairs(np.zeros(1_000_000))  # It would take most of an hour.
         assert (total.numpy(), pairs(np.zeros(2000))) == (1000, 2000)
@@ -146,6 +147,7 @@ def test_a_full_disk_warns_once_and_leaves_nothing(tmp_path, monkeypatch):
     assert (len(caught), list(tmp_path.iterdir())) == (1, [])
 
 
+@needs_posix
 def test_the_cache_is_private_and_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_MAX_BYTES", 3500)
     monkeypatch.setattr(cache, "_SAVES_BETWEEN_TRIMS", 1)
@@ -195,6 +197,7 @@ def test_more_than_two_to_the_31_elements():
     assert found == (2**31 + 43, 2**31 + 53, 3, 6)
 
 
+@needs_posix
 def test_absurd_requests_are_refused_under_a_memory_cap():
     printed = run_python("""
         import functools, resource, numpy as np, fusedflow as ff

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import LENGTHS, assert_same, run_python
+from helpers import LENGTHS, assert_same, needs_posix, run_python
 from numpy import inf, nan
 
 import fusedflow as ff
@@ -170,6 +170,7 @@ def test_the_disk_cache_sees_helpers_and_wiring(tmp_path):
         assert run_python(code.format(factor), **environment) == expected
 
 
+@needs_posix
 def test_loaded_and_compiled_kernels_do_not_collide(tmp_path):
     code = """
         import os, numpy as np, fusedflow as ff
@@ -184,6 +185,7 @@ def test_loaded_and_compiled_kernels_do_not_collide(tmp_path):
     assert printed == "1.0 2.0 3.0 Stats(traces=3, kernels_compiled=1, kernels_loaded=1)"
 
 
+@needs_posix
 def test_parallel_kernels_survive_concurrent_callers_and_fork():
     code = """
         import os, threading, numpy as np, fusedflow as ff

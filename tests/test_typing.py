@@ -62,7 +62,7 @@ ff.options(thread=2)  # call-arg
 
 def test_mypy_finds_a_users_mistakes(tmp_path):
     (file := tmp_path / "program.py").write_text(PROGRAM)
-    output = mypy.api.run(["--strict", "--cache-dir", str(ROOT / ".mypy_cache"), str(file)])[0]
+    output = "".join(mypy.api.run(["--strict", "--cache-dir", str(ROOT / ".mypy_cache"), str(file)])[:2])
     found = {(int(line), code) for line, code in re.findall(r":(\d+): error: .*\[([\w-]+)\]$", output, re.MULTILINE)}
     assert found == {(at, line.split("# ")[1]) for at, line in enumerate(PROGRAM.splitlines(), 1) if "# " in line}, (
         output

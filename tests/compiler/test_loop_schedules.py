@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import signal
 import threading
 
@@ -176,7 +175,7 @@ def endless_lanes(x, count):
 def test_ctrl_c_stops_any_loop(function):
     compiled, x = ff.function(function, strict=True), np.ones(100_000)
     compiled(x, 0)
-    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         compiled(np.ones(100_000), 2**50)
     compiled(x, 0)

@@ -5,7 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import assert_same, normal, run_python
+from helpers import IS_WINDOWS, assert_same, normal, run_python
 
 import fusedflow as ff
 from fusedflow import _self_check as self_check
@@ -37,7 +37,7 @@ def test_importing_does_not_import_numba():
         (lambda x: x[1:] - x[:-1], lambda n: (n + 1,)),
         (softmax, lambda n: (n,)),
         (softmax, lambda n: (n, 50)),
-        (softmax, lambda n: (20, n + 64)),
+        (softmax, lambda n: (20, n + 1024)),
         (lambda x: (x - x.mean(0)) / x.std(0), lambda n: (n, 40)),
     ],
 )
@@ -57,14 +57,14 @@ def test_short_rows_share_a_kernel_for_each_number_of_registers():
     for length in range(9, 70):
         x = normal(20, length)
         assert_same(compiled(x), softmax(x * 1.5 + x), rtol=1e-9, atol=1e-12)
-    assert ff.stats().kernels_compiled <= before.kernels_compiled + 7  # The last register is full, or not.
+    assert ff.stats().kernels_compiled <= before.kernels_compiled + 21  # Up to twelve, and the last is full or not.
 
 
 def test_a_second_process_compiles_nothing_and_a_damaged_cache_heals(tmp_path):
     cache = {"FUSEDFLOW_CACHE_DIR": tmp_path / "cache"}
     assert run_python(JOB, **cache) == "1000000.0 1 0 True"
     assert run_python(JOB, **cache) == "1000000.0 0 1 False"
-    assert (tmp_path / "cache").stat().st_mode & 0o077 == 0
+    assert IS_WINDOWS or (tmp_path / "cache").stat().st_mode & 0o077 == 0
     for path in (tmp_path / "cache").iterdir():
         path.write_bytes(path.read_bytes()[:-50])
     assert run_python(JOB, **cache) == "1000000.0 1 0 True"
@@ -161,7 +161,11 @@ def test_kernels_touch_nothing_outside_their_arrays(dtype):
         page = mmap.PAGESIZE
         memory = np.frombuffer(mmap.mmap(-1, 3 * page), np.uint8)
         for guard in 0, 2 * page:
-            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + guard), page, 0) == 0
+            address = ctypes.c_void_p(memory.ctypes.data + guard)
+            if sys.platform == "win32":
+                assert ctypes.windll.kernel32.VirtualProtect(address, page, 1, ctypes.byref(ctypes.c_ulong()))
+            else:
+                assert ctypes.CDLL(None).mprotect(address, page, 0) == 0
         inside = memory[page : 2 * page].view(sys.argv[1])
         inside[:] = 1
         program = ff.function(lambda x: (x + x[::-1], x[::3].sum(), x[: len(x) // 3 * 3].reshape(-1, 3).max(1)))

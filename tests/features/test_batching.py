@@ -1,6 +1,5 @@
 import asyncio
 import gc
-import os
 import random
 import sys
 import threading
@@ -9,7 +8,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
-from helpers import assert_same, run_python
+from helpers import assert_same, needs_posix, run_python
 
 import fusedflow as ff
 from fusedflow.errors import FailedPreconditionError, NoGradientError, TraceError, UnavailableError
@@ -269,7 +268,7 @@ def test_nothing_is_kept():
     assert [reference() for reference in references] == [None, None]
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+@needs_posix
 def test_fork_and_exit_leave_nothing_hanging():
     code = """
         import os, numpy as np, fusedflow as ff

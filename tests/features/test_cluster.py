@@ -15,7 +15,7 @@ import distributed
 import numpy as np
 import psutil
 import pytest
-from helpers import assert_same, count_halvings, normal
+from helpers import assert_same, count_halvings, normal, skip_clusters_in_wine
 
 import fusedflow as ff
 from fusedflow._features.cluster.connection import Connection
@@ -30,6 +30,7 @@ def workers_of_this_process():
 
 @pytest.fixture(scope="module")
 def started():
+    skip_clusters_in_wine()
     environment = {name: os.environ.get(name) for name in ("OMP_NUM_THREADS", "PYTHONHASHSEED")}
     cluster = ff.Cluster.local({"ps": 1, "worker": 2})
     assert {name: os.environ.get(name) for name in environment} == environment

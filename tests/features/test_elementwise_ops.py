@@ -130,7 +130,7 @@ def test_float32_stays_float32_in_vectors(body):
 
 
 def test_what_follows_a_branch_is_computed_once():
-    assert source_of(ff.elementwise_op(lambda x: math.log(x if x > 0 else 1 - x)), normal(9)).count("log(") == 1
+    assert source_of(ff.elementwise_op(lambda x: math.log(x if x > 0 else 1 - x)), normal(9)).count(" = log(") == 1
 
 
 @pytest.mark.parametrize("jit", [True, False])

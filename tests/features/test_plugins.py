@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.special
-from helpers import run_python
+from helpers import IS_WINE, run_python
 
 import fusedflow as ff
 from fusedflow.testing import load_plugin
@@ -95,6 +95,7 @@ def test_an_implemented_ufunc_keeps_its_conventions(monkeypatch):
     assert out.tolist() == [0, 100]
 
 
+@pytest.mark.skipif(IS_WINE, reason="Wine 8 lacks CopyFile2, which pip calls")
 def test_the_guide_leads_to_an_installed_and_checked_plugin(tmp_path):
     """Its files are written as they stand. The package goes to a folder of its own, not into this environment."""
     guide = (Path(__file__).parents[2] / "docs/plugin-guide.md").read_text(encoding="utf-8")

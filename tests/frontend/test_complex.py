@@ -3,7 +3,7 @@
 import mpmath
 import numpy as np
 import pytest
-from helpers import LENGTHS, assert_same, check, kernel_count, normal
+from helpers import IS_WINDOWS, LENGTHS, assert_same, check, kernel_count, normal
 
 import fusedflow as ff
 
@@ -55,6 +55,8 @@ def differences(ufunc, actual, expected):
 @pytest.mark.parametrize("ufunc", ON_COMPLEX, ids=lambda ufunc: ufunc.__name__)
 def test_special_values_and_branch_cuts(ufunc, dtype):
     values = awkward(dtype, is_short=ufunc.nin == 2)
+    if IS_WINDOWS:  # There NumPy's own functions overflow early, and depart from C's rules for infinities and NaN.
+        values = values[np.isfinite(values) & (abs(values) < 50) & ((abs(values) > 1e-30) | (values == 0))]
     operands = [axis.ravel() for axis in np.meshgrid(*[values] * ufunc.nin)]
     assert kernel_count(ufunc, *operands) == 1
     actual = ff.function(ufunc, strict=True)(*operands)

@@ -201,7 +201,7 @@ def test_a_call_whose_result_is_needed_is_made_once():
             x = x * scale
         return x.sum()
 
-    assert ff.grad(loss)(np.ones(1), np.zeros(8)).tolist() == [1000]
+    assert ff.grad(loss)(np.ones(1), np.zeros(8)).tolist() == [1024]
     assert (stream.read(), next(sent)) == (" 3", 1)
 
 

@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import logging
 import math
+import statistics
 import sys
 import time
 import traceback
@@ -442,3 +443,13 @@ def test_explain_does_not_take_what_it_cannot_know_for_an_error():
         return np.stack(rows)
 
     assert "call the function once" in ff.function(collect).explain(X + 9).lines[-1].reason
+
+
+class Sample:
+    def typical_size(self, x):
+        sizes = np.sqrt(np.sum(x**2, axis=1))
+        return statistics.median(sizes) if isinstance(self, Sample) else None
+
+
+def test_a_method_that_names_its_class_and_passes_keywords_splits():
+    assert ff.function(Sample.typical_size).explain(Sample(), np.ones((10_000, 40))).kernels

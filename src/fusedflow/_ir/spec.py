@@ -38,7 +38,8 @@ class Spec(NamedTuple):
 
 
 def is_supported(dtype: DType) -> bool:
-    return dtype.kind in "biufc" and dtype.newbyteorder("=") in _SUPPORTED
+    # On some platforms a long double equals float64, but its scalars have a type of their own.
+    return dtype.kind in "biufc" and dtype.char not in "gG" and dtype.newbyteorder("=") in _SUPPORTED
 
 
 def supported_dtype(dtype: DType) -> DType:

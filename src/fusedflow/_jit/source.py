@@ -36,9 +36,9 @@ def compile_like(original: types.CodeType, node: ast.stmt, outer_names: Sequence
     classes = [name for name, after in itertools.pairwise([*scopes, ""]) if "<" not in name + after]
     wrapped: Any = ast.parse("class _: pass" if classes else "if 1: pass").body[0]
     wrapped.name, wrapped.body = classes[-1] if classes else "", [node]  # A class mangles private names.
-    # The definition must not make its own name a variable of the enclosing function.
-    is_global = not classes and isinstance(node, Definition) and node.name not in outer_names
-    declarations = [ast.Global([node.name])] if is_global and isinstance(node, Definition) else []
+    # The definition must not make its own name, or its class's, a variable of the enclosing function.
+    defined = classes[-1:] or ([node.name] if isinstance(node, Definition) else [])
+    declarations = [ast.Global([name]) for name in defined if name not in outer_names]
     outer = define(
         "_", parameters(*(name for name in outer_names if name != "__class__" or not classes)), [*declarations, wrapped]
     )
@@ -77,6 +77,8 @@ def _fingerprint(code: types.CodeType, skipped: set[int]) -> Iterator[tuple[Any,
                 name.partition("_")[0] if name.startswith("CALL") else "",
                 "jump" if name == "JUMP_BACKWARD" else "",
             )
+        elif name == "LOAD_CONST" and isinstance(value, tuple):
+            yield name, repr(value)  # The place of a call's keywords depends on whether its module was imported.
         else:
             is_constant = instruction.opcode in dis.hasconst and not isinstance(value, frozenset)
             yield place, name, repr(value) if is_constant else None if instruction.opcode in dis.hasjrel else value

@@ -220,7 +220,9 @@ def _integers(
     endpoint: Any = False,
 ) -> Any:
     kind, shape, gap = capture.plain(dtype), _shape(capture, size), int(not capture.truth(endpoint))
-    if (dtype := np.dtype(kind)).kind not in "iu" or not dtype.isnative:
+    if (
+        dtype := np.dtype("long" if kind is int and isinstance(rng, RandomState) else kind)
+    ).kind not in "iu" or not dtype.isnative:
         unsupported(f"it draws integers of dtype {dtype}")
     low, high = (_bound(capture, bound) for bound in ((0, low) if high is None else (low, high)))
     limits = np.iinfo(dtype)
@@ -241,4 +243,4 @@ def _integers(
 
 @_draws(RandomState.randint)
 def _randint(capture: Capture, rng: Any, low: Any, high: Any = None, size: Any = None, dtype: Any = int) -> Any:
-    return _integers(capture, rng, low, high, size, np.dtype("long") if dtype is int and size is not None else dtype)
+    return _integers(capture, rng, low, high, size, dtype)

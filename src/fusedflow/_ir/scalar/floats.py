@@ -85,7 +85,8 @@ def frexp_mantissa(x: Expr) -> Expr:
 
 
 def frexp_exponent(x: Expr) -> Expr:
-    return select(isfinite(x) & x.ne(0), _normalised(x)[1], 0)
+    # C leaves the exponent of infinity and NaN open, and Windows gives -1.
+    return select(isfinite(x), select(x.ne(0), _normalised(x)[1], 0), int(np.frexp(np.inf)[1]))
 
 
 @routine

@@ -270,7 +270,7 @@ class _NestScheduler:
         *outer, axis = self._order[len(self._kept) :]
         if axis == self._vectors.axis:
             steps, vectors = steps_per_flush(self._reductions), self._vectors
-            is_long = not vectors.unrolled and self._args.tile_extent(self._nest, axis) > steps * vectors.lanes
+            is_long = not vectors.unrolled and self._may_exceed(axis, steps * vectors.lanes)
             accs = [Accumulator(sink, vectors.register_lanes, bool(outer) or is_long) for sink in self._reductions]
             body = self._vector_reduction(axis, accs, is_repeated=bool(outer))
             if outer and vectors.unrolled:
@@ -289,6 +289,10 @@ class _NestScheduler:
             writes = self._write_results([next(results) for _ in self._reductions], shift)
             body += [If(shift[1].eq(copy), writes)] if shift else writes
         return [*initialize(accs), *body]
+
+    def _may_exceed(self, axis: int, length: int) -> bool:
+        """The first axis and the tiled ones count as long, so that a new number of rows needs no new code."""
+        return not axis or axis in self._nest.rows or self._nest.extents[axis] > length
 
     def _reduction_body(self, axis: int, accs: Sequence[Accumulator]) -> Block:
         """Returns the body of the innermost reduction loop."""
@@ -322,7 +326,7 @@ class _NestScheduler:
         if len(self._vectors.widths) > 1:
             whole = select(stop - start < _SHORT_ROW * self._vectors.register_lanes, start, whole)
         narrow = self._reduction_body(axis, accs)
-        is_blocked = is_repeated or self._args.tile_extent(self._nest, axis) > length
+        is_blocked = is_repeated or self._may_exceed(axis, length)
         first, last = (block, at_most(block + length, whole)) if is_blocked else (start, whole)
         blocks = [
             *([If(block > start, flushes)] if (flushes := flush(accs)) else []),
