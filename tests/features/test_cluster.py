@@ -7,6 +7,7 @@ import math
 import os
 import runpy
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -18,6 +19,7 @@ import pytest
 from helpers import assert_same, count_halvings, normal, skip_clusters_in_wine
 
 import fusedflow as ff
+from fusedflow._features.cluster import worker
 from fusedflow._features.cluster.connection import Connection
 
 PS, FIRST, SECOND = "/job:ps", "/job:worker/task:0", "/job:worker/task:1"
@@ -303,3 +305,20 @@ def test_ctrl_c_stops_the_worker_too(cluster):
     with pytest.raises(KeyboardInterrupt):
         compiled(np.ones(3), np.int64(2**50))
     assert_same(compiled(np.ones(3), np.int64(2)), expected)
+
+
+def test_a_worker_survives_a_run_that_is_given_up_while_it_imports_numba(tmp_path, monkeypatch):
+    def give_up_during_the_import(dask_worker):
+        def hook(event, args):
+            if event == "import" and args[0] == "numba.core.types.scalars":
+                for run in list(dask_worker.fusedflow_runs._running.values()):
+                    dask_worker.fusedflow_runs.abandon(run)
+
+        worker._runs(dask_worker)
+        sys.addaudithook(hook)
+
+    skip_clusters_in_wine()
+    monkeypatch.setenv("FUSEDFLOW_CACHE_DIR", str(tmp_path))
+    with ff.Cluster.local({"worker": 1}) as fresh:
+        fresh._connection.client.run(give_up_during_the_import)
+        assert_same(ff.function(np.negative, device=FIRST)(np.ones(3)), -np.ones(3))

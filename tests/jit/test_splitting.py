@@ -100,13 +100,21 @@ def test_a_long_loop_is_never_unrolled(launches):
     def decay(x):
         for step in range(1000):
             x = x * 0.999 + np.sin(x) / (step + 1)
+            time.time()
         return x
 
     compiled, start = ff.function(decay), ff.stats()
     assert_same(compiled(X), decay(X), rtol=1e-9)
     assert (len(launches), ff.stats().kernels_compiled - start.kernels_compiled <= 1) == (1000, True)
-    assert "too long to unroll" in str(compiled.explain(X))
-    with pytest.raises(ff.errors.TraceError, match="too long to unroll"):
+
+
+def test_a_long_loop_that_may_not_be_native_is_refused_under_strict():
+    def decay(x):
+        for _ in range(1000):
+            x = np.sin(x)
+        return x
+
+    with ff.options(check_nans=True), pytest.raises(ff.errors.TraceError, match="too long to unroll"):
         ff.function(decay, strict=True)(X)
 
 
@@ -114,6 +122,7 @@ def test_a_while_loops_test_is_compiled(launches):
     def halve(x):
         while np.abs(x * x - x).max() > 0.1:
             x = np.tanh(x) / 2
+            time.time()
         return x
 
     assert_same(ff.function(halve)(X), halve(X), rtol=1e-14)
@@ -127,6 +136,7 @@ def test_slices_that_move_end_a_region_and_no_more(launches):
         for start in range(400):
             part = x[start : start + 10_000]
             total += np.exp(part * 0.5).sum()
+            time.time()
         return total
 
     start = ff.stats().traces
@@ -265,6 +275,7 @@ def test_a_function_with_assertions_splits_under_pytest(launches):
     def program(x):
         y = np.exp(x) * 2 + 1
         assert y.min() > 0, "negative"
+        time.time()
         return np.log(y * y) + 1
 
     assert_same(ff.function(program)(X), program(X), rtol=1e-14)

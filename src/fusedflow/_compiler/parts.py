@@ -42,10 +42,13 @@ class PartitionPlan:
         self._plans: dict[tuple[Shape, ...], Plan] = {}
 
     def __call__(self, threads: int, *operands: Any) -> Sequence[Any]:
+        return self.compiled_for(operands)(threads, *operands)
+
+    def compiled_for(self, operands: Sequence[Any]) -> Plan:
         strides = tuple(map(element_strides, operands))
         if strides not in self._plans:
             self._plans[strides] = self._plan(compile_partition(self._graph, self._device, strides))
-        return self._plans[strides](threads, *operands)
+        return self._plans[strides]
 
     def _plan(self, compilation: Compilation) -> Callable[..., Sequence[Any]]:
         if (index := gpu_index(self._device)) is None:

@@ -133,8 +133,11 @@ def execute(command: Command, payload: Payload, *messages: Message) -> Message:
         values |= message
     if command.part:
         try:
+            operands = [values[number] for number in command.sources]
+            # Compiling is never interrupted, because it imports Numba, which cannot recover from a failed import.
+            plan = store[command.part].compiled_for(operands)
             with _runs(worker).interruptible(command.run):
-                results = store[command.part](worker.state.nthreads, *(values[number] for number in command.sources))
+                results = plan(worker.state.nthreads, *operands)
         except Exception as error:
             error.add_note(f"  on the task {command.task}")
             raise PartFailedError(error, command.task) from error
