@@ -34,9 +34,10 @@ aarch64) start="qemu-aarch64 -cpu neoverse-n1 -L $prefix/aarch64-conda-linux-gnu
 windows) start="env WINEPREFIX=$prefix/wine WINEDEBUG=-all WINEDLLOVERRIDES=ucrtbase=n,b WINEPATH=$prefix/Library/bin wine $prefix/python.exe" ;;
 *) start=$prefix/bin/python ;;
 esac
-printf '#!/bin/sh\nexec %s "$@"\n' "$start" >"$prefix/run"
-chmod +x "$prefix/run"
 if [ "$1" = windows ]; then
     WINEPREFIX=$prefix/wine WINEDEBUG=-all wine winecfg -v win10
     rm "$prefix/DLLs/_wmi.pyd" # Wine aborts in it, and Python's `platform` can do without it.
 fi
+# This comes last, because make takes it for a finished environment.
+printf '#!/bin/sh\nexec %s "$@"\n' "$start" >"$prefix/run"
+chmod +x "$prefix/run"
