@@ -27,6 +27,9 @@ install=(.venv/bin/pip install --quiet --no-compile --target "$packages" --pytho
     "${tags[@]/#/--platform=}" --only-binary :all:)
 "${install[@]}" --editable ".[test]" --editable plugins/fusedflow-special --editable plugins/fusedflow-recurrence \
     colorama tzdata
+# Two things have no build for free-threaded Python: safetensors, and grpcio, which TensorBoard needs only to serve.
+"${install[@]}" --no-deps tensorboard absl-py protobuf
+[ "$1" = 3.14t ] || "${install[@]}" --no-deps safetensors
 
 case $1 in
 # Python takes the script for its own executable, so that its subprocesses are emulated too.

@@ -18,6 +18,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: pip install -e ".[test]" -e plugins/fusedflow-special -e plugins/fusedflow-recurrence
+      - run: pip install -e ".[test,viz]" safetensors -e plugins/fusedflow-special -e plugins/fusedflow-recurrence
       - run: python -m fusedflow check
       - run: pytest -n auto --dist worksteal

@@ -522,6 +522,7 @@ def test_a_models_variables_go_with_it():
     value = weakref.ref(model.weights._slot.value)
     del model
     gc.collect()
+    gc.collect()  # Free-threaded Python frees a function only in a collection, and what that held in the next.
     assert value() is None
 
 

@@ -78,11 +78,28 @@ class Flow:
             value = code.co_consts[old.arg] if old.opname == "KW_NAMES" else value
             line = old.positions.lineno or line
             self.instructions.append(Instruction(old.opname, old.arg or 0, value, old.argrepr, line, handler, is_jump))
+        self._join_copied_tails([old.positions for old in raw])
         #: The position of a path that has returned.
         self.end = len(raw)
         # Cells are variables too, and `super()` reads the first argument without an instruction.
         first = code.co_varnames[:1] if "__class__" in code.co_freevars else ()
         self._always_live = frozenset((*code.co_cellvars, *code.co_freevars, *first))
+
+    def _join_copied_tails(self, spans: Sequence[dis.Positions]) -> None:
+        """Python 3.12 copies the end of `return f(a if c else b)` into each branch. A jump makes it one call again."""
+        code = self.instructions
+        returns = [place for place, each in enumerate(code) if each.name == "RETURN_VALUE"]
+        for early, late in itertools.pairwise(returns):
+            lines = range(spans[late].lineno or 0, (spans[late].end_lineno or 0) + 1)
+            is_one_statement = all(each.line in lines for each in code[early:late])
+            back = 0
+            while is_one_statement and not code[early - back].is_jump and early < late - back and back < early:
+                if (code[early - back], spans[early - back]) != (code[late - back], spans[late - back]):
+                    break
+                back += 1
+            if back > 1:
+                first = early - back + 1
+                code[first] = code[first]._replace(name="JUMP_FORWARD", value=late - back + 1, is_jump=True)
 
     def _successors(self, place: int) -> list[int]:
         instruction = self.instructions[place]
