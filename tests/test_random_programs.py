@@ -2,6 +2,7 @@ import fuzz_gradients
 import fuzz_loops
 import fuzz_programs
 import fuzz_stencils
+import fuzz_time_loops
 import fuzz_transforms
 import fuzz_writes
 import pytest
@@ -48,3 +49,8 @@ def test_gradients_of_loops_agree_with_finite_differences(first):
 @pytest.mark.parametrize("seeds", [range(25), [*range(25, 50), 133]])
 def test_chains_of_stencils_are_exact(seeds):
     assert all(map(fuzz_stencils.check_seed, seeds))
+
+
+def test_time_loops_are_exact_when_skewed():
+    assert all(map(fuzz_time_loops.check_seed, range(12)))
+    assert fuzz_time_loops.TALLY["skewed"] >= 4

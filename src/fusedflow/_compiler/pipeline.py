@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from fusedflow._base.contexts import collecting_no_garbage, setting
 from fusedflow._compiler.backends.cpu.loader import kernel_addresses
+from fusedflow._compiler.backends.cpu.loop_kernels import why_not_native
 from fusedflow._compiler.fusion.expansion import expand_numpy_steps
 from fusedflow._compiler.fusion.grouping import group_units
-from fusedflow._compiler.fusion.loop_kernels import why_not_a_kernel
 from fusedflow._compiler.fusion.lowering import lower
 from fusedflow._compiler.fusion.materialization import choose_materialized
 from fusedflow._compiler.fusion.nests import Buffer, LoopStep
@@ -85,6 +85,8 @@ def run_stages(
     if loops_in_kernels and (expanded := expand_numpy_steps(graph, _optimize_body)) is not graph:
         graph = check_graph("expand_numpy_steps", expanded)
 
+    why_not_a_kernel = why_not_native if loops_in_kernels else why_not_a_grid
+
     # Only grouping shows which values end up in memory. If some are better recomputed, fusion runs once more.
     recomputed: set[Node] = set()
     for _ in range(2):
@@ -94,7 +96,7 @@ def run_stages(
 
         # 3. Lowering: from nodes to loop nests over buffers.
         inputs = [Buffer(Value(node), strides) for node, strides in zip(graph.inputs, input_strides, strict=True)]
-        lowered = lower(graph, inputs, materialized, in_place, rebinds, loops_in_kernels)
+        lowered = lower(graph, inputs, materialized, in_place, rebinds, why_not_a_kernel)
         dump("lowering", format_lowered, graph, lowered)
 
         # 4. Grouping: which nests share a kernel.
@@ -102,9 +104,7 @@ def run_stages(
         dump("grouping", format_groups, lowered, groups)
 
         # 5. Kernels: the final loops of each group, and the storage of each value.
-        program, arrays = make_program(
-            lowered, groups, why_not_a_kernel if loops_in_kernels else why_not_a_grid, compile_body
-        )
+        program, arrays = make_program(lowered, groups, compile_body)
         dump("kernel construction", format_program, graph, program)
 
         if not (recomputed := worth_recomputing(lowered, arrays, optional)):

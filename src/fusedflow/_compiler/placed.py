@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fusedflow._base.devices import LOCAL_CPU_NAME, is_local
-from fusedflow._compiler.loops.grids import why_not_a_grid
+from fusedflow._compiler.loops.grids import is_grid
 from fusedflow._compiler.passes.partitioning import Partition, partition
 from fusedflow._compiler.passes.placement import copy_aliased_outputs, fall_back_to_cpu, with_dense_constants
 from fusedflow._compiler.pipeline import optimize
@@ -56,7 +56,7 @@ def optimize_and_partition(graph: DataflowGraph, homes: Sequence[str], requests:
     destinations = list(map(destination, graph.outputs, requests))
     graph, removed = optimize(graph)
     graph = check_graph("with_dense_constants", with_dense_constants(graph))
-    graph, cpu_fallbacks = fall_back_to_cpu(graph, lambda loop: not why_not_a_grid(loop))
+    graph, cpu_fallbacks = fall_back_to_cpu(graph, is_grid)
     check_graph("fall_back_to_cpu", graph)
     graph = check_graph("copy_aliased_outputs", copy_aliased_outputs(graph, home, destinations))
     parts = partition(graph)

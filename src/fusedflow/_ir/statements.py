@@ -154,6 +154,8 @@ class For:
     most_trips: int | None = None
     #: If true, it is a fallback that is not expected to run, and is left serial.
     is_cold: bool = False
+    #: Whether its iterations can run in any order, if the pass that made it has settled that.
+    is_independent: bool | None = None
     #: The line of the user's loop, if it is one.
     location: Location | None = None
 

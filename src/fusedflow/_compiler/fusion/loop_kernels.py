@@ -1,6 +1,6 @@
 """Decides whether a loop becomes one kernel, or is run by Python with a plan for its body."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from fusedflow._compiler.fusion.nests import SHORT
 from fusedflow._ir.graph import Node, Value
@@ -66,12 +66,14 @@ def _seems_to_keep_rows_apart(loop: Node) -> bool:
     return len(rows) == 1 and min(rows) >= 2 * SHORT and all(rows <= set(spec.shape) for spec in carries)
 
 
-def why_not_a_kernel(loop: Node) -> str:
+def why_not_a_kernel(loop: Node, can_be_tiled: Callable[[], bool] = lambda: False) -> str:
     """Why Python must run a loop, or "" if it need not."""
     nodes = list(nodes_within(loop))
     if foreign := [node for node in nodes if not _is_native(node)]:
         blamed = max(foreign, key=lambda node: (bool(node.inputs), not node.op.expand))
         return "its body works on large arrays" if blamed.op.expand else f"NumPy runs {blamed.op.name} in its body"
-    if sum(map(work_of, nodes)) > _MOST_WORK and not _seems_to_keep_rows_apart(loop):
+    is_large = sum(map(work_of, nodes)) > _MOST_WORK and not _seems_to_keep_rows_apart(loop)
+    is_slow_to_compile = sum(map(_code, nodes)) > _MOST_CODE
+    if is_large and (is_slow_to_compile or not can_be_tiled()):
         return "its body works on large arrays"
-    return "its body would be slow to compile as one kernel" if sum(map(_code, nodes)) > _MOST_CODE else ""
+    return "its body would be slow to compile as one kernel" if is_slow_to_compile else ""

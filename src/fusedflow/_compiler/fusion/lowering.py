@@ -5,13 +5,12 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fusedflow._compiler.fusion.affine import Affine, restride
 from fusedflow._compiler.fusion.elements import ElementBuilder, Elements
 from fusedflow._compiler.fusion.liveness import Liveness
-from fusedflow._compiler.fusion.loop_kernels import why_not_a_kernel
 from fusedflow._compiler.fusion.margins import as_padded_concat, margins_round
 from fusedflow._compiler.fusion.nests import (
     SHORT,
@@ -32,6 +31,8 @@ from fusedflow._ir.spec import Array, Shape, dense_strides, is_dense
 from fusedflow._ir.structural import BARRIER, BROADCAST, CONSTANT, COPY, PARAMETER, ROW_MAJOR, UNSET, uniform_constant
 
 Unit = Nest | NumpyStep | LoopStep
+#: Says why a loop whose operands have these strides cannot be a kernel, or "" if it can.
+WhyNotAKernel = Callable[[Node, Sequence[Shape]], str]
 
 # With fewer new elements than this, a second pass over them costs less than the loops over an array's margins do.
 _LEAST_BULK = 1 << 14
@@ -60,14 +61,14 @@ def lower(
     materialized: Container[Node],
     in_place: Mapping[int, int],
     rebinds: bool,
-    loops_in_kernels: bool,
+    why_not_a_kernel: WhyNotAKernel,
 ) -> LoweredGraph:
     """Lowers each node in order, and then puts each output where the caller wants it.
 
     `in_place` maps the position of each input that may be overwritten to that of the output which must end up in it.
     If `rebinds` is true, such an output may instead be left in another array with the same strides.
     """
-    builder = _UnitBuilder(graph, inputs, in_place, rebinds, loops_in_kernels)
+    builder = _UnitBuilder(graph, inputs, in_place, rebinds, why_not_a_kernel)
     units_of: dict[Node, list[Unit]] = {}
     for node in graph.nodes:
         first = len(builder.units)
@@ -125,12 +126,12 @@ class _UnitBuilder:
         inputs: Sequence[Buffer],
         in_place: Mapping[int, int],
         rebinds: bool,
-        loops_in_kernels: bool,
+        why_not_a_kernel: WhyNotAKernel,
     ) -> None:
         self.units: list[Unit] = []
         self.overwriting: set[Unit] = set()
         self.constants: dict[Buffer, Array] = {}
-        self._graph, self._rebinds, self._loops_in_kernels = graph, rebinds, loops_in_kernels
+        self._graph, self._rebinds, self._why_not_a_kernel = graph, rebinds, why_not_a_kernel
         self._stored = {Value(node): buffer for node, buffer in zip(graph.inputs, inputs, strict=True)}
         self._viewed: dict[Value, Buffer] = {}
         self._elements = ElementBuilder(self._stored, self._store_copy)
@@ -385,17 +386,18 @@ class _UnitBuilder:
                 self._store_copy(value)
         invariants = tuple(self._stored[value] for value in node.inputs[len(node.specs) :])
         carries: list[Buffer] = []
-        is_kernel = self._loops_in_kernels and not why_not_a_kernel(node)
+        strides = [(self._stored.get(value) or _new_buffer(value)).strides for value in node.inputs]
+        reason = self._why_not_a_kernel(node, strides)
         for old, new in zip(node.inputs, node.results, strict=False):
             held = self._stored.get(old)
             # A kernel has a constant first value in its code.
-            if old.node.op is UNSET or (is_kernel and not old.spec.shape and uniform_constant(old) is not None):
+            if old.node.op is UNSET or (not reason and not old.spec.shape and uniform_constant(old) is not None):
                 carries.append(Buffer(new, dense_strides(new.spec.shape), is_mutable=True))
                 continue
             is_free = held and held not in (*invariants, *carries) and is_dense(old.spec.shape, held.strides)
             carries.append((self._reuse_buffer(old, new) if is_free else None) or self._copy(old))
             carries[-1].is_mutable = True
-        self.units.append(LoopStep(node, invariants, tuple(carries)))
+        self.units.append(LoopStep(node, invariants, tuple(carries), reason))
         self.overwriting.add(self.units[-1])
         self._stored.update(zip(node.results, carries, strict=True))
 

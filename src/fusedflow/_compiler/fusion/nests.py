@@ -218,12 +218,14 @@ class NumpyStep:
 
 @dataclass(frozen=True, eq=False)
 class LoopStep:
-    """A loop node, before it is known whether it becomes a kernel or runs in Python."""
+    """A loop node, before it becomes a kernel or a loop in Python."""
 
     node: Node
     #: The inputs are its invariants. The outputs are its carries, which it both reads and overwrites.
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
+    #: Why Python must run it, or "" if it need not.
+    reason: str
 
 
 class NotFused(NamedTuple):

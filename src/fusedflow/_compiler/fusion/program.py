@@ -45,7 +45,6 @@ class Program:
 def make_program(
     lowered: LoweredGraph,
     groups: Sequence[Group],
-    why_not_a_kernel: Callable[[Node], str],
     compile_body: Callable[[LoopStep], Program],
 ) -> tuple[Program, set[Buffer]]:
     """Makes a step of each group. Returns the program, and the buffers that need an array of their own."""
@@ -54,8 +53,8 @@ def make_program(
     def step_of(group: Group) -> ProgramStep:
         if not isinstance(loop := group.step, LoopStep):
             return loop or make_kernel(group, arrays)
-        if reason := why_not_a_kernel(loop.node):
-            return PythonLoop(loop.node, loop.inputs, loop.outputs, compile_body(loop), reason)
+        if loop.reason:
+            return PythonLoop(loop.node, loop.inputs, loop.outputs, compile_body(loop), loop.reason)
         return _loop_kernel(loop, constants, arrays)
 
     after: dict[ProgramStep, set[ProgramStep]] = {}

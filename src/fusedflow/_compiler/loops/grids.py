@@ -4,18 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusedflow._compiler.fusion.loop_kernels import nodes_within, why_not_a_kernel
-from fusedflow._compiler.loops.arrays import Storage, Stored
+from fusedflow._compiler.fusion.loop_kernels import why_not_a_kernel
 from fusedflow._compiler.loops.folds import Fold
 from fusedflow._compiler.loops.independence import independence
-from fusedflow._compiler.loops.programs import loop_program
+from fusedflow._compiler.loops.programs import trial_program
 from fusedflow._compiler.loops.transforms import interchanged
 from fusedflow._compiler.loops.trees import body_of, has_loops, nested, variant_in, written_in
 from fusedflow._ir.graph import Node
 from fusedflow._ir.ranges import Ranges
-from fusedflow._ir.spec import Spec, dense_strides
-from fusedflow._ir.statements import Allocate, Block, For, If, Invoke, Memory, Statement, Store
-from fusedflow._ir.structural import CONSTANT
+from fusedflow._ir.spec import Shape, dense_strides
+from fusedflow._ir.statements import Allocate, Block, For, If, Invoke, Statement, Store
 
 # With fewer iterations, most of a GPU would be idle.
 _FEWEST_THREADS = 1024
@@ -74,15 +72,14 @@ def find_grid(program: Block) -> Grid | str:
     return Grid(path, loops, folds, int(min(most, 2**62)))
 
 
-def why_not_a_grid(loop: Node) -> str:
+def why_not_a_grid(loop: Node, strides: Sequence[Shape]) -> str:
     """Why a loop node cannot be one GPU kernel, or "" if it can."""
     if reason := why_not_a_kernel(loop):
         return reason
-
-    def stored(spec: Spec) -> Stored:
-        return Stored(spec, Storage(Memory(spec.dtype, -1), spec.shape, dense_strides(spec.shape)))
-
-    operands, count = [stored(value.spec) for value in loop.inputs], len(loop.specs)
-    constants = {node: stored(node.specs[0]) for node in nodes_within(loop) if node.op is CONSTANT}
-    found = find_grid(loop_program(loop, operands[:count], operands[count:], constants, []))
+    found = find_grid(trial_program(loop, strides))
     return found if isinstance(found, str) else ""
+
+
+def is_grid(loop: Node) -> bool:
+    """For placement, which comes before any layout is known."""
+    return not why_not_a_grid(loop, [dense_strides(value.spec.shape) for value in loop.inputs])

@@ -18,6 +18,7 @@ from fusedflow._compiler.loops.trees import (
     Substitution,
     accesses,
     has_loops,
+    known,
     leaves_in,
     nested,
     operands,
@@ -31,6 +32,8 @@ from fusedflow._ir.statements import Allocate, Assign, Block, Check, For, If, Le
 
 # A body with more statements would spill its registers.
 _LARGEST_BODY = 48
+# With more trips, starting and ending a loop is a small part of its cost.
+_LONG = 64
 
 
 def with_fused_loops(program: Sequence[Statement], notes: list[tuple[Location, str]]) -> Block:
@@ -118,7 +121,11 @@ def _fused(a: For, b: For) -> For | None:
     loop = replace(a, body=[*a.body, *Substitution({b.index: a.index}).block(b.body)])
     if _Effects.conflict_with(*scalars) or not _is_independent(loop):
         return None
-    return replace(loop, body=_forwarded(loop.body), location=a.location or b.location)
+    body = _forwarded(loop.body)
+    # Long loops that share nothing gain nothing, and may be the two edges of a grid, which time skewing must part.
+    if len(body) == len(loop.body) and (known(a.stop) or 0) > _LONG:
+        return None
+    return replace(loop, body=body, location=a.location or b.location)
 
 
 def _forwarded(body: Sequence[Statement]) -> Block:

@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 
 from fusedflow._base.locations import Location
-from fusedflow._compiler.loops.arrays import Stored
+from fusedflow._compiler.fusion.loop_kernels import nodes_within
+from fusedflow._compiler.loops.arrays import Storage, Stored
 from fusedflow._compiler.loops.loop_fusion import with_fused_loops
 from fusedflow._compiler.loops.lowering import lower_loop
 from fusedflow._compiler.loops.transforms import optimize
 from fusedflow._ir.graph import Node
-from fusedflow._ir.statements import Block
+from fusedflow._ir.spec import Shape, Spec, dense_strides
+from fusedflow._ir.statements import Block, Memory
+from fusedflow._ir.structural import CONSTANT
 
 #: What has become of each of the user's loops.
 Notes = list[tuple[Location, str]]
@@ -18,3 +21,15 @@ def loop_program(
     loop: Node, carries: Sequence[Stored], invariants: Sequence[Stored], constants: Mapping[Node, Stored], notes: Notes
 ) -> Block:
     return optimize(with_fused_loops(lower_loop(loop, carries, invariants, constants), notes))
+
+
+def trial_program(loop: Node, strides: Sequence[Shape]) -> Block:
+    """The statements that a loop would have, if it became a kernel and its operands had these strides."""
+
+    def stored(spec: Spec, strides: Shape) -> Stored:
+        return Stored(spec, Storage(Memory(spec.dtype, -1), spec.shape, strides))
+
+    operands, count = list(map(stored, (value.spec for value in loop.inputs), strides)), len(loop.specs)
+    tables = (node for node in nodes_within(loop) if node.op is CONSTANT)
+    constants = {node: stored(node.specs[0], dense_strides(node.specs[0].shape)) for node in tables}
+    return loop_program(loop, operands[:count], operands[count:], constants, [])

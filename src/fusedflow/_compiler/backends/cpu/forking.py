@@ -46,10 +46,10 @@ class SharedSums(NamedTuple):
     """How threads share the arrays that several iterations add to."""
 
     #: The arrays, with their sizes, of which each chunk adds to a copy of its own.
-    private: Mapping[Memory, int]
+    private: Mapping[Memory, int] = {}
     #: If true, the even chunks run before the odd ones, since neighbouring iterations add to the same elements.
-    alternates: bool
-    most_chunks: int
+    alternates: bool = False
+    most_chunks: int = _MOST_CHUNKS
 
 
 def shared_sums(loop: For, sums: Collection[Memory], work: int) -> SharedSums | None:
@@ -58,7 +58,7 @@ def shared_sums(loop: For, sums: Collection[Memory], work: int) -> SharedSums | 
     layouts = {access.memory: access.subscript.payload for access in accesses(nested(loop.body))}
     private = {memory: layouts[memory].span for memory in sums if memory in far}
     if not private:
-        return SharedSums({}, bool(sums), _MOST_CHUNKS)
+        return SharedSums(alternates=bool(sums))
     if any(
         min(layouts[memory].strides) < 0 or layouts[memory].span != math.prod(layouts[memory].shape)
         for memory in private

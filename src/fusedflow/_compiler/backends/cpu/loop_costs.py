@@ -97,6 +97,12 @@ class Costs:
         fixed = 1 + own_work(loop.body) + sum(known(part) or 0 for part in parts)
         return sum((part for part in parts if known(part) is None), integer(fixed))
 
+    def bytes_moved(self, loop: For | While) -> int:
+        """The traffic of a loop, if neighbouring reads of one array cost no more than one does."""
+        streams = {(access.memory, type(access.statement)) for access in accesses(_outside_loops(loop.body))}
+        own = sum(memory.dtype.itemsize for memory, _ in streams)
+        return self.trips(loop) * (own + sum(map(self.bytes_moved, inner_loops(loop.body))))
+
     def scalar_time(self, loop: For | While, inner_time: float) -> float:
         """The time of a loop that takes one iteration at a time, given that of the inner loops in each."""
         is_recurrence = any(

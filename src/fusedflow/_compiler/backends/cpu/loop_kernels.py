@@ -5,16 +5,24 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusedflow._base.locations import Location
+from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.abi import BEFORE
 from fusedflow._compiler.backends.cpu.forking import Tasks
-from fusedflow._compiler.backends.cpu.loop_costs import Costs
+from fusedflow._compiler.backends.cpu.loop_costs import Costs, inner_loops
 from fusedflow._compiler.backends.cpu.loop_schedule import LoopScheduler
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.backends.native_loops import finished, program_of
 from fusedflow._compiler.fusion.kernels import LoopKernel
-from fusedflow._compiler.loops.programs import Notes
+from fusedflow._compiler.fusion.loop_kernels import why_not_a_kernel
+from fusedflow._compiler.loops.programs import Notes, trial_program
+from fusedflow._compiler.loops.time_skewing import skewed_in_time
 from fusedflow._compiler.loops.trees import nested
-from fusedflow._ir.statements import Allocate, Block, If, Memory, argument
+from fusedflow._ir.graph import Node
+from fusedflow._ir.spec import Shape
+from fusedflow._ir.statements import Allocate, Block, For, If, Memory, argument
+
+# The shared cache is about this many times as fast as memory. A native loop makes more passes than a fused plan does.
+_CACHE_OVER_MEMORY = 2
 
 
 class ScheduledLoop(NamedTuple):
@@ -44,3 +52,21 @@ def schedule_loop(kernel: LoopKernel, args: KernelArgs) -> ScheduledLoop:
     chunk = argument("chunk")
     parts: Block = [If(chunk.eq(BEFORE), main), *([If(chunk >= 0, tasks)] if tasks else [])]
     return ScheduledLoop(finished(parts, memories, args), bool(tasks), notes)
+
+
+def why_not_native(loop: Node, strides: Sequence[Shape]) -> str:
+    """Why Python must run a loop whose operands have these strides, or "" if it need not."""
+
+    def gains_from_skewing() -> bool:
+        least = sum(value.spec.nbytes for value in (*loop.inputs, *loop.results))
+        if not loop.attrs["repeats"] or 2 * least < host.cache_bytes():
+            return False
+        costs = Costs(program := trial_program(loop, strides))
+        return any(
+            sum(map(costs.bytes_moved, inner_loops(each.body))) <= _CACHE_OVER_MEMORY * least
+            and skewed_in_time(each, host.cache_bytes())
+            for each in inner_loops(program)
+            if isinstance(each, For)
+        )
+
+    return why_not_a_kernel(loop, gains_from_skewing)

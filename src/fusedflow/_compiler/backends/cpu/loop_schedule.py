@@ -11,13 +11,14 @@ from dataclasses import dataclass, field, replace
 
 from fusedflow._base.locations import Location
 from fusedflow._compiler.backends.cpu import host
-from fusedflow._compiler.backends.cpu.forking import LEAST_FORKED, Tasks, shared_sums
-from fusedflow._compiler.backends.cpu.loop_costs import Costs, inner_loops, own_work, register_lanes
+from fusedflow._compiler.backends.cpu.forking import LEAST_FORKED, SharedSums, Tasks, shared_sums
+from fusedflow._compiler.backends.cpu.loop_costs import MOST_WORK, Costs, inner_loops, own_work, register_lanes
 from fusedflow._compiler.backends.cpu.simd import Divergence, allocations, vectorized
 from fusedflow._compiler.loops.accumulations import with_overlaps_apart
 from fusedflow._compiler.loops.folds import Fold
 from fusedflow._compiler.loops.independence import independence
 from fusedflow._compiler.loops.recurrences import with_forwarded_stores
+from fusedflow._compiler.loops.time_skewing import skewed_in_time
 from fusedflow._compiler.loops.time_tiling import tiled_in_time
 from fusedflow._compiler.loops.transforms import ascending, interchanged
 from fusedflow._compiler.loops.trees import (
@@ -110,6 +111,8 @@ class LoopScheduler:
         return isinstance(loop, For) and not has_loops(loop.body) and self.costs.most_trips(loop) <= _MOST_UNPOLLED
 
     def _for(self, original: For, may_fork: bool) -> Block:
+        if original.is_independent is not None:
+            return self._as_settled(original, may_fork)
         loop = self._arranged(original)
         how = ["interchanged with the loop round it"] if self._interchanged(original) else []
         dependence, folds, scratch, sums = self._independence(loop)
@@ -125,6 +128,9 @@ class LoopScheduler:
                 loop, "tiled: each block of its arrays' rows takes all of the steps, and threads share the blocks"
             )
             return self.block([replace(s, body=_unnoted(s.body)) if isinstance(s, For) else s for s in tiled])
+        if dependence and may_fork and is_large and (tiled := skewed_in_time(loop, host.cache_bytes())):
+            self._note(loop, "skewed: bands of its arrays' rows take several steps at a time, and threads share them")
+            return self.block(tiled)
         is_wanted = may_fork and not dependence and is_large and self._has_enough_trips(loop)
         shared = shared_sums(loop, sums, int(self._time(loop)[0])) if is_wanted else None
         is_forked = shared is not None
@@ -148,6 +154,14 @@ class LoopScheduler:
             before = [Poll(work)] if self._is_brief(loop) and is_large and may_fork else []
             return [*before, *schedule(loop)]
         return [Poll(work), *self.tasks.fork(loop, folds, scratch, work, widths[0] if widths else 1, schedule, shared)]
+
+    def _as_settled(self, loop: For, may_fork: bool) -> Block:
+        def schedule(part: For) -> Block:
+            return [replace(part, body=[*self.block(part.body, may_fork and not is_forked), *self._polls(part)])]
+
+        if is_forked := bool(loop.is_independent):
+            return self.tasks.fork(loop, [], {}, integer(MOST_WORK), 1, schedule, SharedSums())
+        return schedule(loop)
 
     def _in_best_order(self, loop: For) -> For:
         loop = self._interchanged(loop) or loop
