@@ -15,5 +15,7 @@ _NAMES = (
     "biology",
     "astronomy",
     "retrieval",
+    "chemistry",
+    "economics",
 )
 FIELDS = {field: importlib.import_module(f"{__name__}.{field}").WORKLOADS for field in _NAMES}
