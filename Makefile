@@ -56,7 +56,7 @@ gpu: .venv-gpu/.installed
 
 .venv/.installed: pyproject.toml $(PLUGINS:=/pyproject.toml)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]" $(PLUGINS:%=--editable %)
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]" $(PLUGINS:%=--editable %)
 	touch $@
 
 # The peers are large, so they get an environment of their own.

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -13,6 +14,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 _OWNS_CACHE = "PYTEST_XDIST_WORKER" not in os.environ
 if _OWNS_CACHE:
     os.environ["FUSEDFLOW_CACHE_DIR"] = tempfile.mkdtemp(prefix="fusedflow-tests-")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all that the tests have imported.
 
 
 def pytest_unconfigure():

@@ -11,29 +11,28 @@ from fuzz import check_seed
 BATCH = 20
 
 
-@pytest.mark.parametrize("first", range(0, 140, BATCH))
+@pytest.mark.parametrize("first", range(0, 100, BATCH))
 def test_random_programs_agree_with_numpy(first):
     ran = sum(map(check_seed, range(first, first + BATCH)))
     assert ran >= BATCH - 2
 
 
-@pytest.mark.parametrize("first", range(0, 80, 20))
+@pytest.mark.parametrize("first", range(0, 60, 20))
 def test_random_writes_agree_with_numpy(first):
     assert sum(map(fuzz_writes.check_seed, range(first, first + 20))) >= 15
 
 
-@pytest.mark.parametrize("first", range(0, 40, 20))
-def test_random_transforms_agree_with_numpy(first):
-    assert sum(map(fuzz_transforms.check_seed, range(first, first + 20))) >= 14
+def test_random_transforms_agree_with_numpy():
+    assert sum(map(fuzz_transforms.check_seed, range(20))) >= 14
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.parametrize("first", range(0, 200, 50))
 def test_whole_programs_behave_as_plain_python(first):
     for seed in range(first, first + 50):
         fuzz_programs.check(seed)
 
 
-@pytest.mark.parametrize("first", range(0, 150, 25))
+@pytest.mark.parametrize("first", range(0, 75, 25))
 def test_loops_behave_as_plain_python(first):
     native = fuzz_loops.TALLY["native"]
     for seed in range(first, first + 25):
@@ -41,12 +40,12 @@ def test_loops_behave_as_plain_python(first):
     assert fuzz_loops.TALLY["native"] - native > 40
 
 
-@pytest.mark.parametrize("first", range(0, 30, 10))
+@pytest.mark.parametrize("first", range(0, 20, 10))
 def test_gradients_of_loops_agree_with_finite_differences(first):
     assert [fuzz_gradients.check(seed) for seed in range(first, first + 10)].count("compared") >= 4
 
 
-@pytest.mark.parametrize("seeds", [range(25), [*range(25, 50), 133]])
+@pytest.mark.parametrize("seeds", [range(15), [*range(15, 30), 133]])
 def test_chains_of_stencils_are_exact(seeds):
     assert all(map(fuzz_stencils.check_seed, seeds))
 

@@ -38,7 +38,7 @@ FITS = {
     "arcsin": (odd_tail(mp.asin), lambda z: z, (0, mp.mpf(1) / 4), 5, 12),
     "arctan": (odd_tail(mp.atan), lambda z: z, (0, 1), 8, 20),
 }
-CONSTANTS = {"ln2": mp.log(2), "inverse_ln10": 1 / mp.log(10), "half_pi": mp.pi / 2, "two_thirds": mp.mpf(2) / 3}
+CONSTANTS = {"ln2": mp.log(2), "log10_2": mp.log10(2), "half_pi": mp.pi / 2, "two_thirds": mp.mpf(2) / 3}
 
 
 def alternating_peaks(errors, count):

@@ -162,6 +162,34 @@ def test_a_value_that_dwarfs_its_sources_is_recomputed_rather_than_stored():
     check(normalised, normal(2000), rtol=1e-12)
 
 
+def test_a_cheap_value_is_recomputed_rather_than_stored():
+    def spread(x):
+        centred = x - x.mean(0) - x.mean(1, keepdims=True) + x.mean()
+        return np.abs(centred - (centred**2).mean()).sum()
+
+    check(spread, x := normal(6000, 30), rtol=1e-12)
+    assert "writes  float64[6000, 30]" not in str(ff.function(spread).explain(x))
+
+
+def test_a_tall_product_fuses_with_what_keeps_its_outer_axis():
+    def shares(x, w):
+        weights = np.exp(x @ w)
+        return (weights / weights.sum(1, keepdims=True)).mean(2)
+
+    check(shares, *(inputs := (normal(40, 24, 4), normal(4, 50))), rtol=1e-12)
+    assert kernel_count(shares, *inputs) == 1
+
+
+@pytest.mark.parametrize("width", [2, 3, 4, 7])
+def test_a_scatter_of_short_rows_keeps_its_order(width):
+    def scatter(rows, places):
+        np.add.at(totals := np.zeros((5, width)), places, rows)
+        (last := np.ones((9, width)))[places] = rows
+        return totals, last
+
+    check(scatter, normal(300, width), np.arange(300) ** 2 % 5)
+
+
 def test_repeated_stencils_share_their_kernels():
     def sweeps(u):
         for _ in range(30):

@@ -115,6 +115,9 @@ def test_results_that_people_expect_to_be_exact(dtype):
         n, tens
     )
     np.testing.assert_array_equal(exact, [tens, 1 << np.arange(11), n, n, n, np.arange(11) ** 5])
+    powers = np.arange(-np.finfo(dtype).maxexp * 0.28 // 1, np.finfo(dtype).maxexp * 0.3 // 1)
+    tens = np.array([f"1e{power:.0f}" for power in powers]).astype(dtype)
+    np.testing.assert_array_equal(ff.function(lambda x: np.log10(x))(tens), powers)
     landmarks = ff.function(lambda z: (np.exp(z), np.cos(z), np.cosh(z), np.sin(z + np.pi / 2), np.tanh(z + 30)))
     np.testing.assert_array_equal(landmarks(np.zeros(3, dtype)), 1)
 

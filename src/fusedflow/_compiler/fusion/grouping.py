@@ -18,7 +18,14 @@ from typing import NamedTuple
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.fusion.lowering import LoweredGraph, Unit
 from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, Nest, NotFused, NumpyStep
-from fusedflow._compiler.fusion.rows import TILE_PER_HALO, flattened_like, is_safe_to_overlap, row_extents, shared_rows
+from fusedflow._compiler.fusion.rows import (
+    TILE_PER_HALO,
+    flattened_like,
+    is_safe_to_overlap,
+    row_extents,
+    shared_rows,
+    split_like,
+)
 from fusedflow._ir.spec import Shape
 
 # The most code in a kernel, which bounds compile time, and what each nest's loops add. Both are in `Nest.cost` units.
@@ -228,6 +235,9 @@ def _attach_minor(first: Group, second: Group) -> Group | None:
 def _share_tiles(first: Group, second: Group, with_halos: bool) -> Group | NotFused:
     bodies = flattened_like(first.body, second.body), flattened_like(second.body, first.body)
     pairs = shared_rows(*bodies, with_halos)
+    if isinstance(refusal := pairs, NotFused):
+        split = split_like(first.body, second.body), split_like(second.body, first.body)
+        bodies, pairs = split, refusal if split == (first.body, second.body) else shared_rows(*split, with_halos)
     if isinstance(pairs, NotFused):
         return pairs
     side = 0 if first.points >= second.points else 1

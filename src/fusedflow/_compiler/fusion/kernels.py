@@ -196,10 +196,10 @@ def _unroll(nests: Sequence[Nest], longest: int) -> list[Nest]:
     if nests and len(short_rows) < len(nests[0].rows):
         nests = without_rows(nests, short_rows)
     pairs = zip(nests, firsts, strict=True)
-    return [_unrolled(nest, max([first, *(axis + 1 for axis in nest.rows)])) for nest, first in pairs]
+    return [unrolled(nest, max([first, *(axis + 1 for axis in nest.rows)])) for nest, first in pairs]
 
 
-def _unrolled(nest: Nest, first: int) -> Nest:
+def unrolled(nest: Nest, first: int) -> Nest:
     """Fully unrolls the axes from `first` on."""
     if first == len(nest.extents):
         return nest

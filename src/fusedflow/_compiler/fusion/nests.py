@@ -195,6 +195,18 @@ class Nest:
         extents = (*self.extents[:axis], self.extents[axis] * self.extents[axis + 1], *self.extents[axis + 2 :])
         return self.reordered((other for other in range(len(self.extents)) if other != axis), extents)
 
+    def split(self, axis: int, outer: int) -> Nest:
+        """Makes two axes of one, of which the first has the extent `outer`. It undoes `coalesced`."""
+        inner = self.extents[axis] // outer
+
+        def move(affine: Affine) -> Affine:
+            strides = affine.strides
+            return Affine(affine.offset, (*strides[:axis], strides[axis] * inner, *strides[axis:]))
+
+        extents = (*self.extents[:axis], outer, inner, *self.extents[axis + 1 :])
+        carried = self.carried and self.carried + (self.carried > axis)
+        return replace(self, extents=extents, sinks=tuple(self.moved_sinks(move, Rewriter())), carried=carried)
+
     def restricted(self, box: Sequence[range]) -> Nest:
         """Returns the part of the nest that lies in a box, which has a range for each axis."""
         axes = [axis for axis, part in enumerate(box) if len(part) > 1]

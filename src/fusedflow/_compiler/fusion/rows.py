@@ -49,6 +49,17 @@ def flattened_like(body: Body, other: Body) -> Body:
     return {replace(nest, rows=()): nest.rows for nest in nests} if nests else body
 
 
+def split_like(body: Body, other: Body) -> Body:
+    """Splits the first row axis of `body`, if `other` has only its outer part as a row axis."""
+    lengths, wanted = (set(row_extents(each)[0]) if row_extents(each) else {0} for each in (body, other))
+    if len(lengths) > 1 or len(wanted) > 1 or not 0 < min(wanted) < min(lengths) or min(lengths) % min(wanted):
+        return body
+    return {
+        nest.split(axes[0], min(wanted)): (axes[0], *(axis + (axis >= axes[0]) for axis in axes))
+        for nest, axes in body.items()
+    }
+
+
 def overlapping(body: Body) -> set[Nest]:
     """The nests whose results are read beyond the tile that they belong to."""
     found: set[Nest] = set()

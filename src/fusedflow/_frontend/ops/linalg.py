@@ -24,6 +24,8 @@ _SKINNY = 4
 _MOST_PRODUCTS, _LONGEST_SUM, _LARGEST_RIGHT = 1 << 27, 2048, 1 << 19
 # With a sum this short, a pass over the result is a large part of the work, however many rows there are.
 _SHORT_SUM = 128
+# A few rows or columns against a long table of vectors are as fast as in BLAS, however long the table is.
+_THIN, _LONGEST_THIN_SUM = 128, 512
 # A weight gradient or a covariance contracts over a whole batch. With up to this many result rows, fusing it with its
 # operand's producer is faster than BLAS, whose idle threads spin and compete with ours.
 _MOST_BATCH_SUMS = 128
@@ -51,7 +53,8 @@ def _as_sum(node: Node) -> Value | None:
     is_over_a_batch = a.node.op is TRANSPOSE and b.node.op is not TRANSPOSE and rows <= _MOST_BATCH_SUMS
     gains = is_short or (is_over_a_batch and is_computed)
     is_small = a.spec.size * columns <= _MOST_PRODUCTS or inner <= _SHORT_SUM
-    is_moderate = gains and is_small and gpu_index(node.device) is None
+    is_thin = inner <= _LONGEST_THIN_SUM and (columns <= _THIN or (rows <= _THIN and b.node.op is TRANSPOSE))
+    is_moderate = (is_thin or (gains and is_small)) and gpu_index(node.device) is None
     if a.spec.dtype.kind in "fc" and not is_skinny and not (is_moderate and a.spec.dtype.kind == "f"):
         return None
     factors = (

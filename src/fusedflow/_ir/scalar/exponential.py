@@ -229,9 +229,11 @@ def _log_extended(x: Expr) -> tuple[Expr, Expr]:
 
 @routine
 def log10(x: Expr) -> Expr:
-    # The extra precision makes log10(1000) exactly 3, which floor(log10(x)) relies on.
-    high, low = _product(*_log_extended(x), *split_constant("inverse_ln10", x, 2))
-    return _outside_log_domain(x, high + low)
+    # The exponent's part is added last and unrounded, so log10(1000) is exactly 3, which floor(log10(x)) relies on.
+    exponent, f = _split(x)
+    high, low = split_constant("log10_2", x, 2)
+    fraction = fma(_log(as_expr(0.0, x), f), 1 / math.log(10), exponent * low)
+    return _outside_log_domain(x, fma(exponent, high, fraction))
 
 
 def _positive_power(x: Expr, y: Expr) -> Expr:

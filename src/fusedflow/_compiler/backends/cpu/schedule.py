@@ -3,10 +3,11 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusedflow._base.locations import Location
 from fusedflow._compiler.backends.addresses import bounds_of_tile
+from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.abi import AFTER, BEFORE, BLOCK_HEADER
 from fusedflow._compiler.backends.cpu.columns import in_columns
 from fusedflow._compiler.backends.cpu.loop_kernels import schedule_loop
@@ -17,8 +18,8 @@ from fusedflow._compiler.backends.cpu.tiling import Tiling, choose_tiling
 from fusedflow._compiler.backends.cpu.transposed_reads import with_transposed_reads
 from fusedflow._compiler.backends.cpu.vectorization import Vectorization, choose_vectors
 from fusedflow._compiler.backends.kernel_args import KernelArgs
-from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
-from fusedflow._compiler.fusion.nests import Nest
+from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel, unrolled
+from fusedflow._compiler.fusion.nests import SHORT, Nest
 from fusedflow._ir.listing import Listing, list_statements
 from fusedflow._ir.scalar.arithmetic import at_most
 from fusedflow._ir.statements import Block, For, If, Let, argument, new_index
@@ -45,7 +46,7 @@ def schedule_kernel(kernel: Kernel, outlines: bool = False) -> CpuSchedule:
 
     If it `outlines`, its nests are functions, which compile side by side and only once for all layers of a model.
     """
-    kernel = with_transposed_reads(in_columns(kernel))
+    kernel = with_transposed_reads(in_columns(_with_scalar_scatters(kernel)))
     vectors = choose_vectors(kernel)
     tiling = choose_tiling(kernel, vectors)
     args, chunk = KernelArgs(kernel, tiling, BLOCK_HEADER), argument("chunk")
@@ -59,6 +60,18 @@ def schedule_kernel(kernel: Kernel, outlines: bool = False) -> CpuSchedule:
     phases = (chunk.eq(BEFORE), outline(before)), (chunk >= 0, tiles), (chunk.eq(AFTER), outline(after))
     statements: Block = [If(condition, body) for condition, body in phases if body]
     return CpuSchedule(kernel, tiling, args, statements, outlined=outline.functions)
+
+
+def _with_scalar_scatters(kernel: Kernel) -> Kernel:
+    """Unrolls a scatter's short rows, since a masked store is slow, and a load of what it has stored is slower."""
+
+    def scalar(nest: Nest) -> Nest:
+        if not nest.is_ordered or not nest.sinks[0].target.address.strides[-1] or nest.extents[-1] > SHORT:
+            return nest
+        is_masked = nest.extents[-1] % min(host.vector_bytes() // nest.widest_item, SHORT)
+        return unrolled(nest, len(nest.extents) - 1) if is_masked else nest
+
+    return replace(kernel, body=tuple(map(scalar, kernel.body)))
 
 
 def _tiled(
