@@ -50,7 +50,7 @@ def test_short_axes_are_taken_apart_and_streamed_back_together(monkeypatch, dtyp
 @pytest.mark.parametrize(("shape", "kernels"), [((40, 9000), 1), ((1000, 100), 1), ((1000, 3000), 2)])
 def test_passes_share_strips_of_columns_only_if_wide_ones_stay_in_cache(shape, kernels):
     def blur(x):
-        across = np.sqrt(abs(x[:, 1:] + x[:, :-1])) / 3
+        across = np.exp2(x[:, 1:] + x[:, :-1])
         return across[::-1] + across
 
     x = whole(*shape, dtype=np.float32)

@@ -98,14 +98,14 @@ def _escaping_buffers(lowered: LoweredGraph, groups: Sequence[Group]) -> set[Buf
 
 # An array of this size stays in the cache, and is not worth a second round of fusion.
 _HARMLESS_BYTES = 1 << 15
-# Writing an array of this size, which leaves a core's own cache, takes as long as a nest of this cost.
-_LEAST_UNCACHED, _COST_OF_STORING = 1 << 20, 24
+# An array of this size leaves a core's own cache. Writing it and reading it back take as long as a nest of this cost.
+_LEAST_UNCACHED, _COST_OF_STORING = 1 << 20, 48
 
 
-def _is_dearer_to_store(nest: Nest, itemsize: int, inputs: Container[Buffer]) -> bool:
+def _is_dearer_to_store(nest: Nest, itemsize: int, uses: int, inputs: Container[Buffer]) -> bool:
     size, sources = nest.points * itemsize, {access.buffer: access.buffer.value.spec.nbytes for access in nest.reads}
     read, given = sum(sources.values()), sum(sources[buffer] for buffer in sources if buffer in inputs)
-    is_cheap = nest.cost <= _COST_OF_STORING and not any(access.is_indirect for access in nest.reads)
+    is_cheap = nest.cost * uses <= _COST_OF_STORING and not any(access.is_indirect for access in nest.reads)
     is_like_an_input = size > _LEAST_UNCACHED and max(read - size, read - given) * SHORT <= size
     return (is_cheap and is_like_an_input) or size > max(_HARMLESS_BYTES, SHORT * read)
 
@@ -115,11 +115,12 @@ def worth_recomputing(lowered: LoweredGraph, arrays: Container[Buffer], optional
 
     Such a value is far larger than its sources, or it follows cheaply from an input of its own size.
     """
+    uses = Counter(buffer for unit in lowered.units for buffer in reads_of(unit))
     return {
         buffer.value.node
         for unit in lowered.units
         if isinstance(unit, Nest)
         for buffer in writes_of(unit)
         if buffer in arrays and buffer.value.node in optional
-        if _is_dearer_to_store(unit, buffer.value.spec.dtype.itemsize, lowered.inputs)
+        if _is_dearer_to_store(unit, buffer.value.spec.dtype.itemsize, uses[buffer], lowered.inputs)
     }
