@@ -18,11 +18,6 @@ IS_WINE = IS_WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 needs_posix = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no fork, no resource limits and no file modes")
 
 
-def skip_clusters_in_wine():
-    if IS_WINE:
-        pytest.skip("Wine 8 lacks bcryptprimitives.dll, which a cluster needs for its certificates")
-
-
 def assert_same(actual, expected, rtol=0.0, atol=0.0, zero_signs=True):
     """Compares structure, type, dtype, shape, values, NaNs and the signs of zeros."""
     if isinstance(expected, tuple | list):

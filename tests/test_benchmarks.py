@@ -3,7 +3,7 @@
 import inspect
 
 import pytest
-from helpers import run_python, skip_clusters_in_wine
+from helpers import run_python
 
 import fusedflow as ff
 from asv_benchmarks import benchmarks, race
@@ -18,8 +18,6 @@ BENCHMARKS = [
 
 @pytest.mark.parametrize(("suite", "name"), BENCHMARKS)
 def test_benchmark(suite, name, monkeypatch):
-    if suite.__name__ == "Clusters":
-        skip_clusters_in_wine()
     monkeypatch.setattr(benchmarks, "ROUNDS", 1)
     monkeypatch.setattr(benchmarks.Growth, "ops", 12)
     instance, args = suite(), [choices[0] for choices in getattr(suite, "params", ())]

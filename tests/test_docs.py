@@ -5,7 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-from helpers import run_python, skip_clusters_in_wine
+from helpers import run_python
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = {
@@ -19,15 +19,12 @@ EXAMPLES = {
 def test_examples(page, tmp_path, monkeypatch):
     if "GPU:0" in EXAMPLES[page]:
         pytest.importorskip("cupy", reason="it needs the extra `cuda`")
-    if "Cluster" in EXAMPLES[page]:
-        skip_clusters_in_wine()
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "example.py").write_text(EXAMPLES[page], encoding="utf-8")
     exec(compile(EXAMPLES[page], script, "exec"), {"__name__": "__main__"})
 
 
 def test_data_parallel_training():
-    skip_clusters_in_wine()
     assert "the weights differ from one process's by" in run_python(None, ROOT / "examples/data_parallel.py")
 
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes .venv-PLATFORM, with Python from conda-forge and wheels from PyPI. Its script `run` starts that Python.
-# It needs micromamba, and for aarch64 or windows also qemu-aarch64 or wine.
+# It needs micromamba, and for aarch64 also qemu-aarch64, and for windows wine and MinGW's linker.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 prefix=$PWD/.venv-$1
@@ -40,6 +40,9 @@ esac
 if [ "$1" = windows ]; then
     WINEPREFIX=$prefix/wine WINEDEBUG=-all wine winecfg -v win10
     rm "$prefix/DLLs/_wmi.pyd" # Wine aborts in it, and Python's `platform` can do without it.
+    # Wine 8 lacks the library from which extensions written in Rust get random bytes. An older one has the function.
+    printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >"$prefix/random.def"
+    x86_64-w64-mingw32-ld --shared --entry 0 "$prefix/random.def" -o "$prefix/bcryptprimitives.dll"
 fi
 # This comes last, because make takes it for a finished environment.
 printf '#!/bin/sh\nexec %s "$@"\n' "$start" >"$prefix/run"

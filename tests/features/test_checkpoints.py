@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import DTYPES, IS_WINE, assert_same, normal
+from helpers import DTYPES, assert_same, normal
 
 import fusedflow as ff
 from fusedflow._features.train.atomic_files import replacing
@@ -18,8 +18,6 @@ from fusedflow.errors import DataLossError, FailedPreconditionError, NotFoundErr
 
 def safetensors():
     """The format's own library checks our files."""
-    if IS_WINE:
-        pytest.skip("Wine 8 lacks bcryptprimitives.dll, which safetensors needs")
     return pytest.importorskip("safetensors.numpy", reason="it has no build for free-threaded Python")
 
 

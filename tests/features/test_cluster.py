@@ -7,20 +7,24 @@ import math
 import os
 import runpy
 import signal
+import socket
+import ssl
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import distributed
 import numpy as np
 import psutil
 import pytest
-from helpers import assert_same, count_halvings, normal, skip_clusters_in_wine
+from helpers import assert_same, count_halvings, normal
 
 import fusedflow as ff
 from fusedflow._features.cluster import worker
 from fusedflow._features.cluster.connection import Connection
+from fusedflow._features.cluster.tls import LocalSecurity
 
 PS, FIRST, SECOND = "/job:ps", "/job:worker/task:0", "/job:worker/task:1"
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/data_parallel.py"))
@@ -32,7 +36,6 @@ def workers_of_this_process():
 
 @pytest.fixture(scope="module")
 def started():
-    skip_clusters_in_wine()
     environment = {name: os.environ.get(name) for name in ("OMP_NUM_THREADS", "PYTHONHASHSEED")}
     cluster = ff.Cluster.local({"ps": 1, "worker": 2})
     assert {name: os.environ.get(name) for name in environment} == environment
@@ -254,14 +257,14 @@ def test_a_killed_task_is_reported_and_training_resumes(cluster, tmp_path):
     session.run(step)
     path = saver.save(session, tmp_path / "model")
 
-    killer = threading.Timer(0.5, os.kill, (process_of(FIRST), signal.SIGKILL))
+    killer = threading.Timer(0.5, psutil.Process(process_of(FIRST)).kill)
     server = process_of(PS)
     killer.start()
     start = time.monotonic()
     with pytest.raises(ff.errors.UnavailableError, match="/job:worker/replica:0/task:0 has died"):
         session.run(stuck)
     assert time.monotonic() - start < 10
-    os.kill(server, signal.SIGKILL)
+    psutil.Process(server).kill()
     with pytest.raises(ff.errors.UnavailableError, match="/job:ps"):
         session.run(step)
     cluster.client.wait_for_workers(3)
@@ -317,8 +320,30 @@ def test_a_worker_survives_a_run_that_is_given_up_while_it_imports_numba(tmp_pat
         worker._runs(dask_worker)
         sys.addaudithook(hook)
 
-    skip_clusters_in_wine()
     monkeypatch.setenv("FUSEDFLOW_CACHE_DIR", str(tmp_path))
     with ff.Cluster.local({"worker": 1}) as fresh:
         fresh._connection.client.run(give_up_during_the_import)
         assert_same(ff.function(np.negative, device=FIRST)(np.ones(3)), -np.ones(3))
+
+
+def test_a_broken_connection_leaves_others_alone():
+    security = LocalSecurity.temporary()
+    contexts = [
+        security.get_listen_args("scheduler")["ssl_context"],
+        security.get_connection_args("client")["ssl_context"],
+    ]
+
+    def connected():
+        ends = socket.socketpair()
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(lambda context, *rest: context.wrap_socket(*rest), contexts, ends, [True, False]))
+
+    (broken, gone), (healthy, idle) = connected(), connected()
+    with broken, healthy, idle:
+        gone.close()
+        with pytest.raises(OSError):
+            while True:
+                broken.send(b"x")
+        healthy.setblocking(False)
+        with pytest.raises(ssl.SSLWantReadError):
+            healthy.recv(1)

@@ -265,6 +265,8 @@ def test_slow_python_warns_once_and_names_the_line():
         return y
 
     program(X, 0.0)
+    with ff.options(jit=False):  # Whoever asks for NumPy expects no speed.
+        program(X, 0.15)
     with pytest.warns(ff.errors.PerformanceWarning, match=r"it calls sleep.*\n.*\n +time.sleep\(seconds\)") as caught:
         program(X, 0.15)
         program(X, 0.15)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from fusedflow._base.config import current_options
 from fusedflow._base.locations import first_sentence, located, location_in, user_location
 from fusedflow._jit.arguments import without_tensors
 from fusedflow._jit.costs import Backoff
@@ -54,7 +55,7 @@ class Fallback(Generic[R]):
             self._depth -= 1
             _raise_recursion_limit(-extra)
         ledger.leave_python()
-        if reason and not self._has_warned:
+        if reason and not self._has_warned and current_options().jit:
             self._warn_if_slow(ledger, reason)
         converted: R = without_tensors(result, args, kwargs)
         return converted

@@ -12,6 +12,7 @@ from distributed import Client, Nanny, Scheduler, Security, SpecCluster
 
 from fusedflow._base.config import current_options
 from fusedflow._base.locations import located
+from fusedflow._features.cluster.tls import LocalSecurity
 from fusedflow.errors import FailedPreconditionError
 
 _LOOPBACK = "127.0.0.1"
@@ -28,7 +29,7 @@ def _restore(variables: Mapping[str, str | None]) -> None:
 
 def start(names: Sequence[str], threads: int, tls: bool, cleanup: ExitStack) -> Any:
     """Starts the processes, and returns a client for them. A Dask nanny restarts any worker that dies."""
-    security = Security.temporary() if tls else Security()
+    security = LocalSecurity.temporary() if tls else Security()
     listening = {"host": _LOOPBACK, "protocol": "tls" if tls else "tcp", "security": security, "dashboard": False}
     listening["dashboard_address"] = f"{_LOOPBACK}:0"
     scheduler = {"cls": Scheduler, "options": {**listening, "port": 0, "allowed_failures": 0}}
