@@ -15,6 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import dask
 import distributed
 import numpy as np
 import psutil
@@ -244,7 +245,8 @@ def test_workers_let_go_of_old_values(cluster):
     assert sum(cluster.client.run(held, on_error="ignore").values()) == 1
 
 
-def test_a_killed_task_is_reported_and_training_resumes(cluster, tmp_path):
+def test_a_killed_task_is_reported_and_training_resumes(cluster, tmp_path, monkeypatch):
+    monkeypatch.setitem(dask.config.get("distributed.deploy"), "lost-worker-timeout", "0s")  # Any restart is then slow.
     with ff.Graph().as_default() as graph:
         with ff.device(PS):
             w = ff.Variable(1.0)

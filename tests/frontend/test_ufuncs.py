@@ -7,6 +7,7 @@ import pytest
 from helpers import DTYPES, MACHINE_DTYPES, assert_same, check, kernel_count
 
 import fusedflow as ff
+from fusedflow._compiler.backends.cpu import host
 
 ALL = sorted({u for u in vars(np).values() if isinstance(u, np.ufunc) and not u.signature} - {np.isnat}, key=str)
 ROUNDED = {
@@ -79,6 +80,8 @@ def cases_for(*dtypes):
             operands = np.meshgrid(operands[0], np.array([0, 1, -1, 130, -140, 1030, -1060, 2100, 10**12, -(10**12)]))
         if ufunc is np.power and np.result_type(*operands).kind != "f":
             operands[1] = np.maximum(operands[1], False)
+        if ufunc is np.reciprocal and dtypes[0] == np.int32 and not host.is_x86():
+            operands[0] = operands[0][operands[0] != 0]  # There NumPy's answer depends on the place in the array.
         try:
             ufunc.resolve_dtypes((*(operand.dtype for operand in operands), *[None] * ufunc.nout))
         except TypeError:

@@ -19,6 +19,13 @@ _LOOPBACK = "127.0.0.1"
 _BLAS_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
+class _PatientCluster(SpecCluster):  # type: ignore[misc]
+    """Dask's own gives up on a worker that takes 15 s to restart, which a busy machine can."""
+
+    def _update_worker_status(self, op: str, message: Any) -> None:
+        super(SpecCluster, self)._update_worker_status(op, message)
+
+
 def _restore(variables: Mapping[str, str | None]) -> None:
     for name, value in variables.items():
         if value is None:
@@ -42,7 +49,7 @@ def start(names: Sequence[str], threads: int, tls: bool, cleanup: ExitStack) -> 
     cleanup.callback(restore)
     with dask.config.set({"distributed.nanny.pre-spawn-environ": environment}):
         try:
-            processes = SpecCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL)
+            processes = _PatientCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL)
         except RuntimeError as error:
             hint = 'Each imports the main script, so call Cluster.local under `if __name__ == "__main__":`'
             raise FailedPreconditionError(located(f"the workers did not start ({error}). {hint}")) from None
