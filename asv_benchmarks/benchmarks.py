@@ -306,6 +306,17 @@ class Programs:
         assert after.kernels_compiled + after.kernels_loaded <= before.kernels_compiled + before.kernels_loaded + 4
         return time_ratio(lambda: programs.jacobi(theirs), lambda: compiled(ours), 1)
 
+    def track_stencil_beyond_the_cache_over_within_it(self):
+        @ff.function
+        def sweeps(a, b):
+            for _ in range(32):
+                for old, new in ((a, b), (b, a)):
+                    new[1:-1, 1:-1] = 0.25 * (old[2:, 1:-1] + old[:-2, 1:-1] + old[1:-1, 2:] + old[1:-1, :-2])
+
+        large, small = np.ones((2, 3000, 1500)), np.ones((2, 300, 1500))
+        large, small = (functools.partial(sweeps, *map(np.copy, grids)) for grids in (large, small))
+        return time_ratio(large, small, 1) / 10
+
     def track_scan_over_numba(self):
         import numba
 
