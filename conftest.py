@@ -7,6 +7,9 @@ import tempfile
 # Verify the IR after every stage of the compiler. fusedflow reads this at import, and subprocesses inherit it.
 os.environ.setdefault("FUSEDFLOW_VERIFY", "1")
 
+# After each call BLAS's idle threads spin, on the cores that the other test processes need.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 # A shell starts a background job with Ctrl-C ignored, and the tests that send it would never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -32,7 +32,11 @@ def test_benchmark(suite, name, monkeypatch):
         assert found == 0 if "other_sizes" in name else found > 0 or "captured" in name  # A difference of times.
 
 
-@pytest.mark.parametrize("name", [name for name in race.WORKLOADS if name not in race.GROUPS["main"]])
+# A race checks every program's answers, so a third of the rounds' will do here.
+FROM_ROUNDS = [name for field in race.FIELDS.values() for name in field][::3]
+
+
+@pytest.mark.parametrize("name", [*race.MORE_WORKLOADS, *race.KINDS, *FROM_ROUNDS])
 def test_workloads_agree_with_numpy(name):
     run, _ = benchmarks.prepared(name)
     compiled = race.arrays_in(run())

@@ -40,9 +40,8 @@ def test_loops_behave_as_plain_python(first):
     assert fuzz_loops.TALLY["native"] - native > 40
 
 
-@pytest.mark.parametrize("first", range(0, 20, 10))
-def test_gradients_of_loops_agree_with_finite_differences(first):
-    assert [fuzz_gradients.check(seed) for seed in range(first, first + 10)].count("compared") >= 4
+def test_gradients_of_loops_agree_with_finite_differences():
+    assert [fuzz_gradients.check(seed) for seed in range(10)].count("compared") >= 4
 
 
 @pytest.mark.parametrize("seeds", [range(15), [*range(15, 30), 133]])

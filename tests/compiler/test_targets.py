@@ -69,7 +69,7 @@ def test_a_baseline_has_kernels_of_its_own(tmp_path):
 @pytest.mark.skipif(not host.is_x86(), reason="only x86 processors may lack a fused multiply-add")
 def test_functions_are_as_accurate_without_fused_multiply_adds():
     tests = os.path.join(os.path.dirname(__file__), "..", "ir", "test_accuracy.py")
-    assert "passed" in run_python(None, "-m", "pytest", "-q", tests, FUSEDFLOW_CPU="x86-64-v2")
+    assert "passed" in run_python(None, "-m", "pytest", "-q", tests, FUSEDFLOW_CPU="x86-64-v2", ACCURACY_SAMPLES=150)
 
 
 @pytest.mark.parametrize("source", ["f4", "f8"])
