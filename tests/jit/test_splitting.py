@@ -1,9 +1,11 @@
 """Functions that cannot be captured whole: their behaviour, what stays compiled, and how the user finds out."""
 
+import ast
 import asyncio
 import collections
 import contextlib
 import functools
+import gc
 import importlib.util
 import inspect
 import logging
@@ -466,3 +468,15 @@ class Sample:
 
 def test_a_method_that_names_its_class_and_passes_keywords_splits():
     assert ff.function(Sample.typical_size).explain(Sample(), np.ones((10_000, 40))).kernels
+
+
+def test_a_finalizer_may_parse_while_a_function_is_split(tmp_path, monkeypatch):
+    source = "import os\ndef f(x):\n    os.getpid()\n    return x + 1\n" + "y = [[1], [2]]\n" * 2000
+    (tmp_path / "long_module.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    f = ff.function(importlib.import_module("long_module").f)
+    gc.callbacks.append(lambda *_: ast.parse("0"))
+    try:
+        assert_same(f(np.ones(3)), np.full(3, 2.0))
+    finally:
+        gc.callbacks.pop()

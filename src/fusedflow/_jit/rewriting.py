@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fusedflow._jit.liveness import LOOPS, NameSet, blocks_of, bound_names, live_after, own_nodes, used_names
-from fusedflow._jit.source import Definition, compile_like, define, parameters
+from fusedflow._jit.source import Definition, compile_like, define, parameters, parse
 
 ACTIVATION = "__ff__"
 #: The key in `out` of the value of a `return`, or of the test of an `if`.
@@ -116,7 +116,7 @@ class _Entering(ast.NodeTransformer):
             return node
         self.generic_visit(node)
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") != "super":
-            entered: Any = _placed(ast.parse(f"{ACTIVATION}.enter()", mode="eval").body, node.func)
+            entered: Any = _placed(parse(f"{ACTIVATION}.enter()").body[0], node.func).value
             entered.args, node.func = [node.func], entered
         return node
 
@@ -133,7 +133,7 @@ def _parsed(template: str, model: ast.stmt, **fields: Any) -> list[Any]:
     start = ast.Pass(
         lineno=model.lineno, end_lineno=model.lineno, col_offset=model.col_offset, end_col_offset=model.col_offset
     )
-    return [_placed(node, start) for node in ast.parse(template.format(**fields)).body]
+    return [_placed(node, start) for node in parse(template.format(**fields)).body]
 
 
 def _outlined(

@@ -13,6 +13,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from fusedflow._base.contexts import collecting_no_garbage
+
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 # These depend on what surrounds a function, or on its size.
@@ -34,7 +36,7 @@ def compile_like(original: types.CodeType, node: ast.stmt, outer_names: Sequence
     """The code of a function that is defined where `original` was, within a function that has these variables."""
     scopes = original.co_qualname.split(".")[:-1]
     classes = [name for name, after in itertools.pairwise([*scopes, ""]) if "<" not in name + after]
-    wrapped: Any = ast.parse("class _: pass" if classes else "if 1: pass").body[0]
+    wrapped: Any = parse("class _: pass" if classes else "if 1: pass").body[0]
     wrapped.name, wrapped.body = classes[-1] if classes else "", [node]  # A class mangles private names.
     # The definition must not make its own name, or its class's, a variable of the enclosing function.
     defined = classes[-1:] or ([node.name] if isinstance(node, Definition) else [])
@@ -84,11 +86,17 @@ def _fingerprint(code: types.CodeType, skipped: set[int]) -> Iterator[tuple[Any,
             yield place, name, repr(value) if is_constant else None if instruction.opcode in dis.hasjrel else value
 
 
+def parse(text: str) -> ast.Module:
+    # Python 3.11's parser is not reentrant, and a finalizer that logs a traceback would enter it.
+    with collecting_no_garbage():
+        return ast.parse(text)
+
+
 @functools.lru_cache(maxsize=16)
-def _parse(text: str) -> ast.Module:
+def _parse_file(text: str) -> ast.Module:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return ast.parse(text)
+        return parse(text)
 
 
 def _bare(node: Definition | ast.Lambda) -> Any:
@@ -109,7 +117,7 @@ def definition_of(function: types.FunctionType) -> Definition | None:
     """Finds a function's syntax tree. Gives None if there is no source, or if the file has been edited since."""
     code = function.__code__
     try:
-        tree = _parse("".join(linecache.getlines(code.co_filename, function.__globals__)))
+        tree = _parse_file("".join(linecache.getlines(code.co_filename, function.__globals__)))
     except (SyntaxError, ValueError):
         return None
     for node in ast.walk(tree):

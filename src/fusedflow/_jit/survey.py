@@ -20,6 +20,7 @@ from fusedflow._jit.liveness import bound_names
 from fusedflow._jit.region import explain
 from fusedflow._jit.rewriting import SourceStatement
 from fusedflow._jit.sites import TOO_SMALL, Fragment, Site
+from fusedflow._jit.source import parse
 from fusedflow._jit.splitting import SplitCode, Splitter
 from fusedflow.errors import TraceError
 
@@ -110,7 +111,7 @@ class _Survey:
     def _in_python(self, statement: SourceStatement, has_head: bool) -> None:
         node = statement.node
         if isinstance(node, ast.For):  # Its body is surveyed for the first trip.
-            first = ast.parse("[_] = next(zip(_))").body[0]
+            first = parse("[_] = next(zip(_))").body[0]
             first.targets[0].elts, first.value.args[0].args = [node.target], [node.iter]  # type: ignore[attr-defined]
             self._evaluate(
                 SourceStatement(statement.number, ast.copy_location(first, node), None, live_after=bound_names(node))
