@@ -21,7 +21,8 @@ from .workloads import WORKLOADS, Workload
 COSTS = {
     "compiler": "Starting the compiler with an empty cache, once in a process",
     "compile": "Compiling a workload with an empty cache",
-    "shape": "A new shape",
+    "second": "The second shape",
+    "shape": "Each later shape",
     "start": "From process start to first result, with a warm cache",
 }
 
@@ -51,8 +52,11 @@ def with_empty_cache(engine, name):
     bind, inputs = ENGINES[engine](WORKLOADS[name]), WORKLOADS[name].inputs(np.random.default_rng(0))
     first = first_call_extra(bind(inputs), kept.append)
     kept.clear()  # Page faults vary by more than a new shape costs.
-    others = [first_call_extra(bind(shortened(inputs, by))) for by in (1, 2, 3)]
-    return {"compiler": compiler, "compile": first, "shape": statistics.median(others)}
+    second = first_call_extra(bind(shortened(inputs, 1)))
+    # A long run varies by more than a later shape costs.
+    small = shortened(inputs, max(max(array.shape) for array in inputs) * 3 // 4)
+    later = statistics.median(first_call_extra(bind(shortened(small, by))) for by in range(9))
+    return {"compiler": compiler, "compile": first, "second": second, "shape": later}
 
 
 def with_warm_cache(engine, name):

@@ -1,6 +1,7 @@
 import fuzz_gradients
 import fuzz_loops
 import fuzz_programs
+import fuzz_sizes
 import fuzz_stencils
 import fuzz_time_loops
 import fuzz_transforms
@@ -52,3 +53,9 @@ def test_chains_of_stencils_are_exact(seeds):
 def test_time_loops_are_exact_when_skewed():
     assert all(map(fuzz_time_loops.check_seed, range(12)))
     assert fuzz_time_loops.TALLY["skewed"] >= 4
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::fusedflow.errors.PerformanceWarning")
+def test_a_family_acts_as_a_fresh_capture_does():
+    assert all(map(fuzz_sizes.check_seed, range(12)))
+    assert fuzz_sizes.TALLY["shared"] >= 30

@@ -10,7 +10,7 @@ from helpers import IS_WINDOWS, assert_same, normal, run_python
 import fusedflow as ff
 from fusedflow import _self_check as self_check
 from fusedflow._compiler.backends.cpu import abi
-from fusedflow._compiler.runtime import memory, plan
+from fusedflow._compiler.runtime import memory
 from fusedflow._ir.spec import Spec
 
 JOB = """
@@ -49,7 +49,7 @@ def test_other_lengths_compile_nothing(function, shape):
         x = normal(*shape(length))
         assert_same(compiled(x), function(x), rtol=1e-9, atol=1e-12)
     after = ff.stats()
-    assert (after.traces, after.kernels_compiled) == (before.traces + 100, before.kernels_compiled)
+    assert after.kernels_compiled == before.kernels_compiled and 0 < after.traces - before.traces < 50
 
 
 def test_short_rows_share_a_kernel_for_each_number_of_registers():
@@ -176,8 +176,8 @@ def test_kernels_touch_nothing_outside_their_arrays(dtype):
 
 def test_independent_library_calls_run_side_by_side(monkeypatch):
     made = []
-    overlapped = plan.OverlappedPlan
-    monkeypatch.setattr(plan, "OverlappedPlan", lambda *arguments: made.append(True) or overlapped(*arguments))
+    overlapped = scheduler.OverlappedPlan
+    monkeypatch.setattr(scheduler, "OverlappedPlan", lambda *arguments: made.append(True) or overlapped(*arguments))
     a, b = normal(2, 600_000)
     assert_same(ff.function(lambda a, b: (np.sort(a), np.sort(b)), strict=True)(a, b), (np.sort(a), np.sort(b)))
     assert made

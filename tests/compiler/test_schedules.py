@@ -39,12 +39,13 @@ def test_short_axes_are_taken_apart_and_streamed_back_together(monkeypatch, dtyp
 
     monkeypatch.setattr(host, "cache_bytes", lambda: 0)
     monkeypatch.setattr(columns, "_LEAST_GAIN", np.inf)
-    x = whole(20001, members, dtype=dtype)
+    # NumPy's maximum of 0.0 and -0.0 depends on the processor, as does a negative float's cast to uint8.
+    x = whole(20001, members, dtype=int).astype(dtype)
     source = ff.function(program).explain(x).kernels[0].source
     assert any("..." in line and "streaming" in line for line in source.splitlines()) == (x.itemsize >= 4)
     check(program, x)
     for length in (1024, 1025):
-        check(program, whole(9, length + 1, members, dtype=dtype)[:, 1:])
+        check(program, whole(9, length + 1, members, dtype=int).astype(dtype)[:, 1:])
 
 
 @pytest.mark.parametrize(("shape", "kernels"), [((40, 9000), 1), ((1000, 100), 1), ((1000, 3000), 2)])

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow._base.sizes import FORMULAS
 from fusedflow._compiler.passes.common_subexpressions import COMPARED_BYTES, attribute_key
 from fusedflow._compiler.runtime.scheduler import Plan
 from fusedflow._ir.graph import DataflowGraph
@@ -45,7 +46,7 @@ def _structure(graph: DataflowGraph) -> Hashable:
 
 def reused(graph: DataflowGraph, settings: Hashable, make: Callable[[], Plan]) -> Plan:
     """Returns `make()`, or what that gave lately for an equal graph and equal settings."""
-    if len(graph.nodes) < _LEAST_NODES:
+    if len(graph.nodes) < _LEAST_NODES or FORMULAS.get():
         return make()
     try:
         plan = _plans.pop(key := (_structure(graph), settings, *REWRITES.by_root.values()), None)

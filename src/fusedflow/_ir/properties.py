@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from fusedflow._base.sizes import example
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Call, Concatenation, Elementwise, Gather, Loop, Overwrite, Reduction, View
 from fusedflow._ir.scalar.expr import cost, unknown, walk
@@ -19,7 +20,8 @@ def _ops_and_cost(
 
 
 def _ops_and_cost_of(node: Node) -> tuple[frozenset[str], int]:
-    return _ops_and_cost(node.op.kind, tuple([value.spec.dtype for value in node.inputs]), tuple(node.attrs.items()))
+    attrs = tuple([(name, example(value)) for name, value in node.attrs.items()])
+    return _ops_and_cost(node.op.kind, tuple([value.spec.dtype for value in node.inputs]), attrs)
 
 
 def scalar_ops(node: Node) -> frozenset[str]:

@@ -1,5 +1,6 @@
 """Specs, which are the shape and dtype of an array without its values, and helpers for dtypes and strides."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -58,6 +59,16 @@ def dense_strides(shape: Sequence[int]) -> Shape:
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
     return tuple(strides)
+
+
+def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
+    """Unlike NumPy's function, it leaves sizes symbolic. Raises ValueError if the shapes do not broadcast."""
+    found = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        found.append(next((size for size in sizes if size != 1), 1))
+        if any(size not in (1, found[-1]) for size in sizes):
+            raise ValueError
+    return tuple(found[::-1])
 
 
 def is_dense(shape: Shape, strides: Shape) -> bool:

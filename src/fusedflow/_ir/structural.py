@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from fusedflow._base.sizes import computed
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.op import Elementwise, Op, View
 from fusedflow._ir.scalar.expr import unknown
@@ -82,11 +83,15 @@ def view_base(value: Value) -> Value:
     return value
 
 
+def _as_scalar(array: Array) -> Array:
+    return np.asarray(array).reshape(())
+
+
 def uniform_constant(value: Value) -> Array | None:
     """If `value` is one constant repeated, returns that constant as a 0-d array."""
     source = view_base(value)
     if source.node.op is CONSTANT and source.spec.size == 1:
-        constant: Array = np.asarray(source.node.attrs["value"]).reshape(())
+        constant: Array = computed(_as_scalar, source.node.attrs["value"])
         return constant
     return None
 

@@ -14,6 +14,7 @@ import numpy as np
 from fusedflow._base.contexts import setting
 from fusedflow._base.counters import COUNTS
 from fusedflow._base.locations import located
+from fusedflow._base.sizes import need_fixed_sizes
 from fusedflow._base.structure import map_leaves
 from fusedflow._frontend.capture.core import ACTIVE, Capture, opened
 from fusedflow._frontend.capture.deferred import Deferral
@@ -107,6 +108,9 @@ def attempt(body: Body, first: Any, second: Any, history: History, policy: Polic
         found = _try(body, first, second, history, policy, hints)
         error = found.error
         history.effort += capture_time(found.capture)
+        if error:  # Symbolic sizes may be the cause, and another try may make calls that must not be repeated.
+            need_fixed_sizes()
+            policy = replace(policy, varies_sizes=False)
         if isinstance(error, RetryError) or (
             isinstance(error, TraceError) and found.capture.tries_other_lengths(error)
         ):

@@ -161,8 +161,13 @@ class Backoff:
         self.failures = count = self.failures + 1
         return count <= self._patience or not count & (count - 1)
 
+    def forgive_most(self) -> None:
+        """For a try that has cost a small part of what a capture does."""
+        self.earn(0.95 * _CAPTURE)
+
     def earn(self, gain: float) -> None:
         """Once regions have saved what a capture costs, one failure is forgiven."""
         self._earned += gain
         if self._earned > _CAPTURE:
-            self.failures, self._earned = max(min(self.failures, self._patience) - 1, 0), 0.0
+            self.failures = max(min(self.failures, self._patience) - 1, 0)
+            self._earned = min(self._earned - _CAPTURE, _CAPTURE)

@@ -72,8 +72,8 @@ class Executable:
         self.graph, self._backed_up = graph, backed_up
         self._reads = [slot_of(variable) for variable in trace.variables_read]
         self._writes = [slot_of(variable) for variable in trace.variables_written]
-        self._strides = [strides for _, strides in inputs]
-        self._strides += [dense_strides(value.spec.shape) for value in trace.variables_read.values()]
+        read = (dense_strides(value.spec.shape) for value in trace.variables_read.values())
+        self.strides: Sequence[Shape] = (*(strides for _, strides in inputs), *read)
         self._input_names = [*(name for name, _ in inputs), *(slot.name for slot in self._reads)]
         self._output_names = [*outputs, *(f"new {slot.name}" for slot in self._writes)]
         self._fastmath, self.in_place = fastmath, in_place or {}
@@ -82,12 +82,22 @@ class Executable:
         ]
         self._wishes += [slot.home or STAYS_IF_LOCAL for slot in self._writes]
         self._required = trace.required
-        self._is_tied = any(slot.home for slot in self._writes) or is_tied_to_devices(self.graph)
+        self.is_tied = any(slot.home for slot in self._writes) or is_tied_to_devices(self.graph)
         #: Why its latest run to fail did so.
         self.failure = ""
         #: The plan to use when nothing asks for a device, and every operand is a NumPy array.
         self.plan: Plan | None = None
         self._placed_plans: dict[Hashable, Plan] = {}
+
+    def resized(self, graph: Callable[[], DataflowGraph], strides: Sequence[Shape], plan: Plan) -> "Executable":
+        """The same for other sizes. Few runs need the graph, so it is made on demand."""
+        new = copy.copy(self)
+        del new.graph
+        new._make_graph, new.strides, new.plan, new._placed_plans = graph, strides, plan, {}
+        return new
+
+    _make_graph: Callable[[], DataflowGraph]
+    graph = functools.cached_property(lambda self: self._make_graph())
 
     @property
     def is_direct(self) -> bool:
@@ -129,15 +139,15 @@ class Executable:
         if options.check_nans or not options.jit:
             self._check_required()
             return interpret(remove_dead_code(self.graph), list(map(on_host, operands)), options.check_nans)
-        if self._is_tied or requested_device() is not ANYWHERE or not _PLAIN.issuperset(map(type, operands)):
+        if self.is_tied or requested_device() is not ANYWHERE or not _PLAIN.issuperset(map(type, operands)):
             return self._launch_placed(options.threads, operands)
         return (self.plan or self.compile())(options.threads, *operands)
 
     def compile(self) -> Plan:
         """Makes the plan for this machine's CPU."""
         self._check_required()
-        settings = tuple(self._strides), self._fastmath, tuple(self.in_place.items()), PROFILER.get() is None
-        make = functools.partial(compile_graph, self.graph, self._strides, self._fastmath, self.in_place)
+        settings = self.strides, self._fastmath, tuple(self.in_place.items()), PROFILER.get() is None
+        make = functools.partial(compile_graph, self.graph, self.strides, self._fastmath, self.in_place)
         self.plan = reused(self.graph, settings, make)
         return self.plan
 
@@ -149,7 +159,7 @@ class Executable:
             with setting(CLUSTER, cluster):
                 placed = self._placed(key[2:])
             if isinstance(placed, DataflowGraph):
-                plan = compile_graph(placed, self._strides, self._fastmath, self.in_place)
+                plan = compile_graph(placed, self.strides, self._fastmath, self.in_place)
             elif all(map(is_local, placed.devices)):
                 plan = LocalPlan(placed, self._fastmath)
             else:
@@ -179,11 +189,11 @@ class Executable:
 
     def explain(self, title: str, inputs: Sequence[Any] | None = None) -> Report:
         """Reports the plan. If `inputs` are not given, they are taken to be on this machine's CPU."""
-        inputs = [None] * (len(self._strides) - len(self._reads)) if inputs is None else inputs
+        inputs = [None] * (len(self.strides) - len(self._reads)) if inputs is None else inputs
         names = ReportLabels(title, self._input_names, self._output_names)
         homes = [*map(home_of, inputs), *(slot.home or home_of(slot.value) for slot in self._reads)]
         with setting(ASSUME_GPU, True), setting(CLUSTER, self._cluster_for([*inputs, *self._reads])):
             placed = self._placed(homes)
         if isinstance(placed, DataflowGraph):
-            return report_of_program(names, *program_of(placed, self._strides, self.in_place))
-        return report_of_partitions(names, placed, self._strides, self._fastmath)
+            return report_of_program(names, *program_of(placed, self.strides, self.in_place))
+        return report_of_partitions(names, placed, self.strides, self._fastmath)

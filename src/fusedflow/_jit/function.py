@@ -45,6 +45,7 @@ from fusedflow._jit.context import (
 )
 from fusedflow._jit.costs import why_slower_than_python
 from fusedflow._jit.fallback import Fallback
+from fusedflow._jit.families import Families
 from fusedflow._jit.methods import BoundFunction
 from fusedflow._jit.profiling import profile
 from fusedflow._jit.region import KEEPS_CHANGING, PYTHON, Region, RegionCache, compile_region, explain
@@ -109,6 +110,7 @@ class Function(Generic[P, R]):
             raise DTypeError(located(f"input_signature has more entries than {self._title} has parameters"))
         self._declared = dict(zip(described, settings.input_signature or (), strict=False))
         self._cache, self._fallback = RegionCache(_PATIENCE), Fallback(self._fn, self._title, settings.fastmath)
+        self._families = Families(self._cache, settings.fastmath)
         self._recaptures: Counter[str] = Counter()
         self._locks: dict[int, threading.RLock] = {}
 
@@ -130,6 +132,7 @@ class Function(Generic[P, R]):
             if cache.history.stretches_lengths or not self._is_transform:
                 raise
             self._cache = RegionCache(_PATIENCE)
+            self._families = Families(self._cache, self._settings.fastmath)
             self._cache.history.stretches_lengths = True
             return self(*args, **kwargs)
         cache.misses.failures = 0
@@ -169,23 +172,38 @@ class Function(Generic[P, R]):
         return is_taped, allows_native_loops(args, self._settings.device), *map(coarse_key, args)
 
     def _capture_and_run(self, key: Any, threads: int, args: Any, kwargs: Any) -> tuple[Any, Region]:
-        cache, settings, newest, is_taped = self._cache, self._settings, self._cache.newest(key), key[0]
+        cache, newest, is_taped = self._cache, self._cache.newest(key), key[0]
         # There is a lock for each process, since at a fork another thread may hold it.
         with self._locks.setdefault(os.getpid(), threading.RLock()):
             if cache.newest(key) is not newest:  # Another thread was first.
                 result, region = cache.run(key, threads, args, kwargs)
                 if region:
                     return result, region
-            found = self._attempt(args, kwargs, cache.history, is_taped)
-            if found.error and not _may_run_as_python(found, settings.mode):
-                raise plain_error(found.error)
-            pullback = functools.partial(own_function, settings=settings_of(self)) if is_taped else None
-            region = compile_region(found, settings.fastmath, compile_pullback=pullback)
-            if region.is_reusable:
-                cache.add(key, region)
-            self._count_recapture(found.capture.heap.changed & found.capture.heap.pinned)
+            causes: set[str] = set()
+
+            def capture() -> Attempt:
+                found = self._attempt(args, kwargs, cache.history, is_taped)
+                causes.update(found.capture.heap.changed & found.capture.heap.pinned)
+                return found
+
+            # A family's plan is for the usual circumstances alone.
+            found = self._families.find(key[:2], capture, args, kwargs) if threads and not is_taped else capture()
+            if isinstance(found, Region):
+                cache.add(key, region := found)
+            else:
+                region = self._region_of(found, key)
+            self._count_recapture(causes)
         del found  # It holds each array that it has folded.
         return region.enter(threads, args, kwargs), region
+
+    def _region_of(self, found: Attempt, key: Any) -> Region:
+        if found.error and not _may_run_as_python(found, self._settings.mode):
+            raise plain_error(found.error)
+        pullback = functools.partial(own_function, settings=settings_of(self)) if key[0] else None
+        region = compile_region(found, self._settings.fastmath, compile_pullback=pullback)
+        if region.is_reusable:
+            self._cache.add(key, region)
+        return region
 
     def _attempt(self, args: Any, kwargs: Any, history: History, is_taped: bool = False) -> Attempt:
         static, mode = self._settings.static, self._settings.mode

@@ -10,7 +10,8 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import Tensor, assign
 from fusedflow._ir.debug import VerificationError
 from fusedflow._ir.graph import DataflowGraph
-from fusedflow._ir.spec import Array
+from fusedflow._ir.spec import Array, Layout
 from fusedflow._jit.attempt import Attempt
 from fusedflow._jit.checks import checks_in, lasting_effects, with_checks_first, with_checks_kept, writers_of
 from fusedflow._jit.costs import Backoff
@@ -99,6 +100,35 @@ class Region:
     splitting: Backoff = field(default_factory=lambda: Backoff(4))
 
 
+class Template(NamedTuple):
+    """What a region is made of. Only the first four fields depend on sizes."""
+
+    executable: Executable
+    #: The names in its code, and the layouts that arrays must have, as pairs.
+    constants: tuple[tuple[str, Any], ...]
+    layouts: tuple[tuple[str, Layout], ...]
+    gain: float
+    code: CodeType
+    guards: NativeGuards
+    #: Whether the plain code is to run after a failed check, and whether only one thread at a time may run it.
+    can_rerun: bool
+    is_exclusive: bool
+    is_reusable: bool
+
+    def region(self, referents: Sequence[Any] = (), launch: Callable[..., Any] | None = None) -> Region:
+        executable, namespace = self.executable, dict(self.constants)
+        namespace["launch"] = launch or _launcher(executable)
+        namespace["may_rerun"] = functools.partial(_may_rerun, executable, self.can_rerun)
+        entry = FunctionType(self.code, namespace)
+        enter = functools.partial(_exclusively, entry) if self.is_exclusive else entry
+        region = Region(enter, executable, "", self.gain, self.is_reusable, list(referents))
+        install = functools.partial(self.guards.install, dict(self.layouts), _compiled)
+        namespace["plan"] = functools.partial(
+            _first_launch, executable, install, weakref.ref(entry), weakref.ref(region)
+        )
+        return region
+
+
 def compile_region(
     attempt: Attempt, fastmath: bool, reason: str = "", compile_pullback: Compiler | None = None
 ) -> Region:
@@ -108,39 +138,46 @@ def compile_region(
         reason: why the code is left to Python although it was captured.
         compile_pullback: given for a call under a tape.
     """
-    capture, reason = attempt.capture, reason or str(attempt.error or "")
-    is_reusable = capture.is_reusable and not capture.trace.has_made_variables
-    prologue = capture.prologue.lines if is_reusable else []
-    namespace = (capture.prologue.constants if is_reusable else capture.prologue.snapshot()) | {"PYTHON": PYTHON}
-    if reason:
+    referents = attempt.capture.prologue.referents
+    if reason := reason or str(attempt.error or ""):
+        is_reusable, prologue, namespace = _prologue_of(attempt)
         is_unprofitable = isinstance(attempt.error, UnprofitableError | None)
         # Checking all of such code could take longer than running it.
-        entry = _generate(
-            prologue[:_MOST_LINES_TO_DECLINE] if is_unprofitable else prologue, ["return PYTHON"], namespace
-        )
-        return Region(entry, None, reason, 0, is_reusable, capture.prologue.referents)
+        prologue = prologue[:_MOST_LINES_TO_DECLINE] if is_unprofitable else prologue
+        return Region(generate_entry(prologue, ["return PYTHON"], namespace), None, reason, 0, is_reusable, referents)
+    template = template_of(attempt, fastmath, may_write=not compile_pullback)
+    return template.region(
+        referents, compile_pullback and _taped_launcher(attempt, template.executable, compile_pullback)
+    )
 
-    executable, may_rerun = make_executable(attempt, fastmath, may_write=not compile_pullback)
-    launch = _taped_launcher(attempt, executable, compile_pullback) if compile_pullback else _launcher(executable)
-    namespace |= {"launch": launch, "may_rerun": may_rerun, "write_back": _write_back, "Drawing": Drawing}
-    namespace["trimmed"] = trimmed
+
+def _prologue_of(attempt: Attempt) -> tuple[bool, list[str], dict[str, Any]]:
+    """Whether a capture can serve other calls, the lines that test if it does, and their namespace."""
+    prologue = attempt.capture.prologue
+    if attempt.capture.is_reusable and not attempt.capture.trace.has_made_variables:
+        return True, prologue.lines, prologue.constants | {"PYTHON": PYTHON}
+    return False, [], prologue.snapshot() | {"PYTHON": PYTHON}
+
+
+def template_of(attempt: Attempt, fastmath: bool, may_write: bool = True) -> Template:
+    capture, (is_reusable, prologue, namespace) = attempt.capture, _prologue_of(attempt)
+    executable, can_rerun = make_executable(attempt, fastmath, may_write)
+    namespace |= {"write_back": _write_back, "Drawing": Drawing, "trimmed": trimmed}
     stores = [line for _, line in attempt.stores]
     rest = [*_run_lines(attempt, executable), *attempt.lines, *stores, f"return {attempt.result}"]
-    entry = _generate(prologue, rest, namespace)
-    region = Region(entry, executable, "", max(attempt.saving, 0), is_reusable, capture.prologue.referents)
+    code = generate_entry(prologue, rest, namespace).__code__
     # Two threads in it could lose each other's writes. But one with effects may wait for another thread.
     has_race = capture.heap.reads_and_writes or len(executable.in_place) < len(attempt.new_contents)
-    if has_race and not lasting_effects(executable.graph):
-        region.enter = functools.partial(_exclusively, entry)
+    is_exclusive = has_race and not lasting_effects(executable.graph)
     is_plain_call = (attempt.lines, attempt.result, stores) == (["a0 = o0"], "a0", []) and not attempt.new_contents
     is_plain_call &= [input.operand for input in attempt.inputs] == capture.prologue.arguments
     is_plain_call &= not checks_in(executable.graph.nodes)
-    guards = NativeGuards(capture.prologue, rest if region.enter is entry else None, is_plain_call)
-    namespace["plan"] = functools.partial(_first_launch, executable, guards, weakref.ref(entry), weakref.ref(region))
-    return region
+    guards = NativeGuards(capture.prologue, None if is_exclusive else rest, is_plain_call)
+    sized = executable, tuple(namespace.items()), tuple(capture.prologue.layouts.items()), max(attempt.saving, 0)
+    return Template(*sized, code, guards, can_rerun, is_exclusive, is_reusable)
 
 
-def _generate(prologue: Sequence[str], rest: Sequence[str], namespace: dict[str, Any]) -> Entry:
+def generate_entry(prologue: Sequence[str], rest: Sequence[str], namespace: dict[str, Any]) -> Entry:
     source = _TEMPLATE.format(prologue="\n        ".join(prologue or ["pass"]), rest="\n    ".join(rest))
     exec(_compiled(source), namespace)
     entry: Entry = namespace.pop("region")
@@ -178,10 +215,8 @@ def _compiled(source: str) -> Any:
     return compile(source, "<fusedflow region>", "exec")
 
 
-def make_executable(
-    attempt: Attempt, fastmath: bool, may_write: bool = True
-) -> tuple[Executable, Callable[[Exception], bool]]:
-    """Makes the executable of a capture, and the test of whether the plain code is to run after an error in it."""
+def make_executable(attempt: Attempt, fastmath: bool, may_write: bool = True) -> tuple[Executable, bool]:
+    """Makes the executable of a capture, and says whether the plain code is to run after a check in it fails."""
     capture, count = attempt.capture, len(attempt.outputs)
     prologue, trace, written = capture.prologue, capture.trace, attempt.inputs[: len(attempt.new_contents)]
     graph = graph_of(trace, [input.parameter for input in attempt.inputs], [*attempt.outputs, *attempt.new_contents])
@@ -215,12 +250,12 @@ def make_executable(
         fetched=fetched,
         backed_up=backed_up,
     )
+    return executable, can_rerun
 
-    def may_rerun(error: Exception) -> bool:
-        executable.failure = f"a check in its kernels failed, because {error}"
-        return can_rerun and not isinstance(error, _NOT_FROM_CHECKS)
 
-    return executable, may_rerun
+def _may_rerun(executable: Executable, can_rerun: bool, error: Exception) -> bool:
+    executable.failure = f"a check in its kernels failed, because {error}"
+    return can_rerun and not isinstance(error, _NOT_FROM_CHECKS)
 
 
 def explain(attempt: Attempt, title: str, fastmath: bool = False) -> Report:
@@ -245,7 +280,7 @@ def _launcher(executable: Executable) -> Callable[..., Sequence[Array]]:
 
 def _first_launch(
     executable: Executable,
-    guards: NativeGuards,
+    install_guards: Callable[[dict[str, Any]], Shortcut | None],
     entry: Callable[[], Entry | None],
     region: Callable[[], Region | None],
     _threads: int,
@@ -256,7 +291,7 @@ def _first_launch(
     if (function := entry()) and (owner := region()):
         namespace = function.__globals__
         namespace["plan"] = executable.plan if executable.plan and executable.is_direct else namespace["launch"]
-        owner.shortcut = guards.install(namespace, _compiled) if executable.plan else None
+        owner.shortcut = install_guards(namespace) if executable.plan else None
     return outputs
 
 

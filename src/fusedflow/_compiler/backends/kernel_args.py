@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from fusedflow._base.sizes import computed
 from fusedflow._compiler.backends.tiles import Tiles
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.kernels import Kernel
@@ -66,7 +67,7 @@ class KernelArgs:
         Equal values share a slot only if they have the same `shared_by` key, so that sizes which happen to be equal do
         not change the generated code.
         """
-        return self._parameter(object() if shared_by is None else (shared_by, value), np.int64(value))
+        return self._parameter(object() if shared_by is None else (shared_by, value), computed(np.int64, value))
 
     def bool_param(self, value: bool) -> Expr:
         return self._parameter(object(), np.bool(value))
@@ -87,7 +88,7 @@ class KernelArgs:
 
     def set_param(self, parameter: Expr, value: int) -> None:
         """Fills in a parameter whose value is known only after the statements have been generated."""
-        self._values[parameter.payload] = parameter.dtype.type(value)
+        self._values[parameter.payload] = computed(parameter.dtype.type, value)
 
     def lower_invariant(self, leaf: Expr) -> Expr:
         """Replaces a constant or a function address by a parameter. Any other leaf is returned unchanged."""

@@ -1,8 +1,8 @@
 """Positions as affine functions of loop indices. Every view is followed through `restride`."""
 
-import functools
 from typing import NamedTuple
 
+from fusedflow._base.sizes import cached
 from fusedflow._ir.spec import Shape
 
 
@@ -31,7 +31,7 @@ def _merged_dimensions(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
     return dimensions
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def restride(position: Affine, extents: Shape, shape: Shape, offset: int, strides: Shape) -> Affine | Straddle:
     """Converts a C-order `position` in an array of `shape` to an address, given that array's `offset` and `strides`.
 

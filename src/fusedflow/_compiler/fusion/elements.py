@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusedflow._base.locations import located
+from fusedflow._base.sizes import computed as computed_from
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.fusion.affine import Affine, Straddle, restride
 from fusedflow._compiler.fusion.margins import PaddedConcat, Segment, box_corner
@@ -231,7 +232,7 @@ class ElementBuilder:
         return Expr("gather", (base, distance), base.dtype)
 
     def _times(self, user: Node, index: Expr, stride: int) -> Expr:
-        step = stride if abs(stride) <= SHORT else self._scalar(user, stride, np.array(stride, INT64))
+        step = stride if abs(stride) <= SHORT else self._scalar(user, stride, computed_from(np.array, stride, INT64))
         return index if stride == 1 else index * step
 
     def _element_at(self, user: Node, value: Value, indices: list[Affine], computed: dict[int, Expr]) -> Expr:
@@ -244,7 +245,7 @@ class ElementBuilder:
                 operands = [self._element_at(node, source, indices, computed) for source in node.inputs]
                 return self._computed(value, indices[0], (), operands)
             moved = [Affine(index.offset + start, index.strides) for index, start in zip(indices, corner, strict=True)]
-            starts = {axis: self._scalar(node, axis, np.array(corner[axis], INT64)) for axis in computed}
+            starts = {axis: self._scalar(node, axis, computed_from(np.array, corner[axis], INT64)) for axis in computed}
             return self._element_at(
                 user, node.inputs[0], moved, {axis: computed[axis] + starts[axis] for axis in starts}
             )
@@ -253,7 +254,7 @@ class ElementBuilder:
         axis, middle, segments = self._inlined_concats[value]
 
         def number(segment: Segment, field: str) -> Expr:
-            return self._scalar(value.node, (segment, field), np.array(getattr(segment, field), INT64))
+            return self._scalar(value.node, (segment, field), computed_from(np.array, getattr(segment, field), INT64))
 
         anywhere, along = None, computed.get(axis, Expr("position", (), INT64, indices[axis]))
         for segment in segments:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from fusedflow._base.spans import span
 from fusedflow._compiler.fusion.affine import Affine, restride
 from fusedflow._compiler.fusion.elements import ElementBuilder, Elements
 from fusedflow._compiler.fusion.liveness import Liveness
@@ -238,8 +239,8 @@ class _UnitBuilder:
         axis = sum(size > 1 for size in shape[: node.attrs["axis"]])
         whole = Nest(extents, (Sink(BufferAccess(buffer, position), terms),), (*nodes, node))
         first, rest = (
-            whole.restricted([*map(range, extents[:axis]), part, *map(range, extents[axis + 1 :])])
-            for part in (range(1), range(1, extents[axis]))
+            whole.restricted([part if at == axis else span(0, extent) for at, extent in enumerate(extents)])
+            for part in (range(1), span(1, extents[axis]))
         )
         (sink,) = rest.sinks
         total = kind.combine(read_expr(BufferAccess(buffer, position)), *sink.terms)

@@ -6,6 +6,7 @@ Such a concatenation need not be stored, since its users can read each segment d
 import math
 from typing import NamedTuple
 
+from fusedflow._base.spans import length, span
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.nests import SHORT
 from fusedflow._ir.graph import Node, Value
@@ -61,12 +62,10 @@ def margins_round(shape: Shape, inner: Shape, address: Affine) -> list[list[rang
     """
     sizes = [size for size in shape if size > 1]
     strides = dense_strides(sizes)
-    lengths = {stride: length for length, stride in zip(inner, address.strides, strict=True) if length > 1}
+    lengths = {stride: size for size, stride in zip(inner, address.strides, strict=True) if size > 1}
     starts = [address.offset // stride % size for stride, size in zip(strides, sizes, strict=True)]
-    box = [range(start, start + lengths.get(stride, 1)) for start, stride in zip(starts, strides, strict=True)]
-    if math.prod(map(len, box)) != math.prod(inner) or any(part.stop > n for part, n in zip(box, sizes, strict=True)):
+    box = [span(start, start + lengths.get(stride, 1)) for start, stride in zip(starts, strides, strict=True)]
+    if math.prod(map(length, box)) != math.prod(inner) or any(p.stop > n for p, n in zip(box, sizes, strict=True)):
         return None
-    sides = (
-        (axis, side) for axis, part in enumerate(box) for side in (range(part.start), range(part.stop, sizes[axis]))
-    )
-    return [[*box[:axis], side, *map(range, sizes[axis + 1 :])] for axis, side in sides if side]
+    sides = ((at, side) for at, part in enumerate(box) for side in (span(0, part.start), span(part.stop, sizes[at])))
+    return [[*box[:axis], side, *(span(0, size) for size in sizes[axis + 1 :])] for axis, side in sides if side]

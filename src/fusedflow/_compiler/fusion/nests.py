@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from fusedflow._base.spans import length
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._ir.graph import Node, Value
@@ -209,13 +210,13 @@ class Nest:
 
     def restricted(self, box: Sequence[range]) -> Nest:
         """Returns the part of the nest that lies in a box, which has a range for each axis."""
-        axes = [axis for axis, part in enumerate(box) if len(part) > 1]
+        axes = [axis for axis, part in enumerate(box) if length(part) > 1]
 
         def move(affine: Affine) -> Affine:
             first = sum(part.start * stride for part, stride in zip(box, affine.strides, strict=True))
             return Affine(affine.offset + first, tuple([affine.strides[axis] for axis in axes]))
 
-        extents = tuple(len(box[axis]) for axis in axes)
+        extents = tuple(length(box[axis]) for axis in axes)
         return replace(self, extents=extents, sinks=tuple(self.moved_sinks(move, Rewriter())))
 
 

@@ -6,11 +6,14 @@ from contextvars import ContextVar
 
 import numpy as np
 
+from fusedflow._base.sizes import SizedArray, computed, pinned
+from fusedflow._base.structure import map_leaves
 from fusedflow._ir.graph import DataflowGraph, Node, Value, rewrite
 from fusedflow._ir.interpreter import evaluate
 from fusedflow._ir.op import Elementwise
 from fusedflow._ir.properties import bodies
 from fusedflow._ir.rewrites import REWRITES, Rewrite
+from fusedflow._ir.spec import Array, broadcast_shapes
 from fusedflow._ir.structural import BROADCAST, CONSTANT, uniform_constant, view_base
 
 # Plugins' rewrites may undo one another.
@@ -29,7 +32,7 @@ def _folded(node: Node) -> list[Value] | None:
     elif node.op is not BROADCAST and all(value.node.op is CONSTANT or not value.spec.size for value in node.inputs):
         operands = [value.node.attrs["value"] if value.spec.size else np.empty(*value.spec) for value in node.inputs]
         try:
-            arrays = evaluate(node.op, operands, node.attrs, node.location)
+            arrays = _evaluated(node, operands)
         except Exception:
             if all(operand.size for operand in operands):
                 return None  # It may be in a branch that is never taken. If not, the run raises this again.
@@ -37,6 +40,13 @@ def _folded(node: Node) -> list[Value] | None:
     else:
         return _before_broadcast(node) if isinstance(node.op.kind, Elementwise) else None
     return [node.derive(CONSTANT, value=array) for array in arrays]
+
+
+def _evaluated(node: Node, operands: list[Array]) -> list[Array]:
+    if SizedArray in map(type, operands) and [spec.size for spec in node.specs] == [1]:
+        op, attrs = node.op, {name: map_leaves(pinned, value) for name, value in node.attrs.items()}
+        return [computed(lambda *arrays: evaluate(op, arrays, attrs)[0], *operands)]
+    return evaluate(node.op, list(map(pinned, operands)), node.attrs, node.location)
 
 
 def _unbroadcast(value: Value) -> Value:
@@ -53,7 +63,7 @@ def _before_broadcast(node: Node) -> list[Value] | None:
     if any(view_base(value) == value or value.node.control for value in node.inputs):
         return None
     sources = [_unbroadcast(value) for value in node.inputs]
-    shape = np.broadcast_shapes(*(source.spec.shape for source in sources))
+    shape = broadcast_shapes([source.spec.shape for source in sources])
     if math.prod(shape) >= node.specs[0].size:
         return None
     operands = [

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
+from fusedflow._base.sizes import later
 from fusedflow._compiler.backends.cpu import abi
 from fusedflow._compiler.backends.cpu.abi import Launch, Operand, Step, record
 from fusedflow._compiler.backends.cpu.builtins import builtin, runtime_addresses
@@ -63,7 +64,7 @@ class Launches:
             for place, buffer in enumerate(buffers):
                 is_new, slot = buffer not in slots, slots.setdefault(buffer, len(slots))
                 if buffer in self._constants:
-                    constants[slot] = self._address(self._constants[buffer])
+                    constants[slot] = self._constants[buffer]
                 if slot < unmanaged or slot in constants:
                     operands += record(Operand, slot=slot)
                 else:
@@ -71,37 +72,31 @@ class Launches:
                     operands += self._operand(buffer, slot, is_new, is_last, result_places.get(buffer))
             steps += record(
                 Step,
-                parameters=self._address(self._parameters(kernel, schedule)),
+                parameters=self._parameters(kernel, schedule),
                 workers=_workers(schedule),
-                operands=self._address(np.array(operands)),
+                operands=tuple(operands),
                 operand_count=1 + len(buffers),
                 failures_before=len(self._failures),
             )
             self._failures += [failure.exception for failure in schedule.listing.failures]
-        self._referents.append(fail := functools.partial(_fail, self._failures))
         table = record(
             Launch,
             pool=memory.pool().ctypes.data,
-            fail=id(fail),
             start=id(threads.start_workers),
             mailboxes=threads.MAILBOXES_ADDRESS,
             workers=max(map(_workers, kernels.values())),
-            constants=self._address(np.array([constants.get(slot, 0) for slot in range(len(slots))])),
+            constants=tuple(constants.get(slot, 0) for slot in range(len(slots))),
             slot_count=len(slots),
             tiny_count=len(tiny),
             result_count=len(results),
-            steps=self._address(np.array(steps)),
+            steps=tuple(steps),
             step_count=len(kernels),
             most_operands=max(1 + len(kernel.inputs) + len(kernel.outputs) for kernel in kernels),
         )
-        return builtin("launch", table, self._referents)
-
-    def _address(self, array: Array) -> int:
-        self._referents.append(array)
-        return array.ctypes.data
+        return later(_linked, tuple(table), tuple(self._failures), tuple(self._referents))
 
     def _shortage(self, spec: Spec) -> int:
-        self._failures.append(functools.partial(memory.shortage, spec))
+        self._failures.append(later(functools.partial, memory.shortage, spec))
         return len(self._failures)
 
     def _scratch(self, schedule: CpuSchedule, slot: int) -> list[int]:
@@ -118,32 +113,57 @@ class Launches:
 
     def _operand(self, buffer: Buffer, slot: int, is_first: bool, is_last: bool, result: int | None) -> list[int]:
         spec = buffer.value.spec
-        fields = {"slot": slot, "bytes": min(spec.nbytes, _MOST_BYTES), "is_last_use": is_last and result is None}
+        fields: dict[str, Any] = {
+            "slot": slot,
+            "bytes": min(spec.nbytes, _MOST_BYTES),
+            "is_last_use": is_last and result is None,
+        }
         if is_first:
             fields |= {"is_first_use": True, "failure": self._shortage(spec)}
         if is_first and result is not None and spec.nbytes < _MOST_BYTES:
             self._referents.append(spec.dtype)
-            shape = np.array([*spec.shape, *(stride * spec.dtype.itemsize for stride in buffer.strides)], np.int64)
+            shape = *spec.shape, *(stride * spec.dtype.itemsize for stride in buffer.strides)
             fields |= {
                 "result": result,
                 "dtype": id(spec.dtype),
                 "ndim": len(spec.shape),
-                "shape": self._address(shape),
+                "shape": shape,
             }
         return record(Operand, **fields)
 
     def _parameters(self, kernel: Kernel, schedule: CpuSchedule) -> Array:
         (entry,) = kernel_addresses([schedule], self._fastmath)
-        words, tiling = [value.tobytes().ljust(8, b"\0") for value in schedule.args.values()], schedule.tiling
-        block = np.frombuffer(b"".join(words), np.int64).copy()
-        block[abi.ENTRY] = entry
-        block[abi.CHUNKS] = 0 if isinstance(kernel, LoopKernel) else tiling.chunks
-        block[abi.MAILBOXES] = threads.MAILBOXES_ADDRESS
+        tiling, header = schedule.tiling, [0] * abi.BLOCK_HEADER
+        header[abi.ENTRY] = entry
+        header[abi.CHUNKS] = 0 if isinstance(kernel, LoopKernel) else tiling.chunks
+        header[abi.MAILBOXES] = threads.MAILBOXES_ADDRESS
         # A brief kernel keeps the GIL, since getting it back from a busy thread would take far longer than the kernel.
-        block[abi.RELEASES_GIL] = not tiling.is_brief
-        block[abi.CHUNKS_PER_CHECK] = tiling.chunks_per_check
-        block[abi.FORK], block[abi.POLL] = runtime_addresses()["fork"], runtime_addresses()["poll"]
+        header[abi.RELEASES_GIL] = not tiling.is_brief
+        header[abi.CHUNKS_PER_CHECK] = tiling.chunks_per_check
+        header[abi.FORK], header[abi.POLL] = runtime_addresses()["fork"], runtime_addresses()["poll"]
         if tiling.is_parallel or schedule.forks:
             # Alternate directions, so that a kernel starts on the data that the previous one left in cache.
-            block[abi.BACKWARDS], self._goes_backwards = self._goes_backwards, not self._goes_backwards
-        return block
+            header[abi.BACKWARDS], self._goes_backwards = self._goes_backwards, not self._goes_backwards
+        return later(_block, tuple(header), tuple(schedule.args.values()[abi.BLOCK_HEADER :]))
+
+
+def _block(header: Sequence[int], values: Sequence[np.generic]) -> Array:
+    words = b"".join([value.tobytes().ljust(8, b"\0") for value in values])
+    return np.concatenate([np.array(header, np.int64), np.frombuffer(words, np.int64)])
+
+
+def _linked(table: Sequence[Any], failures: Sequence[Callable[[], Exception]], kept: Sequence[object]) -> Plan:
+    """Makes the launch for a table, in which a tuple of words or an array stands for its address."""
+    referents = [fail := functools.partial(_fail, failures), *kept]
+    words = _with_addresses(table, referents)
+    words[Launch.FAIL] = id(fail)
+    return builtin("launch", words, referents)
+
+
+def _with_addresses(table: Sequence[Any], referents: list[Any]) -> list[int]:
+    words = list(table)
+    for place, item in enumerate(table):
+        if isinstance(item, tuple | np.ndarray):
+            referents.append(np.array(_with_addresses(item, referents), np.int64) if type(item) is tuple else item)
+            words[place] = referents[-1].ctypes.data
+    return words

@@ -2,13 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from types import CodeType
 from typing import Any
 
 import numpy as np
 
+from fusedflow._base.locations import Location
+from fusedflow._base.sizes import later, need_fixed_sizes
 from fusedflow._compiler.backends.cpu import abi
 from fusedflow._compiler.backends.cpu.schedule import CpuSchedule, schedule_kernel
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
@@ -16,11 +18,10 @@ from fusedflow._compiler.fusion.nests import Buffer, NumpyStep
 from fusedflow._compiler.fusion.program import Program, ProgramStep, PythonLoop
 from fusedflow._compiler.runtime import memory
 from fusedflow._compiler.runtime.launches import Launches
-from fusedflow._compiler.runtime.scheduler import OverlappedPlan, Plan, gains_from_overlap
+from fusedflow._compiler.runtime.scheduler import Plan, gains_from_overlap, overlapped_plan
 from fusedflow._ir.debug import check_statements, dump
-from fusedflow._ir.graph import Node
 from fusedflow._ir.interpreter import evaluate
-from fusedflow._ir.op import Call
+from fusedflow._ir.op import Call, Op
 from fusedflow._ir.properties import is_view
 from fusedflow._ir.spec import Array
 from fusedflow._ir.structural import BARRIER
@@ -34,12 +35,16 @@ _LEAST_OVERLAPPED = 500_000
 STEP_WRAPPER: ContextVar[Callable[..., Any] | None] = ContextVar("fusedflow_step_wrapper", default=None)
 
 
-def _view(node: Node, operand: Array) -> list[Array]:
-    return [np.asarray(node.op.evaluate(operand, **node.attrs))]
+def _numpy_function(is_a_view: bool, op: Op, attrs: Iterable[tuple[str, Any]], location: Location) -> Plan:
+    return functools.partial(_view if is_a_view else _run_on_numpy, op, dict(attrs), location)
 
 
-def _run_on_numpy(node: Node, *operands: Array) -> list[Array]:
-    results = evaluate(node.op, operands, node.attrs, node.location)
+def _view(op: Op, attrs: Mapping[str, Any], _: Location, operand: Array) -> list[Array]:
+    return [np.asarray(op.evaluate(operand, **attrs))]
+
+
+def _run_on_numpy(op: Op, attrs: Mapping[str, Any], location: Location, *operands: Array) -> list[Array]:
+    results = evaluate(op, operands, attrs, location)
     # Kernels assume C order, and callers assume that a result aliases nothing.
     for place, result in enumerate(results):
         flags = result.flags
@@ -85,8 +90,9 @@ class _PlanWriter:
         return "".join(f"{self.names[buffer]}, " for buffer in buffers)
 
     def numpy_step(self, step: NumpyStep) -> None:
-        function = functools.partial(_view if is_view(step.node) else _run_on_numpy, step.node)
-        run = self.bind(function) if is_view(step.node) else self.bind_step(step, function)
+        node = step.node
+        function = later(_numpy_function, is_view(node), node.op, tuple(node.attrs.items()), node.location)
+        run = self.bind(function) if is_view(node) else self.bind_step(step, function)
         self.lines.append(f"[{self.name_list(step.outputs)}] = {run}({self.name_list(step.inputs)})")
 
     def loop(self, step: PythonLoop) -> None:
@@ -153,6 +159,8 @@ _MOST_INLINED_NESTS = 32
 
 def schedule_kernels(program: Program) -> dict[ProgramStep, CpuSchedule]:
     """Builds the statement tree of each kernel, including those in the bodies of Python loops."""
+    if any(isinstance(step, LoopKernel | PythonLoop) for step in program.steps):
+        need_fixed_sizes()
     schedules: dict[ProgramStep, CpuSchedule] = {}
     is_large = sum(len(step.nests) for step in program.steps if isinstance(step, Kernel)) > _MOST_INLINED_NESTS
     for step in program.steps:
@@ -167,7 +175,7 @@ def schedule_kernels(program: Program) -> dict[ProgramStep, CpuSchedule]:
 def make_plan(program: Program, schedules: Mapping[ProgramStep, CpuSchedule], fastmath: bool) -> Plan:
     straight_line = functools.partial(_straight_line, schedules=schedules, fastmath=fastmath)
     if gains_from_overlap(program, {step: _serial_work(step, schedules) for step in program.steps}):
-        return OverlappedPlan(program, straight_line)
+        return overlapped_plan(program, straight_line)
     return straight_line(program)
 
 
@@ -193,6 +201,10 @@ def _straight_line(program: Program, schedules: Mapping[ProgramStep, CpuSchedule
     ]
     source = "\n    ".join(lines)
     dump("planning", lambda: source)
-    exec(_compiled(source), writer.namespace)
-    plan: Plan = writer.namespace["plan"]
+    return later(_defined, _compiled(source), tuple(writer.namespace.items()))
+
+
+def _defined(code: CodeType, names: Iterable[tuple[str, Any]]) -> Plan:
+    exec(code, namespace := dict(names))
+    plan: Plan = namespace["plan"]
     return plan

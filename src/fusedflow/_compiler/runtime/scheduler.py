@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from fusedflow._base.sizes import later
 from fusedflow._compiler.fusion.nests import Buffer
 from fusedflow._compiler.fusion.program import Program, ProgramStep
 from fusedflow._ir.spec import Array
@@ -76,13 +77,20 @@ def _split_into_chains(program: Program) -> list[_Chain]:
     return chains
 
 
+def overlapped_plan(program: Program, straight_line: Callable[[Program], Plan]) -> Plan:
+    chains = _split_into_chains(program)
+    plans = tuple(straight_line(Program(s.inputs, program.constants, s.steps, s.outputs, {})) for s in chains)
+    for chain in chains:
+        chain.steps = []
+    return later(OverlappedPlan, program.inputs, program.outputs, chains, plans)
+
+
 class OverlappedPlan:
-    def __init__(self, program: Program, straight_line: Callable[[Program], Plan]) -> None:
-        self.inputs, self.outputs, self.chains = program.inputs, program.outputs, _split_into_chains(program)
-        self.plans = [straight_line(Program(s.inputs, program.constants, s.steps, s.outputs, {})) for s in self.chains]
-        self.uses = Counter([*program.outputs, *(buffer for chain in self.chains for buffer in chain.inputs)])
-        for chain in self.chains:
-            chain.steps = []
+    def __init__(
+        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], chains: Sequence[_Chain], plans: Sequence[Plan]
+    ) -> None:
+        self.inputs, self.outputs, self.chains, self.plans = inputs, outputs, chains, plans
+        self.uses = Counter([*outputs, *(buffer for chain in chains for buffer in chain.inputs)])
 
     def __call__(self, threads: int, *inputs: Array) -> Sequence[Array]:
         run = _Run(self, threads, inputs)

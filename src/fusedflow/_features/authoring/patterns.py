@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located, user_location
+from fusedflow._base.sizes import need_fixed_sizes
 from fusedflow._compiler.passes.common_subexpressions import attribute_key
 from fusedflow._compiler.passes.identity import changes_nothing
 from fusedflow._frontend.ops.rules import lower_to_function
@@ -95,6 +96,7 @@ class PatternRewrite:
 
         def rule(node: Node) -> Value | None:
             for bound in _bindings([(template, Value(node))], {}) if len(node.specs) == 1 else ():
+                need_fixed_sizes()  # The user's functions are about to see them.
                 operands = [bound[parameter.node] for parameter in parameters]
                 if self._matches(operands, node):
                     return self._replaced(operands, node)

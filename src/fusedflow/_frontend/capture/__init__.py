@@ -11,4 +11,5 @@ from fusedflow._frontend.capture import (  # noqa: F401 (they register their han
     lists,
     ragged_functions,
     ragged_ordering,
+    sizes,
 )

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located
+from fusedflow._base.sizes import Size, pinned
 from fusedflow._base.structure import as_container, leaves_of, map_leaves, next_depth
 from fusedflow._frontend.capture.containers import shallow_copy
 from fusedflow._frontend.capture.core import Callback, Capture, Held, Recipe, opened
@@ -96,7 +97,7 @@ def _opened(capture: Capture, _: Any, value: Any) -> Any:
 
 def open_value(capture: Capture, _: Any, value: Any, depth: int = 0) -> Any:
     kind: Any = type(value)
-    if is_constant(value) or is_tensor(value) or kind is Held or kind is Callback:
+    if is_constant(value) or is_tensor(value) or kind in (Held, Callback, Size):
         return value
     if kind is Number:
         return capture.inputs.number(value) if type(value.value) is float else capture.pin(value)
@@ -182,7 +183,7 @@ def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: di
     """Calls `ours`, the form of `function` for tensors. With no tensors and no `ours`, NumPy's own is called."""
     given, named = _without_deques(open_value(capture, None, (args, kwargs)))
     operands = leaves_of((given, named))
-    if not all(is_tensor(x) or is_constant(x) or type(x) in (slice, type) for x in operands):
+    if not all(is_tensor(x) or is_constant(x) or type(x) in (slice, type, Size) for x in operands):
         return capture.unknown(function, *args, **kwargs)
     if Complex in map(type, args) and any(is_tensor(x) and x.dtype.char in "efF" for x in operands):
         unsupported("it mixes a complex number that a kernel has computed with single precision")
@@ -193,7 +194,9 @@ def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: di
     first_node = len(capture.trace.nodes)
     try:
         result = traced_results(
-            capture, ours(*given, **named) if ours else natively(function, *given, **named), operands
+            capture,
+            ours(*given, **named) if ours else natively(function, *map_leaves(pinned, given), **named),
+            operands,
         )
     except NeedsValuesError:
         if not capture.deferral or type(function) is Method:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusedflow._base.locations import Location, located
+from fusedflow._base.sizes import Size, pinned
 from fusedflow._base.structure import leaves_of, map_leaves, next_depth
 from fusedflow._frontend.capture.handlers import BY_IDENTITY, BY_TYPE, INTERCEPTORS
 from fusedflow._frontend.capture.heap import Heap, JournalEntry
@@ -107,7 +108,9 @@ class Held:
 class Capture:
     def __init__(self, prologue: Prologue, trace: Trace, history: History, policy: Policy, hints: Hints) -> None:
         self.prologue, self.trace, self.policy, self.hints = prologue, trace, policy, hints
-        self.inputs = Inputs(prologue, trace, policy.windows, not policy.has_inputs)
+        self.inputs = Inputs(
+            prologue, trace, policy.windows, not policy.has_inputs, history.shapes if policy.varies_sizes else None
+        )
         self.heap = Heap(prologue, self.inputs, history, may_split=policy.mode is Mode.SPLIT)
         self.heap.on_array, self.heap.merge = self._adopted, functools.partial(self.call, merged_store)
         #: By identity: the callables and objects that the user's code made, and those that our own functions gave it.
@@ -316,7 +319,7 @@ class Capture:
     def type_of(self, value: Any) -> Any:
         """The type that the value has in the plain function."""
         kind: type = type(value)
-        if kind is Number:
+        if kind is Number or kind is Size:
             return type(value.value)
         if kind is Computed:
             return value.types[0] if len(value.types) == 1 else unsupported("this value's type depends on the data")
@@ -349,8 +352,8 @@ class Capture:
         kind: Any = type(value)
         if is_constant(value) or kind is type:
             return value
-        if kind is Number:
-            return self.pin(value)
+        if kind is Number or kind is Size:
+            return self.pin(value) if kind is Number else pinned(value)
         if issubclass(kind, enum.Enum) and issubclass(kind, int | float | str):
             return value._value_
         if kind is Computed:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow._base.sizes import Size
 from fusedflow._base.structure import next_depth
 from fusedflow._frontend.capture.arrays import is_tensor_typed, open_value
 from fusedflow._frontend.capture.containers import items_of
@@ -77,7 +78,7 @@ class Epilogue:
         is_converted = is_tensor(value) and as_tensors not in (None, is_tensor_typed(capture, value))
         if capture.heap.is_external(value) and not is_converted:
             return capture.heap.symbol(value)
-        if is_constant(value) or issubclass(kind, (type, *_DESCRIPTORS)) or value is MISSING:
+        if is_constant(value) or issubclass(kind, (type, *_DESCRIPTORS)) or value is MISSING or kind is Size:
             return self._constant(value)
         if is_tensor(value) and kind is not WeakFloat and (is_converted or kind is Tensor or issubclass(kind, Traced)):
             return self._array(value, as_tensors)

@@ -17,6 +17,7 @@ from typing import Any
 
 from fusedflow._base.contexts import setting
 from fusedflow._base.locations import INTERPRETED, Location, interprets_user_code, located
+from fusedflow._base.sizes import need_fixed_sizes
 from fusedflow._frontend.capture import idioms
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.flow import Handler, Instruction, Loop, flow_of
@@ -215,6 +216,7 @@ class Frame:
                 self._unwind(instruction.handler, error)
 
     def _unwind(self, handler: Handler, error: BaseException) -> None:
+        need_fixed_sizes()  # They may be the cause of the error.
         del self.stack[handler.depth :]
         if handler.pushes_offset:
             self.push(0)

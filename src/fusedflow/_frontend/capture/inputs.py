@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusedflow._base import gpus
+from fusedflow._base.sizes import FORMULAS
 from fusedflow._frontend.capture.prologue import Prologue
 from fusedflow._frontend.capture.values import Number, is_tensor
+from fusedflow._frontend.capture.varying import ShapeHistory, symbolic_layout
 from fusedflow._frontend.numpy.common import path_step, path_view
 from fusedflow._frontend.ops.indexing import WINDOW
 from fusedflow._frontend.tracing.cells import Contiguity
@@ -58,6 +60,10 @@ def is_array(value: Any) -> bool:
     return is_tensor(value) or gpus.is_gpu_array(value)
 
 
+def _described(array: Array) -> tuple[Spec, Shape]:
+    return Spec(array.shape, array.dtype), element_strides(array)
+
+
 def _tensor_key(tensor: Tensor) -> Hashable:
     contents: Any = contents_of(tensor)
     return contents.shape, contents.strides, contents.dtype, tensor._layout, tensor._is_scalar
@@ -73,13 +79,21 @@ class Inputs:
     Args:
         windows: by identity, the arrays that overlap a written one. They are traced as views of one parameter.
         are_constants: if true, arrays are copied into the trace instead.
+        shapes: if it is given, the sizes that have changed may be symbolic.
     """
 
-    def __init__(self, prologue: Prologue, trace: Trace, windows: Mapping[int, Window], are_constants: bool) -> None:
+    def __init__(
+        self,
+        prologue: Prologue,
+        trace: Trace,
+        windows: Mapping[int, Window],
+        are_constants: bool,
+        shapes: ShapeHistory | None,
+    ) -> None:
         self.constants: list[Tensor] = []
         #: Whether any is in the other byte order.
         self.has_swapped = False
-        self._are_constants = are_constants
+        self._are_constants, self._shapes = are_constants, shapes
         self.all: list[Input] = []
         #: By the identity of each span: its input, and the symbols of the arrays in it.
         self.spans: dict[int, tuple[Input, list[str]]] = {}
@@ -101,6 +115,8 @@ class Inputs:
         elif isinstance(value, np.generic):
             operand, layout, is_scalar = prologue.call(np.asarray, symbol), Contiguity.DENSE, True
         elif isinstance(value, np.ndarray):
+            if axes := self._varying_axes(value, label):
+                return self._with_symbolic_sizes(symbol, label, axes)
             prologue.guard_layout(symbol)
             if id(value) in self._windows:
                 return self._window(symbol, label)
@@ -115,7 +131,19 @@ class Inputs:
         self.has_swapped |= not prologue[operand].dtype.isnative
         if not is_regular(prologue[operand]):
             operand = prologue.call(regular_copy, operand)
-        return self._add(label, symbol, operand, prologue[operand], layout, is_scalar).tensor
+        return self._add(label, symbol, operand, *_described(prologue[operand]), layout, is_scalar).tensor
+
+    def _varying_axes(self, array: Array, label: str) -> list[int]:
+        axes = self._shapes.note(label, array.shape) if self._shapes else []
+        is_plain = type(array) is np.ndarray and is_regular(array)
+        return axes if axes and is_plain and FORMULAS.get() is not None else []
+
+    def _with_symbolic_sizes(self, symbol: str, label: str, axes: list[int]) -> Tensor:
+        array = self._prologue[symbol]
+        layout, strides = symbolic_layout(symbol, array, axes)
+        self._prologue.guard_layout(symbol, layout)
+        added = self._add(label, symbol, symbol, Spec(layout[0], array.dtype), strides, Contiguity.of(array), False)
+        return added.tensor
 
     def number(self, number: Number, dtype: DType | None = None) -> Tensor:
         """A number as a scalar of `dtype`, or with no dtype as a weak float. Its value stays known."""
@@ -125,7 +153,9 @@ class Inputs:
             prologue, label = self._prologue, ", ".join(sorted(number.labels))
             operand = prologue.call(np.asarray, number.symbol, *([] if dtype is None else [prologue.constant(dtype)]))
             kind = WeakFloat if dtype is None else None
-            added = self._add(label, number.symbol, operand, prologue[operand], Contiguity.DENSE, True, kind)
+            added = self._add(
+                label, number.symbol, operand, *_described(prologue[operand]), Contiguity.DENSE, True, kind
+            )
             if dtype is None:
                 self.reveal(added)
             elif dtype == INT64 and -_USUAL_INT <= number.value < _USUAL_INT:
@@ -142,12 +172,20 @@ class Inputs:
         self._trace.unknown.discard(input.parameter.node)
 
     def _add(
-        self, label: str, symbol: str, operand: str, array: Array, layout: Contiguity, is_scalar: bool, kind: Any = None
+        self,
+        label: str,
+        symbol: str,
+        operand: str,
+        spec: Spec,
+        strides: Shape,
+        layout: Contiguity,
+        is_scalar: bool,
+        kind: Any = None,
     ) -> Input:
-        parameter = self._trace.parameter(Spec(array.shape, supported_dtype(array.dtype)))
+        parameter = self._trace.parameter(Spec(spec.shape, supported_dtype(spec.dtype)))
         tensor = wrap(parameter, self._trace, layout, is_scalar, kind)
         tensor._cell.predicate = None  # It is first met here, but was there all along.
-        self.all.append(Input(label, symbol, operand, parameter, tensor, element_strides(array)))
+        self.all.append(Input(label, symbol, operand, parameter, tensor, strides))
         return self.all[-1]
 
     def _window(self, symbol: str, label: str) -> Tensor:
@@ -155,7 +193,7 @@ class Inputs:
         span, offset = self._windows[id(array)]
         if id(span) not in self.spans:
             # The prologue can make the span only once it has all of the arrays, so its symbol is set then.
-            self.spans[id(span)] = self._add(label, "", "", span, Contiguity.DENSE, False), []
+            self.spans[id(span)] = self._add(label, "", "", *_described(span), Contiguity.DENSE, False), []
         whole, members = self.spans[id(span)]
         members.append(symbol)
         self._prologue.guard(f"{symbol}.flags.writeable is {array.flags.writeable}")

@@ -37,8 +37,9 @@ class Prologue:
         self.referents: list[Any] = []
         #: The symbols whose values are guarded.
         self.fixed: set[str] = set()
-        #: The layouts that arrays must have, by symbol.
+        #: The layouts that arrays must have, and the lines that test them, by symbol.
         self.layouts: dict[str, Layout] = {}
+        self.layout_lines: dict[str, str] = {}
         #: The symbols of the arguments, if all are given by position.
         self.arguments: list[str] | None = None
         #: Each dict and key, or object and name, that must give one object, and that object.
@@ -127,13 +128,15 @@ class Prologue:
         else:
             self.guard(f"{symbol} is {self.constant(self[symbol])}", self._is_lookup(symbol))
 
-    def guard_layout(self, symbol: str) -> None:
+    def guard_layout(self, symbol: str, layout: Layout | None = None) -> None:
+        """A `layout` with symbolic sizes may be given."""
         array = self[symbol]
-        self.layouts[symbol] = layout = array.shape, array.strides, array.dtype
+        self.layouts[symbol] = layout = layout or (array.shape, array.strides, array.dtype)
         self.constants[f"fits_{symbol}"] = callable  # It is false of any array, until machine code takes its place.
         shape, strides, dtype = map(self.constant, layout)
         slow = f"{symbol}.shape == {shape} and {symbol}.strides == {strides} and {symbol}.dtype == {dtype}"
         self.guard(f"fits_{symbol}({symbol}) or {slow}", is_implied=True)
+        self.layout_lines[symbol] = self.lines[-1]
 
     def guard_distinct(self, symbols: Sequence[str]) -> None:
         if len(symbols) == 2:

@@ -238,7 +238,7 @@ def _len(capture: Capture, _: Any, value: Any) -> Any:
     if type(value) is Range:
         return capture.call(max, over_range(capture, value).counts[0], 0)
     if is_tensor(value) and not value._is_scalar:
-        return len(value)
+        return value.__len__()  # Unlike `len`, it leaves a size symbolic.
     return capture.call(special_method(capture, value, "__len__"))
 
 

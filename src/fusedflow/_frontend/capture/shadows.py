@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow._base.sizes import example
 from fusedflow._base.structure import leaves_of
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.capture.core import Capture
@@ -29,7 +30,7 @@ def _is_plain(capture: Capture, array: Tensor) -> bool:
 def _placeholder(array: Tensor) -> Any:
     if type(array) is WeakFloat:
         return 0.0
-    return array.dtype.type(0) if array._is_scalar else np.zeros(array._spec.shape, array.dtype)
+    return array.dtype.type(0) if array._is_scalar else np.zeros([*map(example, array._spec.shape)], array.dtype)
 
 
 def shadow_of(capture: Capture, array: Tensor) -> Array | None:

@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import is_ours
+from fusedflow._base.sizes import Size, pinned
 from fusedflow._frontend.capture.inputs import Inputs, is_array
 from fusedflow._frontend.capture.prologue import Prologue
 from fusedflow._frontend.capture.values import MISSING, Number, is_constant, unsupported, value_key
+from fusedflow._frontend.capture.varying import ShapeHistory
 from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.trace import current_trace
 
@@ -60,6 +62,7 @@ class History:
     values: dict[str, Hashable] = field(default_factory=dict)
     #: The sources that have changed. Their numbers are no longer compiled in.
     changing: set[str] = field(default_factory=set)
+    shapes: ShapeHistory = field(default_factory=ShapeHistory)
     #: An estimate of the microseconds that they have taken.
     effort: float = 0
     #: Whether lengths have differed at run time, so that any which is 1 must be broadcast.
@@ -216,8 +219,8 @@ class Sources:
         kind: Any = type(value)
         if kind is Number:
             return self.pin(value)
-        if is_constant(value):
-            return value
+        if is_constant(value) or kind is Size:
+            return pinned(value)
         if issubclass(kind, Tensor) and value._is_scalar:
             known = value._values("a set member or dict key")[()]
             return float(known) if isinstance(value, float) and value.__class__ is float else known

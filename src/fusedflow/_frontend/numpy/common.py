@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fusedflow._base.locations import located, numpy_errors
+from fusedflow._base.sizes import Size, example
 from fusedflow._frontend.numpy.fallback import on_numpy
 from fusedflow._frontend.ops.elementwise import CAST
 from fusedflow._frontend.ops.indexing import REQUIRE, UPDATE, read_at
@@ -17,7 +18,7 @@ from fusedflow._frontend.tracing.tensor import Patch, Tensor, apply, as_tensor, 
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.op import Op
 from fusedflow._ir.scalar.expr import Failure
-from fusedflow._ir.spec import DType, Shape, supported_dtype
+from fusedflow._ir.spec import DType, Shape, broadcast_shapes, supported_dtype
 from fusedflow._ir.structural import BROADCAST
 from fusedflow.errors import DTypeError, ShapeError
 
@@ -41,7 +42,7 @@ def implements(*numpy_functions: Any) -> Callable[[F], F]:
 
 def weak_type(value: Any) -> type | None:
     """Returns `int`, `float` or `complex` for a weakly typed Python number, and None for anything else."""
-    kind = float if type(value) is WeakFloat else type(value)
+    kind = float if type(value) is WeakFloat else type(example(value))
     return kind if kind in (int, float, complex) else None
 
 
@@ -74,7 +75,7 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
     if len(distinct) <= 1:
         return distinct.pop() if distinct else ()
     try:
-        return np.broadcast_shapes(*shapes)
+        return broadcast_shapes(shapes)
     except ValueError:
         raise ShapeError(located(f"shapes {' and '.join(map(str, shapes))} do not broadcast together")) from None
 
@@ -134,6 +135,20 @@ def as_axes(axis: Any, ndim: int) -> Shape:
 def dummy_array(shape: Shape) -> Any:
     """An array of `shape` that takes no memory, on which NumPy can validate an index or a new shape."""
     return np.broadcast_to(np.False_, shape)
+
+
+def as_shape(shape: Any) -> Shape:
+    """Checks a shape as NumPy does, and leaves its sizes symbolic."""
+    sizes = shape if type(shape) in (tuple, list) else (shape,)
+    if Size in map(type, sizes) and all(type(example(size)) is int and size >= 0 for size in sizes):
+        return tuple(sizes)
+    return dummy_array(shape).shape  # type: ignore[no-any-return]
+
+
+def rearranged(function: Callable[..., Any], shape: Shape) -> Shape:
+    """The shape that a function of NumPy's gives, which only moves axes, or adds or drops those of length 1."""
+    found = function(dummy_array(tuple(1 if size == 1 else 2 + axis for axis, size in enumerate(shape)))).shape
+    return tuple(1 if code == 1 else shape[code - 2] for code in found)
 
 
 def write_out(result: Any, out: Any, casting: str = "same_kind") -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._frontend.numpy.arranging import diag, linspace, meshgrid, tile
-from fusedflow._frontend.numpy.common import as_dtype, broadcasted, converted, dummy_array, implements
+from fusedflow._frontend.numpy.common import as_dtype, as_shape, broadcasted, converted, implements
 from fusedflow._frontend.numpy.fallback import on_numpy
 from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, identity_copy, possible_view_of, snapshot
@@ -23,7 +23,7 @@ def new_layout(order: str | None, model: Tensor | None = None) -> Contiguity:
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tensor:
     with numpy_errors():
-        shape = dummy_array(shape).shape
+        shape = as_shape(shape)
     fill = (
         as_tensor(fill_value)
         if dtype is None

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
+from fusedflow._base.sizes import example, pinned
+from fusedflow._base.spans import selected
 from fusedflow._frontend.numpy.common import (
     broadcast_together,
     broadcasted,
@@ -15,6 +17,7 @@ from fusedflow._frontend.numpy.common import (
     implements,
     path_step,
     path_view,
+    rearranged,
     reshaped,
     with_check,
     write_out,
@@ -23,7 +26,7 @@ from fusedflow._frontend.numpy.fallback import unsupported
 from fusedflow._frontend.numpy.offsets import known_difference
 from fusedflow._frontend.numpy.selections import Selection, SelectionError, assign_selected, select
 from fusedflow._frontend.ops.indexing import CHECKED_INDEX, GATHER, UPDATE, positions, read_at
-from fusedflow._frontend.ops.regions import region_shape, slice_map
+from fusedflow._frontend.ops.regions import region_shape, slice_map, whole
 from fusedflow._frontend.ops.rules import SliceBox, filled
 from fusedflow._frontend.ops.shaping import BATCH_ATTRS, RESHAPE, SLICE, TRANSPOSE
 from fusedflow._frontend.tracing.bounds import is_at_most
@@ -50,19 +53,28 @@ from fusedflow.errors import DTypeError, OutOfRangeError, TraceError
 def _region(shape: Shape, parts: Sequence[Any]) -> tuple[SliceBox, Shape]:
     """Returns the region that a basic index selects, and the shape of the result."""
     with numpy_errors():
-        result_shape = dummy_array(shape)[tuple(parts)].shape
+        dummy_array(tuple(map(example, shape)))[tuple(map(_example_of, parts))]
     if scope := replay_scope():
         numbers = [n for part in parts if isinstance(part, slice) for n in (part.start, part.stop, part.step) if n]
         scope.largest_slice_bound = max([scope.largest_slice_bound, *(abs(int(number)) for number in numbers)])
     given = [part for part in parts if part is not None]
     given += [slice(None)] * (len(shape) - len(given))
-    return tuple(range(size)[part] for size, part in zip(shape, given, strict=True)), result_shape
+    region = tuple(selected(size, part) for size, part in zip(shape, given, strict=True))
+    kept = iter(region_shape(region))
+    return region, (
+        *(1 if part is None else next(kept) for part in parts if part is None or type(part) is slice),
+        *kept,
+    )
+
+
+def _example_of(part: Any) -> Any:
+    return slice(*map(example, (part.start, part.stop, part.step))) if type(part) is slice else example(part)
 
 
 def _basic_view(x: Tensor, parts: Sequence[Any]) -> Tensor:
     region, shape = _region(x.shape, parts)
     path = []
-    if region != tuple(map(range, x.shape)):
+    if region != whole(x.shape):
         path.append(path_step(SLICE, region=region))
     if shape != region_shape(region):
         path.append(path_step(RESHAPE, shape=shape))
@@ -72,6 +84,7 @@ def _basic_view(x: Tensor, parts: Sequence[Any]) -> Tensor:
 
 def checked_index(index: Any, size: Any) -> Tensor:
     """An index that counts from the start. It is checked against `size`, unless it is known to be in range."""
+    size = pinned(size)  # The error's message names it.
     if index.dtype.kind not in "iu" and index.size:
         raise OutOfRangeError(located(f"an array that is used as an index must hold integers, not {index.dtype}"))
     if index.size and type(size) is int and not size:
@@ -275,7 +288,7 @@ def write_at(x: Tensor, index: Any, value: Any, op: Op = UPDATE) -> None:
             raise TraceError(located("ufunc.at does not take a mask that depends on the data. Use x[mask] += values"))
         assign_selected(view, indices[0], place.masked_axis, place.axis, value)
     elif indices:
-        shape = place.arranged(dummy_array(indices[0].shape + view.shape[len(indices) :])).shape
+        shape = rearranged(place.arranged, indices[0].shape + view.shape[len(indices) :])
         new = place.arranged(_fitted(converted(value, x.dtype), shape), inverse=True)
         write_patch(view, Patch(new, op, (), tuple(indices)))
     else:

@@ -1,5 +1,6 @@
 """Transposes, reshapes, broadcasts and joins."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
+from fusedflow._base.sizes import Size, example
 from fusedflow._frontend.numpy.common import (
     as_axes,
     as_dtype,
     as_operand,
+    as_shape,
     broadcasted,
     check_cast,
     common_shape,
@@ -19,6 +22,7 @@ from fusedflow._frontend.numpy.common import (
     implements,
     path_step,
     path_view,
+    rearranged,
     reshaped,
     result_dtype,
     weak_type,
@@ -118,11 +122,21 @@ def _is_fortran(order: str | None) -> bool:
     return order == "F"
 
 
+def _resolved(shape: Any, old: Shape) -> Shape:
+    """Checks the shape for a reshape, and fills in its -1. Symbolic sizes stay so."""
+    sizes = tuple(shape) if type(shape) in (tuple, list) else (shape,)
+    if Size in map(type, (*sizes, *old)) and all(type(example(n)) is int and (n > 0 or n == -1) for n in sizes):
+        new = tuple(math.prod(old) // -math.prod(sizes) if size == -1 else size for size in sizes)
+        if sizes.count(-1) <= 1 and math.prod(new) == math.prod(old):
+            return new
+    return dummy_array(old).reshape(shape).shape  # type: ignore[no-any-return]
+
+
 @implements(np.reshape)
 def reshape(a: Any, /, shape: Any, order: str | None = "C", *, copy: bool | None = None) -> Tensor:
     a = as_tensor(a)
     try:
-        new_shape = dummy_array(a.shape).reshape(shape).shape
+        new_shape = _resolved(shape, a.shape)
     except ValueError:
         raise ShapeError(located(f"an array of shape {a.shape} cannot be reshaped to {shape}")) from None
     if _is_fortran(order):
@@ -141,20 +155,20 @@ def ravel(a: Any, order: str | None = "C") -> Tensor:
 def squeeze(a: Any, axis: Any = None) -> Tensor:
     a = as_tensor(a)
     with numpy_errors():
-        return _reshape_view(a, np.squeeze(dummy_array(a.shape), axis).shape)
+        return _reshape_view(a, rearranged(lambda x: np.squeeze(x, axis), a.shape))
 
 
 @implements(np.expand_dims)
 def expand_dims(a: Any, axis: Any) -> Tensor:
     a = as_tensor(a)
     with numpy_errors():
-        return _reshape_view(a, np.expand_dims(dummy_array(a.shape), axis).shape)
+        return _reshape_view(a, rearranged(lambda x: np.expand_dims(x, axis), a.shape))
 
 
 def _at_least(numpy_function: Any) -> None:
     @implements(numpy_function)
     def function(*arys: Any) -> Any:
-        results = [_reshape_view(a, numpy_function(dummy_array(a.shape)).shape) for a in map(as_tensor, arys)]
+        results = [_reshape_view(a, rearranged(numpy_function, a.shape)) for a in map(as_tensor, arys)]
         return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -166,7 +180,7 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
 def broadcast_to(array: Any, shape: Any) -> Tensor:
     array = as_tensor(array)
     with numpy_errors():
-        target = dummy_array(shape).shape
+        target = as_shape(shape)
     layout = array._layout if target == array.shape else min(array._layout, Contiguity.ORDERED)
     return view_of(array, lambda parent: snapshot(broadcasted(parent, target)), None, layout)
 

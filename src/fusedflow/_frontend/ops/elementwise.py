@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow._base.sizes import decided
 from fusedflow._frontend.ops.other_dtypes import ScalarBody, cast, for_every_dtype
 from fusedflow._frontend.ops.rules import Cotangent, over_leading_axes
 from fusedflow._ir.graph import Node, Value
@@ -19,7 +20,7 @@ from fusedflow._ir.op import Elementwise, Op, Reduction, Rule
 from fusedflow._ir.rewrites import Rewrite
 from fusedflow._ir.scalar import arithmetic, expr, floats
 from fusedflow._ir.scalar.expr import BOOL, Expr, select
-from fusedflow._ir.spec import DType, Spec
+from fusedflow._ir.spec import Array, DType, Spec
 from fusedflow._ir.structural import BROADCAST, CONSTANT, uniform_constant, view_base
 
 
@@ -134,6 +135,11 @@ def _without_factor_one(node: Node) -> Value | None:
     return a if uniform_constant(b) == 1 else b if uniform_constant(a) == 1 else None
 
 
+def _has_exact_reciprocal(constant: Array) -> bool:
+    mantissa, exponent = math.frexp(constant)
+    return abs(mantissa) == 0.5 and abs(exponent) < -np.finfo(constant.dtype).minexp
+
+
 def _by_reciprocal(node: Node) -> Value | None:
     """Dividing by a power of two gives the same bits as multiplying by its reciprocal, which is faster.
 
@@ -143,10 +149,9 @@ def _by_reciprocal(node: Node) -> Value | None:
     constant = uniform_constant(divisor)
     if constant is None or dtype.kind != "f" or isinstance(view_base(x).node.op.kind, Reduction):
         return None
-    mantissa, exponent = math.frexp(constant)
-    if abs(mantissa) != 0.5 or abs(exponent) >= -np.finfo(dtype).minexp:
+    if not decided(_has_exact_reciprocal, constant):
         return None
-    reciprocal = node.derive(CONSTANT, value=np.asarray(1 / constant, dtype))
+    reciprocal = node.derive(CONSTANT, value=np.asarray(np.divide(1, constant), dtype))
     return node.derive(MULTIPLY, x, node.derive(BROADCAST, reciprocal, shape=shape) if shape else reciprocal)
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from types import EllipsisType
 
+from fusedflow._base.spans import length, span
 from fusedflow._frontend.ops.rules import SliceBox
 from fusedflow._ir.spec import Shape, dense_strides
 
@@ -13,11 +14,11 @@ _MOST_PHASES = 8
 
 
 def whole(shape: Shape) -> SliceBox:
-    return tuple(map(range, shape))
+    return tuple(span(0, size) for size in shape)
 
 
 def region_shape(region: SliceBox) -> Shape:
-    return tuple(len(part) for part in region if isinstance(part, range))
+    return tuple(length(part) for part in region if isinstance(part, range))
 
 
 def as_index(region: SliceBox) -> tuple[int | slice | EllipsisType, ...]:
@@ -47,31 +48,31 @@ def cells(
     if not members or not shape:
         return [(whole(shape), members)] if limit > 0 else None
     axis = len(regions[0]) - len(shape)
-    spans = {member: _as_range(regions[member][axis]) for member in members}
-    period = math.lcm(*(abs(span.step) for span in spans.values() if len(span) > 1))
+    parts = {member: _as_range(regions[member][axis]) for member in members}
+    period = math.lcm(*(abs(part.step) for part in parts.values() if length(part) > 1))
     if period > _MOST_PHASES:
         return None
-    cuts = {0, shape[0]}.union(*((min(s[0], s[-1]), max(s[0], s[-1]) + 1) for s in spans.values()))
+    cuts = {0, shape[0]}.union(*((min(s[0], s[-1]), max(s[0], s[-1]) + 1) for s in parts.values()))
     found: list[tuple[SliceBox, Sequence[int]]] = []
     for start, stop in itertools.pairwise(sorted(cuts)):
-        for first in range(start, min(start + period, stop)):
-            covering = [member for member in members if first in spans[member]]
+        for first in span(start, min(start + period, stop)):
+            covering = [member for member in members if first in parts[member]]
             if (inner := cells(shape[1:], regions, covering, limit - len(found))) is None:
                 return None
-            found += [((range(first, stop, period), *rest), inside) for rest, inside in inner]
+            found += [((span(first, stop, period), *rest), inside) for rest, inside in inner]
     return found
 
 
 def _as_range(part: int | range) -> range:
-    return part if isinstance(part, range) else range(part, part + 1)
+    return part if isinstance(part, range) else span(part, part + 1)
 
 
 def relative(cell: SliceBox, region: SliceBox) -> SliceBox:
     """Translates a cell into the coordinates of an array that holds just `region`."""
 
-    def positions(part: range, span: range) -> range:
-        step = part.step // span.step if len(part) > 1 else 1
-        return range(span.index(part[0]), span.index(part[0]) + len(part) * step, step)
+    def positions(part: range, outer: range) -> range:
+        start, step = outer.index(part[0]), part.step // outer.step if length(part) > 1 else 1
+        return span(start, start + length(part) * step, step)
 
     pairs = zip(cell, region, strict=True)
-    return tuple(positions(_as_range(part), span) for part, span in pairs if isinstance(span, range))
+    return tuple(positions(_as_range(part), outer) for part, outer in pairs if isinstance(outer, range))

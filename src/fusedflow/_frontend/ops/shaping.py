@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow._base.spans import span
 from fusedflow._frontend.ops.elementwise import ADD
 from fusedflow._frontend.ops.regions import as_index, cells, region_shape, relative, slice_map, whole
 from fusedflow._frontend.ops.rules import Axes, Cotangent, Place, SliceBox, all_batched, shifted
@@ -43,7 +44,7 @@ def _transpose_map(operand: Shape, /, *, axes: Shape) -> tuple[int, Shape]:
 
 
 def _batched_region(size: int, *, region: SliceBox) -> dict[str, Any]:
-    return {"region": (range(size), *region)}
+    return {"region": (span(0, size), *region)}
 
 
 def _concatenate(*pieces: Array, shape: Shape, regions: Sequence[SliceBox]) -> Array:
@@ -88,7 +89,10 @@ def _placing(name: str, evaluate: Rule, kind: Concatenation | None, **rules: Any
         lambda *pieces, shape, regions: Spec(shape, pieces[0].dtype),
         kind,
         lambda g, *_, shape, regions: tuple(apply(SLICE, g, region=region) for region in regions),
-        lambda size, *, shape, regions: {"shape": (size, *shape), "regions": tuple((range(size), *r) for r in regions)},
+        lambda size, *, shape, regions: {
+            "shape": (size, *shape),
+            "regions": tuple((span(0, size), *r) for r in regions),
+        },
         **rules,
     )
 
@@ -96,7 +100,7 @@ def _placing(name: str, evaluate: Rule, kind: Concatenation | None, **rules: Any
 def concatenated(pieces: Sequence[Tensor], axis: int) -> Tensor:
     before, after = pieces[0].shape[:axis], pieces[0].shape[axis + 1 :]
     ends = [0, *itertools.accumulate(piece.shape[axis] for piece in pieces)]
-    regions = tuple((*whole(before), range(*bounds), *whole(after)) for bounds in itertools.pairwise(ends))
+    regions = tuple((*whole(before), span(*bounds), *whole(after)) for bounds in itertools.pairwise(ends))
     return apply(CONCATENATE, *pieces, shape=(*before, ends[-1], *after), regions=regions)
 
 

@@ -14,6 +14,7 @@ from fusedflow._base import gpus
 from fusedflow._base.config import current_options
 from fusedflow._base.devices import ANYWHERE, Placer, as_device_spec, gpu_index, on_device, requested_device
 from fusedflow._base.locations import located, numpy_errors
+from fusedflow._base.sizes import Size, computed
 from fusedflow._base.structure import next_depth
 from fusedflow._frontend.tracing.cells import Cell, Contents, Contiguity, Path
 from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
@@ -455,6 +456,8 @@ def as_tensor(value: Any, dtype: Any = None) -> Tensor:
     """Reads `value` if it is a tensor. Anything else is copied, and converted as by `np.asarray(value, dtype)`."""
     if isinstance(value, Tensor):
         return value._read()
+    if type(value) is Size:
+        return wrap(computed(np.array, value, dtype), None, Contiguity.DENSE, is_scalar=True)
     if value is None and dtype is None:
         raise DTypeError(located("None is not an array. For a size that is None in a graph, use ff.shape(x)[axis]"))
     if holds_tensor(value):

@@ -5,6 +5,7 @@ failed requirement. `pointers` is indexed by `Memory.array`, as numbered in `bac
 """
 
 from enum import IntEnum
+from typing import Any
 
 # The header of the parameter block, one word each:
 #   ENTRY             the kernel's address
@@ -82,6 +83,6 @@ class Shortcut(IntEnum):
     ARRAY_COUNT, LAYOUTS, LOOKUP_COUNT, LOOKUPS = range(8, 12)
 
 
-def record(kind: type[IntEnum], **fields: int) -> list[int]:
+def record(kind: type[IntEnum], **fields: Any) -> list[Any]:
     """The words of one of these tables. Those that are not given are 0."""
     return [fields.get(name.lower(), 0) for name in kind._member_names_]

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from fusedflow._base.sizes import computed
+from fusedflow._base.spans import span
 from fusedflow._compiler.fusion.nests import Nest
 from fusedflow._ir.scalar.expr import Expr, Rewriter
 
@@ -37,10 +39,10 @@ def interior_of(nest: Nest, axis: int) -> Interior | None:
         if not _tests_along(axis, expr):
             return expr
         index, length, inside, _ = expr.args
-        spans.append(range(-index.payload.offset, int(length.payload.value) - index.payload.offset))
+        spans.append(span(-index.payload.offset, computed(int, length.payload.value) - index.payload.offset))
         return inside
 
     new = Rewriter()(nest.terms, lambda leaf: leaf, untested)
     sinks = tuple(sink._replace(terms=tuple(new[term] for term in sink.terms)) for sink in nest.sinks)
-    start = max(0, *(span.start for span in spans))
-    return Interior(replace(nest, sinks=sinks), start, max(start, min(span.stop for span in spans)))
+    start = max(0, *(each.start for each in spans))
+    return Interior(replace(nest, sinks=sinks), start, max(start, min(each.stop for each in spans)))

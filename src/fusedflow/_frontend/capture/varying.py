@@ -1,0 +1,50 @@
+"""The sizes of inputs that have changed between calls. They are symbolic, so that one capture serves other shapes."""
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+from fusedflow._base.sizes import FORMULAS, Size, example, need_fixed_sizes
+from fusedflow._ir.spec import Array, Layout, Shape, element_strides
+
+# A kernel's code may depend on the length of a shorter axis.
+_LEAST_VARYING = 9
+
+
+@dataclass
+class ShapeHistory:
+    """By label: the latest shape of each input, and the axes whose sizes have changed."""
+
+    latest: dict[str, Shape] = field(default_factory=dict)
+    changed: set[tuple[str, int]] = field(default_factory=set)
+
+    def note(self, label: str, shape: Shape) -> list[int]:
+        """Gives the axes that are worth making symbolic."""
+        old, self.latest[label] = self.latest.get(label, shape), shape
+        if len(old) == len(shape):
+            self.changed.update((label, axis) for axis, is_new in enumerate(map(operator.ne, old, shape)) if is_new)
+        return [axis for axis, size in enumerate(shape) if (label, axis) in self.changed and size >= _LEAST_VARYING]
+
+
+def symbolic_layout(symbol: str, array: Array, axes: list[int]) -> tuple[Layout, Shape]:
+    """The array's layout with symbolic sizes along these axes, and its strides in elements."""
+    formulas = FORMULAS.get()
+    assert formulas is not None
+    formulas.parameters.append(symbol)
+    shape: list[Any] = list(array.shape)
+    for axis in axes:
+        # Sizes that are equal are taken to be one.
+        size = formulas.define(Size, f"{symbol}[0][{axis}]", shape[axis])
+        shape[axis] = formulas.sizes.setdefault(shape[axis], size)
+        formulas.guard(f"{size.name} >= {_LEAST_VARYING}", True)
+    strides: list[Any] = list(element_strides(array))
+    extent = 1
+    for axis in sorted(range(array.ndim), key=lambda axis: (strides[axis], array.shape[axis])):
+        if strides[axis] == example(extent):
+            strides[axis] = extent
+        elif shape[axis] != 1 and strides[axis] <= extent:  # Whether its elements overlap might depend on the sizes.
+            need_fixed_sizes()
+        extent = extent if shape[axis] == 1 else strides[axis] * shape[axis]
+    layout = tuple(shape), tuple(stride * array.itemsize for stride in strides), array.dtype
+    formulas.guard(f"{symbol} == {formulas.text(layout)}", True)
+    return layout, tuple(strides)

@@ -1,0 +1,118 @@
+"""Families of regions. A family is captured and compiled once, with symbolic sizes, and makes a region for a shape."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fusedflow._base.contexts import setting
+from fusedflow._base.sizes import FORMULAS, Formulas, NeedsFixedSizes
+from fusedflow._ir.graph import DataflowGraph, Node, Value
+from fusedflow._ir.properties import bodies
+from fusedflow._ir.spec import Layout, Shape
+from fusedflow._jit.attempt import Attempt
+from fusedflow._jit.costs import Backoff
+from fusedflow._jit.region import Region, RegionCache, Template, generate_entry, template_of
+
+# After this many families in a row that have served only one shape, a function tries less and less often.
+_PATIENCE = 8
+
+
+class Families:
+    """The families of one function. Each is a `Region` whose entry runs nothing, but gives the region for a call."""
+
+    def __init__(self, cache: RegionCache, fastmath: bool) -> None:
+        self._cache, self._fastmath = cache, fastmath
+        self._tries, self._is_promising = Backoff(_PATIENCE), False
+
+    def find(self, key: Hashable, capture: Callable[[], Attempt], args: Any, kwargs: Any) -> Region | Attempt:
+        """Gives a family's region for this call, if one can be had, and otherwise a capture with fixed sizes."""
+        if region := self._member(key, args, kwargs):
+            self._tries.failures = 0
+            self._cache.misses.forgive_most()
+            return region
+        found = self._with_symbolic_sizes(capture) if self._is_promising and self._tries.is_due() else None
+        if isinstance(found, Region):
+            self._cache.add((Families, key), found)
+            if region := self._member(key, args, kwargs):
+                return region
+        plain = found if isinstance(found, Attempt) else capture()
+        self._is_promising = _is_resizable(plain)
+        return plain
+
+    def _member(self, key: Hashable, args: Any, kwargs: Any) -> Region | None:
+        """The region for this call, from the first family whose guards hold."""
+        found: tuple[Region, Region | None] = self._cache.run((Families, key), 1, args, kwargs)
+        region, family = found
+        if family:
+            region.referents = [referent() for referent in family.referents]
+        return family and region
+
+    def _with_symbolic_sizes(self, capture: Callable[[], Attempt]) -> Region | Attempt | None:
+        """Gives a family, or a plain capture if no size has changed, or None if the sizes must be fixed."""
+        with setting(FORMULAS, formulas := Formulas()):
+            try:
+                found = capture()
+                self._tries.failures -= not formulas
+                return _family(found, formulas, self._fastmath) if formulas else found
+            except (NeedsFixedSizes, Exception):  # If the error is the user's, a plain capture meets it again.
+                if not formulas:
+                    raise
+                self._tries.failures += _PATIENCE // 2
+                return None
+
+
+def _is_resizable(found: Attempt) -> bool:
+    """Loops and users' ops could keep a size where it cannot be filled in."""
+    capture = found.capture
+    is_opaque = any(bodies(node) or node.op.remake or node.op.needs_caller for node in capture.trace.all_nodes)
+    return not (found.error or is_opaque or not capture.policy.varies_sizes) and capture.is_reusable
+
+
+def _family(found: Attempt, formulas: Formulas, fastmath: bool) -> Region:
+    template, prologue = template_of(found, fastmath), found.capture.prologue
+    if not _is_resizable(found) or not template.is_reusable or template.executable.is_tied:
+        raise NeedsFixedSizes
+    executable = template.executable
+    sized = executable.compile(), executable.strides, template.constants, template.layouts, template.gain
+    resize = formulas.function(sized)
+    resize_nodes = functools.cache(lambda: formulas.function(tuple(map(_sized_parts, executable.graph.nodes))))
+
+    def make(*layouts: Layout) -> Region | None:
+        if (parts := resize(*layouts)) is None:
+            return None
+        return _region(template, lambda: _resized(executable.graph, resize_nodes()(*layouts)), *parts)
+
+    # The other guards come first. The formulas then check the layouts that may vary.
+    varying = formulas.parameters
+    replaced = {prologue.layout_lines[symbol] for symbol in varying}
+    lines = [line for line in prologue.lines if line not in replaced]
+    layouts = ", ".join(f"({symbol}.shape, {symbol}.strides, {symbol}.dtype)" for symbol in varying)
+    entry = generate_entry([*lines, f"return make({layouts}) or MISSING"], [], prologue.constants | {"make": make})
+    return Region(entry, None, "", 0, True, prologue.referents)
+
+
+def _region(
+    template: Template, graph: Callable[[], DataflowGraph], plan: Any, strides: Sequence[Shape], *rest: Any
+) -> Region:
+    constants, layouts, gain = rest
+    executable = template.executable.resized(graph, strides, plan)
+    return template._replace(executable=executable, constants=constants, layouts=layouts, gain=gain).region()
+
+
+def _sized_parts(node: Node) -> tuple[Any, ...]:
+    return tuple(node.attrs.items()), node.specs
+
+
+def _resized(graph: DataflowGraph, parts: Sequence[Any]) -> DataflowGraph:
+    new: dict[Node, Node] = {}
+
+    def moved(values: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(Value(new[value.node], value.position) for value in values)
+
+    def copies(nodes: Sequence[Node]) -> tuple[Node, ...]:
+        return tuple(new[node] for node in nodes)
+
+    for node, (attrs, specs) in zip(graph.nodes, parts, strict=True):
+        new[node] = replace(node.rewired(moved(node.inputs), copies(node.control)), attrs=dict(attrs), specs=specs)
+    return DataflowGraph(copies(graph.nodes), copies(graph.inputs), moved(graph.outputs), copies(graph.effects))

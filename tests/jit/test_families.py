@@ -1,0 +1,117 @@
+"""Symbolic sizes: from the second shape on, one capture serves the others."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import assert_same, normal
+
+import fusedflow as ff
+from fusedflow._base.counters import COUNTS
+
+WEIGHTS = normal(20, 12)
+
+
+def captures(compiled, plain, shapes):
+    """Checks a call with each shape, and counts the captures after the first two."""
+    for place, shape in enumerate(shapes):
+        if place == 2:
+            before = COUNTS["traces"]
+        actual, expected = normal(*shape), normal(*shape)
+        assert_same(compiled(actual), plain(expected), rtol=1e-12, atol=1e-12)
+        assert_same(actual, expected, rtol=1e-12, atol=1e-12)
+    return COUNTS["traces"] - before
+
+
+def smoothed(x):
+    x[1:-1] = x[2:] + x[:-2]
+    return x[::2]
+
+
+@pytest.mark.parametrize(
+    "plain",
+    [
+        lambda x: np.tanh(x) * 2,
+        lambda x: (x - x.mean(0)) / x.std(0),
+        lambda x: np.maximum(x @ WEIGHTS, 0).sum() / len(x),
+        lambda x: np.concatenate([x[:3], np.roll(x, 1, 0)]).T * 2,
+        lambda x: (x.reshape(-1, 2).max(1) + np.ones(x.size // 2), x.shape),
+        lambda x: np.linalg.qr(x[:3, :3])[1].sum() * x if len(x) < 20 else x + 1,
+        smoothed,
+    ],
+)
+def test_later_shapes_are_not_captured(plain):
+    assert captures(ff.function(plain), plain, [(n, 20) for n in (501, 503, 505, 511, 497)]) == 0
+
+
+def test_a_gradient_is_not_captured_again():
+    gradient = ff.grad(lambda x: np.mean((x - x.mean()) ** 2))
+    assert captures(gradient, lambda x: 2 * (x - x.mean()) / x.size, [(n,) for n in (1001, 1003, 905, 777)]) == 0
+
+
+@pytest.mark.parametrize(
+    "plain",
+    [
+        lambda x: x[:105] * 2,
+        lambda x: x + 1 if len(x) % 2 else x - 1,
+        lambda x: x * {104: 2, 107: 3}.get(len(x), 1),
+        lambda x: x * len(str(x.shape)) * isinstance(len(x), int),
+        lambda x: x * sum(range(len(x))),
+        lambda x: x / len(x),
+        lambda x: x.astype(np.float32) * (np.float32(2) / len(x)),
+    ],
+)
+def test_what_depends_on_a_size_follows_it(plain):
+    assert captures(ff.function(plain), plain, [(n,) for n in (101, 102, 103, 104, 107, 128, 99, 9, 1)]) > 0
+
+
+def test_sizes_that_were_equal_may_differ_or_not_fit():
+    outer, add = ff.function(lambda a, b: a[:, None] * b), ff.function(lambda a, b: a + b[50])
+    for n, m in (100, 100), (101, 101), (102, 103), (104, 104):
+        assert_same(outer(normal(n), normal(m)), normal(n)[:, None] * normal(m))
+        assert_same(add(normal(n), normal(m)), normal(n) + normal(m)[50])
+    with pytest.raises(IndexError):
+        add(normal(40), normal(40))
+
+
+def test_other_strides_and_dtypes_get_their_own_regions():
+    compiled = ff.function(lambda x: x * 2)
+    for x in normal(101), normal(102), normal(206)[::2], normal(104)[::-1], normal(105, dtype=np.float32):
+        assert_same(compiled(x), x * 2)
+
+
+def test_a_region_of_a_family_runs_in_any_circumstances():
+    compiled = ff.function(lambda x: x[1:] - x.mean())
+    for n in 101, 103, 105:
+        expected = compiled(x := normal(n))
+    assert compiled.profile(x).steps
+    with ff.device("/cpu:0"):
+        assert_same(compiled(x), expected)
+    with ff.GradientTape() as tape:
+        tape.watch(watched := ff.constant(x))
+        total = compiled(watched).sum()
+    assert_same(tape.gradient(total, watched).numpy(), (np.arange(105) > 0) - 104 / 105, atol=1e-14)
+
+
+def test_variables_are_updated_and_not_kept_alive():
+    step = ff.function(lambda total, x: total.assign_add(x.mean()))
+    total = ff.Variable(0.0)
+    for n in range(101, 111, 2):
+        step(total, np.ones(n))
+    assert total.numpy() == 5
+    alive = weakref.ref(total)
+    del total
+    gc.collect()
+    assert alive() is None
+
+
+def test_threads_may_bring_new_shapes_at_once():
+    compiled = [ff.function(lambda x: x[1:] / x.mean()) for _ in range(3)]
+
+    def check(n):
+        assert_same(compiled[n % 3](x := np.arange(float(n))), x[1:] / x.mean())
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, range(100, 160)))
