@@ -10,7 +10,7 @@ from helpers import IS_WINDOWS, assert_same, normal, run_python
 import fusedflow as ff
 from fusedflow import _self_check as self_check
 from fusedflow._compiler.backends.cpu import abi
-from fusedflow._compiler.runtime import memory
+from fusedflow._compiler.runtime import memory, scheduler
 from fusedflow._ir.spec import Spec
 
 JOB = """
