@@ -178,3 +178,24 @@ def test_more_layers_of_a_model_share_their_code():
 
     compiled_for(10)
     assert compiled_for(14) <= 1
+
+
+@pytest.mark.usefixtures("each_vector_size")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("order", ["CC", "CF", "FC"])
+def test_long_products_add_each_block_once(dtype, order):
+    for rows, terms, columns in (50, 385, 70), (401, 1003, 96), (13, 768, 257), (300, 131, 7):
+        a, b = whole(rows, terms, dtype=dtype).copy(order[0]), whole(terms, columns, dtype=dtype).copy(order[1])
+        check(lambda a, b: np.maximum((a + 1) @ b, 1), a, b)
+
+
+def test_long_products_in_stacks_and_under_a_stencil():
+    check(lambda a, b: (a + 1) @ b + 1, whole(3, 40, 800), whole(3, 800, 50))
+    check(lambda a, b: np.diff((a + 1) @ b + 0.5, axis=0) + 1, whole(700, 500), whole(500, 40))
+    check(lambda a, b: ((c := (a + 1) @ b) + 0, c[1:] - c[:-1] + 1), whole(700, 500), whole(500, 40), zero_signs=False)
+
+
+def test_a_large_layer_is_one_kernel():
+    x, w = np.ones((1024, 1024), np.float32), np.ones((1024, 1024), np.float32)
+    steps = ff.function(lambda x, w: np.tanh(x @ w + 1)).explain(x, w).steps
+    assert len(steps) == (1 if host.is_x86() else 2)

@@ -32,6 +32,8 @@ from fusedflow._ir.spec import Shape
 _LARGEST_KERNEL, _LOOP_OVERHEAD = 2400, 50
 # A tile with more points has left the second-level cache by the time that the next nest starts.
 _CACHED_POINTS = 1 << 17
+# With a right factor of more elements than this, a product of fewer rows than this needs tiles of columns too.
+_LARGEST_REPACKED, _TALL = 1 << 19, 2048
 # A tile spans at least this many elements of the axis that is contiguous in memory.
 NARROWEST_TILE = 32
 # A strip of columns is read at full memory bandwidth only if it is this many elements wide.
@@ -259,6 +261,7 @@ def _share_tiles(first: Group, second: Group, with_halos: bool) -> Group | NotFu
         is_columnar = len(nest.extents) - 1 in axes and len(axes) < len(nest.extents)
         tile_points = nest.points // math.prod(rows) * (min(WIDE_STRIP, nest.extents[-1]) if is_columnar else 1)
         is_narrow = math.prod(rows) <= (SHORT if nest.effort == nest.points else SHORT * SHORT)
+        is_narrow |= nest.effort < nest.points and tile_points > _LARGEST_REPACKED and rows[0] < _TALL
         if tile_points * shortest > _CACHED_POINTS and (is_columnar or shortest > 1 or is_narrow):
             return NotFused("the data that it shares with the next step would not stay in cache")
     return Group(0, body=body, rows=rows)

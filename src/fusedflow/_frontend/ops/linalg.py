@@ -1,5 +1,6 @@
 """Matrix multiplication: BLAS for large float matrices, and a fusible multiply-and-sum for the rest."""
 
+import platform
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,16 +20,17 @@ from fusedflow._ir.structural import BROADCAST, view_base
 
 # With a dimension this small, each element is reused too little to repay BLAS's packing.
 _SKINNY = 4
-# Limits on the number of multiplications, the contracted length and the right operand's size. Within them, fusion gains
-# more than BLAS's cache blocking does.
-_MOST_PRODUCTS, _LONGEST_SUM, _LARGEST_RIGHT = 1 << 27, 2048, 1 << 19
+# Beyond this many multiplications, what fusion saves is a small part of the time. Our products have been timed only on
+# x86, and elsewhere BLAS may have a matrix unit.
+_MOST_PRODUCTS = 1 << (31 if platform.machine().lower() in ("x86_64", "amd64") else 27)
+# BLAS computes only half of a matrix's product with its own transpose.
+_MOST_SYMMETRIC = 1 << 27
+# A right operand within these limits on its rows and size stays in cache. Any other must be packed for enough rows.
+_LONGEST_SUM, _LARGEST_RIGHT, _ENOUGH_ROWS = 2048, 1 << 19, 256
 # With a sum this short, a pass over the result is a large part of the work, however many rows there are.
 _SHORT_SUM = 128
 # A few rows or columns against a long table of vectors are as fast as in BLAS, however long the table is.
 _THIN, _LONGEST_THIN_SUM = 128, 512
-# A weight gradient or a covariance contracts over a whole batch. With up to this many result rows, fusing it with its
-# operand's producer is faster than BLAS, whose idle threads spin and compete with ours.
-_MOST_BATCH_SUMS = 128
 
 
 def _term(a: Expr, b: Expr) -> Expr:
@@ -50,9 +52,11 @@ def _as_sum(node: Node) -> Value | None:
     is_skinny = rows <= _SKINNY or min(inner, columns) <= 2 * _SKINNY
     is_short = inner <= _LONGEST_SUM and inner * columns <= _LARGEST_RIGHT
     is_computed = any(isinstance(view_base(factor).node.op.kind, Elementwise) for factor in (a, b))
-    is_over_a_batch = a.node.op is TRANSPOSE and b.node.op is not TRANSPOSE and rows <= _MOST_BATCH_SUMS
-    gains = is_short or (is_over_a_batch and is_computed)
-    is_small = a.spec.size * columns <= _MOST_PRODUCTS or inner <= _SHORT_SUM
+    is_well_packed = a.node.op is not TRANSPOSE and (rows >= _ENOUGH_ROWS or b.node.op is TRANSPOSE)
+    is_symmetric = view_base(a) == view_base(b) and a.node.op is not b.node.op
+    # Beside a kernel, BLAS's idle threads would spin and compete with ours.
+    gains = is_short or is_computed or is_well_packed
+    is_small = a.spec.size * columns <= (_MOST_SYMMETRIC if is_symmetric else _MOST_PRODUCTS) or inner <= _SHORT_SUM
     is_thin = inner <= _LONGEST_THIN_SUM and (columns <= _THIN or (rows <= _THIN and b.node.op is TRANSPOSE))
     is_moderate = (is_thin or (gains and is_small)) and gpu_index(node.device) is None
     if a.spec.dtype.kind in "fc" and not is_skinny and not (is_moderate and a.spec.dtype.kind == "f"):

@@ -353,7 +353,9 @@ class Emitter:
         return base if memory.offset is None else self._code.gep(base, I8, self._value(memory.offset))
 
     def _pointers(self, memory: Memory, indices: Sequence[Expr]) -> list[ir.Value]:
-        return [self._code.gep(self._base(memory), stored_type(memory.dtype), self._value(at)) for at in indices]
+        """In a vector loop, they are those of the first lane."""
+        places = (at.base if isinstance(at, Ramp) else at for at in map(self._evaluate, indices))
+        return [self._code.gep(self._base(memory), stored_type(memory.dtype), place) for place in places]
 
     def _access(self, memory: Memory, index: Expr) -> MemoryAccess | ComplexAccess:
         operands = self._code, self._base(memory), memory.dtype, self._evaluate(index)

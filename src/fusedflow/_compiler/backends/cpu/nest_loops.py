@@ -9,9 +9,10 @@ from typing import NamedTuple
 from fusedflow._compiler.backends.addresses import ZERO, Addresses, Shift, TileBounds
 from fusedflow._compiler.backends.cpu.interiors import interior_of
 from fusedflow._compiler.backends.cpu.nontemporal import NontemporalStores
+from fusedflow._compiler.backends.cpu.panels import Panels
 from fusedflow._compiler.backends.cpu.prefetching import Prefetches
 from fusedflow._compiler.backends.cpu.transposing import transposing_loops
-from fusedflow._compiler.backends.cpu.vectorization import SCALAR, Vectorization
+from fusedflow._compiler.backends.cpu.vectorization import SCALAR, TERMS_PER_BLOCK, Vectorization
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.backends.reductions import (
     Accumulator,
@@ -28,7 +29,6 @@ from fusedflow._ir.op import State
 from fusedflow._ir.scalar.arithmetic import at_least, at_most
 from fusedflow._ir.scalar.expr import Expr, Rewriter, as_expr, select
 from fusedflow._ir.statements import (
-    LANE,
     Block,
     For,
     If,
@@ -147,15 +147,21 @@ class _NestScheduler:
         self._reductions = [sink for sink in nest.sinks if sink.reduction]
         self._partials = PartialResults.allocate(args, nest) if reduces_across_tiles(nest) else None
         is_whole = vectors.unrolled > 0 and shortest % vectors.register_lanes == 0
-        is_repeatable = is_whole or (not self._partials and _is_idempotent(nest))
+        is_repeatable = is_whole or (not self._partials and not vectors.is_blocked and _is_idempotent(nest))
         self._steps_back = shortest >= vectors.register_lanes > 1 and is_repeatable
         #: Each load is hoisted to the innermost loop whose index it uses. Axis -1 is outside all loops.
         self._loads: dict[int, dict[Expr, None]] = defaultdict(dict)
-        self._panels: dict[BufferAccess, Store] = {}
+        self._panels = Panels(args, vectors, addresses)
         #: The row offset and the lowered terms of each copy of the body that unroll-and-jam makes.
         self._shifts: list[Shift] = [None]
         self._copies: list[Mapping[Expr, Expr]] = []
         self._stores: Block = []
+        #: The loop over the blocks of a long sum, which has no body yet.
+        self._blocks: For | None = None
+        if vectors.is_blocked:
+            (start, stop), first = addresses.bounds[nest.reduced[0]], new_index()
+            addresses.bounds[nest.reduced[0]] = first, at_most(first + TERMS_PER_BLOCK, stop)
+            self._blocks = For(first, start, stop, [], TERMS_PER_BLOCK)
 
     def build(self, prefetches: Prefetches | None) -> NestLoops:
         self._unroll_and_jam()
@@ -167,7 +173,9 @@ class _NestScheduler:
             [replace(self._partials.initialize(), lanes=lanes, is_masked=lanes > 1)] if self._partials else []
         )
         epilogue = self._combine_partials(self._partials, lanes) if self._partials else []
-        return NestLoops([*self._hoisted_loads(-1), *self._kept_loops(self._kept, 1)], prologue, epilogue)
+        loops = self._kept_loops(self._kept, 1)
+        loops = [replace(self._blocks, body=loops)] if self._blocks else loops
+        return NestLoops([*self._hoisted_loads(-1), *loops], prologue, epilogue)
 
     def _unroll_and_jam(self) -> None:
         """Lowers the terms once per jammed row. A copy past the last row repeats it, and its result is dropped."""
@@ -190,7 +198,7 @@ class _NestScheduler:
         key = access, shift if shift and strides[shift[0]] else None
         if key not in known:
             is_packed = access in self._vectors.packed
-            memory, index = self._panel(access) if is_packed else self._addresses.locate(access, shift)
+            memory, index = self._panels.locate(access) if is_packed else self._addresses.locate(access, shift)
             known[key] = memory[index]
             if not access.is_indirect:
                 self._loads[[-1, *(axis for axis in self._order if strides[axis])][-1]][known[key]] = None
@@ -207,22 +215,6 @@ class _NestScheduler:
         if sink.target.is_indirect:
             return Store(memory, index + new[sink.terms[1]], new[sink.terms[0]])
         return Store(memory, index, new[sink.terms[0]], nontemporal)
-
-    # Packing: as in BLAS, an operand that many rows reuse is first copied to a contiguous panel.
-
-    def _panel(self, access: BufferAccess) -> tuple[Memory, Expr]:
-        if access not in self._panels:
-            reduced, lanes = self._order[-1], self._vectors.lanes
-            index = self._addresses.indices[reduced] - self._addresses.bounds[reduced][0]
-            size = self._args.tile_extent(self._nest, reduced)
-            if reduced != self._vectors.axis:
-                index, size = index * lanes + LANE, size * lanes
-            memory, place = self._addresses.locate(access)
-            self._panels[access] = Store(self._args.thread_scratch(memory.dtype, size), index, memory[place])
-        return self._panels[access].memory, self._panels[access].index
-
-    def _packing(self) -> Block:
-        return [self._scalar_loop(self._order[-1], [*self._panels.values()])] if self._panels else []
 
     # Loops
 
@@ -247,11 +239,10 @@ class _NestScheduler:
             # A matrix product's remainder would double its code, and most have widths that leave none.
             return [For(index, start, stop, body(vectors.lanes), lanes=vectors.lanes)]
         if axis == vectors.axis:
-            return _vector_loops(
-                index, start, stop, body if self._reductions else lambda _: body(1), vectors, self._steps_back
-            )
+            each = body if self._reductions else lambda _: body(1)
+            return _vector_loops(index, start, stop, each, vectors, self._steps_back)
         if axis == vectors.reuse_axis:
-            return [*self._packing(), For(index, start, stop, body(lanes), vectors.jam)]
+            return [*self._panels.packing(lanes), For(index, start, stop, body(lanes), vectors.jam)]
         return [For(index, start, stop, body(lanes))]
 
     def _peeled_loops(self, target: BufferAccess, body: Block) -> Block:
@@ -278,7 +269,7 @@ class _NestScheduler:
                 body = [with_flushes(loop, accs, bool(outer), vectors.unrolled)]
         else:
             is_long = self._nest.extents[axis] > (steps_per_flush(self._reductions) if self._vectors.jam > 1 else SHORT)
-            compensate = bool(outer) or is_long or len(self._kept) < 2
+            compensate = not self._blocks and (bool(outer) or is_long or len(self._kept) < 2)
             accs = [Accumulator(sink, lanes, compensate) for _ in self._copies for sink in self._reductions]
             loop = self._scalar_loop(axis, self._reduction_body(axis, accs))
             body = [with_flushes(loop, accs, is_repeated=bool(outer))]
@@ -348,10 +339,15 @@ class _NestScheduler:
         """Writes finished reductions to their targets, or accumulates them into the chunk's partial results."""
         if not self._partials:
             pairs = zip(self._reductions, results, strict=True)
-            return [Store(*self._addresses.locate(sink.target, shift), state[-1]) for sink, state in pairs]
+            return [self._result_store(*self._addresses.locate(sink.target, shift), state[-1]) for sink, state in pairs]
         return [
             s for number, state in enumerate(results) for s in self._partials.add(number, state, self._addresses, shift)
         ]
+
+    def _result_store(self, memory: Memory, index: Expr, result: Expr) -> Store:
+        if self._blocks:
+            result = select(self._blocks.index > self._blocks.start, memory[index] + result, result)
+        return Store(memory, index, result)
 
     def _combine_partials(self, partials: PartialResults, lanes: int) -> Block:
         """Returns the loops that reduce the partial results of all chunks into the targets."""

@@ -20,7 +20,7 @@ _OVERLAPPED_TILE_BYTES = 384 * 1024
 # With this many rows, what they share (a partial result, a cache line, a broadcast operand) is reused several times.
 _MIN_REUSED_ROWS = 8
 # Packing a panel takes as long as using it for up to a dozen rows.
-_MIN_PANEL_ROWS, _MOST_PANEL_ROWS = 64, 192
+_MIN_PANEL_ROWS, _MOST_PANEL_ROWS = 64, 384
 # This is about 10 microseconds of work, in points times `Nest.cost`, which dwarfs the cost of claiming a chunk.
 _CHUNK_WORK = 100_000
 _MAX_CHUNKS = 256

@@ -8,6 +8,7 @@ from fusedflow._compiler.fusion.grouping import NARROWEST_TILE
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import SHORT, BufferAccess, Nest
 from fusedflow._compiler.fusion.vector_costs import MAX_SHUFFLED_STRIDE
+from fusedflow._ir.scalar.expr import is_fusible_product
 
 # The largest loop body, in registers times `Nest.cost`. A larger one only spills, and slows compilation.
 _MAX_BODY_COST = 1000
@@ -25,6 +26,10 @@ _CHEAP = 26
 _MOST_JAMMED = 8
 # The maximum number of elements in a packed panel, which has to stay in the L2 cache.
 _MAX_PANEL = 1 << 16
+#: A long sum in a matrix product is taken in blocks of this many terms, whose operands stay in the nearest caches.
+TERMS_PER_BLOCK = 384
+# A sum of up to this many terms is too short to need blocks, or to be compensated.
+_UNBLOCKED = 128
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Vectorization:
     packed: frozenset[BufferAccess] = frozenset()
     #: If the vector axis is short, the number of registers that it takes. It then has no loop, and is never tiled.
     unrolled: int = 0
+    #: If true, all of a tile takes one block of a sum's terms before the next, and adds it to the results.
+    is_blocked: bool = False
 
     @property
     def lanes(self) -> int:
@@ -70,6 +77,13 @@ def access_cost(stride: int, lanes: int) -> int:
     return stride if stride in (0, 1) else 1 + (abs(stride) if abs(stride) <= MAX_SHUFFLED_STRIDE else 2 * lanes)
 
 
+def _can_block(nest: Nest, axis: int) -> bool:
+    """Whether it only sums products across vectors, into results that no other tile writes."""
+    is_product = all(sink.reduction and is_fusible_product(sink.terms[0]) for sink in nest.sinks)
+    is_own = not nest.overlaps and {axis, *nest.rows}.isdisjoint(nest.reduced)
+    return is_product and is_own and len(nest.reduced) == 1 and nest.extents[nest.reduced[0]] > _UNBLOCKED
+
+
 def _reuse(nest: Nest, axis: int, lanes: int) -> tuple[int, frozenset[BufferAccess]]:
     """Given the vector axis, returns the axis along which the most loads are invariant, and those worth packing."""
     if len(nest.reduced) > 1 or nest.is_ordered or nest.carried is not None:
@@ -84,7 +98,8 @@ def _reuse(nest: Nest, axis: int, lanes: int) -> tuple[int, frozenset[BufferAcce
     reuse_axis = max(repeated, key=lambda other: len(repeated[other]), default=-1)
     if not repeated.get(reuse_axis):
         return -1, frozenset()
-    fits = reduced in nest.rows or nest.extents[reduced] * (2 if axis == reduced else lanes) <= _MAX_PANEL
+    panel = nest.extents[reduced] * (2 if axis == reduced else lanes)
+    fits = reduced in nest.rows or _can_block(nest, axis) or panel <= _MAX_PANEL
     if not fits or nest.extents[reuse_axis] <= SHORT:
         return reuse_axis, frozenset()
     # Even contiguous vectors are packed if the reduction steps across rows, because those rows would evict one another.
@@ -150,6 +165,8 @@ def vectors_for(nest: Nest) -> Vectorization:
     elif not packed:
         reuse_axis = -1
 
+    is_blocked = bool(packed) and _can_block(nest, axis)
+
     # If a reduction's loop lies within this one, several registers must share it to hide their latency.
     length, is_innermost = nest.extents[axis], reuse_axis < 0 and (axis in nest.reduced or not nest.reduced)
     # A long chain of operations needs several registers side by side, which an unrolled row does not give it.
@@ -158,7 +175,7 @@ def vectors_for(nest: Nest) -> Vectorization:
         longest = _SHORT_SUM * register_lanes
     if axis and length <= max(longest * is_innermost, SHORT):
         lanes = min(register_lanes, SHORT) if length <= SHORT else register_lanes
-        return Vectorization(axis, lanes, (), reuse_axis, jam, packed, unrolled=-(-length // lanes))
+        return Vectorization(axis, lanes, (), reuse_axis, jam, packed, -(-length // lanes), is_blocked)
 
     # Process several registers per iteration, for instruction-level parallelism.
     strided = sum(stride_along(a, axis) not in (0, 1) for a in accesses if a not in packed)
@@ -179,4 +196,5 @@ def vectors_for(nest: Nest) -> Vectorization:
         reuse_axis,
         jam,
         packed,
+        is_blocked=is_blocked,
     )
