@@ -15,6 +15,8 @@ DTYPES = [*MACHINE_DTYPES, *map(np.dtype, ("f2", "c8", "c16"))]
 LENGTHS = (1, 33, 200_003)
 IS_WINDOWS = sys.platform == "win32"
 IS_WINE = IS_WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
+IS_QEMU = "QEMU_CPU" in os.environ
+forks_with_threads = pytest.mark.skipif(IS_QEMU, reason="qemu-user aborts if a forked child starts a thread")
 needs_posix = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no fork, no resource limits and no file modes")
 
 

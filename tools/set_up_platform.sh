@@ -33,7 +33,7 @@ install=(.venv/bin/pip install --quiet --no-compile --target "$packages" --pytho
 
 case $1 in
 # Python takes the script for its own executable, so that its subprocesses are emulated too.
-aarch64) start="qemu-aarch64 -cpu neoverse-n1 -L $prefix/aarch64-conda-linux-gnu/sysroot -0 $prefix/run $prefix/bin/python" ;;
+aarch64) start="env QEMU_CPU=neoverse-n1 qemu-aarch64 -L $prefix/aarch64-conda-linux-gnu/sysroot -0 $prefix/run $prefix/bin/python" ;;
 windows) start="env WINEPREFIX=$prefix/wine WINEDEBUG=-all WINEDLLOVERRIDES=ucrtbase=n,b WINEPATH=$prefix/Library/bin wine $prefix/python.exe" ;;
 *) start=$prefix/bin/python ;;
 esac

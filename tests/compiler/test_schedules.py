@@ -184,8 +184,8 @@ def test_more_layers_of_a_model_share_their_code():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("order", ["CC", "CF", "FC"])
 def test_long_products_add_each_block_once(dtype, order):
-    for rows, terms, columns in (50, 385, 70), (401, 1003, 96), (13, 768, 257), (300, 131, 7):
-        a, b = whole(rows, terms, dtype=dtype).copy(order[0]), whole(terms, columns, dtype=dtype).copy(order[1])
+    for rows, terms, width in (50, 385, 70), (401, 1003, 96), (13, 768, 257), (300, 131, 7):
+        a, b = whole(rows, terms, dtype=dtype).copy(order[0]), whole(terms, width, dtype=dtype).copy(order[1])
         check(lambda a, b: np.maximum((a + 1) @ b, 1), a, b)
 
 

@@ -79,7 +79,9 @@ def test_a_negative_float_becomes_unsigned_as_in_this_machines_numpy(source):
 
     x = np.array([-1.5, -100, -0.5, 7], source)
     with np.errstate(invalid="ignore"):
-        assert_same(ff.function(casts, strict=True)(x), casts(x))
+        # On Arm, NumPy's vector loops wrap, and so its answer for a longer array depends on the element's place.
+        expected = [np.concatenate(parts) for parts in zip(*map(casts, x[:, None]), strict=True)]
+        assert_same(ff.function(casts, strict=True)(x), expected)
 
 
 @pytest.mark.parametrize(

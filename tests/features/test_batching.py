@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
-from helpers import assert_same, needs_posix, run_python
+from helpers import assert_same, forks_with_threads, needs_posix, run_python
 
 import fusedflow as ff
 from fusedflow.errors import FailedPreconditionError, NoGradientError, TraceError, UnavailableError
@@ -269,6 +269,7 @@ def test_nothing_is_kept():
 
 
 @needs_posix
+@forks_with_threads
 def test_fork_and_exit_leave_nothing_hanging():
     code = """
         import os, numpy as np, fusedflow as ff
