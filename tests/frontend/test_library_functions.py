@@ -85,7 +85,7 @@ FIXED = {
         f"solve_{size}": lambda x, n=size: (
             L.inv(a := square(x, n)),
             L.det(a / (7 * n)),
-            *L.slogdet(-a),
+            *L.slogdet(a[::-1] if a.dtype.kind == "u" else -a),  # Wrapped round, it would be nearly singular.
             L.solve(a, x[:n]),
         )
         for size in (1, 3, 9)
