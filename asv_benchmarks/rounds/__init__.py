@@ -17,5 +17,7 @@ _NAMES = (
     "retrieval",
     "chemistry",
     "economics",
+    "graphics",
+    "geophysics",
 )
 FIELDS = {field: importlib.import_module(f"{__name__}.{field}").WORKLOADS for field in _NAMES}
