@@ -4,7 +4,7 @@ SEED ?= $(shell date +%s)
 COUNT ?= 1000
 PLUGINS := $(wildcard plugins/*)
 
-.PHONY: demo test lint bench race loops gradients functions jobs ops costs gpu fuzz
+.PHONY: demo test lint bench race loops gradients functions jobs ops costs decisions gpu fuzz
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -49,6 +49,9 @@ ops: .venv/.installed
 
 costs: .venv-race/.installed
 	.venv-race/bin/python -m asv_benchmarks.costs
+
+decisions: .venv/.installed
+	$(BIN)/python -m asv_benchmarks.decisions $(ARGS)
 
 gpu: .venv-gpu/.installed
 	.venv-gpu/bin/pytest tests/on_gpu.py

@@ -96,9 +96,8 @@ def main():
         if each := {name: own[decision] for name, own in found.items() if decision in own}:
             regret = statistics.geometric_mean(max(ratio, 1) for ratio in each.values())
             worst = ", ".join(f"`{name}` {each[name]:.2f}" for name in sorted(each, key=each.get)[:-3:-1])
-            print(
-                f"| {decision} | {len(each)} | {1 / statistics.geometric_mean(each.values()):.2f} | {regret:.2f} | {worst} |"
-            )
+            relative = 1 / statistics.geometric_mean(each.values())
+            print(f"| {decision} | {len(each)} | {relative:.2f} | {regret:.2f} | {worst} |")
 
 
 if __name__ == "__main__":
