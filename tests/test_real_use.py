@@ -182,7 +182,8 @@ def test_memory_stays_flat(what, monkeypatch):
     def blocks_after(numbers):
         for n in numbers:
             scaled = doubled if what == "shapes" else ff.function(lambda x, n=n: (x * (n / n * 2)).sum())
-            assert scaled(np.ones(n)) == 2 * n
+            size = n if what == "shapes" else 100 + n % 100  # New ones would still be filling the compiler's caches.
+            assert scaled(np.ones(size)) == 2 * size
         gc.collect()
         return sys.getallocatedblocks()
 

@@ -10,6 +10,7 @@ from helpers import assert_same, normal
 
 import fusedflow as ff
 from fusedflow._base.counters import COUNTS
+from fusedflow._jit import region
 
 WEIGHTS = normal(20, 12)
 
@@ -44,6 +45,11 @@ def smoothed(x):
 )
 def test_later_shapes_are_not_captured(plain):
     assert captures(ff.function(plain), plain, [(n, 20) for n in (501, 503, 505, 511, 497)]) == 0
+
+
+def test_a_family_outlasts_the_regions_that_it_makes(monkeypatch):
+    monkeypatch.setattr(region, "_MOST_KEYS", 3)
+    assert captures(ff.function(smoothed), smoothed, [(n, 20) for n in range(501, 521, 2)]) == 0
 
 
 def test_a_gradient_is_not_captured_again():

@@ -44,9 +44,16 @@ def later(function: Callable[P, R], /, *args: P.args, **_: P.kwargs) -> R:
 
 
 def cached(function: Callable[P, R]) -> Callable[P, R]:
-    """An LRU cache for a function of sizes. A hit on the entry of another compilation would pin them."""
-    known = functools.lru_cache(maxsize=1024)(lambda _, *args: function(*args))  # type: ignore[call-arg]
-    return functools.wraps(function)(lambda *args: known(FORMULAS.get(), *args))  # type: ignore[return-value]
+    """An LRU cache for a function of sizes. A compilation with symbolic ones has its own, which goes when it does."""
+    fixed = functools.lru_cache(maxsize=1024)(function)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> R:
+        formulas = FORMULAS.get()
+        result: R = (fixed if formulas is None else formulas.cache_of(function))(*args)
+        return result
+
+    return call  # type: ignore[return-value]
 
 
 class Formulas:
@@ -57,6 +64,7 @@ class Formulas:
         self.parameters: list[str] = []
         #: The sizes of the inputs, by their values in this call.
         self.sizes: dict[int, Size] = {}
+        self.cache_of: Callable[[Callable[..., Any]], Any] = functools.cache(functools.cache)
         self._lines: dict[str, None] = {}
         self._symbols: dict[str, Any] = {}
         self._objects: dict[str, Any] = {}

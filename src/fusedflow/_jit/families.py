@@ -21,19 +21,20 @@ _PATIENCE = 8
 class Families:
     """The families of one function. Each is a `Region` whose entry runs nothing, but gives the region for a call."""
 
-    def __init__(self, cache: RegionCache, fastmath: bool) -> None:
-        self._cache, self._fastmath = cache, fastmath
+    def __init__(self, misses: Backoff, fastmath: bool) -> None:
+        """`misses` counts the function's calls that found no region."""
+        self._cache, self._misses, self._fastmath = RegionCache(_PATIENCE), misses, fastmath
         self._tries, self._is_promising = Backoff(_PATIENCE), False
 
     def find(self, key: Hashable, capture: Callable[[], Attempt], args: Any, kwargs: Any) -> Region | Attempt:
         """Gives a family's region for this call, if one can be had, and otherwise a capture with fixed sizes."""
         if region := self._member(key, args, kwargs):
             self._tries.failures = 0
-            self._cache.misses.forgive_most()
+            self._misses.forgive_most()
             return region
         found = self._with_symbolic_sizes(capture) if self._is_promising and self._tries.is_due() else None
         if isinstance(found, Region):
-            self._cache.add((Families, key), found)
+            self._cache.add(key, found)
             if region := self._member(key, args, kwargs):
                 return region
         plain = found if isinstance(found, Attempt) else capture()
@@ -42,7 +43,7 @@ class Families:
 
     def _member(self, key: Hashable, args: Any, kwargs: Any) -> Region | None:
         """The region for this call, from the first family whose guards hold."""
-        found: tuple[Region, Region | None] = self._cache.run((Families, key), 1, args, kwargs)
+        found: tuple[Region, Region | None] = self._cache.run(key, 1, args, kwargs)
         region, family = found
         if family:
             region.referents = [referent() for referent in family.referents]

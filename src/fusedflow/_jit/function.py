@@ -110,7 +110,7 @@ class Function(Generic[P, R]):
             raise DTypeError(located(f"input_signature has more entries than {self._title} has parameters"))
         self._declared = dict(zip(described, settings.input_signature or (), strict=False))
         self._cache, self._fallback = RegionCache(_PATIENCE), Fallback(self._fn, self._title, settings.fastmath)
-        self._families = Families(self._cache, settings.fastmath)
+        self._families = Families(self._cache.misses, settings.fastmath)
         self._recaptures: Counter[str] = Counter()
         self._locks: dict[int, threading.RLock] = {}
 
@@ -132,7 +132,7 @@ class Function(Generic[P, R]):
             if cache.history.stretches_lengths or not self._is_transform:
                 raise
             self._cache = RegionCache(_PATIENCE)
-            self._families = Families(self._cache, self._settings.fastmath)
+            self._families = Families(self._cache.misses, self._settings.fastmath)
             self._cache.history.stretches_lengths = True
             return self(*args, **kwargs)
         cache.misses.failures = 0
