@@ -26,6 +26,8 @@ from fusedflow._ir.spec import Shape
 
 # The most code that one nest may be unrolled into, in the units of `Nest.cost`.
 _LARGEST_UNROLLED = 1000
+# A larger loop has no room for several registers side by side. Rows too long to shuffle are then better as columns.
+_LARGEST_WITH_LONG_ROWS = 400
 # The most accesses that unrolling may add which move one lane at a time. This bounds compile time.
 _MOST_SCATTERED = 32
 # Nests that share no buffer are fused only while a hardware prefetcher could still follow all their arrays.
@@ -125,6 +127,8 @@ def _final_loops(nests: Sequence[Nest], read: set[Buffer], escaping: Container[B
     for longest in (SHORT, MAX_SHUFFLED_STRIDE, 0):
         loops = _without_dead_stores(_merge_loops(_unroll(nests, longest)), set(read), escaping)
         is_unrolled = any(_first_unrolled_axis(nest, longest) < len(nest.extents) for nest in nests)
+        if is_unrolled and longest == SHORT and max((loop.cost for loop in loops), default=0) > _LARGEST_WITH_LONG_ROWS:
+            continue
         costs = list(map(vector_cost, loops)) if is_unrolled or options else []
         scattered = sum(cost.scattered for cost in costs)
         scattered -= sum(vector_cost(nest).scattered for nest in nests) if scattered else 0
