@@ -2,12 +2,13 @@
 
 import math
 
+from fusedflow._compiler.backends.cpu.transposing import block_width
 from fusedflow._compiler.backends.cpu.vectorization import access_cost, stride_along, vectors_for
 from fusedflow._compiler.fusion.nests import Nest
 
-# These were fitted to the times of 42 kernels, each in rows and in columns. They are the costs of moving one register
+# These were fitted to the times of kernels in rows and in columns. They are the costs of moving one row of a block
 # through a transposition, of starting and ending a loop, and of each halving when a vector is reduced across its lanes.
-_TRANSPOSITION, _LOOP, _HALVING = 6, 14, 2.5
+_TRANSPOSITION, _LOOP, _HALVING = 3.3, 14, 2.5
 # A body with no other register beside it waits for its own results.
 _ALONE = 1.25
 
@@ -19,7 +20,7 @@ def estimated_time(nest: Nest, tile: int) -> float:
     if axis < 0:
         return nest.points * nest.cost
     if nest.transposes:
-        return nest.points / lanes * _TRANSPOSITION
+        return nest.points / block_width(nest.terms[0].dtype) * _TRANSPOSITION
     length, innermost = tile if axis == nest.rows[0] else nest.extents[axis], vectors.loop_order(nest)[-1]
     accesses = [*nest.interior_reads, *(sink.target for sink in nest.sinks)]
     moving = (a for a in accesses if a not in vectors.packed and (a.is_indirect or a.address.strides[innermost]))
