@@ -48,6 +48,36 @@ def test_short_axes_are_taken_apart_and_streamed_back_together(monkeypatch, dtyp
         check(program, whole(9, length + 1, members, dtype=int).astype(dtype)[:, 1:])
 
 
+@pytest.mark.usefixtures("each_vector_size")
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.uint8, bool])
+def test_the_fields_of_a_record_share_their_loads(dtype):
+    def program(*tables):
+        return [x[:, first] + x[:, last] * x[:, last - 1] for x, (_, first, last) in zip(tables, records, strict=True)]
+
+    records = (2, 0, 1), (3, 1, 2), (4, 0, 2), (6, 1, 5), (7, 0, 3), (8, 0, 7), (8, 5, 6)
+    tables = [whole(201 + width, width, dtype=int).astype(dtype) for width, *_ in records]
+    assert "field" in ff.function(program).explain(*tables).kernels[0].source
+    check(program, *tables)
+
+
+@pytest.mark.parametrize("reduce", [np.sum, np.max])
+@pytest.mark.parametrize("channels", [1, 4, 50])
+def test_pooling_windows_are_unrolled(reduce, channels):
+    def pooled(x):
+        windows = x.reshape(20, 3, 35, 2, channels)
+        return reduce(windows, axis=(1, 3)) * 2, windows.argmax(axis=1)
+
+    check(pooled, whole(60, 70, channels))
+
+
+def test_a_running_total_leaves_choices_to_a_vector_loop():
+    def program(x):
+        return np.cumsum(np.maximum(x, 0) * 2, axis=1)
+
+    check(program, x := whole(300, 100))
+    assert "lanes" in ff.function(program).explain(x).kernels[0].source
+
+
 @pytest.mark.parametrize(("shape", "kernels"), [((40, 9000), 1), ((1000, 100), 1), ((1000, 3000), 2)])
 def test_passes_share_strips_of_columns_only_if_wide_ones_stay_in_cache(shape, kernels):
     def blur(x):

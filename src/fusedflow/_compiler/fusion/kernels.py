@@ -124,6 +124,7 @@ def _with_private_halos(nests: Sequence[Nest], escaping: Container[Buffer]) -> l
 def _final_loops(nests: Sequence[Nest], read: set[Buffer], escaping: Container[Buffer]) -> list[Nest]:
     """Unrolls and fuses the nests of one phase, in the way that costs least. It adds what they read to `read`."""
     options: list[tuple[float, list[Nest]]] = []
+    nests = list(map(_with_windows_innermost, nests))
     for longest in (SHORT, MAX_SHUFFLED_STRIDE, 0):
         loops = _without_dead_stores(_merge_loops(_unroll(nests, longest)), set(read), escaping)
         is_unrolled = any(_first_unrolled_axis(nest, longest) < len(nest.extents) for nest in nests)
@@ -180,6 +181,16 @@ def _coalesce_inner(nest: Nest) -> Nest:
         if axis not in nest.rows and axis + 1 not in nest.rows and nest.can_coalesce(axis):
             nest = nest.coalesced(axis)
     return nest
+
+
+def _with_windows_innermost(nest: Nest) -> Nest:
+    """Moves a reduction's axes inwards if all are short, as in pooling, so that they can be unrolled."""
+    axes, window = range(len(nest.extents)), [nest.extents[axis] for axis in nest.reduced]
+    if not window or max(window) > MAX_SHUFFLED_STRIDE or not set(nest.rows).isdisjoint(nest.reduced):
+        return nest
+    order = sorted(axes, key=lambda axis: axis in nest.reduced)
+    moved = nest.reordered(order, tuple(nest.extents[axis] for axis in order))
+    return moved if _first_unrolled_axis(moved, MAX_SHUFFLED_STRIDE) <= len(axes) - len(window) else nest
 
 
 def _first_unrolled_axis(nest: Nest, longest: int) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Container
 
 from fusedflow._ir.graph import DataflowGraph, Node
 from fusedflow._ir.op import Elementwise, Gather, Overwrite, RunningTotal
-from fusedflow._ir.properties import is_fused, is_view, node_cost
+from fusedflow._ir.properties import is_fused, is_view, node_cost, scalar_ops
 from fusedflow._ir.structural import IOTA, uniform_constant, view_base
 
 # This is about the cost of a store and a load, so recomputing a value that is no dearer loses nothing.
@@ -52,12 +52,15 @@ def choose_materialized(graph: DataflowGraph, recomputed: Container[Node]) -> tu
     # Forward pass: a reused value is a candidate if it, and all that is inlined into it, is not cheap.
     candidates: set[Node] = set()
     inlined_cost: dict[Node, int] = {}
+    branching: set[Node] = set()
     for node, own in own_cost.items():
         sources = [view_base(value).node for value in set(node.inputs) if uniform_constant(value) is None]
         total = own + sum(inlined_cost.get(source, _READ) for source in sources)
         # A broadcast scalar is not recomputed, since it is hoisted out of the loop anyway.
         is_repeated = node in broadcast and node.specs[0].size > 1
-        if node in scattered and total > _SLOW_IN_SCALARS:
+        if scattered and (_may_branch(node) or any(s in branching and s in inlined_cost for s in sources)):
+            branching.add(node)
+        if node in scattered and (total > _SLOW_IN_SCALARS or node in branching):
             forced.add(node)
         elif node.op is IOTA:
             inlined_cost[node] = 0
@@ -84,6 +87,12 @@ def choose_materialized(graph: DataflowGraph, recomputed: Container[Node]) -> tu
         if found:
             size[found[0]] += own_cost.get(node, 0) + 1
     return materialized, (materialized & candidates) - forced
+
+
+def _may_branch(node: Node) -> bool:
+    """In scalar code LLVM chooses between floats by a branch, which is mispredicted half of the time."""
+    is_float = isinstance(node.op.kind, Elementwise) and node.specs[0].dtype.kind == "f"
+    return is_float and not scalar_ops(node).isdisjoint(("select", "call"))
 
 
 def _reuse(graph: DataflowGraph, users: dict[Node, dict[Node, None]]) -> tuple[set[Node], set[Node]]:

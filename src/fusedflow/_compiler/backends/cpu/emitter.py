@@ -66,6 +66,8 @@ _LONGEST_LONE_CHAIN = 8
 
 def _eager_operands(expr: Expr) -> Sequence[Expr]:
     """Returns the operands to evaluate up front. `rarely` and `within` evaluate the others inside a branch."""
+    if expr.op == "field":  # Only the place of its load matters.
+        return expr.args[0].args
     return expr.args[::2] if expr.op == "rarely" else expr.args[:2] if expr.op == "within" else expr.args
 
 
@@ -194,6 +196,8 @@ class Emitter:
                 value = builder.load(self._variables[expr.payload][0])
             case "load":
                 value = self._access(expr.payload, expr.args[0]).load()
+            case "field":
+                value = self._field(expr.args[0], *expr.payload)
             case "call":
                 # The accuracy of a mathematical routine depends on its exact roundings, so fast-math is off.
                 flags, self._flags = self._flags, ()
@@ -216,6 +220,10 @@ class Emitter:
                 value = self._ramp(expr) or emit_primitive(builder, expr, [*map(self._value, expr.args)], self._flags)
                 value = self._kept_in_step(expr, value)
         return value
+
+    def _field(self, load: Expr, place: int, last: int) -> ir.Value:
+        operands = self._code, self._base(load.payload), load.dtype, self._evaluate(load.args[0])
+        return self._access_type(*operands).load_field(place, last)
 
     def _kept_in_step(self, expr: Expr, value: _Value) -> _Value:
         """Keeps the registers of a wide vector side by side along a chain of dependent operations."""

@@ -122,6 +122,23 @@ class MemoryAccess:
         members = ([places.index(at) for at in range(first, 2 * lanes, 2)] for first in (0, 1))
         return [self._fenced(shuffle(builder, both, both, member)) for member in members]
 
+    def load_field(self, place: int, last: int) -> ir.Value:
+        """Loads the elements at `index + place`. All fields up to the `last` share their loads and first shuffles."""
+        code, builder, lanes, stride = self._code, self._builder, self._code.lanes, self._stride
+        if code.tail or not last < stride <= lanes + last:
+            return self._moved(place).load()
+        spare = stride - 1 - last
+        starts = (*range(0, (stride - 1) * lanes, lanes), (stride - 1) * lanes - spare)
+        pointers = (code.gep(self._pointer(I64(0)), self._element, I64(start)) for start in starts)
+        parts = [builder.load(pointer, typ=self._vector, align=1) for pointer in pointers]
+        parts[-1] = shuffle(builder, parts[-1], parts[-1], [min(lane + spare, lanes - 1) for lane in range(lanes)])
+        while not stride % 2:
+            order = range(place % 2, 2 * lanes, 2)
+            parts = [shuffle(builder, a, b, order) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+            stride, place = stride // 2, place // 2
+        value = _shuffle_many(builder, parts, [divmod(lane * stride + place, lanes) for lane in range(lanes)])
+        return from_stored(builder, value, self._dtype)
+
     def _blocked_order(self) -> list[int]:
         """The lanes of a vector of pairs. If it `_shuffles_blocks`, its even blocks of 16 bytes come first."""
         size = 16 // self._dtype.itemsize

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fusedflow._compiler.backends.addresses import ZERO, Addresses, Shift, TileBounds
 from fusedflow._compiler.backends.cpu.interiors import interior_of
+from fusedflow._compiler.backends.cpu.interleaving import fields_of, store_groups
 from fusedflow._compiler.backends.cpu.nontemporal import NontemporalStores
 from fusedflow._compiler.backends.cpu.panels import Panels
 from fusedflow._compiler.backends.cpu.prefetching import Prefetches
@@ -23,7 +24,6 @@ from fusedflow._compiler.backends.reductions import (
     with_flushes,
 )
 from fusedflow._compiler.backends.tiles import reduces_across_tiles
-from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.nests import SHORT, BufferAccess, Nest, Sink
 from fusedflow._ir.op import State
 from fusedflow._ir.scalar.arithmetic import at_least, at_most
@@ -80,20 +80,6 @@ def _is_idempotent(nest: Nest) -> bool:
     return not any(sink.target.buffer.is_mutable for sink in nest.sinks)
 
 
-def _interleaved_groups(nest: Nest, axis: int) -> list[list[Sink]]:
-    """Groups the nest's stores. Those that unrolling has made adjacent in memory form one interleaved store."""
-    groups: list[list[Sink]] = []
-    for sink in (sink for sink in nest.sinks if not sink.reduction):
-        buffer, (offset, strides), is_indirect, _ = sink.target
-        is_short = axis >= 0 and 1 < strides[axis] <= SHORT and not is_indirect and not buffer.is_mutable
-        before = BufferAccess(buffer, Affine(offset - 1, strides))
-        group = next((g for g in groups if is_short and g[-1].target == before and len(g) < strides[axis]), None)
-        if group is None:
-            groups.append(group := [])
-        group.append(sink)
-    return groups
-
-
 class NestLoops(NamedTuple):
     #: Runs the nest on one tile.
     statements: Block
@@ -139,7 +125,9 @@ class _NestScheduler:
     ) -> None:
         """`shortest` is the least length that a row along the vector axis can have in a tile."""
         self._args, self._nest, self._vectors, self._shortest = args, nest, vectors, shortest
-        self._store_groups = _interleaved_groups(nest, vectors.axis)
+        self._store_groups = store_groups(nest, vectors.axis)
+        loaded = (read for read in nest.reads if read not in vectors.packed and vectors.axis >= 0)
+        self._fields = fields_of(loaded, vectors.axis, vectors.register_lanes)
         self._addresses = addresses
         self._nontemporal = NontemporalStores(args, nest, vectors, self._store_groups)
         self._order = vectors.loop_order(nest)
@@ -197,12 +185,18 @@ class _NestScheduler:
         access, strides = leaf.payload, leaf.payload.address.strides
         key = access, shift if shift and strides[shift[0]] else None
         if key not in known:
-            is_packed = access in self._vectors.packed
-            memory, index = self._panels.locate(access) if is_packed else self._addresses.locate(access, shift)
-            known[key] = memory[index]
+            known[key] = self._load(access, shift)
             if not access.is_indirect:
                 self._loads[[-1, *(axis for axis in self._order if strides[axis])][-1]][known[key]] = None
         return known[key]
+
+    def _load(self, access: BufferAccess, shift: Shift) -> Expr:
+        if field := self._fields.get(access):
+            memory, index = self._addresses.locate(field.first, shift)
+            return Expr("field", (memory[index],), memory.dtype, (field.place, field.last))
+        is_packed = access in self._vectors.packed
+        memory, index = self._panels.locate(access) if is_packed else self._addresses.locate(access, shift)
+        return memory[index]
 
     def _hoisted_loads(self, axis: int) -> Block:
         return [Let(load) for load in self._loads[axis]]
