@@ -19,5 +19,7 @@ _NAMES = (
     "economics",
     "graphics",
     "geophysics",
+    "medicine",
+    "power",
 )
 FIELDS = {field: importlib.import_module(f"{__name__}.{field}").WORKLOADS for field in _NAMES}
