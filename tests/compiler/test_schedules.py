@@ -229,3 +229,12 @@ def test_a_large_layer_is_one_kernel():
     x, w = np.ones((1024, 1024), np.float32), np.ones((1024, 1024), np.float32)
     steps = ff.function(lambda x, w: np.tanh(x @ w + 1)).explain(x, w).steps
     assert len(steps) == (1 if host.is_x86() else 2)
+
+
+def test_a_short_product_shares_strips_of_columns_with_its_reduction():
+    def misfit(data, design, effects):
+        return np.sqrt(((data - design @ effects) ** 2).sum(axis=0))
+
+    arguments = whole(180, 1500), whole(180, 7), whole(7, 1500)
+    check(misfit, *arguments)
+    assert kernel_count(misfit, *arguments) == 1

@@ -259,9 +259,18 @@ def _share_tiles(first: Group, second: Group, with_halos: bool) -> Group | NotFu
     shortest = math.prod(max(1, TILE_PER_HALO * (max(row) - min(row))) for row in extents)
     for nest, axes in body.items():
         is_columnar = len(nest.extents) - 1 in axes and len(axes) < len(nest.extents)
-        tile_points = nest.points // math.prod(rows) * (min(WIDE_STRIP, nest.extents[-1]) if is_columnar else 1)
+        tile_points = nest.points // math.prod(rows)
+        if is_columnar:
+            tile_points = _column_height(nest, axes) * min(WIDE_STRIP, nest.extents[-1])
         is_narrow = math.prod(rows) <= (SHORT if nest.effort == nest.points else SHORT * SHORT)
         is_narrow |= nest.effort < nest.points and tile_points > _LARGEST_REPACKED and rows[0] < _TALL
         if tile_points * shortest > _CACHED_POINTS and (is_columnar or shortest > 1 or is_narrow):
             return NotFused("the data that it shares with the next step would not stay in cache")
     return Group(0, body=body, rows=rows)
+
+
+def _column_height(nest: Nest, rows: Shape) -> int:
+    """The most elements that one access touches at one point of the row axes. A product has many more points."""
+    steps = (enumerate(a.address.strides) for a in nest.accesses if a.is_indirect or a.address.strides[-1])
+    heights = (math.prod(nest.extents[axis] for axis, step in each if step and axis not in rows) for each in steps)
+    return max(heights, default=1)

@@ -17,6 +17,8 @@ _TILE_BYTES = 32 * 1024
 # splitting an inner axis.
 _USUAL_TILE_BYTES = _TILE_BYTES // 4
 _OVERLAPPED_TILE_BYTES = 384 * 1024
+# A strip of columns shares the L2 cache with the next one, but a shorter run of each row would read memory slowly.
+_STRIP_BYTES, _LEAST_RUN_BYTES = 64 * 1024, 1024
 # With this many rows, what they share (a partial result, a cache line, a broadcast operand) is reused several times.
 _MIN_REUSED_ROWS = 8
 # Packing a panel takes as long as using it for up to a dozen rows.
@@ -26,7 +28,7 @@ _CHUNK_WORK = 100_000
 _MAX_CHUNKS = 256
 # This is about a tenth of a second of work, the longest that Ctrl-C should wait.
 _UNINTERRUPTED_WORK = 1_000_000_000
-_MAX_PARTIAL_ELEMENTS = 1 << 22
+_MAX_PARTIAL_ELEMENTS, _WORK_PER_PARTIAL = 1 << 22, 2048
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,9 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectorization]) -> Tiling:
         # Limit the partial results, because they take memory and a single thread combines them.
         largest = max([1, *(access.buffer.value.spec.size for access in nest.reads)])
         sharing = -(-nest.points // largest) if vectors[nest].jam > 1 and not vectors[nest].packed else 1
-        chunks = min(chunks, reduced // (64 * sharing), _MAX_PARTIAL_ELEMENTS * reduced // nest.points)
+        results = nest.points // reduced
+        affordable = max(reduced // (64 * sharing), sum(work.values()) // (results * _WORK_PER_PARTIAL))
+        chunks = min(chunks, affordable, _MAX_PARTIAL_ELEMENTS // results)
     tiles_per_chunk = -(-math.prod(counts) // max(chunks, 1))
     chunks = -(-math.prod(counts) // tiles_per_chunk)
     return Tiling(tile, counts, chunks, tiles_per_chunk, sum(work.values()))
@@ -106,8 +110,7 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
     steps = [(abs(a.address.strides[axis]), abs(a.address.strides[vectors.axis])) for a in accesses]
     is_transposed = any(along == 1 and across > 1 for along, across in steps)
     if axis == vectors.axis == len(nest.extents) - 1 and len(nest.rows) < len(nest.extents):
-        # Use narrower column strips only if there would otherwise be too few to divide among threads.
-        return min(WIDE_STRIP, NARROWEST_TILE * (1 + nest.extents[axis] // (NARROWEST_TILE * SHORT)))
+        return _strip_width(nest)
     if axis == vectors.axis or is_transposed:
         return NARROWEST_TILE
     # A short row of a broadcast operand stays in cache anyway, and splitting it would fragment the other accesses.
@@ -115,6 +118,13 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
     is_split = axis in nest.reduced or (len(nest.rows) > 1 and is_long)
     is_reused = is_split and any(along == 0 and across for along, across in steps)
     return _MIN_REUSED_ROWS if is_reused else 1
+
+
+def _strip_width(nest: Nest) -> int:
+    """A strip of columns is narrower if it would crowd the next one out of the cache, or leave threads idle."""
+    height = math.prod(extent for axis, extent in enumerate(nest.extents) if axis not in nest.rows)
+    fitting = max(_STRIP_BYTES // height, _LEAST_RUN_BYTES) // nest.widest_item // NARROWEST_TILE
+    return min(WIDE_STRIP, NARROWEST_TILE * min(fitting, 1 + nest.extents[-1] // (NARROWEST_TILE * SHORT)))
 
 
 def _panel_rows(nest: Nest, vectors: Vectorization) -> int:

@@ -111,7 +111,7 @@ def choose_vectors(kernel: Kernel) -> dict[Nest, Vectorization]:
     chosen = {nest: vectors_for(nest) for nest in kernel.nests}
     effort = max((nest.effort for nest in kernel.body), default=0)
     for nest, vectors in chosen.items():
-        is_brief = nest.effort * SHORT < effort
+        is_brief = nest.effort * SHORT < effort and nest.points < effort
         if is_brief and sum(abs(a.address.strides[vectors.axis]) > SHORT for a in nest.accesses if nest.extents) > 2:
             chosen[nest] = SCALAR
         elif nest not in kernel.body or (is_brief and nest.cost <= _CHEAP):
