@@ -21,5 +21,7 @@ _NAMES = (
     "geophysics",
     "medicine",
     "power",
+    "audio",
+    "epidemiology",
 )
 FIELDS = {field: importlib.import_module(f"{__name__}.{field}").WORKLOADS for field in _NAMES}
