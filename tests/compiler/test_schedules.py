@@ -238,3 +238,13 @@ def test_a_short_product_shares_strips_of_columns_with_its_reduction():
     arguments = whole(180, 1500), whole(180, 7), whole(7, 1500)
     check(misfit, *arguments)
     assert kernel_count(misfit, *arguments) == 1
+
+
+@pytest.mark.parametrize("shape", [(101, 37), (9, 66, 3), (3000, 3), (70, 2), (70, 5), (5, 7, 40), (2, 300, 6)])
+def test_running_totals_along_each_axis_equal_numpys(shape):
+    def program(x):
+        totals = [np.cumsum(x * np.arange(shape[-1]), axis) + 1 for axis in range(x.ndim)]
+        return totals, np.maximum.accumulate(np.roll(x, 1, 1)[::-1], 1), np.cumsum(x + 1j, 1)
+
+    x = normal(*shape)
+    assert_same(ff.function(program, strict=True)(x), program(x))

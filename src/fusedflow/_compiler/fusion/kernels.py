@@ -32,6 +32,8 @@ _LARGEST_WITH_LONG_ROWS = 400
 _MOST_SCATTERED = 32
 # Nests that share no buffer are fused only while a hardware prefetcher could still follow all their arrays.
 _MOST_STREAMS = 12
+# The accumulators of more reductions would not stay in registers.
+_MOST_REDUCTIONS = 8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -255,9 +257,13 @@ class _FusedLoop:
             and not (self._is_ordered or nest.is_ordered or nest.carried is not None)
             and all(self._may_overwrite(sink) for sink in nest.sinks if sink.target.buffer.is_mutable)
             and (self.extents, self.rows, self.overlaps) == (nest.extents, nest.rows, nest.overlaps)
-            and (not self.reduced or nest.reduced in ((), self.reduced))
+            and (not (self.reduced and nest.reduced) or self._may_also_reduce(nest))
             and all(access in self._registers for access in nest.reads if access.buffer in self.written)
         )
+
+    def _may_also_reduce(self, nest: Nest) -> bool:
+        reductions = sum(sink.reduction is not None for sink in (*self.sinks, *nest.sinks))
+        return nest.reduced == self.reduced and reductions <= _MOST_REDUCTIONS
 
     def _may_overwrite(self, sink: Sink) -> bool:
         """Whether the store is safe. In an iteration loads precede stores, and a reduction stores after the loop."""

@@ -12,6 +12,7 @@ from fusedflow._compiler.backends.cpu.interleaving import fields_of, store_group
 from fusedflow._compiler.backends.cpu.nontemporal import NontemporalStores
 from fusedflow._compiler.backends.cpu.panels import Panels
 from fusedflow._compiler.backends.cpu.prefetching import Prefetches
+from fusedflow._compiler.backends.cpu.running_totals import running_total_loops
 from fusedflow._compiler.backends.cpu.transposing import transposing_loops
 from fusedflow._compiler.backends.cpu.vectorization import SCALAR, TERMS_PER_BLOCK, Vectorization
 from fusedflow._compiler.backends.kernel_args import KernelArgs
@@ -99,6 +100,8 @@ def schedule_nest(
     """Generates the loops of `nest` over one tile, or over all of its points if no bounds are given."""
     if nest.transposes:
         return NestLoops(transposing_loops(args, nest, tile_bounds), [], [])
+    if nest.carried is not None and vectors.axis < 0:
+        return NestLoops(running_total_loops(args, nest, nest.carried, tile_bounds), [], [])
     addresses, axis = Addresses(args, nest, tile_bounds), vectors.axis
     if axis < 0:
         return _NestScheduler(args, nest, vectors, addresses).build(prefetches)

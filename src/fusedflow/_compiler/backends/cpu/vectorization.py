@@ -58,8 +58,6 @@ class Vectorization:
     def loop_order(self, nest: Nest) -> list[int]:
         """Returns the axes, outermost first. Reduced axes go innermost, so that accumulators stay in registers."""
         axes = range(len(nest.extents))
-        if nest.carried is not None and self.axis < 0:  # The rows of a tile then hide each other's latency.
-            return sorted(axes, key=lambda a: a in nest.rows)
         innermost = nest.reduced or (self.axis,)
         return sorted(axes, key=lambda a: (a in innermost, a == self.reuse_axis, a == self.axis))
 
