@@ -1,6 +1,7 @@
 """A workload on each engine. `engine(workload)(inputs)` converts the inputs, and gives a call with no arguments."""
 
 import functools
+import inspect
 
 import numpy as np
 
@@ -74,10 +75,20 @@ def with_pytensor(workload):
     return bound
 
 
+def with_njit(workload):
+    import numba
+
+    # Numba fuses calls of a module's functions only if that module is a global.
+    exec(inspect.getsource(workload.program).replace("(xp, ", "(", 1), namespace := {"xp": np})
+    compiled = numba.njit(namespace[workload.program.__name__], parallel=True)
+    return lambda inputs: functools.partial(compiled, *inputs)
+
+
 ENGINES = {
     "fusedflow": with_fusedflow,
     "jax": with_jax,
     "torch": with_torch,
     "pytensor": with_pytensor,
+    "njit": with_njit,
     "numpy": with_numpy,
 }

@@ -1,4 +1,4 @@
-"""Races fusedflow against JAX, torch.compile, PyTensor and NumPy. Workloads with `wrt` are timed as value and gradient.
+"""Races fusedflow against JAX, torch.compile, PyTensor, Numba and NumPy. With `wrt`, it times a value and gradient.
 
 Each engine has a process of its own. They take turns, so that a machine's changing load falls on all alike.
 Inputs are converted beforehand, the engines' answers must agree, and a figure is the median of all calls.
@@ -28,6 +28,8 @@ GROUPS = {"main": workloads.WORKLOADS, "more": MORE_WORKLOADS, "kinds": KINDS, *
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}
 # The other programs use their arrays' sizes as Python ints, which PyTensor's are not.
 FOR_PYTENSOR = workloads.WORKLOADS | MORE_WORKLOADS
+# Of the main workloads, Numba takes these. It lacks gradients and reductions along an axis, and widens float32.
+FOR_NJIT = ("triad", "black_scholes", "haversine", "heat_step")
 
 ROUNDS, SECONDS_PER_ROUND = 5, 0.3
 # Long enough for the last engine's threads to stop spinning.
@@ -81,7 +83,7 @@ def race(names, engines, rounds=ROUNDS, seconds=SECONDS_PER_ROUND, course=__spec
     with ExitStack() as stack:
         processes = {engine: stack.enter_context(ProcessPoolExecutor(1, context)) for engine in engines}
         for name in names:
-            can_run = {"numpy": not WORKLOADS[name].wrt, "pytensor": name in FOR_PYTENSOR}
+            can_run = {"numpy": not WORKLOADS[name].wrt, "pytensor": name in FOR_PYTENSOR, "njit": name in FOR_NJIT}
             entrants = {engine: process for engine, process in processes.items() if can_run.get(engine, True)}
             found = {engine: process.submit(answers, course, engine, name) for engine, process in entrants.items()}
             check_agreement({engine: future.result() for engine, future in found.items()})
@@ -107,7 +109,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
     arguments = parser.parse_args()
-    print(", ".join(f"{engine} {version(engine)}" for engine in ENGINES), end="\n\n")
+    packages = ("numba" if engine == "njit" else engine for engine in ENGINES)
+    print(", ".join(f"{package} {version(package)}" for package in packages), end="\n\n")
     print(f"| workload | {' | '.join(f'{engine}, ms' for engine in ENGINES)} | over best peer | of peak |")
     print("|---" + "|--:" * (len(ENGINES) + 2) + "|")
     ratios = {}
