@@ -30,6 +30,8 @@ WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in g
 FOR_PYTENSOR = workloads.WORKLOADS | MORE_WORKLOADS
 # Of the main workloads, Numba takes these. It lacks gradients and reductions along an axis, and widens float32.
 FOR_NJIT = ("triad", "black_scholes", "haversine", "heat_step")
+# JAX 0.10.2 gives a wrong answer for the first, and takes half a minute for each call of the second.
+NOT_FOR_JAX = ("clear_sky_composite", "bloch_precession")
 
 ROUNDS, SECONDS_PER_ROUND = 5, 0.3
 # Long enough for the last engine's threads to stop spinning.
@@ -84,6 +86,7 @@ def race(names, engines, rounds=ROUNDS, seconds=SECONDS_PER_ROUND, course=__spec
         processes = {engine: stack.enter_context(ProcessPoolExecutor(1, context)) for engine in engines}
         for name in names:
             can_run = {"numpy": not WORKLOADS[name].wrt, "pytensor": name in FOR_PYTENSOR, "njit": name in FOR_NJIT}
+            can_run["jax"] = name not in NOT_FOR_JAX
             entrants = {engine: process for engine, process in processes.items() if can_run.get(engine, True)}
             found = {engine: process.submit(answers, course, engine, name) for engine, process in entrants.items()}
             check_agreement({engine: future.result() for engine, future in found.items()})

@@ -23,5 +23,7 @@ _NAMES = (
     "power",
     "audio",
     "epidemiology",
+    "quantum",
+    "satellites",
 )
 FIELDS = {field: importlib.import_module(f"{__name__}.{field}").WORKLOADS for field in _NAMES}
