@@ -2,6 +2,7 @@
 
 import math
 
+from fusedflow._compiler.backends.cpu.interiors import has_wide_margins
 from fusedflow._compiler.backends.cpu.transposing import block_width
 from fusedflow._compiler.backends.cpu.vectorization import access_cost, stride_along, vectors_for
 from fusedflow._compiler.fusion.nests import Nest
@@ -9,6 +10,8 @@ from fusedflow._compiler.fusion.nests import Nest
 # These were fitted to the times of kernels in rows and in columns. They are the costs of moving one row of a block
 # through a transposition, of starting and ending a loop, and of each halving when a vector is reduced across its lanes.
 _TRANSPOSITION, _LOOP, _HALVING = 3.3, 14, 2.5
+# The same for the margins of a row that is rolled or padded.
+_MARGINS = 170
 # A body with no other register beside it waits for its own results.
 _ALONE = 1.25
 
@@ -29,6 +32,7 @@ def estimated_time(nest: Nest, tile: int) -> float:
     registers = together / lanes + _ALONE * math.ceil((length - together) / lanes)
     members = sum(len(sink.terms) for sink in nest.sinks if sink.reduction) * (axis in nest.reduced)
     loops = 0 if vectors.unrolled else _LOOP * len(vectors.widths) * (innermost == axis)
+    loops += _MARGINS * has_wide_margins(nest, axis)
     return (
         nest.points
         / length

@@ -141,8 +141,6 @@ def vectors_for(nest: Nest) -> Vectorization:
         steps = [1 if access in packed else stride_along(access, axis) for access in moving]
         work = nest.cost + sum(access_cost(step, register_lanes) for step in steps)
         length, ending = nest.extents[axis], _HORIZONTAL * members * (axis in nest.reduced)
-        if nest.reduced and has_wide_margins(nest, axis):
-            work *= register_lanes
         if length <= SHORT < max(nest.extents):
             return (work + ending) * max(1, register_lanes / length)
         is_short = axis and length <= _SHORT_ROW * register_lanes
@@ -184,6 +182,8 @@ def vectors_for(nest: Nest) -> Vectorization:
     # What a wide loop leaves of a row is slow, which matters if the row takes only a few steps.
     steps, left = divmod(length, 4 * register_lanes)
     registers = min(registers, 2) if axis and (not steps or (steps <= 2 and left >= 2 * register_lanes)) else registers
+    # A vector that touches a margin is computed lane by lane.
+    registers = 1 if nest.reduced and has_wide_margins(nest, axis) else registers
     # In a cheap body, masking costs enough to justify a third loop, one register wide.
     is_light = nest.cost <= _CHEAP and not strided and reuse_axis < 0
     wide = min(registers * register_lanes, NARROWEST_TILE * (2 if is_light and axis not in nest.rows else 1))
