@@ -240,7 +240,7 @@ def test_a_short_product_shares_strips_of_columns_with_its_reduction():
     assert kernel_count(misfit, *arguments) == 1
 
 
-@pytest.mark.parametrize("shape", [(101, 37), (9, 66, 3), (3000, 3), (70, 2), (70, 5), (5, 7, 40), (2, 300, 6)])
+@pytest.mark.parametrize("shape", [(101, 37), (9, 66, 3), (3000, 3), (700, 2), (3, 700), (5, 7, 40), (2, 300, 6)])
 def test_running_totals_along_each_axis_equal_numpys(shape):
     def program(x):
         totals = [np.cumsum(x * np.arange(shape[-1]), axis) + 1 for axis in range(x.ndim)]

@@ -14,6 +14,8 @@ from fusedflow._ir.graph import DataflowGraph, Node, Value, rewrite
 from fusedflow._ir.op import Call, Loop, Op
 from fusedflow._ir.structural import CONSTANT, PARAMETER, UNSET
 
+# A running total of no more elements than this is left as a loop, which may join the loops round it.
+_FEW_ELEMENTS = 1024
 # It is only ever compiled, so it needs no evaluation.
 _ONCE = Op("once", NotImplemented, lambda *specs, body, **_: specs[: len(body.outputs)], Loop())
 
@@ -40,7 +42,8 @@ def expand_numpy_steps(graph: DataflowGraph, optimize: Callable[[DataflowGraph],
 def _has_many_totals(node: Node) -> bool:
     """Tiles and threads need many running totals side by side. One alone is faster in a loop of its own."""
     spec = node.specs[0]
-    return bool(2 * SHORT < spec.shape[node.attrs["axis"]] <= spec.size // SHORT)
+    length = spec.shape[node.attrs["axis"]]
+    return bool(1 < length <= spec.size // SHORT and (length > 2 * SHORT or spec.size > _FEW_ELEMENTS))
 
 
 def _expanded(graph: DataflowGraph) -> DataflowGraph:

@@ -200,7 +200,7 @@ def _first_unrolled_axis(nest: Nest, longest: int) -> int:
     first, copies = len(nest.extents), 1
     while not nest.is_ordered and max(nest.extents[:first], default=0) > SHORT >= nest.extents[first - 1]:
         copies *= nest.extents[first - 1]
-        if copies * nest.cost > _LARGEST_UNROLLED or nest.extents[first - 1] > longest:
+        if copies * nest.cost > _LARGEST_UNROLLED or nest.extents[first - 1] > longest or nest.carried == first - 1:
             break
         first -= 1
     return first

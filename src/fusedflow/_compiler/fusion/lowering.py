@@ -243,8 +243,10 @@ class _UnitBuilder:
             for part in (range(1), span(1, extents[axis]))
         )
         (sink,) = rest.sinks
-        total = kind.combine(read_expr(BufferAccess(buffer, position)), *sink.terms)
-        self.units += [first, replace(rest, sinks=(sink._replace(terms=(total,)),), carried=axis)]
+        previous = BufferAccess(buffer, position._replace(strides=sink.target.address.strides))
+        total = kind.combine(read_expr(previous), *sink.terms)
+        carried = axis if extents[axis] > 2 else None
+        self.units += [first, replace(rest, sinks=(sink._replace(terms=(total,)),), carried=carried)]
         self._stored[Value(node)] = buffer
 
     def _nest(

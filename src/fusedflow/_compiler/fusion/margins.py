@@ -13,6 +13,9 @@ from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Concatenation, View
 from fusedflow._ir.spec import Shape, dense_strides
 
+# Most vectors of a shorter row would touch a margin, so it is faster to store the row.
+_SHORTEST_ROW_BYTES = 384
+
 
 class Segment(NamedTuple):
     value: Value
@@ -39,6 +42,8 @@ def as_padded_concat(node: Node, kind: Concatenation) -> PaddedConcat | None:
         if any(size > 1 and a != b for size, a, b in zip(value.spec.shape, strides, dense, strict=True)):
             return None
     segments = [Segment(value, offset // dense[axis], value.spec.shape[axis]) for value, offset, _ in placed]
+    if axis == len(shape) - 1 > 0 and shape[axis] * node.specs[0].dtype.itemsize < _SHORTEST_ROW_BYTES:
+        return None
     long = [segment for segment in segments if segment.length > SHORT]
     return PaddedConcat(axis, long[0], sorted(segments, key=lambda segment: segment.start)) if len(long) == 1 else None
 

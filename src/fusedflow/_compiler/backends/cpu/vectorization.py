@@ -67,12 +67,15 @@ SCALAR = Vectorization(-1)
 
 def stride_along(access: BufferAccess, axis: int) -> int:
     """Returns the stride of `access` along `axis`. An indirect access always counts as strided."""
-    return access.address.strides[axis] or (MAX_SHUFFLED_STRIDE + 1 if access.is_indirect else 0)
+    return access.address.strides[axis] or (SHORT + 1 if access.is_indirect else 0)
 
 
 def access_cost(stride: int, lanes: int) -> int:
     """A small stride takes a move and a shuffle for each vector that it spans, and a large one does for each lane."""
-    return stride if stride in (0, 1) else 1 + (abs(stride) if abs(stride) <= MAX_SHUFFLED_STRIDE else 2 * lanes)
+    if stride in (0, 1):
+        return stride
+    # Lanes that share cache lines are a little quicker.
+    return 1 + (abs(stride) if abs(stride) <= MAX_SHUFFLED_STRIDE else 2 * lanes - 2 * (abs(stride) <= SHORT))
 
 
 def _can_block(nest: Nest, axis: int) -> bool:
@@ -128,6 +131,9 @@ def vectors_for(nest: Nest) -> Vectorization:
     if nest.carried == len(nest.extents) - 1 and 1 not in strides[:-1]:
         return SCALAR
     register_lanes = min(host.vector_bytes() // nest.widest_item, NARROWEST_TILE)
+    # A load of what a masked store has just written is slow.
+    if nest.carried == len(nest.extents) - 2 and nest.extents[-1] < register_lanes:
+        return SCALAR
 
     if nest.transposes:
         return Vectorization(0, register_lanes)
