@@ -25,5 +25,7 @@ _NAMES = (
     "epidemiology",
     "quantum",
     "satellites",
+    "structures",
+    "optics",
 )
 FIELDS = {field: importlib.import_module(f"{__name__}.{field}").WORKLOADS for field in _NAMES}
