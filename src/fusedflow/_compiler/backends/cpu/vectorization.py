@@ -1,5 +1,6 @@
 """Chooses how to vectorise each nest: the vector axis, the widths, the unroll-and-jam factor, and what to pack."""
 
+import math
 from dataclasses import dataclass, replace
 
 from fusedflow._compiler.backends.cpu import host
@@ -15,7 +16,7 @@ _MAX_BODY_COST = 1000
 # With this many points, hiding a long body's latency is worth twice the code.
 _MANY_POINTS = 1 << 15
 # The cost of reducing a vector across its lanes.
-_HORIZONTAL = 12
+_HORIZONTAL = 12.0
 # A row of at most this many registers is unrolled, since starting and ending a loop would take most of its time.
 _SHORT_ROW = 4
 # The same for a row that is only reduced, with little work for each element.
@@ -149,6 +150,8 @@ def vectors_for(nest: Nest) -> Vectorization:
         length, ending = nest.extents[axis], _HORIZONTAL * members * (axis in nest.reduced)
         if length <= SHORT < max(nest.extents):
             return (work + ending) * max(1, register_lanes / length)
+        # The rows of a window share one reduction across lanes.
+        ending /= math.prod(min(nest.extents[other], SHORT) for other in nest.reduced if other != axis)
         is_short = axis and length <= _SHORT_ROW * register_lanes
         return work + (ending / -(-length // register_lanes) if is_short else axis in nest.reduced)
 
