@@ -27,5 +27,7 @@ _NAMES = (
     "satellites",
     "structures",
     "optics",
+    "transport",
+    "hydrology",
 )
 FIELDS = {field: importlib.import_module(f"{__name__}.{field}").WORKLOADS for field in _NAMES}
