@@ -63,9 +63,9 @@ def check_agreement(found):
     reference = found.get("numpy") or list(found.values())[1]
     for engine, arrays in found.items():
         for actual, expected in zip(arrays, reference, strict=True):
+            eps = np.finfo(expected.dtype).eps if expected.dtype.kind in "fc" else 0
             # A peer may add up a gradient's terms one by one, and so lose a few digits.
-            ulps = 1000 if "numpy" in found else np.finfo(expected.dtype).eps ** -0.4
-            tolerance = ulps * np.finfo(expected.dtype).eps * np.abs(expected).max()
+            tolerance = (1000 * eps if "numpy" in found else eps**0.6) * np.abs(expected).max()
             np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, strict=True, err_msg=engine)
 
 

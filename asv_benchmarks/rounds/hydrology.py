@@ -2,7 +2,7 @@
 
 import math
 
-from ..workloads import Workload, f32, normal
+from ..workloads import Workload, f32
 
 
 def reference_evaporation(xp, temperature, humidity, wind, radiation):

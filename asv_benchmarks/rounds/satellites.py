@@ -23,7 +23,7 @@ def pan_sharpen(xp, colours, sharp, weights):
     return (colours[:, None, :, None] * ratio[..., None]).reshape((2 * height, 2 * width, 3))
 
 
-def hillshade(xp, heights):
+def shaded_relief(xp, heights):
     east, south = (heights[1:-1, 2:] - heights[1:-1, :-2]) / 60, (heights[2:, 1:-1] - heights[:-2, 1:-1]) / 60
     slope, aspect = xp.arctan(xp.sqrt(east**2 + south**2)), xp.arctan2(south, -east)
     return 255 * xp.maximum(0.7071 * xp.cos(slope) + 0.7071 * xp.sin(slope) * xp.cos(2.356 - aspect), 0.0)
@@ -81,7 +81,7 @@ WORKLOADS = {
     "pan_sharpen": Workload(
         pan_sharpen, lambda r: (r.random((600, 600, 3), f32), r.random((1200, 1200), f32), r.random(3, f32))
     ),
-    "hillshade": Workload(hillshade, lambda r: (300 * r.random((1201, 1201), f32),)),
+    "shaded_relief": Workload(shaded_relief, lambda r: (300 * r.random((1201, 1201), f32),)),
     "coherence": Workload(coherence, lambda r: (echoes(r), echoes(r))),
     "speckle_filter": Workload(speckle_filter, lambda r: (r.gamma(4, 0.25, (1500, 1500)).astype(f32),)),
     "clear_sky_composite": Workload(
