@@ -246,3 +246,28 @@ def test_a_computed_array_is_padded_and_rolled_where_it_is_used(shape):
     check(step, normal(*shape), 0.3)
     (*_, last) = ff.function(step).explain(normal(*shape), 0.3).kernels
     assert {"multiply", "subtract", "add"} <= set(last.ops)
+
+
+def test_a_total_of_weights_does_not_part_a_loss_from_its_gradient():
+    def loss(x, weights):
+        shares = x / np.sum(x, axis=1, keepdims=True)
+        return np.sum(weights * np.sqrt(1 + np.exp(shares / weights))) / np.sum(weights)
+
+    args = 1 + np.abs(normal(2, 20_000, 4))
+    report = ff.value_and_grad(loss).explain(*args)
+    assert [kernel.bytes_written for kernel in report.kernels] == [8, 8 + args[0].nbytes]
+
+
+def test_a_long_gradient_on_large_arrays_stores_no_step():
+    def loss(rate):
+        level = rate
+        for _ in range(16):
+            level = level - np.tanh(level / rate) * np.exp(-level)
+        return np.sum(level)
+
+    rate = 2 + np.abs(normal(20_000))
+    gradient = ff.grad(Native(loss))
+    assert len(gradient.explain(rate).kernels) == 1
+    with ff.options(jit=False):
+        expected = gradient(rate)
+    assert_same(gradient(rate), expected, rtol=1e-13)

@@ -112,8 +112,9 @@ def test_results_do_not_depend_on_the_thread_count():
             assert_same(compiled(x), first)
 
 
-def test_large_results_are_recycled_only_when_no_view_is_left():
-    add, x = ff.function(np.add), np.zeros(1_234_567)
+@pytest.mark.parametrize("size", [5_000, 1_234_567])
+def test_large_results_are_recycled_only_when_no_view_is_left(size):
+    add, x = ff.function(np.add), np.zeros(size)
     first = add(x, 1.0)
     address, view = first.ctypes.data, memoryview(first[5:][::2])
     del first

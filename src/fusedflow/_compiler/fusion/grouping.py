@@ -30,6 +30,8 @@ from fusedflow._ir.spec import Shape
 
 # The most code in a kernel, which bounds compile time, and what each nest's loops add. Both are in `Nest.cost` units.
 _LARGEST_KERNEL, _LOOP_OVERHEAD = 2400, 50
+# With this many points, what passes between two kernels leaves a core's own cache, so a larger one is allowed.
+_MANY_POINTS = 1 << 14
 # A tile with more points has left the second-level cache by the time that the next nest starts.
 _CACHED_POINTS = 1 << 17
 # With a right factor of more elements than this, a product of fewer rows than this needs tiles of columns too.
@@ -143,8 +145,11 @@ def _edges(lowered: LoweredGraph) -> Iterator[_Edge]:
     last_reader: dict[Buffer, Nest] = {}
 
     def edge(buffer: Buffer, first: Unit, second: Unit, is_dependency: bool) -> _Edge:
-        touched = [buffer.value.spec.size, *(unit.points for unit in (first, second) if isinstance(unit, Nest))]
-        return _Edge(min(touched) * buffer.value.spec.dtype.itemsize, first, second, is_dependency)
+        nests = [unit for unit in (first, second) if isinstance(unit, Nest)]
+        traffic = min([buffer.value.spec.size, *(nest.points for nest in nests)]) * buffer.value.spec.dtype.itemsize
+        # Whatever needs a grand total cannot join its kernel, so merely sharing a read with one comes second.
+        is_barrier = not is_dependency and any(len(nest.reduced) == len(nest.extents) for nest in nests)
+        return _Edge(traffic // 2 if is_barrier else traffic, first, second, is_dependency)
 
     for unit in lowered.units:
         for buffer in dict.fromkeys(reads_of(unit)):
@@ -195,7 +200,8 @@ def _merge_along(
 def _try_merge(first: Group, second: Group, merge: _Merge) -> Group | NotFused | None:
     if step := second.step or first.step:
         return NotFused(f"{step.node.op.name} runs next, {'in NumPy' if isinstance(step, NumpyStep) else 'as a loop'}")
-    if first.cost + second.cost > _LARGEST_KERNEL:
+    is_long = min(first.points, second.points) >= _MANY_POINTS
+    if first.cost + second.cost > _LARGEST_KERNEL * (4 if is_long else 1):
         return NotFused("a larger kernel would be slow to compile")
     merged = merge(first, second)
     return _contract(first, second, merged) if isinstance(merged, Group) else merged

@@ -32,6 +32,8 @@ _LARGEST_WITH_LONG_ROWS = 400
 _MOST_SCATTERED = 32
 # Nests that share no buffer are fused only while a hardware prefetcher could still follow all their arrays.
 _MOST_STREAMS = 12
+# A larger loop would spill its registers, and could not run several side by side.
+_LARGEST_FUSED = 800
 # The accumulators of more reductions would not stay in registers.
 _MOST_REDUCTIONS = 8
 
@@ -242,6 +244,7 @@ class _FusedLoop:
     def __init__(self, nest: Nest) -> None:
         self.extents, self.rows, self.overlaps = nest.extents, nest.rows, nest.overlaps
         self.reduced: Shape = ()
+        self._cost = 0
         self.sinks: list[Sink] = []
         self.written: set[Buffer] = set()
         self.touched: dict[Buffer, set[BufferAccess]] = {}
@@ -254,6 +257,7 @@ class _FusedLoop:
         buffers = {access.buffer for access in nest.accesses}
         return (
             (not buffers.isdisjoint(self.touched) or len(buffers.union(self.touched)) <= _MOST_STREAMS)
+            and self._cost + nest.cost <= _LARGEST_FUSED
             and not (self._is_ordered or nest.is_ordered or nest.carried is not None)
             and all(self._may_overwrite(sink) for sink in nest.sinks if sink.target.buffer.is_mutable)
             and (self.extents, self.rows, self.overlaps) == (nest.extents, nest.rows, nest.overlaps)
@@ -282,6 +286,7 @@ class _FusedLoop:
         for access in nest.accesses:
             self.touched.setdefault(access.buffer, set()).add(access)
         self.reduced = self.reduced or nest.reduced
+        self._cost += nest.cost
 
 
 def _merge_loops(nests: Iterable[Nest]) -> list[Nest]:

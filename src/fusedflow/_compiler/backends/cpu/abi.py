@@ -42,8 +42,8 @@ CONTEXT, MALLOC, CALLOC, REALLOC, FREE = range(16, 21)
 # the number, the total size and the addresses of the idle blocks, oldest first.
 SYSTEM, CAPSULE, ARRAY_TYPE, NEW_ARRAY, POOL_LOCK, IDLE_COUNT, IDLE_BYTES, IDLE_BLOCKS = range(21, 29)
 # Below this many bytes, malloc recycles well enough.
-LEAST_RECYCLED = 1 << 18
-MOST_IDLE_BYTES, MOST_IDLE_BLOCKS = 1 << 29, 64
+LEAST_RECYCLED = 1 << 15
+MOST_IDLE_BYTES, MOST_IDLE_BLOCKS = 1 << 29, 512
 
 
 class Launch(IntEnum):
