@@ -29,5 +29,6 @@ _NAMES = (
     "optics",
     "transport",
     "hydrology",
+    "ecology",
 )
 FIELDS = {field: importlib.import_module(f"{__name__}.{field}").WORKLOADS for field in _NAMES}
