@@ -155,6 +155,8 @@ def _serial_work(step: ProgramStep, schedules: Mapping[ProgramStep, CpuSchedule]
 
 # A program with more nests than this is likely to repeat them, and is slow to compile unless they share their code.
 _MOST_INLINED_NESTS = 32
+# The nests of a kernel with more code than this, in the units of `Nest.cost`, had better compile side by side.
+_MOST_INLINED_COST = 1600
 
 
 def schedule_kernels(program: Program) -> dict[ProgramStep, CpuSchedule]:
@@ -165,7 +167,7 @@ def schedule_kernels(program: Program) -> dict[ProgramStep, CpuSchedule]:
     is_large = sum(len(step.nests) for step in program.steps if isinstance(step, Kernel)) > _MOST_INLINED_NESTS
     for step in program.steps:
         if isinstance(step, Kernel):
-            schedules[step] = schedule_kernel(step, is_large)
+            schedules[step] = schedule_kernel(step, is_large or sum(n.cost for n in step.nests) > _MOST_INLINED_COST)
             check_statements("CPU scheduling", schedules[step].statements)
         elif isinstance(step, PythonLoop):
             schedules |= schedule_kernels(step.body)

@@ -3,16 +3,15 @@
 The function takes its parameters, and the numbers of its arrays, from a section of the kernel's parameter block.
 """
 
-import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusedflow._compiler.backends.addresses import ZERO
 from fusedflow._compiler.backends.kernel_args import KernelArgs
+from fusedflow._compiler.fusion.nests import Nest
 from fusedflow._ir.debug import check_statements
 from fusedflow._ir.listing import Listing, list_statements
 from fusedflow._ir.scalar.expr import Expr
-from fusedflow._ir.statements import Block, CallOutlined, Statement
+from fusedflow._ir.statements import Block, CallOutlined
 
 
 class Outlined(NamedTuple):
@@ -26,11 +25,13 @@ class Outliner:
     def __init__(self, args: KernelArgs, is_on: bool) -> None:
         self._args, self.is_on, self.functions = args, is_on, list[Outlined]()
 
-    def __call__(self, blocks: Sequence[Block], setup: Sequence[Statement] = (), tile: Expr = ZERO) -> Block:
-        """Returns statements that run the blocks, which each need `setup`. Their argument "tile" stands for `tile`."""
-        if not self.is_on:
-            return [*setup, *itertools.chain(*blocks)]
-        return [self._call([*setup, *block], tile) for block in blocks if block]
+    def takes(self, nest: Nest) -> bool:
+        """A function has no way to report a failed check."""
+        return self.is_on and all(expr.op != "require" for expr in nest.exprs)
+
+    def __call__(self, block: Block, is_outlined: bool, tile: Expr = ZERO) -> Block:
+        """Returns statements that run the block. If it is outlined, its argument "tile" stands for `tile`."""
+        return [self._call(block, tile)] if block and is_outlined else block
 
     def _call(self, statements: Block, tile: Expr) -> CallOutlined:
         check_statements("outlining", statements)

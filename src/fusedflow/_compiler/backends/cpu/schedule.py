@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fusedflow._base.locations import Location
-from fusedflow._compiler.backends.addresses import bounds_of_tile
+from fusedflow._compiler.backends.addresses import TileBounds, bounds_of_tile
 from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.abi import AFTER, BEFORE, BLOCK_HEADER
 from fusedflow._compiler.backends.cpu.columns import in_columns
@@ -52,12 +52,14 @@ def schedule_kernel(kernel: Kernel, outlines: bool = False) -> CpuSchedule:
     args, chunk = KernelArgs(kernel, tiling, BLOCK_HEADER), argument("chunk")
     if isinstance(kernel, LoopKernel):
         return CpuSchedule(kernel, tiling, args, *schedule_loop(kernel, args))
-    # A function has no way to report a failed check.
-    outline = Outliner(args, outlines and all(expr.op != "require" for nest in kernel.nests for expr in nest.exprs))
-    before = [schedule_nest(args, nest, vectors[nest]).statements for nest in kernel.before]
+    outline = Outliner(args, outlines)
+
+    def whole(nests: Sequence[Nest]) -> Block:
+        return [s for n in nests for s in outline(schedule_nest(args, n, vectors[n]).statements, outline.takes(n))]
+
+    before = whole(kernel.before)
     tiles, epilogues = _tiled(args, vectors, tiling, outline)
-    after = [*epilogues, *(schedule_nest(args, nest, vectors[nest]).statements for nest in kernel.after)]
-    phases = (chunk.eq(BEFORE), outline(before)), (chunk >= 0, tiles), (chunk.eq(AFTER), outline(after))
+    phases = (chunk.eq(BEFORE), before), (chunk >= 0, tiles), (chunk.eq(AFTER), [*epilogues, *whole(kernel.after)])
     statements: Block = [If(condition, body) for condition, body in phases if body]
     return CpuSchedule(kernel, tiling, args, statements, outlined=outline.functions)
 
@@ -76,15 +78,25 @@ def _with_scalar_scatters(kernel: Kernel) -> Kernel:
 
 def _tiled(
     args: KernelArgs, vectors: dict[Nest, Vectorization], tiling: Tiling, outline: Outliner
-) -> tuple[Block, list[Block]]:
+) -> tuple[Block, Block]:
     """Returns the statements that run one chunk's tiles, and those that combine all chunks' partial results."""
     tile = new_index()
-    tile_bounds = bounds_of_tile(args, argument("tile") if outline.is_on else tile)
-    prefetches = Prefetches.choose(args, vectors, tile_bounds, may_sweep=not outline.is_on)
-    nests = [schedule_nest(args, nest, vectors[nest], tile_bounds, prefetches) for nest in args.kernel.body]
-    bounds: Block = [Let(bound) for bounds in tile_bounds for bound in bounds]
-    body = [*prefetches.prologue, *outline([nest.statements for nest in nests], bounds, tile)]
+    bounds = bounds_of_tile(args, tile)
+    prefetches = Prefetches.choose(args, vectors, bounds, may_sweep=not outline.is_on)
+    prologues: Block = []
+    body: Block = [*prefetches.prologue, *(() if outline.is_on else _computed(bounds))]
+    epilogues: Block = []
+    for nest in args.kernel.body:
+        own = bounds_of_tile(args, argument("tile")) if (is_outlined := outline.takes(nest)) else bounds
+        loops = schedule_nest(args, nest, vectors[nest], own, prefetches)
+        prologues += outline(loops.prologue, outline.is_on)
+        body += outline([*(_computed(own) if outline.is_on else ()), *loops.statements], is_outlined, tile)
+        epilogues += outline(loops.epilogue, outline.is_on)
     per_chunk = args.int_param(tiling.tiles_per_chunk)
     first = argument("chunk") * per_chunk
     tiles = For(tile, first, at_most(first + per_chunk, args.int_param(math.prod(tiling.counts))), body)
-    return [*outline([nest.prologue for nest in nests]), tiles], [nest.epilogue for nest in nests]
+    return [*prologues, tiles], epilogues
+
+
+def _computed(bounds: TileBounds) -> Block:
+    return [Let(bound) for pair in bounds for bound in pair]
