@@ -97,12 +97,12 @@ def main():
     print("| Geometric mean | fusedflow, ms | JAX, ms | Ratio |\n|---|--:|--:|--:|")
     for cost, label in COSTS.items():
         ours, theirs = (statistics.geometric_mean(costs[cost] for costs in side) for side in zip(*found, strict=True))
-        print(f"| {label} | {ours * 1e3:.0f} | {theirs * 1e3:.0f} | {ours / theirs:.2f} |")
+        print(f"| {label} | {ours * 1e3:.4g} | {theirs * 1e3:.4g} | {ours / theirs:.3g} |")
     for name in LARGE:
         ours, theirs = (
             statistics.median(cold_start(engine, name) for _ in range(3)) for engine in ("fusedflow", "jax")
         )
-        print(f"| Compiling `{name}` | {ours * 1e3:.0f} | {theirs * 1e3:.0f} | {ours / theirs:.2f} |")
+        print(f"| Compiling `{name}` | {ours * 1e3:.4g} | {theirs * 1e3:.4g} | {ours / theirs:.3g} |")
 
 
 if __name__ == "__main__":

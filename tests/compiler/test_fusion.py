@@ -271,3 +271,11 @@ def test_a_long_gradient_on_large_arrays_stores_no_step():
     with ff.options(jit=False):
         expected = gradient(rate)
     assert_same(gradient(rate), expected, rtol=1e-13)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_a_wide_table_is_summed_over_its_rows_with_little_error(dtype):
+    table = np.full((30_001, 300), 0.1, dtype)
+    table[12_345, :3], table[20_000, 1] = (np.inf, np.inf, np.nan), -np.inf
+    expected = np.array([np.inf, np.nan, np.nan, *[30_001 * float(table[0, 0].real)] * 297]).astype(dtype)
+    assert_same(ff.function(lambda table: table.sum(axis=0))(table), expected, rtol=3e-7)

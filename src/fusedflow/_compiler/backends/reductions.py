@@ -142,17 +142,27 @@ class PartialResults:
         index = argument("chunk") * self._size + element
         return For(element, first, self._size, [Store(member, index, start) for member, start in pairs], step)
 
-    def add(self, number: int, state: State, addresses: Addresses, shift: Shift = None) -> Block:
-        """Accumulates `state` into the current chunk's partial result of reduction `number`."""
+    def add(
+        self, number: int, state: State, addresses: Addresses, shift: Shift = None, turn: Expr | None = None
+    ) -> Block:
+        """Accumulates `state` into the current chunk's partial result of reduction `number`.
+
+        If `turn` counts the additions to each element, most of them are plain, as they are in an `Accumulator`.
+        """
         acc, members = self._accs[number], self._members[number]
         index = argument("chunk") * self._size + addresses.linear_index(self._address, shift)
         current = tuple(member[index] for member in members)
-        if acc.is_compensated:
+
+        def stores(new: State) -> Block:
+            return [*map(Let, new), *(Store(member, index, value) for member, value in zip(members, new, strict=True))]
+
+        if not acc.is_compensated:
+            return stores(acc.reduction.combine(current, state))
+        if turn is None:
             total, error = _two_sum(current[0], state[0])
-            new: State = (total, current[1] + error)
-        else:
-            new = acc.reduction.combine(current, state)
-        return [*map(Let, new), *(Store(member, index, value) for member, value in zip(members, new, strict=True))]
+            return stores((total, current[1] + error))
+        running, is_due = current[1] + state[0], (turn & (_TERMS_PER_FLUSH - 1)).eq(0)
+        return [Let(running), Store(members[1], index, running), If(is_due, stores(_two_sum(current[0], running)))]
 
     def states(self, chunk: Expr, addresses: Addresses) -> list[State]:
         """Loads the partial result of each reduction for `chunk`."""

@@ -14,7 +14,7 @@ from fusedflow._compiler.backends.cpu.panels import Panels
 from fusedflow._compiler.backends.cpu.prefetching import Prefetches
 from fusedflow._compiler.backends.cpu.running_totals import running_total_loops
 from fusedflow._compiler.backends.cpu.transposing import transposing_loops
-from fusedflow._compiler.backends.cpu.vectorization import SCALAR, TERMS_PER_BLOCK, Vectorization
+from fusedflow._compiler.backends.cpu.vectorization import SCALAR, TERMS_PER_BLOCK, Vectorization, adds_long_rows
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.backends.reductions import (
     Accumulator,
@@ -137,6 +137,10 @@ class _NestScheduler:
         self._kept = [axis for axis in self._order if axis not in nest.reduced]
         self._reductions = [sink for sink in nest.sinks if sink.reduction]
         self._partials = PartialResults.allocate(args, nest) if reduces_across_tiles(nest) else None
+        #: If each tile adds only a few rows to the partial results, the tile's number along those rows.
+        self._turn: Expr | None = None
+        if adds_long_rows(nest, vectors.axis) and args.tile_extent(nest, 0) == SHORT:
+            self._turn = addresses.bounds[0][0] / SHORT
         is_whole = vectors.unrolled > 0 and shortest % vectors.register_lanes == 0
         is_repeatable = is_whole or (not self._partials and not vectors.is_blocked and _is_idempotent(nest))
         self._steps_back = shortest >= vectors.register_lanes > 1 and is_repeatable
@@ -266,7 +270,7 @@ class _NestScheduler:
                 body = [with_flushes(loop, accs, bool(outer), vectors.unrolled)]
         else:
             is_long = self._nest.extents[axis] > (steps_per_flush(self._reductions) if self._vectors.jam > 1 else SHORT)
-            compensate = not self._blocks and (bool(outer) or is_long or len(self._kept) < 2)
+            compensate = not self._blocks and self._turn is None and (bool(outer) or is_long or len(self._kept) < 2)
             accs = [Accumulator(sink, lanes, compensate) for _ in self._copies for sink in self._reductions]
             loop = self._scalar_loop(axis, self._reduction_body(axis, accs))
             body = [with_flushes(loop, accs, is_repeated=bool(outer))]
@@ -337,9 +341,8 @@ class _NestScheduler:
         if not self._partials:
             pairs = zip(self._reductions, results, strict=True)
             return [self._result_store(*self._addresses.locate(sink.target, shift), state[-1]) for sink, state in pairs]
-        return [
-            s for number, state in enumerate(results) for s in self._partials.add(number, state, self._addresses, shift)
-        ]
+        add = functools.partial(self._partials.add, addresses=self._addresses, shift=shift, turn=self._turn)
+        return [s for number, state in enumerate(results) for s in add(number, state)]
 
     def _result_store(self, memory: Memory, index: Expr, result: Expr) -> Store:
         if self._blocks:

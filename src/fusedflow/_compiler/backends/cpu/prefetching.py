@@ -16,6 +16,8 @@ from fusedflow._ir.statements import Assign, Block, Local, Prefetch, PrefetchAhe
 
 # This is far enough to hide memory latency, and near enough for the data to stay in the L1 cache.
 _BYTES_AHEAD = 2048
+# The same for each of several long rows that are read side by side. The next tile would evict this one.
+_ALONG_ROWS = 1024
 # A read that follows another by at most this many elements finds them in the L2 cache.
 _FOLLOWING = 1 << 16
 
@@ -84,14 +86,16 @@ class Prefetches:
 
     def _distance(self, nest: Nest, access: BufferAccess) -> int:
         """Returns how many elements ahead to prefetch: one tile, or a fixed distance if access is sequential."""
-        args, strides = self._args, access.address.strides
+        args, strides, itemsize = self._args, access.address.strides, access.buffer.value.spec.dtype.itemsize
         rows = zip(nest.rows, args.tiles.tile, args.tiles.counts, strict=True)
         distance = [0, *(strides[axis] * length for axis, length, count in rows if count > 1)][-1]
         gaps = distance - math.prod(args.tile_extent(nest, axis) for axis in range(len(strides)))
         is_by_columns = nest.reduced and len(strides) - 1 not in nest.reduced
+        if is_by_columns and len(nest.rows) == len(strides) == 2 and nest.extents[1] * itemsize >= 3 * _ALONG_ROWS:
+            return _ALONG_ROWS // itemsize
         is_sequential = len(args.kernel.body) == 1 and not is_by_columns and 0 <= gaps <= distance // SHORT
         is_sequential |= any(other.overlaps for other in args.kernel.body)  # The next tile is too far ahead.
-        return _BYTES_AHEAD // access.buffer.value.spec.dtype.itemsize if is_sequential else distance
+        return _BYTES_AHEAD // itemsize if is_sequential else distance
 
 
 def _streaming_reads(nest: Nest) -> Iterator[BufferAccess]:

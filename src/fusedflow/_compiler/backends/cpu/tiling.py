@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fusedflow._compiler.backends.cpu.vectorization import Vectorization
+from fusedflow._compiler.backends.cpu.vectorization import Vectorization, adds_long_rows
 from fusedflow._compiler.backends.tiles import Tiles, reduces_across_tiles
 from fusedflow._compiler.fusion.grouping import NARROWEST_TILE, WIDE_STRIP
 from fusedflow._compiler.fusion.kernels import Kernel
@@ -25,7 +25,7 @@ _MIN_REUSED_ROWS = 8
 _MIN_PANEL_ROWS, _MOST_PANEL_ROWS = 64, 384
 # This is about 10 microseconds of work, in points times `Nest.cost`, which dwarfs the cost of claiming a chunk.
 _CHUNK_WORK = 100_000
-_MAX_CHUNKS = 256
+_ENOUGH_CHUNKS, _MAX_CHUNKS = 16, 256
 # This is about a tenth of a second of work, the longest that Ctrl-C should wait.
 _UNINTERRUPTED_WORK = 1_000_000_000
 _MAX_PARTIAL_ELEMENTS, _WORK_PER_PARTIAL = 1 << 22, 2048
@@ -91,7 +91,10 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectorization]) -> Tiling:
         largest = max([1, *(access.buffer.value.spec.size for access in nest.reads)])
         sharing = -(-nest.points // largest) if vectors[nest].jam > 1 and not vectors[nest].packed else 1
         results = nest.points // reduced
-        affordable = max(reduced // (64 * sharing), sum(work.values()) // (results * _WORK_PER_PARTIAL))
+        affordable = reduced // (64 * sharing)
+        if adds_long_rows(nest, vectors[nest].axis):
+            affordable = min(affordable, max(affordable // 4, _ENOUGH_CHUNKS))
+        affordable = max(affordable, sum(work.values()) // (results * _WORK_PER_PARTIAL))
         chunks = min(chunks, affordable, _MAX_PARTIAL_ELEMENTS // results)
     tiles_per_chunk = -(-math.prod(counts) // max(chunks, 1))
     chunks = -(-math.prod(counts) // tiles_per_chunk)

@@ -31,6 +31,8 @@ _MAX_PANEL = 1 << 16
 TERMS_PER_BLOCK = 384
 # A sum of up to this many terms is too short to need blocks, or to be compensated.
 _UNBLOCKED = 128
+# A tile has only a few rows of this length.
+_LONG_ROW_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,12 @@ class Vectorization:
 
 
 SCALAR = Vectorization(-1)
+
+
+def adds_long_rows(nest: Nest, vector_axis: int) -> bool:
+    """Whether it reduces a wide table over its rows, as `x @ table` does."""
+    is_by_columns = nest.reduced == (0,) and 0 in nest.rows and vector_axis == len(nest.extents) - 1 == 1
+    return is_by_columns and nest.extents[1] * nest.widest_item >= _LONG_ROW_BYTES
 
 
 def stride_along(access: BufferAccess, axis: int) -> int:
@@ -195,7 +203,8 @@ def vectors_for(nest: Nest) -> Vectorization:
     registers = 1 if nest.reduced and has_wide_margins(nest, axis) else registers
     # In a cheap body, masking costs enough to justify a third loop, one register wide.
     is_light = nest.cost <= _CHEAP and not strided and reuse_axis < 0
-    wide = min(registers * register_lanes, NARROWEST_TILE * (2 if is_light and axis not in nest.rows else 1))
+    has_room = axis not in nest.rows or adds_long_rows(nest, axis)
+    wide = min(registers * register_lanes, NARROWEST_TILE * (2 if is_light and has_room else 1))
     return Vectorization(
         axis,
         register_lanes,
