@@ -123,7 +123,7 @@ def _rows_of_steps(totals: dict[Kernel | NumpyStep, _Total]) -> tuple[list[Profi
         row = row._replace(bytes_moved=moved * total.runs, bandwidth=memory_seconds(work, min(in_use, moved)) / each)
         if (arithmetic := work.arithmetic) is not None:
             row = row._replace(operations=arithmetic.operations * total.runs)
-            row = row._replace(arithmetic=arithmetic_seconds(arithmetic) / each)
+            row = row._replace(arithmetic=arithmetic_seconds(arithmetic, each) / each)
         steps.append(row)
         for place, share in shares.items():
             parts[place].append((share, row))

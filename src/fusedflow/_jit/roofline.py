@@ -19,7 +19,7 @@ from fusedflow._jit.executable import graph_of
 
 # Data of less than the first size takes no longer than a launch, and of more than the second fits no cache.
 _LEAST_BYTES, _MOST_BYTES = 1 << 19, 1 << 28
-_ELEMENTS, _CHAINS, _LINKS, _QUOTIENTS = 1 << 17, 4, 20, 8
+_ELEMENTS, _CHAINS, _LINKS, _QUOTIENTS = 1 << 17, 16, 6, 8
 # A thread that has just woken may share a core with its waker, until the system has had time to move it.
 _ROUNDS, _SECONDS = 12, 0.15
 
@@ -65,7 +65,7 @@ def _divisions(x: Tensor) -> Any:
 def _arithmetic_peaks(threads: int) -> tuple[float, float, float, float]:
     """In a second: the bytes of any operands and of multiplied ones, and the float32 and the float64 divisions."""
     narrow, wide, whole = (Spec((_ELEMENTS,), np.dtype(kind)) for kind in (np.float32, np.float64, np.int32))
-    multiplied = narrow.nbytes * (_CHAINS * (_LINKS + 2) - 1) / _best_seconds(_chains, 1, narrow, threads, True)
+    multiplied = narrow.nbytes * _CHAINS * _LINKS / _best_seconds(_chains, 1, narrow, threads, True)
     simple = whole.nbytes * (_CHAINS * (2 * _LINKS + 2) - 1) / _best_seconds(_chains, 1, whole, threads)
     first, second = (_ELEMENTS * _QUOTIENTS / _best_seconds(_divisions, 1, spec, threads) for spec in (narrow, wide))
     return max(multiplied, simple), multiplied, first, second
@@ -79,8 +79,15 @@ def memory_seconds(work: Work, in_use: int) -> float:
     return max(work.bytes_read / reading, (work.bytes_read + work.bytes_written) / moving)
 
 
-def arithmetic_seconds(arithmetic: Arithmetic) -> float:
-    """The least time in which this arithmetic could be done. The divider works beside the other units."""
+def arithmetic_seconds(arithmetic: Arithmetic, taken: float) -> float:
+    """The least time in which this arithmetic could be done, given that it has been done in `taken` seconds."""
+    if _least_seconds(arithmetic) > taken:  # The machine was busy when its peaks were measured.
+        _arithmetic_peaks.cache_clear()
+    return _least_seconds(arithmetic)
+
+
+def _least_seconds(arithmetic: Arithmetic) -> float:
+    """The divider works beside the other units."""
     operand_bytes, multiplied, narrow, wide = _arithmetic_peaks(current_options().threads)
     dividing = arithmetic.narrow_divisions / narrow + arithmetic.wide_divisions / wide
     return max(arithmetic.operand_bytes / operand_bytes, arithmetic.multiplied_bytes / multiplied, dividing)
