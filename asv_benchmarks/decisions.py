@@ -35,7 +35,9 @@ OVERRULED = {
     "no prefetching": [(prefetching.Prefetches, "statements", lambda *_: [])],
     "tiles four times as large": [(tiling, "_USUAL_TILE_BYTES", 4 * tiling._USUAL_TILE_BYTES)],
     "tiles a quarter as large": [(tiling, "_USUAL_TILE_BYTES", tiling._USUAL_TILE_BYTES // 4)],
-    "products in BLAS": [(linalg, name, 0) for name in ("_MOST_PRODUCTS", "_MOST_SYMMETRIC", "_SHORT_SUM", "_THIN")],
+    "products in BLAS": [
+        (linalg, name, 0) for name in ("_MOST_PRODUCTS", "_MOST_SYMMETRIC", "_SHORT_SUM", "_THIN", "_FEW_ROWS")
+    ],
     "products fused": [
         (linalg, name, math.inf) for name in ("_MOST_PRODUCTS", "_MOST_SYMMETRIC", "_LONGEST_SUM", "_LARGEST_RIGHT")
     ],

@@ -22,7 +22,8 @@ from fusedflow._ir.structural import BROADCAST, view_base
 _SKINNY = 4
 # Beyond this many multiplications, what fusion saves is a small part of the time. Our products have been timed only on
 # x86, and elsewhere BLAS may have a matrix unit.
-_MOST_PRODUCTS = 1 << (31 if platform.machine().lower() in ("x86_64", "amd64") else 27)
+_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_MOST_PRODUCTS = 1 << (31 if _IS_X86 else 27)
 # BLAS computes only half of a matrix's product with its own transpose.
 _MOST_SYMMETRIC = 1 << 27
 # A right operand within these limits on its rows and size stays in cache. Any other must be packed for enough rows.
@@ -31,6 +32,8 @@ _LONGEST_SUM, _LARGEST_RIGHT, _ENOUGH_ROWS = 2048, 1 << 19, 256
 _SHORT_SUM = 128
 # A few rows or columns against a long table of vectors are as fast as in BLAS, however long the table is.
 _THIN, _LONGEST_THIN_SUM = 128, 512
+# With so few rows, reading the right operand is much of the work, and BLAS would first copy it.
+_FEW_ROWS = 64
 
 
 def _term(a: Expr, b: Expr) -> Expr:
@@ -58,7 +61,8 @@ def _as_sum(node: Node) -> Value | None:
     gains = is_short or is_computed or is_well_packed
     is_small = a.spec.size * columns <= (_MOST_SYMMETRIC if is_symmetric else _MOST_PRODUCTS) or inner <= _SHORT_SUM
     is_thin = inner <= _LONGEST_THIN_SUM and (columns <= _THIN or (rows <= _THIN and b.node.op is TRANSPOSE))
-    is_moderate = (is_thin or (gains and is_small)) and gpu_index(node.device) is None
+    is_flat = rows <= _FEW_ROWS and a.node.op is not TRANSPOSE and not is_symmetric and _IS_X86
+    is_moderate = (is_thin or is_flat or (gains and is_small)) and gpu_index(node.device) is None
     if a.spec.dtype.kind in "fc" and not is_skinny and not (is_moderate and a.spec.dtype.kind == "f"):
         return None
     factors = (

@@ -7,7 +7,7 @@ from fusedflow._compiler.backends.cpu.vectorization import TERMS_PER_BLOCK, Vect
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.nests import BufferAccess
 from fusedflow._ir.scalar.expr import Expr
-from fusedflow._ir.statements import LANE, Block, For, Memory, Store, Transpose
+from fusedflow._ir.statements import LANE, Block, For, Memory, Prefetch, Store, Transpose
 
 
 class Panels:
@@ -35,13 +35,19 @@ class Panels:
         """Returns the loops that fill them, for use within a loop of that many lanes."""
         turned = [access for access in self._memory if lanes > self._vectors.register_lanes and self._can_turn(access)]
         loops = [loop for access in turned for loop in self._transposing(access)]
-        if copies := [self._copy(access) for access in self._memory if access not in turned]:
+        if copies := [s for access in self._memory if access not in turned for s in self._copy_ahead(access, lanes)]:
             loops.append(For(self._addresses.indices[self._inner], *self._addresses.bounds[self._inner], copies))
         return loops
 
     def _copy(self, access: BufferAccess) -> Store:
         memory, index = self._addresses.locate(access)
         return Store(*self.locate(access), memory[index])
+
+    def _copy_ahead(self, access: BufferAccess, lanes: int) -> Block:
+        """No hardware prefetcher follows a strip down so many rows, so this asks for the strip after the next."""
+        memory, index = self._addresses.locate(access)
+        is_strip = access.address.strides[self._vectors.axis] == 1 and self._inner != self._vectors.axis
+        return [self._copy(access), *([Prefetch(memory, index + 2 * lanes)] if is_strip else [])]
 
     def _can_turn(self, access: BufferAccess) -> bool:
         dtype, vectors = access.buffer.value.spec.dtype, self._vectors

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from fusedflow._compiler.backends.addresses import Addresses, TileBounds
-from fusedflow._compiler.backends.cpu.vectorization import Vectorization
+from fusedflow._compiler.backends.cpu.vectorization import Vectorization, wide_factors
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, Nest
 from fusedflow._ir.scalar.expr import INT64
@@ -18,6 +18,8 @@ from fusedflow._ir.statements import Assign, Block, Local, Prefetch, PrefetchAhe
 _BYTES_AHEAD = 2048
 # The same for each of several long rows that are read side by side. The next tile would evict this one.
 _ALONG_ROWS = 1024
+# The same for each of a hundred rows of a product's right factor.
+_ALONG_FACTOR = 256
 # A read that follows another by at most this many elements finds them in the L2 cache.
 _FOLLOWING = 1 << 16
 
@@ -31,8 +33,8 @@ class Prefetches:
     """
 
     _args: KernelArgs
-    #: The reads that each nest prefetches at a fixed distance.
-    _reads: dict[Nest, list[BufferAccess]]
+    #: The reads that each nest prefetches at a fixed distance, and that distance in elements.
+    _reads: dict[Nest, dict[BufferAccess, int]]
     _sweeps: dict[Nest, Block]
     #: Sets the sweeps' cursors at the start of each tile.
     prologue: Block
@@ -42,7 +44,7 @@ class Prefetches:
         cls, args: KernelArgs, vectors: dict[Nest, Vectorization], tile_bounds: TileBounds, may_sweep: bool
     ) -> Self:
         kernel = args.kernel
-        reads: dict[Nest, list[BufferAccess]] = defaultdict(list)
+        reads: dict[Nest, dict[BufferAccess, int]] = defaultdict(dict)
         sweeps: dict[Nest, Block] = defaultdict(list)
         prologue: Block = []
         fetchers: dict[Buffer, Nest] = {}
@@ -72,30 +74,33 @@ class Prefetches:
                 if may_sweep and is_dense and nest.rows == (0,) and (len(passes) > 1 or not is_adjacent):
                     sweep(access, passes, members * nest.points)
                 elif is_adjacent:
-                    reads[nest].append(access)
+                    reads[nest][access] = _distance(args, nest, access)
+            for access in wide_factors(nest, vectors[nest]):
+                reads[nest][access] = _ALONG_FACTOR // access.buffer.value.spec.dtype.itemsize
         return cls(args, reads, sweeps, prologue)
 
     def statements(self, addresses: Addresses) -> Block:
         """Returns the prefetches for one iteration of the nest's innermost loop."""
         nest = addresses.nest
         block = list(self._sweeps[nest])
-        for access in self._reads[nest]:
+        for access, distance in self._reads[nest].items():
             memory, index = addresses.locate(access)
-            block.append(Prefetch(memory, index + self._args.int_param(self._distance(nest, access))))
+            block.append(Prefetch(memory, index + self._args.int_param(distance)))
         return block
 
-    def _distance(self, nest: Nest, access: BufferAccess) -> int:
-        """Returns how many elements ahead to prefetch: one tile, or a fixed distance if access is sequential."""
-        args, strides, itemsize = self._args, access.address.strides, access.buffer.value.spec.dtype.itemsize
-        rows = zip(nest.rows, args.tiles.tile, args.tiles.counts, strict=True)
-        distance = [0, *(strides[axis] * length for axis, length, count in rows if count > 1)][-1]
-        gaps = distance - math.prod(args.tile_extent(nest, axis) for axis in range(len(strides)))
-        is_by_columns = nest.reduced and len(strides) - 1 not in nest.reduced
-        if is_by_columns and len(nest.rows) == len(strides) == 2 and nest.extents[1] * itemsize >= 3 * _ALONG_ROWS:
-            return _ALONG_ROWS // itemsize
-        is_sequential = len(args.kernel.body) == 1 and not is_by_columns and 0 <= gaps <= distance // SHORT
-        is_sequential |= any(other.overlaps for other in args.kernel.body)  # The next tile is too far ahead.
-        return _BYTES_AHEAD // itemsize if is_sequential else distance
+
+def _distance(args: KernelArgs, nest: Nest, access: BufferAccess) -> int:
+    """Returns how many elements ahead to prefetch: one tile, or a fixed distance if access is sequential."""
+    strides, itemsize = access.address.strides, access.buffer.value.spec.dtype.itemsize
+    rows = zip(nest.rows, args.tiles.tile, args.tiles.counts, strict=True)
+    distance = [0, *(strides[axis] * length for axis, length, count in rows if count > 1)][-1]
+    gaps = distance - math.prod(args.tile_extent(nest, axis) for axis in range(len(strides)))
+    is_by_columns = nest.reduced and len(strides) - 1 not in nest.reduced
+    if is_by_columns and len(nest.rows) == len(strides) == 2 and nest.extents[1] * itemsize >= 3 * _ALONG_ROWS:
+        return _ALONG_ROWS // itemsize
+    is_sequential = len(args.kernel.body) == 1 and not is_by_columns and 0 <= gaps <= distance // SHORT
+    is_sequential |= any(other.overlaps for other in args.kernel.body)  # The next tile is too far ahead.
+    return _BYTES_AHEAD // itemsize if is_sequential else distance
 
 
 def _streaming_reads(nest: Nest) -> Iterator[BufferAccess]:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fusedflow._compiler.backends.cpu.vectorization import Vectorization, adds_long_rows
+from fusedflow._compiler.backends.cpu.vectorization import Vectorization, adds_long_rows, wide_factors
 from fusedflow._compiler.backends.tiles import Tiles, reduces_across_tiles
 from fusedflow._compiler.fusion.grouping import NARROWEST_TILE, WIDE_STRIP
 from fusedflow._compiler.fusion.kernels import Kernel
@@ -77,6 +77,9 @@ def _tile_lengths(kernel: Kernel, vectors: dict[Nest, Vectorization], work: dict
         fits = (inner_bytes if row else _USUAL_TILE_BYTES) * tile[row] // (row_bytes * math.prod(tile))
         whole_vectors = fits - fits % NARROWEST_TILE if fits > NARROWEST_TILE else fits
         tile[row] = kernel.rows[row] if fits >= kernel.rows[row] else max(tile[row], whole_vectors)
+        for nest in kernel.body:
+            if vectors[nest].is_blocked and vectors[nest].axis == nest.rows[row]:
+                tile[row] = min(kernel.rows[row], tile[row] + -tile[row] % vectors[nest].lanes)
     return tuple(tile)
 
 
@@ -105,6 +108,8 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
     """Returns the shortest tile length along `axis` at which the nest runs efficiently."""
     if vectors.packed and axis == vectors.reuse_axis:
         return _panel_rows(nest, vectors)
+    if wide_factors(nest, vectors) and axis != vectors.reuse_axis and len(nest.rows) == len(nest.extents) == 3:
+        return 2 * (_MIN_PANEL_ROWS if axis in nest.reduced else WIDE_STRIP)
     if (vectors.packed or vectors.jam > 1) and axis in nest.reduced:
         return _MIN_PANEL_ROWS
     if nest.carried is not None and vectors.axis < 0:

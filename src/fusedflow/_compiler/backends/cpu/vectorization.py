@@ -33,6 +33,8 @@ TERMS_PER_BLOCK = 384
 _UNBLOCKED = 128
 # A tile has only a few rows of this length.
 _LONG_ROW_BYTES = 1024
+# An array of this size stays in a core's own cache.
+_CACHED_BYTES = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,14 @@ def adds_long_rows(nest: Nest, vector_axis: int) -> bool:
     return is_by_columns and nest.extents[1] * nest.widest_item >= _LONG_ROW_BYTES
 
 
+def wide_factors(nest: Nest, vectors: Vectorization) -> list[BufferAccess]:
+    """In a product of a few rows, the reads of a right factor that does not fit the cache and is not packed."""
+    if vectors.jam == 1 or vectors.packed or vectors.unrolled:
+        return []
+    large = (access for access in nest.reads if access.buffer.value.spec.nbytes > _CACHED_BYTES)
+    return [a for a in large if a.address.strides[vectors.axis] == 1 and not a.address.strides[vectors.reuse_axis]]
+
+
 def stride_along(access: BufferAccess, axis: int) -> int:
     """Returns the stride of `access` along `axis`. An indirect access always counts as strided."""
     return access.address.strides[axis] or (SHORT + 1 if access.is_indirect else 0)
@@ -92,6 +102,12 @@ def _can_block(nest: Nest, axis: int) -> bool:
     is_product = all(sink.reduction and is_fusible_product(sink.terms[0]) for sink in nest.sinks)
     is_own = not nest.overlaps and {axis, *nest.rows}.isdisjoint(nest.reduced)
     return is_product and is_own and len(nest.reduced) == 1 and nest.extents[nest.reduced[0]] > _UNBLOCKED
+
+
+def _suits_wide_blocks(nest: Nest, axis: int, reuse_axis: int, lanes: int) -> bool:
+    """Whether a product is so large that its last rows and columns, which may not fill a block, matter little."""
+    rows, columns = nest.extents[reuse_axis], nest.extents[axis]
+    return rows >= SHORT * SHORT and columns >= (2 * SHORT if columns % lanes else 2) * lanes
 
 
 def _reuse(nest: Nest, axis: int, lanes: int) -> tuple[int, frozenset[BufferAccess]]:
@@ -179,6 +195,9 @@ def vectors_for(nest: Nest) -> Vectorization:
         reuse_axis = -1
 
     is_blocked = bool(packed) and _can_block(nest, axis)
+    if is_blocked and jam == _MOST_JAMMED and _suits_wide_blocks(nest, axis, reuse_axis, 4 * register_lanes):
+        # Six rows of four registers take fewer loads for each multiply-add than eight rows of two.
+        return Vectorization(axis, register_lanes, (4 * register_lanes,), reuse_axis, 6, packed, is_blocked=True)
 
     # If a reduction's loop lies within this one, several registers must share it to hide their latency.
     length, is_innermost = nest.extents[axis], reuse_axis < 0 and (axis in nest.reduced or not nest.reduced)
