@@ -69,7 +69,7 @@ def _tile_lengths(kernel: Kernel, vectors: dict[Nest, Vectorization], work: dict
         for rows, length, halo in zip(kernel.rows, tile, halos, strict=True)
     ]
     # Tiles that overlap are too large for the first-level cache anyway, and narrow ones would read memory slowly.
-    inner_bytes = _OVERLAPPED_TILE_BYTES if any(halos) else _TILE_BYTES
+    inner_bytes = _OVERLAPPED_TILE_BYTES // max(1, len(kernel.tile_scratch)) if any(halos) else _TILE_BYTES
 
     # Grow from the innermost axis outwards, until the largest nest fills its share of the cache.
     row_bytes = max([1, *(nest.points // math.prod(kernel.rows) * nest.widest_item for nest in kernel.body)])
