@@ -248,3 +248,11 @@ def test_running_totals_along_each_axis_equal_numpys(shape):
 
     x = normal(*shape)
     assert_same(ff.function(program, strict=True)(x), program(x))
+
+
+@pytest.mark.parametrize("shape", [(1, 700, 1031), (5, 700, 1031), (17, 2500, 300), (65, 385, 1031), (70, 385, 256)])
+def test_products_with_a_wide_right_factor_stay_in_one_kernel(shape):
+    rows, terms, columns = shape
+    a, b = normal(rows, terms), normal(terms, columns)
+    assert [step.name for step in ff.function(np.matmul).explain(a, b).steps] == ["kernel 1"]
+    check(np.matmul, a, b, rtol=1e-12, atol=1e-12)
