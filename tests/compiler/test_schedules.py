@@ -251,7 +251,8 @@ def test_running_totals_along_each_axis_equal_numpys(shape):
 
 
 @pytest.mark.parametrize("shape", [(1, 700, 1031), (5, 700, 1031), (17, 2500, 300), (65, 385, 1031), (70, 385, 256)])
-def test_products_with_a_wide_right_factor_stay_in_one_kernel(shape):
+def test_products_with_a_wide_right_factor_stay_in_one_kernel(shape, monkeypatch):
+    monkeypatch.setattr("fusedflow._frontend.ops.linalg._IS_X86", True)
     rows, terms, columns = shape
     a, b = normal(rows, terms), normal(terms, columns)
     assert [step.name for step in ff.function(np.matmul).explain(a, b).steps] == ["kernel 1"]
