@@ -261,3 +261,21 @@ def test_neighbouring_loops_fuse_unless_one_needs_all_of_the_other(function, loo
     compiled(*ours)
     function(*theirs)
     assert_same(ours, theirs, rtol=1e-12)
+
+
+def test_only_a_loop_that_sweeps_its_rows_is_skewed(monkeypatch):
+    def rises(x):
+        found = []
+        for t in range(1, len(x)):
+            if x[t] > x[t - 1]:
+                found.append(t)
+        return np.array(found)
+
+    def smooth(a, b):
+        for _ in range(20):
+            b[1:-1] = (a[2:] + a[:-2]) / 2
+            a[1:-1] = (b[2:] + b[:-2]) / 2
+
+    monkeypatch.setattr("fusedflow._compiler.backends.cpu.host.cache_bytes", lambda: 1 << 20)
+    assert "skewed" not in str(ff.function(rises).explain(np.zeros(200_000)))
+    assert "skewed" in str(ff.function(smooth).explain(np.zeros(200_000), np.zeros(200_000)))

@@ -99,7 +99,10 @@ class _Analysis:
         self.skew = max([1, *(lag - b.lag for a in self.units for b in self.units for lag in b.lags_after(a))])
         shared = (self.layouts[memory] for unit in self.units for memory, _, _ in unit.touched)
         self.rows = max((layout.shape[_row_axis(layout)] for layout in shared), default=0)
-        if not self.rows or passed_to_calls(loop.body):
+        # Every wave repeats the rest of each step, which only a sweep over many of the rows can pay for.
+        lengths = (self._ranges.form(unit.sweep.stop) for unit in self.units if unit.sweep)
+        has_long_sweep = any(not length.terms and SHORT * length.offset >= self.rows for length in lengths)
+        if not self.rows or not has_long_sweep or passed_to_calls(loop.body):
             raise _NotSkewedError
 
     def _divided(self, statements: Sequence[Statement]) -> _Step:
