@@ -4,12 +4,14 @@ import copy
 import itertools
 import math
 import traceback
+from unittest import mock
 
 import numpy as np
 import pytest
 from helpers import assert_same, normal
 
 import fusedflow as ff
+from fusedflow._jit.fallback import Fallback
 
 X, M = normal(301), normal(40, 40)
 K = np.random.default_rng(0).integers(0, 301, 301)
@@ -217,8 +219,100 @@ def test_new_numbers_capture_and_compile_nothing():
         return z
 
     compiled, before = agrees(iterate, X, 1, 50, 0.5j), ff.stats()
-    for args in ((7, 1, 0.1 + 0.2j), (0, 100_000, 0.3j), (10**9, 3, 1j)):
+    for args in ((7, 1, 0.1 + 0.2j), (0, 100_000, 0.3j), (10**9, 3, 1j), (5, 0, 1j)):
         assert_same(compiled(X, *args), iterate(X, *args), rtol=1e-14)
+    assert ff.stats() == before
+
+
+def summed(x, count):
+    total = 0
+    for i in range(count):
+        total += x[i]
+    return total, x / (1 + total**2)
+
+
+def damped(x, count):
+    for _ in range(count):
+        x = (x + np.roll(x, 1)) / 2
+    return x
+
+
+def sought(x, count):
+    found = -1
+    for i in range(count - 1):
+        if x[i] > 1:
+            found = i
+            break
+    else:
+        x[0] += 1
+    return found
+
+
+def last_seen(x, count):
+    seen = None
+    for i in range(count):
+        seen = x[i]
+    return seen
+
+
+def narrowed_by_no_trips(x, count):
+    total = 1.0
+    for i in range(count):
+        total += x[i]
+    return x.astype(np.float32) * total
+
+
+@pytest.mark.parametrize("counts", [(3, 0, 200, 1), (0, 3, 200)])
+@pytest.mark.parametrize("x", [X, normal(400_000)], ids=["small", "large"])
+@pytest.mark.parametrize(
+    ("function", "captures"), [(summed, 1), (damped, 1), (sought, 1), (last_seen, 2), (narrowed_by_no_trips, 2)]
+)
+def test_no_trips_need_a_capture_only_if_a_value_is_then_of_another_kind(function, captures, x, counts):
+    compiled, before = ff.function(function, strict=True), ff.stats().traces
+    for count in counts:
+        ours, theirs = x.copy(), x.copy()
+        actual, expected = compiled(ours, count), function(theirs, count)
+        assert (type(actual), actual is ours) == (type(expected), expected is theirs)
+        assert_same([actual, ours], [expected, theirs], rtol=1e-12, atol=1e-12)
+    assert ff.stats().traces - before == captures
+
+
+@pytest.mark.parametrize(
+    ("step", "is_native"),
+    [(lambda m: (m + 1).T, True), (lambda m: (m.T + m).reshape(-1).reshape(m.shape), True), (lambda m: m.T, False)],
+)
+def test_a_loop_that_leaves_a_view_returns_the_memory_that_python_does(step, is_native):
+    def repeated(m, count):
+        for _ in range(count):
+            m = step(m)
+        return m
+
+    compiled = ff.function(repeated)
+    for count in (3, 0, 2):
+        with mock.patch.object(Fallback, "run", autospec=True, side_effect=Fallback.run) as as_python:
+            actual, expected = compiled(M, count), repeated(M, count)
+        assert (actual is M, np.shares_memory(actual, M)) == (expected is M, np.shares_memory(expected, M))
+        assert_same(actual, expected)
+        assert not (is_native and as_python.called)
+
+
+def test_no_trips_have_a_gradient():
+    gradient = ff.grad(lambda x, count: np.sum(damped(x, count) ** 2) + summed(x, count)[0])
+    gradient(X, 3)
+    before = ff.stats()
+    assert_same(gradient(X, 0), 2 * X)
+    assert ff.stats() == before
+
+
+def test_a_bool_is_a_run_time_value():
+    def tally(x, is_counted):
+        total = 0
+        for value in x:
+            total += is_counted & (value > 0)
+        return total + is_counted, x * is_counted, not is_counted
+
+    compiled, before = agrees(tally, X, True), ff.stats()
+    assert_same(compiled(X, False), tally(X, False))
     assert ff.stats() == before
 
 

@@ -161,7 +161,7 @@ def jvp(fn: AnyFunction, primals: Sequence[Any], tangents: Sequence[Any], has_au
 
 
 def _jvp(fn: AnyFunction, primals: Any, tangents: Any, has_aux: bool) -> Any:
-    return _Transformed(derivatives.jvp, fn, has_aux=has_aux)(primals, tangents)
+    return _Transformed(derivatives.jvp, fn, has_aux=opened(has_aux))(primals, tangents)
 
 
 class _Backward:
@@ -179,7 +179,7 @@ class _Backward:
 
 
 def _vjp(fn: AnyFunction, primals: Any, has_aux: bool) -> Any:
-    transformed = _Transformed(derivatives.vjp, fn, argnums=tuple(range(len(primals))), has_aux=has_aux)
+    transformed = _Transformed(derivatives.vjp, fn, argnums=tuple(range(len(primals))), has_aux=opened(has_aux))
     result, graph, *rest = transformed(*primals)
     return result, constant_object(_Backward(graph, fn)), *rest
 

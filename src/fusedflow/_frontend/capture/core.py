@@ -138,8 +138,10 @@ class Capture:
         self.has_branched = self.could_unroll = False
         #: The first lines of the loops that have been unrolled.
         self.unrolled: set[Location] = set()
-        #: Whether it has met a slice that `Hints.fixes_windows` bears on.
-        self.has_windows = False
+        #: Whether it has met a slice that `Hints.fixes_windows` bears on, and a loop that `Hints.guards_trips` does.
+        self.has_windows = self.has_skippable_loops = False
+        #: Whether it has lost track of which memory an array shares.
+        self.has_aliases = False
         #: Whether the data has decided the length of a result.
         self.has_computed_lengths = False
         #: How many branches have been decided by a guard.
@@ -230,9 +232,11 @@ class Capture:
         return tuple([frame.position for frame in self.frames])
 
     def tries_other_lengths(self, error: Exception) -> bool:
-        """After a failure: leaves a hint to treat masks or windows the other way, and gives true, if that may help."""
+        """After a failure: hints to treat masks, trips or windows the other way, and gives true, if that may help."""
         if isinstance(error, SelectionError) and self.policy.has_control_flow and not self.hints.compacts:
             self.hints.compacts = True
+        elif self.has_skippable_loops and not self.hints.guards_trips:
+            self.hints.guards_trips = True
         elif self.has_windows and not self.hints.fixes_windows:
             self.hints.fixes_windows = True
         else:

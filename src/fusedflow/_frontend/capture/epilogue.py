@@ -28,6 +28,7 @@ from fusedflow._frontend.capture.values import (
     Items,
     Number,
     Range,
+    RetryError,
     StandIn,
     describe,
     is_constant,
@@ -237,12 +238,17 @@ class Epilogue:
         identity: Any = identity_of_cell(capture, cell)
         for other in dict.fromkeys([*inputs, *sharers]):
             if other is not cell and other.family() & cell.family():
-                is_same = identity == identity_of_cell(capture, other)
+                if capture.has_aliases and capture.has_skippable_loops:  # The check might fail on every call.
+                    capture.hints.guards_trips = True
+                    raise RetryError
+                known: Any = identity_of_cell(capture, other)
+                is_same, is_apart = identity == known, abs(identity) != abs(known)
                 # The span of several arrays that overlap has no symbol, since it is not an object.
                 is_object = (
                     other in inputs and inputs[other].symbol != "" and array._link is None and sharers[cell] == 1
                 )
-                always_check((identity != ALIASED) & (is_object | ~is_same), RuntimeError, "two results share memory")
+                is_right = (identity != ALIASED) & (is_apart | (is_object & is_same))
+                always_check(is_right, RuntimeError, "two results share memory")
                 text += f"{inputs[other].symbol} if {self._output(is_same)} else " if is_object else ""
         return text
 

@@ -89,7 +89,8 @@ class Counted:
 
 def as_index(capture: Capture, value: Any) -> Any:
     """A value as a Python int, which is a stand-in only if it changes."""
-    return value if type(value) is int else capture.settled(capture.call(operator.index, value))
+    is_int = type(value.value if type(value) is Number else value) is int
+    return capture.settled(value if is_int else capture.call(operator.index, value))
 
 
 @handles(range)

@@ -19,7 +19,7 @@ from fusedflow._frontend.capture.integers import declare_ordinary, is_ordinary
 from fusedflow._frontend.capture.numbers import as_computed, exactly, is_scalar, renumbered, typed_scalar
 from fusedflow._frontend.capture.predicates import sides
 from fusedflow._frontend.capture.ragged import Ragged, owning
-from fusedflow._frontend.capture.values import Choice, Complex, Number, is_constant, unsupported, value_key
+from fusedflow._frontend.capture.values import MISSING, Choice, Complex, Number, is_constant, unsupported, value_key
 from fusedflow._frontend.control.bodies import unset
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.numpy.selections import Selection, SelectionError
@@ -34,8 +34,8 @@ from fusedflow._ir.spec import DType, Shape, Spec
 
 _MOST_OPTIONS = 16
 _TAG = Spec((), INT64)
-#: The identity of an array that is a view, or that may be the same as another.
-ALIASED = -1
+#: The identity of an array that may share memory with any other. That of a view is its base's, negated.
+ALIASED = -(2**62)
 
 #: A value's tensors. None stands for one that is never used.
 Leaves = list[Tensor | None]
@@ -285,7 +285,7 @@ def leaves(capture: Capture, kind: Kind, value: Any) -> Leaves:
 
 def _array_leaves(capture: Capture, kind: Array, value: Any) -> Leaves:
     if type(value) is Ragged:
-        lengths, identity = value.lengths, as_tensor(ALIASED if value.is_view else 0)
+        lengths, identity = value.lengths, _aliased(capture) if value.is_view else as_tensor(0)
         contents = value.padded(kind.spec.shape)
     else:
         lengths, identity, contents = value.shape, identity_of(capture, value), snapshot(value)
@@ -297,9 +297,15 @@ def _array_leaves(capture: Capture, kind: Array, value: Any) -> Leaves:
 
 def identity_of(capture: Capture, array: Tensor) -> Tensor:
     """A number that tells which array object this is, when the region runs."""
-    if array._link is not None or array._cell.may_alias:
-        return as_tensor(ALIASED)
-    return identity_of_cell(capture, array._cell)
+    if array._cell.may_alias:
+        return _aliased(capture)
+    identity = identity_of_cell(capture, array._cell)
+    return identity if array._link is None else -abs(identity)
+
+
+def _aliased(capture: Capture) -> Tensor:
+    capture.has_aliases = True
+    return as_tensor(ALIASED)
 
 
 def identity_of_cell(capture: Capture, cell: Cell) -> Tensor:
@@ -366,3 +372,30 @@ def map_origins(kind: Kind, function: Any) -> Kind:
 def origins_of(kind: Kind) -> frozenset[Cell]:
     parts = kind.fields if isinstance(kind, Record) else kind.options if isinstance(kind, OneOf) else ()
     return kind.origins if isinstance(kind, Array) else frozenset[Cell]().union(*map(origins_of, parts))
+
+
+def is_covered(old: Kind, new: Kind, ignores_origins: bool = False) -> bool:
+    """Whether carries of one kind can hold the values of another, which is at least as wide."""
+    match old, new:
+        case Scalar(), Scalar():
+            return (old.types, old.dtype, old.is_huge) == (new.types, new.dtype, new.is_huge)
+        case Array(), Array() if ignores_origins:
+            return old == replace(new, origins=old.origins)
+        case (Record(_, a), Record(_, b)) | (OneOf(a), OneOf(b)):
+            return len(a) == len(b) and all(is_covered(*pair, ignores_origins) for pair in zip(a, b, strict=True))
+    return old == new
+
+
+def last_value(capture: Capture, carried: Kind, result: Kind, tensors: Sequence[Tensor]) -> Any:
+    """A carry's last value. It is not the first one, so it may be known to be of a narrower kind."""
+    narrow = expanded(capture, result)
+    if isinstance(result, Same):
+        return result.value
+    if isinstance(carried, Scalar) and isinstance(narrow, Scalar) and len(narrow.types) == 1:
+        return typed_scalar(tensors[0], narrow.types)
+    if isinstance(carried, Array) and isinstance(narrow, Array):
+        carried = replace(carried, origins=narrow.origins)
+    value = rebuild(capture, carried, iter(tensors))
+    if type(value) is Choice and not isinstance(narrow, OneOf) and len(value.options) == 2:
+        return next((option for option, other in (value.options, value.options[::-1]) if other is MISSING), value)
+    return value

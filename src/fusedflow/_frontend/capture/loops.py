@@ -27,19 +27,23 @@ from fusedflow._frontend.capture.kinds import (
     expanded,
     generalized,
     is_array,
+    is_covered,
     join,
+    last_value,
     leaves,
     map_origins,
     rebuild,
     specs,
 )
-from fusedflow._frontend.capture.numbers import as_computed, typed_scalar
+from fusedflow._frontend.capture.merging import chosen
+from fusedflow._frontend.capture.numbers import as_computed
 from fusedflow._frontend.capture.paths import Path, merge
 from fusedflow._frontend.capture.predicates import condition_of, split, union
 from fusedflow._frontend.capture.values import (
     MISSING,
     Choice,
     Computed,
+    Number,
     RaisedError,
     RetryError,
     UnprofitableError,
@@ -88,16 +92,21 @@ class NativeLoop:
     #: How many of Python's trips make one of ours, and how many have been peeled off.
     period: int = 1
     peeled: int = 0
+    #: Whether the node itself must allow for having no trips, since no guard or branch has ruled that out.
+    may_be_skipped: bool = False
     _kinds: dict[Location, Kind] = field(default_factory=dict)
     #: The bounds of the integers at the start of each trip, once those are known.
     _bounds: dict[Location, CarryBounds] | None = None
 
     def run(self, entry: Path) -> Trip:
         """Runs all the trips. The path that goes on is the one on which the count has run out."""
-        path, done = self._if_more(entry, self.peeled)
+        hints = self.capture.hints
+        peels = self.key in hints.peeled and not self.peeled
+        self.may_be_skipped = type(self.count) is Number and not hints.guards_trips and not peels
+        path, done = (entry, None) if self.may_be_skipped else self._if_more(entry, self.peeled)
         if path is None:
             return Trip(done, [])
-        if self.key in self.capture.hints.peeled and not self.peeled:
+        if peels:
             self.peeled = 1
             following, exits = self.trip(path, 0)
             if following:
@@ -184,6 +193,7 @@ class _Pass:
         loop, capture, body = self._loop, self._capture, self._body
         self._starts = {location: loop._read(location, self._entry) for location in loop._kinds}
         starts = {location: leaves(capture, kind, self._starts[location]) for location, kind in loop._kinds.items()}
+        self._first_exit = as_tensor(0) if loop.may_be_skipped else None
         self._trips = None if loop.count is None else self._own_trips()
         with (
             body.tracing(),
@@ -274,7 +284,7 @@ class _Pass:
             is_written = type(head) is Traced and head._cell.is_written and not isinstance(old[location], Same)
             if is_written and not loop.peeled and any(x.tensor._cell in head._cell.origins for x in capture.inputs.all):
                 self._peel("it writes to an array that is an argument on some trips only")
-        return bool(places) or not all(_is_covered(old[location], kind) for location, kind in loop._kinds.items())
+        return bool(places) or not all(is_covered(old[location], kind) for location, kind in loop._kinds.items())
 
     def _has_found_bounds(self) -> bool:
         """Bounds the integers that the loop carries, and gives true if those might prove an index to be in range."""
@@ -360,7 +370,7 @@ class _Pass:
             is_shared = (
                 result is not None
                 and specs(head)
-                and _is_covered(head, join(capture, head, result), ignores_origins=True)
+                and is_covered(head, join(capture, head, result), ignores_origins=True)
             )
             going_on = (
                 [(self._following, loop._read(location, self._following))] if self._following and specs(head) else []
@@ -373,7 +383,7 @@ class _Pass:
                 if not is_shared:
                     self._carries(location, result, [None] * len(specs(result)))
                     self._assign(self._parameters[location], result, values)
-        self._exit_number = traced_value(body.carry(Spec((), INT64), None))
+        self._exit_number = traced_value(body.carry(Spec((), INT64), self._first_exit))
         self._positions = list(dict.fromkeys(path.position for path in self._leaving))
         numbers = [(path, self._positions.index(path.position)) for path in self._leaving]
         self._assign([self._exit_number], Scalar((int,), frozenset([INT64])), numbers)
@@ -405,19 +415,42 @@ class _Pass:
         for parameter, tensor in zip(parameters, following, strict=True):
             self._body.advance(parameter, parameter if tensor is None else traced_value(tensor))
 
+    def _keeps_starts(self) -> bool:
+        """Whether what the loop leaves could stand for the values before it too, with no choice among objects."""
+        capture, kinds = self._capture, self._loop._kinds
+        for location, (result, carried) in self._results.items():
+            if location in kinds and result != Same(start := self._starts[location]):
+                match join(capture, Same(start), result), expanded(capture, result):
+                    case Scalar() as both, Scalar() as own if both.dtype == own.dtype:
+                        pass
+                    case both, _ if isinstance(both, Scalar | OneOf) or carried is not kinds[location]:
+                        return False
+        return bool(self._finished)
+
     def record(self) -> Trip:
         """Records the loop. Gives the paths that leave it, with the values that they have then."""
         loop, capture = self._loop, self._capture
         if not self._leaving:
             unsupported("the loop never ends")
-        node, lasts = self._body.record(True, **({} if self._trips is None else counted(self._trips)))
+        if loop.may_be_skipped and not self._keeps_starts():
+            loop.may_be_skipped = False
+            if not capture.truth(capture.call(operator.gt, loop.count, loop.peeled)):
+                return Trip(self._entry, [])
+        enters = self._trips > 0 if loop.may_be_skipped else True
+        node, lasts = self._body.record(enters, **({} if self._trips is None else counted(self._trips)))
         loop.review(node)
         open_trace().unknown.add(node)  # Interpreting it for a value would be far slower than Python.
         values = {}
         for location, (result, carried) in self._results.items():
             tensors = [lasts[parameter] for parameter in self._parameters[location]]
             declare_ranges(carried, iter(tensors))
-            values[location] = _narrowed(capture, carried, result, tensors)
+            values[location] = last_value(capture, carried, result, tensors)
+            if loop.may_be_skipped and location in loop._kinds and result != Same(self._starts[location]):
+                capture.has_skippable_loops = True
+                if isinstance(expanded(capture, Same(start := self._starts[location])), Scalar):
+                    values[location] = chosen(capture, enters, values[location], start)
+                else:
+                    values[location] = rebuild(capture, carried, iter(tensors))
             if isinstance(location, Place):
                 capture.heap.set(*location.address, values[location])
 
@@ -436,33 +469,6 @@ class _Pass:
                 path.stack = [values[position, at] for at in range(len(model.stack))]
             paths.append(path)
         return Trip(paths[0], paths[1:]) if self._finished else Trip(None, paths)
-
-
-def _is_covered(old: Kind, new: Kind, ignores_origins: bool = False) -> bool:
-    """Whether carries of one kind can hold the values of another, which is at least as wide."""
-    match old, new:
-        case Scalar(), Scalar():
-            return (old.types, old.dtype, old.is_huge) == (new.types, new.dtype, new.is_huge)
-        case Array(), Array() if ignores_origins:
-            return old == replace(new, origins=old.origins)
-        case (Record(_, a), Record(_, b)) | (OneOf(a), OneOf(b)):
-            return len(a) == len(b) and all(_is_covered(*pair, ignores_origins) for pair in zip(a, b, strict=True))
-    return old == new
-
-
-def _narrowed(capture: Capture, carried: Kind, result: Kind, tensors: Sequence[Tensor]) -> Any:
-    """A carry's last value. It is not the first one, so it may be known to be of a narrower kind."""
-    narrow = expanded(capture, result)
-    if isinstance(result, Same):
-        return result.value
-    if isinstance(carried, Scalar) and isinstance(narrow, Scalar) and len(narrow.types) == 1:
-        return typed_scalar(tensors[0], narrow.types)
-    if isinstance(carried, Array) and isinstance(narrow, Array):
-        carried = replace(carried, origins=narrow.origins)
-    value = rebuild(capture, carried, iter(tensors))
-    if type(value) is Choice and not isinstance(narrow, OneOf) and len(value.options) == 2:
-        return next((option for option, other in (value.options, value.options[::-1]) if other is MISSING), value)
-    return value
 
 
 def _rotation(heads: dict[Location, Any], ends: dict[Location, Any]) -> int:

@@ -256,6 +256,8 @@ def _convert_object(capture: Capture, _: Any, function: Any, value: Any, *args: 
 @handles(operator.not_, operator.truth)
 def _truth(capture: Capture, function: Any, value: Any) -> Any:
     truth = capture.call(bool, value)
+    if type(truth) is Number:
+        return derive(capture, function, truth)
     if type(truth) is not Computed:
         return function(capture.truth(truth))
     return truth if function is operator.truth else Computed(~truth.tensor, (bool,))

@@ -56,11 +56,7 @@ def wants_rolling(capture: Capture, key: Hashable, loop: Loop, iterator: Any) ->
         return False
     if loop.appends and not loop.has_inner and not capture.heap.scope() and trips <= _MANY_TRIPS // 2:
         return any(number.labels & capture.heap.history.changing for number in numbers) and trips > FEW_TRIPS
-    if numbers and any(number.labels & capture.heap.history.changing for number in numbers):
-        return True
-    if numbers and not any(input.tensor.size >= _LARGE_ARRAY for input in capture.inputs.all):
-        return True
-    return trips > (_VERY_FEW_TRIPS if loop.has_inner else FEW_TRIPS)
+    return bool(numbers) or trips > (_VERY_FEW_TRIPS if loop.has_inner else FEW_TRIPS)
 
 
 def review(capture: Capture, key: Hashable, counts: tuple[Any, ...], node: Node) -> None:

@@ -17,7 +17,7 @@ from fusedflow._base.locations import is_ours
 from fusedflow._base.sizes import Size, pinned
 from fusedflow._frontend.capture.inputs import Inputs, is_array
 from fusedflow._frontend.capture.prologue import Prologue
-from fusedflow._frontend.capture.values import MISSING, Number, is_constant, unsupported, value_key
+from fusedflow._frontend.capture.values import MISSING, PYTHON_NUMBERS, Number, is_constant, unsupported, value_key
 from fusedflow._frontend.capture.varying import ShapeHistory
 from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.trace import current_trace
@@ -82,6 +82,8 @@ class Hints:
     drained: set[Hashable] = field(default_factory=set)
     #: Whether `x[i : i + 3]` is checked to have three elements, so that all of NumPy's functions can take it.
     fixes_windows: bool = False
+    #: Whether a guard decides if each loop has any trips, so that what it leaves is of a narrower kind.
+    guards_trips: bool = False
     #: If true, `x[mask]` is a ragged array. Otherwise it is a selection, which is faster but suits fewer uses.
     compacts: bool = False
     #: How many times the program has needed the result of a deferred call.
@@ -174,7 +176,7 @@ class Sources:
             return value
         self.note(label, value_key(value))
         may_change = label in self.history.changing or is_argument
-        if may_change and not is_static and type(value) in (int, float, complex):
+        if may_change and not is_static and type(value) in PYTHON_NUMBERS:
             self.prologue.guard_type(symbol)
             return Number(symbol, value, frozenset([label]))
         self.pinned.add(label)
