@@ -18,6 +18,7 @@ from fuzz_programs import choices, observed
 
 import fusedflow as ff
 from fusedflow._compiler.backends.cpu import forking, loop_schedule
+from fusedflow._compiler.loops import ownership
 from fusedflow._jit import fallback
 
 PRELUDE = """
@@ -244,7 +245,8 @@ def check(seed, decorator=ff.function):
             expected = play(seed, code, lambda function: function, hidden := [])
             if seed % 2:  # The arrays are tiny, so half of the programs are told that any loop is worth threads.
                 stack.enter_context(mock.patch.multiple(forking, LEAST_FORKED=8, _CHUNK_WORK=8))
-                stack.enter_context(mock.patch.object(loop_schedule, "LEAST_FORKED", 8))
+                stack.enter_context(mock.patch.multiple(loop_schedule, LEAST_FORKED=8, _PICKING=-99))
+                stack.enter_context(mock.patch.multiple(ownership, _BATCH=4, _RUN_BITS=0))
             runs = stack.enter_context(
                 mock.patch.object(
                     fallback.Fallback, "run", autospec=True, wraps=None, side_effect=fallback.Fallback.run

@@ -300,17 +300,6 @@ def test_a_lone_library_call_is_one_kernel():
     assert [kernel_count(f, normal(20, 20)) for f in (L.inv, np.sort, np.fft.rfft, lambda x: x.cumsum(0))] == [1] * 4
 
 
-@pytest.mark.parametrize("ufunc", [np.add, np.maximum, np.bitwise_xor])
-def test_a_large_scatter_is_shared_among_threads(ufunc):
-    def scatter(totals, places):
-        ufunc.at(totals, places, places * 3 - 7)
-        return totals
-
-    compiled, places = ff.function(scatter, strict=True), np.random.default_rng(0).integers(-50, 50, 2_100_003)
-    assert sum(f"{ufunc.__name__}_at" in kernel.ops for kernel in compiled.explain(np.arange(50), places).kernels) == 8
-    assert_same(compiled(np.arange(50), places), scatter(np.arange(50), places))
-
-
 def test_numpy_makes_the_calls_that_have_no_ops_on_eager_tensors():
     np.power.at(powers := ff.constant([2, 3]), [0, 0], 2)
     assert powers.tolist() == [16, 3]

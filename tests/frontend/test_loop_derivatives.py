@@ -359,3 +359,11 @@ def test_a_length_that_is_one_only_at_run_time_broadcasts():
     for lengths in ([2, 3, 3], [1, 3, 1]):
         with pytest.raises(ValueError, match="operands"):
             gradient(normal(9), np.array(lengths))
+
+
+def test_an_array_of_a_list_that_ends_in_an_int():
+    def rectified(x):
+        return np.sum(np.array([max(value, 0) for value in x]) ** 2)
+
+    x = np.linspace(1, -1, 300)
+    np.testing.assert_allclose(ff.grad(rectified)(x), 2 * np.maximum(x, 0))

@@ -10,6 +10,10 @@ from fusedflow._ir.op import Call, Concatenation, Elementwise, Gather, Loop, Ove
 from fusedflow._ir.scalar.expr import cost, unknown, walk
 from fusedflow._ir.spec import DType
 
+#: A scatter that touches no more bytes than this finds them in cache, and so is too fast to share by destination.
+CACHED_TARGET = 1 << 24
+_LARGE_SCATTER, _LONG_ROW = 1 << 19, 64
+
 
 @functools.lru_cache(maxsize=4096)
 def _ops_and_cost(
@@ -78,3 +82,13 @@ def alias_chain(value: Value) -> Iterator[Value]:
     while value.node.op.marker or isinstance(value.node.op.kind, Overwrite | Loop):
         value = value.node.inputs[value.position]
         yield value
+
+
+def is_shared_by_owner(node: Node) -> bool:
+    """Whether it is a large scatter whose updates are slow enough for threads to share them by destination."""
+    if not isinstance(node.op.kind, Overwrite) or len(node.inputs) < 3:
+        return False
+    target, new, index = (value.spec for value in node.inputs[:3])
+    is_slow = target.nbytes > CACHED_TARGET or new.size >= _LONG_ROW * index.size
+    is_in_order = all(op.name != "transpose" for op, _ in node.attrs["path"])
+    return is_slow and is_in_order and new.size >= _LARGE_SCATTER and index.size > 1

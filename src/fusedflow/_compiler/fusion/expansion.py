@@ -11,7 +11,8 @@ from fusedflow._compiler.fusion.nests import SHORT
 from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.loops import optimized_loop
 from fusedflow._ir.graph import DataflowGraph, Node, Value, rewrite
-from fusedflow._ir.op import Call, Loop, Op
+from fusedflow._ir.op import Call, Loop, Op, Overwrite
+from fusedflow._ir.properties import is_shared_by_owner
 from fusedflow._ir.structural import CONSTANT, PARAMETER, UNSET
 
 # A running total of no more elements than this is left as a loop, which may join the loops round it.
@@ -21,16 +22,19 @@ _ONCE = Op("once", NotImplemented, lambda *specs, body, **_: specs[: len(body.ou
 
 
 def expand_numpy_steps(graph: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> DataflowGraph:
-    """A step in a loop is expanded if all of the loop then is native. Any other may become a loop that runs once."""
+    """A step in a loop is expanded if all of the loop then is native. Any other may become a loop that runs once.
+
+    So does a large scatter, since only a native loop can be shared by destination.
+    """
 
     def native(node: Node) -> list[Value] | None:
         if node.op.fuses_as and _has_many_totals(node):
             return [node.derive(replace(node.op, kind=node.op.fuses_as), *node.inputs, **node.attrs)]
-        is_call = isinstance(node.op.kind, Call)
-        if not (is_call or isinstance(node.op.kind, Loop) or (node.op.expand and not node.op.expands_in_loops_only)):
+        needs_loop = isinstance(node.op.kind, Call) or is_shared_by_owner(node)
+        if not (needs_loop or isinstance(node.op.kind, Loop) or (node.op.expand and not node.op.expands_in_loops_only)):
             return None
         loop = node if isinstance(node.op.kind, Loop) else _as_loop(node)
-        if (body := _expanded(loop.attrs["body"])) is loop.attrs["body"] and not is_call:
+        if (body := _expanded(loop.attrs["body"])) is loop.attrs["body"] and not needs_loop:
             return None
         results = optimized_loop(loop, body, optimize)
         return None if why_not_a_kernel(results[0].node) else results[loop is not node :]
@@ -59,7 +63,8 @@ def _expanded(graph: DataflowGraph) -> DataflowGraph:
 
 def _as_loop(node: Node) -> Node:
     """A loop that runs once. Its carries are a flag and the node's results."""
-    bare, updates = replace(node, control=()), node.attrs["updates"] if isinstance(node.op.kind, Call) else 0
+    bare, kind = replace(node, control=()), node.op.kind
+    updates = node.attrs["updates"] if isinstance(kind, Call) else int(isinstance(kind, Overwrite))
     true, false = (bare.derive(CONSTANT, value=np.array(flag)) for flag in (True, False))
     unset = [bare.derive(UNSET, spec=spec) for spec in node.specs[updates:]]
     operands = [true, *node.inputs[:updates], *unset, *node.inputs[updates:]]

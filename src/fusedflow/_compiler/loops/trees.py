@@ -26,6 +26,7 @@ from fusedflow._ir.statements import (
     Local,
     Memory,
     Poll,
+    Prefetch,
     Statement,
     Store,
     While,
@@ -114,7 +115,7 @@ def operands(statement: Statement) -> Sequence[Expr]:
     match statement:
         case Let(value):
             return value.args if value.op in LEAVES else [value]
-        case Assign(_, value) | Check(value) | If(value) | Poll(value) | Fork(value):
+        case Assign(_, value) | Check(value) | If(value) | Poll(value) | Fork(value) | Prefetch(_, value):
             return [value]
         case Store(_, index, value):
             return [index, value]
@@ -243,6 +244,8 @@ class Substitution:
                 return Check(self(condition), failure)
             case Poll(value) | Fork(value):
                 return type(statement)(self(value))
+            case Prefetch(memory, index):
+                return Prefetch(memory, self(index))
             case Invoke(function, arguments):
                 passed = map_passed(lambda x: self(x) if isinstance(x, Expr) else self._memories.get(x, x), arguments)
                 return replace(statement, function=self(function), arguments=passed)

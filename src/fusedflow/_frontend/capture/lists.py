@@ -47,6 +47,7 @@ from fusedflow._frontend.capture.values import (
     unsupported,
 )
 from fusedflow._frontend.control.bodies import unset
+from fusedflow._frontend.control.imperative import for_range
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.numpy.indexing import checked_index
 from fusedflow._frontend.ops.indexing import GATHER, UPDATE
@@ -281,10 +282,15 @@ def _as_array(capture: Capture, rows: Rows, dtype: Any = None) -> Any:
     if dtype is None and not any(set(map(np.dtype, _types_in(part))) == {found} for part in parts):
         if not isinstance(rows.kind, Scalar):
             unsupported("the dtype of an array that it makes from a list depends on the data")
-        # The last item usually has the widest type. If not, Python finds out what NumPy does.
-        which: Any = apply(GATHER, rows.columns[1], as_tensor(np.maximum(length - 1, 0)))
-        widest = (which == at for at, kind in enumerate(rows.kind.types) if np.dtype(kind) == found)
-        always_check(functools.reduce(operator.or_, widest, length == 0), TypeError, "the dtype depends on the data")
+        widest = [at for at, kind in enumerate(rows.kind.types) if np.dtype(kind) == found]
+
+        def has_widest(index: Tensor, so_far: Any) -> list[Any]:
+            which: Any = apply(GATHER, rows.columns[1], index)
+            return [functools.reduce(operator.or_, (which == at for at in widest), so_far)]
+
+        # If no item has the widest type, Python finds out what NumPy does.
+        (is_right,) = for_range(length, has_widest, as_tensor(length == 0))
+        always_check(is_right, TypeError, "the dtype depends on the data. Give np.array a dtype")
     columns = [rows.columns[sum(len(specs(part)) for part in parts[:at])] for at in range(len(parts))]
 
     def element(position: Sequence[Any]) -> Any:

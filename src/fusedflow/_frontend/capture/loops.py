@@ -194,7 +194,7 @@ class _Pass:
         self._starts = {location: loop._read(location, self._entry) for location in loop._kinds}
         starts = {location: leaves(capture, kind, self._starts[location]) for location, kind in loop._kinds.items()}
         self._first_exit = as_tensor(0) if loop.may_be_skipped else None
-        self._trips = None if loop.count is None else self._own_trips()
+        self._trips: Any = None if loop.count is None else self._own_trips()
         with (
             body.tracing(),
             capture.heap.overlay(_ENDLESS if self._trips is None else interval(self._trips)[1]) as self._stores,
@@ -436,7 +436,7 @@ class _Pass:
             loop.may_be_skipped = False
             if not capture.truth(capture.call(operator.gt, loop.count, loop.peeled)):
                 return Trip(self._entry, [])
-        enters = self._trips > 0 if loop.may_be_skipped else True
+        enters: Any = self._trips > 0 if loop.may_be_skipped else True
         node, lasts = self._body.record(enters, **({} if self._trips is None else counted(self._trips)))
         loop.review(node)
         open_trace().unknown.add(node)  # Interpreting it for a value would be far slower than Python.

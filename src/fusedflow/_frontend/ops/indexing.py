@@ -1,6 +1,7 @@
 """Gather and scatter ops. Their indices are int64 arrays of one shape, and have already been bounds-checked."""
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,15 +18,16 @@ from fusedflow._frontend.tracing.cells import Path
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Gather, Op, Overwrite, Rule, View
+from fusedflow._ir.properties import is_shared_by_owner
 from fusedflow._ir.scalar.arithmetic import INT_OVERFLOW, PYTHON_INT_LIMIT, fits_python_int
 from fusedflow._ir.scalar.expr import Expr, Failure, require, select
 from fusedflow._ir.spec import Array, Shape, Spec, dense_strides
-from fusedflow._ir.structural import BROADCAST, CONSTANT, IOTA
+from fusedflow._ir.structural import BROADCAST, CONSTANT, IOTA, view_base
 from fusedflow.errors import OutOfRangeError
 
 _ELEMENTWISE = OpList()
 # The number of parts does not follow that of the threads, so that results do not either.
-_PARTS, _LEAST_SHARED = 8, 1 << 21
+_PARTS, _LEAST_SHARED, _VALUES_PER_COPIED = (8, 4, 2), 1 << 21, 4
 
 
 def positions(shape: Shape, axis: int) -> Tensor:
@@ -120,6 +122,17 @@ def read_at(x: Tensor, path: Path, indices: Sequence[Tensor]) -> Tensor:
     return apply(GATHER, x, *indices) if indices else x
 
 
+def _with_flat_indices(node: Node) -> Value | None:
+    """Threads share a scatter by destination only if one loop goes through all of its indices."""
+    x, new, *indices = node.inputs
+    if not is_shared_by_owner(node) or len(shape := indices[0].spec.shape) < 2:
+        return None
+    if any(view_base(index).spec.size < index.spec.size for index in indices):  # Those would have to be copied.
+        return None
+    flat = (node.derive(RESHAPE, y, shape=(math.prod(shape), *y.spec.shape[len(shape) :])) for y in (new, *indices))
+    return node.derive(node.op, x, *flat, **node.attrs)
+
+
 def scatter_op(name: str, write: Rule, combine: Rule | None, gradient: Rule, **rules: Any) -> Op:
     """Defines a scatter op. `write` updates a NumPy array in place, and `combine` is its scalar form for kernels."""
 
@@ -138,7 +151,8 @@ def scatter_op(name: str, write: Rule, combine: Rule | None, gradient: Rule, **r
     def rule(g: Tensor, y: Tensor, x: Tensor, new: Tensor, *indices: Tensor, path: Path) -> tuple[Any, ...]:
         return *gradient(g, y, x, new, indices, path), *[None] * len(indices)
 
-    op = Op(name, evaluate, lambda x, *_, path: x, Overwrite(GATHER, combine), gradient=rule, batch=batch, **rules)
+    rules = {"simplify": _with_flat_indices, "gradient": rule, "batch": batch} | rules
+    op = Op(name, evaluate, lambda x, *_, path: x, Overwrite(GATHER, combine), **rules)
     return op
 
 
@@ -160,13 +174,19 @@ def in_parts(step: Op, identity: Rule) -> Rule:
     """The rule that cuts a large scatter into a small array into several, which threads can run side by side."""
 
     def simplify(node: Node) -> Value | None:
+        if is_shared_by_owner(node):
+            return _with_flat_indices(node)
         x, new, *indices = node.inputs
-        is_large = new.spec.size >= max(_LEAST_SHARED, _PARTS**2 * x.spec.size) and x.spec.dtype != np.float16
-        if not is_large or not indices or indices[0].spec.shape[:1] < (_PARTS,) or gpu_index(node.device) is not None:
+        count = next(
+            (n for n in _PARTS if new.spec.size >= max(_LEAST_SHARED, _VALUES_PER_COPIED * n * x.spec.size)), 0
+        )
+        if not count or not indices or indices[0].spec.shape[:1] < (count,):
+            return None
+        if x.spec.dtype == np.float16 or gpu_index(node.device) is not None:
             return None
         start = node.derive(CONSTANT, value=np.array(identity(x.spec.dtype), x.spec.dtype))
         empty, whole_op = node.derive(BROADCAST, start, shape=x.spec.shape), replace(node.op, simplify=None)
-        bounds = np.linspace(0, new.spec.shape[0], _PARTS + 1, dtype=int).tolist()
+        bounds = np.linspace(0, new.spec.shape[0], count + 1, dtype=int).tolist()
         for rows in itertools.starmap(range, itertools.pairwise(bounds)):
             parts = (node.derive(SLICE, y, region=(rows, *whole(y.spec.shape[1:]))) for y in (new, *indices))
             x = node.derive(step, x, node.derive(whole_op, empty, *parts, **node.attrs))

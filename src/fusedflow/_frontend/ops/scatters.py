@@ -68,8 +68,8 @@ def _scatter(ufunc: np.ufunc) -> Op:
         return result if result.dtype == old.dtype else cast(result, dtype=old.dtype)
 
     gradient = _GRADIENTS.get(ufunc) or functools.partial(_single_step_gradient, ufunc)  # type: ignore[call-overload]
-    simplify = in_parts(OF_UFUNC[ufunc], _IDENTITIES[ufunc]) if ufunc in _IDENTITIES else None
-    return scatter_op(f"{ufunc.__name__}_at", write, combine, gradient, simplify=simplify)
+    rules = {"simplify": in_parts(OF_UFUNC[ufunc], _IDENTITIES[ufunc])} if ufunc in _IDENTITIES else {}
+    return scatter_op(f"{ufunc.__name__}_at", write, combine, gradient, **rules)
 
 
 # A difference is a sum of the negated values, and the operands of `ldexp` differ in dtype.

@@ -34,6 +34,8 @@ from fusedflow._ir.statements import Allocate, Block, For, Fork, If, Let, Memory
 
 #: A loop with less work than this would be over before a second thread could help.
 LEAST_FORKED = 200_000
+#: How many threads may take part in this run.
+THREADS = argument("threads")
 _CHUNK_WORK = 25_000
 _MOST_CHUNKS = 128
 # Iterations at least this far apart may be known to touch different elements, as in a stencil.

@@ -34,6 +34,8 @@ _GIVEN_TRIPS, _COMPUTED_TRIPS = 256, 16
 _LATENCY = 6
 # Lanes that disagree wait for each other.
 _DIVERGENCE = 2
+# Two lanes may add to one element, so each is taken out of its vectors and added by itself.
+_SCATTERED_ADD = 7
 #: Estimates of work are capped at this, so that their products fit 64 bits.
 MOST_WORK = 1 << 30
 
@@ -120,7 +122,9 @@ class Costs:
             for access in accesses(flat):
                 step = step_of(flat_index(access.subscript), loop, variant, self._ranges)
                 step = step if access.memory not in private else 1 if step == 0 else None
-                if step not in (0, 1):
+                if step is None and isinstance(access.statement, Store) and access.statement.adds:
+                    own += lanes * _SCATTERED_ADD
+                elif step not in (0, 1):
                     own += lanes * (4 if isinstance(access.statement, Store) else 3 if step is None else 1)
                 elif not step and isinstance(access.statement, Store):
                     own += 2 * lanes.bit_length()

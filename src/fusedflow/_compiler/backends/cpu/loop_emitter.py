@@ -6,9 +6,9 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 from llvmlite import ir
 
-from fusedflow._compiler.backends.cpu import abi, host
+from fusedflow._compiler.backends.cpu import abi, host, jobs
 from fusedflow._compiler.backends.cpu.emitter import Emitter
-from fusedflow._compiler.backends.cpu.function_builder import Ramp, Tail
+from fusedflow._compiler.backends.cpu.function_builder import POINTER, Ramp, Tail
 from fusedflow._compiler.backends.cpu.memory_access import ComplexAccess, MemoryAccess, to_stored
 from fusedflow._compiler.backends.cpu.primitives import I1, I32, I64, call, lanes_of, shuffle, splat, suffix
 from fusedflow._compiler.backends.kernel_args import PARAMETERS
@@ -98,6 +98,9 @@ class LoopEmitter(Emitter):
     def emit(self, statements: Sequence[Statement]) -> ir.Value:
         code, builder = self._code, self._builder
         self._exit, self._fuel = builder.append_basic_block(), code.spill(I64(abi.WORK_PER_POLL))
+        pointers = builder.inttoptr(self._arguments["pointers"], POINTER)
+        threads = builder.load(code.gep(pointers, I64, I64(jobs.THREADS - jobs.POINTERS)), typ=I64)
+        self._arguments = {**self._arguments, "threads": threads}
         self._block(statements, {})
         builder.branch(self._exit)
         builder.position_at_end(self._exit)

@@ -11,12 +11,13 @@ from dataclasses import dataclass, field, replace
 
 from fusedflow._base.locations import Location
 from fusedflow._compiler.backends.cpu import host
-from fusedflow._compiler.backends.cpu.forking import LEAST_FORKED, SharedSums, Tasks, shared_sums
+from fusedflow._compiler.backends.cpu.forking import LEAST_FORKED, THREADS, SharedSums, Tasks, shared_sums
 from fusedflow._compiler.backends.cpu.loop_costs import MOST_WORK, Costs, inner_loops, own_work, register_lanes
 from fusedflow._compiler.backends.cpu.simd import Divergence, allocations, vectorized
 from fusedflow._compiler.loops.accumulations import with_overlaps_apart
 from fusedflow._compiler.loops.folds import Fold
 from fusedflow._compiler.loops.independence import independence
+from fusedflow._compiler.loops.ownership import among_owners, as_scatter, jumps_about
 from fusedflow._compiler.loops.recurrences import with_forwarded_stores
 from fusedflow._compiler.loops.time_skewing import skewed_in_time
 from fusedflow._compiler.loops.time_tiling import tiled_in_time
@@ -30,9 +31,11 @@ from fusedflow._compiler.loops.trees import (
     variant_in,
 )
 from fusedflow._compiler.loops.wavefronts import ROWS, as_wavefront
+from fusedflow._ir.properties import CACHED_TARGET
 from fusedflow._ir.ranges import Ranges
+from fusedflow._ir.scalar.arithmetic import at_most
 from fusedflow._ir.scalar.expr import Expr
-from fusedflow._ir.statements import Assign, Block, For, If, Invoke, Poll, Statement, While
+from fusedflow._ir.statements import Assign, Block, For, If, Invoke, Let, Poll, Statement, While
 
 # An innermost loop of at most this many trips is over too soon to need a check for Ctrl-C inside it.
 _MOST_UNPOLLED = 1 << 27
@@ -44,6 +47,9 @@ _MOST_CACHED = 1 << 14
 _MOST_UNROLLED = 400
 # The most elements in the arrays that each lane has to itself.
 _MOST_PRIVATE = 1 << 18
+# The instructions that an owner spends on each index, and those that it saves by sharing the misses of a cache.
+_PICKING, _MISS = 8, 30
+_MOST_OWNERS = 16
 
 _UNPROFITABLE = "its iterations are independent, but vectors and threads would not pay"
 
@@ -134,6 +140,9 @@ class LoopScheduler:
         is_wanted = may_fork and not dependence and is_large and self._has_enough_trips(loop)
         shared = shared_sums(loop, sums, int(self._time(loop)[0])) if is_wanted else None
         is_forked = shared is not None
+        if may_fork and is_large and not is_forked and (owned := self._by_owner(loop, work)):
+            self._note(loop, "threaded by owner, when that pays: each thread makes the writes to its own elements")
+            return owned
         widths = self._widths(loop, folds) if is_vector else []
         if dependence and (wavefront := as_wavefront(loop)):
             self._note(loop, f"a wavefront of {ROWS} rows, since {dependence}")
@@ -154,6 +163,21 @@ class LoopScheduler:
             before = [Poll(work)] if self._is_brief(loop) and is_large and may_fork else []
             return [*before, *schedule(loop)]
         return [Poll(work), *self.tasks.fork(loop, folds, scratch, work, widths[0] if widths else 1, schedule, shared)]
+
+    def _by_owner(self, loop: For, work: Expr) -> Block | None:
+        """The two ways may round differently, so the choice assumes two threads, however many there are."""
+        if (scatter := as_scatter(loop)) is None:
+            return None
+        trips, picking = self.costs.trips(loop), own_work([*scatter.head, Let(scatter.key)]) + _PICKING
+        gain, block = (self._time(loop)[0] - self._time_by_trips(loop) / 2) / trips - picking, Block()
+        if gain > 0:
+            pays = work >= LEAST_FORKED
+        elif gain + _MISS > 0 and scatter.nbytes > CACHED_TARGET:
+            pays = jumps_about(scatter, block) & (loop.stop > CACHED_TARGET // host.CACHE_LINE)
+        else:
+            return None
+        shared = self.block([among_owners(scatter, at_most(THREADS, _MOST_OWNERS))])
+        return [*block, If(pays, shared), If(~pays, self.block([replace(loop, location=None)], may_fork=False))]
 
     def _as_settled(self, loop: For, may_fork: bool) -> Block:
         def schedule(part: For) -> Block:
@@ -206,11 +230,14 @@ class LoopScheduler:
                 block.append(statement)
         return block
 
+    def _time_by_trips(self, loop: For | While) -> float:
+        """The time of a loop that takes one trip after another, and runs its inner loops in the best way."""
+        best_orders = (self._arranged(s) if isinstance(s, For) else s for s in inner_loops(loop.body))
+        return self.costs.scalar_time(loop, sum(self._time(each)[0] for each in best_orders))
+
     def _best_time(self, loop: For | While) -> tuple[float, bool]:
         """The least time that a loop can take on one thread, and whether it is vectorized for that."""
-        best_orders = (self._arranged(s) if isinstance(s, For) else s for s in inner_loops(loop.body))
-        inner = sum(self._time(each)[0] for each in best_orders)
-        scalar = self.costs.scalar_time(loop, inner)
+        scalar = self._time_by_trips(loop)
         if not isinstance(loop, For) or not self._can_vectorize(loop):
             return scalar, False
         vector = self.costs.vector_time(loop, len(self._independence(loop).folds))

@@ -46,7 +46,7 @@ def schedule_kernel(kernel: Kernel, outlines: bool = False) -> CpuSchedule:
 
     If it `outlines`, its nests are functions, which compile side by side and only once for all layers of a model.
     """
-    kernel = with_transposed_reads(in_columns(_with_scalar_scatters(kernel)))
+    kernel = with_transposed_reads(in_columns(_with_scatter_rows(_with_scalar_scatters(kernel))))
     vectors = choose_vectors(kernel)
     tiling = choose_tiling(kernel, vectors)
     args, chunk = KernelArgs(kernel, tiling, BLOCK_HEADER), argument("chunk")
@@ -74,6 +74,19 @@ def _with_scalar_scatters(kernel: Kernel) -> Kernel:
         return unrolled(nest, len(nest.extents) - 1) if is_masked else nest
 
     return replace(kernel, body=tuple(map(scalar, kernel.body)))
+
+
+def _with_scatter_rows(kernel: Kernel) -> Kernel:
+    """Tiles a scatter along the target's outermost axis if it does not index that, as in `x[:, columns] = y`."""
+    if len(kernel.body) != 1 or not (nest := kernel.body[0]).is_ordered or len(nest.sinks) > 1:
+        return kernel
+    buffer, address, *_ = nest.sinks[0].target
+    is_inner = [abs(stride) < max(map(abs, buffer.strides)) for stride in address.strides]
+    if all(is_inner):
+        return kernel
+    order = sorted(range(len(nest.extents)), key=is_inner.__getitem__)
+    nest = nest.reordered(order, tuple(nest.extents[axis] for axis in order))
+    return replace(kernel, rows=nest.extents[:1], body=(replace(nest, rows=(0,)),))
 
 
 def _tiled(

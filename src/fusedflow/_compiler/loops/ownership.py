@@ -1,0 +1,134 @@
+"""Shares a scatter among threads by the owner-computes rule: each runs the iterations that write to its own elements.
+
+Every element still gets its updates in order. So any update will do, and no result depends on the number of threads.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fusedflow._compiler.loops.dependence import conflicts
+from fusedflow._compiler.loops.folds import carried_locals
+from fusedflow._compiler.loops.trees import (
+    ZERO,
+    Dependents,
+    Layout,
+    Substitution,
+    accesses,
+    counter,
+    integer,
+    leaves_in,
+    linear_combination,
+    nested,
+    pure_parts,
+    read,
+    variant_in,
+    written_in,
+)
+from fusedflow._ir.scalar.arithmetic import at_most
+from fusedflow._ir.scalar.expr import INT64, Expr
+from fusedflow._ir.statements import (
+    Allocate,
+    Assign,
+    Block,
+    Check,
+    For,
+    If,
+    Invoke,
+    Let,
+    Local,
+    Memory,
+    Prefetch,
+    Statement,
+    Store,
+)
+
+# An owner picks its iterations out of this many at a time, without a branch, since none could be predicted.
+_BATCH = 1024
+_SAMPLES = 16
+# Runs of this many elements are dealt out by a multiplicative hash, so that a busy region has several owners.
+_RUN_BITS, _HASH_BITS, _GOLDEN = 9, 16, 40503
+
+
+class Scatter(NamedTuple):
+    """A loop whose iterations depend on each other only if they have the same `key`, which `head` is enough to find."""
+
+    loop: For
+    head: Sequence[Statement]
+    key: Expr
+    #: The array that it writes to, and its size. A key is the place in it where an iteration's writes begin.
+    target: Memory
+    nbytes: int
+
+    def key_of(self, index: Expr, block: Block) -> Expr:
+        """Finds the key of one iteration, at the end of `block`."""
+        trial = Substitution({self.loop.index: index}, copies_leaves=True)
+        block += map(trial.statement, self.head)
+        return trial(self.key)
+
+
+def as_scatter(loop: For) -> Scatter | None:
+    targets, every = list(conflicts(loop)), list(nested(loop.body))
+    if len(targets) != 1 or loop.is_cold or carried_locals(loop) or any(isinstance(s, Invoke) for s in every):
+        return None
+    first, *others = (access.subscript for access in accesses(every) if access.memory is targets[0])
+    layout: Layout = first.payload
+    if any(other.payload != layout for other in others):
+        return None
+
+    head, written, variant = Block(), written_in(loop.body), variant_in(loop)
+    for statement in loop.body:
+        if not isinstance(statement, Let | Check) or any(access.memory in written for access in accesses([statement])):
+            break
+        head.append(statement)
+    is_late = Dependents((leaves_in(loop.body) - leaves_in(head)).__contains__)
+    terms = [
+        (place, stride)
+        for axis, (place, stride) in enumerate(zip(first.args, layout.strides, strict=True))
+        if place in variant and place not in is_late and all(other.args[axis] is place for other in others)
+    ]
+    needed = set(pure_parts([key := linear_combination(0, terms)]))
+    while head and not (isinstance(head[-1], Let) and head[-1].value in needed):
+        head.pop()
+    nbytes = math.prod(layout.shape) * targets[0].dtype.itemsize
+    return Scatter(loop, head, key, targets[0], nbytes) if head else None
+
+
+def jumps_about(scatter: Scatter, block: Block) -> Expr:
+    """Tells from a sample whether most iterations write far from the one before. Sorted indices meet few misses."""
+    sample, jumps, body = counter(integer(_SAMPLES)), Local(INT64), Block()
+    index = sample * ((scatter.loop.stop - 1) / _SAMPLES)
+    first, second = (scatter.key_of(at, body) for at in (index, at_most(index + 1, scatter.loop.stop - 1)))
+    is_far = abs(first - second) >= 1 << _RUN_BITS
+    body.append(Assign(jumps, read(jumps, body) + is_far.astype(INT64)))
+    block += [Assign(jumps, ZERO, declares=True), For(sample, ZERO, integer(_SAMPLES), body)]
+    return read(jumps, block) > _SAMPLES // 2
+
+
+def among_owners(scatter: Scatter, owners: Expr) -> For:
+    """A loop over the owners, whose iterations are independent."""
+    loop, owner = scatter.loop, counter(owners)
+    batch = counter(batches := (loop.stop - 1) / _BATCH + 1)
+    step = counter(length := at_most(loop.stop - batch * _BATCH, _BATCH))
+    chosen, count = Memory(INT64, -1), Local(INT64)
+
+    def slot(place: Expr) -> Expr:
+        return Expr("subscript", (place,), INT64, Layout((_BATCH,), (1,)))
+
+    picking: Block = []
+    key = scatter.key_of(index := batch * _BATCH + step, picking)
+    hashed = (key >> _RUN_BITS) * _GOLDEN & (1 << _HASH_BITS) - 1
+    is_own = (hashed * owners >> _HASH_BITS).eq(owner).astype(INT64)
+    taken = read(count, picking)
+    picking += [
+        Store(chosen, slot(taken), index),
+        Assign(count, taken + is_own),
+        Prefetch(scatter.target, key & -is_own),
+    ]
+
+    body: Block = [Assign(count, ZERO, declares=True), For(step, ZERO, length, picking, most_trips=_BATCH)]
+    turn = counter(total := read(count, body))
+    updates = [Let(index := chosen[slot(turn)]), *Substitution({loop.index: index}).block(loop.body)]
+    body.append(If(total > 0, [For(turn, ZERO, total, updates, most_trips=_BATCH, is_independent=False)]))
+    batches_loop = For(batch, ZERO, batches, body, is_independent=False)
+    return For(owner, ZERO, owners, [Allocate(chosen, _BATCH), batches_loop], is_independent=True)

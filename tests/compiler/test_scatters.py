@@ -1,0 +1,101 @@
+"""Large scatters are shared among threads, and each element still gets its updates in order."""
+
+import copy
+
+import numpy as np
+import pytest
+from helpers import assert_same, normal
+
+import fusedflow as ff
+
+COUNT, SIZE = 600_006, 2_200_000
+# Many repeat, so that the order matters, and many are negative.
+PLACES = np.random.default_rng(0).integers(-50_000, 50_000, COUNT) * 21
+VALUES = normal(COUNT)
+
+
+def assigned(x, places, values):
+    x[places] = values
+
+
+def added(x, places, values):
+    np.add.at(x, places, values)
+
+
+def subtracted_from_each(x, places, values):
+    for place, value in zip(places, values):  # noqa: B905
+        x[place] = value - x[place]
+
+
+def in_two_axes(x, places, values):
+    np.multiply.at(x.reshape(2000, -1), (places % 2000, places % 1100), values)
+
+
+def reversed_target(x, places, values):
+    np.maximum.at(x[::-1], places, values)
+
+
+def in_columns(x, places, values):
+    x.reshape(6, -1)[:, places[::6] // 21] = values.reshape(6, -1)
+
+
+def in_rows(x, places, values):
+    np.add.at(x[:7000].reshape(70, 100), places[:6000] % 67, values[:600_000].reshape(-1, 100))
+
+
+@pytest.mark.parametrize(
+    ("scatter", "places"),
+    [
+        *(
+            (scatter, PLACES)
+            for scatter in (assigned, added, subtracted_from_each, in_two_axes, reversed_target, in_rows)
+        ),
+        (added, np.sort(PLACES)),
+        (added, PLACES.reshape(-1, 3)),
+        (in_columns, PLACES),
+    ],
+)
+def test_each_element_is_updated_in_order(scatter, places):
+    given = [normal(SIZE + 2 * (scatter is in_columns)), places, VALUES.reshape(places.shape)]
+    compiled, expected = ff.function(scatter, strict=True), copy.deepcopy(given)
+    scatter(*expected)
+    for threads in (1, 2, 5):
+        with ff.options(threads=threads):
+            compiled(*(actual := copy.deepcopy(given)))
+        np.testing.assert_array_equal(actual[0], expected[0])
+
+
+def test_only_slow_writes_are_shared_by_owner():
+    compiled = ff.function(subtracted_from_each)
+    assert "by owner" in str(compiled.explain(np.zeros(SIZE), PLACES, VALUES))
+    assert "by owner" not in str(compiled.explain(np.zeros(100), PLACES % 100, VALUES))
+
+
+def test_a_loop_that_reads_other_elements_has_no_owners():
+    def spread(x, places):
+        for i in range(1, len(places)):
+            x[places[i]] = x[places[i - 1]] + 1
+
+    assert "by owner" not in str(ff.function(spread).explain(np.zeros(SIZE), PLACES))
+
+
+@pytest.mark.parametrize("scatter", [added, subtracted_from_each])
+def test_a_bad_index_leaves_what_it_does_in_python(scatter):
+    places, ours, theirs = np.where(np.arange(COUNT) == 1000, SIZE, PLACES), np.zeros(SIZE), np.zeros(SIZE)
+    for function, x in ((ff.function(scatter), ours), (scatter, theirs)):
+        with pytest.raises(IndexError):
+            function(x, places, VALUES)
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize(("size", "parts"), [(50, 8), (200_000, 2)])
+@pytest.mark.parametrize("ufunc", [np.add, np.maximum, np.bitwise_xor])
+def test_a_small_target_is_copied_for_each_part(ufunc, size, parts):
+    def scatter(totals, places):
+        ufunc.at(totals, places, places * 3 - 7)
+        return totals
+
+    compiled, places = ff.function(scatter, strict=True), np.random.default_rng(0).integers(-size, size, 2_100_003)
+    kernels = compiled.explain(np.arange(size), places).kernels
+    assert sum(f"{ufunc.__name__}_at" in kernel.ops for kernel in kernels) == parts
+    assert_same(compiled(np.arange(size), places), scatter(np.arange(size), places))
