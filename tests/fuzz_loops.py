@@ -87,7 +87,8 @@ STATEMENTS = """f = F; f = F; f += F; f += F; f = max(f, F); f = min(f, F); t = 
         a[:j] = F; a[j:] += b[j:]; m[P, j:] -= m[P, j:]; a[1 : j + 1] = a[:j]; x[:j] = x[:j][::-1]; w = (w + F) % 5
         w[I % 3] = F; flag = C; best = F; w = np.array([F, w[0], w[1]]); assert C or j; f = f * -1; m[j:, :j] += 1
         counts[I % 4] += 1; best = (I, F); m[j:, j:] = (m[j:, j:] - np.outer(a[j:], b[j:])) % 5; x = np.zeros(N)
-        f = out.pop() if out else F; m[i, g] = (m[i, g - 1] + m[P, P]) % 5"""
+        f = out.pop() if out else F; m[i, g] = (m[i, g - 1] + m[P, P]) % 5; x[k[j] : k[j] + 2] += F
+        a[j : j + 1 + int(k[j] == 0)] = F; b[N - 1 - j : N - j + int(k[j] < 2)] -= F; m[k[j]] = X"""
 # A third of the programs also use these: masks, library calls, complex arrays and the caller's generator.
 LIBRARY = {
     "X": """(np.cumsum(X) % 7); np.sort(X); np.maximum.accumulate(X); (X * 1j + X).imag; X[np.argsort(X, stable=True)]

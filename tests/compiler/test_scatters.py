@@ -99,3 +99,43 @@ def test_a_small_target_is_copied_for_each_part(ufunc, size, parts):
     kernels = compiled.explain(np.arange(size), places).kernels
     assert sum(f"{ufunc.__name__}_at" in kernel.ops for kernel in kernels) == parts
     assert_same(compiled(np.arange(size), places), scatter(np.arange(size), places))
+
+
+def segment_softmax(first, last, x):
+    for row in range(len(first)):
+        weights = np.exp(x[first[row] : last[row]])
+        x[first[row] : last[row]] = weights / weights.sum()
+
+
+STARTS = np.cumsum(np.random.default_rng(1).integers(0, 40, 20_000))
+FIRST, LAST = STARTS[:-1], STARTS[1:]
+SEGMENTS = {
+    "upwards": (FIRST, LAST),
+    "downwards": (FIRST[::-1].copy(), LAST[::-1].copy()),
+    "overlapping": (FIRST, LAST + 1),
+    "each half like the other": (np.tile(FIRST[:9999], 2), np.tile(LAST[:9999], 2)),
+    "with an empty one between": (np.tile([0, 500, 0], 6000), np.tile([30, 0, 30], 6000)),
+}
+
+
+@pytest.mark.parametrize("segments", SEGMENTS.values(), ids=SEGMENTS)
+def test_rows_that_the_data_lays_out_are_threaded_only_if_they_are_apart(segments):
+    compiled, expected = ff.function(segment_softmax, strict=True), VALUES.copy()
+    assert "threaded, if a first pass" in str(compiled.explain(*segments, VALUES))
+    segment_softmax(*segments, expected)
+    for _ in range(2):  # Successive runs take their chunks in opposite orders.
+        compiled(*segments, actual := VALUES.copy())
+        np.testing.assert_allclose(actual, expected, rtol=1e-13)
+
+
+def test_the_gradient_of_sparse_rows_is_threaded():
+    def energy(x, starts):
+        total = 0.0
+        for row in range(len(starts) - 1):
+            total += np.sum(x[starts[row] : starts[row + 1]]) ** 2
+        return total
+
+    gradient, rows = ff.grad(energy), np.repeat(np.arange(len(FIRST)), LAST - FIRST)
+    x, starts = VALUES[: len(rows)], STARTS - STARTS[0]
+    assert "threaded, if a first pass" in str(gradient.explain(x, starts))
+    np.testing.assert_allclose(gradient(x, starts), 2 * np.bincount(rows, x)[rows], atol=1e-12)

@@ -1,6 +1,6 @@
 """Whether a loop's iterations can run in any order, and what they share if so."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from fusedflow._base.locations import Location
@@ -25,14 +25,16 @@ def _line(location: Location | None) -> str:
     return f"line {location.line}" if location else "an earlier line"
 
 
-def independence(loop: For) -> Independence:
+def independence(loop: For, apart: Collection[Memory] = ()) -> Independence:
+    """The arrays in `apart` are taken to have no element that two iterations touch."""
     if loop.is_cold:
         return Independence("its indices may be negative")
     if ordered := [s for s in nested(loop.body) if isinstance(s, Invoke) and s.is_ordered]:
         return Independence(f"the calls of {_line(ordered[0].location)} must be made in order")
     if isinstance(folds := find_folds(loop), Local):
         return Independence(f"each iteration needs what {_line(folds.location)} computed in the one before")
-    found, accumulated = conflicts(loop), accumulated_in(loop.body)
+    found = {memory: store for memory, store in conflicts(loop).items() if memory not in apart}
+    accumulated = accumulated_in(loop.body)
     sums = [memory for memory in found if memory in accumulated]
     found = {memory: store for memory, store in found.items() if memory not in accumulated}
     scratch = {memory: is_overwritten_first(loop, memory) for memory in found}

@@ -4,26 +4,22 @@ Every element still gets its updates in order. So any update will do, and no res
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusedflow._compiler.loops.dependence import conflicts
 from fusedflow._compiler.loops.folds import carried_locals
+from fusedflow._compiler.loops.inspection import Head
 from fusedflow._compiler.loops.trees import (
     ZERO,
-    Dependents,
     Layout,
     Substitution,
     accesses,
     counter,
     integer,
-    leaves_in,
     linear_combination,
     nested,
-    pure_parts,
     read,
     variant_in,
-    written_in,
 )
 from fusedflow._ir.scalar.arithmetic import at_most
 from fusedflow._ir.scalar.expr import INT64, Expr
@@ -31,7 +27,6 @@ from fusedflow._ir.statements import (
     Allocate,
     Assign,
     Block,
-    Check,
     For,
     If,
     Invoke,
@@ -39,7 +34,6 @@ from fusedflow._ir.statements import (
     Local,
     Memory,
     Prefetch,
-    Statement,
     Store,
 )
 
@@ -54,7 +48,7 @@ class Scatter(NamedTuple):
     """A loop whose iterations depend on each other only if they have the same `key`, which `head` is enough to find."""
 
     loop: For
-    head: Sequence[Statement]
+    head: Head
     key: Expr
     #: The array that it writes to, and its size. A key is the place in it where an iteration's writes begin.
     target: Memory
@@ -62,9 +56,7 @@ class Scatter(NamedTuple):
 
     def key_of(self, index: Expr, block: Block) -> Expr:
         """Finds the key of one iteration, at the end of `block`."""
-        trial = Substitution({self.loop.index: index}, copies_leaves=True)
-        block += map(trial.statement, self.head)
-        return trial(self.key)
+        return self.head.evaluate([self.key], index, block)[0]
 
 
 def as_scatter(loop: For) -> Scatter | None:
@@ -76,22 +68,14 @@ def as_scatter(loop: For) -> Scatter | None:
     if any(other.payload != layout for other in others):
         return None
 
-    head, written, variant = Block(), written_in(loop.body), variant_in(loop)
-    for statement in loop.body:
-        if not isinstance(statement, Let | Check) or any(access.memory in written for access in accesses([statement])):
-            break
-        head.append(statement)
-    is_late = Dependents((leaves_in(loop.body) - leaves_in(head)).__contains__)
+    head, variant = Head(loop), variant_in(loop)
     terms = [
         (place, stride)
         for axis, (place, stride) in enumerate(zip(first.args, layout.strides, strict=True))
-        if place in variant and place not in is_late and all(other.args[axis] is place for other in others)
+        if place in variant and place not in head.late and all(other.args[axis] is place for other in others)
     ]
-    needed = set(pure_parts([key := linear_combination(0, terms)]))
-    while head and not (isinstance(head[-1], Let) and head[-1].value in needed):
-        head.pop()
-    nbytes = math.prod(layout.shape) * targets[0].dtype.itemsize
-    return Scatter(loop, head, key, targets[0], nbytes) if head else None
+    key, nbytes = linear_combination(0, terms), math.prod(layout.shape) * targets[0].dtype.itemsize
+    return Scatter(loop, head, key, targets[0], nbytes) if head.needed_for([key]) else None
 
 
 def jumps_about(scatter: Scatter, block: Block) -> Expr:

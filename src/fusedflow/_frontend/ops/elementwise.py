@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.sizes import decided
+from fusedflow._base.walks import postorder
 from fusedflow._frontend.ops.other_dtypes import ScalarBody, cast, for_every_dtype
 from fusedflow._frontend.ops.rules import Cotangent, over_leading_axes
 from fusedflow._ir.graph import Node, Value
@@ -155,6 +156,18 @@ def _by_reciprocal(node: Node) -> Value | None:
     return node.derive(MULTIPLY, x, node.derive(BROADCAST, reciprocal, shape=shape) if shape else reciprocal)
 
 
+def _conjuncts(mask: Value) -> set[Value]:
+    return set(postorder([mask], lambda x: x.node.inputs if x.node.op.implements is np.bitwise_and else ()))
+
+
+def _repeated_choice(node: Node) -> Value | None:
+    """Drops the inner one of two choices if the outer condition implies its own. Gradients make many of these."""
+    mask, chosen, other = node.inputs
+    if chosen.node.op is not WHERE or chosen.node.control or chosen.node.inputs[0] not in _conjuncts(mask):
+        return None
+    return node.derive(WHERE, mask, chosen.node.inputs[1], other)
+
+
 def _known_choice(node: Node) -> Value | None:
     condition = uniform_constant(node.inputs[0])
     return None if condition is None else node.inputs[1 if condition else 2]
@@ -264,5 +277,6 @@ REWRITES = (
     Rewrite("a factor of one", ("multiply",), _without_factor_one),
     Rewrite("division by a power of two", ("divide",), _by_reciprocal),
     Rewrite("a known choice", ("where",), _known_choice),
+    Rewrite("a repeated choice", ("where",), _repeated_choice),
     Rewrite("a false conjunct", ("bitwise_and",), _known_conjunction),
 )

@@ -37,9 +37,13 @@ class Cotangent(NamedTuple):
     place: Place | None = None
     #: Elements that are zero whatever `values` holds there, and what it holds.
     hole: tuple[Place, Tensor] | None = None
+    #: Values and a mask outside which those are already zero. It says nothing once either has been replaced.
+    zeroed: tuple[Any, Any] = (None, None)
 
     def materialized(self) -> Any:
-        return self.values if self.mask is None else np.where(self.mask, self.values, self.values.dtype.type(0))
+        if self.mask is None or (self.zeroed[0] is self.values and self.zeroed[1] is self.mask):
+            return self.values
+        return np.where(self.mask, self.values, self.values.dtype.type(0))
 
 
 def filled(shape: Shape, value: Any, dtype: Any) -> Tensor:

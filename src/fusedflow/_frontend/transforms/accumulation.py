@@ -88,7 +88,8 @@ class Accumulator:
             ]
             mask = None if self._in_loop else self._assembled(dense and dense.mask, masks)
         values = [patch._replace(values=patch.materialized()) for patch in patches]
-        return Cotangent(self._assembled(dense and dense.materialized(), values), mask)
+        total = self._assembled(dense and dense.materialized(), values)
+        return Cotangent(total, mask, zeroed=(total, mask))
 
     def _is_one_pass(self, slices: Sequence[Cotangent]) -> bool:
         """Whether slices are better joined in a new array than added one by one. Each axis multiplies the code."""

@@ -17,6 +17,7 @@ from fusedflow._compiler.backends.cpu.simd import Divergence, allocations, vecto
 from fusedflow._compiler.loops.accumulations import with_overlaps_apart
 from fusedflow._compiler.loops.folds import Fold
 from fusedflow._compiler.loops.independence import independence
+from fusedflow._compiler.loops.inspection import inspected
 from fusedflow._compiler.loops.ownership import among_owners, as_scatter, jumps_about
 from fusedflow._compiler.loops.recurrences import with_forwarded_stores
 from fusedflow._compiler.loops.time_skewing import skewed_in_time
@@ -34,7 +35,7 @@ from fusedflow._compiler.loops.wavefronts import ROWS, as_wavefront
 from fusedflow._ir.properties import CACHED_TARGET
 from fusedflow._ir.ranges import Ranges
 from fusedflow._ir.scalar.arithmetic import at_most
-from fusedflow._ir.scalar.expr import Expr
+from fusedflow._ir.scalar.expr import Expr, select
 from fusedflow._ir.statements import Assign, Block, For, If, Invoke, Let, Poll, Statement, While
 
 # An innermost loop of at most this many trips is over too soon to need a check for Ctrl-C inside it.
@@ -143,6 +144,9 @@ class LoopScheduler:
         if may_fork and is_large and not is_forked and (owned := self._by_owner(loop, work)):
             self._note(loop, "threaded by owner, when that pays: each thread makes the writes to its own elements")
             return owned
+        if may_fork and is_large and not is_forked and (forked := self._after_inspection(loop, work)):
+            self._note(loop, "threaded, if a first pass finds that the slices which it writes come in order")
+            return forked
         widths = self._widths(loop, folds) if is_vector else []
         if dependence and (wavefront := as_wavefront(loop)):
             self._note(loop, f"a wavefront of {ROWS} rows, since {dependence}")
@@ -168,7 +172,10 @@ class LoopScheduler:
         """The two ways may round differently, so the choice assumes two threads, however many there are."""
         if (scatter := as_scatter(loop)) is None:
             return None
-        trips, picking = self.costs.trips(loop), own_work([*scatter.head, Let(scatter.key)]) + _PICKING
+        trips, picking = (
+            self.costs.trips(loop),
+            own_work([*scatter.head.needed_for([scatter.key]), Let(scatter.key)]) + _PICKING,
+        )
         gain, block = (self._time(loop)[0] - self._time_by_trips(loop) / 2) / trips - picking, Block()
         if gain > 0:
             pays = work >= LEAST_FORKED
@@ -179,13 +186,24 @@ class LoopScheduler:
         shared = self.block([among_owners(scatter, at_most(THREADS, _MOST_OWNERS))])
         return [*block, If(pays, shared), If(~pays, self.block([replace(loop, location=None)], may_fork=False))]
 
-    def _as_settled(self, loop: For, may_fork: bool) -> Block:
-        def schedule(part: For) -> Block:
-            return [replace(part, body=[*self.block(part.body, may_fork and not is_forked), *self._polls(part)])]
+    def _after_inspection(self, loop: For, work: Expr) -> Block | None:
+        """If the inspector finds an overlap, the whole loop is one chunk."""
+        if not self._has_enough_trips(loop) or (inspection := inspected(loop)) is None:
+            return None
+        dependence, folds, scratch, sums = independence(loop, inspection.memories)
+        if dependence or (shared := shared_sums(loop, sums, int(self._time(loop)[0]))) is None:
+            return None
+        shared_work = select(inspection.are_apart, work, 0)
+        forked = self.tasks.fork(loop, folds, scratch, shared_work, 1, self._in_one_thread, shared)
+        return [Poll(work), *inspection.statements, *forked]
 
-        if is_forked := bool(loop.is_independent):
-            return self.tasks.fork(loop, [], {}, integer(MOST_WORK), 1, schedule, SharedSums())
-        return schedule(loop)
+    def _in_one_thread(self, loop: For) -> Block:
+        return [replace(loop, body=[*self.block(loop.body, may_fork=False), *self._polls(loop)])]
+
+    def _as_settled(self, loop: For, may_fork: bool) -> Block:
+        if loop.is_independent:
+            return self.tasks.fork(loop, [], {}, integer(MOST_WORK), 1, self._in_one_thread, SharedSums())
+        return [replace(loop, body=[*self.block(loop.body, may_fork), *self._polls(loop)])]
 
     def _in_best_order(self, loop: For) -> For:
         loop = self._interchanged(loop) or loop
