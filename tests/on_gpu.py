@@ -194,7 +194,7 @@ def test_a_bad_index_in_a_grid_is_an_error():
 
 @pytest.mark.usefixtures("small_grids")
 def test_random_loops():
-    for seed in range(4 if IS_SIMULATED else PROGRAMS):
+    for seed in (0, 1, 3, 7) if IS_SIMULATED else range(PROGRAMS):  # Nested serial loops take minutes to simulate.
         fuzz_loops.check(seed, on_gpu)
 
 

@@ -175,3 +175,29 @@ def test_scipy_minimizes_nested_parameters(method):
 def test_bounds_mean_what_they_do_in_scipy():
     found = ff.optimizers.minimize(lambda p: np.sum((p - 9) ** 2), np.full(2, 0.5), bounds=[(0, 1), (None, 2)])
     assert found.x.tolist() == [1, 2]
+
+
+def test_moments_of_arrays_are_still_saved_after_a_restore(tmp_path):
+    def last_checkpoint(restores):
+        weights, optimizer = [np.arange(3.0)], ff.optimizers.Adam(0.1)
+        saver = ff.Saver({"optimizer": optimizer})
+        for _ in range(2):
+            for _ in range(3):
+                optimizer.minimize(lambda: np.sum((weights[0] - 5) ** 4), weights)
+            prefix = saver.save(None, f"{tmp_path}/{restores}")
+            if restores:
+                saver.restore(None, prefix)
+        return {key: np.array(variable) for key, variable in saver._variables().items()}
+
+    np.testing.assert_equal(last_checkpoint(True), last_checkpoint(False))
+
+
+@pytest.mark.parametrize("make", [ff.Variable, np.array])
+def test_the_step_that_makes_the_moments_is_not_captured_again(make):
+    weights, optimizer = [make([1.0, 2.0])], ff.optimizers.Adam(0.1)
+    step = ff.function(lambda: optimizer.minimize(lambda: np.sum(weights[0] ** 2), weights), strict=True)
+    step()
+    before = ff.stats().traces
+    step()
+    assert (ff.stats().traces, int(optimizer.iterations)) == (before, 2)
+    np.testing.assert_allclose(weights[0], [0.8, 1.8], atol=1e-3)

@@ -11,7 +11,7 @@ from fusedflow._compiler.runtime.scheduler import Plan
 from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.rewrites import REWRITES
 
-_MOST_PLANS, _LEAST_NODES = 16, 200
+_MOST_PLANS, _LEAST_NODES = 32, 64
 _plans: dict[Hashable, Plan] = {}
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedflow._base.contexts import setting
+from fusedflow._base.contexts import collecting_no_garbage, setting
 from fusedflow._base.counters import COUNTS
 from fusedflow._base.locations import located
 from fusedflow._base.sizes import need_fixed_sizes
@@ -86,7 +86,7 @@ class Attempt:
 @contextlib.contextmanager
 def _capturing(capture: Capture) -> Iterator[Capture]:
     try:
-        with setting(ACTIVE, capture), np.errstate(all="ignore"):
+        with setting(ACTIVE, capture), np.errstate(all="ignore"), collecting_no_garbage():
             try:
                 yield capture
             finally:

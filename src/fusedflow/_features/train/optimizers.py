@@ -20,7 +20,7 @@ from fusedflow._features.session.gradients import gradients, upstream_variables
 from fusedflow._features.session.graph import DEFAULT_SESSION, Graph, GraphKeys
 from fusedflow._features.session.operation import Operation
 from fusedflow._features.session.session import Session
-from fusedflow._frontend.capture.core import follow, opened
+from fusedflow._frontend.capture.core import current_capture, follow, opened
 from fusedflow._frontend.capture.library import makes_state, traceable, transparent
 from fusedflow._frontend.capture.models import arrays_of, is_model, watching_models
 from fusedflow._frontend.tracing.bounds import open_trace
@@ -41,6 +41,16 @@ from fusedflow.errors import DTypeError, InvalidArgumentError, NotFoundError, Sh
 def _eagerly() -> Iterator[None]:
     with set_current_trace(None), setting(DEFAULT_GRAPH, None):
         yield
+
+
+@contextmanager
+def _making_moments() -> Iterator[None]:
+    """A region that makes an optimizer's moments serves later calls too, since those find the same ones."""
+    capture = current_capture()
+    is_reusable = capture and capture.policy.has_inputs and not capture.trace.has_made_variables
+    yield
+    if capture and is_reusable:
+        capture.trace.has_made_variables = False
 
 
 def _loss_value(loss: Any) -> Any:
@@ -201,7 +211,8 @@ class _Optimizer(Stateful):
             if self._owns_rate:
                 self._rate._name = graph._unique(f"{self._name}/learning_rate")
                 graph.add_to_collection(GraphKeys.GLOBAL_VARIABLES, self._rate)
-        self._moments = self._moments or [[self._moment(x, name) for name in self._moment_names] for x in variables]
+        with _making_moments():
+            self._moments = self._moments or [[self._moment(x, n) for n in self._moment_names] for x in variables]
         self._places = {variable: place for place, variable in enumerate(variables)}
 
     def _step_arrays(self, gradients: Any, targets: Any, global_step: Variable | None) -> None:
@@ -214,8 +225,9 @@ class _Optimizer(Stateful):
             check_shape(x.shape, g.shape, "an array")
         specs = [_moment_spec(x) for x, _ in pairs.values()]
         if not self._moments:
-            open_trace().root.has_made_variables = True
-            with _eagerly():
+            root = open_trace().root
+            with _making_moments(), _eagerly():
+                root.has_made_variables = True
                 self._moments = [
                     [Variable(np.zeros(*spec), False, name=name) for name in self._moment_names] for spec in specs
                 ]
@@ -274,7 +286,7 @@ class _Optimizer(Stateful):
         return {}
 
     def _adopt(self, saved: Mapping[str, Array], beside: Mapping[str, Variable]) -> None:
-        if not self._places:
+        if not (self._places or self._moments):  # Compiled steps hold on to the moments that there are.
             labels = self._saved_labels(saved)
             self._places = {beside[label[3:]]: at for at, label in enumerate(labels) if label.startswith("of/")}
             with _eagerly():
