@@ -80,3 +80,43 @@ print(ff.grad(lambda x: norm.logpdf(x))(2.0))
 
 def test_the_logistic_density_curves_at_its_mode():
     assert ff.hessian(lambda mean: stats.logistic.logpdf(0.0, mean))(0.0) == pytest.approx(-0.5)
+
+
+def test_frozen_distributions():
+    priors = {"scale": stats.gamma(2, scale=3)}
+
+    def log_density(p):
+        data = stats.norm(p[0], scale=p[1])
+        joint = stats.multivariate_normal(p * 2, np.diag(p)).logpdf(p) + stats.poisson(p[1]).logpmf(3)
+        return sum(data.logpdf(x) for x in (0.5, 2.0)) + data.cdf(1.0) + priors["scale"].logpdf(p[1]) + joint
+
+    at, compiled = np.array([0.3, 1.7]), ff.function(log_density, strict=True)
+    agrees_with_differences(log_density, at)
+    for prior in (stats.gamma(2, scale=3), stats.gamma(4), stats.expon(0.1)):
+        priors["scale"] = prior
+        assert compiled(at) == pytest.approx(log_density(at), rel=1e-12)
+
+
+def rewritten(p):
+    frozen = stats.multivariate_normal(p, covariance := np.diag(p))
+    covariance *= 2
+    return frozen.logpdf(p)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        rewritten,
+        lambda p: stats.norm(p[0], p[1]).var(),
+        lambda p: type(stats.norm(p[0])).__name__,
+        lambda p: stats.norm(p[0], 2).logpdf(x=p).sum(),
+        lambda p: isinstance(stats.norm(p[0]), np.ndarray),
+    ],
+)
+def test_other_uses_of_a_frozen_distribution_are_scipys(function):
+    assert ff.function(function)(np.array([0.3, 1.7])) == pytest.approx(function(np.array([0.3, 1.7])))
+
+
+def test_a_frozen_distribution_that_is_returned_is_scipys():
+    assert ff.function(lambda p: stats.norm(p.sum(), 2))(np.ones(3)).std() == 2
+    assert ff.function(lambda p: stats.norm(p.sum(), 2).logpdf)(np.ones(3)).__self__.mean() == 3

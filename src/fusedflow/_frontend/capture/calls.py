@@ -18,6 +18,7 @@ from fusedflow._frontend.capture.arrays import (
 from fusedflow._frontend.capture.containers import dict_from_keys
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.frame import Frame, bind, is_standard
+from fusedflow._frontend.capture.frozen import Frozen, is_family, method_of_frozen
 from fusedflow._frontend.capture.handlers import handles, handles_instances
 from fusedflow._frontend.capture.library import library_call
 from fusedflow._frontend.capture.numbers import derive
@@ -89,6 +90,8 @@ def _bound_method(capture: Capture, method: Any, /, *args: Any, **kwargs: Any) -
     ):
         capture.prologue.guard_identity(capture.heap.symbol(owner))
         return numpy_function(capture, method, *args, **kwargs)
+    if type(function) is types.FunctionType and (found := method_of_frozen(capture, owner, function.__name__)):
+        return capture.call(found, *args, **kwargs)
     return capture.call(function, owner, *args, **kwargs)
 
 
@@ -147,6 +150,8 @@ def _object(capture: Capture, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
     if type(owner).__name__ == "CPUDispatcher" and type(owner).__module__.startswith("numba."):
         found = LATE.call_numba_helper(capture, owner, args, kwargs)
         return capture.unknown(owner, *args, **kwargs) if found is NotImplemented else found
+    if is_family(capture, owner):
+        return Frozen(owner, args, kwargs)
     method = special_method(capture, owner, "__call__")
     is_in_c = type(getattr(method, "__func__", None)) is types.WrapperDescriptorType
     if is_in_c and not isinstance(owner, functools.partial):
