@@ -276,6 +276,12 @@ def test_only_a_loop_that_sweeps_its_rows_is_skewed(monkeypatch):
             b[1:-1] = (a[2:] + a[:-2]) / 2
             a[1:-1] = (b[2:] + b[:-2]) / 2
 
+    def recorded(u, forcing, history):
+        for t in range(len(history)):
+            u[1:-1] = (u[2:] + u[:-2]) / 2 + forcing[t, 1:-1]
+            history[t] = u
+
     monkeypatch.setattr("fusedflow._compiler.backends.cpu.host.cache_bytes", lambda: 1 << 20)
+    assert "skewed" not in str(ff.function(recorded).explain(np.zeros(500), *np.zeros((2, 1000, 500))))
     assert "skewed" not in str(ff.function(rises).explain(np.zeros(200_000)))
     assert "skewed" in str(ff.function(smooth).explain(np.zeros(200_000), np.zeros(200_000)))

@@ -88,6 +88,9 @@ class _Analysis:
         # A record of the steps may be filled in any order, if each writes a part of its own and none reads it.
         records = {memory for memory in stored if sum(access.memory is memory for access in every) == 1}
         self._updated = stored - (records - conflicts(loop).keys() if records else records)
+        moves = Dependents(lambda leaf: leaf is loop.index or leaf.op == "variable")
+        #: The arrays that every step comes back to. A record, or a table with a row for each step, gains nothing.
+        self.revisited = self._updated | {access.memory for access in every if access.subscript not in moves}
         self._loads = {a.statement.value for a in every if isinstance(a.statement, Let) and a.memory in self._updated}
         self._is_loaded = Dependents(self._loads.__contains__)
         self.units: list[_Unit] = []
@@ -187,7 +190,7 @@ class _Tiles(NamedTuple):
 
 def _choose_tiles(found: _Analysis, cache_bytes: int) -> _Tiles | None:
     """As many steps as leave enough bands, and let the waves of several threads stay in the cache."""
-    total = sum(memory.dtype.itemsize * abs(layout.span) for memory, layout in found.layouts.items())
+    total = sum(memory.dtype.itemsize * abs(found.layouts[memory].span) for memory in found.revisited)
     row_bytes, lag = max(total // found.rows, 1), max(unit.lag for unit in found.units)
     wave = -(-_WAVE_BYTES // row_bytes)
     deepest = min(cache_bytes // (4 * row_bytes) - wave, found.rows // (2 * _FEWEST_BANDS))
