@@ -30,6 +30,7 @@ class Inputs:
             "mask": lambda: rng.random(size) < 0.5,
             "grid": lambda: rng.random((size // 100, 100)) < 0.5,
             "labels": lambda: rng.integers(0, 100, size),
+            "places": lambda: rng.integers(0, size, size),
             "counts": lambda: rng.integers(0, 4, size),
             "starts": lambda: np.arange(0, size, 50),
             "edges": lambda: np.linspace(-3, 3, 100),
@@ -49,6 +50,16 @@ def scattered(ufunc):
         return totals
 
     return scatter
+
+
+def added_far_apart(places, x):
+    np.add.at(totals := np.ones(len(x)), places, x)
+    return totals
+
+
+def assigned_far_apart(places, x):
+    (last := np.ones(len(x)))[places] = x
+    return last
 
 
 FUNCTIONS = {
@@ -76,6 +87,8 @@ FUNCTIONS = {
     "median": lambda x: np.median(x),
     "add.at": scattered(np.add),
     "maximum.at": scattered(np.maximum),
+    "add.at, far apart": added_far_apart,
+    "assignment, far apart": assigned_far_apart,
     "reduceat": lambda x, starts: np.add.reduceat(x, starts),
     "convolve": lambda x, taps: np.convolve(x, taps),
     "correlate": lambda x, wide: np.correlate(x, wide),
