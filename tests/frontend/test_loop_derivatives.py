@@ -367,3 +367,39 @@ def test_an_array_of_a_list_that_ends_in_an_int():
 
     x = np.linspace(1, -1, 300)
     np.testing.assert_allclose(ff.grad(rectified)(x), 2 * np.maximum(x, 0))
+
+
+def decay(rate, steps, is_loud=False):
+    value, values = np.ones(20), []
+    for step in range(steps):
+        value = value * rate
+        values.append(value)
+        if is_loud and step == 0:
+            print("once")
+    return np.sum(np.array(values))
+
+
+def slope_of_decay(rate, steps):
+    return 20 * sum(step * rate ** (step - 1) for step in range(1, steps + 1))
+
+
+def test_a_list_costs_memory_by_its_length():
+    gradient = ff.grad(decay)
+    gradient(0.9, 50)
+    tracemalloc.start()
+    found, peak = gradient(0.9, 60), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == pytest.approx(slope_of_decay(0.9, 60))
+    assert peak < 1 << 24  # The logs take half of that.
+
+
+def test_a_list_that_outgrows_its_room_repeats_no_effect(capsys):
+    def descend(rate, calls, rng):
+        calls += 1
+        return ff.grad(decay)(rate, 5000), rng.random()
+
+    calls, rng = np.zeros(1), np.random.default_rng(0)
+    found = ff.function(descend, strict=True)(0.999, calls, rng)
+    assert (*found, calls[0]) == pytest.approx((slope_of_decay(0.999, 5000), np.random.default_rng(0).random(), 1))
+    assert ff.grad(decay)(0.999, 5000, True) == pytest.approx(found[0])
+    assert capsys.readouterr().out == "once\n"

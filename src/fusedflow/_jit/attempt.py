@@ -202,6 +202,9 @@ def _finish(found: Attempt, outcome: Outcome) -> None:
         epilogue.outputs.append(traced_value(capture.draw_token))
     found.lines, found.outputs, found.tensor_outputs = epilogue.finish(), epilogue.outputs, epilogue.tensors
     capture.heap.guard_no_aliases()
+    if capture.hints.has_short_lists and any(node.op.effectful for node in capture.trace.all_nodes):
+        capture.hints.has_short_lists, capture.hints.needs_long_lists = False, True
+        raise RetryError
 
     for input in capture.inputs.all:
         input.tensor._cell.check_readable()

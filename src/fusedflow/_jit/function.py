@@ -13,6 +13,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 from fusedflow._base.contexts import setting
@@ -23,6 +24,7 @@ from fusedflow._compiler.explain.profile import Profile
 from fusedflow._compiler.explain.report import Report, combined_report
 from fusedflow._frontend.capture.core import Capture, follow, opened
 from fusedflow._frontend.capture.library import Native, transparent
+from fusedflow._frontend.capture.lists import ListFullError
 from fusedflow._frontend.capture.policy import Mode, Policy
 from fusedflow._frontend.capture.prologue import Memo
 from fusedflow._frontend.capture.ragged import LengthError
@@ -131,12 +133,18 @@ class Function(Generic[P, R]):
         except LengthError:  # Only a transform raises it, since it cannot run the plain code instead.
             if cache.history.stretches_lengths or not self._is_transform:
                 raise
-            self._cache = RegionCache(_PATIENCE)
-            self._families = Families(self._cache.misses, self._settings.fastmath)
-            self._cache.history.stretches_lengths = True
+            self._start_again(replace(cache.history, stretches_lengths=True))
+            return self(*args, **kwargs)
+        except ListFullError:
+            self._start_again(replace(cache.history, list_overflows=cache.history.list_overflows + 1))
             return self(*args, **kwargs)
         cache.misses.failures = 0
         return result if result is not PYTHON else self._run_as_python(args, kwargs, region)
+
+    def _start_again(self, history: History) -> None:
+        """Drops every region, after a run has shown that captures assumed too much."""
+        self._cache = RegionCache(_PATIENCE)
+        self._cache.history, self._families = history, Families(self._cache.misses, self._settings.fastmath)
 
     def _dispatch(self, threads: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if current_trace() is not None:
@@ -230,7 +238,7 @@ class Function(Generic[P, R]):
             frozenset([*names, *kwargs]) - {"self", "cls"},
             allows_native_loops(args, self._settings.device),
         )
-        policy = Policy(mode, arguments, is_churning=is_churning, has_control_flow=is_native)
+        policy = Policy(mode, arguments, is_churning=is_churning, has_control_flow=is_native, grows_lists=True)
         return attempt(body, args, kwargs, history, policy)
 
     def _run_as_python(self, args: Any, kwargs: Any, region: Region | None = None, reason: str = "") -> R:

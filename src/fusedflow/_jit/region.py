@@ -19,6 +19,7 @@ from fusedflow._base.locations import located
 from fusedflow._compiler.explain.report import Report
 from fusedflow._frontend.capture.epilogue import eager
 from fusedflow._frontend.capture.generators import Drawing
+from fusedflow._frontend.capture.lists import ListFullError
 from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.ragged import trimmed
 from fusedflow._frontend.capture.sources import History
@@ -46,7 +47,14 @@ from fusedflow.errors import (
 _MOST_KEYS, _MOST_PER_KEY = 512, 32
 _MOST_LINES_TO_DECLINE = 40
 # The plain code would not raise these, so running it would hide them.
-_NOT_FROM_CHECKS = (VerificationError, NaNError, ResourceExhaustedError, FailedPreconditionError, UnavailableError)
+_NOT_FROM_CHECKS = (
+    ListFullError,
+    VerificationError,
+    NaNError,
+    ResourceExhaustedError,
+    FailedPreconditionError,
+    UnavailableError,
+)
 
 
 class _Python(enum.Enum):

@@ -50,10 +50,11 @@ from fusedflow._frontend.control.bodies import unset
 from fusedflow._frontend.control.imperative import for_range
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.numpy.indexing import checked_index
-from fusedflow._frontend.ops.indexing import GATHER, UPDATE
+from fusedflow._frontend.ops.indexing import CHECKED_INDEX, GATHER, UPDATE
 from fusedflow._frontend.tracing.bounds import declare, open_trace
 from fusedflow._frontend.tracing.branching import under
 from fusedflow._frontend.tracing.cells import Cell
+from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import (
     Patch,
     Tensor,
@@ -65,6 +66,7 @@ from fusedflow._frontend.tracing.tensor import (
     write_patch,
 )
 from fusedflow._frontend.tracing.trace import set_current_trace
+from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.spec import Spec
 
 # Memory that is never touched costs nothing, so a list whose length has no bound gets this much for each of its arrays.
@@ -72,6 +74,15 @@ _MOST_BYTES = 1 << 27
 # A list gets this much more room than it is known to need, so that the capture seldom starts again for more.
 _SPARE_FACTOR, _SPARE_ROWS = 8, 256
 _LARGEST_TABLE, _MOST_OPTIONS = 1024, 8
+# A list that is differentiated starts with room for this many bytes or rows, and grows by this factor.
+_FIRST_BYTES, _FIRST_ROWS, _GROWTH = 1 << 16, 32, 8
+
+
+class ListFullError(Exception):
+    """A list has outgrown a capacity that was only a guess."""
+
+
+_FULL = Failure(ListFullError, "a list is full")
 
 
 class Plan(NamedTuple):
@@ -95,6 +106,8 @@ class Rows(Items):
     #: How many items it has room for beyond its first ones, and the most that can have been appended so far.
     room: float
     growth: int = 0
+    #: Whether its capacity is a guess.
+    is_short: bool = False
 
     @property
     def capacity(self) -> int:
@@ -191,8 +204,15 @@ def _learn(capture: Capture, owner: Any, items: Sequence[Any], appends: bool) ->
     rows.growth = growth
 
 
-def _most_rows(kind: Kind) -> int:
-    return max(_MOST_BYTES // max((spec.nbytes for spec in specs(kind)), default=1), 1)
+def _rows_in(nbytes: int, kind: Kind) -> int:
+    return max(nbytes // max((spec.nbytes for spec in specs(kind)), default=1), 1)
+
+
+def _likely_rows(capture: Capture, kind: Kind) -> int:
+    policy = capture.policy
+    may_grow = policy.grows_lists and not (policy.runs_unknown_calls or capture.hints.needs_long_lists)
+    guess = max(_rows_in(_FIRST_BYTES, kind), _FIRST_ROWS) * _GROWTH**capture.heap.history.list_overflows
+    return min([_rows_in(_MOST_BYTES, kind), *([guess] if may_grow and active_tapes() else [])])
 
 
 def _distinct(items: Sequence[Any]) -> list[Any]:
@@ -209,7 +229,9 @@ def convert(capture: Capture, owner: Any) -> None:
     kind = _covering(capture, [plan.kind, *(_item_kind(capture, item) for item in _distinct(items))])
     capture.hints.lists[heap.site_of(owner)] = plan._replace(kind=kind)
     room = _SPARE_FACTOR * plan.growth + _SPARE_ROWS * bool(plan.growth)
-    capacity = max(len(items) + min(room, _most_rows(kind)), 1)
+    most = _likely_rows(capture, kind)
+    capacity, is_short = max(len(items) + min(room, most), 1), most < min(room, _rows_in(_MOST_BYTES, kind))
+    capture.hints.has_short_lists |= is_short
     with (
         set_current_trace(capture.trace if is_external else open_trace()),
         under(None if is_external else open_trace().predicate),
@@ -222,7 +244,8 @@ def convert(capture: Capture, owner: Any) -> None:
             count,
             snapshot(count)._cell,
             heap.length(owner) if is_external else None,
-            room if room < _most_rows(kind) else math.inf,
+            room if room < most else math.inf,
+            is_short=is_short,
         )
         if isinstance(kind, Scalar) and items and all(map(is_constant, items)):
             for column, values in zip(columns, (items, [kind.types.index(type(x)) for x in items]), strict=False):
@@ -245,6 +268,8 @@ def _append(capture: Capture, owner: Any, item: Any) -> None:
     _learn(capture, owner, [item], appends=True)
     rows: Any = capture.heap.rows[id(owner)]
     place = rows.length()
+    if rows.is_short and rows.columns:
+        place = apply(CHECKED_INDEX, place, as_tensor(rows.capacity), size=rows.capacity, wraps=False, failure=_FULL)
     rows.write(capture, checked_index(place, rows.capacity) if rows.columns else place, item)
     assign(rows.count, place + 1)
 

@@ -40,5 +40,7 @@ class Policy:
     has_control_flow: bool = False
     #: Whether they will be fast, as they are only when compiled for this machine's CPU.
     has_native_loops: bool = False
+    #: Whether the caller captures again and repeats the call after a `ListFullError`.
+    grows_lists: bool = False
     #: Whether a loop node is expected to be faster than Python's own loop.
     is_worthwhile: Callable[[Node], bool] = lambda _: True

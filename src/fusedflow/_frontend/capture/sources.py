@@ -67,6 +67,8 @@ class History:
     effort: float = 0
     #: Whether lengths have differed at run time, so that any which is 1 must be broadcast.
     stretches_lengths: bool = False
+    #: How many times a list has been too short. Its gradient costs all of its capacity, so that starts small.
+    list_overflows: int = 0
 
 
 @dataclass
@@ -90,6 +92,9 @@ class Hints:
     refusals: int = 0
     #: The results of the calls that have really been made, so that none is made again.
     results: dict[Hashable, Any] = field(default_factory=dict)
+    #: Whether some list has been made short, and whether none may be, since a call could not be repeated.
+    has_short_lists: bool = False
+    needs_long_lists: bool = False
     #: The plan of each list that changes with the data.
     lists: dict[Hashable, Any] = field(default_factory=dict)
 
