@@ -285,3 +285,19 @@ def test_only_a_loop_that_sweeps_its_rows_is_skewed(monkeypatch):
     assert "skewed" not in str(ff.function(recorded).explain(np.zeros(500), *np.zeros((2, 1000, 500))))
     assert "skewed" not in str(ff.function(rises).explain(np.zeros(200_000)))
     assert "skewed" in str(ff.function(smooth).explain(np.zeros(200_000), np.zeros(200_000)))
+
+
+def test_a_count_through_many_branches_compiles_at_once():
+    levels = tuple(np.linspace(-2, 2, 26).tolist())
+
+    def passed(x):
+        count = 0.0
+        for value in x:
+            for level in levels:
+                if value > level:
+                    count += 1
+        return count
+
+    compiled = ff.function(passed, strict=True)
+    assert "vectorized" in str(compiled.explain(X))
+    assert compiled(X) == np.sum(X[:, None] > levels)

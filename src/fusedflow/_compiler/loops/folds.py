@@ -6,7 +6,9 @@ nothing but its own updates, and these are all of one associative kind.
 
 from __future__ import annotations
 
+import functools
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -115,6 +117,7 @@ class _Family:
         self.members = {variable}
         self.updates: set[_Update] = set()
         self.is_checked = False
+        self._guards: dict[Expr, set[tuple[object, ...]]] = defaultdict(set)
         self._grow(inner)
         for statement, block in self._statements:
             if isinstance(statement, Assign) and statement.variable in self.members:
@@ -125,10 +128,11 @@ class _Family:
         while count < len(self.members):
             count = len(self.members)
             self._uses = Dependents(lambda leaf: leaf.op == "variable" and leaf.payload in self.members)
+            self._flows_into = functools.cache(self._find_flow)
             assignments = (s for s, _ in self._statements if isinstance(s, Assign) and s.variable in inner)
             self.members |= {s.variable for s in assignments if self._flows_into(s.value)}
 
-    def _flows_into(self, value: Expr) -> bool:
+    def _find_flow(self, value: Expr) -> bool:
         """Whether the value is computed from the family's, other than by a choice that depends on it."""
         if value.op == "select" and value in self._uses:
             return self._flows_into(value.args[1]) or self._flows_into(value.args[2])
@@ -144,6 +148,10 @@ class _Family:
             yield _Update(name if name in _COMBINE and len(inside) == 1 else "other")
             value = value.args[inside[0]]
         if value.op == "select" and value in uses:
+            # Choices in a row share their operands. Two paths to one tell as much as all, which may be millions.
+            if guards in (seen := self._guards[value]) or len(seen) > 1:
+                return
+            seen.add(guards)
             test, new, old = value.args
             if self._flows_into(new) and self._flows_into(old):
                 yield from [_Update("other")] if test in uses else []
