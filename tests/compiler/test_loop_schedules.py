@@ -301,3 +301,31 @@ def test_a_count_through_many_branches_compiles_at_once():
     compiled = ff.function(passed, strict=True)
     assert "vectorized" in str(compiled.explain(X))
     assert compiled(X) == np.sum(X[:, None] > levels)
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_loop_over_many_plain_numbers_is_native(kind):
+    levels = kind([0, *np.linspace(-2, 2, 200).tolist()])
+
+    def passed(x):
+        total = 0.0
+        for value in x:
+            for place, level in enumerate(levels):
+                if value > level:
+                    total += place * level
+        return total
+
+    assert ff.function(passed, strict=True)(X[:500]) == pytest.approx(passed(X[:500]), rel=1e-12)
+
+
+def test_a_long_list_may_change_while_a_loop_goes_through_it():
+    def grown(x):
+        values, total = list(range(40)), 0.0
+        for value in values:
+            total += x[value]
+            values[-1] = 7
+            if value == 3:
+                values.append(5)
+        return total, values
+
+    assert_same(ff.function(grown)(X), grown(X))

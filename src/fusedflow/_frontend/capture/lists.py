@@ -17,7 +17,7 @@ import numpy as np
 
 from fusedflow._frontend.capture.core import Capture, convert_lists
 from fusedflow._frontend.capture.handlers import handles, intercepts
-from fusedflow._frontend.capture.iterators import over_items
+from fusedflow._frontend.capture.iterators import Counted, over_items
 from fusedflow._frontend.capture.kinds import (
     Array,
     Kind,
@@ -73,7 +73,7 @@ from fusedflow._ir.spec import Spec
 _MOST_BYTES = 1 << 27
 # A list gets this much more room than it is known to need, so that the capture seldom starts again for more.
 _SPARE_FACTOR, _SPARE_ROWS = 8, 256
-_LARGEST_TABLE, _MOST_OPTIONS = 1024, 8
+_LONG_TABLE, _LARGEST_TABLE, _MOST_OPTIONS = 32, 1024, 8
 # A list that is differentiated starts with room for this many bytes or rows, and grows by this factor.
 _FIRST_BYTES, _FIRST_ROWS, _GROWTH = 1 << 16, 32, 8
 
@@ -352,7 +352,9 @@ def _call_on_sequence(capture: Capture, function: Any, /, *args: Any, **kwargs: 
             _learn(capture, owner, items if function is list.pop else [*items, args[-1]], function is list.append)
         if is_indexed and (function is list.__getitem__ or function is tuple.__getitem__):
             return _from_table(capture, list(heap.contents(owner)), args[1])
-        return NotImplemented
+        return (
+            _over_table(capture, owner) if function is list.__iter__ or function is tuple.__iter__ else NotImplemented
+        )
     if function is list.append:
         return _append(capture, owner, args[1])
     if function is list.__len__:
@@ -385,6 +387,18 @@ def _call_on_own_rows(capture: Capture, rows: Rows, function: Any, owner: Any, /
         function is each for each in (np.sum, np.mean, np.max, np.min, np.std, np.var)
     )
     return capture.call(function, _as_array(capture, rows), *args, **kwargs) if is_numpys else NotImplemented
+
+
+def _over_table(capture: Capture, owner: Any) -> Any:
+    """An iterator over many plain numbers, which a native loop can take."""
+    if not capture.may_branch or type(owner) not in (list, tuple):
+        return NotImplemented
+    count = len(items := capture.heap.contents(owner))
+    if not _LONG_TABLE < count <= _LARGEST_TABLE or any(type(item) not in (int, float) for item in items):
+        return NotImplemented
+    iterator = Counted(capture, [count], functools.partial(capture.call, type(owner).__getitem__, owner))
+    iterator.is_intact = lambda: len(capture.heap.contents(owner)) == count
+    return iterator
 
 
 def _from_table(capture: Capture, items: Sequence[Any], index: Any) -> Any:

@@ -297,7 +297,7 @@ def _iterator_of(capture: Capture, value: Any) -> Any:
         return over_range(capture, value)
     if type(value) is Ragged or (is_tensor(value) and not value._is_scalar and value.ndim):
         return over_items(capture, value, capture.call(len, value))
-    if is_constant(value):
+    if is_constant(value) and type(value) is not tuple:
         return natively(iter, value)
     if type(value) is Flat:
         return iterate_flat(capture, value)
