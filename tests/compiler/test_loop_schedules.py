@@ -4,12 +4,14 @@ import itertools
 import math
 import signal
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 from helpers import assert_same, normal
 
 import fusedflow as ff
+from fusedflow._jit.fallback import Fallback
 
 X, M = normal(100_003), normal(403, 401)
 K = np.random.default_rng(0).integers(0, 1000, len(X))
@@ -329,3 +331,20 @@ def test_a_long_list_may_change_while_a_loop_goes_through_it():
         return total, values
 
     assert_same(ff.function(grown)(X), grown(X))
+
+
+def test_a_threaded_loop_reads_an_element_that_the_loop_round_it_updates():
+    def levelled(x, level):
+        for _ in range(20):
+            level[0] = level[0] / 2 + abs(x[5])
+            for i in range(len(x)):
+                if x[i] > 0:
+                    x[i] = math.sin(x[i]) + math.exp(-level[0] * x[i])
+
+    ours, theirs = ([X[:70_000].copy(), np.ones(20)] for _ in range(2))
+    compiled = ff.function(levelled, strict=True)
+    assert "threaded" in str(compiled.explain(*ours))
+    with mock.patch.object(Fallback, "run", side_effect=AssertionError):
+        compiled(*ours)
+    levelled(*theirs)
+    assert_same(ours, theirs, rtol=1e-12)

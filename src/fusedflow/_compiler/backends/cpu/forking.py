@@ -30,7 +30,7 @@ from fusedflow._compiler.loops.trees import (
 from fusedflow._ir.scalar.arithmetic import at_least, at_most
 from fusedflow._ir.scalar.expr import INT64, Expr, literal, select
 from fusedflow._ir.spec import DType
-from fusedflow._ir.statements import Allocate, Block, For, Fork, If, Let, Memory, Store, argument
+from fusedflow._ir.statements import Allocate, Assign, Block, For, Fork, If, Let, Local, Memory, Store, argument
 
 #: A loop with less work than this would be over before a second thread could help.
 LEAST_FORKED = 200_000
@@ -94,13 +94,15 @@ class Tasks:
         chunks = (loop.stop - 1) / length + 1
         caller: Block = [Store(self._current, ZERO, number := integer(len(self.statements)))]
         before = [tuple(read(variable, caller) for variable in fold.variables) for fold in folds]
+        outer = {variable: read(variable, caller) for variable in _free_locals(loop)}
 
         task: Block = []
-        passed = Substitution()
-        for value in dict.fromkeys([length, loop.stop, *(x for state in before for x in state), *_free_values(loop)]):
+        passed, held = Substitution(), [*(x for state in before for x in state), *outer.values()]
+        for value in dict.fromkeys([length, loop.stop, *held, *_free_values(loop)]):
             if value.op != "literal":
                 caller.append(Store(slot := self._slots(value.dtype), ZERO, value))
                 task.append(Let(passed.exprs.setdefault(value, slot[ZERO])))
+        task += assign_together(list(outer), list(map(passed, outer.values())))
         # The index keeps its bounds, which are for analysis alone.
         own, parity = argument("chunk"), self._slots(INT64)
         if sums.alternates:
@@ -123,8 +125,8 @@ class Tasks:
         chunk = counter(chunks)
         body: Block = []
         for fold, state, slots in zip(folds, before, partials, strict=True):
-            held, new = tuple(read(variable, body) for variable in fold.variables), tuple(slot[chunk] for slot in slots)
-            body += [*map(Let, new), *assign_together(fold.variables, fold.combine(held, new, state))]
+            old, new = tuple(read(variable, body) for variable in fold.variables), tuple(slot[chunk] for slot in slots)
+            body += [*map(Let, new), *assign_together(fold.variables, fold.combine(old, new, state))]
         for memory, size in sums.private.items():
             index = counter(integer(size))
             item = copies[memory][chunk * size + index]
@@ -137,6 +139,14 @@ class Tasks:
 
     def _slots(self, dtype: DType, count: int = 1) -> Memory:
         return self._args.shared_scratch(dtype, count)
+
+
+def _free_locals(loop: For) -> list[Local]:
+    """The locals that a loop only reads, such as one in which the loop round it keeps an element."""
+    every = list(nested(loop.body))
+    assigned = {s.variable for s in every if isinstance(s, Assign)}
+    reads = (s.value.payload for s in every if isinstance(s, Let) and s.value.op == "variable")
+    return [variable for variable in dict.fromkeys(reads) if variable not in assigned]
 
 
 def _free_values(loop: For) -> list[Expr]:
