@@ -185,6 +185,7 @@ def test_memory_stays_flat(what, monkeypatch):
             size = n if what == "shapes" else 100 + n % 100  # New ones would still be filling the compiler's caches.
             assert scaled(np.ones(size)) == 2 * size
         gc.collect()
+        gc.collect()  # Free-threaded Python leaves some garbage to a second collection.
         return sys.getallocatedblocks()
 
     before = blocks_after(range(100, 200))
