@@ -16,6 +16,7 @@ from fuzz_loops import PRELUDE_CODE, N, Writer
 
 import fusedflow as ff
 from fusedflow._compiler.backends.cpu import forking, loop_schedule
+from fusedflow._jit import attempt
 
 # Products make the programs nonlinear, so that the backward pass needs what they overwrite.
 NONLINEAR = {
@@ -35,7 +36,7 @@ def loss(a, b, m, c, k, u, h, box, n, flag):
 """
 RESULTS = ["s + 2 * z + y @ v / 99 + w[1]", "s * z / 99", "F", "np.sin(V).sum()", "np.sum(np.array(out)) + y[0]"]
 STEP = 1e-6
-#: How many programs have been compared, have raised an error, have had no smooth result, and have been refused.
+#: How many programs have been compared, have raised an error, have had no smooth result, and have had huge ints.
 TALLY = collections.Counter()
 
 
@@ -65,10 +66,12 @@ def along(seed, gradients):
 
 
 def slope(function):
-    """A central difference, or None where the two one-sided ones show that the function is not smooth."""
+    """Extrapolated central differences, or None where the one-sided ones show that the function is not smooth."""
     low, middle, high = map(function, (-STEP, 0.0, STEP))
     is_smooth = abs(high - 2 * middle + low) < 1e-3 * abs(high - low) + 1e-12 * abs(middle) and abs(middle) < 1e6
-    return (high - low) / (2 * STEP) if is_smooth else None
+    if not is_smooth:
+        return None
+    return (4 * (function(STEP / 2) - function(-STEP / 2)) - (high - low) / 2) / (3 * STEP)
 
 
 def state(given):
@@ -87,8 +90,10 @@ def compare(seed, world):
         return "not smooth"
     try:
         value, gradients = reverse(*(given := arguments(seed, world)))
-    except ff.errors.TraceError as error:
-        return f"refused: {error}"
+    except OverflowError as error:
+        if "64-bit integer" not in str(error):
+            raise
+        return "beyond 64 bits"
     np.testing.assert_allclose(value, expected, rtol=1e-7, atol=1e-7)
     np.testing.assert_allclose(state(given), state(plain), rtol=1e-7, atol=1e-7)
     np.testing.assert_allclose(along(seed, gradients), expected_slope, rtol=1e-4, atol=1e-5 + 1e-8 * abs(expected))
@@ -113,6 +118,12 @@ def compare(seed, world):
     return "compared"
 
 
+def finish_only_by_value(found, outcome, finish=attempt._finish):
+    if not found.capture.policy.is_by_value:
+        raise ff.errors.TraceError("the test asks for the last resort")
+    finish(found, outcome)
+
+
 def check(seed):
     source, name = program(seed), f"<gradients {seed}>"
     linecache.cache[name] = (0, None, source.splitlines(keepends=True), name)
@@ -129,13 +140,15 @@ def check(seed):
                     mock.patch.multiple(forking, LEAST_FORKED=8, _CHUNK_WORK=8, _WORK_PER_COPIED=1, _NEAR=3)
                 )
                 stack.enter_context(mock.patch.object(loop_schedule, "LEAST_FORKED", 8))
+            if seed % 13 == 5:
+                stack.enter_context(mock.patch.object(attempt, "_finish", finish_only_by_value))
             outcome = compare(seed, world)
     except Exception as error:
         error.add_note(f"seed {seed}\n{source}")
         raise
     finally:
         linecache.cache.pop(name, None)
-    TALLY[outcome.partition(":")[0]] += 1
+    TALLY[outcome] += 1
     return outcome
 
 

@@ -19,6 +19,7 @@ from fuzz_programs import choices, observed
 import fusedflow as ff
 from fusedflow._compiler.backends.cpu import forking, loop_schedule
 from fusedflow._compiler.loops import ownership
+from fusedflow._ir import properties
 from fusedflow._jit import fallback
 
 PRELUDE = """
@@ -202,6 +203,7 @@ def play(seed, code, decorate, hidden):
     for n in (N - 1, 7, 0):
         a, b, w = rng.integers(-2, 7, (3, N)).astype(float)
         m, k = rng.integers(0, 5, (N, N)).astype(float), rng.integers(0, N, N)
+        k = np.sort(k) if seed % 16 == 11 else k
         arguments = [a.copy(), b.copy(), m.T if seed % 5 == 0 else m, k, k.astype(np.uint8), a.astype(np.float32)]
         arguments += [world["Box"](w.copy()), n, float(n % 3), bool(seed % 2)]
         try:
@@ -246,7 +248,9 @@ def check(seed, decorator=ff.function):
             expected = play(seed, code, lambda function: function, hidden := [])
             if seed % 2:  # The arrays are tiny, so half of the programs are told that any loop is worth threads.
                 stack.enter_context(mock.patch.multiple(forking, LEAST_FORKED=8, _CHUNK_WORK=8))
-                stack.enter_context(mock.patch.multiple(loop_schedule, LEAST_FORKED=8, _PICKING=-99))
+                stack.enter_context(mock.patch.multiple(loop_schedule, LEAST_FORKED=8, LARGE_SCATTER=8))
+                stack.enter_context(mock.patch.object(loop_schedule, "_PICKING", -99 if seed % 4 == 1 else 999))
+                stack.enter_context(mock.patch.multiple(properties, LARGE_SCATTER=8, _VALUES_PER_COPIED=0.25))
                 stack.enter_context(mock.patch.multiple(ownership, _BATCH=4, _RUN_BITS=0))
             runs = stack.enter_context(
                 mock.patch.object(

@@ -67,7 +67,9 @@ from fusedflow._features.train.checkpoint import latest_checkpoint
 from fusedflow._features.train.saver import Saver
 from fusedflow._frontend import ops, registry
 from fusedflow._frontend.capture import library as _capture
+from fusedflow._frontend.control.structured import fori_loop as _fori_loop
 from fusedflow._frontend.expansions import expand as _expand
+from fusedflow._frontend.expansions.scatters import in_private_copies as _in_private_copies
 from fusedflow._frontend.numpy.effects import assert_that, print
 from fusedflow._frontend.numpy.table import numpy_functions as _numpy_functions
 from fusedflow._frontend.numpy.tensor_functions import (
@@ -101,7 +103,7 @@ _REWRITES.discover = _discover_rewrites
 _NUMPY_FUNCTIONS.update(_numpy_functions(registry.OPS.values()))
 _LATE.call_unlisted, _LATE.run_on_device, _LATE.borrow_gpu_array = _plugin_or_numpy, _run_op, _borrow
 _LATE.expand, _LATE.routine_address, _LATE.has_op = _expand, _routine_address, _has_op
-_LATE.call_numba_helper = _call_helper
+_LATE.call_numba_helper, _LATE.fori_loop, _LATE.in_private_copies = _call_helper, _fori_loop, _in_private_copies
 
 __all__ = [
     "Cluster",

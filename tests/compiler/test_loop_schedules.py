@@ -348,3 +348,20 @@ def test_a_threaded_loop_reads_an_element_that_the_loop_round_it_updates():
         compiled(*ours)
     levelled(*theirs)
     assert_same(ours, theirs, rtol=1e-12)
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_machine_of_two_states_gives_pythons_result(is_on):
+    def thermostat(temperatures, is_on):
+        switches = []
+        for hour, temperature in enumerate(temperatures):
+            if is_on:
+                is_on = temperature < 1
+                continue
+            if temperature < -1:
+                switches.append(hour)
+                is_on = True
+        return switches, is_on
+
+    temperatures = normal(5000)
+    assert ff.function(thermostat, strict=True)(temperatures, is_on) == thermostat(temperatures, is_on)

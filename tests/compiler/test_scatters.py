@@ -1,6 +1,8 @@
 """Large scatters are shared among threads, and each element still gets its updates in order."""
 
 import copy
+import operator
+import re
 
 import numpy as np
 import pytest
@@ -50,7 +52,10 @@ def in_rows(x, places, values):
             (scatter, PLACES)
             for scatter in (assigned, added, subtracted_from_each, in_two_axes, reversed_target, in_rows)
         ),
-        (added, np.sort(PLACES)),
+        *((scatter, np.sort(PLACES % SIZE)) for scatter in (assigned, added, subtracted_from_each)),
+        (subtracted_from_each, np.sort(PLACES)),  # It wraps round, and so falls once.
+        (subtracted_from_each, np.repeat([3, 4, 9], [10, COUNT - 11, 1])),
+        (subtracted_from_each, np.where(np.arange(COUNT) == COUNT - 7, 0, np.arange(COUNT))),
         (added, PLACES.reshape(-1, 3)),
         (in_columns, PLACES),
     ],
@@ -65,10 +70,10 @@ def test_each_element_is_updated_in_order(scatter, places):
         np.testing.assert_array_equal(actual[0], expected[0])
 
 
-def test_only_slow_writes_are_shared_by_owner():
+def test_a_loop_is_shared_by_owner_if_it_is_long():
     compiled = ff.function(subtracted_from_each)
     assert "by owner" in str(compiled.explain(np.zeros(SIZE), PLACES, VALUES))
-    assert "by owner" not in str(compiled.explain(np.zeros(100), PLACES % 100, VALUES))
+    assert "by owner" not in str(compiled.explain(np.zeros(SIZE), PLACES[:50_000], VALUES[:50_000]))
 
 
 def test_a_loop_that_reads_other_elements_has_no_owners():
@@ -88,17 +93,37 @@ def test_a_bad_index_leaves_what_it_does_in_python(scatter):
     assert_same(ours, theirs)
 
 
-@pytest.mark.parametrize(("size", "parts"), [(50, 8), (200_000, 2)])
-@pytest.mark.parametrize("ufunc", [np.add, np.maximum, np.bitwise_xor])
-def test_a_small_target_is_copied_for_each_part(ufunc, size, parts):
-    def scatter(totals, places):
-        ufunc.at(totals, places, places * 3 - 7)
+@pytest.mark.parametrize(
+    ("ufunc", "dtype", "size"),
+    [
+        (np.add, int, 50),
+        (np.add, complex, 50_000),
+        (np.maximum, np.float32, 50),
+        (np.fmin, float, 50_000),
+        (np.multiply, np.uint8, 50),
+        (np.bitwise_and, np.int32, 50_000),
+        (np.logical_xor, bool, 50),
+        (None, float, 50),
+        (None, np.int16, 50_000),
+    ],
+)
+def test_a_small_target_is_copied_for_each_part(ufunc, dtype, size):
+    def scatter(totals, places, values):
+        ufunc.at(totals[::-1], places, values) if ufunc else operator.setitem(totals[::-1], places, values)
         return totals
 
-    compiled, places = ff.function(scatter, strict=True), np.random.default_rng(0).integers(-size, size, 2_100_003)
-    kernels = compiled.explain(np.arange(size), places).kernels
-    assert sum(f"{ufunc.__name__}_at" in kernel.ops for kernel in kernels) == parts
-    assert_same(compiled(np.arange(size), places), scatter(np.arange(size), places))
+    # No index reaches the last few elements.
+    compiled, rng = ff.function(scatter, strict=True), np.random.default_rng(0)
+    given = rng.integers(0, size - 3, COUNT), (rng.integers(-4, 60, COUNT) * 2 + 1).astype(dtype)
+    assert re.search(r"\^ threaded$", str(compiled.explain(np.arange(size).astype(dtype), *given)), re.MULTILINE)
+    assert_same(compiled(np.arange(size).astype(dtype), *given), scatter(np.arange(size).astype(dtype), *given))
+
+
+def test_the_last_row_that_is_assigned_stays():
+    given = PLACES[:200_002] % 997, VALUES.reshape(-1, 3)
+    ff.function(assigned, strict=True)(ours := np.ones((1000, 3)), *given)
+    assigned(theirs := np.ones((1000, 3)), *given)
+    assert_same(ours, theirs)
 
 
 def segment_softmax(first, last, x):

@@ -74,7 +74,7 @@ CASES = {
     "cumprod": [([CUBE], {"axis": -2}), ([np.array([2.0, 0, 3, 0, 5])], {"axis": -1})],
     "accumulate": [([CUBE], {"axis": -2, "ufunc": ufunc}) for ufunc in (np.logaddexp, np.subtract, np.fmax)],
     "reduceat": [
-        ([normal(2, 7) * [1, 1, 0, 1, 1, 1, 1], np.array([1, 4, 4, 6])], {"ufunc": ufunc})
+        ([normal(2, 7) * [1, 1, 0, 1, 1, 1, 1], np.array([1, 4, 4, 6, 0, 5, 0])], {"ufunc": ufunc})
         for ufunc in (np.add, np.multiply, np.maximum, np.logaddexp)
     ],
     **{name: [([CUBE], {"kth": (2,)})] for name in ("partition", "argpartition")},

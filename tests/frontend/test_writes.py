@@ -97,3 +97,13 @@ def test_a_line_that_crosses_its_source_is_as_in_numpy(order, row, column):
     ours, theirs = ([np.arange(16.0).reshape(4, 4).copy(order), np.arange(8.0)] for _ in range(2))
     ff.function(cross)(*ours, row, column), cross(*theirs, row, column)
     assert_same(ours, theirs)
+
+
+def test_a_mask_beside_a_computed_index():
+    def pick(x, mask, at):
+        x[at, :, mask] += 1
+        return x[mask[:3], at].sum(), x[at, :, mask].sum(0), x[:, at, mask].sum(1)
+
+    given = np.array([True, False, True, True, False]), np.int64(-2)
+    ours, theirs = (np.arange(60.0).reshape(3, 4, 5) for _ in range(2))
+    assert_same((ff.function(pick, strict=True)(ours, *given), ours), (pick(theirs, *given), theirs))

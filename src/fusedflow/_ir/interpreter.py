@@ -14,6 +14,9 @@ from fusedflow._ir.spec import Array
 from fusedflow._ir.structural import UNSET
 from fusedflow.errors import NaNError
 
+# Copying this many elements takes about as long as testing whether two arrays overlap.
+_ELEMENTS_PER_TEST = 64
+
 
 def _quietly(function: Rule, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Any:
     """Kernels give no floating-point warnings, so neither does this."""
@@ -101,6 +104,7 @@ def _run(graph: DataflowGraph, inputs: Sequence[Array], check_nans: bool, owned:
             if last_use.get(value) is node:
                 del arrays[value]
         written = operands[: len(node.specs)] if isinstance(kind, Overwrite | Loop) else []
+        written = [x for x in written if x.size > _ELEMENTS_PER_TEST * len(arrays)]
         free = [x for x in written if _is_among(x, owned) and _is_alone(x, [*operands, *arrays.values()], 1)]
         if isinstance(kind, Loop):
             results = _repeat(node.attrs["body"], operands, check_nans, free)
@@ -108,7 +112,7 @@ def _run(graph: DataflowGraph, inputs: Sequence[Array], check_nans: bool, owned:
         else:
             attrs = {**node.attrs, "in_place": True} if free else node.attrs
             results = evaluate(node.op, operands, attrs, node.location, check_nans)
-            owned += results if node.op is UNSET or (isinstance(kind, Overwrite) and not free) else []
+            owned += results if node.op is UNSET or (isinstance(kind, Overwrite) and written and not free) else []
         arrays.update(zip(node.results, results, strict=True))
         owned[:] = [array for array in owned if _is_among(array, arrays.values())] if written else owned
     return [arrays[value] for value in graph.outputs]

@@ -12,7 +12,10 @@ from fusedflow._ir.spec import DType
 
 #: A scatter that touches no more bytes than this finds them in cache, and so is too fast to share by destination.
 CACHED_TARGET = 1 << 24
-_LARGE_SCATTER, _LONG_ROW = 1 << 19, 64
+#: A scatter of fewer values than this is left to one thread.
+LARGE_SCATTER = 1 << 19
+# Each copy of a target needs this many values for each element, to pay for clearing it and reading it back.
+_VALUES_PER_COPIED, _MOST_COPIES, _LONG_ROW = 4, 64, 64
 
 
 @functools.lru_cache(maxsize=4096)
@@ -84,11 +87,21 @@ def alias_chain(value: Value) -> Iterator[Value]:
         yield value
 
 
-def is_shared_by_owner(node: Node) -> bool:
-    """Whether it is a large scatter whose updates are slow enough for threads to share them by destination."""
+def is_large_scatter(node: Node) -> bool:
+    """Whether threads may share it by destination, which only a native loop can do."""
     if not isinstance(node.op.kind, Overwrite) or len(node.inputs) < 3:
         return False
-    target, new, index = (value.spec for value in node.inputs[:3])
-    is_slow = target.nbytes > CACHED_TARGET or new.size >= _LONG_ROW * index.size
+    new, index = (value.spec for value in node.inputs[1:3])
     is_in_order = all(op.name != "transpose" for op, _ in node.attrs["path"])
-    return is_slow and is_in_order and new.size >= _LARGE_SCATTER and index.size > 1
+    return is_in_order and new.size >= LARGE_SCATTER and index.size > 1
+
+
+def private_copies(node: Node) -> int:
+    """How many copies of its target a large scatter can afford. It follows from sizes alone, and so do the results."""
+    if not is_large_scatter(node):
+        return 0
+    target, new, index = (value.spec for value in node.inputs[:3])
+    if target.nbytes > CACHED_TARGET or new.size >= _LONG_ROW * index.size:
+        return 0
+    affordable = new.size // (_VALUES_PER_COPIED * target.size)
+    return next((count for count in (_MOST_COPIES, 16, 8, 4, 2) if affordable >= count * max(count // 8, 1)), 0)

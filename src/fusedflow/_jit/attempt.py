@@ -63,6 +63,8 @@ class Attempt:
     capture: Capture
     #: Why the code cannot be compiled, if it cannot.
     error: Exception | None = None
+    #: If it was captured by value: why that was needed.
+    refusal: str = ""
     #: If a written array shares memory with another input: the written arrays, and the others.
     overlap: tuple[list[Any], list[Any]] | None = None
     #: An estimate of the microseconds that compiling saves.
@@ -138,7 +140,18 @@ def attempt(body: Body, first: Any, second: Any, history: History, policy: Polic
             break
     if failure and isinstance(found.error, UnknownValueError | UnprofitableError):
         found.error = failure
-    return found
+    is_refused = isinstance(found.error, TraceError) and not isinstance(found.error, NoGradientError)
+    return _by_value(found, body, first, second, history) if is_refused and policy.mode is Mode.WHOLE else found
+
+
+def _by_value(refused: Attempt, body: Body, first: Any, second: Any, history: History) -> Attempt:
+    """The last resort of a transform, which cannot run as Python: to capture only the path that this call takes."""
+    policy = replace(refused.capture.policy, is_by_value=True, runs_unknown_calls=True, has_control_flow=False)
+    hints = Hints(results=refused.capture.hints.results)
+    while isinstance((found := _try(body, first, second, history, policy, hints)).error, RetryError):
+        pass
+    found.refusal = str(refused.error)
+    return refused if isinstance(found.error, TraceError) else found
 
 
 def _may_do_better_unrolled(capture: Capture, error: TraceError) -> bool:
@@ -162,6 +175,8 @@ def _try(body: Body, first: Any, second: Any, history: History, policy: Policy, 
         found = Attempt(Capture(Prologue({"first": first, "second": second}), trace, history, policy, hints))
         trace.has_native_loops, trace.allows_effects = policy.has_native_loops, policy.mode is Mode.WHOLE
         trace.stretches_lengths = history.stretches_lengths
+        if policy.is_by_value:
+            trace.results, found.capture.is_reusable = {}, False
         found.capture.deferral = Deferral(found.capture) if policy.mode is Mode.WHOLE else None
         try:
             with _capturing(found.capture):

@@ -82,6 +82,8 @@ class Executable:
         ]
         self._wishes += [slot.home or STAYS_IF_LOCAL for slot in self._writes]
         self._required = trace.required
+        # A trace by value serves one call, and would take far longer to compile than to interpret.
+        self._is_interpreted = trace.results is not None
         self.is_tied = any(slot.home for slot in self._writes) or is_tied_to_devices(self.graph)
         #: Why its latest run to fail did so.
         self.failure = ""
@@ -136,7 +138,7 @@ class Executable:
 
     def _launch_once(self, operands: Sequence[Any]) -> Sequence[Array]:
         options = current_options()
-        if options.check_nans or not options.jit:
+        if options.check_nans or not options.jit or self._is_interpreted:
             self._check_required()
             return interpret(remove_dead_code(self.graph), list(map(on_host, operands)), options.check_nans)
         if self.is_tied or requested_device() is not ANYWHERE or not _PLAIN.issuperset(map(type, operands)):

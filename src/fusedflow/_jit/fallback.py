@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from fusedflow._base.config import current_options
-from fusedflow._base.locations import first_sentence, located, location_in, user_location
+from fusedflow._base.locations import Location, first_sentence, located, location_in, user_location
 from fusedflow._jit.arguments import without_tensors
 from fusedflow._jit.costs import Backoff
 from fusedflow._jit.splitting import Activation, Ledger, Splitter
@@ -64,8 +64,13 @@ class Fallback(Generic[R]):
         in_python = sum(ledger.in_python.values())
         if in_python <= ledger.in_kernels or in_python + ledger.in_kernels <= _SECONDS_BEFORE_WARNING:
             return
-        self._has_warned = True
         slowest = max(ledger.in_python, key=ledger.in_python.__getitem__)
-        location, reason = slowest[0].blame(slowest[1]) if slowest else (location_in(reason) or user_location(), reason)
-        message = f"{self._title} spent {in_python:.2g} s in Python: {first_sentence(reason, *location)}"
+        location, reason = slowest[0].blame(slowest[1]) if slowest else (None, reason)
+        self.warn_once(reason, f"spent {in_python:.2g} s in Python", location)
+
+    def warn_once(self, reason: str, symptom: str, location: Location | None = None) -> None:
+        if self._has_warned:
+            return
+        self._has_warned, location = True, location or location_in(reason) or user_location()
+        message = f"{self._title} {symptom}: {first_sentence(reason, *location)}"
         warnings.warn_explicit(located(message, location), PerformanceWarning, *location)

@@ -207,6 +207,8 @@ class Function(Generic[P, R]):
     def _region_of(self, found: Attempt, key: Any) -> Region:
         if found.error and not _may_run_as_python(found, self._settings.mode):
             raise plain_error(found.error)
+        if found.refusal:
+            self._fallback.warn_once(found.refusal, "is traced again for each call's values, which is slow")
         pullback = functools.partial(own_function, settings=settings_of(self)) if key[0] else None
         region = compile_region(found, self._settings.fastmath, compile_pullback=pullback)
         if region.is_reusable:

@@ -12,7 +12,7 @@ from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.loops import optimized_loop
 from fusedflow._ir.graph import DataflowGraph, Node, Value, rewrite
 from fusedflow._ir.op import Call, Loop, Op, Overwrite
-from fusedflow._ir.properties import is_shared_by_owner
+from fusedflow._ir.properties import is_large_scatter
 from fusedflow._ir.structural import CONSTANT, PARAMETER, UNSET
 
 # A running total of no more elements than this is left as a loop, which may join the loops round it.
@@ -30,7 +30,7 @@ def expand_numpy_steps(graph: DataflowGraph, optimize: Callable[[DataflowGraph],
     def native(node: Node) -> list[Value] | None:
         if node.op.fuses_as and _has_many_totals(node):
             return [node.derive(replace(node.op, kind=node.op.fuses_as), *node.inputs, **node.attrs)]
-        needs_loop = isinstance(node.op.kind, Call) or is_shared_by_owner(node)
+        needs_loop = isinstance(node.op.kind, Call) or is_large_scatter(node)
         if not (needs_loop or isinstance(node.op.kind, Loop) or (node.op.expand and not node.op.expands_in_loops_only)):
             return None
         loop = node if isinstance(node.op.kind, Loop) else _as_loop(node)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from fusedflow._compiler.fusion.nests import SHORT
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Call, Concatenation, Elementwise, Gather, Loop, Overwrite, Reduction
-from fusedflow._ir.properties import is_fused, is_shared_by_owner, is_view, node_cost
+from fusedflow._ir.properties import is_fused, is_large_scatter, is_view, node_cost
 
 # With more array work than this in one iteration, tiling gains more than Python's overhead costs.
 _MOST_WORK = 300_000
@@ -28,7 +28,7 @@ def work_of(node: Node) -> int:
         return 2 * sum(
             value.spec.size for value in (*node.inputs[node.attrs["updates"] :], *node.results[node.attrs["updates"] :])
         )
-    if isinstance(kind, Overwrite | Reduction) and not is_shared_by_owner(node):
+    if isinstance(kind, Overwrite | Reduction) and not is_large_scatter(node):
         return 3 * node.inputs[isinstance(kind, Overwrite)].spec.size
     return node.specs[0].size * node_cost(node) if isinstance(kind, Elementwise) and node.inputs else 0
 

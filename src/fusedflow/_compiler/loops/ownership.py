@@ -4,6 +4,7 @@ Every element still gets its updates in order. So any update will do, and no res
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from fusedflow._compiler.loops.dependence import conflicts
@@ -19,9 +20,10 @@ from fusedflow._compiler.loops.trees import (
     linear_combination,
     nested,
     read,
+    repeated,
     variant_in,
 )
-from fusedflow._ir.scalar.arithmetic import at_most
+from fusedflow._ir.scalar.arithmetic import at_least, at_most
 from fusedflow._ir.scalar.expr import INT64, Expr
 from fusedflow._ir.statements import (
     Allocate,
@@ -87,6 +89,41 @@ def jumps_about(scatter: Scatter, block: Block) -> Expr:
     body.append(Assign(jumps, read(jumps, body) + is_far.astype(INT64)))
     block += [Assign(jumps, ZERO, declares=True), For(sample, ZERO, integer(_SAMPLES), body)]
     return read(jumps, block) > _SAMPLES // 2
+
+
+def is_sorted(scatter: Scatter, is_wanted: Expr, block: Block) -> Expr:
+    """Whether the keys never fall. A sample comes first, which spares most other indices the full pass."""
+    last = scatter.loop.stop - 1
+    for count, stride in ((integer(_SAMPLES), last / _SAMPLES), (last, integer(1))):
+        step, falls, body = counter(count), Local(INT64), Block()
+        first, second = (scatter.key_of(at * stride, body) for at in (step, step + 1))
+        body.append(Assign(falls, read(falls, body) + (second < first).astype(INT64)))
+        block += [Assign(falls, ZERO, declares=True), If(is_wanted, [For(step, ZERO, count, body)])]
+        is_wanted &= read(falls, block).eq(0)
+    return is_wanted
+
+
+def in_runs(scatter: Scatter, count: Expr) -> For:
+    """A loop over that many runs of iterations. If the keys are sorted, none is in two runs."""
+    loop, run, body = scatter.loop, counter(count), Block()
+
+    def boundary(number: Expr) -> Expr:
+        place, step = Local(INT64), Block()
+
+        def splits_a_key(block: Block) -> Expr:
+            at = read(place, block)
+            before, after = (scatter.key_of(x, block) for x in (at_least(at - 1, 0), at_most(at, loop.stop - 1)))
+            return (at > 0) & (at < loop.stop) & before.eq(after)
+
+        step.append(Assign(place, read(place, step) + 1))
+        body.extend([Assign(place, number * loop.stop / count, declares=True), *repeated(splits_a_key, step)])
+        return read(place, body)
+
+    first, stop = boundary(run), boundary(run + 1)
+    turn = counter(stop - first)
+    updates = Substitution({loop.index: first + turn}).block(loop.body)
+    body.append(If(stop > first, [replace(loop, index=turn, stop=stop - first, body=updates, is_independent=False)]))
+    return For(run, ZERO, count, body, is_independent=True)
 
 
 def among_owners(scatter: Scatter, owners: Expr) -> For:

@@ -1,7 +1,9 @@
 """Rewrites that shorten the chain of dependent instructions in a loop that must run one iteration at a time."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from fusedflow._compiler.loops.dependence import are_apart, are_same
 from fusedflow._compiler.loops.trees import (
@@ -13,9 +15,11 @@ from fusedflow._compiler.loops.trees import (
     known,
     leaves_in,
     nested,
+    read,
+    repeated,
 )
 from fusedflow._ir.ranges import Ranges
-from fusedflow._ir.scalar.expr import Expr, rarely, require
+from fusedflow._ir.scalar.expr import BOOL, INT64, Expr, literal, rarely, require
 from fusedflow._ir.statements import Assign, Block, Check, For, If, Let, Local, Statement, Store, While
 
 
@@ -57,6 +61,30 @@ def with_forwarded_stores(loop: For) -> Block:
             reads[load.value] = local.value
     body = [Let(reads[s.value]) if isinstance(s, Let) and s.value in reads else s for s in loop.body]
     return [*before, replace(loop, body=Substitution(reads).block([*body, *after]))]
+
+
+def _mode_flag(loop: For) -> Let | None:
+    """The read of a carried bool on which the body branches both ways."""
+    tests = {statement.condition for statement in loop.body if isinstance(statement, If)}
+    both_ways = tests & {test.args[0] for test in tests if test.op == "xor"}
+    first_reads: Iterator[Any] = itertools.takewhile(lambda statement: isinstance(statement, Let), loop.body)
+    return next((s for s in first_reads if s.value.op == "variable" and s.value in both_ways), None)
+
+
+def with_a_loop_for_each_mode(loop: For) -> Block:
+    """Jump threading for a machine of two states: each gets a loop of its own, which need not test for the other."""
+    if has_loops(loop.body) or (flag := _mode_flag(loop)) is None:
+        return [loop]
+    position, rest = Local(INT64), [statement for statement in loop.body if statement is not flag]
+
+    def in_mode(mode: Expr) -> Block:
+        index = read(position, body := Block())
+        body += Substitution({loop.index: index, flag.value: mode}, copies_leaves=True).block(rest)
+        body.append(Assign(position, index + 1))
+        return repeated(lambda at: read(flag.value.payload, at).eq(mode) & (read(position, at) < loop.stop), body)
+
+    modes = [*in_mode(literal(True, BOOL)), *in_mode(literal(False, BOOL))]
+    return [Assign(position, loop.start, declares=True), *repeated(lambda at: read(position, at) < loop.stop, modes)]
 
 
 def is_wrap(expr: Expr) -> bool:

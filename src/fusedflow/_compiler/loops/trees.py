@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fusedflow._base.walks import postorder
 from fusedflow._ir.ranges import Bounds
-from fusedflow._ir.scalar.expr import INT64, Expr, literal, literal_value
+from fusedflow._ir.scalar.expr import BOOL, INT64, Expr, literal, literal_value
 from fusedflow._ir.spec import Shape
 from fusedflow._ir.statements import (
     Allocate,
@@ -175,6 +175,13 @@ def read(local: Local, block: Block) -> Expr:
     """Reads a local at the end of `block`."""
     block.append(Let(value := local.value))
     return value
+
+
+def repeated(test: Callable[[Block], Expr], body: Sequence[Statement]) -> Block:
+    """A `while` loop. `test` finds its condition at the end of the block that it is given."""
+    holds, before, after = Local(BOOL), Block(), Block()
+    first, later = Assign(holds, test(before), declares=True), Assign(holds, test(after))
+    return [*before, first, While(holds.value, [*body, *after, later])]
 
 
 def assign_together(variables: Sequence[Local], values: Sequence[Expr]) -> Block:

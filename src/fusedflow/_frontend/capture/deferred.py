@@ -19,7 +19,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from fusedflow._base.locations import located
-from fusedflow._base.structure import next_depth
+from fusedflow._base.structure import leaves_of, next_depth
 from fusedflow._frontend.capture.core import Capture, opened
 from fusedflow._frontend.capture.iterators import Counted
 from fusedflow._frontend.capture.mutation import call_watching_containers
@@ -36,15 +36,17 @@ from fusedflow._frontend.capture.values import (
 )
 from fusedflow._frontend.ops.effects import CALLBACK
 from fusedflow._frontend.tracing.bounds import open_trace
-from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, exact_snapshot, traced_value
+from fusedflow._frontend.tracing.tape import is_tracked
+from fusedflow._frontend.tracing.tensor import Tensor, apply_multiple, contents_of, exact_snapshot, traced_value
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.spec import Array
-from fusedflow.errors import TraceError
+from fusedflow.errors import NoGradientError, TraceError
 
 _PROGRESS = re.compile("tqdm|progress")
 _OBSERVERS = re.compile(rf"^(logging|warnings|_warnings|time|io|_io|rich)\b|{_PROGRESS.pattern}")
 _CHANGES = "a call that is not compiled changes a list or a dict that it is given, which a transform cannot follow"
 _TEXT = (format, str, repr, ascii, str.format, str.join)
+_READERS = (float, complex, np.float64, np.float32)
 _ARITHMETIC = (round, float, abs, *(getattr(operator, name) for name in "add iadd sub mul truediv mod neg".split()))
 
 #: Gives a value at run time, from the run and the op's operands.
@@ -91,6 +93,11 @@ def _changes(value: Any) -> bool:
     )
 
 
+def _is_differentiated(value: Any) -> bool:
+    tensor = value.tensor if type(value) is Computed else value
+    return is_tensor(tensor) and is_tracked(contents_of(tensor._read()))
+
+
 def _read_only(array: Array) -> Array:
     """A copy, since the plan reuses its memory. A write to it could not reach the program, so it must fail."""
     copy = array.copy()
@@ -115,6 +122,8 @@ class Deferral:
         self._capture, self._refusals = capture, capture.hints.refusals
         #: The identities of the objects that a deferred call may change. What capture read of them would be stale.
         self._touched: set[int] = set()
+        #: Whether text has really been made from a number that is being differentiated.
+        self._has_spelled_out = False
 
     @functools.cached_property
     def _run(self) -> tuple[str, Tensor]:
@@ -129,6 +138,9 @@ class Deferral:
         is_text = _is_one_of(function, *_TEXT) or (function is operator.mod and type(first) is str)
         if is_text and self._refusals < 2 and any(map(_changes, values)):
             return self._lazy(function, args, kwargs)
+        self._has_spelled_out |= is_text and any(map(_is_differentiated, leaves_of(values)))
+        if self._has_spelled_out and type(first) is str and _is_one_of(function, *_READERS):
+            raise NoGradientError(located("it turns a number into text and back, which would lose its derivative"))
         if function is getattr and id(first) in self._touched and not callable(getattr(type(first), args[1], None)):
             unsupported(f"it reads .{args[1]} of {describe(first)}, which a call that is not compiled may have changed")
         if function is print:

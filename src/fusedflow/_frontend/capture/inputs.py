@@ -186,6 +186,8 @@ class Inputs:
         tensor = wrap(parameter, self._trace, layout, is_scalar, kind)
         tensor._cell.predicate = None  # It is first met here, but was there all along.
         self.all.append(Input(label, symbol, operand, parameter, tensor, strides))
+        if operand and self._trace.results is not None:
+            self.reveal(self.all[-1])
         return self.all[-1]
 
     def _window(self, symbol: str, label: str) -> Tensor:

@@ -31,6 +31,8 @@ class Policy:
     has_inputs: bool = True
     #: Whether unknown functions are really called. The capture then serves one call, and is never repeated.
     runs_unknown_calls: bool = False
+    #: Whether Python may look at every input, so that only the path which this call takes is captured.
+    is_by_value: bool = False
     #: Whether the code keeps being captured again, so that it may not depend on a number that changes.
     is_churning: bool = False
     #: Whether sizes that have changed are symbolic, if formulas are being recorded.

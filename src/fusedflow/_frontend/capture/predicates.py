@@ -64,6 +64,9 @@ def union(predicates: Sequence[Predicate | None]) -> Predicate | None:
 
 def sides(capture: Capture, choice: Choice) -> Iterator[Any]:
     """Yields each option that a choice may have here, under the predicate that it has it."""
+    if not capture.may_branch and (which := known_values(choice.which)) is not None:
+        yield choice.options[int(which)]
+        return
     for place, option in enumerate(choice.options):
         if (outcome := decided(is_chosen := choice.which == place)) is not False:
             with under(open_trace().predicate if outcome else split(capture, is_chosen)[0]):

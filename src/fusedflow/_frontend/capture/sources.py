@@ -19,7 +19,7 @@ from fusedflow._frontend.capture.inputs import Inputs, is_array
 from fusedflow._frontend.capture.prologue import Prologue
 from fusedflow._frontend.capture.values import MISSING, PYTHON_NUMBERS, Number, is_constant, unsupported, value_key
 from fusedflow._frontend.capture.varying import ShapeHistory
-from fusedflow._frontend.tracing.tensor import Tensor
+from fusedflow._frontend.tracing.tensor import Tensor, check_no_derivative
 from fusedflow._frontend.tracing.trace import current_trace
 
 _BASES = (OrderedDict, dict, list, deque, tuple, set, frozenset)
@@ -229,6 +229,7 @@ class Sources:
         if is_constant(value) or kind is Size:
             return pinned(value)
         if issubclass(kind, Tensor) and value._is_scalar:
+            check_no_derivative(value, "a set member or dict key")
             known = value._values("a set member or dict key")[()]
             return float(known) if isinstance(value, float) and value.__class__ is float else known
         if issubclass(kind, tuple) and kind.__hash__ is tuple.__hash__:

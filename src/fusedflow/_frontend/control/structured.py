@@ -206,6 +206,8 @@ def fori_loop(body: Callable[..., Any], lower: Any, upper: Any, init: Any) -> An
             located(f"the bounds of fori_loop must be integers, not {bounds[0]._spec} and {bounds[1]._spec}")
         )
     first, stop = (converted(bound, INT64) for bound in bounds)
+    if current_trace() is None:  # A gradient rule has called it, under an eager tape.
+        return functools.reduce(lambda carry, index: body(index, carry), range(first, stop), init)
 
     def step(state: Any) -> Any:
         return state[0] + 1, body(*state)

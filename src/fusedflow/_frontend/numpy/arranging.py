@@ -24,14 +24,25 @@ from fusedflow._frontend.numpy.taking import along, flattened
 from fusedflow._frontend.ops.indexing import GATHER, WINDOW, positions
 from fusedflow._frontend.ops.rules import filled
 from fusedflow._frontend.tracing.cells import Contiguity
-from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, known_values, snapshot, view_of
+from fusedflow._frontend.tracing.tensor import (
+    Tensor,
+    apply,
+    as_tensor,
+    check_no_derivative,
+    known_values,
+    snapshot,
+    view_of,
+)
 from fusedflow._ir.structural import IOTA
 from fusedflow.errors import DTypeError, InvalidArgumentError, NotSupportedError, ShapeError
 
 
 def fixed(value: Any, subject: str) -> Any:
     """Returns the concrete value of an argument that determines a shape."""
-    return value._values(subject, "Pass it as a Python int, or close over it") if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    check_no_derivative(value, subject)
+    return value._values(subject, "Pass it as a Python int, or close over it")
 
 
 @implements(np.flip)

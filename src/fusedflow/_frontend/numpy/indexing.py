@@ -164,6 +164,10 @@ def _part(part: Any) -> Any:
     )
 
 
+def _is_position(part: Tensor) -> bool:
+    return not isinstance(part, Selection) and not part.ndim
+
+
 def _is_mask(part: Any) -> bool:
     return isinstance(part, Tensor) and part.dtype == bool
 
@@ -221,11 +225,14 @@ def _resolve_index(x: Tensor, index: Any) -> _ResolvedIndex:
     if not any(part.ndim for _, part in arrays):
         computed |= {axis: checked_index(part, view.shape[axis]) for axis, part in arrays}
         return _ResolvedIndex(dynamic_view(view, computed) if computed else view)
-    view = dynamic_view(view, computed) if computed else view
     if any(_is_mask(part) or isinstance(part, Selection) for _, part in arrays):
-        if len(arrays) > 1:
+        scalars = {axis: checked_index(part, view.shape[axis]) for axis, part in arrays if _is_position(part)}
+        (axis, mask), *others = (pair for pair in arrays if pair[0] not in scalars)
+        if others:
             raise SelectionError(located(unsupported("a mask together with another array index")))
-        return _ResolvedIndex(view, [arrays[0][1]], first if is_adjacent else 0, arrays[0][0])
+        view = dynamic_view(view, computed | scalars) if computed or scalars else view
+        return _ResolvedIndex(view, [mask], first if is_adjacent else 0, axis - sum(at < axis for at in scalars))
+    view = dynamic_view(view, computed) if computed else view
     axes = [axis for axis, _ in arrays]
     try:
         indices = broadcast_together([checked_index(part, view.shape[axis]) for axis, part in arrays])

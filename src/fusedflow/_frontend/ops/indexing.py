@@ -1,33 +1,29 @@
 """Gather and scatter ops. Their indices are int64 arrays of one shape, and have already been bounds-checked."""
 
-import itertools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fusedflow._base.devices import gpu_index
 from fusedflow._frontend.ops.elementwise import ADD, OpList, body_of
-from fusedflow._frontend.ops.regions import whole
 from fusedflow._frontend.ops.rules import Axes, Cotangent, Place, all_batched, batch_size, filled
-from fusedflow._frontend.ops.shaping import BATCH_ATTRS, RESHAPE, SLICE, data_movement_op
+from fusedflow._frontend.ops.shaping import BATCH_ATTRS, RESHAPE, data_movement_op
 from fusedflow._frontend.tracing.cells import Path
+from fusedflow._frontend.tracing.dispatch import LATE
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Gather, Op, Overwrite, Rule, View
-from fusedflow._ir.properties import is_shared_by_owner
+from fusedflow._ir.properties import is_large_scatter
 from fusedflow._ir.scalar.arithmetic import INT_OVERFLOW, PYTHON_INT_LIMIT, fits_python_int
 from fusedflow._ir.scalar.expr import Expr, Failure, require, select
 from fusedflow._ir.spec import Array, Shape, Spec, dense_strides
-from fusedflow._ir.structural import BROADCAST, CONSTANT, IOTA, view_base
+from fusedflow._ir.structural import BROADCAST, IOTA, view_base
 from fusedflow.errors import OutOfRangeError
 
 _ELEMENTWISE = OpList()
-# The number of parts does not follow that of the threads, so that results do not either.
-_PARTS, _LEAST_SHARED, _VALUES_PER_COPIED = (8, 4, 2), 1 << 21, 4
 
 
 def positions(shape: Shape, axis: int) -> Tensor:
@@ -122,11 +118,13 @@ def read_at(x: Tensor, path: Path, indices: Sequence[Tensor]) -> Tensor:
     return apply(GATHER, x, *indices) if indices else x
 
 
-def _with_flat_indices(node: Node) -> Value | None:
-    """Threads share a scatter by destination only if one loop goes through all of its indices."""
-    x, new, *indices = node.inputs
-    if not is_shared_by_owner(node) or len(shape := indices[0].spec.shape) < 2:
+def _for_threads(node: Node) -> Value | None:
+    """Readies a large scatter for threads, which need one loop to go through all of its indices."""
+    if not is_large_scatter(node) or gpu_index(node.device) is not None:
         return None
+    x, new, *indices = node.inputs
+    if len(shape := indices[0].spec.shape) < 2:
+        return LATE.in_private_copies(node)
     if any(view_base(index).spec.size < index.spec.size for index in indices):  # Those would have to be copied.
         return None
     flat = (node.derive(RESHAPE, y, shape=(math.prod(shape), *y.spec.shape[len(shape) :])) for y in (new, *indices))
@@ -151,7 +149,7 @@ def scatter_op(name: str, write: Rule, combine: Rule | None, gradient: Rule, **r
     def rule(g: Tensor, y: Tensor, x: Tensor, new: Tensor, *indices: Tensor, path: Path) -> tuple[Any, ...]:
         return *gradient(g, y, x, new, indices, path), *[None] * len(indices)
 
-    rules = {"simplify": _with_flat_indices, "gradient": rule, "batch": batch} | rules
+    rules = {"simplify": _for_threads, "gradient": rule, "batch": batch} | rules
     op = Op(name, evaluate, lambda x, *_, path: x, Overwrite(GATHER, combine), **rules)
     return op
 
@@ -170,38 +168,12 @@ def _update_gradient(g: Tensor, _y: Any, _x: Any, new: Tensor, indices: Sequence
 UPDATE: Op = scatter_op("update", operator.setitem, None, _update_gradient, linear=True)
 
 
-def in_parts(step: Op, identity: Rule) -> Rule:
-    """The rule that cuts a large scatter into a small array into several, which threads can run side by side."""
-
-    def simplify(node: Node) -> Value | None:
-        if is_shared_by_owner(node):
-            return _with_flat_indices(node)
-        x, new, *indices = node.inputs
-        count = next(
-            (n for n in _PARTS if new.spec.size >= max(_LEAST_SHARED, _VALUES_PER_COPIED * n * x.spec.size)), 0
-        )
-        if not count or not indices or indices[0].spec.shape[:1] < (count,):
-            return None
-        if x.spec.dtype == np.float16 or gpu_index(node.device) is not None:
-            return None
-        start = node.derive(CONSTANT, value=np.array(identity(x.spec.dtype), x.spec.dtype))
-        empty, whole_op = node.derive(BROADCAST, start, shape=x.spec.shape), replace(node.op, simplify=None)
-        bounds = np.linspace(0, new.spec.shape[0], count + 1, dtype=int).tolist()
-        for rows in itertools.starmap(range, itertools.pairwise(bounds)):
-            parts = (node.derive(SLICE, y, region=(rows, *whole(y.spec.shape[1:]))) for y in (new, *indices))
-            x = node.derive(step, x, node.derive(whole_op, empty, *parts, **node.attrs))
-        return x
-
-    return simplify
-
-
 ADD_AT: Op = scatter_op(
     "add_at",
     np.add.at,
     body_of(ADD),
     lambda g, y, x, new, indices, path: (g, read_at(g, path, indices)),
     linear=True,
-    simplify=in_parts(ADD, lambda _: -0.0),
 )
 
 

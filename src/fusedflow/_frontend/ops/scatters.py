@@ -8,9 +8,8 @@ import numpy as np
 
 from fusedflow._frontend.ops import transcendental  # noqa: F401 (it adds to OF_UFUNC)
 from fusedflow._frontend.ops.elementwise import OF_UFUNC, body_of, partial_derivatives
-from fusedflow._frontend.ops.indexing import ADD_AT, REQUIRE, UPDATE, in_parts, read_at, scatter_op
+from fusedflow._frontend.ops.indexing import ADD_AT, REQUIRE, UPDATE, read_at, scatter_op
 from fusedflow._frontend.ops.other_dtypes import cast
-from fusedflow._frontend.ops.reductions import highest, lowest
 from fusedflow._frontend.ops.rules import Cotangent, filled, product_of_zeros
 from fusedflow._frontend.tracing.cells import Path
 from fusedflow._frontend.tracing.tensor import Tensor, apply
@@ -54,7 +53,6 @@ def _single_step_gradient(ufunc: np.ufunc, g: Any, _y: Any, x: Any, new: Any, in
 
 _GRADIENTS = {np.multiply: _product_gradient, np.divide: _quotient_gradient, np.logaddexp: _log_sum_gradient}
 _GRADIENTS |= dict.fromkeys((np.maximum, np.minimum, np.fmax, np.fmin), _extreme_gradient)
-_IDENTITIES = {np.maximum: lowest, np.minimum: highest, np.bitwise_or: lambda _: 0, np.bitwise_xor: lambda _: 0}
 
 
 def _scatter(ufunc: np.ufunc) -> Op:
@@ -68,8 +66,7 @@ def _scatter(ufunc: np.ufunc) -> Op:
         return result if result.dtype == old.dtype else cast(result, dtype=old.dtype)
 
     gradient = _GRADIENTS.get(ufunc) or functools.partial(_single_step_gradient, ufunc)  # type: ignore[call-overload]
-    rules = {"simplify": in_parts(OF_UFUNC[ufunc], _IDENTITIES[ufunc])} if ufunc in _IDENTITIES else {}
-    return scatter_op(f"{ufunc.__name__}_at", write, combine, gradient, **rules)
+    return scatter_op(f"{ufunc.__name__}_at", write, combine, gradient)
 
 
 # A difference is a sum of the negated values, and the operands of `ldexp` differ in dtype.

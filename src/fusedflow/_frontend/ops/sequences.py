@@ -7,11 +7,12 @@ import numpy as np
 
 from fusedflow._base.locations import located
 from fusedflow._frontend.ops.elementwise import OF_UFUNC, body_of, partial_derivatives
-from fusedflow._frontend.ops.indexing import ADD_AT, REQUIRE, positions
+from fusedflow._frontend.ops.indexing import ADD_AT, positions
 from fusedflow._frontend.ops.rules import Axes, all_batched, expansion, filled, over_leading_axes, product_of_zeros
+from fusedflow._frontend.tracing.dispatch import LATE
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.op import Op, Rule, RunningTotal
-from fusedflow._ir.scalar.expr import INT64, Failure
+from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import Array, Spec
 from fusedflow._ir.structural import BROADCAST
 from fusedflow.errors import NoGradientError
@@ -78,29 +79,54 @@ ACCUMULATE = over_leading_axes(
 )
 
 
+def _sum_over_members(term: Rule, starts: Any, length: int, total: Any, is_by_segment: bool) -> Any:
+    """Adds `term(segments, places)` to `total`, for each element of each segment of `reduceat`.
+
+    Segments overlap where their indices fall. So only the data knows how many terms there are, and a loop takes them in
+    blocks. One block is enough if none overlap.
+    """
+    counts = np.maximum(np.concatenate([starts[1:], [length]]) - starts, 1)
+    ends, width = np.cumsum(counts), length + len(starts)
+
+    def add_block(block: Any, total: Any) -> Any:
+        wanted = block * width + positions((width,), 0)
+        members = np.minimum(wanted, ends[-1] - 1)
+        segments = np.searchsorted(ends, members, "right")
+        places = (starts + counts - ends)[segments] + members
+        terms = np.where(wanted == members, term(segments, places), 0)
+        return total + _scatter_add_rows(terms, segments if is_by_segment else places, total.shape[-1])
+
+    return LATE.fori_loop(add_block, 0, (ends[-1] - 1) // width + 1, total)
+
+
 def _reduceat_gradient(g: Any, y: Any, x: Any, starts: Any, *, ufunc: np.ufunc) -> tuple[Any, None]:
-    """An element is in at most one segment that is not empty. An empty segment copies the element that it starts at."""
     if ufunc not in (np.add, np.multiply, np.maximum, np.minimum, np.fmax, np.fmin, np.logaddexp):
         raise NoGradientError(located(f"{ufunc.__name__}.reduceat has no gradient"))
-    failure = Failure(NoGradientError, "reduceat has a gradient only where its indices do not fall")
-    starts = apply(REQUIRE, starts, np.concatenate([[True], starts[1:] >= starts[:-1]]), failure=failure)  # type: ignore[arg-type]
-    places = positions(x.shape[-1:], 0)
-    segments = np.maximum(np.searchsorted(starts, places, "right") - 1, 0)
+    if not y.size:
+        return None, None
 
-    def segment_wide(reduction: np.ufunc, values: Any) -> Any:
-        return apply(REDUCEAT, values, starts, ufunc=reduction)[..., segments]
+    def wins(segments: Any, places: Any) -> Any:
+        return (x[..., places] == y[..., segments]).astype(g.dtype)
 
-    share: Any = 1 if ufunc is np.add else np.exp(x - y[..., segments])
+    def term(segments: Any, places: Any) -> Any:
+        share: Any = 1
+        if ufunc is np.logaddexp:
+            share = np.exp(x[..., places] - y[..., segments])
+        elif ufunc is np.multiply:
+            zeros = (whole[..., segments] - part[..., places] for whole, part in zip(sums, own, strict=True))
+            share = product_of_zeros(*zeros) / others[..., places]
+        elif ufunc is not np.add:
+            share = wins(segments, places)
+        return g[..., segments] * share
+
     if ufunc is np.multiply:
-        own, others = ((x == 0).astype(INT64), np.where(x == 0, x, 0)), np.where(x == 0, 1, x)
-        rest = product_of_zeros(*(segment_wide(np.add, part) - part for part in own))
-        share = segment_wide(np.multiply, others) / others * rest
+        others: Any = np.where(x == 0, 1, x)
+        own: Any = (x == 0).astype(INT64), np.where(x == 0, x, 0)
+        sums: Any = [apply(REDUCEAT, part, starts, ufunc=np.add) for part in own]
+        g = g * apply(REDUCEAT, others, starts, ufunc=ufunc)
     elif ufunc not in (np.add, np.logaddexp):
-        wins = (x == y[..., segments]).astype(g.dtype)
-        share = wins / np.maximum(segment_wide(np.add, wins), 1)
-    is_copy = np.concatenate([starts[:-1] == starts[1:], [False]])
-    copied = _scatter_add_rows(np.where(is_copy, g, 0), starts, x.shape[-1])
-    return np.where(places >= starts[0], g[..., segments] * share, 0) + copied, None
+        g = g / np.maximum(_sum_over_members(wins, starts, x.shape[-1], np.zeros_like(g), True), 1)
+    return _sum_over_members(term, starts, x.shape[-1], np.zeros_like(x), False), None
 
 
 def _batched_reduceat(inputs: Any, axes: Axes, *, ufunc: np.ufunc) -> tuple[Tensor, int]:

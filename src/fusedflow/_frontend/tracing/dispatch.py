@@ -34,6 +34,10 @@ class LateBindings:
     run_on_device: _OpRunner
     #: Gives the native form of a built-in op that NumPy would otherwise run.
     expand: Callable[[Node], list[Value] | None]
+    #: Gives a scatter as a loop over copies of its target, if it can be one.
+    in_private_copies: Callable[[Node], Value | None]
+    #: Records or runs `carry = body(i, carry)`, given the body, the bounds and the first carry.
+    fori_loop: Callable[..., Any]
     #: Gives the address of one of the CPU back end's C functions, by name.
     routine_address: Callable[[str], int]
     #: Wraps another library's GPU array as a `Resident`, without a copy.

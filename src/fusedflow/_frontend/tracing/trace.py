@@ -17,7 +17,7 @@ from fusedflow._frontend.tracing.intervals import Intervals
 from fusedflow._frontend.tracing.predicates import MOVE, Predicate
 from fusedflow._ir.dataflow import is_loop
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
-from fusedflow._ir.interpreter import interpret
+from fusedflow._ir.interpreter import evaluate, interpret
 from fusedflow._ir.op import Op
 from fusedflow._ir.ranges import Facts
 from fusedflow._ir.spec import Array, Spec
@@ -26,6 +26,7 @@ from fusedflow.errors import TraceError
 
 # The fixed overhead of evaluating one op on NumPy, as an equivalent number of elements.
 _ELEMENTS_PER_OP = 10_000
+_MOST_KEPT_BYTES = 1 << 30
 
 _CURRENT: ContextVar[Trace | None] = ContextVar("fusedflow_trace", default=None)
 current_trace = _CURRENT.get
@@ -97,6 +98,9 @@ class Trace:
         self.deferred: WeakValueDictionary[int, Any] = WeakValueDictionary()
         #: The nodes of this trace and of all those in it.
         self.all_nodes: list[Node] = parent.all_nodes if parent else []
+        #: Of the outermost, if it is traced by value: the results of the nodes that have been evaluated.
+        self.results: dict[Node, list[Array]] | None = None
+        self._kept_bytes = 0
         self.is_open = True
         self._max_nodes = current_options().max_nodes
         self._constants: dict[int, Value] = {}
@@ -184,7 +188,7 @@ class Trace:
         """Within a `with` block, these parameters are known too, and so is whatever follows from them on every path."""
         known, unknown = dict(self.known), set(self.unknown)
         self.known.update(values)
-        for node in self.nodes:
+        for node in () if values.keys() <= known.keys() else self.nodes:
             is_follower = node.inputs and node not in self.predicates and not node.op.effectful and not is_loop(node)
             if node in values or (
                 is_follower and not node.op.needs_caller and self.unknown.isdisjoint(x.node for x in node.inputs)
@@ -201,13 +205,30 @@ class Trace:
         """Evaluates `value` and pins the parameters that it uses. Returns None if any of them is not known."""
         if value.node in self.unknown:
             return None
-        nodes = tuple(postorder([value.node], lambda node: [source.node for source in node.inputs]))
+        if self.is_open and self.root.results is not None:
+            return self.root._evaluated_once(value, self.root.results)
+        nodes = tuple(postorder([value.node], _sources))
         inputs = tuple(node for node in nodes if node.op is PARAMETER)
         if not all(self.is_open and node in self.known for node in inputs):
             return None
         self.pinned.update(inputs)
         self.root.evaluated += sum(_ELEMENTS_PER_OP + spec.size for node in nodes for spec in node.specs)
         return interpret(DataflowGraph(nodes, inputs, (value,)), [self.known[node] for node in inputs])[0]
+
+    def _evaluated_once(self, value: Value, results: dict[Node, list[Array]]) -> Array:
+        """Every branch asks for a value, so working each out from the start would take quadratic time."""
+        for node in postorder([value.node], _sources, results):
+            operands = [results[source.node][source.position] for source in node.inputs]
+            is_given = node.op is PARAMETER
+            results[node] = [self.known[node]] if is_given else evaluate(node.op, operands, node.attrs, node.location)
+            self._kept_bytes += sum(array.nbytes for array in results[node] if array.base is None and not is_given)
+            if self._kept_bytes > _MOST_KEPT_BYTES:
+                raise TraceError(located("the values that decide its branches take too much memory"))
+        return results[value.node][value.position].copy()
+
+
+def _sources(node: Node) -> list[Node]:
+    return [source.node for source in node.inputs]
 
 
 def set_current_trace(trace: Trace | None) -> AbstractContextManager[object]:

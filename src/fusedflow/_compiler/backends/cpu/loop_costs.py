@@ -35,7 +35,7 @@ _LATENCY = 6
 # Lanes that disagree wait for each other.
 _DIVERGENCE = 2
 # Two lanes may add to one element, so each is taken out of its vectors and added by itself.
-_SCATTERED_ADD = 7
+_SCATTERED_ADD = 9
 #: Estimates of work are capped at this, so that their products fit 64 bits.
 MOST_WORK = 1 << 30
 

@@ -18,8 +18,8 @@ from fusedflow._compiler.loops.accumulations import with_overlaps_apart
 from fusedflow._compiler.loops.folds import Fold
 from fusedflow._compiler.loops.independence import independence
 from fusedflow._compiler.loops.inspection import inspected
-from fusedflow._compiler.loops.ownership import among_owners, as_scatter, jumps_about
-from fusedflow._compiler.loops.recurrences import with_forwarded_stores
+from fusedflow._compiler.loops.ownership import among_owners, as_scatter, in_runs, is_sorted, jumps_about
+from fusedflow._compiler.loops.recurrences import with_a_loop_for_each_mode, with_forwarded_stores
 from fusedflow._compiler.loops.time_skewing import skewed_in_time
 from fusedflow._compiler.loops.time_tiling import tiled_in_time
 from fusedflow._compiler.loops.transforms import ascending, interchanged
@@ -32,7 +32,7 @@ from fusedflow._compiler.loops.trees import (
     variant_in,
 )
 from fusedflow._compiler.loops.wavefronts import ROWS, as_wavefront
-from fusedflow._ir.properties import CACHED_TARGET
+from fusedflow._ir.properties import CACHED_TARGET, LARGE_SCATTER
 from fusedflow._ir.ranges import Ranges
 from fusedflow._ir.scalar.arithmetic import at_most
 from fusedflow._ir.scalar.expr import Expr, select
@@ -50,7 +50,9 @@ _MOST_UNROLLED = 400
 _MOST_PRIVATE = 1 << 18
 # The instructions that an owner spends on each index, and those that it saves by sharing the misses of a cache.
 _PICKING, _MISS = 8, 30
+# Each owner reads every index, so more of them would gain nothing.
 _MOST_OWNERS = 16
+_RUNS_PER_THREAD = 4
 
 _UNPROFITABLE = "its iterations are independent, but vectors and threads would not pay"
 
@@ -67,6 +69,12 @@ def _most_steps(loop: While) -> int:
                 if step.offset and not step.terms:
                     return int(size)
     return 0
+
+
+def _in_series(loop: For) -> Block:
+    *before, last = with_forwarded_stores(loop)
+    assert isinstance(last, For)
+    return [*before, *with_a_loop_for_each_mode(last)]
 
 
 def _unnoted(statements: Sequence[Statement]) -> Block:
@@ -156,7 +164,7 @@ class LoopScheduler:
             if is_vector:
                 return vectorized(replace(part, body=[*self._in_lanes(part.body), *self._polls(part)]), folds, widths)
             part = replace(part, body=[*self.block(part.body, may_fork and not is_forked), *self._polls(part)])
-            return with_forwarded_stores(part) if dependence else [part]
+            return _in_series(part) if dependence else [part]
 
         how += ["threaded" if known(work) else "threaded when it has enough work"] if is_forked else []
         how += [f"vectorized in {widths[0]} lanes"] if is_vector else []
@@ -177,14 +185,20 @@ class LoopScheduler:
             own_work([*scatter.head.needed_for([scatter.key]), Let(scatter.key)]) + _PICKING,
         )
         gain, block = (self._time(loop)[0] - self._time_by_trips(loop) / 2) / trips - picking, Block()
+        owners, serial = at_most(THREADS, _MOST_OWNERS), replace(loop, location=None)
         if gain > 0:
-            pays = work >= LEAST_FORKED
-        elif gain + _MISS > 0 and scatter.nbytes > CACHED_TARGET:
-            pays = jumps_about(scatter, block) & (loop.stop > CACHED_TARGET // host.CACHE_LINE)
+            pays, alone = work >= LEAST_FORKED, self.block([serial], may_fork=False)
+        elif self.costs.most_trips(loop) >= LARGE_SCATTER:
+            is_large = loop.stop >= LARGE_SCATTER
+            sorts = is_sorted(scatter, is_large & (THREADS > 1), inspector := Block())
+            runs = in_runs(scatter._replace(loop=serial), select(sorts, THREADS * _RUNS_PER_THREAD, 1))
+            alone = self.block([*inspector, runs])
+            if gain + _MISS <= 0 or scatter.nbytes <= CACHED_TARGET:
+                return alone
+            pays = jumps_about(scatter, block) & is_large
         else:
             return None
-        shared = self.block([among_owners(scatter, at_most(THREADS, _MOST_OWNERS))])
-        return [*block, If(pays, shared), If(~pays, self.block([replace(loop, location=None)], may_fork=False))]
+        return [*block, If(pays, self.block([among_owners(scatter, owners)])), If(~pays, alone)]
 
     def _after_inspection(self, loop: For, work: Expr) -> Block | None:
         """If the inspector finds an overlap, the whole loop is one chunk."""
@@ -235,7 +249,12 @@ class LoopScheduler:
         """With few trips, the threads are better used by an inner loop, if there is one that can."""
         inner = (s for s in nested(loop.body) if isinstance(s, For))
         trips = self.costs.most_trips(loop)
-        return trips > _FEW_TRIPS // 8 or (trips > 1 and all(self._independence(s).dependence for s in inner))
+        return trips > _FEW_TRIPS // 8 or (trips > 1 and not any(map(self._forks_cheaply, inner)))
+
+    def _forks_cheaply(self, loop: For) -> bool:
+        dependence, _, _, sums = self._independence(loop)
+        shared = None if dependence else shared_sums(loop, sums, int(self._time(loop)[0]))
+        return shared is not None and not shared.private
 
     def _in_lanes(self, statements: Sequence[Statement]) -> Block:
         block: Block = []

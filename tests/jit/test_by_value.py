@@ -1,0 +1,71 @@
+"""A transform that cannot be one graph for all data is traced for the values of each call."""
+
+import numpy as np
+import pytest
+from helpers import assert_same
+
+import fusedflow as ff
+from fusedflow._frontend.tracing import trace
+from fusedflow.errors import NoGradientError, PerformanceWarning, TraceError
+
+pytestmark = pytest.mark.filterwarnings("ignore::fusedflow.errors.PerformanceWarning")
+
+
+def halved(x):
+    return x.sum() if x.max() < 1 else 3 * halved(x / 2)
+
+
+def test_a_recursion_whose_depth_the_data_decides():
+    gradient = ff.grad(halved)
+    with pytest.warns(PerformanceWarning, match="(?s)traced again for each call.*test_by_value.py") as seen:
+        slopes = [gradient(np.array([top, 0.1]))[0] for top in (0.5, 3.0, 20.0, 3.0)]
+    assert slopes == [1, 1.5**2, 1.5**5, 1.5**2]
+    assert len(seen) == 1
+
+
+def test_transforms_nest_round_it():
+    def square(x):
+        return halved(x * x)
+
+    x = np.array([1.5, 0.5])
+    assert_same(ff.hessian(square)(x), 4.5 * np.eye(2))
+    assert ff.jvp(square, [x], [np.ones(2)])[1] == 9
+    assert_same(ff.vjp(square, x)[1](2.0)[0], 9 * x)
+
+
+def test_effects_happen_once(capsys):
+    def noisy(x, rng, log):
+        x *= rng.integers(2, 9)
+        print("step")
+        log.append(len(log))
+        return halved(x)
+
+    ours, theirs = ((np.array([2.0, 1.0]), np.random.default_rng(0), []) for _ in range(2))
+    assert ff.value_and_grad(noisy)(*ours)[0] == noisy(*theirs)
+    assert capsys.readouterr().out == "step\n" * 2
+    assert_same(ours[0], theirs[0])
+    assert ours[1].random() == theirs[1].random()
+    assert ours[2] == [0]
+
+
+def test_no_derivative_is_lost_to_a_value_that_is_known():
+    for leak in (
+        lambda x: x.tolist()[0],
+        lambda x: float(str(float(x[0]))),
+        lambda x: sum({x[0], x[1]}),
+    ):
+        with pytest.raises((NoGradientError, TraceError)):
+            ff.grad(lambda x, leak=leak: halved(x) + leak(x))(np.array([2.0, 1.0]))
+
+
+def test_too_many_values_are_refused_with_the_first_cause(monkeypatch):
+    monkeypatch.setattr(trace, "_MOST_KEPT_BYTES", 10_000)
+    with pytest.raises(TraceError, match=r"test_by_value\.py") as raised:
+        ff.grad(halved)(np.full(1000, 99.0))
+    assert "memory" not in str(raised.value)
+
+
+@pytest.mark.parametrize("leak", [lambda c: float(f"{c:.17g}"), lambda c: next(iter({c: 0}))])
+def test_nor_is_that_of_a_python_float(leak):
+    with pytest.raises(NoGradientError):
+        ff.grad(leak)(2.5)
