@@ -36,7 +36,7 @@ def loss(a, b, m, c, k, u, h, box, n, flag):
 """
 RESULTS = ["s + 2 * z + y @ v / 99 + w[1]", "s * z / 99", "F", "np.sin(V).sum()", "np.sum(np.array(out)) + y[0]"]
 STEP = 1e-6
-#: How many programs have been compared, have raised an error, have had no smooth result, and have had huge ints.
+#: How many programs have been compared, have raised an error, and have had no smooth result.
 TALLY = collections.Counter()
 
 
@@ -88,12 +88,7 @@ def compare(seed, world):
         return "raises"
     if expected_slope is None:
         return "not smooth"
-    try:
-        value, gradients = reverse(*(given := arguments(seed, world)))
-    except OverflowError as error:
-        if "64-bit integer" not in str(error):
-            raise
-        return "beyond 64 bits"
+    value, gradients = reverse(*(given := arguments(seed, world)))
     np.testing.assert_allclose(value, expected, rtol=1e-7, atol=1e-7)
     np.testing.assert_allclose(state(given), state(plain), rtol=1e-7, atol=1e-7)
     np.testing.assert_allclose(along(seed, gradients), expected_slope, rtol=1e-4, atol=1e-5 + 1e-8 * abs(expected))

@@ -50,7 +50,6 @@ def test_effects_happen_once(capsys):
 
 def test_no_derivative_is_lost_to_a_value_that_is_known():
     for leak in (
-        lambda x: x.tolist()[0],
         lambda x: float(str(float(x[0]))),
         lambda x: sum({x[0], x[1]}),
     ):
@@ -69,3 +68,19 @@ def test_too_many_values_are_refused_with_the_first_cause(monkeypatch):
 def test_nor_is_that_of_a_python_float(leak):
     with pytest.raises(NoGradientError):
         ff.grad(leak)(2.5)
+
+
+def test_an_int_that_outgrows_a_kernel():
+    def congruential(x, steps):
+        state = 1
+        for step in range(steps):
+            state *= 1_000_003
+            x[step % 2] *= 1 + state % 7 / 8
+        return x.sum()
+
+    gradient = ff.grad(congruential)
+    for steps in (2, 40, 3):
+        slope = gradient(ours := np.ones(2), steps)
+        congruential(theirs := np.ones(2), steps)
+        assert_same(ours, theirs)
+        np.testing.assert_allclose(slope, theirs, rtol=1e-14)

@@ -141,17 +141,22 @@ def attempt(body: Body, first: Any, second: Any, history: History, policy: Polic
     if failure and isinstance(found.error, UnknownValueError | UnprofitableError):
         found.error = failure
     is_refused = isinstance(found.error, TraceError) and not isinstance(found.error, NoGradientError)
-    return _by_value(found, body, first, second, history) if is_refused and policy.mode is Mode.WHOLE else found
+    if not is_refused or policy.mode is not Mode.WHOLE:
+        return found
+    by_value = attempt_by_value(body, first, second, history, policy, Hints(results=hints.results))
+    by_value.refusal = str(found.error)
+    return found if isinstance(by_value.error, TraceError) else by_value
 
 
-def _by_value(refused: Attempt, body: Body, first: Any, second: Any, history: History) -> Attempt:
+def attempt_by_value(
+    body: Body, first: Any, second: Any, history: History, policy: Policy, hints: Hints | None = None
+) -> Attempt:
     """The last resort of a transform, which cannot run as Python: to capture only the path that this call takes."""
-    policy = replace(refused.capture.policy, is_by_value=True, runs_unknown_calls=True, has_control_flow=False)
-    hints = Hints(results=refused.capture.hints.results)
+    policy = replace(policy, is_by_value=True, runs_unknown_calls=True, has_control_flow=False, varies_sizes=False)
+    hints = hints or Hints()
     while isinstance((found := _try(body, first, second, history, policy, hints)).error, RetryError):
         pass
-    found.refusal = str(refused.error)
-    return refused if isinstance(found.error, TraceError) else found
+    return found
 
 
 def _may_do_better_unrolled(capture: Capture, error: TraceError) -> bool:

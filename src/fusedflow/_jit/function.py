@@ -35,7 +35,7 @@ from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import Tensor, identity_copy, traced_value
 from fusedflow._frontend.tracing.trace import current_trace
 from fusedflow._jit.arguments import belong_to_graph, coarse_key, hold_tensors, static_key
-from fusedflow._jit.attempt import Attempt, Outcome, attempt, call_within_trace, plain_error
+from fusedflow._jit.attempt import Attempt, Outcome, attempt, attempt_by_value, call_within_trace, plain_error
 from fusedflow._jit.context import (
     allows_native_loops,
     current_error_state,
@@ -215,7 +215,9 @@ class Function(Generic[P, R]):
             self._cache.add(key, region)
         return region
 
-    def _attempt(self, args: Any, kwargs: Any, history: History, is_taped: bool = False) -> Attempt:
+    def _attempt(
+        self, args: Any, kwargs: Any, history: History, is_taped: bool = False, by_value: bool = False
+    ) -> Attempt:
         static, mode = self._settings.static, self._settings.mode
         names = [*self._positional[: len(args)], *(f"argument {at}" for at in range(len(self._positional), len(args)))]
         for name, value in (*zip(names, args, strict=True), *kwargs.items()):
@@ -241,18 +243,28 @@ class Function(Generic[P, R]):
             allows_native_loops(args, self._settings.device),
         )
         policy = Policy(mode, arguments, is_churning=is_churning, has_control_flow=is_native, grows_lists=True)
-        return attempt(body, args, kwargs, history, policy)
+        return (attempt_by_value if by_value else attempt)(body, args, kwargs, history, policy)
 
     def _run_as_python(self, args: Any, kwargs: Any, region: Region | None = None, reason: str = "") -> R:
         """Splits the function if capture has failed. After a failed check, it runs as it is, to fail as Python does."""
         reason, settings = region.reason if region else reason, self._settings
         splitting = region.splitting if region and reason and settings.mode is Mode.SPLIT else None
         reason = region.executable.failure if region and region.executable else reason
+        if self._is_transform and reason:
+            return self._run_by_value(args, kwargs, reason)  # type: ignore[no-any-return]
         if settings.device is None:
             return self._fallback.run(args, kwargs, reason, splitting)
         Placer(is_soft=False).place(settings.device, f"the function {self._title}")
         with self._on_device():
             return self._fallback.run(args, kwargs, reason, splitting)
+
+    def _run_by_value(self, args: Any, kwargs: Any, reason: str) -> Any:
+        key = self._key(args, is_taped=bool(tapes_of(None)))
+        found = self._attempt(args, kwargs, self._cache.history, key[0], by_value=True)
+        if isinstance(found.error, TraceError):
+            raise OverflowError(reason)
+        found.refusal = reason
+        return self._region_of(found, key).enter(0, args, kwargs)
 
     def _count_recapture(self, labels: Iterable[str]) -> None:
         for label in labels if self._warns_of_recaptures else ():

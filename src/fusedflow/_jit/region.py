@@ -28,6 +28,7 @@ from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import Tensor, assign
 from fusedflow._ir.debug import VerificationError
 from fusedflow._ir.graph import DataflowGraph
+from fusedflow._ir.scalar.arithmetic import WideIntError
 from fusedflow._ir.spec import Array, Layout
 from fusedflow._jit.attempt import Attempt
 from fusedflow._jit.checks import checks_in, lasting_effects, with_checks_first, with_checks_kept, writers_of
@@ -67,6 +68,7 @@ KEEPS_CHANGING = "the shapes or values that it depends on keep changing"
 PYTHON: Any = _Python.PYTHON
 #: `entry(threads, first, second)`. With no threads, the call goes the general way, by devices and options.
 Entry = Callable[[int, Any, Any], Any]
+_Errors = tuple[type[Exception], ...]
 #: Compiles one of our own functions.
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -118,15 +120,15 @@ class Template(NamedTuple):
     gain: float
     code: CodeType
     guards: NativeGuards
-    #: Whether the plain code is to run after a failed check, and whether only one thread at a time may run it.
-    can_rerun: bool
+    #: The errors after which the plain code is to run, and whether only one thread at a time may run it.
+    reruns_after: _Errors
     is_exclusive: bool
     is_reusable: bool
 
     def region(self, referents: Sequence[Any] = (), launch: Callable[..., Any] | None = None) -> Region:
         executable, namespace = self.executable, dict(self.constants)
         namespace["launch"] = launch or _launcher(executable)
-        namespace["may_rerun"] = functools.partial(_may_rerun, executable, self.can_rerun)
+        namespace["may_rerun"] = functools.partial(_may_rerun, executable, self.reruns_after)
         entry = FunctionType(self.code, namespace)
         enter = functools.partial(_exclusively, entry) if self.is_exclusive else entry
         region = Region(enter, executable, "", self.gain, self.is_reusable, list(referents))
@@ -169,7 +171,7 @@ def _prologue_of(attempt: Attempt) -> tuple[bool, list[str], dict[str, Any]]:
 
 def template_of(attempt: Attempt, fastmath: bool, may_write: bool = True) -> Template:
     capture, (is_reusable, prologue, namespace) = attempt.capture, _prologue_of(attempt)
-    executable, can_rerun = make_executable(attempt, fastmath, may_write)
+    executable, reruns_after = make_executable(attempt, fastmath, may_write)
     namespace |= {"write_back": _write_back, "Drawing": Drawing, "trimmed": trimmed}
     stores = [line for _, line in attempt.stores]
     rest = [*_run_lines(attempt, executable), *attempt.lines, *stores, f"return {attempt.result}"]
@@ -182,7 +184,7 @@ def template_of(attempt: Attempt, fastmath: bool, may_write: bool = True) -> Tem
     is_plain_call &= not checks_in(executable.graph.nodes)
     guards = NativeGuards(capture.prologue, None if is_exclusive else rest, is_plain_call)
     sized = executable, tuple(namespace.items()), tuple(capture.prologue.layouts.items()), max(attempt.saving, 0)
-    return Template(*sized, code, guards, can_rerun, is_exclusive, is_reusable)
+    return Template(*sized, code, guards, reruns_after, is_exclusive, is_reusable)
 
 
 def generate_entry(prologue: Sequence[str], rest: Sequence[str], namespace: dict[str, Any]) -> Entry:
@@ -223,8 +225,8 @@ def _compiled(source: str) -> Any:
     return compile(source, "<fusedflow region>", "exec")
 
 
-def make_executable(attempt: Attempt, fastmath: bool, may_write: bool = True) -> tuple[Executable, bool]:
-    """Makes the executable of a capture, and says whether the plain code is to run after a check in it fails."""
+def make_executable(attempt: Attempt, fastmath: bool, may_write: bool = True) -> tuple[Executable, _Errors]:
+    """Makes the executable of a capture, and gives the errors after which the plain code is to run."""
     capture, count = attempt.capture, len(attempt.outputs)
     prologue, trace, written = capture.prologue, capture.trace, attempt.inputs[: len(attempt.new_contents)]
     graph = graph_of(trace, [input.parameter for input in attempt.inputs], [*attempt.outputs, *attempt.new_contents])
@@ -258,12 +260,14 @@ def make_executable(attempt: Attempt, fastmath: bool, may_write: bool = True) ->
         fetched=fetched,
         backed_up=backed_up,
     )
-    return executable, can_rerun
+    if capture.policy.mode is Mode.WHOLE and capture.is_reusable and not lasting_effects(graph):
+        return executable, (WideIntError,)  # A transform is then traced by value, with Python's own ints.
+    return executable, (Exception,) if can_rerun else ()
 
 
-def _may_rerun(executable: Executable, can_rerun: bool, error: Exception) -> bool:
+def _may_rerun(executable: Executable, reruns_after: _Errors, error: Exception) -> bool:
     executable.failure = f"a check in its kernels failed, because {error}"
-    return can_rerun and not isinstance(error, _NOT_FROM_CHECKS)
+    return isinstance(error, reruns_after) and not isinstance(error, _NOT_FROM_CHECKS)
 
 
 def explain(attempt: Attempt, title: str, fastmath: bool = False) -> Report:

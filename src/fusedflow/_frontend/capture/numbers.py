@@ -38,6 +38,7 @@ from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, content
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Value
 from fusedflow._ir.op import Op
+from fusedflow._ir.scalar.arithmetic import WideIntError
 from fusedflow._ir.scalar.expr import BOOL, INT64
 from fusedflow._ir.spec import DType, Spec
 
@@ -170,11 +171,11 @@ def exactly(tensor: Any, dtype: DType) -> Any:
     is_at_risk = tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 8 and dtype.kind == "f"
     if not is_at_risk or is_within(tensor, -(2**53), 2**53):
         return result
-    return with_check(result, abs(result) < 2.0**53, OverflowError, "the integer is too large for a float to hold")
+    return with_check(result, abs(result) < 2.0**53, WideIntError, "the integer is too large for a float to hold")
 
 
 def _fitting_int64(y: Any, estimate: Any) -> Any:
-    return with_check(y, abs(estimate) < 2.0**62, OverflowError, "the number does not fit a 64-bit integer")
+    return with_check(y, abs(estimate) < 2.0**62, WideIntError, "the number does not fit a 64-bit integer")
 
 
 def scalar_operation(capture: Capture, function: Any, *values: Any) -> Any:
@@ -216,7 +217,7 @@ def scalar_operation(capture: Capture, function: Any, *values: Any) -> Any:
     which: Any = functools.reduce(lambda at, x: at * len(x.types) + x.which, unions[1:], unions[0].which)
     if y.dtype.kind == "f" and (whole := [at for at, kind in enumerate(types) if issubclass(kind, int | np.integer)]):
         is_exact = functools.reduce(operator.and_, (which != at for at in whole)) | (abs(y) < 2.0**53)
-        y = with_check(y, is_exact, OverflowError, "the integer is too large for a float to hold")
+        y = with_check(y, is_exact, WideIntError, "the integer is too large for a float to hold")
     return typed_scalar(y, types, which)
 
 

@@ -88,7 +88,13 @@ def undercuts(new: Expr, held: Expr) -> Expr:
 
 #: Kernels keep Python's ints within this magnitude, so adding two of them, or a small constant for years, cannot wrap.
 PYTHON_INT_LIMIT = 2**62
-INT_OVERFLOW = Failure(OverflowError, "the number does not fit a 64-bit integer")
+
+
+class WideIntError(OverflowError):
+    """A kernel cannot hold an int that Python could."""
+
+
+INT_OVERFLOW = Failure(WideIntError, "the number does not fit a 64-bit integer")
 
 
 @predicate
