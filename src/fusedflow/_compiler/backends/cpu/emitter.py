@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TypeAlias
 
 from llvmlite import ir
@@ -38,6 +38,7 @@ from fusedflow._compiler.backends.cpu.primitives import (
 )
 from fusedflow._compiler.backends.cpu.shuffles import transpose_block
 from fusedflow._compiler.backends.kernel_args import PARAMETERS
+from fusedflow._compiler.loops.trees import known
 from fusedflow._ir.listing import Listing
 from fusedflow._ir.scalar.expr import Expr, Failure, walk
 from fusedflow._ir.statements import (
@@ -144,7 +145,10 @@ class Emitter:
         code, builder, start, stop = self._code, self._builder, self._value(loop.start), self._value(loop.stop)
         assert isinstance(loop.step, int)
         step = loop.step * loop.lanes
-        with code.at_most_once(start, stop) if loop.is_remainder else code.for_range(start, stop, step) as index:
+        # LLVM would keep the test of a single step, for fear that its end has overflowed.
+        is_one_step = loop.stop.op == "add" and loop.stop.args[0] is loop.start and known(loop.stop.args[1]) == step
+        once = nullcontext(start) if is_one_step else code.at_most_once(start, stop)
+        with once if loop.is_remainder else code.for_range(start, stop, step) as index:
             if loop.lanes == 1:
                 self._block(loop.body, {loop.index: index})
                 return

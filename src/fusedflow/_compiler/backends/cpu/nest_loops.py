@@ -14,7 +14,13 @@ from fusedflow._compiler.backends.cpu.panels import Panels
 from fusedflow._compiler.backends.cpu.prefetching import Prefetches
 from fusedflow._compiler.backends.cpu.running_totals import running_total_loops
 from fusedflow._compiler.backends.cpu.transposing import transposing_loops
-from fusedflow._compiler.backends.cpu.vectorization import SCALAR, TERMS_PER_BLOCK, Vectorization, adds_long_rows
+from fusedflow._compiler.backends.cpu.vectorization import (
+    SCALAR,
+    TERMS_PER_BLOCK,
+    Vectorization,
+    adds_long_rows,
+    unrolls_rows,
+)
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.backends.reductions import (
     Accumulator,
@@ -274,6 +280,10 @@ class _NestScheduler:
             accs = [Accumulator(sink, lanes, compensate) for _ in self._copies for sink in self._reductions]
             loop = self._scalar_loop(axis, self._reduction_body(axis, accs))
             body = [with_flushes(loop, accs, is_repeated=bool(outer))]
+            if self._turn is not None and lanes == self._vectors.lanes and unrolls_rows(self._nest, self._vectors):
+                firsts, is_full = [loop.start + row for row in range(SHORT)], (loop.stop - loop.start).eq(SHORT)
+                rows: Block = [replace(loop, start=first, stop=first + 1, is_remainder=True) for first in firsts]
+                body = [If(is_full, rows), If(~is_full, body)]
         for axis in reversed(outer):
             body = [self._scalar_loop(axis, [*self._hoisted_loads(axis), *body])]
         results = iter([acc.result(lanes) for acc in accs])

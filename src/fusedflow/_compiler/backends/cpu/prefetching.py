@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from fusedflow._compiler.backends.addresses import Addresses, TileBounds
-from fusedflow._compiler.backends.cpu.vectorization import Vectorization, wide_factors
+from fusedflow._compiler.backends.cpu.vectorization import Vectorization, unrolls_rows, wide_factors
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, Nest
 from fusedflow._ir.scalar.expr import INT64
@@ -73,7 +73,7 @@ class Prefetches:
                 is_dense = 0 < members <= SHORT and strides == tuple(members * n for n in dense_strides(nest.extents))
                 if may_sweep and is_dense and nest.rows == (0,) and (len(passes) > 1 or not is_adjacent):
                     sweep(access, passes, members * nest.points)
-                elif is_adjacent:
+                elif is_adjacent and not (len(kernel.body) == 1 and unrolls_rows(nest, vectors[nest])):
                     reads[nest][access] = _distance(args, nest, access)
             for access in wide_factors(nest, vectors[nest]):
                 reads[nest][access] = _ALONG_FACTOR // access.buffer.value.spec.dtype.itemsize

@@ -97,6 +97,8 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectorization]) -> Tiling:
         affordable = reduced // (64 * sharing)
         if adds_long_rows(nest, vectors[nest].axis):
             affordable = min(affordable, max(affordable // 4, _ENOUGH_CHUNKS))
+            if affordable < _ENOUGH_CHUNKS:  # So few must divide evenly among threads.
+                affordable = max(count for count in (1, 2, 4, 8) if count <= max(affordable, 1))
         affordable = max(affordable, sum(work.values()) // (results * _WORK_PER_PARTIAL))
         chunks = min(chunks, affordable, _MAX_PARTIAL_ELEMENTS // results)
     tiles_per_chunk = -(-math.prod(counts) // max(chunks, 1))

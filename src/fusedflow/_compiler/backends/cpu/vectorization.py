@@ -76,6 +76,11 @@ def adds_long_rows(nest: Nest, vector_axis: int) -> bool:
     return is_by_columns and nest.extents[1] * nest.widest_item >= _LONG_ROW_BYTES
 
 
+def unrolls_rows(nest: Nest, vectors: Vectorization) -> bool:
+    """Whether each row of a tile gets load instructions of its own, whose steady strides the processor then follows."""
+    return adds_long_rows(nest, vectors.axis) and nest.cost <= _CHEAP // 2 and len(nest.sinks) == 1
+
+
 def wide_factors(nest: Nest, vectors: Vectorization) -> list[BufferAccess]:
     """In a product of a few rows, the reads of a right factor that does not fit the cache and is not packed."""
     if vectors.jam == 1 or vectors.packed or vectors.unrolled:
