@@ -164,3 +164,11 @@ def test_the_gradient_of_sparse_rows_is_threaded():
     x, starts = VALUES[: len(rows)], STARTS - STARTS[0]
     assert "threaded, if a first pass" in str(gradient.explain(x, starts))
     np.testing.assert_allclose(gradient(x, starts), 2 * np.bincount(rows, x)[rows], atol=1e-12)
+
+
+def test_a_costly_scatter_keeps_its_vectors():
+    def deposit(x, places, values):
+        for at in range(len(places)):
+            x[places[at]] += np.exp(np.sin(values[at]))
+
+    assert "vectorized" in str(ff.function(deposit).explain(np.zeros(SIZE // 2), PLACES, VALUES))

@@ -18,7 +18,7 @@ from fusedflow._compiler.loops.accumulations import with_overlaps_apart
 from fusedflow._compiler.loops.folds import Fold
 from fusedflow._compiler.loops.independence import independence
 from fusedflow._compiler.loops.inspection import inspected
-from fusedflow._compiler.loops.ownership import among_owners, as_scatter, in_runs, is_sorted, jumps_about
+from fusedflow._compiler.loops.ownership import Scatter, among_owners, as_scatter, in_runs, is_sorted, jumps_about
 from fusedflow._compiler.loops.recurrences import with_a_loop_for_each_mode, with_forwarded_stores
 from fusedflow._compiler.loops.time_skewing import skewed_in_time
 from fusedflow._compiler.loops.time_tiling import tiled_in_time
@@ -180,25 +180,26 @@ class LoopScheduler:
         """The two ways may round differently, so the choice assumes two threads, however many there are."""
         if (scatter := as_scatter(loop)) is None:
             return None
-        trips, picking = (
-            self.costs.trips(loop),
-            own_work([*scatter.head.needed_for([scatter.key]), Let(scatter.key)]) + _PICKING,
-        )
-        gain, block = (self._time(loop)[0] - self._time_by_trips(loop) / 2) / trips - picking, Block()
-        owners, serial = at_most(THREADS, _MOST_OWNERS), replace(loop, location=None)
+        picking = own_work([*scatter.head.needed_for([scatter.key]), Let(scatter.key)]) + _PICKING
+        gain = (self._time(loop)[0] - self._time_by_trips(loop) / 2) / self.costs.trips(loop) - picking
+        is_long, block = self.costs.most_trips(loop) >= LARGE_SCATTER, Block()
+        # Runs are scalar code, so where they are cut cannot change a result.
+        serial = scatter._replace(loop=replace(loop, location=None))
+        has_runs = gain <= 0 and is_long and not self._time(loop)[1]
         if gain > 0:
-            pays, alone = work >= LEAST_FORKED, self.block([serial], may_fork=False)
-        elif self.costs.most_trips(loop) >= LARGE_SCATTER:
-            is_large = loop.stop >= LARGE_SCATTER
-            sorts = is_sorted(scatter, is_large & (THREADS > 1), inspector := Block())
-            runs = in_runs(scatter._replace(loop=serial), select(sorts, THREADS * _RUNS_PER_THREAD, 1))
-            alone = self.block([*inspector, runs])
-            if gain + _MISS <= 0 or scatter.nbytes <= CACHED_TARGET:
-                return alone
-            pays = jumps_about(scatter, block) & is_large
+            pays = work >= LEAST_FORKED
+        elif is_long and gain + _MISS > 0 and scatter.nbytes > CACHED_TARGET:
+            pays = jumps_about(scatter, block) & (loop.stop >= LARGE_SCATTER)
         else:
-            return None
-        return [*block, If(pays, self.block([among_owners(scatter, owners)])), If(~pays, alone)]
+            return self._in_sorted_runs(serial) if has_runs else None
+        shared = self.block([among_owners(scatter, at_most(THREADS, _MOST_OWNERS))])
+        otherwise = self._in_sorted_runs(serial) if has_runs else self.block([serial.loop], may_fork=False)
+        return [*block, If(pays, shared), If(~pays, otherwise)]
+
+    def _in_sorted_runs(self, scatter: Scatter) -> Block:
+        """If the keys are not sorted, the whole loop is one run."""
+        sorts = is_sorted(scatter, (scatter.loop.stop >= LARGE_SCATTER) & (THREADS > 1), inspector := Block())
+        return self.block([*inspector, in_runs(scatter, select(sorts, THREADS * _RUNS_PER_THREAD, 1))])
 
     def _after_inspection(self, loop: For, work: Expr) -> Block | None:
         """If the inspector finds an overlap, the whole loop is one chunk."""
