@@ -84,3 +84,33 @@ def test_an_int_that_outgrows_a_kernel():
         congruential(theirs := np.ones(2), steps)
         assert_same(ours, theirs)
         np.testing.assert_allclose(slope, theirs, rtol=1e-14)
+
+
+@pytest.mark.parametrize("layout", [np.array, np.asfortranarray, lambda m: m[::-1].copy()[::-1]])
+def test_a_line_that_overwrites_its_source_does_so_as_in_numpy(layout):
+    def moved(m, places):
+        m[places[0]] = m[:, places[1]]
+        return np.sum(m * m)
+
+    gradient = ff.value_and_grad(moved)
+    for places in np.ndindex(4, 4):
+        ours, theirs = (layout(np.arange(16.0).reshape(4, 4)) for _ in range(2))
+        value, slope = gradient(ours, np.array(places))
+        assert value == moved(theirs, places)
+        assert_same(ours, theirs)
+        np.testing.assert_array_equal(
+            slope.ravel(), 2 * np.arange(16) * np.bincount(theirs.astype(int).ravel(), minlength=16)
+        )
+
+
+def test_a_mistake_in_a_loop_counts_only_if_that_runs():
+    def total(x, counts):
+        result = x.sum()
+        for _ in range(counts[0]):
+            result += x[1:] @ x
+        return result
+
+    gradient = ff.grad(total)
+    assert_same(gradient(np.ones(3), np.array([0])), np.ones(3))
+    with pytest.raises(ValueError, match=r"(?s)cannot multiply.*x\[1:\] @ x"):
+        gradient(np.ones(3), np.array([50]))

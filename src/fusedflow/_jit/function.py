@@ -262,7 +262,7 @@ class Function(Generic[P, R]):
         key = self._key(args, is_taped=bool(tapes_of(None)))
         found = self._attempt(args, kwargs, self._cache.history, key[0], by_value=True)
         if isinstance(found.error, TraceError):
-            raise OverflowError(reason)
+            raise TraceError(reason)
         found.refusal = reason
         return self._region_of(found, key).enter(0, args, kwargs)
 

@@ -20,6 +20,7 @@ from fusedflow._compiler.explain.report import Report
 from fusedflow._frontend.capture.epilogue import eager
 from fusedflow._frontend.capture.generators import Drawing
 from fusedflow._frontend.capture.lists import ListFullError
+from fusedflow._frontend.capture.overlaps import SourceOverwrittenError
 from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.ragged import trimmed
 from fusedflow._frontend.capture.sources import History
@@ -261,7 +262,7 @@ def make_executable(attempt: Attempt, fastmath: bool, may_write: bool = True) ->
         backed_up=backed_up,
     )
     if capture.policy.mode is Mode.WHOLE and capture.is_reusable and not lasting_effects(graph):
-        return executable, (WideIntError,)  # A transform is then traced by value, with Python's own ints.
+        return executable, (WideIntError, SourceOverwrittenError)  # A transform is then traced by value.
     return executable, (Exception,) if can_rerun else ()
 
 

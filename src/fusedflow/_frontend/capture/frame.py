@@ -208,9 +208,10 @@ class Frame:
         except FusedFlowError as error:
             # Where Python cannot take over, an error that stands for one of NumPy's goes to the user's handler.
             is_for_user = not isinstance(error, TraceError) and self.capture.policy.mode is not Mode.SPLIT
-            if is_for_user and self._waiting and not self.capture.can_rerun:  # This path may never be taken.
+            may_be_skipped = self._waiting or self._native_loops
+            if is_for_user and may_be_skipped and not self.capture.can_rerun:
                 self._drop(RaisedError(type(error)(str(error).partition("\n")[0])))
-            elif not is_for_user or not instruction.handler or self._waiting or self._native_loops:
+            elif not is_for_user or not instruction.handler or may_be_skipped:
                 raise
             else:
                 self._unwind(instruction.handler, error)

@@ -14,10 +14,18 @@ import numpy as np
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.ragged import Ragged
+from fusedflow._frontend.capture.shadows import shadow_of
+from fusedflow._frontend.capture.sources import is_in_traced_body
+from fusedflow._frontend.tracing.bounds import open_trace
 from fusedflow._frontend.tracing.cells import Cell, Contiguity
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, traced_value
 from fusedflow._ir.op import Gather
+from fusedflow._ir.properties import alias_chain
 from fusedflow._ir.spec import Array
+
+
+class SourceOverwrittenError(RuntimeError):
+    """Only NumPy can tell what such an assignment leaves."""
 
 
 def _cell_of(array: Any) -> Cell | None:
@@ -25,19 +33,36 @@ def _cell_of(array: Any) -> Cell | None:
     return tensor._cell if type(tensor) is Traced else None
 
 
-def _model(view: Tensor) -> Array:
-    """The same view of an array of bytes in C order. An index that is computed is taken to start at zero."""
+def _model(view: Tensor, base: Array | None = None) -> Array:
+    """The same view of `base`. By default that is bytes in C order, and an index that is computed starts at zero."""
     value, chain = traced_value(view), []
     while value != view._cell.contents:
         chain.append(value.node)
         value = value.node.inputs[0]
-    model = np.empty(value.spec.shape, np.int8)
+    model = np.empty(value.spec.shape, np.int8) if base is None else base
     for node in reversed(chain):
         if isinstance(node.op.kind, Gather):
-            model = model[(*[slice(None) if x.spec.shape else 0 for x in node.inputs[1:]], ...)]
+            places: Any = (0 if base is None else open_trace().known_value(x) for x in node.inputs[1:])
+            pairs = zip(node.inputs[1:], places, strict=True)
+            model = model[(*(slice(None) if x.spec.shape else int(place) for x, place in pairs), ...)]
         else:
             model = np.asarray(node.op.evaluate(model, **node.attrs))
     return model
+
+
+def _as_numpy_copies(capture: Capture, target: Tensor, source: Tensor) -> Any:
+    """What NumPy leaves in the target. It makes the assignment on an array of positions that is laid out alike."""
+    whole = target
+    while whole._link:
+        whole = whole._link.parent
+    # An argument that is differentiated is a copy in the graph, which knows nothing of its layout.
+    *_, oldest = alias_chain(traced_value(whole))
+    given = (capture.prologue[x.operand] for x in capture.inputs.all if x.operand and x.parameter == oldest)
+    layout = next(x for x in (*given, shadow_of(capture, whole), np.empty(whole.shape)) if x is not None)
+    positions = np.flip(np.empty_like(layout, np.int64), tuple(np.flatnonzero(np.less(layout.strides, 0))))
+    positions[...] = np.arange(whole.size).reshape(whole.shape)
+    (line := _model(target, positions))[...] = _model(source, positions)
+    return whole.flatten()[line.copy()]
 
 
 def _stride(line: Any) -> int:
@@ -54,15 +79,19 @@ def _is_compaction(owner: Any, index: Any) -> bool:
 
 
 @contextlib.contextmanager
-def checking_overlap(capture: Capture, owner: Any, index: Any, value: Any) -> Iterator[None]:
-    """Goes round `owner[index] = value`."""
+def checking_overlap(capture: Capture, owner: Any, index: Any, value: Any) -> Iterator[Any]:
+    """Goes round `owner[index] = value`, and yields what to assign."""
     call, cell, before = capture.call, _cell_of(owner), None
-    if capture.can_rerun and cell and cell is _cell_of(value) and value.ndim and not _is_compaction(owner, index):
+    is_numpys = capture.can_rerun or (capture.policy.has_inputs and not is_in_traced_body())
+    if is_numpys and cell and cell is _cell_of(value) and value.ndim and not _is_compaction(owner, index):
         target = call(operator.getitem, owner, index)
         if _cell_of(target) is cell and target.ndim == 1 and abs(_stride(target)) != abs(_stride(value)):
-            before = call(np.copy, value)
-    yield
+            if capture.policy.is_by_value:
+                value = _as_numpy_copies(capture, target, value)
+            else:
+                before = call(np.copy, value)
+    yield value
     if before is not None:
         were_nan = call(np.logical_and, call(np.isnan, before), call(np.isnan, value))
         is_intact = call(np.all, call(np.logical_or, call(np.equal, before, value), were_nan))
-        always_check(is_intact, RuntimeError, "an assignment overwrites its own source")
+        always_check(is_intact, SourceOverwrittenError, "an assignment overwrites its own source")

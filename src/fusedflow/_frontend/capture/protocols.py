@@ -184,13 +184,13 @@ def _getitem(capture: Capture, _: Any, owner: Any, index: Any) -> Any:
 
 @handles(operator.setitem)
 def _setitem(capture: Capture, _: Any, owner: Any, index: Any, value: Any) -> None:
-    with checking_overlap(capture, owner, index, value):
-        if is_ragged_index(capture, owner, index) or (type(value) is Ragged and type(owner) is Traced):
-            _assign_ragged(capture, owner, index, value)
+    with checking_overlap(capture, owner, index, value) as new:
+        if is_ragged_index(capture, owner, index) or (type(new) is Ragged and type(owner) is Traced):
+            _assign_ragged(capture, owner, index, new)
         elif is_tensor(owner) or type(owner) is Flat:
-            set_item(capture, owner, index, value)
+            set_item(capture, owner, index, new)
         else:
-            capture.call(special_method(capture, owner, "__setitem__"), index, value)
+            capture.call(special_method(capture, owner, "__setitem__"), index, new)
 
 
 def _assign_ragged(capture: Capture, owner: Any, index: Any, value: Any) -> None:
