@@ -114,3 +114,15 @@ def test_a_mistake_in_a_loop_counts_only_if_that_runs():
     assert_same(gradient(np.ones(3), np.array([0])), np.ones(3))
     with pytest.raises(ValueError, match=r"(?s)cannot multiply.*x\[1:\] @ x"):
         gradient(np.ones(3), np.array([50]))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_window_that_is_assigned_to_itself_is_no_overlap():
+    def bumped(x, places):
+        y = x * 1
+        y[places[0] : places[0] + 2] += 3
+        return np.sum(y * y)
+
+    given = np.ones(5), np.array([1])
+    assert ff.function(bumped, strict=True)(*given) == 35
+    assert ff.grad(bumped)(*given).tolist() == [2, 8, 8, 2, 2]

@@ -22,6 +22,7 @@ from fusedflow._frontend.tracing.tensor import Tensor, Traced, traced_value
 from fusedflow._ir.op import Gather
 from fusedflow._ir.properties import alias_chain
 from fusedflow._ir.spec import Array
+from fusedflow._ir.structural import view_base
 
 
 class SourceOverwrittenError(RuntimeError):
@@ -42,9 +43,10 @@ def _model(view: Tensor, base: Array | None = None) -> Array:
     model = np.empty(value.spec.shape, np.int8) if base is None else base
     for node in reversed(chain):
         if isinstance(node.op.kind, Gather):
-            places: Any = (0 if base is None else open_trace().known_value(x) for x in node.inputs[1:])
-            pairs = zip(node.inputs[1:], places, strict=True)
-            model = model[(*(slice(None) if x.spec.shape else int(place) for x, place in pairs), ...)]
+            starts: Any = (0 if base is None else open_trace().known_value(x) for x in node.inputs[1:])
+            lengths = (view_base(x).spec.size for x in node.inputs[1:])
+            window = (slice(start, start + length) for start, length in zip(map(int, starts), lengths, strict=True))
+            model = model[(*window, ...)].reshape(node.specs[0].shape)
         else:
             model = np.asarray(node.op.evaluate(model, **node.attrs))
     return model
