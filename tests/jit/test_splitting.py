@@ -480,3 +480,18 @@ def test_a_finalizer_may_parse_while_a_function_is_split(tmp_path, monkeypatch):
         assert_same(f(np.ones(3)), np.full(3, 2.0))
     finally:
         gc.callbacks.pop()
+
+
+def test_a_side_that_would_raise_leaves_variables_alone():
+    def program(x):
+        count = len(repr(x[0]))
+        y = np.exp(x) * np.tanh(x)
+        if x[0] < 99:
+            y += 1
+        else:
+            while count > 0:
+                count -= 1
+            raise ValueError
+        return y, repr(count)
+
+    assert_same(ff.function(program)(X), program(X), rtol=1e-14)

@@ -172,6 +172,7 @@ class Frame:
                 self.has_returned = True
                 last = self._merged(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
                 if last.variables is not variables:
+                    variables.clear()  # They may hold the stores of a path that raises.
                     variables.update(last.variables)
                 return last.stack[-1]
         finally:
