@@ -4,13 +4,16 @@ SEED ?= $(shell date +%s)
 COUNT ?= 1000
 PLUGINS := $(wildcard plugins/*)
 
-.PHONY: demo test lint bench race loops gradients functions jobs ops costs decisions gpu fuzz
+.PHONY: demo test test-cuda lint bench race loops gradients functions jobs ops costs decisions gpu fuzz
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/.installed
 	$(BIN)/pytest -n auto --dist worksteal
+
+test-cuda: .venv/.installed
+	EVERY_ARCHITECTURE=1 $(BIN)/pytest -n auto --dist worksteal --timeout 3000 tests/compiler/test_cuda_coverage.py $(ARGS)
 
 # These are test-3.14, test-3.14t, test-aarch64 and test-windows. Emulated code can be twenty times slower.
 test-%: .venv-%/run

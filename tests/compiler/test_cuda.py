@@ -1,18 +1,13 @@
 """Tests of the CUDA back end that need no GPU: kernels are compiled to cubins, and run in Numba's simulator."""
 
 import functools
-import itertools
 import math
-import os
 import re
 from pathlib import Path
 
-import fuzz
-import grid_programs
 import numpy as np
 import pytest
-from frontend.test_ufuncs import ALL
-from helpers import DTYPES, normal, run_python
+from helpers import normal, run_python
 
 import fusedflow as ff
 from asv_benchmarks.workloads import WORKLOADS
@@ -21,54 +16,11 @@ from fusedflow._compiler.backends.cuda import drivers, toolchain
 
 pytest.importorskip("numba_cuda")
 
-# The oldest and the newest go through different versions of NVVM. EVERY_ARCHITECTURE=1 adds those in between.
-ARCHITECTURES = [(7, 5), (12, 0)]
-if EXHAUSTIVE := "EVERY_ARCHITECTURE" in os.environ:
-    ARCHITECTURES += [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0)]
 ELEMENTWISE = ("triad", "gelu", "black_scholes", "haversine", "adam")
 
 
 def explain(function, *args):
     return ff.function(function, device="GPU:0").explain(*args)
-
-
-def compile_everywhere(report, architectures=ARCHITECTURES):
-    kernels = [kernel for kernel in report.kernels if "GPU" in kernel.device]
-    for kernel, capability in itertools.product(kernels, architectures):
-        assert toolchain.to_cubin(kernel.ptx(cc=capability), capability).startswith(b"\x7fELF")
-    return len(kernels)
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_reductions_gathers_and_scatters_compile(dtype):
-    def program(x, places):
-        np.add.at(totals := np.zeros(5, x.dtype), places, x[0, places])
-        return totals, x.sum(0)
-
-    assert compile_everywhere(explain(program, np.ones((3, 20), dtype), np.arange(20) % 5))
-
-
-@pytest.mark.parametrize("dtype", DTYPES if EXHAUSTIVE else ["u2", "f4"], ids=str)
-def test_ufuncs_compile(dtype):
-    ufuncs = [u for u in ALL if any(loop.startswith(f"{np.dtype(dtype).char * u.nin}->") for loop in u.types)]
-    report = explain(lambda x, y: [u(*(x, y)[: u.nin]) for u in ufuncs], *np.ones((2, 1), dtype))
-    assert compile_everywhere(report)
-
-
-@pytest.mark.parametrize("case", grid_programs.cases(2000), ids=lambda case: case[0].__name__)
-def test_grids_compile(case):
-    assert "a grid of GPU threads" in str(report := explain(*case))
-    assert compile_everywhere(report)
-
-
-def test_random_programs_compile():
-    compiled = 0
-    for seed in range(40 if EXHAUSTIVE else 4):
-        writer, namespace = fuzz.Writer(seed, 600), {"np": np, "ff": ff}
-        exec(writer.source(), namespace)
-        report = explain(namespace["program"], *writer.inputs())
-        compiled += compile_everywhere(report, [ARCHITECTURES[seed % len(ARCHITECTURES)]])
-    assert compiled
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
