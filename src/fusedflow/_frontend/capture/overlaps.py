@@ -46,7 +46,8 @@ def _model(view: Tensor, base: Array | None = None) -> Array:
             starts: Any = (0 if base is None else open_trace().known_value(x) for x in node.inputs[1:])
             lengths = (view_base(x).spec.size for x in node.inputs[1:])
             window = (slice(start, start + length) for start, length in zip(map(int, starts), lengths, strict=True))
-            model = model[(*window, ...)].reshape(node.specs[0].shape)
+            index: tuple[Any, ...] = (*window, ...)
+            model = model[index].reshape(node.specs[0].shape)
         else:
             model = np.asarray(node.op.evaluate(model, **node.attrs))
     return model
