@@ -86,8 +86,7 @@ def test_scatters_compile(dtype):
         x[places] = x[0]
 
     ufuncs = [each for each in (ALL if EXHAUSTIVE else [np.add]) if f"{each.__name__}_at" in BUILT_IN]
-    # NumPy itself runs `power.at` of signed integers, since a negative exponent is an error.
-    ufuncs = [each for each in ufuncs if has_loop_for(each, dtype) and (each, dtype.kind) != (np.power, "i")]
+    ufuncs = [each for each in ufuncs if has_loop_for(each, dtype)]
     # Numba's time grows faster than the size of a kernel.
     batches = [functools.partial(program, ufuncs[start : start + 8]) for start in range(0, len(ufuncs), 8)]
     for each in [assign, *batches]:

@@ -301,8 +301,17 @@ def test_a_lone_library_call_is_one_kernel():
 
 
 def test_numpy_makes_the_calls_that_have_no_ops_on_eager_tensors():
-    np.power.at(powers := ff.constant([2, 3]), [0, 0], 2)
-    assert powers.tolist() == [16, 3]
+    np.multiply.at(counts := ff.constant([2, 3]), [0, 0], 1.5)
+    assert counts.tolist() == [4, 3]
+
+
+def test_a_scatter_of_integer_powers_stops_at_a_negative_exponent():
+    raise_to = ff.function(lambda x, exponents: np.power.at(x, [0, 0, 2, 3], exponents), strict=True)
+    raise_to(x := np.arange(2, 6), np.array([2, 3, 0, 1]))
+    assert x.tolist() == [64, 3, 1, 5]
+    with pytest.raises(ValueError, match="negative integer powers"):
+        raise_to(x := np.arange(2, 6), np.array([2, 3, -1, 2]))
+    assert x.tolist() == [64, 3, 4, 25]
 
 
 def test_a_selection_that_shrinks_in_a_loop():

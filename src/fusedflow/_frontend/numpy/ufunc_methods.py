@@ -25,6 +25,7 @@ from fusedflow._frontend.ops.scatters import AT
 from fusedflow._frontend.ops.sequences import ACCUMULATE, CUMMAX, CUMMIN, REDUCEAT, RUNNING
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor
 from fusedflow._ir.op import Op
+from fusedflow._ir.scalar.arithmetic import NEGATIVE_POWER
 from fusedflow._ir.spec import DType
 from fusedflow.errors import NotSupportedError, OutOfRangeError, ShapeError
 
@@ -118,7 +119,7 @@ def _define(ufunc: np.ufunc) -> None:
 def scatter_of(ufunc: np.ufunc, dtype: DType, *operands: Any) -> tuple[Op, Tensor]:
     """The op for `ufunc.at` on an array of `dtype`, and the values to give it."""
     values = as_operand(operands[0] if operands else False)
-    if len(operands) != ufunc.nin - 1 or (ufunc is np.power and dtype.kind == "i"):
+    if len(operands) != ufunc.nin - 1:
         raise NotSupportedError(located(f"this use of {ufunc.__name__}.at is not supported on traced arrays"))
     with numpy_errors():
         ufunc.resolve_dtypes((*[dtype] * ufunc.nin, None))
@@ -127,7 +128,11 @@ def scatter_of(ufunc: np.ufunc, dtype: DType, *operands: Any) -> tuple[Op, Tenso
     wide = result_dtype([np.empty(0, dtype), values])
     if not is_sum and not np.can_cast(wide, dtype, "same_kind" if dtype.kind in "fc" else "safe"):
         raise NotSupportedError(located(f"{ufunc.__name__}.at cannot cast {wide} to {dtype} on traced arrays"))
-    return (ADD_AT, -converted(values, dtype)) if ufunc is np.subtract else (AT[ufunc], converted(values, dtype))
+    values = converted(values, dtype)
+    if ufunc is np.power and dtype.kind == "i":
+        # A scatter must not fail once it has begun to write.
+        values = with_check(values, values >= 0, NEGATIVE_POWER.error, NEGATIVE_POWER.message)
+    return (ADD_AT, -values) if ufunc is np.subtract else (AT[ufunc], values)
 
 
 def _define_at(ufunc: np.ufunc) -> None:

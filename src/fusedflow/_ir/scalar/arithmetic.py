@@ -206,12 +206,12 @@ def right_shift(x: Expr, count: Expr) -> Expr:
     return select(count.bits < width, x >> (count & (width - 1)), all_out)
 
 
-_NEGATIVE_POWER = Failure(InvalidArgumentError, "Integers to negative integer powers are not allowed.")
+NEGATIVE_POWER = Failure(InvalidArgumentError, "Integers to negative integer powers are not allowed.")
 _COMMON_EXPONENT_BITS = 6
 
 
 def integer_power(base: Expr, exponent: Expr) -> Expr:
-    return require(exponent >= 0, _wrapping_power(base, exponent), _NEGATIVE_POWER)
+    return require(exponent >= 0, _wrapping_power(base, exponent), NEGATIVE_POWER)
 
 
 @routine
