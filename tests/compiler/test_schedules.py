@@ -67,7 +67,8 @@ def test_pooling_windows_are_unrolled(reduce, channels):
         windows = x.reshape(20, 3, 35, 2, channels)
         return reduce(windows, axis=(1, 3)) * 2, windows.argmax(axis=1)
 
-    check(pooled, whole(60, 70, channels))
+    # Adding zero removes negative zeros, since NumPy's own choice between two zeros varies with length and machine.
+    check(pooled, whole(60, 70, channels) + 0)
 
 
 def test_a_running_total_leaves_choices_to_a_vector_loop():
