@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import LENGTHS, assert_same, needs_posix, run_python
+from helpers import LENGTHS, assert_same, forks_with_threads, needs_posix, run_python
 from numpy import inf, nan
 
 import fusedflow as ff
@@ -186,6 +186,7 @@ def test_loaded_and_compiled_kernels_do_not_collide(tmp_path):
 
 
 @needs_posix
+@forks_with_threads
 def test_parallel_kernels_survive_concurrent_callers_and_fork():
     code = """
         import os, threading, numpy as np, fusedflow as ff
