@@ -77,6 +77,16 @@ def test_the_report_shows_transfers_and_what_stays_on_the_cpu():
         report.steps[4].ptx()
 
 
+def test_a_loop_that_is_left_with_no_body_compiles():
+    def program(x, count):
+        for i in range(count):
+            x[i]
+        return x * 2
+
+    kernels = [kernel for kernel in explain(program, normal(2000), 2000).kernels if "GPU" in kernel.device]
+    assert {".entry" in kernel.ptx(cc=(9, 0)) for kernel in kernels} == {True}
+
+
 def test_a_new_shape_or_constant_needs_no_new_kernel():
     sources = {explain(lambda x, n=n: (x * (n / 7)).sum(1), normal(n, 3 * n)).kernels[0].source for n in (500, 701)}
     assert len(sources) == 1

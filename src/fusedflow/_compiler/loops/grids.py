@@ -60,7 +60,7 @@ def find_grid(program: Block) -> Grid | str:
             isinstance(statement, Store) and statement.adds and statement.value.dtype.itemsize < 4
         ):
             return "a GPU's threads cannot do all that its body does"
-    while not folds and isinstance(inner := loops[-1].body[-1], For):
+    while not folds and loops[-1].body and isinstance(inner := loops[-1].body[-1], For):
         before = loops[-1].body[:-1]
         is_rectangular = inner.stop not in variant_in(loops[0]) and not has_loops(before) and not written_in(before)
         if not is_rectangular or any(independence(inner)[:3]) or any(isinstance(s, Allocate) for s in before):
