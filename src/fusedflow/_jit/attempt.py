@@ -45,6 +45,8 @@ from fusedflow.errors import InvalidArgumentError, NoGradientError, TraceError
 # Sets of kinds of dtype, in NumPy's letters.
 _INTEGER_KINDS, _ALL_KINDS = "biu", "biufc"
 _MOST_RETRIES = 60
+# Code for one way through some branches fuses across them, so this many ways get their own.
+_MOST_WAYS = 4
 
 
 class Outcome(NamedTuple):
@@ -101,8 +103,23 @@ def _capturing(capture: Capture) -> Iterator[Capture]:
 
 
 def attempt(body: Body, first: Any, second: Any, history: History, policy: Policy) -> Attempt:
-    """Captures the code, assuming as little as will do."""
+    """Captures the code. If its numbers have led it in many ways, it holds both sides of the branches that vary."""
     COUNTS["traces"] += 1
+    found = _assuming_little(body, first, second, history, policy)
+    if found.error or not (found.capture.decisions and found.capture.is_reusable):
+        return found
+    history.decisions.update(found.capture.decisions)
+    if len(ways := history.ways | {hash(tuple(found.capture.decisions))}) <= _MOST_WAYS:
+        history.ways = ways
+        return found
+    # A side that has never been captured may not compile, or never run, so it stays behind a guard.
+    varying = frozenset(at for at, outcome in history.decisions if (at, not outcome) in history.decisions)
+    general = _assuming_little(body, first, second, history, replace(policy, open_branches=varying))
+    return found if general.error or not general.capture.is_reusable else general
+
+
+def _assuming_little(body: Body, first: Any, second: Any, history: History, policy: Policy) -> Attempt:
+    """Tries the code in one way after another, and assumes as little as will do."""
     hints, failure = Hints(), None
     policy = replace(policy, is_worthwhile=is_worthwhile, has_native_loops=policy.has_control_flow)
     may_turn_to_loops = policy.mode is Mode.WHOLE and not policy.has_control_flow

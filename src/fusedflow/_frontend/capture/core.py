@@ -144,8 +144,8 @@ class Capture:
         self.has_aliases = False
         #: Whether the data has decided the length of a result.
         self.has_computed_lengths = False
-        #: How many branches have been decided by a guard.
-        self.decisions = 0
+        #: The position and the outcome of each branch that a guard has decided.
+        self.decisions: list[tuple[Hashable, bool]] = []
         #: The kinds of dtype of the inputs that could have been revealed.
         self.setting_kinds: set[str] = set()
         self.instructions = self.recursive_calls = self._counted = self._nests = 0
@@ -346,8 +346,9 @@ class Capture:
         return kind
 
     def pin(self, number: Number) -> Any:
-        self.decisions += type(number.value) is bool
-        if self.policy.is_churning and type(number.value) is not bool and number.labels & self.heap.history.changing:
+        if type(number.value) is bool:
+            self.decisions.append((self.position, number.value))
+        elif self.policy.is_churning and number.labels & self.heap.history.changing:
             unsupported(f"it depends on the value of {', '.join(sorted(number.labels))}, which keeps changing")
         return self.heap.pin(number)
 

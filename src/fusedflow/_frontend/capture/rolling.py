@@ -113,7 +113,7 @@ class Unrolling:
     can_roll: bool
 
     def __post_init__(self) -> None:
-        self._size, self._decisions, self._trips = self.capture.size, self.capture.decisions, 0
+        self._size, self._decisions, self._trips = self.capture.size, len(self.capture.decisions), 0
 
     def check(self, is_over_budget: bool) -> None:
         """Called when a trip is over, and there may be another."""
@@ -125,7 +125,7 @@ class Unrolling:
         is_long = size > (SMALL_LOOP if trips > FEW_TRIPS else _LARGE_LOOP) or is_over_budget
         failure = capture.hints.unrolled.get(self.key)
         if self.can_roll and capture.may_branch and not failure:
-            is_unsteady = is_while and (is_conditional or capture.decisions > self._decisions)
+            is_unsteady = is_while and (is_conditional or len(capture.decisions) > self._decisions)
             if is_long or is_unsteady or trips > (_VERY_FEW_TRIPS if is_conditional else _MANY_TRIPS):
                 if self.key in capture.hints.rolled:
                     raise UnprofitableError(located("the loop is too long to unroll"))

@@ -69,6 +69,9 @@ class History:
     stretches_lengths: bool = False
     #: How many times a list has been too short. Its gradient costs all of its capacity, so that starts small.
     list_overflows: int = 0
+    #: The positions and outcomes of their branches on numbers, and a hash of each of the first ways through those.
+    decisions: set[tuple[Hashable, bool]] = field(default_factory=set)
+    ways: set[int] = field(default_factory=set)
 
 
 @dataclass
