@@ -115,7 +115,7 @@ def test_the_dump_shows_each_stage_in_order(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("step", "text"), [(np.cos, "= kernel("), (lambda x: np.gcd(x.astype(int), 6) * 1.0, "= scan(")]
+    ("step", "text"), [(np.cos, "= kernel("), (ff.array_op(lambda x: x[::-1], result=lambda x: x), "= scan(")]
 )
 def test_the_dump_shows_loops(monkeypatch, capsys, step, text):
     monkeypatch.setattr(debug, "DUMP", True)

@@ -301,17 +301,9 @@ def test_a_lone_library_call_is_one_kernel():
 
 
 def test_numpy_makes_the_calls_that_have_no_ops_on_eager_tensors():
-    np.multiply.at(counts := ff.constant([2, 3]), [0, 0], 1.5)
-    assert counts.tolist() == [4, 3]
-
-
-def test_a_scatter_of_integer_powers_stops_at_a_negative_exponent():
-    raise_to = ff.function(lambda x, exponents: np.power.at(x, [0, 0, 2, 3], exponents), strict=True)
-    raise_to(x := np.arange(2, 6), np.array([2, 3, 0, 1]))
-    assert x.tolist() == [64, 3, 1, 5]
-    with pytest.raises(ValueError, match="negative integer powers"):
-        raise_to(x := np.arange(2, 6), np.array([2, 3, -1, 2]))
-    assert x.tolist() == [64, 3, 4, 25]
+    with pytest.warns(np.exceptions.ComplexWarning):
+        np.multiply.at(counts := ff.constant([2.0, 3]), [0, 0], 1 + 2j)
+    assert counts.tolist() == [2, 3]
 
 
 def test_a_selection_that_shrinks_in_a_loop():

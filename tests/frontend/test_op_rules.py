@@ -128,7 +128,7 @@ def cases_of(op):
     if op.name in CASES:
         return CASES[op.name]
     if op.name.endswith("_at"):
-        ufunc = getattr(np, op.name.removesuffix("_at"))
+        ufunc = getattr(np, op.name.removesuffix("_at").removeprefix("casting_"))
         x, *rest = INPUTS.get(ufunc.__name__) or (A, B)
         x = ABOVE_ONE if ufunc is np.heaviside else x
         return [([x, (rest or [x])[0][1, :2], np.array([1, 0]), np.array([0, 2])], {"path": ()})]

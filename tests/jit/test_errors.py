@@ -35,7 +35,7 @@ CASES = [
     (lambda x: ff.numpy.array([x, x], copy=False), ValueError, "without a copy"),
     (lambda x: np.unique(x, axis=0), TraceError, "unique with these options is not supported"),
     (lambda x: np.linalg.cond(x), TraceError, "numpy.linalg.cond is not supported"),
-    (lambda x: np.gcd.reduceat(x.astype(int), [0]), TraceError, "gcd.reduceat is not supported"),
+    (lambda x: np.power.reduceat(x.astype(int), [0]), TraceError, "power.reduceat is not supported"),
     (lambda x: x.choose([1, 2]), TraceError, r"\.choose\(\) is not supported"),
     (lambda x: "ab"[x.argmax()], TraceError, "Python needs a value that depends on the data"),
     (lambda x: np.sort(x[: x.argmax()]), TraceError, "it calls sort"),

@@ -88,8 +88,8 @@ def _kind_violations(node: Node, operands: list[Spec]) -> Iterator[str]:
                 yield f"reducing {operands[0]} over the axes {axes} does not give {node.specs[0]}"
         case Gather():
             yield from _index_violations(operands[1:])
-        case Overwrite():
-            if operands[1].dtype != operands[0].dtype:
+        case Overwrite(combine=combine):
+            if operands[1].dtype != operands[0].dtype and not combine:
                 yield f"it writes {operands[1].dtype} into an array of {operands[0].dtype}"
             yield from _index_violations(operands[2:])
         case Loop():

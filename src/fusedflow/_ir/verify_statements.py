@@ -33,7 +33,9 @@ from fusedflow._ir.statements import (
 _UNLOWERED = frozenset("read position constant address gather subscript unknown".split())
 _COMPARISONS = frozenset("lt le eq ne".split())
 # The operands and the result of each of these have one dtype.
-_UNIFORM = frozenset("add sub mul div and or xor shl shr neg abs sqrt floor ceil trunc rint fma copysign half".split())
+_UNIFORM = frozenset(
+    "add sub mul div and or xor shl shr gcd neg abs sqrt floor ceil trunc rint fma copysign half".split()
+)
 # The first operand of each of these is a condition, and the others have the result's dtype.
 _CONDITIONAL = frozenset("select rarely require".split())
 

@@ -20,7 +20,7 @@ from fusedflow._frontend.capture.iterators import Counted, over_shape
 from fusedflow._frontend.capture.numbers import as_computed, is_computed, is_scalar, promoted
 from fusedflow._frontend.capture.objects import can_instantiate, is_mutable_class, lookup
 from fusedflow._frontend.capture.policy import Mode
-from fusedflow._frontend.capture.ragged import Ragged
+from fusedflow._frontend.capture.ragged import Ragged, as_ragged
 from fusedflow._frontend.capture.shadows import gives_scalar
 from fusedflow._frontend.capture.sources import base_of
 from fusedflow._frontend.capture.values import (
@@ -411,6 +411,8 @@ def _index_trick(capture: Capture, method: Any, maker: Any, index: Any) -> Any:
 def _method(capture: Capture, method: Method, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
     if method.name in ("nonzero", "repeat") and is_tensor(owner):
         return capture.call(getattr(np, method.name), owner, *args, **kwargs)
+    if type(owner) is np.ufunc and method.name == "at" and capture.hints.compacts and _has_ragged_places(*args):
+        return capture.call(method, owner, as_ragged(args[0]), *args[1:], **kwargs)
     if type(owner) is np.ufunc:
         return call_numpy(
             capture, getattr(owner, method.name), functools.partial(_ufunc_method, method, owner), args, kwargs
@@ -429,6 +431,11 @@ def _method(capture: Capture, method: Method, owner: Any, /, *args: Any, **kwarg
         owner, *bounds = _promote(capture, (owner, *args[:2]))
         args = (*bounds, *args[2:])
     return call_numpy(capture, method, method, (owner, *args), kwargs)
+
+
+def _has_ragged_places(target: Any = None, index: Any = None, *_: Any) -> bool:
+    parts = index if type(index) is tuple else [index]
+    return is_tensor(target) and any(type(x) is Ragged or (is_tensor(x) and x.dtype == bool) for x in parts)
 
 
 def _ufunc_method(method: Method, ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:

@@ -335,6 +335,9 @@ def _on_kernel_values(capture: Capture, function: Any, values: Sequence[Any]) ->
         return typed_scalar(parts[0], [float]), typed_scalar(parts[1], [float if function is math.modf else int])
     if function is math.log and len(floats) == 2:
         return capture.call(operator.truediv, *(_on_kernel_values(capture, function, [x]) for x in operands))
+    if function is math.gcd and all(tensor.dtype.kind == "i" for tensor in tensors):
+        sizes = (integer_operation(operator.abs, converted(tensor, INT64)) for tensor in tensors)
+        return typed_scalar(functools.reduce(np.gcd, sizes), [int])
     if function is math.hypot:
         return functools.reduce(lambda a, b: _on_kernel_values(capture, function, [a, b]), operands, 0.0)
     samples = [

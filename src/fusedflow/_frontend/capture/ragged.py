@@ -15,7 +15,7 @@ from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.values import StandIn, unsupported
 from fusedflow._frontend.control.bodies import unset
 from fusedflow._frontend.control.imperative import for_each
-from fusedflow._frontend.numpy.common import converted
+from fusedflow._frontend.numpy.indexing import to_store
 from fusedflow._frontend.ops.indexing import EXTENT, GATHER, UPDATE
 from fusedflow._frontend.tracing.bounds import Integer, are_equal, form_of, interval, is_at_most, open_trace
 from fusedflow._frontend.tracing.branching import under
@@ -178,7 +178,7 @@ def settled(array: Ragged) -> Ragged | Tensor:
 
 def store(base: Tensor, position: Position, item: Any, op: Op = UPDATE) -> None:
     """Writes one element, with no check of its position, and with no word to the arrays that are deferred."""
-    write_patch(base, Patch(converted(item, base.dtype), op, (), tuple(map(as_tensor, position))), is_announced=True)
+    write_patch(base, Patch(to_store(item, base, op), op, (), tuple(map(as_tensor, position))), is_announced=True)
 
 
 def _copy(target: Ragged, element: Callable[[Position], Any]) -> None:

@@ -67,7 +67,10 @@ def _assigned(_: Op, count: int, x: Tensor, new: Tensor, *indices: Tensor, path:
 
 def in_private_copies(node: Node) -> Value | None:
     is_assignment, count = node.op is UPDATE, private_copies(node)
-    if not count or not (is_assignment or _identity(_UFUNCS[node.op], node.specs[0].dtype) is not None):
+    dtype = node.specs[0].dtype
+    if not count or node.inputs[1].spec.dtype != dtype:
+        return None
+    if not is_assignment and _identity(_UFUNCS[node.op], dtype) is None:
         return None
     function = functools.partial(_assigned if is_assignment else _combined, node.op, count, **node.attrs)
     return lower_to_function(node, function)[0]

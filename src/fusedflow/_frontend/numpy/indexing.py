@@ -285,6 +285,11 @@ def modify(x: Any, edit: Callable[[Tensor], None]) -> None:
         x._write(edited)
 
 
+def to_store(value: Any, target: Tensor, op: Op) -> Tensor:
+    """A value as an operand of a scatter. One of `ufunc.at` has been given its dtype already."""
+    return converted(value, target.dtype) if op is UPDATE else as_tensor(value)
+
+
 def write_at(x: Tensor, index: Any, value: Any, op: Op = UPDATE) -> None:
     if x._is_scalar:
         raise DTypeError(located("a scalar cannot be written to"))
@@ -292,14 +297,14 @@ def write_at(x: Tensor, index: Any, value: Any, op: Op = UPDATE) -> None:
     view, indices = place.view, place.indices
     if place.masked_axis is not None:
         if op is not UPDATE:
-            raise TraceError(located("ufunc.at does not take a mask that depends on the data. Use x[mask] += values"))
+            raise SelectionError(located("the data decides how many places ufunc.at has. Use x[mask] += values"))
         assign_selected(view, indices[0], place.masked_axis, place.axis, value)
     elif indices:
         shape = rearranged(place.arranged, indices[0].shape + view.shape[len(indices) :])
-        new = place.arranged(_fitted(converted(value, x.dtype), shape), inverse=True)
+        new = place.arranged(_fitted(to_store(value, x, op), shape), inverse=True)
         write_patch(view, Patch(new, op, (), tuple(indices)))
     else:
-        write_patch(view, Patch(_fitted(converted(value, x.dtype), view.shape), None if op is UPDATE else op))
+        write_patch(view, Patch(_fitted(to_store(value, x, op), view.shape), None if op is UPDATE else op))
 
 
 @implements(operator.setitem)

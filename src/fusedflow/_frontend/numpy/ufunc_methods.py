@@ -9,11 +9,9 @@ import numpy as np
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._frontend.numpy.common import (
     as_axes,
-    as_operand,
     converted,
     implements,
     reshaped,
-    result_dtype,
     with_check,
     write_out,
 )
@@ -21,7 +19,7 @@ from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
 from fusedflow._frontend.numpy.indexing import checked_index, modify, write_at
 from fusedflow._frontend.ops.elementwise import OF_UFUNC
 from fusedflow._frontend.ops.indexing import ADD_AT
-from fusedflow._frontend.ops.scatters import AT
+from fusedflow._frontend.ops.scatters import AT, CASTING_ADD_AT
 from fusedflow._frontend.ops.sequences import ACCUMULATE, CUMMAX, CUMMIN, REDUCEAT, RUNNING
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor
 from fusedflow._ir.op import Op
@@ -118,20 +116,24 @@ def _define(ufunc: np.ufunc) -> None:
 
 def scatter_of(ufunc: np.ufunc, dtype: DType, *operands: Any) -> tuple[Op, Tensor]:
     """The op for `ufunc.at` on an array of `dtype`, and the values to give it."""
-    values = as_operand(operands[0] if operands else False)
     if len(operands) != ufunc.nin - 1:
         raise NotSupportedError(located(f"this use of {ufunc.__name__}.at is not supported on traced arrays"))
+    values = as_tensor(operands[0] if operands else False)  # Even a Python number keeps its own dtype here.
     with numpy_errors():
-        ufunc.resolve_dtypes((*[dtype] * ufunc.nin, None))
-    # Integer sums wrap identically whether the cast comes first or last, but other results do not.
-    is_sum = ufunc in (np.add, np.subtract) and {dtype.kind, result_dtype([values]).kind} <= {"i", "u"}
-    wide = result_dtype([np.empty(0, dtype), values])
-    if not is_sum and not np.can_cast(wide, dtype, "same_kind" if dtype.kind in "fc" else "safe"):
-        raise NotSupportedError(located(f"{ufunc.__name__}.at cannot cast {wide} to {dtype} on traced arrays"))
-    values = converted(values, dtype)
-    if ufunc is np.power and dtype.kind == "i":
+        wide = ufunc.resolve_dtypes((*(dtype, values.dtype)[: ufunc.nin], None))[0]
+    if wide.kind == "c" and dtype.kind != "c":
+        raise NotSupportedError(located(f"{ufunc.__name__}.at would discard imaginary parts"))
+    kinds = {dtype.kind, values.dtype.kind}
+    # Integer sums wrap identically whether the cast comes first or last, and float sums only round differently.
+    is_sum = ufunc in (np.add, np.subtract) and (kinds <= {"i", "u"} or dtype.kind in "fc")
+    is_extreme = ufunc in (np.maximum, np.minimum, np.fmax, np.fmin) and dtype.kind in "fc"
+    if is_sum or is_extreme or (np.can_cast(values.dtype, dtype) and ufunc is not np.ldexp):
+        values = converted(values, dtype)
+    if ufunc is np.power and wide.kind == "i":
         # A scatter must not fail once it has begun to write.
         values = with_check(values, values >= 0, NEGATIVE_POWER.error, NEGATIVE_POWER.message)
+    if values.dtype != dtype:
+        return CASTING_ADD_AT if ufunc is np.add else AT[ufunc], values
     return (ADD_AT, -values) if ufunc is np.subtract else (AT[ufunc], values)
 
 
@@ -148,5 +150,5 @@ def _define_at(ufunc: np.ufunc) -> None:
 for _ufunc in vars(np).values():
     if isinstance(_ufunc, np.ufunc) and (_ufunc.nin, _ufunc.nout, _ufunc.signature) == (2, 1, None):
         _define(_ufunc)
-for _ufunc in (*AT, np.subtract):
+for _ufunc in AT:
     _define_at(_ufunc)

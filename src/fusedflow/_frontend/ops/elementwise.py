@@ -15,7 +15,7 @@ import numpy as np
 from fusedflow._base.sizes import decided
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.ops.other_dtypes import ScalarBody, cast, for_every_dtype
-from fusedflow._frontend.ops.rules import Cotangent, over_leading_axes
+from fusedflow._frontend.ops.rules import Cotangent
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Elementwise, Op, Reduction, Rule
 from fusedflow._ir.rewrites import Rewrite
@@ -221,11 +221,8 @@ MAXIMUM = _ufunc(np.maximum, arithmetic.maximum, *_choice(lambda mine, other: ~(
 MINIMUM = _ufunc(np.minimum, arithmetic.minimum, *_choice(lambda mine, other: ~(mine > other)))
 _ufunc(np.fmax, arithmetic.fmax, *_choice(lambda mine, other: (mine >= other) | np.isnan(other)))
 _ufunc(np.fmin, arithmetic.fmin, *_choice(lambda mine, other: (mine <= other) | np.isnan(other)))
-# The trip count of Euclid's algorithm differs between vector lanes, so these run on NumPy.
-OPS += (
-    over_leading_axes(ufunc.__name__, ufunc, lambda a, _: a, implements=ufunc, expand=None)
-    for ufunc in (np.gcd, np.lcm)
-)
+_ufunc(np.gcd, arithmetic.gcd)
+_ufunc(np.lcm, arithmetic.lcm)
 
 # Comparisons and logic
 _ufunc(np.equal, _comparison(Expr.eq))

@@ -1,4 +1,7 @@
-"""The ops of `ufunc.at`, one for each ufunc. A ufunc of one operand ignores the values that its op is given."""
+"""The ops of `ufunc.at`, one for each ufunc. A ufunc of one operand ignores the values that its op is given.
+
+The values may have another dtype than the array. Each step is then made in the dtype that NumPy chooses, and cast back.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +16,7 @@ from fusedflow._frontend.ops.other_dtypes import cast
 from fusedflow._frontend.ops.rules import Cotangent, filled, product_of_zeros
 from fusedflow._frontend.tracing.cells import Path
 from fusedflow._frontend.tracing.tensor import Tensor, apply
-from fusedflow._ir.op import Op
+from fusedflow._ir.op import Op, Rule
 from fusedflow._ir.scalar.expr import INT64, Expr, Failure
 from fusedflow._ir.spec import Array
 from fusedflow.errors import NoGradientError
@@ -51,24 +54,35 @@ def _single_step_gradient(ufunc: np.ufunc, g: Any, _y: Any, x: Any, new: Any, in
     return apply(UPDATE, g, own * of_old, *indices, path=path), own * of_new[0] if of_new else None
 
 
-_GRADIENTS = {np.multiply: _product_gradient, np.divide: _quotient_gradient, np.logaddexp: _log_sum_gradient}
+_GRADIENTS: dict[np.ufunc, Rule] = {np.multiply: _product_gradient, np.divide: _quotient_gradient}
+_GRADIENTS[np.logaddexp] = _log_sum_gradient
 _GRADIENTS |= dict.fromkeys((np.maximum, np.minimum, np.fmax, np.fmin), _extreme_gradient)
 
 
-def _scatter(ufunc: np.ufunc) -> Op:
+def _gradient(ufunc: np.ufunc, g: Any, y: Any, x: Any, new: Any, indices: Any, path: Path) -> Any:
+    if ufunc is np.ldexp:
+        return apply(AT[ufunc], g, new, *indices, path=path), None
+    rule = _GRADIENTS.get(ufunc) or functools.partial(_single_step_gradient, ufunc)
+    if new.dtype == x.dtype:
+        return rule(g, y, x, new, indices, path)
+    of_old, of_new = rule(g, y, x, new.astype(x.dtype), indices, path)
+    return of_old, of_new.astype(new.dtype)
+
+
+def _scatter(ufunc: np.ufunc, prefix: str = "") -> Op:
     def write(array: Array, index: Any, new: Array) -> None:
         ufunc.at(array, index, *[new][: ufunc.nin - 1])
 
     def combine(old: Expr, new: Expr) -> Expr:
-        loop = ufunc.resolve_dtypes((*[old.dtype] * ufunc.nin, None))[:-1]
+        loop = ufunc.resolve_dtypes((*(old.dtype, new.dtype)[: ufunc.nin], None))[:-1]
         operands = (x if x.dtype == dtype else cast(x, dtype=dtype) for x, dtype in zip((old, new), loop, strict=False))
         result = body_of(OF_UFUNC[ufunc])(*operands)
         return result if result.dtype == old.dtype else cast(result, dtype=old.dtype)
 
-    gradient = _GRADIENTS.get(ufunc) or functools.partial(_single_step_gradient, ufunc)  # type: ignore[call-overload]
-    return scatter_op(f"{ufunc.__name__}_at", write, combine, gradient)
+    return scatter_op(f"{prefix}{ufunc.__name__}_at", write, combine, functools.partial(_gradient, ufunc))
 
 
-# A difference is a sum of the negated values, and the operands of `ldexp` differ in dtype.
-OPS = [_scatter(ufunc) for ufunc in OF_UFUNC if ufunc not in (np.add, np.subtract, np.ldexp)]
-AT: dict[np.ufunc, Op] = {getattr(np, op.name.removesuffix("_at")): op for op in (ADD_AT, *OPS)}
+AT: dict[np.ufunc, Op] = {ufunc: ADD_AT if ufunc is np.add else _scatter(ufunc) for ufunc in OF_UFUNC}
+#: The steps of `ADD_AT` may be reordered, but not those that round to an integer.
+CASTING_ADD_AT = _scatter(np.add, "casting_")
+OPS = [*(op for op in AT.values() if op is not ADD_AT), CASTING_ADD_AT]

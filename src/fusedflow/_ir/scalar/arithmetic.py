@@ -21,6 +21,7 @@ from fusedflow._ir.scalar.expr import (
     routine,
     select,
     trunc,
+    unsigned_gcd,
 )
 from fusedflow.errors import InvalidArgumentError
 
@@ -164,6 +165,15 @@ def fmod(a: Expr, b: Expr) -> Expr:
     rest = select(rest < 0, rest + step, rest)
     ordinary = (quotient < 2.0 ** np.finfo(a.dtype).nmant) & (step < math.inf)
     return rarely(~ordinary, libm("fmod", a, b), copysign(rest, a))
+
+
+def gcd(a: Expr, b: Expr) -> Expr:
+    return unsigned_gcd(abs(a).bits, abs(b).bits).astype(a.dtype)
+
+
+def lcm(a: Expr, b: Expr) -> Expr:
+    divisor = unsigned_gcd(size := abs(a).bits, other := abs(b).bits)
+    return (size / select(divisor.eq(0), 1, divisor) * other).astype(a.dtype)
 
 
 def _rounded_wrong_way(rest: Expr, divisor: Expr) -> Expr:

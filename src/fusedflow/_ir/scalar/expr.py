@@ -142,6 +142,8 @@ def _function(op: str) -> Callable[..., Expr]:
 
 sqrt, floor, ceil, trunc, rint = map(_function, ("sqrt", "floor", "ceil", "trunc", "rint"))
 fma, copysign, popcount = map(_function, ("fma", "copysign", "popcount"))
+# It is a primitive because it needs a loop.
+unsigned_gcd = _function("gcd")
 
 
 def multiply_add(a: Any, b: Any, c: Any) -> Expr:
@@ -232,7 +234,7 @@ def unknown(dtype: np.dtype[Any]) -> Expr:
 
 # Rough costs, where an addition is 1.
 _COSTS = dict.fromkeys(("literal", "unknown", "constant", "bitcast", "complex", "real", "imag"), 0)
-_COSTS |= {"read": 2, "div": 5, "sqrt": 6}
+_COSTS |= {"read": 2, "div": 5, "sqrt": 6, "gcd": 100}
 
 
 def own_cost(expr: Expr) -> int:

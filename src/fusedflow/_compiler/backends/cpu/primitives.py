@@ -135,6 +135,8 @@ def emit_primitive(builder: ir.IRBuilder, expr: Expr, args: Sequence[ir.Value], 
         return call(builder, f"llvm.{_INTRINSICS[op]}.{suffix(result)}", result, args)
     if op == "select":
         return builder.select(*args)
+    if op == "gcd":
+        return _gcd(builder, *args)
     if op == "neg":
         return builder.fneg(args[0])
     if op == "bitcast":
@@ -143,6 +145,35 @@ def emit_primitive(builder: ir.IRBuilder, expr: Expr, args: Sequence[ir.Value], 
         return _half(builder, args[0], expr.payload)
     assert op == "cast", op
     return _cast(builder, args[0], source, expr.dtype)
+
+
+def _gcd(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    """Stein's algorithm, which needs no division. It goes on until every lane has finished."""
+    kind, lanes, zero = a.type, lanes_of(a), a.type(None)
+    element = kind.element if lanes > 1 else kind
+
+    def twos(x: ir.Value) -> ir.Value:
+        count = call(builder, f"llvm.cttz.{suffix(kind)}", kind, [x, I1(0)])
+        return builder.and_(count, splat(builder, element(element.width - 1), lanes))
+
+    def odd_part(x: ir.Value, if_zero: ir.Value) -> ir.Value:
+        return builder.select(builder.icmp_unsigned("==", x, zero), if_zero, builder.lshr(x, twos(x)))
+
+    starts, before = (odd_part(a, odd_part(b, zero)), b), builder.block
+    loop, after = builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(loop)
+    builder.position_at_end(loop)
+    odd, rest = builder.phi(kind), builder.phi(kind)
+    both = odd, odd_part(rest, odd)
+    low, high = (call(builder, f"llvm.{name}.{suffix(kind)}", kind, both) for name in ("umin", "umax"))
+    difference = builder.sub(high, low)
+    for carry, start, following in zip((odd, rest), starts, (low, difference), strict=True):
+        carry.add_incoming(start, before)
+        carry.add_incoming(following, loop)
+    unfinished = builder.bitcast(builder.icmp_unsigned("!=", difference, zero), ir.IntType(lanes))
+    builder.cbranch(builder.icmp_unsigned("!=", unfinished, unfinished.type(0)), loop, after)
+    builder.position_at_end(after)
+    return builder.shl(low, twos(builder.or_(a, b)))
 
 
 def _emulated_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:

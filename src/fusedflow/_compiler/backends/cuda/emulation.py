@@ -46,6 +46,7 @@ class Emulation:
             "bitcast": lambda kind, value: np.asarray(value).view(kind)[()],
             "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
             "popcount": lambda value: type(value)(np.bitwise_count(value)),
+            "gcd": np.gcd,
             "address_of": self._address_of,
             "atomic_add": self._atomic_add,
             "require": self._require,

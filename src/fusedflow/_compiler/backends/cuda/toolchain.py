@@ -44,6 +44,12 @@ def _as_stored(llvm_type: ir.Type) -> ir.Type:
     return _BYTE if llvm_type == _BIT else llvm_type
 
 
+def _euclid(a: int, b: int) -> int:
+    while b:
+        a, b = b, a % b
+    return a
+
+
 def _pointer(
     builder: ir.IRBuilder, space: int, element: ir.Type, base: ir.Value, index: ir.Value, lanes: int = 1
 ) -> ir.Value:
@@ -111,6 +117,9 @@ def _other_intrinsics() -> list[_Intrinsic]:
     def popcount(_typing: _Context, value: _NumbaType) -> _Overload:
         return value(value), lambda _context, builder, _signature, args: builder.ctpop(*args)
 
+    def gcd(_typing: _Context, a: _NumbaType, b: _NumbaType) -> _Overload:
+        return a(a, a), lambda context, builder, *rest: context.compile_internal(builder, _euclid, *rest)
+
     def address_of(_typing: _Context, array: _NumbaType) -> _Overload:
         def generate(context: _Context, builder: ir.IRBuilder, _signature: _Signature, args: _Args) -> ir.Value:
             return builder.ptrtoint(context.make_array(array)(context, builder, *args).data, _WORD)
@@ -141,7 +150,7 @@ def _other_intrinsics() -> list[_Intrinsic]:
 
         return types.none(types.boolean, types.int64, types.int64), generate
 
-    return [select, bitcast, quotient, popcount, address_of, atomic_add, require]
+    return [select, bitcast, quotient, popcount, gcd, address_of, atomic_add, require]
 
 
 @functools.cache
