@@ -9,7 +9,6 @@ import linecache
 import random
 import re
 import sys
-import types
 import warnings
 from unittest import mock
 
@@ -178,24 +177,8 @@ class Writer:
         return "\n    ".join(["def main(a, b, m, k, u, h, box, n, c, flag):", *lines]) + "\n"
 
 
-@contextlib.contextmanager
-def noting_locals(function):
-    """Yields a dict that gets the variables of a plain function when it ends."""
-    last = {}
-
-    def note(frame, event, _):
-        if event == "return" and frame.f_code is function.__code__:
-            last.update(frame.f_locals)
-
-    with contextlib.ExitStack() as stack:
-        if isinstance(function, types.FunctionType):
-            stack.callback(sys.setprofile, sys.getprofile())
-            sys.setprofile(note)
-        yield last
-
-
-def play(seed, code, decorate, hidden):
-    """What each of three calls returns and leaves behind. It adds their own last arrays to `hidden`."""
+def play(seed, code, decorate):
+    """What each of three calls returns and leaves behind."""
     rng, world = np.random.default_rng(seed), {"__name__": "program", "N": N}
     exec(PRELUDE_CODE, world)
     exec(code, world)
@@ -207,8 +190,7 @@ def play(seed, code, decorate, hidden):
         arguments = [a.copy(), b.copy(), m.T if seed % 5 == 0 else m, k, k.astype(np.uint8), a.astype(np.float32)]
         arguments += [world["Box"](w.copy()), n, float(n % 3), bool(seed % 2)]
         try:
-            with noting_locals(main) as last:
-                result = main(*arguments)
+            result = main(*arguments)
         except Exception as error:
             if debug_error(error) or type(error) is SyntaxError:
                 raise
@@ -216,8 +198,31 @@ def play(seed, code, decorate, hidden):
         box = arguments[6]
         box.rng, box.old = box.rng.integers(9999), np.rint(box.old.randn(2) * 999)
         record.append(observed([result, *arguments], {}))
-        hidden.append([last[name].tolist() for name in "yv" if type(last.get(name)) is np.ndarray])
     return record
+
+
+def largest_floats(seed, code):
+    """For each plain call, the largest float that a variable holds at any time."""
+    peaks = []
+
+    def note(frame, event, _):
+        if frame.f_code.co_name != "main":
+            return None
+        peaks.extend([0.0] * (event == "call"))
+        floats = [
+            x for x in frame.f_locals.values() if isinstance(x, float | np.ndarray) and np.result_type(x).kind == "f"
+        ]
+        peaks[-1] = max([peaks[-1], *(np.abs(x).max(initial=0) for x in floats)])
+        return note
+
+    earlier = sys.gettrace()
+    sys.settrace(note)
+    try:
+        with np.errstate(all="ignore"):
+            play(seed, code, lambda function: function)
+    finally:
+        sys.settrace(earlier)
+    return peaks
 
 
 def debug_error(error):
@@ -245,7 +250,7 @@ def check(seed, decorator=ff.function):
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            expected = play(seed, code, lambda function: function, hidden := [])
+            expected = play(seed, code, lambda function: function)
             if seed % 2:  # The arrays are tiny, so half of the programs are told that any loop is worth threads.
                 stack.enter_context(mock.patch.multiple(forking, LEAST_FORKED=8, _CHUNK_WORK=8))
                 stack.enter_context(mock.patch.multiple(loop_schedule, LEAST_FORKED=8, LARGE_SCATTER=8))
@@ -257,11 +262,11 @@ def check(seed, decorator=ff.function):
                     fallback.Fallback, "run", autospec=True, wraps=None, side_effect=fallback.Fallback.run
                 )
             )
-            actual = play(seed, code, decorator, [])
+            actual = play(seed, code, decorator)
         TALLY.update(python=runs.call_count, native=len(actual) - runs.call_count)
         for call, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-            # An array that is not returned can still decide the results, through a remainder.
-            is_comparable = is_exact(theirs) and not re.search(r"e\+", repr(hidden[call]))
+            # A sum that has rounded on the way can still decide the results, through a remainder.
+            is_comparable = is_exact(theirs) and (ours == theirs or largest_floats(seed, code)[call] < 2**53)
             TALLY.update(inexact=not is_comparable)
             for (place, mine), (_, other) in zip(ours[1], theirs[1], strict=True):
                 is_same = mine == other or not is_comparable
