@@ -11,8 +11,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from fusedflow._base.walks import postorder
 from fusedflow._ir.scalar import arithmetic
 from fusedflow._ir.scalar.expr import INT64, Expr, literal_value
@@ -44,6 +42,8 @@ class Linear(NamedTuple):
     def plus(self, other: Linear | int, times: int = 1) -> Linear:
         if isinstance(other, int):
             return Linear(self.offset + other * times, self.terms)
+        if not other.terms:
+            return Linear(self.offset + other.offset * times, self.terms)
         terms = dict(self.terms)
         for atom, weight in other.terms:
             terms[atom] = terms.get(atom, 0) + weight * times
@@ -54,7 +54,8 @@ class Linear(NamedTuple):
         return self.plus(other, -1)
 
     def times(self, factor: int) -> Linear:
-        return Linear(0).plus(self, factor)
+        terms = [(atom, weight * factor) for atom, weight in self.terms] if factor else []
+        return Linear(self.offset * factor, tuple(terms))
 
     def weight(self, atom: Atom) -> int:
         return dict(self.terms).get(atom, 0)
@@ -119,7 +120,8 @@ def _is_integer(expr: Expr) -> bool:
 
 
 def _limits(expr: Expr) -> tuple[int, int]:
-    return (0, 1) if expr.dtype.kind == "b" else (int(np.iinfo(expr.dtype).min), int(np.iinfo(expr.dtype).max))
+    count = 2 if expr.dtype.kind == "b" else 256**expr.dtype.itemsize
+    return (-count // 2, count // 2 - 1) if expr.dtype.kind == "i" else (0, count - 1)
 
 
 class Ranges:
@@ -130,6 +132,9 @@ class Ranges:
         self._ignores_overflow = ignores_overflow
 
     def form(self, root: Expr) -> Linear:
+        if root in self._forms:
+            return self._forms[root]
+
         def operands(expr: Expr) -> Iterable[Expr]:
             if isinstance(expr.payload, Bounds):
                 return expr.payload.start, expr.payload.stop

@@ -78,14 +78,15 @@ def linear_combination(offset: int, terms: Iterable[tuple[Expr, int]]) -> Expr:
 
 
 def body_of(statement: Statement) -> Sequence[Statement]:
-    return statement.body if isinstance(statement, If | For | While) else ()
+    return statement.body if isinstance(statement, (If, For, While)) else ()
 
 
 def nested(statements: Sequence[Statement]) -> Iterator[Statement]:
     """Every statement, at any depth, in order."""
     for statement in statements:
         yield statement
-        yield from nested(body_of(statement))
+        if body := body_of(statement):
+            yield from nested(body)
 
 
 def without_allocations(statements: Sequence[Statement]) -> Block:
@@ -140,7 +141,7 @@ class Dependents:
 
     def __contains__(self, root: Expr) -> bool:
         answers = self._answers
-        for expr in pure_parts([root], answers):
+        for expr in () if root in answers else pure_parts([root], answers):
             answers[expr] = self._is_source(expr) if expr.op in LEAVES else any(answers[arg] for arg in expr.args)
         return answers[root]
 
@@ -208,7 +209,7 @@ class Substitution:
         self._rule, self._copies_leaves, self._relocate = rule, copies_leaves, relocate
 
     def __call__(self, root: Expr) -> Expr:
-        for expr in pure_parts([root], self.exprs):
+        for expr in () if root in self.exprs else pure_parts([root], self.exprs):
             self.exprs[expr] = expr if expr.op in LEAVES else self._rule(self._rebuilt(expr, expr.payload))
         return self.exprs[root]
 

@@ -190,6 +190,7 @@ class Frame:
                 continue
             self._step()
 
+    @interprets_user_code
     def _step(self) -> None:
         instruction = self._instructions[self._next]
         self._next += 1
@@ -392,6 +393,7 @@ class Frame:
                 self._next = loop.iteration + 1
                 self.exhaust(self._instructions[loop.iteration].value)
 
+    @interprets_user_code
     def _trip(self, loop: Loop, path: Path, iterator: Counted | None, indices: tuple[Any, ...]) -> Trip:
         outer, self._waiting, self._dropped = (self._waiting, self._dropped), [], []
         self._native_loops += 1

@@ -45,7 +45,7 @@ class Intervals:
         return self.ranges.form(self.expr(value))
 
     def expr(self, root: Value) -> Expr:
-        for value in postorder([root], _operands, self._exprs):
+        for value in () if root in self._exprs else postorder([root], _operands, self._exprs):
             self._exprs[value] = self._derive(value)
         return self._exprs[root]
 
