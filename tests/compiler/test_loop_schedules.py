@@ -365,3 +365,32 @@ def test_a_machine_of_two_states_gives_pythons_result(is_on):
 
     temperatures = normal(5000)
     assert ff.function(thermostat, strict=True)(temperatures, is_on) == thermostat(temperatures, is_on)
+
+
+def test_a_window_of_unknown_width_is_taken_to_be_short():
+    def smoothed(x, radius):
+        out = np.zeros(len(x))
+        for i in range(radius, len(x) - radius):
+            for offset in range(-radius, radius + 1):
+                out[i] += math.exp(-abs(x[i + offset] - x[i])) * x[i + offset]
+        return out
+
+    compiled = ff.function(smoothed, strict=True)
+    assert "serial, within each lane" in str(compiled.explain(X, 2))
+    assert_same(compiled(X[:900], 3), smoothed(X[:900], 3), rtol=1e-12, atol=1e-14)
+
+
+def test_constant_factors_and_divisors_at_the_ends_of_their_range():
+    def folded_ints(items):
+        found = []
+        for item in items:
+            number = int(item)
+            found.append((number // 8, number % 8, number // 1, number % 1, 3 * number, number * -5))
+        return found
+
+    compiled, edge = ff.function(folded_ints, strict=True), 2**62 // 5
+    inside = np.array([*range(-70, 70), edge, -edge])
+    with mock.patch.object(Fallback, "run", side_effect=AssertionError):
+        assert compiled(inside) == folded_ints(inside)
+    for beyond in (edge + 1, 2**64 // 5 + 1, -(2**64 // 3), 2**62 - 1):
+        assert compiled(items := np.append(inside[:-1], beyond)) == folded_ints(items)

@@ -18,7 +18,7 @@ from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Gather, Op, Overwrite, Rule, View
 from fusedflow._ir.properties import is_large_scatter
 from fusedflow._ir.scalar.arithmetic import INT_OVERFLOW, PYTHON_INT_LIMIT, fits_python_int
-from fusedflow._ir.scalar.expr import Expr, Failure, require, select
+from fusedflow._ir.scalar.expr import Expr, Failure, literal_value, require, select
 from fusedflow._ir.spec import Array, Shape, Spec, dense_strides
 from fusedflow._ir.structural import BROADCAST, IOTA, view_base
 from fusedflow.errors import OutOfRangeError
@@ -60,7 +60,12 @@ def _checked_int(x: Array, estimate: Array | None = None) -> Array:
 
 
 def _checked_product_body(a: Expr, b: Expr) -> Expr:
-    has_wrapped = abs(a.astype(float) * b.astype(float)) >= 1.5 * PYTHON_INT_LIMIT
+    x, factor = (b, a) if a.op == "literal" else (a, b)
+    if factor.op == "literal" and (size := abs(int(literal_value(factor)))):
+        most = PYTHON_INT_LIMIT // size  # Most processors have no vector instruction that converts an int64.
+        has_wrapped = (x > most) | (x < -most)
+    else:
+        has_wrapped = abs(a.astype(float) * b.astype(float)) >= 1.5 * PYTHON_INT_LIMIT
     return require(fits_python_int(select(has_wrapped, PYTHON_INT_LIMIT, product := a * b)), product, INT_OVERFLOW)
 
 

@@ -15,6 +15,7 @@ from fusedflow._ir.scalar.expr import (
     fma,
     libm,
     literal,
+    literal_value,
     predicate,
     rarely,
     require,
@@ -201,6 +202,8 @@ def floor_divide(a: Expr, b: Expr) -> Expr:
 
 def by_constant(name: str, a: Expr, b: Expr) -> Expr:
     """`floor_divide` or `remainder` of an integer by a positive literal, which LLVM turns into a multiplication."""
+    if (divisor := int(literal_value(b))).bit_count() == 1:
+        return a >> (divisor.bit_length() - 1) if name == "floor_divide" else a & (divisor - 1)
     rest = a - a / b * b
     return a / b - (rest < 0).astype(a.dtype) if name == "floor_divide" else select(rest < 0, rest + b, rest)
 

@@ -5,7 +5,7 @@ The unit is one simple instruction.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.simd import Divergence, allocations
@@ -73,6 +73,21 @@ class Costs:
         self._ranges = Ranges(ignores_overflow=True)
         inputs = leaves_in(statements) - leaves_in(inner_loops(statements))
         self._is_computed = Dependents(lambda leaf: leaf not in inputs and leaf.op != "index")
+        self._windows = set(self._windows_in(statements, [], Dependents(lambda leaf: leaf not in inputs)))
+
+    def _windows_in(self, statements: Sequence[Statement], outer: list[Expr], varies: Dependents) -> Iterator[Expr]:
+        """The counters that are added to an outer loop's in a subscript, as a filter's are. Such loops are short."""
+        for loop in inner_loops(statements):
+            own = [loop.index] if isinstance(loop, For) else []
+            if isinstance(loop, For) and outer and loop.stop not in varies and self.most_trips(loop) >= MOST_WORK:
+                subscripts = (access.subscript for access in accesses(nested(loop.body)))
+                sums = (x for x in pure_parts(subscripts) if x.op in ("add", "sub") and x.dtype == INT64)
+                if any(self._moves_with(x, own[0]) and any(self._moves_with(x, each) for each in outer) for x in sums):
+                    yield own[0]
+            yield from self._windows_in(loop.body, outer + own, varies)
+
+    def _moves_with(self, expr: Expr, index: Expr) -> bool:
+        return any(abs(self._ranges.form(expr).weight(atom)) == 1 for atom, _ in self._ranges.form(index).terms)
 
     def most_trips(self, loop: For) -> int:
         return min(self._ranges.interval(loop.index.payload.stop)[1], loop.most_trips or 2**63)
@@ -81,7 +96,7 @@ class Costs:
         if isinstance(loop, While):
             return _COMPUTED_TRIPS
         low, high = self._ranges.interval(stop := loop.index.payload.stop)[0], self.most_trips(loop)
-        if stop in self._is_computed:
+        if stop in self._is_computed or loop.index in self._windows:
             return max(min(_COMPUTED_TRIPS, high), low, 1)
         return max((max(low, 1) + high) // 2 if high < MOST_WORK else _GIVEN_TRIPS, 1)
 

@@ -24,6 +24,7 @@ from fusedflow._compiler.loops.time_skewing import skewed_in_time
 from fusedflow._compiler.loops.time_tiling import tiled_in_time
 from fusedflow._compiler.loops.transforms import ascending, interchanged
 from fusedflow._compiler.loops.trees import (
+    Dependents,
     accesses,
     has_loops,
     integer,
@@ -36,7 +37,7 @@ from fusedflow._ir.properties import CACHED_TARGET, LARGE_SCATTER
 from fusedflow._ir.ranges import Ranges
 from fusedflow._ir.scalar.arithmetic import at_most
 from fusedflow._ir.scalar.expr import Expr, select
-from fusedflow._ir.statements import Assign, Block, For, If, Invoke, Let, Poll, Statement, While
+from fusedflow._ir.statements import Assign, Block, For, If, Invoke, Let, Poll, Statement, Store, While
 
 # An innermost loop of at most this many trips is over too soon to need a check for Ctrl-C inside it.
 _MOST_UNPOLLED = 1 << 27
@@ -294,7 +295,10 @@ class LoopScheduler:
         size = sum(own_work(s.body) for s in nested([loop]) if isinstance(s, For | While))
         divergence = Divergence(loop)
         is_divergent = any(isinstance(s, For | While) and divergence.diverges(s) for s in nested(loop.body))
-        most = min(4, host.vector_registers() // 4, 2 if is_divergent else 4)
+        # Each lane makes a scattered addition by itself, so many lanes are mostly more code.
+        loaded = Dependents(lambda leaf: leaf.op == "load")
+        scatters = any(isinstance(s, Store) and s.adds and s.index in loaded for s in nested(loop.body))
+        most = min(4, host.vector_registers() // 4, 2 if is_divergent or scatters else 4)
         registers = max(
             count
             for count in (1, 2, 4)
