@@ -1,5 +1,6 @@
 """Detection of this machine's GPUs, and of arrays in GPU memory."""
 
+import ctypes
 import functools
 import os
 from importlib.util import find_spec
@@ -31,6 +32,10 @@ def detect_gpus() -> tuple[int, str]:
         return 1, ""
     if not has_extra():
         return 0, "the extra `cuda` is not installed"
+    try:  # On Windows, CUDA's runtime can crash the process if there is no driver.
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return 0, "CUDA found no usable NVIDIA driver and card (the driver's library does not load)"
     import cupy
 
     try:
