@@ -45,7 +45,9 @@ def _apply_all(ufuncs: Sequence[np.ufunc], *operands: Any) -> list[Any]:
 
 def _cases(rows: int) -> Iterator[Case]:
     for dtype in map(np.dtype, ("f4", "f8", "c8", "i1", "i8", "u4", "?")):
-        values = np.array(_SPECIAL if dtype.kind == "f" else _SPECIAL[2:7]).astype(int if dtype.kind in "iu" else dtype)
+        # On Windows, NumPy's complex functions give a NaN where they overflow.
+        chosen = {"f": _SPECIAL, "c": _SPECIAL[2:6]}.get(dtype.kind, _SPECIAL[2:7])
+        values = np.array(chosen).astype(int if dtype.kind in "iu" else dtype)
         ufuncs = [getattr(np, name) for name in _UFUNCS[dtype.kind.replace("u", "i")].split()]
         pairs = [axis.ravel() for axis in np.meshgrid(values.astype(dtype), values.astype(dtype))]
         yield f"ufuncs of {dtype}", functools.partial(_apply_all, ufuncs), pairs
