@@ -16,7 +16,7 @@ packages=$prefix/lib/python$version${abi##*[0-9]}/site-packages
 case $subdir in
 win-64) tags=(win_amd64) packages=$prefix/Lib/site-packages ;;
 linux-64) tags=(manylinux_2_{28,27,24,17}_x86_64 manylinux{2014,2010}_x86_64) ;;
-linux-aarch64) tags=(manylinux_2_{28,27,17}_aarch64) ;;
+linux-aarch64) tags=(manylinux_2_{28,27,24,17}_aarch64 manylinux2014_aarch64) ;;
 esac
 
 rm -rf "$prefix"
@@ -25,12 +25,11 @@ CONDA_OVERRIDE_GLIBC=2.28 CONDA_OVERRIDE_WIN=10 micromamba create --quiet --yes 
 # This machine's pip installs the wheels, and judges their requirements by its own platform, which lacks the last two.
 install=(.venv/bin/pip install --quiet --no-compile --target "$packages" --python-version $version --abi $abi
     "${tags[@]/#/--platform=}" --only-binary :all:)
-[ "$1" = 3.14 ] && extras=dev || extras=test # Only `dev` can compile for CUDA.
-"${install[@]}" --editable ".[$extras]" --editable plugins/fusedflow-special --editable plugins/fusedflow-recurrence \
-    colorama tzdata
-# Two things have no build for free-threaded Python: safetensors, and grpcio, which TensorBoard needs only to serve.
+# Free-threaded Python has no build of these, nor of grpcio, which TensorBoard needs only to serve.
+[ "$1" = 3.14t ] && optional=() || optional=("numba-cuda[cu13]" cupy-cuda13x safetensors)
+"${install[@]}" --editable ".[test]" --editable plugins/fusedflow-special --editable plugins/fusedflow-recurrence \
+    colorama tzdata "${optional[@]}"
 "${install[@]}" --no-deps tensorboard absl-py protobuf
-[ "$1" = 3.14t ] || "${install[@]}" --no-deps safetensors
 
 case $1 in
 # Python takes the script for its own executable, so that its subprocesses are emulated too.
