@@ -37,7 +37,7 @@ _ArrayFunction: _typing.TypeAlias = _abc.Callable[..., _typing.Any]
 """
 MODULES = ("numpy", "numpy.linalg", "numpy.fft", "numpy.lib.stride_tricks")
 # These use an op that is neither fused nor expanded into a loop.
-LIBRARY = """sort argsort partition argpartition median quantile percentile unique gcd lcm cholesky det eig eigh eigvals
+LIBRARY = """sort argsort partition argpartition median quantile percentile unique cholesky det eig eigh eigvals
 eigvalsh inv lstsq matrix_rank pinv qr slogdet solve svd svdvals""".split()
 # Capture has handlers for these only so that it can call them once, or refuse them.
 NOT_COMPILED = {*arrays._PURE.split(), *arrays._IMPURE.split()}
