@@ -93,6 +93,14 @@ def test_scatters_compile(dtype):
         compile_everywhere(gpu_sources(explain(each, np.ones(20, dtype), np.arange(20) % 5)))
 
 
+def test_scatters_across_dtypes_compile():
+    def program(x, counts):
+        np.add.at(counts, counts % 3, x)
+        np.ldexp.at(x, counts % 5, counts)
+
+    compile_everywhere(gpu_sources(explain(program, np.ones(20), np.arange(20))))
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_reductions_compile(dtype):
     reductions = [np.sum, np.prod, np.max, np.min, np.argmax, np.argmin] if EXHAUSTIVE else [np.sum]

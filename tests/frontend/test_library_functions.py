@@ -71,6 +71,11 @@ FIXED = {
         scattered(np.logical_xor, x, x),
         scattered(np.less, x, x),
     ],
+    "at_across_dtypes": lambda x: [
+        *(scattered(ufunc, x, np.linspace(1, 2, len(x))) for ufunc in (np.add, np.multiply)),
+        scattered(np.ldexp, x.real, np.arange(len(x)) % 2),
+        *(scattered(ufunc, whole(x), np.arange(len(x), dtype=np.int8) % 5) for ufunc in (np.gcd, np.lcm)),
+    ],
     "convolve": lambda x: [f(x, x[:n], m) for f in (np.convolve, np.correlate) for n in (3, 34) for m in MODES],
     "windows": lambda x: (sliding_window_view(x, 3).max(1), sliding_window_view(x[:12].reshape(3, 4), (2, 3)).copy()),
     "polyval": lambda x: np.polyval(x[:3], x),
