@@ -39,6 +39,8 @@ def test_values_are_not_narrowed_first():
     assert check(scattered, np.multiply, np.float32([1e-30]), [0], np.array([1e50])) == np.float32(1e20)
     assert check(scattered, np.floor_divide, np.float32([1]), [0], np.array([0.7 / 7 - 1e-12])) == 10
     assert check(scattered, np.floor_divide, np.int8([100]), [0], 300) == 0
+    assert check(scattered, np.add, np.float16([-60_000]), [0], np.array([70_000.0])) == 10_000
+    assert check(scattered, np.subtract, np.float32([1]), [0], np.array([1 - 2.0**-40])) == 2.0**-40
     assert check(scattered, np.add, np.array([-3]), [0, 0], 0.5) == -1
 
 
@@ -69,6 +71,9 @@ def test_gradients_across_dtypes():
     assert_same(of_x, np.float32([2, 32, 1, 32]))
     of_x, of_values = ff.grad(lambda *a: scattered(np.multiply, a[0], PLACES, a[1]).sum(), (0, 1))(x, values)
     assert_same([of_x, of_values], [np.float32([0.5, 1.5, 1, 0.5]), np.array([1.0, 3, 2, 2, 4, 2])])
+    for ufunc, sign in ((np.add, 1), (np.subtract, -1)):
+        gradient = ff.grad(lambda values, ufunc: scattered(ufunc, x, PLACES, values) @ x)(values, ufunc)
+        assert_same(gradient, sign * (PLACES + 1.0))
 
 
 def test_a_scatter_of_integer_powers_stops_at_a_negative_exponent():

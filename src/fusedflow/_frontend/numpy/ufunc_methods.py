@@ -114,6 +114,11 @@ def _define(ufunc: np.ufunc) -> None:
         return write_out(np.moveaxis(found, -1, axis), out[0] if isinstance(out, tuple) else out, "unsafe")
 
 
+def _holds_exactly(dtype: DType, number: Any) -> bool:
+    with np.errstate(all="ignore"):
+        return type(number) in (int, float) and dtype.type(number).item() == number
+
+
 def scatter_of(ufunc: np.ufunc, dtype: DType, *operands: Any) -> tuple[Op, Tensor]:
     """The op for `ufunc.at` on an array of `dtype`, and the values to give it."""
     if len(operands) != ufunc.nin - 1:
@@ -123,11 +128,12 @@ def scatter_of(ufunc: np.ufunc, dtype: DType, *operands: Any) -> tuple[Op, Tenso
         wide = ufunc.resolve_dtypes((*(dtype, values.dtype)[: ufunc.nin], None))[0]
     if wide.kind == "c" and dtype.kind != "c":
         raise NotSupportedError(located(f"{ufunc.__name__}.at would discard imaginary parts"))
-    kinds = {dtype.kind, values.dtype.kind}
-    # Integer sums wrap identically whether the cast comes first or last, and float sums only round differently.
-    is_sum = ufunc in (np.add, np.subtract) and (kinds <= {"i", "u"} or dtype.kind in "fc")
+    is_sum = ufunc in (np.add, np.subtract)
+    # These give the same result whether the cast comes first or last.
+    wraps = is_sum and {dtype.kind, values.dtype.kind} <= {"i", "u"}
+    is_exact = is_sum and dtype.kind in "fc" and _holds_exactly(dtype, operands[0])
     is_extreme = ufunc in (np.maximum, np.minimum, np.fmax, np.fmin) and dtype.kind in "fc"
-    if is_sum or is_extreme or (np.can_cast(values.dtype, dtype) and ufunc is not np.ldexp):
+    if wraps or is_exact or is_extreme or (np.can_cast(values.dtype, dtype) and ufunc is not np.ldexp):
         values = converted(values, dtype)
     if ufunc is np.power and wide.kind == "i":
         # A scatter must not fail once it has begun to write.

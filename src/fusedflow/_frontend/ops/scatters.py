@@ -42,6 +42,10 @@ def _quotient_gradient(g: Any, y: Any, _x: Any, new: Any, indices: Sequence[Tens
     return apply(AT[np.divide], g, new, *indices, path=path), -read_at(g * y, path, indices) / new
 
 
+def _sum_gradient(sign: int, g: Any, _y: Any, _x: Any, _new: Any, indices: Sequence[Tensor], path: Path) -> Any:
+    return g, sign * read_at(g, path, indices)
+
+
 def _log_sum_gradient(g: Any, y: Any, x: Any, new: Any, indices: Sequence[Tensor], path: Path) -> Any:
     return g * np.exp(np.where(x == y, 0, x - y)), read_at(g, path, indices) * np.exp(new - read_at(y, path, indices))
 
@@ -55,6 +59,7 @@ def _single_step_gradient(ufunc: np.ufunc, g: Any, _y: Any, x: Any, new: Any, in
 
 
 _GRADIENTS: dict[np.ufunc, Rule] = {np.multiply: _product_gradient, np.divide: _quotient_gradient}
+_GRADIENTS |= {np.add: functools.partial(_sum_gradient, 1), np.subtract: functools.partial(_sum_gradient, -1)}
 _GRADIENTS[np.logaddexp] = _log_sum_gradient
 _GRADIENTS |= dict.fromkeys((np.maximum, np.minimum, np.fmax, np.fmin), _extreme_gradient)
 
@@ -83,6 +88,6 @@ def _scatter(ufunc: np.ufunc, prefix: str = "") -> Op:
 
 
 AT: dict[np.ufunc, Op] = {ufunc: ADD_AT if ufunc is np.add else _scatter(ufunc) for ufunc in OF_UFUNC}
-#: The steps of `ADD_AT` may be reordered, but not those that round to an integer.
+#: The steps of `ADD_AT` may be reordered, but not those that round to a narrower dtype.
 CASTING_ADD_AT = _scatter(np.add, "casting_")
 OPS = [*(op for op in AT.values() if op is not ADD_AT), CASTING_ADD_AT]
