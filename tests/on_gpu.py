@@ -19,6 +19,7 @@ from asv_benchmarks import engines, gpu_race, race
 from fusedflow._base.gpus import IS_SIMULATED
 from fusedflow._compiler.backends.cuda import grids as grid_schedules
 from fusedflow._compiler.backends.cuda.drivers import driver_of
+from fusedflow._compiler.backends.cuda.thread_groups import Geometry
 from fusedflow._compiler.loops import grids
 
 CPU, GPU = (f"/job:localhost/replica:0/task:0/device:{kind}:0" for kind in ("CPU", "GPU"))
@@ -89,14 +90,14 @@ def test_ufuncs_on_awkward_values(code):
         compare(cases)
 
 
-@pytest.mark.parametrize("threads", [4, 32] if IS_SIMULATED else [256])
+@pytest.mark.parametrize("geometry", [Geometry(4, 2, 32), Geometry(16, 4, 8)] if IS_SIMULATED else [Geometry()])
 @pytest.mark.parametrize("shape", [(LONG, 5), (3, LONG), (33, 20)])
-def test_reductions_fuse_with_producers_and_consumers(shape, threads, monkeypatch):
+def test_reductions_fuse_with_producers_and_consumers(shape, geometry, monkeypatch):
     def program(x):
         e = np.exp(x - x.max(axis=1, keepdims=True))
         return e / e.sum(axis=1, keepdims=True), x - (x * x).mean(axis=0), abs(x).sum(), x.argmin(), x.argmax(axis=0)
 
-    monkeypatch.setattr(driver_of(0), "threads", threads)
+    monkeypatch.setattr(driver_of(0), "geometry", geometry)
     check(program, normal(*shape), rtol=1e-11, atol=1e-13)
 
 

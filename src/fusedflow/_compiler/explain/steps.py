@@ -55,7 +55,7 @@ class StepReport:
         from fusedflow._compiler.backends.cuda import drivers, schedule, source
 
         return source.generate_source(
-            schedule.schedule_kernel(self._kernel, drivers.THREADS_PER_BLOCK), self._fastmath
+            schedule.schedule_kernel(self._kernel, drivers.Driver.geometry), self._fastmath
         ).text
 
     def ptx(self, cc: tuple[int, int] = (9, 0)) -> str:

@@ -1,5 +1,7 @@
 """Runs a program on a GPU. The host waits only if a kernel can fail, or if a loop needs its condition."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +10,9 @@ import numpy as np
 from fusedflow._base.locations import numpy_errors
 from fusedflow._compiler.backends.cuda.arrays import GpuArray
 from fusedflow._compiler.backends.cuda.drivers import Driver
-from fusedflow._compiler.backends.cuda.schedule import VECTOR_BYTES, schedule_kernel
-from fusedflow._compiler.backends.cuda.source import generate_source
+from fusedflow._compiler.backends.cuda.layouts import VECTOR_BYTES
+from fusedflow._compiler.backends.cuda.schedule import schedule_kernel
+from fusedflow._compiler.backends.cuda.source import LEADING_ARGUMENTS, generate_source
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import Buffer, NumpyStep
 from fusedflow._compiler.fusion.program import Program, ProgramStep, PythonLoop
@@ -17,6 +20,9 @@ from fusedflow._ir.debug import check_statements
 from fusedflow._ir.interpreter import evaluate
 from fusedflow._ir.properties import is_view
 from fusedflow._ir.scalar.expr import Failure
+from fusedflow._ir.spec import Spec
+
+_BYTE = np.dtype(np.uint8)
 
 #: Runs one step, given the run's arrays and its error word.
 _Action = Callable[[dict[Buffer, Any], Any], None]
@@ -25,15 +31,16 @@ _Action = Callable[[dict[Buffer, Any], Any], None]
 def make_gpu_plan(program: Program, driver: Driver, fastmath: bool) -> Callable[..., list[GpuArray]]:
     """Schedules and compiles the program's kernels. Returns `plan(threads, *inputs)`, which ignores `threads`."""
     builder = _PlanBuilder(driver, fastmath)
-    with driver.working():
-        run = builder.program(program)
+    run = driver.call(builder.program, program)
+
+    def checked(inputs: Sequence[Any]) -> list[Any]:
+        error = driver.xp.zeros(1, np.int64) if builder.failures else None
+        outputs = run(inputs, error)
+        builder.raise_if_failed(error)
+        return outputs
 
     def plan(_threads: int, *inputs: GpuArray) -> list[GpuArray]:
-        with driver.working():
-            error = driver.xp.zeros(1, np.int64) if builder.failures else None
-            outputs = run([value.array for value in inputs], error)
-            builder.raise_if_failed(error)
-        return [GpuArray(driver, array) for array in outputs]
+        return [GpuArray(driver, array) for array in driver.call(checked, [value.array for value in inputs])]
 
     return plan
 
@@ -71,32 +78,41 @@ class _PlanBuilder:
             return self._kernel(step)
         return self._loop(step) if isinstance(step, PythonLoop) else self._library(step)
 
-    def _allocate(self, buffers: Sequence[Buffer], arrays: dict[Buffer, Any]) -> None:
-        for buffer in buffers:
-            if buffer not in arrays:  # Several steps may write to one.
-                arrays[buffer] = self._driver.empty(buffer.value.spec, buffer.strides)
+    def _allocating(self, buffers: Sequence[Buffer]) -> Callable[[dict[Buffer, Any]], None]:
+        allocators = [(buffer, self._driver.allocator(buffer.value.spec, buffer.strides)) for buffer in buffers]
 
-    def _kernel(self, kernel: Kernel) -> _Action:
-        driver, schedule = self._driver, schedule_kernel(kernel, self._driver.threads)
+        def allocate(arrays: dict[Buffer, Any]) -> None:
+            for buffer, allocator in allocators:
+                if buffer not in arrays:  # Several steps may write to one.
+                    arrays[buffer] = allocator()
+
+        return allocate
+
+    def _kernel(self, kernel: Kernel, is_aligned: bool = True) -> _Action:
+        driver, schedule = self._driver, schedule_kernel(kernel, self._driver.geometry, is_aligned)
         check_statements("GPU scheduling", schedule.statements)
-        source, first_code = generate_source(schedule, self._fastmath), np.int64(len(self.failures))
+        source, buffers = generate_source(schedule, self._fastmath), (*kernel.inputs, *kernel.outputs)
+        first_code, address = len(self.failures), driver.address
         self.failures += source.failures
-        launch, parameters = driver.kernel(source.text), schedule.args.values()
-        launches = [(np.int64(first), np.int64(last), blocks) for first, last, blocks in schedule.launches]
-        buffers, outputs = (*kernel.inputs, *kernel.outputs), kernel.outputs
-        scratch_bytes, shared_bytes = schedule.scratch_bytes, schedule.shared_bytes
+        launch = driver.launcher(source.text, len(LEADING_ARGUMENTS) + len(buffers), schedule.args.values())
+        allocate = self._allocating(kernel.outputs)
+        new_scratch = schedule.scratch_bytes and driver.allocator(Spec((schedule.scratch_bytes,), _BYTE), (1,))
+        misalignment = VECTOR_BYTES - 1 if schedule.needs_alignment else 0
+        unaligned = functools.cache(lambda: self._kernel(kernel, is_aligned=False))
+        # A thread of a grid that has failed has left its results unset.
+        must_wait = bool(source.failures) and isinstance(kernel, LoopKernel)
 
         def action(arrays: dict[Buffer, Any], error: Any) -> None:
-            self._allocate(outputs, arrays)
-            scratch = driver.xp.empty(scratch_bytes, np.uint8) if scratch_bytes else None
-            touched = [error, scratch, *(arrays[buffer] for buffer in buffers)]
-            error_word, *addresses = (np.int64(0 if array is None else driver.address(array)) for array in touched)
-            is_aligned = np.int64(not any(address % VECTOR_BYTES for address in addresses))
-            for first, last, blocks in launches:
-                arguments = (first, last, is_aligned, error_word, first_code, *addresses, *parameters)
-                launch(blocks, shared_bytes, arguments, [array for array in touched if array is not None])
-            if source.failures and isinstance(kernel, LoopKernel):
-                self.raise_if_failed(error)  # A thread that has failed has left its results unset.
+            allocate(arrays)
+            touched = [error, new_scratch() if new_scratch else None, *[arrays[buffer] for buffer in buffers]]
+            addresses = [0 if array is None else address(array) for array in touched]
+            if functools.reduce(operator.or_, addresses[2:], 0) & misalignment:
+                return unaligned()(arrays, error)
+            for first, last, blocks, shared_bytes in schedule.launches:
+                launch(
+                    blocks, shared_bytes and shared_bytes + VECTOR_BYTES, (first, last, first_code, *addresses), touched
+                )
+            return self.raise_if_failed(error) if must_wait else None
 
         return action
 
@@ -109,7 +125,7 @@ class _PlanBuilder:
                 (found,) = evaluate(node.op, list(map(driver.download, operands)), node.attrs, node.location)
                 result = driver.upload(found)
             else:
-                with np.errstate(all="ignore"), numpy_errors(node.location):
+                with np.errstate(all="ignore"), driver.raising_linalg_errors(), numpy_errors(node.location):
                     result = node.op.library(xp, *operands, **node.attrs)
             for buffer, spec, y in zip(
                 step.outputs, node.specs, result if type(result) is tuple else [result], strict=True
@@ -120,6 +136,7 @@ class _PlanBuilder:
 
     def _loop(self, step: PythonLoop) -> _Action:
         body, known_steps = self.program(step.body), step.node.attrs["steps"]
+        allocate = self._allocating(step.outputs)
 
         def continues(flag: Any, error: Any, done: int) -> bool:
             if known_steps is not None:
@@ -128,7 +145,7 @@ class _PlanBuilder:
             return bool(self._driver.download(flag))
 
         def action(arrays: dict[Buffer, Any], error: Any) -> None:
-            self._allocate(step.outputs, arrays)
+            allocate(arrays)
             carries, invariants = ([arrays[buffer] for buffer in side] for side in (step.outputs, step.inputs))
             done = 0
             while continues(carries[0], error, done):

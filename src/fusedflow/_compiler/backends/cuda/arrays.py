@@ -1,6 +1,8 @@
 """Wraps an array in GPU memory as a `Resident`, the form in which the rest of fusedflow handles it."""
 
-from fusedflow._base.devices import LOCAL_CPU
+import functools
+import operator
+
 from fusedflow._compiler.backends.cuda.drivers import DeviceArray, Driver, driver_of
 from fusedflow._ir.resident import Resident
 from fusedflow._ir.spec import Array, Shape, supported_dtype
@@ -8,33 +10,28 @@ from fusedflow._ir.spec import Array, Shape, supported_dtype
 
 class GpuArray(Resident):
     def __init__(self, driver: Driver, array: DeviceArray) -> None:
-        device = LOCAL_CPU.replace(device_type="GPU", device_index=driver.index)
-        super().__init__(array.shape, supported_dtype(array.dtype), str(device))
+        super().__init__(array.shape, supported_dtype(array.dtype), driver.device)
         self.driver, self.array = driver, array
 
     @staticmethod
     def borrowed(foreign: DeviceArray) -> "GpuArray":
         """Wraps another library's array without a copy. DLPack orders that library's work before our stream's."""
         driver = driver_of(int(foreign.__dlpack_device__()[1]))
-        with driver.working():
-            return GpuArray(driver, driver.xp.from_dlpack(foreign))
+        return GpuArray(driver, driver.call(driver.xp.from_dlpack, foreign))
 
     @property
     def strides(self) -> Shape:
         return tuple(self.array.strides)
 
     def host(self) -> Array:
-        with self.driver.working():
-            return self.driver.download(self.array)
+        return self.driver.call(self.driver.download, self.array)
 
     def copy(self, order: str = "C") -> "GpuArray":
-        with self.driver.working():
-            return GpuArray(self.driver, self.array.copy(order))
+        return GpuArray(self.driver, self.driver.call(self.array.copy, order))
 
     def overwrite(self, new: Array | Resident) -> None:
-        with self.driver.working():
-            self.array[...] = on_gpu(new, self.driver).array
-            self.driver.finish()  # The array's owner may read it on another stream.
+        self.driver.call(operator.setitem, self.array, ..., on_gpu(new, self.driver).array)
+        self.driver.call(self.driver.finish)  # The array's owner may read it on another stream.
 
     def bounds(self) -> tuple[int, int]:
         """Returns the address of the array's lowest byte, and the address just past its highest."""
@@ -43,8 +40,7 @@ class GpuArray(Resident):
         return start + sum(min(span, 0) for span in spans), start + sum(max(span, 0) for span in spans) + self.itemsize
 
     def __dlpack__(self, **options: object) -> object:
-        with self.driver.working():
-            return self.array.__dlpack__(**options)
+        return self.driver.call(functools.partial(self.array.__dlpack__, **options))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         device: tuple[int, int] = self.array.__dlpack_device__()
@@ -55,5 +51,4 @@ def on_gpu(value: Array | Resident, driver: Driver) -> GpuArray:
     """Returns `value` on the driver's GPU, and copies it there if it is anywhere else."""
     if isinstance(value, GpuArray) and value.driver is driver:
         return value
-    with driver.working():
-        return GpuArray(driver, driver.upload(value.host() if isinstance(value, Resident) else value))
+    return GpuArray(driver, driver.call(driver.upload, value.host() if isinstance(value, Resident) else value))

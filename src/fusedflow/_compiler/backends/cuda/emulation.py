@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 from collections.abc import Sequence
-from typing import SupportsInt
+from typing import Any, SupportsInt
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -31,11 +31,13 @@ class Emulation:
     """The intrinsics of one simulated kernel, and the memory ranges that its current launch may access."""
 
     def __init__(self) -> None:
+        self._warp, self._offered = 1, dict[int, np.generic]()
         self._bounds: list[tuple[int, int]] = []
         self._lock = threading.Lock()
 
-    def set_valid_memory(self, arrays: Sequence[Array]) -> None:
-        self._bounds = [byte_bounds(array) for array in arrays]
+    def prepare(self, arrays: Sequence[Array], warp: int) -> None:
+        """Sets the memory that the next launch may access, and the size of its warps."""
+        self._bounds, self._warp = [byte_bounds(array) for array in arrays], warp
 
     def names(self) -> dict[str, object]:
         """Returns the globals that the kernel's source needs."""
@@ -47,6 +49,7 @@ class Emulation:
             "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
             "popcount": lambda value: type(value)(np.bitwise_count(value)),
             "gcd": np.gcd,
+            "shuffle": self._shuffle,
             "address_of": self._address_of,
             "atomic_add": self._atomic_add,
             "require": self._require,
@@ -58,6 +61,16 @@ class Emulation:
                 names[f"load{suffix}{lanes}"] = functools.partial(self._load, count)
                 names[f"store{suffix}{lanes}"] = self._store
         return names
+
+    def _shuffle(self, value: np.generic, source: SupportsInt) -> np.generic:
+        thread: Any = threading.current_thread()
+        if int(source) // self._warp != thread.threadIdx.x // self._warp:
+            raise SystemError("a kernel shuffled a value between two warps")
+        self._offered[thread.threadIdx.x] = value
+        thread.syncthreads()
+        taken = self._offered[int(source)]
+        thread.syncthreads()
+        return taken
 
     def _address_of(self, array: Array) -> np.int64:
         if (bounds := byte_bounds(array)) not in self._bounds:

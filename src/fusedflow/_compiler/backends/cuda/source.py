@@ -15,13 +15,13 @@ import numpy as np
 
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.backends.cuda.libdevice import FUNCTIONS
-from fusedflow._compiler.backends.cuda.schedule import VECTOR_BYTES, CudaSchedule
+from fusedflow._compiler.backends.cuda.layouts import VECTOR_BYTES
+from fusedflow._compiler.backends.cuda.schedule import CudaSchedule
 from fusedflow._compiler.backends.kernel_args import BLOCK_LOCAL, FIRST_ARRAY, SCRATCH
 from fusedflow._ir.scalar.expr import INT64, Expr, Failure, from_parts, is_fusible_product, literal, literal_value
 from fusedflow._ir.scalar.half import HALF
 from fusedflow._ir.spec import MACHINE_DTYPES, DType
 from fusedflow._ir.statements import (
-    LANE,
     Assign,
     AtomicAdd,
     Barrier,
@@ -37,7 +37,7 @@ from fusedflow._ir.statements import (
 )
 
 #: A launch passes these, then the address of each array, and then the scalar parameters.
-LEADING_ARGUMENTS = ("first_phase", "last_phase", "is_aligned", "error", "first_code", "scratch")
+LEADING_ARGUMENTS = ("first_phase", "last_phase", "first_code", "error", "scratch")
 TYPE_NAMES = {dtype: "boolean" if dtype.kind == "b" else dtype.name for dtype in MACHINE_DTYPES}
 
 _OPERATORS = {
@@ -120,7 +120,7 @@ class _SourceWriter:
         self._fastmath, self._lanes, self._indent = fastmath, 1, "    "
         self._failures: dict[Failure, int] = {}
         self._values: dict[Expr, _Lanes | _Ramp] = {}
-        self._variables: dict[Local, str] = {}
+        self._variables: dict[Local, _Lanes] = {}
         self._lines: list[str] = []
 
     def write(self, schedule: CudaSchedule) -> KernelSource:
@@ -146,10 +146,10 @@ class _SourceWriter:
     @contextmanager
     def _block(self, heading: str) -> Iterator[None]:
         self._add(heading)
-        outer, known = (self._indent, self._lanes), len(self._values)
+        outer, known = self._indent, len(self._values)
         self._indent += "    "
         yield
-        self._indent, self._lanes = outer
+        self._indent = outer
         while len(self._values) > known:
             self._values.popitem()
 
@@ -158,8 +158,7 @@ class _SourceWriter:
             case Let(value):
                 self._evaluate(value)
             case Assign(variable, value):
-                source = self._scalar(value)
-                self._add(f"{self._variables.setdefault(variable, f'v{len(self._variables)}')} = {source}")
+                self._assign(variable, self._per_lane(value))
             case Store(memory, index, value) if statement.adds:
                 self._statement(AtomicAdd(memory, index, value))
             case Store(memory, index, value) | AtomicAdd(memory, index, value) if value.is_complex:
@@ -184,10 +183,19 @@ class _SourceWriter:
                 with self._block(f"if not {self._scalar(condition)}:"):
                     self._add(f"require(False, error, first_code + {self._code(failure)})")
                     self._add("return")
-            case For():
+            case For(lanes=1):
                 self._for(statement)
+            case For(body=body, lanes=lanes):  # It runs once, and only says how wide `LANE` is.
+                self._lanes = lanes
+                self._statements(body)
+                self._lanes = 1
             case _:
                 raise AssertionError(statement)
+
+    def _assign(self, variable: Local, values: _Lanes) -> None:
+        new = [f"v{len(self._variables)}_{lane}" for lane in range(variable.lanes)]
+        for lane, name in enumerate(self._variables.setdefault(variable, new)):
+            self._add(f"{name} = {values[lane % len(values)]}")
 
     def _code(self, failure: Failure) -> int:
         return self._failures.setdefault(failure, len(self._failures) + 1)
@@ -200,11 +208,10 @@ class _SourceWriter:
 
     def _for(self, loop: For) -> None:
         """Writes the loop as a `while`, because `range` would divide to find its trip count."""
-        step = self._scalar(loop.step * loop.lanes) if isinstance(loop.step, Expr) else loop.step * loop.lanes
+        step = self._scalar(loop.step) if isinstance(loop.step, Expr) else loop.step
         stop, index = self._scalar(loop.stop), self._temporary(self._scalar(loop.start))
         with self._block(f"while {index} < {stop}:"):
-            self._lanes = loop.lanes
-            self._values[loop.index] = _Ramp(index) if loop.lanes > 1 else [index]
+            self._values[loop.index] = [index]
             self._statements(loop.body)
             self._add(f"{index} += {step}")
 
@@ -232,7 +239,7 @@ class _SourceWriter:
             case "parameter":
                 return [f"p{expr.payload}"]
             case "variable":
-                return [self._temporary(self._variables[expr.payload])]
+                return list(map(self._temporary, self._variables[expr.payload]))
             case "lane":
                 return _Ramp("int64(0)") if self._lanes > 1 else ["int64(0)"]
             case "load" if expr.is_complex:
@@ -267,8 +274,11 @@ class _SourceWriter:
         ]
 
     def _rarely(self, condition: Expr, rare: Expr, usual: Expr) -> _Lanes:
+        # The rare value follows from the same operands as these.
+        count = max(len(self._per_lane(expr)) for expr in (condition, usual))
+
         def in_every_lane(expr: Expr) -> _Lanes:
-            return (lanes := self._per_lane(expr)) * (self._lanes // len(lanes))
+            return (lanes := self._per_lane(expr)) * (count // len(lanes))
 
         conditions, results = in_every_lane(condition), list(map(self._temporary, in_every_lane(usual)))
         with self._block(f"if {' | '.join(conditions)}:"):
@@ -276,12 +286,10 @@ class _SourceWriter:
                 self._add(f"{result} = select({holds}, {value}, {result})")
         return results
 
-    def _ramp(self, expr: Expr) -> _Lanes | _Ramp | None:
+    def _ramp(self, expr: Expr) -> _Ramp | None:
         if expr.op not in ("add", "sub"):
             return None
         first, second = (self._values[arg] for arg in expr.args)
-        if expr.op == "sub" and expr.args[1] is LANE and isinstance(first, _Ramp):
-            return [first.base]
         if expr.op == "add" and isinstance(second, _Ramp):
             first, second = second, first
         if isinstance(first, _Ramp) and not isinstance(second, _Ramp) and len(second) == 1:
