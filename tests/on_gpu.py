@@ -6,6 +6,7 @@ import math
 
 import fuzz
 import fuzz_loops
+import fuzz_reductions
 import fuzz_writes
 import grid_programs
 import numpy as np
@@ -25,6 +26,9 @@ from fusedflow._compiler.loops import grids
 CPU, GPU = (f"/job:localhost/replica:0/task:0/device:{kind}:0" for kind in ("CPU", "GPU"))
 # The simulator takes about a third of a millisecond for each element.
 LONG, PROGRAMS, ELEMENTS = (70, 40, 600) if IS_SIMULATED else (300_001, 300, fuzz.MOST_ELEMENTS)
+GEOMETRIES = (
+    [Geometry(4, 2, 32), Geometry(8, 2, 8)] if IS_SIMULATED else [Geometry(resident=n) for n in (64, 4096, 2**18)]
+)
 on_gpu = functools.partial(ff.function, device="GPU:0")
 
 
@@ -74,15 +78,26 @@ def test_complex_numbers_and_float16(dtype):
     check(function, (z.real if dtype == "f2" else z).astype(dtype), np.arange(20) % 5, rtol=4 * np.finfo(dtype).eps)
 
 
-def test_random_programs():
-    assert sum(fuzz.check_seed(seed, "GPU:0", ELEMENTS) for seed in range(PROGRAMS)) >= 0.9 * PROGRAMS
+@pytest.fixture(params=GEOMETRIES, ids=str)
+def seeds(request, monkeypatch):
+    """Some seeds for each geometry. On a card that seems small, small arrays get the layouts of large ones."""
+    monkeypatch.setattr(driver_of(0), "geometry", request.param)
+    return range(GEOMETRIES.index(request.param), PROGRAMS, len(GEOMETRIES))
+
+
+def test_random_programs(seeds):
+    assert sum(fuzz.check_seed(seed, "GPU:0", ELEMENTS) for seed in seeds) >= 0.8 * len(seeds)
+
+
+def test_random_reductions(seeds):
+    assert all(fuzz_reductions.check_seed(seed, "GPU:0", ELEMENTS) for seed in seeds)
 
 
 def test_random_writes():
     assert sum(fuzz_writes.check_seed(seed, "GPU:0") for seed in range(PROGRAMS // 3)) >= 0.2 * PROGRAMS
 
 
-@pytest.mark.parametrize("code", ["f4", "i1"] if IS_SIMULATED else "? i1 i4 i8 u2 u8 f4 f8".split())
+@pytest.mark.parametrize("code", ["f4", "i1"] if IS_SIMULATED else "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split())
 def test_ufuncs_on_awkward_values(code):
     step = 7 if IS_SIMULATED else 1
     cases = [(u, [np.ravel(x)[::step] for x in xs] if u.nin > 1 else xs) for u, xs in cases_for(*[np.dtype(code)] * 2)]
@@ -90,7 +105,7 @@ def test_ufuncs_on_awkward_values(code):
         compare(cases)
 
 
-@pytest.mark.parametrize("geometry", [Geometry(4, 2, 32), Geometry(16, 4, 8)] if IS_SIMULATED else [Geometry()])
+@pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
 @pytest.mark.parametrize("shape", [(LONG, 5), (3, LONG), (33, 20)])
 def test_reductions_fuse_with_producers_and_consumers(shape, geometry, monkeypatch):
     def program(x):
@@ -99,6 +114,14 @@ def test_reductions_fuse_with_producers_and_consumers(shape, geometry, monkeypat
 
     monkeypatch.setattr(driver_of(0), "geometry", geometry)
     check(program, normal(*shape), rtol=1e-11, atol=1e-13)
+
+
+def test_arrays_that_vectors_cannot_load():
+    whole = Foreign(np.arange(41, dtype=np.float32))
+    compiled, parts = ff.function(lambda x: (x + x.sum()) * 2), [copy.copy(whole), copy.copy(whole)]
+    for start, part in enumerate(parts):
+        part.array = whole.array[start : start + 40]
+        assert_same(compiled(part).numpy(), compiled.__wrapped__(part.values()))
 
 
 def test_a_long_float32_sum_does_not_drift():

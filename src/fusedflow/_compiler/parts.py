@@ -45,10 +45,10 @@ class PartitionPlan:
         return self.compiled_for(operands)(threads, *operands)
 
     def compiled_for(self, operands: Sequence[Any]) -> Plan:
-        strides = tuple(map(element_strides, operands))
-        if strides not in self._plans:
-            self._plans[strides] = self._plan(compile_partition(self._graph, self._device, strides))
-        return self._plans[strides]
+        if (plan := self._plans.get(key := tuple([operand.strides for operand in operands]))) is None:
+            strides = list(map(element_strides, operands))
+            plan = self._plans[key] = self._plan(compile_partition(self._graph, self._device, strides))
+        return plan
 
     def _plan(self, compilation: Compilation) -> Callable[..., Sequence[Any]]:
         if (index := gpu_index(self._device)) is None:
@@ -105,3 +105,21 @@ class LocalPlan:
             self._run(part, values, threads)
             values.release(self._dead[part])
         return list(map(values.output, self._placed.outputs, self._placed.destinations))
+
+
+def local_plan(placed: PartitionedGraph, fastmath: bool) -> Plan:
+    """Returns a `LocalPlan`, or a quicker one if there is one partition and nothing is transferred."""
+    if len(placed.parts) != 1 or len(placed.devices) != 1:
+        return LocalPlan(placed, fastmath)
+    (part,) = placed.parts
+    if len(set(placed.outputs)) < len(placed.outputs) or not set(placed.outputs) <= set(part.results):
+        return LocalPlan(placed, fastmath)
+    plan = PartitionPlan(part.graph, part.device, fastmath)
+    sources, outputs = list(map(placed.inputs.index, part.sources)), list(map(part.results.index, placed.outputs))
+
+    def run(threads: int, *inputs: Any) -> Sequence[Any]:
+        operands = [inputs[place] for place in sources]
+        results = plan.compiled_for(operands)(threads, *operands)
+        return [results[place] for place in outputs]
+
+    return run

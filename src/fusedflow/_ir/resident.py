@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fusedflow._base.devices import LOCAL_CPU_NAME
-from fusedflow._ir.spec import Array, DType, Shape, dense_strides, is_dense
+from fusedflow._ir.spec import Array, DType, Shape, dense_strides
 
 
 class Resident:
@@ -18,17 +18,15 @@ class Resident:
     #: The cluster that holds it, if one does.
     cluster: Any = None
 
-    def __init__(self, shape: Shape, dtype: DType, device: str) -> None:
+    def __init__(self, shape: Shape, dtype: DType, device: str, strides: Shape | None = None) -> None:
+        """Without `strides`, which are in bytes, it is in C order."""
         self.shape, self.dtype, self.device = shape, dtype, device
         self.ndim, self.size, self.itemsize = len(shape), math.prod(shape), dtype.itemsize
+        self.strides = tuple(step * self.itemsize for step in dense_strides(shape)) if strides is None else strides
 
     @property
-    def strides(self) -> Shape:
-        return tuple(stride * self.itemsize for stride in dense_strides(self.shape))
-
-    @property
-    def flags(self) -> SimpleNamespace:
-        return SimpleNamespace(c_contiguous=is_dense(self.shape, tuple(s // self.itemsize for s in self.strides)))
+    def flags(self) -> Any:
+        return SimpleNamespace(c_contiguous=True)
 
     def host(self) -> Array:
         """Returns a copy in this process's memory, in C order."""

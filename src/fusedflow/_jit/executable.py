@@ -15,7 +15,7 @@ from fusedflow._base.locations import located
 from fusedflow._base.structure import Builder
 from fusedflow._compiler.explain.report import Report, ReportLabels
 from fusedflow._compiler.explain.reporting import report_of_partitions, report_of_program
-from fusedflow._compiler.parts import LocalPlan
+from fusedflow._compiler.parts import local_plan
 from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.placement import all_on, is_tied_to_devices, place, with_host_constants
 from fusedflow._compiler.pipeline import compile_graph, program_of
@@ -154,8 +154,8 @@ class Executable:
         return self.plan
 
     def _launch_placed(self, threads: int, operands: Sequence[Any]) -> Sequence[Array]:
-        cluster = self._cluster_for(operands)
-        operands = [x.host() if getattr(x, "cluster", None) not in (None, cluster) else x for x in operands]
+        if (cluster := self._cluster_for(operands)) is not None:
+            operands = [x.host() if getattr(x, "cluster", None) not in (None, cluster) else x for x in operands]
         key = requested_device(), cluster, *map(home_of, operands)
         if (plan := self._placed_plans.get(key)) is None:
             with setting(CLUSTER, cluster):
@@ -163,7 +163,7 @@ class Executable:
             if isinstance(placed, DataflowGraph):
                 plan = compile_graph(placed, self.strides, self._fastmath, self.in_place)
             elif all(map(is_local, placed.devices)):
-                plan = LocalPlan(placed, self._fastmath)
+                plan = local_plan(placed, self._fastmath)
             else:
                 plan = cluster._plan(placed, self._fastmath)
             self._placed_plans[key] = plan
@@ -171,10 +171,10 @@ class Executable:
 
     def _cluster_for(self, operands: Sequence[Any]) -> Any:
         """Chooses the cluster of a run. Operands on any other cluster are fetched through this process."""
-        written = {slot.cluster for slot in self._writes} - {None}
+        written = {slot.cluster for slot in self._writes} - {None} if self._writes else ()
         if len(written) > 1:
             raise InvalidArgumentError(located("one run cannot assign to variables on two clusters"))
-        return next(filter(None, (*written, CLUSTER.get(), *(getattr(x, "cluster", None) for x in operands))), None)
+        return next(filter(None, (*written, CLUSTER.get(), *[getattr(x, "cluster", None) for x in operands])), None)
 
     def _check_required(self) -> None:
         for request, subject in self._required.items():

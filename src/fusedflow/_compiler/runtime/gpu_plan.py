@@ -76,7 +76,19 @@ class _PlanBuilder:
     def _action(self, step: ProgramStep) -> _Action:
         if isinstance(step, Kernel):
             return self._kernel(step)
-        return self._loop(step) if isinstance(step, PythonLoop) else self._library(step)
+        if isinstance(step, PythonLoop):
+            return self._loop(step)
+        return self._view(step) if is_view(step.node) and step.node.op.library else self._library(step)
+
+    def _view(self, step: NumpyStep) -> _Action:
+        assert step.node.op.library is not None
+        view = functools.partial(step.node.op.library, self._driver.xp, **step.node.attrs)
+        (source,), (result,), asarray = step.inputs, step.outputs, self._driver.xp.asarray
+
+        def action(arrays: dict[Buffer, Any], _error: Any) -> None:
+            arrays[result] = asarray(view(arrays[source]))  # In the simulator, an element is a scalar.
+
+        return action
 
     def _allocating(self, buffers: Sequence[Buffer]) -> Callable[[dict[Buffer, Any]], None]:
         allocators = [(buffer, self._driver.allocator(buffer.value.spec, buffer.strides)) for buffer in buffers]

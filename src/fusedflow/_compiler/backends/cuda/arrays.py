@@ -2,15 +2,16 @@
 
 import functools
 import operator
+from typing import Any
 
 from fusedflow._compiler.backends.cuda.drivers import DeviceArray, Driver, driver_of
 from fusedflow._ir.resident import Resident
-from fusedflow._ir.spec import Array, Shape, supported_dtype
+from fusedflow._ir.spec import Array, supported_dtype
 
 
 class GpuArray(Resident):
     def __init__(self, driver: Driver, array: DeviceArray) -> None:
-        super().__init__(array.shape, supported_dtype(array.dtype), driver.device)
+        super().__init__(array.shape, supported_dtype(array.dtype), driver.device, array.strides)
         self.driver, self.array = driver, array
 
     @staticmethod
@@ -20,8 +21,8 @@ class GpuArray(Resident):
         return GpuArray(driver, driver.call(driver.xp.from_dlpack, foreign))
 
     @property
-    def strides(self) -> Shape:
-        return tuple(self.array.strides)
+    def flags(self) -> Any:
+        return self.array.flags
 
     def host(self) -> Array:
         return self.driver.call(self.driver.download, self.array)
