@@ -1,6 +1,6 @@
 """Random chains of reductions whose results are broadcast back, which exercise every layout of a GPU's threads.
 
-The numbers are small and whole, so that no order of adding them rounds. Run `python tests/fuzz_reductions.py SEED COUNT`.
+The numbers are small and whole, so no order of adding them rounds. Run `python tests/fuzz_reductions.py SEED COUNT`.
 """
 
 import math

@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 from frontend.test_ufuncs import cases_for, compare
 from helpers import assert_same, count_halvings, normal
-from numba import cuda
 
 import fusedflow as ff
 from asv_benchmarks import engines, gpu_race, race
 from fusedflow._base.gpus import IS_SIMULATED
 from fusedflow._compiler.backends.cuda import grids as grid_schedules
+from fusedflow._compiler.backends.cuda import toolchain
 from fusedflow._compiler.backends.cuda.drivers import driver_of
 from fusedflow._compiler.backends.cuda.thread_groups import Geometry
 from fusedflow._compiler.loops import grids
@@ -29,6 +29,7 @@ LONG, PROGRAMS, ELEMENTS = (70, 40, 600) if IS_SIMULATED else (300_001, 300, fuz
 GEOMETRIES = (
     [Geometry(4, 2, 32), Geometry(8, 2, 8)] if IS_SIMULATED else [Geometry(resident=n) for n in (64, 4096, 2**18)]
 )
+cuda = toolchain._cuda()  # A plain import warns under NumPy 2.5.
 on_gpu = functools.partial(ff.function, device="GPU:0")
 
 
@@ -141,6 +142,36 @@ def test_gathers_scatters_and_index_errors():
     index[-2] = 9
     with pytest.raises(IndexError, match="out of bounds"):
         on_gpu(program)(table, index, normal(LONG))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4", "u8", "i2"])
+def test_scatters_with_repeated_indices(dtype):
+    ufuncs = [np.subtract, np.maximum, np.minimum, *([np.multiply, np.bitwise_xor] if dtype[0] != "f" else [])]
+
+    def program(x, index, values):
+        results = [x.copy() for _ in range(len(ufuncs) + 5)]
+        for ufunc, result in zip(ufuncs, results, strict=False):
+            ufunc.at(result[0], index, values)
+        results[-1][1, index] = values
+        results[-2][::-1, index] = values + x[:, :1]
+        results[-3][np.arange(3)[:, None], (index + np.arange(3)[:, None]) % 9] = values
+        results[-4].T[index] = values[:, None]
+        results[-5][:, index] = 7
+        return results
+
+    rng, count = np.random.default_rng(0), min(LONG // 2, 5000)
+    x, values = (rng.integers(0, 50, shape).astype(dtype) * 2 + 1 for shape in ((3, 9), count))
+    values[5] = np.nan if dtype[0] == "f" else 3
+    with np.errstate(invalid="ignore"):
+        check(program, x, rng.integers(-7, 7, count), values)
+
+
+def test_rolls_and_paddings():
+    def program(u):
+        padded = np.pad(u, 1, mode="edge")
+        return np.roll(u, 1, 0) - np.roll(u, (-2, 3), (0, 1)), (padded[2:, 1:-1] * np.roll(u, -1, 1)).max(1)
+
+    check(program, normal(9, LONG))
 
 
 def test_random_numbers_match_the_cpu():

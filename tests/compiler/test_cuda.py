@@ -32,7 +32,7 @@ def test_workloads_compile_to_cubins(name):
     for kernel in report.kernels:
         ptx = kernel.ptx(cc=(9, 0))
         assert ".target sm_90" in ptx
-        assert toolchain.to_cubin(ptx, (9, 0)).startswith(b"\x7fELF")
+        assert toolchain.to_cubin(kernel.source, (9, 0)).startswith(b"\x7fELF")
         assert (".f64" in ptx) == (inputs[0].dtype == np.float64)
         if name in ELEMENTWISE:
             vector = "v4.f32" if inputs[0].dtype == np.float32 else "v2.f64"
@@ -44,7 +44,7 @@ def test_workloads_compile_to_cubins(name):
 def test_complex_numbers_and_float16_compile(dtype):
     report = explain(lambda z: (np.where(z.real > 0, z * z - 2, np.exp(z)), z.sum(0)), normal(300, 200).astype(dtype))
     assert report.kernels
-    assert all(toolchain.to_cubin(kernel.ptx(cc=(9, 0)), (9, 0)).startswith(b"\x7fELF") for kernel in report.kernels)
+    assert all(toolchain.to_cubin(kernel.source, (9, 0)).startswith(b"\x7fELF") for kernel in report.kernels)
 
 
 def test_float32_stays_float32_and_products_are_rounded():
@@ -60,7 +60,7 @@ def test_float32_stays_float32_and_products_are_rounded():
     assert ".f64" not in kernel.ptx()
     (kernel,) = explain(lambda x: x * x + x, x).kernels
     assert "def kernel(" in kernel.source
-    assert re.findall(r"mul\.rn\.f32|fma", kernel.ptx()) == ["mul.rn.f32"] * 5
+    assert re.findall(r"mul\.rn\.f32|fma", kernel.ptx()) == ["mul.rn.f32"] * 4
 
 
 def test_the_report_shows_transfers_and_what_stays_on_the_cpu():
@@ -87,18 +87,20 @@ def test_a_loop_that_is_left_with_no_body_compiles():
     assert {".entry" in kernel.ptx(cc=(9, 0)) for kernel in kernels} == {True}
 
 
-def test_a_new_shape_or_constant_needs_no_new_kernel():
-    sources = {explain(lambda x, n=n: (x * (n / 7)).sum(1), normal(n, 3 * n)).kernels[0].source for n in (500, 701)}
+def test_a_similar_shape_or_a_new_constant_needs_no_new_kernel():
+    sources = {
+        explain(lambda x, n=n: (x * (n / 7)).sum(1), normal(n, 3 * n)).kernels[0].source for n in (600, 702, 810)
+    }
     assert len(sources) == 1
 
 
 def test_cubins_are_cached_on_disk(tmp_path, monkeypatch):
     source = explain(np.negative, normal(100)).kernels[0].source
     with ff.options(cache_dir=tmp_path):
-        entry, code = drivers._cubin(source, (9, 0))
-        assert entry.encode() in code
-        monkeypatch.delattr(toolchain, "to_ptx")
-        assert drivers._cubin(source, (9, 0)) == (entry, code)
+        code = drivers._cubin(source, (9, 0))
+        assert b".text.kernel" in code
+        monkeypatch.delattr(toolchain, "to_cubin")
+        assert drivers._cubin(source, (9, 0)) == code
 
 
 def test_without_a_driver_or_the_extra(monkeypatch):

@@ -49,7 +49,7 @@ def gpu_sources(report):
 def compile_everywhere(sources):
     assert sources
     for source, capability in itertools.product(sorted(sources), ARCHITECTURES):
-        assert toolchain.to_cubin(toolchain.to_ptx(source, capability), capability).startswith(b"\x7fELF")
+        assert toolchain.to_cubin(source, capability).startswith(b"\x7fELF")
 
 
 def has_loop_for(ufunc, dtype):

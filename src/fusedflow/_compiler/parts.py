@@ -31,7 +31,7 @@ def to_device(value: Any, device: str) -> Any:
 
 
 def compile_partition(graph: DataflowGraph, device: str, strides: Sequence[Shape]) -> Compilation:
-    return run_stages(graph, strides, {}, is_optimized=True, loops_in_kernels=gpu_index(device) is None)
+    return run_stages(graph, strides, {}, is_optimized=True, on_cpu=gpu_index(device) is None)
 
 
 class PartitionPlan:

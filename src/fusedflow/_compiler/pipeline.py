@@ -16,7 +16,7 @@ from fusedflow._compiler.fusion.lowering import lower
 from fusedflow._compiler.fusion.materialization import choose_materialized
 from fusedflow._compiler.fusion.nests import Buffer, LoopStep
 from fusedflow._compiler.fusion.printing import format_groups, format_lowered, format_materialized, format_program
-from fusedflow._compiler.fusion.program import Program, make_program, worth_recomputing
+from fusedflow._compiler.fusion.program import Program, long_rows, make_program, worth_recomputing
 from fusedflow._compiler.loops.grids import why_not_a_grid
 from fusedflow._compiler.passes.common_subexpressions import merge_common_subexpressions
 from fusedflow._compiler.passes.dead_code import remove_dead_code
@@ -57,7 +57,7 @@ def run_stages(
     *,
     is_optimized: bool = False,
     rebinds: bool = False,
-    loops_in_kernels: bool = True,
+    on_cpu: bool = True,
 ) -> Compilation:
     """Compiles a graph for one device.
 
@@ -67,25 +67,23 @@ def run_stages(
         in_place: for the position of each input that may be overwritten, that of the output which must end up in it.
         is_optimized: if true, skip the graph passes. A partition or a loop body has been through them already.
         rebinds: if true, an output of `in_place` may instead be returned in another array with the same strides.
-        loops_in_kernels: if false, as on a GPU, Python runs each loop whose iterations depend on each other.
+        on_cpu: if false it is for a GPU, where Python runs each loop whose iterations depend on each other.
     """
 
     def compile_body(loop: LoopStep) -> Program:
         strides = [buffer.strides for buffer in (*loop.outputs, *loop.inputs)]
         body, carries = loop.node.attrs["body"], {at: at for at in range(len(loop.outputs))}
-        return run_stages(
-            body, strides, carries, is_optimized=True, rebinds=True, loops_in_kernels=loops_in_kernels
-        ).program
+        return run_stages(body, strides, carries, is_optimized=True, rebinds=True, on_cpu=on_cpu).program
 
     # 1. Graph passes.
     removed: Tally = {}
     if not is_optimized:
         graph, removed = optimize(graph)
         graph = _run_pass(give_outputs_own_memory, graph)
-    if loops_in_kernels and (expanded := expand_numpy_steps(graph, _optimize_body)) is not graph:
+    if on_cpu and (expanded := expand_numpy_steps(graph, _optimize_body)) is not graph:
         graph = check_graph("expand_numpy_steps", expanded)
 
-    why_not_a_kernel = why_not_native if loops_in_kernels else why_not_a_grid
+    why_not_a_kernel = why_not_native if on_cpu else why_not_a_grid
 
     # Only grouping shows which values end up in memory. If some are better recomputed, fusion runs once more.
     recomputed: set[Node] = set()
@@ -100,14 +98,15 @@ def run_stages(
         dump("lowering", format_lowered, graph, lowered)
 
         # 4. Grouping: which nests share a kernel.
-        groups = group_units(lowered, with_halos=loops_in_kernels)
+        groups = group_units(lowered, with_halos=on_cpu)
         dump("grouping", format_groups, lowered, groups)
 
         # 5. Kernels: the final loops of each group, and the storage of each value.
         program, arrays = make_program(lowered, groups, compile_body)
         dump("kernel construction", format_program, graph, program)
 
-        if not (recomputed := worth_recomputing(lowered, arrays, optional)):
+        stored = arrays if on_cpu else arrays | long_rows(program)
+        if not (recomputed := worth_recomputing(lowered, stored, optional, on_cpu)):
             break
 
     def cpu_plan(fastmath: bool) -> Plan:

@@ -1,5 +1,6 @@
 """A program is the result of fusion: kernels, NumPy steps and Python loops, in an order in which they can run."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -100,17 +101,28 @@ def _escaping_buffers(lowered: LoweredGraph, groups: Sequence[Group]) -> set[Buf
 _HARMLESS_BYTES = 1 << 15
 # An array of this size leaves a core's own cache. Writing it and reading it back take as long as a nest of this cost.
 _LEAST_UNCACHED, _COST_OF_STORING = 1 << 20, 48
+# A GPU has more arithmetic for each byte, and the registers of a block hold a row of at most this size.
+_COST_OF_STORING_ON_GPU, _HELD_ROW_BYTES = 96, 1 << 15
 
 
-def _is_dearer_to_store(nest: Nest, itemsize: int, uses: int, inputs: Container[Buffer]) -> bool:
+def long_rows(program: Program) -> set[Buffer]:
+    """Returns the scratch whose rows a GPU would write to memory, like an array."""
+    kernels = (step for step in program.steps if isinstance(step, Kernel))
+    return {b for k in kernels for b in k.tile_scratch if b.value.spec.nbytes > _HELD_ROW_BYTES * math.prod(k.rows)}
+
+
+def _is_dearer_to_store(nest: Nest, itemsize: int, uses: int, inputs: Container[Buffer], on_cpu: bool) -> bool:
     size, sources = nest.points * itemsize, {access.buffer: access.buffer.value.spec.nbytes for access in nest.reads}
     read, given = sum(sources.values()), sum(sources[buffer] for buffer in sources if buffer in inputs)
-    is_cheap = nest.cost * uses <= _COST_OF_STORING and not any(access.is_indirect for access in nest.reads)
+    storing = _COST_OF_STORING if on_cpu else _COST_OF_STORING_ON_GPU
+    is_cheap = nest.cost * uses <= storing and not any(access.is_indirect for access in nest.reads)
     is_like_an_input = size > _LEAST_UNCACHED and max(read - size, read - given) * SHORT <= size
     return (is_cheap and is_like_an_input) or size > max(_HARMLESS_BYTES, SHORT * read)
 
 
-def worth_recomputing(lowered: LoweredGraph, arrays: Container[Buffer], optional: Container[Node]) -> set[Node]:
+def worth_recomputing(
+    lowered: LoweredGraph, arrays: Container[Buffer], optional: Container[Node], on_cpu: bool
+) -> set[Node]:
     """Returns those of the `optional` nodes that were stored in an array, and would better not have been.
 
     Such a value is far larger than its sources, or it follows cheaply from an input of its own size.
@@ -122,5 +134,5 @@ def worth_recomputing(lowered: LoweredGraph, arrays: Container[Buffer], optional
         if isinstance(unit, Nest)
         for buffer in writes_of(unit)
         if buffer in arrays and buffer.value.node in optional
-        if _is_dearer_to_store(unit, buffer.value.spec.dtype.itemsize, uses[buffer], lowered.inputs)
+        if _is_dearer_to_store(unit, buffer.value.spec.dtype.itemsize, uses[buffer], lowered.inputs, on_cpu)
     }

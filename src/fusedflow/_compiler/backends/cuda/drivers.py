@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import re
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -99,19 +98,16 @@ class Driver:
         return empty if order == sorted(order) else lambda: empty().transpose(axes)
 
 
-def _cubin(source: str, capability: toolchain.Capability) -> tuple[str, bytes]:
-    """Returns the kernel's entry point and its cubin, from the disk cache if possible."""
+def _cubin(source: str, capability: toolchain.Capability) -> bytes:
+    """Returns the kernel's cubin, from the disk cache if possible."""
     compiler = (Path(__file__).with_name(f"{name}.py").read_text("utf-8") for name in _COMPILER)
     facts = (*compiler, version("numba-cuda"), str(capability), source)
     key = hashlib.sha256("\n".join(facts).encode()).hexdigest()[:40]
-    cached = content = cache.load(key)
-    if content is None:
-        ptx = toolchain.to_ptx(source, capability)
-        (entry,) = re.findall(r"\.entry\s+(\w+)", ptx)
-        cache.save(key, content := entry.encode() + b"\n" + toolchain.to_cubin(ptx, capability))
+    cached = code = cache.load(key)
+    if code is None:
+        cache.save(key, code := toolchain.to_cubin(source, capability))
     COUNTS["kernels_loaded" if cached else "kernels_compiled"] += 1
-    name, _, code = content.partition(b"\n")
-    return name.decode(), code
+    return code
 
 
 class _CuPy(Driver):
@@ -133,10 +129,10 @@ class _CuPy(Driver):
         return context
 
     def _load(self, source: str) -> _Binder:
-        entry, code = _cubin(source, divmod(int(self.xp.cuda.Device(self.index).compute_capability), 10))
+        code = _cubin(source, divmod(int(self.xp.cuda.Device(self.index).compute_capability), 10))
         module = self.xp.cuda.Module()
         module.load(code)
-        function, threads = module.get_function(entry), (self.geometry.block,)
+        function, threads = module.get_function("kernel"), (self.geometry.block,)
 
         def bind(parameters: Sequence[np.generic], count: int) -> Launcher:
             # CuPy converts each argument in turn, so all of them travel as one.

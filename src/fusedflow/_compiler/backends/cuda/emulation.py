@@ -52,6 +52,7 @@ class Emulation:
             "shuffle": self._shuffle,
             "address_of": self._address_of,
             "atomic_add": self._atomic_add,
+            "compare_exchange": self._compare_exchange,
             "require": self._require,
             **{name: _Type(dtype) for dtype, name in TYPE_NAMES.items()},
             **{name: function.emulation for function in FUNCTIONS.values() for name in function[:2]},
@@ -97,6 +98,12 @@ class Emulation:
     def _atomic_add(self, base: SupportsInt, index: SupportsInt, value: np.generic) -> None:
         with self._lock:
             self._elements(type(value), base, index, 1)[0] += value
+
+    def _compare_exchange(self, base: SupportsInt, index: SupportsInt, expected: np.generic, new: np.generic) -> Any:
+        with self._lock:
+            if (found := self._load(1, type(new), base, index)) == expected:
+                self._store(base, index, new)
+        return found
 
     def _require(self, holds: bool | np.bool, error: SupportsInt, code: np.generic) -> None:
         with self._lock:

@@ -143,6 +143,12 @@ def _atomic_add(builder: ir.IRBuilder, base: Typed, index: Typed, x: Typed) -> N
     builder.asm(signature, f"red.global.add.f{bits} [$0], $1;", constraints, operands, side_effect=True)
 
 
+def _compare_exchange(builder: ir.IRBuilder, base: Typed, index: Typed, expected: Typed, new: Typed) -> Typed:
+    place = _pointer(builder, _GLOBAL_MEMORY, new.dtype, base, index)
+    outcome = builder.cmpxchg(place, expected.value, new.value, "monotonic", "monotonic")
+    return Typed(builder.extract_value(outcome, 0), new.dtype)
+
+
 def _require(builder: ir.IRBuilder, holds: Typed, error: Typed, code: Typed) -> None:
     with builder.if_then(builder.not_(holds.value), likely=False):
         # Keep the first failure, which may have caused this one.
@@ -179,6 +185,7 @@ INTRINSICS: dict[str, Callable[..., Any]] = {
     "gcd": _gcd,
     "shuffle": _shuffle,
     "atomic_add": _atomic_add,
+    "compare_exchange": _compare_exchange,
     "require": _require,
     "address_of": lambda _builder, address: address,
     "cuda.shared.array": _shared_array,

@@ -9,10 +9,12 @@ several groups, the **sharers**, take turns along those, and the blocks of sever
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from fusedflow._compiler.backends.cuda.scatters import is_serial
 from fusedflow._compiler.backends.cuda.thread_groups import Coordinate, Geometry
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.nests import SHORT, BufferAccess, Nest
@@ -21,7 +23,7 @@ from fusedflow._compiler.fusion.nests import SHORT, BufferAccess, Nest
 VECTOR_BYTES = 16
 _MOST_LANES = 4
 # Memory is busy if every thread awaits this many bytes, and no fetch is wasted if neighbours take that many together.
-_BYTES_IN_FLIGHT, _SECTOR_BYTES = 64, 32
+_BYTES_IN_FLIGHT, _SECTOR_BYTES = 64, 64
 _MOST_STEPS, _MOST_LOADED_BYTES = 8, 192
 # A thread holds this many bytes of a row in registers, or up to twice as many if a block is too small for that.
 _HELD_BYTES = 64
@@ -47,23 +49,8 @@ def inner_axes(nest: Nest) -> list[int]:
     return [axis for axis in range(len(nest.extents)) if axis not in nest.rows]
 
 
-def is_atomic(nest: Nest) -> bool:
-    """Returns whether the nest is a scatter-add that can use atomics, since order affects only its rounding."""
-    if not nest.is_ordered:
-        return False
-    ((target, (term, distance), _),) = nest.sinks
-    if term.op != "add" or term.dtype.itemsize < 4 or term.args[0].op != "gather":
-        return False
-    current = term.args[0]
-    return bool(current.args[0].payload == target and current.args[1] is distance)
-
-
-def _is_serial(nest: Nest) -> bool:
-    return nest.is_ordered and not is_atomic(nest)
-
-
 def member_axis(nest: Nest) -> int | None:
-    return None if _is_serial(nest) else max(inner_axes(nest), default=None)
+    return None if is_serial(nest) else max(inner_axes(nest), default=None)
 
 
 def member_stride(nest: Nest, access: BufferAccess) -> int:
@@ -110,6 +97,21 @@ class Layout:
         steps = 1 if axis is None else _ceil_div(nest.extents[axis], self.members.extent * self.lanes)
         return (steps, 1) if steps <= self.most_steps else (self.steps, _ceil_div(steps, self.steps))
 
+    @property
+    def strip_length(self) -> int:
+        return self.steps * self.members.extent * self.lanes
+
+    @cached_property
+    def steps_back(self) -> bool:
+        """Whether the last strip of a cut axis overlaps the one before it, so that no step is out of range."""
+        uses = Counter(access.buffer.base or access.buffer for nest in self.nests for access in nest.accesses)
+        targets = (sink.target for nest in self.nests for sink in nest.sinks)
+        may_repeat = not any(t.is_indirect or (t.buffer.is_mutable and uses[t.buffer] > 1) for t in targets)
+        return may_repeat and self.cut_strips(False) > 1
+
+    def has_strip_loop(self, nest: Nest) -> bool:
+        return not self.is_cut and self.steps_and_strips(nest)[1] > 1
+
     def cut_strips(self, is_reduced: bool) -> int:
         return self.steps_and_strips(self.nests[0])[1] if self.is_cut and self.reduces_strips == is_reduced else 1
 
@@ -141,7 +143,7 @@ class Layout:
 def layout_of(nest: Nest, geometry: Geometry, is_aligned: bool) -> Layout:
     """Lays out one nest, whatever its row axes have been."""
     axes = range(len(nest.extents))
-    if not _is_serial(nest):
+    if not is_serial(nest):
         return _cut([replace(nest, rows=tuple(axes))], geometry, is_aligned)
     # Where order matters, a single thread makes all the writes to an element.
     rows = tuple(axis for axis in axes if nest.sinks[0].target.address.strides[axis])
@@ -203,11 +205,15 @@ def _steps(nests: Sequence[Nest], lanes: int) -> int:
 
 def _coalescing_members(nests: Sequence[Nest], lanes: int) -> int:
     """Returns how many members fill a sector of each array that has other elements for each row."""
+    written = {sink.target.buffer for nest in nests for sink in nest.sinks}
+    held = written & {access.buffer for nest in nests for access in nest.reads}
     sizes = (
         itemsize
         for nest in nests
         for access, itemsize in _moving(nest, nest.accesses)
-        if member_stride(nest, access) == 1 and any(access.address.strides[axis] for axis in nest.rows)
+        if access.buffer not in held
+        and member_stride(nest, access) == 1
+        and any(access.address.strides[axis] for axis in nest.rows)
     )
     return _SECTOR_BYTES // (lanes * min(sizes, default=_SECTOR_BYTES))
 

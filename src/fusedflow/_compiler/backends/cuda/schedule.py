@@ -10,11 +10,12 @@ from typing import NamedTuple
 from fusedflow._compiler.backends.cuda.grids import schedule_grid
 from fusedflow._compiler.backends.cuda.layouts import VECTOR_BYTES, Layout, joint_layout, layout_of
 from fusedflow._compiler.backends.cuda.phases import Phase
+from fusedflow._compiler.backends.cuda.scatters import without_order
 from fusedflow._compiler.backends.cuda.thread_groups import CHUNK, CHUNKS, SHARED, Exchange, Geometry
 from fusedflow._compiler.backends.kernel_args import BLOCK_LOCAL, KernelArgs
 from fusedflow._compiler.backends.tiles import Tiles
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
-from fusedflow._compiler.fusion.nests import Buffer
+from fusedflow._compiler.fusion.nests import Buffer, Nest
 from fusedflow._ir.scalar.expr import select
 from fusedflow._ir.statements import Barrier, Block, For, If, argument, new_index
 
@@ -52,12 +53,10 @@ def schedule_kernel(kernel: Kernel, geometry: Geometry, is_aligned: bool = True)
     local = kernel.tile_scratch if joint and not joint.is_cut else frozenset()
     args = KernelArgs(replace(kernel, tile_scratch=local), Tiles((1,) * len(kernel.rows), kernel.rows, 1))
     scheduler = _Scheduler(args, geometry, is_aligned)
-    for nest in kernel.before if joint else kernel.nests:
-        scheduler.add(layout_of(nest, geometry, is_aligned))
+    scheduler.add_each(kernel.before if joint else kernel.nests)
     if joint:
         scheduler.add(joint, kernel.tile_scratch)
-        for nest in kernel.after:
-            scheduler.add(layout_of(nest, geometry, is_aligned))
+        scheduler.add_each(kernel.after)
     scratch_bytes = args.shared_bytes + scheduler.row_scratch_bytes
     return CudaSchedule(args, scheduler.statements, scheduler.launches, scratch_bytes, scheduler.has_vectors)
 
@@ -77,7 +76,7 @@ class _Scheduler:
         """Appends the phase of a layout, and those that combine its partial results."""
         args, exchange, blocks = self._args, Exchange(self._geometry), layout.blocks
         phase = Phase(args, exchange, layout, private)
-        if any(map(args.is_tile_local, phase.stored)):
+        if any(map(args.is_tile_local, phase.storage.stored)):
             statements, blocks, shared_bytes = self._with_row_scratch(phase, exchange, layout)
         else:
             statements, shared_bytes = phase.statements(CHUNK), exchange.shared_bytes
@@ -89,7 +88,10 @@ class _Scheduler:
             self.launches.append(Launch(number, number, blocks, shared_bytes))
         self.statements.append(_in_phase(number, statements))
         self.has_vectors |= layout.lanes > 1
-        for nest in phase.sequels:
+        self.add_each(phase.sequels)
+
+    def add_each(self, nests: Sequence[Nest]) -> None:
+        for nest in (part for whole in nests for part in without_order(whole)):
             self.add(layout_of(nest, self._geometry, self._is_aligned))
 
     def _with_row_scratch(self, phase: Phase, exchange: Exchange, layout: Layout) -> tuple[Block, int, int]:

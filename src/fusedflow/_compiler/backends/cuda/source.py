@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fusedflow._base.walks import postorder
-from fusedflow._compiler.backends.cuda.libdevice import FUNCTIONS
 from fusedflow._compiler.backends.cuda.layouts import VECTOR_BYTES
+from fusedflow._compiler.backends.cuda.libdevice import FUNCTIONS
 from fusedflow._compiler.backends.cuda.schedule import CudaSchedule
 from fusedflow._compiler.backends.kernel_args import BLOCK_LOCAL, FIRST_ARRAY, SCRATCH
 from fusedflow._ir.scalar.expr import INT64, Expr, Failure, from_parts, is_fusible_product, literal, literal_value
@@ -70,7 +70,7 @@ _Lanes = list[str]
 
 
 def _operands(expr: Expr) -> Sequence[Expr]:
-    return expr.args[3:] if expr.op == "within" else expr.args[::2] if expr.op == "rarely" else expr.args
+    return expr.args[::2] if expr.op == "rarely" else expr.args
 
 
 def _has_function(name: str, dtype: DType) -> bool:
@@ -247,8 +247,9 @@ class _SourceWriter:
                 return self._per_lane(from_parts(floats[first], floats[first + 1]))
             case "load":
                 return self._load(expr.payload, expr.args[0])
-            case "within":
-                return self._evaluate(expr.args[3])
+            case "compare_exchange":
+                operands = ", ".join([self._base(expr.payload), *map(self._scalar, expr.args)])
+                return [self._temporary(f"compare_exchange({operands})")]
             case "rarely":
                 return self._rarely(*expr.args)
             case "half":
@@ -266,10 +267,10 @@ class _SourceWriter:
                 return self._per_lane(expr.args[1])
         if ramp := self._ramp(expr):
             return ramp
-        operands = [self._per_lane(arg) for arg in expr.args]
-        count = max(map(len, operands))
+        values = [self._per_lane(arg) for arg in expr.args]
+        count = max(map(len, values))
         return [
-            self._temporary(self._operation(expr, [names[lane % len(names)] for names in operands]))
+            self._temporary(self._operation(expr, [names[lane % len(names)] for names in values]))
             for lane in range(count)
         ]
 

@@ -38,6 +38,11 @@ class Coordinate(NamedTuple):
         return self.stride * (self.extent - 1)
 
 
+def is_first(mask: int) -> Expr:
+    """Whether this is the first of the threads whose numbers differ only in those bits."""
+    return (THREAD & mask).eq(0)
+
+
 def _shuffled(value: Expr, thread: Expr) -> Expr:
     if value.is_complex:
         return from_parts(_shuffled(value.real, thread), _shuffled(value.imag, thread))

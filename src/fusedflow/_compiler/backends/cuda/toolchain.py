@@ -41,8 +41,7 @@ def _cuda() -> ModuleType:
     return module
 
 
-def to_ptx(source: str, capability: Capability) -> str:
-    """Compiles a kernel's source to PTX. This needs neither a GPU nor a driver."""
+def _compiled(source: str, capability: Capability, **options: None) -> bytes:
     if IS_SIMULATED:
         raise FailedPreconditionError(located("PTX cannot be made while NUMBA_ENABLE_CUDASIM is set"))
     _cuda()
@@ -55,14 +54,21 @@ def to_ptx(source: str, capability: Capability) -> str:
     module.triple, module.data_layout = "nvptx64-nvidia-cuda", nvvm.NVVM().data_layout
     nvvm.add_ir_version(module)
     nvvm.set_cuda_kernel(translate(source, module))
-    return str(nvvm.compile_ir(str(module), arch="compute_{}{}".format(*capability)).decode().rstrip("\0"))
+    return bytes(nvvm.compile_ir(str(module), arch="compute_{}{}".format(*capability), **options))
 
 
-def to_cubin(ptx: str, capability: Capability) -> bytes:
+def to_ptx(source: str, capability: Capability) -> str:
+    """Compiles a kernel's source to PTX. Like `to_cubin`, it needs neither a GPU nor a driver."""
+    return _compiled(source, capability).decode().rstrip("\0")
+
+
+def to_cubin(source: str, capability: Capability) -> bytes:
+    code = _compiled(source, capability, gen_lto=None)
     from cuda.core import Linker, LinkerOptions, ObjectCode
 
-    options = LinkerOptions(arch="sm_{}{}".format(*capability))
-    return bytes(Linker(ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin").code)
+    # The linker would compile PTX as relocatable code, whose calls for a division or a root take more registers.
+    options = LinkerOptions(arch="sm_{}{}".format(*capability), link_time_optimization=True)
+    return bytes(Linker(ObjectCode.from_ltoir(code), options=options).link("cubin").code)
 
 
 def simulated(source: str, names: dict[str, object]) -> _SimulatedKernel:
