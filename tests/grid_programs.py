@@ -60,6 +60,21 @@ def relaxed(u, steps):
     return u
 
 
+def paths(spot, shocks):
+    peak, history = spot, np.zeros(shocks.shape)
+    for step in range(len(shocks)):
+        spot = np.where(spot > 0, spot / 2, -spot) + shocks[step] * step
+        peak, history[step] = np.maximum(peak, spot), spot
+    return peak, history
+
+
+def oscillators(position, rates, steps):
+    time = 0.0
+    for _ in range(steps):
+        position, time = position + rates[:, None] * np.sign(time - position), time + 0.25
+    return position, time
+
+
 def cases(size):
     return [
         (escape_times, normal(size, 9) + 1j * normal(size, 9)[::-1]),
@@ -67,5 +82,7 @@ def cases(size):
         (segment_sums, normal(3 * size), np.arange(size + 1) * 5 // 2),
         (histogram, np.arange(9 * size) ** 2 % 7),
         (sorted_rows, normal(size, 17)),
+        (paths, normal(3 * size), normal(20, 3 * size)),
+        (oscillators, normal(2 * size, 10), normal(2 * size), 20),
         (relaxed, normal(3 * size), 20),
     ]

@@ -5,6 +5,7 @@ import functools
 import math
 
 import fuzz
+import fuzz_ensembles
 import fuzz_loops
 import fuzz_reductions
 import fuzz_writes
@@ -21,7 +22,9 @@ from fusedflow._compiler.backends.cuda import grids as grid_schedules
 from fusedflow._compiler.backends.cuda import toolchain
 from fusedflow._compiler.backends.cuda.drivers import driver_of
 from fusedflow._compiler.backends.cuda.thread_groups import Geometry
+from fusedflow._compiler.fusion import expansion
 from fusedflow._compiler.loops import grids
+from fusedflow._compiler.passes import placement
 
 CPU, GPU = (f"/job:localhost/replica:0/task:0/device:{kind}:0" for kind in ("CPU", "GPU"))
 # The simulator takes about a third of a millisecond for each element.
@@ -166,6 +169,12 @@ def test_scatters_with_repeated_indices(dtype):
         check(program, x, rng.integers(-7, 7, count), values)
 
 
+def test_exact_powers_are_exact():
+    bases, exponents = (axis.ravel() for axis in np.meshgrid([2.0, 3, 5, 7, 10, -3], np.arange(8.0)))
+    for dtype in "f4", "f8":
+        check(np.power, bases.astype(dtype), exponents.astype(dtype))
+
+
 def test_rolls_and_paddings():
     def program(u):
         padded = np.pad(u, 1, mode="edge")
@@ -217,17 +226,10 @@ def test_plugin_ops_fuse_or_run_between_transfers():
     assert_same(between(x), np.ceil(np.log2(np.maximum(2 * x, 1))) + 1)
 
 
-def test_a_scan_does_not_wait_and_a_while_loop_stops(traffic):
-    x = ff.constant(np.ones(4096, np.float32)).to_device("GPU:0")
-    scanned = ff.scan(lambda carry, _: (carry * 2, None), x, length=2)[0]
-    assert (scanned.device, traffic["download"]) == (GPU, [])
-    assert_same(ff.while_loop(lambda x: x[0] < 3, lambda x: x * 2, x).numpy(), scanned.numpy())
-    assert set(scanned.numpy()) == {4}
-
-
 @pytest.fixture
 def small_grids(monkeypatch):
-    """Any loop is worth a grid, and its threads must take several iterations each."""
+    """Any loop is worth a grid or launches, and a grid's threads must take several iterations each."""
+    monkeypatch.setattr(placement, "_MIN_GPU_LOOP_ELEMENTS", 16)
     monkeypatch.setattr(grids, "_FEWEST_THREADS", 1)
     monkeypatch.setattr(grid_schedules, "_MOST_FOLDING_BLOCKS", 5)
 
@@ -237,8 +239,62 @@ def small_grids(monkeypatch):
 def test_independent_loops_become_grids(case, traffic):
     program, *args = case
     assert "a grid of GPU threads" in str(on_gpu(program).explain(*args))
-    assert_same(on_gpu(program, strict=True)(*args), program(*args), rtol=1e-12)
-    assert sum(size > 1 for size in traffic["download"]) <= 1
+    assert_same(on_gpu(program, strict=True)(*args), expected := program(*args), rtol=1e-12)
+    results = expected if isinstance(expected, tuple) else [expected]
+    assert sum(size > 1 for size in traffic["download"]) == sum(np.size(result) > 1 for result in results)
+
+
+@pytest.mark.usefixtures("small_grids")
+def test_a_scan_does_not_wait_and_a_while_loop_stops(traffic):
+    x = ff.constant(np.ones(40, np.float32)).to_device("GPU:0")
+    scanned = ff.scan(lambda carry, _: (carry + carry.mean(), None), x, length=2)[0]
+    assert (scanned.device, traffic["download"]) == (GPU, [])
+    assert_same(ff.while_loop(lambda x: x[0] < 3, lambda x: x * 2, x).numpy(), scanned.numpy())
+    assert set(scanned.numpy()) == {4}
+
+
+@pytest.mark.usefixtures("small_grids")
+def test_loops_of_launches_take_as_many_trips_as_in_python(traffic):
+    def stopping(x):
+        for _ in range(100):
+            if (total := x.sum()) > 300:
+                break
+            x = x + total // 100 + 1
+        return x
+
+    def skipped(x):
+        if x[0] > 1:
+            for _ in range(100):
+                x = x + x.max() % 3
+        return x
+
+    def counted(x, counts):
+        for _ in range(counts[0], counts[1]):
+            x = x + x.max() % 3
+        return x
+
+    x, waits = np.ones(20), []
+    for program, *args in [stopping], [skipped], *([counted, np.array([2, stop])] for stop in (0, 3, 9)):
+        assert "Python loop" in str(on_gpu(program).explain(x, *args))
+        traffic["download"].clear()
+        assert_same(on_gpu(program, strict=True)(x, *args), program(x, *args))
+        waits.append(len(traffic["download"]))
+    assert waits[-1] == waits[-2]
+
+
+@pytest.mark.usefixtures("small_grids")
+def test_random_time_loops():
+    assert all(fuzz_ensembles.check_seed(seed, "GPU:0", min(LONG // 7, 3000)) for seed in range(PROGRAMS // 5))
+
+
+def test_short_running_totals_fuse(monkeypatch):
+    def program(x):
+        return np.cumsum(x * 2, 0) - 1, np.cumprod(x[::-1].T, 1)[:, -1].max()
+
+    monkeypatch.setattr(expansion, "_FEWEST_GPU_TOTALS", 8)
+    x = normal(5, LONG)
+    assert "CuPy" not in str(on_gpu(program).explain(x))
+    check(program, x, rtol=1e-15)
 
 
 @pytest.mark.usefixtures("small_grids")

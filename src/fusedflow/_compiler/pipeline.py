@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fusedflow._base.contexts import collecting_no_garbage, setting
 from fusedflow._compiler.backends.cpu.loader import kernel_addresses
 from fusedflow._compiler.backends.cpu.loop_kernels import why_not_native
-from fusedflow._compiler.fusion.expansion import expand_numpy_steps
+from fusedflow._compiler.fusion.expansion import expand_numpy_steps, fuse_totals_on_gpu
 from fusedflow._compiler.fusion.grouping import group_units
 from fusedflow._compiler.fusion.lowering import lower
 from fusedflow._compiler.fusion.materialization import choose_materialized
@@ -82,6 +82,8 @@ def run_stages(
         graph = _run_pass(give_outputs_own_memory, graph)
     if on_cpu and (expanded := expand_numpy_steps(graph, _optimize_body)) is not graph:
         graph = check_graph("expand_numpy_steps", expanded)
+    elif not on_cpu:
+        graph = _run_pass(fuse_totals_on_gpu, graph)
 
     why_not_a_kernel = why_not_native if on_cpu else why_not_a_grid
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusedflow._ir.graph import DataflowGraph, Value
+from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import Spec
 from fusedflow._ir.structural import uniform_constant
@@ -46,3 +46,10 @@ def trip_count(body: DataflowGraph) -> TripCount | None:
         return TripCount(is_inclusive + step * int(value), {place: -step})
     ends = [at for at, node in enumerate(body.inputs) if at >= len(body.outputs) and Value(node) == limit]
     return TripCount(is_inclusive, {ends[0]: step, place: -step}) if ends else None
+
+
+def fixed_trips(loop: Node) -> int | None:
+    """The number of trips that a loop makes if it is entered, if that is always the same."""
+    if not loop.attrs["repeats"]:
+        return 1
+    return loop.attrs.get("steps") if trip_count(loop.attrs["body"]) else None

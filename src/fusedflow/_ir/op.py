@@ -89,8 +89,8 @@ class Loop:
     """The operands are carries, then invariants. While the first carry is true, the graph `body` gives new carries.
 
     All control flow is compiled to this. Unless the attribute `repeats` is true, the body runs at most once. The
-    attribute `steps` is the trip count, if that is known. With `is_counted`, a counter that alone ends the loop starts
-    below its limit. For `supersedes`, see `AFTER`.
+    attribute `steps` is a known count, which a `break` may cut short: see `fixed_trips`. With `is_counted`, a counter
+    that alone ends the loop starts below its limit. For `supersedes`, see `AFTER`.
     """
 
 

@@ -14,7 +14,7 @@ from fusedflow._base.walks import postorder
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import Buffer, Nest, NumpyStep
 from fusedflow._ir.graph import Node, Value
-from fusedflow._ir.induction import trip_count
+from fusedflow._ir.induction import fixed_trips
 from fusedflow._ir.op import Elementwise, Loop, Overwrite, Reduction
 from fusedflow._ir.properties import is_view, node_cost
 from fusedflow._ir.scalar.expr import Expr, is_fusible_product, unknown
@@ -120,7 +120,7 @@ def _of_nest(nest: Nest) -> Arithmetic:
 
 
 def _trips(loop: Node) -> int | None:
-    return loop.attrs.get("steps") if loop.attrs["repeats"] and trip_count(loop.attrs["body"]) else None
+    return fixed_trips(loop) if loop.attrs["repeats"] else None
 
 
 def _of_node(node: Node) -> Arithmetic | None:

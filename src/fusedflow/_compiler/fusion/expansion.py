@@ -1,5 +1,6 @@
 """Replaces NumPy steps by their native forms, wherever that gives one kernel. It runs in the launching process."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -17,6 +18,8 @@ from fusedflow._ir.structural import CONSTANT, PARAMETER, UNSET
 
 # A running total of no more elements than this is left as a loop, which may join the loops round it.
 _FEW_ELEMENTS = 1024
+# Neighbouring threads of a GPU read neighbouring elements only if the totals run across the last axis.
+_FEWEST_GPU_TOTALS, _LONGEST_ACROSS_THREADS, _LONGEST_ALONG_THREADS = 4096, 128, 16
 # It is only ever compiled, so it needs no evaluation.
 _ONCE = Op("once", NotImplemented, lambda *specs, body, **_: specs[: len(body.outputs)], Loop())
 
@@ -29,7 +32,7 @@ def expand_numpy_steps(graph: DataflowGraph, optimize: Callable[[DataflowGraph],
 
     def native(node: Node) -> list[Value] | None:
         if node.op.fuses_as and _has_many_totals(node):
-            return [node.derive(replace(node.op, kind=node.op.fuses_as), *node.inputs, **node.attrs)]
+            return _as_nest(node)
         needs_loop = isinstance(node.op.kind, Call) or is_large_scatter(node)
         if not (needs_loop or isinstance(node.op.kind, Loop) or (node.op.expand and not node.op.expands_in_loops_only)):
             return None
@@ -41,6 +44,24 @@ def expand_numpy_steps(graph: DataflowGraph, optimize: Callable[[DataflowGraph],
 
     new = rewrite(fuse_into_mapped_ops(graph), native)
     return graph if new is graph else remove_dead_code(new)
+
+
+def fuse_totals_on_gpu(graph: DataflowGraph) -> DataflowGraph:
+    """Gives each running total a thread, if there are many short ones. CuPy takes several passes over them."""
+
+    def rule(node: Node) -> list[Value] | None:
+        if not node.op.fuses_as:
+            return None
+        shape, axis = node.specs[0].shape, node.attrs["axis"]
+        longest = _LONGEST_ACROSS_THREADS if math.prod(shape[axis:][1:]) >= SHORT else _LONGEST_ALONG_THREADS
+        is_suited = 1 < shape[axis] <= longest and math.prod(shape) >= _FEWEST_GPU_TOTALS * shape[axis]
+        return _as_nest(node) if is_suited else None
+
+    return rewrite(graph, rule)
+
+
+def _as_nest(total: Node) -> list[Value]:
+    return [total.derive(replace(total.op, kind=total.op.fuses_as), *total.inputs, **total.attrs)]
 
 
 def _has_many_totals(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """Device placement. A node that requests no device goes to the one that holds its operands."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -9,13 +10,14 @@ import numpy as np
 from fusedflow._base.devices import LOCAL_CPU_NAME, DeviceSpec, as_device_spec, gpu_index, is_local, nearest_device
 from fusedflow._ir.debug import check_graph
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node, rewrite
+from fusedflow._ir.induction import fixed_trips
 from fusedflow._ir.op import Elementwise, Loop, Overwrite, Reduction, View
-from fusedflow._ir.properties import bodies, is_fused, scalar_ops
+from fusedflow._ir.properties import bodies, is_fused, is_view, scalar_ops
 from fusedflow._ir.resident import Resident
 from fusedflow._ir.structural import CONSTANT, COPY, PARAMETER
 
-# Each iteration of a loop costs at least one GPU launch, in which time a CPU processes this many elements.
-_MIN_GPU_LOOP_ELEMENTS = 4096
+# Each iteration of a loop takes the host tens of microseconds, in which time it could process this many elements.
+_MIN_GPU_LOOP_ELEMENTS = 1 << 15
 
 
 def _with_nested_nodes(node: Node) -> Iterator[Node]:
@@ -106,22 +108,34 @@ def why_not_on_gpu(node: Node, is_grid: Callable[[Node], bool]) -> str:
             return f"the body of {member.op.name} can only be compiled for the CPU"
         if not (is_fused(member) or member.op.library or isinstance(member.op.kind, View | Loop)):
             return f"{member.op.name} has no GPU form"
-    if isinstance(node.op.kind, Loop) and not _fills_gpu(node, is_grid):
+    if isinstance(node.op.kind, Loop) and not (is_grid(node) or _fills_gpu(node, is_grid)):
         return f"each iteration of {node.op.name} is too small for a GPU"
     return ""
 
 
-def _fills_gpu(node: Node, is_grid: Callable[[Node], bool]) -> bool:
-    """Whether a node has enough parallel work, and holds no loop that would take a launch for each small step."""
-    if not isinstance(node.op.kind, Loop):
-        # The work of an update is the size of what it writes, not that of the whole array.
-        work = node.inputs[1].spec if isinstance(node.op.kind, Overwrite) else node.specs[0]
-        return max(work.size, node.inputs[0].spec.size * isinstance(node.op.kind, Reduction)) >= _MIN_GPU_LOOP_ELEMENTS
-    if is_grid(node):
-        return True
-    inner = {each: _fills_gpu(each, is_grid) for each in node.attrs["body"].nodes if each.inputs and each.specs}
+def _elements(node: Node) -> float:
+    """Estimates the elements of a node's largest pass, over all the trips of its loops."""
+    if isinstance(node.op.kind, Loop):
+        trips = fixed_trips(node) or node.attrs.get("most_steps") or math.inf
+        return trips * max([1, *map(_elements, _computing(node))])
+    # The work of an update is the size of what it writes, not that of the whole array.
+    work = node.inputs[1].spec if isinstance(node.op.kind, Overwrite) else node.specs[0]
+    return max(work.size, node.inputs[0].spec.size * isinstance(node.op.kind, Reduction))
+
+
+def _computing(loop: Node) -> list[Node]:
+    return [node for node in loop.attrs["body"].nodes if node.inputs and node.specs and not is_view(node)]
+
+
+def _fills_gpu(loop: Node, is_grid: Callable[[Node], bool]) -> bool:
+    """Whether each trip of a loop is worth its launches, and holds no loop that would take one for each small step."""
+    inner = {
+        node: _elements(node) >= _MIN_GPU_LOOP_ELEMENTS
+        and (not isinstance(node.op.kind, Loop) or is_grid(node) or _fills_gpu(node, is_grid))
+        for node in _computing(loop)
+    }
     repeating = (each for each in inner if any(m.attrs.get("repeats") for m in _with_nested_nodes(each)))
-    return any(inner.values()) and all(inner[each] for each in repeating)
+    return any(inner.values()) and all(inner[each] or is_grid(each) for each in repeating)
 
 
 def fall_back_to_cpu(graph: DataflowGraph, is_grid: Callable[[Node], bool]) -> tuple[DataflowGraph, dict[Node, str]]:

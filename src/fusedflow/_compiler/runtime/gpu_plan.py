@@ -1,6 +1,7 @@
 """Runs a program on a GPU. The host waits only if a kernel can fail, or if a loop needs its condition."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,10 +18,12 @@ from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import Buffer, NumpyStep
 from fusedflow._compiler.fusion.program import Program, ProgramStep, PythonLoop
 from fusedflow._ir.debug import check_statements
+from fusedflow._ir.induction import fixed_trips, trip_count
 from fusedflow._ir.interpreter import evaluate
 from fusedflow._ir.properties import is_view
 from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.spec import Spec
+from fusedflow._ir.structural import uniform_constant
 
 _BYTE = np.dtype(np.uint8)
 
@@ -147,21 +150,24 @@ class _PlanBuilder:
         return action
 
     def _loop(self, step: PythonLoop) -> _Action:
-        body, known_steps = self.program(step.body), step.node.attrs["steps"]
-        allocate = self._allocating(step.outputs)
+        body, allocate = self.program(step.body), self._allocating(step.outputs)
+        fixed, count = fixed_trips(step.node), trip_count(step.node.attrs["body"])
+        is_entered = bool(uniform_constant(step.node.inputs[0]))
 
-        def continues(flag: Any, error: Any, done: int) -> bool:
-            if known_steps is not None:
-                return bool(done < known_steps)
+        def fetch(array: Any, error: Any) -> int:
             self.raise_if_failed(error)
-            return bool(self._driver.download(flag))
+            return int(self._driver.download(array))
 
         def action(arrays: dict[Buffer, Any], error: Any) -> None:
             allocate(arrays)
             carries, invariants = ([arrays[buffer] for buffer in side] for side in (step.outputs, step.inputs))
-            done = 0
-            while continues(carries[0], error, done):
-                carries, done = body([*carries, *invariants], error), done + 1
+            operands, trips = [*carries, *invariants], fixed if is_entered or fetch(carries[0], error) else 0
+            if trips is None and count:  # Then the host need not wait after each trip.
+                trips = max(1, count.offset + sum(by * fetch(operands[at], error) for at, by in count.weights.items()))
+            for _ in itertools.count() if trips is None else range(trips):
+                carries = body([*carries, *invariants], error)
+                if trips is None and not fetch(carries[0], error):
+                    break
             arrays.update(zip(step.outputs, carries, strict=True))
 
         return action

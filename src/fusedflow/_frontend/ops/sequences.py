@@ -185,7 +185,7 @@ def _transform(name: str, result: Rule, gradient: Rule) -> Op:
         if name == "irfft" and xp is not np:  # NumPy ignores these imaginary parts, and cuFFT does not always.
             x = x.copy()
             for edge in (0,) if n % 2 else (0, -1):  # The zero and Nyquist frequencies.
-                x[..., edge] = x[..., edge].real
+                x.imag[..., edge] = 0
         return getattr(xp.fft, name)(x, n, norm=norm)
 
     return over_leading_axes(name, functools.partial(library, np), result, gradient=gradient, library=library)

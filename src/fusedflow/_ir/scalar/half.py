@@ -11,6 +11,8 @@ from fusedflow._ir.scalar.floats import exponent_bias, mantissa_bits
 HALF = np.dtype(np.float16)
 _SIGN, _INFINITY, _NAN, _SMALLEST_NORMAL = 0x8000, 0x7C00, 0x7E00, 0x0400
 _MANTISSA_BITS, _BIAS = 10, 15
+# Between two zeros, `nextafter` gives the second from NumPy 2.5 on, as it does for wider floats.
+_TIES_GO_TOWARDS = np.signbit(np.nextafter(HALF.type(0), HALF.type(-0.0)))
 
 
 def _from_half(x: Expr) -> Expr:
@@ -46,7 +48,8 @@ def narrowed(x: Expr) -> Expr:
 def nextafter(x: Expr, towards: Expr) -> Expr:
     a, b = widened(x), widened(towards)
     stepped = select(a.eq(0), (towards.bits & _SIGN) | 1, select((a < b).eq(a > 0), x.bits + 1, x.bits - 1))
-    return select(isnan(a) | isnan(b), math.nan, select(a.eq(b), x, stepped.view(HALF)))
+    tie = towards if _TIES_GO_TOWARDS else x
+    return select(isnan(a) | isnan(b), math.nan, select(a.eq(b), tie, stepped.view(HALF)))
 
 
 def spacing(x: Expr) -> Expr:

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusedflow._compiler.backends.cuda.thread_groups import CHUNK, THREAD, THREADS
+from fusedflow._compiler.backends.cuda.thread_groups import CHUNK, THREAD, THREADS, Geometry
 from fusedflow._compiler.backends.kernel_args import SCRATCH, KernelArgs
 from fusedflow._compiler.backends.native_loops import finished, program_of
 from fusedflow._compiler.fusion.kernels import LoopKernel
@@ -20,8 +20,8 @@ from fusedflow._ir.scalar.arithmetic import at_most
 from fusedflow._ir.scalar.expr import Expr
 from fusedflow._ir.statements import Allocate, Block, For, If, Let, Memory, Statement, Store
 
-# The most blocks, if each thread leaves partial folds, and otherwise.
-_MOST_FOLDING_BLOCKS, _MOST_BLOCKS = 256, 1 << 16
+# The most blocks if each thread leaves partial folds, and otherwise the most threads over those that are resident.
+_MOST_FOLDING_BLOCKS, _MOST_WAVES = 256, 4
 _MOST_PRIVATE_BYTES = 1 << 28
 
 _ME = CHUNK * THREADS + THREAD
@@ -33,8 +33,9 @@ class ScheduledGrid(NamedTuple):
     scratch_bytes: int
 
 
-def schedule_grid(kernel: LoopKernel, args: KernelArgs, threads: int) -> ScheduledGrid:
-    program = program_of(kernel, args, [])
+def schedule_grid(kernel: LoopKernel, args: KernelArgs, geometry: Geometry) -> ScheduledGrid:
+    grid = find_grid(program := program_of(kernel, args, []))
+    program = grid.program if isinstance(grid, Grid) else program
     args.thread_scratch_base = SCRATCH, args.thread_offset(_ME)
     private = {
         s.memory
@@ -49,21 +50,21 @@ def schedule_grid(kernel: LoopKernel, args: KernelArgs, threads: int) -> Schedul
         if isinstance(s, Allocate)
     }
     # Strides can hide an independence that dense arrays showed. One thread is slow, but right.
-    phases, blocks = [(program, 1)], 1
-    if isinstance(grid := find_grid(program), Grid):
-        most = _MOST_FOLDING_BLOCKS if grid.folds else _MOST_BLOCKS
+    phases, blocks, threads = [(program, 1)], 1, geometry.block
+    if isinstance(grid, Grid):
+        most = _MOST_FOLDING_BLOCKS if grid.folds else _MOST_WAVES * geometry.resident // threads
         blocks = max(
             1, min(-(-grid.most_threads // threads), most, _MOST_PRIVATE_BYTES // (1 + args.thread_bytes * threads))
         )
-        phases = _GridScheduler(program, grid, args, blocks, threads).phases()
+        phases = _GridScheduler(grid, args, blocks, threads).phases()
     phases[-1] = [If(_ME.eq(0), phases[-1][0])], 1
     scheduled = [(finished(statements, memories, args), count) for statements, count in phases]
     return ScheduledGrid(scheduled, args.shared_bytes + args.thread_bytes * blocks * threads)
 
 
 class _GridScheduler:
-    def __init__(self, program: Block, grid: Grid, args: KernelArgs, blocks: int, threads: int) -> None:
-        self._program, self._grid, self._args, self._blocks, self._threads = program, grid, args, blocks, threads
+    def __init__(self, grid: Grid, args: KernelArgs, blocks: int, threads: int) -> None:
+        self._program, self._grid, self._args, self._blocks, self._threads = grid.program, grid, args, blocks, threads
         self._trips = functools.reduce(operator.mul, (loop.stop for loop in grid.loops))
         self._count = args.int_param(blocks * threads)
         # A fold that depends on order needs each thread's iterations to be consecutive. Otherwise neighbours' are.

@@ -35,6 +35,8 @@ _REDUCING_MEMBERS, _TRANSPOSING_MEMBERS = 16, 8
 _FEWEST_TRIPS, _TRIPS_PER_LAUNCH = 4, 16
 # Threads are enough at this multiple of those that are resident, and too few at that fraction.
 _WAVES, _SCARCE = 2, 4
+# These are rough figures for an H100. Only their ratios matter.
+_LAUNCH_MICROSECONDS, _LOAD_MICROSECONDS, _COST_PER_MICROSECOND, _BYTES_PER_MICROSECOND = 4, 0.4, 2e7, 3e6
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -50,7 +52,7 @@ def inner_axes(nest: Nest) -> list[int]:
 
 
 def member_axis(nest: Nest) -> int | None:
-    return None if is_serial(nest) else max(inner_axes(nest), default=None)
+    return None if nest.carried is not None or is_serial(nest) else max(inner_axes(nest), default=None)
 
 
 def member_stride(nest: Nest, access: BufferAccess) -> int:
@@ -143,17 +145,17 @@ class Layout:
 def layout_of(nest: Nest, geometry: Geometry, is_aligned: bool) -> Layout:
     """Lays out one nest, whatever its row axes have been."""
     axes = range(len(nest.extents))
-    if not is_serial(nest):
+    if nest.carried is None and not is_serial(nest):
         return _cut([replace(nest, rows=tuple(axes))], geometry, is_aligned)
-    # Where order matters, a single thread makes all the writes to an element.
-    rows = tuple(axis for axis in axes if nest.sinks[0].target.address.strides[axis])
+    # Where order matters, one thread takes a whole running total, or all the writes to an element.
+    rows = tuple(axis for axis in axes if nest.sinks[0].target.address.strides[axis] and axis != nest.carried)
     return Layout([replace(nest, rows=rows)], False, groups=Coordinate(1, geometry.block))
 
 
 def joint_layout(nests: Sequence[Nest], geometry: Geometry, is_aligned: bool) -> Layout | None:
     """Lays out nests that share their rows. Returns None if they had better run one after another."""
     reduced = {tuple(axis in nest.reduced for axis in nest.rows) for nest in nests}
-    if len(nests) == 1 or len(set(filter(any, reduced))) > 1:
+    if len(nests) == 1 or any(nest.carried is not None for nest in nests) or len(set(filter(any, reduced))) > 1:
         return None
     if not any(map(inner_axes, nests)):
         return _cut(nests, geometry, is_aligned)
@@ -161,9 +163,25 @@ def joint_layout(nests: Sequence[Nest], geometry: Geometry, is_aligned: bool) ->
     # A result for all rows is held in registers, which a loop cannot index.
     if any(layout.reduces_rows(nest) and layout.loop_trips(nest, False) > 1 for nest in nests):
         return None
-    trips = max(layout.loop_trips(nest, False) * layout.loop_trips(nest, True) for nest in nests)
+    return layout if _time_together(layout, geometry) <= sum(map(_time_alone, nests)) else None
+
+
+def _time_together(layout: Layout, geometry: Geometry) -> float:
+    """Estimates the microseconds of arithmetic or of waiting. Members with no point of their own count as busy."""
     threads = math.prod(extent for extent, _ in layout.rows) * layout.members.extent
-    return None if trips > _FEWEST_TRIPS and threads * _SCARCE < geometry.resident else layout
+    trips = {nest: layout.loop_trips(nest, False) * layout.loop_trips(nest, True) for nest in layout.nests}
+    points = {nest: layout.steps_and_strips(nest)[0] * layout.lanes if inner_axes(nest) else 1 for nest in trips}
+    arithmetic = (
+        threads * sum(count * points[nest] * nest.cost for nest, count in trips.items()) / _COST_PER_MICROSECOND
+    )
+    waits = sum(count for nest, count in trips.items() if inner_axes(nest)) * max(1, threads / geometry.resident)
+    return max(arithmetic, waits * _LOAD_MICROSECONDS)
+
+
+def _time_alone(nest: Nest) -> float:
+    specs = (buffer.value.spec for buffer in {access.buffer for access in nest.accesses})
+    traffic = sum(min(spec.size, nest.points) * spec.dtype.itemsize for spec in specs)
+    return _LAUNCH_MICROSECONDS + max(nest.points * nest.cost / _COST_PER_MICROSECOND, traffic / _BYTES_PER_MICROSECOND)
 
 
 def _moving(nest: Nest, accesses: Sequence[BufferAccess]) -> list[tuple[BufferAccess, int]]:
@@ -272,8 +290,10 @@ def _shared_out(layout: Layout, members: int, is_contiguous: bool, geometry: Geo
     segments = max(wanted // sharers, 1) if turns > sharers * _TRIPS_PER_LAUNCH else 1
     extents = {"sharers": sharers, "groups": groups // sharers}
     order = list(extents) if is_last_reduced else list(extents)[::-1]
-    coordinates, stride = {}, 1
+    found, stride = {}, 1
     for name in ["members", *order] if is_contiguous else [*order, "members"]:
-        coordinates[name] = Coordinate(stride, extents.get(name, members))
-        stride *= coordinates[name].extent
-    return replace(layout, segments=segments, **coordinates)
+        found[name] = Coordinate(stride, extents.get(name, members))
+        stride *= found[name].extent
+    return replace(
+        layout, segments=segments, members=found["members"], sharers=found["sharers"], groups=found["groups"]
+    )

@@ -23,12 +23,11 @@ class LibdeviceFunction(NamedTuple):
 def _fma(a: np.floating, b: np.floating, c: np.floating) -> np.floating:
     """Emulates a fused multiply-add with exact rational arithmetic."""
     unfused = a * b + c
-    if not np.isfinite(unfused) or not unfused:
-        return unfused
-    return type(a)(Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c)))
+    exact = Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c)) if np.isfinite(unfused) else 0
+    return type(a)(exact) if exact else unfused
 
 
-_SAME_NAME_AS_NUMPY = "exp exp2 expm1 log log1p log2 sinh cosh tanh cbrt hypot fmod floor ceil trunc rint copysign"
+_SAME_NAME_AS_NUMPY = "exp exp2 expm1 log log1p log2 sinh cosh tanh cbrt fmod floor ceil trunc rint copysign"
 _INVERSES = "sin cos tan tan2 sinh cosh tanh"
 
 #: The keys are the names of the scalar primitives and routines that these replace for float operands.
@@ -40,7 +39,9 @@ FUNCTIONS = {
     },
     # libdevice reduces a large float32 angle in float64, which most cards run slowly. Our own routines do not.
     **{name: LibdeviceFunction("", name, getattr(np, name)) for name in ("sin", "cos", "tan")},
-    "power": LibdeviceFunction("powf", "pow", np.power),
+    # In float64, its `pow(3, 1)` is not 3, and its `hypot` overflows too soon.
+    "power": LibdeviceFunction("powf", "", np.power),
+    "hypot": LibdeviceFunction("hypotf", "", np.hypot),
     "abs": LibdeviceFunction("fabsf", "fabs", np.fabs),
     "fma": LibdeviceFunction("fmaf", "fma", _fma),
     # These have an explicit rounding mode, so no compiler may fuse or approximate them.

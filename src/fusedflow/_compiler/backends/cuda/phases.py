@@ -66,7 +66,7 @@ class Phase:
         counts = {"segment": layout.segments, "rows": layout.row_blocks, "strip": layout.cut_strips(False)}
         place = _unravel(self._args, block, {name: count for name, count in counts.items() if count > 1})
         self._segment, first_row = place.get("segment", ZERO), place.get("rows", ZERO) * layout.groups.extent
-        kept, lasting = self._row(first_row + layout.groups.index, False, place.get("strip", ZERO)), {}
+        kept, lasting = self._row(first_row + layout.groups.value, False, place.get("strip", ZERO)), {}
         for nest in filter(layout.reduces_rows, layout.nests):
             lasting[nest] = self._accumulators(nest, layout.trips, before)
             after += self._finish(nest, _in_nest(nest, kept), lasting[nest])
@@ -77,7 +77,7 @@ class Phase:
     def _turns(self, kept: Point, lasting: Mapping[Nest, Accumulators]) -> Block:
         """Returns the loop over the rows that are reduced."""
         layout, parameter, turn = self._layout, self._args.int_param, new_index()
-        reduced = self._row(turn + layout.sharers.index, True)
+        reduced = self._row(turn + layout.sharers.value, True)
         row = Point(kept.is_valid & reduced.is_valid, {**kept.indices, **reduced.indices}, kept.start + reduced.start)
         first, step = self._segment * layout.sharers.extent, parameter(layout.segments * layout.sharers.extent)
         loop = For(turn, first, parameter(layout.turns), self._nests(row, lasting), step)

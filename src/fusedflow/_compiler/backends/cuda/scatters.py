@@ -78,7 +78,7 @@ def write(nest: Nest, memory: Memory, index: Expr, terms: Sequence[Expr]) -> Blo
     value, distance, *condition = terms
     index += distance
     if not nest.is_ordered or not _is_update(nest):
-        return [If(*condition, [Store(memory, index, value)])] if condition else [Store(memory, index, value)]
+        return [If(condition[0], [Store(memory, index, value)])] if condition else [Store(memory, index, value)]
     if value.op in ("add", "sub"):
         return [AtomicAdd(memory, index, value.args[1] if value.op == "add" else -value.args[1])]
     seen, is_pending = Local(value.dtype), Local(BOOL)

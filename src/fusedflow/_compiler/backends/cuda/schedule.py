@@ -44,7 +44,7 @@ class CudaSchedule:
 
 def schedule_kernel(kernel: Kernel, geometry: Geometry, is_aligned: bool = True) -> CudaSchedule:
     if isinstance(kernel, LoopKernel):
-        grid = schedule_grid(kernel, args := KernelArgs(kernel, Tiles((), (), 1)), geometry.block)
+        grid = schedule_grid(kernel, args := KernelArgs(kernel, Tiles((), (), 1)), geometry)
         launches = [Launch(number, number, blocks) for number, (_, blocks) in enumerate(grid.phases)]
         phases: Block = [_in_phase(number, block) for number, (block, _) in enumerate(grid.phases)]
         return CudaSchedule(args, phases, launches, grid.scratch_bytes)
@@ -99,7 +99,7 @@ class _Scheduler:
         args, block, groups = self._args, new_index(), layout.groups.extent * layout.sharers.extent
         # Whether it fits in shared memory is known only after scheduling.
         fits, start, size = args.bool_param(False), args.int_param(0), args.int_param(0)
-        group = layout.groups.index * layout.sharers.extent + layout.sharers.index
+        group = layout.groups.value * layout.sharers.extent + layout.sharers.value
         in_global = argument("scratch") + args.thread_offset(CHUNK * groups + group)
         args.thread_scratch_base = BLOCK_LOCAL, select(fits, SHARED + start + group * size, in_global)
         loop = For(block, CHUNK, args.int_param(layout.blocks), phase.statements(block), CHUNKS)

@@ -18,7 +18,16 @@ from fusedflow._compiler.backends.cuda.layouts import VECTOR_BYTES
 from fusedflow._compiler.backends.cuda.libdevice import FUNCTIONS
 from fusedflow._compiler.backends.cuda.schedule import CudaSchedule
 from fusedflow._compiler.backends.kernel_args import BLOCK_LOCAL, FIRST_ARRAY, SCRATCH
-from fusedflow._ir.scalar.expr import INT64, Expr, Failure, from_parts, is_fusible_product, literal, literal_value
+from fusedflow._ir.scalar.expr import (
+    INT64,
+    Expr,
+    Failure,
+    from_parts,
+    is_fusible_product,
+    literal,
+    literal_value,
+    select,
+)
 from fusedflow._ir.scalar.half import HALF
 from fusedflow._ir.spec import MACHINE_DTYPES, DType
 from fusedflow._ir.statements import (
@@ -284,7 +293,7 @@ class _SourceWriter:
         conditions, results = in_every_lane(condition), list(map(self._temporary, in_every_lane(usual)))
         with self._block(f"if {' | '.join(conditions)}:"):
             for result, holds, value in zip(results, conditions, in_every_lane(rare), strict=True):
-                self._add(f"{result} = select({holds}, {value}, {result})")
+                self._add(f"{result} = {self._operation(select(condition, rare, usual), [holds, value, result])}")
         return results
 
     def _ramp(self, expr: Expr) -> _Ramp | None:

@@ -122,7 +122,7 @@ class Strip:
         if (axis := member_axis(nest)) is None:
             self.steps = [Step(0, point.is_valid & is_first(layout.members.mask * _is_for_one_member(nest)))]
         else:
-            first = point.start + layout.members.index * layout.lanes
+            first = point.start + layout.members.value * layout.lanes
             indices[axis] = first + LANE if layout.lanes > 1 else first
             self.steps = self._steps(axis, args.int_param(nest.extents[axis]) - first)
         has_scratch = any(args.is_tile_local(access.buffer) for access in nest.accesses)
@@ -156,7 +156,9 @@ class Strip:
         if _owner(sink.target) not in self._storage.stored:
             return []
         memory, index = self._locate(sink.target, step)
-        store = write(self._nest, memory, index, terms) if sink.target.is_indirect else [Store(memory, index, *terms)]
+        store: Block = [Store(memory, index, terms[0])]
+        if sink.target.is_indirect:
+            store = write(self._nest, memory, index, terms)
         return store if member_axis(self._nest) is not None else [If(is_first(self._layout.members.mask), store)]
 
     def _locate(self, access: BufferAccess, step: Step) -> tuple[Memory, Expr]:

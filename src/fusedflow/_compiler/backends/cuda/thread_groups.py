@@ -30,7 +30,7 @@ class Coordinate(NamedTuple):
     extent: int
 
     @property
-    def index(self) -> Expr:
+    def value(self) -> Expr:
         return (THREAD >> (self.stride.bit_length() - 1)) & (self.extent - 1) if self.extent > 1 else ZERO
 
     @property

@@ -16,9 +16,10 @@ from fusedflow._base.config import current_options
 from fusedflow._frontend.control.bodies import Carries, repeat, unset
 from fusedflow._frontend.control.reversal.forward_sweep import MORE, TRIPS, sweep_segment
 from fusedflow._frontend.control.reversal.logs import LogLayout, checked_row, logs_are_cheap
-from fusedflow._frontend.control.reversal.plan import Plan, fixed_trips
+from fusedflow._frontend.control.reversal.plan import Plan
 from fusedflow._frontend.ops.indexing import GATHER, UPDATE
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor
+from fusedflow._ir.induction import fixed_trips
 from fusedflow._ir.spec import Spec
 
 _SEGMENTS, _IS_LAST = "segments", "is last"

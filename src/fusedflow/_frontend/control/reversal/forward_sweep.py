@@ -7,11 +7,12 @@ import numpy as np
 
 from fusedflow._frontend.control.bodies import Carries, repeat
 from fusedflow._frontend.control.reversal.logs import LogLayout, checked_row
-from fusedflow._frontend.control.reversal.plan import Plan, fixed_trips
+from fusedflow._frontend.control.reversal.plan import Plan
 from fusedflow._frontend.ops.indexing import UPDATE, read_at
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, traced_value
 from fusedflow._frontend.transforms.bodies import applied, inline
 from fusedflow._ir.graph import Node, Value
+from fusedflow._ir.induction import fixed_trips
 from fusedflow._ir.structural import uniform_constant
 
 #: The names of the carries that count a loop's trips, and that say whether there is another.

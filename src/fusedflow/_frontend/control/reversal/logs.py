@@ -10,9 +10,10 @@ from typing import Any
 
 from fusedflow._base.config import current_options
 from fusedflow._frontend.control.bodies import Carries, unset
-from fusedflow._frontend.control.reversal.plan import Plan, fixed_trips
+from fusedflow._frontend.control.reversal.plan import Plan
 from fusedflow._frontend.ops.indexing import CHECKED_INDEX
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor
+from fusedflow._ir.induction import fixed_trips
 from fusedflow._ir.op import Elementwise
 from fusedflow._ir.properties import node_cost
 from fusedflow._ir.scalar.expr import Failure

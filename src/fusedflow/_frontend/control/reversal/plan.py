@@ -21,7 +21,7 @@ from fusedflow._frontend.transforms.bodies import trace_body
 from fusedflow._frontend.transforms.reverse import apply_vjp_rule
 from fusedflow._ir.dataflow import Flags, Flow, downstream, is_loop, needed_inputs, reached_inputs, upstream
 from fusedflow._ir.graph import DataflowGraph, Node, Value
-from fusedflow._ir.induction import inductions, trip_count
+from fusedflow._ir.induction import fixed_trips, inductions, trip_count
 from fusedflow._ir.op import Call, Concatenation, Elementwise, Gather, Overwrite, View
 from fusedflow._ir.properties import alias_chain
 from fusedflow._ir.scalar.expr import INT64
@@ -32,13 +32,6 @@ from fusedflow._ir.structural import BROADCAST, PARAMETER, uniform_constant
 _COSTLY_ELEMENTS = 256
 # What could be computed again is logged only if it is at most this many times the size of the state.
 _MOST_GROWTH = 4
-
-
-def fixed_trips(loop: Node) -> int | None:
-    """The number of trips that a loop makes if it is entered, if that is always the same."""
-    if not loop.attrs["repeats"]:
-        return 1
-    return loop.attrs.get("steps") if trip_count(loop.attrs["body"]) else None
 
 
 def _elements_written(body: DataflowGraph, place: int) -> int:
