@@ -18,12 +18,18 @@ def with_numpy(workload):
     return lambda inputs: functools.partial(workload.program, np, *inputs)
 
 
-def with_jax(workload):
+def compiled_by_jax(workload):
     import jax
 
     jax.config.update("jax_enable_x64", True)
     program = functools.partial(workload.program, jax.numpy)
-    compiled = jax.jit(jax.value_and_grad(program, workload.wrt) if workload.wrt else program)
+    return jax.jit(jax.value_and_grad(program, workload.wrt) if workload.wrt else program)
+
+
+def with_jax(workload):
+    import jax
+
+    compiled = compiled_by_jax(workload)
 
     def bound(inputs):
         arrays = jax.block_until_ready(jax.device_put(inputs))
@@ -32,7 +38,7 @@ def with_jax(workload):
     return bound
 
 
-def with_torch(workload, device="cpu"):
+def compiled_by_torch(workload):
     import torch
 
     class Namespace:
@@ -54,8 +60,14 @@ def with_torch(workload, device="cpu"):
 
     torch.compiler.reset()
     namespace = Namespace()
-    compiled = torch.compile(value_and_grad if workload.wrt else program, fullgraph=True, dynamic=False)
-    return lambda inputs: functools.partial(compiled, *(torch.from_numpy(array).to(device) for array in inputs))
+    return torch.compile(value_and_grad if workload.wrt else program, fullgraph=True, dynamic=False)
+
+
+def with_torch(workload):
+    import torch
+
+    compiled = compiled_by_torch(workload)
+    return lambda inputs: functools.partial(compiled, *map(torch.from_numpy, inputs))
 
 
 def with_pytensor(workload):

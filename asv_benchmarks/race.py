@@ -6,7 +6,6 @@ Inputs are converted beforehand, the engines' answers must agree, and a figure i
 
 import argparse
 import functools
-import importlib
 import multiprocessing
 import statistics
 import time
@@ -47,11 +46,9 @@ def arrays_in(result):
 
 
 @functools.lru_cache(maxsize=1)
-def prepared(course, engine, name):
-    """`course` names the module that has the `ENGINES` and the `WORKLOADS`."""
-    module = importlib.import_module(course)
-    workload = module.WORKLOADS[name]
-    return module.ENGINES[engine](workload)(workload.inputs(np.random.default_rng(0)))
+def prepared(engine, name):
+    workload = WORKLOADS[name]
+    return ENGINES[engine](workload)(workload.inputs(np.random.default_rng(0)))
 
 
 def answers(*entry):
@@ -79,7 +76,7 @@ def one_round(seconds, *entry):
     return times
 
 
-def race(names, engines, rounds=ROUNDS, seconds=SECONDS_PER_ROUND, course=__spec__.name):
+def race(names, engines, rounds=ROUNDS, seconds=SECONDS_PER_ROUND):
     """Yields each workload's name, and each engine's median time."""
     context = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
@@ -88,19 +85,19 @@ def race(names, engines, rounds=ROUNDS, seconds=SECONDS_PER_ROUND, course=__spec
             can_run = {"numpy": not WORKLOADS[name].wrt, "pytensor": name in FOR_PYTENSOR, "njit": name in FOR_NJIT}
             can_run["jax"] = name not in NOT_FOR_JAX
             entrants = {engine: process for engine, process in processes.items() if can_run.get(engine, True)}
-            found = {engine: process.submit(answers, course, engine, name) for engine, process in entrants.items()}
+            found = {engine: process.submit(answers, engine, name) for engine, process in entrants.items()}
             check_agreement({engine: future.result() for engine, future in found.items()})
             times = {engine: [] for engine in entrants}
             for _ in range(rounds):
                 for engine, process in entrants.items():
                     time.sleep(PAUSE)
-                    times[engine] += process.submit(one_round, seconds, course, engine, name).result()
+                    times[engine] += process.submit(one_round, seconds, engine, name).result()
             yield name, {engine: statistics.median(found) for engine, found in times.items()}
 
 
 def share_of_peak(name, seconds):
     """The least time that the machine's bandwidth and arithmetic allow the plan's steps, over `seconds`."""
-    run = prepared(__spec__.name, "fusedflow", name)
+    run = prepared("fusedflow", name)
     steps = run.func.profile(*run.args).steps
     return sum(step.seconds * max(step.bandwidth, step.arithmetic or 0) for step in steps) / seconds
 

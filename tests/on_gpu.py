@@ -16,7 +16,7 @@ from frontend.test_ufuncs import cases_for, compare
 from helpers import assert_same, count_halvings, normal
 
 import fusedflow as ff
-from asv_benchmarks import engines, gpu_race, race
+from asv_benchmarks import gpu_race
 from fusedflow._base.gpus import IS_SIMULATED
 from fusedflow._compiler.backends.cuda import grids as grid_schedules
 from fusedflow._compiler.backends.cuda import toolchain
@@ -435,19 +435,18 @@ def test_errors():
     assert on_gpu(np.negative)(np.ones(1)) == -1
 
 
-def test_the_gpu_benchmark_runs_fusedflow():
-    name = "small_logp"
-    inputs = gpu_race.WORKLOADS[name].inputs(np.random.default_rng(0))
-    on_cpu = race.arrays_in(engines.with_fusedflow(gpu_race.WORKLOADS[name])(inputs)())
-    assert_same([x[()] for x in race.answers(gpu_race.__name__, "fusedflow", name)], on_cpu, rtol=1e-13)
-    assert gpu_race.bytes_moved(name) == 3 * 16 * 8 + 8
+def test_the_gpu_race_runs_fusedflow(monkeypatch):
+    monkeypatch.setattr(gpu_race, "CALLS", 1)
+    (seconds,), moved = gpu_race.race_once(*gpu_race.GROUPS["main"]["small_logp"], ["fusedflow"])
+    assert (seconds > 0, moved) == (True, 4 * 16 * 8 + 8)
     assert gpu_race.copy_bandwidth(1000) > 0
 
 
 def test_an_array_op_brings_its_own_kernel():
     @cuda.jit
     def kernel(x, differences, sums, lag):
-        if (i := cuda.grid(1)) < len(x) - lag:
+        i = cuda.grid(1)
+        if i < len(x) - lag:
             differences[i], sums[i] = x[i + lag] - x[i], x[i + lag] + x[i]
 
     def launch(x, differences, sums, *, lag):

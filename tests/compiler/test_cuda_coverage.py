@@ -5,8 +5,10 @@ import itertools
 import os
 
 import fuzz
+import fuzz_ensembles
 import fuzz_gradients
 import fuzz_loops
+import fuzz_reductions
 import fuzz_stencils
 import fuzz_transforms
 import fuzz_writes
@@ -33,6 +35,7 @@ if EXHAUSTIVE := "EVERY_ARCHITECTURE" in os.environ:
 # Each has a seed whose program is quick to compile.
 GENERATORS = [
     *((module.check_seed, 1) for module in (fuzz, fuzz_writes, fuzz_stencils, fuzz_transforms)),
+    *((module.check_seed, 2) for module in (fuzz_ensembles, fuzz_reductions)),
     (fuzz_loops.check, 3),
     (fuzz_gradients.check, 7),
 ]
@@ -67,7 +70,7 @@ def test_every_other_op_compiles():
     compile_everywhere(gpu_sources(explain(Native(program), [list(inputs) for _, inputs, _ in cases])))
 
 
-@pytest.mark.parametrize("dtype", DTYPES if EXHAUSTIVE else ["u2", "f4"], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES if EXHAUSTIVE else ["u2", "f4", "c8"], ids=str)
 def test_ufuncs_compile(dtype):
     ufuncs = [ufunc for ufunc in ALL if has_loop_for(ufunc, dtype)]
     report = explain(lambda x, y: [u(*(x, y)[: u.nin]) for u in ufuncs], *np.ones((2, 1), dtype))
@@ -87,9 +90,7 @@ def test_scatters_compile(dtype):
 
     ufuncs = [each for each in (ALL if EXHAUSTIVE else [np.add]) if f"{each.__name__}_at" in BUILT_IN]
     ufuncs = [each for each in ufuncs if has_loop_for(each, dtype)]
-    # Numba's time grows faster than the size of a kernel.
-    batches = [functools.partial(program, ufuncs[start : start + 8]) for start in range(0, len(ufuncs), 8)]
-    for each in [assign, *batches]:
+    for each in [assign, *([functools.partial(program, ufuncs)] if ufuncs else [])]:
         compile_everywhere(gpu_sources(explain(each, np.ones(20, dtype), np.arange(20) % 5)))
 
 

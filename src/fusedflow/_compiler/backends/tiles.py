@@ -1,4 +1,4 @@
-"""The division of a kernel's row axes into tiles, which both back ends use."""
+"""The division of a kernel's row axes into tiles. On a GPU, a tile is one row."""
 
 from dataclasses import dataclass
 

@@ -11,6 +11,7 @@ from fusedflow._compiler.backends.cpu.interiors import interior_of
 from fusedflow._compiler.backends.cpu.interleaving import fields_of, store_groups
 from fusedflow._compiler.backends.cpu.nontemporal import NontemporalStores
 from fusedflow._compiler.backends.cpu.panels import Panels
+from fusedflow._compiler.backends.cpu.partial_results import PartialResults
 from fusedflow._compiler.backends.cpu.prefetching import Prefetches
 from fusedflow._compiler.backends.cpu.running_totals import running_total_loops
 from fusedflow._compiler.backends.cpu.transposing import transposing_loops
@@ -24,7 +25,6 @@ from fusedflow._compiler.backends.cpu.vectorization import (
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.backends.reductions import (
     Accumulator,
-    PartialResults,
     flush,
     initialize,
     steps_per_flush,

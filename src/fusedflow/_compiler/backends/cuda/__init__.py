@@ -1,1 +1,1 @@
-"""The CUDA back end: a schedule for blocks of threads, its `numba.cuda` source, and the drivers that launch it."""
+"""The CUDA back end: a schedule for blocks of threads, its source and NVVM IR, and the drivers that launch it."""

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fusedflow._compiler.backends.cuda.grids import schedule_grid
-from fusedflow._compiler.backends.cuda.layouts import VECTOR_BYTES, Layout, joint_layout, layout_of
+from fusedflow._compiler.backends.cuda.layouts import VECTOR_BYTES, Layout
 from fusedflow._compiler.backends.cuda.phases import Phase
 from fusedflow._compiler.backends.cuda.scatters import without_order
 from fusedflow._compiler.backends.cuda.thread_groups import CHUNK, CHUNKS, SHARED, Exchange, Geometry
+from fusedflow._compiler.backends.cuda.tuning import joint_layout, layout_of
 from fusedflow._compiler.backends.kernel_args import BLOCK_LOCAL, KernelArgs
 from fusedflow._compiler.backends.tiles import Tiles
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel

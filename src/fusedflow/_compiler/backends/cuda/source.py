@@ -284,8 +284,8 @@ class _SourceWriter:
         ]
 
     def _rarely(self, condition: Expr, rare: Expr, usual: Expr) -> _Lanes:
-        # The rare value follows from the same operands as these.
-        count = max(len(self._per_lane(expr)) for expr in (condition, usual))
+        operands = (expr for expr in postorder([rare], self._unevaluated_operands) if expr in self._values)
+        count = max(len(self._per_lane(expr)) for expr in (condition, usual, *operands))
 
         def in_every_lane(expr: Expr) -> _Lanes:
             return (lanes := self._per_lane(expr)) * (count // len(lanes))
@@ -295,6 +295,9 @@ class _SourceWriter:
             for result, holds, value in zip(results, conditions, in_every_lane(rare), strict=True):
                 self._add(f"{result} = {self._operation(select(condition, rare, usual), [holds, value, result])}")
         return results
+
+    def _unevaluated_operands(self, expr: Expr) -> Sequence[Expr]:
+        return () if expr in self._values else expr.args
 
     def _ramp(self, expr: Expr) -> _Ramp | None:
         if expr.op not in ("add", "sub"):
