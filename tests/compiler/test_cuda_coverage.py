@@ -118,7 +118,7 @@ def test_casts_and_selections_compile(dtype):
     compile_everywhere(gpu_sources(explain(program, np.ones(9, dtype), np.ones(9, bool))))
 
 
-@pytest.mark.parametrize("case", grid_programs.cases(2000), ids=lambda case: case[0].__name__)
+@pytest.mark.parametrize("case", grid_programs.cases(20_000), ids=lambda case: case[0].__name__)
 def test_grids_compile(case):
     report = explain(*case)
     assert "a grid of GPU threads" in str(report)

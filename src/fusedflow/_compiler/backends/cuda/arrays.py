@@ -18,7 +18,8 @@ class GpuArray(Resident):
     def borrowed(foreign: DeviceArray) -> "GpuArray":
         """Wraps another library's array without a copy. DLPack orders that library's work before our stream's."""
         driver = driver_of(int(foreign.__dlpack_device__()[1]))
-        return GpuArray(driver, driver.call(driver.xp.from_dlpack, foreign))
+        is_own = type(foreign) is driver.xp.ndarray  # CuPy's current stream is ours.
+        return GpuArray(driver, foreign if is_own else driver.call(driver.xp.from_dlpack, foreign))
 
     @property
     def flags(self) -> Any:
