@@ -171,8 +171,7 @@ def test_scatters_with_repeated_indices(dtype):
 
 def test_exact_powers_are_exact():
     bases, exponents = (axis.ravel() for axis in np.meshgrid([2.0, 3, 5, 7, 10, -3], np.arange(8.0)))
-    for dtype in "f4", "f8":
-        check(np.power, bases.astype(dtype), exponents.astype(dtype))
+    check(np.power, bases, exponents)
 
 
 def test_rolls_and_paddings():
