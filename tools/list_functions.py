@@ -63,7 +63,7 @@ def by_fate(functions, table):
 
 
 def public_functions(module):
-    names = set(getattr(module, "__all__", dir(module))) - {"test"}
+    names = set(getattr(module, "__all__", dir(module))) - {"test", "row_stack"}  # NumPy 2.5 has dropped that alias.
     found = {name: getattr(module, name) for name in names if not name.startswith("_")}
     return {name: item for name, item in found.items() if callable(item) and not isinstance(item, type)}
 

@@ -1,6 +1,5 @@
 """The hooks after each stage: `FUSEDFLOW_VERIFY` and `FUSEDFLOW_DUMP`."""
 
-import contextlib
 import re
 from dataclasses import replace
 from types import SimpleNamespace
@@ -11,6 +10,7 @@ from helpers import assert_same, normal, run_python
 
 import fusedflow as ff
 from fusedflow._compiler import pipeline, placed, reuse
+from fusedflow._compiler.backends.cuda import drivers
 from fusedflow._compiler.passes import placement
 from fusedflow._compiler.runtime import gpu_plan, plan
 from fusedflow._ir import debug
@@ -84,7 +84,7 @@ def test_a_faulty_gpu_schedule_is_named(monkeypatch):
     monkeypatch.setattr(gpu_plan, "schedule_kernel", with_bad_condition(gpu_plan.schedule_kernel))
     fused = SimpleNamespace(inputs=[], constants={}, steps=[kernel._kernel], outputs=[])
     with pytest.raises(debug.VerificationError, match="invalid statement tree after GPU scheduling"):
-        gpu_plan.make_gpu_plan(fused, SimpleNamespace(threads=256, working=contextlib.nullcontext), fastmath=False)
+        gpu_plan.make_gpu_plan(fused, drivers.Driver(0), fastmath=False)
 
 
 def test_the_dump_shows_each_stage_in_order(monkeypatch, capsys):
