@@ -90,7 +90,9 @@ def test_scatters_compile(dtype):
 
     ufuncs = [each for each in (ALL if EXHAUSTIVE else [np.add]) if f"{each.__name__}_at" in BUILT_IN]
     ufuncs = [each for each in ufuncs if has_loop_for(each, dtype)]
-    for each in [assign, *([functools.partial(program, ufuncs)] if ufuncs else [])]:
+    # A longer loop would not be unrolled.
+    batches = [functools.partial(program, ufuncs[start : start + 8]) for start in range(0, len(ufuncs), 8)]
+    for each in [assign, *batches]:
         compile_everywhere(gpu_sources(explain(each, np.ones(20, dtype), np.arange(20) % 5)))
 
 
