@@ -46,7 +46,7 @@ class Accumulator:
         """Adds the running sum to the total, and restarts it from the rounding error of that addition."""
         if not self.is_compensated:
             return []
-        total, error = two_sum(self._total[0].value, self._running[0].value)
+        total, error = sum_and_error(self._total[0].value, self._running[0].value)
         return [Let(error), Assign(self._total[0], total), Assign(self._running[0], error)]
 
     def result(self, lanes: int) -> State:
@@ -93,6 +93,6 @@ def steps_per_flush(sinks: Sequence[Sink]) -> int:
     return _PRODUCTS_PER_FLUSH if all(is_fusible_product(sink.terms[0]) for sink in sinks) else TERMS_PER_FLUSH
 
 
-def two_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+def sum_and_error(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Returns the rounded sum and its rounding error (the 2Sum algorithm)."""
     return a + b, (by_parts(lost_in_sum) if a.is_complex else lost_in_sum)(a, b)

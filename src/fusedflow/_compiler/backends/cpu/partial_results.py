@@ -8,7 +8,7 @@ from typing import Self
 
 from fusedflow._compiler.backends.addresses import ZERO, Addresses, Shift
 from fusedflow._compiler.backends.kernel_args import KernelArgs
-from fusedflow._compiler.backends.reductions import TERMS_PER_FLUSH, Accumulator, two_sum
+from fusedflow._compiler.backends.reductions import TERMS_PER_FLUSH, Accumulator, sum_and_error
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.nests import Nest, Sink
 from fusedflow._ir.op import State
@@ -71,10 +71,10 @@ class PartialResults:
         if not acc.is_compensated:
             return stores(acc.reduction.combine(current, state))
         if turn is None:
-            total, error = two_sum(current[0], state[0])
+            total, error = sum_and_error(current[0], state[0])
             return stores((total, current[1] + error))
         running, is_due = current[1] + state[0], (turn & (TERMS_PER_FLUSH - 1)).eq(0)
-        return [Let(running), Store(members[1], index, running), If(is_due, stores(two_sum(current[0], running)))]
+        return [Let(running), Store(members[1], index, running), If(is_due, stores(sum_and_error(current[0], running)))]
 
     def states(self, chunk: Expr, addresses: Addresses) -> list[State]:
         """Loads the partial result of each reduction for `chunk`."""
