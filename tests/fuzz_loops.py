@@ -130,8 +130,11 @@ def most_trips(head):
 
 
 class Writer:
+    #: The value of `n` in each call, and the share of the outermost blocks that are plain loops.
+    counts, loop_share = (N - 1, 7, 0), 0.6
+
     def __init__(self, seed):
-        self.random = random.Random(seed)
+        self.random, self.blocks = random.Random(seed), choices(BLOCKS)
         # A program that uses only some of the grammar is more often one whose iterations are independent.
         share = self.random.choice([0.15, 0.3, 1])
         self.rules = {
@@ -160,9 +163,8 @@ class Writer:
         lines = []
         for _ in range(self.random.randint(1, 2 if depth != 1 else 3)):
             if depth < 3 and self.random.random() < (0.9, 0.35, 0.2)[depth]:
-                heads = (
-                    "for j in R:" if not depth and self.random.random() < 0.6 else self.random.choice(choices(BLOCKS))
-                )
+                is_plain = not depth and self.random.random() < self.loop_share
+                heads = "for j in R:" if is_plain else self.random.choice(self.blocks)
                 for head in heads.split("|") if trips * most_trips(heads) <= N**3 else ["if C:"]:
                     inner = self.block(depth + 1, trips * most_trips(head))
                     lines += [self.expand(head), *("    " + line for line in inner)]
@@ -177,13 +179,13 @@ class Writer:
         return "\n    ".join(["def main(a, b, m, k, u, h, box, n, c, flag):", *lines]) + "\n"
 
 
-def play(seed, code, decorate):
-    """What each of three calls returns and leaves behind."""
+def play(seed, code, decorate, counts=Writer.counts):
+    """What each call returns and leaves behind."""
     rng, world = np.random.default_rng(seed), {"__name__": "program", "N": N}
     exec(PRELUDE_CODE, world)
     exec(code, world)
     main, record = decorate(world["main"]), []
-    for n in (N - 1, 7, 0):
+    for n in counts:
         a, b, w = rng.integers(-2, 7, (3, N)).astype(float)
         m, k = rng.integers(0, 5, (N, N)).astype(float), rng.integers(0, N, N)
         k = np.sort(k) if seed % 16 == 11 else k
@@ -201,7 +203,7 @@ def play(seed, code, decorate):
     return record
 
 
-def largest_floats(seed, code):
+def largest_floats(seed, code, counts):
     """For each plain call, the largest float that a variable holds at any time."""
     peaks = []
 
@@ -219,7 +221,7 @@ def largest_floats(seed, code):
     sys.settrace(note)
     try:
         with np.errstate(all="ignore"):
-            play(seed, code, lambda function: function)
+            play(seed, code, lambda function: function, counts)
     finally:
         sys.settrace(earlier)
     return peaks
@@ -243,30 +245,31 @@ def is_exact(record):
     return not re.search(r"\d{7}|e\+|inf|nan", repr(record))
 
 
-def check(seed, decorator=ff.function):
-    source, name = Writer(seed).source(), f"<loops {seed}>"
+def check(seed, decorator=ff.function, writer=Writer):
+    author, name = writer(seed), f"<loops {seed}>"
+    source, counts = author.source(), author.counts
     linecache.cache[name] = (0, None, source.splitlines(keepends=True), name)
     code = compile(source, name, "exec")
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            expected = play(seed, code, lambda function: function)
+            expected = play(seed, code, lambda function: function, counts)
             if seed % 2:  # The arrays are tiny, so half of the programs are told that any loop is worth threads.
                 stack.enter_context(mock.patch.multiple(forking, LEAST_FORKED=8, _CHUNK_WORK=8))
                 stack.enter_context(mock.patch.multiple(loop_schedule, LEAST_FORKED=8, LARGE_SCATTER=8))
                 stack.enter_context(mock.patch.object(loop_schedule, "_PICKING", -99 if seed % 4 == 1 else 999))
                 stack.enter_context(mock.patch.multiple(properties, LARGE_SCATTER=8, _VALUES_PER_COPIED=0.25))
-                stack.enter_context(mock.patch.multiple(ownership, _BATCH=4, _RUN_BITS=0))
+                stack.enter_context(mock.patch.multiple(ownership, _ROUND=16, _WORD=4, _BATCH_WORDS=3, _RUN_BITS=0))
             runs = stack.enter_context(
                 mock.patch.object(
                     fallback.Fallback, "run", autospec=True, wraps=None, side_effect=fallback.Fallback.run
                 )
             )
-            actual = play(seed, code, decorator)
+            actual = play(seed, code, decorator, counts)
         TALLY.update(python=runs.call_count, native=len(actual) - runs.call_count)
         for call, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
             # A sum that has rounded on the way can still decide the results, through a remainder.
-            is_comparable = is_exact(theirs) and (ours == theirs or largest_floats(seed, code)[call] < 2**53)
+            is_comparable = is_exact(theirs) and (ours == theirs or largest_floats(seed, code, counts)[call] < 2**53)
             TALLY.update(inexact=not is_comparable)
             for (place, mine), (_, other) in zip(ours[1], theirs[1], strict=True):
                 is_same = mine == other or not is_comparable

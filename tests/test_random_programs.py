@@ -3,6 +3,7 @@ import fuzz_loops
 import fuzz_programs
 import fuzz_sizes
 import fuzz_stencils
+import fuzz_steps
 import fuzz_time_loops
 import fuzz_transforms
 import fuzz_writes
@@ -39,6 +40,13 @@ def test_loops_behave_as_plain_python(first):
     for seed in range(first, first + 25):
         fuzz_loops.check(seed)
     assert fuzz_loops.TALLY["native"] - native > 40
+
+
+def test_branches_on_a_step_number_behave_as_plain_python():
+    native = fuzz_loops.TALLY["native"]
+    for seed in range(20):
+        fuzz_steps.check(seed)
+    assert fuzz_loops.TALLY["native"] - native > 80
 
 
 def test_gradients_of_loops_agree_with_finite_differences():

@@ -70,6 +70,16 @@ def test_each_element_is_updated_in_order(scatter, places):
         np.testing.assert_array_equal(actual[0], expected[0])
 
 
+@pytest.mark.parametrize("threads", [2, 4, 7, 33])
+@pytest.mark.parametrize("size", [40, 300_000])
+def test_a_cached_target_has_owners_too(size, threads):
+    given = normal(size), PLACES % size, VALUES
+    subtracted_from_each(*(expected := copy.deepcopy(given)))
+    with ff.options(threads=threads):
+        ff.function(subtracted_from_each, strict=True)(*given)
+    np.testing.assert_array_equal(given[0], expected[0])
+
+
 def test_a_loop_is_shared_by_owner_if_it_is_long():
     compiled = ff.function(subtracted_from_each)
     assert "by owner" in str(compiled.explain(np.zeros(SIZE), PLACES, VALUES))

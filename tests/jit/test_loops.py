@@ -265,7 +265,7 @@ def narrowed_by_no_trips(x, count):
 @pytest.mark.parametrize("counts", [(3, 0, 200, 1), (0, 3, 200)])
 @pytest.mark.parametrize("x", [X, normal(400_000)], ids=["small", "large"])
 @pytest.mark.parametrize(
-    ("function", "captures"), [(summed, 1), (damped, 1), (sought, 1), (last_seen, 2), (narrowed_by_no_trips, 2)]
+    ("function", "captures"), [(summed, 1), (damped, 1), (sought, 1), (last_seen, 1), (narrowed_by_no_trips, 2)]
 )
 def test_no_trips_need_a_capture_only_if_a_value_is_then_of_another_kind(function, captures, x, counts):
     compiled, before = ff.function(function, strict=True), ff.stats().traces

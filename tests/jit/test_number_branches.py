@@ -1,10 +1,14 @@
 """Branches that Python's numbers decide. A step number must not make a function compile again and again."""
 
+import math
+import types
+
 import numpy as np
 import pytest
 from helpers import assert_same, kernel_count
 
 import fusedflow as ff
+from fusedflow._jit import costs
 
 X = np.linspace(0, 1, 50_000)
 
@@ -22,7 +26,7 @@ def separate_branches(x, step):
         x = np.sin(x)
     elif step % 5 == 0:
         return x[0] * rate
-    if step & 4:
+    if any(step & bit for bit in (4, 16)):
         x = x + step
     return (x * rate).sum()
 
@@ -39,6 +43,13 @@ def in_a_native_loop(x, step):
     return total
 
 
+def warm_up(x, step):
+    rate = step / 50 if step < 50 else 1 / math.sqrt(step - 49)
+    if step in (60, 70):
+        rate *= 0.5
+    return x * rate
+
+
 def captures(function, steps, x=X):
     compiled, start = ff.function(function), ff.stats().traces
     for step in steps:
@@ -46,9 +57,49 @@ def captures(function, steps, x=X):
     return ff.stats().traces - start
 
 
-@pytest.mark.parametrize("function", [schedules, separate_branches, in_a_native_loop])
-def test_many_ways_share_one_capture(function):
-    assert captures(function, range(120)) <= 6
+@pytest.mark.parametrize("first", [0, 77])
+@pytest.mark.parametrize("function", [schedules, separate_branches, in_a_native_loop, warm_up])
+def test_a_new_step_captures_and_compiles_nothing(function, first):
+    (compiled := ff.function(function))(X, first)
+    before = ff.stats()
+    for step in range(120):
+        assert_same(compiled(X, step), function(X, step), 1e-12)
+    assert ff.stats() == before
+
+
+def test_a_choice_of_numbers_leaves_no_branch():
+    assert kernel_count(warm_up, X, 3) == 1
+
+
+def test_a_side_raises_only_if_it_is_taken():
+    compiled = ff.function(lambda x, step: x * (1 / (step - 3) if step > 1 else 0.5))
+    assert_same(compiled(X, 0), X / 2)
+    with pytest.raises(ZeroDivisionError):
+        compiled(X, 3)
+    assert_same(compiled(X, 5), X / 2)
+
+
+def test_a_step_that_an_object_counts():
+    def advance(state, x):
+        state.step += 1
+        return schedules(x, state.step) * (0.1 if state.step < 9 else 0.01)
+
+    compiled, start = ff.function(advance), ff.stats().traces
+    ours, theirs = types.SimpleNamespace(step=0), types.SimpleNamespace(step=0)
+    for _ in range(40):
+        assert_same(compiled(ours, X), advance(theirs, X), 1e-12)
+    assert (ours.step, ff.stats().traces - start) == (40, 1)
+
+
+def test_a_way_that_is_often_taken_gets_its_own_code(monkeypatch):
+    monkeypatch.setattr(costs, "compile_time", lambda _: 0)
+    assert captures(schedules, [1, 2, 2, 2, 3, 3, 1, 1, 1, 1]) == 1
+    assert captures(schedules, [1, 2, 2, 2, 2, 3, 1, 2, 3, 1, 2]) == 2
+    assert captures(schedules, [*range(30)] * 5) == costs.MOST_WAYS
+
+
+def test_floats_are_settings_until_they_go_many_ways():
+    assert captures(schedules, map(float, range(120))) == 5
 
 
 def test_a_side_that_does_not_compile_stays_out(capsys):
@@ -57,7 +108,7 @@ def test_a_side_that_does_not_compile_stays_out(capsys):
             print("done")
         return schedules(x, step)
 
-    assert captures(logged, range(120)) == 5
+    assert captures(logged, range(120)) == 1
     assert capsys.readouterr().out == ""
 
 
@@ -74,11 +125,8 @@ def test_a_gradient():
     for step in range(1, 80):
         halvings = sum(step % period == 0 for period in (2, 3, 5, 7, 11))
         assert_same(compiled(X[:9], step), (1 - schedules(X[:9], step) ** 2) / 2**halvings, 1e-9, 1e-15)
-    assert ff.stats().traces - start == 5
+    assert ff.stats().traces - start == 1
 
 
-def test_a_few_ways_each_fuse_whole():
-    compiled = ff.function(schedules)
-    for step in (1, 2, 3):
-        compiled(X, step)
-    assert len(compiled.explain(X, 6).steps) == kernel_count(schedules, X, 6) == 1
+def test_the_first_way_fuses_whole():
+    assert kernel_count(schedules, X, 6) == 1

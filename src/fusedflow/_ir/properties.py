@@ -10,8 +10,8 @@ from fusedflow._ir.op import Call, Concatenation, Elementwise, Gather, Loop, Ove
 from fusedflow._ir.scalar.expr import cost, unknown, walk
 from fusedflow._ir.spec import DType
 
-#: A scatter that touches no more bytes than this finds them in cache, and so is too fast to share by destination.
-CACHED_TARGET = 1 << 24
+# Copies of a larger target would not stay in cache.
+_CACHED_TARGET = 1 << 24
 #: A scatter of fewer values than this is left to one thread.
 LARGE_SCATTER = 1 << 19
 # Each copy of a target needs this many values for each element, to pay for clearing it and reading it back.
@@ -101,7 +101,7 @@ def private_copies(node: Node) -> int:
     if not is_large_scatter(node):
         return 0
     target, new, index = (value.spec for value in node.inputs[:3])
-    if target.nbytes > CACHED_TARGET or new.size >= _LONG_ROW * index.size:
+    if target.nbytes > _CACHED_TARGET or new.size >= _LONG_ROW * index.size:
         return 0
     affordable = new.size // (_VALUES_PER_COPIED * target.size)
     return next((count for count in (_MOST_COPIES, 16, 8, 4, 2) if affordable >= count * max(count // 8, 1)), 0)

@@ -38,15 +38,15 @@ from fusedflow._frontend.tracing.trace import Trace, current_trace, tracing
 from fusedflow._ir import debug
 from fusedflow._ir.graph import Value
 from fusedflow._ir.properties import alias_chain
-from fusedflow._jit.costs import capture_time, checks_follow_writes, is_worthwhile, saving
+from fusedflow._jit.costs import MOST_WAYS, ColdWays, capture_time, checks_follow_writes, is_worthwhile, saving
 from fusedflow._jit.overlap import are_apart, offsets, overlaps_itself, spanning, windows_for
 from fusedflow.errors import InvalidArgumentError, NoGradientError, TraceError
 
 # Sets of kinds of dtype, in NumPy's letters.
 _INTEGER_KINDS, _ALL_KINDS = "biu", "biufc"
 _MOST_RETRIES = 60
-# Code for one way through some branches fuses across them, so this many ways get their own.
-_MOST_WAYS = 4
+# Each branch whose sides cannot share a graph costs a capture to find.
+_MOST_GUARDED = 4
 
 
 class Outcome(NamedTuple):
@@ -80,6 +80,8 @@ class Attempt:
     lines: list[str] = field(default_factory=list)
     stores: list[tuple[Any, str]] = field(default_factory=list)
     result: str = ""
+    #: Slower code for the other ways through its branches on numbers.
+    standby: Attempt | None = None
 
     def __del__(self) -> None:
         # The capture has cycles, and must not keep the user's arrays alive until the next garbage collection.
@@ -103,19 +105,49 @@ def _capturing(capture: Capture) -> Iterator[Capture]:
 
 
 def attempt(body: Body, first: Any, second: Any, history: History, policy: Policy) -> Attempt:
-    """Captures the code. If its numbers have led it in many ways, it holds both sides of the branches that vary."""
+    """Captures the code, so that a new step number which sends a branch the other way needs no other capture."""
     COUNTS["traces"] += 1
     found = _assuming_little(body, first, second, history, policy)
-    if found.error or not (found.capture.decisions and found.capture.is_reusable):
+    capture, is_promoted, history.is_promoting = found.capture, history.is_promoting, False
+    if found.error or not (capture.decisions and capture.is_reusable):
         return found
-    history.decisions.update(found.capture.decisions)
-    if len(ways := history.ways | {hash(tuple(found.capture.decisions))}) <= _MOST_WAYS:
-        history.ways = ways
+    way = hash(tuple((position, test.value) for position, test in capture.decisions))
+    if len(history.ways) < MOST_WAYS:
+        history.ways.add(way)
+    # Ints count steps. Other numbers are more often settings, until they have led the code in many ways.
+    varying = capture.heap.counters if way in history.ways else capture.heap.counters | history.changing
+    numbers = frozenset().union(*(test.labels for _, test in capture.decisions)) & varying - capture.heap.pinned
+    general = _with_both_sides(body, first, second, found, numbers) if numbers and not is_promoted else None
+    if general is None:
         return found
-    # A side that has never been captured may not compile, or never run, so it stays behind a guard.
-    varying = frozenset(at for at, outcome in history.decisions if (at, not outcome) in history.decisions)
-    general = _assuming_little(body, first, second, history, replace(policy, open_branches=varying))
-    return found if general.error or not general.capture.is_reusable else general
+    prologue, tests = general.capture.prologue, general.capture.inputs.tests
+    if way not in history.ways or not any(input.parameter in tests for input in general.inputs):
+        return general
+    is_cold = ColdWays(capture, found.saving, own_way=tuple(test.value for test, _ in tests.values()))
+    prologue.guard(f"{prologue.constant(is_cold)}({', '.join(test.symbol for test, _ in tests.values())})")
+    found.standby = general
+    return found
+
+
+def _with_both_sides(body: Body, first: Any, second: Any, special: Attempt, numbers: frozenset[str]) -> Attempt | None:
+    """Captures the code again, with both sides of as many branches on these numbers as can share a graph."""
+    old, hints, failures = special.capture, Hints(), 0
+    history, policy = old.heap.history, replace(old.policy, open_numbers=numbers)
+    for _ in range(_MOST_RETRIES):
+        found = _try(body, first, second, history, policy, hints)
+        new, error = found.capture, found.error
+        history.effort += capture_time(new)
+        if isinstance(error, RetryError) or (isinstance(error, TraceError) and new.tries_other_lengths(error)):
+            continue
+        if not new.inputs.tests or failures == _MOST_GUARDED:
+            break
+        keeps_shapes = new.has_computed_lengths <= old.has_computed_lengths
+        if not error and new.is_reusable and keeps_shapes and not new.heap.pinned & numbers:
+            return found
+        *_, (_, latest) = new.inputs.tests.values()  # It is the likeliest cause.
+        history.guarded_branches.add(latest)
+        hints, failures = Hints(), failures + 1
+    return None
 
 
 def _assuming_little(body: Body, first: Any, second: Any, history: History, policy: Policy) -> Attempt:
@@ -230,6 +262,9 @@ def _guard_known_values(capture: Capture) -> None:
 def _finish(found: Attempt, outcome: Outcome) -> None:
     """Works out what leaves the code: its result, its stores, and the arrays that it has written to."""
     capture = found.capture
+    if capture.is_reusable and not (changing := capture.heap.history.changing) >= capture.heap.advanced:
+        changing |= capture.heap.advanced  # Code for this step alone would never run again.
+        raise RetryError
     epilogue, constant, journal = Epilogue(capture), capture.prologue.constant, capture.heap.journal
     for store in journal:
         arguments = ", ".join(map(epilogue.build, (store.owner, *store.arguments)))

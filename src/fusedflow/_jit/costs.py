@@ -3,6 +3,7 @@
 Nothing here reads a clock, so a program takes the same path, and rounds in the same way, on every run.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 from fusedflow._base.walks import postorder
@@ -27,6 +28,10 @@ _MANY_TRIPS = 1000
 _CAPTURE, _EAGER_OP = 5000.0, 30.0
 # What a function may spend on capturing and compiling its regions at first, and what is added now and then.
 _ALLOWANCE, _TOP_UP = 1e6, 3e5
+#: Code for one way through some branches fuses across them, so this many ways may get their own.
+MOST_WAYS = 4
+# The share of compiling's saving that a standby loses, and the calls that it always serves for one way.
+_STANDBY_LOSS, _LEAST_PATIENCE = 0.2, 3
 
 
 def _elements(node: Node) -> int:
@@ -128,6 +133,22 @@ def capture_time(capture: Capture) -> float:
 def compile_time(capture: Capture) -> float:
     """Estimates the time to compile a capture whose kernels are not in the cache."""
     return 30_000 + 800 * capture.size
+
+
+class ColdWays:
+    """The last guard of a standby. It admits each way until that has lost about what code of its own would cost."""
+
+    def __init__(self, special: Capture, gain: float, own_way: tuple[bool, ...]) -> None:
+        self._history, self._hot, self._calls = special.heap.history, {own_way}, Counter[tuple[bool, ...]]()
+        self._patience = max(compile_time(special) / max(_STANDBY_LOSS * gain, 1), _LEAST_PATIENCE)
+
+    def __call__(self, *way: bool) -> bool:
+        if way not in self._hot and len(self._history.ways) < MOST_WAYS:
+            self._calls[way] += 1
+            if self._calls[way] > self._patience:
+                self._hot.add(way)
+                self._history.is_promoting = True
+        return way not in self._hot
 
 
 class Budget:

@@ -141,9 +141,21 @@ class Executable:
         if options.check_nans or not options.jit or self._is_interpreted:
             self._check_required()
             return interpret(remove_dead_code(self.graph), list(map(on_host, operands)), options.check_nans)
-        if self.is_tied or requested_device() is not ANYWHERE or not _PLAIN.issuperset(map(type, operands)):
-            return self._launch_placed(options.threads, operands)
-        return (self.plan or self.compile())(options.threads, *operands)
+        if self._is_on_this_cpu(operands):
+            return (self.plan or self.compile())(options.threads, *operands)
+        if (cluster := self._cluster_for(operands)) is not None:
+            operands = [x.host() if getattr(x, "cluster", None) not in (None, cluster) else x for x in operands]
+        return self._placed_plan(cluster, operands)(options.threads, *operands)
+
+    def _is_on_this_cpu(self, operands: Sequence[Any]) -> bool:
+        return not self.is_tied and requested_device() is ANYWHERE and _PLAIN.issuperset(map(type, operands))
+
+    def prepare(self, inputs: Sequence[Any]) -> None:
+        """Makes the plan that a run with these inputs would."""
+        if self._is_on_this_cpu(operands := [*inputs, *state.read_all(self._reads)]):
+            self.compile()
+        else:
+            self._placed_plan(self._cluster_for(operands), operands)
 
     def compile(self) -> Plan:
         """Makes the plan for this machine's CPU."""
@@ -153,9 +165,7 @@ class Executable:
         self.plan = reused(self.graph, settings, make)
         return self.plan
 
-    def _launch_placed(self, threads: int, operands: Sequence[Any]) -> Sequence[Array]:
-        if (cluster := self._cluster_for(operands)) is not None:
-            operands = [x.host() if getattr(x, "cluster", None) not in (None, cluster) else x for x in operands]
+    def _placed_plan(self, cluster: Any, operands: Sequence[Any]) -> Plan:
         key = requested_device(), cluster, *map(home_of, operands)
         if (plan := self._placed_plans.get(key)) is None:
             with setting(CLUSTER, cluster):
@@ -167,7 +177,7 @@ class Executable:
             else:
                 plan = cluster._plan(placed, self._fastmath)
             self._placed_plans[key] = plan
-        return plan(threads, *operands)
+        return plan
 
     def _cluster_for(self, operands: Sequence[Any]) -> Any:
         """Chooses the cluster of a run. Operands on any other cluster are fetched through this process."""

@@ -107,6 +107,8 @@ class Region:
     #: The objects that its guards refer to weakly.
     referents: list[Any]
     shortcut: Shortcut | None = None
+    #: The region for the other ways through its branches on numbers, until a cache takes it.
+    standby: Region | None = None
     #: For code that runs as Python: whether splitting it has lately been of use.
     splitting: Backoff = field(default_factory=lambda: Backoff(4))
 
@@ -157,9 +159,14 @@ def compile_region(
         prologue = prologue[:_MOST_LINES_TO_DECLINE] if is_unprofitable else prologue
         return Region(generate_entry(prologue, ["return PYTHON"], namespace), None, reason, 0, is_reusable, referents)
     template = template_of(attempt, fastmath, may_write=not compile_pullback)
-    return template.region(
+    region = template.region(
         referents, compile_pullback and _taped_launcher(attempt, template.executable, compile_pullback)
     )
+    if standby := attempt.standby:
+        region.standby = compile_region(standby, fastmath, compile_pullback=compile_pullback)
+        assert region.standby.executable is not None
+        region.standby.executable.prepare([standby.capture.prologue[input.operand] for input in standby.inputs])
+    return region
 
 
 def _prologue_of(attempt: Attempt) -> tuple[bool, list[str], dict[str, Any]]:
@@ -360,6 +367,9 @@ class RegionCache:
         return next(iter(self._regions.get(key, ())), None)
 
     def add(self, key: Hashable, region: Region) -> None:
+        if standby := region.standby:
+            region.standby = None
+            self.add(key, standby)
         forget = functools.partial(_forget, weakref.ref(self), key, weakref.ref(region))
         region.referents = [weakref.ref(referent, forget) for referent in region.referents]
         self._regions[key] = [region, *self._regions.get(key, ())][:_MOST_PER_KEY]

@@ -24,7 +24,7 @@ from fusedflow._compiler.loops.trees import (
     variant_in,
 )
 from fusedflow._ir.scalar.arithmetic import at_least, at_most
-from fusedflow._ir.scalar.expr import INT64, Expr
+from fusedflow._ir.scalar.expr import INT64, Expr, popcount
 from fusedflow._ir.statements import (
     Allocate,
     Assign,
@@ -39,11 +39,15 @@ from fusedflow._ir.statements import (
     Store,
 )
 
-# An owner picks its iterations out of this many at a time, without a branch, since none could be predicted.
-_BATCH = 1024
+# The indices of a round of iterations are still in cache when their owners read them again.
+_ROUND, _WORD, _OWNER_BITS = 1 << 19, 64, 8
+PLANE_WORDS = _OWNER_BITS * _ROUND // _WORD
+# An owner lists its iterations in this many words at a time, so that it can ask for elements this far ahead.
+_BATCH_WORDS, _AHEAD = 64, 32
 _SAMPLES = 16
 # Runs of this many elements are dealt out by a multiplicative hash, so that a busy region has several owners.
 _RUN_BITS, _HASH_BITS, _GOLDEN = 9, 16, 40503
+_HASH_MASK = (1 << _HASH_BITS) - 1
 
 
 class Scatter(NamedTuple):
@@ -126,30 +130,74 @@ def in_runs(scatter: Scatter, count: Expr) -> For:
     return For(run, ZERO, count, body, is_independent=True)
 
 
-def among_owners(scatter: Scatter, owners: Expr) -> For:
-    """A loop over the owners, whose iterations are independent."""
-    loop, owner = scatter.loop, counter(owners)
-    batch = counter(batches := (loop.stop - 1) / _BATCH + 1)
-    step = counter(length := at_most(loop.stop - batch * _BATCH, _BATCH))
-    chosen, count = Memory(INT64, -1), Local(INT64)
+class _Round:
+    """A round of iterations. Each plane holds one bit of each one's owner, which so finds its own a word at a time."""
 
-    def slot(place: Expr) -> Expr:
-        return Expr("subscript", (place,), INT64, Layout((_BATCH,), (1,)))
+    def __init__(self, scatter: Scatter, number: Expr, owners: Expr, planes: Memory) -> None:
+        self._scatter, self._first, self._owners, self._planes = scatter, number * _ROUND, owners, planes
+        self._bits = sum(((owners > 1 << bit).astype(INT64) for bit in range(_OWNER_BITS)), ZERO)
+        self._words = (at_most(scatter.loop.stop - self._first, _ROUND) - 1) / _WORD + 1
 
-    picking: Block = []
-    key = scatter.key_of(index := batch * _BATCH + step, picking)
-    hashed = (key >> _RUN_BITS) * _GOLDEN & (1 << _HASH_BITS) - 1
-    is_own = (hashed * owners >> _HASH_BITS).eq(owner).astype(INT64)
-    taken = read(count, picking)
-    picking += [
-        Store(chosen, slot(taken), index),
-        Assign(count, taken + is_own),
-        Prefetch(scatter.target, key & -is_own),
-    ]
+    def _iterations_in(self, word: Expr) -> tuple[Expr, Expr]:
+        first = self._first + word * _WORD
+        return first, at_most(self._scatter.loop.stop - first, _WORD)
 
-    body: Block = [Assign(count, ZERO, declares=True), For(step, ZERO, length, picking, most_trips=_BATCH)]
-    turn = counter(total := read(count, body))
-    updates = [Let(index := chosen[slot(turn)]), *Substitution({loop.index: index}).block(loop.body)]
-    body.append(If(total > 0, [For(turn, ZERO, total, updates, most_trips=_BATCH, is_independent=False)]))
-    batches_loop = For(batch, ZERO, batches, body, is_independent=False)
-    return For(owner, ZERO, owners, [Allocate(chosen, _BATCH), batches_loop], is_independent=True)
+    def find_owners(self) -> For:
+        word, bit, mask, step = counter(self._words), counter(self._bits), Local(INT64), Block()
+        first, length = self._iterations_in(word)
+        key = self._scatter.key_of(first + (place := counter(length)), step)
+        hashed = (key >> _RUN_BITS & _HASH_MASK) * _GOLDEN & _HASH_MASK  # Narrow factors multiply in one instruction.
+        owner = hashed * (self._owners & _HASH_MASK) >> _HASH_BITS
+        step.append(Assign(mask, read(mask, step) | (owner >> bit & 1) << place))
+        body: Block = [Assign(mask, ZERO, declares=True), For(place, ZERO, length, step, most_trips=_WORD)]
+        body.append(Store(self._planes, _in_plane(bit, word), read(mask, body)))
+        return For(word, ZERO, self._words, [_in_order(bit, body, _OWNER_BITS)], is_independent=True)
+
+    def _pick(self, owner: Expr, word: Expr, chosen: Memory, count: Local) -> Block:
+        """Adds an owner's iterations in one word to `chosen`."""
+        (first, length), bit, mask = self._iterations_in(word), counter(self._bits), Local(INT64)
+        narrow: Block = [Let(plane := self._planes[_in_plane(bit, word)])]
+        narrow.append(Assign(mask, read(mask, narrow) & (plane ^ (owner >> bit & 1) - 1)))
+        every = ~(integer(-2) << length - 1)
+        body: Block = [Assign(mask, every, declares=True), _in_order(bit, narrow, _OWNER_BITS)]
+        before, turn = read(count, body), counter(found := popcount(read(mask, body)))
+        left = read(mask, step := Block())
+        lowest = popcount(~left & left - 1)
+        step += [Assign(mask, left & left - 1), Store(chosen, _in_batch(before + turn), first + lowest)]
+        return [*body, If(found > 0, [_in_order(turn, step, _WORD)]), Assign(count, before + found)]
+
+    def run_owners(self) -> For:
+        loop, chosen, count = self._scatter.loop, Memory(INT64, -1), Local(INT64)
+        owner, batch = counter(self._owners), counter((self._words - 1) / _BATCH_WORDS + 1)
+        word = counter(at_most(self._words - batch * _BATCH_WORDS, _BATCH_WORDS))
+        picking = self._pick(owner, batch * _BATCH_WORDS + word, chosen, count)
+        body: Block = [Assign(count, ZERO, declares=True), _in_order(word, picking, _BATCH_WORDS)]
+        turn, size = counter(total := read(count, body)), _BATCH_WORDS * _WORD
+        updates: Block = [Let(later := chosen[_in_batch(at_most(turn + _AHEAD, total - 1))])]
+        updates.append(Prefetch(self._scatter.target, self._scatter.key_of(later, updates)))
+        index = chosen[_in_batch(turn)]
+        updates += [Let(index), *Substitution({loop.index: index}).block(loop.body)]
+        body.append(If(total > 0, [_in_order(turn, updates, size)]))
+        return For(owner, ZERO, self._owners, [Allocate(chosen, size), _in_order(batch, body)], is_independent=True)
+
+
+def _in_order(index: Expr, body: Block, most_trips: int | None = None) -> For:
+    return For(index, ZERO, index.payload.stop, body, most_trips=most_trips, is_independent=False)
+
+
+def _in_plane(bit: Expr, word: Expr) -> Expr:
+    return Expr("subscript", (bit, word), INT64, Layout((_OWNER_BITS, _ROUND // _WORD), (_ROUND // _WORD, 1)))
+
+
+def _in_batch(place: Expr) -> Expr:
+    return Expr("subscript", (place,), INT64, Layout((_BATCH_WORDS * _WORD,), (1,)))
+
+
+def among_owners(scatter: Scatter, threads: Expr, planes: Memory) -> For:
+    """In each round, threads share out the finding of owners, and then each runs its own iterations.
+
+    `planes` is scratch of `PLANE_WORDS` words.
+    """
+    number = counter((scatter.loop.stop - 1) / _ROUND + 1)
+    each = _Round(scatter, number, at_most(threads, 1 << _OWNER_BITS), planes)
+    return _in_order(number, [each.find_owners(), each.run_owners()])

@@ -10,9 +10,18 @@ from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.iterators import Counted
 from fusedflow._frontend.capture.merging import chosen
+from fusedflow._frontend.capture.number_branches import opened_test
 from fusedflow._frontend.capture.numbers import as_computed, derive, is_scalar
 from fusedflow._frontend.capture.rolling import FEW_TRIPS
-from fusedflow._frontend.capture.values import MISSING, Computed, is_constant, is_python_number, is_tensor, natively
+from fusedflow._frontend.capture.values import (
+    MISSING,
+    Computed,
+    Number,
+    is_constant,
+    is_python_number,
+    is_tensor,
+    natively,
+)
 
 
 def _needs_loop(capture: Capture, iterator: Any) -> bool:
@@ -75,6 +84,8 @@ def _quantifier(capture: Capture, function: Any, iterable: Any) -> Any:
     frame = capture.generators.get(id(items))
     for item in items:
         truth = capture.call(bool, item)
+        if type(truth) is Number and (test := opened_test(capture, truth)) is not None:
+            truth = Computed(test, (bool,))
         if type(truth) is Computed and capture.may_branch and frame and frame.consumed_at:
             frame.ask_for_consumer()
         if type(truth) is Computed and capture.may_branch and not frame:

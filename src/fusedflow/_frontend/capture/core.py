@@ -144,8 +144,8 @@ class Capture:
         self.has_aliases = False
         #: Whether the data has decided the length of a result.
         self.has_computed_lengths = False
-        #: The position and the outcome of each branch that a guard has decided.
-        self.decisions: list[tuple[Hashable, bool]] = []
+        #: The position and the test of each branch that a guard has decided.
+        self.decisions: list[tuple[Hashable, Number]] = []
         #: The kinds of dtype of the inputs that could have been revealed.
         self.setting_kinds: set[str] = set()
         self.instructions = self.recursive_calls = self._counted = self._nests = 0
@@ -347,7 +347,7 @@ class Capture:
 
     def pin(self, number: Number) -> Any:
         if type(number.value) is bool:
-            self.decisions.append((self.position, number.value))
+            self.decisions.append((self.position, number))
         elif self.policy.is_churning and number.labels & self.heap.history.changing:
             unsupported(f"it depends on the value of {', '.join(sorted(number.labels))}, which keeps changing")
         return self.heap.pin(number)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from fusedflow._frontend.capture.inputs import Inputs
 from fusedflow._frontend.capture.prologue import Prologue
 from fusedflow._frontend.capture.sources import History, Sources, base_of, is_in_traced_body
-from fusedflow._frontend.capture.values import MISSING, Number, is_constant, natively, unsupported
+from fusedflow._frontend.capture.values import MISSING, Number, is_constant, natively, unsupported, value_key
 from fusedflow._frontend.tracing.trace import current_trace
 
 # A longer container is data rather than structure. Guarding each item would cost more than compiling saves.
@@ -97,7 +97,8 @@ class _Table:
     changes: list[JournalEntry] = field(default_factory=list)
     #: For each key, the stores since it was last deleted.
     stores: dict[Any, list[JournalEntry]] = field(default_factory=dict)
-    keys_read: set[Any] = field(default_factory=set)
+    #: The label of each key that has been read.
+    keys_read: dict[Any, str] = field(default_factory=dict)
     is_complete: bool = False
 
 
@@ -130,6 +131,8 @@ class Heap(Sources):
         self.journal: list[JournalEntry] = []
         #: Whether it changes something that it has read, which another thread must not do at the same time.
         self.reads_and_writes = False
+        #: The labels of the numbers that it has taken for constants, and then changed.
+        self.advanced: set[str] = set()
         #: By identity: where the local objects that may be changed were made, and the rows of lists that have those.
         self.births: dict[int, Birth] = {}
         self.rows: dict[int, Any] = {}
@@ -155,9 +158,8 @@ class Heap(Sources):
             return access.get(owner, key, MISSING)
         table = self._table(access, owner)
         if key not in table.items and not table.is_complete:
-            table.keys_read.add(key)
-            symbol = self._read(access, owner, key)
-            table.items[key] = self.adopt(symbol, label or self._item_label(owner, key))
+            table.keys_read[key] = label = label or self._item_label(owner, key)
+            table.items[key] = self.adopt(self._read(access, owner, key), label)
         return table.items.get(key, MISSING)
 
     def _read(self, access: Accessors, owner: Any, key: Any) -> str:
@@ -196,6 +198,9 @@ class Heap(Sources):
             return
         table = self._table(access, owner)
         self.reads_and_writes |= table.is_complete or key in table.keys_read
+        old = table.items.get(key)
+        if key in table.keys_read and type(old) in (int, float) and value_key(value) != value_key(old):
+            self.advanced.add(table.keys_read[key])
         table.changes.append(change := self._record(function, owner, arguments))
         table.items[key] = value
         if value is MISSING:

@@ -97,6 +97,8 @@ class Inputs:
         self.all: list[Input] = []
         #: By the identity of each span: its input, and the symbols of the arrays in it.
         self.spans: dict[int, tuple[Input, list[str]]] = {}
+        #: For the condition of each branch on numbers that is followed both ways: its number and its position.
+        self.tests: dict[Value, tuple[Number, Hashable]] = {}
         self._prologue, self._trace, self._windows = prologue, trace, windows
         self._numbers: dict[tuple[str, DType | None], Tensor] = {}
 

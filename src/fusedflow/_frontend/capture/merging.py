@@ -9,6 +9,7 @@ import numpy as np
 from fusedflow._frontend.capture.core import Capture, merged_store
 from fusedflow._frontend.capture.handlers import handles, intercepts
 from fusedflow._frontend.capture.kinds import Kind, Same, Scalar, expanded, is_array, join, leaves, rebuild
+from fusedflow._frontend.capture.number_branches import chosen_number
 from fusedflow._frontend.capture.numbers import as_computed
 from fusedflow._frontend.capture.predicates import fail_here, sides
 from fusedflow._frontend.capture.ragged import Ragged
@@ -46,6 +47,8 @@ def merged(capture: Capture, new: Any, old: Any, old_predicate: Predicate | None
     """
     if Same(new) == Same(old):
         return old
+    if (number := chosen_number(capture, new, old, old_predicate)) is not None:
+        return number
     with under(old_predicate):
         old = narrowed(old)
     new = narrowed(new)

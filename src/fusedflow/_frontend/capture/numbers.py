@@ -17,6 +17,7 @@ from fusedflow._base.contexts import setting
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.integers import checked, integer_operation
+from fusedflow._frontend.capture.number_branches import computed_if_reached
 from fusedflow._frontend.capture.sources import is_in_traced_body
 from fusedflow._frontend.capture.values import (
     MISSING,
@@ -48,6 +49,7 @@ _COMPARISONS = (operator.lt, operator.le, operator.eq, operator.ne, operator.gt,
 _BITWISE = (operator.and_, operator.or_, operator.xor, operator.invert)
 _SHIFTS = (operator.lshift, operator.rshift)
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.pow, operator.neg, operator.pos, operator.abs)
+_NEVER_RAISING = (operator.add, operator.sub, operator.mul, operator.not_, bool, min, max, *_COMPARISONS)
 # In arithmetic these behave alike, but for rounding.
 _WIDE_TYPES = {bool, int, float, np.int64, np.float32, np.float64}
 _MOST_TYPES = 16
@@ -71,6 +73,9 @@ def derive(capture: Capture, function: Callable[..., Any], *operands: Any) -> An
     """Applies a pure function to constants and `Number`s, in the prologue."""
     operands = tuple(map(capture.settled, operands))
     numbers, prologue = [item for item in operands if type(item) is Number], capture.prologue
+    may_raise = numbers and function not in _NEVER_RAISING
+    if may_raise and (number := computed_if_reached(capture, function, operands)) is not None:
+        return number
     try:
         value = natively(function, *(item.value if type(item) is Number else item for item in operands))
     except RaisedError:

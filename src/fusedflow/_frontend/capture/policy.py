@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from fusedflow._frontend.capture.inputs import Window
@@ -42,8 +42,8 @@ class Policy:
     has_control_flow: bool = False
     #: Whether they will be fast, as they are only when compiled for this machine's CPU.
     has_native_loops: bool = False
-    #: The positions of the branches on numbers that are followed both ways, as if the data decided them.
-    open_branches: frozenset[Hashable] = frozenset()
+    #: The labels of the numbers whose branches are followed both ways, as if the data decided them.
+    open_numbers: frozenset[str] = frozenset()
     #: Whether the caller captures again and repeats the call after a `ListFullError`.
     grows_lists: bool = False
     #: Whether a loop node is expected to be faster than Python's own loop.

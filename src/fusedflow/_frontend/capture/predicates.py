@@ -7,6 +7,7 @@ from typing import Any
 
 from fusedflow._base.locations import located
 from fusedflow._frontend.capture.core import Capture, current_capture
+from fusedflow._frontend.capture.number_branches import opened_test
 from fusedflow._frontend.capture.values import (
     Choice,
     Computed,
@@ -22,14 +23,13 @@ from fusedflow._frontend.tracing.branching import under
 from fusedflow._frontend.tracing.predicates import Predicate, lineage, simplest_union
 from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, known_values, traced_value
 from fusedflow._frontend.transforms.reverse import tensor_of
-from fusedflow._ir.scalar.expr import BOOL
 
 
 def condition_of(capture: Capture, value: Any) -> Tensor | bool:
     """The truth of a value. It is a tensor if it depends on the data, and the capture can branch on that."""
     truth = value if type(value) is bool else capture.call(bool, value)
-    if type(truth) is Number and capture.may_branch and capture.position in capture.policy.open_branches:
-        return capture.inputs.number(truth, BOOL)
+    if type(truth) is Number and (condition := opened_test(capture, truth)) is not None:
+        return condition if (outcome := decided(condition)) is None else outcome
     if type(truth) is Computed and capture.may_branch and known_values(truth.tensor) is None:
         return truth.tensor if (outcome := decided(truth.tensor)) is None else outcome
     return bool(capture.plain(truth))

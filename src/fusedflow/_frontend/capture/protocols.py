@@ -53,6 +53,7 @@ _METHODS: dict[Any, tuple[str, str]] = {
 }
 _ARRAY_MARKS = ("__array__", "__array_ufunc__", "__array_priority__", "__len__", "__getitem__")
 _IN_PLACE = {getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__") for name in _ARITHMETIC}
+_FEW_MEMBERS = 64
 
 
 def _is_numpys(value: Any) -> bool:
@@ -219,9 +220,12 @@ def _delitem(capture: Capture, _: Any, owner: Any, index: Any) -> None:
 def _contains(capture: Capture, _: Any, owner: Any, item: Any) -> Any:
     if is_tensor(owner) and not owner._is_scalar:
         return capture.call(np.any, capture.call(operator.eq, owner, item))
-    if type(item) is Computed or (is_tensor(item) and item._is_scalar):
-        members = capture.heap.contents(owner) if type(owner) in (tuple, list, set, frozenset) else [None]
-        if all(is_constant(x) and is_scalar(x) and x == x for x in members):
+    is_listed = type(owner) in (tuple, list, set, frozenset)
+    is_computed = type(item) is Computed or (is_tensor(item) and item._is_scalar)
+    if is_listed and (is_computed or (type(item) is Number and type(owner) is not set and len(owner) <= _FEW_MEMBERS)):
+        members = list(capture.heap.contents(owner))
+        values = (x.value if type(x) is Number and type(x.value) is int else x for x in members)
+        if all(is_constant(x) and is_scalar(x) and x == x for x in values):
             tests = (capture.call(bool, capture.call(operator.eq, item, x)) for x in members)
             return functools.reduce(functools.partial(capture.call, operator.or_), tests, False)
     if is_constant(owner) and type(owner) not in (tuple, frozenset):

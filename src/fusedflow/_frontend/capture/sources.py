@@ -69,9 +69,12 @@ class History:
     stretches_lengths: bool = False
     #: How many times a list has been too short. Its gradient costs all of its capacity, so that starts small.
     list_overflows: int = 0
-    #: The positions and outcomes of their branches on numbers, and a hash of each of the first ways through those.
-    decisions: set[tuple[Hashable, bool]] = field(default_factory=set)
+    #: A hash of each of the first ways through the branches that guards have decided.
     ways: set[int] = field(default_factory=set)
+    #: The positions of the branches on numbers whose sides cannot share a graph.
+    guarded_branches: set[Hashable] = field(default_factory=set)
+    #: Whether a standby has just turned a call away, so that its way gets code of its own.
+    is_promoting: bool = False
 
 
 @dataclass
@@ -110,6 +113,8 @@ class Sources:
         #: The labels of the constants that differ from the last capture's, and of those that the region depends on.
         self.changed: set[str] = set()
         self.pinned: set[str] = set()
+        #: The labels of the ints that are read on each call.
+        self.counters: set[str] = set()
         #: Called with each new array's stand-in and its symbol.
         self.on_array: Callable[[Tensor, str], None] = lambda *_: None
         self.history, self._longest = history, longest
@@ -186,6 +191,7 @@ class Sources:
         may_change = label in self.history.changing or is_argument
         if may_change and not is_static and type(value) in PYTHON_NUMBERS:
             self.prologue.guard_type(symbol)
+            self.counters |= {label} if type(value) is int else set()
             return Number(symbol, value, frozenset([label]))
         self.pinned.add(label)
         return self.prologue.guard_value(symbol)

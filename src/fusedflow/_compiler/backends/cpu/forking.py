@@ -100,21 +100,21 @@ class Tasks:
         passed, held = Substitution(), [*(x for state in before for x in state), *outer.values()]
         for value in dict.fromkeys([length, loop.stop, *held, *_free_values(loop)]):
             if value.op != "literal":
-                caller.append(Store(slot := self._slots(value.dtype), ZERO, value))
+                caller.append(Store(slot := self.slots(value.dtype), ZERO, value))
                 task.append(Let(passed.exprs.setdefault(value, slot[ZERO])))
         task += assign_together(list(outer), list(map(passed, outer.values())))
         # The index keeps its bounds, which are for analysis alone.
-        own, parity = argument("chunk"), self._slots(INT64)
+        own, parity = argument("chunk"), self.slots(INT64)
         if sums.alternates:
             task.append(Let(is_odd := parity[ZERO]))
             own = own * 2 + is_odd
         first, stop = own * passed(length), passed(loop.stop)
         part = replace(loop, start=first, stop=at_most(first + passed(length), stop))
 
-        partials = [[self._slots(variable.dtype, _MOST_CHUNKS) for variable in fold.variables] for fold in folds]
+        partials = [[self.slots(variable.dtype, _MOST_CHUNKS) for variable in fold.variables] for fold in folds]
         for fold, state in zip(folds, before, strict=True):
             task += assign_together(fold.variables, fold.start(tuple(map(passed, state))))
-        copies = {memory: self._slots(memory.dtype, sums.most_chunks * size) for memory, size in sums.private.items()}
+        copies = {memory: self.slots(memory.dtype, sums.most_chunks * size) for memory, size in sums.private.items()}
         work_of_chunk = _with_private_sums(passed.block(schedule(part)), sums.private, copies, own)
         task += _with_private_scratch(work_of_chunk, scratch, first + passed(length) >= stop)
         for fold, slots in zip(folds, partials, strict=True):
@@ -137,7 +137,7 @@ class Tasks:
             forks = [Store(parity, ZERO, ZERO), Fork((chunks + 1) >> 1), odd]
         return [*caller, *forks, *([For(chunk, ZERO, chunks, body)] if body else [])]
 
-    def _slots(self, dtype: DType, count: int = 1) -> Memory:
+    def slots(self, dtype: DType, count: int = 1) -> Memory:
         return self._args.shared_scratch(dtype, count)
 
 

@@ -18,7 +18,7 @@ from fusedflow._compiler.loops.accumulations import with_overlaps_apart
 from fusedflow._compiler.loops.folds import Fold
 from fusedflow._compiler.loops.independence import independence
 from fusedflow._compiler.loops.inspection import inspected
-from fusedflow._compiler.loops.ownership import Scatter, among_owners, as_scatter, in_runs, is_sorted, jumps_about
+from fusedflow._compiler.loops.ownership import PLANE_WORDS, among_owners, as_scatter, in_runs, is_sorted, jumps_about
 from fusedflow._compiler.loops.recurrences import with_a_loop_for_each_mode, with_forwarded_stores
 from fusedflow._compiler.loops.time_skewing import skewed_in_time
 from fusedflow._compiler.loops.time_tiling import tiled_in_time
@@ -33,10 +33,9 @@ from fusedflow._compiler.loops.trees import (
     variant_in,
 )
 from fusedflow._compiler.loops.wavefronts import ROWS, as_wavefront
-from fusedflow._ir.properties import CACHED_TARGET, LARGE_SCATTER
+from fusedflow._ir.properties import LARGE_SCATTER
 from fusedflow._ir.ranges import Ranges
-from fusedflow._ir.scalar.arithmetic import at_most
-from fusedflow._ir.scalar.expr import Expr, select
+from fusedflow._ir.scalar.expr import INT64, Expr, select
 from fusedflow._ir.statements import Assign, Block, For, If, Invoke, Let, Poll, Statement, Store, While
 
 # An innermost loop of at most this many trips is over too soon to need a check for Ctrl-C inside it.
@@ -51,8 +50,8 @@ _MOST_UNROLLED = 400
 _MOST_PRIVATE = 1 << 18
 # The instructions that an owner spends on each index, and those that it saves by sharing the misses of a cache.
 _PICKING, _MISS = 8, 30
-# Each owner reads every index, so more of them would gain nothing.
-_MOST_OWNERS = 16
+# Owners do three times the work of one thread on a target of up to this many bytes, so it takes this many to gain.
+_NEAR_TARGET, _MANY_THREADS = 1 << 23, 4
 _RUNS_PER_THREAD = 4
 
 _UNPROFITABLE = "its iterations are independent, but vectors and threads would not pay"
@@ -178,29 +177,28 @@ class LoopScheduler:
         return [Poll(work), *self.tasks.fork(loop, folds, scratch, work, widths[0] if widths else 1, schedule, shared)]
 
     def _by_owner(self, loop: For, work: Expr) -> Block | None:
-        """The two ways may round differently, so the choice assumes two threads, however many there are."""
+        """Vector code may round differently, so where that is the other way, the choice assumes two threads."""
         if (scatter := as_scatter(loop)) is None:
             return None
         picking = own_work([*scatter.head.needed_for([scatter.key]), Let(scatter.key)]) + _PICKING
         gain = (self._time(loop)[0] - self._time_by_trips(loop) / 2) / self.costs.trips(loop) - picking
-        is_long, block = self.costs.most_trips(loop) >= LARGE_SCATTER, Block()
-        # Runs are scalar code, so where they are cut cannot change a result.
-        serial = scatter._replace(loop=replace(loop, location=None))
-        has_runs = gain <= 0 and is_long and not self._time(loop)[1]
+        is_scalar, is_long, block = not self._time(loop)[1], loop.stop >= LARGE_SCATTER, Block()
+        may_miss = gain + _MISS > 0 and scatter.nbytes > _NEAR_TARGET * (1 if is_scalar else 2)
+        if gain <= 0 and not (self.costs.most_trips(loop) >= LARGE_SCATTER and (is_scalar or may_miss)):
+            return None
+        otherwise = replace(loop, location=None)
         if gain > 0:
             pays = work >= LEAST_FORKED
-        elif is_long and gain + _MISS > 0 and scatter.nbytes > CACHED_TARGET:
-            pays = jumps_about(scatter, block) & (loop.stop >= LARGE_SCATTER)
+        elif is_scalar:
+            sorts = is_sorted(scatter, is_long & (THREADS > 1), block)
+            least = select(jumps_about(scatter, block), integer(2), _MANY_THREADS) if may_miss else _MANY_THREADS
+            pays = is_long & ~sorts & (least <= THREADS)
+            otherwise = in_runs(scatter._replace(loop=otherwise), select(sorts, THREADS * _RUNS_PER_THREAD, 1))
         else:
-            return self._in_sorted_runs(serial) if has_runs else None
-        shared = self.block([among_owners(scatter, at_most(THREADS, _MOST_OWNERS))])
-        otherwise = self._in_sorted_runs(serial) if has_runs else self.block([serial.loop], may_fork=False)
-        return [*block, If(pays, shared), If(~pays, otherwise)]
-
-    def _in_sorted_runs(self, scatter: Scatter) -> Block:
-        """If the keys are not sorted, the whole loop is one run."""
-        sorts = is_sorted(scatter, (scatter.loop.stop >= LARGE_SCATTER) & (THREADS > 1), inspector := Block())
-        return self.block([*inspector, in_runs(scatter, select(sorts, THREADS * _RUNS_PER_THREAD, 1))])
+            pays = is_long & jumps_about(scatter, block)
+        shared = self.block([among_owners(scatter, THREADS, self.tasks.slots(INT64, PLANE_WORDS))])
+        rest = self.block([otherwise], may_fork=bool(otherwise.is_independent))
+        return [*self.block(block), If(pays, shared), If(~pays, rest)]
 
     def _after_inspection(self, loop: For, work: Expr) -> Block | None:
         """If the inspector finds an overlap, the whole loop is one chunk."""
