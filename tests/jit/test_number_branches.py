@@ -130,3 +130,42 @@ def test_a_gradient():
 
 def test_the_first_way_fuses_whole():
     assert kernel_count(schedules, X, 6) == 1
+
+
+def halved(x, count):
+    return ff.fori_loop(1, count, lambda i, carry: carry * 0.5 + i, x)
+
+
+def halved_plainly(x, count):
+    for i in range(1, count):
+        x = x * 0.5 + i
+    return x
+
+
+@pytest.mark.parametrize(
+    ("ours", "plain"),
+    [
+        (halved, halved_plainly),
+        (ff.function(halved), halved_plainly),
+        (ff.grad(lambda x, n: halved(x, n).sum()), lambda x, n: np.full_like(x, 0.5 ** max(n - 1, 0))),
+        (ff.function(lambda x, n: ff.grad(lambda x, n: (x * x).sum() * n)(x, n)), lambda x, n: 2 * x * n),
+        (ff.function(lambda x, n: ff.vmap(halved, (0, None))(x, n)), halved_plainly),
+        (
+            ff.function(lambda x, n: ff.cond(n < 5, np.sin, lambda y: y + n, x)),
+            lambda x, n: np.sin(x) if n < 5 else x + n,
+        ),
+        (ff.function(lambda x, n: x * ff.cast(n, np.float32)), lambda x, n: x * n),
+    ],
+)
+def test_our_own_functions_take_a_step_number(ours, plain):
+    start = ff.stats().traces
+    for step in (3, 0, 1, 9, 4, 20):
+        assert_same(np.asarray(ours(X[:99], step)), plain(X[:99], step), 1e-12)
+    assert ff.stats().traces - start == 1
+
+
+def test_printing_a_step_number(capsys):
+    compiled, start = ff.function(lambda step: ff.print("step", step), strict=True), ff.stats().traces
+    for step in range(3):
+        compiled(step)
+    assert (capsys.readouterr().out, ff.stats().traces - start) == ("step 0\nstep 1\nstep 2\n", 1)

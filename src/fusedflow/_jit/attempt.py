@@ -83,6 +83,11 @@ class Attempt:
     #: Slower code for the other ways through its branches on numbers.
     standby: Attempt | None = None
 
+    @property
+    def is_reusable(self) -> bool:
+        """Whether it can serve other calls than this one."""
+        return self.capture.is_reusable and not self.capture.trace.has_made_variables
+
     def __del__(self) -> None:
         # The capture has cycles, and must not keep the user's arrays alive until the next garbage collection.
         for part in (self.capture.prologue, self.capture.heap, self.capture.inputs, self.capture):
@@ -109,7 +114,7 @@ def attempt(body: Body, first: Any, second: Any, history: History, policy: Polic
     COUNTS["traces"] += 1
     found = _assuming_little(body, first, second, history, policy)
     capture, is_promoted, history.is_promoting = found.capture, history.is_promoting, False
-    if found.error or not (capture.decisions and capture.is_reusable):
+    if found.error or not (capture.decisions and found.is_reusable):
         return found
     way = hash(tuple((position, test.value) for position, test in capture.decisions))
     if len(history.ways) < MOST_WAYS:
@@ -142,7 +147,7 @@ def _with_both_sides(body: Body, first: Any, second: Any, special: Attempt, numb
         if not new.inputs.tests or failures == _MOST_GUARDED:
             break
         keeps_shapes = new.has_computed_lengths <= old.has_computed_lengths
-        if not error and new.is_reusable and keeps_shapes and not new.heap.pinned & numbers:
+        if not error and found.is_reusable and keeps_shapes and not new.heap.pinned & numbers:
             return found
         *_, (_, latest) = new.inputs.tests.values()  # It is the likeliest cause.
         history.guarded_branches.add(latest)

@@ -7,7 +7,11 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located
-from fusedflow._frontend.capture.library import traceable
+from fusedflow._frontend.capture import idioms
+from fusedflow._frontend.capture.core import Capture, follow
+from fusedflow._frontend.capture.handlers import handles
+from fusedflow._frontend.capture.library import library_call, traceable
+from fusedflow._frontend.capture.values import Number
 from fusedflow._frontend.control import structured
 from fusedflow._jit.function import shared_function
 from fusedflow.errors import DTypeError
@@ -20,7 +24,8 @@ def _compiled(construct: Callable[..., Any], *bodies: Callable[..., Any]) -> Cal
     return functools.partial(shared_function(construct, bodies[-1]), *bodies)
 
 
-traceable(structured.cond, structured.scan, structured.fori_loop, structured.while_loop)
+traceable(structured.cond, structured.scan, structured.while_loop)
+traceable(structured.fori_loop, counters=3)
 
 
 def _fixed(number: Any) -> Any:
@@ -62,3 +67,13 @@ def while_loop(cond_fn: Callable[..., Any], body: Callable[..., Any], init: Any,
         243
     """
     return _compiled(structured.while_loop, cond_fn, body)(init, _fixed(max_steps))
+
+
+@handles(cond)
+def _capture_cond(capture: Capture, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if args and type(args[0]) is Number and not kwargs:
+        return capture.call(follow, idioms.either_way, cond, *args)
+    return library_call(capture, cond, *args, **kwargs)
+
+
+traceable(fori_loop, counters=2)

@@ -172,7 +172,7 @@ def compile_region(
 def _prologue_of(attempt: Attempt) -> tuple[bool, list[str], dict[str, Any]]:
     """Whether a capture can serve other calls, the lines that test if it does, and their namespace."""
     prologue = attempt.capture.prologue
-    if attempt.capture.is_reusable and not attempt.capture.trace.has_made_variables:
+    if attempt.is_reusable:
         return True, prologue.lines, prologue.constants | {"PYTHON": PYTHON}
     return False, [], prologue.snapshot() | {"PYTHON": PYTHON}
 

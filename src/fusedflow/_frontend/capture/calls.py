@@ -20,7 +20,7 @@ from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.frame import Frame, bind, is_standard
 from fusedflow._frontend.capture.frozen import Frozen, is_family, method_of_frozen
 from fusedflow._frontend.capture.handlers import handles, handles_instances
-from fusedflow._frontend.capture.library import library_call
+from fusedflow._frontend.capture.library import is_transparent, library_call
 from fusedflow._frontend.capture.numbers import derive
 from fusedflow._frontend.capture.objects import allocate, special_method
 from fusedflow._frontend.capture.policy import Mode
@@ -79,7 +79,7 @@ def _function(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> 
 
 @handles_instances(types.MethodType)
 def _bound_method(capture: Capture, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if id(method) in capture.natives:
+    if id(method) in capture.natives and not is_transparent(method.__func__):
         return library_call(capture, method, *args, **kwargs)
     function, owner = method.__func__, method.__self__
     if (

@@ -62,3 +62,7 @@ def polar_normals(values: Any, uniform: Any, factor: Callable[[Any], Any], has_s
             if 0.0 < (square := x * x + y * y) < 1.0:
                 break
         values[place], spare[0], has_spare[0] = factor(square) * y, factor(square) * x, 1
+
+
+def either_way(function: Any, test: Any, *args: Any) -> Any:
+    return function(True, *args) if test else function(False, *args)

@@ -16,10 +16,11 @@ from fusedflow._frontend.capture.arrays import (
     traced_results,
 )
 from fusedflow._frontend.capture.core import Callback, Capture, follow, followed
-from fusedflow._frontend.capture.handlers import handles, handles_instances
+from fusedflow._frontend.capture.handlers import BY_IDENTITY, handles, handles_instances
 from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.sources import is_library_class
 from fusedflow._frontend.capture.values import (
+    Number,
     describe,
     is_constant,
     is_tensor,
@@ -29,17 +30,23 @@ from fusedflow._frontend.capture.values import (
 from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor, Traced
 from fusedflow._frontend.tracing.weak import WeakFloat
+from fusedflow._ir.scalar.expr import INT64
 
 #: Our classes whose attributes may be read during a capture. They do not change, or are variables.
 _TRACEABLE_CLASSES: list[type] = []
 
 
-def traceable(*items: Any, gives_tensors: bool = False) -> None:
+def traceable(*items: Any, gives_tensors: bool = False, counters: int = 0) -> None:
     """Declares functions and classes of ours that may be called on traced values, and have no effect beside the trace.
 
-    A class brings its public methods. Unless they give Tensors always, they do so if they are given one.
+    A class brings its public methods. Unless they give Tensors always, they do so if they are given one. Ints among
+    the first `counters` arguments are passed as run-time int64s. Others may decide shapes or dtypes, and are pinned.
     """
-    handler = functools.partial(library_call, _gives_tensors=gives_tensors)
+
+    def handler(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args = *(_at_run_time(capture, arg) for arg in args[:counters]), *args[counters:]
+        return library_call(capture, function, *args, _gives_tensors=gives_tensors, **kwargs)
+
     for item in items:
         handles(item)(handler)
         if isinstance(item, type):
@@ -50,6 +57,11 @@ def traceable(*items: Any, gives_tensors: bool = False) -> None:
                         handles(member.fset if isinstance(member, property) and member.fset else member)(handler)
 
 
+def _at_run_time(capture: Capture, value: Any) -> Any:
+    is_int = type(capture.settled(value)) is Number and type(value.value) is int and abs(value.value) < 2**63
+    return capture.inputs.number(value, INT64) if is_int else value
+
+
 def same_as(ours: Callable[..., Any], theirs: Callable[..., Any]) -> None:
     """Declares a function of ours to be captured as another is."""
     handles(ours)(lambda capture, _, /, *args, **kwargs: capture.call(theirs, *args, **kwargs))
@@ -57,16 +69,21 @@ def same_as(ours: Callable[..., Any], theirs: Callable[..., Any]) -> None:
 
 def transparent(*functions: Callable[..., Any]) -> None:
     """Declares functions of ours that take stand-ins as they are, and pass them on through `opened` and `followed`."""
+    handles(*functions)(_call_transparently)
 
-    @handles(*functions)
-    def call(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        # As when it is called from Python, a compiled function gives Tensors only if it is given some.
-        if not active_tapes() and not any(is_tensor_typed(capture, arg) for arg in (*args[1:], *kwargs.values())):
-            for leaf in result if type(result) is tuple else [result]:
-                if not capture.heap.is_external(leaf):
-                    capture.tensor_typed.pop(id(leaf), None)
-        return result
+
+def is_transparent(function: Any) -> bool:
+    return id(function) in BY_IDENTITY and BY_IDENTITY[id(function)][1] is _call_transparently
+
+
+def _call_transparently(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = function(*args, **kwargs)
+    # As when it is called from Python, a compiled function gives Tensors only if it is given some.
+    if not active_tapes() and not any(is_tensor_typed(capture, arg) for arg in (*args[1:], *kwargs.values())):
+        for leaf in result if type(result) is tuple else [result]:
+            if not capture.heap.is_external(leaf):
+                capture.tensor_typed.pop(id(leaf), None)
+    return result
 
 
 @handles(np.errstate)

@@ -11,6 +11,7 @@ import numpy as np
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._base.structure import as_container, leaves_like, leaves_of, map_leaves
 from fusedflow._frontend.control.bodies import Carries, record, repeat, split, unset
+from fusedflow._frontend.control.imperative import counted
 from fusedflow._frontend.control.loop_ops import SCAN, WHILE, record_branches
 from fusedflow._frontend.numpy.common import as_operand, converted, result_dtype, weak_type, with_check
 from fusedflow._frontend.ops.indexing import GATHER, UPDATE
@@ -181,10 +182,10 @@ def scan(body: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: boo
     return last, unflatten_non_none(elements, ys)
 
 
-def _record_scan(body: ClosedGraph, start: list[Tensor], xs: list[Tensor], steps: int, reverse: bool) -> list[Tensor]:
-    """A scan is a counted loop that gathers its inputs and updates its results."""
+def _record_scan(body: ClosedGraph, start: list[Tensor], xs: list[Tensor], steps: Any, reverse: bool) -> list[Tensor]:
+    """A scan is a counted loop that gathers its inputs and updates its results. With none, `steps` may be traced."""
     specs = [Spec((steps, *y.spec.shape), y.spec.dtype) for y in body.graph.outputs[len(start) :]]
-    if not steps:
+    if not isinstance(steps, Tensor) and not steps:
         return [*start, *(filled(shape, 0, dtype) for shape, dtype in specs)]
 
     def step(state: Carries) -> Carries:
@@ -195,8 +196,10 @@ def _record_scan(body: ClosedGraph, start: list[Tensor], xs: list[Tensor], steps
         at = at - 1 if reverse else at + 1
         return {"more": at >= 0 if reverse else at < steps, "at": at, **dict(enumerate(results))}
 
-    first: Carries = {"more": True, "at": steps - 1 if reverse else 0, **dict(enumerate([*start, *map(unset, specs)]))}
-    return list(repeat(SCAN, step, first, steps=steps, is_counted=True).values())[2:]
+    first: Carries = {"more": steps > 0, "at": steps - 1 if reverse else 0}
+    first |= enumerate([*start, *map(unset, specs)])
+    attrs = counted(steps) if isinstance(steps, Tensor) else {"steps": steps, "is_counted": True}
+    return list(repeat(SCAN, step, first, **attrs).values())[2:]
 
 
 def fori_loop(body: Callable[..., Any], lower: Any, upper: Any, init: Any) -> Any:
@@ -212,22 +215,21 @@ def fori_loop(body: Callable[..., Any], lower: Any, upper: Any, init: Any) -> An
     def step(state: Any) -> Any:
         return state[0] + 1, body(*state)
 
-    if (steps := known_values(stop - first)) is None:
-        return while_loop(lambda state: state[0] < stop, step, (first, init), None, "fori_loop")[1]
-    return scan(lambda state, _: (step(state), None), (first, init), None, max(int(steps), 0), False)[0][1]
+    known, carry = known_values(count := stop - first), _Carry((first, init), "fori_loop")
+    traced = carry.traced(lambda state: (step(state), []), [])
+    steps = count if known is None else max(int(known), 0)
+    return carry.finished(_record_scan(traced, carry.start(), [], steps, False))[0][1]
 
 
-def while_loop(
-    cond_fn: Callable[..., Any], body: Callable[..., Any], init: Any, max_steps: Any, name: str = "while_loop"
-) -> Any:
+def while_loop(cond_fn: Callable[..., Any], body: Callable[..., Any], init: Any, max_steps: Any) -> Any:
     limit = None if max_steps is None else _count(max_steps, "max_steps")
 
     def should_continue(state: Any, steps: Any) -> Tensor:
-        flag = _as_predicate(cond_fn(state), f"the condition of {name}")
+        flag = _as_predicate(cond_fn(state), "the condition of while_loop")
         if limit is None:
             return flag
         return with_check(
-            flag, ~flag | (steps < limit), InvalidArgumentError, f"{name} needs more than max_steps={limit}"
+            flag, ~flag | (steps < limit), InvalidArgumentError, f"while_loop needs more than max_steps={limit}"
         )
 
     def step(state: Any) -> tuple[Any, list[Any]]:
@@ -235,7 +237,7 @@ def while_loop(
         return (should_continue(new, steps), steps, new), []
 
     zero = as_tensor(0)
-    carry = _Carry((should_continue(map_leaves(_private_copy, init), zero), zero, init), name)
+    carry = _Carry((should_continue(map_leaves(_private_copy, init), zero), zero, init), "while_loop")
     graph, captured = carry.traced(step, [])
     return carry.finished(record(WHILE, [*carry.start(), *captured], graph, most_steps=limit))[0][2]
 

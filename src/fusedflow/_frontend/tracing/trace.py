@@ -125,7 +125,7 @@ class Trace:
             roots = [*(node for node in nodes if node not in self.optional), *(value.node for value in outputs)]
             nodes = list(filter(set(postorder(roots, Node.dependencies)).__contains__, nodes))
         graph = DataflowGraph(tuple(nodes), tuple(inputs), tuple(outputs), tuple(self.effects))
-        return self.structure(graph, self.predicates) if self.structure and self.predicates else graph
+        return self.structure(graph, self.predicates) if self.structure else graph
 
     def record(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Node:
         if len(self.nodes) >= self._max_nodes:
