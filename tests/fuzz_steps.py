@@ -1,4 +1,4 @@
-"""Random programs whose branches a step number decides. Run `python tests/fuzz_steps.py SEED COUNT`."""
+"""Random programs that a step number steers. Run `python tests/fuzz_steps.py SEED COUNT`."""
 
 import sys
 
@@ -9,11 +9,15 @@ import fusedflow as ff
 
 # Most of these numbers raise an error for some steps, which a branch may or may not keep away.
 STEPS = {
-    "C": "n > 7; n < 7; n % 2; n % 3 == 1; n; not n; n != 7; 0 < n < 9; (n > 2 and C); (n == 7 or C); t > 2; f > 1"
-    "; n in (2, 8); n in [t, 7]; any(n % q for q in (2, 3)); all([n > 2, C])",
+    "C": """n > 7; n < 7; n % 2; n % 3 == 1; n; not n; n != 7; 0 < n < 9; (n > 2 and C); (n == 7 or C); t > 2; f > 1
+        n in (2, 8); n in [t, 7]; any(n % q for q in (2, 3)); all([n > 2, C])""",
     "I": "(n - 7); (12 // n); (12 % (n - 7)); (12 // n if n else I); TABLE[n - 7]; 2 ** (n - 7) // 1; (n or 3); box.n",
     "F": "(14 / n // 1); (math.sqrt(n - 7) // 1); (math.log2(n) // 1 if n else 0); (2.0 if n % 2 else c); float(n)",
-    "statement": "t = n - 7; t = 4; t = 12 // n; f = 3.0; f = c; f = n * 2.0; n = n // 2; box.n = n; box.t = c",
+    "X": "np.roll(X, n); np.full(N, n, float); np.clip(X, 0, n); (np.arange(n, n + N) * 1.0); ((h % 2) ** n)",
+    "V": "a[n : n + 3]; x[n * 2 : n * 2 + 2]; m[n : n + 2, 3]; b[:n]; x[n:]; a[n - 7 :]; (u[:4] ** (n % 3) * 1.0)",
+    "statement": """a[n : n + 3] += b[n + 1 : n + 4]; x[n : n + 2] = x[n + 1 : n + 3]; b[:n] = F; w = a[n : n + 3]
+        u[:] = np.full(N, n * 20, np.uint8); t = n - 7; t = 4; t = 12 // n; f = 3.0; f = c; f = n * 2.0; n = n // 2
+        box.n = n; box.t = c""",
 }
 
 

@@ -45,8 +45,10 @@ from fusedflow.errors import InvalidArgumentError, NoGradientError, TraceError
 # Sets of kinds of dtype, in NumPy's letters.
 _INTEGER_KINDS, _ALL_KINDS = "biu", "biufc"
 _MOST_RETRIES = 60
-# Each branch whose sides cannot share a graph costs a capture to find.
+# Each place where a number cannot be opened costs a capture to find.
 _MOST_GUARDED = 4
+# Code of this size takes so little to compile that a second version can be made just in case.
+_SMALL_CAPTURE = 150
 
 
 class Outcome(NamedTuple):
@@ -80,7 +82,7 @@ class Attempt:
     lines: list[str] = field(default_factory=list)
     stores: list[tuple[Any, str]] = field(default_factory=list)
     result: str = ""
-    #: Slower code for the other ways through its branches on numbers.
+    #: Slower code for other step numbers.
     standby: Attempt | None = None
 
     @property
@@ -110,49 +112,63 @@ def _capturing(capture: Capture) -> Iterator[Capture]:
 
 
 def attempt(body: Body, first: Any, second: Any, history: History, policy: Policy) -> Attempt:
-    """Captures the code, so that a new step number which sends a branch the other way needs no other capture."""
+    """Captures the code, so that if possible a new step number needs no other capture."""
     COUNTS["traces"] += 1
     found = _assuming_little(body, first, second, history, policy)
     capture, is_promoted, history.is_promoting = found.capture, history.is_promoting, False
-    if found.error or not (capture.decisions and found.is_reusable):
+    if found.error or not found.is_reusable:
         return found
     way = hash(tuple((position, test.value) for position, test in capture.decisions))
     if len(history.ways) < MOST_WAYS:
         history.ways.add(way)
-    # Ints count steps. Other numbers are more often settings, until they have led the code in many ways.
-    varying = capture.heap.counters if way in history.ways else capture.heap.counters | history.changing
-    numbers = frozenset().union(*(test.labels for _, test in capture.decisions)) & varying - capture.heap.pinned
-    general = _with_both_sides(body, first, second, found, numbers) if numbers and not is_promoted else None
-    if general is None:
+    numbers = _steps_of(capture) | (history.changing - capture.heap.pinned if way not in history.ways else set())
+    if is_promoted or (general := _opening(body, first, second, found, numbers)) is None:
         return found
-    prologue, tests = general.capture.prologue, general.capture.inputs.tests
-    if way not in history.ways or not any(input.parameter in tests for input in general.inputs):
+    prologue, inputs = general.capture.prologue, general.capture.inputs
+    opened = {number.symbol: number.value for _, number in inputs.opened}
+    is_as_fast = len(opened) == len(inputs.tests) and not any(x.parameter in inputs.tests for x in general.inputs)
+    if is_as_fast or way not in history.ways:
         return general
-    is_cold = ColdWays(capture, found.saving, own_way=tuple(test.value for test, _ in tests.values()))
-    prologue.guard(f"{prologue.constant(is_cold)}({', '.join(test.symbol for test, _ in tests.values())})")
+    is_cold = ColdWays(capture, found.saving, own_way=tuple(opened.values()))
+    prologue.guard(f"{prologue.constant(is_cold)}({', '.join(opened)})")
     found.standby = general
     return found
 
 
-def _with_both_sides(body: Body, first: Any, second: Any, special: Attempt, numbers: frozenset[str]) -> Attempt | None:
-    """Captures the code again, with both sides of as many branches on these numbers as can share a graph."""
-    old, hints, failures = special.capture, Hints(), 0
-    history, policy = old.heap.history, replace(old.policy, open_numbers=numbers)
+def _steps_of(capture: Capture) -> set[str]:
+    """The ints that may count steps. One that is pinned is more often a setting, so a large program waits to see."""
+    heap = capture.heap
+    return heap.counters - (heap.pinned - heap.history.changing if capture.size > _SMALL_CAPTURE else set())
+
+
+def _opening(body: Body, first: Any, second: Any, special: Attempt, numbers: set[str]) -> Attempt | None:
+    """Captures the code again, with these numbers opened in as many places as can do without their values."""
+    old = special.capture
+    history, hints, failures = old.heap.history, _fresh(old.hints), 0
     for _ in range(_MOST_RETRIES):
-        found = _try(body, first, second, history, policy, hints)
+        places = (labels for at, labels in old.inputs.choices.items() if at not in history.guarded)
+        if not (wanted := frozenset().union(*places) & numbers) or failures == _MOST_GUARDED:
+            break
+        found = _try(body, first, second, history, replace(old.policy, open_numbers=wanted), hints)
         new, error = found.capture, found.error
         history.effort += capture_time(new)
-        if isinstance(error, RetryError) or (isinstance(error, TraceError) and new.tries_other_lengths(error)):
+        if isinstance(error, RetryError):
             continue
-        if not new.inputs.tests or failures == _MOST_GUARDED:
+        if not new.inputs.opened:
             break
-        keeps_shapes = new.has_computed_lengths <= old.has_computed_lengths
-        if not error and found.is_reusable and keeps_shapes and not new.heap.pinned & numbers:
+        freed = frozenset().union(*(number.labels for _, number in new.inputs.opened)) & wanted - new.heap.pinned
+        keeps_types = len(found.tensor_outputs) >= len(special.tensor_outputs)  # A ragged array is never a Tensor.
+        is_alike = keeps_types and new.has_computed_lengths <= old.has_computed_lengths
+        if freed and not error and found.is_reusable and is_alike:
             return found
-        *_, (_, latest) = new.inputs.tests.values()  # It is the likeliest cause.
-        history.guarded_branches.add(latest)
-        hints, failures = Hints(), failures + 1
+        history.guarded.add(new.inputs.opened[-1][0])  # The latest is the likeliest cause.
+        hints, failures = _fresh(old.hints), failures + 1
     return None
+
+
+def _fresh(hints: Hints) -> Hints:
+    """Keeps only how masks, trips and windows were treated."""
+    return Hints(compacts=hints.compacts, guards_trips=hints.guards_trips, fixes_windows=hints.fixes_windows)
 
 
 def _assuming_little(body: Body, first: Any, second: Any, history: History, policy: Policy) -> Attempt:

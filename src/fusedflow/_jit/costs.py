@@ -32,6 +32,7 @@ _ALLOWANCE, _TOP_UP = 1e6, 3e5
 MOST_WAYS = 4
 # The share of compiling's saving that a standby loses, and the calls that it always serves for one way.
 _STANDBY_LOSS, _LEAST_PATIENCE = 0.2, 3
+_MOST_COUNTED = 64
 
 
 def _elements(node: Node) -> int:
@@ -136,14 +137,19 @@ def compile_time(capture: Capture) -> float:
 
 
 class ColdWays:
-    """The last guard of a standby. It admits each way until that has lost about what code of its own would cost."""
+    """The last guard of a standby. It admits each way until that has lost about what code of its own would cost.
 
-    def __init__(self, special: Capture, gain: float, own_way: tuple[bool, ...]) -> None:
-        self._history, self._hot, self._calls = special.heap.history, {own_way}, Counter[tuple[bool, ...]]()
+    A way is the values of the numbers that the standby has opened.
+    """
+
+    def __init__(self, special: Capture, gain: float, own_way: tuple[int, ...]) -> None:
+        self._history, self._hot, self._calls = special.heap.history, {own_way}, Counter[tuple[int, ...]]()
         self._patience = max(compile_time(special) / max(_STANDBY_LOSS * gain, 1), _LEAST_PATIENCE)
 
-    def __call__(self, *way: bool) -> bool:
-        if way not in self._hot and len(self._history.ways) < MOST_WAYS:
+    def __call__(self, *way: int) -> bool:
+        if way not in self._hot and len(self._hot) < MOST_WAYS:
+            if len(self._calls) > _MOST_COUNTED:
+                self._calls.clear()
             self._calls[way] += 1
             if self._calls[way] > self._patience:
                 self._hot.add(way)

@@ -107,7 +107,7 @@ class Region:
     #: The objects that its guards refer to weakly.
     referents: list[Any]
     shortcut: Shortcut | None = None
-    #: The region for the other ways through its branches on numbers, until a cache takes it.
+    #: The region for other step numbers, until a cache takes it.
     standby: Region | None = None
     #: For code that runs as Python: whether splitting it has lately been of use.
     splitting: Backoff = field(default_factory=lambda: Backoff(4))

@@ -5,9 +5,10 @@ import operator
 from collections.abc import Hashable
 from typing import Any
 
-from fusedflow._frontend.capture.arrays import Method, call_numpy, storable
+from fusedflow._frontend.capture.arrays import Method, call_numpy
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.numbers import as_computed, is_scalar
+from fusedflow._frontend.capture.step_numbers import fixed_length, is_opened
 from fusedflow._frontend.capture.values import (
     Computed,
     Flat,
@@ -16,6 +17,7 @@ from fusedflow._frontend.capture.values import (
     unsupported,
     value_key,
 )
+from fusedflow._frontend.capture.weak_ints import storable
 from fusedflow._frontend.tracing.bounds import declare
 from fusedflow._frontend.tracing.tensor import (
     Tensor,
@@ -46,6 +48,32 @@ def _index(capture: Capture, array: Tensor, index: Any) -> Any:
                 parts[axis] = identity_copy(capture.inputs.number(part, INT64))
                 declare(parts[axis], low, size)
     return tuple(parts) if type(index) is tuple else parts[0]
+
+
+def with_open_slices(capture: Capture, array: Any, index: Any) -> Any:
+    """An index in which the slices that a step number moves have run-time bounds, if this capture opens them."""
+    old = index if type(index) is tuple else (index,)
+    if type(array) is not Traced or len(old) > array.ndim or not {slice, int, Number}.issuperset(map(type, old)):
+        return index
+    new = [_opened(capture, x, size) if type(x) is slice else x for x, size in zip(old, array.shape, strict=False)]
+    return index if all(map(operator.is_, new, old)) else tuple(new)
+
+
+def _opened(capture: Capture, part: slice, size: int) -> slice:
+    start, stop = bounds = part.start, part.stop
+    numbers = [bound for bound in bounds if type(bound) is Number and type(bound.value) is int]
+    if part.step is not None or not numbers or abs(numbers[0].value) > size:
+        return part
+    if len(numbers) == 1:
+        # A length that varies makes slower code, and is most often a setting that never changes.
+        is_open = numbers[0].labels & capture.heap.history.changing and is_opened(capture, numbers[0])
+        return slice(*(as_computed(capture, x) if x is numbers[0] else x for x in bounds)) if is_open else part
+    if not 0 <= start.value < stop.value <= size or (length := fixed_length(capture, start, stop)) is None:
+        return part
+    capture.prologue.guard(f"0 <= {start.symbol} <= {size - length}")
+    first: Any = identity_copy(capture.inputs.number(start, INT64))
+    declare(first, 0, size - length + 1)
+    return slice(Computed(first, (int,)), Computed(first + length, (int,)))
 
 
 def get_item(capture: Capture, array: Any, index: Any) -> Any:

@@ -23,6 +23,7 @@ from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.ragged import Ragged, as_ragged
 from fusedflow._frontend.capture.shadows import gives_scalar
 from fusedflow._frontend.capture.sources import base_of
+from fusedflow._frontend.capture.step_numbers import fixed_length
 from fusedflow._frontend.capture.values import (
     MISSING,
     Choice,
@@ -39,13 +40,13 @@ from fusedflow._frontend.capture.values import (
     natively,
     unsupported,
 )
-from fusedflow._frontend.numpy.common import converted, with_check
+from fusedflow._frontend.capture.weak_ints import checking_ints_fit, storable, with_typed_ints
+from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.numpy.creation import CREATORS
 from fusedflow._frontend.numpy.fallback import NeedsValuesError
 from fusedflow._frontend.numpy.selections import Selection
 from fusedflow._frontend.numpy.table import entry, scipy_function
 from fusedflow._frontend.ops.elementwise import CAST, COMPLEX
-from fusedflow._frontend.tracing.bounds import is_within
 from fusedflow._frontend.tracing.dispatch import LATE, NUMPY_FUNCTIONS
 from fusedflow._frontend.tracing.tape import active_tapes, is_tracked
 from fusedflow._frontend.tracing.tensor import (
@@ -181,6 +182,7 @@ def traced_results(capture: Capture, result: Any, operands: list[Any], gives_ten
 
 def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls `ours`, the form of `function` for tensors. With no tensors and no `ours`, NumPy's own is called."""
+    args, kwargs = with_typed_ints(capture, function, args, kwargs)
     given, named = _without_deques(open_value(capture, None, (args, kwargs)))
     operands = leaves_of((given, named))
     if not all(is_tensor(x) or is_constant(x) or type(x) in (slice, type, Size) for x in operands):
@@ -193,11 +195,9 @@ def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: di
         unsupported("NumPy warns that there are too few values")
     first_node = len(capture.trace.nodes)
     try:
-        result = traced_results(
-            capture,
-            ours(*given, **named) if ours else natively(function, *map_leaves(pinned, given), **named),
-            operands,
-        )
+        with checking_ints_fit(args, kwargs):
+            result = ours(*given, **named) if ours else natively(function, *map_leaves(pinned, given), **named)
+        result = traced_results(capture, result, operands)
     except NeedsValuesError:
         if not capture.deferral or type(function) is Method:
             raise
@@ -327,7 +327,9 @@ _FILLERS = (np.zeros, np.empty, np.ones, np.full, np.arange)
 
 
 def of_computed_shape(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Makes a ragged array if a size is computed, and otherwise gives None."""
+    """Makes an array whose size or start is computed, and otherwise gives None."""
+    if function is np.arange and len(args) == 2 and not kwargs and (length := fixed_length(capture, *args)):
+        return capture.call(operator.add, capture.call(np.arange, length), args[0])
     sizes = args if function is np.arange else args[0] if type(args[0]) is tuple else args[:1]
     if not capture.may_branch or not any(map(is_computed, sizes)):
         return None
@@ -449,18 +451,6 @@ def _storable_items(capture: Capture, items: Any, dtype: Any) -> Any:
         return [_storable_items(capture, item, dtype) for item in capture.heap.contents(items)]
     is_computed = is_scalar(items) and (type(items) is Computed or type(items) is Traced)
     return storable(as_computed(capture, items).tensor, dtype) if is_computed else items
-
-
-def storable(scalar: Any, dtype: Any) -> Any:
-    """Unlike an array, a scalar is refused by an array of integers that cannot hold it."""
-    if dtype.kind not in "iu" or np.can_cast(scalar.dtype, dtype):
-        return scalar
-    limits = np.iinfo(dtype)
-    if scalar.dtype.kind in "iu" and is_within(scalar, int(limits.min), int(limits.max)):
-        return scalar
-    return with_check(
-        scalar, (scalar > limits.min - 1) & (scalar < limits.max + 1), OverflowError, f"the number does not fit {dtype}"
-    )
 
 
 def iterate_flat(capture: Capture, flat: Flat) -> Iterator[Any]:

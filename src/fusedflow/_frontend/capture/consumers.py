@@ -10,9 +10,9 @@ from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.iterators import Counted
 from fusedflow._frontend.capture.merging import chosen
-from fusedflow._frontend.capture.number_branches import opened_test
 from fusedflow._frontend.capture.numbers import as_computed, derive, is_scalar
 from fusedflow._frontend.capture.rolling import FEW_TRIPS
+from fusedflow._frontend.capture.step_numbers import opened_test
 from fusedflow._frontend.capture.values import (
     MISSING,
     Computed,

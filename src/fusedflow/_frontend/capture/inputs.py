@@ -97,8 +97,11 @@ class Inputs:
         self.all: list[Input] = []
         #: By the identity of each span: its input, and the symbols of the arrays in it.
         self.spans: dict[int, tuple[Input, list[str]]] = {}
-        #: For the condition of each branch on numbers that is followed both ways: its number and its position.
-        self.tests: dict[Value, tuple[Number, Hashable]] = {}
+        #: By position: the labels of the numbers that could be opened there. See `step_numbers.py`.
+        self.choices: dict[Hashable, frozenset[str]] = {}
+        #: The numbers that have been opened, with their positions, and by its condition each one that is a test.
+        self.opened: list[tuple[Hashable, Number]] = []
+        self.tests: dict[Value, Number] = {}
         self._prologue, self._trace, self._windows = prologue, trace, windows
         self._numbers: dict[tuple[str, DType | None], Tensor] = {}
 

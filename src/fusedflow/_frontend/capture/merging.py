@@ -9,10 +9,10 @@ import numpy as np
 from fusedflow._frontend.capture.core import Capture, merged_store
 from fusedflow._frontend.capture.handlers import handles, intercepts
 from fusedflow._frontend.capture.kinds import Kind, Same, Scalar, expanded, is_array, join, leaves, rebuild
-from fusedflow._frontend.capture.number_branches import chosen_number
 from fusedflow._frontend.capture.numbers import as_computed
 from fusedflow._frontend.capture.predicates import fail_here, sides
 from fusedflow._frontend.capture.ragged import Ragged
+from fusedflow._frontend.capture.step_numbers import chosen_number
 from fusedflow._frontend.capture.values import MISSING, Choice, Computed, RaisedError, UnsupportedError
 from fusedflow._frontend.tracing.bounds import decided, open_trace
 from fusedflow._frontend.tracing.branching import moved, under

@@ -17,8 +17,8 @@ from fusedflow._base.contexts import setting
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.integers import checked, integer_operation
-from fusedflow._frontend.capture.number_branches import computed_if_reached
 from fusedflow._frontend.capture.sources import is_in_traced_body
+from fusedflow._frontend.capture.step_numbers import computed_if_reached
 from fusedflow._frontend.capture.values import (
     MISSING,
     PYTHON_NUMBERS,
@@ -73,6 +73,8 @@ def derive(capture: Capture, function: Callable[..., Any], *operands: Any) -> An
     """Applies a pure function to constants and `Number`s, in the prologue."""
     operands = tuple(map(capture.settled, operands))
     numbers, prologue = [item for item in operands if type(item) is Number], capture.prologue
+    if numbers and function is divmod:
+        return derive(capture, operator.floordiv, *operands), derive(capture, operator.mod, *operands)
     may_raise = numbers and function not in _NEVER_RAISING
     if may_raise and (number := computed_if_reached(capture, function, operands)) is not None:
         return number

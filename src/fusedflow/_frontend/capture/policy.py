@@ -42,7 +42,7 @@ class Policy:
     has_control_flow: bool = False
     #: Whether they will be fast, as they are only when compiled for this machine's CPU.
     has_native_loops: bool = False
-    #: The labels of the numbers whose branches are followed both ways, as if the data decided them.
+    #: The labels of the numbers that are treated as data, in branches and in calls of NumPy, rather than guarded.
     open_numbers: frozenset[str] = frozenset()
     #: Whether the caller captures again and repeats the call after a `ListFullError`.
     grows_lists: bool = False

@@ -7,7 +7,7 @@ from typing import Any
 
 from fusedflow._base.locations import located
 from fusedflow._frontend.capture.core import Capture, current_capture
-from fusedflow._frontend.capture.number_branches import opened_test
+from fusedflow._frontend.capture.step_numbers import opened_test
 from fusedflow._frontend.capture.values import (
     Choice,
     Computed,

@@ -12,8 +12,8 @@ import numpy as np
 
 from fusedflow._base.contexts import setting
 from fusedflow._frontend.capture import ragged_indexing
-from fusedflow._frontend.capture.array_indexing import get_item, set_item
-from fusedflow._frontend.capture.arrays import array_operation, converts_to_array, iterate_flat, storable
+from fusedflow._frontend.capture.array_indexing import get_item, set_item, with_open_slices
+from fusedflow._frontend.capture.arrays import array_operation, converts_to_array, iterate_flat
 from fusedflow._frontend.capture.compaction import gather, scatter
 from fusedflow._frontend.capture.complexes import complex_operation, is_python_complex
 from fusedflow._frontend.capture.core import Capture
@@ -39,6 +39,7 @@ from fusedflow._frontend.capture.values import (
     natively,
     unsupported,
 )
+from fusedflow._frontend.capture.weak_ints import storable
 from fusedflow._frontend.tracing.tape import TAPES
 from fusedflow._frontend.tracing.tensor import Traced
 from fusedflow._frontend.tracing.weak import WeakFloat
@@ -172,6 +173,7 @@ def _power(capture: Capture, _: Any, *args: Any) -> Any:
 
 @handles(operator.getitem)
 def _getitem(capture: Capture, _: Any, owner: Any, index: Any) -> Any:
+    index = with_open_slices(capture, owner, index)
     if is_ragged_index(capture, owner, index):
         return (gather if has_array_index(index) else ragged_indexing.get_item)(capture, owner, index)
     if is_tensor(owner) or type(owner) is Flat:
@@ -185,6 +187,7 @@ def _getitem(capture: Capture, _: Any, owner: Any, index: Any) -> Any:
 
 @handles(operator.setitem)
 def _setitem(capture: Capture, _: Any, owner: Any, index: Any, value: Any) -> None:
+    index = with_open_slices(capture, owner, index)
     with checking_overlap(capture, owner, index, value) as new:
         if is_ragged_index(capture, owner, index) or (type(new) is Ragged and type(owner) is Traced):
             _assign_ragged(capture, owner, index, new)

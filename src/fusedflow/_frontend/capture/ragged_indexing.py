@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.core import Capture, Recipe
 from fusedflow._frontend.capture.iterators import as_index
 from fusedflow._frontend.capture.numbers import as_computed, is_computed
-from fusedflow._frontend.capture.ragged import Index, Ragged, as_ragged, fixed_if_known
+from fusedflow._frontend.capture.ragged import Index, Ragged, as_ragged, fixed_if_known, real_view
 from fusedflow._frontend.capture.values import Computed, Number, RaisedError, is_tensor, unsupported
 from fusedflow._frontend.numpy.indexing import checked_index, dynamic_view, is_whole_axis
 from fusedflow._frontend.numpy.offsets import known_difference
@@ -165,4 +165,11 @@ def get_item(capture: Capture, array: Ragged | Tensor, index: Any) -> Any:
     found = view(capture, array, index)
     if not found.ndim and not any(part is ... for part in parts):
         return found.reader()(())
-    return found if any(type(length) is not int for length in found.lengths) else as_tensor_view(found)
+    if any(type(length) is not int for length in found.lengths):
+        return found
+    window, starts, moves = as_tensor_view(found), [x.start for x in found.indices], [x[1:] for x in found.indices]
+    operands = found.materialize(), tuple(starts), tuple(moves), tuple(found.lengths)
+    capture.recipes[id(window)] = window, Recipe(real_view, operands, {}, None, is_view=True)
+    if id(array) in capture.tensor_typed:
+        capture.tensor_typed[id(window)] = window
+    return window

@@ -71,8 +71,8 @@ class History:
     list_overflows: int = 0
     #: A hash of each of the first ways through the branches that guards have decided.
     ways: set[int] = field(default_factory=set)
-    #: The positions of the branches on numbers whose sides cannot share a graph.
-    guarded_branches: set[Hashable] = field(default_factory=set)
+    #: The positions at which opening a number has failed.
+    guarded: set[Hashable] = field(default_factory=set)
     #: Whether a standby has just turned a call away, so that its way gets code of its own.
     is_promoting: bool = False
 

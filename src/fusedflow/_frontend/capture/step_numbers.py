@@ -1,7 +1,7 @@
-"""Branches on the prologue's numbers that are followed both ways, so that a new step number needs no capture.
+"""Branches and arguments that a step number decides. A capture may *open* them, so that it serves any step.
 
-The prologue knows which side is taken. So it chooses between the sides' numbers itself, and a branch that only does
-that leaves no trace in the graph.
+The prologue knows which side of such a branch is taken. So it chooses between the sides' numbers itself, and a branch
+that only does that leaves nothing in the graph.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,15 +20,34 @@ from fusedflow._ir.scalar.expr import BOOL
 _CONNECTIVES: dict[Any, str] = {np.invert: "not {}", np.bitwise_and: "{} and {}", np.bitwise_or: "{} or {}"}
 
 
+def is_opened(capture: Capture, number: Number) -> bool:
+    """Whether a kernel is to take a number here, where otherwise a guard would fix its value."""
+    inputs, position = capture.inputs, capture.position
+    if not capture.may_branch or capture.settled(number) is not number or position in capture.heap.history.guarded:
+        return False
+    inputs.choices[position] = inputs.choices.get(position, frozenset()) | number.labels
+    if is_open := bool(number.labels & capture.policy.open_numbers):
+        inputs.opened.append((position, number))
+    return is_open
+
+
 def opened_test(capture: Capture, truth: Number) -> Tensor | None:
     """The condition of a branch here, if it is to be followed both ways."""
-    position = capture.position
-    is_open = truth.labels & capture.policy.open_numbers and position not in capture.heap.history.guarded_branches
-    if not (capture.may_branch and is_open and capture.settled(truth) is truth):
+    if not is_opened(capture, truth):
         return None
     condition = capture.inputs.number(truth, BOOL)
-    capture.inputs.tests[traced_value(condition)] = truth, position
+    capture.inputs.tests[traced_value(condition)] = truth
     return condition
+
+
+def fixed_length(capture: Capture, start: Any, stop: Any) -> int | None:
+    """If `start` is opened here, guards only its distance from `stop`, as suits `step * 8 : step * 8 + 8`."""
+    are_ints = all(type(end) is Number and type(end.value) is int and abs(end.value) < 2**62 for end in (start, stop))
+    if not (are_ints and is_opened(capture, start)):
+        return None
+    length: int = stop.value - start.value
+    capture.prologue.guard(f"{stop.symbol} - {start.symbol} == {length}")
+    return length
 
 
 def _derived(capture: Capture, template: str, operands: Sequence[Any]) -> Number:
@@ -43,7 +62,7 @@ def _are_known(tests: Sequence[Number | None]) -> bool:
 
 def _as_number(capture: Capture, condition: Value) -> Number | None:
     if condition in capture.inputs.tests:
-        return capture.inputs.tests[condition][0]
+        return capture.inputs.tests[condition]
     if (template := _CONNECTIVES.get(condition.node.op.implements)) is None:
         return None
     operands = [_as_number(capture, value) for value in condition.node.inputs]
