@@ -12,6 +12,7 @@ USES = {
     "cast": lambda x, k: x * np.float32(k),
     "power": lambda x, k: x**k,
     "power of bytes": lambda x, k: (x > 1).astype(np.int8) ** k,
+    "power of a constant": lambda x, k: x * np.float32(2) ** k,
     "roll": lambda x, k: np.roll(x, k),
     "fill": lambda x, k: np.full_like(x, k),
     "clip": lambda x, k: np.clip(x * 9, a_min=1, a_max=k),
@@ -43,6 +44,7 @@ def test_a_computed_int_takes_the_dtype_of_the_array(use):
     "use",
     [
         lambda x, k: np.full_like(x, k),
+        lambda x, k: np.full_like(x[: k % 7], k),
         lambda x, k: np.int8(k) + x,
         lambda x, k: np.array(k, np.int8) + x,
         lambda x, k: np.pad(x, 1, constant_values=k),
@@ -88,7 +90,8 @@ def test_a_window_of_a_tensor_is_a_tensor():
 
 
 def test_a_prefix_of_a_tensor_is_a_tensor():
-    compiled = ff.function(lambda k, x=ff.constant(X): x[:k].sum())  # noqa: B008
+    compiled = ff.function(lambda x, k: [type(x[:k].sum()), x[:k].sum()])
     for step in range(1, 5):
-        assert type(total := compiled(step)) is ff.Tensor
+        kind, total = compiled(ff.constant(X), step)
+        assert kind is type(total) is ff.Tensor
         assert_same(np.asarray(total)[()], X[:step].sum(), 1e-6)

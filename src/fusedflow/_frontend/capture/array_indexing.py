@@ -66,7 +66,8 @@ def _opened(capture: Capture, part: slice, size: int) -> slice:
         return part
     if len(numbers) == 1:
         # A length that varies makes slower code, and is most often a setting that never changes.
-        is_open = numbers[0].labels & capture.heap.history.changing and is_opened(capture, numbers[0])
+        is_open = numbers[0].labels & capture.heap.history.changing and not capture.tensor_typed
+        is_open = is_open and is_opened(capture, numbers[0])
         return slice(*(as_computed(capture, x) if x is numbers[0] else x for x in bounds)) if is_open else part
     if not 0 <= start.value < stop.value <= size or (length := fixed_length(capture, start, stop)) is None:
         return part

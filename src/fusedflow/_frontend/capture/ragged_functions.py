@@ -212,9 +212,10 @@ implements(np.imag)(functools.partial(_part, np.imag))
 
 @implements(np.full_like)
 def _full_like(capture: Capture, array: Any, fill_value: Any, dtype: Any = None) -> Any:
-    item = converted(
-        open_value(capture, None, fill_value), array.dtype if dtype is None else np.dtype(capture.plain(dtype))
-    )
+    dtype = array.dtype if dtype is None else np.dtype(capture.plain(dtype))
+    if type(fill_value) is Computed:
+        fill_value = capture.call(np.full, (), fill_value, dtype)
+    item = converted(open_value(capture, None, fill_value), dtype)
     return deferred(array.lengths, array.capacity, lambda _: item, []) if not item.ndim else NotImplemented
 
 

@@ -60,7 +60,8 @@ def _dtypes_of(function: Any, arguments: dict[int | str, Any]) -> list[Any] | No
 def with_typed_ints(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Gives the arrays' dtype to each run-time int that, as an int64, would widen the result."""
     given: dict[Any, Any] = {key: _unpinned(capture, value) for key, value in (*enumerate(args), *kwargs.items())}
-    weak, arrays = [key for key in given if _is_weak_int(given[key])], list(filter(is_tensor, given.values()))
+    weak = [key for key in given if _is_weak_int(given[key])]
+    arrays = [x for x in given.values() if is_tensor(x) or issubclass(type(x), np.generic)]
     if weak and function is not operator.getitem and any(array.dtype not in _WIDE_DTYPES for array in arrays):
         samples = {key: 1 if key in weak else _sample(value) for key, value in given.items()}
         expected = _dtypes_of(function, samples)
@@ -77,8 +78,9 @@ def checking_ints_fit(args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
     first = len(trace.nodes)
     yield
     for node in trace.nodes[first:] if any(map(_is_weak_int, (*args, *kwargs.values()))) else ():
-        is_cast = node.op is CAST and (source := view_base(node.inputs[0])).spec == ((), INT64)
-        if is_cast and (fits := _fits(tensor_of(source), node.specs[0].dtype)) is not None:
+        is_cast = node.op is CAST and (source := view_base(node.inputs[0])).spec.nbytes == INT64.itemsize
+        is_cast = is_cast and source.spec.dtype == INT64
+        if is_cast and (fits := _fits(tensor_of(source).reshape(()), node.specs[0].dtype)) is not None:
             always_check(fits, OverflowError, f"a Python integer is out of bounds for {node.specs[0].dtype}")
 
 
