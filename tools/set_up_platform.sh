@@ -23,8 +23,10 @@ rm -rf "$prefix"
 CONDA_OVERRIDE_GLIBC=2.28 CONDA_OVERRIDE_WIN=10 micromamba create --quiet --yes --no-pyc --prefix "$prefix" \
     --platform $subdir --channel conda-forge python=$version "${extra[@]}"
 # This machine's pip installs the wheels, and judges their requirements by its own platform, which lacks the last two.
+# Its own Python would also hold NumPy back from the version that a new environment gets.
 install=(.venv/bin/pip install --quiet --no-compile --target "$packages" --python-version $version --abi $abi
     "${tags[@]/#/--platform=}" --only-binary :all:)
+[ $version = 3.14 ] && install+=(--ignore-requires-python)
 # Free-threaded Python has no build of these, nor of grpcio, which TensorBoard needs only to serve.
 [ "$1" = 3.14t ] && optional=() || optional=("numba-cuda[cu13]" cupy-cuda13x safetensors)
 "${install[@]}" --editable ".[test]" --editable plugins/fusedflow-special --editable plugins/fusedflow-recurrence \

@@ -20,7 +20,7 @@ import distributed
 import numpy as np
 import psutil
 import pytest
-from helpers import assert_same, count_halvings, normal
+from helpers import assert_same, count_halvings, normal, run_python
 
 import fusedflow as ff
 from fusedflow._features.cluster import worker
@@ -349,3 +349,18 @@ def test_a_broken_connection_leaves_others_alone():
         healthy.setblocking(False)
         with pytest.raises(ssl.SSLWantReadError):
             healthy.recv(1)
+
+
+def test_a_worker_can_be_traced_after_its_runs():
+    code = """
+        import contextlib, sys
+        from fusedflow._features.cluster import worker
+        runs = worker._Runs()
+        with runs.interruptible("finished"):
+            pass
+        with contextlib.suppress(worker.AbandonedError), runs.interruptible("abandoned"):
+            runs.abandon("abandoned")
+        sys.settrace(lambda *_: None)
+        print((lambda: "done")())
+    """
+    assert run_python(code) == "done"

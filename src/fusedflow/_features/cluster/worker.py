@@ -78,6 +78,13 @@ class AbandonedError(Exception):
     """Ends a partition whose results nobody waits for any more."""
 
 
+def _absorb_exception(thread: int) -> None:
+    """Takes an `AbandonedError` that may be on its way. Withdrawing it would make Python 3.11 hang under any tracer."""
+    with contextlib.suppress(AbandonedError):
+        while True:
+            _send_exception(thread, id(AbandonedError))
+
+
 class _Runs:
     """The threads on which a worker is running partitions."""
 
@@ -98,8 +105,8 @@ class _Runs:
             yield
         finally:
             with self._lock:
-                self._running.pop(thread, None)
-                _send_exception(thread, None)  # It withdraws one that is on its way.
+                if self._running.pop(thread, None) is None:
+                    _absorb_exception(thread)
 
     def abandon(self, prefix: str) -> None:
         with self._lock:
