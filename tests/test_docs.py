@@ -1,14 +1,11 @@
 """The manual's examples and the demo all run."""
 
-import math
 import re
 import runpy
 from pathlib import Path
 
 import pytest
 from helpers import run_python
-
-from fusedflow._jit import fallback
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = {
@@ -22,7 +19,6 @@ EXAMPLES = {
 def test_examples(page, tmp_path, monkeypatch):
     if "GPU:0" in EXAMPLES[page]:
         pytest.importorskip("cupy", reason="it needs the extra `cuda`")
-    monkeypatch.setattr(fallback, "_SECONDS_BEFORE_WARNING", math.inf)  # A busy machine can stall any line.
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "example.py").write_text(EXAMPLES[page], encoding="utf-8")
     exec(compile(EXAMPLES[page], script, "exec"), {"__name__": "__main__"})

@@ -31,6 +31,8 @@ install=(.venv/bin/pip install --quiet --no-compile --target "$packages" --pytho
 [ "$1" = 3.14t ] && optional=() || optional=("numba-cuda[cu13]" cupy-cuda13x safetensors)
 "${install[@]}" --editable ".[test]" --editable plugins/fusedflow-special --editable plugins/fusedflow-recurrence \
     colorama tzdata "${optional[@]}"
+# An older pip would give free-threaded Python protobuf's build for the stable ABI, which crashes it.
+[ "$1" = 3.14t ] && install=("${install[@]/#--platform=*/--platform=any}")
 "${install[@]}" --no-deps tensorboard absl-py protobuf
 
 case $1 in
