@@ -1,5 +1,7 @@
 """`scipy.linalg`'s triangular and Cholesky solves. They are known by name, since SciPy need not be installed."""
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -53,8 +55,16 @@ def cholesky(a: Any, lower: Any = False, overwrite_a: Any = False, check_finite:
     return np.linalg.cholesky(*_operands(check_finite, overwrite_a, a), upper=not lower)
 
 
+@functools.cache
+def _keeps_other_triangle() -> bool:
+    """SciPy 1.18 clears the half of the matrix that is not the factor, and earlier versions leave it."""
+    return bool(sys.modules["scipy.linalg"].cho_factor(np.eye(2) + 1)[0][1, 0])
+
+
 def cho_factor(a: Any, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True) -> Any:
     factor = cholesky(a, lower, overwrite_a, check_finite)
+    if not _keeps_other_triangle():
+        return factor, lower
     is_factor = np.tri(len(factor), dtype=bool)
     return np.where(is_factor if lower else is_factor.T, factor, converted(a, factor.dtype)), lower
 
