@@ -1,6 +1,5 @@
 """fusedflow turns NumPy programs into fused Numba kernels. Start with `ff.function`."""
 
-import sys as _sys
 import typing as _typing
 
 from numpy import (
@@ -196,13 +195,14 @@ __all__ += list(_ARRAY_FUNCTIONS)
 globals().update(_ARRAY_FUNCTIONS)
 
 _capture.traceable(*_ARRAY_FUNCTIONS.values(), constant, identity, stop_gradient, gives_tensors=True)
-_capture.traceable(cast, gives_tensors=True, counters=1)
-_capture.traceable(print, counters=_sys.maxsize)
+_capture.traceable(cast, gives_tensors=True, numbers="x")
+_capture.traceable(print, numbers="values")
 _capture.traceable(reduce_max, reduce_mean, reduce_min, reduce_sum, gives_tensors=True)
 _capture.traceable(function, grad, value_and_grad, jacobian, hessian, jvp, vjp, vmap, custom_gradient, gradients)
-_capture.traceable(scan, while_loop, assert_that, Variable, GradientTape, TensorSpec)
+_capture.traceable(assert_that, Variable, GradientTape, TensorSpec)
 _capture.traceable(device, name_scope, control_dependencies, group, no_op)
 _capture.makes_state(Variable)
+_capture.assigns(Variable.assign, Variable.assign_add, Variable.assign_sub)
 _register_old_modules()
 
 if _typing.TYPE_CHECKING:

@@ -95,3 +95,121 @@ def test_a_prefix_of_a_tensor_is_a_tensor():
         kind, total = compiled(ff.constant(X), step)
         assert kind is type(total) is ff.Tensor
         assert_same(np.asarray(total)[()], X[:step].sum(), 1e-6)
+
+
+ROTATION = np.array([[0.6, -0.8], [0.8, 0.6]])
+RATES, MILESTONES = {step: step / 7 for step in range(9)}, {20, 30}
+HALVED = ff.function(lambda x, k: x * k / 2)
+
+OTHER_USES = {
+    "operand of cond": lambda x, k: ff.cond(x[0] > 0, lambda a, n: a * n, lambda a, n: a + n, x, k),
+    "nested operand": lambda x, k: ff.cond(x[0] > 0, lambda p: p[0] * p[1]["n"], lambda p: p[0], (x, {"n": k})),
+    "compiled branch": lambda x, k: ff.cond(x[0] > 0, HALVED, HALVED, x, k),
+    "start of scan": lambda x, k: ff.scan(lambda total, item: (total + item, total), k, x)[1],
+    "start of a counter": lambda x, k: ff.scan(lambda count, _: (count + 1, count), init=k, xs=x)[1],
+    "start of fori_loop": lambda x, k: ff.fori_loop(lower=0, upper=k, body=lambda i, c: c + x[i], init=k),
+    "start of while_loop": lambda x, k: ff.while_loop(lambda c: c[0] < 9, lambda c: (c[0] + 1, c[1] / 2), (k, x))[1],
+    "seed": lambda x, k: np.asarray(ff.random.default_rng(k).normal(size=3)),
+    "sum of a range": lambda x, k: x * sum(range(k)),
+    "bits": lambda x, k: x * (k.bit_length() + (-k).bit_count()),
+    "literal list": lambda x, k: x * [0.5, 1.5, 2.5][k % 3],
+    "dict": lambda x, k: x * RATES[k],
+    "absent key": lambda x, k: x * {20: 2.0}.get(k, 3.0),
+    "set": lambda x, k: x * (k in MILESTONES or k in {40, 50}),
+    "range": lambda x, k: x * (k in range(0, 90, 3)),
+    "matrix power": lambda x, k: np.linalg.matrix_power(ROTATION * x[0], k),
+}
+
+
+@pytest.mark.parametrize("use", OTHER_USES.values(), ids=OTHER_USES)
+def test_a_step_in_our_functions_and_in_containers(use):
+    (compiled := ff.function(use, strict=True))(X, 1)
+    results, before = [compiled(X, 1)], ff.stats()
+    results += [compiled(X, step) for step in range(9)]
+    assert ff.stats() == before
+    for step, result in zip([1, *range(9)], results, strict=True):
+        assert_same(result, use(X, step), 1e-6)
+
+
+@pytest.mark.parametrize("use", OTHER_USES.values(), ids=OTHER_USES)
+def test_a_computed_int_in_our_functions_and_in_containers(use):
+    assert_same(ff.function(lambda x, k: use(x, int(k.sum())))(X, np.array([1, 2])), use(X, 3), 1e-6)
+
+
+@pytest.mark.parametrize("step", [-3, 0, 1, 2, 13])
+def test_any_power_of_a_matrix(step):
+    compiled = ff.function(lambda a, k: np.linalg.matrix_power(a, int(k.sum())), strict=True)
+    assert_same(compiled(ROTATION, np.array([step])), np.linalg.matrix_power(ROTATION, step), 1e-12)
+
+
+def test_bits_of_computed_ints():
+    def bits(values):
+        return [sum(int(value).bit_length() << 8 | int(value).bit_count() for value in row) for row in values]
+
+    values = np.array([[0], [1], [-1], [255], [-256], [2**61 + 5]])
+    assert ff.function(bits, strict=True)(values) == bits(values)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.float32, np.bool_])
+def test_a_step_is_assigned_to_a_variable(dtype):
+    variable = ff.Variable(dtype(0))
+    (compiled := ff.function(lambda x, step: (variable.assign(step), x * 2), strict=True))(X, 0)
+    before = ff.stats()
+    compiled(X, 1)
+    assert ff.stats() == before or dtype is np.bool_
+    if dtype in (np.int8, np.bool_):
+        with pytest.raises(ff.errors.InvalidArgumentError):
+            compiled(X, 300)
+    assert_same(variable.numpy()[()], dtype(1))
+
+
+def test_a_start_or_a_seed_that_does_not_fit_is_refused():
+    total = ff.function(lambda x, k: ff.scan(lambda total, item: (total + item, None), k, x)[0])
+    assert_same(total(BYTES, 1), BYTES.sum(dtype=np.int8, initial=1))
+    with pytest.raises(OverflowError):
+        total(BYTES, 300)
+    (draw := ff.function(OTHER_USES["seed"]))(X, 1)
+    with pytest.raises(ValueError, match="negative"):
+        draw(X, -1)
+
+
+def test_a_log_by_step_captures_once():
+    def record(x, step, log):
+        log[step], log[-step] = x.sum() * step, None
+
+    compiled, logs, start = ff.function(record, strict=True), ({}, {}), ff.stats().traces
+    for step in (1, 5, 0, 5, 2):
+        compiled(X.astype(int), step, logs[0])
+        record(X.astype(int), step, logs[1])
+    assert list(logs[0].items()) == list(logs[1].items()) and ff.stats().traces - start == 1
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda log, step: log[2],
+        lambda log, step: log[step],
+        lambda log, step: log.get(step + 1),
+        lambda log, step: list(log.items()),
+        lambda log, step: log.pop(2),
+        lambda log, step: log.update({2: 0, 3: 1}),
+    ],
+)
+def test_a_store_by_step_is_seen_by_what_follows(after):
+    def record(x, step, log):
+        before, log[2] = log.get(step), -1
+        log[step] = step * 10
+        return x * 2, before, after(log, step)
+
+    compiled, logs = ff.function(record), ({}, {})
+    for step in (1, 2, 3, 1, 2):
+        assert compiled(X, step, logs[0])[1:] == record(X, step, logs[1])[1:]
+        assert list(logs[0].items()) == list(logs[1].items())
+
+
+def test_a_step_beyond_a_table_raises():
+    compiled = ff.function(lambda x, k: x * (0.5, 1.5)[k] * RATES[k * 9])
+    assert_same(compiled(X, 0), X * 0)
+    for step, error in ((1, KeyError), (2, IndexError)):
+        with pytest.raises(error):
+            compiled(X, step)

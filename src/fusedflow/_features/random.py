@@ -355,7 +355,7 @@ def _key(seed: Any) -> Any:
     if isinstance(seed, Tensor):
         if seed.shape or seed.dtype.kind not in "iu":
             raise DTypeError(located(f"a seed must be an integer, not {seed._spec}"))
-        return seed.astype(_WORD)
+        return converted(seed, _WORD)
     if seed is None and current_trace():
         raise TraceError(
             located("a generator that is made inside a function restarts on each call, so it needs a seed")
@@ -382,4 +382,5 @@ def default_rng(seed: Any = None) -> Generator:
     return seed if isinstance(seed, Generator) else Generator(seed)
 
 
-traceable(Generator, default_rng)
+traceable(Generator)
+traceable(default_rng, numbers="seed")

@@ -16,6 +16,8 @@ from fusedflow._frontend.control import structured
 from fusedflow._jit.function import shared_function
 from fusedflow.errors import DTypeError
 
+_NUMBERS = "operands init lower upper"
+
 
 def _compiled(construct: Callable[..., Any], *bodies: Callable[..., Any]) -> Callable[..., Any]:
     for body in bodies:
@@ -24,8 +26,7 @@ def _compiled(construct: Callable[..., Any], *bodies: Callable[..., Any]) -> Cal
     return functools.partial(shared_function(construct, bodies[-1]), *bodies)
 
 
-traceable(structured.cond, structured.scan, structured.while_loop)
-traceable(structured.fori_loop, counters=3)
+traceable(structured.cond, structured.scan, structured.fori_loop, structured.while_loop, numbers=_NUMBERS)
 
 
 def _fixed(number: Any) -> Any:
@@ -73,7 +74,7 @@ def while_loop(cond_fn: Callable[..., Any], body: Callable[..., Any], init: Any,
 def _capture_cond(capture: Capture, _: Any, /, *args: Any, **kwargs: Any) -> Any:
     if args and type(args[0]) is Number and not kwargs:
         return capture.call(follow, idioms.either_way, cond, *args)
-    return library_call(capture, cond, *args, **kwargs)
+    return library_call(capture, cond, *args, _numbers=_NUMBERS, **kwargs)
 
 
-traceable(fori_loop, counters=2)
+traceable(scan, fori_loop, while_loop, numbers=_NUMBERS)

@@ -40,7 +40,13 @@ from fusedflow._frontend.capture.values import (
     natively,
     unsupported,
 )
-from fusedflow._frontend.capture.weak_ints import checking_ints_fit, storable, with_typed_ints
+from fusedflow._frontend.capture.weak_ints import (
+    checking_ints_fit,
+    is_changing_int,
+    storable,
+    weak_int,
+    with_typed_ints,
+)
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.numpy.creation import CREATORS
 from fusedflow._frontend.numpy.fallback import NeedsValuesError
@@ -90,16 +96,18 @@ class Method:
 
 @handles(opened)
 def _opened(capture: Capture, _: Any, value: Any) -> Any:
-    found = open_value(capture, None, value)
+    found = open_value(capture, value)
     if Ragged in map(type, leaves_of(found)):
         raise TraceError(located("a transform cannot take or give an array whose length depends on the data"))
     return found
 
 
-def open_value(capture: Capture, _: Any, value: Any, depth: int = 0) -> Any:
+def open_value(capture: Capture, value: Any, depth: int = 0, has_weak_ints: bool = False) -> Any:
     kind: Any = type(value)
     if is_constant(value) or is_tensor(value) or kind in (Held, Callback, Size):
         return value
+    if has_weak_ints and is_changing_int(capture, value):
+        return weak_int(capture, value)
     if kind is Number:
         return capture.inputs.number(value) if type(value.value) is float else capture.pin(value)
     if kind is Computed:
@@ -116,21 +124,20 @@ def open_value(capture: Capture, _: Any, value: Any, depth: int = 0) -> Any:
         return apply(COMPLEX, *(as_computed(capture, part).tensor for part in (value.real, value.imag)))
     if kind is Choice and not capture.is_in_plain_code and all(is_scalar(x) for x in value.options):
         # A transform's result has one dtype, be it a number on one side of a branch and a Tensor on the other.
-        first, *others = (open_value(capture, None, option) for option in value.options)
+        first, *others = (open_value(capture, option) for option in value.options)
         return functools.reduce(
             lambda old, at: np.where(value.which == at + 1, others[at], old)[()], range(len(others)), first
         )
     if kind is Choice:
         unsupported("it gives NumPy a value, within a container, whose kind depends on a branch")
     if kind is slice:
-        return slice(*open_value(capture, None, (value.start, value.stop, value.step)))
+        return slice(*open_value(capture, (value.start, value.stop, value.step)))
     if base_of(kind) not in (None, set, frozenset) or hasattr(kind, "__dataclass_fields__"):
         container = as_container(shallow_copy(capture, value)) if can_instantiate(kind) else None
         if container is None:
             unsupported(f"{describe(value)} cannot be taken apart")
-        return capture.make(
-            container.rebuild([open_value(capture, None, x, next_depth(depth)) for x in container.children])
-        )
+        children = [open_value(capture, x, next_depth(depth), has_weak_ints) for x in container.children]
+        return capture.make(container.rebuild(children))
     return _from_array_like(capture, value) if capture.heap.is_external(value) or id(value) in capture.made else value
 
 
@@ -154,7 +161,7 @@ def _from_array_like(capture: Capture, value: Any) -> Any:
 
 
 def converts_to_array(capture: Capture, value: Any) -> bool:
-    return is_tensor(open_value(capture, None, value))
+    return is_tensor(open_value(capture, value))
 
 
 def _as_traced(capture: Capture, leaf: Any) -> Any:
@@ -183,7 +190,7 @@ def traced_results(capture: Capture, result: Any, operands: list[Any], gives_ten
 def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls `ours`, the form of `function` for tensors. With no tensors and no `ours`, NumPy's own is called."""
     args, kwargs = with_typed_ints(capture, function, args, kwargs)
-    given, named = _without_deques(open_value(capture, None, (args, kwargs)))
+    given, named = _without_deques(open_value(capture, (args, kwargs)))
     operands = leaves_of((given, named))
     if not all(is_tensor(x) or is_constant(x) or type(x) in (slice, type, Size) for x in operands):
         return capture.unknown(function, *args, **kwargs)

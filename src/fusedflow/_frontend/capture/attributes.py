@@ -55,7 +55,10 @@ def _attribute(capture: Capture, _: Any, owner: Any, name: str) -> Any:
 def _number_attribute(capture: Capture, number: Any, name: str) -> Any:
     if type(number) is Number and name in ("real", "imag"):
         return derive(capture, getattr, number, name)
-    if type(number) is not Computed or len(number.types) == 1:
+    has_one_type = type(number) is not Computed or len(number.types) == 1
+    if name in ("bit_length", "bit_count") and has_one_type and capture.type_of(number) is int:
+        return types.MethodType(getattr(int, name), number)
+    if has_one_type:
         natively(getattr, capture.type_of(number), name)
     if name == "imag" and capture.type_of(number) in (int, float):
         return capture.type_of(number)(0)

@@ -26,12 +26,14 @@ from fusedflow._frontend.capture.objects import allocate, special_method
 from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.protocols import pure_call
 from fusedflow._frontend.capture.values import (
+    Computed,
     Number,
     is_constant,
     is_tensor,
     natively,
     unsupported,
 )
+from fusedflow._frontend.capture.weak_ints import unpinned
 from fusedflow._frontend.numpy import effects
 from fusedflow._frontend.tracing.dispatch import LATE
 from fusedflow._frontend.tracing.trace import current_trace
@@ -131,6 +133,8 @@ def _c_method(capture: Capture, method: Any, /, *args: Any, **kwargs: Any) -> An
 def _pure_method(capture: Capture, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     if method.__name__ in ("tofile", "dump"):
         return capture.unknown(method, *args, **kwargs)
+    if method.__objclass__ is range and len(args) == 2 and type(args[1]) is Number and not kwargs:
+        return derive(capture, method, *args)
     return traced_results(capture, pure_call(capture, method, *args, **kwargs), [])
 
 
@@ -157,6 +161,13 @@ def _object(capture: Capture, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
     if is_in_c and not isinstance(owner, functools.partial):
         return capture.unknown(owner, *args, **kwargs)
     return capture.call(method, *args, **kwargs)
+
+
+@handles(np.linalg.matrix_power)
+def _matrix_power(capture: Capture, function: Any, a: Any, n: Any) -> Any:
+    if is_tensor(a) and type(count := unpinned(capture, n)) is Computed and count.types == (int,):
+        return capture.call(capture.heap.fixed(idioms.power_by_squaring, "a loop"), function, a, count)
+    return numpy_function(capture, function, a, n)
 
 
 @handles(typing.cast)

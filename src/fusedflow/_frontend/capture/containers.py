@@ -10,6 +10,7 @@ from typing import Any
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.heap import ITEMS, MEMBERS, ORDERED_ITEMS, SLOTS, Accessors
+from fusedflow._frontend.capture.numbers import derive
 from fusedflow._frontend.capture.objects import can_instantiate, lookup, native_base, special_method
 from fusedflow._frontend.capture.slots import slots_of
 from fusedflow._frontend.capture.sources import base_of
@@ -18,6 +19,7 @@ from fusedflow._frontend.capture.values import (
     Number,
     RaisedError,
     is_constant,
+    is_python_number,
     is_tensor,
     natively,
     unsupported,
@@ -105,13 +107,25 @@ def _fill(capture: Capture, method: Any, owner: Any, iterable: Any = (), *args: 
     capture.heap.change(method, owner, items, *capture.plain((*args, *kwargs.values())))
 
 
+def _are_alike_numbers(items: list[Any]) -> bool:
+    """Whether the prologue can pick any of these, and have a number of one type."""
+    return all(map(is_python_number, items)) and len({type(x.value if type(x) is Number else x) for x in items}) == 1
+
+
+def _nth(index: int, *items: Any) -> Any:
+    return items[index]
+
+
 @handles(*_methods("__getitem__", list, tuple, deque))
 def _item(capture: Capture, method: Any, owner: Any, index: Any) -> Any:
     if capture.heap.is_external(owner) and method is list.__getitem__ and capture.type_of(index) is int:
         place = index if type(index) is Number else capture.plain(index)
         if (item := capture.heap.item(owner, place)) is not MISSING:
             return item
-    found = natively(method, _contents(capture, method, owner), capture.plain(index))
+    items = _contents(capture, method, owner)
+    if type(index) is Number and _are_alike_numbers(numbers := list(method.__objclass__.__iter__(items))):
+        return derive(capture, _nth, index, *numbers)
+    found = natively(method, items, capture.plain(index))
     return capture.make(found) if type(index) is slice and type(found) is list else found
 
 
@@ -193,9 +207,21 @@ def _access(owner: Any) -> Accessors:
     return ORDERED_ITEMS if issubclass(type(owner), OrderedDict) else ITEMS
 
 
+def _found(capture: Capture, access: Accessors, owner: Any, key: Any) -> Any:
+    """The value under a key, or `MISSING`. A step number is pinned only if it is among a local container's keys."""
+    heap = capture.heap
+    if type(key := capture.settled(key)) is Number and type(key.value) is int and not heap.scope():
+        if heap.is_unchanged(access, owner):
+            return heap.get_by_number(access, owner, key)
+        keys = None if heap.is_external(owner) else tuple(base_of(type(owner)).__iter__(owner))
+        if is_constant(keys) and keys is not None and not capture.truth(derive(capture, operator.contains, keys, key)):
+            return MISSING
+    return heap.get(access, owner, heap.key(key))
+
+
 @handles(dict.get)
 def _get(capture: Capture, _: Any, owner: Any, key: Any, default: Any = None) -> Any:
-    found = capture.heap.get(_access(owner), owner, capture.heap.key(key))
+    found = _found(capture, _access(owner), owner, key)
     return default if found is MISSING else found
 
 
@@ -223,7 +249,11 @@ def _default(capture: Capture, _: Any, owner: Any, key: Any) -> Any:
 
 @handles(dict.__setitem__, OrderedDict.__setitem__)
 def _store(capture: Capture, _: Any, owner: Any, key: Any, value: Any) -> None:
-    capture.heap.set(_access(owner), owner, capture.heap.key(key), value)
+    is_step = type(key := capture.settled(key)) is Number and type(key.value) is int
+    if is_step and value is not MISSING and capture.heap.is_external(owner) and not capture.heap.scope():
+        capture.heap.set_by_number(_access(owner), owner, key, value)
+    else:
+        capture.heap.set(_access(owner), owner, capture.heap.key(key), value)
 
 
 @handles(*_methods("pop __delitem__", dict, OrderedDict))
@@ -306,7 +336,7 @@ def dict_from_keys(capture: Capture, keys: Any, value: Any = None) -> dict[Any, 
 
 @handles(*_methods("__contains__", set, frozenset))
 def _is_member(capture: Capture, method: Any, owner: Any, item: Any) -> Any:
-    return capture.heap.get(MEMBERS, owner, capture.heap.key(item)) is not MISSING
+    return _found(capture, MEMBERS, owner, item) is not MISSING
 
 
 @handles(set.add, set.discard, set.remove)

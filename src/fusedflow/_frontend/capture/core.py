@@ -51,7 +51,7 @@ from fusedflow._frontend.tracing.cells import Cell
 from fusedflow._frontend.tracing.tape import active_tapes, is_tracked
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, check_no_derivative, contents_of, known_values
 from fusedflow._frontend.tracing.trace import Trace, current_trace, set_current_trace
-from fusedflow._frontend.tracing.weak import WeakFloat
+from fusedflow._frontend.tracing.weak import WeakFloat, WeakInt
 from fusedflow._ir.op import Overwrite, Reduction
 from fusedflow._ir.spec import Array
 from fusedflow.errors import NoGradientError
@@ -458,6 +458,8 @@ class Callback:
         )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if WeakInt in map(type, leaves_of(args)):
+            args = map_leaves(lambda x: Computed(x._read(), (int,)) if type(x) is WeakInt else x, args)
         return opened(follow(self.__wrapped__, *args, **kwargs))
 
 

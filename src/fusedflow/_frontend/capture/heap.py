@@ -97,9 +97,11 @@ class _Table:
     changes: list[JournalEntry] = field(default_factory=list)
     #: For each key, the stores since it was last deleted.
     stores: dict[Any, list[JournalEntry]] = field(default_factory=dict)
-    #: The label of each key that has been read.
+    #: The label of each key that has been read. `MISSING` stands for one that differs between calls.
     keys_read: dict[Any, str] = field(default_factory=dict)
     is_complete: bool = False
+    #: The stores whose keys are `Number`s. Any later use of the mapping pins those.
+    unplaced: list[JournalEntry] = field(default_factory=list)
 
 
 @dataclass
@@ -197,7 +199,7 @@ class Heap(Sources):
             function(owner, *arguments)
             return
         table = self._table(access, owner)
-        self.reads_and_writes |= table.is_complete or key in table.keys_read
+        self.reads_and_writes |= table.is_complete or key in table.keys_read or MISSING in table.keys_read
         old = table.items.get(key)
         if key in table.keys_read and type(old) in (int, float) and value_key(value) != value_key(old):
             self.advanced.add(table.keys_read[key])
@@ -217,6 +219,23 @@ class Heap(Sources):
         if stores and not is_constant(stores[0].arguments[1]):
             stores[0].arguments = stores[0].arguments[0], value
         stores.append(change)
+
+    def is_unchanged(self, access: Accessors, owner: Any) -> bool:
+        """Whether a mapping is external, and still holds what it did before the call."""
+        table = self._tables.get((id(owner), access), (owner, _Table()))[1]
+        return self.is_external(owner) and not table.changes and not table.unplaced
+
+    def get_by_number(self, access: Accessors, owner: Any, key: Number) -> Any:
+        """`get` on a mapping that is unchanged, for whichever key a call has."""
+        self._table(access, owner).keys_read[MISSING] = label = f"{self.label(owner)}[...]"
+        symbol = self.prologue.call(access.get, self.symbol(owner), key.symbol, "MISSING")
+        return self.adopt(symbol, label, is_argument=access is not MEMBERS)
+
+    def set_by_number(self, access: Accessors, owner: Any, key: Number, value: Any) -> None:
+        """`set` on an external mapping, for whichever key a call has, as in `losses[step] = loss`."""
+        table = self._tables.setdefault((id(owner), access), (owner, _Table()))[1]
+        self.reads_and_writes |= table.is_complete or bool(table.keys_read)
+        table.unplaced.append(self._record(access.set, owner, (key, value)))
 
     def _conditional(self, new: Any, old: Any, may_be_unset: bool) -> Any:
         """What a store leaves in an object that is older than the current loop or branch."""
@@ -284,7 +303,12 @@ class Heap(Sources):
     # Sequences
 
     def _table(self, access: Accessors, owner: Any) -> _Table:
-        return self._tables.setdefault((id(owner), access), (owner, _Table()))[1]
+        table = self._tables.setdefault((id(owner), access), (owner, _Table()))[1]
+        while table.unplaced:
+            table.changes.append(change := table.unplaced.pop(0))
+            change.arguments = key, value = self.pin(change.arguments[0]), change.arguments[1]
+            table.items[key] = value
+        return table
 
     def _sequence(self, owner: Any) -> _Sequence:
         return self._sequences.setdefault(id(owner), (owner, _Sequence()))[1]
@@ -351,7 +375,8 @@ class Heap(Sources):
         if not -list.__len__(owner) <= place < list.__len__(owner):
             return MISSING
         where, name = (index.symbol, "...") if type(index) is Number else (str(place), place)
-        return self.adopt(prologue.call(list.__getitem__, self.symbol(owner), where), f"{self.label(owner)}[{name}]")
+        symbol = prologue.call(list.__getitem__, self.symbol(owner), where)
+        return self.adopt(symbol, f"{self.label(owner)}[{name}]", is_argument=type(index) is Number)
 
     def contents(self, owner: Any) -> Any:
         """A built-in container of stand-ins that holds what `owner` does. It is changed only through the heap."""

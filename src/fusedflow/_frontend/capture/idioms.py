@@ -66,3 +66,16 @@ def polar_normals(values: Any, uniform: Any, factor: Callable[[Any], Any], has_s
 
 def either_way(function: Any, test: Any, *args: Any) -> Any:
     return function(True, *args) if test else function(False, *args)
+
+
+def power_by_squaring(fixed_power: Callable[[Any, int], Any], matrix: Any, count: int) -> Any:
+    if count < 0:
+        matrix, count = fixed_power(matrix, -1), -count
+    if count == 0:
+        return fixed_power(matrix, 0)
+    result = matrix
+    for place in range(count.bit_length() - 2, -1, -1):
+        result = result @ result
+        if count >> place & 1:
+            result = result @ matrix
+    return result

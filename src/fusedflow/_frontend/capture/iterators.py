@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ from fusedflow._frontend.capture.values import (
 
 # Taking more items than this from an array, one by one, would make a long unrolled loop.
 _MOST_ITEMS = 500
+_TAKING_RANGES = (iter, reversed, enumerate, zip, itertools.product, len, sum, math.prod, min, max, any, all)
 
 
 class Counted:
@@ -133,7 +135,7 @@ def over_range(capture: Capture, numbers: Any) -> Counted:
 
 @intercepts(Range)
 def _call_on_range(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if function in (iter, reversed, enumerate, zip, itertools.product, len) or capture.is_interpreted(function):
+    if function in _TAKING_RANGES or capture.is_interpreted(function):
         return NotImplemented
     return capture.call(function, *(capture.plain(arg) if type(arg) is Range else arg for arg in args), **kwargs)
 

@@ -1,6 +1,7 @@
 """Calls of our own functions. They run on traced tensors, and hand the user's functions back to capture."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -17,35 +18,34 @@ from fusedflow._frontend.capture.arrays import (
 )
 from fusedflow._frontend.capture.core import Callback, Capture, follow, followed
 from fusedflow._frontend.capture.handlers import BY_IDENTITY, handles, handles_instances
+from fusedflow._frontend.capture.numbers import promoted
 from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.sources import is_library_class
 from fusedflow._frontend.capture.values import (
-    Number,
     describe,
     is_constant,
     is_tensor,
     natively,
     unsupported,
 )
+from fusedflow._frontend.capture.weak_ints import is_changing_int
 from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor, Traced
-from fusedflow._frontend.tracing.weak import WeakFloat
-from fusedflow._ir.scalar.expr import INT64
+from fusedflow._frontend.tracing.weak import WeakFloat, WeakInt
 
 #: Our classes whose attributes may be read during a capture. They do not change, or are variables.
 _TRACEABLE_CLASSES: list[type] = []
 
 
-def traceable(*items: Any, gives_tensors: bool = False, counters: int = 0) -> None:
+def traceable(*items: Any, gives_tensors: bool = False, numbers: str = "") -> None:
     """Declares functions and classes of ours that may be called on traced values, and have no effect beside the trace.
 
-    A class brings its public methods. Unless they give Tensors always, they do so if they are given one. Ints among
-    the first `counters` arguments are passed as run-time int64s. Others may decide shapes or dtypes, and are pinned.
+    A class brings its public methods. Unless they give Tensors always, they do so if they are given one. Ints within
+    the parameters that `numbers` lists are passed as `WeakInt`s. Others may decide shapes, and are pinned.
     """
 
     def handler(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        args = *(_at_run_time(capture, arg) for arg in args[:counters]), *args[counters:]
-        return library_call(capture, function, *args, _gives_tensors=gives_tensors, **kwargs)
+        return library_call(capture, function, *args, _gives_tensors=gives_tensors, _numbers=numbers, **kwargs)
 
     for item in items:
         handles(item)(handler)
@@ -57,9 +57,14 @@ def traceable(*items: Any, gives_tensors: bool = False, counters: int = 0) -> No
                         handles(member.fset if isinstance(member, property) and member.fset else member)(handler)
 
 
-def _at_run_time(capture: Capture, value: Any) -> Any:
-    is_int = type(capture.settled(value)) is Number and type(value.value) is int and abs(value.value) < 2**63
-    return capture.inputs.number(value, INT64) if is_int else value
+def assigns(*methods: Callable[..., Any]) -> None:
+    """Declares methods of Variable that take a value. An int that changes gets the variable's dtype at run time."""
+
+    @handles(*methods)
+    def assign(capture: Capture, method: Any, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if args and is_changing_int(capture, args[0]) and variable.dtype not in (np.bool_, np.float16):
+            args = promoted(capture, args[0], [variable]), *args[1:]
+        return library_call(capture, method, variable, *args, **kwargs)
 
 
 def same_as(ours: Callable[..., Any], theirs: Callable[..., Any]) -> None:
@@ -111,10 +116,21 @@ def library_attribute(capture: Capture, owner: Any, name: str) -> Any:
     return value if is_constant(value) or id(owner) in capture.natives else capture.heap.fixed(value, name)
 
 
-def library_call(capture: Capture, function: Any, /, *args: Any, _gives_tensors: bool = False, **kwargs: Any) -> Any:
+def _with_weak_ints(capture: Capture, call: inspect.BoundArguments, names: list[str]) -> inspect.BoundArguments:
+    for name, value in call.arguments.items():
+        if name in names:
+            call.arguments[name] = open_value(capture, value, has_weak_ints=True)
+        elif callable(value) and is_ours(type(value)):  # Only a body that is followed gets them back as ints.
+            call.arguments[name] = followed(value)
+    return call
+
+
+def library_call(
+    capture: Capture, function: Any, /, *args: Any, _gives_tensors: bool = False, _numbers: str = "", **kwargs: Any
+) -> Any:
     def given(value: Any) -> Any:
         is_users = callable(value) and not isinstance(value, type) and not is_ours(type(value))
-        return followed(value) if is_users else open_value(capture, None, value)
+        return followed(value) if is_users else open_value(capture, value)
 
     name = getattr(function, "__name__", "")
     capture.uses_transforms |= name in ("gradients", "vmap", "jvp", "vjp", "minimize", "apply_gradients")
@@ -124,6 +140,9 @@ def library_call(capture: Capture, function: Any, /, *args: Any, _gives_tensors:
             capture.entered.remove(manager)
             manager.__exit__(None, None, None)
             return None
+    if _numbers:
+        call = _with_weak_ints(capture, natively(inspect.signature(function).bind, *args, **kwargs), _numbers.split())
+        args, kwargs = call.args, call.kwargs
     args, kwargs = tuple(map(given, args)), {key: given(value) for key, value in kwargs.items()}
     result = function(*args, **kwargs)
     if name == "__enter__":
@@ -138,7 +157,7 @@ def library_call(capture: Capture, function: Any, /, *args: Any, _gives_tensors:
 
 def _is_made_by_us(capture: Capture, value: Any, is_whole_result: bool) -> bool:
     """Whether a part of a call's result is a new object whose methods are ours, as a tape or a scope is."""
-    if is_constant(value) or type(value) in (Traced, Tensor, WeakFloat, Callback):
+    if is_constant(value) or type(value) in (Traced, Tensor, WeakFloat, WeakInt, Callback):
         return False
     is_users = capture.heap.is_external(value) or id(value) in capture.made
     return not is_users and (is_whole_result or is_library_class(type(value)))

@@ -286,6 +286,16 @@ def _convert(capture: Capture, function: Any, *args: Any, **kwargs: Any) -> Any:
     return _on_kernel_values(capture, function, [value, *args[1:]])
 
 
+@handles(int.bit_length, int.bit_count)
+def _count_bits(capture: Capture, method: Any, number: Any) -> Any:
+    if type(number) is not Computed or number.types != (int,):
+        return derive(capture, method, number if type(number) is Number else capture.plain(number))
+    bits = integer_operation(operator.abs, number.tensor)
+    for distance in (1, 2, 4, 8, 16, 32) if method is int.bit_length else ():
+        bits = bits | bits >> distance
+    return typed_scalar(np.bitwise_count(bits), [int])
+
+
 def convert_object(function: Any, value: Any, *args: Any) -> Any:
     """Names the operation `float(value)`, or its like, on a user's object. `protocols` has its handler."""
     raise NotImplementedError

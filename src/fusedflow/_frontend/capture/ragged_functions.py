@@ -129,7 +129,7 @@ def elementwise(capture: Capture, function: Any, *args: Any, **kwargs: Any) -> A
     readers = [x.reader() if type(x) is Ragged else functools.partial(lambda x, _: x, x) for x in operands]
 
     def element(position: Position) -> Any:
-        return open_value(capture, None, capture.call(function, *(read(position) for read in readers), **kwargs))
+        return open_value(capture, capture.call(function, *(read(position) for read in readers), **kwargs))
 
     return deferred(*broadcast_lengths(arrays), element, [read for array in arrays for read in array.reads])
 
@@ -215,7 +215,7 @@ def _full_like(capture: Capture, array: Any, fill_value: Any, dtype: Any = None)
     dtype = array.dtype if dtype is None else np.dtype(capture.plain(dtype))
     if type(fill_value) is Computed:
         fill_value = capture.call(np.full, (), fill_value, dtype)
-    item = converted(open_value(capture, None, fill_value), dtype)
+    item = converted(open_value(capture, fill_value), dtype)
     return deferred(array.lengths, array.capacity, lambda _: item, []) if not item.ndim else NotImplemented
 
 

@@ -117,7 +117,7 @@ def _median(capture: Capture, a: Any, axis: Any = None) -> Any:
 def _quantile(scale: int, capture: Capture, a: Any, q: Any, axis: Any = None, *, method: str = "linear") -> Any:
     if a.dtype.kind in "bc":
         unsupported("it takes a quantile of what are not real numbers")
-    share = open_value(capture, None, q)
+    share = open_value(capture, q)
     share = np.true_divide(as_tensor(share), scale) if np.ndim(share) else share / scale
 
     def pick(table: Table) -> Any:
@@ -183,7 +183,7 @@ def _interp(capture: Capture, x: Any, xp: Any, fp: Any, left: Any = None, right:
         capture.call(np.astype, v := as_vector(capture, each, 0), np.result_type(v.dtype, float), copy=False)
         for each in (xp, fp)
     ]
-    tables, ends = [as_table(as_ragged(each)) for each in floats], open_value(capture, None, (left, right))
+    tables, ends = [as_table(as_ragged(each)) for each in floats], open_value(capture, (left, right))
     always_check((as_tensor(tables[0].length) == tables[1].length) & (tables[0].length > 0), ValueError, "xp and fp")
     return mapped(capture, lambda item: interpolate(converted(item, np.dtype(float)), *tables, *ends), x)
 
@@ -226,7 +226,7 @@ def _histogram(capture: Capture, a: Any, bins: Any = 10, range: Any = None) -> t
         ends = [call(np.min, values), call(np.max, values)] if range is None else range
         edges = call(np.histogram, as_tensor([0.0]), bins, ends)[1]
     else:
-        ends = [call(np.min, values), call(np.max, values)] if range is None else open_value(capture, None, range)
+        ends = [call(np.min, values), call(np.max, values)] if range is None else open_value(capture, range)
         low, high = (converted(end, _FLOAT) for end in ends)
         always_check(np.isfinite(high - low) & (low < high), ValueError, "the range of a histogram must be finite")
         inside = call(operator.getitem, values, mapped(capture, lambda item: (low <= item) & (item <= high), values))

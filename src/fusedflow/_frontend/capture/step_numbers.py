@@ -96,7 +96,7 @@ def computed_if_reached(capture: Capture, function: Callable[..., Any], operands
             return None
         template = f"{{}}({', '.join(['{}'] * len(operands))}) if {{}} else {{}}"
         number = _derived(capture, template, [function, *operands, _conjunction(capture, tests), placeholder(1)])
-    except (ArithmeticError, ValueError, TypeError):
+    except (ArithmeticError, LookupError, ValueError, TypeError):
         return None
     capture.prologue.guard_type(number.symbol)
     return number

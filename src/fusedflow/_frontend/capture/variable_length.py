@@ -276,7 +276,7 @@ def _bincount(capture: Capture, x: Any, weights: Any = None, minlength: Any = 0)
 def at(capture: Capture, ufunc: np.ufunc, a: Any, indices: Any, *operands: Any) -> None:
     if ufunc not in AT or not (is_tensor(a) or type(a) is Ragged) or not has_array_index(indices):
         unsupported(f"it calls {ufunc.__name__}.at where a length changes")
-    given = [x if type(x) is Ragged else open_value(capture, None, x) for x in operands]
+    given = [x if type(x) is Ragged else open_value(capture, x) for x in operands]
     op, values = scatter_of(ufunc, a.dtype, *(np.zeros((), x.dtype) if type(x) is Ragged else x for x in given))
     if Ragged in map(type, given):
         values = mapped(capture, lambda item: scatter_of(ufunc, a.dtype, item)[1], given[0])

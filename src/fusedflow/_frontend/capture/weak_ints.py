@@ -17,8 +17,8 @@ from fusedflow._frontend.capture.values import Computed, Number, is_tensor
 from fusedflow._frontend.numpy.common import with_check
 from fusedflow._frontend.ops.elementwise import CAST
 from fusedflow._frontend.tracing.bounds import is_within, open_trace
-from fusedflow._frontend.tracing.tensor import Tensor
-from fusedflow._frontend.tracing.weak import WeakFloat
+from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, contents_of, wrap
+from fusedflow._frontend.tracing.weak import WeakFloat, WeakInt
 from fusedflow._frontend.transforms.reverse import tensor_of
 from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.structural import view_base
@@ -30,12 +30,23 @@ def _is_weak_int(value: Any) -> bool:
     return type(value) is Computed and int in value.types
 
 
-def _unpinned(capture: Capture, value: Any) -> Any:
+def unpinned(capture: Capture, value: Any) -> Any:
     """A step number as a kernel's value, if this capture is to serve other steps too."""
     if type(value) in (list, tuple) and not capture.heap.is_external(value) and Number in map(type, value):
-        return type(value)(_unpinned(capture, item) for item in capture.heap.contents(value))
-    is_step = type(value) is Number and type(value.value) is int and abs(value.value) < 2**63
+        return type(value)(unpinned(capture, item) for item in capture.heap.contents(value))
+    is_step = type(value) is Number and is_changing_int(capture, value)
     return as_computed(capture, value) if is_step and is_opened(capture, value) else value
+
+
+def is_changing_int(capture: Capture, value: Any) -> bool:
+    if type(value) is Computed:
+        return value.types == (int,)
+    return type(capture.settled(value)) is Number and type(value.value) is int and abs(value.value) < 2**63
+
+
+def weak_int(capture: Capture, value: Number | Computed) -> Tensor:
+    tensor = as_tensor(as_computed(capture, value).tensor)
+    return wrap(contents_of(tensor), tensor._cell.trace, tensor._layout, True, WeakInt)
 
 
 def _sample(value: Any) -> Any:
@@ -59,7 +70,7 @@ def _dtypes_of(function: Any, arguments: dict[int | str, Any]) -> list[Any] | No
 
 def with_typed_ints(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Gives the arrays' dtype to each run-time int that, as an int64, would widen the result."""
-    given: dict[Any, Any] = {key: _unpinned(capture, value) for key, value in (*enumerate(args), *kwargs.items())}
+    given: dict[Any, Any] = {key: unpinned(capture, value) for key, value in (*enumerate(args), *kwargs.items())}
     weak = [key for key in given if _is_weak_int(given[key])]
     arrays = [x for x in given.values() if is_tensor(x) or issubclass(type(x), np.generic)]
     if weak and function is not operator.getitem and any(array.dtype not in _WIDE_DTYPES for array in arrays):

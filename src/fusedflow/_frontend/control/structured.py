@@ -28,7 +28,7 @@ from fusedflow._frontend.tracing.tensor import (
 )
 from fusedflow._frontend.tracing.trace import Trace, current_trace, set_current_trace
 from fusedflow._frontend.tracing.variable import Variable
-from fusedflow._frontend.tracing.weak import WeakFloat, with_weak_type_of
+from fusedflow._frontend.tracing.weak import WeakFloat, WeakInt, with_weak_type_of
 from fusedflow._frontend.transforms.bodies import ClosedGraph, inline, trace_body
 from fusedflow._frontend.transforms.derivatives import flatten_non_none, unflatten_non_none
 from fusedflow._frontend.transforms.reverse import tensor_of
@@ -116,7 +116,8 @@ class _Carry:
         def flat(*parameters: Any, with_ints: bool = False) -> list[Any]:
             carry, values, more = split(parameters, len(self._start), len(self._assigned))
             if with_ints:
-                carry = [given if type(given) is int else x for given, x in zip(self._given, carry, strict=True)]
+                samples = [1 if type(given) is WeakInt else given for given in self._given]
+                carry = [given if type(given) is int else x for given, x in zip(samples, carry, strict=True)]
             _trace().visible.update(zip(self._assigned, map(traced_value, values), strict=True))
             new, results = step(self._nested(carry), *more)
             leaves = _matching(new, self._init, f"the carries that the body of {self._name} gives", "its initial value")
@@ -244,7 +245,7 @@ def while_loop(cond_fn: Callable[..., Any], body: Callable[..., Any], init: Any,
 
 def _private_copy(leaf: Any) -> Any:
     """Copies an array leaf, so that a body's writes to it are invisible to the caller."""
-    is_array = isinstance(leaf, Tensor | np.ndarray) and not isinstance(leaf, Variable | WeakFloat)
+    is_array = isinstance(leaf, Tensor | np.ndarray) and not isinstance(leaf, Variable | WeakFloat | WeakInt)
     return exact_snapshot(as_tensor(leaf)) if is_array else leaf
 
 

@@ -15,7 +15,7 @@ from fusedflow._frontend.ops.indexing import REQUIRE, UPDATE, read_at
 from fusedflow._frontend.ops.shaping import RESHAPE
 from fusedflow._frontend.tracing.cells import Contiguity, Path
 from fusedflow._frontend.tracing.tensor import Patch, Tensor, apply, as_tensor, view_of
-from fusedflow._frontend.tracing.weak import WeakFloat
+from fusedflow._frontend.tracing.weak import WeakFloat, WeakInt
 from fusedflow._ir.op import Op
 from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.spec import DType, Shape, broadcast_shapes, supported_dtype
@@ -42,7 +42,7 @@ def implements(*numpy_functions: Any) -> Callable[[F], F]:
 
 def weak_type(value: Any) -> type | None:
     """Returns `int`, `float` or `complex` for a weakly typed Python number, and None for anything else."""
-    kind = float if type(value) is WeakFloat else type(example(value))
+    kind = float if type(value) is WeakFloat else int if type(value) is WeakInt else type(example(value))
     return kind if kind in (int, float, complex) else None
 
 
@@ -61,6 +61,9 @@ def result_dtype(operands: Sequence[Any]) -> DType:
 
 def converted(value: Any, dtype: DType) -> Tensor:
     tensor = as_tensor(value, dtype)
+    if type(value) is WeakInt and dtype.kind in "iu" and dtype != tensor.dtype:
+        fits = tensor == tensor.astype(dtype)
+        tensor = with_check(tensor, fits, OverflowError, f"a Python integer is out of bounds for {dtype}")
     return tensor if tensor.dtype == dtype else apply(CAST, tensor, dtype=dtype)
 
 

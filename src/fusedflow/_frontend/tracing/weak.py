@@ -1,4 +1,4 @@
-"""Weakly typed tracers for Python floats. Using one's concrete value specializes the trace to that value."""
+"""Weakly typed tracers for Python's numbers. Using a float's concrete value specializes the trace to that value."""
 
 import operator
 from collections.abc import Callable
@@ -87,6 +87,15 @@ class WeakFloat(Tensor):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(float(self) if hasattr(float, name) else 0.0, name)
+
+
+class WeakInt(Tensor):
+    """A traced Python int, on its way to a function that gives it a dtype or hands it back to the user's code."""
+
+    __slots__ = ()
+
+    def _read(self) -> Tensor:
+        return wrap(contents_of(self), self._cell.trace, Contiguity.DENSE, is_scalar=True)
 
 
 def with_weak_type_of(value: Any, tensor: Tensor) -> Any:
