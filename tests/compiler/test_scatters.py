@@ -129,6 +129,19 @@ def test_a_small_target_is_copied_for_each_part(ufunc, dtype, size):
     assert_same(compiled(np.arange(size).astype(dtype), *given), scatter(np.arange(size).astype(dtype), *given))
 
 
+@pytest.mark.parametrize("scatter", [added, assigned])
+def test_owners_share_the_copies_when_threads_outnumber_them(scatter):
+    compiled, places, values, results = ff.function(scatter, strict=True), PLACES % 50_000, abs(VALUES), []
+    assert "scatters are threaded by owner" in str(compiled.explain(np.zeros(50_000), places, values))
+    for threads in (1, 7, 8, 19):
+        with ff.options(threads=threads):
+            compiled(totals := np.zeros(50_000), places, values)
+        results.append(totals)
+    scatter(expected := np.zeros(50_000), places, values)
+    assert_same(results[0], expected, 1e-12)
+    assert all(np.array_equal(totals, results[0]) for totals in results)
+
+
 def test_the_last_row_that_is_assigned_stays():
     given = PLACES[:200_002] % 997, VALUES.reshape(-1, 3)
     ff.function(assigned, strict=True)(ours := np.ones((1000, 3)), *given)

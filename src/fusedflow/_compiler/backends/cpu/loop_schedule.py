@@ -174,7 +174,24 @@ class LoopScheduler:
         if shared is None:
             before = [Poll(work)] if self._is_brief(loop) and is_large and may_fork else []
             return [*before, *schedule(loop)]
-        return [Poll(work), *self.tasks.fork(loop, folds, scratch, work, widths[0] if widths else 1, schedule, shared)]
+        forked = self.tasks.fork(loop, folds, scratch, work, widths[0] if widths else 1, schedule, shared)
+        if not (folds or scratch or sums or is_vector) and (in_turn := self._scatters_in_turn(loop)):
+            self._note(loop, f"or, with {_MANY_THREADS} threads for each trip, its scatters are threaded by owner")
+            has_spare_threads = THREADS >= loop.stop * _MANY_THREADS
+            forked = [If(has_spare_threads, in_turn), If(~has_spare_threads, forked)]
+        return [Poll(work), *forked]
+
+    def _scatters_in_turn(self, loop: For) -> Block | None:
+        """A few long scatters, such as those into private copies, would leave most of a large machine idle."""
+        *head, inner = loop.body
+        if not isinstance(inner, For) or has_loops(head) or self.costs.most_trips(loop) > _FEW_TRIPS:
+            return None
+        inner = self._arranged(inner)
+        is_long = self.costs.most_trips(inner) >= LARGE_SCATTER // 2
+        if not is_long or self._time(inner)[1] or (scatter := as_scatter(inner)) is None:
+            return None
+        owners = among_owners(scatter, THREADS, self.tasks.slots(INT64, PLANE_WORDS))
+        return self.block([replace(loop, body=[*head, If(inner.stop > 0, [owners])], is_independent=False)])
 
     def _by_owner(self, loop: For, work: Expr) -> Block | None:
         """Vector code may round differently, so where that is the other way, the choice assumes two threads."""
