@@ -1,3 +1,4 @@
+import fuzz_folds
 import fuzz_gradients
 import fuzz_loops
 import fuzz_programs
@@ -47,6 +48,12 @@ def test_branches_on_a_step_number_behave_as_plain_python():
     for seed in range(20):
         fuzz_steps.check(seed)
     assert fuzz_loops.TALLY["native"] - native > 80
+
+
+def test_loops_that_reduce_behave_as_plain_python():
+    for seed in range(30):
+        fuzz_folds.check(seed)
+    assert fuzz_folds.TALLY["threaded"] > 10
 
 
 def test_gradients_of_loops_agree_with_finite_differences():

@@ -64,6 +64,7 @@ CASES = {
     "gather": [([CUBE, WHOLE % 2], {}), ([CUBE, WHOLE % 2, WHOLE % 3], {}), ([A, np.array(1)], {})],
     "check_index": [([WHOLE - 5, np.full_like(WHOLE, 5)], {"size": 5, "wraps": True})],
     "check_int": [([WHOLE], {})],
+    "is_held_exactly": [([np.array([1.0, 2.0**53, -(2.0**53), np.nan]), np.array([1, 3, 1, -1])], {})],
     "checked_product": [([WHOLE, WHOLE - 5], {})],
     **{name: [([A, B], {})] for name in ("complex", "exceeds", "undercuts")},
     "require": [([A, A == A], {"failure": Failure(ValueError, "never")})],

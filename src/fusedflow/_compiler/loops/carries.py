@@ -1,13 +1,16 @@
 """Where the carries of a native loop live: in locals, in storage that is updated in place, or in a double buffer."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from fusedflow._base.locations import Location
 from fusedflow._compiler.loops.arrays import Array, Registers, Storage, Stored
-from fusedflow._compiler.loops.builder import Builder
+from fusedflow._compiler.loops.builder import TINY, Builder
 from fusedflow._compiler.loops.trees import ZERO, assign_together
 from fusedflow._ir.graph import DataflowGraph, Node, Value
-from fusedflow._ir.op import Gather, Loop, Overwrite
+from fusedflow._ir.op import Elementwise, Gather, Loop, Overwrite
 from fusedflow._ir.properties import is_view
 from fusedflow._ir.statements import Assign, Block, Local
 
@@ -47,6 +50,18 @@ class Carry:
             return assign_together(self.variables, following.items)
         target = self.target(current)
         return [Assign(self.variables[0], target.half)] if self.is_double and target and target.half is not None else []
+
+
+def accumulated(body: DataflowGraph) -> dict[Value, int]:
+    """The sums that are the only use of the array that they replace, as in `total += row`, with its place in each."""
+    uses = Counter([*body.outputs, *(value for node in body.nodes for value in node.inputs)])
+    found = {}
+    for parameter, output in zip(map(Value, body.inputs), body.outputs, strict=False):
+        node = output.node
+        is_sum = node.op.implements in (np.add, np.subtract) and isinstance(node.op.kind, Elementwise)
+        if is_sum and parameter in node.inputs and uses[parameter] == 1 and output.spec.size > TINY:
+            found[output] = node.inputs.index(parameter)
+    return found
 
 
 def is_indexed(graph: DataflowGraph, parameter: Node) -> bool:

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from fusedflow._compiler.loops.trees import LEAVES, Dependents, body_of, nested, operands, variant_in
+from fusedflow._compiler.loops.trees import LEAVES, Dependents, body_of, known, nested, operands, variant_in
 from fusedflow._ir.op import State
 from fusedflow._ir.scalar import arithmetic
-from fusedflow._ir.scalar.expr import Expr, literal, require, select
+from fusedflow._ir.scalar.expr import INT64, Expr, literal, literal_value, require, select
 from fusedflow._ir.statements import Assign, Check, For, Let, Local, Statement
 
 Order = Callable[[Expr, Expr], Expr]
@@ -29,12 +28,22 @@ _COMBINE: dict[str, Order] = {
     "minimum": arithmetic.minimum,
 }
 _NEUTRAL = {"add": -0.0, "mul": 1, "xor": 0}
+_RANGE_CHECKS = (arithmetic.fits_python_int, arithmetic.is_held_exactly)
 _ORDERS: dict[str, Order] = {
     "greater": operator.gt,
     "less": operator.lt,
     "exceeds": arithmetic.exceeds,
     "undercuts": arithmetic.undercuts,
 }
+# With these a tie replaces the best so far. Each stands with the order in which it does not.
+_WEAK_ORDERS: dict[str, Order] = {"at_least": operator.gt, "at_most": operator.lt}
+#: A comparison of floats that replaces the best so far where it does not hold, and so for a NaN too.
+TAKES_NAN = "unordered"
+_PLAIN = {"set", "replace"}
+
+
+class Stamp(Local):
+    """The iteration that a fold's state comes from, or -1. See `stamps.py`."""
 
 
 @dataclass(frozen=True)
@@ -51,16 +60,19 @@ class Fold:
     #: If true, the last iteration to replace the state wins. Otherwise the first of the best does.
     is_last: bool = False
 
+    @property
+    def needs_order(self) -> bool:
+        return self.replaces is not None or any(isinstance(variable, Stamp) for variable in self.variables)
+
 
 @dataclass(frozen=True)
 class _Update:
     """One way in which a family is updated."""
 
     kind: str
-    #: For a replacement: the condition, the new value, and all else that decides whether it happens.
+    #: For a replacement: the condition, and the new value.
     test: Expr | None = None
     value: Expr | None = None
-    guards: tuple[object, ...] = ()
 
 
 def carried_locals(loop: For) -> list[Local]:
@@ -75,26 +87,52 @@ def _declared_in(loop: For) -> set[Local]:
 
 def find_folds(loop: For) -> list[Fold] | Local:
     """The folds that account for all of a loop's carried locals, or else a local that is a true dependence."""
-    inner = _declared_in(loop)
-    families = {variable: _Family(loop, variable, inner) for variable in carried_locals(loop)}
+    families = {variable: Family(loop, variable) for variable in carried_locals(loop)}
     folds: list[Fold] = []
     pending = dict(families)
-    for variable, family in families.items():
-        best = [update for update in family.updates if update.kind in _ORDERS]
-        if best and {update.kind for update in family.updates} == {best[0].kind}:
-            # What is replaced whenever the best value is, such as its position, is a part of the same state.
-            same = {_Update("replace", best[0].test, None, best[0].guards)} if len(best) == 1 else None
-            riders = [other for other in pending.values() if {replace(u, value=None) for u in other.updates} == same]
-            # A rider may not take its value from the state, as the runner-up does from the best so far.
-            values = [update.value for rider in riders for update in rider.updates]
-            if all(member.is_closed(riders) and not member.is_used_by(values) for member in (family, *riders)):
-                folds.append(_best_of((variable, *(rider.variable for rider in riders)), _ORDERS[best[0].kind]))
-                pending = {key: other for key, other in pending.items() if key not in folds[-1].variables}
+    # Extremes come first, since what rides on one looks like a local whose last update wins.
+    for variable, family in sorted(families.items(), key=lambda pair: pair[1].kinds <= _PLAIN):
+        if variable in pending and (fold := _with_riders(family, pending.values(), loop)):
+            folds.append(fold)
+            pending = {key: other for key, other in pending.items() if key not in fold.variables}
+    simple: dict[Local, Fold] = {}
     for variable, family in pending.items():
         if (fold := family.simple_fold()) is None:
             return variable
-        folds.append(fold)
-    return folds
+        simple[variable] = fold
+    for variable, family in families.items():
+        if tags := [check.args[1] for check in family.checks if arithmetic.is_held_exactly.is_called_by(check)]:
+            holders = [other for other in simple if families[other].is_used_by(tags)]
+            if variable not in simple or len(holders) != 1 or holders[0] is variable or simple[holders[0]].replaces:
+                return variable
+            simple[variable] = _with_tag(simple[variable], simple.pop(holders[0]))
+    return [*folds, *simple.values()]
+
+
+def _with_riders(family: Family, others: Iterable[Family], loop: For) -> Fold | None:
+    """What is replaced whenever the best value is, such as its position, is a part of the same state."""
+    kind = min(family.kinds, default="")
+    if not (family.keeps_last or (family.kinds == {kind} and kind in _ORDERS)):
+        return None
+    riders = [other for other in others if other is not family and other.rides_on(family)]
+    # A rider may not take its value from the state, as the runner-up does from the best so far.
+    values = [update.value for rider in riders for update in rider.updates]
+    if not all(member.is_closed(riders) and not member.is_used_by(values) for member in (family, *riders)):
+        return None
+    variables = tuple(member.variable for member in (family, *riders))
+    if not family.keeps_last:
+        return _best_of(variables, _ORDERS[kind])
+    stamps = (place for place, member in enumerate((family, *riders)) if member.is_stamp_of(loop))
+    return None if (place := next(stamps, None)) is None else _latest_of(variables, place, _WEAK_ORDERS.get(kind))
+
+
+def _latest_of(variables: tuple[Local, ...], stamp: int, is_better: Order | None) -> Fold:
+    def combine(a: State, b: State, _: State) -> State:
+        wins = b[stamp] > a[stamp]
+        wins = wins if is_better is None else is_better(b[0], a[0]) | wins & ~is_better(a[0], b[0])
+        return tuple(select(wins, new, old) for old, new in zip(a, b, strict=True))
+
+    return Fold(variables, lambda before: before, combine)
 
 
 def _best_of(variables: tuple[Local, ...], is_better: Order) -> Fold:
@@ -111,78 +149,126 @@ def _with_blocks(statements: Sequence[Statement]) -> Iterator[tuple[Statement, i
         yield from _with_blocks(body_of(statement))
 
 
-class _Family:
-    def __init__(self, loop: For, variable: Local, inner: set[Local]) -> None:
+class Family:
+    def __init__(self, loop: For, variable: Local) -> None:
         self.variable, self._loop, self._statements = variable, loop, list(_with_blocks(loop.body))
         self.members = {variable}
         self.updates: set[_Update] = set()
-        self.is_checked = False
-        self._guards: dict[Expr, set[tuple[object, ...]]] = defaultdict(set)
-        self._grow(inner)
+        #: The checks that it stays within what a kernel holds exactly.
+        self.checks: list[Expr] = []
+        self._grow(_declared_in(loop))
+        self._seen: set[Expr] = set()
+        self._assignments: list[tuple[Assign, int]] = []
+        #: For each read of a member: its block, and how many assignments come before it.
+        self._reads: dict[Expr, tuple[int, int]] = {}
         for statement, block in self._statements:
-            if isinstance(statement, Assign) and statement.variable in self.members:
-                self.updates.update(self._classify(statement.value, (block,)))
+            if isinstance(statement, Let) and statement.value.op == "variable" and statement.value in self._uses:
+                self._reads[statement.value] = block, len(self._assignments)
+            elif isinstance(statement, Assign) and statement.variable in self.members:
+                self._assignments.append((statement, block))
+                self.updates.update(self._classify(statement.value))
 
     def _grow(self, inner: set[Local]) -> None:
         count = 0
         while count < len(self.members):
             count = len(self.members)
             self._uses = Dependents(lambda leaf: leaf.op == "variable" and leaf.payload in self.members)
-            self._flows_into = functools.cache(self._find_flow)
+            self.flows_into = functools.cache(self._find_flow)
             assignments = (s for s, _ in self._statements if isinstance(s, Assign) and s.variable in inner)
-            self.members |= {s.variable for s in assignments if self._flows_into(s.value)}
+            self.members |= {s.variable for s in assignments if self.flows_into(s.value)}
 
     def _find_flow(self, value: Expr) -> bool:
         """Whether the value is computed from the family's, other than by a choice that depends on it."""
         if value.op == "select" and value in self._uses:
-            return self._flows_into(value.args[1]) or self._flows_into(value.args[2])
+            return self.flows_into(value.args[1]) or self.flows_into(value.args[2])
         return value in self._uses
 
-    def _classify(self, value: Expr, guards: tuple[object, ...]) -> Iterator[_Update]:
+    def _classify(self, value: Expr) -> Iterator[_Update]:
         """The updates that lead from one of the family's values to this one."""
         uses = self._uses
         while value.op != "select" and value in uses and value.op not in LEAVES:
             name = value.payload.__name__ if value.op == "call" else value.op
             inside = [place for place, arg in enumerate(value.args) if arg in uses]
             name = "add" if (name, inside) in (("sub", [0]), ("fma", [2])) else name
+            name = "mul" if (name, inside) == ("div", [0]) and value.is_float else name
             yield _Update(name if name in _COMBINE and len(inside) == 1 else "other")
             value = value.args[inside[0]]
         if value.op == "select" and value in uses:
-            # Choices in a row share their operands. Two paths to one tell as much as all, which may be millions.
-            if guards in (seen := self._guards[value]) or len(seen) > 1:
+            if value in self._seen:
                 return
-            seen.add(guards)
+            self._seen.add(value)
             test, new, old = value.args
-            if self._flows_into(new) and self._flows_into(old):
+            if self.flows_into(new) and self.flows_into(old):
                 yield from [_Update("other")] if test in uses else []
-                yield from self._classify(new, (*guards, test, True))
-                yield from self._classify(old, (*guards, test, False))
-            elif self._flows_into(old) and new not in uses:
-                yield _Update(self._order_of(test, new, old) if test in uses else "replace", test, new, guards)
-                yield from self._classify(old, guards)
+                yield from self._classify(new)
+                yield from self._classify(old)
+                return
+            holds, new, old = (False, old, new) if self.flows_into(new) else (True, new, old)
+            while test.op == "xor" and test.args[1].op == "literal":
+                holds, test = holds != literal_value(test.args[1]), test.args[0]
+            if self.flows_into(old) and new not in uses:
+                kind = self._order_of(test, holds, new, old) if test in uses else "replace"
+                yield _Update(kind, test, new)
+                yield from self._classify(old)
             else:
                 yield _Update("other")
         elif value not in uses and value.op != "undefined":
-            yield _Update("set", None, value, guards)
+            yield _Update("set", None, value)
 
     @staticmethod
-    def _order_of(test: Expr, new: Expr, old: Expr) -> str:
-        if test.op == "call" and test.args == (new, old) and test.payload.__name__ in _ORDERS:
+    def _order_of(test: Expr, holds: bool, new: Expr, old: Expr) -> str:
+        if test.op == "call" and holds and test.args == (new, old) and test.payload.__name__ in _ORDERS:
             return str(test.payload.__name__)
-        orders: dict[tuple[object, ...], str] = {("lt", old, new): "greater", ("lt", new, old): "less"}
-        return orders.get((test.op, *test.args), "other")
+        comparisons = [("lt", old, new), ("lt", new, old), ("le", old, new), ("le", new, old)]
+        if holds:
+            kinds = ["greater", "less", "at_least", "at_most"]
+        else:
+            kinds = [TAKES_NAN] * 4 if new.is_float else ["at_most", "at_least", "less", "greater"]
+        return dict(zip(comparisons, kinds, strict=True)).get((test.op, *test.args), "other")  # type: ignore[arg-type]
+
+    @property
+    def kinds(self) -> set[str]:
+        return {update.kind for update in self.updates}
+
+    @property
+    def keeps_last(self) -> bool:
+        """Whether its last update wins, or the last of the best."""
+        return self.kinds <= _PLAIN or any(self.kinds == {kind} for kind in _WEAK_ORDERS)
+
+    def is_stamp_of(self, loop: For) -> bool:
+        return isinstance(self.variable, Stamp) and all(update.value is loop.index for update in self.updates)
+
+    def rides_on(self, other: Family) -> bool:
+        """Whether its statements are the other's, but for the new values. Then the two are always replaced together."""
+        if not self.kinds <= _PLAIN or len(self._assignments) != len(other._assignments):
+            return False
+        pairs = [
+            (a, b) for (a, here), (b, there) in zip(self._assignments, other._assignments, strict=True) if here == there
+        ]
+        twins = {(a.variable, b.variable) for a, b in pairs} | {(self.variable, other.variable)}
+
+        @functools.cache
+        def are_alike(a: Expr, b: Expr) -> bool:
+            if not (self.flows_into(a) and other.flows_into(b)):
+                return self.flows_into(a) == other.flows_into(b) and (a.op == "undefined") == (b.op == "undefined")
+            if a.op == b.op == "select":
+                return a.args[0] is b.args[0] and all(map(are_alike, a.args[1:], b.args[1:]))
+            return (a.payload, b.payload) in twins and self._reads.get(a, 0) == other._reads.get(b, 1)
+
+        is_paired = len(pairs) == len(self._assignments) and len(twins) == len(self.members) == len(other.members)
+        return is_paired and all(are_alike(a.value, b.value) for a, b in pairs)
 
     def is_used_by(self, values: Sequence[Expr | None]) -> bool:
         return any(value is not None and value in self._uses for value in values)
 
-    def is_closed(self, riders: Sequence[_Family] = ()) -> bool:
+    def is_closed(self, riders: Sequence[Family] = ()) -> bool:
         """Whether nothing but the family's own updates, and those of its `riders`, use it."""
         allowed = self.members.union(*(rider.members for rider in riders))
         for statement, _ in self._statements:
             if isinstance(statement, Assign) and statement.variable in allowed:
                 continue
-            if isinstance(statement, Check) and arithmetic.fits_python_int.is_called_by(statement.condition):
-                self.is_checked |= statement.condition in self._uses
+            if isinstance(statement, Check) and any(test.is_called_by(statement.condition) for test in _RANGE_CHECKS):
+                self.checks += [statement.condition] if statement.condition.args[0] in self._uses else []
             elif not (isinstance(statement, Let) and statement.value.op not in LEAVES):
                 if any(operand in self._uses for operand in operands(statement)):
                     return False
@@ -191,12 +277,15 @@ class _Family:
         return True
 
     def simple_fold(self) -> Fold | None:
-        kinds, variables = {update.kind for update in self.updates}, (self.variable,)
-        if not self.is_closed() or (self.is_checked and kinds != {"add"}):
+        kinds, variables = self.kinds, (self.variable,)
+        if "or" in kinds:  # To set all of the bits is to OR them in.
+            kinds = {"or" if _sets_all_bits(update) else update.kind for update in self.updates}
+        if not self.is_closed() or (self.checks and kinds != {"add"}):
             return None
         if len(kinds) == 1 and (kind := min(kinds)) in _COMBINE:
-            return Fold(variables, _starter(kind), _combiner(_COMBINE[kind], self.is_checked))
-        if not kinds <= {"set", "replace"}:
+            is_checked = any(map(arithmetic.fits_python_int.is_called_by, self.checks))
+            return Fold(variables, _starter(kind), _combiner(_COMBINE[kind], is_checked))
+        if not kinds <= _PLAIN:
             return None
         values = {update.value for update in self.updates}
         if len(values) <= 1 and not any(value in variant_in(self._loop) for value in values if value is not None):
@@ -210,6 +299,22 @@ class _Family:
                 variables, lambda before: before, lambda _, b, __: b, lambda *_: literal(True, bool), is_last=True
             )
         return None
+
+
+def _sets_all_bits(update: _Update) -> bool:
+    return (
+        update.kind in _PLAIN and update.value is not None and update.value.dtype == INT64 and known(update.value) == -1
+    )
+
+
+def _with_tag(total: Fold, tag: Fold) -> Fold:
+    """A sum that may be of ints, but is held as a float."""
+
+    def combine(a: State, b: State, before: State) -> State:
+        (value,), (bits,) = total.combine(a[:1], b[:1], before[:1]), tag.combine(a[1:], b[1:], before[1:])
+        return require(arithmetic.is_held_exactly(value, bits), value, arithmetic.INEXACT_INT), bits
+
+    return Fold(total.variables + tag.variables, lambda old: total.start(old[:1]) + tag.start(old[1:]), combine)
 
 
 def _differs(a: Expr, b: Expr) -> Expr:

@@ -28,7 +28,7 @@ from fusedflow._compiler.loops.arrays import (
     viewed,
 )
 from fusedflow._compiler.loops.builder import TINY, Builder
-from fusedflow._compiler.loops.carries import Carry, is_indexed
+from fusedflow._compiler.loops.carries import Carry, accumulated, is_indexed
 from fusedflow._compiler.loops.dependence import conflicts
 from fusedflow._compiler.loops.trees import ZERO, assign_together, counter, known, linear_combination, nested
 from fusedflow._ir.graph import DataflowGraph, Node, Value
@@ -98,7 +98,7 @@ class _Lowering:
         self._readers: dict[Storage, list[Value]] = defaultdict(list)
         self._last_use = {value: place for place, node in enumerate(graph.nodes) for value in node.inputs}
         self._last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
-        self._now = 0
+        self._now, self._accumulated = 0, accumulated(graph)
 
     def run(self, operands: Sequence[Array]) -> list[Array]:
         graph = self._graph
@@ -142,8 +142,11 @@ class _Lowering:
             return [self._overwrite(node, kind, *operands)]
         if isinstance(kind, Concatenation):
             return [self._concatenate(node, kind, operands)]
-        element = self._element_function(node, operands)
-        array = deferred(spec, element, operands)
+        if (place := self._accumulated.get(Value(node))) is not None:
+            storage = self._writable(operands[place], Value(node))
+            operands = [Stored(spec, storage) if at == place else x for at, x in enumerate(operands)]
+            return [builder.in_storage(deferred(spec, self._element_function(node, operands), operands), storage)]
+        array = deferred(spec, self._element_function(node, operands), operands)
         is_row = isinstance(kind, Gather) and not operands[1].spec.shape and spec.size > TINY
         is_needed = (is_materialized and not is_row) or spec.size <= TINY or isinstance(kind, Reduction)
         return [self._computed(node, array) if is_needed or array.depth > _DEEPEST else array]
@@ -320,7 +323,10 @@ class _Lowering:
 
     def loop(self, node: Node, operands: Sequence[Array]) -> list[Array]:
         builder, body, count = self._builder, node.attrs["body"], len(node.specs)
-        given = [self._for_body(x, body, parameter) for x, parameter in zip(operands, body.inputs, strict=True)]
+        # A branch that moved a stored array to registers would have to store all of it again.
+        kept = [] if node.attrs["repeats"] else [x for x in operands[:count] if isinstance(x, Stored) and x.spec.shape]
+        pairs = zip(operands, body.inputs, strict=True)
+        given = [x if any(x is each for each in kept) else self._for_body(x, body, parameter) for x, parameter in pairs]
         carries = [self._carry(node, place, given) for place in range(count)]
         enters = builder.element(given[0], ())
         if not node.attrs["repeats"]:
@@ -371,7 +377,7 @@ class _Lowering:
         if isinstance(start, Registers):
             return Carry(start, location)
         is_replaced = origin.node is not body.inputs[place] and body.inputs[place] in _used_nodes(body)
-        if is_replaced and node.attrs["repeats"]:
+        if is_replaced and node.attrs["repeats"] and body.outputs[place] not in accumulated(body):
             whole = self._builder.allocate(start.spec, 2)
             if not _is_undefined(start):
                 self._builder.in_storage(start, replace(whole, half=ZERO))

@@ -138,7 +138,7 @@ def _hoisted(loop: For) -> tuple[Block, For]:
     return before, replace(loop, body=body)
 
 
-def _is_inside(subscript: Expr) -> bool:
+def is_inside(subscript: Expr) -> bool:
     ranges = Ranges()
     return all(
         is_nonnegative(form := ranges.form(index)) and is_nonnegative(form.times(-1).plus(size - 1))
@@ -158,7 +158,7 @@ def _promoted(loop: For) -> Block:
         same = [access for access in others if are_same(ranges, access.subscript, subscript)]
         is_certain = any(access.statement is statement for access in same for statement in loop.body)
         is_sum = memory in sums
-        if (is_certain or _is_inside(subscript)) and all(
+        if (is_certain or is_inside(subscript)) and all(
             is_sum or any(access is member for member in same) or are_apart(ranges, access.subscript, subscript)
             for access in others
         ):

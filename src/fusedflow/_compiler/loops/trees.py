@@ -97,6 +97,14 @@ def without_allocations(statements: Sequence[Statement]) -> Block:
     ]
 
 
+def with_extras(statements: Sequence[Statement], extras: Callable[[Statement], Block]) -> Block:
+    """Puts some statements after each one."""
+    block: Block = []
+    for s in statements:
+        block += [replace(s, body=with_extras(s.body, extras))] if isinstance(s, If | For | While) else [s, *extras(s)]
+    return block
+
+
 def has_loops(statements: Sequence[Statement]) -> bool:
     """A `Fork` and an `Invoke` count, since they stand for loops that are out of sight."""
     return any(isinstance(statement, For | While | Fork | Invoke) for statement in nested(statements))

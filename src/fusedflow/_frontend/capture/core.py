@@ -29,6 +29,7 @@ from fusedflow._frontend.capture.mutation import call_watching_containers
 from fusedflow._frontend.capture.policy import Mode, Policy
 from fusedflow._frontend.capture.prologue import Prologue
 from fusedflow._frontend.capture.sources import Hints, History, base_of, is_in_traced_body
+from fusedflow._frontend.capture.type_tags import TYPES
 from fusedflow._frontend.capture.values import (
     Choice,
     Complex,
@@ -362,8 +363,7 @@ class Capture:
         if issubclass(kind, enum.Enum) and issubclass(kind, int | float | str):
             return value._value_
         if kind is Computed:
-            which = 0 if value.which is None else int(_known(value.which))
-            return value.types[which](_known(value.tensor)[()])
+            return (value.types[0] if value.tag is None else TYPES[int(_known(value.tag))])(_known(value.tensor)[()])
         if is_tensor(value) and id(value) not in self.tensor_typed:
             values = _known(value)
             return float(values) if kind is WeakFloat else values[()] if value._is_scalar else values.copy()

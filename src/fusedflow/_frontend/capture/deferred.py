@@ -23,6 +23,8 @@ from fusedflow._base.structure import leaves_of, next_depth
 from fusedflow._frontend.capture.core import Capture, opened
 from fusedflow._frontend.capture.iterators import Counted
 from fusedflow._frontend.capture.mutation import call_watching_containers
+from fusedflow._frontend.capture.numbers import tag_of
+from fusedflow._frontend.capture.type_tags import TYPES
 from fusedflow._frontend.capture.values import (
     Computed,
     Deferred,
@@ -200,8 +202,8 @@ class Deferral:
             build, stop = value.build, len(tensors)
             return lambda run, arrays: build(run, arrays[place:stop])
         if kind is Computed:
-            number, which, kinds = part(value.tensor), part(0 if value.which is None else value.which), value.types
-            return lambda *given: kinds[which(*given)](number(*given))
+            number, tag = part(value.tensor), part(tag_of(value))
+            return lambda *given: TYPES[tag(*given)](number(*given))
         if is_tensor(value):
             tensors.append(tensor := exact_snapshot(value._read()))
             convert: Any = float if kind is WeakFloat else operator.itemgetter(()) if tensor._is_scalar else _read_only

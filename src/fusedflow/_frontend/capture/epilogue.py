@@ -19,6 +19,7 @@ from fusedflow._frontend.capture.ragged import Ragged, owning, real_view
 from fusedflow._frontend.capture.shadows import laid_out, shadow_of
 from fusedflow._frontend.capture.slots import slots_of
 from fusedflow._frontend.capture.sources import base_of
+from fusedflow._frontend.capture.type_tags import TYPES
 from fusedflow._frontend.capture.values import (
     MISSING,
     Choice,
@@ -133,8 +134,8 @@ class Epilogue:
     def _number(self, number: Computed) -> str:
         kind = (
             self._constant(number.types[0])
-            if number.which is None
-            else f"{self._constant(number.types)}[{self._output(number.which)}]"
+            if number.tag is None
+            else f"{self._constant(TYPES)}[int({self._output(number.tag)})]"
         )
         return f"{kind}({self._output(number.tensor)}[()])"
 

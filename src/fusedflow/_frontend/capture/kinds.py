@@ -16,7 +16,7 @@ import numpy as np
 from fusedflow._base.locations import located
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.integers import declare_ordinary, is_ordinary
-from fusedflow._frontend.capture.numbers import as_computed, exactly, is_scalar, renumbered, typed_scalar
+from fusedflow._frontend.capture.numbers import as_computed, exactly, is_scalar, tag_of, typed_scalar
 from fusedflow._frontend.capture.predicates import sides
 from fusedflow._frontend.capture.ragged import Ragged, owning
 from fusedflow._frontend.capture.values import MISSING, Choice, Complex, Number, is_constant, unsupported, value_key
@@ -251,6 +251,8 @@ def leaves(capture: Capture, kind: Kind, value: Any) -> Leaves:
         found: Leaves = [None] * len(specs(kind))
         for option in sides(capture, value):
             found = list(map(moved, leaves(capture, kind, option), found))
+        if isinstance(kind, OneOf) and all(_place(capture, kind, x) == at for at, x in enumerate(value.options)):
+            found[0] = value.which  # Numbering it afresh would hide from a loop that it is unchanged.
         return found
     value = _as_complex(capture, value)
     match kind:
@@ -259,28 +261,28 @@ def leaves(capture: Capture, kind: Kind, value: Any) -> Leaves:
         case Scalar():
             number = as_computed(capture, value)
             tensor = as_tensor(value, kind.dtype) if is_constant(value) else exactly(number.tensor, kind.dtype)
-            tag = [as_tensor(renumbered(number, kind.types))] if len(kind.types) > 1 else []
+            tag = [as_tensor(tag_of(number))] if len(kind.types) > 1 else []
             return [converted(tensor, kind.dtype), *tag]
         case Record():
             pairs = zip(kind.fields, _fields(value) or (), strict=True)
             return [leaf for part, item in pairs for leaf in leaves(capture, part, item)]
         case Array():
             return _array_leaves(capture, kind, value)
-    own = Same(value)
-    place = (
-        kind.options.index(own)
-        if own in kind.options
-        else next(
-            at
-            for at, option in enumerate(kind.options)
-            if not isinstance(option, Same) and _merged(capture, option, own)
-        )
-    )
+    place = _place(capture, kind, value)
+    assert place is not None
     parts = (
         leaves(capture, option, value) if at == place else [None] * len(specs(option))
         for at, option in enumerate(kind.options)
     )
     return [as_tensor(place), *itertools.chain(*parts)]
+
+
+def _place(capture: Capture, kind: OneOf, value: Any) -> int | None:
+    """The index of the option that covers a value."""
+    if (own := Same(_as_complex(capture, value))) in kind.options:
+        return kind.options.index(own)
+    wider = (at for at, x in enumerate(kind.options) if not isinstance(x, Same) and _merged(capture, x, own))
+    return next(wider, None)
 
 
 def _array_leaves(capture: Capture, kind: Array, value: Any) -> Leaves:
@@ -322,8 +324,8 @@ def rebuild(capture: Capture, kind: Kind, tensors: Iterator[Tensor | None]) -> A
 
     match kind:
         case Scalar():
-            tensor, *which = map(take, specs(kind))
-            return typed_scalar(tensor, kind.types, *which)
+            tensor, *tag = map(take, specs(kind))
+            return typed_scalar(tensor, kind.types, *tag)
         case Record():
             fields = [rebuild(capture, part, tensors) for part in kind.fields]
             return Complex(*fields) if kind.cls is Complex else tuple.__new__(kind.cls, fields)

@@ -38,6 +38,7 @@ from fusedflow._frontend.capture.numbers import is_computed, is_scalar
 from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.ragged import Read, computed
 from fusedflow._frontend.capture.ragged_indexing import as_integer
+from fusedflow._frontend.capture.type_tags import TAGS, TYPES
 from fusedflow._frontend.capture.values import (
     Choice,
     Computed,
@@ -149,7 +150,7 @@ def _unpacked(kind: Kind, columns: Any, count: int) -> list[Any]:
     if isinstance(kind, Scalar):
         values = next(columns)
         if len(kind.types) > 1:
-            return [kind.types[which](value) for value, which in zip(values, next(columns).tolist(), strict=True)]
+            return [TYPES[tag](value) for value, tag in zip(values, next(columns).tolist(), strict=True)]
         values = values.astype(kind.types[0], copy=False)
         return list(values) if issubclass(kind.types[0], np.generic) else values.tolist()
     if isinstance(kind, Record):
@@ -307,11 +308,11 @@ def _as_array(capture: Capture, rows: Rows, dtype: Any = None) -> Any:
     if dtype is None and not any(set(map(np.dtype, _types_in(part))) == {found} for part in parts):
         if not isinstance(rows.kind, Scalar):
             unsupported("the dtype of an array that it makes from a list depends on the data")
-        widest = [at for at, kind in enumerate(rows.kind.types) if np.dtype(kind) == found]
+        widest = [TAGS[kind] for kind in rows.kind.types if np.dtype(kind) == found]
 
         def has_widest(index: Tensor, so_far: Any) -> list[Any]:
-            which: Any = apply(GATHER, rows.columns[1], index)
-            return [functools.reduce(operator.or_, (which == at for at in widest), so_far)]
+            tag: Any = apply(GATHER, rows.columns[1], index)
+            return [functools.reduce(operator.or_, (tag == other for other in widest), so_far)]
 
         # If no item has the widest type, Python finds out what NumPy does.
         (is_right,) = for_range(length, has_widest, as_tensor(length == 0))

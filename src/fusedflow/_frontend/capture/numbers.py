@@ -19,6 +19,7 @@ from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.integers import checked, integer_operation
 from fusedflow._frontend.capture.sources import is_in_traced_body
 from fusedflow._frontend.capture.step_numbers import computed_if_reached
+from fusedflow._frontend.capture.type_tags import TAGS, place_among, tag_of_result
 from fusedflow._frontend.capture.values import (
     MISSING,
     PYTHON_NUMBERS,
@@ -33,13 +34,14 @@ from fusedflow._frontend.capture.values import (
 )
 from fusedflow._frontend.numpy.common import converted, with_check
 from fusedflow._frontend.ops.c_functions import OF_MATH
+from fusedflow._frontend.ops.indexing import IS_HELD_EXACTLY
 from fusedflow._frontend.tracing.bounds import is_within, open_trace
 from fusedflow._frontend.tracing.tape import TAPES
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, contents_of, snapshot
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Value
 from fusedflow._ir.op import Op
-from fusedflow._ir.scalar.arithmetic import WideIntError
+from fusedflow._ir.scalar.arithmetic import INEXACT_INT, WideIntError
 from fusedflow._ir.scalar.expr import BOOL, INT64
 from fusedflow._ir.spec import DType, Spec
 
@@ -132,27 +134,19 @@ def as_computed(capture: Capture, value: Any) -> Computed:
     return Computed(tensor, (kind,))
 
 
-def typed_scalar(tensor: Any, types: Sequence[type], which: Any = None) -> Any:
-    """The stand-in for a scalar that has one of these types. `which` is the index of that type."""
-    if len(set(types)) > 1:
-        distinct = tuple(dict.fromkeys(types))
-        if len(distinct) > _MOST_TYPES:
-            unsupported("a number may have too many types")
-        return Computed(tensor, distinct, renumbered(Computed(tensor, tuple(types), which), distinct))
+def typed_scalar(tensor: Any, types: Sequence[type], tag: Any = None) -> Any:
+    """The stand-in for a scalar that has one of these types."""
+    if len(distinct := tuple(dict.fromkeys(types))) > _MOST_TYPES:
+        unsupported("a number may have too many types")
+    if len(distinct) > 1:
+        return Computed(tensor, distinct, tag)
     tensor = snapshot(converted(tensor, np.dtype(types[0])))
     tensor._is_scalar = True
     return Computed(tensor, (types[0],)) if types[0] in PYTHON_NUMBERS else tensor
 
 
-def renumbered(number: Computed, types: Sequence[type]) -> Any:
-    """The index of a number's type among other types."""
-    places = [types.index(kind) for kind in number.types]
-    if number.which is None or places == list(range(len(places))):
-        return places[0] if number.which is None else number.which
-    found: Any = places[0]
-    for old, new in enumerate(places[1:], 1):
-        found = np.where(number.which == old, new, found)[()]
-    return found
+def tag_of(number: Computed) -> Any:
+    return TAGS[number.types[0]] if number.tag is None else number.tag
 
 
 def _is_known(tensor: Tensor) -> bool:
@@ -178,7 +172,7 @@ def exactly(tensor: Any, dtype: DType) -> Any:
     is_at_risk = tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 8 and dtype.kind == "f"
     if not is_at_risk or is_within(tensor, -(2**53), 2**53):
         return result
-    return with_check(result, abs(result) < 2.0**53, WideIntError, "the integer is too large for a float to hold")
+    return with_check(result, abs(result) < 2.0**53, INEXACT_INT.error, INEXACT_INT.message)
 
 
 def _fitting_int64(y: Any, estimate: Any) -> Any:
@@ -201,10 +195,11 @@ def scalar_operation(capture: Capture, function: Any, *values: Any) -> Any:
     dtype = np.result_type(*stored, *([] if keeps_bools else [INT64]))
     if is_numpys and (np.dtype(types[0]).kind == "f" or _WIDE_TYPES.issuperset(itertools.chain(*cases))):
         dtype = np.dtype(types[0])
-    elif len(cases) > 1 and function not in _COMPARISONS and not _are_alike(function, cases, dtype):
-        place = next(at for at, operand in enumerate(operands) if operand.which is not None)
+    elif len(cases) > 1 and function not in _COMPARISONS and not _are_alike(function, cases, types, dtype):
+        place = next(at for at, operand in enumerate(operands) if operand.tag is not None)
         options = tuple(typed_scalar(operands[place].tensor, [kind]) for kind in operands[place].types)
-        return capture.call(function, *values[:place], Choice(operands[place].which, options), *values[place + 1 :])  # type: ignore[arg-type]
+        choice = Choice(place_among(operands[place].types, operands[place].tag), options)
+        return capture.call(function, *values[:place], choice, *values[place + 1 :])
     convert = exactly if function in _COMPARISONS else converted
     tensors: list[Any] = [convert(operand.tensor, dtype) for operand in operands]
     # The carry of `ff.scan` has no type in plain Python, so there it follows IEEE.
@@ -220,15 +215,15 @@ def scalar_operation(capture: Capture, function: Any, *values: Any) -> Any:
             y = _checked_power(y, tensors, values[1])
     if len(set(types)) == 1:
         return typed_scalar(y, types)
-    unions = [operand for operand in operands if operand.which is not None]
-    which: Any = functools.reduce(lambda at, x: at * len(x.types) + x.which, unions[1:], unions[0].which)
-    if y.dtype.kind == "f" and (whole := [at for at, kind in enumerate(types) if issubclass(kind, int | np.integer)]):
-        is_exact = functools.reduce(operator.and_, (which != at for at in whole)) | (abs(y) < 2.0**53)
-        y = with_check(y, is_exact, WideIntError, "the integer is too large for a float to hold")
-    return typed_scalar(y, types, which)
+    unions = [place for place, operand in enumerate(operands) if operand.tag is not None]
+    results = {tuple(case[place] for place in unions): kind for case, kind in zip(cases, types, strict=True)}
+    tag = tag_of_result([operands[place].tag for place in unions], results)
+    if y.dtype.kind == "f" and any(issubclass(kind, int | np.integer) for kind in types):
+        y = with_check(y, apply(IS_HELD_EXACTLY, y, tag), INEXACT_INT.error, INEXACT_INT.message)
+    return typed_scalar(y, types, tag)
 
 
-def _are_alike(function: Any, cases: Sequence[tuple[type, ...]], dtype: DType) -> bool:
+def _are_alike(function: Any, cases: Sequence[tuple[type, ...]], results: Sequence[type], dtype: DType) -> bool:
     """Whether one operation on the widest type serves all the types that the operands may have, but for rounding."""
     has_ints = any(int in case and not {float, np.float32, np.float64} & set(case) for case in cases)
     is_exact = (
@@ -236,9 +231,9 @@ def _are_alike(function: Any, cases: Sequence[tuple[type, ...]], dtype: DType) -
         or not has_ints
         or function in (operator.add, operator.sub, operator.neg, operator.abs, operator.truediv)
     )
-    wraps = int in itertools.chain(*cases) and np.int64 in itertools.chain(*cases) and function in _SHIFTS
+    wraps = int in itertools.chain(*cases) and np.int64 in results and function in _SHIFTS
     return (
-        _WIDE_TYPES.issuperset(itertools.chain(*cases))
+        _WIDE_TYPES.issuperset([*results, *(kind for case in cases for kind in case if kind is not np.bool_)])
         and is_exact
         and not wraps
         and function not in (_BITWISE if dtype.kind == "f" else ())

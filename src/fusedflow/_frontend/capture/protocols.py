@@ -70,7 +70,7 @@ def _numeric(capture: Capture, function: Any, *operands: Any) -> Any:
     operands = tuple(map(capture.settled, operands))
     if all(map(is_constant, operands)) or all(map(is_python_number, operands)):
         return derive(capture, function, *operands)
-    if all(map(is_scalar, operands)) and any(type(x) is Computed and x.which is not None for x in operands):
+    if all(map(is_scalar, operands)) and any(type(x) is Computed and x.tag is not None for x in operands):
         return scalar_operation(capture, function, *operands)
     if any(map(is_python_complex, operands)) and all(is_python_complex(x) or is_scalar(x) for x in operands):
         is_pythons = all(map(_is_number, operands))

@@ -118,12 +118,12 @@ class Number(StandIn):
 class Computed(StandIn):
     """A scalar that a kernel computes, but whose Python type is not a NumPy array's element: `float(x.sum())`.
 
-    `max(x.sum(), 0.0)` has one of several types. Then `which` is the index of the one that it has.
+    `max(x.sum(), 0.0)` has one of several types. Then `tag` tells which. See `type_tags.py`.
     """
 
     tensor: Tensor
     types: tuple[type, ...]
-    which: Tensor | None = None
+    tag: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -4,6 +4,7 @@ Each run of nodes under one predicate becomes a loop that runs at most once. Wha
 which starts as the `old` operand of a move, and otherwise has no value.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,11 +12,13 @@ import numpy as np
 
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.control.loop_ops import AT_MOST_ONCE
-from fusedflow._frontend.tracing.predicates import MOVE, Predicate, lineage
+from fusedflow._frontend.tracing.predicates import MOVE, Predicate, lineage, simplest_union
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.properties import has_side_effects, may_fail
 from fusedflow._ir.spec import Spec
 from fusedflow._ir.structural import CONSTANT, IDENTITY, PARAMETER, UNSET, extract
+
+_MOST_SIDES = 16
 
 
 @dataclass
@@ -42,7 +45,7 @@ def without_predicates(graph: DataflowGraph, predicates: Mapping[Node, Predicate
     leaves = [node for node in graph.nodes if node.op is PARAMETER or (node.op is CONSTANT and node in used)]
     nodes = [node for node in graph.nodes if node in used and node.op not in (PARAMETER, CONSTANT)]
     last_use = {value: place for place, node in enumerate(nodes) for value in (*node.inputs, *conditions(node))}
-    nester = _Nester(leaves, last_use | dict.fromkeys(graph.outputs, len(nodes)))
+    nester = _Nester(leaves, last_use | dict.fromkeys(graph.outputs, len(nodes)), _Uses(graph, nodes, predicates))
     for place, node in enumerate(nodes):
         nester.enter(lineage(predicates.get(node)), place)
         nester.add(node)
@@ -53,13 +56,41 @@ def without_predicates(graph: DataflowGraph, predicates: Mapping[Node, Predicate
     )
 
 
+class _Uses:
+    def __init__(self, graph: DataflowGraph, nodes: Sequence[Node], predicates: Mapping[Node, Predicate]) -> None:
+        self._outputs, self._predicates, self._users = (
+            set(graph.outputs),
+            predicates,
+            defaultdict[Value, list[Node]](list),
+        )
+        for node in nodes:
+            for value in node.inputs:
+                self._users[value].append(node)
+
+    def stay_within(self, predicate: Predicate, value: Value) -> bool:
+        """Whether a value is read only where its predicate holds, since other sides move their own over it."""
+        above, pending = {None, *lineage(predicate.parent)}, [(value, list[Predicate | None]([predicate]))]
+        while pending:
+            value, covered = pending.pop()
+            if not above.isdisjoint(simplest_union(covered)):
+                continue
+            if value in self._outputs or len(covered) > _MOST_SIDES:
+                return False
+            for user in self._users[value]:
+                if {*covered}.isdisjoint(lineage(where := self._predicates.get(user))):
+                    if user.op is not MOVE or user.inputs[0] == value:
+                        return False
+                    pending.append((Value(user), [*covered, where]))
+        return True
+
+
 class _Nester:
-    def __init__(self, leaves: list[Node], last_use: Mapping[Value, int]) -> None:
+    def __init__(self, leaves: list[Node], last_use: Mapping[Value, int], uses: _Uses) -> None:
         #: The runs that are open, from the outermost in.
         self.runs = [_Run(None, leaves)]
         #: For each original node, itself as rewired, or the outermost branch that holds it so far.
         self.holders: dict[Node, Node] = {}
-        self._last_use = last_use
+        self._last_use, self._uses = last_use, uses
         self._values: dict[Value, Value] = {}
         #: The value that each result of a move, or of a branch, has if its predicate does not hold.
         self._fallbacks: dict[Value, Value] = {}
@@ -85,23 +116,26 @@ class _Nester:
         self.runs[-1].values += node.results
 
     def _close(self, run: _Run, place: int) -> None:
-        assert run.predicate is not None
+        predicate = run.predicate
+        assert predicate is not None
         outer, inside, model = self.runs[-1], set(run.nodes), run.nodes[0]
         exports = [value for value in run.values if self._last_use.get(value, -1) >= place]
 
         def start_of(value: Value) -> Value:
-            spec, old = value.spec, self._fallbacks.get(value)
+            spec, old = value.spec, self._fallbacks.get(self.now(value))
             while old is not None and old.node in inside:
                 old = self._fallbacks.get(old)
             if old is None:
-                attrs = {"spec": spec} if spec.shape else {"value": np.zeros(*spec)}
-                outer.nodes.append(make_node(UNSET if spec.shape else CONSTANT, (), attrs, model.location))
+                # A needless zero would hide that `if c: t += a` and `else: t += b` make one sum.
+                is_unset = spec.shape or (spec.dtype != bool and self._uses.stay_within(predicate, value))
+                attrs = {"spec": spec} if is_unset else {"value": np.zeros(*spec)}
+                outer.nodes.append(make_node(UNSET if is_unset else CONSTANT, (), attrs, model.location))
             return old or Value(outer.nodes[-1])
 
         def parameter(spec: Spec) -> Node:
             return make_node(PARAMETER, (), {"spec": spec}, model.location)
 
-        starts = [self.now(run.predicate.condition), *(start_of(self.now(value)) for value in exports)]
+        starts = [self.now(predicate.condition), *map(start_of, exports)]
         stop = make_node(CONSTANT, (), {"value": np.array(False)}, model.location)
         checks = [node for node in run.nodes if node.op.effectful or (node.inputs and may_fail(node))]
         body, captured = extract([stop, *run.nodes], [Value(stop), *map(self.now, exports)], checks)

@@ -17,8 +17,8 @@ from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Gather, Op, Overwrite, Rule, View
 from fusedflow._ir.properties import is_large_scatter
-from fusedflow._ir.scalar.arithmetic import INT_OVERFLOW, PYTHON_INT_LIMIT, fits_python_int
-from fusedflow._ir.scalar.expr import Expr, Failure, literal_value, require, select
+from fusedflow._ir.scalar.arithmetic import FLOAT_TAG, INT_OVERFLOW, PYTHON_INT_LIMIT, fits_python_int, is_held_exactly
+from fusedflow._ir.scalar.expr import BOOL, Expr, Failure, literal_value, require, select
 from fusedflow._ir.spec import Array, Shape, Spec, dense_strides
 from fusedflow._ir.structural import BROADCAST, IOTA, view_base
 from fusedflow.errors import OutOfRangeError
@@ -82,6 +82,9 @@ CHECKED_INT = _ELEMENTWISE.op(
 )
 CHECKED_PRODUCT = _ELEMENTWISE.op(
     "checked_product", lambda a, b: _checked_int(a * b, a.astype(float) * b), lambda a, _: a, _checked_product_body
+)
+IS_HELD_EXACTLY = _ELEMENTWISE.op(
+    "is_held_exactly", lambda x, tag: (tag & FLOAT_TAG != 0) | (abs(x) < 2.0**53), lambda *_: BOOL, is_held_exactly
 )
 REQUIRE = _ELEMENTWISE.op(
     "require",

@@ -104,6 +104,16 @@ def fits_python_int(x: Expr) -> Expr:
     return x + PYTHON_INT_LIMIT >= 0
 
 
+#: A number that may be an int or a float is held as a float, beside a tag that has this bit if it is one.
+FLOAT_TAG = 2
+INEXACT_INT = Failure(WideIntError, "the integer is too large for a float to hold")
+
+
+@predicate
+def is_held_exactly(x: Expr, tag: Expr) -> Expr:
+    return (tag & FLOAT_TAG).ne(0) | (abs(x) < 2.0**53)
+
+
 def fmax(a: Expr, b: Expr) -> Expr:
     return select(isnan(a), b, at_least(a, b))
 

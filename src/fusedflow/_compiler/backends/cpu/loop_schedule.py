@@ -20,6 +20,7 @@ from fusedflow._compiler.loops.independence import independence
 from fusedflow._compiler.loops.inspection import inspected
 from fusedflow._compiler.loops.ownership import PLANE_WORDS, among_owners, as_scatter, in_runs, is_sorted, jumps_about
 from fusedflow._compiler.loops.recurrences import with_a_loop_for_each_mode, with_forwarded_stores
+from fusedflow._compiler.loops.stamps import as_folds
 from fusedflow._compiler.loops.time_skewing import skewed_in_time
 from fusedflow._compiler.loops.time_tiling import tiled_in_time
 from fusedflow._compiler.loops.transforms import ascending, interchanged
@@ -131,6 +132,8 @@ class LoopScheduler:
         loop = self._arranged(original)
         how = ["interchanged with the loop round it"] if self._interchanged(original) else []
         dependence, folds, scratch, sums = self._independence(loop)
+        if dependence and (folded := as_folds(loop)) and not self._independence(folded[1]).dependence:
+            return self.block([*folded[0], folded[1], *folded[2]], may_fork)
         is_vector = self._time(loop)[1]
         if is_vector and sums and (parts := with_overlaps_apart(loop, self.costs.most_trips(loop))):
             return self.block(parts, may_fork)
@@ -177,7 +180,7 @@ class LoopScheduler:
         forked = self.tasks.fork(loop, folds, scratch, work, widths[0] if widths else 1, schedule, shared)
         if not (folds or scratch or sums or is_vector) and (in_turn := self._scatters_in_turn(loop)):
             self._note(loop, f"or, with {_MANY_THREADS} threads for each trip, its scatters are threaded by owner")
-            has_spare_threads = THREADS >= loop.stop * _MANY_THREADS
+            has_spare_threads = loop.stop * _MANY_THREADS <= THREADS
             forked = [If(has_spare_threads, in_turn), If(~has_spare_threads, forked)]
         return [Poll(work), *forked]
 
@@ -239,7 +242,7 @@ class LoopScheduler:
     def _in_best_order(self, loop: For) -> For:
         loop = self._interchanged(loop) or loop
         dependence, folds, scratch, _ = self._independence(loop)
-        return loop if dependence or scratch or any(fold.replaces for fold in folds) else ascending(loop)
+        return loop if dependence or scratch or any(fold.needs_order for fold in folds) else ascending(loop)
 
     def _in_order(self, statements: Sequence[Statement]) -> Block:
         """Schedules loops that are known to be serial."""
