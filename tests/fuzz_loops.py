@@ -107,10 +107,23 @@ BLOCKS = """if C:; if C:; if C:|else:; if C:|elif C:|else:; for j in R:; for j i
         for j, f in enumerate(X):; for f, f in zip(X, X):; for j, j in np.ndindex(N, 3):; for f in V:
         for j, j in itertools.product(R, range(2)):; while (fuel := fuel - 1) > 0 and C:; if F > f:
         while 0 <= t < N and (fuel := fuel - 1) > 0:; for i, g in itertools.product(range(1, N), range(1, N - 1)):"""
+# A seventh of the programs also use these statements, and the loops below.
+NESTED = """grid.append([F, I]); grid.append([a[q] + F for q in range(N)]); m[j % 9, j % 9 + j // 2] = F
+        m[:, :3][j] += w; m[P, :3] -= w * F; m.reshape(-1)[i * n + g % (n + 1)] = F"""
+# Each has a line before it, a head, and the first lines of its body. `@` is its depth.
+COUNTED = [
+    ["c@ = I % 3", "while c@ < n:", "j = c@", "c@ += 1"],
+    ["c@ = 0", "while c@ <= N - 1:", "j, c@ = c@, c@ + 3"],
+    ["c@ = n", "while 1 < c@:", "c@ -= 2", "j = c@"],
+    ["c@ = 0", "while True:", "if c@ >= N: break", "j = c@", "c@ += 1"],
+    ["c@ = 0", "for j in range(N):", "x[c@ % N] = F", "c@ += 1"],
+    ["x[0] = F", "for g in range(1, N):", "x[g] = (x[g - 1] + F) % 5"],
+    ["x[-1] = F", "for g in range(N - 2, -1, -1):", "x[g] = (x[g + 1] + x[P]) % 5"],
+]
 EXITS = ["return F", "return None", "raise ValueError(I)", "break", "break", "continue", "continue"]
 RESULTS = [
     "(s, z, r, p, y, v, w)",
-    "(s, r, out)",
+    "(s, r, out, grid)",
     "(y, z, best, flag)",
     "(np.array(out), counts, p, i)",
     "None",
@@ -118,7 +131,7 @@ RESULTS = [
     "V",
 ]
 START = """s, z, r, p, i, g, y, v, w = 0.0, 1, 0, 2, 1, 2, a * 1, b, np.ones(3)  # start
-    out, best, fuel, counts = [], None, 30, [0] * 4  # start"""
+    out, best, fuel, counts, grid = [], None, 30, [0] * 4, []  # start"""
 SYMBOL = re.compile(r"""(?<![\w."'])[XFIPCRVftxj](?![\w"'])""")
 NAMES = {"f": "sz", "t": "rp", "x": "yv", "j": "ig"}
 N = 19
@@ -143,6 +156,8 @@ class Writer:
         }
         for symbol, text in LIBRARY.items() if seed % 3 == 0 else ():
             self.rules[symbol] += self.random.choices(choices(text), k=len(self.rules[symbol]) // 2)
+        self.counted_share = 0.4 if seed % 7 == 3 else 0
+        self.rules["statement"] += self.random.choices(choices(NESTED), k=6 if self.counted_share else 0)
 
     def expand(self, template, depth=0):
         same = {}
@@ -162,7 +177,12 @@ class Writer:
     def block(self, depth, trips=1):
         lines = []
         for _ in range(self.random.randint(1, 2 if depth != 1 else 3)):
-            if depth < 3 and self.random.random() < (0.9, 0.35, 0.2)[depth]:
+            if depth < 2 and trips <= N * N and self.random.random() < self.counted_share:
+                before, head, *firsts = self.expand(
+                    "\n".join(self.random.choice(COUNTED)).replace("c@", f"c{depth}")
+                ).split("\n")
+                lines += [before, head, *("    " + line for line in [*firsts, *self.block(depth + 1, trips * N)])]
+            elif depth < 3 and self.random.random() < (0.9, 0.35, 0.2)[depth]:
                 is_plain = not depth and self.random.random() < self.loop_share
                 heads = "for j in R:" if is_plain else self.random.choice(self.blocks)
                 for head in heads.split("|") if trips * most_trips(heads) <= N**3 else ["if C:"]:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusedflow._compiler.loops.dependence import are_same, flat_index
+from fusedflow._compiler.loops.builder import TINY
+from fusedflow._compiler.loops.dependence import are_apart, are_same, flat_index
 from fusedflow._compiler.loops.trees import (
     Dependents,
     Layout,
@@ -24,6 +25,8 @@ from fusedflow._ir.statements import Allocate, Block, For, If, Let, Memory, Stat
 
 # Stores this many elements apart are in different vectors. More terms than the second would leave the cache.
 _NEAR, _MOST_TERMS = 16, 1 << 15
+# A row that lives in registers is loaded whole before any of it is stored.
+_MOST_HELD = TINY
 
 
 def accumulated_in(statements: Sequence[Statement]) -> set[Memory]:
@@ -45,30 +48,28 @@ def with_accumulations(loop: For) -> For:
 
 
 def _fused(statements: Sequence[Statement], memory: Memory) -> Block:
-    block: Block = []
-    # The latest load or store, and the subscript and value that it has found or left.
-    load: Let | None = None
-    held: tuple[Expr, Expr] | None = None
+    block, ranges = Block(), Ranges(ignores_overflow=True)
+    # The subscripts and values of the elements that are known, each with the load that has found it, if one has.
+    held: list[tuple[Expr, Expr, Let | None]] = []
     for statement in statements:
         new = statement
         if isinstance(statement, If | For | While):
-            new, held = replace(statement, body=_fused(statement.body, memory)), None
+            new, held = replace(statement, body=_fused(statement.body, memory)), []
         elif isinstance(statement, Let) and statement.value.payload is memory:
-            load, held = statement, (statement.value.args[0], statement.value)
+            held = [*held[1 - _MOST_HELD :], (statement.value.args[0], statement.value, statement)]
         elif isinstance(statement, Store) and statement.memory is memory:
-            if held and not statement.adds and (term := _term(statement, *held)) is not None:
-                block, new = [s for s in block if s is not load], replace(statement, value=term, adds=True)
-            load, held = None, (statement.index, statement.value) if new is not statement else None
+            for subscript, old, load in () if statement.adds else held:
+                if (term := _term(statement.value, old)) is not None and are_same(ranges, statement.index, subscript):
+                    block, new = [s for s in block if s is not load], replace(statement, value=term, adds=True)
+            held = [each for each in held if are_apart(ranges, each[0], statement.index)]
+            held += [(statement.index, statement.value, None)] if new is not statement else []
         block.append(new)
     return block
 
 
-def _term(store: Store, subscript: Expr, old: Expr) -> Expr | None:
-    """What a store adds to the element that it overwrites."""
-    value = store.value
-    if value.op not in ("add", "sub") or not are_same(Ranges(ignores_overflow=True), store.index, subscript):
-        return None
-    if value.args[0] is old:
+def _term(value: Expr, old: Expr) -> Expr | None:
+    """What a value adds to the element that it overwrites."""
+    if value.op in ("add", "sub") and value.args[0] is old:
         return value.args[1] if value.op == "add" else -value.args[1]
     return value.args[0] if value.op == "add" and value.args[1] is old else None
 

@@ -5,24 +5,21 @@ The test is conservative. Two accesses are independent if, along some axis, thei
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fusedflow._compiler.loops.trees import (
     Access,
-    Layout,
     Substitution,
     accesses,
-    body_of,
     counter,
-    known,
     leaves_in,
     linear_combination,
     nested,
     passed_to_calls,
 )
-from fusedflow._ir.ranges import Bounds, Ranges, is_nonzero
+from fusedflow._ir.ranges import Bounds, Linear, Ranges, is_nonnegative, is_nonzero
 from fusedflow._ir.scalar.expr import INT64, Expr
-from fusedflow._ir.statements import Allocate, Block, For, Invoke, Memory, Statement, Store
+from fusedflow._ir.statements import Allocate, For, Invoke, Memory, Store
 
 # With more pairs of accesses than this to one array, the loop is taken to be serial.
 _MOST_PAIRS = 1500
@@ -38,7 +35,38 @@ def _axes(a: Expr, b: Expr) -> Sequence[tuple[Expr, Expr]]:
 
 def are_apart(ranges: Ranges, a: Expr, b: Expr) -> bool:
     """Whether two subscripts never give the same element."""
-    return any(is_nonzero(ranges.form(x).minus(ranges.form(y))) for x, y in _axes(a, b))
+    gaps = [ranges.form(x).minus(ranges.form(y)) for x, y in _axes(a, b)]
+    if any(map(is_nonzero, gaps)):
+        return True
+    # Along a diagonal, the gaps of two axes cannot both be zero.
+    if any(
+        is_nonzero(x.plus(y, sign))
+        for x, y in itertools.combinations(gaps, 2)
+        for sign in (1, -1)
+        if x.terms and y.terms
+    ):
+        return True
+    return any(_are_in_other_rows(ranges, x, y) for x, y in _axes(a, b))
+
+
+def _terms(expr: Expr) -> list[Expr]:
+    return [term for arg in expr.args for term in _terms(arg)] if expr.op == "add" else [expr]
+
+
+def _are_in_other_rows(ranges: Ranges, a: Expr, b: Expr) -> bool:
+    """Delinearization: `i * n + j` is a row and a column, if `0 <= j < n`."""
+
+    def splits(position: Expr) -> Iterator[tuple[Expr, Linear, Linear]]:
+        for product in (term for term in _terms(position) if term.op == "mul"):
+            column = ranges.form(position).minus(ranges.form(product))
+            for width, row in (product.args, product.args[::-1]):
+                if is_nonnegative(column) and is_nonnegative(ranges.form(width).minus(column).minus(1)):
+                    yield width, ranges.form(row), column
+
+    return any(
+        x[0] is y[0] and (is_nonzero(x[1].minus(y[1])) or is_nonzero(x[2].minus(y[2])))
+        for x, y in itertools.product(splits(a), splits(b))
+    )
 
 
 def are_same(ranges: Ranges, a: Expr, b: Expr) -> bool:
@@ -78,33 +106,3 @@ def conflicts(loop: For, distance: int = 1) -> dict[Memory, Store | Invoke]:
                 found[memory] = store
                 break
     return found
-
-
-def is_overwritten_first(loop: For, memory: Memory) -> int:
-    """The size of an array that each iteration fills before it reads any of it, and otherwise 0.
-
-    Such scratch carries nothing from one iteration to the next, so each thread can have its own.
-    """
-    ranges, used = Ranges(ignores_overflow=True), [a for a in accesses(nested(loop.body)) if a.memory is memory]
-    if memory in passed_to_calls(loop.body):
-        return 0
-    first = used[0]
-    path = _path_to(first.statement, loop.body)
-    layout: Layout = first.subscript.payload
-    is_filled = isinstance(first.statement, Store) and not first.statement.adds
-    if not is_filled or not all(isinstance(outer, For) for outer in path):
-        return 0
-    covered = {outer.index: known(outer.stop) for outer in path if isinstance(outer, For)}
-    sizes = [(index, size) for index, size in zip(first.subscript.args, layout.shape, strict=True) if size > 1]
-    if len(covered) != len(sizes) or dict(sizes) != covered:
-        return 0
-    filling = [access for access in accesses(nested(path[:1])) if access.memory is memory]
-    if not all(are_same(ranges, access.subscript, first.subscript) for access in filling):
-        return 0
-    return layout.span
-
-
-def _path_to(target: Statement, block: Sequence[Statement]) -> Block:
-    """The statements round `target`, from the outermost in."""
-    outer = next(s for s in block if any(inner is target for inner in nested([s])))
-    return [] if outer is target else [outer, *_path_to(target, body_of(outer))]

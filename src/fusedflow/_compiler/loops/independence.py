@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from fusedflow._base.locations import Location
 from fusedflow._compiler.loops.accumulations import accumulated_in
-from fusedflow._compiler.loops.dependence import conflicts, is_overwritten_first
+from fusedflow._compiler.loops.dependence import conflicts
 from fusedflow._compiler.loops.folds import Fold, find_folds
+from fusedflow._compiler.loops.privatization import scratch_size
 from fusedflow._compiler.loops.trees import nested
 from fusedflow._ir.statements import For, Invoke, Local, Memory
 
@@ -37,7 +38,7 @@ def independence(loop: For, apart: Collection[Memory] = ()) -> Independence:
     accumulated = accumulated_in(loop.body)
     sums = [memory for memory in found if memory in accumulated]
     found = {memory: store for memory, store in found.items() if memory not in accumulated}
-    scratch = {memory: is_overwritten_first(loop, memory) for memory in found}
+    scratch = {memory: scratch_size(loop, memory) for memory in found}
     if blamed := [store for memory, store in found.items() if not scratch[memory]]:
         return Independence(f"an element that {_line(blamed[0].location)} writes may be used by another iteration")
     return Independence("", folds, scratch, sums)

@@ -335,7 +335,8 @@ class _Lowering:
         if form := trip_count(body):
             terms = [(builder.element(given[place], ()), weight) for place, weight in form.weights.items()]
             trips = linear_combination(form.offset, terms)
-            trips = trips if node.attrs["is_counted"] else at_least(trips, 1)
+            trips = trips if node.attrs["is_counted"] else at_least(trips, form.stride)
+            trips = trips if form.stride == 1 else trips / form.stride
         for place, carry in enumerate(carries):
             if trips is None or (place and place not in steps):
                 carry.declare(builder)

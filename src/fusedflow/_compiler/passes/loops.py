@@ -7,6 +7,7 @@ from fusedflow._base.walks import postorder
 from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.identity import remove_identities
 from fusedflow._compiler.passes.outputs import give_outputs_own_memory
+from fusedflow._compiler.passes.rotation import rotated
 from fusedflow._ir.dataflow import Flow, is_loop, upstream, with_live_carries
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node, rewrite
 from fusedflow._ir.op import Gather, View
@@ -25,7 +26,19 @@ def optimize_loops(graph: DataflowGraph, optimize: Callable[[DataflowGraph], Dat
     def optimized(node: Node) -> list[Value] | None:
         return optimized_loop(node, remove_dead_code(next(bodies)), optimize) if is_loop(node) else None
 
-    return remove_dead_code(rewrite(graph, optimized))
+    graph = remove_dead_code(rewrite(graph, optimized))
+    while_loops = [
+        node for node in graph.nodes if is_loop(node) and node.attrs["repeats"] and not node.attrs["is_counted"]
+    ]
+    used = upstream(graph, graph.outputs, Flow.EFFECTS) if while_loops else set()
+    wanted = ([y in used for y in node.results] for node in graph.nodes)
+
+    def with_test_last(node: Node) -> list[Value] | None:
+        is_used = next(wanted)
+        new = rotated(node, is_used) if is_loop(node) else None
+        return None if new is None else optimized_loop(new, remove_dead_code(new.attrs["body"]), optimize)
+
+    return remove_dead_code(rewrite(graph, with_test_last)) if while_loops else graph
 
 
 def _is_free(value: Value) -> bool:

@@ -163,7 +163,7 @@ class _PlanBuilder:
             carries, invariants = ([arrays[buffer] for buffer in side] for side in (step.outputs, step.inputs))
             operands, trips = [*carries, *invariants], fixed if is_entered or fetch(carries[0], error) else 0
             if trips is None and count:  # Then the host need not wait after each trip.
-                trips = max(1, count.offset + sum(by * fetch(operands[at], error) for at, by in count.weights.items()))
+                trips = max(1, count.of(lambda place: fetch(operands[place], error)))
             for _ in itertools.count() if trips is None else range(trips):
                 carries = body([*carries, *invariants], error)
                 if trips is None and not fetch(carries[0], error):

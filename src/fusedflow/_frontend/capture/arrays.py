@@ -434,7 +434,12 @@ def _method(capture: Capture, method: Method, owner: Any, /, *args: Any, **kwarg
         and not is_tensor_typed(capture, owner)
     ):
         return capture.call({"b": bool, "f": float}.get(owner.dtype.kind, int), owner.reshape(())[()])
-    if method.name == "tolist" and owner.dtype.kind == "f" and is_tracked(contents_of(owner._read())):
+    if (
+        method.name == "tolist"
+        and is_tensor(owner)
+        and owner.dtype.kind == "f"
+        and is_tracked(contents_of(owner._read()))
+    ):
         return _as_floats(capture, owner)
     if method.name == "clip":
         owner, *bounds = _promote(capture, (owner, *args[:2]))

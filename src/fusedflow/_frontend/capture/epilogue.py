@@ -109,7 +109,7 @@ class Epilogue:
         if type(value) is Ragged or id(value) in self._capture.heap.rows:
             unsupported("under a tape, it returns something whose length changes")
         is_inexact = type(value) in (WeakFloat, Complex) or (type(value) is Computed and value.tensor.dtype.kind == "f")
-        return as_tensor(open_value(self._capture, None, value)) if is_inexact else None
+        return as_tensor(open_value(self._capture, value)) if is_inexact else None
 
     def _array(self, array: Tensor, as_tensors: bool | None) -> str:
         as_tensor = is_tensor_typed(self._capture, array) if as_tensors is None else as_tensors

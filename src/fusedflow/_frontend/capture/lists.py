@@ -34,6 +34,7 @@ from fusedflow._frontend.capture.kinds import (
     rebuild,
     specs,
 )
+from fusedflow._frontend.capture.nested_lists import Packed, Spent, innermost, is_packed, packed_class, refuse
 from fusedflow._frontend.capture.numbers import is_computed, is_scalar
 from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.ragged import Read, computed
@@ -67,6 +68,7 @@ from fusedflow._frontend.tracing.tensor import (
     write_patch,
 )
 from fusedflow._frontend.tracing.trace import set_current_trace
+from fusedflow._ir.induction import fixed_value
 from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.spec import Spec
 
@@ -126,6 +128,8 @@ class Rows(Items):
                 write_patch(column, Patch(leaf, UPDATE, (), (place,)))
 
     def read(self, capture: Capture, place: Tensor) -> Any:
+        if is_packed(self.kind):
+            refuse()
         self.sources.check_valid()
         tensors = [apply(GATHER, column, place) for column in self.columns]
         declare_ranges(self.kind, iter(tensors))
@@ -153,6 +157,9 @@ def _unpacked(kind: Kind, columns: Any, count: int) -> list[Any]:
             return [TYPES[tag](value) for value, tag in zip(values, next(columns).tolist(), strict=True)]
         values = values.astype(kind.types[0], copy=False)
         return list(values) if issubclass(kind.types[0], np.generic) else values.tolist()
+    if isinstance(kind, Record) and issubclass(kind.cls, Packed):
+        parts = [(next(columns), next(columns))[0] for _ in kind.fields]
+        return [_unpacked(kind.cls.kind, (part[at] for part in parts), kind.cls.length) for at in range(count)]
     if isinstance(kind, Record):
         rows = zip(*[_unpacked(part, columns, count) for part in kind.fields], strict=True)
         return (
@@ -178,7 +185,9 @@ def _item_kind(capture: Capture, item: Any, keeps_origins: bool = False) -> Kind
     return (
         Same(item)
         if is_constant(item)
-        else unsupported("a list that changes with the data can hold only numbers, arrays and tuples")
+        else unsupported(
+            "a list that changes with the data can hold only numbers, arrays, tuples and lists of one length"
+        )
     )
 
 
@@ -249,7 +258,7 @@ def convert(capture: Capture, owner: Any) -> None:
             is_short=is_short,
         )
         if isinstance(kind, Scalar) and items and all(map(is_constant, items)):
-            for column, values in zip(columns, (items, [kind.types.index(type(x)) for x in items]), strict=False):
+            for column, values in zip(columns, (items, [TAGS[type(x)] for x in items]), strict=False):
                 column[: len(items)] = np.array(values, column.dtype) if len(set(map(id, values))) > 1 else values[0]
         else:
             for place, item in enumerate(items):
@@ -265,7 +274,27 @@ def _convert_lists(capture: Capture, _: Any) -> None:
             convert(capture, birth.value)
 
 
+def _packed(capture: Capture, item: Any) -> Any:
+    """A new list of numbers, whose length is the same on every trip, as arrays. Any other item stays as it is."""
+    heap = capture.heap
+    if type(item) is not list or heap.is_external(item) or not heap.is_young(item) or not item:
+        return item
+    if (rows := heap.rows.get(id(item))) is None:
+        parts = [_packed(capture, part) for part in item]
+        kind, length = _covering(capture, [_item_kind(capture, part) for part in parts]), len(parts)
+        columns = list(map(as_tensor, zip(*(leaves(capture, kind, part) for part in parts), strict=True)))
+    elif type(rows) is Rows and 0 < (length := fixed_value(traced_value(rows.count)) or 0) <= rows.capacity:
+        kind, columns = rows.kind, [column[:length] for column in rows.columns]
+    else:
+        return item
+    if not is_packed(kind) and any(spec.shape for spec in specs(kind)):
+        unsupported("a list that changes with the data holds lists of arrays")
+    heap.put_in_rows(item, Spent())
+    return packed_class(kind, length)(map(snapshot, columns))
+
+
 def _append(capture: Capture, owner: Any, item: Any) -> None:
+    item = _packed(capture, item)
     _learn(capture, owner, [item], appends=True)
     rows: Any = capture.heap.rows[id(owner)]
     place = rows.length()
@@ -291,28 +320,26 @@ def _types_in(kind: Kind) -> Sequence[type]:
 
 
 def _as_array(capture: Capture, rows: Rows, dtype: Any = None) -> Any:
-    parts = rows.kind.fields if isinstance(rows.kind, Record) and rows.kind.cls is not complex else [rows.kind]
-    is_table = (
-        isinstance(rows.kind, Record)
-        and issubclass(rows.kind.cls, tuple)
-        and all(isinstance(part, Scalar) for part in parts)
-    )
-    if rows.earlier is not None or not (is_table or isinstance(rows.kind, Scalar | Array)):
+    kind = innermost(rows.kind)
+    is_tuple = kind is rows.kind and isinstance(kind, Record) and issubclass(kind.cls, tuple)
+    parts = kind.fields if is_tuple else [kind]  # type: ignore[union-attr]
+    is_table = is_tuple and all(isinstance(part, Scalar) for part in parts)
+    if rows.earlier is not None or not (is_table or isinstance(kind, Scalar | Array)):
         unsupported("it makes an array of a list that changes with the data, and holds more than numbers")
     rows.sources.check_valid()
-    types = [kind for part in parts for kind in _types_in(part)]
+    types = [each for part in parts for each in _types_in(part)]
     found = np.result_type(*types) if dtype is None else np.dtype(capture.plain(dtype))
     length: Any = rows.length()
     if dtype is not None and found.kind != "f" and not np.can_cast(np.result_type(*types), found):
         unsupported("it converts a list that changes with the data to a narrower dtype")
     if dtype is None and not any(set(map(np.dtype, _types_in(part))) == {found} for part in parts):
-        if not isinstance(rows.kind, Scalar):
+        if not isinstance(kind, Scalar):
             unsupported("the dtype of an array that it makes from a list depends on the data")
-        widest = [TAGS[kind] for kind in rows.kind.types if np.dtype(kind) == found]
+        widest = [TAGS[each] for each in kind.types if np.dtype(each) == found]
 
         def has_widest(index: Tensor, so_far: Any) -> list[Any]:
-            tag: Any = apply(GATHER, rows.columns[1], index)
-            return [functools.reduce(operator.or_, (tag == other for other in widest), so_far)]
+            tags: Any = apply(GATHER, rows.columns[len(rows.columns) // 2], index)
+            return [functools.reduce(operator.or_, ((tags == tag).any() for tag in widest), so_far)]
 
         # If no item has the widest type, Python finds out what NumPy does.
         (is_right,) = for_range(length, has_widest, as_tensor(length == 0))
@@ -350,12 +377,19 @@ def _call_on_sequence(capture: Capture, function: Any, /, *args: Any, **kwargs: 
     if (rows := heap.rows.get(id(owner))) is None:
         if needs_rows and capture.may_branch and (function is list.append or not heap.is_external(owner)):
             items = [] if heap.is_external(owner) else _distinct(owner)
-            _learn(capture, owner, items if function is list.pop else [*items, args[-1]], function is list.append)
+            _learn(
+                capture,
+                owner,
+                items if function is list.pop else [*items, _packed(capture, args[-1])],
+                function is list.append,
+            )
         if is_indexed and (function is list.__getitem__ or function is tuple.__getitem__):
             return _from_table(capture, list(heap.contents(owner)), args[1])
         return (
             _over_table(capture, owner) if function is list.__iter__ or function is tuple.__iter__ else NotImplemented
         )
+    if type(rows) is Spent:
+        refuse()
     if function is list.append:
         return _append(capture, owner, args[1])
     if function is list.__len__:

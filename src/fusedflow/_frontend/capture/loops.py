@@ -195,10 +195,8 @@ class _Pass:
         starts = {location: leaves(capture, kind, self._starts[location]) for location, kind in loop._kinds.items()}
         self._first_exit = as_tensor(0) if loop.may_be_skipped else None
         self._trips: Any = None if loop.count is None else self._own_trips()
-        with (
-            body.tracing(),
-            capture.heap.overlay(_ENDLESS if self._trips is None else interval(self._trips)[1]) as self._stores,
-        ):
+        most_trips = _ENDLESS if self._trips is None else interval(self._trips)[1]
+        with body.tracing(), capture.heap.overlay(most_trips) as self._stores:
             path = self._entry.copy(predicate=None)
             for location, kind in loop._kinds.items():
                 self._heads[location] = value = rebuild(
@@ -389,7 +387,9 @@ class _Pass:
         self._assign([self._exit_number], Scalar((int,), frozenset([INT64])), numbers)
 
         goes_on: Any = as_tensor(False)
-        if self._following:
+        if self._following and (predicate := self._following.predicate) and not predicate.parent:
+            goes_on = tensor_of(predicate.condition)
+        elif self._following:
             with under(self._following.predicate):
                 goes_on = moved(as_tensor(True), goes_on)
         if self._index is not None:

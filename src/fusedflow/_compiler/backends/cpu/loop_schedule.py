@@ -186,7 +186,7 @@ class LoopScheduler:
 
     def _scatters_in_turn(self, loop: For) -> Block | None:
         """A few long scatters, such as those into private copies, would leave most of a large machine idle."""
-        *head, inner = loop.body
+        head, inner = loop.body[:-1], next(reversed(loop.body), None)
         if not isinstance(inner, For) or has_loops(head) or self.costs.most_trips(loop) > _FEW_TRIPS:
             return None
         inner = self._arranged(inner)

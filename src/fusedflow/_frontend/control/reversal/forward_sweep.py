@@ -25,7 +25,7 @@ def trips_of(plan: Plan, operands: Sequence[Any]) -> Any:
     trips: Any = fixed_trips(plan.loop)
     if trips is None:
         assert plan.trip_count is not None
-        trips = sum((operands[at] * weight for at, weight in plan.trip_count.weights.items()), plan.trip_count.offset)
+        trips = plan.trip_count.of(operands.__getitem__)
         trips = trips if plan.loop.attrs.get("is_counted") else np.maximum(trips, 1)
     return trips if uniform_constant(traced_value(operands[0])) else np.where(operands[0], trips, 0)[()]
 
@@ -62,7 +62,7 @@ def sweep_segment(plan: Plan, layout: LogLayout, operands: Sequence[Tensor], log
     is_counted = plan.trip_count is not None and not layout.limits
     if is_counted:
         assert plan.trip_count is not None
-        left = sum((operands[at] * weight for at, weight in plan.trip_count.weights.items()), plan.trip_count.offset)
+        left = plan.trip_count.of(operands.__getitem__)
         length = np.clip(left, 1, length)
 
     def step(state: Carries) -> Carries:
