@@ -156,8 +156,8 @@ class Writer:
         }
         for symbol, text in LIBRARY.items() if seed % 3 == 0 else ():
             self.rules[symbol] += self.random.choices(choices(text), k=len(self.rules[symbol]) // 2)
-        self.counted_share = 0.4 if seed % 7 == 3 else 0
-        self.rules["statement"] += self.random.choices(choices(NESTED), k=6 if self.counted_share else 0)
+        self.has_counted = seed % 7 == 3
+        self.rules["statement"] += self.random.choices(choices(NESTED), k=4 * self.has_counted)
 
     def expand(self, template, depth=0):
         same = {}
@@ -177,7 +177,7 @@ class Writer:
     def block(self, depth, trips=1):
         lines = []
         for _ in range(self.random.randint(1, 2 if depth != 1 else 3)):
-            if depth < 2 and trips <= N * N and self.random.random() < self.counted_share:
+            if self.has_counted and depth < 2 and self.random.random() < (0.7, 0.1)[depth]:
                 before, head, *firsts = self.expand(
                     "\n".join(self.random.choice(COUNTED)).replace("c@", f"c{depth}")
                 ).split("\n")

@@ -135,3 +135,28 @@ def test_a_sum_of_ints_stays_exact_beyond_what_a_float_holds():
 
     values, halves = np.full(200_001, 2**36 + 1), np.zeros(200_001, bool)
     assert repr(ff.function(total)(values, halves)) == repr(200_001 * (2**36 + 1))
+
+
+def product(x):
+    total = 1.0
+    for value in x:
+        total *= value
+    return total
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        product,
+        lambda x: x.prod(),
+        lambda x: x.reshape(-1, 10, 2).prod((0, 2)),
+        lambda x: x[:6].prod(),
+        lambda x: x[:-200].reshape(-1, 333).prod(0),
+    ],
+)
+@pytest.mark.parametrize(
+    "x", [np.tile([1e200, 1e-200], 100_000), np.tile([2j, -0.5j], 100_000), np.arange(200_000, dtype=np.float32) % 999]
+)
+def test_a_product_overflows_only_where_numpys_does(function, x):
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(ff.function(function, strict=True)(x), function(x), rtol=1e-12)

@@ -1,6 +1,7 @@
 """Loops whose iterations are independent, although that takes some finding."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -152,3 +153,16 @@ def test_the_gradient_of_a_while_loop_with_a_stride():
         expected = np.zeros(300)
         expected[1 : n + 1 : 3] = -np.tan(x[1 : n + 1 : 3]) * loss(x, n)
         assert_same(ff.grad(loss)(x, n), expected, 1e-11, zero_signs=False)
+
+
+@pytest.mark.parametrize("limit", [sys.maxsize, np.int64(sys.maxsize)])
+def test_a_while_loop_up_to_the_largest_int_meets_its_error(limit):
+    def fill(x, limit):
+        i = -3
+        while i <= limit:
+            x[i] = i
+            i += 2
+
+    for function in (fill, lambda x, _: fill(x, sys.maxsize)):
+        with pytest.raises(IndexError):
+            ff.function(function)(np.zeros(1000), limit)

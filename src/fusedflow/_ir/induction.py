@@ -79,7 +79,7 @@ def trip_count(body: DataflowGraph) -> TripCount | None:
             continue
         offset = is_inclusive + (stride := abs(steps[place])) - 1
         if (value := uniform_constant(limit)) is not None:
-            return TripCount(offset + sign * int(value), {place: -sign}, stride)
+            return TripCount(offset + sign * int(value), {place: -sign}, stride) if abs(int(value)) < 2**62 else None
         if ends := [at for at, node in enumerate(body.inputs) if at >= len(body.outputs) and Value(node) == limit]:
             return TripCount(offset, {ends[0]: sign, place: -sign}, stride)
     return None

@@ -190,7 +190,8 @@ class Family:
             name = value.payload.__name__ if value.op == "call" else value.op
             inside = [place for place, arg in enumerate(value.args) if arg in uses]
             name = "add" if (name, inside) in (("sub", [0]), ("fma", [2])) else name
-            name = "mul" if (name, inside) == ("div", [0]) and value.is_float else name
+            # A part of a product of floats may overflow where the whole does not.
+            name = "other" if name == "mul" and value.dtype.kind in "fc" else name
             yield _Update(name if name in _COMBINE and len(inside) == 1 else "other")
             value = value.args[inside[0]]
         if value.op == "select" and value in uses:

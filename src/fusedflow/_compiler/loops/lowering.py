@@ -30,9 +30,9 @@ from fusedflow._compiler.loops.arrays import (
 from fusedflow._compiler.loops.builder import TINY, Builder
 from fusedflow._compiler.loops.carries import Carry, accumulated, is_indexed
 from fusedflow._compiler.loops.dependence import conflicts
-from fusedflow._compiler.loops.trees import ZERO, assign_together, counter, known, linear_combination, nested
+from fusedflow._compiler.loops.trees import ZERO, assign_together, counter, integer, known, linear_combination, nested
 from fusedflow._ir.graph import DataflowGraph, Node, Value
-from fusedflow._ir.induction import inductions, trip_count
+from fusedflow._ir.induction import TripCount, inductions, trip_count
 from fusedflow._ir.op import Address, Call, Concatenation, Elementwise, Gather, Loop, Overwrite, Reduction, View, Word
 from fusedflow._ir.properties import alias_chain
 from fusedflow._ir.scalar.arithmetic import at_least
@@ -70,6 +70,13 @@ def _undefined(spec: Spec) -> Deferred:
 
 def _is_undefined(array: Array) -> bool:
     return isinstance(array, Deferred) and array.depth == 0
+
+
+def _trips_over(distance: Expr, terms: Sequence[tuple[Expr, int]], form: TripCount) -> Expr:
+    """The trips of a `while` loop. Up to a limit such as `sys.maxsize`, the distance may have wrapped round."""
+    estimate = sum((term.astype(float) * weight for term, weight in terms), literal(form.offset, float))
+    distance = select(abs(estimate) < 2.0**62, distance, select(estimate > 0, integer(2**62), ZERO))
+    return at_least(distance, form.stride) / form.stride
 
 
 def _used_nodes(graph: DataflowGraph) -> set[Node]:
@@ -335,8 +342,7 @@ class _Lowering:
         if form := trip_count(body):
             terms = [(builder.element(given[place], ()), weight) for place, weight in form.weights.items()]
             trips = linear_combination(form.offset, terms)
-            trips = trips if node.attrs["is_counted"] else at_least(trips, form.stride)
-            trips = trips if form.stride == 1 else trips / form.stride
+            trips = trips if node.attrs["is_counted"] else _trips_over(trips, terms, form)
         for place, carry in enumerate(carries):
             if trips is None or (place and place not in steps):
                 carry.declare(builder)

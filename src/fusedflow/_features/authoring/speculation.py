@@ -15,7 +15,7 @@ from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Elementwise
 from fusedflow._ir.properties import is_total, is_view, node_cost
 from fusedflow._ir.scalar.expr import Expr, Failure, literal, rarely
-from fusedflow._ir.structural import CONSTANT
+from fusedflow._ir.structural import CONSTANT, UNSET
 
 # In the units of `Nest.cost`: the largest body to inline, and the cheapest side of a branch that is worth skipping.
 _MAX_BODY_COST, _MIN_SKIPPED_COST = 2000, 40
@@ -69,6 +69,8 @@ def _flattened(
             found = inputs[:1]
         elif node.op is UNIFORM_POWER and inputs[1].node.op is not CONSTANT:  # Each element has its own exponent.
             found = [bare.derive(POWER, *inputs)]
+        elif node.op is UNSET:
+            found = [bare.derive(CONSTANT, value=np.zeros(*node.specs[0]))]
         elif node.op.marker or is_view(node):
             found = inputs[: len(node.specs)]
         elif node.op is CONSTANT or (isinstance(node.op.kind, Elementwise) and is_total(node)):

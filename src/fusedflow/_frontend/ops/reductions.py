@@ -1,5 +1,6 @@
 """Reduction ops. The operand already has the accumulator's dtype, and the reduced axes are dropped."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._frontend.ops.elementwise import ADD, CAST, MAXIMUM, MINIMUM, MULTIPLY, OpList, body_of
-from fusedflow._frontend.ops.rules import Axes, Cotangent, shifted
+from fusedflow._frontend.ops.rules import Axes, Cotangent, lower_to_function, shifted
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Op, Reduction, Rule, State
@@ -15,6 +16,8 @@ from fusedflow._ir.scalar import arithmetic
 from fusedflow._ir.scalar.expr import BOOL, INT64, Expr, literal, select
 from fusedflow._ir.spec import Array, DType, Shape, Spec
 from fusedflow._ir.structural import BROADCAST
+
+_FEW_FACTORS = 16
 
 
 def lowest(dtype: DType) -> Any:
@@ -71,6 +74,23 @@ def _widened(node: Node) -> Value | None:
     return wide if wide.spec == node.specs[0] else node.derive(CAST, wide, dtype=node.specs[0].dtype)
 
 
+def _multiplied_in_order(node: Node) -> Value | None:
+    """A part of a product of floats may overflow where the whole does not, so it is never regrouped."""
+    spec, axes = node.inputs[0].spec, node.attrs["axes"]
+    if spec.dtype == np.float16 or spec.dtype.kind not in "fc" or not spec.size or not axes:
+        return _widened(node)
+
+    def product(x: Any) -> list[Any]:
+        axis = axes[0] if len(axes) == 1 else 0
+        if len(axes) > 1:
+            x = np.moveaxis(x, axes, range(len(axes))).reshape(-1, *node.specs[0].shape)
+        if x.shape[axis] <= _FEW_FACTORS:
+            return [functools.reduce(np.multiply, np.moveaxis(x, axis, 0), x.dtype.type(1))]
+        return [np.moveaxis(np.cumprod(x, axis), axis, 0)[-1]]
+
+    return lower_to_function(node, product)[0]
+
+
 def _reduction_op(name: str, step: Op, start: Callable[[DType], Any], gradient: Rule) -> Op:
     ufunc: Any = step.implements
     extremum = {np.maximum: arithmetic.maximum, np.minimum: arithmetic.minimum}.get(ufunc)
@@ -86,7 +106,7 @@ def _reduction_op(name: str, step: Op, start: Callable[[DType], Any], gradient: 
         lambda x, *, axes: ufunc.reduce(x, axes, x.dtype),
         lambda x, *, axes: Spec(_kept(x.shape, axes), x.dtype),
         Reduction(lambda dtype: (literal(start(dtype), dtype),), combine, advance=advance, additive=ufunc is np.add),
-        simplify=_widened,
+        simplify=_multiplied_in_order if ufunc is np.multiply else _widened,
         gradient=gradient,
         linear=ufunc is np.add,
         batch=lambda inputs, _, *, axes: (apply(op, *inputs, axes=shifted(axes)), 0),
