@@ -3,6 +3,7 @@
 Run `python -m asv_benchmarks.loop_race [NAME ...]`. Both compilers start with an empty cache.
 """
 
+import gc
 import inspect
 import statistics
 import sys
@@ -52,8 +53,10 @@ def race(name, rounds=ROUNDS):
     seconds, expected = timed(plain, arguments)
     times, first = {"plain": [seconds]}, {}
     with warnings.catch_warnings(action="ignore"):
+        gc.collect()  # Otherwise one compiler may be charged for a pass over the other's garbage.
         first["fusedflow"], result = timed(engines["fusedflow"], arguments)
         assert_agree(result, expected)
+        gc.collect()
         try:
             first["njit"] = timed(engines["njit"], arguments)[0]
         except numba.NumbaError:
