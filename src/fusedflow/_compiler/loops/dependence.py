@@ -7,6 +7,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from fusedflow._base.walks import postorder
 from fusedflow._compiler.loops.trees import (
     Access,
     Substitution,
@@ -36,28 +37,20 @@ def _axes(a: Expr, b: Expr) -> Sequence[tuple[Expr, Expr]]:
 def are_apart(ranges: Ranges, a: Expr, b: Expr) -> bool:
     """Whether two subscripts never give the same element."""
     gaps = [ranges.form(x).minus(ranges.form(y)) for x, y in _axes(a, b)]
-    if any(map(is_nonzero, gaps)):
-        return True
-    # Along a diagonal, the gaps of two axes cannot both be zero.
-    if any(
-        is_nonzero(x.plus(y, sign))
-        for x, y in itertools.combinations(gaps, 2)
-        for sign in (1, -1)
-        if x.terms and y.terms
-    ):
+    # Where two gaps are both zero, so are their sum and difference. That tells diagonals apart.
+    pairs = itertools.combinations([gap for gap in gaps if gap.terms], 2)
+    mixed = (x.plus(y, sign) for x, y in pairs for sign in (1, -1))
+    if any(map(is_nonzero, itertools.chain(gaps, mixed))):
         return True
     return any(_are_in_other_rows(ranges, x, y) for x, y in _axes(a, b))
-
-
-def _terms(expr: Expr) -> list[Expr]:
-    return [term for arg in expr.args for term in _terms(arg)] if expr.op == "add" else [expr]
 
 
 def _are_in_other_rows(ranges: Ranges, a: Expr, b: Expr) -> bool:
     """Delinearization: `i * n + j` is a row and a column, if `0 <= j < n`."""
 
     def splits(position: Expr) -> Iterator[tuple[Expr, Linear, Linear]]:
-        for product in (term for term in _terms(position) if term.op == "mul"):
+        terms = postorder([position], lambda expr: expr.args if expr.op == "add" else ())
+        for product in (term for term in terms if term.op == "mul"):
             column = ranges.form(position).minus(ranges.form(product))
             for width, row in (product.args, product.args[::-1]):
                 if is_nonnegative(column) and is_nonnegative(ranges.form(width).minus(column).minus(1)):

@@ -26,19 +26,20 @@ def optimize_loops(graph: DataflowGraph, optimize: Callable[[DataflowGraph], Dat
     def optimized(node: Node) -> list[Value] | None:
         return optimized_loop(node, remove_dead_code(next(bodies)), optimize) if is_loop(node) else None
 
-    graph = remove_dead_code(rewrite(graph, optimized))
-    while_loops = [
-        node for node in graph.nodes if is_loop(node) and node.attrs["repeats"] and not node.attrs["is_counted"]
-    ]
-    used = upstream(graph, graph.outputs, Flow.EFFECTS) if while_loops else set()
-    wanted = ([y in used for y in node.results] for node in graph.nodes)
+    return _with_tests_last(remove_dead_code(rewrite(graph, optimized)), optimize)
 
-    def with_test_last(node: Node) -> list[Value] | None:
-        is_used = next(wanted)
-        new = rotated(node, is_used) if is_loop(node) else None
+
+def _with_tests_last(graph: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> DataflowGraph:
+    if all(not node.attrs["repeats"] or node.attrs["is_counted"] for node in filter(is_loop, graph.nodes)):
+        return graph
+    used = upstream(graph, graph.outputs, Flow.EFFECTS)
+    are_used = ([y in used for y in loop.results] for loop in filter(is_loop, graph.nodes))
+
+    def optimized(node: Node) -> list[Value] | None:
+        new = rotated(node, next(are_used)) if is_loop(node) else None
         return None if new is None else optimized_loop(new, remove_dead_code(new.attrs["body"]), optimize)
 
-    return remove_dead_code(rewrite(graph, with_test_last)) if while_loops else graph
+    return remove_dead_code(rewrite(graph, optimized))
 
 
 def _is_free(value: Value) -> bool:
