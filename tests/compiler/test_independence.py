@@ -166,3 +166,13 @@ def test_a_while_loop_up_to_the_largest_int_meets_its_error(limit):
     for function in (fill, lambda x, _: fill(x, sys.maxsize)):
         with pytest.raises(IndexError):
             ff.function(function)(np.zeros(1000), limit)
+
+
+def test_a_branch_on_a_loops_own_test_keeps_its_trips():
+    def all_but_last(x):
+        for i in range(len(x)):
+            if i + 1 < len(x):
+                x[i] += 1
+        return x, i
+
+    assert_same(ff.function(all_but_last, strict=True)(np.zeros(99)), all_but_last(np.zeros(99)))

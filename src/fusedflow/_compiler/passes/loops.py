@@ -26,20 +26,8 @@ def optimize_loops(graph: DataflowGraph, optimize: Callable[[DataflowGraph], Dat
     def optimized(node: Node) -> list[Value] | None:
         return optimized_loop(node, remove_dead_code(next(bodies)), optimize) if is_loop(node) else None
 
-    return _with_tests_last(remove_dead_code(rewrite(graph, optimized)), optimize)
-
-
-def _with_tests_last(graph: DataflowGraph, optimize: Callable[[DataflowGraph], DataflowGraph]) -> DataflowGraph:
-    if all(not node.attrs["repeats"] or node.attrs["is_counted"] for node in filter(is_loop, graph.nodes)):
-        return graph
-    used = upstream(graph, graph.outputs, Flow.EFFECTS)
-    are_used = ([y in used for y in loop.results] for loop in filter(is_loop, graph.nodes))
-
-    def optimized(node: Node) -> list[Value] | None:
-        new = rotated(node, next(are_used)) if is_loop(node) else None
-        return None if new is None else optimized_loop(new, remove_dead_code(new.attrs["body"]), optimize)
-
-    return remove_dead_code(rewrite(graph, optimized))
+    graph = remove_dead_code(rewrite(graph, optimized))
+    return graph if (new := rewrite(graph, rotated)) is graph else optimize_loops(remove_dead_code(new), optimize)
 
 
 def _is_free(value: Value) -> bool:

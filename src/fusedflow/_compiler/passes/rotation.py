@@ -3,16 +3,17 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from fusedflow._base.walks import postorder
 from fusedflow._ir.dataflow import is_loop
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.properties import is_total
-from fusedflow._ir.structural import CONSTANT, PARAMETER, UNSET, uniform_constant
+from fusedflow._ir.structural import PARAMETER, uniform_constant
+
+_Copies = dict[Node, Node]
 
 
-def _copy(nodes: Iterable[Node], values: dict[Value, Value]) -> dict[Node, Node]:
+def _copy(nodes: Iterable[Node], values: dict[Value, Value]) -> _Copies:
     """Copies nodes to read what `values` maps their operands to, and adds their own results to it."""
-    copies: dict[Node, Node] = {}
+    copies: _Copies = {}
     for node in (node for node in nodes if node.op is not PARAMETER):
         control = tuple(copies[first] for first in node.control if first in copies)
         copies[node] = replace(node, inputs=tuple(values[value] for value in node.inputs), control=control)
@@ -20,33 +21,41 @@ def _copy(nodes: Iterable[Node], values: dict[Value, Value]) -> dict[Node, Node]
     return copies
 
 
-def _guarded_part(loop: Node, is_used: Sequence[bool]) -> Node | None:
-    """The branch that does all of a loop's work, if the trip that skips it is the last, and changes nothing."""
+def _guarded_part(loop: Node) -> Node | None:
+    """The branch that does all of a loop's work, if the trip that skips it is the last."""
     body: DataflowGraph = loop.attrs["body"]
     branch, *others = [node for node in body.nodes if is_loop(node)] or [loop]
     if others or branch.attrs["repeats"] or not loop.attrs["repeats"] or not uniform_constant(loop.inputs[0]):
         return None
-    rest = [node for node in body.nodes if node is not branch and node.op not in (PARAMETER, CONSTANT, UNSET)]
-    if body.outputs[0] != branch.inputs[0] or any(not is_total(n) or branch in n.dependencies() for n in rest):
-        return None
-    for is_wanted, parameter, output in list(zip(is_used, body.inputs, body.outputs, strict=False))[1:]:
-        if is_wanted and (output.node is not branch or branch.inputs[output.position].node is not parameter):
-            return None
-    return branch
+    rest = [node for node in body.nodes if node is not branch and node.inputs]
+    is_cheap = all(is_total(node) and node.specs[0].size == 1 for node in rest) and set(body.effects) <= {branch}
+    return branch if is_cheap and not loop.attrs["is_counted"] and body.outputs[0] == branch.inputs[0] else None
 
 
-def rotated(loop: Node, is_used: Sequence[bool]) -> Node | None:
-    if (branch := _guarded_part(loop, is_used)) is None:
+def _trip(body: DataflowGraph, branch: Node, operands: Sequence[Value], is_taken: bool) -> tuple[_Copies, list[Value]]:
+    """A copy of the body on some operands, in which the branch is always taken or never is, and its results."""
+    values, place = dict(zip(map(Value, body.inputs), operands, strict=True)), body.nodes.index(branch)
+    copies, inner = _copy(body.nodes[:place], values), branch.attrs["body"]
+    results = [values[value] for value in branch.inputs]
+    if is_taken:
+        inside = dict(zip(map(Value, inner.inputs), results, strict=True))
+        copies |= _copy(inner.nodes, inside)
+        results = [inside[value] for value in inner.outputs]
+    values.update(zip(branch.results, results, strict=False))
+    copies |= _copy(body.nodes[place + 1 :], values)
+    return copies, [values[value] for value in body.outputs]
+
+
+def rotated(loop: Node) -> list[Value] | None:
+    """The test goes before the loop and after each trip. The trip that would only have tested follows the loop."""
+    if not is_loop(loop) or (branch := _guarded_part(loop)) is None:
         return None
-    body, inner = loop.attrs["body"], branch.attrs["body"]
-    test, parameters = list(postorder([body.outputs[0].node], Node.dependencies)), list(map(Value, body.inputs))
-    inside = dict(zip(map(Value, inner.inputs), branch.inputs, strict=True))
-    work = _copy(inner.nodes, inside)
-    outputs = [inside[inner.outputs[y.position]] if y.node is branch else y for y in body.outputs]
-    before = dict(zip(parameters, loop.inputs, strict=True))
-    after = dict(zip(parameters, [parameters[0], *outputs[1:], *parameters[len(outputs) :]], strict=True))
-    _copy(test, before)
-    nodes = (*(node for node in body.nodes if node is not branch), *work.values(), *_copy(test, after).values())
-    effects = tuple(work[node] for node in inner.effects)
-    new = DataflowGraph(nodes, body.inputs, (after[body.outputs[0]], *outputs[1:]), effects)
-    return replace(loop, inputs=(before[body.outputs[0]], *loop.inputs[1:]), attrs={**loop.attrs, "body": new})
+    body, count = loop.attrs["body"], len(loop.specs)
+    parameters = list(map(Value, body.inputs))
+    work, (_, *carries) = _trip(body, branch, parameters, True)
+    test, (goes_on, *_) = _trip(body, branch, [parameters[0], *carries, *parameters[count:]], False)
+    effects = tuple(work[node] for node in branch.attrs["body"].effects)
+    new_body = DataflowGraph((*body.inputs, *work.values(), *test.values()), body.inputs, (goes_on, *carries), effects)
+    enters = _trip(body, branch, loop.inputs, False)[1][0]
+    new = replace(loop, inputs=(enters, *loop.inputs[1:]), attrs={**loop.attrs, "body": new_body})
+    return [Value(new), *_trip(body, branch, [loop.inputs[0], *new.results[1:], *loop.inputs[count:]], False)[1][1:]]
