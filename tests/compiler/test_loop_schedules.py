@@ -394,3 +394,14 @@ def test_constant_factors_and_divisors_at_the_ends_of_their_range():
         assert compiled(inside) == folded_ints(inside)
     for beyond in (edge + 1, 2**64 // 5 + 1, -(2**64 // 3), 2**62 - 1):
         assert compiled(items := np.append(inside[:-1], beyond)) == folded_ints(items)
+
+
+def test_a_library_call_on_a_window_that_may_be_anywhere():
+    def ranks(x, starts):
+        total, place = 0, starts[0] % 3
+        while place < 18:
+            total += np.searchsorted(np.sort(x[place - 2 : place + 1]), 0.0)
+            place += 1
+        return total
+
+    assert_same(ff.function(ranks, strict=True)(X[:19], K), ranks(X[:19], K))

@@ -50,7 +50,7 @@ def own_work(statements: Sequence[Statement], variant: Dependents | None = None)
     flat = _outside_loops(statements)
     exprs = pure_parts(operand for statement in flat for operand in operands(statement))
     computed = (expr for expr in exprs if expr.op not in LEAVES and (variant is None or expr in variant))
-    steps = sum(s.work if isinstance(s, Invoke) else not isinstance(s, Let | Assign) for s in flat)
+    steps = sum(min(s.work, MOST_WORK) if isinstance(s, Invoke) else not isinstance(s, Let | Assign) for s in flat)
     steps += sum(isinstance(s, Store) and s.adds for s in flat)
     return sum(map(own_cost, computed)) + steps + len(list(accesses(flat)))
 
