@@ -57,6 +57,12 @@ def added_far_apart(places, x):
     return totals
 
 
+def greatest_of_few(places, x):
+    """Half of the values are new maxima, which no branch could predict."""
+    np.maximum.at(greatest := np.full(len(x) // 4 + 1, -np.inf), places >> 2, x)
+    return greatest
+
+
 def assigned_far_apart(places, x):
     (last := np.ones(len(x)))[places] = x
     return last
@@ -87,6 +93,7 @@ FUNCTIONS = {
     "median": lambda x: np.median(x),
     "add.at": scattered(np.add),
     "maximum.at": scattered(np.maximum),
+    "maximum.at, groups of 4": greatest_of_few,
     "add.at, far apart": added_far_apart,
     "assignment, far apart": assigned_far_apart,
     "reduceat": lambda x, starts: np.add.reduceat(x, starts),

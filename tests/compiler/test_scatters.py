@@ -113,6 +113,8 @@ def test_a_bad_index_leaves_what_it_does_in_python(scatter):
         (np.multiply, np.uint8, 50),
         (np.bitwise_and, np.int32, 50_000),
         (np.logical_xor, bool, 50),
+        (np.minimum, float, COUNT // 2),
+        (None, float, COUNT // 5),
         (None, float, 50),
         (None, np.int16, 50_000),
     ],

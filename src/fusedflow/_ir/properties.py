@@ -16,6 +16,8 @@ _CACHED_TARGET = 1 << 24
 LARGE_SCATTER = 1 << 19
 # Each copy of a target needs this many values for each element, to pay for clearing it and reading it back.
 _VALUES_PER_COPIED, _MOST_COPIES, _LONG_ROW = 4, 64, 64
+# A second thread gains most, so two copies pay sooner. An assignment then has to fetch each element's last value.
+_VALUES_PER_COMBINED, _VALUES_PER_ASSIGNED = 2, 5
 
 
 @functools.lru_cache(maxsize=4096)
@@ -103,5 +105,7 @@ def private_copies(node: Node) -> int:
     target, new, index = (value.spec for value in node.inputs[:3])
     if target.nbytes > _CACHED_TARGET or new.size >= _LONG_ROW * index.size:
         return 0
-    affordable = new.size // (_VALUES_PER_COPIED * target.size)
-    return next((count for count in (_MOST_COPIES, 16, 8, 4, 2) if affordable >= count * max(count // 8, 1)), 0)
+    assert isinstance(node.op.kind, Overwrite)
+    fewest = _VALUES_PER_COMBINED if node.op.kind.combine else _VALUES_PER_ASSIGNED
+    affordable, otherwise = new.size // (_VALUES_PER_COPIED * target.size), 2 * (new.size >= fewest * target.size)
+    return next((count for count in (_MOST_COPIES, 16, 8, 4, 2) if affordable >= count * max(count // 8, 1)), otherwise)

@@ -93,19 +93,15 @@ def _multiplied_in_order(node: Node) -> Value | None:
 
 def _reduction_op(name: str, step: Op, start: Callable[[DType], Any], gradient: Rule) -> Op:
     ufunc: Any = step.implements
-    extremum = {np.maximum: arithmetic.maximum, np.minimum: arithmetic.minimum}.get(ufunc)
-
-    def advance(a: State, b: State) -> State:
-        return (body_of(step)(a[0], b[0]),)
 
     def combine(a: State, b: State) -> State:
-        return (arithmetic.without_branches(extremum, a[0], b[0]),) if extremum and a[0].is_float else advance(a, b)
+        return (body_of(step)(a[0], b[0]),)
 
     op: Op = Op(
         name,
         lambda x, *, axes: ufunc.reduce(x, axes, x.dtype),
         lambda x, *, axes: Spec(_kept(x.shape, axes), x.dtype),
-        Reduction(lambda dtype: (literal(start(dtype), dtype),), combine, advance=advance, additive=ufunc is np.add),
+        Reduction(lambda dtype: (literal(start(dtype), dtype),), combine, additive=ufunc is np.add),
         simplify=_multiplied_in_order if ufunc is np.multiply else _widened,
         gradient=gradient,
         linear=ufunc is np.add,

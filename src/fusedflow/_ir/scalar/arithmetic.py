@@ -1,7 +1,6 @@
 """NumPy's arithmetic where it differs from a processor's: NaN ordering, flooring, shifts, integer powers."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -62,18 +61,13 @@ def at_least(x: Expr, limit: Expr | float) -> Expr:
 
 @routine
 def maximum(a: Expr, b: Expr) -> Expr:
-    return select(isnan(a), a, at_least(b, a))
+    """The comparison comes last. LLVM would join it to a later test for NaN, as a branch that scalars mispredict."""
+    return at_least(select(isnan(a), a, b), a)
 
 
 @routine
 def minimum(a: Expr, b: Expr) -> Expr:
-    return select(isnan(a), a, at_most(b, a))
-
-
-def without_branches(extremum: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
-    """`maximum` or `minimum` of floats, by masks. LLVM would branch on two scalars, and mispredict half of the time."""
-    chosen = at_least(b, a) if extremum is maximum else at_most(b, a)
-    return (chosen.bits | -isnan(a).astype(a.bits.dtype)).view(a.dtype)
+    return at_most(select(isnan(a), a, b), a)
 
 
 @predicate
@@ -115,11 +109,11 @@ def is_held_exactly(x: Expr, tag: Expr) -> Expr:
 
 
 def fmax(a: Expr, b: Expr) -> Expr:
-    return select(isnan(a), b, at_least(a, b))
+    return at_least(select(isnan(a), b, a), b)
 
 
 def fmin(a: Expr, b: Expr) -> Expr:
-    return select(isnan(a), b, at_most(a, b))
+    return at_most(select(isnan(a), b, a), b)
 
 
 def sign(x: Expr) -> Expr:
