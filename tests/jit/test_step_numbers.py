@@ -5,6 +5,7 @@ import pytest
 from helpers import assert_same, normal
 
 import fusedflow as ff
+from fusedflow._compiler.fusion.loop_kernels import nodes_within
 
 X, BYTES = np.abs(normal(40)).astype(np.float32), np.arange(40, dtype=np.int8) % 3
 
@@ -213,3 +214,30 @@ def test_a_step_beyond_a_table_raises():
     for step, error in ((1, KeyError), (2, IndexError)):
         with pytest.raises(error):
             compiled(X, step)
+
+
+def window_sums(x, radius):
+    sums = np.zeros_like(x)
+    for i in range(radius, len(x) - radius):
+        for offset in range(-radius, radius + 1):
+            sums[i] += x[i + offset]
+    return sums
+
+
+def test_bounds_that_follow_from_one_int_prove_its_indices():
+    compiled, x = ff.function(window_sums, strict=True), np.arange(300.0)
+    for radius in (3, 7, 0, 149, 150, 400):
+        assert_same(compiled(x, radius), window_sums(x, radius))
+    (loop,) = (node for node in compiled._cache.latest.executable.graph.nodes if "body" in node.attrs)
+    assert {"gather", "check_index"} & {node.op.name for node in nodes_within(loop)} == {"gather"}
+
+
+def test_multiples_of_an_int_do_not_wrap():
+    def multiples(x, n):
+        return x + (5 - n * 3 - (n + 2)), x - -(n * 2**29 + 1), x + (n * 2**29 * 4 - n), x + (n - n)
+
+    compiled, x = ff.function(multiples), np.arange(4000)
+    for n in (1, 2, -3, 2**31 - 1, -(2**31), 2**31):
+        assert_same(compiled(x, n), multiples(x, n))
+    with pytest.raises(OverflowError):
+        compiled(x, 2**40)

@@ -153,7 +153,8 @@ class Inputs:
     def number(self, number: Number, dtype: DType | None = None) -> Tensor:
         """A number as a scalar of `dtype`, or with no dtype as a weak float. Its value stays known."""
         if number.origin and dtype == INT64 and abs(number.origin[0].value) < _USUAL_INT:
-            return self.number(number.origin[0], dtype) + number.origin[1]
+            base, (_, scale, offset) = self.number(number.origin[0], dtype), number.origin
+            return (base if scale == 1 else base * scale) + offset
         if (number.symbol, dtype) not in self._numbers:
             prologue, label = self._prologue, ", ".join(sorted(number.labels))
             operand = prologue.call(np.asarray, number.symbol, *([] if dtype is None else [prologue.constant(dtype)]))

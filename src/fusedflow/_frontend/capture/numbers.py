@@ -46,6 +46,8 @@ from fusedflow._ir.scalar.expr import BOOL, INT64
 from fusedflow._ir.spec import DType, Spec
 
 FLOAT64 = np.dtype(np.float64)
+# With a scale and an offset below this, an ordinary int cannot wrap.
+_SMALL = 2**30
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 _COMPARISONS = (operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge)
 _BITWISE = (operator.and_, operator.or_, operator.xor, operator.invert)
@@ -89,15 +91,20 @@ def derive(capture: Capture, function: Callable[..., Any], *operands: Any) -> An
     symbol = prologue.call(function, *(x.symbol if type(x) is Number else prologue.constant(x) for x in operands))
     if function in (operator.pow, min, max):  # The type of the result depends on the values.
         prologue.guard_type(symbol)
-    origin = None
-    if (
-        function in (operator.add, operator.sub)
-        and type(value) is type(operands[1]) is int
-        and abs(operands[1]) < 2**31
-    ):
-        base, offset = numbers[0].origin or (numbers[0], 0)
-        origin = (base, function(offset, operands[1])) if type(base.value) is int else None
-    return Number(symbol, value, frozenset().union(*(number.labels for number in numbers)), origin)
+    labels = frozenset().union(*(number.labels for number in numbers))
+    return Number(symbol, value, labels, _origin(function, operands) if type(value) is int else None)
+
+
+def _origin(function: Any, operands: Sequence[Any]) -> tuple[Number, int, int] | None:
+    """Writes the result of an operation as a multiple of one int plus a constant, if it is that and both are small."""
+    terms = [(x.origin or (x, 1, 0)) if type(x) is Number else (None, 0, x) for x in operands]
+    base, *others = (base for base, _, _ in terms if base is not None)
+    is_linear = function in (operator.add, operator.sub, operator.neg) or (function is operator.mul and not others)
+    are_ints = type(base.value) is int and all(type(offset) is int for _, _, offset in terms)
+    if not (is_linear and are_ints) or any(other.symbol != base.symbol for other in others):
+        return None
+    at_zero, at_one = (function(*(scale * at + offset for _, scale, offset in terms)) for at in (0, 1))
+    return (base, at_one - at_zero, at_zero) if max(abs(at_zero), abs(at_one - at_zero)) < _SMALL else None
 
 
 def is_scalar(value: Any) -> bool:

@@ -110,8 +110,8 @@ class Number(StandIn):
     value: Any
     #: The labels of the sources that it comes from.
     labels: frozenset[str]
-    #: If it is another int plus a constant: those two.
-    origin: "tuple[Number, int] | None" = None
+    #: If it is an int `base * scale + offset`: those three. Kernels then compute it, so its relations prove checks.
+    origin: "tuple[Number, int, int] | None" = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
