@@ -30,9 +30,12 @@ UPDATES = [
     "t@ = V; t@, at@ = V, i; t@ = V if C else t@; at@ = i % 3; t@ = t@ if C else 2",
     "row@ += m[i]; row@ -= m[i] * V; row@ = m[i] + row@; row@[k[i]] += V; row@[0] += 1",
     "out[i] = V; t@ = max(V, t@)",
+    "t@ += np.float32(V); t@ -= np.float32(V); t@ = np.float32(V) + t@ - np.float32(V); t@ = np.float32(V) - t@",
+    "t@ += z[i]; t@ -= z[i] * V; t@ = z[i] + t@; t@ += complex(V, V); t@ += x[i] * 1j; t@ = z[i] - t@; t@ = V",
+    "t@ += complex(V, V); t@ = t@ - complex(V, 1); t@ += np.complex64(z[i])",
 ]
 BLOCKS = "if C:; if C:|else:; if C:|else:; if C:|elif C:|else:; if C:|elif C:; for _ in range(k[i]):"
-STARTS = "0; 0; 0.0; 2; -0.0; x[0]; k[0]; False; -np.inf; np.inf"
+STARTS = "0; 0; 0.0; 2; -0.0; x[0]; k[0]; False; -np.inf; np.inf; 0j"
 TALLY = collections.Counter()
 
 
@@ -61,11 +64,17 @@ def source_of(seed):
     starts = [f"{name} = {rng.choice(choices(STARTS))}, {rng.choice([-1, None])}, np.zeros(20)" for name in names]
     head = f"for i in {rng.choice(['range(len(x))', 'range(len(x))', 'range(len(x) - 1, -1, -1)'])}:"
     body = ["    " + line for line in block(0)]
-    return "\n    ".join(["def main(x, y, k, m, out):", *starts, head, *body, f"return {', '.join(names)}, out"])
+    lines = ["def main(x, y, k, m, out):", "z = x + 1j * k", *starts, head, *body]
+    return "\n    ".join([*lines, f"return {', '.join(names)}, out"])
 
 
 def check(seed):
-    source, name, world = source_of(seed), f"<folds {seed}>", {"np": np}
+    compare_loop(source_of(seed), seed, nans=(0, 0, 1, 9))
+
+
+def compare_loop(source, seed, nans):
+    """Calls the source's `main`, plain and compiled, once for each count of NaNs."""
+    name, world = f"<loop {seed}>", {"np": np}
     linecache.cache[name] = (0, None, source.splitlines(keepends=True), name)
     exec(compile(source, name, "exec"), world)
     compiled, rng = ff.function(world["main"]), np.random.default_rng(seed)
@@ -75,18 +84,18 @@ def check(seed):
         mock.patch.multiple(forking, LEAST_FORKED=200, _CHUNK_WORK=200, _WORK_PER_COPIED=1),
         mock.patch.object(loop_schedule, "LEAST_FORKED", 200),
     ):
-        for nans in (0, 0, 1, 9):
+        for count in nans:
             x, y, *m = rng.integers(-3, 4, (22, 101)).astype(float)
-            y[rng.integers(0, 101, nans)] = np.nan
+            y[rng.integers(0, 101, count)] = np.nan
             given = x, y, rng.integers(0, 4, 101), np.transpose(m)
             outcomes = []
             for function in (compiled, world["main"]):
                 try:
                     outcomes.append(repr(function(*given, np.zeros(101))))
-                except (TypeError, OverflowError) as error:
+                except (TypeError, OverflowError, IndexError) as error:
                     outcomes.append(type(error).__name__)
             assert outcomes[0] == outcomes[1], f"seed {seed}\n{source}\ncompiled {outcomes[0]}\nplain    {outcomes[1]}"
-        if outcomes[1].startswith("("):
+        if "(" in outcomes[1]:
             loops = [line.loops for line in compiled.explain(*given, np.zeros(101)).lines if line.loops]
             TALLY.update([loops[0][0].split()[0].strip(",:") if loops else "no loop"])
     del linecache.cache[name]

@@ -2,6 +2,7 @@ import fuzz_folds
 import fuzz_gradients
 import fuzz_loops
 import fuzz_programs
+import fuzz_scratch
 import fuzz_sizes
 import fuzz_stencils
 import fuzz_steps
@@ -51,9 +52,17 @@ def test_branches_on_a_step_number_behave_as_plain_python():
 
 
 def test_loops_that_reduce_behave_as_plain_python():
+    threaded = fuzz_folds.TALLY["threaded"]
     for seed in range(30):
         fuzz_folds.check(seed)
-    assert fuzz_folds.TALLY["threaded"] > 10
+    assert fuzz_folds.TALLY["threaded"] - threaded > 10
+
+
+def test_loops_that_reuse_an_array_behave_as_plain_python():
+    threaded = fuzz_scratch.TALLY["threaded"]
+    for seed in range(30):
+        fuzz_scratch.check(seed)
+    assert fuzz_scratch.TALLY["threaded"] - threaded > 3
 
 
 def test_gradients_of_loops_agree_with_finite_differences():

@@ -1,6 +1,7 @@
 """Loops whose iterations are independent, although that takes some finding."""
 
 import math
+import operator
 import sys
 
 import numpy as np
@@ -107,6 +108,51 @@ def scratch_that_keeps_its_end(m, n):
     return scratch
 
 
+def filling_a_part_of_scratch(m, n):
+    scratch, out = np.empty(500), np.zeros(400)
+    for i in range(n):
+        for j in range(i):
+            scratch[j] = math.exp(m[i, j])
+        for j in range(i):
+            out[i] += scratch[j] * scratch[i - 1 - j]
+    return out
+
+
+def appending_to_scratch(m, n):
+    scratch, out = np.zeros(400), np.zeros(400)
+    for i in range(n):
+        if m[i, 0] > 0:
+            count = 0
+            for value in m[i]:
+                if value > 0:
+                    scratch[count] = math.log(value)
+                    count += 1
+            out[i] = scratch[:count] @ m[i, :count]
+    return out
+
+
+def returning_a_part_of_scratch(m, n):
+    scratch = np.zeros(400)
+    for i in range(n):
+        for j in range(int(abs(m[i, 0]) * 90) % 400):
+            scratch[j] = math.exp(m[i, j])
+        for j in range(int(abs(m[i, 0]) * 90) % 400):
+            m[i, j] = scratch[j] / scratch[0]
+    return scratch
+
+
+def counting_past_what_is_written(m, n):
+    scratch, out = np.zeros(401), np.zeros(400)
+    for i in range(n):
+        count = 0
+        for value in m[i]:
+            count += value > 0
+            scratch[count] = math.exp(value)
+        for j in range(count):
+            out[i] += scratch[j]
+    return out
+
+
 def rows_that_overlap(m, n):
     out = np.zeros(m.size + 1)
     for i in range(n):
@@ -128,6 +174,8 @@ def by_antidiagonals_that_meet(m, n):
         *((function, "threaded") for function in (with_a_running_place, by_diagonals, sweeping_through_scratch)),
         *((function, "threaded") for function in (pair_forces, nested_comprehensions)),
         *((function, "serial") for function in (scratch_that_reads_ahead, scratch_that_keeps_its_end)),
+        *((function, "threaded") for function in (filling_a_part_of_scratch, appending_to_scratch)),
+        *((function, "serial") for function in (returning_a_part_of_scratch, counting_past_what_is_written)),
         *((function, "serial") for function in (rows_that_overlap, by_antidiagonals_that_meet)),
     ],
 )
@@ -176,3 +224,48 @@ def test_a_branch_on_a_loops_own_test_keeps_its_trips():
         return x, i
 
     assert_same(ff.function(all_but_last, strict=True)(np.zeros(99)), all_but_last(np.zeros(99)))
+
+
+TERMS = {
+    "float32": np.float32,
+    "Python's complex": lambda x: complex(x, 1),
+    "NumPy's complex": lambda x: x * 1j,
+    "complex128": lambda x: np.sqrt(x * x + 0j),
+    "complex64": lambda x: np.complex64(x),
+}
+
+
+@pytest.mark.parametrize("term", TERMS.values(), ids=TERMS)
+@pytest.mark.parametrize("start", [0, 0.1, 0j])
+def test_a_sum_whose_type_the_data_decides(term, start):
+    def total_above(x, least):
+        total = start
+        for value in x:
+            if value > least:
+                total += term(value)
+        return total
+
+    compiled, x = ff.function(total_above, strict=True), np.rint(4 * M.ravel())
+    if term is not np.float32 or type(start) is not complex:
+        assert next(line for line in compiled.explain(x, 0.0).lines if line.loops).loops[0].startswith("threaded")
+    for least in (12.0, 99.0):
+        ours, theirs = compiled(x, least), total_above(x, least)
+        assert type(ours) is type(theirs)
+        assert ours == pytest.approx(theirs, rel=1e-6 if least < 99 else 0, abs=0)
+
+
+@pytest.mark.parametrize("operation", [operator.lt, max, operator.pow, lambda x, z: (0 * z) ** -x, lambda x, z: z**x])
+def test_a_python_number_and_a_complex_one_keep_pythons_rules(operation):
+    def last(x):
+        result = None
+        for value in x:
+            result = operation(float(value), 2 + 1j)
+        return result
+
+    def outcome(function):
+        try:
+            return type(result := function(np.linspace(1, 2, 3000))), np.round(result, 12)
+        except (TypeError, ZeroDivisionError) as error:
+            return type(error)
+
+    assert outcome(ff.function(last)) == outcome(last)

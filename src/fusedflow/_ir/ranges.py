@@ -144,6 +144,10 @@ class Ranges:
             self._forms[expr] = self._derive(expr) or _of(Atom(*_limits(expr)))
         return self._forms[root]
 
+    def assume(self, leaf: Expr, low: int, high: int) -> Linear:
+        """Returns the form of a leaf, which is taken to lie within these limits unless it has been met before."""
+        return self._forms.setdefault(leaf, _of(Atom(low, high)))
+
     def interval(self, expr: Expr, facts: Facts = ()) -> tuple[int, int]:
         return lowest(self.form(expr), facts), highest(self.form(expr), facts)
 

@@ -26,7 +26,10 @@ def program_of(kernel: LoopKernel, args: KernelArgs, notes: Notes) -> Block:
 
     constants = {buffer.value.node: stored(buffer) for buffer in kernel.constants}
     carries, invariants = (list(map(stored, buffers)) for buffers in (kernel.carries, kernel.invariants))
-    return loop_program(kernel.nodes[0], carries, invariants, constants, notes)
+    dead = [
+        carry.storage.memory for carry, buffer in zip(carries, kernel.carries, strict=True) if buffer in kernel.dead
+    ]
+    return loop_program(kernel.nodes[0], carries, invariants, constants, notes, dead)
 
 
 def finished(statements: Block, memories: Mapping[Memory, Memory], args: KernelArgs) -> Block:

@@ -77,6 +77,8 @@ class LoopKernel(Kernel):
     #: Its inputs are the loop's invariants, and the constant arrays in its body.
     #: Those of its carries that are not outputs are in scratch.
     carries: tuple[Buffer, ...] = ()
+    #: The carries that nothing uses afterwards.
+    dead: frozenset[Buffer]
     invariants: tuple[Buffer, ...]
     constants: tuple[Buffer, ...]
     #: An estimate of its work, or 0 if the number of trips is not known.

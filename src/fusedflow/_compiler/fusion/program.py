@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fusedflow._compiler.fusion.grouping import Group, reads_of, writes_of
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel, make_kernel
 from fusedflow._compiler.fusion.loop_kernels import nodes_within, work_of
-from fusedflow._compiler.fusion.lowering import LoweredGraph
+from fusedflow._compiler.fusion.lowering import LoweredGraph, Unit
 from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, Nest, NumpyStep
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.spec import Array, element_strides
@@ -50,13 +50,17 @@ def make_program(
 ) -> tuple[Program, set[Buffer]]:
     """Makes a step of each group. Returns the program, and the buffers that need an array of their own."""
     arrays, constants = _escaping_buffers(lowered, groups), dict(lowered.constants)
+    last_user: dict[Buffer, Unit | None] = {
+        buffer.base or buffer: unit for unit in lowered.units for buffer in (*reads_of(unit), *writes_of(unit))
+    }
+    last_user |= {buffer.base or buffer: None for buffer in (*lowered.inputs, *lowered.outputs)}
 
     def step_of(group: Group) -> ProgramStep:
         if not isinstance(loop := group.step, LoopStep):
             return loop or make_kernel(group, arrays)
         if loop.reason:
             return PythonLoop(loop.node, loop.inputs, loop.outputs, compile_body(loop), loop.reason)
-        return _loop_kernel(loop, constants, arrays)
+        return _loop_kernel(loop, constants, arrays, frozenset(b for b in loop.outputs if last_user[b] is loop))
 
     after: dict[ProgramStep, set[ProgramStep]] = {}
     done: dict[Group, set[ProgramStep]] = {}
@@ -70,7 +74,9 @@ def make_program(
     return Program(lowered.inputs, constants, list(after), lowered.outputs, after), arrays
 
 
-def _loop_kernel(step: LoopStep, constants: dict[Buffer, Array], arrays: Container[Buffer]) -> LoopKernel:
+def _loop_kernel(
+    step: LoopStep, constants: dict[Buffer, Array], arrays: Container[Buffer], dead: frozenset[Buffer]
+) -> LoopKernel:
     """Also adds the constants of its body to `constants`."""
     nodes = list(nodes_within(step.node))
     tables = {node: node.attrs["value"] for node in nodes if node.op is CONSTANT and node.specs[0].size > 1}
@@ -80,6 +86,7 @@ def _loop_kernel(step: LoopStep, constants: dict[Buffer, Array], arrays: Contain
         inputs=tuple(dict.fromkeys((*step.inputs, *own))),
         outputs=tuple(carry for carry in step.outputs if carry in arrays),
         carries=step.outputs,
+        dead=dead,
         nodes=(step.node,),
         reasons=("a loop is a kernel of its own",),
         invariants=step.inputs,

@@ -11,6 +11,8 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from fusedflow._compiler.loops.trees import LEAVES, Dependents, body_of, known, nested, operands, variant_in
 from fusedflow._ir.op import State
 from fusedflow._ir.scalar import arithmetic
@@ -40,6 +42,7 @@ _WEAK_ORDERS: dict[str, Order] = {"at_least": operator.gt, "at_most": operator.l
 #: A comparison of floats that replaces the best so far where it does not hold, and so for a NaN too.
 TAKES_NAN = "unordered"
 _PLAIN = {"set", "replace"}
+_NARROW_SUM = "add as float32"
 
 
 class Stamp(Local):
@@ -187,6 +190,10 @@ class Family:
         """The updates that lead from one of the family's values to this one."""
         uses = self._uses
         while value.op != "select" and value in uses and value.op not in LEAVES:
+            if (earlier := self._before_narrow_sum(value)) is not None:
+                yield _Update(_NARROW_SUM)
+                value = earlier
+                continue
             name = value.payload.__name__ if value.op == "call" else value.op
             inside = [place for place, arg in enumerate(value.args) if arg in uses]
             name = "add" if (name, inside) in (("sub", [0]), ("fma", [2])) else name
@@ -215,6 +222,17 @@ class Family:
                 yield _Update("other")
         elif value not in uses and value.op != "undefined":
             yield _Update("set", None, value)
+
+    def _before_narrow_sum(self, value: Expr) -> Expr | None:
+        """Finds `t` in `float64(float32(t) + x)`. A sum of float32s is held so if it may still be a Python number."""
+        if value.op != "cast" or value.dtype != np.float64 or (total := value.args[0]).dtype != np.float32:
+            return None
+        while total.op in ("add", "sub"):
+            inside = [arg for arg in total.args if arg in self._uses]
+            if len(inside) != 1 or (total.op == "sub" and inside[0] is not total.args[0]):
+                return None
+            total = inside[0]
+        return total.args[0] if total.op == "cast" and total.args[0].dtype == np.float64 else None
 
     @staticmethod
     def _order_of(test: Expr, holds: bool, new: Expr, old: Expr) -> str:
@@ -286,6 +304,8 @@ class Family:
         if len(kinds) == 1 and (kind := min(kinds)) in _COMBINE:
             is_checked = any(map(arithmetic.fits_python_int.is_called_by, self.checks))
             return Fold(variables, _starter(kind), _combiner(_COMBINE[kind], is_checked))
+        if kinds == {_NARROW_SUM}:
+            return Fold(variables, _starter("add"), _combiner(_narrow_sum, is_checked=False))
         if not kinds <= _PLAIN:
             return None
         values = {update.value for update in self.updates}
@@ -300,6 +320,12 @@ class Family:
                 variables, lambda before: before, lambda _, b, __: b, lambda *_: literal(True, bool), is_last=True
             )
         return None
+
+
+def _narrow_sum(a: Expr, b: Expr) -> Expr:
+    """A run that has added nothing leaves the total unrounded."""
+    total = (a.astype(np.dtype(np.float32)) + b.astype(np.dtype(np.float32))).astype(a.dtype)
+    return select(_differs(b, literal(_NEUTRAL["add"], b.dtype)), total, a)
 
 
 def _sets_all_bits(update: _Update) -> bool:

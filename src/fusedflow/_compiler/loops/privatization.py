@@ -1,69 +1,36 @@
 """Finds scratch: an array that carries nothing from one iteration to the next, so that each thread can have its own."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from fusedflow._compiler.loops.dependence import are_same
-from fusedflow._compiler.loops.trees import Access, Layout, accesses, body_of, known, nested, passed_to_calls
-from fusedflow._ir.ranges import Linear, Ranges, is_nonnegative
-from fusedflow._ir.scalar.expr import Expr
-from fusedflow._ir.statements import Block, For, Memory, Statement, Store
+from fusedflow._compiler.loops.prefixes import written_prefix
+from fusedflow._compiler.loops.trees import Layout, Substitution, accesses, body_of, known, nested, passed_to_calls
+from fusedflow._ir.ranges import Ranges
+from fusedflow._ir.statements import Allocate, Block, For, If, Let, Memory, Statement, Store, While
 
 
 def scratch_size(loop: For, memory: Memory) -> int:
     """The size of an array of which each iteration writes every element before it reads that one, and otherwise 0."""
-    ranges, used = Ranges(ignores_overflow=True), [a for a in accesses(nested(loop.body)) if a.memory is memory]
-    if memory in passed_to_calls(loop.body):
+    return _written_first(loop.body, memory, is_whole=True)
+
+
+def _written_first(body: Sequence[Statement], memory: Memory, is_whole: bool) -> int:
+    """The size of an array of which a block reads only what it has written, and otherwise 0."""
+    layouts: list[Layout] = [a.subscript.payload for a in accesses(nested(body)) if a.memory is memory]
+    if memory in passed_to_calls(body) or len({layout.span for layout in layouts}) > 1:
         return 0
-    layout: Layout = used[0].subscript.payload
-    is_vector = layout.strides == (1,) and all(access.subscript.payload == layout for access in used)
-    sweeps = (_Sweep(ranges, memory, layout.span, is_backward) for is_backward in (False, True) if is_vector)
-    return layout.span if _is_filled_first(loop, ranges, used) or any(sweep.fills(loop.body) for sweep in sweeps) else 0
+    size, is_vector = layouts[0].span, layouts[0].strides == (1,) and len(set(layouts)) == 1
+    lengths = (written_prefix(body, memory, size, is_backward) for is_backward in (False, True) if is_vector)
+    is_covered = any(length is not None and (length == size or not is_whole) for length in lengths)
+    return size if is_covered or _is_filled_first(body, memory) else 0
 
 
-class _Sweep:
-    """Follows how much of a vector has been written, from one end, as in a recurrence."""
-
-    def __init__(self, ranges: Ranges, memory: Memory, size: int, is_backward: bool) -> None:
-        self._ranges, self._memory, self._size, self._is_backward = ranges, memory, size, is_backward
-
-    def _place(self, subscript: Expr) -> Linear:
-        form = self._ranges.form(subscript.args[0])
-        return Linear(self._size - 1).minus(form) if self._is_backward else form
-
-    def _extends(self, statement: Statement, filled: Linear) -> bool:
-        is_write = isinstance(statement, Store) and statement.memory is self._memory and not statement.adds
-        return is_write and self._place(statement.index) == filled  # type: ignore[union-attr]
-
-    def fills(self, body: Sequence[Statement]) -> bool:
-        return self._after(body, Linear(0)) == Linear(self._size)
-
-    def _after(self, statements: Sequence[Statement], filled: Linear) -> Linear | None:
-        """How many elements are written after some statements. None if they may use a later one."""
-        for statement in statements:
-            if filled == Linear(self._size):
-                break
-            if isinstance(statement, For) and not filled.terms:
-                start = filled.plus(self._ranges.form(statement.index))
-                if any(self._extends(inner, start) for inner in statement.body):
-                    if self._after(statement.body, start) is None:
-                        return None
-                    filled = filled.plus(self._ranges.form(statement.stop))
-                    continue
-            if self._extends(statement, filled):
-                filled = filled.plus(1)
-                continue
-            for access in accesses(nested([statement])):
-                if access.memory is self._memory and not is_nonnegative(
-                    filled.minus(self._place(access.subscript)).minus(1)
-                ):
-                    return None
-        return filled
-
-
-def _is_filled_first(loop: For, ranges: Ranges, used: Sequence[Access]) -> bool:
+def _is_filled_first(body: Sequence[Statement], memory: Memory) -> bool:
     """Whether the first use of an array is by a nest of loops that writes all of it."""
-    first = used[0]
-    path = _path_to(first.statement, loop.body)
+    first = next(access for access in accesses(nested(body)) if access.memory is memory)
+    path = _path_to(first.statement, body)
     layout: Layout = first.subscript.payload
     is_filled = isinstance(first.statement, Store) and not first.statement.adds
     if not is_filled or not all(isinstance(outer, For) for outer in path):
@@ -72,7 +39,8 @@ def _is_filled_first(loop: For, ranges: Ranges, used: Sequence[Access]) -> bool:
     sizes = [(index, size) for index, size in zip(first.subscript.args, layout.shape, strict=True) if size > 1]
     if len(covered) != len(sizes) or dict(sizes) != covered:
         return False
-    filling = [access for access in accesses(nested(path[:1])) if access.memory is first.memory]
+    filling = [access for access in accesses(nested(path[:1])) if access.memory is memory]
+    ranges = Ranges(ignores_overflow=True)
     return all(are_same(ranges, access.subscript, first.subscript) for access in filling)
 
 
@@ -80,3 +48,51 @@ def _path_to(target: Statement, block: Sequence[Statement]) -> Block:
     """The statements round `target`, from the outermost in."""
     outer = next(s for s in block if any(inner is target for inner in nested([s])))
     return [] if outer is target else [outer, *_path_to(target, body_of(outer))]
+
+
+def _scopes(statements: Sequence[Statement], dead: Collection[Memory]) -> dict[Memory, Block]:
+    """For each array whose last contents nothing needs: the statements in its scope that enclose all reads of it."""
+    depths, scopes = dict.fromkeys(dead, 0), dict[Memory, Block]()
+
+    def visit(block: Sequence[Statement], path: Block) -> None:
+        for statement in block:
+            if isinstance(statement, Allocate):
+                depths[statement.memory] = len(path)
+            elif isinstance(statement, Let) and statement.value.op == "load" and statement.value.payload in depths:
+                inner = path[depths[memory := statement.value.payload] :]
+                scopes[memory] = [a for a, b in zip(scopes.get(memory, inner), inner, strict=False) if a is b]
+            elif body := body_of(statement):
+                visit(body, [*path, statement])
+
+    visit(statements, [])
+    return scopes
+
+
+def with_scratch_inside_loops(statements: Sequence[Statement], dead: Collection[Memory]) -> Sequence[Statement]:
+    """Declares an array afresh inside a loop, if what it holds is needed by neither another trip nor what follows.
+
+    `dead` has the kernel's arrays that no later step reads. Such scratch need not be filled whole.
+    """
+    homes, passed = defaultdict[int, dict[Memory, int]](dict), passed_to_calls(statements)
+    for memory, path in _scopes(statements, dead).items():
+        first = next((at for at, s in enumerate(path) if isinstance(s, For) and memory not in passed), len(path))
+        for statement in reversed(path[first:]):
+            if size := _written_first(body_of(statement), memory, is_whole=False):
+                homes[id(statement)][memory] = size
+                break
+    moved = {memory for sizes in homes.values() for memory in sizes}
+
+    def rebuilt(block: Sequence[Statement], unused: set[Memory]) -> Block:
+        new = Block()
+        for statement in block:
+            if isinstance(statement, If | For | While):
+                sizes = homes.get(id(statement), {})
+                own = {memory: Memory(memory.dtype, -1) for memory in sizes}
+                body = rebuilt(statement.body, unused - sizes.keys())
+                body = Substitution(memories=own).block(body) if own else body
+                new.append(replace(statement, body=[*(Allocate(own[m], size) for m, size in sizes.items()), *body]))
+            elif not (isinstance(statement, Store | Allocate) and statement.memory in unused):
+                new.append(statement)
+        return new
+
+    return rebuilt(statements, moved) if moved else statements

@@ -1,12 +1,13 @@
 """A loop node's statements, once optimized and before any back end has scheduled them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from fusedflow._base.locations import Location
 from fusedflow._compiler.fusion.loop_kernels import nodes_within
 from fusedflow._compiler.loops.arrays import Storage, Stored
 from fusedflow._compiler.loops.loop_fusion import with_fused_loops
 from fusedflow._compiler.loops.lowering import lower_loop
+from fusedflow._compiler.loops.privatization import with_scratch_inside_loops
 from fusedflow._compiler.loops.transforms import optimize
 from fusedflow._ir.graph import Node
 from fusedflow._ir.spec import Shape, Spec, dense_strides
@@ -18,9 +19,16 @@ Notes = list[tuple[Location, str]]
 
 
 def loop_program(
-    loop: Node, carries: Sequence[Stored], invariants: Sequence[Stored], constants: Mapping[Node, Stored], notes: Notes
+    loop: Node,
+    carries: Sequence[Stored],
+    invariants: Sequence[Stored],
+    constants: Mapping[Node, Stored],
+    notes: Notes,
+    dead: Collection[Memory] = (),
 ) -> Block:
-    return optimize(with_fused_loops(lower_loop(loop, carries, invariants, constants), notes))
+    """`dead` has the carries that nothing reads afterwards."""
+    lowered = with_scratch_inside_loops(lower_loop(loop, carries, invariants, constants), dead)
+    return optimize(with_fused_loops(lowered, notes))
 
 
 def trial_program(loop: Node, strides: Sequence[Shape]) -> Block:

@@ -13,6 +13,8 @@ from fusedflow._frontend.capture.handlers import handles, intercepts
 from fusedflow._frontend.capture.numbers import as_computed, derive, is_scalar, typed_scalar
 from fusedflow._frontend.capture.values import Complex, Number, is_constant
 from fusedflow._frontend.numpy.common import with_check
+from fusedflow._frontend.ops.elementwise import COMPLEX
+from fusedflow._frontend.tracing.tensor import apply
 
 # CPython raises to a greater whole power by way of logarithms.
 _HIGHEST_POWER = 100
@@ -68,6 +70,15 @@ def _power(base: Parts, one: Parts, exponent: int) -> Parts:
     return with_check(real, ~(np.isinf(real) | np.isinf(imag)), OverflowError, "complex exponentiation"), imag
 
 
+def _any_power(base: Parts, exponent: Parts, kind: type) -> Complex:
+    z, w = cast(Any, (apply(COMPLEX, *parts) for parts in (base, exponent)))
+    result = z**w
+    if kind is float:  # Python raises where NumPy gives an infinity or a NaN.
+        is_fine = np.isfinite(result) | np.isnan(z) | np.isnan(w)
+        result = with_check(result, is_fine, OverflowError, "complex exponentiation")
+    return _made((result.real, result.imag), kind)
+
+
 def _part_type(capture: Capture, operands: tuple[Any, ...]) -> type | None:
     """`float` if the result is Python's, `np.float64` if it is NumPy's, and None if it is neither."""
     kinds = []
@@ -101,7 +112,7 @@ def complex_operation(capture: Capture, function: Any, /, *args: Any, **kwargs: 
     if function is operator.pow:
         exponent = capture.settled(args[1])
         is_whole = type(exponent) is int and abs(exponent) <= _HIGHEST_POWER
-        return _made(_power(a, _parts(capture, 1), exponent), kind) if is_whole else NotImplemented
+        return _made(_power(a, _parts(capture, 1), exponent), kind) if is_whole else _any_power(a, b, kind)
     if function is operator.neg:
         return _made((-a[0], -a[1]), kind)
     if function is bool:

@@ -51,6 +51,11 @@ def eager(array: Array) -> Tensor:
     return wrap(array, None, Contiguity.of(array), is_scalar=not array.ndim)
 
 
+def _complex(real: float, imag: float) -> complex:
+    """It is NumPy's if its parts are, which the data may decide."""
+    return (complex if type(real) is float else np.complex128)(complex(real, imag))
+
+
 class Epilogue:
     """Values *escape* through `build`, which gives an expression for each. The plan's outputs are `o0` and so on."""
 
@@ -147,7 +152,7 @@ class Epilogue:
         if type(value) is Deferred:
             return str(self._capture.deferral.escape(value))
         if type(value) is Complex:
-            return f"{self._constant(self._capture.type_of(value))}(complex({build(value.real)}, {build(value.imag)}))"
+            return f"{self._constant(_complex)}({build(value.real)}, {build(value.imag)})"
         if type(value) is Range:
             return f"range({build(value.start)}, {build(value.stop)}, {build(value.step)})"
         if type(value) is not Ragged:

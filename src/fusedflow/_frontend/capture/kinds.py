@@ -19,7 +19,16 @@ from fusedflow._frontend.capture.integers import declare_ordinary, is_ordinary
 from fusedflow._frontend.capture.numbers import as_computed, exactly, is_scalar, tag_of, typed_scalar
 from fusedflow._frontend.capture.predicates import sides
 from fusedflow._frontend.capture.ragged import Ragged, owning
-from fusedflow._frontend.capture.values import MISSING, Choice, Complex, Number, is_constant, unsupported, value_key
+from fusedflow._frontend.capture.values import (
+    MISSING,
+    Choice,
+    Complex,
+    Computed,
+    Number,
+    is_constant,
+    unsupported,
+    value_key,
+)
 from fusedflow._frontend.control.bodies import unset
 from fusedflow._frontend.numpy.common import converted
 from fusedflow._frontend.numpy.selections import Selection, SelectionError
@@ -33,7 +42,7 @@ from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import DType, Shape, Spec
 
 _MOST_OPTIONS = 16
-_TAG = Spec((), INT64)
+_TAG, _FLOAT = Spec((), INT64), Spec((), np.dtype(float))
 #: The identity of an array that may share memory with any other. That of a view is its base's, negated.
 ALIASED = -(2**62)
 
@@ -248,13 +257,7 @@ def leaves(capture: Capture, kind: Kind, value: Any) -> Leaves:
     if isinstance(kind, Same):
         return []
     if type(value) is Choice:
-        found: Leaves = [None] * len(specs(kind))
-        for option in sides(capture, value):
-            found = list(map(moved, leaves(capture, kind, option), found))
-        if isinstance(kind, OneOf) and all(_place(capture, kind, x) == at for at, x in enumerate(value.options)):
-            found[0] = value.which  # Numbering it afresh would hide from a loop that it is unchanged.
-        return found
-    value = _as_complex(capture, value)
+        return _choice_leaves(capture, kind, value)
     match kind:
         case Scalar() if capture.arithmetic:
             return [capture.arithmetic.converted(value, kind.dtype)]
@@ -264,22 +267,59 @@ def leaves(capture: Capture, kind: Kind, value: Any) -> Leaves:
             tag = [as_tensor(tag_of(number))] if len(kind.types) > 1 else []
             return [converted(tensor, kind.dtype), *tag]
         case Record():
-            pairs = zip(kind.fields, _fields(value) or (), strict=True)
+            pairs = zip(kind.fields, _fields(_as_complex(capture, value)) or (), strict=True)
             return [leaf for part, item in pairs for leaf in leaves(capture, part, item)]
         case Array():
             return _array_leaves(capture, kind, value)
     place = _place(capture, kind, value)
     assert place is not None
-    parts = (
-        leaves(capture, option, value) if at == place else [None] * len(specs(option))
-        for at, option in enumerate(kind.options)
-    )
+    parts = [leaves(capture, x, value) if at == place else [None] * len(specs(x)) for at, x in enumerate(kind.options)]
+    if (holder := _holder(kind)) is not None and holder != place:
+        parts[holder] = _as_held(capture, kind.options[holder], value)
     return [as_tensor(place), *itertools.chain(*parts)]
+
+
+def _choice_leaves(capture: Capture, kind: Kind, choice: Choice) -> Leaves:
+    """Where the options are the kind's own, taking them apart afresh would hide from a loop what is unchanged."""
+    options = kind.options if isinstance(kind, OneOf) else ()
+    is_alike = isinstance(kind, OneOf) and all(_place(capture, kind, x) == at for at, x in enumerate(choice.options))
+    holds = is_alike and choice.holder is not None and choice.holder == _holder(OneOf(options))
+    if holds and len(options) == len(choice.options):
+        return [choice.which, *itertools.chain(*map(functools.partial(leaves, capture), options, choice.options))]
+    found: Leaves = [None] * len(specs(kind))
+    for option in sides(capture, choice):
+        found = list(map(moved, leaves(capture, kind, option), found))
+    return [choice.which, *found[1:]] if is_alike else found
+
+
+def _holder(kind: OneOf) -> int | None:
+    """Finds a complex option that can also hold the others' values, such as the 0 that a sum starts from."""
+    others = [place for place, option in enumerate(kind.options) if not _is_pythons_number(option)]
+    match [kind.options[place] for place in others]:
+        case [Array(is_scalar=True)]:
+            return others[0]
+        case [Record(cls, (Scalar(), Scalar())) as pair] if cls is Complex and specs(pair) == [_FLOAT, _FLOAT]:
+            return others[0]
+    return None
+
+
+def _is_pythons_number(kind: Kind) -> bool:
+    number: Any = kind.value if isinstance(kind, Same) else kind
+    if type(number) in (Scalar, Computed):
+        return number.types in ((int,), (float,))
+    return type(number) in (int, float, complex) and abs(number.real) < 2**63
+
+
+def _as_held(capture: Capture, holder: Kind, number: Any) -> Leaves:
+    if not isinstance(holder, Array):
+        return leaves(capture, holder, capture.call(complex, number))
+    tensor = as_tensor(number, np.dtype(complex)) if is_constant(number) else as_computed(capture, number).tensor
+    return [converted(tensor, holder.spec.dtype), as_tensor(0)]
 
 
 def _place(capture: Capture, kind: OneOf, value: Any) -> int | None:
     """The index of the option that covers a value."""
-    if (own := Same(_as_complex(capture, value))) in kind.options:
+    if (own := Same(value)) in kind.options:
         return kind.options.index(own)
     wider = (at for at, x in enumerate(kind.options) if not isinstance(x, Same) and _merged(capture, x, own))
     return next(wider, None)
@@ -330,7 +370,7 @@ def rebuild(capture: Capture, kind: Kind, tensors: Iterator[Tensor | None]) -> A
             fields = [rebuild(capture, part, tensors) for part in kind.fields]
             return Complex(*fields) if kind.cls is Complex else tuple.__new__(kind.cls, fields)
         case OneOf():
-            return Choice(take(_TAG), tuple([rebuild(capture, part, tensors) for part in kind.options]))
+            return Choice(take(_TAG), tuple([rebuild(capture, part, tensors) for part in kind.options]), _holder(kind))
         case Array():
             array, identity, *lengths = map(take, specs(kind))
             array._layout, array._is_scalar = kind.layout, kind.is_scalar

@@ -13,12 +13,14 @@ from fusedflow._frontend.capture.numbers import as_computed
 from fusedflow._frontend.capture.predicates import fail_here, sides
 from fusedflow._frontend.capture.ragged import Ragged
 from fusedflow._frontend.capture.step_numbers import chosen_number
-from fusedflow._frontend.capture.values import MISSING, Choice, Computed, RaisedError, UnsupportedError
+from fusedflow._frontend.capture.values import MISSING, Choice, Complex, Computed, RaisedError, UnsupportedError
 from fusedflow._frontend.tracing.bounds import decided, open_trace
 from fusedflow._frontend.tracing.branching import moved, under
 from fusedflow._frontend.tracing.predicates import Predicate, lineage
-from fusedflow._frontend.tracing.tensor import Tensor
+from fusedflow._frontend.tracing.tensor import Tensor, Traced
 from fusedflow.errors import InvalidArgumentError, OutOfRangeError
+
+_SUMS = (operator.add, operator.iadd, operator.sub, operator.isub)
 
 
 def is_older(array: Any, predicate: Predicate | None) -> bool:
@@ -94,6 +96,12 @@ def bound(capture: Capture, value: Any, name: str) -> Any:
     return for_each_option(capture, value, present)
 
 
+def _complex_type(capture: Capture, value: Any) -> Any:
+    """The type of a complex number that a kernel computes, if that is fixed. Any other value gives no complex type."""
+    is_fixed = type(value) is Complex and len(as_computed(capture, value.real).types) == 1
+    return capture.type_of(value) if is_fixed or type(value) is Traced else None
+
+
 @intercepts(Choice)
 def _call_on_choice(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     parts = [function, *args]
@@ -106,6 +114,11 @@ def _call_on_choice(capture: Capture, function: Any, /, *args: Any, **kwargs: An
         place = next((at for at, option in enumerate(args[0].options) if option is None), -1)
         return Computed(args[0].which == place if function is operator.is_ else args[0].which != place, (bool,))
     place = next(at for at, part in enumerate(parts) if type(part) is Choice)
+    if place and len(args) == 2 and parts[place].holder is not None and any(function is each for each in _SUMS):
+        # One sum serves every option, so a loop can regroup it.
+        held, other = parts[place].options[parts[place].holder], args[2 - place]
+        if _complex_type(capture, other) is capture.type_of(held):
+            return capture.call(*parts[:place], held, *parts[place + 1 :])
     result = for_each_option(
         capture, parts[place], lambda option: capture.call(*parts[:place], option, *parts[place + 1 :], **kwargs)
     )

@@ -87,11 +87,11 @@ def _numeric(capture: Capture, function: Any, *operands: Any) -> Any:
     if all(map(_is_number, operands)):
         if all(map(is_scalar, operands)):
             return scalar_operation(capture, function, *operands)
-        return (
-            array_operation(capture, function, *operands)
-            if capture.needs_one_graph or capture.heap.scope()
-            else natively(function, *capture.plain(operands))
-        )
+        # NumPy would put complex numbers in order, where Python refuses to.
+        is_ordering = function in (operator.lt, operator.le, operator.gt, operator.ge)
+        if (capture.needs_one_graph or capture.heap.scope()) and not is_ordering:
+            return array_operation(capture, function, *operands)
+        return natively(function, *capture.plain(operands))
     if all(_is_number(x) or _is_numpys(x) or type(x) in (Flat, Complex) for x in operands):
         return array_operation(capture, function, *operands)
     is_array = any(is_tensor(x) and not x._is_scalar for x in operands)

@@ -140,6 +140,8 @@ class Choice(StandIn):
 
     which: Tensor
     options: tuple[Any, ...]
+    #: The place of a complex number that equals the value whichever option it is, if there is one.
+    holder: int | None = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
