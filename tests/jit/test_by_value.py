@@ -126,3 +126,31 @@ def test_a_window_that_is_assigned_to_itself_is_no_overlap():
     given = np.ones(5), np.array([1])
     assert ff.function(bumped, strict=True)(*given) == 35
     assert ff.grad(bumped)(*given).tolist() == [2, 8, 8, 2, 2]
+
+
+def test_a_window_that_an_end_clips():
+    def energy(x):
+        total = 0.0
+        for i in range(len(x)):
+            total += np.sum(abs(np.fft.fft(x[i : i + 4], norm="ortho")) ** 2)
+        return total
+
+    x = np.arange(1.0, 41)
+    assert_same(ff.grad(energy)(x), 2 * x * np.minimum(x, 4), 1e-12)
+    with pytest.raises(IndexError):
+        ff.grad(lambda x, k: energy(x) + x[k[0]])(x, np.array([40]))
+
+
+def test_unique_keeps_its_derivative_where_values_are_known():
+    def weighted(x):
+        rows, counts = np.unique(x, return_counts=True, axis=0)
+        return (rows.T * counts).sum() + np.unique(x).sum() + np.unique(x[:0]).sum()
+
+    x = np.array([[3.0, 4], [1, 2], [3, 4]])
+    with ff.GradientTape() as tape:
+        tape.watch(watched := ff.constant(x))
+        total = weighted(watched)
+    gradient = tape.gradient(total, watched).numpy()
+    assert (gradient[1].tolist(), (gradient[0] + gradient[2]).tolist()) == ([2, 2], [3, 3])
+    by_value = ff.grad(lambda x: halved(x) * 0 + np.multiply(*np.unique(x, return_counts=True)).sum())(x)
+    assert (by_value[1].tolist(), (by_value[0] + by_value[2]).tolist()) == ([1, 1], [2, 2])

@@ -41,6 +41,7 @@ from fusedflow.errors import (
     FailedPreconditionError,
     NaNError,
     NoGradientError,
+    OutOfRangeError,
     ResourceExhaustedError,
     UnavailableError,
 )
@@ -269,7 +270,8 @@ def make_executable(attempt: Attempt, fastmath: bool, may_write: bool = True) ->
         backed_up=backed_up,
     )
     if capture.policy.mode is Mode.WHOLE and capture.is_reusable and not lasting_effects(graph):
-        return executable, (WideIntError, SourceOverwrittenError)  # A transform is then traced by value.
+        # A transform is then traced by value. A window of fixed length fails where NumPy would clip it.
+        return executable, (WideIntError, SourceOverwrittenError, *[OutOfRangeError] * capture.hints.fixes_windows)
     return executable, (Exception,) if can_rerun else ()
 
 

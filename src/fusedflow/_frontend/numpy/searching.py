@@ -9,9 +9,11 @@ from fusedflow._frontend.numpy.common import converted, implements
 from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
 from fusedflow._frontend.numpy.taking import along, flattened
 from fusedflow._frontend.ops.indexing import positions
-from fusedflow._frontend.tracing.tensor import as_tensor, known_values, snapshot
+from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, known_values, snapshot
 from fusedflow._ir.scalar.expr import BOOL
-from fusedflow.errors import ShapeError
+from fusedflow.errors import NoGradientError, ShapeError
+
+_UNIQUE_OPTIONS = ("return_index", "return_inverse", "return_counts", "axis")
 
 
 @implements(np.argwhere)
@@ -55,14 +57,22 @@ def starts_run(item: Any, previous: Any, equal_nan: bool) -> Any:
 @implements(np.unique)
 def unique(ar: Any, *options: Any, equal_nan: bool = True, **more: Any) -> Any:
     a = as_tensor(ar)
-    if (
-        options
-        or more
-        or not a.size
-        or a._cell.trace is None
-        or (known_values(a) is not None and a.dtype.kind not in "fc")
-    ):
-        refusal = unsupported("unique with these options")
-        return on_numpy(np.unique, (a, *options), {"equal_nan": equal_nan, **more}, refusal)
+    is_settled = a._cell.trace is None or (known_values(a) is not None and a.dtype.kind not in "fc")
+    if options or more or not a.size or is_settled:
+        named = dict(zip(_UNIQUE_OPTIONS, options, strict=False)) | {"equal_nan": equal_nan, **more}
+        try:
+            return on_numpy(np.unique, (a,), named, unsupported("unique with these options"))
+        except NoGradientError:
+            return _unique_by_index(a, named)
     ordered: Any = np.sort(a, None)
     return ordered[np.concatenate([[True], starts_run(ordered[1:], ordered[:-1], equal_nan)])]
+
+
+def _unique_by_index(a: Tensor, options: dict[str, Any]) -> Any:
+    """Gathers the values from where NumPy has found them, which keeps their derivative."""
+    values: Any = known_values(a)
+    with_index: dict[str, Any] = options | {"return_index": True}
+    _, firsts, *rest = np.unique(values, **with_index)
+    others = [firsts, *rest] if options.get("return_index") else rest
+    distinct = along(*flattened(a, options.get("axis")), firsts)
+    return (distinct, *(snapshot(as_tensor(each)) for each in others)) if others else distinct
