@@ -1,16 +1,19 @@
 """Running the partitions that are on this machine's CPU and GPUs, and moving values between them."""
 
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from fusedflow._base.devices import gpu_index, is_local
-from fusedflow._compiler.passes.partitioning import Partition
+from fusedflow._base.devices import gpu_index
 from fusedflow._compiler.pipeline import Compilation, run_stages
 from fusedflow._compiler.placed import PartitionedGraph
 from fusedflow._compiler.runtime.scheduler import Plan
 from fusedflow._ir.graph import DataflowGraph, Value
 from fusedflow._ir.resident import Resident, on_host
 from fusedflow._ir.spec import Shape, element_strides
+
+_STRIDES = operator.attrgetter("strides")
 
 
 def borrow(foreign: Any) -> Resident:
@@ -20,14 +23,19 @@ def borrow(foreign: Any) -> Resident:
     return GpuArray.borrowed(foreign)
 
 
-def to_device(value: Any, device: str) -> Any:
-    """Returns `value` on a device of this machine, copying it if it is elsewhere."""
+@functools.cache
+def _mover(device: str) -> Callable[[Any], Any]:
     if (index := gpu_index(device)) is None:
-        return on_host(value)
+        return on_host
     from fusedflow._compiler.backends.cuda.arrays import on_gpu
     from fusedflow._compiler.backends.cuda.drivers import driver_of
 
-    return on_gpu(value, driver_of(index))
+    return functools.partial(on_gpu, driver=driver_of(index))
+
+
+def to_device(value: Any, device: str) -> Any:
+    """Returns `value` on a device of this machine, copying it if it is elsewhere."""
+    return _mover(device)(value)
 
 
 def compile_partition(graph: DataflowGraph, device: str, strides: Sequence[Shape]) -> Compilation:
@@ -41,11 +49,11 @@ class PartitionPlan:
         self._graph, self._device, self._fastmath = graph, device, fastmath
         self._plans: dict[tuple[Shape, ...], Plan] = {}
 
-    def __call__(self, threads: int, *operands: Any) -> Sequence[Any]:
+    def run(self, threads: int, *operands: Any) -> Sequence[Any]:
         return self.compiled_for(operands)(threads, *operands)
 
     def compiled_for(self, operands: Sequence[Any]) -> Plan:
-        if (plan := self._plans.get(key := tuple([operand.strides for operand in operands]))) is None:
+        if (plan := self._plans.get(key := tuple(map(_STRIDES, operands)))) is None:
             strides = list(map(element_strides, operands))
             plan = self._plans[key] = self._plan(compile_partition(self._graph, self._device, strides))
         return plan
@@ -59,67 +67,38 @@ class PartitionPlan:
         return make_gpu_plan(compilation.program, driver_of(index), self._fastmath)
 
 
-class ValueStore:
-    """The values that one run has computed so far. Each is transferred to a device at most once."""
-
-    def __init__(self, placed: PartitionedGraph, inputs: Sequence[Any]) -> None:
-        self._returned: dict[int, Any] = {}
-        self.made: dict[Value, Any] = dict(zip(placed.inputs, inputs, strict=True))
-        self._copies: dict[Value, dict[str, Any]] = {}
-
-    def on(self, value: Value, device: str) -> Any:
-        copies = self._copies.setdefault(value, {})
-        if device not in copies:
-            copies[device] = to_device(self.made[value], device)
-        return copies[device]
-
-    def release(self, values: Sequence[Value]) -> None:
-        for value in values:
-            del self.made[value]
-            self._copies.pop(value, None)
-
-    def output(self, value: Value, device: str) -> Any:
-        """Returns an output on `device`, in memory that it shares with no other output."""
-        array = to_device(self.made[value], device)
-        is_taken = id(array) in self._returned
-        self._returned[id(array)] = array
-        return array.copy() if is_taken else array
-
-
-class LocalPlan:
-    """Runs a graph whose partitions are all on this machine, one after another."""
-
-    def __init__(self, placed: PartitionedGraph, fastmath: bool) -> None:
-        self._placed = placed
-        self._plans = {p: PartitionPlan(p.graph, p.device, fastmath) for p in placed.parts if is_local(p.device)}
-        last_use = {value: part for part in placed.parts for value in part.sources if value not in placed.outputs}
-        self._dead = {part: [value for value in part.sources if last_use.get(value) is part] for part in placed.parts}
-
-    def _run(self, part: Partition, values: ValueStore, threads: int) -> None:
-        operands = [values.on(source, part.device) for source in part.sources]
-        values.made.update(zip(part.results, self._plans[part](threads, *operands), strict=True))
-
-    def __call__(self, threads: int, *inputs: Any) -> Sequence[Any]:
-        values = ValueStore(self._placed, inputs)
-        for part in self._placed.parts:
-            self._run(part, values, threads)
-            values.release(self._dead[part])
-        return list(map(values.output, self._placed.outputs, self._placed.destinations))
-
-
 def local_plan(placed: PartitionedGraph, fastmath: bool) -> Plan:
-    """Returns a `LocalPlan`, or a quicker one if there is one partition and nothing is transferred."""
-    if len(placed.parts) != 1 or len(placed.devices) != 1:
-        return LocalPlan(placed, fastmath)
-    (part,) = placed.parts
-    if len(set(placed.outputs)) < len(placed.outputs) or not set(placed.outputs) <= set(part.results):
-        return LocalPlan(placed, fastmath)
-    plan = PartitionPlan(part.graph, part.device, fastmath)
-    sources, outputs = list(map(placed.inputs.index, part.sources)), list(map(part.results.index, placed.outputs))
+    """Generates straight-line Python for partitions that are all on this machine. It transfers a value at most once."""
+    namespace: dict[str, Any] = {}
+    made = [*placed.inputs, *(value for part in placed.parts for value in part.results)]
+    homes = dict(zip(made, [*placed.homes, *(p.device for p in placed.parts for _ in p.results)], strict=True))
+    names = {(value, homes[value]): f"v{place}" for place, value in enumerate(made)}
+    last_use = {value: part for part in placed.parts for value in part.sources if value not in placed.outputs}
 
-    def run(threads: int, *inputs: Any) -> Sequence[Any]:
-        operands = [inputs[place] for place in sources]
-        results = plan.compiled_for(operands)(threads, *operands)
-        return [results[place] for place in outputs]
+    def bound(function: Callable[..., Any]) -> str:
+        namespace[name := f"g{len(namespace)}"] = function
+        return name
 
-    return run
+    def listed(values: Iterable[Value], device: str = "") -> str:
+        return "".join(f"{names[value, device or homes[value]]}, " for value in values)
+
+    def moved(value: Value, device: str) -> str:
+        return f"{bound(_mover(device))}({listed([value])})"
+
+    lines = [f"def plan(threads, {listed(placed.inputs)}):"]
+    for part in placed.parts:
+        for value in part.sources:
+            if (value, part.device) not in names:
+                names[value, part.device] = name = f"v{len(names)}"
+                lines.append(f"{name} = {moved(value, part.device)}")
+        plan = bound(PartitionPlan(part.graph, part.device, fastmath).run)
+        lines.append(f"[{listed(part.results)}] = {plan}(threads, {listed(part.sources, part.device)})")
+        lines += [f"del {name}" for (value, _), name in names.items() if last_use.get(value) is part]
+    outputs = list[str]()
+    for value, device in zip(placed.outputs, placed.destinations, strict=True):
+        name = names[value, device] if device == homes[value] else moved(value, device)
+        outputs.append(f"{name}.copy()" if name in outputs else name)  # No two outputs share memory.
+    source = "\n    ".join([*lines, f"return [{', '.join(outputs)}]"])
+    exec(compile(source, "<fusedflow plan>", "exec"), namespace)
+    generated: Plan = namespace.pop("plan")
+    return generated

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.devices import LOCAL_CPU_NAME, is_local, short_name
-from fusedflow._compiler.parts import LocalPlan, ValueStore
+from fusedflow._compiler.parts import PartitionPlan, to_device
 from fusedflow._compiler.passes.partitioning import Partition
 from fusedflow._compiler.placed import PartitionedGraph
 from fusedflow._features.cluster import worker
@@ -40,11 +40,34 @@ class RemoteArray(Resident):
             sending.release()
 
 
-class ClusterPlan(LocalPlan):
+class _ValueStore:
+    """The values that one run has computed so far. Each is transferred to a device at most once."""
+
+    def __init__(self, placed: PartitionedGraph, inputs: Sequence[Any]) -> None:
+        self._returned: dict[int, Any] = {}
+        self.made: dict[Value, Any] = dict(zip(placed.inputs, inputs, strict=True))
+        self._copies: dict[Value, dict[str, Any]] = {}
+
+    def on(self, value: Value, device: str) -> Any:
+        copies = self._copies.setdefault(value, {})
+        if device not in copies:
+            copies[device] = to_device(self.made[value], device)
+        return copies[device]
+
+    def output(self, value: Value, device: str) -> Any:
+        """Returns an output on `device`, in memory that it shares with no other output."""
+        array = to_device(self.made[value], device)
+        is_taken = id(array) in self._returned
+        self._returned[id(array)] = array
+        return array.copy() if is_taken else array
+
+
+class ClusterPlan:
     """A plan with remote partitions. It holds the routing tables that all of its runs share."""
 
     def __init__(self, cluster: Any, placed: PartitionedGraph, fastmath: bool) -> None:
-        super().__init__(placed, fastmath)
+        self._placed = placed
+        self._plans = {p: PartitionPlan(p.graph, p.device, fastmath) for p in placed.parts if is_local(p.device)}
         self.cluster, self.fastmath = cluster, fastmath
         self.devices = sorted(device for device in placed.devices if not is_local(device))
         self.handles = {
@@ -65,12 +88,13 @@ class ClusterPlan(LocalPlan):
         self._order = _remote_first(placed.parts)
 
     def __call__(self, threads: int, *inputs: Any) -> Sequence[Any]:
-        values = ValueStore(self._placed, inputs)
+        values = _ValueStore(self._placed, inputs)
         with contextlib.closing(_Execution(self, values)) as execution:
             for part in self._order:
                 if is_local(part.device):
                     execution.fetch(part.sources, part.after)
-                    self._run(part, values, threads)
+                    operands = [values.on(source, part.device) for source in part.sources]
+                    values.made.update(zip(part.results, self._plans[part].run(threads, *operands), strict=True))
                 else:
                     execution.start(part)
             execution.fetch(self.fetched, self._last)
@@ -94,7 +118,7 @@ def _remote_first(parts: Sequence[Partition]) -> list[Partition]:
 class _Execution:
     """The Dask futures and remote results of one run of a plan."""
 
-    def __init__(self, plan: ClusterPlan, values: ValueStore) -> None:
+    def __init__(self, plan: ClusterPlan, values: _ValueStore) -> None:
         self._plan, self._values, self._connection = plan, values, plan.cluster._connection
         self._addresses = self._connection.addresses(plan.devices)
         self._id, self.is_complete = self._connection.owner + uuid.uuid4().hex, False
