@@ -169,3 +169,12 @@ def test_printing_a_step_number(capsys):
     for step in range(3):
         compiled(step)
     assert (capsys.readouterr().out, ff.stats().traces - start) == ("step 0\nstep 1\nstep 2\n", 1)
+
+
+@pytest.mark.parametrize("members", [range(-3, 20), range(20, -9, -4), range(2, 30, 7), range(5, 5), range(5, 2)])
+def test_a_computed_int_in_a_range(members):
+    def marks(values):
+        return [value in members for value in values]
+
+    values = np.arange(3000, dtype=np.int16) % 60 - 20
+    assert ff.function(marks, strict=True)(values) == marks(values)

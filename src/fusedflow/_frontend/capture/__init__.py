@@ -3,6 +3,7 @@
 from fusedflow._frontend.capture import (  # noqa: F401 (they register their handlers)
     attributes,
     calls,
+    complex_math,
     complexes,
     consumers,
     draws,

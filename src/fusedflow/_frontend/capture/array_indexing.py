@@ -17,7 +17,7 @@ from fusedflow._frontend.capture.values import (
     unsupported,
     value_key,
 )
-from fusedflow._frontend.capture.weak_ints import storable
+from fusedflow._frontend.capture.weak_numbers import storable
 from fusedflow._frontend.tracing.bounds import declare
 from fusedflow._frontend.tracing.tensor import (
     Tensor,

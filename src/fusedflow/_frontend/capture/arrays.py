@@ -40,11 +40,12 @@ from fusedflow._frontend.capture.values import (
     natively,
     unsupported,
 )
-from fusedflow._frontend.capture.weak_ints import (
+from fusedflow._frontend.capture.weak_numbers import (
     checking_ints_fit,
     is_changing_int,
     storable,
     weak_int,
+    with_typed_complexes,
     with_typed_ints,
 )
 from fusedflow._frontend.numpy.common import converted
@@ -189,13 +190,11 @@ def traced_results(capture: Capture, result: Any, operands: list[Any], gives_ten
 
 def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls `ours`, the form of `function` for tensors. With no tensors and no `ours`, NumPy's own is called."""
-    args, kwargs = with_typed_ints(capture, function, args, kwargs)
+    args, kwargs = with_typed_ints(capture, function, with_typed_complexes(capture, function, args, kwargs), kwargs)
     given, named = _without_deques(open_value(capture, (args, kwargs)))
     operands = leaves_of((given, named))
     if not all(is_tensor(x) or is_constant(x) or type(x) in (slice, type, Size) for x in operands):
         return capture.unknown(function, *args, **kwargs)
-    if Complex in map(type, args) and any(is_tensor(x) and x.dtype.char in "efF" for x in operands):
-        unsupported("it mixes a complex number that a kernel has computed with single precision")
     if ours is None and any(map(is_tensor, operands)):
         ours = NUMPY_FUNCTIONS.get(function) or scipy_function(function) or functools.partial(_without_op, function)
     if capture.policy.mode is Mode.SPLIT and _has_too_few_values(function, given, named):
@@ -288,7 +287,7 @@ def _test_of_arrays(capture: Capture, function: Any, /, *args: Any, **kwargs: An
 
 @handles(np.real, np.imag)
 def _part(capture: Capture, function: Any, val: Any) -> Any:
-    if type(val) in (Number, Computed):
+    if type(val) in (Number, Computed, Complex):
         return capture.call(getattr, val, function.__name__)
     return call_numpy(capture, function, None, (val,), {})
 

@@ -33,7 +33,7 @@ from fusedflow._frontend.capture.values import (
     natively,
     unsupported,
 )
-from fusedflow._frontend.capture.weak_ints import unpinned
+from fusedflow._frontend.capture.weak_numbers import unpinned
 from fusedflow._frontend.numpy import effects
 from fusedflow._frontend.tracing.dispatch import LATE
 from fusedflow._frontend.tracing.trace import current_trace
@@ -144,8 +144,6 @@ def _c_function(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -
         return allocate(capture, function, *args, **kwargs)
     if function == dict.fromkeys:
         return dict_from_keys(capture, *args)
-    if getattr(function.__self__, "__name__", "") == "cmath":
-        return derive(capture, function, *(arg if type(arg) is Number else capture.plain(arg) for arg in args))
     return capture.unknown(function, *args, **kwargs)
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 import types
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -12,9 +13,9 @@ from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.handlers import handles, intercepts
 from fusedflow._frontend.capture.numbers import as_computed, derive, is_scalar, typed_scalar
 from fusedflow._frontend.capture.values import Complex, Number, is_constant
-from fusedflow._frontend.numpy.common import with_check
+from fusedflow._frontend.numpy.common import converted, with_check
 from fusedflow._frontend.ops.elementwise import COMPLEX
-from fusedflow._frontend.tracing.tensor import apply
+from fusedflow._frontend.tracing.tensor import Traced, apply
 
 # CPython raises to a greater whole power by way of logarithms.
 _HIGHEST_POWER = 100
@@ -43,6 +44,8 @@ def _made(parts: Parts, kind: type) -> Complex:
 
 @handles(complex)
 def _complex(capture: Capture, function: Any, *args: Any) -> Any:
+    if len(args) == 1 and type(args[0]) in (Complex, Traced) and (z := as_complex128(capture, args[0])) is not None:
+        return _made((z.real, z.imag), float)
     if not args or not all(map(is_scalar, args)) or all(is_constant(arg) or type(arg) is Number for arg in args):
         return derive(capture, function, *(arg if type(arg) is Number else capture.plain(arg) for arg in args))
     return Complex(capture.call(float, args[0]), capture.call(float, args[1]) if args[1:] else 0.0)
@@ -70,13 +73,24 @@ def _power(base: Parts, one: Parts, exponent: int) -> Parts:
     return with_check(real, ~(np.isinf(real) | np.isinf(imag)), OverflowError, "complex exponentiation"), imag
 
 
+def as_complex128(capture: Capture, value: Any) -> Any:
+    """A number of any type as a complex tensor, or None if the value is no number."""
+    if is_python_complex(value) or is_scalar(value):
+        return apply(COMPLEX, *_parts(capture, value))
+    return converted(value, np.dtype(complex)) if type(value) is Traced and value._is_scalar else None
+
+
+def python_complex(result: Any, operands: Sequence[Any], error: type[Exception]) -> Complex:
+    """The result of a NumPy function as Python's, which would raise rather than give an infinity or a new NaN."""
+    is_fine = functools.reduce(operator.or_, map(np.isnan, operands), np.isfinite(result))
+    result = with_check(result, is_fine, error, "the complex result is not finite")
+    return _made((result.real, result.imag), float)
+
+
 def _any_power(base: Parts, exponent: Parts, kind: type) -> Complex:
     z, w = cast(Any, (apply(COMPLEX, *parts) for parts in (base, exponent)))
     result = z**w
-    if kind is float:  # Python raises where NumPy gives an infinity or a NaN.
-        is_fine = np.isfinite(result) | np.isnan(z) | np.isnan(w)
-        result = with_check(result, is_fine, OverflowError, "complex exponentiation")
-    return _made((result.real, result.imag), kind)
+    return python_complex(result, (z, w), OverflowError) if kind is float else _made((result.real, result.imag), kind)
 
 
 def _part_type(capture: Capture, operands: tuple[Any, ...]) -> type | None:
@@ -100,6 +114,8 @@ def complex_operation(capture: Capture, function: Any, /, *args: Any, **kwargs: 
         return getattr(args[0], args[1])
     if function is getattr and args[1] == "conjugate":
         return types.MethodType(_conjugate, args[0])
+    if function is operator.pos:
+        return args[0]
     known = (*_IN_PLACE, *_IN_PLACE.values(), operator.neg, operator.eq, operator.ne, abs, operator.abs, bool)
     if kwargs or not any(function is each for each in known) or (kind := _part_type(capture, args)) is None:
         return NotImplemented

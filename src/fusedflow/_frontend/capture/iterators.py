@@ -82,7 +82,8 @@ class Counted:
             ranges = list(map(range, self._capture.plain(self.counts)))
             self._left = functools.reduce(operator.mul, (max(each.stop, 0) for each in ranges), 1)
             if self.is_costly and self._left > _MOST_ITEMS and not self._capture.needs_one_graph:
-                raise UnprofitableError(located("the loop is too long to unroll"))
+                failures = filter(None, reversed(self._capture.hints.unrolled.values()))
+                raise UnprofitableError(next(failures, located("the loop is too long to unroll")))
             self._trips = zip(*ranges) if len(ranges) == 1 else itertools.product(*ranges)  # noqa: B905
         self.check_intact()
         self._left = max(self._left - 1, 0)

@@ -28,7 +28,7 @@ from fusedflow._frontend.capture.values import (
     natively,
     unsupported,
 )
-from fusedflow._frontend.capture.weak_ints import is_changing_int
+from fusedflow._frontend.capture.weak_numbers import is_changing_int
 from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import Tensor, Traced
 from fusedflow._frontend.tracing.weak import WeakFloat, WeakInt

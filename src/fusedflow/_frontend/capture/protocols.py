@@ -39,7 +39,7 @@ from fusedflow._frontend.capture.values import (
     natively,
     unsupported,
 )
-from fusedflow._frontend.capture.weak_ints import storable
+from fusedflow._frontend.capture.weak_numbers import storable
 from fusedflow._frontend.tracing.tape import TAPES
 from fusedflow._frontend.tracing.tensor import Traced
 from fusedflow._frontend.tracing.weak import WeakFloat
@@ -73,7 +73,9 @@ def _numeric(capture: Capture, function: Any, *operands: Any) -> Any:
     if all(map(is_scalar, operands)) and any(type(x) is Computed and x.tag is not None for x in operands):
         return scalar_operation(capture, function, *operands)
     if any(map(is_python_complex, operands)) and all(is_python_complex(x) or is_scalar(x) for x in operands):
-        is_pythons = all(map(_is_number, operands))
+        # Python's complex takes a float64 as a float, and so gives its own type.
+        takes_float = type(operands[-1]) is Traced and capture.type_of(operands[-1]) is np.float64
+        is_pythons = all(map(_is_number, operands)) or takes_float
         if (
             capture.may_branch
             and (is_pythons or capture.heap.scope())
@@ -219,6 +221,17 @@ def _delitem(capture: Capture, _: Any, owner: Any, index: Any) -> None:
     capture.call(special_method(capture, owner, "__delitem__"), index)
 
 
+def _is_int(number: Any) -> bool:
+    return bool(number.types == (int,) if type(number) is Computed else number.dtype.kind in "iu")
+
+
+def _is_in_range(capture: Capture, number: Any, members: range) -> Any:
+    call, (low, high) = capture.call, sorted((members[0], members[-1]))
+    is_between = call(operator.and_, call(operator.le, low, number), call(operator.le, number, high))
+    is_on_step = call(operator.eq, call(operator.mod, number, members.step), low % members.step)
+    return call(operator.and_, is_between, is_on_step)
+
+
 @handles(operator.contains)
 def _contains(capture: Capture, _: Any, owner: Any, item: Any) -> Any:
     if is_tensor(owner) and not owner._is_scalar:
@@ -231,6 +244,8 @@ def _contains(capture: Capture, _: Any, owner: Any, item: Any) -> Any:
         if all(is_constant(x) and is_scalar(x) and x == x for x in values):
             tests = (capture.call(bool, capture.call(operator.eq, item, x)) for x in members)
             return functools.reduce(functools.partial(capture.call, operator.or_), tests, False)
+    if type(owner) is range and is_computed and _is_int(item):
+        return bool(owner) and _is_in_range(capture, capture.call(int, item), owner)
     if is_constant(owner) and type(owner) not in (tuple, frozenset):
         return derive(capture, operator.contains, owner, item if type(item) is Number else capture.plain(item))
     if (method := special_method(capture, owner, "__contains__", MISSING)) is not MISSING:

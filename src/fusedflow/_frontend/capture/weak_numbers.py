@@ -1,4 +1,4 @@
-"""Run-time Python ints in calls of NumPy. They are weak: an array decides their dtype, which must hold them."""
+"""Run-time Python numbers in calls of NumPy. They are weak: an array decides their dtype, which must hold an int."""
 
 import contextlib
 import operator
@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.structure import leaves_of
+from fusedflow._frontend.capture.complexes import as_complex128
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.numbers import as_computed, promoted
 from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.step_numbers import is_opened
-from fusedflow._frontend.capture.values import Computed, Number, is_tensor
-from fusedflow._frontend.numpy.common import with_check
+from fusedflow._frontend.capture.values import Complex, Computed, Number, is_tensor, unsupported
+from fusedflow._frontend.numpy.common import converted, with_check
 from fusedflow._frontend.ops.elementwise import CAST
 from fusedflow._frontend.tracing.bounds import is_within, open_trace
 from fusedflow._frontend.tracing.tensor import Tensor, as_tensor, contents_of, wrap
@@ -80,6 +81,22 @@ def with_typed_ints(capture: Capture, function: Any, args: Any, kwargs: dict[str
             if _dtypes_of(function, samples | {key: np.int64(1)}) != expected:
                 given[key] = promoted(capture, given[key], arrays)
     return tuple(given[place] for place in range(len(args))), {name: given[name] for name in kwargs}
+
+
+def with_typed_complexes(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Gives single precision to each Python complex that a kernel has computed, where NumPy would."""
+    arrays = (x for x in leaves_of((args, kwargs)) if is_tensor(x) or issubclass(type(x), np.generic))
+    if Complex not in map(type, args) or not any(array.dtype.char in "efF" for array in arrays):
+        return tuple(args)
+    weak = [place for place, x in enumerate(args) if type(x) is Complex and capture.type_of(x) is complex]
+    given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+    samples = {key: np.complex128(1j) if type(x) is Complex else _sample(x) for key, x in given.items()}
+    if expected := _dtypes_of(function, samples | dict.fromkeys(weak, 1j)):
+        for kind in (np.complex64, np.complex128):
+            if _dtypes_of(function, samples | dict.fromkeys(weak, kind(1j))) == expected:
+                given |= {place: converted(as_complex128(capture, args[place]), np.dtype(kind)) for place in weak}
+                return tuple(given[place] for place in range(len(args)))
+    return unsupported("it mixes a complex number that a kernel has computed with single precision")
 
 
 @contextlib.contextmanager
