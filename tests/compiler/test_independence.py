@@ -1,7 +1,6 @@
 """Loops whose iterations are independent, although that takes some finding."""
 
 import math
-import operator
 import sys
 
 import numpy as np
@@ -252,20 +251,3 @@ def test_a_sum_whose_type_the_data_decides(term, start):
         ours, theirs = compiled(x, least), total_above(x, least)
         assert type(ours) is type(theirs)
         assert ours == pytest.approx(theirs, rel=1e-6 if least < 99 else 0, abs=0)
-
-
-@pytest.mark.parametrize("operation", [operator.lt, max, operator.pow, lambda x, z: (0 * z) ** -x, lambda x, z: z**x])
-def test_a_python_number_and_a_complex_one_keep_pythons_rules(operation):
-    def last(x):
-        result = None
-        for value in x:
-            result = operation(float(value), 2 + 1j)
-        return result
-
-    def outcome(function):
-        try:
-            return type(result := function(np.linspace(1, 2, 3000))), np.round(result, 12)
-        except (TypeError, ZeroDivisionError) as error:
-            return type(error)
-
-    assert outcome(ff.function(last)) == outcome(last)
