@@ -91,6 +91,10 @@ class Method:
 
     name: str
 
+    @property
+    def __name__(self) -> str:
+        return f".{self.name}"
+
     def __call__(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(owner, self.name)(*args, **kwargs)
 

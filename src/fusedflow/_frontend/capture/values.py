@@ -222,7 +222,7 @@ def value_key(value: Any) -> Hashable | None:
     return (kind, value.dtype) if kind is np.finfo or kind is np.iinfo else (kind, value)
 
 
-_CALLABLES = ("function", "method", "descriptor", "ufunc", "Dispatcher")
+_CALLABLES = ("Method", "function", "method", "descriptor", "ufunc", "Dispatcher")
 
 
 def describe(value: Any) -> str:
