@@ -334,7 +334,7 @@ ERRORS = [
     (lambda: ff.vjp(cubic, np.arange(3)), TypeError, "argument 0, which holds int64"),
     (lambda: ff.grad(cubic, 1)(1.0), TypeError, "argnums is 1, but the call has 1 positional"),
     (lambda: ff.grad(cubic, has_aux=True)(1.0), TypeError, "must return a pair"),
-    (lambda: ff.grad(lambda x: complex(2j * x).real)(1.0), LookupError, "would lose the derivative"),
+    (lambda: ff.grad(lambda x: x.tolist())(1.0), LookupError, "would lose the derivative"),
     (lambda: ff.grad(lambda x: np.i0(x))(1.0), LookupError, "i0, which NumPy runs by itself"),
     (lambda: ff.jvp(np.sin, [np.ones(3)], [np.ones(2)]), ValueError, r"a tangent has shape \(2,\)"),
     (lambda: ff.jvp(np.add, [1.0, 1.0], [1.0]), TypeError, "do not have the structure of the primals"),

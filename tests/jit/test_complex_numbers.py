@@ -51,6 +51,7 @@ def test_the_gradient_of_cmath():
 
     x = normal(3000)
     assert_same(ff.grad(total)(x), x / np.hypot(x, 1) - np.sin(x), 1e-12, atol=1e-14)
+    assert ff.grad(lambda x: complex(2j * x * x).imag)(1.5) == 6
 
 
 def test_an_error_names_the_call_that_keeps_a_loop_in_python():

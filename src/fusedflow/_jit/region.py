@@ -271,7 +271,7 @@ def make_executable(attempt: Attempt, fastmath: bool, may_write: bool = True) ->
     )
     if capture.policy.mode is Mode.WHOLE and capture.is_reusable and not lasting_effects(graph):
         # A transform is then traced by value. A window of fixed length fails where NumPy would clip it.
-        return executable, (WideIntError, SourceOverwrittenError, *[OutOfRangeError] * capture.hints.fixes_windows)
+        return executable, (WideIntError, SourceOverwrittenError, *[OutOfRangeError] * capture.has_visible_windows)
     return executable, (Exception,) if can_rerun else ()
 
 

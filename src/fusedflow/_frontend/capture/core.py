@@ -141,6 +141,8 @@ class Capture:
         self.unrolled: set[Location] = set()
         #: Whether it has met a slice that `Hints.fixes_windows` bears on, and a loop that `Hints.guards_trips` does.
         self.has_windows = self.has_skippable_loops = False
+        #: Whether it has fixed the length of a window which a capture by value could clip.
+        self.has_visible_windows = False
         #: Whether it has lost track of which memory an array shares.
         self.has_aliases = False
         #: Whether the data has decided the length of a result.

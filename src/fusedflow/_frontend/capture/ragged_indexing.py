@@ -9,6 +9,7 @@ from fusedflow._frontend.capture.core import Capture, Recipe
 from fusedflow._frontend.capture.iterators import as_index
 from fusedflow._frontend.capture.numbers import as_computed, is_computed
 from fusedflow._frontend.capture.ragged import Index, Ragged, as_ragged, fixed_if_known, real_view
+from fusedflow._frontend.capture.sources import is_seen_by_value
 from fusedflow._frontend.capture.values import Computed, Number, RaisedError, is_tensor, unsupported
 from fusedflow._frontend.numpy.indexing import checked_index, dynamic_view, is_whole_axis
 from fusedflow._frontend.numpy.offsets import known_difference
@@ -24,6 +25,7 @@ def is_ragged_index(capture: Capture, array: Any, index: Any) -> bool:
     slices = [part for part in parts if type(part) is slice and any(map(is_computed, (part.start, part.stop)))]
     if slices and all(_is_window(capture, part) for part in slices) and Ragged not in map(type, parts):
         capture.has_windows = True
+        capture.has_visible_windows |= capture.hints.fixes_windows and is_seen_by_value()
         return not capture.hints.fixes_windows
     return bool(slices) or Ragged in map(type, parts)
 

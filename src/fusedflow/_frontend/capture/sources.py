@@ -46,6 +46,14 @@ def is_library_class(kind: type) -> bool:
     return is_ours(kind) and not issubclass(kind, tuple) and not hasattr(kind, "__dataclass_fields__")
 
 
+def is_seen_by_value() -> bool:
+    """Whether a capture by value would know the values here. It would not in a lane of `vmap` or a traced body."""
+    trace = current_trace()
+    while trace and trace.lane is None and trace.borrowed is not None:
+        trace = trace.parent
+    return not (trace and trace.parent)
+
+
 def is_in_traced_body() -> bool:
     """Whether this is the body of `ff.scan` or its like, or a gradient rule, which may run any number of times."""
     trace = current_trace()
