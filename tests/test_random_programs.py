@@ -51,18 +51,12 @@ def test_branches_on_a_step_number_behave_as_plain_python():
     assert fuzz_loops.TALLY["native"] - native > 80
 
 
-def test_loops_that_reduce_behave_as_plain_python():
-    threaded = fuzz_folds.TALLY["threaded"]
+@pytest.mark.parametrize(("fuzzer", "least"), [(fuzz_folds, 10), (fuzz_scratch, 3)], ids=["reduce", "reuse an array"])
+def test_loops_that_may_be_threaded_behave_as_plain_python(fuzzer, least):
+    threaded = fuzzer.TALLY["threaded"]
     for seed in range(30):
-        fuzz_folds.check(seed)
-    assert fuzz_folds.TALLY["threaded"] - threaded > 10
-
-
-def test_loops_that_reuse_an_array_behave_as_plain_python():
-    threaded = fuzz_scratch.TALLY["threaded"]
-    for seed in range(30):
-        fuzz_scratch.check(seed)
-    assert fuzz_scratch.TALLY["threaded"] - threaded > 3
+        fuzzer.check(seed)
+    assert fuzzer.TALLY["threaded"] - threaded > least
 
 
 def test_gradients_of_loops_agree_with_finite_differences():
