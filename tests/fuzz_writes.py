@@ -7,6 +7,7 @@ import random
 import re
 
 import numpy as np
+import pytest
 from fuzz import Writer, main
 from helpers import assert_same
 
@@ -42,6 +43,9 @@ class Mutator(Writer):
             self.attempt()
         self.results = [self.pick() for _ in range(choose.randint(1, 3))]
 
+    def description(self):
+        return f"seed {self.seed}, {self.dtype}{self.shape}, arguments {self.arguments}\n{self.source()}"
+
     def inputs(self):
         rng = np.random.default_rng(self.seed)
         wholes = {name: rng.integers(0, 5, self.shape).astype(self.dtype) for name in "ab"}
@@ -70,6 +74,7 @@ class Mutator(Writer):
         is_inside = f"{b} > 2"
         line = choose.choice([
             *[f"{target} = {new}"] * 3, f"{target} += {new}", f"{a} += {b}", f"{a} -= {a}[::-1]", f"{a}[...] = {b} % 3",
+            f"{a}[...] = {b}",
             f"{a}[1:] = {a}[:-1]", f"np.add({a}, {b}, out={self.place(a)})", f"{a}[{is_inside}] = 1",
             f"{a}[{is_inside}] += {b}[{is_inside}]",
             f"np.add.at({a}, np.s_{target[len(a) :]}, {target} * 0 + np.max({new}))",
@@ -102,6 +107,39 @@ def twice_in_a_loop(program, is_native):
 UNFIT = r"with a traced start does not fit|shape \(2,.* does not broadcast"
 
 
+#: Each raises, and a compiled function finds that out only as it runs.
+FAILURES = [
+    "i[i[0] + 999]",
+    "i[int(v0.sum() % 2) + 5]",
+    "assert i[0] > 99",
+    "for q in range(99): v0[q % len(v0)] += 1 // int(q < i[0] % 5)",
+]
+
+
+def check_failure(seed):
+    """A program that raises leaves the writes before that line, and none after it. Returns whether it compiled."""
+    writer, namespace, errors = Mutator(seed), {"np": np}, []
+    writer.lines, writer.results = writer.lines[: writer.random.randint(1, 6)], ["v0"]
+    writer.lines.insert(writer.random.randint(0, len(writer.lines)), writer.random.choice(FAILURES))
+    if seed % 2 and writer.arguments[1:2] == ["b"]:
+        writer.lines.append("v0[...] = v1")
+    exec(writer.source(), namespace)
+    (their_wholes, theirs), (our_wholes, ours) = writer.inputs(), writer.inputs()
+    for program, arguments in (namespace["program"], theirs), (ff.function(namespace["program"], strict=True), ours):
+        with pytest.raises((IndexError, AssertionError, ZeroDivisionError, ValueError, ff.errors.TraceError)) as raised:
+            program(*arguments)
+        errors.append(raised.value)
+    if isinstance(errors[1], ff.errors.FusedFlowError):
+        return False
+    try:
+        assert repr(errors[0]) == repr(errors[1])
+        assert_same(list(our_wholes), list(their_wholes), zero_signs=False)
+    except AssertionError as error:
+        error.add_note(writer.description())
+        raise
+    return True
+
+
 def check_seed(seed, device=None):
     """Returns whether the program ran, rather than meeting one of the refusals that it may."""
     writer, namespace = Mutator(seed), {"np": np}
@@ -126,10 +164,11 @@ def check_seed(seed, device=None):
         # NumPy would cut such a slice short at the end of an axis.
         if isinstance(error, ff.errors.FusedFlowError) and " + 2]" in writer.source() and re.search(UNFIT, str(error)):
             return False
-        error.add_note(f"seed {seed}, {writer.dtype}{writer.shape}, arguments {writer.arguments}\n{writer.source()}")
+        error.add_note(writer.description())
         raise
     return True
 
 
 if __name__ == "__main__":
     main(check_seed)
+    main(check_failure)

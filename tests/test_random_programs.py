@@ -26,6 +26,10 @@ def test_random_writes_agree_with_numpy(first):
     assert sum(map(fuzz_writes.check_seed, range(first, first + 20))) >= 15
 
 
+def test_random_writes_stop_where_an_error_is_raised():
+    assert sum(map(fuzz_writes.check_failure, range(40))) >= 30
+
+
 def test_random_transforms_agree_with_numpy():
     assert sum(map(fuzz_transforms.check_seed, range(20))) >= 14
 

@@ -144,3 +144,16 @@ def test_every_write_to_an_argument_waits_for_the_checks(function):
                 run(b, np.array([index]))
             outcomes.append(b.tolist())
         assert outcomes[0] == outcomes[1]
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_copy_into_an_argument_waits_for_the_checks_before_it(is_global):
+    def roll_and_reset(state, fresh):
+        state[1:] = state[:-1]
+        assert state.sum() < 0
+        state[...] = X if is_global else fresh
+
+    state = np.arange(6.0).reshape(2, 3)
+    with pytest.raises(AssertionError):
+        ff.function(roll_and_reset, strict=True)(state, X * 7)
+    assert state.tolist() == [[0, 1, 2]] * 2

@@ -49,7 +49,7 @@ def with_checks_kept(graph: DataflowGraph, checks: Sequence[Node]) -> DataflowGr
     return replace(graph, effects=(*graph.effects, *reversed(kept)))
 
 
-def writers_of(graph: DataflowGraph, outputs: Collection[int]) -> set[Node]:
+def _writers_of(graph: DataflowGraph, outputs: Collection[int]) -> set[Node]:
     """The nodes that may store into the arrays that these outputs belong in."""
     return {value.node for place in outputs for value in alias_chain(graph.outputs[place]) if value.node.inputs}
 
@@ -58,10 +58,17 @@ def lasting_effects(graph: DataflowGraph) -> set[Node]:
     return {node for node in graph.nodes if node.op.effectful and node.op is not ASSERT}
 
 
-def with_checks_first(graph: DataflowGraph, checks: Sequence[Node], later: set[Node]) -> DataflowGraph | None:
-    """A graph in which `later` nodes wait for all checks, or None if a check needs the result of one of them."""
-    if not checks or not later:
+def with_checks_first(
+    graph: DataflowGraph, checks: Sequence[Node], effects: set[Node], written: Collection[int] = ()
+) -> DataflowGraph | None:
+    """A graph in which the effects and the stores of the `written` outputs wait for all checks.
+
+    It is None if a check needs the result of one of them.
+    """
+    # An output that is merely another input has no node to delay, but its copy waits for the barrier.
+    if not checks or not (effects or written):
         return graph
+    later = effects | _writers_of(graph, written)
 
     def needs(node: Node) -> list[Node]:
         """An assertion waits for the prints before it, but the plain code will make those if it fails."""

@@ -32,7 +32,7 @@ from fusedflow._ir.graph import DataflowGraph
 from fusedflow._ir.scalar.arithmetic import WideIntError
 from fusedflow._ir.spec import Array, Layout
 from fusedflow._jit.attempt import Attempt
-from fusedflow._jit.checks import checks_in, lasting_effects, with_checks_first, with_checks_kept, writers_of
+from fusedflow._jit.checks import checks_in, lasting_effects, with_checks_first, with_checks_kept
 from fusedflow._jit.costs import Backoff
 from fusedflow._jit.executable import Executable, graph_of
 from fusedflow._jit.native_guards import NativeGuards, Shortcut
@@ -249,7 +249,7 @@ def make_executable(attempt: Attempt, fastmath: bool, may_write: bool = True) ->
     if can_rerun:
         graph = with_checks_kept(graph, checks)
     effects = lasting_effects(graph) if can_rerun else set()
-    ordered: DataflowGraph | None = with_checks_first(graph, checks, effects | writers_of(graph, in_place.values()))
+    ordered: DataflowGraph | None = with_checks_first(graph, checks, effects, in_place.values())
     backed_up = []
     if ordered is None:
         ordered, backed_up = with_checks_first(graph, checks, effects), list(in_place)
