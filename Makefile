@@ -57,7 +57,7 @@ decisions: .venv/.installed
 	$(BIN)/python -m asv_benchmarks.decisions $(ARGS)
 
 gpu: .venv-gpu/.installed
-	.venv-gpu/bin/pytest tests/on_gpu.py
+	.venv-gpu/bin/pytest tests/on_gpu*.py
 	.venv-gpu/bin/python -m asv_benchmarks.gpu_race
 
 .venv/.installed: pyproject.toml $(PLUGINS:=/pyproject.toml)

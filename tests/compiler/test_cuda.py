@@ -126,8 +126,8 @@ def test_without_a_driver_or_the_extra(monkeypatch):
 @pytest.mark.parametrize("part", ["random or ufuncs", "not (random or ufuncs or real)"])
 def test_in_the_simulator(part):
     """The simulator cannot share a process with the compiler. The `real` tests need a card, for CuPy and PyTorch."""
-    tests = str(Path(__file__).parents[1] / "on_gpu.py")
-    printed = run_python(None, "-m", "pytest", "-q", tests, "-k", part, NUMBA_ENABLE_CUDASIM=1)
+    tests = map(str, Path(__file__).parents[1].glob("on_gpu*.py"))
+    printed = run_python(None, "-m", "pytest", "-q", *tests, "-k", part, NUMBA_ENABLE_CUDASIM=1)
     assert re.search(r"\d+ passed", printed)
 
 

@@ -76,5 +76,11 @@ def is_dense(shape: Shape, strides: Shape) -> bool:
     return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense_strides(shape), strict=True))
 
 
+def byte_span(spec: Spec, strides: Sequence[int]) -> range:
+    """The bytes that an array with these strides, also in bytes, may touch. They are counted from its first element."""
+    reaches = [stride * (length - 1) for stride, length in zip(strides, spec.shape, strict=True)]
+    return range(sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + spec.dtype.itemsize)
+
+
 def element_strides(array: Array) -> Shape:
     return tuple(stride // array.itemsize for stride in array.strides)

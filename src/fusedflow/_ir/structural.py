@@ -67,7 +67,7 @@ IOTA = Op(
     Elementwise(lambda *, size: unknown(np.dtype(np.int64))),
 )
 # An uninitialized array: the initial value of a loop carry that is written before it is read.
-UNSET = Op("unset", lambda *, spec: np.zeros(*spec), lambda *, spec: spec)
+UNSET = Op("unset", lambda *, spec: np.zeros(*spec), lambda *, spec: spec, library=lambda xp, *, spec: xp.zeros(*spec))
 
 # `after(flag, done)` is `flag`, once a loop has ended whose first result is `done`, which is then false. A loop that
 # starts with such a flag may have the attribute `supersedes`: its first results, and its checks, are that other loop's.

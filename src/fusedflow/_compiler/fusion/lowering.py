@@ -204,7 +204,7 @@ class _UnitBuilder:
             value = value.node.inputs[0]
         buffer = self._stored.get(value) or self._viewed[value]
         for view in reversed(chain):
-            self._viewed[view] = Buffer(view, (), base=buffer.base or buffer)
+            self._viewed[view] = Buffer(view, (), base=buffer.base or buffer, views=(*buffer.views, view.node))
             self.units.append(NumpyStep(view.node, (buffer,), (self._viewed[view],)))
             buffer = self._viewed[view]
         return buffer

@@ -42,6 +42,8 @@ class Buffer:
     is_mutable: bool = False
     #: If it is a NumPy view, the buffer that owns the memory.
     base: Buffer | None = None
+    #: The nodes that make such a view, in order.
+    views: tuple[Node, ...] = ()
 
 
 class BufferAccess(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 from fusedflow._compiler.backends.cuda.drivers import DeviceArray, Driver, driver_of
 from fusedflow._ir.resident import Resident
-from fusedflow._ir.spec import Array, supported_dtype
+from fusedflow._ir.spec import Array, Spec, byte_span, supported_dtype
 
 
 class GpuArray(Resident):
@@ -37,9 +37,8 @@ class GpuArray(Resident):
 
     def bounds(self) -> tuple[int, int]:
         """Returns the address of the array's lowest byte, and the address just past its highest."""
-        start = self.driver.address(self.array)
-        spans = [stride * (length - 1) for stride, length in zip(self.strides, self.shape, strict=True)]
-        return start + sum(min(span, 0) for span in spans), start + sum(max(span, 0) for span in spans) + self.itemsize
+        start, span = self.driver.address(self.array), byte_span(Spec(self.shape, self.dtype), self.strides)
+        return start + span.start, start + span.stop
 
     def __dlpack__(self, **options: object) -> object:
         return self.driver.call(functools.partial(self.array.__dlpack__, **options))

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import hashlib
+import itertools
+import operator
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -18,24 +20,22 @@ from fusedflow._base.devices import LOCAL_CPU
 from fusedflow._base.gpus import IS_SIMULATED
 from fusedflow._base.locations import located
 from fusedflow._compiler.backends import cache
-from fusedflow._compiler.backends.cuda import toolchain
-from fusedflow._compiler.backends.cuda.emulation import Emulation
+from fusedflow._compiler.backends.cuda import emulation, toolchain
+from fusedflow._compiler.backends.cuda.commands import Command, Gemm, KernelLaunch
 from fusedflow._compiler.backends.cuda.thread_groups import Geometry
-from fusedflow._ir.spec import Array, Shape, Spec
+from fusedflow._ir.spec import Array, DType, Shape, Spec
 from fusedflow.errors import ResourceExhaustedError
 
 #: A CuPy array, or a NumPy array in the simulator. CuPy has no type stubs.
 DeviceArray: TypeAlias = Any
-#: `launch(blocks, shared_bytes, words, arrays)`. The `words` are the kernel's arguments before its parameters, with the
-#: arrays' addresses among them. `arrays` serves only the simulator's bounds checks.
-Launcher = Callable[[int, int, Sequence[int], Sequence[DeviceArray]], None]
-#: Gives a kernel its parameters.
-_Binder = Callable[[Sequence[np.generic], int], Launcher]
+#: Queues some work on the current stream.
+Call = Callable[[], object]
 _Result = TypeVar("_Result")
 # The modules that decide what a source compiles to.
 _COMPILER = ("toolchain", "translation", "intrinsics")
 # Up to this size, copying an array on the host is cheaper than waiting for the GPU to have taken it.
 _COPIED_BYTES = 1 << 20
+_BLAS_PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 
 
 class Driver:
@@ -43,21 +43,32 @@ class Driver:
 
     #: The array module, which has NumPy's interface.
     xp: ModuleType
+    #: Returns the address of an array's first element.
+    address: Callable[[DeviceArray], int]
     geometry = Geometry()
 
     def __init__(self, index: int) -> None:
         self.index, self.device = index, str(LOCAL_CPU.replace(device_type="GPU", device_index=index))
-        self._loaded = functools.cache(self._load)
+        #: Returns the driver's own form of the kernel with this source.
+        self.load = functools.cache(self._load)
 
-    def launcher(self, source: str, words: int, parameters: Sequence[np.generic]) -> Launcher:
-        """Loads a kernel that takes so many 64-bit words, and then these parameters."""
-        return self._loaded(source)(parameters, words)
-
-    def _load(self, source: str) -> _Binder:
+    def _load(self, source: str) -> Any:
         raise NotImplementedError
 
-    def address(self, array: DeviceArray) -> int:
+    def bind(self, command: Command, addresses: Sequence[int]) -> Call:
+        """Gives a command the addresses of its arrays."""
+        return self._gemm(command, addresses) if isinstance(command, Gemm) else self._launch(command, addresses)
+
+    def _gemm(self, gemm: Gemm, addresses: Sequence[int]) -> Call:
         raise NotImplementedError
+
+    def _launch(self, kernel: KernelLaunch, addresses: Sequence[int]) -> Call:
+        raise NotImplementedError
+
+    def chain(self, launches: Sequence[tuple[KernelLaunch, Sequence[int]]]) -> Call:
+        """Binds several launches as one call."""
+        calls = list(itertools.starmap(self._launch, launches))
+        return lambda: [call() for call in calls]
 
     def download(self, array: DeviceArray) -> Array:
         """Waits for all launched work, and returns a host copy of `array` in C order."""
@@ -110,7 +121,21 @@ def _cubin(source: str, capability: toolchain.Capability) -> bytes:
     return code
 
 
+@functools.cache
+def _one_and_zero(dtype: DType) -> Array:
+    return np.array([1, 0], dtype)
+
+
+def _argument(kernel: KernelLaunch, addresses: Sequence[int]) -> Array:
+    """CuPy converts each argument in turn, so all of them travel as one."""
+    words = kernel.words(addresses)
+    packed = struct.pack(f"{len(words)}q", *words) + kernel.packed_parameters
+    return np.frombuffer(packed, f"V{len(packed)}")
+
+
 class _CuPy(Driver):
+    address = operator.attrgetter("data.ptr")
+
     def __init__(self, index: int) -> None:
         import cupy
 
@@ -128,31 +153,42 @@ class _CuPy(Driver):
         context: contextlib.AbstractContextManager[None] = cupyx.errstate(linalg="raise")
         return context
 
-    def _load(self, source: str) -> _Binder:
-        code = _cubin(source, divmod(int(self.xp.cuda.Device(self.index).compute_capability), 10))
+    def _load(self, source: str) -> Any:
         module = self.xp.cuda.Module()
-        module.load(code)
-        function, threads = module.get_function("kernel"), (self.geometry.block,)
+        module.load(_cubin(source, divmod(int(self.xp.cuda.Device(self.index).compute_capability), 10)))
+        return module.get_function("kernel")
 
-        def bind(parameters: Sequence[np.generic], count: int) -> Launcher:
-            # CuPy converts each argument in turn, so all of them travel as one.
-            packed = b"".join(parameter.tobytes().ljust(8, b"\0") for parameter in parameters)
-            pack, whole = struct.Struct(f"{count}q").pack, np.dtype(f"V{8 * count + len(packed)}")
-            return lambda blocks, shared_bytes, words, _: function(
-                (blocks,), threads, (np.frombuffer(pack(*words) + packed, whole),), shared_bytes
-            )
+    def _gemm(self, gemm: Gemm, addresses: Sequence[int]) -> Call:
+        dtype, m, n, k, a, b, batch = gemm
+        function = getattr(self.xp.cuda.cublas, f"{_BLAS_PREFIXES[dtype.char]}gemmStridedBatched")
+        handle, scales = self.xp.cuda.device.get_cublas_handle, _one_and_zero(dtype).ctypes.data
+        arguments = [a.is_transposed, b.is_transposed, m, n, k, scales]
+        for factor, address in zip((a, b), addresses, strict=False):
+            arguments += [address + factor.offset * dtype.itemsize, factor.leading_dimension, factor.batch_stride]
+        arguments += [scales + dtype.itemsize, addresses[2], m, m * n, batch]
+        return lambda: function(handle(), *arguments)
 
-        return bind
+    def _launch(self, kernel: KernelLaunch, addresses: Sequence[int]) -> Call:
+        grid, block, argument = (kernel.launch.blocks,), (self.geometry.block,), _argument(kernel, addresses)
+        return functools.partial(kernel.function, grid, block, (argument,), kernel.shared_bytes)
+
+    def chain(self, launches: Sequence[tuple[KernelLaunch, Sequence[int]]]) -> Call:
+        from fusedflow._compiler.backends.cuda.graphs import Chain, Node
+
+        threads, stream = self.geometry.block, self.xp.cuda.get_current_stream
+        nodes = [Node(k.function.ptr, k.launch.blocks, threads, k.shared_bytes, _argument(k, at)) for k, at in launches]
+        chain = Chain(nodes)
+        return lambda: chain.launch(stream().ptr)
 
     def upload(self, array: Array) -> DeviceArray:
-        # CuPy reads pinned memory asynchronously, by which time the caller may have overwritten it. It also uploads a
-        # 0-d array with a fill, which loses the sign of a zero.
-        is_small, dtype = array.nbytes <= _COPIED_BYTES, array.dtype.newbyteorder("=")
-        source = np.array(array, copy=is_small or None, ndmin=1)
-        return self.xp.array(source, dtype, order="C", blocking=not is_small).reshape(array.shape)
-
-    def address(self, array: DeviceArray) -> int:
-        return int(array.data.ptr)
+        dtype = array.dtype.newbyteorder("=")
+        if array.nbytes > _COPIED_BYTES:
+            return self.xp.array(array, dtype, order="C", blocking=True)
+        # CUDA has read ordinary memory when this returns. The caller's may be pinned, which it would read later.
+        source, result = np.array(array, dtype, order="C"), self.xp.ndarray(array.shape, dtype)
+        direction, stream = self._runtime.memcpyHostToDevice, self.xp.cuda.get_current_stream().ptr
+        self._runtime.memcpyAsync(result.data.ptr, source.ctypes.data, source.nbytes, direction, stream)
+        return result
 
     def download(self, array: DeviceArray) -> Array:
         result: Array = array.get(order="C")
@@ -163,28 +199,30 @@ class _CuPy(Driver):
 
 
 class _Simulator(Driver):
-    xp = np
+    xp, address = np, operator.attrgetter("ctypes.data")
     # Blocks are small, because each simulated thread is a Python thread.
     geometry = Geometry(block=4, warp=2, resident=32)
     _launch_lock = threading.Lock()
 
-    def _load(self, source: str) -> _Binder:
-        emulation = Emulation()
-        kernel = toolchain.simulated(source, emulation.names())
+    def _load(self, source: str) -> Any:
+        emulated = emulation.Emulation()
         COUNTS["kernels_compiled"] += 1
+        return emulated, toolchain.simulated(source, emulated.names())
 
-        def bind(parameters: Sequence[np.generic], _count: int) -> Launcher:
-            def launch(blocks: int, shared_bytes: int, words: Sequence[int], arrays: Sequence[Array]) -> None:
-                with self._launch_lock:
-                    emulation.prepare([array for array in arrays if array is not None], self.geometry.warp)
-                    kernel[blocks, self.geometry.block, 0, shared_bytes](*map(np.int64, words), *parameters)
+    def _gemm(self, gemm: Gemm, addresses: Sequence[int]) -> Call:
+        return functools.partial(emulation.multiply, gemm, addresses)
 
-            return launch
+    def _launch(self, kernel: KernelLaunch, addresses: Sequence[int]) -> Call:
+        emulated, function = kernel.function
+        bounds = [(at + span.start, at + span.stop) for at, span in zip(addresses, kernel.spans, strict=True)]
 
-        return bind
+        def launch() -> None:
+            with self._launch_lock:
+                emulated.prepare(bounds, self.geometry.warp)
+                configured = function[kernel.launch.blocks, self.geometry.block, 0, kernel.shared_bytes]
+                configured(*map(np.int64, kernel.words(addresses)), *kernel.parameters)
 
-    def address(self, array: DeviceArray) -> int:
-        return int(array.ctypes.data)
+        return launch
 
     def download(self, array: DeviceArray) -> Array:
         return np.array(array, order="C")

@@ -4,13 +4,15 @@ import ctypes
 import functools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, SupportsInt
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import DTypeLike
 
+from fusedflow._compiler.backends.cuda.commands import Factor, Gemm
 from fusedflow._compiler.backends.cuda.libdevice import FUNCTIONS
 from fusedflow._compiler.backends.cuda.source import TYPE_NAMES
 from fusedflow._ir.spec import Array, DType
@@ -27,6 +29,25 @@ class _Type:
         return scalar
 
 
+def _memory(address: int, size: int) -> Array:
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
+
+
+def multiply(gemm: Gemm, addresses: Sequence[int]) -> None:
+    """Does what cuBLAS does for the command."""
+    itemsize = gemm.dtype.itemsize
+
+    def matrices(address: int, factor: Factor, rows: int, columns: int) -> Array:
+        first = _memory(address + factor.offset * itemsize, itemsize).view(gemm.dtype)
+        steps = (factor.leading_dimension, 1) if factor.is_transposed else (1, factor.leading_dimension)
+        return as_strided(first, (gemm.batch, rows, columns), [s * itemsize for s in (factor.batch_stride, *steps)])
+
+    factors = gemm.a, gemm.b, Factor(0, False, gemm.m, gemm.m * gemm.n)
+    a, b, c = map(matrices, addresses, factors, (gemm.m, gemm.k, gemm.m), (gemm.k, gemm.n, gemm.n))
+    with np.errstate(all="ignore"):
+        c[...] = a @ b
+
+
 class Emulation:
     """The intrinsics of one simulated kernel, and the memory ranges that its current launch may access."""
 
@@ -35,9 +56,9 @@ class Emulation:
         self._bounds: list[tuple[int, int]] = []
         self._lock = threading.Lock()
 
-    def prepare(self, arrays: Sequence[Array], warp: int) -> None:
+    def prepare(self, bounds: Iterable[tuple[int, int]], warp: int) -> None:
         """Sets the memory that the next launch may access, and the size of its warps."""
-        self._bounds, self._warp = [byte_bounds(array) for array in arrays], warp
+        self._bounds, self._warp = list(bounds), warp
 
     def names(self) -> dict[str, object]:
         """Returns the globals that the kernel's source needs."""
@@ -83,7 +104,7 @@ class Emulation:
         start, size = int(base) + int(index) * itemsize, count * itemsize
         if start % size or not any(low <= start <= high - size for low, high in self._bounds):
             raise SystemError(f"a kernel made an out-of-bounds or misaligned access of {size} bytes at {start:#x}")
-        return np.frombuffer(memoryview((ctypes.c_char * size).from_address(start)), kind)
+        return _memory(start, size).view(kind)
 
     def _load(
         self, count: int, kind: DTypeLike, base: SupportsInt, index: SupportsInt
