@@ -179,7 +179,12 @@ def test_rolls_and_paddings():
         padded = np.pad(u, 1, mode="edge")
         return np.roll(u, 1, 0) - np.roll(u, (-2, 3), (0, 1)), (padded[2:, 1:-1] * np.roll(u, -1, 1)).max(1)
 
+    def with_a_scalar(x):
+        y = x[0] + x
+        return y - np.roll(y, -1)
+
     check(program, normal(9, LONG))
+    check(with_a_scalar, normal(LONG))
 
 
 def test_random_numbers_match_the_cpu():

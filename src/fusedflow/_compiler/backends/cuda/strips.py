@@ -185,10 +185,12 @@ class Strip:
             return lowered(_with_paths(nest.terms, 3), self._staging(step) if len(self.steps) > 1 else lower_gather)
         is_inside, is_loaded = self._interior
         is_loaded = is_loaded if step.is_valid is self._point.is_valid else step.is_valid & is_inside
+        # This comes first, because a gather along an axis of one element has the same access as an interior read.
+        anywhere = lowered(_with_paths(nest.terms, 3))
         for access in (access for access in nest.interior_reads if access not in registers):
             registers[access] = _declared(access.buffer.value.spec.dtype, 1, self._prologue)
             self._load(0, is_loaded, registers[access], operator.getitem(*self._locate(access, step)))
-        inside, anywhere = (lowered(_with_paths(nest.terms, path)) for path in (2, 3))
+        inside = lowered(_with_paths(nest.terms, 2))
         return [rarely(~is_inside, *pair) for pair in zip(anywhere, inside, strict=True)]
 
     @functools.cached_property
