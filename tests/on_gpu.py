@@ -301,6 +301,20 @@ def test_short_running_totals_fuse(monkeypatch):
     check(program, x, rtol=1e-15)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((LONG,), 0), ((2, 27), 1), ((2, 6, 2), 1), ((LONG // 5, 3), 0), ((4, 1), 0)]
+)
+def test_long_running_totals_fuse_in_blocks(shape, axis, monkeypatch):
+    def program(x):
+        peaks = np.maximum.accumulate(sums := np.cumsum(x, axis), axis)
+        return sums, (peaks - sums).max(), np.cumprod(np.copysign(1, x), axis), np.cumsum(-0.0 * abs(x), axis)
+
+    monkeypatch.setattr(expansion, "_GPU_BLOCK", 3 if IS_SIMULATED else expansion._GPU_BLOCK)
+    x = np.rint(9 * normal(*shape))
+    assert "cumsum cannot" not in str(on_gpu(program).explain(x))
+    check(program, x)
+
+
 @pytest.mark.usefixtures("small_grids")
 def test_a_bad_index_in_a_grid_is_an_error():
     with pytest.raises(IndexError):

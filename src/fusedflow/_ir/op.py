@@ -52,6 +52,8 @@ class RunningTotal:
     """Along the attribute `axis`, each element of the result combines the one before it with the operand's."""
 
     combine: Callable[[Expr, Expr], Expr]
+    #: `in_blocks(node, length)` gives the node's results from totals within blocks of that length, and across them.
+    in_blocks: Rule
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,7 @@ class Op:
     each: Any = None
     #: If true, that form is no faster than NumPy, and serves only to keep a loop native.
     expands_in_loops_only: bool = False
-    #: The kind that this opaque op has in a fused kernel on a CPU.
+    #: The kind that this opaque op has in a fused kernel.
     fuses_as: RunningTotal | None = None
     #: The NumPy ufunc that dispatches to this op.
     implements: Callable[..., Any] | None = None

@@ -47,6 +47,11 @@ def is_view(node: Node) -> bool:
     return isinstance(node.op.kind, View)
 
 
+def is_running_total(node: Node) -> bool:
+    """Whether it is one that has something to combine."""
+    return bool(node.op.fuses_as and node.specs[0].size and node.specs[0].shape[node.attrs["axis"]] > 1)
+
+
 def is_fused(node: Node) -> bool:
     """Whether a kernel can compute the node. Empty nodes are excluded, so a kernel's loops run at least once."""
     kind = node.op.kind

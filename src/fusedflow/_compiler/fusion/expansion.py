@@ -13,13 +13,14 @@ from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.loops import optimized_loop
 from fusedflow._ir.graph import DataflowGraph, Node, Value, rewrite
 from fusedflow._ir.op import Call, Loop, Op, Overwrite
-from fusedflow._ir.properties import is_large_scatter
+from fusedflow._ir.properties import is_large_scatter, is_running_total
 from fusedflow._ir.structural import CONSTANT, PARAMETER, UNSET
 
 # A running total of no more elements than this is left as a loop, which may join the loops round it.
 _FEW_ELEMENTS = 1024
 # Neighbouring threads of a GPU read neighbouring elements only if the totals run across the last axis.
 _FEWEST_GPU_TOTALS, _LONGEST_ACROSS_THREADS, _LONGEST_ALONG_THREADS = 4096, 128, 16
+_GPU_BLOCK, _MOST_BLOCKED_BYTES = 16, 1 << 25
 # It is only ever compiled, so it needs no evaluation.
 _ONCE = Op("once", NotImplemented, lambda *specs, body, **_: specs[: len(body.outputs)], Loop())
 
@@ -47,17 +48,22 @@ def expand_numpy_steps(graph: DataflowGraph, optimize: Callable[[DataflowGraph],
 
 
 def fuse_totals_on_gpu(graph: DataflowGraph) -> DataflowGraph:
-    """Gives each running total a thread, if there are many short ones. CuPy takes several passes over them."""
+    """Gives each running total a thread. Unless there are many short ones, they are first split into blocks."""
 
     def rule(node: Node) -> list[Value] | None:
-        if not node.op.fuses_as:
+        if not is_running_total(node) or node.op.kind:
             return None
         shape, axis = node.specs[0].shape, node.attrs["axis"]
         longest = _LONGEST_ACROSS_THREADS if math.prod(shape[axis:][1:]) >= SHORT else _LONGEST_ALONG_THREADS
-        is_suited = 1 < shape[axis] <= longest and math.prod(shape) >= _FEWEST_GPU_TOTALS * shape[axis]
-        return _as_nest(node) if is_suited else None
+        if shape[axis] <= (longest if math.prod(shape) >= _FEWEST_GPU_TOTALS * shape[axis] else _GPU_BLOCK):
+            return _as_nest(node)
+        if node.op.library and node.specs[0].nbytes > _MOST_BLOCKED_BYTES:
+            return None
+        assert node.op.fuses_as
+        return list(node.op.fuses_as.in_blocks(node, _GPU_BLOCK))
 
-    return rewrite(graph, rule)
+    new = rewrite(graph, rule)
+    return graph if new is graph else fuse_totals_on_gpu(remove_dead_code(new))
 
 
 def _as_nest(total: Node) -> list[Value]:

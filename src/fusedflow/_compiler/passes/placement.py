@@ -12,7 +12,7 @@ from fusedflow._ir.debug import check_graph
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node, rewrite
 from fusedflow._ir.induction import fixed_trips
 from fusedflow._ir.op import Elementwise, Loop, Overwrite, Reduction, View
-from fusedflow._ir.properties import bodies, is_fused, is_view, scalar_ops
+from fusedflow._ir.properties import bodies, is_fused, is_running_total, is_view, scalar_ops
 from fusedflow._ir.resident import Resident
 from fusedflow._ir.structural import CONSTANT, COPY, PARAMETER
 
@@ -106,7 +106,8 @@ def why_not_on_gpu(node: Node, is_grid: Callable[[Node], bool]) -> str:
     for member in members:
         if isinstance(member.op.kind, Elementwise) and is_fused(member) and "libm" in scalar_ops(member):
             return f"the body of {member.op.name} can only be compiled for the CPU"
-        if not (is_fused(member) or member.op.library or isinstance(member.op.kind, View | Loop)):
+        has_kernel = is_fused(member) or is_running_total(member)
+        if not (has_kernel or member.op.library or isinstance(member.op.kind, View | Loop)):
             return f"{member.op.name} has no GPU form"
     if isinstance(node.op.kind, Loop) and not (is_grid(node) or _fills_gpu(node, is_grid)):
         return f"each iteration of {node.op.name} is too small for a GPU"

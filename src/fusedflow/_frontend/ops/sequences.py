@@ -8,9 +8,18 @@ import numpy as np
 from fusedflow._base.locations import located
 from fusedflow._frontend.ops.elementwise import OF_UFUNC, body_of, partial_derivatives
 from fusedflow._frontend.ops.indexing import ADD_AT, positions
-from fusedflow._frontend.ops.rules import Axes, all_batched, expansion, filled, over_leading_axes, product_of_zeros
+from fusedflow._frontend.ops.rules import (
+    Axes,
+    all_batched,
+    expansion,
+    filled,
+    lower_to_function,
+    over_leading_axes,
+    product_of_zeros,
+)
 from fusedflow._frontend.tracing.dispatch import LATE
 from fusedflow._frontend.tracing.tensor import Tensor, apply
+from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Op, Rule, RunningTotal
 from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import Array, Spec
@@ -25,6 +34,27 @@ def _on_last_axis(gradient: Rule) -> Rule:
     return rule
 
 
+def _in_blocks(ufunc: np.ufunc, node: Node, length: int) -> list[Value]:
+    """Totals each block by itself, and then combines it with the running total of the blocks before it."""
+    axis, shape = node.attrs["axis"], node.specs[0].shape
+    before, after, count = shape[:axis], shape[axis:][1:], -(-shape[axis] // length)
+
+    def cut(x: Any, *parts: slice) -> Any:
+        return x[(*[slice(None)] * len(before), *parts)]
+
+    def totals(x: Any) -> list[Any]:
+        # What fills the last block reaches no result.
+        filler = cut(x, slice(count * length - shape[axis]))
+        blocks = (np.concatenate([x, filler], axis) if filler.size else x).reshape(*before, count, length, *after)
+        within = apply(node.op, blocks, axis=axis)
+        carried = cut(within, slice(-1), slice(-1, None))
+        carried = apply(node.op, carried, axis=axis - 1) if count > 2 else carried
+        whole = np.concatenate([cut(within, slice(1)), ufunc(carried, cut(within, slice(1, None)))], axis - 1)
+        return [cut(whole.reshape(*before, count * length, *after), slice(shape[axis]))]
+
+    return lower_to_function(node, totals)
+
+
 def _running_op(name: str, ufunc: np.ufunc, gradient: Rule, has_library: bool = False) -> Op:
     """Defines a running total along the attribute `axis`, which counts from the end."""
     return over_leading_axes(
@@ -32,7 +62,7 @@ def _running_op(name: str, ufunc: np.ufunc, gradient: Rule, has_library: bool = 
         lambda x, *, axis: ufunc.accumulate(x, axis, x.dtype),
         lambda x, *, axis: x,
         gradient=_on_last_axis(gradient),
-        fuses_as=RunningTotal(body_of(OF_UFUNC[ufunc])),
+        fuses_as=RunningTotal(body_of(OF_UFUNC[ufunc]), functools.partial(_in_blocks, ufunc)),
         linear=ufunc is np.add,
         library=(lambda xp, x, *, axis: getattr(xp, name)(x, axis, x.dtype)) if has_library else None,
     )
