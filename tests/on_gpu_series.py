@@ -152,3 +152,17 @@ def test_a_real_stream_orders_graphs_products_and_uploads():
         given = cupy.asarray(x)
         totals = [cupy.from_dlpack(compiled(given, 0.01 * step)).max() for step in range(1, CALLS)]
         assert_same([x.item() for x in totals], [program(x, 0.01 * s).max().item() for s in range(1, CALLS)], rtol=1e-9)
+
+
+def test_a_loop_records_its_states_on_the_card(chains, monkeypatch):
+    def program(x):
+        states = []
+        for _ in range(40):
+            x = np.sin(x) + 0.5
+            states.append(x)
+        return np.stack(states)
+
+    given, downloads = on_card(x := normal(12 if IS_SIMULATED else 5000)), spy(monkeypatch, driver_of(0), "download")
+    result = ff.function(program, strict=True)(given)
+    assert (result.device, [each.size for (each,) in downloads if each.size > 1]) == (given.device, [])
+    assert_same(result.numpy(), program(x), rtol=1e-12)

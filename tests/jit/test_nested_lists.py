@@ -1,8 +1,8 @@
-"""Lists of lists that a native loop builds, and lists of numbers of mixed types."""
+"""Lists of lists and of Tensors that a native loop builds, and lists of numbers of mixed types."""
 
 import numpy as np
 import pytest
-from helpers import normal
+from helpers import assert_same, normal
 
 import fusedflow as ff
 
@@ -90,3 +90,40 @@ def test_what_cannot_be_packed_is_still_right(function):
 def test_a_row_that_is_also_returned_is_the_same_list():
     grid, row = ff.function(the_last_one_returned)(X)
     assert grid[-1] is row and len(grid) == len(X)
+
+
+def history(x, steps=150):
+    states = [x]
+    for _ in range(steps):
+        states.append(np.sin(states[-1]) + x / 2)
+    return states
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3)])
+def test_a_list_of_tensors_is_stacked_natively(shape):
+    def stacked(x):
+        return np.stack(history(x))
+
+    x, compiled, found = ff.constant(normal(*shape)), ff.function(stacked, strict=True), []
+    for function in stacked, compiled:
+        with ff.GradientTape() as tape:
+            tape.watch(x)
+            total = (function(x) ** 2).sum()
+        found.append((function(x).numpy(), tape.gradient(total, x).numpy()))
+    assert_same(*found, rtol=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore::fusedflow.errors.PerformanceWarning")
+def test_a_list_of_tensors_comes_back_as_one():
+    assert list(map(type, ff.function(history)(ff.constant(normal(3))))) == [ff.Tensor] * 151
+
+
+@pytest.mark.filterwarnings("ignore::fusedflow.errors.PerformanceWarning")
+@pytest.mark.parametrize("steps", [12, 150])
+@pytest.mark.parametrize("ending", [np.array, np.sum, lambda s: s[-2], lambda s: [s, s], lambda s: np.stack(s, 1)])
+def test_any_other_use_of_a_list_of_tensors_is_right(ending, steps):
+    def program(x):
+        return ending(history(x, steps))
+
+    x = ff.constant(normal(3))
+    assert_same(np.asarray(ff.function(program)(x)), np.asarray(program(x)), rtol=1e-12)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusedflow._frontend.capture.arrays import traced_results
 from fusedflow._frontend.capture.core import Capture, convert_lists
 from fusedflow._frontend.capture.handlers import handles, intercepts
 from fusedflow._frontend.capture.iterators import Counted, over_items
@@ -121,6 +122,11 @@ class Rows(Items):
         declare(length, 0, self.capacity + 1)
         return length  # type: ignore[no-any-return]
 
+    def fixed_length(self) -> int:
+        """Its length if that is known and fits, and otherwise zero."""
+        length = fixed_value(traced_value(self.count)) or 0
+        return length if 0 < length <= self.capacity else 0
+
     def write(self, capture: Capture, place: Tensor, item: Any) -> None:
         self.sources.stand_for(origins_of(_item_kind(capture, item, keeps_origins=True)))
         for column, leaf in zip(self.columns, leaves(capture, self.kind, item), strict=True):
@@ -142,7 +148,7 @@ class Rows(Items):
     def unpacker(self) -> Callable[..., list[Any]]:
         if self.sources.stand_ins or any(cell.trace and cell.trace.is_open for cell in self.sources.origins):
             unsupported("a list that changes with the data holds arrays that are used elsewhere. Append copies")
-        return functools.partial(_unpack, self.kind)
+        return functools.partial(_unpack, _without_tensors(self.kind))
 
 
 def _unpack(kind: Kind, count: Any, *columns: Any) -> list[Any]:
@@ -177,10 +183,10 @@ def _unpacked(kind: Kind, columns: Any, count: int) -> list[Any]:
 def _item_kind(capture: Capture, item: Any, keeps_origins: bool = False) -> Kind:
     kind = expanded(capture, Same(item))
     if isinstance(kind, Record) and kind.fields:
-        return Record(kind.cls, tuple(_item_kind(capture, part.value, keeps_origins) for part in kind.fields))  # type: ignore[union-attr]
+        return Record(kind.cls, tuple(_part_kind(capture, part.value, keeps_origins) for part in kind.fields))  # type: ignore[union-attr]
     if isinstance(kind, Scalar):
         return Scalar(kind.types, frozenset([kind.dtype]), is_huge=kind.is_huge)
-    if isinstance(kind, Array) and not kind.ragged and not kind.is_tensor_typed:
+    if isinstance(kind, Array) and not kind.ragged:
         return kind if keeps_origins else map_origins(kind, lambda _: ())
     return (
         Same(item)
@@ -189,6 +195,20 @@ def _item_kind(capture: Capture, item: Any, keeps_origins: bool = False) -> Kind
             "a list that changes with the data can hold only numbers, arrays, tuples and lists of one length"
         )
     )
+
+
+def _is_tensor(kind: Kind) -> bool:
+    return isinstance(kind, Array) and kind.is_tensor_typed
+
+
+def _without_tensors(kind: Kind) -> Kind:
+    if _is_tensor(kind):
+        unsupported("Tensors in a list that changes with the data can only be indexed, or stacked at a fixed length")
+    return kind
+
+
+def _part_kind(capture: Capture, part: Any, keeps_origins: bool = False) -> Kind:
+    return _without_tensors(_item_kind(capture, part, keeps_origins))
 
 
 def _covering(capture: Capture, kinds: Sequence[Kind]) -> Kind:
@@ -281,10 +301,10 @@ def _packed(capture: Capture, item: Any) -> Any:
         return item
     if (rows := heap.rows.get(id(item))) is None:
         parts = [_packed(capture, part) for part in item]
-        kind, length = _covering(capture, [_item_kind(capture, part) for part in parts]), len(parts)
+        kind, length = _covering(capture, [_part_kind(capture, part) for part in parts]), len(parts)
         columns = list(map(as_tensor, zip(*(leaves(capture, kind, part) for part in parts), strict=True)))
-    elif type(rows) is Rows and 0 < (length := fixed_value(traced_value(rows.count)) or 0) <= rows.capacity:
-        kind, columns = rows.kind, [column[:length] for column in rows.columns]
+    elif type(rows) is Rows and (length := rows.fixed_length()):
+        kind, columns = _without_tensors(rows.kind), [column[:length] for column in rows.columns]
     else:
         return item
     if not is_packed(kind) and any(spec.shape for spec in specs(kind)):
@@ -320,7 +340,7 @@ def _types_in(kind: Kind) -> Sequence[type]:
 
 
 def _as_array(capture: Capture, rows: Rows, dtype: Any = None) -> Any:
-    kind = innermost(rows.kind)
+    kind = _without_tensors(innermost(rows.kind))
     is_tuple = kind is rows.kind and isinstance(kind, Record) and issubclass(kind.cls, tuple)
     parts = kind.fields if is_tuple else [kind]  # type: ignore[union-attr]
     is_table = is_tuple and all(isinstance(part, Scalar) for part in parts)
@@ -362,6 +382,18 @@ def _as_array(capture: Capture, rows: Rows, dtype: Any = None) -> Any:
     # NumPy makes one axis of floats from an empty list.
     empty = capture.call(np.zeros, 0, float if dtype is None else found)
     return Choice(converted(length > 0, np.dtype(np.int64)), (empty, array))
+
+
+def _stack(capture: Capture, rows: Rows) -> Any:
+    """A ragged array is never a Tensor, so Tensors need a fixed length."""
+    if _is_tensor(rows.kind) and (length := rows.fixed_length()):
+        rows.sources.check_valid()
+        return traced_results(capture, rows.columns[0][:length].copy(), [], gives_tensors=True)
+    if _is_tensor(rows.kind) and rows.is_short:
+        capture.hints.needs_long_lists = True
+        raise RetryError
+    always_check(rows.length() > 0, ValueError, "need at least one array to stack")
+    return _as_array(capture, rows)
 
 
 @intercepts(list, tuple)
@@ -414,8 +446,7 @@ def _call_on_own_rows(capture: Capture, rows: Rows, function: Any, owner: Any, /
         iterator.is_intact = lambda: traced_value(rows.count) == count
         return iterator
     if function is np.stack and not (args or kwargs):
-        always_check(rows.length() > 0, ValueError, "need at least one array to stack")
-        return _as_array(capture, rows)
+        return _stack(capture, rows)
     if function is np.array or function is np.asarray:
         return _as_array(capture, rows, *args, **kwargs)
     is_numpys = type(function) is np.ufunc or any(
@@ -447,7 +478,7 @@ def _from_table(capture: Capture, items: Sequence[Any], index: Any) -> Any:
             if len(items) <= _MOST_OPTIONS and not {Choice, type(None)} & set(map(type, items))
             else NotImplemented
         )
-    kind = _covering(capture, [_item_kind(capture, item) for item in _distinct(items)])
+    kind = _covering(capture, [_part_kind(capture, item) for item in _distinct(items)])
     columns = zip(*(leaves(capture, kind, item) for item in items), strict=True)
     tensors = [apply(GATHER, as_tensor(column), place) for column in columns]
     declare_ranges(kind, iter(tensors))
