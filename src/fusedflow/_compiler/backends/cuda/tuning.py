@@ -30,6 +30,7 @@ _REDUCING_MEMBERS, _TRANSPOSING_MEMBERS = 16, 8
 _FEWEST_TRIPS, _TRIPS_PER_LAUNCH = 4, 16
 # Threads are enough at this multiple of those that are resident, and too few at that fraction.
 _WAVES, _SCARCE = 2, 4
+_BLOCKS_PER_MULTIPROCESSOR = 8
 # These are rough figures for an H100. Only their ratios matter.
 _LAUNCH_MICROSECONDS, _LOAD_MICROSECONDS, _COST_PER_MICROSECOND, _BYTES_PER_MICROSECOND = 4, 0.4, 2e7, 3e6
 
@@ -67,11 +68,12 @@ def _time_together(layout: Layout, geometry: Geometry) -> float:
     threads = math.prod(extent for extent, _ in layout.rows) * layout.members.extent
     trips = {nest: layout.loop_trips(nest, False) * layout.loop_trips(nest, True) for nest in layout.nests}
     points = {nest: layout.steps_and_strips(nest)[0] * layout.lanes if inner_axes(nest) else 1 for nest in trips}
-    arithmetic = (
-        threads * sum(count * points[nest] * nest.cost for nest, count in trips.items()) / _COST_PER_MICROSECOND
-    )
-    waits = sum(count for nest, count in trips.items() if inner_axes(nest)) * max(1, threads / geometry.resident)
-    return max(arithmetic, waits * _LOAD_MICROSECONDS)
+    cost = threads * sum(count * points[nest] * nest.cost for nest, count in trips.items())
+    # A block runs on one multiprocessor, so a few blocks leave most of the card idle.
+    busy = min(1, layout.blocks * geometry.block * _BLOCKS_PER_MULTIPROCESSOR / geometry.resident)
+    rounds = max(layout.trips, threads / geometry.resident)
+    waits = rounds * sum(count for nest, count in trips.items() if inner_axes(nest))
+    return max(cost / (busy * _COST_PER_MICROSECOND), waits * _LOAD_MICROSECONDS)
 
 
 def _time_alone(nest: Nest) -> float:
