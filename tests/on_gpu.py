@@ -322,8 +322,10 @@ def test_a_bad_index_in_a_grid_is_an_error():
 
 
 @pytest.mark.usefixtures("small_grids")
-def test_random_loops():
-    for seed in (0, 1, 3, 7) if IS_SIMULATED else range(PROGRAMS):  # Nested serial loops take minutes to simulate.
+@pytest.mark.parametrize("start", [0] if IS_SIMULATED else range(0, PROGRAMS, 50))
+def test_random_loops(start):
+    # Nested serial loops take minutes to simulate.
+    for seed in (0, 1, 3, 7) if IS_SIMULATED else range(start, start + 50):
         fuzz_loops.check(seed, on_gpu)
 
 

@@ -45,8 +45,8 @@ def _in_blocks(ufunc: np.ufunc, node: Node, length: int) -> list[Value]:
     def totals(x: Any) -> list[Any]:
         # What fills the last block reaches no result.
         filler = cut(x, slice(count * length - shape[axis]))
-        blocks = (np.concatenate([x, filler], axis) if filler.size else x).reshape(*before, count, length, *after)
-        within = apply(node.op, blocks, axis=axis)
+        padded: Any = np.concatenate([x, filler], axis) if filler.size else x
+        within = apply(node.op, padded.reshape(*before, count, length, *after), axis=axis)
         carried = cut(within, slice(-1), slice(-1, None))
         carried = apply(node.op, carried, axis=axis - 1) if count > 2 else carried
         whole = np.concatenate([cut(within, slice(1)), ufunc(carried, cut(within, slice(1, None)))], axis - 1)
