@@ -20,7 +20,8 @@ from fusedflow._ir.structural import CONSTANT, PARAMETER, UNSET
 _FEW_ELEMENTS = 1024
 # Neighbouring threads of a GPU read neighbouring elements only if the totals run across the last axis.
 _FEWEST_GPU_TOTALS, _LONGEST_ACROSS_THREADS, _LONGEST_ALONG_THREADS = 4096, 128, 16
-_GPU_BLOCK, _MOST_BLOCKED_BYTES = 16, 1 << 25
+# Longer blocks scatter a warp's reads, and shorter ones need more levels.
+_GPU_BLOCK = 8
 # It is only ever compiled, so it needs no evaluation.
 _ONCE = Op("once", NotImplemented, lambda *specs, body, **_: specs[: len(body.outputs)], Loop())
 
@@ -57,8 +58,6 @@ def fuse_totals_on_gpu(graph: DataflowGraph) -> DataflowGraph:
         longest = _LONGEST_ACROSS_THREADS if math.prod(shape[axis:][1:]) >= SHORT else _LONGEST_ALONG_THREADS
         if shape[axis] <= (longest if math.prod(shape) >= _FEWEST_GPU_TOTALS * shape[axis] else _GPU_BLOCK):
             return _as_nest(node)
-        if node.op.library and node.specs[0].nbytes > _MOST_BLOCKED_BYTES:
-            return None
         assert node.op.fuses_as
         return list(node.op.fuses_as.in_blocks(node, _GPU_BLOCK))
 
