@@ -307,12 +307,19 @@ def test_short_running_totals_fuse(monkeypatch):
 def test_long_running_totals_fuse_in_blocks(shape, axis, monkeypatch):
     def program(x):
         peaks = np.maximum.accumulate(sums := np.cumsum(x, axis), axis)
-        return sums, (peaks - sums).max(), np.cumprod(np.copysign(1, x), axis), np.cumsum(-0.0 * abs(x), axis)
+        return sums, (peaks - sums).max(), np.cumprod(x.astype(int) | 1, axis), np.cumsum(-0.0 * abs(x), axis)
 
     monkeypatch.setattr(expansion, "_GPU_BLOCK", 3 if IS_SIMULATED else expansion._GPU_BLOCK)
     x = np.rint(9 * normal(*shape))
     assert "cumsum cannot" not in str(on_gpu(program).explain(x))
     check(program, x)
+
+
+@pytest.mark.parametrize("first", [0, 1e-300])
+def test_a_product_overflows_only_where_numpys_does(first):
+    x = np.ones(LONG)
+    x[7:10] = first, 1e200, 1e200
+    check(lambda x: (np.prod(x), np.cumprod(x)), x)
 
 
 @pytest.mark.usefixtures("small_grids")

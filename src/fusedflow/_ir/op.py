@@ -52,7 +52,7 @@ class RunningTotal:
     """Along the attribute `axis`, each element of the result combines the one before it with the operand's."""
 
     combine: Callable[[Expr, Expr], Expr]
-    #: `in_blocks(node, length)` gives the node's results from totals within blocks of that length, and across them.
+    #: `in_blocks(node, length)` gives the node's results from totals in blocks of that length. It may give None.
     in_blocks: Rule
 
 

@@ -59,7 +59,7 @@ def fuse_totals_on_gpu(graph: DataflowGraph) -> DataflowGraph:
         if shape[axis] <= (longest if math.prod(shape) >= _FEWEST_GPU_TOTALS * shape[axis] else _GPU_BLOCK):
             return _as_nest(node)
         assert node.op.fuses_as
-        return list(node.op.fuses_as.in_blocks(node, _GPU_BLOCK))
+        return node.op.fuses_as.in_blocks(node, _GPU_BLOCK) or _as_nest(node)
 
     new = rewrite(graph, rule)
     return graph if new is graph else fuse_totals_on_gpu(remove_dead_code(new))

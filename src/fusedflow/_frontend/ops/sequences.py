@@ -34,8 +34,10 @@ def _on_last_axis(gradient: Rule) -> Rule:
     return rule
 
 
-def _in_blocks(ufunc: np.ufunc, node: Node, length: int) -> list[Value]:
+def _in_blocks(ufunc: np.ufunc, node: Node, length: int) -> list[Value] | None:
     """Totals each block by itself, and then combines it with the running total of the blocks before it."""
+    if ufunc is np.multiply and node.specs[0].dtype.kind in "fc":
+        return None  # A block's product may overflow where the running one does not.
     axis, shape = node.attrs["axis"], node.specs[0].shape
     before, after, count = shape[:axis], shape[axis:][1:], -(-shape[axis] // length)
 
