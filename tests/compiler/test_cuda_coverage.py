@@ -34,8 +34,8 @@ if EXHAUSTIVE := "EVERY_ARCHITECTURE" in os.environ:
     ARCHITECTURES += [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0)]
 # Each has a seed whose program is quick to compile.
 GENERATORS = [
-    *((module.check_seed, 1) for module in (fuzz, fuzz_writes, fuzz_stencils, fuzz_transforms)),
-    *((module.check_seed, 2) for module in (fuzz_ensembles, fuzz_reductions)),
+    *((module.check_seed, 1) for module in (fuzz, fuzz_stencils, fuzz_transforms)),
+    *((module.check_seed, 2) for module in (fuzz_ensembles, fuzz_reductions, fuzz_writes)),
     (fuzz_loops.check, 3),
     (fuzz_gradients.check, 7),
 ]
