@@ -58,6 +58,13 @@ def cholesky_solves(a, b):
 FIXED = {
     "running": lambda x: (x.cumsum(), (x / 3).cumprod(), np.maximum.accumulate(x), np.subtract.accumulate(x)),
     "running_axes": lambda x: [np.stack([x, x[::-1]]).cumsum(axis) for axis in (0, 1)],
+    "index_tricks": lambda x: (
+        np.r_[1, x, x[0]],
+        np.r_[x, 0.5],
+        np.r_[x, 2:5, [x[1]]],
+        np.c_[x, np.c_[x, x]],
+        np.c_[x[0], 1],
+    ),
     "reduce_in_order": lambda x: np.subtract.reduce(x),
     "reduceat": lambda x: [ufunc.reduceat(x, [1, 4, 4, 9]) for ufunc in (np.add, np.maximum)],
     "sort": lambda x: (np.sort(x), np.sort(x[:9]), np.sort(x, stable=True), x.argsort(), x.argsort(stable=True)),
@@ -126,6 +133,17 @@ VARIABLE = SELECTING | {
         np.concatenate([x, y]),
         np.column_stack([y, y]),
         np.diff(y),
+    ),
+    "joins_by_index": lambda x: (np.r_[0, y := x[x.real > 2], x[0]], np.c_[y, y], np.diff(y, prepend=0, append=x[:2])),
+    "runs": lambda x: [
+        ufunc.reduceat(x, np.r_[0, np.flatnonzero(np.diff(x)) + 1]) for ufunc in (np.add, np.maximum, np.multiply)
+    ],
+    "segments": lambda x: (
+        np.add.reduceat(y := x[x != 2], [1, 4, 4, 2]),
+        np.minimum.reduceat(np.c_[y, y[::-1]], np.flatnonzero(y == 1)[::-1]),
+        np.add.reduceat(np.stack([x, x]), np.flatnonzero(x == 1), axis=-1),
+        np.add.reduceat(x, np.flatnonzero(x == 99)),
+        np.maximum.reduce(y),
     ),
     "ordered": lambda x: (np.sort(y := x[x != 2]), y.argsort(), y.cumsum(), np.median(y), np.minimum.accumulate(y)),
     "quantiles": lambda x: (np.percentile(x[x != 2], 30), np.quantile(x[x != 2], [0.1, 1], method="higher")),
@@ -339,3 +357,13 @@ def test_empty_pieces_and_selections():
         )
 
     check(pieces, normal(30))
+
+
+@pytest.mark.parametrize("shift", [-40, 40])
+@pytest.mark.parametrize("columns", [0, 2])
+def test_reduceat_checks_indices_that_the_data_selects(shift, columns):
+    def program(x):
+        np.add.reduceat(np.ones((40, 2))[:, np.arange(2) < x[0]], np.flatnonzero(x == 1) + shift)
+
+    with pytest.raises(IndexError):
+        ff.function(program)(np.r_[columns, sample(float, 39)])

@@ -201,7 +201,8 @@ def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: di
         return capture.unknown(function, *args, **kwargs)
     if ours is None and any(map(is_tensor, operands)):
         ours = NUMPY_FUNCTIONS.get(function) or scipy_function(function) or functools.partial(_without_op, function)
-    if capture.policy.mode is Mode.SPLIT and _has_too_few_values(function, given, named):
+    would_warn = _has_too_few_values(function, given, named)
+    if capture.policy.mode is Mode.SPLIT and would_warn:
         unsupported("NumPy warns that there are too few values")
     first_node = len(capture.trace.nodes)
     try:
@@ -222,7 +223,8 @@ def call_numpy(capture: Capture, function: Any, ours: Any, args: Any, kwargs: di
         if issubclass(type(leaf), Traced) and not any(leaf is x for x in sources):
             _note_recipe(capture, leaf, Recipe(function, given, named, place, False), sources)
     if _may_differ_in_type(capture, function, result, sources):
-        result._is_scalar = result._is_scalar if result._link else gives_scalar(function, given, named)
+        # Those that would warn give scalars. They are not asked, since this may be a branch that is never taken.
+        result._is_scalar = result._is_scalar if result._link else would_warn or gives_scalar(function, given, named)
     return result
 
 
@@ -407,16 +409,6 @@ def _kind_test(capture: Capture, function: Any, value: Any) -> Any:
 @handles(np.ndindex)
 def _ndindex(capture: Capture, _: Any, *shape: Any) -> Iterator[Any]:
     return over_shape(capture, *(tuple(capture.iterate(x)) if type(x) is list else x for x in shape))
-
-
-@handles(*(type(maker).__getitem__ for maker in (np.r_, np.mgrid, np.s_)))
-def _index_trick(capture: Capture, method: Any, maker: Any, index: Any) -> Any:
-    capture.prologue.guard_identity(capture.heap.symbol(maker))
-    return (
-        index
-        if maker is np.s_
-        else call_numpy(capture, functools.partial(method, maker), None, (capture.plain(index),), {})
-    )
 
 
 @handles_instances(Method)

@@ -51,6 +51,19 @@ def search(visit: Visit, items: Iterable[Any], truth: bool) -> bool:
     return result
 
 
+def sliced(items: list[Any], start: int, step: int, count: int) -> list[Any]:
+    return [items[start + step * taken] for taken in range(count)]
+
+
+def joined(first: list[Any], second: list[Any]) -> list[Any]:
+    return [*first, *second]
+
+
+def reverse(items: list[Any]) -> None:
+    for place in range(len(items) // 2):
+        items[place], items[-1 - place] = items[-1 - place], items[place]
+
+
 def polar_normals(values: Any, uniform: Any, factor: Callable[[Any], Any], has_spare: Any, spare: Any) -> None:
     """Fills a vector by Marsaglia's polar method, which makes two numbers at a time, as `RandomState` does."""
     for place in range(len(values)):

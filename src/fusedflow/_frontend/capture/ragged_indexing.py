@@ -57,7 +57,7 @@ def _clamped(bound: Any, length: Any, low: int) -> Any:
     return from_end if is_at_most(bound, -1) else np.where(bound < 0, from_end, _lesser(bound, length + low))[()]
 
 
-def _sliced(capture: Capture, part: slice, length: Any) -> tuple[Integer, int, Integer]:
+def slice_of(capture: Capture, part: slice, length: Any) -> tuple[Integer, int, Integer]:
     """The start, the step and the length of a slice of an axis."""
     step = 1 if part.step is None else capture.plain(as_index(capture, part.step))
     if not step:
@@ -113,7 +113,7 @@ def view(capture: Capture, array: Ragged | Tensor, index: Any) -> Ragged:
         if part is None:
             lengths, capacity = [*lengths, 1], [*capacity, 1]
         elif type(part) is slice:
-            start, step, length = _sliced(capture, part, source.lengths[axis])
+            start, step, length = slice_of(capture, part, source.lengths[axis])
             moves[axis] = Index(start, step, len(lengths) - ndim)
             lengths.append(length)
             capacity.append(max(min(interval(length)[1], -(-source.capacity[axis] // abs(step))), 1))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._frontend.capture.arrays import open_value
+from fusedflow._frontend.capture.arrays import is_tensor_typed, open_value
 from fusedflow._frontend.capture.compaction import compact, scatter
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.predicates import always_check
@@ -18,10 +18,11 @@ from fusedflow._frontend.capture.ragged import (
     as_ragged,
     computed,
     owning,
+    settled,
     store,
 )
 from fusedflow._frontend.capture.ragged_functions import deferred, elementwise, implements
-from fusedflow._frontend.capture.values import natively, unsupported
+from fusedflow._frontend.capture.values import MISSING, natively, unsupported
 from fusedflow._frontend.capture.variable_length import (
     AMPLE,
     as_array,
@@ -35,11 +36,13 @@ from fusedflow._frontend.capture.variable_length import (
     within,
 )
 from fusedflow._frontend.control.imperative import for_each
-from fusedflow._frontend.expansions.sequences import sorted_start, sorting_order
+from fusedflow._frontend.expansions.sequences import reduce_segment, sorted_start, sorting_order
 from fusedflow._frontend.numpy.common import converted
+from fusedflow._frontend.numpy.indexing import checked_index
 from fusedflow._frontend.numpy.ordering import sort_kind, sorted_quantile
 from fusedflow._frontend.numpy.searching import starts_run
 from fusedflow._frontend.numpy.taking import Table, interpolate, search
+from fusedflow._frontend.numpy.ufunc_methods import REDUCTIONS, has_steps
 from fusedflow._frontend.ops.indexing import ADD_AT
 from fusedflow._frontend.tracing.tape import active_tapes
 from fusedflow._frontend.tracing.tensor import as_tensor, snapshot
@@ -72,8 +75,46 @@ on_ragged(np.cumprod)(functools.partial(_running, np.multiply))
 implements("accumulate")(lambda capture, ufunc, array, axis=0: _running(ufunc, capture, array, axis))
 
 
+@implements("reduce")
+def _reduce(capture: Capture, ufunc: np.ufunc, array: Any, axis: Any = 0) -> Any:
+    return capture.call(REDUCTIONS[ufunc], array, axis) if ufunc in REDUCTIONS else NotImplemented
+
+
+@implements("reduceat")
+def _reduceat(capture: Capture, ufunc: np.ufunc, array: Any, indices: Any, axis: Any = 0) -> Any:
+    values, starts = as_array(capture, array), as_vector(capture, indices, 0)
+    dtype = natively(ufunc.reduce, np.ones(1, values.dtype)).dtype
+    are_usable = np.can_cast(starts.dtype, INT64) and all(values.capacity + starts.capacity)
+    if not (are_usable and has_steps(ufunc, dtype)) or any(is_tensor_typed(capture, x) for x in (array, indices)):
+        return NotImplemented
+    axis = natively(range(values.ndim).__getitem__, capture.plain(axis))
+    length, count, read, read_start = values.lengths[axis], starts.lengths[0], values.reader(), starts.reader()
+
+    def start_of(segment: Any) -> Any:
+        start = converted(read_start([segment]), INT64)
+        return checked_index(np.where(start < 0, length, start)[()], length)  # A negative index is out of range.
+
+    def element(at: Position) -> Any:
+        later = as_tensor(at[axis]) + 1
+        stop = np.where(later < count, start_of(np.minimum(later, count - 1)), length)[()]
+        return reduce_segment(ufunc, lambda k: read([*at[:axis], k, *at[axis + 1 :]]), start_of(at[axis]), stop, dtype)
+
+    lengths, capacity = list(values.lengths), list(values.capacity)
+    lengths[axis], capacity[axis] = count, starts.capacity[0]
+    for other in values.lengths[:axis] + values.lengths[axis + 1 :]:
+        always_check(as_tensor(other) > 0, IndexError, "with nothing to reduce, no index would be checked")
+    totals = new_array(lengths, capacity, dtype)
+    for_each(lengths, lambda at: store(totals.materialize(), at, element(at)))
+    return settled(totals)
+
+
 @on_ragged(np.diff)
-def _diff(capture: Capture, a: Any) -> Any:
+def _diff(capture: Capture, a: Any, *, prepend: Any = MISSING, append: Any = MISSING) -> Any:
+    if prepend is not MISSING or append is not MISSING:
+        parts = [part for part in (prepend, a, append) if part is not MISSING]
+        if not as_array(capture, a).ndim or any(as_array(capture, part).ndim > 1 for part in parts):
+            unsupported("it extends a matrix whose shape changes")
+        a = concatenate(capture, parts, None)
     later, earlier = (capture.call(operator.getitem, a, np.s_[..., part]) for part in np.s_[1:, :-1])
     return capture.call(np.not_equal if a.dtype == bool else np.subtract, later, earlier)
 

@@ -24,7 +24,7 @@ from fusedflow._frontend.tracing.dispatch import LATE
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, snapshot
 from fusedflow._ir.op import Address, Op, Word
 from fusedflow._ir.scalar.expr import Failure
-from fusedflow._ir.spec import Array, Spec
+from fusedflow._ir.spec import Array, DType, Spec
 from fusedflow._ir.structural import BROADCAST, IOTA
 
 _POCKETFFT = importlib.import_module("numpy.fft._pocketfft_umath")
@@ -55,21 +55,26 @@ def accumulate(x: Any, *, specs: Sequence[Spec], ufunc: np.ufunc, axis: int) -> 
     return [totals]
 
 
+def reduce_segment(ufunc: np.ufunc, read: Callable[[Any], Any], start: Any, stop: Any, dtype: DType) -> Any:
+    """One element of `reduceat`'s result. A segment that would be empty has its first element alone."""
+    wide = np.dtype(np.float32) if dtype == np.float16 and ufunc in (np.add, np.multiply) else dtype
+
+    def item(at: Any) -> Tensor:
+        return converted(read(at), wide)
+
+    (total,) = for_range(stop - start - 1, lambda done, total: [ufunc(total, item(start + done + 1))], item(start))
+    return converted(total, dtype)
+
+
 def _reduceat(x: Any, starts: Any, *, specs: Sequence[Spec], ufunc: np.ufunc) -> list[Any]:
     length, totals = x.shape[-1], snapshot(unset(specs[0]))
     stops = np.concatenate([starts[1:], [length]])
-    wide = np.dtype(np.float32) if x.dtype == np.float16 and ufunc in (np.add, np.multiply) else x.dtype
 
     def reduce(position: Sequence[Any]) -> None:
         outer, start, stop = list(map(as_tensor, position[:-1])), starts[position[-1]], stops[position[-1]]
         declare(start, 0, length)
         declare(stop, 0, length + 1)
-
-        def item(at: Any) -> Tensor:
-            return converted(apply(GATHER, x, *outer, at), wide)
-
-        (total,) = for_range(stop - start - 1, lambda done, total: [ufunc(total, item(start + done + 1))], item(start))
-        totals[tuple(position)] = total
+        totals[tuple(position)] = reduce_segment(ufunc, lambda at: apply(GATHER, x, *outer, at), start, stop, x.dtype)
 
     for_each(specs[0].shape, reduce)
     return [totals]

@@ -27,13 +27,13 @@ from fusedflow._ir.scalar.arithmetic import NEGATIVE_POWER
 from fusedflow._ir.spec import DType
 from fusedflow.errors import NotSupportedError, OutOfRangeError, ShapeError
 
-_REDUCTIONS: dict[np.ufunc, Any] = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
-_REDUCTIONS |= {np.logical_or: np.any, np.logical_and: np.all}
+REDUCTIONS: dict[np.ufunc, Any] = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
+REDUCTIONS |= {np.logical_or: np.any, np.logical_and: np.all}
 _RUNNING = RUNNING | {np.logical_or: CUMMAX, np.logical_and: CUMMIN}
 _IN_ANY_ORDER = "fmax fmin logaddexp logaddexp2 hypot gcd bitwise_and bitwise_or bitwise_xor logical_xor".split()
 
 
-def _has_steps(ufunc: np.ufunc, dtype: DType) -> bool:
+def has_steps(ufunc: np.ufunc, dtype: DType) -> bool:
     """Whether a loop can apply the ufunc to its own results. An integer power, which may fail, is left out."""
     is_closed = f"{dtype.char * 2}->{dtype.char}" in ufunc.types
     return is_closed and ufunc in OF_UFUNC and not (ufunc is np.power and dtype.kind == "i")
@@ -42,14 +42,14 @@ def _has_steps(ufunc: np.ufunc, dtype: DType) -> bool:
 def _running(ufunc: np.ufunc, a: Tensor, axis: int) -> Tensor:
     if ufunc in _RUNNING:
         return apply(_RUNNING[ufunc], a, axis=axis - a.ndim)
-    if not _has_steps(ufunc, a.dtype):
+    if not has_steps(ufunc, a.dtype):
         return as_tensor(on_numpy(ufunc.accumulate, (a, axis), {}, unsupported(f"{ufunc.__name__}.accumulate")))
     return apply(ACCUMULATE, a, ufunc=ufunc, axis=axis - a.ndim)
 
 
 def _folded(ufunc: np.ufunc, rows: Any) -> Any:
     """Reduces along axis 0: as a tree if the ufunc is associative and commutative, and otherwise row by row."""
-    if ufunc.__name__ not in _IN_ANY_ORDER and _has_steps(ufunc, rows.dtype):
+    if ufunc.__name__ not in _IN_ANY_ORDER and has_steps(ufunc, rows.dtype):
         return _running(ufunc, rows, 0)[-1]
     while len(rows) > 1 and ufunc.__name__ in _IN_ANY_ORDER:
         half = len(rows) // 2
@@ -68,9 +68,9 @@ def _define(ufunc: np.ufunc) -> None:
         array: Any, axis: Any = 0, dtype: Any = None, out: Any = None, keepdims: bool = False, **rest: Any
     ) -> Any:
         a, out = in_own_dtype(array, dtype), out[0] if isinstance(out, tuple) else out
-        if ufunc in _REDUCTIONS:
+        if ufunc in REDUCTIONS:
             own = {"dtype": a.dtype} if ufunc in (np.add, np.multiply) else {}
-            return _REDUCTIONS[ufunc](a, axis, out=out, keepdims=keepdims, **own, **rest)
+            return REDUCTIONS[ufunc](a, axis, out=out, keepdims=keepdims, **own, **rest)
         axes = tuple(range(a.ndim)) if axis is None or not a.ndim else as_axes(axis, a.ndim)
         kept = tuple(size for at, size in enumerate(a.shape) if at not in axes)
         count = math.prod(a.shape[at] for at in axes)
@@ -105,7 +105,7 @@ def _define(ufunc: np.ufunc) -> None:
     @implements(ufunc.reduceat)
     def reduceat(array: Any, indices: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
         a, starts = in_own_dtype(array, dtype), as_tensor(indices)
-        if not _has_steps(ufunc, a.dtype) or starts.ndim != 1:
+        if not has_steps(ufunc, a.dtype) or starts.ndim != 1:
             refusal = unsupported(f"this use of {ufunc.__name__}.reduceat")
             return on_numpy(ufunc.reduceat, (a, starts, axis, dtype, out), {}, refusal)
         (axis,) = as_axes(axis, a.ndim)
