@@ -121,6 +121,7 @@ class Capture:
         self.tensor_typed: dict[int, Any] = {}
         #: By identity: each array that NumPy's functions have given, and how.
         self.recipes: dict[int, tuple[Tensor, Recipe]] = {}
+        self.copied_parts: set[Cell] = set()
         #: Context managers of our own or NumPy's that have really been entered.
         self.entered: list[Any] = []
         #: The frames of generators that wait within a `try` or a `with`.

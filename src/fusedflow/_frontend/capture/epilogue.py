@@ -16,7 +16,8 @@ from fusedflow._frontend.capture.objects import can_instantiate, native_base
 from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.ragged import Ragged, owning, real_view
-from fusedflow._frontend.capture.shadows import laid_out, shadow_of
+from fusedflow._frontend.capture.ragged_layouts import order_of_axes, order_of_base
+from fusedflow._frontend.capture.shadows import laid_out, memory_order, shadow_of
 from fusedflow._frontend.capture.slots import slots_of
 from fusedflow._frontend.capture.sources import base_of
 from fusedflow._frontend.capture.type_tags import TYPES
@@ -42,8 +43,9 @@ from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, snapsh
 from fusedflow._frontend.tracing.variable import Stateful, Variable
 from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Value
-from fusedflow._ir.spec import Array
+from fusedflow._ir.spec import Array, DType
 
+_VIEW_OF_TRIMMED = "an array of changing length outlives it, together with a view of that"
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
@@ -71,6 +73,10 @@ class Epilogue:
         self._lines: list[str] = []
         #: For the base of each ragged array that escapes, whether that is a view.
         self._ragged: dict[Cell, bool] = {}
+        #: The identities of the arrays whose starts are copied out.
+        self._trimmed: set[int] = set()
+        #: The memory order that an array needs for the sake of its ragged views.
+        self._orders: dict[int, tuple[int, ...]] = {}
         self._count = 0
 
     def build(self, value: Any, as_tensors: bool | None = None, depth: int = 0) -> str:
@@ -157,13 +163,25 @@ class Epilogue:
             return f"range({build(value.start)}, {build(value.stop)}, {build(value.step)})"
         if type(value) is not Ragged:
             unsupported(f"{describe(value)} may outlive it")
+        return self._ragged_array(value, build)
+
+    def _laid_out(self, array: str, axes: tuple[int, ...], dtype: DType) -> str:
+        return f"{self._constant(laid_out)}({array}, {self._constant(axes)}, {self._constant(dtype)})"
+
+    def _ragged_array(self, value: Ragged, build: Any) -> str:
         if value.base is None and value.prefix_of is not None:
             value = owning(snapshot(value.prefix_of), value.lengths)
+        axes = None if value.is_view else order_of_axes(value)
+        if value.base is not None and self._ragged.setdefault(value.base._cell, value.is_view) != value.is_view:
+            unsupported(_VIEW_OF_TRIMMED)
+        if axes:
+            return f"{self._ragged_array(value.permuted(axes), build)}.transpose{tuple(np.argsort(axes).tolist())}"
         base = value.materialize()
-        if self._ragged.setdefault(base._cell, value.is_view) != value.is_view:
-            unsupported("an array of changing length outlives it, together with a view of that")
         if not value.is_view:
+            self._trimmed.add(id(base))
             return f"trimmed({build(base)}, {', '.join(map(self._output, map(as_tensor, value.lengths)))})"
+        if base._layout is Contiguity.DENSE and (axes := order_of_base(value)):
+            self._orders[id(base)] = axes
         starts, lengths = (
             [build(as_tensor(x)) if is_tensor(x) else str(x) for x in xs]
             for xs in ([i.start for i in value.indices], value.lengths)
@@ -213,6 +231,7 @@ class Epilogue:
         """The lines that make everything that was built."""
         objects, lines, made = self._lines, list[str](), set[str]()
         sharers = Counter(array._cell for array, _, _ in self._arrays.values() if isinstance(array, Traced))
+        self._check_copies()
 
         def make(array: Tensor, symbol: str, as_tensor: bool) -> None:
             if symbol in made:
@@ -231,6 +250,16 @@ class Epilogue:
         for entry in list(self._arrays.values()):
             make(*entry)
         return [*lines, *objects]
+
+    def _check_copies(self) -> None:
+        """Some ragged arrays leave as copies. Nothing else that the caller sees may share their memory in NumPy."""
+        seen = {array._cell for array, _, _ in self._arrays.values() if id(array) not in self._trimmed}
+        for cell, is_viewed in self._ragged.items():
+            if not is_viewed and not seen.isdisjoint(cell.may_alias or [cell]):
+                unsupported(_VIEW_OF_TRIMMED)
+        seen |= {*self._ragged, *(input.tensor._cell for input in self._capture.inputs.all)}
+        if any(len(seen.intersection(cell.may_alias or ())) > 1 for cell in seen & self._capture.copied_parts):
+            unsupported("the real or imaginary part of a slice outlives it, together with the whole")
 
     def _originals(self, array: Tensor, sharers: Counter[Any]) -> str:
         """For a copy that stands for one of several arrays: the start of an expression that gives the input it is.
@@ -290,9 +319,10 @@ class Epilogue:
                 array._is_scalar or self._capture.policy.mode is Mode.WHOLE or is_tensor_typed(self._capture, array)
             )
             return f"{output}[()]" if is_scalar else output
+        if id(array) in self._orders:
+            return self._laid_out(output, self._orders[id(array)], array.dtype)
         is_transform = self._capture.policy.mode is Mode.WHOLE or not isinstance(array, Traced)
         if not is_transform and (shadow := shadow_of(self._capture, array)) is not None:
-            axes = tuple(sorted(range(shadow.ndim), key=lambda axis: -abs(shadow.strides[axis])))
-            return f"{self._constant(laid_out)}({output}, {self._constant(axes)}, {self._constant(shadow.dtype)})"
+            return self._laid_out(output, memory_order(shadow), shadow.dtype)
         is_reordered = array.ndim > 1 and array._read()._layout is Contiguity.DENSE
         return f"{self._constant(np.ascontiguousarray)}({output})" if is_reordered else output

@@ -24,6 +24,7 @@ from fusedflow._frontend.capture.objects import is_mutable_class, lookup, specia
 from fusedflow._frontend.capture.overlaps import checking_overlap
 from fusedflow._frontend.capture.ragged import Ragged, assign
 from fusedflow._frontend.capture.ragged_indexing import has_array_index, is_ragged_index
+from fusedflow._frontend.capture.ragged_layouts import made_by
 from fusedflow._frontend.capture.values import (
     MISSING,
     Complex,
@@ -177,9 +178,10 @@ def _power(capture: Capture, _: Any, *args: Any) -> Any:
 def _getitem(capture: Capture, _: Any, owner: Any, index: Any) -> Any:
     index = with_open_slices(capture, owner, index)
     if is_ragged_index(capture, owner, index):
-        return (gather if has_array_index(index) else ragged_indexing.get_item)(capture, owner, index)
+        found = (gather if has_array_index(index) else ragged_indexing.get_item)(capture, owner, index)
+        return made_by(capture, found, operator.getitem, owner, index)
     if is_tensor(owner) or type(owner) is Flat:
-        return get_item(capture, owner, index)
+        return made_by(capture, get_item(capture, owner, index), operator.getitem, owner, index)
     if is_constant(owner) and type(owner) is not tuple:
         return natively(operator.getitem, owner, capture.plain(index))
     if isinstance(owner, type):

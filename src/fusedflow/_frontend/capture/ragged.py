@@ -84,6 +84,7 @@ class Ragged(StandIn):
         "lengths",
         "prefix_of",
         "reads",
+        "shadow",
     )
 
     def __init__(self, lengths: Sequence[Integer], capacity: Shape, dtype: DType) -> None:
@@ -97,6 +98,8 @@ class Ragged(StandIn):
         self.prefix_of: Tensor | None = None
         #: If false, its base is its own.
         self.is_view = False
+        #: Gives a small array that is laid out as NumPy would have this one, or None for C order.
+        self.shadow: Callable[[], Array | None] = lambda: None
         self._element: Callable[[Position], Any]
         self._home = open_trace(), open_trace().predicate, open_trace().location or user_location()
 
@@ -133,6 +136,14 @@ class Ragged(StandIn):
             self.attach(base, _whole(self.ndim))
         assert self.base is not None
         return self.base
+
+    def permuted(self, axes: Sequence[int]) -> Ragged:
+        """A copy with its axes in that order."""
+        lengths, capacity = zip(*((self.lengths[axis], self.capacity[axis]) for axis in axes), strict=True)
+        read, places = self.reader(), np.argsort(axes)
+        copy = computed(lengths, capacity, lambda at: read([at[place] for place in places]), self.dtype, self.reads)
+        copy._home = self._home
+        return copy
 
     def before_write(self, cell: Cell | None) -> None:
         """Computes it now if it reads that cell. With None, it does so in any case."""

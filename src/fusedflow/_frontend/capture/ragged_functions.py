@@ -32,6 +32,7 @@ from fusedflow._frontend.capture.ragged import (
     settled,
 )
 from fusedflow._frontend.capture.ragged_indexing import as_integer, get_item
+from fusedflow._frontend.capture.ragged_layouts import made_by
 from fusedflow._frontend.capture.values import (
     Computed,
     RaisedError,
@@ -72,6 +73,10 @@ def implements(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., 
 
 @intercepts(Ragged)
 def _call_on_ragged(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return made_by(capture, _dispatch(capture, function, *args, **kwargs), function, *args, **kwargs)
+
+
+def _dispatch(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if type(function) is Method:
         if function.name in _AS_FUNCTIONS:
             return capture.call(getattr(np, function.name), *args, **kwargs)
@@ -202,7 +207,8 @@ def _part(function: Any, capture: Capture, array: Ragged) -> Any:
         return array if function is np.real else NotImplemented
     # NumPy's part is a view, and this copy must not be used once the two could differ.
     part = elementwise(capture, function, array)
-    array.materialize()._cell.mark_may_alias((part.materialize() if type(part) is Ragged else part)._cell)
+    capture.copied_parts.add(cell := (part.materialize() if type(part) is Ragged else part)._cell)
+    array.materialize()._cell.mark_may_alias(cell)
     return part
 
 

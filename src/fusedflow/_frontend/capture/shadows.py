@@ -79,10 +79,17 @@ def gives_scalar(function: Any, args: Any, kwargs: Any) -> bool:
     return not isinstance(function(*args, **kwargs), np.ndarray)
 
 
+def memory_order(array: Array) -> tuple[int, ...]:
+    """Its axes from the outermost to the innermost."""
+    return tuple(sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis])))
+
+
 def laid_out(array: Array, axes: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """The array with `axes` in memory from the outermost to the innermost. It is copied only if they are not."""
     if array.transpose(axes).flags.c_contiguous and array.dtype == dtype:
         return array
+    if axes == (1, 0):
+        return np.asfortranarray(array, dtype)
     model = np.empty([min(array.shape[axis], 2) for axis in axes]).transpose(np.argsort(axes))
     result = np.empty_like(model, dtype, shape=array.shape)
     result[...] = array

@@ -31,6 +31,7 @@ from fusedflow._frontend.capture.ragged import (
 )
 from fusedflow._frontend.capture.ragged_functions import LARGEST_CAPACITY, deferred, implements
 from fusedflow._frontend.capture.ragged_indexing import has_array_index
+from fusedflow._frontend.capture.ragged_layouts import made_by
 from fusedflow._frontend.capture.values import Computed, is_tensor, natively, unsupported
 from fusedflow._frontend.control.bodies import unset
 from fusedflow._frontend.control.imperative import for_each, for_range
@@ -76,8 +77,10 @@ def on_ragged(*functions: Any, when: Callable[..., bool] | None = None) -> Calla
             is_wanted = is_possible and when is not None and when(**bound.arguments)
             capture.has_computed_lengths |= is_wanted
             if is_wanted or any(map(_is_ragged, values)):
-                return handler(capture, *given, **kwargs)
-            return numpy_function(capture, function, *args, **kwargs)
+                found = handler(capture, *given, **kwargs)
+            else:
+                found = numpy_function(capture, function, *args, **kwargs)
+            return made_by(capture, found, function, *given, **kwargs)
 
         return handler
 
