@@ -253,7 +253,7 @@ class Epilogue:
 
     def _check_copies(self) -> None:
         """Some ragged arrays leave as copies. Nothing else that the caller sees may share their memory in NumPy."""
-        seen = {array._cell for array, _, _ in self._arrays.values() if id(array) not in self._trimmed}
+        seen = {x._cell for x, _, _ in self._arrays.values() if isinstance(x, Traced) and id(x) not in self._trimmed}
         for cell, is_viewed in self._ragged.items():
             if not is_viewed and not seen.isdisjoint(cell.may_alias or [cell]):
                 unsupported(_VIEW_OF_TRIMMED)
