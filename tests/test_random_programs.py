@@ -1,3 +1,4 @@
+import fuzz_aliases
 import fuzz_folds
 import fuzz_gradients
 import fuzz_loops
@@ -81,3 +82,8 @@ def test_time_loops_are_exact_when_skewed():
 def test_a_family_acts_as_a_fresh_capture_does():
     assert all(map(fuzz_sizes.check_seed, range(12)))
     assert fuzz_sizes.TALLY["shared"] >= 30
+
+
+@pytest.mark.parametrize("first", range(0, 300, 100))
+def test_views_share_memory_as_in_numpy(first):
+    assert all(map(fuzz_aliases.check_seed, range(first, first + 100)))

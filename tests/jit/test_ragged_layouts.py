@@ -63,3 +63,14 @@ def test_a_view_that_is_returned_with_the_array_shares_its_memory(view, dtype):
 )
 def test_parts_and_reordered_arrays_share_memory(program):
     assert np.shares_memory(*ff.function(program)(normal(6, 6, dtype=complex), np.arange(6) > 1))
+
+
+def test_a_slice_can_empty_a_new_axis():
+    def program(a, mask):
+        carried = rows = a[mask][None]
+        for _ in range(mask.sum()):
+            carried = carried[1:]
+        return rows[1:], rows[1:, 0], carried
+
+    actual = ff.function(program, strict=True)(normal(6, 5), np.arange(6) > 1)
+    assert [each.shape for each in actual] == [(0, 4, 5), (0, 5), (0, 4, 5)]

@@ -121,7 +121,9 @@ class Capture:
         self.tensor_typed: dict[int, Any] = {}
         #: By identity: each array that NumPy's functions have given, and how.
         self.recipes: dict[int, tuple[Tensor, Recipe]] = {}
-        self.copied_parts: set[Cell] = set()
+        self.copied_views: set[Cell] = set()
+        #: By the identity of its base: each ragged array that has been viewed, or that leaves the region.
+        self.owners: dict[int, Any] = {}
         #: Context managers of our own or NumPy's that have really been entered.
         self.entered: list[Any] = []
         #: The frames of generators that wait within a `try` or a `with`.

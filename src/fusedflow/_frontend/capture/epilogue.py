@@ -16,7 +16,7 @@ from fusedflow._frontend.capture.objects import can_instantiate, native_base
 from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.ragged import Ragged, owning, real_view
-from fusedflow._frontend.capture.ragged_layouts import order_of_axes, order_of_base
+from fusedflow._frontend.capture.ragged_layouts import order_of_axes, shared_base
 from fusedflow._frontend.capture.shadows import laid_out, memory_order, shadow_of
 from fusedflow._frontend.capture.slots import slots_of
 from fusedflow._frontend.capture.sources import base_of
@@ -37,7 +37,7 @@ from fusedflow._frontend.capture.values import (
     is_tensor,
     unsupported,
 )
-from fusedflow._frontend.tracing.cells import Cell, Contiguity
+from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tape import tapes_of
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, as_tensor, snapshot, traced_value, wrap
 from fusedflow._frontend.tracing.variable import Stateful, Variable
@@ -45,7 +45,6 @@ from fusedflow._frontend.tracing.weak import WeakFloat
 from fusedflow._ir.graph import Value
 from fusedflow._ir.spec import Array, DType
 
-_VIEW_OF_TRIMMED = "an array of changing length outlives it, together with a view of that"
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
@@ -71,12 +70,6 @@ class Epilogue:
         self._arrays: dict[tuple[int, bool], tuple[Tensor, str, bool]] = {}
         self._mentioned: list[tuple[Tensor, str, bool]] = []
         self._lines: list[str] = []
-        #: For the base of each ragged array that escapes, whether that is a view.
-        self._ragged: dict[Cell, bool] = {}
-        #: The identities of the arrays whose starts are copied out.
-        self._trimmed: set[int] = set()
-        #: The memory order that an array needs for the sake of its ragged views.
-        self._orders: dict[int, tuple[int, ...]] = {}
         self._count = 0
 
     def build(self, value: Any, as_tensors: bool | None = None, depth: int = 0) -> str:
@@ -163,25 +156,11 @@ class Epilogue:
             return f"range({build(value.start)}, {build(value.stop)}, {build(value.step)})"
         if type(value) is not Ragged:
             unsupported(f"{describe(value)} may outlive it")
-        return self._ragged_array(value, build)
-
-    def _laid_out(self, array: str, axes: tuple[int, ...], dtype: DType) -> str:
-        return f"{self._constant(laid_out)}({array}, {self._constant(axes)}, {self._constant(dtype)})"
-
-    def _ragged_array(self, value: Ragged, build: Any) -> str:
         if value.base is None and value.prefix_of is not None:
             value = owning(snapshot(value.prefix_of), value.lengths)
-        axes = None if value.is_view else order_of_axes(value)
-        if value.base is not None and self._ragged.setdefault(value.base._cell, value.is_view) != value.is_view:
-            unsupported(_VIEW_OF_TRIMMED)
-        if axes:
-            return f"{self._ragged_array(value.permuted(axes), build)}.transpose{tuple(np.argsort(axes).tolist())}"
-        base = value.materialize()
+        base = shared_base(self._capture, value)
         if not value.is_view:
-            self._trimmed.add(id(base))
-            return f"trimmed({build(base)}, {', '.join(map(self._output, map(as_tensor, value.lengths)))})"
-        if base._layout is Contiguity.DENSE and (axes := order_of_base(value)):
-            self._orders[id(base)] = axes
+            return str(build(base))
         starts, lengths = (
             [build(as_tensor(x)) if is_tensor(x) else str(x) for x in xs]
             for xs in ([i.start for i in value.indices], value.lengths)
@@ -231,7 +210,7 @@ class Epilogue:
         """The lines that make everything that was built."""
         objects, lines, made = self._lines, list[str](), set[str]()
         sharers = Counter(array._cell for array, _, _ in self._arrays.values() if isinstance(array, Traced))
-        self._check_copies()
+        self._check_copied_views(sharers)
 
         def make(array: Tensor, symbol: str, as_tensor: bool) -> None:
             if symbol in made:
@@ -251,15 +230,22 @@ class Epilogue:
             make(*entry)
         return [*lines, *objects]
 
-    def _check_copies(self) -> None:
-        """Some ragged arrays leave as copies. Nothing else that the caller sees may share their memory in NumPy."""
-        seen = {x._cell for x, _, _ in self._arrays.values() if isinstance(x, Traced) and id(x) not in self._trimmed}
-        for cell, is_viewed in self._ragged.items():
-            if not is_viewed and not seen.isdisjoint(cell.may_alias or [cell]):
-                unsupported(_VIEW_OF_TRIMMED)
-        seen |= {*self._ragged, *(input.tensor._cell for input in self._capture.inputs.all)}
-        if any(len(seen.intersection(cell.may_alias or ())) > 1 for cell in seen & self._capture.copied_parts):
-            unsupported("the real or imaginary part of a slice outlives it, together with the whole")
+    def _check_copied_views(self, sharers: Counter[Any]) -> None:
+        seen = {*sharers, *(input.tensor._cell for input in self._capture.inputs.all)}
+        families = [cell.family() for cell in seen if not self._capture.copied_views.isdisjoint(cell.family())]
+        if any(sum(not family.isdisjoint(cell.family()) for cell in seen) > 1 for family in families):
+            unsupported("a slice of changing length outlives it, together with what may be a view of that")
+
+    def _laid_out(self, array: str, axes: tuple[int, ...], dtype: DType) -> str:
+        return f"{self._constant(laid_out)}({array}, {self._constant(axes)}, {self._constant(dtype)})"
+
+    def _trimmed(self, array: Ragged) -> str:
+        base, axes = array.materialize(), order_of_axes(array)
+        # A kernel reorders faster, but must not be given the unset lengths of a branch that was not taken.
+        if axes and not array.is_from_branch and base._cell not in self._capture.identities:
+            return f"{self._trimmed(array.permuted(axes))}.transpose{tuple(np.argsort(axes).tolist())}"
+        start = f"trimmed({', '.join(self._output(as_tensor(x)) for x in (base, *array.lengths))})"
+        return self._laid_out(start, axes, array.dtype) if axes else start
 
     def _originals(self, array: Tensor, sharers: Counter[Any]) -> str:
         """For a copy that stands for one of several arrays: the start of an expression that gives the input it is.
@@ -305,11 +291,15 @@ class Epilogue:
         has_gaps = (
             root is not array and array._layout is not Contiguity.DENSE and self._capture.policy.mode is not Mode.WHOLE
         )
-        return is_input or is_read_only or has_gaps or sum(sharers[cell] for cell in cells) > 1
+        is_of_stand_in = any(cell.origins for cell in cells - {array._cell})
+        return is_input or is_of_stand_in or is_read_only or has_gaps or sum(sharers[cell] for cell in cells) > 1
 
     def _fresh(self, array: Tensor, as_tensor: bool) -> str:
         if not as_tensor and 0 in array._spec.shape and array.ndim == 1:
             return f"{self._constant(np.empty)}(0, {self._constant(array.dtype)})"
+        if id(array) in self._capture.owners:
+            whole = self._trimmed(self._capture.owners[id(array)])
+            return f"{self._constant(eager)}({whole})" if as_tensor else whole
         output = self._output(array)
         if as_tensor:
             self.tensors.add(len(self.outputs) - 1)
@@ -319,8 +309,6 @@ class Epilogue:
                 array._is_scalar or self._capture.policy.mode is Mode.WHOLE or is_tensor_typed(self._capture, array)
             )
             return f"{output}[()]" if is_scalar else output
-        if id(array) in self._orders:
-            return self._laid_out(output, self._orders[id(array)], array.dtype)
         is_transform = self._capture.policy.mode is Mode.WHOLE or not isinstance(array, Traced)
         if not is_transform and (shadow := shadow_of(self._capture, array)) is not None:
             return self._laid_out(output, memory_order(shadow), shadow.dtype)

@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located
-from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.core import Capture, Recipe
 from fusedflow._frontend.capture.integers import declare_ordinary, is_ordinary
 from fusedflow._frontend.capture.numbers import as_computed, exactly, is_scalar, tag_of, typed_scalar
 from fusedflow._frontend.capture.predicates import sides
 from fusedflow._frontend.capture.ragged import Ragged, owning
+from fusedflow._frontend.capture.ragged_layouts import order_of_axes, shared_base
+from fusedflow._frontend.capture.shadows import in_common_order, shadow_of
 from fusedflow._frontend.capture.values import (
     MISSING,
     Choice,
@@ -107,6 +109,8 @@ class Array:
     origins: frozenset[Cell] = frozenset()
     #: Whether it is one of NumPy's complex scalars, which `Scalar` does not cover.
     is_scalar: bool = False
+    #: Arrays that it covers, which tell its memory order.
+    samples: tuple[Tensor, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -163,13 +167,16 @@ def expanded(capture: Capture, kind: Kind) -> Kind:
         is_huge = int in number.types and number.tensor.dtype == INT64 and not is_ordinary(number.tensor)
         return Scalar(tuple(dict.fromkeys(number.types)), frozenset([number.tensor.dtype]), is_huge=is_huge)
     if type(value) is Ragged:
-        ragged = frozenset(axis for axis, length in enumerate(value.lengths) if type(length) is not int)
-        origins = value.base._cell.family() if value.base is not None else frozenset[Cell]()
-        return Array(Spec(value.capacity, value.dtype), ragged, Contiguity.DENSE, False, origins)
+        ragged = frozenset(at for at, n in enumerate(value.lengths) if type(n) is not int or n != value.capacity[at])
+        base = shared_base(capture, value)
+        layout = Contiguity.UNKNOWN if order_of_axes(value) else Contiguity.DENSE
+        samples = (base,) if base.ndim == value.ndim else ()
+        return Array(Spec(value.capacity, value.dtype), ragged, layout, False, base._cell.family(), samples=samples)
     if type(value) is Traced and value._is_scalar and id(value) not in capture.tensor_typed:
         return Array(value._spec, frozenset(), Contiguity.DENSE, False, is_scalar=True)
     if type(value) is Traced:
-        return Array(value._spec, frozenset(), value._layout, id(value) in capture.tensor_typed, value._cell.family())
+        is_tensor_typed, origins = id(value) in capture.tensor_typed, value._cell.family()
+        return Array(value._spec, frozenset(), value._layout, is_tensor_typed, origins, samples=(value,))
     if type(value) is Choice:
         return functools.reduce(functools.partial(join, capture), _options(kind))
     fields = _fields(value)
@@ -210,9 +217,8 @@ def _merged(capture: Capture, a: Kind, b: Kind) -> Kind | None:
             ragged, sizes = a.ragged | b.ragged, list(zip(a.spec.shape, b.spec.shape, strict=True))
             if all(x == y or axis in ragged for axis, (x, y) in enumerate(sizes)):
                 spec = Spec(tuple(map(max, sizes)), a.spec.dtype)
-                return replace(
-                    a, spec=spec, ragged=ragged, layout=min(a.layout, b.layout), origins=a.origins | b.origins
-                )
+                both = replace(a, origins=a.origins | b.origins, samples=a.samples + b.samples)
+                return replace(both, spec=spec, ragged=ragged, layout=min(a.layout, b.layout))
     return None
 
 
@@ -327,7 +333,10 @@ def _place(capture: Capture, kind: OneOf, value: Any) -> int | None:
 
 def _array_leaves(capture: Capture, kind: Array, value: Any) -> Leaves:
     if type(value) is Ragged:
-        lengths, identity = value.lengths, _aliased(capture) if value.is_view else as_tensor(0)
+        lengths, identity = (
+            value.lengths,
+            _aliased(capture) if value.is_view else identity_of(capture, value.materialize()),
+        )
         contents = value.padded(kind.spec.shape)
     else:
         lengths, identity, contents = value.shape, identity_of(capture, value), snapshot(value)
@@ -356,7 +365,7 @@ def identity_of_cell(capture: Capture, cell: Cell) -> Tensor:
     return as_tensor(capture.serials.setdefault(cell, len(capture.serials) + 1))
 
 
-def rebuild(capture: Capture, kind: Kind, tensors: Iterator[Tensor | None]) -> Any:
+def rebuild(capture: Capture, kind: Kind, tensors: Iterator[Tensor | None], keeps_order: bool = False) -> Any:
     def take(spec: Spec) -> Tensor:
         tensor = snapshot(unset(spec) if (found := next(tensors)) is None else found)
         tensor._is_scalar = not spec.shape
@@ -367,7 +376,7 @@ def rebuild(capture: Capture, kind: Kind, tensors: Iterator[Tensor | None]) -> A
             tensor, *tag = map(take, specs(kind))
             return typed_scalar(tensor, kind.types, *tag)
         case Record():
-            fields = [rebuild(capture, part, tensors) for part in kind.fields]
+            fields = [rebuild(capture, part, tensors, keeps_order) for part in kind.fields]
             return Complex(*fields) if kind.cls is Complex else tuple.__new__(kind.cls, fields)
         case OneOf():
             return Choice(take(_TAG), tuple([rebuild(capture, part, tensors) for part in kind.options]), _holder(kind))
@@ -380,7 +389,14 @@ def rebuild(capture: Capture, kind: Kind, tensors: Iterator[Tensor | None]) -> A
                 capture.tensor_typed[id(array)] = array
             shape: Shape = kind.spec.shape
             known = dict(zip(sorted(kind.ragged), lengths, strict=True))
-            return owning(array, [known.get(axis, size) for axis, size in enumerate(shape)]) if known else array
+            if kind.layout is Contiguity.UNKNOWN and kind.samples:
+                arguments = shape, keeps_order, *kind.samples
+                capture.recipes[id(array)] = array, Recipe(in_common_order, arguments, {}, None, is_view=False)
+            if not known:
+                return array
+            ragged = owning(array, [known.get(axis, size) for axis, size in enumerate(shape)])
+            ragged.shadow = functools.cache(functools.partial(shadow_of, capture, array))
+            return ragged
     return kind.value
 
 
@@ -436,7 +452,7 @@ def last_value(capture: Capture, carried: Kind, result: Kind, tensors: Sequence[
     if isinstance(carried, Scalar) and isinstance(narrow, Scalar) and len(narrow.types) == 1:
         return typed_scalar(tensors[0], narrow.types)
     if isinstance(carried, Array) and isinstance(narrow, Array):
-        carried = replace(carried, origins=narrow.origins)
+        carried = replace(carried, origins=narrow.origins, samples=narrow.samples)
     value = rebuild(capture, carried, iter(tensors))
     if type(value) is Choice and not isinstance(narrow, OneOf) and len(value.options) == 2:
         return next((option for option, other in (value.options, value.options[::-1]) if other is MISSING), value)

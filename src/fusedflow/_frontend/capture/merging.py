@@ -10,6 +10,7 @@ from fusedflow._frontend.capture.core import Capture, merged_store
 from fusedflow._frontend.capture.handlers import handles, intercepts
 from fusedflow._frontend.capture.kinds import Kind, Same, Scalar, expanded, is_array, join, leaves, rebuild
 from fusedflow._frontend.capture.numbers import as_computed
+from fusedflow._frontend.capture.policy import Mode
 from fusedflow._frontend.capture.predicates import fail_here, sides
 from fusedflow._frontend.capture.ragged import Ragged
 from fusedflow._frontend.capture.step_numbers import chosen_number
@@ -58,7 +59,8 @@ def merged(capture: Capture, new: Any, old: Any, old_predicate: Predicate | None
     kind: Kind = join(capture, Same(old), Same(new), lambda x: is_older(x, predicate) and is_older(x, old_predicate))
     with under(old_predicate):
         before = leaves(capture, kind, old)
-    return rebuild(capture, kind, map(moved, leaves(capture, kind, new), before))
+    is_cheap_in_python = capture.policy.mode is Mode.SPLIT and open_trace() is capture.trace
+    return rebuild(capture, kind, map(moved, leaves(capture, kind, new), before), keeps_order=is_cheap_in_python)
 
 
 def for_each_option(capture: Capture, choice: Choice, function: Callable[[Any], Any]) -> Any:

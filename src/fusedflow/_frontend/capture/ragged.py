@@ -107,6 +107,10 @@ class Ragged(StandIn):
     def ndim(self) -> int:
         return len(self.lengths)
 
+    @property
+    def is_from_branch(self) -> bool:
+        return self._home[1] is not None
+
     def attach(self, base: Tensor, indices: Sequence[Index]) -> Ragged:
         self.base, self.indices, self.reads = base, indices, [Read(base, indices)]
         self._element = lambda position: apply(GATHER, base, *(index.at(position) for index in indices))
@@ -141,9 +145,7 @@ class Ragged(StandIn):
         """A copy with its axes in that order."""
         lengths, capacity = zip(*((self.lengths[axis], self.capacity[axis]) for axis in axes), strict=True)
         read, places = self.reader(), np.argsort(axes)
-        copy = computed(lengths, capacity, lambda at: read([at[place] for place in places]), self.dtype, self.reads)
-        copy._home = self._home
-        return copy
+        return computed(lengths, capacity, lambda at: read([at[place] for place in places]), self.dtype, self.reads)
 
     def before_write(self, cell: Cell | None) -> None:
         """Computes it now if it reads that cell. With None, it does so in any case."""
@@ -285,11 +287,16 @@ def trimmed(base: Array, *lengths: Any) -> Array:
 def real_view(base: Array, starts: Sequence[Any], moves: Sequence[tuple[int, int]], lengths: Sequence[Any]) -> Array:
     """The NumPy view that a ragged one stands for. `moves` has the step and the axis of each index."""
     parts: list[Any] = []
-    for start, (step, axis) in zip(map(int, starts), moves, strict=True):
+    for start, (step, axis), size in zip(map(int, starts), moves, base.shape, strict=True):
+        if not step and not 0 <= start < size:  # It is from a branch that was not taken, so nothing will use it.
+            return np.zeros([length if type(length) is int else 0 for length in lengths], base.dtype)
         stop = start + step * int(lengths[axis]) if step else 0
         parts.append(
             start if not step else slice(0) if stop == start else slice(start, stop if stop >= 0 else None, step)
         )
     axes = [axis for step, axis in moves if step]
     view = base[(*parts, ...)].transpose(np.argsort(axes))
-    return np.expand_dims(view, [axis for axis in range(-len(lengths), 0) if axis not in axes])
+    if len(axes) == len(lengths):
+        return view
+    view = np.expand_dims(view, [axis for axis in range(-len(lengths), 0) if axis not in axes])
+    return view[tuple(map(slice, lengths))]  # A slice may have emptied a new axis.

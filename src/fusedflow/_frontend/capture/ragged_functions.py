@@ -32,7 +32,7 @@ from fusedflow._frontend.capture.ragged import (
     settled,
 )
 from fusedflow._frontend.capture.ragged_indexing import as_integer, get_item
-from fusedflow._frontend.capture.ragged_layouts import made_by
+from fusedflow._frontend.capture.ragged_layouts import made_by, shared_base
 from fusedflow._frontend.capture.values import (
     Computed,
     RaisedError,
@@ -80,7 +80,7 @@ def _dispatch(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> 
     if type(function) is Method:
         if function.name in _AS_FUNCTIONS:
             return capture.call(getattr(np, function.name), *args, **kwargs)
-        function = getattr(np, function.name, function.name)
+        function = function.name if function.name in _FUNCTIONS else getattr(np, function.name, function.name)
     try:
         handler = _FUNCTIONS.get(function)
     except TypeError:  # It is a user's object that cannot be hashed.
@@ -173,18 +173,13 @@ def _attribute(capture: Capture, array: Any, name: str, *default: Any) -> Any:
 implements(np.shape)(lambda _, array: tuple(map(_as_python_int, array.lengths)))
 implements(np.size)(lambda capture, array: capture.call(math.prod, tuple(map(_as_python_int, array.lengths))))
 implements(len)(lambda _, array: _as_python_int(array.lengths[0]))
-implements(np.asarray, np.ascontiguousarray)(
-    lambda capture, array, dtype=None: _astype(capture, array, dtype, copy=False)
-)
+implements(np.asarray)(lambda capture, array, dtype=None: _astype(capture, array, dtype, copy=False))
 implements(np.flip, np.flipud)(
     lambda capture, array: get_item(capture, array, slice(None, None, -1)) if array.ndim == 1 else NotImplemented
 )
-implements(np.ravel)(
-    lambda capture, array: (
-        get_item(capture, array, slice(None)) if array.ndim == 1 and not array.is_view else NotImplemented
-    )
+implements("conj", "conjugate")(
+    lambda capture, array: elementwise(capture, np.conjugate, array) if array.dtype.kind == "c" else array
 )
-implements("conj")(lambda capture, array: elementwise(capture, np.conjugate, array))
 implements("fill")(lambda capture, array, value: capture.call(operator.setitem, array, ..., value))
 
 
@@ -202,14 +197,37 @@ def _astype(capture: Capture, array: Any, dtype: Any = None, *, copy: Any = True
 implements("flatten")(lambda capture, array: _astype(capture, array) if array.ndim == 1 else NotImplemented)
 
 
+def _instead_of_view(capture: Capture, array: Ragged, copy: Any) -> Any:
+    """Marks a copy where NumPy may give a view, so that it is not used once anyone could tell."""
+    capture.copied_views.add(cell := (copy.materialize() if type(copy) is Ragged else copy)._cell)
+    array.materialize()._cell.mark_may_alias(cell)
+    return copy
+
+
+@implements(np.ascontiguousarray)
+def _contiguous(capture: Capture, array: Any, dtype: Any = None) -> Any:
+    found = _astype(capture, array, dtype, copy=False)
+    return (
+        found
+        if found is not array or _is_dense_vector(array)
+        else _instead_of_view(capture, array, _astype(capture, array))
+    )
+
+
+@implements(np.ravel)
+def _ravel(capture: Capture, array: Ragged) -> Any:
+    return get_item(capture, _contiguous(capture, array), slice(None)) if array.ndim == 1 else NotImplemented
+
+
+def _is_dense_vector(array: Ragged) -> bool:
+    """One that a loop or a branch has given may stand for a view."""
+    return array.ndim == 1 and not array.is_view and (array.base is None or not array.base._cell.origins)
+
+
 def _part(function: Any, capture: Capture, array: Ragged) -> Any:
     if array.dtype.kind != "c":
         return array if function is np.real else NotImplemented
-    # NumPy's part is a view, and this copy must not be used once the two could differ.
-    part = elementwise(capture, function, array)
-    capture.copied_parts.add(cell := (part.materialize() if type(part) is Ragged else part)._cell)
-    array.materialize()._cell.mark_may_alias(cell)
-    return part
+    return _instead_of_view(capture, array, elementwise(capture, function, array))
 
 
 implements(np.real)(functools.partial(_part, np.real))
@@ -250,8 +268,8 @@ def _create(capture: Capture, _: Any, function: Any, /, *args: Any, dtype: Any =
 
 
 @implements(np.transpose)
-def _transpose(_capture: Capture, array: Ragged) -> Ragged:
-    base = array.materialize()
+def _transpose(capture: Capture, array: Ragged) -> Ragged:
+    base = shared_base(capture, array)
     indices = [
         Index(index.start, index.step, -1 - array.ndim - index.axis) if index.step else index for index in array.indices
     ]

@@ -9,6 +9,7 @@ from fusedflow._frontend.capture.core import Capture, Recipe
 from fusedflow._frontend.capture.iterators import as_index
 from fusedflow._frontend.capture.numbers import as_computed, is_computed
 from fusedflow._frontend.capture.ragged import Index, Ragged, as_ragged, fixed_if_known, real_view
+from fusedflow._frontend.capture.ragged_layouts import shared_base
 from fusedflow._frontend.capture.sources import is_seen_by_value
 from fusedflow._frontend.capture.values import Computed, Number, RaisedError, is_tensor, unsupported
 from fusedflow._frontend.numpy.indexing import checked_index, dynamic_view, is_whole_axis
@@ -105,7 +106,7 @@ def _position(capture: Capture, part: Any, length: Integer) -> Integer:
 def view(capture: Capture, array: Ragged | Tensor, index: Any) -> Ragged:
     """The view that a basic index selects. It may have no axes."""
     source = as_ragged(array)
-    base, parts = source.materialize(), spelled_out(index, source.ndim)
+    base, parts = shared_base(capture, source), spelled_out(index, source.ndim)
     ndim = sum(part is None or type(part) is slice for part in parts)
     lengths, capacity, moves = list[Integer](), list[int](), dict[int, Index]()
     for part in parts:
@@ -159,7 +160,9 @@ def as_tensor_view(array: Ragged) -> Tensor:
         found = found.transpose(order)
     axes = {index.axis for index in moving}
     new_axes = tuple(slice(None) if axis in axes else None for axis in range(-array.ndim, 0))
-    return as_tensor(found[new_axes] if len(axes) < array.ndim else found)
+    found = found[new_axes] if len(axes) < array.ndim else found
+    # A slice may have emptied a new axis.
+    return as_tensor(found if found.shape == array.lengths else found[tuple(map(slice, array.lengths))])
 
 
 def get_item(capture: Capture, array: Ragged | Tensor, index: Any) -> Any:

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.structure import leaves_of, map_leaves
-from fusedflow._frontend.capture.core import Capture
+from fusedflow._frontend.capture.core import Capture, Recipe
 from fusedflow._frontend.capture.numbers import is_scalar
 from fusedflow._frontend.capture.ragged import Ragged
 from fusedflow._frontend.capture.shadows import memory_order, shadow_of
 from fusedflow._frontend.capture.values import Computed, Number, is_tensor
+from fusedflow._frontend.tracing.cells import Contiguity
+from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._ir.spec import Array, DType
 
 # A mask of this length both keeps and drops two elements. An axis of one would have no place in the order.
@@ -70,10 +72,13 @@ def order_of_axes(array: Ragged) -> tuple[int, ...] | None:
     return None if shadow is None or shadow.copy("K").flags.c_contiguous else memory_order(shadow)
 
 
-def order_of_base(view: Ragged) -> tuple[int, ...] | None:
-    """The order that a view's base must have for the view to have NumPy's, or None if C order will do."""
-    if (shadow := view.shadow()) is None:
-        return None
-    moving = [at for at, index in enumerate(view.indices) if index.step and shadow.shape[index.axis] > 1]
-    wanted = sorted(moving, key=lambda at: -abs(shadow.strides[view.indices[at].axis]))
-    return None if wanted == moving else (*(at for at in range(len(view.indices)) if at not in moving), *wanted)
+def shared_base(capture: Capture, array: Ragged) -> Tensor:
+    """Its base, for a view or for Python. If the base is its own, Python gets only the part in use."""
+    base = array.materialize()
+    if not array.is_view and id(base) not in capture.owners:
+        capture.owners[id(base)] = array
+        if order_of_axes(array):
+            base._layout = Contiguity.UNKNOWN
+            remake = functools.partial(np.zeros_like, array.shadow(), shape=base.shape)
+            capture.recipes[id(base)] = base, Recipe(remake, (), {}, None, is_view=False)
+    return base

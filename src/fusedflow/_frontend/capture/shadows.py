@@ -3,7 +3,8 @@
 A kernel is free to lay out its results, but Python can tell: `ravel` gives a view of one layout and a copy of another.
 """
 
-import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,11 @@ from fusedflow._base.sizes import example
 from fusedflow._base.structure import leaves_of
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.capture.core import Capture
-from fusedflow._frontend.capture.values import is_tensor, map_operands
+from fusedflow._frontend.capture.values import UnsupportedError, is_tensor, map_operands, unsupported
 from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tensor import Tensor
 from fusedflow._frontend.tracing.weak import WeakFloat
-from fusedflow._ir.spec import Array
+from fusedflow._ir.spec import Array, Shape
 
 # Fusion may be what makes a larger intermediate possible at all.
 _LARGEST = 1 << 25
@@ -51,13 +52,16 @@ def shadow_of(capture: Capture, array: Tensor) -> Array | None:
         return list(found)
 
     shadows: dict[int, Any] = {}
-    with contextlib.suppress(Exception):  # Zeros are not valid operands of everything.
+    try:
         for key in postorder([id(array)], source_ids):
             if (tensor := tensors[key])._spec.size > _LARGEST and not capture.heap.is_external(tensor):
                 return None
             shadows[key] = _made_again(capture, tensor, shadows)
         return np.asarray(shadows[id(array)])
-    return None
+    except UnsupportedError:
+        raise
+    except Exception:  # Zeros are not valid operands of everything.
+        return None
 
 
 def _made_again(capture: Capture, tensor: Tensor, shadows: dict[int, Any]) -> Any:
@@ -84,12 +88,18 @@ def memory_order(array: Array) -> tuple[int, ...]:
     return tuple(sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis])))
 
 
+def in_common_order(shape: Shape, insists: bool, first: Array, *others: Array) -> Array:
+    """Zeros in the memory order of all these arrays. If they differ, it refuses if it `insists`, or gives C order."""
+    zeros: Callable[..., Array] = functools.partial(np.zeros_like, shape=[*map(example, shape)])
+    if all(zeros(other).strides == zeros(first).strides for other in others):
+        return zeros(first)
+    return unsupported("the data decides the memory order of an array") if insists else zeros(first, order="C")
+
+
 def laid_out(array: Array, axes: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """The array with `axes` in memory from the outermost to the innermost. It is copied only if they are not."""
     if array.transpose(axes).flags.c_contiguous and array.dtype == dtype:
         return array
-    if axes == (1, 0):
-        return np.asfortranarray(array, dtype)
     model = np.empty([min(array.shape[axis], 2) for axis in axes]).transpose(np.argsort(axes))
     result = np.empty_like(model, dtype, shape=array.shape)
     result[...] = array

@@ -22,6 +22,7 @@ from fusedflow._frontend.numpy.common import (
 from fusedflow._frontend.numpy.creation import new_layout, zeros_like
 from fusedflow._frontend.numpy.fallback import on_numpy, unsupported
 from fusedflow._frontend.ops import elementwise, transcendental
+from fusedflow._frontend.tracing.cells import Contiguity
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, identity_copy, possible_view_of, snapshot
 from fusedflow._ir.op import Op
 from fusedflow._ir.scalar.expr import BOOL
@@ -194,7 +195,7 @@ def _complex(real: Any, imaginary: Any) -> Any:
 
 
 def _complex_part(x: Tensor, part: Op) -> Tensor:
-    return possible_view_of(x, apply(part, x))
+    return possible_view_of(x, snapshot(apply(part, x), min(x._layout, Contiguity.ORDERED)))
 
 
 @implements(np.angle)

@@ -63,7 +63,8 @@ class Cell:
 
     def family(self) -> frozenset[Cell]:
         """The cells whose memory this may be in the plain function, itself included."""
-        return self.origins.union([self], self.may_alias or ())
+        aliases = frozenset(self.may_alias or [self])
+        return aliases.union(*(alias.origins for alias in aliases))
 
     def stand_for(self, origins: frozenset[Cell]) -> None:
         self.origins |= origins
@@ -105,8 +106,9 @@ class Cell:
                 if alias.trace is None:  # An eager tensor outlives the error, so refuse the write and keep it valid.
                     raise _ambiguous_write(user_location())
                 alias.invalidated_at = user_location()
-        if self.origins or self.stand_ins:
-            for other in self.origins.union(*(cell.stand_ins or () for cell in self.family())) - {self}:
+        if self.origins or self.stand_ins or self.may_alias:
+            related = (family := self.family()).union(*(cell.stand_ins or () for cell in family))
+            for other in related.union(*(cell.may_alias or () for cell in related)) - {self}:
                 other.invalidated_at = user_location()
         if self.trace and self.trace.predicate not in (None, self.predicate):
             operands: Any = contents, self.contents
