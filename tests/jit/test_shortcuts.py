@@ -81,3 +81,23 @@ def test_no_reference_is_gained_or_lost(function):
     for _ in range(1000):
         compiled(x)
     assert list(map(sys.getrefcount, watched)) == before
+
+
+@pytest.mark.parametrize("shape", [(5,), (1, 3), (5, 1), (5, 5), (4, 2, 3)])
+@pytest.mark.parametrize("dtype", [bool, "f4", complex])
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda a, first, last: a[first],
+        lambda a, first, last: a[..., last],
+        lambda a, first, last: a[first][..., : last.sum()].copy(),
+        lambda a, first, last: a[..., : last.sum()].copy(),
+    ],
+)
+def test_results_of_every_length_are_copied_out(program, dtype, shape):
+    rng = np.random.default_rng(0)
+    a = rng.integers(0, 50, shape).astype(dtype)
+    compiled = warmed(program, a, np.ones(shape[0], bool), np.ones(shape[-1], bool))
+    for rows, columns in np.ndindex(shape[0] + 1, shape[-1] + 1):
+        arguments = a, rng.permutation(shape[0]) < rows, rng.permutation(shape[-1]) < columns
+        np.testing.assert_array_equal(compiled(*arguments), program(*arguments), strict=True)

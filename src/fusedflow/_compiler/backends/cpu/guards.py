@@ -73,15 +73,22 @@ def shortcut(code: WordBuilder, owner: Word, arguments: Word, _count: Word) -> W
 
 
 def copy_rows(code: WordBuilder, owner: Word, arguments: Word, count: Word) -> Word:
-    """`row_copier`. It serves short starts of vectors, and passes the rest on."""
-    table, array, length, result = owner[DATA], arguments[0], arguments[1], code.variable(0)
-    is_served = code.variable(count.eq(2) & array[TYPE].eq(table[1]) & length[TYPE].eq(table[1]))
+    """`row_copier`. It serves short starts that are made of whole rows, and passes the rest on."""
+    table, array, ndim, result = owner[DATA], arguments[0], count - 1, code.variable(0)
+    shape, is_served = code.on_stack(count), code.variable(array[TYPE].eq(table[1]) & (ndim > 0))
+    with code.for_range(0, ndim) as axis, code.if_then(is_served[0]):
+        is_served[0] = (length := arguments[axis + 1])[TYPE].eq(table[1])
+        with code.if_then(is_served[0]):
+            shape[axis] = used = length[DATA][0]
+            capacity = array[SHAPE][axis]
+            is_served[0] = (used > 0) & (used.eq(capacity) | (axis.eq(0) & (used < capacity)))
     with code.if_then(is_served[0]):
-        size = length[DATA][0] * array[STRIDES][0]
-        is_served[0] = (array[FLAGS] & _IS_CONTIGUOUS) & (size < abi.LEAST_RECYCLED) & (length[DATA][0] > 1)
+        size = shape[0] * array[STRIDES][0]
+        # The stride of a lone row need not be its size.
+        is_served[0] = (array[FLAGS] & _IS_CONTIGUOUS) & (size < abi.LEAST_RECYCLED) & (array[SHAPE][0] > 1)
         with code.if_then(is_served[0]):
             code.call_c("Py_IncRef", array[DTYPE])
-            result[0] = table[2](table[1], array[DTYPE], 1, length[DATA], 0, 0, 0, 0)
+            result[0] = table[2](table[1], array[DTYPE], ndim, shape, 0, 0, 0, 0)
             with code.if_then(result[0]):
                 code.call_c("memcpy", result[0][DATA], array[DATA], size)
     with code.if_then(is_served[0].eq(0)):
