@@ -13,9 +13,10 @@ import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
 from fusedflow._base.structure import leaves_like, map_leaves
-from fusedflow._frontend.capture.core import Held, constant_object, follow, followed, opened
+from fusedflow._frontend.capture.core import constant_object, follow, followed, opened
 from fusedflow._frontend.capture.library import Native, transparent
 from fusedflow._frontend.capture.models import is_model, passing_on_stores, watching_models
+from fusedflow._frontend.capture.values import Held
 from fusedflow._frontend.control import mapping
 from fusedflow._frontend.ops.rules import filled
 from fusedflow._frontend.tracing.recording import recording_graph

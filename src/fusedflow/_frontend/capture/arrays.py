@@ -14,7 +14,7 @@ from fusedflow._base.locations import located
 from fusedflow._base.sizes import Size, pinned
 from fusedflow._base.structure import as_container, leaves_of, map_leaves, next_depth
 from fusedflow._frontend.capture.containers import shallow_copy
-from fusedflow._frontend.capture.core import Callback, Capture, Held, Recipe, opened
+from fusedflow._frontend.capture.core import Callback, Capture, Recipe, opened
 from fusedflow._frontend.capture.handlers import handles, handles_instances
 from fusedflow._frontend.capture.iterators import Counted, over_shape
 from fusedflow._frontend.capture.numbers import as_computed, is_computed, is_scalar, promoted
@@ -31,6 +31,7 @@ from fusedflow._frontend.capture.values import (
     Computed,
     Deferred,
     Flat,
+    Held,
     Number,
     Range,
     describe,

@@ -23,12 +23,12 @@ from fusedflow._base.locations import Location, located
 from fusedflow._base.sizes import Size, pinned
 from fusedflow._base.structure import leaves_of, map_leaves, next_depth
 from fusedflow._frontend.capture.handlers import BY_IDENTITY, BY_TYPE, INTERCEPTORS
-from fusedflow._frontend.capture.heap import Heap, JournalEntry
+from fusedflow._frontend.capture.heap import Heap
 from fusedflow._frontend.capture.inputs import Input, Inputs
-from fusedflow._frontend.capture.mutation import call_watching_containers
 from fusedflow._frontend.capture.policy import Mode, Policy
 from fusedflow._frontend.capture.prologue import Prologue
-from fusedflow._frontend.capture.sources import Hints, History, base_of, is_in_traced_body
+from fusedflow._frontend.capture.real_calls import call_for_real
+from fusedflow._frontend.capture.sources import Hints, History
 from fusedflow._frontend.capture.type_tags import TYPES
 from fusedflow._frontend.capture.values import (
     Choice,
@@ -43,29 +43,21 @@ from fusedflow._frontend.capture.values import (
     describe,
     is_constant,
     is_tensor,
-    natively,
     unsupported,
 )
-from fusedflow._frontend.numpy.fallback import on_numpy, plugin_advice
 from fusedflow._frontend.numpy.selections import SelectionError
 from fusedflow._frontend.tracing.cells import Cell
-from fusedflow._frontend.tracing.tape import active_tapes, is_tracked
-from fusedflow._frontend.tracing.tensor import Tensor, Traced, check_no_derivative, contents_of, known_values
-from fusedflow._frontend.tracing.trace import Trace, current_trace, set_current_trace
+from fusedflow._frontend.tracing.tape import active_tapes
+from fusedflow._frontend.tracing.tensor import Tensor, Traced, check_no_derivative, known_values
+from fusedflow._frontend.tracing.trace import Trace, current_trace
 from fusedflow._frontend.tracing.weak import WeakFloat, WeakInt
 from fusedflow._ir.op import Overwrite, Reduction
 from fusedflow._ir.spec import Array
-from fusedflow.errors import NoGradientError
 
 # A guard on the values of a larger array would take too long.
 _LARGEST_SETTING = 1 << 16
 
 _NODES_PER_NEST = 20
-
-_ADVICE = (
-    "Make it an op with its own gradient, as in ff.array_op(f, result=lambda x: x, gradient=lambda g, y, x: ...), "
-    "or give it ff.stop_gradient(x)"
-)
 
 ACTIVE: ContextVar[Capture | None] = ContextVar("fusedflow_capture", default=None)
 
@@ -97,13 +89,6 @@ class _IteratorUse:
     #: Where it was made, or None once its state may depend on the data.
     scope: tuple[object, ...] | None
     count: int = 0
-
-
-class Held:
-    """Hides a value from code that walks nested containers."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
 
 
 class Capture:
@@ -164,7 +149,7 @@ class Capture:
         self.deferral: Any = None
         #: In an op's scalar body, what takes the place of Python's arithmetic. See `ieee.py`.
         self.arithmetic: Any = None
-        self._calls_made = Counter[Hashable]()
+        self.calls_made = Counter[Hashable]()
         #: The symbols of the random generators that it draws from, the inputs made of them, and what orders the draws.
         self.generators_used: dict[str, None] = {}
         self.generator_inputs: dict[str, Tensor] = {}
@@ -391,57 +376,17 @@ class Capture:
         if function is getattr:
             subject = f"reads .{args[1]} of {describe(args[0])}"
         elif getattr(function, "__module__", "") in ("_operator", "builtins") and args and function is not print:
-            subject = f"applies {describe(function)} to {', '.join(describe(self._real(arg)) for arg in args[:2])}"
+            subject = f"applies {describe(function)} to {', '.join(describe(self.real(arg)) for arg in args[:2])}"
         else:
             subject = f"calls {describe(function)}"
         if self.deferral and (deferred := self.deferral.unknown(function, args, kwargs)) is not NotImplemented:
             return deferred
         if not self.policy.runs_unknown_calls:
             unsupported(f"it {subject}, which is not compiled")
-        if is_in_traced_body() or self.heap.scope():
-            unsupported(f"it {subject}, which is not compiled, in a body that is traced. {_ADVICE}")
-        self.is_reusable = False
+        return call_for_real(self, subject, function, args, kwargs)
 
-        def run(*held: Any, **named: Any) -> Held:
-            held, named = map_leaves(lambda leaf: leaf.value if type(leaf) is Held else leaf, (held, named))
-            self._calls_made[self.position] += 1
-            if (key := (self.position, self._calls_made[self.position])) not in self.hints.results:
-                with set_current_trace(None):
-                    self.hints.results[key] = call_watching_containers(natively, self._real(function), *held, **named)
-            result, has_changed = self.hints.results[key]
-            if has_changed:
-                unsupported(f"it {subject}, which is not compiled, and changes a list or a dict that it is given")
-            return Held(result)
-
-        advice = plugin_advice(self._real(function)) or _ADVICE
-        refusal = f"it {subject}, which is not compiled, with traced values. {advice}"
-        held, named = self._held((args, kwargs), subject)
-        if any(is_tensor(leaf) and is_tracked(contents_of(leaf._read())) for leaf in leaves_of((held, named))):
-            raise NoGradientError(located(f"it {subject}, which is not compiled, so it has no derivative. {advice}"))
-        # The capture serves this call alone, so it may look at any input.
-        with self.trace.knowing({x.parameter.node: self.prologue[x.operand] for x in self.inputs.all if x.operand}):
-            return self.heap.fixed(on_numpy(run, held, named, refusal).value, describe(function))
-
-    def _real(self, value: Any) -> Any:
+    def real(self, value: Any) -> Any:
         return self.prologue[self.heap.symbol(value)] if self.heap.is_external(value) else value
-
-    def _held(self, value: Any, subject: str) -> Any:
-        """A value as an argument of a real call."""
-        kind: Any = type(value)
-        if kind is Number or kind is Computed:
-            return self.plain(value)
-        if is_constant(value) or is_tensor(value):
-            return value
-        if self.heap.is_external(value) and base_of(kind) is not tuple:
-            changed: list[JournalEntry] = self.heap.journal
-            if any(store.owner is value or store.owner is getattr(value, "__dict__", None) for store in changed):
-                unsupported(f"it {subject}, which is not compiled, after changing {self.heap.label(value)}")
-            return Held(self._real(value))
-        if kind is dict:
-            return {key: self._held(item, subject) for key, item in value.items()}
-        if kind is tuple or kind is list:
-            return kind(self._held(item, subject) for item in value)
-        return unsupported(f"it {subject}, which is not compiled, with {describe(value)} that it has made")
 
 
 def _known(tensor: Tensor) -> Array:

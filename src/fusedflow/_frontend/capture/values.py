@@ -90,6 +90,13 @@ def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         raise RaisedError(error) from None
 
 
+class Held:
+    """Hides a value from code that walks nested containers."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
 class StandIn:
     """Native code must never decide anything from a stand-in, so each way of asking is refused."""
 
