@@ -1,6 +1,7 @@
 """Index arithmetic: the loop indices of one nest, and its memory addresses as expressions in those indices."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.affine import Affine
@@ -15,6 +16,18 @@ ZERO = literal(0, INT64)
 TileBounds = Sequence[tuple[Expr, Expr]]
 #: An (axis, steps) offset from the current iteration. Unroll-and-jam uses it to address a later row.
 Shift = tuple[int, Expr] | None
+
+
+class _Base(NamedTuple):
+    offset: int
+    #: The part of `index` that the innermost loop does not change, and the rest. Each has one term, or none.
+    outer: list[Expr]
+    innermost: list[Expr]
+    index: Expr
+
+
+def _total(terms: Sequence[Expr]) -> Expr:
+    return sum(terms[1:], terms[0]) if terms else ZERO
 
 
 def bounds_of_tile(args: KernelArgs, tile: Expr) -> TileBounds:
@@ -43,15 +56,21 @@ class Addresses:
     """Lowers a nest's affine addresses to index expressions. The bounds of its row axes are those of one tile."""
 
     def __init__(
-        self, args: KernelArgs, nest: Nest, tile_bounds: TileBounds = (), indices: Sequence[Expr] = ()
+        self,
+        args: KernelArgs,
+        nest: Nest,
+        tile_bounds: TileBounds = (),
+        indices: Sequence[Expr] = (),
+        order: Sequence[int] = (),
     ) -> None:
-        self._args, self.nest = args, nest
+        """Terms are added in the `order` of the loops, so that the sum of all but the innermost can be hoisted."""
+        self._args, self.nest, self._order = args, nest, order or range(len(nest.extents))
         self.indices = indices or [new_index() for _ in nest.extents]
         self._tiled = {
             axis: _with_halo(args, nest, axis, *bounds) for axis, bounds in zip(nest.rows, tile_bounds, strict=False)
         }
         self.bounds = [self._tiled.get(axis) or (ZERO, args.int_param(n)) for axis, n in enumerate(nest.extents)]
-        self._bases: dict[tuple[Buffer | None, tuple[int, ...]], list[tuple[int, Expr]]] = {}
+        self._bases: dict[tuple[Buffer | None, tuple[int, ...]], list[_Base]] = {}
 
     def locate(self, access: BufferAccess, shift: Shift = None) -> tuple[Memory, Expr]:
         """Returns the memory that `access` refers to, and the index of its element in the current iteration."""
@@ -70,8 +89,10 @@ class Addresses:
     ) -> Expr:
         base = self._base(affine, buffer, is_tile_local)
         if shift is None or not affine.strides[shift[0]]:
-            return base
-        return base + self._scaled(*shift, affine, buffer)
+            index = base.index
+        else:
+            index = _total([*base.outer, self._scaled(*shift, affine, buffer), *base.innermost])
+        return index + (affine.offset - base.offset) if affine.offset != base.offset else index
 
     def _scaled(self, axis: int, steps: Expr, affine: Affine, buffer: Buffer | None) -> Expr:
         """Returns `steps * stride`. A small stride is compiled in, and any other is a parameter."""
@@ -80,18 +101,20 @@ class Addresses:
             return steps
         return steps * (stride if abs(stride) <= SHORT else self._args.int_param(stride, (self, buffer, axis)))
 
-    def _base(self, affine: Affine, buffer: Buffer | None, is_tile_local: bool) -> Expr:
+    def _base(self, affine: Affine, buffer: Buffer | None, is_tile_local: bool) -> _Base:
         # Accesses at nearby offsets share one base expression, and therefore one register.
         known = self._bases.setdefault((buffer, affine.strides), [])
-        for offset, base in known:
-            if abs(affine.offset - offset) <= SHORT:
-                return base + (affine.offset - offset) if affine.offset != offset else base
-        terms = []
-        if affine.offset:
-            terms.append(self._args.int_param(affine.offset))
-        for axis, index in enumerate(self.indices):
-            if affine.strides[axis]:
+        for base in known:
+            if abs(affine.offset - base.offset) <= SHORT:
+                return base
+
+        def terms(axes: Sequence[int]) -> Iterator[Expr]:
+            for axis in filter(affine.strides.__getitem__, axes):
+                index = self.indices[axis]
                 steps = index - self._tiled[axis][0] if is_tile_local and axis in self._tiled else index
-                terms.append(self._scaled(axis, steps, affine, buffer))
-        known.append((affine.offset, sum(terms[1:], terms[0]) if terms else ZERO))
-        return known[-1][1]
+                yield self._scaled(axis, steps, affine, buffer)
+
+        outer = [*([self._args.int_param(affine.offset)] if affine.offset else []), *terms(self._order[:-1])]
+        outer, innermost = outer and [_total(outer)], list(terms(self._order[-1:]))
+        known.append(_Base(affine.offset, outer, innermost, _total(outer + innermost)))
+        return known[-1]

@@ -99,6 +99,11 @@ def _compile(name: str, count: int, emit: Callable[..., ir.Value], is_loop: bool
     builder = ir.IRBuilder(function.append_basic_block())
     builder.ret(emit(builder, *function.args))
     module = parsed(str(text))
+    # Freed now, the instructions cost a quarter of what the garbage collector would take to find their cycles.
+    for block in function.blocks:
+        for instruction in block.instructions:
+            vars(instruction).clear()
+        vars(block).clear()
     module.verify()
     _optimize(module.get_function(name), is_loop)
     return functools.partial(object_code, module)

@@ -38,7 +38,7 @@ from fusedflow._compiler.backends.cpu.primitives import (
 )
 from fusedflow._compiler.backends.cpu.shuffles import transpose_block
 from fusedflow._compiler.backends.kernel_args import PARAMETERS
-from fusedflow._compiler.loops.trees import known
+from fusedflow._compiler.loops.trees import has_loops, known
 from fusedflow._ir.listing import Listing
 from fusedflow._ir.scalar.expr import Expr, Failure, walk
 from fusedflow._ir.statements import (
@@ -70,6 +70,12 @@ def _eager_operands(expr: Expr) -> Sequence[Expr]:
     if expr.op == "field":  # Only the place of its load matters.
         return expr.args[0].args
     return expr.args[::2] if expr.op == "rarely" else expr.args[:2] if expr.op == "within" else expr.args
+
+
+def _is_hot(loop: For) -> bool:
+    """Whether it is an innermost loop, of whole vectors or of a reduction's terms."""
+    is_reduction = any(isinstance(statement, Assign) for statement in loop.body)
+    return not has_loops(loop.body) and not loop.is_masked and (loop.lanes > 1 or is_reduction)
 
 
 class Emitter:
@@ -148,7 +154,9 @@ class Emitter:
         # LLVM would keep the test of a single step, for fear that its end has overflowed.
         is_one_step = loop.stop.op == "add" and loop.stop.args[0] is loop.start and known(loop.stop.args[1]) == step
         once = nullcontext(start) if is_one_step else code.at_most_once(start, stop)
-        with once if loop.is_remainder else code.for_range(start, stop, step) as index:
+        # Strength reduction is a third of LLVM's time, so a large program's functions have it only where it pays.
+        is_opaque = bool(self._slots) and not _is_hot(loop)
+        with once if loop.is_remainder else code.for_range(start, stop, step, is_opaque) as index:
             if loop.lanes == 1:
                 self._block(loop.body, {loop.index: index})
                 return

@@ -29,6 +29,10 @@ class Tail:
     may_be_full: bool
 
 
+def is_zero(value: ir.Value) -> bool:
+    return type(value) is ir.Constant and value.constant == 0
+
+
 class FunctionBuilder:
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder = builder
@@ -44,8 +48,11 @@ class FunctionBuilder:
         self._no_loop_transforms.operands = (self._no_loop_transforms, hint)
 
     @contextmanager
-    def for_range(self, start: ir.Value, stop: ir.Value, step: int = 1) -> Iterator[ir.Value]:
-        """Emits a counted loop that LLVM will neither unroll nor vectorise, and yields its index."""
+    def for_range(self, start: ir.Value, stop: ir.Value, step: int = 1, is_opaque: bool = False) -> Iterator[ir.Value]:
+        """Emits a counted loop that LLVM will neither unroll nor vectorise, and yields its index.
+
+        If it `is_opaque`, LLVM cannot see how the index steps, and so spends no time on strength reduction.
+        """
         builder = self.builder
         with builder.if_then(builder.icmp_signed("<", start, stop)):
             preheader, body, done = builder.block, builder.append_basic_block(), builder.append_basic_block()
@@ -54,6 +61,9 @@ class FunctionBuilder:
             index = builder.phi(I64)
             yield index
             following = builder.add(index, I64(step), flags=["nsw"])
+            if is_opaque:
+                following = builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [following], side_effect=False)
+                following.attributes.add("readnone")
             index.add_incoming(start, preheader)
             index.add_incoming(following, builder.block)
             latch = builder.cbranch(builder.icmp_signed("<", following, stop), body, done)
@@ -82,7 +92,7 @@ class FunctionBuilder:
         return slot
 
     def gep(self, pointer: ir.Value, element_type: ir.Type, index: ir.Value) -> ir.Value:
-        return self.builder.gep(pointer, [index], source_etype=element_type)
+        return pointer if is_zero(index) else self.builder.gep(pointer, [index], source_etype=element_type)
 
     def iota(self, element_type: ir.Type) -> ir.Value:
         return ir.Constant(ir.VectorType(element_type, self.lanes), list(range(self.lanes)))

@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 
 from fusedflow._compiler.backends.cpu import host
-from fusedflow._compiler.backends.cpu.function_builder import POINTER, FunctionBuilder, Ramp
+from fusedflow._compiler.backends.cpu.function_builder import POINTER, FunctionBuilder, Ramp, is_zero
 from fusedflow._compiler.backends.cpu.primitives import (
     I1,
     I8,
@@ -73,7 +73,7 @@ class MemoryAccess:
         code, index = self._code, self._index
         if isinstance(index, Ramp):
             first = code.gep(self._base, self._element, index.base)
-            return code.gep(first, self._element, self._builder.mul(lane, index.stride))
+            return first if is_zero(lane) else code.gep(first, self._element, self._builder.mul(lane, index.stride))
         offset = index if lanes_of(index) == 1 else self._builder.extract_element(index, lane)
         return code.gep(self._base, self._element, offset)
 

@@ -108,7 +108,7 @@ def schedule_nest(
         return NestLoops(transposing_loops(args, nest, tile_bounds), [], [])
     if nest.carried is not None and vectors.axis < 0:
         return NestLoops(running_total_loops(args, nest, nest.carried, tile_bounds), [], [])
-    addresses, axis = Addresses(args, nest, tile_bounds), vectors.axis
+    addresses, axis = Addresses(args, nest, tile_bounds, order=vectors.loop_order(nest)), vectors.axis
     if axis < 0:
         return _NestScheduler(args, nest, vectors, addresses).build(prefetches)
     length = nest.extents[axis] * (axis not in nest.rows or vectors.unrolled > 0)
