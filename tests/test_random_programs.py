@@ -2,6 +2,7 @@ import fuzz_aliases
 import fuzz_folds
 import fuzz_gradients
 import fuzz_loops
+import fuzz_products
 import fuzz_programs
 import fuzz_scratch
 import fuzz_sizes
@@ -71,6 +72,10 @@ def test_gradients_of_loops_agree_with_finite_differences():
 @pytest.mark.parametrize("seeds", [range(15), [*range(15, 30), 133]])
 def test_chains_of_stencils_are_exact(seeds):
     assert all(map(fuzz_stencils.check_seed, seeds))
+
+
+def test_stacks_of_products_are_exact():
+    assert all(map(fuzz_products.check_seed, range(8)))
 
 
 def test_time_loops_are_exact_when_skewed():

@@ -7,7 +7,7 @@ import pytest
 from helpers import assert_same, check, kernel_count, normal
 
 import fusedflow as ff
-from fusedflow._compiler.backends.cpu import columns, host
+from fusedflow._compiler.backends.cpu import columns, host, schedule
 
 
 def whole(*shape, dtype=np.float32):
@@ -224,6 +224,23 @@ def test_long_products_in_stacks_and_under_a_stencil():
     check(lambda a, b: (a + 1) @ b + 1, whole(3, 40, 800), whole(3, 800, 50))
     check(lambda a, b: np.diff((a + 1) @ b + 0.5, axis=0) + 1, whole(700, 500), whole(500, 40))
     check(lambda a, b: ((c := (a + 1) @ b) + 0, c[1:] - c[:-1] + 1), whole(700, 500), whole(500, 40), zero_signs=False)
+
+
+@pytest.mark.parametrize(("batch", "tokens"), [(4, 64), (64, 6)])
+def test_a_batch_of_tokens_makes_tall_products_in_several_chunks(batch, tokens, monkeypatch):
+    def layer(x, w):
+        x = x @ w
+        return (x @ x.mT % 3) @ x % 5 @ w
+
+    made = []
+    monkeypatch.setattr(
+        "fusedflow._compiler.runtime.plan.schedule_kernel",
+        lambda *arguments: made.append(schedule.schedule_kernel(*arguments)) or made[-1],
+    )
+    check(layer, whole(batch, tokens, 48) % 3, whole(48, 48) % 3, zero_signs=False)
+    assert all(each.tiling.chunks > 1 for each in made)
+    products = [nest for each in made for nest in each.kernel.body if nest.extents[-2:] == (48, 48)]
+    assert [nest.extents[-3] >= 64 for nest in products] == [True, True]
 
 
 def test_a_large_layer_is_one_kernel():

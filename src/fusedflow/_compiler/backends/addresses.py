@@ -45,7 +45,11 @@ def bounds_of_tile(args: KernelArgs, tile: Expr) -> TileBounds:
     return tile_bounds[::-1]
 
 
-def _with_halo(args: KernelArgs, nest: Nest, axis: int, start: Expr, stop: Expr) -> tuple[Expr, Expr]:
+def _own_bounds(args: KernelArgs, nest: Nest, axis: int, start: Expr, stop: Expr) -> tuple[Expr, Expr]:
+    """The trips of a nest's row axis that belong to a tile with these bounds."""
+    if nest.scale(axis) != 1:
+        scale = args.int_param(nest.scale(axis))
+        return start * scale, stop * scale
     if not (halo := args.kernel.halo(nest, axis)):
         return start, stop
     longer = stop + args.int_param(halo)
@@ -67,7 +71,7 @@ class Addresses:
         self._args, self.nest, self._order = args, nest, order or range(len(nest.extents))
         self.indices = indices or [new_index() for _ in nest.extents]
         self._tiled = {
-            axis: _with_halo(args, nest, axis, *bounds) for axis, bounds in zip(nest.rows, tile_bounds, strict=False)
+            axis: _own_bounds(args, nest, axis, *bounds) for axis, bounds in zip(nest.rows, tile_bounds, strict=False)
         }
         self.bounds = [self._tiled.get(axis) or (ZERO, args.int_param(n)) for axis, n in enumerate(nest.extents)]
         self._bases: dict[tuple[Buffer | None, tuple[int, ...]], list[_Base]] = {}

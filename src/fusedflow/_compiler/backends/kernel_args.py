@@ -103,7 +103,7 @@ class KernelArgs:
         """Returns the largest trip count, within one tile, of the nest's loop over `axis`."""
         if axis not in nest.rows:
             return nest.extents[axis]
-        return self.tiles.tile[nest.rows.index(axis)] + self.kernel.halo(nest, axis)
+        return self.tiles.tile[nest.rows.index(axis)] * nest.scale(axis) + self.kernel.halo(nest, axis)
 
     def thread_offset(self, thread: Expr) -> Expr:
         """Returns the byte offset in scratch of the part that belongs to `thread`."""

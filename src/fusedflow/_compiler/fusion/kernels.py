@@ -67,7 +67,7 @@ class Kernel:
 
     def halo(self, nest: Nest, axis: int) -> int:
         """How far a nest reaches beyond the last tile, and beyond every tile if it `overlaps`."""
-        return nest.extents[axis] - self.rows[nest.rows.index(axis)]
+        return nest.extents[axis] - self.rows[nest.rows.index(axis)] * nest.scale(axis)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -240,6 +240,11 @@ def unrolled(nest: Nest, first: int) -> Nest:
     return replace(nest, extents=nest.extents[:first], sinks=tuple(map(store_if_no_reduced_axes, sinks.values())))
 
 
+def _stands_alone(nest: Nest) -> bool:
+    """Whether its iterations depend on each other, or it is a matrix product, which needs all of the registers."""
+    return nest.is_ordered or nest.carried is not None or nest.effort < nest.points
+
+
 class _FusedLoop:
     """Nests whose loops are fused. A value that one stores and a later one reads at that point stays in a register."""
 
@@ -251,7 +256,7 @@ class _FusedLoop:
         self.written: set[Buffer] = set()
         self.touched: dict[Buffer, set[BufferAccess]] = {}
         self.carried = nest.carried
-        self._is_ordered = nest.is_ordered or nest.carried is not None
+        self._stands_alone = _stands_alone(nest)
         self._registers: dict[BufferAccess, Expr] = {}
         self._rewriter = Rewriter()
 
@@ -260,7 +265,7 @@ class _FusedLoop:
         return (
             (not buffers.isdisjoint(self.touched) or len(buffers.union(self.touched)) <= _MOST_STREAMS)
             and self._cost + nest.cost <= _LARGEST_FUSED
-            and not (self._is_ordered or nest.is_ordered or nest.carried is not None)
+            and not (self._stands_alone or _stands_alone(nest))
             and all(self._may_overwrite(sink) for sink in nest.sinks if sink.target.buffer.is_mutable)
             and (self.extents, self.rows, self.overlaps) == (nest.extents, nest.rows, nest.overlaps)
             and (not (self.reduced and nest.reduced) or self._may_also_reduce(nest))

@@ -27,7 +27,7 @@ from fusedflow._compiler.fusion.nests import (
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Concatenation, Loop, Overwrite, Reduction, RunningTotal
 from fusedflow._ir.properties import alias_chain, is_fused, is_view
-from fusedflow._ir.scalar.expr import INT64, Expr, walk
+from fusedflow._ir.scalar.expr import INT64, Expr, is_fusible_product, walk
 from fusedflow._ir.spec import Array, Shape, dense_strides, is_dense
 from fusedflow._ir.structural import BARRIER, BROADCAST, CONSTANT, COPY, PARAMETER, ROW_MAJOR, UNSET, uniform_constant
 
@@ -39,6 +39,8 @@ WhyNotAKernel = Callable[[Node, Sequence[Shape]], str]
 _LEAST_BULK = 1 << 14
 # The most that the middle of a roll or a padding may cost for its users to compute it: if they are several, and if one.
 _MOST_RECOMPUTED, _MOST_INLINED = 6, 40
+# The rows of a product with no more columns than this would not fill a vector.
+_FEW_COLUMNS = 16
 
 
 @dataclass(frozen=True)
@@ -263,7 +265,10 @@ class _UnitBuilder:
         loops, order = list(range(len(extents))), list(range(len(shape)))
         # The loop order and the result's layout follow the operands' memory order. A plain copy is in C order.
         if len(extents) == len(long) > 1 and not c_order and (reduction or any(n.op is not COPY for n in nodes)):
-            loops = _memory_order(len(long), [access.address for access in _reads([term])])
+            addresses = [access.address for access in _reads([term])]
+            loops = _memory_order(len(long), addresses)
+            if is_fusible_product(term) and extents[-1] > _FEW_COLUMNS:
+                loops = _with_batch_outermost(loops, addresses)
             order = [*(dimension for dimension in order if dimension not in long), *(long[loop] for loop in loops)]
 
         def strides_over(dimensions: Sequence[int]) -> Shape:
@@ -445,6 +450,12 @@ def _has_loop_carried_dependence(found: Elements, buffer: Buffer) -> bool:
 
 def _in_order(nest: Nest, loops: list[int]) -> Nest:
     return nest if loops == sorted(loops) else nest.reordered(loops, tuple(nest.extents[axis] for axis in loops))
+
+
+def _with_batch_outermost(loops: list[int], factors: Sequence[Affine]) -> list[int]:
+    """Keeps each matrix of a stack together, even if the factors interleave theirs, as attention heads do."""
+    steps = {axis: [abs(factor.strides[axis]) for factor in factors] for axis in loops}
+    return sorted(loops, key=lambda axis: min(steps[axis], default=0) <= 1)
 
 
 def _memory_order(count: int, addresses: Sequence[Affine]) -> list[int]:

@@ -4,10 +4,12 @@ A materialized value need not reach memory: nests whose loops are fused pass it 
 """
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Sequence
+
+import numpy as np
 
 from fusedflow._ir.graph import DataflowGraph, Node
-from fusedflow._ir.op import Elementwise, Gather, Overwrite, RunningTotal
+from fusedflow._ir.op import Elementwise, Gather, Overwrite, Reduction, RunningTotal
 from fusedflow._ir.properties import is_fused, is_view, node_cost, scalar_ops
 from fusedflow._ir.structural import IOTA, uniform_constant, view_base
 
@@ -56,6 +58,7 @@ def choose_materialized(graph: DataflowGraph, recomputed: Container[Node]) -> tu
     for node, own in own_cost.items():
         sources = [view_base(value).node for value in set(node.inputs) if uniform_constant(value) is None]
         total = own + sum(inlined_cost.get(source, _READ) for source in sources)
+        is_dear = total > _CHEAP or _is_residual(node, sources)
         # A broadcast scalar is not recomputed, since it is hoisted out of the loop anyway.
         is_repeated = node in broadcast and node.specs[0].size > 1
         if scattered and (_may_branch(node) or any(s in branching and s in inlined_cost for s in sources)):
@@ -64,7 +67,7 @@ def choose_materialized(graph: DataflowGraph, recomputed: Container[Node]) -> tu
             forced.add(node)
         elif node.op is IOTA:
             inlined_cost[node] = 0
-        elif node not in recomputed and (is_repeated or (total > _CHEAP and (node in shared or node in broadcast))):
+        elif node not in recomputed and (is_repeated or (is_dear and (node in shared or node in broadcast))):
             candidates.add(node)
         elif node not in forced:
             inlined_cost[node] = total
@@ -87,6 +90,12 @@ def choose_materialized(graph: DataflowGraph, recomputed: Container[Node]) -> tu
         if found:
             size[found[0]] += own_cost.get(node, 0) + 1
     return materialized, (materialized & candidates) - forced
+
+
+def _is_residual(node: Node, sources: Sequence[Node]) -> bool:
+    """Whether it adds a reduction's result to an array. Inlined, each layer of a model would lengthen the next."""
+    whole = [source for source in sources if source.specs[0].size == node.specs[0].size]
+    return node.op.implements is np.add and len(whole) > 1 and any(isinstance(s.op.kind, Reduction) for s in whole)
 
 
 def _may_branch(node: Node) -> bool:

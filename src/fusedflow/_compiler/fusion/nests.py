@@ -82,6 +82,8 @@ class Nest:
     nodes: tuple[Node, ...] = ()
     #: The axis of this nest that corresponds to each row axis of its kernel.
     rows: Shape = ()
+    #: How many trips of its last row axis make one row of its kernel. It has then been joined with the axes after it.
+    trips_per_row: int = 1
     #: If true, each tile also computes the first rows of the next, since a stencil in the same kernel reads them.
     overlaps: bool = False
     #: The axis along which each iteration reads what the one before it has stored, if there is one.
@@ -93,11 +95,18 @@ class Nest:
     def points(self) -> int:
         return math.prod(self.extents)
 
+    @property
+    def is_product(self) -> bool:
+        return len(self.extents) > 2 and bool(self.reduced) and any(map(is_fusible_product, self.terms))
+
+    def scale(self, axis: int) -> int:
+        """How many trips of a row axis make one row of its kernel."""
+        return self.trips_per_row if axis == self.rows[-1] else 1
+
     @cached_property
     def effort(self) -> int:
         """Its points, less the share that a matrix product saves by keeping its operands in registers."""
-        is_product = len(self.extents) > 2 and self.reduced and any(map(is_fusible_product, self.terms))
-        is_reused = is_product and all(SHORT * access.buffer.value.spec.size < self.points for access in self.reads)
+        is_reused = self.is_product and all(SHORT * read.buffer.value.spec.size < self.points for read in self.reads)
         return self.points // (_PRODUCTS_PER_POINT if is_reused else 1)
 
     @property

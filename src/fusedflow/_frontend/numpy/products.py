@@ -45,7 +45,7 @@ def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None, casting: 
     else:
         a, b = broadcasted(a, (*batch, math.prod(rows), inner)), broadcasted(b, (*batch, inner, *columns))
     product = reshaped(apply(MATMUL, a, b), (*batch, *rows, *columns))
-    if not batch:
+    if len(batch) < 2:  # Only the order of batch axes follows the operands.
         product._layout = Contiguity.DENSE
     return write_out(product, _only(out), casting)
 

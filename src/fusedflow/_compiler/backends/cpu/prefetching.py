@@ -11,7 +11,7 @@ from fusedflow._compiler.backends.cpu.vectorization import Vectorization, unroll
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, Nest
 from fusedflow._ir.scalar.expr import INT64
-from fusedflow._ir.spec import dense_strides
+from fusedflow._ir.spec import Shape, dense_strides
 from fusedflow._ir.statements import Assign, Block, Local, Prefetch, PrefetchAhead
 
 # This is far enough to hide memory latency, and near enough for the data to stay in the L1 cache.
@@ -63,15 +63,24 @@ class Prefetches:
             if len(kernel.rows) == 1 and may_sweep:
                 sweep(table, [other for other in kernel.body if not other.transposes], nest.points)
             fetchers[table.buffer] = nest
+        alike = defaultdict[Shape, list[Nest]](list)
+        for nest in kernel.body:
+            alike[_across_rows(nest)].append(nest)
         for nest in sorted(kernel.body if kernel.rows else (), key=lambda nest: -nest.cost):
-            passes = [other for other in kernel.body if _across_rows(other) == _across_rows(nest)]
+            passes = alike[_across_rows(nest)]
             for access in _streaming_reads(nest) if vectors[nest].lanes > 1 and not nest.transposes else ():
                 if access.buffer not in kernel.inputs or fetchers.setdefault(access.buffer, nest) is not nest:
                     continue
                 strides, members = access.address.strides, access.address.strides[-1]
                 is_adjacent = strides[vectors[nest].axis] == 1
                 is_dense = 0 < members <= SHORT and strides == tuple(members * n for n in dense_strides(nest.extents))
-                if may_sweep and is_dense and nest.rows == (0,) and (len(passes) > 1 or not is_adjacent):
+                if (
+                    may_sweep
+                    and is_dense
+                    and nest.rows == (0,)
+                    and nest.trips_per_row == 1
+                    and (len(passes) > 1 or not is_adjacent)
+                ):
                     sweep(access, passes, members * nest.points)
                 elif is_adjacent and not (len(kernel.body) == 1 and unrolls_rows(nest, vectors[nest])):
                     reads[nest][access] = _distance(args, nest, access)
@@ -93,7 +102,7 @@ def _distance(args: KernelArgs, nest: Nest, access: BufferAccess) -> int:
     """Returns how many elements ahead to prefetch: one tile, or a fixed distance if access is sequential."""
     strides, itemsize = access.address.strides, access.buffer.value.spec.dtype.itemsize
     rows = zip(nest.rows, args.tiles.tile, args.tiles.counts, strict=True)
-    distance = [0, *(strides[axis] * length for axis, length, count in rows if count > 1)][-1]
+    distance = [0, *(strides[axis] * nest.scale(axis) * length for axis, length, count in rows if count > 1)][-1]
     gaps = distance - math.prod(args.tile_extent(nest, axis) for axis in range(len(strides)))
     is_by_columns = nest.reduced and len(strides) - 1 not in nest.reduced
     if is_by_columns and len(nest.rows) == len(strides) == 2 and nest.extents[1] * itemsize >= 3 * _ALONG_ROWS:
@@ -113,6 +122,6 @@ def _streaming_reads(nest: Nest) -> Iterator[BufferAccess]:
         last[buffer, strides] = offset
 
 
-def _across_rows(nest: Nest) -> list[int]:
+def _across_rows(nest: Nest) -> Shape:
     """The nest's extents, with zero for each row axis, whose length may differ by a halo."""
-    return [0 if axis in nest.rows else extent for axis, extent in enumerate(nest.extents)]
+    return tuple(0 if axis in nest.rows else extent for axis, extent in enumerate(nest.extents))

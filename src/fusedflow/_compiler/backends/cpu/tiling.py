@@ -58,10 +58,12 @@ def _tile_lengths(kernel: Kernel, vectors: dict[Nest, Vectorization], work: dict
     tile = [1] * len(kernel.rows)
     for nest in kernel.body:
         if vectors[nest].unrolled and vectors[nest].axis in nest.rows:
-            tile[nest.rows.index(vectors[nest].axis)] = nest.extents[vectors[nest].axis]
+            row = nest.rows.index(vectors[nest].axis)
+            tile[row] = kernel.rows[row] + kernel.halo(nest, vectors[nest].axis)
         if work[nest] * SHORT >= max(work.values()):
             for row, axis in enumerate(nest.rows):
-                tile[row] = min(kernel.rows[row], max(tile[row], _min_tile_length(nest, axis, vectors[nest])))
+                least = -(-_min_tile_length(nest, axis, vectors[nest]) // nest.scale(axis))
+                tile[row] = min(kernel.rows[row], max(tile[row], least))
 
     halos = [max(kernel.halo(n, n.rows[row]) * n.overlaps for n in kernel.body) for row in range(len(tile))]
     tile = [
@@ -114,6 +116,8 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
         return 2 * (_MIN_PANEL_ROWS if axis in nest.reduced else WIDE_STRIP)
     if (vectors.packed or vectors.jam > 1) and axis in nest.reduced:
         return _MIN_PANEL_ROWS
+    if vectors.packed and axis != vectors.axis:  # Each of its trips packs the panels again, so they share nothing.
+        return 1
     if nest.carried is not None and vectors.axis < 0:
         return _MIN_REUSED_ROWS if axis == nest.rows[-1] else 1
     accesses = [*nest.interior_reads, *(sink.target for sink in nest.sinks)]
