@@ -36,10 +36,29 @@ class Writer:
         terms = [f"{rng.choice([1, -1, 2])} * {rng.choice('abc')}[{window()}]" for _ in range(rng.randint(1, 4))]
         return window(), f"({' + '.join(terms)} + {rng.choice(['1', 't', 's'])}) % 7"
 
+    def rolled(self):
+        rng, value = self.rng, self.rng.choice(["a", "b", "c", "(a + b)", "(c * t)"])
+        for axis in rng.choices(range(len(self.shape)), k=rng.randint(1, 2)):
+            value = f"np.roll({value}, {rng.choice([1, 1, -1, -1, 2, -3])}, {axis})"
+        return value
+
+    def padded(self, x, y):
+        rng = self.rng
+        widths = [(rng.randint(0, 2), rng.randint(0, 2)) for _ in self.shape]
+        mode = rng.choice(["wrap", "edge", "reflect", "symmetric", "constant"])
+
+        def window():
+            starts = (rng.randint(0, sum(width)) for width in widths)
+            return ", ".join(f"{at}:{at + size}" for at, size in zip(starts, self.shape, strict=True))
+
+        source = rng.choice([y, y, f"{y} + 1"])
+        return f"p = np.pad({source}, {widths}, {mode!r}); {x}[:] = (p[{window()}] + 2 * p[{window()}]) % 7"
+
     def explicit_sweep(self, x, y):
         rng, (low, high) = self.rng, (self.rng.randint(0, 2) for _ in range(2))
         rest = ", 1" * (len(self.shape) - 1) if rng.random() < 0.3 else ""
-        terms = " + ".join(f"{y}[i + {rng.randint(-low, high)}{rest}]" for _ in range(3))
+        rows = ["i + {}", "i + {}", "(i + {} + 1) % len(a)", "i + {} - 1", "min(i + {} + 1, len(a) - 1)"]
+        terms = " + ".join(f"{y}[{rng.choice(rows).format(rng.randint(-low, high))}{rest}]" for _ in range(3))
         bounds = rng.choice([f"{low}, len(a) - {high}", f"{low}, k", f"len(a) - {high + 1}, {low}, -1"])
         guard = rng.choice(["", "", "if (i + t) % 3: "])
         return f"for i in range({bounds}):\n            {guard}{x}[i + {rng.randint(-low, high)}{rest}] = ({terms}) % 7"
@@ -62,9 +81,12 @@ class Writer:
             f"record[t] = {x}[k - 1]",
             "s = (2 * s + t) % 5",
             "a, b = b, a",
+            f"{x}[0] = {y}[-2]; {x}[-1] = {y}[1]",
+            *[f"{x}[:] = ({self.rolled()} + 2 * {self.rolled()} + t) % 7"] * 3,
+            *[self.padded(x, y)] * 3,
         ]
         far = [
-            f"{x}[0] = {y}[-1]",
+            f"{x}[:] = np.roll({y}, 70, 0)",
             f"s = (s + int({x}[{middle}])) % 7",
             f"{x}[:] = ({y} + {y}.max()) % 7",
             f"{x}[:] = {y}[::-1]",

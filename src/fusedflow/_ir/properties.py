@@ -1,6 +1,7 @@
 """Properties of a node that follow from its op's kind: its cost, and whether it fuses or can fail."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -92,6 +93,12 @@ def alias_chain(value: Value) -> Iterator[Value]:
     while value.node.op.marker or isinstance(value.node.op.kind, Overwrite | Loop):
         value = value.node.inputs[value.position]
         yield value
+
+
+def reused_nodes(graph: DataflowGraph) -> set[Node]:
+    """The nodes whose elements may be read more than once."""
+    uses = Counter(value.node for node in graph.nodes for value in node.inputs * (1 + is_view(node)))
+    return {node for node, count in uses.items() if count > 1}
 
 
 def is_large_scatter(node: Node) -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -98,6 +98,17 @@ def highest(form: Linear, facts: Facts = ()) -> int:
 
 def is_nonnegative(form: Linear, facts: Facts = ()) -> bool:
     return lowest(form, facts, 0) >= 0
+
+
+def intervals(form: Linear, facts: Facts = ()) -> Iterator[tuple[int, int]]:
+    """Bounds on `form` in each case of the choices within it. Those of a wrapped index lie far apart."""
+    atom, weight = next(((atom, weight) for atom, weight in reversed(form.terms) if atom.cases), (None, 0))
+    if atom is None:
+        low, high = lowest(form, facts), highest(form, facts)
+        yield from [(low, high)] if low <= high else []
+        return
+    for case, known in atom.cases:
+        yield from intervals(form.plus(case.minus(_of(atom)), weight), (*facts, *known))
 
 
 def is_nonzero(form: Linear) -> bool:
@@ -268,7 +279,10 @@ def _division(name: str, dividend: Linear, divisor: Linear) -> Linear | None:
     """The form of a floored quotient or a remainder, by a positive divisor."""
     if name == "remainder":
         atom = Atom(0, highest(divisor) - 1)
-        atom.facts = [divisor.minus(_of(atom)).minus(1)]
+        atom.facts = [last := divisor.minus(_of(atom)).minus(1)]
+        if is_nonnegative(dividend.plus(divisor)) and is_nonnegative(divisor.times(2).minus(dividend).minus(1)):
+            wrapped = (dividend.plus(divisor, turns) for turns in (1, 0, -1))
+            atom.cases = [(each, (each, last.plus(_of(atom)).minus(each))) for each in wrapped]
         return _of(atom)
     if name != "floor_divide":
         return None

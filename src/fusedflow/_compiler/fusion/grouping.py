@@ -243,9 +243,11 @@ def _attach_minor(first: Group, second: Group) -> Group | None:
 def _share_tiles(first: Group, second: Group, with_halos: bool) -> Group | NotFused:
     bodies = flattened_like(first.body, second.body), flattened_like(second.body, first.body)
     pairs = shared_rows(*bodies, with_halos)
-    if isinstance(refusal := pairs, NotFused):
+    if isinstance(pairs, NotFused) or (0, 0) not in pairs:
         split = split_like(first.body, second.body), split_like(second.body, first.body)
-        bodies, pairs = split, refusal if split == (first.body, second.body) else shared_rows(*split, with_halos)
+        outer = pairs if split == (first.body, second.body) else shared_rows(*split, with_halos)
+        if isinstance(pairs, NotFused) or (not isinstance(outer, NotFused) and (0, 0) in outer):
+            bodies, pairs = split, outer
     if isinstance(pairs, NotFused):
         return pairs
     side = 0 if first.points >= second.points else 1

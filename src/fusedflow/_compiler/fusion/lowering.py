@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import operator
-from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -26,7 +25,7 @@ from fusedflow._compiler.fusion.nests import (
 )
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Concatenation, Loop, Overwrite, Reduction, RunningTotal
-from fusedflow._ir.properties import alias_chain, is_fused, is_view
+from fusedflow._ir.properties import alias_chain, is_fused, is_view, reused_nodes
 from fusedflow._ir.scalar.expr import INT64, Expr, is_fusible_product, walk
 from fusedflow._ir.spec import Array, Shape, dense_strides, is_dense
 from fusedflow._ir.structural import BARRIER, BROADCAST, CONSTANT, COPY, PARAMETER, ROW_MAJOR, UNSET, uniform_constant
@@ -151,9 +150,7 @@ class _UnitBuilder:
 
     @functools.cached_property
     def _reused(self) -> set[Node]:
-        """The nodes whose elements may be read more than once."""
-        uses = Counter(value.node for node in self._graph.nodes for value in node.inputs * (1 + is_view(node)))
-        return {node for node, count in uses.items() if count > 1}
+        return reused_nodes(self._graph)
 
     @functools.cached_property
     def _read_unset(self) -> set[Node]:

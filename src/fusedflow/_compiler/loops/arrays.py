@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusedflow._compiler.fusion.affine import Affine, restride
 from fusedflow._compiler.loops.trees import Layout, integer, known, linear_combination
@@ -75,6 +75,10 @@ class Deferred:
     sources: frozenset[Storage]
     #: How many deferred arrays lie between it and storage.
     depth: int
+    #: If true, it computes nothing but places, so an element costs no more than a load.
+    only_moves: bool = False
+    #: For a view, the array that it looks at, and where each of its own positions lies in that.
+    origin: tuple[Array, Callable[[Position], Position]] | None = None
 
 
 Array = Stored | Registers | Deferred
@@ -133,4 +137,14 @@ def viewed(
             return load(operand, operand.storage.subscript((flat,), Layout((operand.spec.size,), (1,))))
         return element(operand, unravelled(flat, whole))
 
-    return deferred(spec, at, [operand])
+    base, further = origin_of(operand)
+    origin = None if move is None else (base, lambda position: further(move(position)))
+    return replace(deferred(spec, at, [operand]), only_moves=only_moves(operand), origin=origin)
+
+
+def origin_of(array: Array) -> tuple[Array, Callable[[Position], Position]]:
+    return (array.origin if isinstance(array, Deferred) else None) or (array, lambda position: position)
+
+
+def only_moves(array: Array) -> bool:
+    return not isinstance(array, Deferred) or array.only_moves

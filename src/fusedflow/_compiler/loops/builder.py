@@ -1,6 +1,7 @@
 """Writes the statements of a native loop. It shares equal expressions, and folds the tests that ranges decide."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +9,19 @@ from typing import Any
 
 from fusedflow._base.locations import Location
 from fusedflow._compiler.loops.arrays import Array, Position, Registers, Storage, Stored, positions
-from fusedflow._compiler.loops.trees import LEAVES, ZERO, Substitution, counter, integer, known, pure_parts, read
+from fusedflow._compiler.loops.trees import (
+    LEAVES,
+    ZERO,
+    Substitution,
+    counter,
+    has_loops,
+    integer,
+    known,
+    nested,
+    operands,
+    pure_parts,
+    read,
+)
 from fusedflow._ir.ranges import Ranges, is_nonnegative
 from fusedflow._ir.scalar.expr import BOOL, INT64, Expr, literal, literal_value, own_cost
 from fusedflow._ir.spec import Shape, Spec, dense_strides
@@ -20,6 +33,8 @@ TINY = 16
 _SHORT_AXIS = 4
 # A costlier expression is evaluated where the program has it. A cheaper one is left to its first use.
 _CHEAP = 16
+# The widest margin of a row that gets code of its own.
+_MARGIN = 16
 
 
 class Builder:
@@ -123,18 +138,44 @@ class Builder:
         self.block.append(Allocate(memory := Memory(spec.dtype, -1), count * spec.size))
         return Storage(memory, spec.shape, dense_strides(spec.shape))
 
-    def for_each(self, shape: Shape, body: Callable[[Position], None], outer: Position = ()) -> None:
-        """Emits `body` for every position, in C order."""
+    def for_each(
+        self, shape: Shape, body: Callable[[Position], None], outer: Position = (), splits: bool = True
+    ) -> None:
+        """Emits `body` for every position, in C order. Unless it `splits`, a row is one loop, margins and all."""
         if math.prod(shape) <= TINY and (not outer or max(shape, default=0) <= _SHORT_AXIS):
             for position in positions(shape):
                 body((*outer, *position))
-        elif shape[0] == 1:
-            self.for_each(shape[1:], body, (*outer, ZERO))
-        else:
-            index = counter(trips := self.shared(integer(shape[0])))
+            return
+
+        def loop(start: int, stop: int) -> For:
+            index = counter(trips := self.shared(integer(stop - start)))
             with self.scope() as block:
-                self.for_each(shape[1:], body, (*outer, index))
-            self.block.append(For(index, ZERO, trips, block))
+                self.for_each(shape[1:], body, (*outer, self.shared(index + start)), splits)
+            return For(index, ZERO, trips, block)
+
+        whole = loop(0, shape[0]) if shape[0] > 1 else None
+        cuts = self._interior(whole) if whole and splits else []
+        for start, stop in itertools.pairwise([0, *cuts, shape[0]]):
+            if stop == start + 1:
+                self.for_each(shape[1:], body, (*outer, integer(start)), splits)
+            else:
+                self.block.append(whole if whole and not cuts else loop(start, stop))
+
+    def _interior(self, loop: For) -> list[int]:
+        """Index-set splitting: where to cut the margins off an innermost loop, so that its vectors need not choose."""
+        if has_loops(loop.body):
+            return []
+        (atom, _), length, cuts = self._ranges.form(loop.index).terms[0], known(loop.stop) or 0, set[int]()
+        for part in pure_parts(operand for statement in nested(loop.body) for operand in operands(statement)):
+            if part.op == "select" and part.args[0].op in ("lt", "le"):
+                for offset, terms in self._ranges.facts(part.args[0]):
+                    cuts |= {-offset} if terms == ((atom, 1),) else {offset + 1} if terms == ((atom, -1),) else set()
+        first = max((cut for cut in cuts if 0 < cut <= _MARGIN), default=0)
+        last = min((cut for cut in cuts if 0 < length - cut <= _MARGIN), default=length)
+        return [cut for cut in (first, last) if 0 < cut < length] if first < last else []
+
+    def may_hold(self, condition: Expr) -> bool:
+        return self._ranges.decide(condition) is not False
 
     def in_registers(self, array: Array) -> Registers:
         if isinstance(array, Registers):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from fusedflow._base.locations import located
+from fusedflow._compiler.fusion.margins import as_padded_concat
 from fusedflow._compiler.fusion.materialization import choose_materialized
 from fusedflow._compiler.loops.arrays import (
     Array,
@@ -30,11 +31,12 @@ from fusedflow._compiler.loops.arrays import (
 from fusedflow._compiler.loops.builder import TINY, Builder
 from fusedflow._compiler.loops.carries import Carry, accumulated, is_indexed
 from fusedflow._compiler.loops.dependence import conflicts
+from fusedflow._compiler.loops.segments import in_segments
 from fusedflow._compiler.loops.trees import ZERO, assign_together, counter, integer, known, linear_combination, nested
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.induction import TripCount, inductions, trip_count
 from fusedflow._ir.op import Address, Call, Concatenation, Elementwise, Gather, Loop, Overwrite, Reduction, View, Word
-from fusedflow._ir.properties import alias_chain
+from fusedflow._ir.properties import alias_chain, reused_nodes
 from fusedflow._ir.scalar.arithmetic import at_least
 from fusedflow._ir.scalar.expr import INT64, Expr, is_fusible_product, literal, multiply_add, select
 from fusedflow._ir.spec import Spec, is_dense
@@ -105,7 +107,7 @@ class _Lowering:
         self._readers: dict[Storage, list[Value]] = defaultdict(list)
         self._last_use = {value: place for place, node in enumerate(graph.nodes) for value in node.inputs}
         self._last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
-        self._now, self._accumulated = 0, accumulated(graph)
+        self._now, self._accumulated, self._reused = 0, accumulated(graph), reused_nodes(graph)
 
     def run(self, operands: Sequence[Array]) -> list[Array]:
         graph = self._graph
@@ -148,6 +150,10 @@ class _Lowering:
         if isinstance(kind, Overwrite):
             return [self._overwrite(node, kind, *operands)]
         if isinstance(kind, Concatenation):
+            padded = None if is_materialized or spec.size <= TINY else as_padded_concat(node, kind)
+            array = in_segments(builder, spec, padded, self._arrays) if padded else None
+            if array and array.depth <= _DEEPEST and (array.only_moves or node not in self._reused):
+                return [array]
             return [self._concatenate(node, kind, operands)]
         if (place := self._accumulated.get(Value(node))) is not None:
             storage = self._writable(operands[place], Value(node))
@@ -278,7 +284,7 @@ class _Lowering:
         if any(storage in operand.sources for operand in operands):
             # A short last axis may be unrolled, and the test for conflicts does not look within an iteration.
             with builder.scope() as trial:
-                builder.for_each(new.spec.shape, write)
+                builder.for_each(new.spec.shape, write, splits=False)
             if new.spec.shape[-1] <= TINY or any(conflicts(s) for s in nested(trial) if isinstance(s, For)):
                 operands = [builder.saved(x) if storage in x.sources else x for x in operands]
         builder.for_each(new.spec.shape, write)

@@ -3,6 +3,7 @@
 Each sweep *lags* behind the one before it, by as many rows as it reaches. A *wave* can then take a few rows through
 several steps while they are in cache. For threads, the rows are cut into *bands* (split tiling). A band shrinks at both
 ends by each sweep's lag, and so needs no other. A second phase fills the gaps that this leaves round the seams.
+The rows form a ring, whose last is next to its first, so a periodic boundary is one more seam.
 
 Every element is computed once, from the same values as before.
 """
@@ -29,9 +30,9 @@ from fusedflow._compiler.loops.trees import (
     passed_to_calls,
     read,
 )
-from fusedflow._ir.ranges import Ranges
+from fusedflow._ir.ranges import Linear, Ranges, highest, intervals, lowest
 from fusedflow._ir.scalar.arithmetic import at_least, at_most
-from fusedflow._ir.scalar.expr import Expr, select
+from fusedflow._ir.scalar.expr import INT64, Expr, select
 from fusedflow._ir.statements import Allocate, Assign, Block, Check, For, If, Let, Local, Memory, Statement, Store
 
 # A wave advances by at least this many bytes of all arrays together, which dwarfs the cost of finding its bounds.
@@ -39,6 +40,8 @@ _WAVE_BYTES = 16 << 10
 # With 16 steps at a time, memory is no longer the limit. A band has to be wider for more.
 _FEWEST_STEPS, _MOST_STEPS = 3, 16
 _FEWEST_BANDS, _MOST_BANDS = 6, 32
+# The rows that one access may reach from one row of a sweep differ by no more than this.
+_FARTHEST = 64
 
 
 @dataclass(eq=False)
@@ -51,6 +54,8 @@ class _Unit:
     row: Expr
     #: Each array that it touches, how many rows away, and whether it writes there.
     touched: set[tuple[Memory, int, bool]]
+    #: Whether each of its rows is known to exist. One that does not has no place in a ring.
+    is_inside: bool
     lag: int = 0
 
     def lags_after(self, other: "_Unit") -> Iterator[int]:
@@ -75,6 +80,12 @@ def _row_axis(layout: Layout) -> int:
     return max(long, key=lambda axis: abs(layout.strides[axis]))
 
 
+def _private(step: Sequence[Statement]) -> set[Memory]:
+    """The arrays that are allocated within a step's loops."""
+    loops = (statement for statement in nested(step) if isinstance(statement, For))
+    return {statement.memory for loop in loops for statement in nested(loop.body) if isinstance(statement, Allocate)}
+
+
 class _Analysis:
     """Divides a time loop's body into units, and finds their lags."""
 
@@ -93,6 +104,9 @@ class _Analysis:
         self.revisited = self._updated | {access.memory for access in every if access.subscript not in moves}
         self._loads = {a.statement.value for a in every if isinstance(a.statement, Let) and a.memory in self._updated}
         self._is_loaded = Dependents(self._loads.__contains__)
+        updated = [self.layouts[memory] for memory in self._updated - _private(loop.body)]
+        self.rows = max((layout.shape[_row_axis(layout)] for layout in updated), default=0)
+        self.wraps = False
         self.units: list[_Unit] = []
         self.allocations: Block = []
         self.step = self._divided(loop.body)
@@ -100,12 +114,12 @@ class _Analysis:
             unit.lag = max((lag for earlier in self.units[:at] for lag in unit.lags_after(earlier)), default=0)
         #: How far each step lags behind the one before.
         self.skew = max([1, *(lag - b.lag for a in self.units for b in self.units for lag in b.lags_after(a))])
-        shared = (self.layouts[memory] for unit in self.units for memory, _, _ in unit.touched)
-        self.rows = max((layout.shape[_row_axis(layout)] for layout in shared), default=0)
         # Every wave repeats the rest of each step, which only a sweep over many of the rows can pay for.
         lengths = (self._ranges.form(unit.sweep.stop) for unit in self.units if unit.sweep)
         has_long_sweep = any(not length.terms and SHORT * length.offset >= self.rows for length in lengths)
         if not self.rows or not has_long_sweep or passed_to_calls(loop.body):
+            raise _NotSkewedError
+        if self.wraps and not all(unit.is_inside for unit in self.units):
             raise _NotSkewedError
 
     def _divided(self, statements: Sequence[Statement]) -> _Step:
@@ -148,11 +162,26 @@ class _Analysis:
             row, sweep = Substitution({last.index: ZERO})(row), last
             if centre != self._ranges.form(row + last.index) or conflicts(last) or carried_locals(last):
                 raise _NotSkewedError
-        offsets = [self._ranges.form(each).minus(centre) for each in rows]
-        if row in is_own or any(offset.terms for offset in offsets):
+        if row in is_own:
             raise _NotSkewedError
-        pairs = zip(found, offsets, strict=True)
-        return _Unit(statements, sweep, row, {(a.memory, at.offset, isinstance(a.statement, Store)) for a, at in pairs})
+        touched = {
+            (access.memory, offset, isinstance(access.statement, Store))
+            for access, each in zip(found, rows, strict=True)
+            for offset in self._offsets(self._ranges.form(each).minus(centre))
+        }
+        always = [*statements, *(sweep.body if sweep else ())]
+        is_inside = not found or any(found[0].statement is statement for statement in always)
+        is_inside |= lowest(centre) >= 0 and highest(centre) < self.rows
+        return _Unit(statements, sweep, row, touched, is_inside)
+
+    def _offsets(self, distance: Linear) -> Iterator[int]:
+        """The extremes of a distance in rows, by the shorter way round the ring."""
+        for low, high in intervals(distance):
+            if high - low > _FARTHEST:
+                raise _NotSkewedError
+            turns = round(low / self.rows)
+            self.wraps |= turns != 0
+            yield from (low - turns * self.rows, high - turns * self.rows)
 
 
 def _rebuilt(step: _Step, replacement: Callable[[_Unit], Block]) -> Block:
@@ -183,8 +212,8 @@ def _restricted(unit: _Unit, start: Expr, stop: Expr, rows: int) -> Block:
 
 class _Tiles(NamedTuple):
     steps: int
-    #: The rows in a band, and those by which a wave advances.
-    band: int
+    bands: int
+    #: The rows by which a wave advances.
     wave: int
 
 
@@ -197,12 +226,18 @@ def _choose_tiles(found: _Analysis, cache_bytes: int) -> _Tiles | None:
     steps = min((deepest - lag) // found.skew + 1, _MOST_STEPS)
     if steps < _FEWEST_STEPS or 2 * total < cache_bytes:
         return None
-    return _Tiles(steps, max(2 * ((steps - 1) * found.skew + lag), -(-found.rows // _MOST_BANDS)), wave)
+    return _Tiles(steps, min(found.rows // (2 * ((steps - 1) * found.skew + lag)), _MOST_BANDS), wave)
 
 
 def _loop(trips: Expr, body: Callable[[Expr], Block], is_independent: bool = False) -> For:
     index = counter(trips)
     return For(index, ZERO, trips, body(index), is_independent=is_independent)
+
+
+def _round_the_ring(unit: _Unit, start: Expr, stop: Expr, rows: int) -> Block:
+    """The part of a unit in these rows, of which the negative ones count from the end."""
+    turns = 1 + (start < 0).astype(INT64)
+    return [_loop(turns, lambda turn: _restricted(unit, start + turn * rows, stop + turn * rows, rows))]
 
 
 def skewed_in_time(loop: For, cache_bytes: int) -> Block | None:
@@ -223,26 +258,26 @@ def skewed_in_time(loop: For, cache_bytes: int) -> Block | None:
         return _loop(at_most(loop.stop - done, tiles.steps), step)
 
     def band(block: Expr, starts: Mapping[Local, Expr], phase: Expr, place: Expr) -> Block:
-        low = place * tiles.band
-        high, inwards = low + (1 - phase) * tiles.band, 1 - 2 * phase
+        low, high = (edge * found.rows / tiles.bands for edge in (place, place + 1 - phase))
+        inwards = 1 - 2 * phase
 
         def wave(number: Expr) -> Block:
             def part(step: Expr, unit: _Unit) -> Block:
                 lag = step * found.skew + unit.lag
                 start = low + number * tiles.wave - lag
                 stop = at_most(start + tiles.wave, high - inwards * lag)
-                return _restricted(unit, at_least(start, low + inwards * lag), stop, found.rows)
+                return _round_the_ring(unit, at_least(start, low + inwards * lag), stop, found.rows)
 
             # Each wave counts the steps in locals of its own.
             copies = {variable: Local(variable.dtype, location=variable.location) for variable in starts}
             return [*(Assign(copies[v], x, declares=True) for v, x in starts.items()), steps(block, part, copies)]
 
-        return [_loop(integer(-(-tiles.band // tiles.wave)), wave)]
+        return [_loop(integer(-(-found.rows // (tiles.bands * tiles.wave))), wave)]
 
     def block_of_steps(block: Expr) -> Block:
         before: Block = []
         starts = {variable: read(variable, before) for variable in carried_locals(loop)}
-        bands = integer(-(-found.rows // tiles.band) + 1)
+        bands = integer(tiles.bands)
         phases = _loop(integer(2), lambda phase: [_loop(bands, lambda at: band(block, starts, phase, at), True)])
         return [*before, phases, steps(block, lambda *_: [], {})]
 
