@@ -102,13 +102,17 @@ def is_nonnegative(form: Linear, facts: Facts = ()) -> bool:
 
 def intervals(form: Linear, facts: Facts = ()) -> Iterator[tuple[int, int]]:
     """Bounds on `form` in each case of the choices within it. Those of a wrapped index lie far apart."""
-    atom, weight = next(((atom, weight) for atom, weight in reversed(form.terms) if atom.cases), (None, 0))
-    if atom is None:
+    choices = [atom for each in (form, *facts) for atom, _ in each.terms if atom.cases]
+    if any(not fact.terms and fact.offset < 0 for fact in facts):
+        return
+    if not choices:
         low, high = lowest(form, facts), highest(form, facts)
         yield from [(low, high)] if low <= high else []
         return
+    atom = max(choices, key=lambda atom: atom.order)
     for case, known in atom.cases:
-        yield from intervals(form.plus(case.minus(_of(atom)), weight), (*facts, *known))
+        chosen, *given = (each.plus(case.minus(_of(atom)), each.weight(atom)) for each in (form, *facts, *known))
+        yield from intervals(chosen, given)
 
 
 def is_nonzero(form: Linear) -> bool:

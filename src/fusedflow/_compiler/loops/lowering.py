@@ -31,7 +31,7 @@ from fusedflow._compiler.loops.arrays import (
 from fusedflow._compiler.loops.builder import TINY, Builder
 from fusedflow._compiler.loops.carries import Carry, accumulated, is_indexed
 from fusedflow._compiler.loops.dependence import conflicts
-from fusedflow._compiler.loops.segments import in_segments
+from fusedflow._compiler.loops.segments import in_segments, stencil_corner, with_middle
 from fusedflow._compiler.loops.trees import ZERO, assign_together, counter, integer, known, linear_combination, nested
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.induction import TripCount, inductions, trip_count
@@ -47,6 +47,8 @@ from fusedflow._ir.structural import CONSTANT, IOTA, PARAMETER, UNSET, uniform_c
 _DEEPEST = 40
 # A branch that only computes, and costs no more than this, becomes a select.
 _SPECULATED = 12
+# A double buffer costs a copy before its loop and one after it, and saves a stencil one in each trip.
+_FEWEST_SWEEPS = 4
 
 
 def lower_loop(
@@ -271,6 +273,8 @@ class _Lowering:
             and (updated := self._in_registers(node, kind, old, new, indices))
         ):
             return updated
+        if Value(node) in self._destinations and (corner := stencil_corner(node)):
+            return builder.in_storage(with_middle(builder, old, new, corner), self._new_storage(Value(node)))
         storage = self._writable(old, Value(node))
         operands = [builder.saved(x) if storage in x.sources and x.spec.size <= TINY else x for x in (new, *indices)]
 
@@ -385,11 +389,13 @@ class _Lowering:
 
     def _carry(self, node: Node, place: int, operands: list[Array]) -> Carry:
         start, body = operands[place], node.attrs["body"]
-        *_, origin = alias_chain(body.outputs[place])
+        *updates, origin = alias_chain(body.outputs[place])
         location = body.outputs[place].node.location
         if isinstance(start, Registers):
             return Carry(start, location)
         is_replaced = origin.node is not body.inputs[place] and body.inputs[place] in _used_nodes(body)
+        if (node.attrs["most_steps"] or _FEWEST_SWEEPS) >= _FEWEST_SWEEPS:
+            is_replaced |= any(stencil_corner(update.node) for update in updates)
         if is_replaced and node.attrs["repeats"] and body.outputs[place] not in accumulated(body):
             whole = self._builder.allocate(start.spec, 2)
             if not _is_undefined(start):
@@ -411,7 +417,8 @@ class _Lowering:
         for output, parameter, target in zip(body.outputs, body.inputs, targets, strict=False):
             if target and (target not in owned or parameter not in used):
                 chain = [value for value in alias_chain(output) if value.node.inputs]
-                destinations |= dict.fromkeys(chain[-1:], target)
+                stencils = [value for value in chain if target not in owned and stencil_corner(value.node)]
+                destinations |= dict.fromkeys(stencils[:1] or chain[-1:], target)
         owned = [storage for storage in owned if storage not in destinations.values()]
         results = _Lowering(builder, body, self._constants, owned, destinations).run(operands)
         builder.location = node.location

@@ -1,16 +1,26 @@
-"""Reads a roll or a padding where its segments lie, so that a native loop need not copy it."""
+"""Arrays that are a large middle and thin margins, read where those lie, so that a native loop need not copy them."""
 
+import functools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from fusedflow._compiler.fusion.margins import PaddedConcat, Segment
+from fusedflow._base.walks import postorder
+from fusedflow._compiler.fusion.margins import PaddedConcat, Segment, box_corner
+from fusedflow._compiler.fusion.nests import SHORT
 from fusedflow._compiler.loops.arrays import Array, Deferred, Position, deferred, only_moves, origin_of
-from fusedflow._compiler.loops.builder import Builder
-from fusedflow._ir.graph import Value
-from fusedflow._ir.scalar.arithmetic import at_least, at_most
+from fusedflow._compiler.loops.builder import TINY, Builder
+from fusedflow._ir.graph import Node, Value
+from fusedflow._ir.op import Elementwise, Overwrite, View
+from fusedflow._ir.scalar.arithmetic import at_most
 from fusedflow._ir.scalar.expr import Expr, select
 from fusedflow._ir.spec import Spec
+
+
+def _clamped(index: Expr, length: int) -> Expr:
+    """Both tests are of the index itself, so that a loop over it can be split at each."""
+    return select(index < 0, 0, at_most(index, length - 1))
 
 
 def in_segments(builder: Builder, spec: Spec, padded: PaddedConcat, arrays: Mapping[Value, Array]) -> Deferred:
@@ -33,7 +43,7 @@ def in_segments(builder: Builder, spec: Spec, padded: PaddedConcat, arrays: Mapp
         def place(segment: Segment) -> Position:
             own = index - segment.start
             if len(views) > 1:  # Every array is read, whichever is chosen.
-                own = at_most(at_least(own, 0), segment.length - 1)
+                own = _clamped(own, segment.length)
             move = origin_of(arrays[segment.value])[1]
             return tuple(map(builder.shared, move((*position[:axis], own, *position[axis + 1 :]))))
 
@@ -47,3 +57,38 @@ def in_segments(builder: Builder, spec: Spec, padded: PaddedConcat, arrays: Mapp
 
     pieces = [arrays[segment.value] for segment in padded.segments]
     return replace(deferred(spec, element, pieces), only_moves=all(map(only_moves, pieces)))
+
+
+def stencil_corner(node: Node) -> list[int] | None:
+    """Where an update starts, if it replaces all but an array's margins with values that need their neighbours.
+
+    In place, such an update would need a temporary array and a second pass.
+    """
+    kind = node.op.kind
+    if not isinstance(kind, Overwrite) or kind.combine or len(node.inputs) > 2 or len(node.attrs["path"]) != 1:
+        return None
+    (old, new), ((op, attrs),) = node.inputs, node.attrs["path"]
+    if new.spec.size <= TINY**2 or (corner := box_corner(node.derive(op, old, **dict(attrs)).node)) is None:
+        return None
+    if any(whole - part > min(SHORT, part) for whole, part in zip(old.spec.shape, new.spec.shape, strict=True)):
+        return None
+
+    def inlined(each: Node) -> list[Node]:
+        return [x.node for x in each.inputs if x != old] if isinstance(each.op.kind, Elementwise | View) else []
+
+    views = (each for each in postorder([new.node], inlined) if isinstance(each.op.kind, View))
+    return corner if any(view.inputs[0] == old and box_corner(view) != corner for view in views) else None
+
+
+def with_middle(builder: Builder, old: Array, new: Array, corner: Sequence[int]) -> Deferred:
+    """`old`, with `new` in place of the box that starts at `corner`."""
+
+    def element(position: Position) -> Expr:
+        axes = [(index - start, size) for index, start, size in zip(position, corner, new.spec.shape, strict=True)]
+        tests = (builder.shared(test) for own, size in axes for test in (own >= 0, own < size))
+        if not builder.may_hold(is_inside := functools.reduce(operator.and_, tests)):
+            return builder.element(old, position)
+        middle = builder.element(new, tuple(_clamped(own, size) for own, size in axes))
+        return select(is_inside, middle, builder.element(old, position)) if builder.may_hold(~is_inside) else middle
+
+    return deferred(old.spec, element, [old, new])
