@@ -42,6 +42,9 @@ class Writer:
             value = f"np.roll({value}, {rng.choice([1, 1, -1, -1, 2, -3])}, {axis})"
         return value
 
+    def total(self, x):
+        return self.rng.choice([f"({x} * {x}).sum()", f"{x}[1:].max()", f"({x} == 3).sum()", f"({x} - t).min()"])
+
     def padded(self, x, y):
         rng = self.rng
         widths = [(rng.randint(0, 2), rng.randint(0, 2)) for _ in self.shape]
@@ -84,9 +87,15 @@ class Writer:
             f"{x}[0] = {y}[-2]; {x}[-1] = {y}[1]",
             *[f"{x}[:] = ({self.rolled()} + 2 * {self.rolled()} + t) % 7"] * 3,
             *[self.padded(x, y)] * 3,
+            *[f"totals[t] = {self.total(x)}"] * 2,
+            f"if t % 4 == 1: totals[t // 4] += {self.total(x)}",
+            f"kept = (3 * kept + {self.total(x)} + {self.total(y)}) % 1000",
+            f"if {self.total(x)} % 2: kept += 1.0",
         ]
         far = [
             f"{x}[:] = np.roll({y}, 70, 0)",
+            f"{x}[0] = {rng.choice(['kept', 'totals[t - 1]'])} % 7",
+            f"if kept > 300: {x}[1:] = {y}[:-1]",
             f"s = (s + int({x}[{middle}])) % 7",
             f"{x}[:] = ({y} + {y}.max()) % 7",
             f"{x}[:] = {y}[::-1]",
@@ -100,8 +109,8 @@ class Writer:
         body = "".join(f"        {self.line()}\n" for _ in range(self.rng.randint(1, 5)))
         if "new" in body:  # Which argument a write then reaches would depend on the step, and capture declines that.
             body = body.replace("a, b = b, a", "pass")
-        head = "def program(a, b, c, signal, record, k, steps):\n    s = 1\n    for t in range(steps):\n"
-        return f"{head}{body}    return s, a, b, c"
+        head = "def program(a, b, c, signal, record, totals, k, steps):\n    s, kept = 1, np.float64(0)\n"
+        return f"{head}    for t in range(steps):\n{body}    return s, kept, a, b, c"
 
 
 def check_seed(seed):
@@ -109,7 +118,8 @@ def check_seed(seed):
     exec(source := writer.source(), namespace)
     rng, shape = writer.rng, writer.shape
     dtype, order = rng.choice([np.float32, np.float64, np.int64]), rng.choice("CCCF")
-    arrays = [numbers.integers(0, 7, each).astype(dtype, order) for each in (*[shape] * 3, STEPS, (STEPS, *shape[1:]))]
+    shapes = *[shape] * 3, STEPS, (STEPS, *shape[1:]), STEPS
+    arrays = [numbers.integers(0, 7, each).astype(dtype, order) for each in shapes]
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(host, "cache_bytes", lambda: arrays[0].nbytes * 2))
         stack.enter_context(mock.patch.object(time_skewing, "_WAVE_BYTES", rng.choice([1, 700])))
@@ -124,7 +134,8 @@ def check_seed(seed):
                     actual, expected = compiled(*ours, k, steps), namespace["program"](*theirs, k, steps)
                 for mine, other in zip([*actual, *ours], [*expected, *theirs], strict=True):
                     np.testing.assert_array_equal(mine, other, strict=True)
-            TALLY["skewed"] += "skewed" in str(compiled.explain(*ours, k, STEPS))
+            if "skewed" in str(compiled.explain(*ours, k, STEPS)):
+                TALLY.update(["skewed", *(word for word in ("np.roll", "np.pad", "sum()") if word in source)])
         except Exception as error:
             error.add_note(f"seed {seed}, {arrays[0].dtype}{shape} {order}, k={k}, {steps} steps\n{source}")
             raise

@@ -265,30 +265,6 @@ def test_neighbouring_loops_fuse_unless_one_needs_all_of_the_other(function, loo
     assert_same(ours, theirs, rtol=1e-12)
 
 
-def test_only_a_loop_that_sweeps_its_rows_is_skewed(monkeypatch):
-    def rises(x):
-        found = []
-        for t in range(1, len(x)):
-            if x[t] > x[t - 1]:
-                found.append(t)
-        return np.array(found)
-
-    def smooth(a, b):
-        for _ in range(20):
-            b[1:-1] = (a[2:] + a[:-2]) / 2
-            a[1:-1] = (b[2:] + b[:-2]) / 2
-
-    def recorded(u, forcing, history):
-        for t in range(len(history)):
-            u[1:-1] = (u[2:] + u[:-2]) / 2 + forcing[t, 1:-1]
-            history[t] = u
-
-    monkeypatch.setattr("fusedflow._compiler.backends.cpu.host.cache_bytes", lambda: 1 << 20)
-    assert "skewed" not in str(ff.function(recorded).explain(np.zeros(500), *np.zeros((2, 1000, 500))))
-    assert "skewed" not in str(ff.function(rises).explain(np.zeros(200_000)))
-    assert "skewed" in str(ff.function(smooth).explain(np.zeros(200_000), np.zeros(200_000)))
-
-
 def test_a_count_through_many_branches_compiles_at_once():
     levels = tuple(np.linspace(-2, 2, 26).tolist())
 

@@ -20,10 +20,10 @@ Shift = tuple[int, Expr] | None
 
 class _Base(NamedTuple):
     offset: int
-    #: The part of `index` that the innermost loop does not change, and the rest. Each has one term, or none.
+    #: The part of `total` that the innermost loop does not change, and the rest. Each has one term, or none.
     outer: list[Expr]
     innermost: list[Expr]
-    index: Expr
+    total: Expr
 
 
 def _total(terms: Sequence[Expr]) -> Expr:
@@ -93,7 +93,7 @@ class Addresses:
     ) -> Expr:
         base = self._base(affine, buffer, is_tile_local)
         if shift is None or not affine.strides[shift[0]]:
-            index = base.index
+            index = base.total
         else:
             index = _total([*base.outer, self._scaled(*shift, affine, buffer), *base.innermost])
         return index + (affine.offset - base.offset) if affine.offset != base.offset else index

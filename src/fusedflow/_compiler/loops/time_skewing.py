@@ -15,6 +15,7 @@ from typing import NamedTuple
 from fusedflow._compiler.fusion.nests import SHORT
 from fusedflow._compiler.loops.dependence import conflicts
 from fusedflow._compiler.loops.folds import carried_locals
+from fusedflow._compiler.loops.step_totals import StepTotals, Total
 from fusedflow._compiler.loops.transforms import interchanged
 from fusedflow._compiler.loops.trees import (
     ZERO,
@@ -56,6 +57,7 @@ class _Unit:
     touched: set[tuple[Memory, int, bool]]
     #: Whether each of its rows is known to exist. One that does not has no place in a ring.
     is_inside: bool
+    totals: Sequence[Total]
     lag: int = 0
 
     def lags_after(self, other: "_Unit") -> Iterator[int]:
@@ -65,8 +67,15 @@ class _Unit:
             yield from (other.lag + abs(offset - at) for at in clashing)
 
 
+@dataclass
+class _Waiting:
+    """A statement that needs a total over all rows."""
+
+    statement: Statement
+
+
 #: A step's body: its scalar statements as they were, and units in place of the rest.
-_Step = list["Statement | _Unit | tuple[Expr, _Step]"]
+_Step = list["Statement | _Unit | _Waiting | tuple[Expr, _Step]"]
 
 
 class _NotSkewedError(Exception):
@@ -99,6 +108,10 @@ class _Analysis:
         # A record of the steps may be filled in any order, if each writes a part of its own and none reads it.
         records = {memory for memory in stored if sum(access.memory is memory for access in every) == 1}
         self._updated = stored - (records - conflicts(loop).keys() if records else records)
+        self.totals = StepTotals(loop, Layout((2 * _MOST_BANDS, _MOST_STEPS), (_MOST_STEPS, 1)))
+        if not self.totals.can_wait:
+            raise _NotSkewedError
+        self._updated -= self.totals.arrays()
         moves = Dependents(lambda leaf: leaf is loop.index or leaf.op == "variable")
         #: The arrays that every step comes back to. A record, or a table with a row for each step, gains nothing.
         self.revisited = self._updated | {access.memory for access in every if access.subscript not in moves}
@@ -108,7 +121,7 @@ class _Analysis:
         self.rows = max((layout.shape[_row_axis(layout)] for layout in updated), default=0)
         self.wraps = False
         self.units: list[_Unit] = []
-        self.allocations: Block = []
+        self.allocations: Block = [total.allocation() for total in self.totals.all]
         self.step = self._divided(loop.body)
         for at, unit in enumerate(self.units):
             unit.lag = max((lag for earlier in self.units[:at] for lag in unit.lags_after(earlier)), default=0)
@@ -128,6 +141,10 @@ class _Analysis:
         for statement in statements:
             if isinstance(statement, Allocate):
                 self.allocations.append(statement)
+            elif self.totals.waits(statement):
+                if any(operand in self._is_loaded for each in nested([statement]) for operand in operands(each)):
+                    raise _NotSkewedError
+                step.append(_Waiting(statement))
             elif isinstance(statement, Let) and statement.value in self._is_loaded:
                 loads.append(statement)
             elif isinstance(statement, Store | For) or (loads and isinstance(statement, If)):
@@ -145,11 +162,12 @@ class _Analysis:
         return step
 
     def _unit(self, statements: Block) -> _Unit:
-        if isinstance(last := statements[-1], For):
+        totals = self.totals.of(last := statements[-1])
+        if isinstance(last, For):
             statements[-1] = last = interchanged(last) or last
         every, own = list(nested(statements)), leaves_in(statements)
         is_own, is_foreign = Dependents(own.__contains__), Dependents((self._loads - own).__contains__)
-        if carried_locals(replace(self._loop, body=statements)) or any(
+        if (not totals and carried_locals(replace(self._loop, body=statements))) or any(
             operand in is_foreign for statement in every for operand in operands(statement)
         ):
             raise _NotSkewedError
@@ -160,7 +178,11 @@ class _Analysis:
         centre = self._ranges.form(row)
         if isinstance(last, For) and row in is_own:
             row, sweep = Substitution({last.index: ZERO})(row), last
-            if centre != self._ranges.form(row + last.index) or conflicts(last) or carried_locals(last):
+            if (
+                centre != self._ranges.form(row + last.index)
+                or conflicts(last)
+                or (carried_locals(last) and not totals)
+            ):
                 raise _NotSkewedError
         if row in is_own:
             raise _NotSkewedError
@@ -172,7 +194,7 @@ class _Analysis:
         always = [*statements, *(sweep.body if sweep else ())]
         is_inside = not found or any(found[0].statement is statement for statement in always)
         is_inside |= lowest(centre) >= 0 and highest(centre) < self.rows
-        return _Unit(statements, sweep, row, touched, is_inside)
+        return _Unit(statements, sweep, row, touched, is_inside, totals)
 
     def _offsets(self, distance: Linear) -> Iterator[int]:
         """The extremes of a distance in rows, by the shorter way round the ring."""
@@ -184,11 +206,13 @@ class _Analysis:
             yield from (low - turns * self.rows, high - turns * self.rows)
 
 
-def _rebuilt(step: _Step, replacement: Callable[[_Unit], Block]) -> Block:
+def _rebuilt(step: _Step, replacement: Callable[[_Unit], Block], has_totals: bool) -> Block:
     block: Block = []
     for part in step:
         if isinstance(part, tuple):
-            block.append(If(part[0], _rebuilt(part[1], replacement)))
+            block.append(If(part[0], _rebuilt(part[1], replacement, has_totals)))
+        elif isinstance(part, _Waiting):
+            block += [part.statement] if has_totals else []
         else:
             block += replacement(part) if isinstance(part, _Unit) else [part]
     return block
@@ -249,9 +273,11 @@ def skewed_in_time(loop: For, cache_bytes: int) -> Block | None:
     if not (tiles := _choose_tiles(found, cache_bytes)):
         return None
 
-    def steps(block: Expr, part: Callable[[Expr, _Unit], Block], copies: Mapping[Local, Local]) -> For:
+    def steps(block: Expr, part: Callable[[Expr, _Unit], Block], copies: Mapping[Local, Local] | None) -> For:
+        """Without `copies` of the carried locals, it is the pass that follows all of the bands."""
+
         def step(number: Expr) -> Block:
-            body = _rebuilt(found.step, lambda unit: part(number, unit))
+            body = _rebuilt(found.step, lambda unit: part(number, unit), has_totals=copies is None)
             return Substitution({loop.index: done + number}, copies, copies_leaves=True).block(body)
 
         done = block * tiles.steps
@@ -259,26 +285,33 @@ def skewed_in_time(loop: For, cache_bytes: int) -> Block | None:
 
     def band(block: Expr, starts: Mapping[Local, Expr], phase: Expr, place: Expr) -> Block:
         low, high = (edge * found.rows / tiles.bands for edge in (place, place + 1 - phase))
-        inwards = 1 - 2 * phase
+        inwards, own = 1 - 2 * phase, phase * tiles.bands + place
 
         def wave(number: Expr) -> Block:
             def part(step: Expr, unit: _Unit) -> Block:
                 lag = step * found.skew + unit.lag
                 start = low + number * tiles.wave - lag
                 stop = at_most(start + tiles.wave, high - inwards * lag)
-                return _round_the_ring(unit, at_least(start, low + inwards * lag), stop, found.rows)
+                statements = _round_the_ring(unit, at_least(start, low + inwards * lag), stop, found.rows)
+                for total in unit.totals:
+                    statements = total.round_part(statements, own, step)
+                return statements
 
             # Each wave counts the steps in locals of its own.
             copies = {variable: Local(variable.dtype, location=variable.location) for variable in starts}
             return [*(Assign(copies[v], x, declares=True) for v, x in starts.items()), steps(block, part, copies)]
 
-        return [_loop(integer(-(-found.rows // (tiles.bands * tiles.wave))), wave)]
+        waves = _loop(integer(-(-found.rows // (tiles.bands * tiles.wave))), wave)
+        return [*(total.reset(own) for total in found.totals.all), waves]
+
+    def combined(step: Expr, unit: _Unit) -> Block:
+        return [total.combined(integer(2 * tiles.bands), step) for total in unit.totals]
 
     def block_of_steps(block: Expr) -> Block:
         before: Block = []
         starts = {variable: read(variable, before) for variable in carried_locals(loop)}
         bands = integer(tiles.bands)
         phases = _loop(integer(2), lambda phase: [_loop(bands, lambda at: band(block, starts, phase, at), True)])
-        return [*before, phases, steps(block, lambda *_: [], {})]
+        return [*before, phases, steps(block, combined, None)]
 
     return [*found.allocations, _loop((loop.stop - 1) / tiles.steps + 1, block_of_steps)]
