@@ -243,7 +243,9 @@ def _attach_minor(first: Group, second: Group) -> Group | None:
 def _share_tiles(first: Group, second: Group, with_halos: bool) -> Group | NotFused:
     bodies = flattened_like(first.body, second.body), flattened_like(second.body, first.body)
     pairs = shared_rows(*bodies, with_halos)
-    if isinstance(pairs, NotFused) or (0, 0) not in pairs:
+    # A product's columns are too few to tile, if its rows would match once they are split into a batch and its tokens.
+    has_product = any(nest.is_product for nest in (*first.body, *second.body))
+    if isinstance(pairs, NotFused) or (has_product and (0, 0) not in pairs):
         split = split_like(first.body, second.body), split_like(second.body, first.body)
         outer = pairs if split == (first.body, second.body) else shared_rows(*split, with_halos)
         if isinstance(pairs, NotFused) or (not isinstance(outer, NotFused) and (0, 0) in outer):
