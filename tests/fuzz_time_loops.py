@@ -79,6 +79,7 @@ class Writer:
             f"w = np.sqrt({y} * {y}); {x}[1:] = (w[1:] + w[:-1]) % 7",
             f"{x}[0] = {y}[1]; {x}[-1] = {y}[-2]",
             f"{x}[..., 0] = s",
+            f"{x}[: {rng.choice([2, 3, 20])}] = ({y}[1] + 1) % 7",
             f"{x}[{middle}] = signal[t]",
             f"{x}[(k + 5 * t) % len(a)] = s",
             f"record[t] = {x}[k - 1]",
@@ -129,7 +130,7 @@ def check_seed(seed):
         try:
             for steps in (STEPS, rng.randint(17, STEPS), rng.randint(0, 17)):
                 ours, theirs = ([x.copy("K") for x in arrays] for _ in range(2))
-                k = rng.randint(1, max(shape[0] - 2, 1))
+                k = rng.randint(1, shape[0] - 2) if shape[0] > 2 else 0
                 with ff.options(threads=rng.choice([1, 2, 5])):
                     actual, expected = compiled(*ours, k, steps), namespace["program"](*theirs, k, steps)
                 for mine, other in zip([*actual, *ours], [*expected, *theirs], strict=True):

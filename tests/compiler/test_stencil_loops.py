@@ -71,6 +71,20 @@ def test_boundaries_and_totals_are_exact_and_allow_skewing(program, shape, monke
     assert ("skewed" in str(compiled.explain(ours, 37))) == (shape[0] > 30 and program is not renormalized)
 
 
+@pytest.mark.parametrize("mode", ["edge", "wrap"])
+def test_the_margins_of_a_vector_keep_their_own_loads_when_skewed(mode, monkeypatch):
+    def program(a, b, steps):
+        for _ in range(steps):
+            b[:] = np.pad(a, (2, 0), mode)[:-2] / 2
+            a[:] = np.roll(b, 1) + np.roll(b, -1)
+
+    monkeypatch.setattr("fusedflow._compiler.backends.cpu.host.cache_bytes", lambda: 1 << 20)
+    compiled, (ours, theirs) = ff.function(program, strict=True), ([normal(200_000), normal(200_000)] for _ in range(2))
+    compiled(*ours, 37), program(*theirs, 37)
+    assert_same(ours, theirs)
+    assert "skewed" in str(compiled.explain(*ours, 37))
+
+
 @pytest.mark.parametrize("shape", [(200,), (20, 200)])
 def test_a_margin_is_read_before_the_middle_overwrites_it(shape):
     def program(x, steps):

@@ -156,8 +156,10 @@ class Builder:
         whole = loop(0, shape[0]) if shape[0] > 1 else None
         cuts = self._interior(whole) if whole and splits else []
         for start, stop in itertools.pairwise([0, *cuts, shape[0]]):
-            if stop == start + 1:
-                self.for_each(shape[1:], body, (*outer, integer(start)), splits)
+            if stop == start + 1:  # A load that the two margins shared would tie the first row to the last.
+                with self.scope() as block:
+                    self.for_each(shape[1:], body, (*outer, integer(start)), splits)
+                self.block += block
             else:
                 self.block.append(whole if whole and not cuts else loop(start, stop))
 

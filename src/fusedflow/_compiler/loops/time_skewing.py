@@ -41,8 +41,8 @@ _WAVE_BYTES = 16 << 10
 # With 16 steps at a time, memory is no longer the limit. A band has to be wider for more.
 _FEWEST_STEPS, _MOST_STEPS = 3, 16
 _FEWEST_BANDS, _MOST_BANDS = 6, 32
-# The rows that one access may reach from one row of a sweep differ by no more than this.
-_FARTHEST = 64
+# The rows that one access may reach from one row of a sweep differ by no more than this, in each of so many cases.
+_FARTHEST, _MOST_CASES = 64, 64
 
 
 @dataclass(eq=False)
@@ -176,13 +176,13 @@ class _Analysis:
         rows = [access.subscript.args[_row_axis(access.subscript.payload)] for access in found]
         row, sweep = rows[0] if rows else ZERO, None
         centre = self._ranges.form(row)
-        if isinstance(last, For) and row in is_own:
+        if isinstance(last, For) and row in is_own and len(statements) > 1:
+            # It needs the loads before it, so it cannot be cut into parts. Such is a margin that repeats an edge.
+            centre = self._ranges.form(row := Substitution({last.index: ZERO})(row))
+        elif isinstance(last, For) and row in is_own:
             row, sweep = Substitution({last.index: ZERO})(row), last
-            if (
-                centre != self._ranges.form(row + last.index)
-                or conflicts(last)
-                or (carried_locals(last) and not totals)
-            ):
+            is_serial = conflicts(last) or (carried_locals(last) and not totals)
+            if is_serial or centre != self._ranges.form(row + last.index):
                 raise _NotSkewedError
         if row in is_own:
             raise _NotSkewedError
@@ -198,8 +198,8 @@ class _Analysis:
 
     def _offsets(self, distance: Linear) -> Iterator[int]:
         """The extremes of a distance in rows, by the shorter way round the ring."""
-        for low, high in intervals(distance):
-            if high - low > _FARTHEST:
+        for count, (low, high) in enumerate(intervals(distance)):
+            if high - low > _FARTHEST or count > _MOST_CASES:
                 raise _NotSkewedError
             turns = round(low / self.rows)
             self.wraps |= turns != 0

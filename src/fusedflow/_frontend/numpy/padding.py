@@ -20,7 +20,7 @@ def _margin(a: Tensor, axis: int, sources: Array) -> Any:
     """Takes the indices `sources` along `axis`, as a view if they are evenly spaced."""
     steps = set(np.diff(sources).tolist()) or {1}
     if len(steps) > 1 or not len(sources):
-        return along(a, axis, sources)
+        return along(a, axis, sources if len(sources) else np.s_[:0])
     first, step = int(sources[0]), steps.pop()
     view = along(along(a, axis, np.s_[first :: step or 1]), axis, np.s_[: len(sources) if step else 1])
     return broadcasted(view, (*a.shape[:axis], len(sources), *a.shape[axis + 1 :]))

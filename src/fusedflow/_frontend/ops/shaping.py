@@ -98,6 +98,8 @@ def _placing(name: str, evaluate: Rule, kind: Concatenation | None, **rules: Any
 
 
 def concatenated(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    """Empty pieces are left out, since a native loop cannot hold one."""
+    pieces = [piece for piece in pieces if piece.shape[axis]] or pieces
     before, after = pieces[0].shape[:axis], pieces[0].shape[axis + 1 :]
     ends = [0, *itertools.accumulate(piece.shape[axis] for piece in pieces)]
     regions = tuple((*whole(before), span(*bounds), *whole(after)) for bounds in itertools.pairwise(ends))

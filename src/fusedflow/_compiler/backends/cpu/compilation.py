@@ -99,7 +99,7 @@ def _compile(name: str, count: int, emit: Callable[..., ir.Value], is_loop: bool
     builder = ir.IRBuilder(function.append_basic_block())
     builder.ret(emit(builder, *function.args))
     module = parsed(str(text))
-    # Freed now, the instructions cost a quarter of what the garbage collector would take to find their cycles.
+    # Freed now, the instructions cost far less than the garbage collector would take to find their cycles.
     for block in function.blocks:
         for instruction in block.instructions:
             vars(instruction).clear()
