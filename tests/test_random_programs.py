@@ -79,7 +79,7 @@ def test_stacks_of_products_are_exact():
 
 
 def test_time_loops_are_exact_when_skewed():
-    assert all(map(fuzz_time_loops.check_seed, range(12)))
+    assert all(map(fuzz_time_loops.check_seed, range(24)))
     assert fuzz_time_loops.TALLY["skewed"] >= 4
 
 
