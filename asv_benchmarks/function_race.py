@@ -97,6 +97,7 @@ FUNCTIONS = {
     "median": lambda x: np.median(x),
     "add.at": scattered(np.add),
     "maximum.at": scattered(np.maximum),
+    "multiply.at": scattered(np.multiply),
     "maximum.at, groups of 4": greatest_of_few,
     "add.at, far apart": added_far_apart,
     "assignment, far apart": assigned_far_apart,

@@ -69,7 +69,7 @@ from fusedflow._frontend import ops, registry
 from fusedflow._frontend.capture import library as _capture
 from fusedflow._frontend.control.structured import fori_loop as _fori_loop
 from fusedflow._frontend.expansions import expand as _expand
-from fusedflow._frontend.expansions.scatters import in_private_copies as _in_private_copies
+from fusedflow._frontend.expansions.scatters import scatter_as_loop as _scatter_as_loop
 from fusedflow._frontend.numpy.effects import assert_that, print
 from fusedflow._frontend.numpy.table import numpy_functions as _numpy_functions
 from fusedflow._frontend.numpy.tensor_functions import (
@@ -103,7 +103,7 @@ _REWRITES.discover = _discover_rewrites
 _NUMPY_FUNCTIONS.update(_numpy_functions(registry.OPS.values()))
 _LATE.call_unlisted, _LATE.run_on_device, _LATE.borrow_gpu_array = _plugin_or_numpy, _run_op, _borrow
 _LATE.expand, _LATE.routine_address, _LATE.has_op = _expand, _routine_address, _has_op
-_LATE.call_numba_helper, _LATE.fori_loop, _LATE.in_private_copies = _call_helper, _fori_loop, _in_private_copies
+_LATE.call_numba_helper, _LATE.fori_loop, _LATE.scatter_as_loop = _call_helper, _fori_loop, _scatter_as_loop
 
 __all__ = [
     "Cluster",

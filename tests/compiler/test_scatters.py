@@ -103,9 +103,47 @@ def test_a_bad_index_leaves_what_it_does_in_python(scatter):
     assert_same(ours, theirs)
 
 
+def multiplied(x, places, values):
+    np.multiply.at(x, places, values)
+
+
+@pytest.mark.parametrize("size", [50, SIZE])
+@pytest.mark.parametrize("scatter", [assigned, added, multiplied])
+@pytest.mark.parametrize("indices", [PLACES, PLACES.astype(np.int32).reshape(-1, 3)], ids=["int64", "int32 rows"])
+def test_indices_are_checked_as_they_are_used(scatter, indices, size):
+    def into_new(places, values):
+        scatter(x := np.ones(size), places, values)
+        return x
+
+    places, values = np.fmod(indices, size), 1 + VALUES.reshape(indices.shape) / 100
+    compiled = ff.function(into_new, strict=True)
+    assert "check_index" not in str(compiled.explain(places, values))
+    assert_same(compiled(places, values), into_new(places, values), 1e-12)
+    for bad in (size, -size - 1):
+        places.flat[-2] = bad
+        with pytest.raises(IndexError, match=f"index {bad} is out of bounds"):
+            compiled(places, values)
+        with pytest.raises(IndexError):
+            ff.function(scatter, strict=True)(x := np.ones(size), places, values)
+        assert (x == 1).all()
+
+
+@pytest.mark.parametrize("ufunc", [np.add, np.subtract])
+def test_a_sum_in_parts_keeps_the_signs_of_zeros(ufunc):
+    def signs(x, places, values):
+        ufunc.at(x, places, values)
+        return np.signbit(x)
+
+    places = np.arange(COUNT) % 4
+    given = np.array([0.0, 0.0, -0.0, -0.0, 0.0, -0.0]), places, np.where(places % 2, 0.0, -0.0)
+    assert_same(ff.function(signs, strict=True)(*copy.deepcopy(given)), signs(*given))
+
+
 @pytest.mark.parametrize(
     ("ufunc", "dtype", "size"),
     [
+        (np.subtract, np.uint16, 50),
+        (np.subtract, float, 50_000),
         (np.add, int, 50),
         (np.add, complex, 50_000),
         (np.maximum, np.float32, 50),

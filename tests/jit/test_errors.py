@@ -157,3 +157,27 @@ def test_a_copy_into_an_argument_waits_for_the_checks_before_it(is_global):
     with pytest.raises(AssertionError):
         ff.function(roll_and_reset, strict=True)(state, X * 7)
     assert state.tolist() == [[0, 1, 2]] * 2
+
+
+def overwritten(x, places):
+    x[places] = 1
+    x[:] = 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, places: np.where(False, x[places], 1),
+        lambda x, places: (np.where(False, x[places], 1), x[places][0]),
+        lambda x, places: (x[places] > 0) & False,
+        lambda x, places: x[places][:, None] * np.zeros(0),
+        overwritten,
+    ],
+)
+def test_an_index_is_checked_though_the_optimizer_needs_none_of_its_elements(function):
+    compiled, x, places = ff.function(function, strict=True), np.arange(5), np.zeros(40, int)
+    compiled(x.copy(), places)
+    places[7] = 9
+    with pytest.raises(IndexError, match="index 9 is out of bounds"):
+        compiled(x, places)
+    assert x.tolist() == [0, 1, 2, 3, 4]

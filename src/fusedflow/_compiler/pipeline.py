@@ -18,12 +18,14 @@ from fusedflow._compiler.fusion.nests import Buffer, LoopStep
 from fusedflow._compiler.fusion.printing import format_groups, format_lowered, format_materialized, format_program
 from fusedflow._compiler.fusion.program import Program, long_rows, make_program, worth_recomputing
 from fusedflow._compiler.loops.grids import why_not_a_grid
+from fusedflow._compiler.passes.checks import release_checks
 from fusedflow._compiler.passes.common_subexpressions import merge_common_subexpressions
 from fusedflow._compiler.passes.dead_code import remove_dead_code
 from fusedflow._compiler.passes.folding import FIRED, apply_patterns, fold_constants, simplify
 from fusedflow._compiler.passes.identity import remove_identities
 from fusedflow._compiler.passes.loops import optimize_loops
 from fusedflow._compiler.passes.outputs import give_outputs_own_memory
+from fusedflow._compiler.passes.scatters import ready_scatters
 from fusedflow._compiler.passes.superseded_loops import remove_superseded_loops
 from fusedflow._compiler.runtime.plan import make_plan, schedule_kernels
 from fusedflow._compiler.runtime.scheduler import Plan
@@ -125,12 +127,19 @@ def optimize(graph: DataflowGraph) -> tuple[DataflowGraph, Tally]:
     """Runs the graph passes, on loop bodies too. Returns the new graph, and a tally of what they did."""
     with setting(FIRED, fired := Counter[Rewrite]()):
         graph, removed = _run_passes(check_graph("tracing", graph))
+        graph = _with_scatter_loops(_run_pass(release_checks, graph))
         new = optimize_loops(graph, _optimize_body)
     return graph if new is graph else check_graph("optimize_loops", new), dict([*removed.items(), *fired.items()])
 
 
 def _optimize_body(body: DataflowGraph) -> DataflowGraph:
-    return _run_passes(check_graph("loop body extraction", body))[0]
+    return _with_scatter_loops(_run_passes(check_graph("loop body extraction", body))[0])
+
+
+def _with_scatter_loops(graph: DataflowGraph) -> DataflowGraph:
+    """It follows the release of checks, since such a loop takes over those of its indices."""
+    new = _run_pass(ready_scatters, graph)
+    return graph if new is graph else _with_scatter_loops(_run_passes(new)[0])
 
 
 def _run_passes(graph: DataflowGraph) -> tuple[DataflowGraph, dict[str, int]]:

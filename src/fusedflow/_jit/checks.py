@@ -10,10 +10,10 @@ from dataclasses import replace
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.ops.effects import ASSERT
 from fusedflow._frontend.ops.indexing import CHECKED_INDEX
+from fusedflow._frontend.ops.reductions import MAX
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
-from fusedflow._ir.op import Gather, Overwrite, View
-from fusedflow._ir.properties import alias_chain, bodies, may_fail
-from fusedflow._ir.structural import BARRIER, BROADCAST, view_base
+from fusedflow._ir.properties import LARGE_SCATTER, alias_chain, may_fail
+from fusedflow._ir.structural import BARRIER, view_base
 
 
 def checks_in(nodes: Iterable[Node]) -> list[Node]:
@@ -29,24 +29,17 @@ def checks_in(nodes: Iterable[Node]) -> list[Node]:
     return [node for node in nodes if node.inputs and may_fail(node) and not is_safe(node)]
 
 
-def _fully_read(node: Node) -> list[Node]:
-    """The operands of which the node uses every element."""
-    kind = node.op.kind
-    is_partial = isinstance(kind, View) and node.op is not BROADCAST and node.specs[0].size < node.inputs[0].spec.size
-    skipped = 1 if is_partial or isinstance(kind, Gather | Overwrite) else 0
-    # A body may use only a part of an operand, or nothing of it once dead carries are dropped.
-    return [*(value.node for value in node.inputs[skipped:] if not bodies(node)), *node.control]
-
-
 def with_checks_kept(graph: DataflowGraph, checks: Sequence[Node]) -> DataflowGraph:
-    """Makes an effect of each check that the outputs would not evaluate in full."""
-    evaluated = set(postorder([*graph.effects, *(value.node for value in graph.outputs)], _fully_read))
-    kept = []
-    for check in reversed(checks):
-        if check not in evaluated:
-            kept.append(check)
-            evaluated.update(postorder([check], _fully_read, evaluated))
-    return replace(graph, effects=(*graph.effects, *reversed(kept)))
+    """Makes an effect of each check. The optimizer releases those that its final graph evaluates in full."""
+    return replace(graph, effects=tuple(dict.fromkeys((*graph.effects, *checks))))
+
+
+def _as_awaited(check: Node) -> Node:
+    """A check that a barrier waits for is stored, unless it is reduced. Many indices are quicker to check again."""
+    spec = check.specs[0]
+    if check.op is not CHECKED_INDEX or spec.size < LARGE_SCATTER:
+        return check
+    return check.derive(MAX, Value(check), axes=tuple(range(len(spec.shape)))).node
 
 
 def _writers_of(graph: DataflowGraph, outputs: Collection[int]) -> set[Node]:
@@ -84,8 +77,9 @@ def with_checks_first(
 
     for node in filter(early.__contains__, graph.nodes):
         new[node] = node.rewired(moved(node.inputs), tuple(new[first] for first in node.control if first in early))
-    barrier = make_node(BARRIER, (), {}, checks[-1].location, tuple(map(new.__getitem__, checks)), checks[-1].device)
-    nodes = [*new.values(), barrier]
+    awaited = {check: _as_awaited(new[check]) for check in checks}
+    barrier = make_node(BARRIER, (), {}, checks[-1].location, tuple(awaited.values()), checks[-1].device)
+    nodes = list(dict.fromkeys((*new.values(), *awaited.values(), barrier)))
     latest_effect = barrier
     for node in itertools.filterfalse(early.__contains__, graph.nodes):
         waits = [latest_effect] if node.op.effectful else [barrier] if node in later else []
@@ -93,6 +87,5 @@ def with_checks_first(
             new.setdefault(node, node.rewired(moved(node.inputs), (*map(new.__getitem__, node.control), *waits)))
         )
         latest_effect = nodes[-1] if node.op.effectful else latest_effect
-    return DataflowGraph(
-        tuple(nodes), graph.inputs, moved(graph.outputs), (barrier, *map(new.__getitem__, graph.effects))
-    )
+    others = (new[node] for node in graph.effects if node not in awaited)
+    return DataflowGraph(tuple(nodes), graph.inputs, moved(graph.outputs), (*awaited.values(), barrier, *others))

@@ -40,10 +40,12 @@ from fusedflow._ir.statements import (
 )
 
 # The indices of a round of iterations are still in cache when their owners read them again.
-_ROUND, _WORD, _OWNER_BITS = 1 << 19, 64, 8
+_ROUND, _WORD, _BYTE, _OWNER_BITS = 1 << 19, 64, 8, 8
 PLANE_WORDS = _OWNER_BITS * _ROUND // _WORD
 # An owner lists its iterations in this many words at a time, so that it can ask for elements this far ahead.
 _BATCH_WORDS, _AHEAD = 64, 32
+# The owners' shares of a target of this many bytes stay in their cores' caches.
+_CACHED_TARGET = 1 << 22
 _SAMPLES = 16
 # Runs of this many elements are dealt out by a multiplicative hash, so that a busy region has several owners.
 _RUN_BITS, _HASH_BITS, _GOLDEN = 9, 16, 40503
@@ -153,32 +155,45 @@ class _Round:
         body.append(Store(self._planes, _in_plane(bit, word), read(mask, body)))
         return For(word, ZERO, self._words, [_in_order(bit, body, _OWNER_BITS)], is_independent=True)
 
-    def _pick(self, owner: Expr, word: Expr, chosen: Memory, count: Local) -> Block:
+    def _pick(self, owner: Expr, word: Expr, set_bits: Memory, chosen: Memory, count: Local) -> Block:
         """Adds an owner's iterations in one word to `chosen`."""
         (first, length), bit, mask = self._iterations_in(word), counter(self._bits), Local(INT64)
         narrow: Block = [Let(plane := self._planes[_in_plane(bit, word)])]
         narrow.append(Assign(mask, read(mask, narrow) & (plane ^ (owner >> bit & 1) - 1)))
         every = ~(integer(-2) << length - 1)
         body: Block = [Assign(mask, every, declares=True), _in_order(bit, narrow, _OWNER_BITS)]
-        before, turn = read(count, body), counter(found := popcount(read(mask, body)))
-        left = read(mask, step := Block())
-        lowest = popcount(~left & left - 1)
-        step += [Assign(mask, left & left - 1), Store(chosen, _in_batch(before + turn), first + lowest)]
-        return [*body, If(found > 0, [_in_order(turn, step, _WORD)]), Assign(count, before + found)]
+        own, end = read(mask, body), read(count, body)
+        for start in range(0, _WORD, _BYTE):  # Each byte fills a whole vector, whose end the next one overwrites.
+            byte, lane = own >> start & 0xFF, counter(integer(_BYTE))
+            listing: Block = [Let(place := set_bits[_in_table(byte, lane)])]
+            listing.append(Store(chosen, _in_batch(end + lane), place + (first + start)))
+            body += [Let(byte), Let(end), replace(_in_order(lane, listing, _BYTE), lanes=_BYTE)]
+            end += popcount(byte)
+        return [*body, Assign(count, end)]
 
     def run_owners(self) -> For:
-        loop, chosen, count = self._scatter.loop, Memory(INT64, -1), Local(INT64)
+        loop, set_bits, chosen, count = self._scatter.loop, Memory(INT64, -1), Memory(INT64, -1), Local(INT64)
         owner, batch = counter(self._owners), counter((self._words - 1) / _BATCH_WORDS + 1)
         word = counter(at_most(self._words - batch * _BATCH_WORDS, _BATCH_WORDS))
-        picking = self._pick(owner, batch * _BATCH_WORDS + word, chosen, count)
+        picking = self._pick(owner, batch * _BATCH_WORDS + word, set_bits, chosen, count)
         body: Block = [Assign(count, ZERO, declares=True), _in_order(word, picking, _BATCH_WORDS)]
         turn, size = counter(total := read(count, body)), _BATCH_WORDS * _WORD
-        updates: Block = [Let(later := chosen[_in_batch(at_most(turn + _AHEAD, total - 1))])]
-        updates.append(Prefetch(self._scatter.target, self._scatter.key_of(later, updates)))
+        updates: Block = []
+        if self._scatter.nbytes > _CACHED_TARGET:
+            updates.append(Let(later := chosen[_in_batch(at_most(turn + _AHEAD, total - 1))]))
+            updates.append(Prefetch(self._scatter.target, self._scatter.key_of(later, updates)))
         index = chosen[_in_batch(turn)]
         updates += [Let(index), *Substitution({loop.index: index}).block(loop.body)]
         body.append(If(total > 0, [_in_order(turn, updates, size)]))
-        return For(owner, ZERO, self._owners, [Allocate(chosen, size), _in_order(batch, body)], is_independent=True)
+        task = [*_list_set_bits(set_bits), Allocate(chosen, size), _in_order(batch, body)]
+        return For(owner, ZERO, self._owners, task, is_independent=True)
+
+
+def _list_set_bits(table: Memory) -> Block:
+    """Makes a table with a row for each byte, which starts with the places of that byte's set bits."""
+    byte, bit = counter(integer(1 << _BYTE)), counter(integer(_BYTE))
+    note = Store(table, _in_table(byte, popcount(byte & (integer(1) << bit) - 1)), bit)
+    return [Allocate(table, _BYTE << _BYTE), _in_order(byte, [_in_order(bit, [note], _BYTE)], 1 << _BYTE)]
 
 
 def _in_order(index: Expr, body: Block, most_trips: int | None = None) -> For:
@@ -187,6 +202,10 @@ def _in_order(index: Expr, body: Block, most_trips: int | None = None) -> For:
 
 def _in_plane(bit: Expr, word: Expr) -> Expr:
     return Expr("subscript", (bit, word), INT64, Layout((_OWNER_BITS, _ROUND // _WORD), (_ROUND // _WORD, 1)))
+
+
+def _in_table(byte: Expr, place: Expr) -> Expr:
+    return Expr("subscript", (byte, place), INT64, Layout((1 << _BYTE, _BYTE), (_BYTE, 1)))
 
 
 def _in_batch(place: Expr) -> Expr:

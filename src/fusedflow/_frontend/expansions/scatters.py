@@ -1,23 +1,33 @@
-"""A large scatter into a small array, as parts that threads can run side by side, each on a copy of the array."""
+"""A large scatter as a loop, which checks each index as it comes to it.
 
-import functools
-from typing import Any
+If the array is small, the loop is in parts that threads can run side by side, each on a copy of the array.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusedflow._frontend.control.imperative import for_range
-from fusedflow._frontend.ops.indexing import GATHER, UPDATE, read_at
+from fusedflow._frontend.numpy.indexing import checked_index
+from fusedflow._frontend.ops.elementwise import CAST
+from fusedflow._frontend.ops.indexing import CHECKED_INDEX, GATHER, UPDATE, read_at
 from fusedflow._frontend.ops.reductions import highest, lowest
 from fusedflow._frontend.ops.rules import filled, lower_to_function
 from fusedflow._frontend.ops.scatters import AT
+from fusedflow._frontend.ops.shaping import RESHAPE
+from fusedflow._frontend.tracing.cells import Path
 from fusedflow._frontend.tracing.tensor import Patch, Tensor, apply, snapshot, write_patch
 from fusedflow._ir.graph import Node, Value
-from fusedflow._ir.op import Op, Rule
+from fusedflow._ir.op import Elementwise, Op, Rule
 from fusedflow._ir.properties import private_copies
 from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import DType
+from fusedflow._ir.structural import view_base
 
-_UFUNCS = {op: ufunc for ufunc, op in AT.items()}
+# The ufunc that joins the copies. Each copy of a difference holds a negated sum.
+_OF_PARTS = {op: np.add if ufunc is np.subtract else ufunc for ufunc, op in AT.items()}
 
 
 def _identity(ufunc: np.ufunc, dtype: DType) -> Any:
@@ -34,43 +44,90 @@ def _identity(ufunc: np.ufunc, dtype: DType) -> Any:
     return identities.get(ufunc)
 
 
-def _total(ufunc: np.ufunc, empty: Tensor, count: int, value_at: Rule, indices: tuple[Tensor, ...]) -> Any:
-    """What a scatter leaves in an array of identities."""
-    copies, length = snapshot(np.broadcast_to(empty, (count, *empty.shape))), len(indices[0])  # type: ignore[arg-type]
-    share = -(-length // count)
+class _Scatter(NamedTuple):
+    op: Op
+    x: Tensor
+    new: Tensor
+    path: Path
+    #: The indices of the value at a position.
+    place: Callable[[Any], tuple[Tensor, ...]]
 
-    def run(part: Any) -> None:
-        def step(done: Any) -> None:
-            at = part * share + done
-            place = (part, *(apply(GATHER, index, at) for index in indices))
-            write_patch(copies, Patch(value_at(at), AT[ufunc], (), place))
+    def in_order(self) -> Any:
+        target = snapshot(self.x)
 
-        for_range(np.minimum(length - part * share, share), step)
+        def step(at: Any) -> None:
+            write_patch(target, Patch(apply(GATHER, self.new, at), self.op, self.path, self.place(at)))
 
-    for_range(count, run)
-    return ufunc.reduce(copies, 0, copies.dtype)
+        for_range(len(self.new), step)
+        return target
+
+    def _total(self, op: Op, empty: Tensor, count: int, value_at: Rule) -> Any:
+        """What a scatter leaves in an array of identities."""
+        copies, length = snapshot(np.broadcast_to(empty, (count, *empty.shape))), len(self.new)  # type: ignore[arg-type]
+        share = -(-length // count)
+
+        def run(part: Any) -> None:
+            def step(done: Any) -> None:
+                at = part * share + done
+                write_patch(copies, Patch(value_at(at), op, (), (part, *self.place(at))))
+
+            for_range(np.minimum(length - part * share, share), step)
+
+        for_range(count, run)
+        while count := count // 2:  # A reduction would start from 0.0, and lose the sign of a -0.0.
+            copies = _OF_PARTS[op](copies[:count], copies[count:])
+        return copies[0]
+
+    def combined(self, count: int) -> Any:
+        ufunc, view = _OF_PARTS[self.op], read_at(self.x, self.path, ())
+        empty = filled(view.shape, _identity(ufunc, view.dtype), view.dtype)
+        total = self._total(self.op, empty, count, lambda at: apply(GATHER, self.new, at))
+        return apply(AT[ufunc], self.x, total, path=self.path)
+
+    def assigned(self, count: int) -> Any:
+        """Only the last write to each element counts, so it finds which that is, and reads no other value."""
+        view, in_row = read_at(self.x, self.path, ()), self.new.ndim - 1
+        none = filled(view.shape[: view.ndim - in_row], -1, np.int32 if len(self.new) < 2**31 else INT64)
+        last = self._total(AT[np.maximum], none, count, lambda at: at.astype(none.dtype)).astype(INT64)
+        is_written = (last >= 0).reshape(last.shape + (1,) * in_row)
+        contents: Any = np.where(is_written, apply(GATHER, self.new, np.maximum(last, 0)), view)
+        return apply(UPDATE, self.x, contents, path=self.path)
 
 
-def _combined(op: Op, count: int, x: Tensor, new: Tensor, *indices: Tensor, path: Any) -> list[Tensor]:
-    ufunc, view = _UFUNCS[op], read_at(x, path, ())
-    empty = filled(view.shape, _identity(ufunc, x.dtype), x.dtype)
-    return [apply(op, x, _total(ufunc, empty, count, lambda at: apply(GATHER, new, at), indices), path=path)]
+def _before_check(index: Value) -> tuple[Value, int | None]:
+    """An index as it lies in memory, and the size to check it against. A computed one is checked where it is made."""
+    check = (index.node.inputs[0] if index.node.op is RESHAPE else index).node
+    if check.op is not CHECKED_INDEX or check.control or check.attrs["size"] is None:
+        return index, None
+    given = check.inputs[0]
+    if given.node.op is CAST and given.node.inputs[0].spec.dtype.kind in "iu":
+        given = given.node.inputs[0]
+    return (index, None) if isinstance(view_base(given).node.op.kind, Elementwise) else (given, check.attrs["size"])
 
 
-def _assigned(_: Op, count: int, x: Tensor, new: Tensor, *indices: Tensor, path: Any) -> list[Tensor]:
-    """Only the last write to each element counts, so it finds which that is, and reads no other value."""
-    view = read_at(x, path, ())
-    last = _total(np.maximum, filled(view.shape[: len(indices)], -1, INT64), count, lambda at: at, indices)
-    is_written = (last >= 0).reshape(last.shape + (1,) * (new.ndim - 1))
-    return [apply(UPDATE, x, np.where(is_written, apply(GATHER, new, np.maximum(last, 0)), view), path=path)]  # type: ignore[arg-type]
-
-
-def in_private_copies(node: Node) -> Value | None:
-    is_assignment, count = node.op is UPDATE, private_copies(node)
+def _copies(node: Node) -> int:
     dtype = node.specs[0].dtype
-    if not count or node.inputs[1].spec.dtype != dtype:
+    if node.inputs[1].spec.dtype != dtype:
+        return 0
+    return private_copies(node) if node.op is UPDATE or _identity(_OF_PARTS[node.op], dtype) is not None else 0
+
+
+def scatter_as_loop(node: Node) -> Value | None:
+    """A pass of its own for the checks would store the indices again, which takes a third as long as the scatter."""
+    count, (given, sizes) = _copies(node), zip(*map(_before_check, node.inputs[2:]), strict=True)
+    if not count and (len(node.inputs[1].spec.shape) > 1 or not any(sizes)):
         return None
-    if not is_assignment and _identity(_UFUNCS[node.op], dtype) is None:
-        return None
-    function = functools.partial(_assigned if is_assignment else _combined, node.op, count, **node.attrs)
-    return lower_to_function(node, function)[0]
+
+    def loop(x: Tensor, new: Tensor, *indices: Tensor) -> list[Tensor]:
+        vectors = [index.reshape(-1) for index in indices]
+
+        def place(at: Any) -> tuple[Tensor, ...]:
+            found = zip((apply(GATHER, vector, at) for vector in vectors), sizes, strict=True)
+            return tuple(index if size is None else checked_index(index, size) for index, size in found)
+
+        scatter = _Scatter(node.op, x, new, node.attrs["path"], place)
+        if not count:
+            return [scatter.in_order()]
+        return [scatter.assigned(count) if node.op is UPDATE else scatter.combined(count)]
+
+    return lower_to_function(replace(node, inputs=(*node.inputs[:2], *given)), loop)[0]

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from fusedflow._base.devices import gpu_index
 from fusedflow._frontend.ops.elementwise import ADD, OpList, body_of
 from fusedflow._frontend.ops.rules import Axes, Cotangent, Place, all_batched, batch_size, filled
 from fusedflow._frontend.ops.shaping import BATCH_ATTRS, RESHAPE, data_movement_op
@@ -16,7 +15,6 @@ from fusedflow._frontend.tracing.dispatch import LATE
 from fusedflow._frontend.tracing.tensor import Tensor, apply
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.op import Gather, Op, Overwrite, Rule, View
-from fusedflow._ir.properties import is_large_scatter
 from fusedflow._ir.scalar.arithmetic import FLOAT_TAG, INT_OVERFLOW, PYTHON_INT_LIMIT, fits_python_int, is_held_exactly
 from fusedflow._ir.scalar.expr import BOOL, Expr, Failure, literal_value, require, select
 from fusedflow._ir.spec import Array, Shape, Spec, dense_strides
@@ -128,11 +126,9 @@ def read_at(x: Tensor, path: Path, indices: Sequence[Tensor]) -> Tensor:
 
 def _for_threads(node: Node) -> Value | None:
     """Readies a large scatter for threads, which need one loop to go through all of its indices."""
-    if not is_large_scatter(node) or gpu_index(node.device) is not None:
-        return None
     x, new, *indices = node.inputs
     if len(shape := indices[0].spec.shape) < 2:
-        return LATE.in_private_copies(node)
+        return LATE.scatter_as_loop(node)
     if any(view_base(index).spec.size < index.spec.size for index in indices):  # Those would have to be copied.
         return None
     flat = (node.derive(RESHAPE, y, shape=(math.prod(shape), *y.spec.shape[len(shape) :])) for y in (new, *indices))
@@ -157,8 +153,8 @@ def scatter_op(name: str, write: Rule, combine: Rule | None, gradient: Rule, **r
     def rule(g: Tensor, y: Tensor, x: Tensor, new: Tensor, *indices: Tensor, path: Path) -> tuple[Any, ...]:
         return *gradient(g, y, x, new, indices, path), *[None] * len(indices)
 
-    rules = {"simplify": _for_threads, "gradient": rule, "batch": batch} | rules
-    op = Op(name, evaluate, lambda x, *_, path: x, Overwrite(GATHER, combine), **rules)
+    rules = {"gradient": rule, "batch": batch} | rules
+    op = Op(name, evaluate, lambda x, *_, path: x, Overwrite(GATHER, _for_threads, combine), **rules)
     return op
 
 

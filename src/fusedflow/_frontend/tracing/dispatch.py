@@ -35,7 +35,7 @@ class LateBindings:
     #: Gives the native form of a built-in op that NumPy would otherwise run.
     expand: Callable[[Node], list[Value] | None]
     #: Gives a scatter as a loop over copies of its target, if it can be one.
-    in_private_copies: Callable[[Node], Value | None]
+    scatter_as_loop: Callable[[Node], Value | None]
     #: Records or runs `carry = body(i, carry)`, given the body, the bounds and the first carry.
     fori_loop: Callable[..., Any]
     #: Gives the address of one of the CPU back end's C functions, by name.

@@ -51,9 +51,11 @@ _MOST_UNROLLED = 400
 _MOST_PRIVATE = 1 << 18
 # The instructions that an owner spends on each index, and those that it saves by sharing the misses of a cache.
 _PICKING, _MISS = 8, 30
-# Owners do three times the work of one thread on a target of up to this many bytes, so it takes this many to gain.
+# Owners do two to four times one thread's work on a target of up to this many bytes, so this many must share it.
 _NEAR_TARGET, _MANY_THREADS = 1 << 23, 4
 _RUNS_PER_THREAD = 4
+# A scatter that only checks its indices is no faster in vectors, and as scalar code it has more ways to be threaded.
+_LEAST_SCATTER_GAIN = 1.5
 
 _UNPROFITABLE = "its iterations are independent, but vectors and threads would not pay"
 
@@ -190,8 +192,7 @@ class LoopScheduler:
         if not isinstance(inner, For) or has_loops(head) or self.costs.most_trips(loop) > _FEW_TRIPS:
             return None
         inner = self._arranged(inner)
-        is_long = self.costs.most_trips(inner) >= LARGE_SCATTER // 2
-        if not is_long or self._time(inner)[1] or (scatter := as_scatter(inner)) is None:
+        if not self._is_long(inner) or self._time(inner)[1] or (scatter := as_scatter(inner)) is None:
             return None
         owners = among_owners(scatter, THREADS, self.tasks.slots(INT64, PLANE_WORDS))
         return self.block([replace(loop, body=[*head, If(inner.stop > 0, [owners])], is_independent=False)])
@@ -298,7 +299,14 @@ class LoopScheduler:
         if not isinstance(loop, For) or not self._can_vectorize(loop):
             return scalar, False
         vector = self.costs.vector_time(loop, len(self._independence(loop).folds))
+        is_marginal = vector < scalar < _LEAST_SCATTER_GAIN * vector
+        if is_marginal and self._is_long(loop) and as_scatter(loop):
+            return scalar, False
         return min(scalar, vector), vector < scalar
+
+    def _is_long(self, loop: For) -> bool:
+        """Whether it may be a large scatter, or one of the two parts of one."""
+        return self.costs.most_trips(loop) >= LARGE_SCATTER // 2
 
     def _can_vectorize(self, loop: For) -> bool:
         dependence, _, scratch, _ = self._independence(loop)
