@@ -93,6 +93,11 @@ def test_tasks_are_processes_on_loopback_with_tls(cluster):
     assert {end.ip for s in sockets for end in (s.laddr, s.raddr) if end} == {"127.0.0.1"}
 
 
+def test_nothing_samples_the_frames_of_a_workers_threads(cluster):
+    callbacks = cluster.client.run(lambda dask_worker: list(dask_worker.periodic_callbacks))
+    assert all("heartbeat" in names and "profile" not in names for names in callbacks.values())
+
+
 def test_training_matches_one_process_and_variables_stay_on_their_tasks(cluster, traffic):
     graph, initializer, step, loss, weights = EXAMPLE["build"]([PS, FIRST, SECOND])
     session = ff.Session(cluster, graph)

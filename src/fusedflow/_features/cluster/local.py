@@ -47,7 +47,9 @@ def start(names: Sequence[str], threads: int, tls: bool, cleanup: ExitStack) -> 
     # A nanny sets these variables in this process, each time that it starts its worker.
     restore = functools.partial(_restore, {name: os.environ.get(name) for name in (*environment, "PYTHONHASHSEED")})
     cleanup.callback(restore)
-    with dask.config.set({"distributed.nanny.pre-spawn-environ": environment}):
+    # Dask's profiler reads the frames of running threads, which can crash free-threaded Python.
+    settings = {"distributed.nanny.pre-spawn-environ": environment, "distributed.worker.profile.enabled": False}
+    with dask.config.set(settings):
         try:
             processes = _PatientCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL)
         except RuntimeError as error:
