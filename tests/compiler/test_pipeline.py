@@ -96,6 +96,7 @@ def test_the_dump_shows_each_stage_in_order(monkeypatch, capsys):
         "tracing",
         "remove_identities",
         "merge_common_subexpressions",
+        "release_checks",
         "materialization",
         "lowering",
         "grouping",

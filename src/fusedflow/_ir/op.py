@@ -82,10 +82,10 @@ class Overwrite:
 
     #: The op that gives `view[indices]`.
     read: Op
-    #: Maps the node of a large scatter to a value that threads can compute together, or to None.
-    for_threads: Rule
     #: Computes the value to write from the old element and the new one. By default the new one is written.
     combine: Callable[[Expr, Expr], Expr] | None = None
+    #: Maps the node of a large scatter to a value that threads can compute together, or to None.
+    for_threads: Rule | None = None
 
 
 @dataclass(frozen=True)

@@ -36,10 +36,9 @@ def with_checks_kept(graph: DataflowGraph, checks: Sequence[Node]) -> DataflowGr
 
 def _as_awaited(check: Node) -> Node:
     """A check that a barrier waits for is stored, unless it is reduced. Many indices are quicker to check again."""
-    spec = check.specs[0]
-    if check.op is not CHECKED_INDEX or spec.size < LARGE_SCATTER:
+    if check.op is not CHECKED_INDEX or check.specs[0].size < LARGE_SCATTER:
         return check
-    return check.derive(MAX, Value(check), axes=tuple(range(len(spec.shape)))).node
+    return check.derive(MAX, Value(check), axes=tuple(range(len(check.specs[0].shape)))).node
 
 
 def _writers_of(graph: DataflowGraph, outputs: Collection[int]) -> set[Node]:

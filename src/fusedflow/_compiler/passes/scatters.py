@@ -7,10 +7,10 @@ from fusedflow._ir.properties import is_large_scatter
 
 
 def _readied(node: Node) -> list[Value] | None:
-    if not is_large_scatter(node) or gpu_index(node.device) is not None:
+    rule = node.op.kind.for_threads if isinstance(node.op.kind, Overwrite) else None
+    if rule is None or not is_large_scatter(node) or gpu_index(node.device) is not None:
         return None
-    assert isinstance(node.op.kind, Overwrite)
-    return None if (new := node.op.kind.for_threads(node)) is None else [new]
+    return None if (new := rule(node)) is None else [new]
 
 
 def ready_scatters(graph: DataflowGraph) -> DataflowGraph:

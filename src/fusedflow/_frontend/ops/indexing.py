@@ -154,7 +154,7 @@ def scatter_op(name: str, write: Rule, combine: Rule | None, gradient: Rule, **r
         return *gradient(g, y, x, new, indices, path), *[None] * len(indices)
 
     rules = {"gradient": rule, "batch": batch} | rules
-    op = Op(name, evaluate, lambda x, *_, path: x, Overwrite(GATHER, _for_threads, combine), **rules)
+    op = Op(name, evaluate, lambda x, *_, path: x, Overwrite(GATHER, combine, _for_threads), **rules)
     return op
 
 
