@@ -128,6 +128,15 @@ def test_indices_are_checked_as_they_are_used(scatter, indices, size):
         assert (x == 1).all()
 
 
+def test_a_target_may_be_its_own_indices():
+    def permuted(x):
+        x[x] = x[::-1]
+
+    ff.function(permuted, strict=True)(ours := PLACES % COUNT)
+    permuted(theirs := PLACES % COUNT)
+    assert_same(ours, theirs)
+
+
 @pytest.mark.parametrize("ufunc", [np.add, np.subtract])
 def test_a_sum_in_parts_keeps_the_signs_of_zeros(ufunc):
     def signs(x, places, values):
