@@ -49,9 +49,17 @@ def fill_uniform(code: WordBuilder, bitgen: Word, count: Word, pcg_double: Word,
     with code.if_then(bitgen[_NEXT_DOUBLE].eq(pcg_double)):
         stored, step = (builder.inttoptr(bitgen[0][0].at(place).value, wide.as_pointer()) for place in (0, 2))
         state, increment = code.spill(builder.load(stored, align=8)), builder.load(step, align=8)
+
+        def stepped(old: ir.Value, multiplier: int, addend: ir.Value) -> ir.Value:
+            return builder.add(builder.mul(old, wide(multiplier % 2**128)), addend)
+
+        # Each state comes from the one two steps back, so two multiplications are under way at a time.
+        following = code.spill(stepped(builder.load(state, typ=wide), _PCG_MULTIPLIER, increment))
+        of_two_steps = stepped(increment, _PCG_MULTIPLIER, increment)
         with code.for_range(0, count) as place:
-            new = builder.add(builder.mul(builder.load(state, typ=wide), wide(_PCG_MULTIPLIER)), increment)
+            old, new = builder.load(state, typ=wide), builder.load(following, typ=wide)
             builder.store(new, state)
+            builder.store(stepped(old, _PCG_MULTIPLIER**2, of_two_steps), following)
             high = builder.trunc(builder.lshr(new, wide(64)), I64)
             folded = builder.xor(high, builder.trunc(new, I64))
             bits = call(builder, "llvm.fshr.i64", I64, [folded, folded, builder.lshr(high, I64(58))])
