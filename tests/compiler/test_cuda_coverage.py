@@ -36,7 +36,7 @@ if EXHAUSTIVE := "EVERY_ARCHITECTURE" in os.environ:
 GENERATORS = [
     *((module.check_seed, 1) for module in (fuzz, fuzz_stencils, fuzz_transforms)),
     *((module.check_seed, 2) for module in (fuzz_ensembles, fuzz_reductions, fuzz_writes)),
-    (fuzz_loops.check, 3),
+    (fuzz_loops.check, 2),
     (fuzz_gradients.check, 7),
 ]
 

@@ -185,7 +185,7 @@ class _Round:
         index = chosen[_in_batch(turn)]
         updates += [Let(index), *Substitution({loop.index: index}).block(loop.body)]
         body.append(If(total > 0, [_in_order(turn, updates, size)]))
-        task = [*_list_set_bits(set_bits), Allocate(chosen, size), _in_order(batch, body)]
+        task = [*_list_set_bits(set_bits), Allocate(chosen, size + _BYTE), _in_order(batch, body)]
         return For(owner, ZERO, self._owners, task, is_independent=True)
 
 
