@@ -45,7 +45,7 @@ PLANE_WORDS = _OWNER_BITS * _ROUND // _WORD
 # An owner lists its iterations in this many words at a time, so that it can ask for elements this far ahead.
 _BATCH_WORDS, _AHEAD = 64, 32
 # The owners' shares of a target of this many bytes stay in their cores' caches.
-_CACHED_TARGET = 1 << 22
+_MOST_UNPREFETCHED = 1 << 22
 _SAMPLES = 16
 # Runs of this many elements are dealt out by a multiplicative hash, so that a busy region has several owners.
 _RUN_BITS, _HASH_BITS, _GOLDEN = 9, 16, 40503
@@ -179,7 +179,7 @@ class _Round:
         body: Block = [Assign(count, ZERO, declares=True), _in_order(word, picking, _BATCH_WORDS)]
         turn, size = counter(total := read(count, body)), _BATCH_WORDS * _WORD
         updates: Block = []
-        if self._scatter.nbytes > _CACHED_TARGET:
+        if self._scatter.nbytes > _MOST_UNPREFETCHED:
             updates.append(Let(later := chosen[_in_batch(at_most(turn + _AHEAD, total - 1))]))
             updates.append(Prefetch(self._scatter.target, self._scatter.key_of(later, updates)))
         index = chosen[_in_batch(turn)]
