@@ -1,4 +1,4 @@
-"""Symbolic sizes: from the second shape on, one capture serves the others."""
+"""Symbolic sizes: one capture serves other shapes."""
 
 import gc
 import weakref
@@ -10,15 +10,15 @@ from helpers import assert_same, normal
 
 import fusedflow as ff
 from fusedflow._base.counters import COUNTS
-from fusedflow._jit import region
+from fusedflow._jit import families, region
 
 WEIGHTS = normal(20, 12)
 
 
-def captures(compiled, plain, shapes):
-    """Checks a call with each shape, and counts the captures after the first two."""
+def captures(compiled, plain, shapes, after=1):
+    """Checks a call with each shape, and counts the captures after the first few."""
     for place, shape in enumerate(shapes):
-        if place == 2:
+        if place == after:
             before = COUNTS["traces"]
         actual, expected = normal(*shape), normal(*shape)
         assert_same(compiled(actual), plain(expected), rtol=1e-12, atol=1e-12)
@@ -44,7 +44,30 @@ def smoothed(x):
     ],
 )
 def test_later_shapes_are_not_captured(plain):
-    assert captures(ff.function(plain), plain, [(n, 20) for n in (501, 503, 505, 511, 497)]) == 0
+    assert captures(ff.function(plain), plain, [(n, 20) for n in (500, 503, 505, 511, 497)]) == 0
+
+
+def test_a_large_program_waits_for_a_size_to_change(monkeypatch):
+    monkeypatch.setattr(families, "_MOST_NODES_TO_GUESS", 3)
+    shapes = [(n, 20) for n in (501, 503, 505)]
+    assert captures(ff.function(smoothed), smoothed, shapes) == 1
+    assert captures(ff.function(smoothed), smoothed, shapes, after=2) == 0
+
+
+def test_any_axis_may_be_the_first_to_change():
+    def centred(x):
+        return x - x.mean(1, keepdims=True)
+
+    assert captures(ff.function(centred), centred, [(300, 201), (300, 203), (301, 203)]) == 0
+
+
+def test_a_length_may_cease_to_be_a_multiple_of_another():
+    weights = normal(20)
+
+    def plain(x):
+        return np.tanh(x @ weights).sum() + (weights * weights).sum()
+
+    assert captures(ff.function(plain), plain, [(4000, 20), (3999, 20)]) == 0
 
 
 def test_a_family_outlasts_the_regions_that_it_makes(monkeypatch):

@@ -31,6 +31,10 @@ def need_fixed_sizes() -> None:
         raise NeedsFixedSizes
 
 
+def is_guessing() -> bool:
+    return (formulas := FORMULAS.get()) is not None and formulas.is_guess
+
+
 class Later(NamedTuple):
     """A call that is made once the sizes are known."""
 
@@ -59,7 +63,9 @@ def cached(function: Callable[P, R]) -> Callable[P, R]:
 class Formulas:
     """Straight-line Python from the sizes of the inputs to all that has been computed from them."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_guess: bool = False) -> None:
+        #: Whether no size has changed yet, so that any might.
+        self.is_guess = is_guess
         #: The parameters of the function that the lines make.
         self.parameters: list[str] = []
         #: The sizes of the inputs, by their values in this call.
@@ -156,15 +162,19 @@ def _arithmetic(function: Callable[[Any, Any], Any], sign: str, is_reflected: bo
     neutral = {"+": 0, "*": 1}.get(sign) if is_reflected else {"+": 0, "-": 0, "*": 1, "//": 1}.get(sign)
 
     def method(self: Size, other: Any) -> Any:
-        if type(other) not in _NUMBERS:
+        if (kind := type(other)) not in _NUMBERS:
             return NotImplemented
-        if type(other) in (int, bool) and type(self.value) is int and (other == neutral or (sign == "*" and not other)):
+        if kind in (int, bool) and type(self.value) is int and (other == neutral or (sign == "*" and not other)):
             return self if other == neutral else 0
-        a, b = (other, self) if is_reflected else (self, other)
-        value, formulas = function(example(a), example(b)), self.formulas
+        formulas = self.formulas
+        name, number = (other.name, other.value) if kind is Size else (formulas.name(other), other)
+        if is_reflected:
+            expression, value = f"{name} {sign} {self.name}", function(number, self.value)
+        else:
+            expression, value = f"{self.name} {sign} {name}", function(self.value, number)
         if type(value) is bool:
-            return value if a is b else formulas.guard(f"{formulas.text(a)} {sign} {formulas.text(b)}", value)
-        return formulas.define(Size, f"{formulas.text(a)} {sign} {formulas.text(b)}", value)
+            return value if self is other else formulas.guard(expression, value)
+        return formulas.define(Size, expression, value)
 
     return method
 
@@ -200,7 +210,7 @@ class Size(_Symbol):
         return type(self.value)
 
     def __eq__(self, other: object) -> Any:
-        return self._formulas is FORMULAS.get() and self._equals(other)
+        return self._formulas is FORMULAS.get() and (self is other or self._equals(other))
 
     def __hash__(self) -> int:
         """A miss in a dict is not guarded. It makes sizes that might be equal count as different, which is safe."""

@@ -14,7 +14,7 @@ import numpy as np
 from fusedflow._base.contexts import collecting_no_garbage, setting
 from fusedflow._base.counters import COUNTS
 from fusedflow._base.locations import located
-from fusedflow._base.sizes import need_fixed_sizes
+from fusedflow._base.sizes import is_guessing, need_fixed_sizes
 from fusedflow._base.structure import map_leaves
 from fusedflow._frontend.capture.core import ACTIVE, Capture, opened
 from fusedflow._frontend.capture.deferred import Deferral
@@ -113,7 +113,7 @@ def _capturing(capture: Capture) -> Iterator[Capture]:
 
 def attempt(body: Body, first: Any, second: Any, history: History, policy: Policy) -> Attempt:
     """Captures the code, so that if possible a new step number needs no other capture."""
-    COUNTS["traces"] += 1
+    COUNTS["traces"] += not is_guessing()  # A guess is one more try at the capture before it.
     found = _assuming_little(body, first, second, history, policy)
     capture, is_promoted, history.is_promoting = found.capture, history.is_promoting, False
     if found.error or not found.is_reusable:

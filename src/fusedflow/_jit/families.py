@@ -16,6 +16,8 @@ from fusedflow._jit.region import Region, RegionCache, Template, generate_entry,
 
 # After this many families in a row that have served only one shape, a function tries less and less often.
 _PATIENCE = 8
+# Symbolic sizes make a compilation take half as long again. Up to this many nodes, that is worth risking on a guess.
+_MOST_NODES_TO_GUESS = 256
 
 
 class Families:
@@ -24,7 +26,7 @@ class Families:
     def __init__(self, misses: Backoff, fastmath: bool) -> None:
         """`misses` counts the function's calls that found no region."""
         self._cache, self._misses, self._fastmath = RegionCache(_PATIENCE), misses, fastmath
-        self._tries, self._is_promising = Backoff(_PATIENCE), False
+        self._tries, self._is_promising, self._is_first = Backoff(_PATIENCE), False, True
 
     def find(self, key: Hashable, capture: Callable[[], Attempt], args: Any, kwargs: Any) -> Region | Attempt:
         """Gives a family's region for this call, if one can be had, and otherwise a capture with fixed sizes."""
@@ -33,13 +35,20 @@ class Families:
             self._misses.forgive_most()
             return region
         found = self._with_symbolic_sizes(capture) if self._is_promising and self._tries.is_due() else None
-        if isinstance(found, Region):
-            self._cache.add(key, found)
-            if region := self._member(key, args, kwargs):
-                return region
+        if region := self._first_member(found, key, args, kwargs):
+            return region
         plain = found if isinstance(found, Attempt) else capture()
-        self._is_promising = _is_resizable(plain)
+        is_first, self._is_first, self._is_promising = self._is_first, False, _is_resizable(plain)
+        if is_first and self._is_promising and _is_worth_a_guess(plain):
+            return self._first_member(self._with_symbolic_sizes(capture, is_guess=True), key, args, kwargs) or plain
         return plain
+
+    def _first_member(self, found: Region | Attempt | None, key: Hashable, args: Any, kwargs: Any) -> Region | None:
+        """If a family has been found, keeps it and gives its region for this call."""
+        if not isinstance(found, Region):
+            return None
+        self._cache.add(key, found)
+        return self._member(key, args, kwargs)
 
     def _member(self, key: Hashable, args: Any, kwargs: Any) -> Region | None:
         """The region for this call, from the first family whose guards hold."""
@@ -49,17 +58,17 @@ class Families:
             region.referents = [referent() for referent in family.referents]
         return family and region
 
-    def _with_symbolic_sizes(self, capture: Callable[[], Attempt]) -> Region | Attempt | None:
+    def _with_symbolic_sizes(self, capture: Callable[[], Attempt], is_guess: bool = False) -> Region | Attempt | None:
         """Gives a family, or a plain capture if no size has changed, or None if the sizes must be fixed."""
-        with setting(FORMULAS, formulas := Formulas()):
+        with setting(FORMULAS, formulas := Formulas(is_guess)):
             try:
                 found = capture()
-                self._tries.failures -= not formulas
+                self._tries.failures -= not (formulas or is_guess)
                 return _family(found, formulas, self._fastmath) if formulas else found
             except (NeedsFixedSizes, Exception):  # If the error is the user's, a plain capture meets it again.
                 if not formulas:
                     raise
-                self._tries.failures += _PATIENCE // 2
+                self._tries.failures += 0 if is_guess else _PATIENCE // 2
                 return None
 
 
@@ -68,6 +77,13 @@ def _is_resizable(found: Attempt) -> bool:
     capture = found.capture
     is_opaque = any(bodies(node) or node.op.remake or node.op.needs_caller for node in capture.trace.all_nodes)
     return not (found.error or is_opaque or not capture.policy.varies_sizes) and capture.is_reusable
+
+
+def _is_worth_a_guess(plain: Attempt) -> bool:
+    """Whether to repeat a first capture with every long axis symbolic, so that a second shape needs no capture."""
+    capture = plain.capture
+    is_small = len(capture.trace.all_nodes) <= _MOST_NODES_TO_GUESS
+    return is_small and capture.heap.history.shapes.has_long_axes and not plain.standby
 
 
 def _family(found: Attempt, formulas: Formulas, fastmath: bool) -> Region:

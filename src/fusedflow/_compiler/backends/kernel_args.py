@@ -70,7 +70,7 @@ class KernelArgs:
         return self._parameter(object() if shared_by is None else (shared_by, value), computed(np.int64, value))
 
     def bool_param(self, value: bool) -> Expr:
-        return self._parameter(object(), np.bool(value))
+        return self._parameter(object(), computed(np.bool, value))
 
     def literal_param(self, literal: Expr) -> Expr:
         """Returns a parameter with the value of a literal. Equal literals share one."""

@@ -52,12 +52,22 @@ def flattened_like(body: Body, other: Body) -> Body:
 def split_like(body: Body, other: Body) -> Body:
     """Splits the first row axis of `body`, if `other` has only its outer part as a row axis."""
     lengths, wanted = (set(row_extents(each)[0]) if row_extents(each) else {0} for each in (body, other))
-    if len(lengths) > 1 or len(wanted) > 1 or not 0 < min(wanted) < min(lengths) or min(lengths) % min(wanted):
+    if len(lengths) > 1 or len(wanted) > 1 or not 0 < (parts := min(wanted)) < (length := min(lengths)):
+        return body
+    # A length that only happens to divide the other is of no use, and testing that would be a guard on symbolic sizes.
+    spans = {(buffer, step * length) for buffer, step in _walks(body, 0)}
+    if spans.isdisjoint((buffer, step * parts) for buffer, step in _walks(other, 0)) or length % parts:
         return body
     return {
-        nest.split(axes[0], min(wanted)): (axes[0], *(axis + (axis >= axes[0]) for axis in axes))
+        nest.split(axes[0], parts): (axes[0], *(axis + (axis >= axes[0]) for axis in axes))
         for nest, axes in body.items()
     }
+
+
+def _walks(body: Body, row: int) -> set[tuple[Buffer, int]]:
+    """The buffers that a row axis steps through, each with its stride."""
+    steps = ((a.buffer, a.address.strides[axes[row]]) for nest, axes in body.items() for a in nest.accesses)
+    return {(buffer, step) for buffer, step in steps if step}
 
 
 def overlapping(body: Body) -> set[Nest]:
@@ -143,13 +153,9 @@ def shared_rows(first: Body, second: Body, with_halos: bool) -> list[tuple[int, 
         least, most = min(*ours[mine], *others[theirs]), max(*ours[mine], *others[theirs])
         return least == most or (with_halos and (most - least) * TILE_PER_HALO * _LEAST_TILES <= most)
 
-    def walks(body: Body, row: int) -> set[tuple[Buffer, int]]:
-        steps = ((a.buffer, a.address.strides[axes[row]]) for nest, axes in body.items() for a in nest.accesses)
-        return {(buffer, step) for buffer, step in steps if step}
-
     def go_together(mine: int, theirs: int) -> bool:
         if not dependences:
-            return not walks(first, mine).isdisjoint(walks(second, theirs))
+            return not _walks(first, mine).isdisjoint(_walks(second, theirs))
         return all(each.stays_in_tile(first[each.first][mine], second[each.second][theirs]) for each in dependences)
 
     pairs: dict[int, int] = {}

@@ -79,7 +79,7 @@ class Inputs:
     Args:
         windows: by identity, the arrays that overlap a written one. They are traced as views of one parameter.
         are_constants: if true, arrays are copied into the trace instead.
-        shapes: if it is given, the sizes that have changed may be symbolic.
+        shapes: if it is given, sizes may be symbolic.
     """
 
     def __init__(

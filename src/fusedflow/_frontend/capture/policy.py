@@ -35,7 +35,7 @@ class Policy:
     is_by_value: bool = False
     #: Whether the code keeps being captured again, so that it may not depend on a number that changes.
     is_churning: bool = False
-    #: Whether sizes that have changed are symbolic, if formulas are being recorded.
+    #: Whether sizes may be symbolic, if formulas are being recorded.
     varies_sizes: bool = True
     windows: Mapping[int, Window] = field(default_factory=dict)
     #: Whether loops and branches may become native. If not, loops unroll, and a branch on data ends the capture.

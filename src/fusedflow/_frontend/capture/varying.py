@@ -1,10 +1,10 @@
-"""The sizes of inputs that have changed between calls. They are symbolic, so that one capture serves other shapes."""
+"""The sizes of inputs that may change between calls. They are symbolic, so that one capture serves other shapes."""
 
 import operator
 from dataclasses import dataclass, field
 from typing import Any
 
-from fusedflow._base.sizes import FORMULAS, Size, example, need_fixed_sizes
+from fusedflow._base.sizes import FORMULAS, Size, example, is_guessing, need_fixed_sizes
 from fusedflow._ir.spec import Array, Layout, Shape, element_strides
 
 # A kernel's code may depend on the length of a shorter axis.
@@ -18,12 +18,17 @@ class ShapeHistory:
     latest: dict[str, Shape] = field(default_factory=dict)
     changed: set[tuple[str, int]] = field(default_factory=set)
 
+    @property
+    def has_long_axes(self) -> bool:
+        return any(size >= _LEAST_VARYING for shape in self.latest.values() for size in shape)
+
     def note(self, label: str, shape: Shape) -> list[int]:
         """Gives the axes that are worth making symbolic."""
         old, self.latest[label] = self.latest.get(label, shape), shape
         if len(old) == len(shape):
             self.changed.update((label, axis) for axis, is_new in enumerate(map(operator.ne, old, shape)) if is_new)
-        return [axis for axis, size in enumerate(shape) if (label, axis) in self.changed and size >= _LEAST_VARYING]
+        long_axes = (axis for axis, size in enumerate(shape) if size >= _LEAST_VARYING)
+        return [axis for axis in long_axes if (label, axis) in self.changed or is_guessing()]
 
 
 def symbolic_layout(symbol: str, array: Array, axes: list[int]) -> tuple[Layout, Shape]:

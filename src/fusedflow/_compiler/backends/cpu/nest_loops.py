@@ -241,8 +241,8 @@ class _NestScheduler:
 
         if axis == vectors.axis and self._nontemporal.peel_target:
             return self._peeled_loops(self._nontemporal.peel_target, body(1))
-        is_whole = bool(vectors.widths and self._shortest) and not self._shortest % vectors.lanes
-        if axis == vectors.axis and vectors.jam > 1 and is_whole:
+        is_product = axis == vectors.axis and vectors.jam > 1
+        if is_product and vectors.widths and self._shortest and not self._shortest % vectors.lanes:
             # A matrix product's remainder would double its code, and most have widths that leave none.
             return [For(index, start, stop, body(vectors.lanes), lanes=vectors.lanes)]
         if axis == vectors.axis:

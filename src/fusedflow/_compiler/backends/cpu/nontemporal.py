@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+from fusedflow._base.sizes import computed
 from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.vectorization import Vectorization
 from fusedflow._compiler.backends.kernel_args import KernelArgs
@@ -49,10 +50,9 @@ class NontemporalStores:
         """Returns a parameter that is true if stores to `target` are non-temporal, or None if it is not eligible."""
         if target not in self._eligible:
             return None
-        is_aligned = (
-            target.address == self.peel_target.address if self.peel_target and self.peels else self._is_aligned(target)
-        )
-        return self._args.bool_param(target in self._profitable and is_aligned)
+        follows_peel = self.peel_target is not None and target.address == self.peel_target.address
+        facts = self.peels, follows_peel, self._misalignment(target)
+        return self._args.bool_param(target in self._profitable and computed(_ends_up_aligned, *facts))
 
     def to_alignment(self, index: Expr) -> Expr:
         """Returns the distance from `index` to the next aligned element. A large output starts on a page boundary."""
@@ -74,13 +74,14 @@ class NontemporalStores:
             if target.address.strides[axis] == run:
                 run *= self._args.tile_extent(nest, axis)
         is_large = _exceeds_cache(kernel) and SHORT * nest.points * members * itemsize > host.cache_bytes()
-        fills_lines = self._is_aligned(target, host.CACHE_LINE) and not run * itemsize % host.CACHE_LINE
-        return is_large and (fills_lines or run * itemsize >= _MIN_STREAM_BYTES)
+        partial_lines = self._misalignment(target, host.CACHE_LINE) + run * itemsize % host.CACHE_LINE
+        return is_large and (run * itemsize >= _MIN_STREAM_BYTES or not partial_lines)
 
-    def _is_aligned(self, target: BufferAccess, size: int = 0) -> bool:
+    def _misalignment(self, target: BufferAccess, size: int = 0) -> int:
+        """Zero if every row is aligned. It is a number, since a test of it would be a guard on symbolic sizes."""
         offset, strides = target.address
         steps = [stride for axis, stride in enumerate(strides) if axis != self._vectors.axis]
-        return not any(step * _itemsize(target) % (size or host.vector_bytes()) for step in (offset, *steps))
+        return sum(step * _itemsize(target) % (size or host.vector_bytes()) for step in (offset, *steps))
 
     def _may_be_unaligned(self, target: BufferAccess) -> bool:
         offset, strides = target.address
@@ -88,7 +89,11 @@ class NontemporalStores:
 
     def _needs_peeling(self, target: BufferAccess) -> bool:
         is_long = self._args.tile_extent(self._nest, self._vectors.axis) * _itemsize(target) >= _MIN_STREAM_BYTES
-        return is_long and target in self._profitable and not self._is_aligned(target)
+        return is_long and target in self._profitable and computed(bool, self._misalignment(target))
+
+
+def _ends_up_aligned(peels: bool, follows_peel: bool, misalignment: int) -> bool:
+    return follows_peel if peels else not misalignment
 
 
 def _itemsize(access: BufferAccess) -> int:
