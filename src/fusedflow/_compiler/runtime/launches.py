@@ -17,7 +17,7 @@ from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import Buffer
 from fusedflow._compiler.runtime import memory, threads
 from fusedflow._compiler.runtime.scheduler import Plan
-from fusedflow._ir.spec import Array, Spec
+from fusedflow._ir.spec import Array, Spec, dense_strides
 
 # No machine has this much memory, and sums of such sizes still fit a word.
 _MOST_BYTES = 1 << 53
@@ -48,15 +48,19 @@ class Launches:
         self._failures: list[Callable[[], Exception]] = []
 
     def make(self, kernels: Mapping[Kernel, CpuSchedule], given: Sequence[Buffer], results: Sequence[Buffer]) -> Plan:
-        """Gives `launch(threads, *given)`, which returns `results` as new arrays. Other buffers are temporary."""
+        """Gives `launch(threads, *given)`, which returns `results` as new arrays. Other buffers are temporary.
+
+        A result may be a reshape of a buffer in C order, which is then made in that shape.
+        """
         self._referents, self._failures = [], []
         last_use = {buffer: kernel for kernel in kernels for buffer in (*kernel.inputs, *kernel.outputs)}
         sizes = {b: b.value.spec.nbytes for b in last_use} | {k: _scratch_bytes(s) for k, s in kernels.items()}
-        lasting = {*given, *results, *self._constants}
+        returned = {buffer.base or buffer: (place, buffer) for place, buffer in enumerate(results)}
+        lasting = {*given, *returned, *self._constants}
         tiny = [key for key, size in sizes.items() if 0 < size <= CACHE_LINE and key not in lasting][:_MOST_TINY]
         slots: dict[object, int] = {key: place for place, key in enumerate((*given, *tiny))}
         unmanaged = len(slots)
-        result_places, steps, constants = {buffer: place for place, buffer in enumerate(results)}, [], {}
+        steps, constants = [], {}
         for kernel, schedule in kernels.items():
             slot = slots.setdefault(kernel, len(slots))
             operands = record(Operand, slot=slot) if slot < unmanaged else self._scratch(schedule, slot)
@@ -69,7 +73,7 @@ class Launches:
                     operands += record(Operand, slot=slot)
                 else:
                     is_last = last_use[buffer] is kernel and buffer not in buffers[place + 1 :]
-                    operands += self._operand(buffer, slot, is_new, is_last, result_places.get(buffer))
+                    operands += self._operand(buffer, slot, is_new, is_last, returned.get(buffer))
             steps += record(
                 Step,
                 parameters=self._parameters(kernel, schedule),
@@ -111,7 +115,9 @@ class Launches:
             failure=self._shortage(Spec((size,), np.dtype(np.uint8))),
         )
 
-    def _operand(self, buffer: Buffer, slot: int, is_first: bool, is_last: bool, result: int | None) -> list[int]:
+    def _operand(
+        self, buffer: Buffer, slot: int, is_first: bool, is_last: bool, result: tuple[int, Buffer] | None
+    ) -> list[int]:
         spec = buffer.value.spec
         fields: dict[str, Any] = {
             "slot": slot,
@@ -122,12 +128,13 @@ class Launches:
             fields |= {"is_first_use": True, "failure": self._shortage(spec)}
         if is_first and result is not None and spec.nbytes < _MOST_BYTES:
             self._referents.append(spec.dtype)
-            shape = *spec.shape, *(stride * spec.dtype.itemsize for stride in buffer.strides)
+            place, shape = result[0], result[1].value.spec.shape
+            strides = dense_strides(shape) if result[1].base else buffer.strides
             fields |= {
-                "result": result,
+                "result": place,
                 "dtype": id(spec.dtype),
-                "ndim": len(spec.shape),
-                "shape": shape,
+                "ndim": len(shape),
+                "shape": (*shape, *(stride * spec.dtype.itemsize for stride in strides)),
             }
         return record(Operand, **fields)
 

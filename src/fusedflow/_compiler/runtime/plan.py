@@ -21,9 +21,9 @@ from fusedflow._compiler.runtime.launches import Launches
 from fusedflow._compiler.runtime.scheduler import Plan, gains_from_overlap, overlapped_plan
 from fusedflow._ir.debug import check_statements, dump
 from fusedflow._ir.interpreter import evaluate
-from fusedflow._ir.op import Call, Op
+from fusedflow._ir.op import Call, Op, View
 from fusedflow._ir.properties import is_view
-from fusedflow._ir.spec import Array
+from fusedflow._ir.spec import Array, is_dense
 from fusedflow._ir.structural import BARRIER
 
 # A rough cost of each element that a NumPy step reads or writes, in the units of `Nest.cost`.
@@ -187,11 +187,21 @@ def _compiled(source: str) -> CodeType:
     return compile(source, "<fusedflow plan>", "exec")
 
 
+def _only_reshapes(step: ProgramStep) -> bool:
+    """Whether it is a reshape of a buffer in C order, which a launch can as well make in the new shape."""
+    if not isinstance(step, NumpyStep) or not isinstance(kind := step.node.op.kind, View):
+        return False
+    (old,), (new,) = ([buffer.value.spec for buffer in side] for side in (step.inputs, step.outputs))
+    is_in_c_order = step.inputs[0].base is not None or is_dense(old.shape, step.inputs[0].strides)
+    return is_in_c_order and old.size == new.size and is_dense(new.shape, kind.index_map(old.shape, **step.node.attrs)[1])
+
+
 def _straight_line(program: Program, schedules: Mapping[ProgramStep, CpuSchedule], fastmath: bool) -> Plan:
     kernels = {step: schedules[step] for step in program.steps if isinstance(step, Kernel)}
-    is_one_launch = 0 < len(kernels) == len(program.steps) and not STEP_WRAPPER.get()
-    new = set(_buffers_of(program.steps)) - {*program.inputs, *program.constants}
-    if is_one_launch and len(new.intersection(program.outputs)) == len(program.outputs):
+    is_one_launch = kernels and all(step in kernels or _only_reshapes(step) for step in program.steps)
+    new = set(_buffers_of(list(kernels))) - {*program.inputs, *program.constants}
+    made = new.intersection(buffer.base or buffer for buffer in program.outputs)
+    if is_one_launch and len(made) == len(program.outputs) and not STEP_WRAPPER.get():
         dump("planning", lambda: "The plan is one launch.")
         return Launches(program.constants, fastmath).make(kernels, program.inputs, program.outputs)
     writer = _PlanWriter(program, schedules, fastmath)

@@ -269,7 +269,8 @@ class _NestScheduler:
         if axis == self._vectors.axis:
             steps, vectors = steps_per_flush(self._reductions), self._vectors
             is_long = not vectors.unrolled and self._may_exceed(axis, steps * vectors.lanes)
-            accs = [Accumulator(sink, vectors.register_lanes, bool(outer) or is_long) for sink in self._reductions]
+            sinks = self._reductions * vectors.jam
+            accs = [Accumulator(sink, vectors.register_lanes, bool(outer) or is_long) for sink in sinks]
             body = self._vector_reduction(axis, accs, is_repeated=bool(outer))
             if outer and vectors.unrolled:
                 loop = self._scalar_loop(outer[-1], [*self._hoisted_loads(outer.pop()), *body])

@@ -9,6 +9,7 @@ from typing import Self
 from fusedflow._compiler.backends.addresses import Addresses, TileBounds
 from fusedflow._compiler.backends.cpu.vectorization import Vectorization, unrolls_rows, wide_factors
 from fusedflow._compiler.backends.kernel_args import KernelArgs
+from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, Nest
 from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import Shape, dense_strides
@@ -82,7 +83,7 @@ class Prefetches:
                     and (len(passes) > 1 or not is_adjacent)
                 ):
                     sweep(access, passes, members * nest.points)
-                elif is_adjacent and not (len(kernel.body) == 1 and unrolls_rows(nest, vectors[nest])):
+                elif is_adjacent and not _has_many_streams(kernel, nest, vectors[nest]):
                     reads[nest][access] = _distance(args, nest, access)
             for access in wide_factors(nest, vectors[nest]):
                 reads[nest][access] = _ALONG_FACTOR // access.buffer.value.spec.dtype.itemsize
@@ -96,6 +97,11 @@ class Prefetches:
             memory, index = addresses.locate(access)
             block.append(Prefetch(memory, index + self._args.int_param(distance)))
         return block
+
+
+def _has_many_streams(kernel: Kernel, nest: Nest, vectors: Vectorization) -> bool:
+    """Whether it reads several rows side by side, each at a steady stride that the processor follows by itself."""
+    return vectors.dots_rows(nest) or (len(kernel.body) == 1 and unrolls_rows(nest, vectors))
 
 
 def _distance(args: KernelArgs, nest: Nest, access: BufferAccess) -> int:

@@ -82,6 +82,8 @@ def _tile_lengths(kernel: Kernel, vectors: dict[Nest, Vectorization], work: dict
         for nest in kernel.body:
             if vectors[nest].is_blocked and vectors[nest].axis == nest.rows[row]:
                 tile[row] = min(kernel.rows[row], tile[row] + -tile[row] % vectors[nest].lanes)
+            if vectors[nest].dots_rows(nest) and vectors[nest].reuse_axis == nest.rows[row]:
+                tile[row] = min(kernel.rows[row], tile[row] + -tile[row] % vectors[nest].jam)
     return tuple(tile)
 
 

@@ -25,6 +25,8 @@ _SHORT_SUM = 12
 _CHEAP = 26
 # Each jammed row needs a register for its address.
 _MOST_JAMMED = 8
+# Dot products of this many rows share each load of their vector, and keep as many streams of memory busy.
+_DOTTED_ROWS, _FEWEST_DOTTED = 4, SHORT
 # The maximum number of elements in a packed panel, which has to stay in the L2 cache.
 _MAX_PANEL = 1 << 16
 #: A long sum in a matrix product is taken in blocks of this many terms, whose operands stay in the nearest caches.
@@ -59,6 +61,10 @@ class Vectorization:
     @property
     def lanes(self) -> int:
         return self.widths[0] if self.widths else self.register_lanes
+
+    def dots_rows(self, nest: Nest) -> bool:
+        """Whether it takes several rows' dot products side by side, as in `table @ x`."""
+        return self.jam > 1 and self.axis in nest.reduced
 
     def loop_order(self, nest: Nest) -> list[int]:
         """Returns the axes, outermost first. Reduced axes go innermost, so that accumulators stay in registers."""
@@ -192,7 +198,8 @@ def vectors_for(nest: Nest) -> Vectorization:
     only_reduces = all(sink.reduction for sink in nest.sinks)
     # Accumulators hide the latency of additions. Half of the registers are left for the terms.
     max_accumulators = host.vector_registers() // 2
-    jam = 1
+    is_light_sum = axis in nest.reduced and only_reduces and nest.cost <= _CHEAP // 2
+    jam, dotted_axis = 1, reuse_axis if is_light_sum and members == 1 and not packed else -1
     if reuse_axis >= 0 and axis not in nest.reduced and only_reduces and nest.cost <= _CHEAP:
         rows, jam = nest.extents[reuse_axis], max(1, min(_MOST_JAMMED, 3 * max_accumulators // 4) // members)
         jam = -(-rows // -(-rows // jam)) if rows <= SHORT else jam
@@ -208,11 +215,14 @@ def vectors_for(nest: Nest) -> Vectorization:
     length, is_innermost = nest.extents[axis], reuse_axis < 0 and (axis in nest.reduced or not nest.reduced)
     # A long chain of operations needs several registers side by side, which an unrolled row does not give it.
     longest = (_SHORT_ROW if nest.cost <= 2 * _CHEAP else 2) * register_lanes - (nest.cost > 2 * _CHEAP)
-    if axis in nest.reduced and only_reduces and nest.cost <= _CHEAP // 2:
+    if is_light_sum:
         longest = _SHORT_SUM * register_lanes
     if axis and length <= max(longest * is_innermost, SHORT):
         lanes = min(register_lanes, SHORT) if length <= SHORT else register_lanes
         return Vectorization(axis, lanes, (), reuse_axis, jam, packed, -(-length // lanes), is_blocked)
+
+    if dotted_axis >= 0 and nest.extents[dotted_axis] > _FEWEST_DOTTED:
+        return Vectorization(axis, register_lanes, (2 * register_lanes, register_lanes), dotted_axis, _DOTTED_ROWS)
 
     # Process several registers per iteration, for instruction-level parallelism.
     strided = sum(stride_along(a, axis) not in (0, 1) for a in accesses if a not in packed)
