@@ -43,6 +43,7 @@ from fusedflow._ir.listing import Listing
 from fusedflow._ir.scalar.expr import Expr, Failure, walk
 from fusedflow._ir.statements import (
     LANE,
+    LANE,
     Assign,
     CallOutlined,
     For,
@@ -247,11 +248,13 @@ class Emitter:
         self._depths[value] = depth
         return value
 
-    def _ramp(self, expr: Expr) -> Ramp | None:
+    def _ramp(self, expr: Expr) -> _Value | None:
         """Keeps integer arithmetic between a `Ramp` and a scalar as a `Ramp`. Returns None for anything else."""
         if expr.op not in ("add", "sub", "mul") or expr.dtype.kind in "fc":
             return None
         ramp, other = (self._values[arg] for arg in expr.args)
+        if expr.op == "sub" and expr.args[1] is LANE and isinstance(ramp, Ramp) and ramp.stride == other.stride:
+            return ramp.base
         if isinstance(ramp, Ramp) and isinstance(other, Ramp) and expr.op != "mul":
             return Ramp(*(getattr(self._builder, expr.op)(a, b) for a, b in zip(ramp, other, strict=True)))
         if (

@@ -6,6 +6,7 @@ from fusedflow._compiler.backends.cpu.transposing import block_width
 from fusedflow._compiler.backends.cpu.vectorization import TERMS_PER_BLOCK, Vectorization
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.nests import BufferAccess
+from fusedflow._ir.scalar.arithmetic import at_most
 from fusedflow._ir.scalar.expr import Expr
 from fusedflow._ir.statements import LANE, Block, For, Memory, Prefetch, Store, Transpose
 
@@ -33,8 +34,8 @@ class Panels:
 
     def packing(self, lanes: int) -> Block:
         """Returns the loops that fill them, for use within a loop of that many lanes."""
-        turned = [access for access in self._memory if lanes > self._vectors.register_lanes and self._can_turn(access)]
-        loops = [loop for access in turned for loop in self._transposing(access)]
+        turned = [access for access in self._memory if lanes > 1 and self._can_turn(access)]
+        loops = [loop for access in turned for loop in self._transposing(access, lanes)]
         if copies := [s for access in self._memory if access not in turned for s in self._copy_ahead(access, lanes)]:
             loops.append(For(self._addresses.indices[self._inner], *self._addresses.bounds[self._inner], copies))
         return loops
@@ -54,20 +55,22 @@ class Panels:
         fills_registers = dtype.itemsize * vectors.register_lanes == host.vector_bytes() and block_width(dtype) > 0
         return vectors.is_blocked and access.address.strides[self._inner] == 1 and fills_registers
 
-    def _transposing(self, access: BufferAccess) -> Block:
-        """Packs a strip whose columns are contiguous. It takes a cache line of each at a time."""
+    def _transposing(self, access: BufferAccess, lanes: int) -> Block:
+        """Packs a strip whose columns are contiguous, a cache line of each at a time. A narrow one repeats its last."""
         (table, first), vectors = self._addresses.locate(access), self._vectors
         width, line = block_width(table.dtype), host.CACHE_LINE // table.dtype.itemsize
         down, place = self._addresses.step(access, vectors.axis), self._term * vectors.lanes
+        last = self._addresses.bounds[vectors.axis][1] - (self._addresses.indices[vectors.axis] - LANE) - 1
+        columns = [at if lanes > vectors.register_lanes else at_most(last, at) for at in range(lanes)]
         moves: Block = [
             Transpose(
                 table,
-                [first + down * (lane + at) + term for at in range(vectors.register_lanes)],
+                [first + down * column + term for column in columns[lane : lane + vectors.register_lanes]],
                 self._memory[access],
                 [place + ((term + at) * vectors.lanes + lane) for at in range(width)],
                 is_inward=True,
             )
-            for lane in range(0, vectors.lanes, vectors.register_lanes)
+            for lane in range(0, lanes, vectors.register_lanes)
             for term in range(0, line, width)
         ]
         index, (start, stop) = self._addresses.indices[self._inner], self._addresses.bounds[self._inner]

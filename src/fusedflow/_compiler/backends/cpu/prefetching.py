@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from fusedflow._compiler.backends.addresses import Addresses, TileBounds
+from fusedflow._compiler.backends.cpu.host import CACHE_LINE
 from fusedflow._compiler.backends.cpu.vectorization import Vectorization, unrolls_rows, wide_factors
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.kernels import Kernel
@@ -87,6 +88,8 @@ class Prefetches:
                     reads[nest][access] = _distance(args, nest, access)
             for access in wide_factors(nest, vectors[nest]):
                 reads[nest][access] = _ALONG_FACTOR // access.buffer.value.spec.dtype.itemsize
+            for access in _transposed_factors(nest, vectors[nest]):
+                reads[nest][access] = CACHE_LINE // access.buffer.value.spec.dtype.itemsize
         return cls(args, reads, sweeps, prologue)
 
     def statements(self, addresses: Addresses) -> Block:
@@ -97,6 +100,12 @@ class Prefetches:
             memory, index = addresses.locate(access)
             block.append(Prefetch(memory, index + self._args.int_param(distance)))
         return block
+
+
+def _transposed_factors(nest: Nest, vectors: Vectorization) -> list[BufferAccess]:
+    """A product's reads of a left factor that take each term from another row, as in `a.T @ b`."""
+    steps = ((access, access.address.strides) for access in nest.reads if vectors.is_blocked)
+    return [access for access, strides in steps if strides[vectors.reuse_axis] == 1 and not strides[vectors.axis]]
 
 
 def _has_many_streams(kernel: Kernel, nest: Nest, vectors: Vectorization) -> bool:

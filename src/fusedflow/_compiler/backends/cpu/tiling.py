@@ -23,11 +23,15 @@ _STRIP_BYTES, _LEAST_RUN_BYTES = 64 * 1024, 1024
 _MIN_REUSED_ROWS = 8
 # Packing a panel takes as long as using it for up to a dozen rows.
 _MIN_PANEL_ROWS, _MOST_PANEL_ROWS = 64, 384
+# With this much effort, a second thread gains although it must pack the same panels again.
+_LEAST_HALVED = 1 << 14
 # This is about 10 microseconds of work, in points times `Nest.cost`, which dwarfs the cost of claiming a chunk.
 _CHUNK_WORK = 100_000
 _ENOUGH_CHUNKS, _MAX_CHUNKS = 16, 256
 # This is about a tenth of a second of work, the longest that Ctrl-C should wait.
 _UNINTERRUPTED_WORK = 1_000_000_000
+# A partial result costs as much as forty of a product's terms, so it must stand for many more.
+_PRODUCTS_PER_PARTIAL = 512
 _MAX_PARTIAL_ELEMENTS, _WORK_PER_PARTIAL = 1 << 22, 2048
 
 
@@ -101,13 +105,21 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectorization]) -> Tiling:
         affordable = reduced // (64 * sharing)
         if adds_long_rows(nest, vectors[nest].axis):
             affordable = min(affordable, max(affordable // 4, _ENOUGH_CHUNKS))
-            if affordable < _ENOUGH_CHUNKS:  # So few must divide evenly among threads.
-                affordable = max(count for count in (1, 2, 4, 8) if count <= max(affordable, 1))
-        affordable = max(affordable, sum(work.values()) // (results * _WORK_PER_PARTIAL))
+            affordable = _rounded_down(affordable, _ENOUGH_CHUNKS) if affordable < _ENOUGH_CHUNKS else affordable
+        if vectors[nest].jam > 1 and not vectors[nest].dots_rows(nest):
+            fewest = _rounded_down(reduced // max(2 * _MIN_PANEL_ROWS, 16 * sharing), 4)
+            affordable = max(min(affordable, reduced // _PRODUCTS_PER_PARTIAL), fewest)
+        spared = work[nest] - nest.effort * nest.cost
+        affordable = max(affordable, (sum(work.values()) - spared) // (results * _WORK_PER_PARTIAL))
         chunks = min(chunks, affordable, _MAX_PARTIAL_ELEMENTS // results)
     tiles_per_chunk = -(-math.prod(counts) // max(chunks, 1))
     chunks = -(-math.prod(counts) // tiles_per_chunk)
     return Tiling(tile, counts, chunks, tiles_per_chunk, sum(work.values()))
+
+
+def _rounded_down(chunks: int, most: int) -> int:
+    """A few chunks must divide evenly among threads, so they are a power of two."""
+    return next(count for count in (16, 8, 4, 2, 1) if count <= most and (count <= chunks or count == 1))
 
 
 def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
@@ -117,7 +129,7 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
     if wide_factors(nest, vectors) and axis != vectors.reuse_axis and len(nest.rows) == len(nest.extents) == 3:
         return 2 * (_MIN_PANEL_ROWS if axis in nest.reduced else WIDE_STRIP)
     if (vectors.packed or vectors.jam > 1) and axis in nest.reduced:
-        return _MIN_PANEL_ROWS
+        return _MIN_PANEL_ROWS * (2 if nest.effort < nest.points else 1)
     if vectors.packed and axis != vectors.axis:  # Each of its trips packs the panels again, so they share nothing.
         return 1
     if nest.carried is not None and vectors.axis < 0:
@@ -153,6 +165,7 @@ def _panel_rows(nest: Nest, vectors: Vectorization) -> int:
     )
     is_long = any(nest.extents[axis] >= _MIN_PANEL_ROWS for axis in nest.reduced) and vectors.jam > 1
     wanted = min(max(length * strips // SHORT, _MIN_PANEL_ROWS), _MOST_PANEL_ROWS if is_long else _MIN_PANEL_ROWS)
-    tiles = max(1, round(length / wanted))
+    is_alone = strips == 1 and set(nest.rows).isdisjoint(nest.reduced) and nest.effort >= _LEAST_HALVED
+    tiles = max(1 + is_alone, round(length / wanted))
     even = -(-length // (tiles + -tiles % 4 * (tiles > 4)))  # Two or four threads then finish together.
     return -(-even // vectors.jam) * vectors.jam

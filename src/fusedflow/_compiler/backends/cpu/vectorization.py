@@ -26,7 +26,7 @@ _CHEAP = 26
 # Each jammed row needs a register for its address.
 _MOST_JAMMED = 8
 # Dot products of this many rows share each load of their vector, and keep as many streams of memory busy.
-_DOTTED_ROWS, _FEWEST_DOTTED = 4, SHORT
+_DOTTED_ROWS = 4
 # The maximum number of elements in a packed panel, which has to stay in the L2 cache.
 _MAX_PANEL = 1 << 16
 #: A long sum in a matrix product is taken in blocks of this many terms, whose operands stay in the nearest caches.
@@ -121,6 +121,11 @@ def _suits_wide_blocks(nest: Nest, axis: int, reuse_axis: int, lanes: int) -> bo
     return rows >= SHORT * SHORT and columns >= (2 * SHORT if columns % lanes else 2) * lanes
 
 
+def _evenly(rows: int, most: int) -> int:
+    """How many rows to jam. A few are split into equal groups, since a group's missing rows are computed anyway."""
+    return -(-rows // -(-rows // most)) if rows <= SHORT else most
+
+
 def _reuse(nest: Nest, axis: int, lanes: int) -> tuple[int, frozenset[BufferAccess]]:
     """Given the vector axis, returns the axis along which the most loads are invariant, and those worth packing."""
     if len(nest.reduced) > 1 or nest.is_ordered or nest.carried is not None:
@@ -198,11 +203,10 @@ def vectors_for(nest: Nest) -> Vectorization:
     only_reduces = all(sink.reduction for sink in nest.sinks)
     # Accumulators hide the latency of additions. Half of the registers are left for the terms.
     max_accumulators = host.vector_registers() // 2
-    is_light_sum = axis in nest.reduced and only_reduces and nest.cost <= _CHEAP // 2
-    jam, dotted_axis = 1, reuse_axis if is_light_sum and members == 1 and not packed else -1
+    is_sum = axis in nest.reduced and only_reduces
+    jam, dotted_axis = 1, reuse_axis if is_sum and nest.cost <= members * _CHEAP // 2 else -1
     if reuse_axis >= 0 and axis not in nest.reduced and only_reduces and nest.cost <= _CHEAP:
-        rows, jam = nest.extents[reuse_axis], max(1, min(_MOST_JAMMED, 3 * max_accumulators // 4) // members)
-        jam = -(-rows // -(-rows // jam)) if rows <= SHORT else jam
+        jam = _evenly(nest.extents[reuse_axis], max(1, min(_MOST_JAMMED, 3 * max_accumulators // 4) // members))
     elif not packed:
         reuse_axis = -1
 
@@ -215,14 +219,16 @@ def vectors_for(nest: Nest) -> Vectorization:
     length, is_innermost = nest.extents[axis], reuse_axis < 0 and (axis in nest.reduced or not nest.reduced)
     # A long chain of operations needs several registers side by side, which an unrolled row does not give it.
     longest = (_SHORT_ROW if nest.cost <= 2 * _CHEAP else 2) * register_lanes - (nest.cost > 2 * _CHEAP)
-    if is_light_sum:
+    if is_sum and nest.cost <= _CHEAP // 2:
         longest = _SHORT_SUM * register_lanes
     if axis and length <= max(longest * is_innermost, SHORT):
         lanes = min(register_lanes, SHORT) if length <= SHORT else register_lanes
         return Vectorization(axis, lanes, (), reuse_axis, jam, packed, -(-length // lanes), is_blocked)
 
-    if dotted_axis >= 0 and nest.extents[dotted_axis] > _FEWEST_DOTTED:
-        return Vectorization(axis, register_lanes, (2 * register_lanes, register_lanes), dotted_axis, _DOTTED_ROWS)
+    if dotted_axis >= 0 and (most_rows := min(_DOTTED_ROWS, max_accumulators // members)) > 1:
+        jam = _evenly(nest.extents[dotted_axis], most_rows)
+        widths = (2 * register_lanes, register_lanes)[jam * members > _DOTTED_ROWS :]
+        return Vectorization(axis, register_lanes, widths, dotted_axis, jam, packed)
 
     # Process several registers per iteration, for instruction-level parallelism.
     strided = sum(stride_along(a, axis) not in (0, 1) for a in accesses if a not in packed)
