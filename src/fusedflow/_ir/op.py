@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from fusedflow._ir.scalar.expr import Expr
+from fusedflow._ir.scalar.expr import Expr, is_fusible_product, multiply_add
 from fusedflow._ir.spec import DType, Shape, Spec
 
 #: The accumulators of a reduction, such as the greatest value so far and its position.
@@ -45,6 +45,12 @@ class Reduction:
     advance: Callable[[State, State], State] | None = None
     #: If true, this is a sum, and the back end must keep its rounding errors from accumulating.
     additive: bool = False
+
+    def with_terms(self, state: State, terms: State) -> State:
+        """Combines two states. A matrix product's term joins its sum in a fused multiply-add."""
+        if self.additive and is_fusible_product(terms[0]):
+            return (multiply_add(terms[0].args[0], terms[0].args[1], state[0]),)
+        return self.combine(state, terms)
 
 
 @dataclass(frozen=True)

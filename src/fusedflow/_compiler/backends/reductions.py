@@ -7,7 +7,7 @@ from fusedflow._compiler.fusion.nests import Sink
 from fusedflow._ir.op import Reduction, State
 from fusedflow._ir.scalar.arithmetic import at_most, lost_in_sum
 from fusedflow._ir.scalar.complexes import by_parts
-from fusedflow._ir.scalar.expr import Expr, is_fusible_product, multiply_add
+from fusedflow._ir.scalar.expr import Expr, is_fusible_product
 from fusedflow._ir.statements import Assign, Block, For, If, Let, Local, new_index
 
 # Each lane adds this many terms naively, as NumPy's pairwise sum does, before a compensated addition to its total.
@@ -36,10 +36,7 @@ class Accumulator:
     def add(self, terms: State, in_order: bool = False) -> Block:
         """Accumulates `terms`. If `in_order`, they follow all earlier terms, which allows a cheaper update."""
         current = tuple(variable.value for variable in self._running)
-        if self.reduction.additive and is_fusible_product(terms[0]):
-            new: State = (multiply_add(terms[0].args[0], terms[0].args[1], current[0]),)
-        else:
-            new = ((in_order and self.reduction.advance) or self.reduction.combine)(current, terms)
+        new = ((in_order and self.reduction.advance) or self.reduction.with_terms)(current, terms)
         return [*map(Let, new), *map(Assign, self._running, new)]
 
     def flush(self) -> Block:

@@ -56,7 +56,9 @@ def split_like(body: Body, other: Body) -> Body:
         return body
     # A length that only happens to divide the other is of no use, and testing that would be a guard on symbolic sizes.
     spans = {(buffer, step * length) for buffer, step in _walks(body, 0)}
-    if spans.isdisjoint((buffer, step * parts) for buffer, step in _walks(other, 0)) or length % parts:
+    matches_outer = not spans.isdisjoint((buffer, step * parts) for buffer, step in _walks(other, 0))
+    matches_inner = any(length == parts * min(row) for row in row_extents(other)[1:])
+    if not (matches_outer or matches_inner) or length % parts:
         return body
     return {
         nest.split(axes[0], parts): (axes[0], *(axis + (axis >= axes[0]) for axis in axes))

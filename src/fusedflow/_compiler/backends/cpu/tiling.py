@@ -143,7 +143,7 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
         return NARROWEST_TILE
     # A small broadcast operand stays in cache anyway, and splitting a row for it would fragment the other accesses.
     shared = [a.buffer for a, (along, across) in zip(accesses, steps, strict=True) if across and not along]
-    is_long = nest.reduced or nest.extents[vectors.axis] * nest.widest_item > _TILE_BYTES
+    is_long = nest.reduced or len(shared) * nest.extents[vectors.axis] * nest.widest_item > _TILE_BYTES
     is_large = is_long and any(buffer.value.spec.nbytes > _LEAST_RUN_BYTES for buffer in shared)
     is_reused = shared if axis in nest.reduced else len(nest.rows) > 1 and is_large
     return _MIN_REUSED_ROWS if is_reused else 1

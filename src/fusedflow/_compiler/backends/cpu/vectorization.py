@@ -121,6 +121,12 @@ def _suits_wide_blocks(nest: Nest, axis: int, reuse_axis: int, lanes: int) -> bo
     return rows >= SHORT * SHORT and columns >= (2 * SHORT if columns % lanes else 2) * lanes
 
 
+def _only_dots(nest: Nest) -> bool:
+    """Whether it is one light reduction, or the dot products of a matrix product with a few columns."""
+    is_one = len(nest.terms) == 1
+    return nest.cost <= len(nest.terms) * _CHEAP // 2 and (is_one or all(map(is_fusible_product, nest.terms)))
+
+
 def _evenly(rows: int, most: int) -> int:
     """How many rows to jam. A few are split into equal groups, since a group's missing rows are computed anyway."""
     return -(-rows // -(-rows // most)) if rows <= SHORT else most
@@ -204,7 +210,7 @@ def vectors_for(nest: Nest) -> Vectorization:
     # Accumulators hide the latency of additions. Half of the registers are left for the terms.
     max_accumulators = host.vector_registers() // 2
     is_sum = axis in nest.reduced and only_reduces
-    jam, dotted_axis = 1, reuse_axis if is_sum and nest.cost <= members * _CHEAP // 2 else -1
+    jam, dotted_axis = 1, reuse_axis if is_sum and axis not in nest.rows and _only_dots(nest) else -1
     if reuse_axis >= 0 and axis not in nest.reduced and only_reduces and nest.cost <= _CHEAP:
         jam = _evenly(nest.extents[reuse_axis], max(1, min(_MOST_JAMMED, 3 * max_accumulators // 4) // members))
     elif not packed:
