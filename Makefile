@@ -4,7 +4,7 @@ SEED ?= $(shell date +%s)
 COUNT ?= 1000
 PLUGINS := $(wildcard plugins/*)
 
-.PHONY: demo test test-cuda lint bench race loops gradients functions jobs ops costs decisions gpu fuzz
+.PHONY: demo test test-cuda lint bench race loops gradients functions jobs ops costs decisions products gpu fuzz
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -55,6 +55,10 @@ costs: .venv-race/.installed
 
 decisions: .venv/.installed
 	$(BIN)/python -m asv_benchmarks.decisions $(ARGS)
+
+# A BLAS that is held to an older processor's code would flatter us.
+products: .venv/.installed
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m asv_benchmarks.products $(ARGS)
 
 gpu: .venv-gpu/.installed
 	.venv-gpu/bin/pytest tests/on_gpu*.py

@@ -18,6 +18,7 @@ from fusedflow._compiler.backends.cpu import columns, nontemporal, prefetching, 
 from fusedflow._compiler.fusion import kernels, rows
 from fusedflow._compiler.runtime import plan
 from fusedflow._frontend.ops import linalg
+from fusedflow._jit import families
 
 from .engines import with_fusedflow
 from .race import GROUPS, WORKLOADS
@@ -35,12 +36,8 @@ OVERRULED = {
     "no prefetching": [(prefetching.Prefetches, "statements", lambda *_: [])],
     "tiles four times as large": [(tiling, "_USUAL_TILE_BYTES", 4 * tiling._USUAL_TILE_BYTES)],
     "tiles a quarter as large": [(tiling, "_USUAL_TILE_BYTES", tiling._USUAL_TILE_BYTES // 4)],
-    "products in BLAS": [
-        (linalg, name, 0) for name in ("_MOST_PRODUCTS", "_MOST_SYMMETRIC", "_SHORT_SUM", "_THIN", "_FEW_ROWS")
-    ],
-    "products fused": [
-        (linalg, name, math.inf) for name in ("_MOST_PRODUCTS", "_MOST_SYMMETRIC", "_LONGEST_SUM", "_LARGEST_RIGHT")
-    ],
+    "products in BLAS": [(linalg, "is_faster_fused", lambda *_: False)],
+    "products fused": [(linalg, "is_faster_fused", lambda *_: True)],
 }
 SECONDS, TURNS = 0.01, 5
 # Long enough for BLAS's threads to stop spinning.
@@ -57,7 +54,8 @@ def compiled(workload, inputs, replacements=()):
         return made
 
     with contextlib.ExitStack() as stack:
-        for owner, name, value in (*replacements, (plan, "schedule_kernel", recording), (reuse, "_plans", {})):
+        spies = (plan, "schedule_kernel", recording), (reuse, "_plans", {}), (families, "_MOST_NODES_TO_GUESS", 0)
+        for owner, name, value in (*replacements, *spies):
             stack.enter_context(mock.patch.object(owner, name, value))
         (run := with_fusedflow(workload)(inputs))()
     return run, repr(marks)
