@@ -4,6 +4,8 @@ import shutil
 import signal
 import tempfile
 
+import pytest
+
 # Verify the IR after every stage of the compiler. fusedflow reads this at import, and subprocesses inherit it.
 os.environ.setdefault("FUSEDFLOW_VERIFY", "1")
 
@@ -17,6 +19,17 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 _OWNS_CACHE = "PYTEST_XDIST_WORKER" not in os.environ
 if _OWNS_CACHE:
     os.environ["FUSEDFLOW_CACHE_DIR"] = tempfile.mkdtemp(prefix="fusedflow-tests-")
+
+
+@pytest.fixture(params=[32, 64])
+def each_vector_size(request, monkeypatch):
+    monkeypatch.setattr("fusedflow._compiler.backends.cpu.host.vector_bytes", lambda: request.param)
+
+
+@pytest.fixture
+def fixed_sizes(monkeypatch):
+    """For a test that looks at what the compiler makes. Symbolic sizes cannot be used once it has finished."""
+    monkeypatch.setattr("fusedflow._jit.families._MOST_NODES_TO_GUESS", 0)
 
 
 def pytest_collection_finish():

@@ -14,7 +14,8 @@ from unittest import mock
 import numpy as np
 
 from fusedflow._compiler import pipeline, reuse
-from fusedflow._compiler.backends.cpu import columns, nontemporal, prefetching, schedule, tiling
+from fusedflow._compiler.backends.cpu import columns, host, nontemporal, prefetching, schedule
+from fusedflow._compiler.backends.cpu.host import Caches
 from fusedflow._compiler.fusion import kernels, rows
 from fusedflow._compiler.runtime import plan
 from fusedflow._frontend.ops import linalg
@@ -23,6 +24,7 @@ from fusedflow._jit import families
 from .engines import with_fusedflow
 from .race import GROUPS, WORKLOADS
 
+FIRST, SECOND, LAST = host.caches()
 #: For each way of overruling a decision, what to replace.
 OVERRULED = {
     "rows as columns, always": [(columns, "_LEAST_GAIN", 0)],
@@ -34,8 +36,8 @@ OVERRULED = {
     "streaming stores, always": [(nontemporal, "_exceeds_cache", lambda _: True)],
     "streaming stores, never": [(nontemporal, "_exceeds_cache", lambda _: False)],
     "no prefetching": [(prefetching.Prefetches, "statements", lambda *_: [])],
-    "tiles four times as large": [(tiling, "_USUAL_TILE_BYTES", 4 * tiling._USUAL_TILE_BYTES)],
-    "tiles a quarter as large": [(tiling, "_USUAL_TILE_BYTES", tiling._USUAL_TILE_BYTES // 4)],
+    "tiles for caches four times as large": [(host, "caches", lambda: Caches(4 * FIRST, 4 * SECOND, LAST))],
+    "tiles for caches a quarter as large": [(host, "caches", lambda: Caches(FIRST // 4, SECOND // 4, LAST))],
     "products in BLAS": [(linalg, "is_faster_fused", lambda *_: False)],
     "products fused": [(linalg, "is_faster_fused", lambda *_: True)],
 }

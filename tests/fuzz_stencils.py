@@ -17,7 +17,6 @@ from fusedflow._compiler.runtime import plan
 
 SHAPES = [(3000,), (140, 100), (200, 19), (33, 600), (260, 3), (100, 70, 3), (70, 72, 20), (4, 130, 70)]
 SHORT_ROWS = [(300, 5), (290, 20), (261, 3, 4), (333, 9), (257, 64), (515, 2), (270, 13), (131, 131), (3, 99, 99)]
-SMALL_TILES = {"_TILE_BYTES": 2048, "_USUAL_TILE_BYTES": 512, "_OVERLAPPED_TILE_BYTES": 4096, "_CHUNK_WORK": 2000}
 
 
 class Writer:
@@ -88,8 +87,8 @@ def check_seed(seed):
     expected = namespace["program"](*theirs, 17 + seed % 3)
     with ExitStack() as stack:
         if seed % 2:  # Many tiles and chunks, and streaming stores, are what much larger arrays would have.
-            stack.enter_context(mock.patch.multiple(tiling, **SMALL_TILES))
-            stack.enter_context(mock.patch.object(host, "cache_bytes", lambda: 1024))
+            stack.enter_context(mock.patch.object(tiling, "_CHUNK_WORK", 2000))
+            stack.enter_context(mock.patch.object(host, "caches", lambda: host.Caches(2048, 11_000, 1024)))
         stack.enter_context(mock.patch.object(lowering, "_LEAST_BULK", 64))
         stack.enter_context(mock.patch.object(loop_kernels, "_MOST_WORK", 0 if seed % 4 < 2 else 10**9))
         stack.enter_context(mock.patch.object(columns, "_LEAST_GAIN", 0 if seed % 5 else 1))

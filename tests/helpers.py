@@ -1,4 +1,5 @@
 import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ MACHINE_DTYPES = [np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".s
 DTYPES = [*MACHINE_DTYPES, *map(np.dtype, ("f2", "c8", "c16"))]
 # One element, a vector with a tail, and enough for several threads.
 LENGTHS = (1, 33, 200_003)
+TESTS = os.path.dirname(__file__)
 IS_WINDOWS = sys.platform == "win32"
 IS_WINE = IS_WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 IS_QEMU = "QEMU_CPU" in os.environ
@@ -76,3 +78,21 @@ def run_python(code, *args, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()
+
+
+def whole(*shape, dtype=np.float32):
+    """Small whole numbers, whose sums and products are exact in any order."""
+    return np.rint(3 * normal(*shape)).astype(dtype)
+
+
+def between_guard_pages(count):
+    """That many pages of bytes. Touching the page before them or the one after them ends the process."""
+    page = mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, (count + 2) * page), np.uint8)
+    for guard in 0, (count + 1) * page:
+        address = ctypes.c_void_p(memory.ctypes.data + guard)
+        if IS_WINDOWS:
+            assert ctypes.windll.kernel32.VirtualProtect(address, page, 1, ctypes.byref(ctypes.c_ulong()))
+        else:
+            assert ctypes.CDLL(None).mprotect(address, page, 0) == 0
+    return memory[page:-page]

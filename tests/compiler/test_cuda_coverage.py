@@ -127,6 +127,7 @@ def test_grids_compile(case):
     compile_everywhere(gpu_sources(report))
 
 
+@pytest.mark.usefixtures("fixed_sizes")
 @pytest.mark.parametrize(("check", "quick_seed"), GENERATORS, ids=lambda each: getattr(each, "__module__", ""))
 def test_generated_programs_compile(check, quick_seed, monkeypatch):
     """Each graph that a generator's program runs on the CPU is planned for a GPU too."""

@@ -214,11 +214,6 @@ def test_kernel_size_is_capped():
     assert_same(unrolled(normal(50)), chain(normal(50)))
 
 
-def test_large_products_go_to_blas_without_a_copy():
-    report = ff.function(lambda a, b: np.tanh(a.T @ b)).explain(normal(5000, 60), normal(5000, 70))
-    assert [step.ops for step in report.steps] == [("matmul",), ("tanh",)]
-
-
 def test_results_follow_their_operands_layout_but_copies_are_c_ordered():
     x = np.asfortranarray(normal(40, 50))
     doubled, copied = check(lambda x: (x * 2, x.copy()), x)

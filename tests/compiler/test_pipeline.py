@@ -139,6 +139,7 @@ def test_the_environment_turns_each_hook_on():
     assert run_python(code, FUSEDFLOW_VERIFY="0", FUSEDFLOW_DUMP="1") == "False True"
 
 
+@pytest.mark.usefixtures("fixed_sizes")
 def test_an_equal_graph_reuses_its_plan_and_no_other_does(monkeypatch):
     def model(weight, scale):
         def deep(x):

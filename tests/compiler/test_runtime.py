@@ -5,7 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import IS_WINDOWS, assert_same, normal, run_python
+from helpers import IS_WINDOWS, TESTS, assert_same, normal, run_python
 
 import fusedflow as ff
 from fusedflow import _self_check as self_check
@@ -158,21 +158,14 @@ def test_a_launch_that_fails_frees_what_it_has_allocated():
 @pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8"])
 def test_kernels_touch_nothing_outside_their_arrays(dtype):
     code = """
-        import ctypes, mmap, sys, numpy as np, fusedflow as ff
-        page = mmap.PAGESIZE
-        memory = np.frombuffer(mmap.mmap(-1, 3 * page), np.uint8)
-        for guard in 0, 2 * page:
-            address = ctypes.c_void_p(memory.ctypes.data + guard)
-            if sys.platform == "win32":
-                assert ctypes.windll.kernel32.VirtualProtect(address, page, 1, ctypes.byref(ctypes.c_ulong()))
-            else:
-                assert ctypes.CDLL(None).mprotect(address, page, 0) == 0
-        inside = memory[page : 2 * page].view(sys.argv[1])
+        import sys, numpy as np, fusedflow as ff
+        from helpers import TESTS, between_guard_pages
+        inside = between_guard_pages(1).view(sys.argv[1])
         inside[:] = 1
         program = ff.function(lambda x: (x + x[::-1], x[::3].sum(), x[: len(x) // 3 * 3].reshape(-1, 3).max(1)))
         print(all(program(x)[1] == len(x[::3]) for n in range(30, 70) for x in (inside[:n], inside[-n:])))
     """
-    assert run_python(code, dtype) == "True"
+    assert run_python(code, dtype, PYTHONPATH=TESTS) == "True"
 
 
 def test_independent_library_calls_run_side_by_side(monkeypatch):

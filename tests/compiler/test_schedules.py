@@ -1,22 +1,11 @@
 """The CPU's optimizations (non-temporal stores, blocking, inlined padding, the warm call) at their boundaries."""
 
-import itertools
-
 import numpy as np
 import pytest
-from helpers import assert_same, check, kernel_count, normal
+from helpers import assert_same, check, kernel_count, normal, whole
 
 import fusedflow as ff
-from fusedflow._compiler.backends.cpu import columns, host, schedule
-
-
-def whole(*shape, dtype=np.float32):
-    return np.rint(3 * normal(*shape)).astype(dtype)
-
-
-@pytest.fixture(params=[32, 64])
-def each_vector_size(request, monkeypatch):
-    monkeypatch.setattr(host, "vector_bytes", lambda: request.param)
+from fusedflow._compiler.backends.cpu import columns, host
 
 
 @pytest.mark.usefixtures("each_vector_size")
@@ -106,34 +95,10 @@ def test_peeled_rows_are_whole_and_need_no_other_code(monkeypatch):
 
 
 @pytest.mark.usefixtures("each_vector_size")
-@pytest.mark.parametrize("orders", ["CC", "CF", "FC"])
-def test_blocked_products_at_every_remainder(orders):
-    compiled = ff.function(np.matmul)
-    for rows, inner, width in itertools.product((9, 10, 11, 64, 131), (9, 300), (9, 16, 47)):
-        a, b = whole(rows, inner).copy(orders[0]), whole(inner, width).copy(orders[1])
-        assert_same(compiled(a, b), a @ b, zero_signs=False)
-
-
-@pytest.mark.parametrize("shape", [(2049, 9), (5003, 70)])
-def test_a_sum_over_a_long_batch_joins_the_pass_that_makes_its_terms(shape):
-    def gradient(x, y):
-        return x.T @ (x - y)
-
-    x, y = whole(*shape), whole(shape[0], 1)
-    check(gradient, x, y, zero_signs=False)
-    assert kernel_count(gradient, x, y) <= 2
-
-
-@pytest.mark.usefixtures("each_vector_size")
 @pytest.mark.parametrize("width", [16, 24, 32, 48])
 def test_short_runs_of_whole_lines_are_streamed_whole(monkeypatch, width):
     monkeypatch.setattr(host, "cache_bytes", lambda: 0)
     check(lambda x: np.concatenate([x[..., width:] * 2, x[..., :width] + 1], axis=-1), whole(11, 301, 2 * width))
-
-
-def test_a_product_may_fuse_its_terms_but_a_written_sum_may_not():
-    a, b = np.full(64, 0.1), np.repeat([0.1, -0.1], 32)
-    assert ff.function(lambda a, b: (a * b).sum())(a, b) == 0
 
 
 def test_long_sums_do_not_drift_in_any_schedule():
@@ -211,53 +176,6 @@ def test_more_layers_of_a_model_share_their_code():
     assert compiled_for(14) <= 1
 
 
-@pytest.mark.usefixtures("each_vector_size")
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("order", ["CC", "CF", "FC"])
-def test_long_products_add_each_block_once(dtype, order):
-    for rows, terms, width in (50, 385, 70), (401, 1003, 96), (13, 768, 257), (300, 131, 7):
-        a, b = whole(rows, terms, dtype=dtype).copy(order[0]), whole(terms, width, dtype=dtype).copy(order[1])
-        check(lambda a, b: np.maximum((a + 1) @ b, 1), a, b)
-
-
-def test_long_products_in_stacks_and_under_a_stencil():
-    check(lambda a, b: (a + 1) @ b + 1, whole(3, 40, 800), whole(3, 800, 50))
-    check(lambda a, b: np.diff((a + 1) @ b + 0.5, axis=0) + 1, whole(700, 500), whole(500, 40))
-    check(lambda a, b: ((c := (a + 1) @ b) + 0, c[1:] - c[:-1] + 1), whole(700, 500), whole(500, 40), zero_signs=False)
-
-
-@pytest.mark.parametrize(("batch", "tokens"), [(4, 64), (64, 6)])
-def test_a_batch_of_tokens_makes_tall_products_in_several_chunks(batch, tokens, monkeypatch):
-    def layer(x, w):
-        x = x @ w
-        return (x @ x.mT % 3) @ x % 5 @ w
-
-    made = []
-    monkeypatch.setattr(
-        "fusedflow._compiler.runtime.plan.schedule_kernel",
-        lambda *arguments: made.append(schedule.schedule_kernel(*arguments)) or made[-1],
-    )
-    check(layer, whole(batch, tokens, 48) % 3, whole(48, 48) % 3, zero_signs=False)
-    assert all(each.tiling.chunks > 1 for each in made)
-    products = [nest for each in made for nest in each.kernel.body if nest.extents[-2:] == (48, 48)]
-    assert [nest.extents[-3] >= 64 for nest in products] == [True, True]
-
-
-def test_a_large_layer_is_one_kernel():
-    x, w = np.ones((1024, 1024), np.float32), np.ones((1024, 1024), np.float32)
-    steps = ff.function(lambda x, w: np.tanh(x @ w + 1)).explain(x, w).steps
-    assert len(steps) == (1 if host.is_x86() else 2)
-
-
-def test_a_short_product_shares_strips_of_columns_with_its_reduction():
-    def misfit(data, design, effects):
-        return np.sqrt(((data - design @ effects) ** 2).sum(axis=0))
-
-    arguments = whole(180, 1500), whole(180, 7), whole(7, 1500)
-    check(misfit, *arguments)
-    assert kernel_count(misfit, *arguments) == 1
-
-
 @pytest.mark.parametrize("shape", [(101, 37), (9, 66, 3), (3000, 3), (700, 2), (3, 700), (5, 7, 40), (2, 300, 6)])
 def test_running_totals_along_each_axis_equal_numpys(shape):
     def program(x):
@@ -266,12 +184,3 @@ def test_running_totals_along_each_axis_equal_numpys(shape):
 
     x = normal(*shape)
     assert_same(ff.function(program, strict=True)(x), program(x))
-
-
-@pytest.mark.parametrize("shape", [(1, 700, 1031), (5, 700, 1031), (17, 2500, 300), (65, 385, 1031), (70, 385, 256)])
-def test_products_with_a_wide_right_factor_stay_in_one_kernel(shape, monkeypatch):
-    monkeypatch.setattr("fusedflow._frontend.ops.linalg._IS_X86", True)
-    rows, terms, columns = shape
-    a, b = normal(rows, terms), normal(terms, columns)
-    assert [step.name for step in ff.function(np.matmul).explain(a, b).steps] == ["kernel 1"]
-    check(np.matmul, a, b, rtol=1e-12, atol=1e-12)

@@ -106,3 +106,19 @@ def test_threads_stay_within_a_containers_quota(groups, files, expected, tmp_pat
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("listed", "kilobytes"),
+    [
+        ("1 Data 48K, 1 Instruction 64K, 2 Unified 512K, 3 Unified 262144K", (32, 512, 32768)),
+        ("1 Data 128K, 2 Unified 12288K", (128, 2048, 12288)),
+        ("", (32, 1024, 32768)),
+    ],
+)
+def test_caches_are_those_that_the_system_lists(listed, kilobytes, tmp_path):
+    for place, cache in enumerate(filter(None, listed.split(", "))):
+        (folder := tmp_path / f"index{place}").mkdir()
+        for name, text in zip(("level", "type", "size"), cache.split(), strict=True):
+            (folder / name).write_text(text + "\n")
+    assert host.listed_caches(tmp_path) == tuple(1024 * size for size in kilobytes)

@@ -234,7 +234,9 @@ def unrolled(nest: Nest, first: int) -> Nest:
 
         for sink in nest.moved_sinks(fixed, rewriter):
             if sink.reduction and sink.target in sinks:
-                sinks[sink.target] = sink._replace(terms=sink.reduction.with_terms(sinks[sink.target].terms, sink.terms))
+                sinks[sink.target] = sink._replace(
+                    terms=sink.reduction.with_terms(sinks[sink.target].terms, sink.terms)
+                )
             else:
                 sinks[sink.target] = sink
     return replace(nest, extents=nest.extents[:first], sinks=tuple(map(store_if_no_reduced_axes, sinks.values())))

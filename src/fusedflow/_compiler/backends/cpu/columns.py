@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.nest_costs import estimated_time
 from fusedflow._compiler.backends.cpu.transposing import block_width
 from fusedflow._compiler.fusion.affine import Affine
@@ -24,8 +25,7 @@ from fusedflow._ir.spec import Spec
 from fusedflow._ir.structural import PARAMETER
 
 _LONGEST_ROW, _FEWEST_ROWS = 64, 8 * NARROWEST_TILE
-# All of a tile's columns should fit in an L1 cache, beside the rows that they come from.
-_TILE_BYTES, _TALLEST_TILE = 24 * 1024, 256
+_TALLEST_TILE = 256
 _LEAST_GAIN = 1.1
 
 
@@ -95,7 +95,9 @@ class _Columns:
             spec = Spec((rows, table.width), table.buffer.value.spec.dtype)
             self.scratch[table] = Buffer(table.buffer.value.node.derive(PARAMETER, spec=spec), (1, rows))
         row_bytes = sum(buffer.value.spec.nbytes for buffer in self.scratch.values()) // rows
-        self.tile = min(max(_TILE_BYTES // row_bytes // NARROWEST_TILE, 1) * NARROWEST_TILE, _TALLEST_TILE)
+        # All of a tile's columns should fit in the first cache, beside the rows that they come from.
+        fitting = 3 * host.caches().first // 4 // row_bytes
+        self.tile = min(max(fitting // NARROWEST_TILE, 1) * NARROWEST_TILE, _TALLEST_TILE)
 
     def table_of(self, nest: Nest, access: BufferAccess) -> _Table | None:
         """The fast path of a roll seems to leave its table, so a buffer that has only one keeps all accesses to it."""

@@ -43,7 +43,6 @@ from fusedflow._ir.listing import Listing
 from fusedflow._ir.scalar.expr import Expr, Failure, walk
 from fusedflow._ir.statements import (
     LANE,
-    LANE,
     Assign,
     CallOutlined,
     For,

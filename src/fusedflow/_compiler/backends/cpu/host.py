@@ -18,7 +18,7 @@ from fusedflow.errors import InvalidArgumentError
 CACHE_LINE = 64
 #: C's `FE_INVALID`.
 INVALID_OPERATION = 0x10 if sys.platform == "win32" else 1
-_MAX_CACHE = 32 << 20
+_MAX_SECOND = 2 << 20
 # A Xeon's cores share their cache over a mesh, and writing to it is slower than streaming to memory.
 _MAX_XEON_CACHE = 8 << 20
 
@@ -29,6 +29,17 @@ BASELINES = {
     "x86_64": {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": f"{_V3} avx512bw avx512cd avx512dq avx512f avx512vl"},
     "aarch64": {"generic": ""},
 }
+
+
+class Caches(NamedTuple):
+    """The bytes of each level of data cache that one thread can count on. The last is capped, since it is shared."""
+
+    first: int
+    second: int
+    last: int
+
+
+_USUAL = Caches(32 << 10, 1 << 20, 32 << 20)
 
 
 class Target(NamedTuple):
@@ -98,13 +109,26 @@ def vector_registers() -> int:
     return 32 if vector_bytes() == 64 or not is_x86() else 16
 
 
-@functools.cache
-def cache_bytes() -> int:
-    """Returns how much last-level cache one program can count on. It is capped, since a large cache is shared.
+def listed_caches(folder: Path) -> Caches:
+    """Reads the sizes that Linux lists for a core. A level that it does not list has the usual size."""
+    sizes = {
+        int((cache / "level").read_text()): 1024 * int((cache / "size").read_text().strip("K\n"))
+        for cache in (size.parent for size in folder.glob("*/size"))
+        if (cache / "type").read_text().strip() != "Instruction"
+    }
+    first, second = sizes.get(1) or _USUAL.first, sizes.get(2) or _USUAL.second
+    last = max(sizes.values(), default=_USUAL.last)
+    # Tiles are powers of two where they can be, and a second level that is very large is shared among cores.
+    return Caches(1 << first.bit_length() - 1, min(second, _MAX_SECOND), min(last, _USUAL.last))
 
-    For a baseline it is a constant, so that every machine makes the same kernels.
-    """
-    files = () if _baseline_name() else Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")
-    kilobytes = [int(size.read_text().strip("K\n")) for size in files]
+
+@functools.cache
+def caches() -> Caches:
+    """For a baseline they are constants, so that every machine makes the same kernels."""
+    found = _USUAL if _baseline_name() else listed_caches(Path("/sys/devices/system/cpu/cpu0/cache"))
     is_xeon = vector_bytes() == 64 and not target().name.startswith("znver")
-    return min(1024 * max(kilobytes, default=_MAX_CACHE), _MAX_XEON_CACHE if is_xeon else _MAX_CACHE)
+    return found._replace(last=min(found.last, _MAX_XEON_CACHE)) if is_xeon else found
+
+
+def cache_bytes() -> int:
+    return caches().last

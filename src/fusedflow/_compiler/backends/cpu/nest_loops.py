@@ -17,7 +17,6 @@ from fusedflow._compiler.backends.cpu.running_totals import running_total_loops
 from fusedflow._compiler.backends.cpu.transposing import transposing_loops
 from fusedflow._compiler.backends.cpu.vectorization import (
     SCALAR,
-    TERMS_PER_BLOCK,
     Vectorization,
     adds_long_rows,
     unrolls_rows,
@@ -148,7 +147,7 @@ class _NestScheduler:
         if adds_long_rows(nest, vectors.axis) and args.tile_extent(nest, 0) == SHORT:
             self._turn = addresses.bounds[0][0] / SHORT
         is_whole = vectors.unrolled > 0 and shortest % vectors.register_lanes == 0
-        is_repeatable = is_whole or (not self._partials and not vectors.is_blocked and _is_idempotent(nest))
+        is_repeatable = is_whole or (not self._partials and not vectors.block and _is_idempotent(nest))
         self._steps_back = shortest >= vectors.register_lanes > 1 and is_repeatable
         #: Each load is hoisted to the innermost loop whose index it uses. Axis -1 is outside all loops.
         self._loads: dict[int, dict[Expr, None]] = defaultdict(dict)
@@ -159,10 +158,10 @@ class _NestScheduler:
         self._stores: Block = []
         #: The loop over the blocks of a long sum, which has no body yet.
         self._blocks: For | None = None
-        if vectors.is_blocked:
+        if vectors.block:
             (start, stop), first = addresses.bounds[nest.reduced[0]], new_index()
-            addresses.bounds[nest.reduced[0]] = first, at_most(first + TERMS_PER_BLOCK, stop)
-            self._blocks = For(first, start, stop, [], TERMS_PER_BLOCK)
+            addresses.bounds[nest.reduced[0]] = first, at_most(first + vectors.block, stop)
+            self._blocks = For(first, start, stop, [], vectors.block)
 
     def build(self, prefetches: Prefetches | None) -> NestLoops:
         self._unroll_and_jam()
@@ -281,7 +280,8 @@ class _NestScheduler:
             accs = [Accumulator(sink, lanes, compensate) for _ in self._copies for sink in self._reductions]
             loop = self._scalar_loop(axis, self._reduction_body(axis, accs))
             body = [with_flushes(loop, accs, is_repeated=bool(outer))]
-            if self._turn is not None and lanes == self._vectors.lanes and unrolls_rows(self._nest, self._vectors):
+            has_few_rows = self._turn is not None or self._vectors.blocks_rows
+            if has_few_rows and lanes == self._vectors.lanes and unrolls_rows(self._nest, self._vectors):
                 firsts, is_full = [loop.start + row for row in range(SHORT)], (loop.stop - loop.start).eq(SHORT)
                 rows: Block = [replace(loop, start=first, stop=first + 1, is_remainder=True) for first in firsts]
                 body = [If(is_full, rows), If(~is_full, body)]

@@ -3,7 +3,7 @@
 from fusedflow._compiler.backends.addresses import Addresses
 from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.transposing import block_width
-from fusedflow._compiler.backends.cpu.vectorization import TERMS_PER_BLOCK, Vectorization
+from fusedflow._compiler.backends.cpu.vectorization import Vectorization
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.nests import BufferAccess
 from fusedflow._ir.scalar.arithmetic import at_most
@@ -24,7 +24,7 @@ class Panels:
         vectors, is_row = self._vectors, self._inner == self._vectors.axis
         if access not in self._memory:
             length = self._args.tile_extent(self._addresses.nest, self._inner)
-            size = (TERMS_PER_BLOCK if vectors.is_blocked else length) * (1 if is_row else vectors.lanes)
+            size = (vectors.block or length) * (1 if is_row else vectors.lanes)
             self._memory[access] = self._args.thread_scratch(access.buffer.value.spec.dtype, size)
         return self._memory[access], self._term if is_row else self._term * vectors.lanes + LANE
 
@@ -53,7 +53,7 @@ class Panels:
     def _can_turn(self, access: BufferAccess) -> bool:
         dtype, vectors = access.buffer.value.spec.dtype, self._vectors
         fills_registers = dtype.itemsize * vectors.register_lanes == host.vector_bytes() and block_width(dtype) > 0
-        return vectors.is_blocked and access.address.strides[self._inner] == 1 and fills_registers
+        return vectors.block > 0 and access.address.strides[self._inner] == 1 and fills_registers
 
     def _transposing(self, access: BufferAccess, lanes: int) -> Block:
         """Packs a strip whose columns are contiguous, a cache line of each at a time. A narrow one repeats its last."""

@@ -104,13 +104,13 @@ class Prefetches:
 
 def _transposed_factors(nest: Nest, vectors: Vectorization) -> list[BufferAccess]:
     """A product's reads of a left factor that take each term from another row, as in `a.T @ b`."""
-    steps = ((access, access.address.strides) for access in nest.reads if vectors.is_blocked)
+    steps = ((access, access.address.strides) for access in nest.reads if vectors.block and vectors.packed)
     return [access for access, strides in steps if strides[vectors.reuse_axis] == 1 and not strides[vectors.axis]]
 
 
 def _has_many_streams(kernel: Kernel, nest: Nest, vectors: Vectorization) -> bool:
     """Whether it reads several rows side by side, each at a steady stride that the processor follows by itself."""
-    return vectors.dots_rows(nest) or (len(kernel.body) == 1 and unrolls_rows(nest, vectors))
+    return vectors.dots_rows(nest) or vectors.blocks_rows or (len(kernel.body) == 1 and unrolls_rows(nest, vectors))
 
 
 def _distance(args: KernelArgs, nest: Nest, access: BufferAccess) -> int:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.vectorization import Vectorization, adds_long_rows, wide_factors
 from fusedflow._compiler.backends.tiles import Tiles, reduces_across_tiles
 from fusedflow._compiler.fusion.grouping import NARROWEST_TILE, WIDE_STRIP
@@ -11,14 +12,11 @@ from fusedflow._compiler.fusion.nests import SHORT, Nest
 from fusedflow._compiler.fusion.rows import TILE_PER_HALO
 from fusedflow._ir.spec import Shape
 
-# The size of an L1 data cache.
-_TILE_BYTES = 32 * 1024
-# The cache must also hold the next tile and the values passed between nests. A tile may fill all of it only to avoid
-# splitting an inner axis.
-_USUAL_TILE_BYTES = _TILE_BYTES // 4
-_OVERLAPPED_TILE_BYTES = 384 * 1024
-# A strip of columns shares the L2 cache with the next one, but a shorter run of each row would read memory slowly.
-_STRIP_BYTES, _LEAST_RUN_BYTES = 64 * 1024, 1024
+# The first cache must also hold the next tile and the values passed between nests, so a tile takes this share of it.
+# It may fill all of it only to avoid splitting an inner axis.
+_TILES_PER_CACHE = 4
+# A strip of columns shares the second cache with the next few, but a shorter run of each row would read memory slowly.
+_STRIPS_PER_CACHE, _LEAST_RUN_BYTES = 16, 1024
 # With this many rows, what they share (a partial result, a cache line, a broadcast operand) is reused several times.
 _MIN_REUSED_ROWS = 8
 # Packing a panel takes as long as using it for up to a dozen rows.
@@ -30,9 +28,9 @@ _CHUNK_WORK = 100_000
 _ENOUGH_CHUNKS, _MAX_CHUNKS = 16, 256
 # This is about a tenth of a second of work, the longest that Ctrl-C should wait.
 _UNINTERRUPTED_WORK = 1_000_000_000
-# A partial result costs as much as forty of a product's terms, so it must stand for many more.
-_PRODUCTS_PER_PARTIAL = 512
-_MAX_PARTIAL_ELEMENTS, _WORK_PER_PARTIAL = 1 << 22, 2048
+# A partial result must stand for this many terms, or this many of a matrix product's, or this much work.
+_TERMS_PER_PARTIAL, _PRODUCTS_PER_PARTIAL, _WORK_PER_PARTIAL = 64, 512, 2048
+_MAX_PARTIAL_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -75,16 +73,17 @@ def _tile_lengths(kernel: Kernel, vectors: dict[Nest, Vectorization], work: dict
         for rows, length, halo in zip(kernel.rows, tile, halos, strict=True)
     ]
     # Tiles that overlap are too large for the first-level cache anyway, and narrow ones would read memory slowly.
-    inner_bytes = _OVERLAPPED_TILE_BYTES // max(1, len(kernel.tile_scratch)) if any(halos) else _TILE_BYTES
+    first, second, _ = host.caches()
+    inner_bytes = 3 * second // 8 // max(1, len(kernel.tile_scratch)) if any(halos) else first
 
     # Grow from the innermost axis outwards, until the largest nest fills its share of the cache.
     row_bytes = max([1, *(nest.points // math.prod(kernel.rows) * nest.widest_item for nest in kernel.body)])
     for row in reversed(range(len(tile))):
-        fits = (inner_bytes if row else _USUAL_TILE_BYTES) * tile[row] // (row_bytes * math.prod(tile))
+        fits = (inner_bytes if row else first // _TILES_PER_CACHE) * tile[row] // (row_bytes * math.prod(tile))
         whole_vectors = fits - fits % NARROWEST_TILE if fits > NARROWEST_TILE else fits
         tile[row] = kernel.rows[row] if fits >= kernel.rows[row] else max(tile[row], whole_vectors)
         for nest in kernel.body:
-            if vectors[nest].is_blocked and vectors[nest].axis == nest.rows[row]:
+            if vectors[nest].block and vectors[nest].axis == nest.rows[row]:
                 tile[row] = min(kernel.rows[row], tile[row] + -tile[row] % vectors[nest].lanes)
             if vectors[nest].dots_rows(nest) and vectors[nest].reuse_axis == nest.rows[row]:
                 tile[row] = min(kernel.rows[row], tile[row] + -tile[row] % vectors[nest].jam)
@@ -97,24 +96,25 @@ def choose_tiling(kernel: Kernel, vectors: dict[Nest, Vectorization]) -> Tiling:
     counts = tuple(-(-rows // length) for rows, length in zip(kernel.rows, tile, strict=True))
     chunks = min(sum(work.values()) // _CHUNK_WORK, _MAX_CHUNKS + sum(work.values()) // _UNINTERRUPTED_WORK)
     for nest in filter(reduces_across_tiles, kernel.body):
-        reduced = math.prod(nest.extents[axis] for axis in nest.reduced)
-        # Limit the partial results, because they take memory and a single thread combines them.
-        largest = max([1, *(access.buffer.value.spec.size for access in nest.reads)])
-        sharing = -(-nest.points // largest) if vectors[nest].jam > 1 and not vectors[nest].packed else 1
-        results = nest.points // reduced
-        affordable = reduced // (64 * sharing)
-        if adds_long_rows(nest, vectors[nest].axis):
-            affordable = min(affordable, max(affordable // 4, _ENOUGH_CHUNKS))
-            affordable = _rounded_down(affordable, _ENOUGH_CHUNKS) if affordable < _ENOUGH_CHUNKS else affordable
-        if vectors[nest].jam > 1 and not vectors[nest].dots_rows(nest):
-            fewest = _rounded_down(reduced // max(2 * _MIN_PANEL_ROWS, 16 * sharing), 4)
-            affordable = max(min(affordable, reduced // _PRODUCTS_PER_PARTIAL), fewest)
-        spared = work[nest] - nest.effort * nest.cost
-        affordable = max(affordable, (sum(work.values()) - spared) // (results * _WORK_PER_PARTIAL))
-        chunks = min(chunks, affordable, _MAX_PARTIAL_ELEMENTS // results)
+        chunks = min(chunks, _affordable_chunks(nest, vectors[nest], sum(work.values())))
     tiles_per_chunk = -(-math.prod(counts) // max(chunks, 1))
     chunks = -(-math.prod(counts) // tiles_per_chunk)
     return Tiling(tile, counts, chunks, tiles_per_chunk, sum(work.values()))
+
+
+def _affordable_chunks(nest: Nest, vectors: Vectorization, work: int) -> int:
+    """How many chunks may have partial results of their own. Those take memory, and a single thread combines them."""
+    reduced = math.prod(nest.extents[axis] for axis in nest.reduced)
+    largest = max([1, *(access.buffer.value.spec.size for access in nest.reads)])
+    sharing = -(-nest.points // largest) if vectors.jam > 1 and not vectors.packed else 1
+    results, chunks = nest.points // reduced, reduced // (_TERMS_PER_PARTIAL * sharing)
+    if adds_long_rows(nest, vectors.axis):
+        chunks = max(chunks // 4, _rounded_down(chunks, _ENOUGH_CHUNKS))
+    if vectors.jam > 1 and not vectors.dots_rows(nest):
+        fewest = _rounded_down(reduced // (16 * max(sharing, SHORT)), 4)
+        chunks = max(min(chunks, reduced // _PRODUCTS_PER_PARTIAL), fewest)
+    effort = work - (nest.points - nest.effort) * nest.cost
+    return min(max(chunks, effort // (results * _WORK_PER_PARTIAL)), _MAX_PARTIAL_ELEMENTS // results)
 
 
 def _rounded_down(chunks: int, most: int) -> int:
@@ -137,13 +137,15 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
     accesses = [*nest.interior_reads, *(sink.target for sink in nest.sinks)]
     steps = [(abs(a.address.strides[axis]), abs(a.address.strides[vectors.axis])) for a in accesses]
     is_transposed = any(along == 1 and across > 1 for along, across in steps)
+    if vectors.blocks_rows:
+        return _shared_strip(nest, host.caches().first // _TILES_PER_CACHE)
     if axis == vectors.axis == len(nest.extents) - 1 and len(nest.rows) < len(nest.extents):
         return _strip_width(nest)
     if axis == vectors.axis or is_transposed:
         return NARROWEST_TILE
     # A small broadcast operand stays in cache anyway, and splitting a row for it would fragment the other accesses.
     shared = [a.buffer for a, (along, across) in zip(accesses, steps, strict=True) if across and not along]
-    is_long = nest.reduced or len(shared) * nest.extents[vectors.axis] * nest.widest_item > _TILE_BYTES
+    is_long = nest.reduced or len(shared) * nest.extents[vectors.axis] * nest.widest_item > host.caches().first
     is_large = is_long and any(buffer.value.spec.nbytes > _LEAST_RUN_BYTES for buffer in shared)
     is_reused = shared if axis in nest.reduced else len(nest.rows) > 1 and is_large
     return _MIN_REUSED_ROWS if is_reused else 1
@@ -152,8 +154,14 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
 def _strip_width(nest: Nest) -> int:
     """A strip of columns is narrower if it would crowd the next one out of the cache, or leave threads idle."""
     height = math.prod(extent for axis, extent in enumerate(nest.extents) if axis not in nest.rows)
-    fitting = max(_STRIP_BYTES // height, _LEAST_RUN_BYTES) // nest.widest_item // NARROWEST_TILE
-    return min(WIDE_STRIP, NARROWEST_TILE * min(fitting, 1 + nest.extents[-1] // (NARROWEST_TILE * SHORT)))
+    fitting = max(host.caches().second // _STRIPS_PER_CACHE // height, _LEAST_RUN_BYTES)
+    return min(WIDE_STRIP, _shared_strip(nest, fitting))
+
+
+def _shared_strip(nest: Nest, most_bytes: int) -> int:
+    """The width of a strip whose rows have at most that many bytes, and which leaves strips for several threads."""
+    width = min(most_bytes // nest.widest_item, NARROWEST_TILE + nest.extents[-1] // SHORT)
+    return width - width % NARROWEST_TILE
 
 
 def _panel_rows(nest: Nest, vectors: Vectorization) -> int:

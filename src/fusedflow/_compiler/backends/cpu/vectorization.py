@@ -27,16 +27,14 @@ _CHEAP = 26
 _MOST_JAMMED = 8
 # Dot products of this many rows share each load of their vector, and keep as many streams of memory busy.
 _DOTTED_ROWS = 4
-# The maximum number of elements in a packed panel, which has to stay in the L2 cache.
-_MAX_PANEL = 1 << 16
-#: A long sum in a matrix product is taken in blocks of this many terms, whose operands stay in the nearest caches.
-TERMS_PER_BLOCK = 384
+# A long sum in a matrix product is taken in blocks of this many terms, whose operands stay in the nearest caches.
+_TERMS_PER_BLOCK = 384
+# The sums of a few rows each can be added plainly, up to this many rows in all.
+_MOST_BLOCKED_ROWS = 256
 # A sum of up to this many terms is too short to need blocks, or to be compensated.
 _UNBLOCKED = 128
 # A tile has only a few rows of this length.
 _LONG_ROW_BYTES = 1024
-# An array of this size stays in a core's own cache.
-_CACHED_BYTES = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -55,12 +53,17 @@ class Vectorization:
     packed: frozenset[BufferAccess] = frozenset()
     #: If the vector axis is short, the number of registers that it takes. It then has no loop, and is never tiled.
     unrolled: int = 0
-    #: If true, all of a tile takes one block of a sum's terms before the next, and adds it to the results.
-    is_blocked: bool = False
+    #: If it is not 0, all of a tile takes this many of a sum's terms before the next, and adds them to the results.
+    block: int = 0
 
     @property
     def lanes(self) -> int:
         return self.widths[0] if self.widths else self.register_lanes
+
+    @property
+    def blocks_rows(self) -> bool:
+        """Whether it adds up a wide table a few rows at a time, since more would evict one another from the cache."""
+        return self.block == SHORT
 
     def dots_rows(self, nest: Nest) -> bool:
         """Whether it takes several rows' dot products side by side, as in `table @ x`."""
@@ -84,14 +87,14 @@ def adds_long_rows(nest: Nest, vector_axis: int) -> bool:
 
 def unrolls_rows(nest: Nest, vectors: Vectorization) -> bool:
     """Whether each row of a tile gets load instructions of its own, whose steady strides the processor then follows."""
-    return adds_long_rows(nest, vectors.axis) and nest.cost <= _CHEAP // 2 and len(nest.sinks) == 1
+    return vectors.blocks_rows or (adds_long_rows(nest, vectors.axis) and _is_light(nest))
 
 
 def wide_factors(nest: Nest, vectors: Vectorization) -> list[BufferAccess]:
     """In a product of a few rows, the reads of a right factor that does not fit the cache and is not packed."""
     if vectors.jam == 1 or vectors.packed or vectors.unrolled:
         return []
-    large = (access for access in nest.reads if access.buffer.value.spec.nbytes > _CACHED_BYTES)
+    large = (access for access in nest.reads if access.buffer.value.spec.nbytes > host.caches().second // 2)
     return [a for a in large if a.address.strides[vectors.axis] == 1 and not a.address.strides[vectors.reuse_axis]]
 
 
@@ -115,16 +118,28 @@ def _can_block(nest: Nest, axis: int) -> bool:
     return is_product and is_own and len(nest.reduced) == 1 and nest.extents[nest.reduced[0]] > _UNBLOCKED
 
 
+def _can_block_rows(nest: Nest, vectors: Vectorization) -> bool:
+    """Whether it only sums a wide table of a few rows, of which each tile has a strip of columns."""
+    is_sum = (reduction := nest.sinks[0].reduction) is not None and reduction.additive and not nest.overlaps
+    is_by_columns = nest.reduced == (0,) and nest.rows == (1,) and vectors.axis == len(nest.extents) - 1 == 1
+    return is_sum and is_by_columns and _is_light(nest) and SHORT < nest.extents[0] <= _MOST_BLOCKED_ROWS
+
+
 def _suits_wide_blocks(nest: Nest, axis: int, reuse_axis: int, lanes: int) -> bool:
     """Whether a product is so large that its last rows and columns, which may not fill a block, matter little."""
     rows, columns = nest.extents[reuse_axis], nest.extents[axis]
     return rows >= SHORT * SHORT and columns >= (2 * SHORT if columns % lanes else 2) * lanes
 
 
+def _is_light(nest: Nest) -> bool:
+    """Whether it has one term, and so little work that loads take most of its time."""
+    return len(nest.terms) == 1 and nest.cost <= _CHEAP // 2
+
+
 def _only_dots(nest: Nest) -> bool:
-    """Whether it is one light reduction, or the dot products of a matrix product with a few columns."""
-    is_one = len(nest.terms) == 1
-    return nest.cost <= len(nest.terms) * _CHEAP // 2 and (is_one or all(map(is_fusible_product, nest.terms)))
+    """Whether it is light, or only takes the dot products of a matrix product with a few columns."""
+    are_products = all(map(is_fusible_product, nest.terms))
+    return _is_light(nest) or (are_products and nest.cost <= len(nest.terms) * _CHEAP // 2)
 
 
 def _evenly(rows: int, most: int) -> int:
@@ -147,7 +162,7 @@ def _reuse(nest: Nest, axis: int, lanes: int) -> tuple[int, frozenset[BufferAcce
     if not repeated.get(reuse_axis):
         return -1, frozenset()
     panel = nest.extents[reduced] * (2 if axis == reduced else lanes)
-    fits = reduced in nest.rows or _can_block(nest, axis) or panel <= _MAX_PANEL
+    fits = reduced in nest.rows or _can_block(nest, axis) or panel * nest.widest_item <= host.caches().second // 2
     if not fits or nest.extents[reuse_axis] <= SHORT:
         return reuse_axis, frozenset()
     # Even contiguous vectors are packed if the reduction steps across rows, because those rows would evict one another.
@@ -166,6 +181,8 @@ def choose_vectors(kernel: Kernel) -> dict[Nest, Vectorization]:
             # Unrolling a row axis would stop the other nests from being tiled along it.
             unrolled = 0 if vectors.axis in nest.rows else vectors.unrolled
             chosen[nest] = replace(vectors, widths=(), unrolled=unrolled)
+        elif _can_block_rows(nest, vectors) and sum(len(other.extents) > 1 for other in kernel.body) == 1:
+            chosen[nest] = replace(vectors, block=SHORT)
     return chosen
 
 
@@ -216,10 +233,10 @@ def vectors_for(nest: Nest) -> Vectorization:
     elif not packed:
         reuse_axis = -1
 
-    is_blocked = bool(packed) and _can_block(nest, axis)
-    if is_blocked and jam == _MOST_JAMMED and _suits_wide_blocks(nest, axis, reuse_axis, 4 * register_lanes):
+    block = _TERMS_PER_BLOCK if packed and _can_block(nest, axis) else 0
+    if block and jam == _MOST_JAMMED and _suits_wide_blocks(nest, axis, reuse_axis, 4 * register_lanes):
         # Six rows of four registers take fewer loads for each multiply-add than eight rows of two.
-        return Vectorization(axis, register_lanes, (4 * register_lanes,), reuse_axis, 6, packed, is_blocked=True)
+        return Vectorization(axis, register_lanes, (4 * register_lanes,), reuse_axis, 6, packed, block=block)
 
     # If a reduction's loop lies within this one, several registers must share it to hide their latency.
     length, is_innermost = nest.extents[axis], reuse_axis < 0 and (axis in nest.reduced or not nest.reduced)
@@ -229,7 +246,7 @@ def vectors_for(nest: Nest) -> Vectorization:
         longest = _SHORT_SUM * register_lanes
     if axis and length <= max(longest * is_innermost, SHORT):
         lanes = min(register_lanes, SHORT) if length <= SHORT else register_lanes
-        return Vectorization(axis, lanes, (), reuse_axis, jam, packed, -(-length // lanes), is_blocked)
+        return Vectorization(axis, lanes, (), reuse_axis, jam, packed, -(-length // lanes), block)
 
     if dotted_axis >= 0 and (most_rows := min(_DOTTED_ROWS, max_accumulators // members)) > 1:
         jam = _evenly(nest.extents[dotted_axis], most_rows)
@@ -258,5 +275,5 @@ def vectors_for(nest: Nest) -> Vectorization:
         reuse_axis,
         jam,
         packed,
-        is_blocked=is_blocked,
+        block=block,
     )
