@@ -25,7 +25,9 @@ FORMS = {
     "x @ b": lambda a, b: a[0] @ b,
 }
 MOST_ELEMENTS, PRODUCTS = 8_000_000, range(1 << 17, 1 << 33)
-TURNS, TOGETHER, SECONDS = 5, 20, 0.004
+# Only a product of this size may go to BLAS, so only those are fitted.
+LEAST_FITTED = 1 << 26
+TURNS, TOGETHER, SECONDS = 7, 20, 0.004
 
 
 class Case(NamedTuple):
@@ -62,13 +64,16 @@ def random_cases(rng):
 
 
 def calls(case, pools):
-    """The product as the compiler would have it, as a kernel in any event, and in NumPy."""
+    """The product as a kernel, whatever the compiler would choose, and in NumPy."""
     plain, factors = FORMS[case.form], case.factors(pools)
-    chosen, fused = ff.function(plain), ff.function(plain)
-    np.testing.assert_allclose(chosen(*factors), plain(*factors), rtol=1e-4)
     with mock.patch.object(linalg, "is_faster_fused", lambda *_: True):
-        fused(*factors)
-    return [functools.partial(function, *factors) for function in (fused, chosen, plain)]
+        np.testing.assert_allclose((fused := ff.function(plain))(*factors), plain(*factors), rtol=1e-4)
+    return [functools.partial(function, *factors) for function in (fused, plain)]
+
+
+def goes_to_blas(case, pools):
+    steps = ff.function(FORMS[case.form]).explain(*case.factors(pools)).steps
+    return any(step.name == "NumPy step" and step.ops == ("matmul",) for step in steps)
 
 
 def least_time(run):
@@ -76,19 +81,20 @@ def least_time(run):
 
 
 def measured(cases, pools):
-    """Yields the three times of each case. Several cases share each pause for BLAS's threads."""
+    """Yields the two least times of each case. Several cases share each pause for BLAS's threads."""
     for first in range(0, len(cases), TOGETHER):
         sides, turns = list(zip(*(calls(case, pools) for case in cases[first : first + TOGETHER]), strict=True)), []
         for _ in range(TURNS):
             turns.append([time.sleep(PAUSE) or [least_time(run) for run in side] for side in sides])
-        yield from np.median(turns, axis=0).T
+        yield from np.min(turns, axis=0).T
 
 
 def fitted(cases, seconds):
     """The time of a multiply-add, what a transposed left factor adds to it, and the time of an element."""
-    terms = [(case.products, case.products * ("a.T" in case.form), sum(case.sizes), 0) for case in cases]
-    terms = np.array(terms) * np.array([[np.dtype(case.dtype).itemsize] for case in cases]) + [0, 0, 0, 1]
-    return np.linalg.lstsq(terms / seconds[:, None], np.ones(len(cases)))[0][:3]
+    terms = [(case.products, case.products * ("a.T" in case.form), sum(case.sizes)) for case in cases]
+    terms = np.array(terms) * np.array([[np.dtype(case.dtype).itemsize] for case in cases])
+    large = (terms / seconds[:, None])[[case.products >= LEAST_FITTED for case in cases]]
+    return np.linalg.lstsq(large, np.ones(len(large)))[0]
 
 
 def main():
@@ -99,7 +105,8 @@ def main():
     rng = np.random.default_rng(arguments.seed)
     pools = {dtype: rng.random((2, MOST_ELEMENTS), dtype) for dtype in ("float32", "float64")}
     cases = list(itertools.islice(random_cases(rng), arguments.count))
-    fused, chosen, blas = np.array(list(measured(cases, pools))).T
+    fused, blas = np.array(list(measured(cases, pools))).T
+    chosen = np.where([goes_to_blas(case, pools) for case in cases], blas, fused)
     print("| Form | Shapes | Over BLAS | Under 0.9x | Least |\n|---|--:|--:|--:|---|")
     for form in FORMS:
         own = sorted((ratio, case) for case, ratio in zip(cases, blas / chosen, strict=True) if case.form == form)
@@ -109,7 +116,7 @@ def main():
     ours, theirs = fitted(cases, fused), fitted(cases, blas)
     figures = ours[0], *(ours - theirs)[1:] * (1, -1)
     print("\nOurs {:.2f}, transposed {:.2f}, per element {:.0f}.".format(*np.array(figures) / theirs[0]), end=" ")
-    print(f"The mean regret is {statistics.geometric_mean(np.maximum(chosen / np.minimum(fused, blas), 1)):.2f}.")
+    print(f"The mean regret is {statistics.geometric_mean(chosen / np.minimum(fused, blas)):.2f}.")
 
 
 if __name__ == "__main__":

@@ -193,9 +193,8 @@ def _only_reshapes(step: ProgramStep) -> bool:
         return False
     (old,), (new,) = ([buffer.value.spec for buffer in side] for side in (step.inputs, step.outputs))
     is_in_c_order = step.inputs[0].base is not None or is_dense(old.shape, step.inputs[0].strides)
-    return (
-        is_in_c_order and old.size == new.size and is_dense(new.shape, kind.index_map(old.shape, **step.node.attrs)[1])
-    )
+    _, strides = kind.index_map(old.shape, **step.node.attrs)
+    return is_in_c_order and old.size == new.size and is_dense(new.shape, strides)
 
 
 def _straight_line(program: Program, schedules: Mapping[ProgramStep, CpuSchedule], fastmath: bool) -> Plan:

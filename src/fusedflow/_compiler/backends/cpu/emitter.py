@@ -253,7 +253,7 @@ class Emitter:
             return None
         ramp, other = (self._values[arg] for arg in expr.args)
         if expr.op == "sub" and expr.args[1] is LANE and isinstance(ramp, Ramp) and ramp.stride == other.stride:
-            return ramp.base
+            return ramp.base  # An index less its lane is the first lane's, which is a scalar.
         if isinstance(ramp, Ramp) and isinstance(other, Ramp) and expr.op != "mul":
             return Ramp(*(getattr(self._builder, expr.op)(a, b) for a, b in zip(ramp, other, strict=True)))
         if (
