@@ -16,6 +16,7 @@ import pytest
 from helpers import assert_same, check, normal, run_python
 
 import fusedflow as ff
+from fusedflow._base.contexts import collecting_no_garbage
 
 Pair = collections.namedtuple("Pair", "left right")
 SCALE = 2.0
@@ -251,6 +252,27 @@ def test_nothing_keeps_arguments_alive():
     del model, x
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+def symmetric(holder):
+    return holder.array + holder.array.T
+
+
+def relaxed(holder):
+    while holder.array.max() > 0.1:
+        holder.array = np.sin(holder.array) / 2
+        holder.totals.append(float(holder.array.sum()))
+
+
+@pytest.mark.parametrize("plain", [symmetric, relaxed])
+def test_arguments_are_freed_without_a_garbage_collection(plain):
+    holder, compiled = Model(), ff.function(plain, strict=True)
+    holder.array, holder.totals = np.ones((30, 30)), []
+    references = [weakref.ref(holder), weakref.ref(holder.array)]
+    with collecting_no_garbage():
+        compiled(holder)
+        del holder
+        assert [reference() for reference in references] == [None] * 2
 
 
 def test_nested_functions_inline(traces):

@@ -356,26 +356,28 @@ class Frame:
         self._unrolling[self._next - 1].check(self._is_over_budget())
         self._next -= 1
 
+    def _nest(self, loop: Loop, key: Hashable, iterator: Counted | None, path: Path, outer: tuple[Any, ...]) -> Trip:
+        """Runs one of the loops that the iterator stands for, within those that `outer` has the indices of."""
+        counts = iterator.counts if iterator else ()
+
+        def trip(inner: Path, index: Any) -> Trip:
+            with under(inner.predicate):
+                if len(indices := (*outer, index)) >= len(counts):
+                    found = self._trip(loop, inner, iterator, indices)
+                else:
+                    found = self._nest(loop, key, iterator, inner, indices)
+            self._next = loop.head + 1
+            return found
+
+        count = counts[len(outer)] if counts else None
+        check = functools.partial(review, self.capture, key, counts) if not outer else lambda _: None
+        return NativeLoop(self.capture, trip, count, loop.assigned, self._live, (key, len(outer)), check).run(path)
+
     def _roll(self, loop: Loop, key: Hashable, iterator: Counted | None) -> None:
         capture, counts = self.capture, iterator.counts if iterator else ()
-
-        def nest(path: Path, outer: tuple[Any, ...]) -> Trip:
-            """Runs one of the loops that the iterator stands for, within those that `outer` has the indices of."""
-
-            def trip(inner: Path, index: Any) -> Trip:
-                indices = (*outer, index)
-                with under(inner.predicate):
-                    is_innermost = len(indices) >= len(counts)
-                    found = self._trip(loop, inner, iterator, indices) if is_innermost else nest(inner, indices)
-                self._next = loop.head + 1
-                return found
-
-            count = counts[len(outer)] if counts else None
-            check = functools.partial(review, capture, key, counts) if not outer else lambda _: None
-            return NativeLoop(capture, trip, count, loop.assigned, self._live, (key, len(outer)), check).run(path)
-
         try:
-            done, exits = nest(replace(self._path(), next=loop.head, position=loop.back_edge), ())
+            start = replace(self._path(), next=loop.head, position=loop.back_edge)
+            done, exits = self._nest(loop, key, iterator, start, ())
         except RetryError:
             raise
         except FusedFlowError as error:

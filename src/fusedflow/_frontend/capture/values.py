@@ -245,8 +245,8 @@ def map_operands(function: Callable[[Tensor], Any], value: Any) -> Any:
     """Applies a function to each tensor among the arguments of a NumPy call, within slices too."""
 
     def mapped(leaf: Any) -> Any:
-        if type(leaf) is slice:
-            return slice(*map(mapped, (leaf.start, leaf.stop, leaf.step)))
+        if type(leaf) is slice:  # If `mapped` called itself, that cycle would keep the function's arrays alive.
+            return slice(*map_operands(function, (leaf.start, leaf.stop, leaf.step)))
         return function(leaf) if is_tensor(leaf) else leaf
 
     return map_leaves(mapped, value)

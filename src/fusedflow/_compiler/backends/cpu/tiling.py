@@ -130,6 +130,9 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
         return 2 * (_MIN_PANEL_ROWS if axis in nest.reduced else WIDE_STRIP)
     if (vectors.packed or vectors.jam > 1) and axis in nest.reduced:
         return _MIN_PANEL_ROWS * (2 if nest.effort < nest.points else 1)
+    if vectors.packed and not nest.reduced and axis == vectors.axis:  # Only the panels need stay in the first cache.
+        fitting = host.caches().first // 2 // (len(vectors.packed) * nest.widest_item)
+        return min(max(fitting - fitting % NARROWEST_TILE, NARROWEST_TILE), WIDE_STRIP)
     if vectors.packed and axis != vectors.axis:  # Each of its trips packs the panels again, so they share nothing.
         return 1
     if nest.carried is not None and vectors.axis < 0:
