@@ -131,9 +131,11 @@ def test_a_float_is_a_run_time_value(traces):
 )  # fmt: skip
 def test_python_may_look_at_a_float(use, traces):
     compiled, x = ff.function(lambda x, dt, other: x * use(dt) + other, strict=True), X.astype("f4")
+    compiled.explain(x, 0.25, 1.0)  # The first use of a plugin's op in a process captures its body.
+    before = traces()
     for dt, other in ((0.25, 1.0), (4.0, 2.0), (0.25, 3.0)):
         assert_same(compiled(x, dt, other), x * use(dt) + other)
-    assert traces() <= 2
+    assert traces() - before <= 2
 
 
 def test_static_arguments(traces):

@@ -261,8 +261,9 @@ def _try(body: Body, first: Any, second: Any, history: History, policy: Policy, 
         except Exception as error:
             if debug.VERIFY and type(error) in (AssertionError, AttributeError, NameError, KeyError):
                 raise  # It is a bug of ours, which running as Python would hide from the tests.
-            # A traceback would tie the arguments into a cycle, and is only wanted if the error will be raised.
-            found.error = error.with_traceback(None) if policy.mode is Mode.SPLIT else error
+            # A traceback would tie the arguments into a cycle, so it is dropped if the call may yet succeed.
+            may_succeed = policy.mode is Mode.SPLIT or isinstance(error, TraceError)
+            found.error = error.with_traceback(None) if may_succeed else error
             error.__context__ = None
         _guard_known_values(found.capture)
     return found
