@@ -56,12 +56,16 @@ Builder = Callable[["Run", Sequence[Array]], Any]
 
 
 class Run:
-    """The Python objects of one call. Ops find it by a number, which is an input of the graph."""
+    """The Python objects of one call. Ops find it by a number, which is an input of the graph.
+
+    `np.asarray` of it is that number, and keeps it alive for as long as an op may be given that.
+    """
 
     live: ClassVar[WeakValueDictionary[int, Run]] = WeakValueDictionary()
 
     def __init__(self) -> None:
-        self.number, self.values = np.array(id(self)), dict[object, Any]()
+        self._number, self.values = np.array(id(self)), dict[object, Any]()
+        self.__array_interface__ = self._number.__array_interface__
         Run.live[id(self)] = self
 
 
@@ -132,7 +136,7 @@ class Deferral:
         """The symbol of the call's `Run`, and its number."""
         prologue = self._capture.prologue
         symbol = prologue.call(Run)
-        return symbol, self._capture.inputs.array(prologue.let(f"{symbol}.number"), "the calls that Python makes")
+        return symbol, self._capture.inputs.array(prologue.call(np.asarray, symbol), "the calls that Python makes")
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Goes before every call. It gives `NotImplemented` for one that is to be captured as usual."""
