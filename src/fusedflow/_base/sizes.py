@@ -74,6 +74,7 @@ class Formulas:
         self._lines: dict[str, None] = {}
         self._symbols: dict[str, Any] = {}
         self._objects: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
 
     def __bool__(self) -> bool:
         return bool(self.parameters)
@@ -92,7 +93,9 @@ class Formulas:
     def name(self, value: Any) -> str:
         if type(value) in (int, bool):
             return f"({value})"
-        self._objects[name := f"g{id(value)}"] = value
+        # Some Pythons never free a name that code has used, so every compilation uses the same ones.
+        name = self._names.setdefault(id(value), f"g{len(self._names)}")
+        self._objects[name] = value
         return name
 
     def text(self, value: Any) -> str:
@@ -117,6 +120,7 @@ class Formulas:
         """Compiles a function of the parameters. It gives `result` for their sizes, or None if a guard fails."""
         writer = Formulas()  # Caches may keep this one alive, so it must not hold the result's objects.
         namespace = writer._objects = dict(self._objects)
+        writer._names = dict(self._names)
         lines = [f"def resized({', '.join(self.parameters)}):", *self._lines, f"return {writer.text(result)}"]
         exec(compile("\n    ".join(lines), "<fusedflow sizes>", "exec"), namespace)
         function: Callable[..., Any] = namespace.pop("resized")
