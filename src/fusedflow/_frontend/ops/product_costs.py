@@ -1,6 +1,6 @@
 """Estimates whether a matrix product is faster as a kernel or in BLAS.
 
-Times are counted in BLAS's multiply-adds, so they scale with the machine. `make products` measures these figures.
+Times are counted in BLAS's multiply-adds, so they scale with the machine. `make products` checks the first three.
 """
 
 import platform
