@@ -2,7 +2,7 @@
 
 import itertools
 
-import fuzz_products
+import fuzz_lone_products
 import numpy as np
 import pytest
 from helpers import TESTS, assert_same, check, kernel_count, normal, run_python, whole
@@ -93,7 +93,7 @@ def test_products_with_a_wide_right_factor_stay_in_one_kernel(shape):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_products_equal_numpys(seed):
-    fuzz_products.check_seed(seed)
+    fuzz_lone_products.check_seed(seed)
 
 
 @pytest.mark.usefixtures("each_vector_size")
