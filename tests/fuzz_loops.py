@@ -5,6 +5,7 @@ Their numbers are small and whole, so that no order of adding them rounds. Run `
 
 import collections
 import contextlib
+import itertools
 import linecache
 import random
 import re
@@ -145,6 +146,8 @@ def most_trips(head):
 class Writer:
     #: The value of `n` in each call, and the share of the outermost blocks that are plain loops.
     counts, loop_share = (N - 1, 7, 0), 0.6
+    #: The length of the arrays in each call, if it is not `N`.
+    lengths = ()
 
     def __init__(self, seed):
         self.random, self.blocks = random.Random(seed), choices(BLOCKS)
@@ -199,15 +202,15 @@ class Writer:
         return "\n    ".join(["def main(a, b, m, k, u, h, box, n, c, flag):", *lines]) + "\n"
 
 
-def play(seed, code, decorate, counts=Writer.counts):
+def play(seed, code, decorate, calls):
     """What each call returns and leaves behind."""
     rng, world = np.random.default_rng(seed), {"__name__": "program", "N": N}
     exec(PRELUDE_CODE, world)
     exec(code, world)
     main, record = decorate(world["main"]), []
-    for n in counts:
-        a, b, w = rng.integers(-2, 7, (3, N)).astype(float)
-        m, k = rng.integers(0, 5, (N, N)).astype(float), rng.integers(0, N, N)
+    for n, length in calls:
+        a, b, w = rng.integers(-2, 7, (3, length)).astype(float)
+        m, k = rng.integers(0, 5, (length, length)).astype(float), rng.integers(0, length, length)
         k = np.sort(k) if seed % 16 == 11 else k
         arguments = [a.copy(), b.copy(), m.T if seed % 5 == 0 else m, k, k.astype(np.uint8), a.astype(np.float32)]
         arguments += [world["Box"](w.copy()), n, float(n % 3), bool(seed % 2)]
@@ -223,7 +226,7 @@ def play(seed, code, decorate, counts=Writer.counts):
     return record
 
 
-def largest_floats(seed, code, counts):
+def largest_floats(seed, code, calls):
     """For each plain call, the largest float that a variable holds at any time."""
     peaks = []
 
@@ -241,7 +244,7 @@ def largest_floats(seed, code, counts):
     sys.settrace(note)
     try:
         with np.errstate(all="ignore"):
-            play(seed, code, lambda function: function, counts)
+            play(seed, code, lambda function: function, calls)
     finally:
         sys.settrace(earlier)
     return peaks
@@ -267,13 +270,13 @@ def is_exact(record):
 
 def check(seed, decorator=ff.function, writer=Writer):
     author, name = writer(seed), f"<loops {seed}>"
-    source, counts = author.source(), author.counts
+    source, calls = author.source(), list(itertools.zip_longest(author.counts, author.lengths, fillvalue=N))
     linecache.cache[name] = (0, None, source.splitlines(keepends=True), name)
     code = compile(source, name, "exec")
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            expected = play(seed, code, lambda function: function, counts)
+            expected = play(seed, code, lambda function: function, calls)
             if seed % 2:  # The arrays are tiny, so half of the programs are told that any loop is worth threads.
                 stack.enter_context(mock.patch.multiple(forking, LEAST_FORKED=8, _CHUNK_WORK=8))
                 stack.enter_context(mock.patch.multiple(loop_schedule, LEAST_FORKED=8, LARGE_SCATTER=8))
@@ -285,11 +288,11 @@ def check(seed, decorator=ff.function, writer=Writer):
                     fallback.Fallback, "run", autospec=True, wraps=None, side_effect=fallback.Fallback.run
                 )
             )
-            actual = play(seed, code, decorator, counts)
+            actual = play(seed, code, decorator, calls)
         TALLY.update(python=runs.call_count, native=len(actual) - runs.call_count)
         for call, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
             # A sum that has rounded on the way can still decide the results, through a remainder.
-            is_comparable = is_exact(theirs) and (ours == theirs or largest_floats(seed, code, counts)[call] < 2**53)
+            is_comparable = is_exact(theirs) and (ours == theirs or largest_floats(seed, code, calls)[call] < 2**53)
             TALLY.update(inexact=not is_comparable)
             for (place, mine), (_, other) in zip(ours[1], theirs[1], strict=True):
                 is_same = mine == other or not is_comparable

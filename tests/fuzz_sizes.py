@@ -43,6 +43,14 @@ TEMPLATES = {
     for kind, text in zip("auvs", EXPRESSIONS, strict=True)
 }
 WRITES = ["b[1:-1, 1:-1] = {a}[2:, :-2]", "b[{k}:] += {a}[:-{k}]", "u[::2] = {s}", "b[:, -{k}] = {u}", "v *= {s}"]
+LOOPS = [
+    "for _ in range(99): b[1:-1] = (b[2:] + b[:-2]) / 3; b[:, 0] = b[:, 1]; u[0] += b.sum()",
+    "for i in range(1, len(u)): u[i] += u[i - 1] / 2 + a[i, :i].sum()",
+    "for i in range(len(v) - 1, {k}, -2): b[:, i] -= np.tanh(b[:, i - 1] * {s})",
+    "for row, weight in zip({a}, u): v += np.tanh(row @ v) * weight",
+    "for i in range(len(u)):\n        for j in range(i % {k}, len(v)): v[0] += a[i, j] * u[i] / (len(u) - i)",
+    "while abs(u).max() > 0.1: u /= 1.5 + abs({v}).mean()",
+]
 RESULTS = ["{a}", "{u}", "{v}", "{s}", "{a}[{k}:, ::2]", "a[: {n} // 2]", "a.shape", "{a}.T"]
 
 
@@ -65,6 +73,7 @@ class Writer:
     def source(self, is_loss):
         rng = self.rng
         writes = [self.filled(rng.choice(WRITES), 1) for _ in range(rng.choice([0, 0, 1, 2]) * (not is_loss))]
+        writes += [self.filled(rng.choice(LOOPS), 1)] if not is_loss and rng.random() < 0.5 else []
         results = [self.filled(rng.choice(RESULTS[:3] if is_loss else RESULTS), 2) for _ in range(rng.randint(1, 2))]
         result = " + ".join(f"np.mean({each} ** 2)" for each in results) if is_loss else ", ".join(results) + ","
         return "\n    ".join(["def program(a, b, u, v):", *writes, f"return {result}"])

@@ -67,7 +67,7 @@ class Formulas:
         #: Whether no size has changed yet, so that any might.
         self.is_guess = is_guess
         #: The parameters of the function that the lines make.
-        self.parameters: list[str] = []
+        self.parameters: dict[str, None] = {}
         #: The sizes of the inputs, by their values in this call.
         self.sizes: dict[int, Size] = {}
         self.cache_of: Callable[[Callable[..., Any]], Any] = functools.cache(functools.cache)
@@ -192,7 +192,7 @@ def _unary(function: Callable[..., Any]) -> Any:
 
 
 class Size(_Symbol):
-    """An int or a float that follows from the sizes of the inputs."""
+    """A number that follows from the sizes of the inputs, or a message that names one."""
 
     __slots__ = ()
 
@@ -203,10 +203,12 @@ class Size(_Symbol):
     __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv, "//")
     __mod__, __rmod__ = _both_ways(operator.mod, "%")
     __pow__, __rpow__ = _both_ways(operator.pow, "**")
+    __lshift__, __rlshift__ = _both_ways(operator.lshift, "<<")
+    __rshift__, __rrshift__ = _both_ways(operator.rshift, ">>")
     __lt__, __le__ = _arithmetic(operator.lt, "<"), _arithmetic(operator.le, "<=")
     __gt__, __ge__ = _arithmetic(operator.gt, ">"), _arithmetic(operator.ge, ">=")
     __neg__, __abs__, __round__ = _unary(operator.neg), _unary(abs), _unary(round)
-    __ceil__, __floor__ = _unary(math.ceil), _unary(math.floor)
+    __ceil__, __floor__, bit_length = _unary(math.ceil), _unary(math.floor), _unary(int.bit_length)
     _equals = _arithmetic(operator.eq, "==")
 
     @property  # type: ignore[misc]
@@ -260,6 +262,16 @@ def example(value: Any) -> Any:
     return value.value if issubclass(type(value), _Symbol) else value
 
 
+def _examples(value: Any) -> Any:
+    """The same, within tuples and spans too. A value that has no symbols is returned itself."""
+    if hasattr(kind := type(value), "stands_for"):
+        return kind.stands_for(*map(example, (value.start, value.stop, value.step)))
+    if kind is not tuple:
+        return example(value)
+    items = tuple(map(_examples, value))
+    return value if all(map(operator.is_, items, value)) else items
+
+
 def pinned(value: Any) -> Any:
     """What a value is in this call, and now must be in any other."""
     if type(value) is Size:
@@ -269,11 +281,17 @@ def pinned(value: Any) -> Any:
     return example(value)
 
 
+def as_int(number: Any) -> int:
+    """Like `int`, which would pin a size."""
+    result: int = number if type(number) is Size and isinstance(number, int) else computed(int, number)
+    return result
+
+
 def computed(function: Callable[..., Any], /, *args: Any) -> Any:
     """Calls a pure function that gives a number, or an array of a fixed shape. It is symbolic if an argument is."""
-    if (formulas := FORMULAS.get()) is None or not any(issubclass(type(arg), _Symbol) for arg in args):
+    if (formulas := FORMULAS.get()) is None or (examples := _examples(args)) is args:
         return function(*args)
-    value = function(*map(example, args))
+    value = function(*examples)
     call = f"{formulas.name(function)}({', '.join(map(formulas.text, args))})"
     return formulas.define(SizedArray if isinstance(value, np.ndarray | np.generic) else Size, call, value)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusedflow._base.sizes import as_int
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Loop, View
 from fusedflow._ir.scalar.expr import INT64
@@ -26,7 +27,7 @@ def inductions(body: DataflowGraph) -> dict[int, int]:
 def fixed_value(value: Value) -> int | None:
     """The value of an integer that only counts up from a constant."""
     origin, total = _origin(value)
-    return None if (start := uniform_constant(origin)) is None else int(start) + total
+    return None if (start := uniform_constant(origin)) is None else as_int(start) + total
 
 
 def _origin(value: Value) -> tuple[Value, int]:
@@ -42,7 +43,7 @@ def _step(value: Value) -> int | None:
     if node.op is IDENTITY or (isinstance(node.op.kind, View) and not node.inputs[0].spec.shape):
         return 0
     if node.op.implements in _SIGNS and (constant := uniform_constant(node.inputs[1])) is not None:
-        return int(constant) * _SIGNS[node.op.implements]
+        return as_int(constant) * _SIGNS[node.op.implements]
     if not (isinstance(node.op.kind, Loop) and node.attrs.get("steps") and uniform_constant(node.inputs[0])):
         return None
     origin, each = _origin((body := node.attrs["body"]).outputs[value.position])
@@ -79,7 +80,8 @@ def trip_count(body: DataflowGraph) -> TripCount | None:
             continue
         offset = is_inclusive + (stride := abs(steps[place])) - 1
         if (value := uniform_constant(limit)) is not None:
-            return TripCount(offset + sign * int(value), {place: -sign}, stride) if abs(int(value)) < 2**62 else None
+            end = as_int(value)
+            return TripCount(offset + sign * end, {place: -sign}, stride) if abs(end) < 2**62 else None
         if ends := [at for at, node in enumerate(body.inputs) if at >= len(body.outputs) and Value(node) == limit]:
             return TripCount(offset, {ends[0]: sign, place: -sign}, stride)
     return None

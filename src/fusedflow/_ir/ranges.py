@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fusedflow._base.sizes import as_int, computed
 from fusedflow._base.walks import postorder
 from fusedflow._ir.scalar import arithmetic
 from fusedflow._ir.scalar.expr import INT64, Expr, literal_value
@@ -116,7 +117,7 @@ def intervals(form: Linear, facts: Facts = ()) -> Iterator[tuple[int, int]]:
 
 
 def is_nonzero(form: Linear) -> bool:
-    divisor = math.gcd(*(weight for _, weight in form.terms))
+    divisor = computed(math.gcd, *(weight for _, weight in form.terms))
     if divisor and form.offset % divisor:
         return True
     return is_nonnegative(form.minus(1)) or is_nonnegative(form.times(-1).minus(1))
@@ -214,7 +215,7 @@ class Ranges:
 
     def _derive(self, expr: Expr) -> Linear | None:
         if expr.op == "literal":
-            return Linear(int(literal_value(expr)))
+            return Linear(as_int(literal_value(expr)))
         if isinstance(expr.payload, Bounds):
             start, stop = self._forms[expr.payload.start], self._forms[expr.payload.stop]
             atom = Atom(lowest(start), highest(stop) - 1)

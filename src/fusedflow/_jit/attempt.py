@@ -180,7 +180,8 @@ def _assuming_little(body: Body, first: Any, second: Any, history: History, poli
         found = _try(body, first, second, history, policy, hints)
         error = found.error
         history.effort += capture_time(found.capture)
-        if error:  # Symbolic sizes may be the cause, and another try may make calls that must not be repeated.
+        if error and not isinstance(error, RetryError):
+            # Symbolic sizes may be the cause, and another try may make calls that must not be repeated.
             need_fixed_sizes()
             policy = replace(policy, varies_sizes=False)
         if isinstance(error, RetryError) or (

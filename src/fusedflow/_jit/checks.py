@@ -7,13 +7,19 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
+from fusedflow._base.sizes import decided
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.ops.effects import ASSERT
 from fusedflow._frontend.ops.indexing import CHECKED_INDEX
 from fusedflow._frontend.ops.reductions import MAX
 from fusedflow._ir.graph import DataflowGraph, Node, Value, make_node
 from fusedflow._ir.properties import LARGE_SCATTER, alias_chain, may_fail
+from fusedflow._ir.spec import Array
 from fusedflow._ir.structural import BARRIER, view_base
+
+
+def _are_inside(indices: Array, size: int) -> bool:
+    return bool(((indices >= -size) & (indices < size)).all())
 
 
 def checks_in(nodes: Iterable[Node]) -> list[Node]:
@@ -24,7 +30,7 @@ def checks_in(nodes: Iterable[Node]) -> list[Node]:
             return False
         index, size = view_base(node.inputs[0]), node.attrs["size"]
         values = index.node.attrs.get("value")
-        return values is not None and size is not None and bool(((values >= -size) & (values < size)).all())
+        return values is not None and size is not None and decided(_are_inside, values, size)
 
     return [node for node in nodes if node.inputs and may_fail(node) and not is_safe(node)]
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from fusedflow._base.contexts import setting
-from fusedflow._base.sizes import FORMULAS, Formulas, NeedsFixedSizes
+from fusedflow._base.sizes import FORMULAS, Formulas, NeedsFixedSizes, Size
 from fusedflow._ir.graph import DataflowGraph, Node, Value
+from fusedflow._ir.op import Call
 from fusedflow._ir.properties import bodies
 from fusedflow._ir.spec import Layout, Shape
 from fusedflow._jit.attempt import Attempt
@@ -73,9 +74,10 @@ class Families:
 
 
 def _is_resizable(found: Attempt) -> bool:
-    """Loops and users' ops could keep a size where it cannot be filled in."""
+    """Users' ops and callbacks could keep a size where it cannot be filled in."""
     capture = found.capture
-    is_opaque = any(bodies(node) or node.op.remake or node.op.needs_caller for node in capture.trace.all_nodes)
+    ops = (node.op for node in capture.trace.all_nodes)
+    is_opaque = any(op.remake or (op.needs_caller and not isinstance(op.kind, Call)) for op in ops)
     return not (found.error or is_opaque or not capture.policy.varies_sizes) and capture.is_reusable
 
 
@@ -90,10 +92,14 @@ def _family(found: Attempt, formulas: Formulas, fastmath: bool) -> Region:
     template, prologue = template_of(found, fastmath), found.capture.prologue
     if not _is_resizable(found) or not template.is_reusable or template.executable.is_tied:
         raise NeedsFixedSizes
+    # A capture that started again may have given a name to another array the first time.
+    varying = [x.operand for x in found.capture.inputs.all if Size in map(type, x.parameter.spec.shape)]
+    if varying != list(formulas.parameters):
+        raise NeedsFixedSizes
     executable = template.executable
     sized = executable.compile(), executable.strides, template.constants, template.layouts, template.gain
     resize = formulas.function(sized)
-    resize_nodes = functools.cache(lambda: formulas.function(tuple(map(_sized_parts, executable.graph.nodes))))
+    resize_nodes = functools.cache(lambda: formulas.function(_sized_parts(executable.graph)))
 
     def make(*layouts: Layout) -> Region | None:
         if (parts := resize(*layouts)) is None:
@@ -101,7 +107,6 @@ def _family(found: Attempt, formulas: Formulas, fastmath: bool) -> Region:
         return _region(template, lambda: _resized(executable.graph, resize_nodes()(*layouts)), *parts)
 
     # The other guards come first. The formulas then check the layouts that may vary.
-    varying = formulas.parameters
     replaced = {prologue.layout_lines[symbol] for symbol in varying}
     lines = [line for line in prologue.lines if line not in replaced]
     layouts = ", ".join(f"({symbol}.shape, {symbol}.strides, {symbol}.dtype)" for symbol in varying)
@@ -117,8 +122,13 @@ def _region(
     return template._replace(executable=executable, constants=constants, layouts=layouts, gain=gain).region()
 
 
-def _sized_parts(node: Node) -> tuple[Any, ...]:
-    return tuple(node.attrs.items()), node.specs
+def _sized_parts(graph: DataflowGraph) -> tuple[Any, ...]:
+    """Each node's attributes and specs, with those of a loop's body in the place of that."""
+
+    def attributes(node: Node) -> dict[str, Any]:
+        return {**node.attrs, **{name: _sized_parts(body) for name, body in bodies(node).items()}}
+
+    return tuple((tuple(attributes(node).items()), node.specs) for node in graph.nodes)
 
 
 def _resized(graph: DataflowGraph, parts: Sequence[Any]) -> DataflowGraph:
@@ -130,6 +140,8 @@ def _resized(graph: DataflowGraph, parts: Sequence[Any]) -> DataflowGraph:
     def copies(nodes: Sequence[Node]) -> tuple[Node, ...]:
         return tuple(new[node] for node in nodes)
 
-    for node, (attrs, specs) in zip(graph.nodes, parts, strict=True):
-        new[node] = replace(node.rewired(moved(node.inputs), copies(node.control)), attrs=dict(attrs), specs=specs)
+    for node, (items, specs) in zip(graph.nodes, parts, strict=True):
+        attrs = dict(items)
+        attrs |= {name: _resized(body, attrs[name]) for name, body in bodies(node).items()}
+        new[node] = replace(node.rewired(moved(node.inputs), copies(node.control)), attrs=attrs, specs=specs)
     return DataflowGraph(copies(graph.nodes), copies(graph.inputs), moved(graph.outputs), copies(graph.effects))

@@ -9,7 +9,7 @@ from fusedflow._compiler.backends.tiles import Tiles
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import Buffer, BufferAccess, Nest
-from fusedflow._ir.scalar.expr import Expr, from_parts
+from fusedflow._ir.scalar.expr import Expr, from_parts, literal_value
 from fusedflow._ir.spec import DType
 from fusedflow._ir.statements import Memory, argument
 
@@ -74,7 +74,7 @@ class KernelArgs:
 
     def literal_param(self, literal: Expr) -> Expr:
         """Returns a parameter with the value of a literal. Equal literals share one."""
-        value = np.frombuffer(literal.payload, literal.dtype)[0]
+        value = computed(literal.dtype.type, literal_value(literal))
         self._literals[parameter := self._parameter((literal.dtype, literal.payload), value)] = literal
         return parameter
 

@@ -48,7 +48,7 @@ def _with_parameters(expr: Expr, args: KernelArgs) -> Expr:
         return args.lower_invariant(expr)
     if expr.op == "literal":
         value = literal_value(expr)
-        is_small = value in range(-SHORT, SHORT + 1) if expr.dtype.kind == "f" else not SHORT < abs(value) < _MASK
+        is_small = abs(value) <= SHORT and not value % 1 if expr.dtype.kind == "f" else not SHORT < abs(value) < _MASK
         return expr if is_small or (expr.dtype.kind != "f" and expr.dtype != INT64) else args.literal_param(expr)
     name = expr.payload.__name__ if expr.op == "call" else expr.op
     if name not in _SPECIALIZED or expr.is_float or (original := args.literal_of(expr.args[1])) is None:

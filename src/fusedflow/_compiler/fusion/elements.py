@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from fusedflow._base.locations import located
 from fusedflow._base.sizes import computed as computed_from
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.fusion.affine import Affine, Straddle, restride
@@ -215,7 +213,7 @@ class ElementBuilder:
         expr = kind.body(*operands, **node.attrs)
         assert expr.dtype == node.specs[0].dtype, f"the body of {node} gives {expr.dtype}"
         if expr.op == "require" and expr not in operands:
-            failure = replace(expr.payload, message=located(expr.payload.message, node.location))
+            failure = expr.payload.at(node.location)
             return Expr(expr.op, expr.args, expr.dtype, failure)
         return expr
 

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from fusedflow._base.locations import located
 from fusedflow._compiler.fusion.margins import as_padded_concat
 from fusedflow._compiler.fusion.materialization import choose_materialized
 from fusedflow._compiler.loops.arrays import (
@@ -181,10 +180,9 @@ class _Lowering:
         def elementwise(position: Position) -> Expr:
             assert isinstance(kind, Elementwise)
             expr = kind.body(*(element(operand, position) for operand in operands), **node.attrs)
-            if expr.op != "require":
-                return expr
-            failure = replace(expr.payload, message=located(expr.payload.message, node.location))
-            return Expr(expr.op, expr.args, expr.dtype, failure)
+            return (
+                Expr(expr.op, expr.args, expr.dtype, expr.payload.at(node.location)) if expr.op == "require" else expr
+            )
 
         if isinstance(kind, Reduction):
             return functools.partial(self._reduce, node, kind, operands[0])
@@ -330,7 +328,7 @@ class _Lowering:
 
         function, arguments = map_passed(passed, (node.attrs["function"], node.attrs["arguments"]))
         if failure := node.attrs["failure"]:
-            failure = replace(failure, message=located(failure.message, node.location))
+            failure = failure.at(node.location)
         builder.block.append(
             Invoke(function, arguments, failure, node.attrs["is_ordered"], node.attrs["work"], node.location)
         )

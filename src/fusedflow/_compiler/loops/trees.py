@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from fusedflow._base.sizes import as_int
 from fusedflow._base.walks import postorder
 from fusedflow._ir.ranges import Bounds
 from fusedflow._ir.scalar.expr import BOOL, INT64, Expr, literal, literal_value
@@ -45,7 +46,7 @@ ZERO = integer(0)
 
 def known(expr: Expr) -> int | None:
     """The value of a literal, or None for any other expression."""
-    return int(literal_value(expr)) if expr.op == "literal" else None
+    return as_int(literal_value(expr)) if expr.op == "literal" else None
 
 
 def counter(trips: Expr) -> Expr:

@@ -17,6 +17,7 @@ from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
 from fusedflow._compiler.fusion.nests import Buffer
 from fusedflow._compiler.runtime import memory, threads
 from fusedflow._compiler.runtime.scheduler import Plan
+from fusedflow._ir.scalar.expr import Failure
 from fusedflow._ir.spec import Array, Spec, dense_strides
 
 # No machine has this much memory, and sums of such sizes still fit a word.
@@ -82,7 +83,7 @@ class Launches:
                 operand_count=1 + len(buffers),
                 failures_before=len(self._failures),
             )
-            self._failures += [failure.exception for failure in schedule.listing.failures]
+            self._failures += [later(functools.partial, Failure.exception, each) for each in schedule.listing.failures]
         table = record(
             Launch,
             pool=memory.pool().ctypes.data,

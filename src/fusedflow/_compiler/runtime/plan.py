@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import Location
-from fusedflow._base.sizes import later, need_fixed_sizes
+from fusedflow._base.sizes import later
 from fusedflow._compiler.backends.cpu import abi
 from fusedflow._compiler.backends.cpu.schedule import CpuSchedule, schedule_kernel
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel
@@ -98,7 +98,7 @@ class _PlanWriter:
     def loop(self, step: PythonLoop) -> None:
         for buffer in step.outputs:
             if buffer not in self.names:  # An earlier step may have written to it.
-                allocate = self.bind(functools.partial(memory.empty, buffer.value.spec, buffer.strides))
+                allocate = self.bind(later(functools.partial, memory.empty, buffer.value.spec, buffer.strides))
                 self.lines.append(f"[{self.name_list([buffer])}] = [{allocate}()]")
         body, carries = self.bind(make_plan(step.body, self._schedules, self._fastmath)), self.name_list(step.outputs)
         flag = self.names[step.outputs[0]]
@@ -161,8 +161,6 @@ _MOST_INLINED_COST = 1600
 
 def schedule_kernels(program: Program) -> dict[ProgramStep, CpuSchedule]:
     """Builds the statement tree of each kernel, including those in the bodies of Python loops."""
-    if any(isinstance(step, LoopKernel | PythonLoop) for step in program.steps):
-        need_fixed_sizes()
     schedules: dict[ProgramStep, CpuSchedule] = {}
     is_large = sum(len(step.nests) for step in program.steps if isinstance(step, Kernel)) > _MOST_INLINED_NESTS
     for step in program.steps:

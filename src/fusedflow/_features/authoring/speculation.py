@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusedflow._base.locations import located
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.ops.elementwise import OF_UFUNC, WHERE
 from fusedflow._frontend.ops.indexing import REQUIRE
@@ -64,7 +63,7 @@ def _flattened(
             found = [_select(bare, inputs[0], new, old) for new, old in zip(news, inputs, strict=False)]
         elif node.op is REQUIRE:
             failure, fails = node.attrs["failure"], bare.derive(_NOT, inputs[1])
-            failure = Failure(failure.error, located(failure.message, node.location))
+            failure = failure.at(node.location)
             raised.append((failure, fails if path is None else bare.derive(_AND, path, fails)))
             found = inputs[:1]
         elif node.op is UNIFORM_POWER and inputs[1].node.op is not CONSTANT:  # Each element has its own exponent.

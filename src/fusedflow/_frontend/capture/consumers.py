@@ -29,7 +29,9 @@ def _needs_loop(capture: Capture, iterator: Any) -> bool:
         return False
     if type(iterator) is Counted:
         counts = list(map(capture.settled, iterator.counts))
-        return iterator.is_fresh and any(type(n) is not int or (iterator.is_costly and n > FEW_TRIPS) for n in counts)
+        return iterator.is_fresh and any(
+            not isinstance(n, int) or (iterator.is_costly and n > FEW_TRIPS) for n in counts
+        )
     frame = capture.generators.get(id(iterator))
     if frame is None or frame.has_started or frame.code.co_name != "<genexpr>":
         return False

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fusedflow._base.locations import located
+from fusedflow._base.sizes import Size
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.handlers import handles, intercepts
 from fusedflow._frontend.capture.values import (
@@ -92,18 +93,18 @@ class Counted:
 
 def as_index(capture: Capture, value: Any) -> Any:
     """A value as a Python int, which is a stand-in only if it changes."""
-    is_int = type(value.value if type(value) is Number else value) is int
+    is_int = type(value.value if type(value) in (Number, Size) else value) is int
     return capture.settled(value if is_int else capture.call(operator.index, value))
 
 
 @handles(range)
 def _range(capture: Capture, _: Any, *args: Any) -> Any:
     if not (capture.may_branch and 1 <= len(args) <= 3) or not any(
-        type(arg) in (Number, Computed) or is_tensor(arg) for arg in args
+        type(arg) in (Number, Computed, Size) or is_tensor(arg) for arg in args
     ):
         return natively(range, *capture.plain(args))
     start, stop, step = (as_index(capture, arg) for arg in ((0, *args, 1) if len(args) == 1 else (*args, 1)[:3]))
-    step = capture.plain(step) if type(step) is Number else step
+    step = capture.plain(step) if type(step) in (Number, Size) else step
     if type(step) is int and (not step or type(start) is type(stop) is int):
         return natively(range, *capture.plain((start, stop, step)))
     return Range(start, stop, step)
@@ -185,7 +186,7 @@ def _enumerate(capture: Capture, function: Any, iterable: Any, start: Any = 0) -
 def _zip(capture: Capture, function: Any, *iterables: Any, strict: Any = False) -> Any:
     parts, is_simple = _own_iterators(capture, iterables)
     counts = [part.counts[0] for part in parts] if is_simple else []
-    is_even = all(type(count) is int and count == counts[0] for count in counts)
+    is_even = all(isinstance(count, int) and count == counts[0] for count in counts)
     if not is_simple or (capture.truth(strict) and not is_even):
         return function(*parts, strict=capture.truth(strict))
     count = counts[0] if is_even or len(counts) == 1 else capture.call(min, counts)

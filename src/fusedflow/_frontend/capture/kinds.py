@@ -167,7 +167,9 @@ def expanded(capture: Capture, kind: Kind) -> Kind:
         is_huge = int in number.types and number.tensor.dtype == INT64 and not is_ordinary(number.tensor)
         return Scalar(tuple(dict.fromkeys(number.types)), frozenset([number.tensor.dtype]), is_huge=is_huge)
     if type(value) is Ragged:
-        ragged = frozenset(at for at, n in enumerate(value.lengths) if type(n) is not int or n != value.capacity[at])
+        ragged = frozenset(
+            at for at, n in enumerate(value.lengths) if not isinstance(n, int) or n != value.capacity[at]
+        )
         base = shared_base(capture, value)
         layout = Contiguity.UNKNOWN if order_of_axes(value) else Contiguity.DENSE
         samples = (base,) if base.ndim == value.ndim else ()

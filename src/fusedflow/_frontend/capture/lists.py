@@ -103,7 +103,7 @@ class Rows(Items):
 
     @property
     def capacity(self) -> int:
-        return len(self.columns[0]) if self.columns else 2**40
+        return self.columns[0].shape[0] if self.columns else 2**40
 
     def length(self) -> Tensor:
         length: Any = self.count[()]

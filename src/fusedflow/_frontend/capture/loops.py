@@ -225,7 +225,7 @@ class _Pass:
             if loop.period == 1
             else call(operator.floordiv, call(operator.add, count, loop.period - 1), loop.period)
         )
-        return count if type(count) is int else as_computed(self._capture, count).tensor
+        return count if isinstance(count, int) else as_computed(self._capture, count).tensor
 
     def _carries(self, location: Location, kind: Kind, starts: Sequence[Tensor | None]) -> list[Tensor]:
         carries = list(map(self._body.carry, specs(kind), starts))

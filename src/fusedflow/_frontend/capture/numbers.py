@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.contexts import setting
+from fusedflow._base.sizes import Size
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.handlers import handles
 from fusedflow._frontend.capture.integers import checked, integer_operation
@@ -111,7 +112,7 @@ def is_scalar(value: Any) -> bool:
     """Whether it is a real number, of Python's or of NumPy's."""
     if is_tensor(value):
         return bool(value._is_scalar and value.dtype.kind != "c")
-    real = value.value if type(value) is Number else value
+    real = value.value if type(value) in (Number, Size) else value
     return (
         type(value) is Computed
         or type(real) in (bool, int, float)
@@ -128,6 +129,8 @@ def is_computed(value: Any) -> bool:
 def as_computed(capture: Capture, value: Any) -> Computed:
     if type(value) is Computed:
         return value
+    if type(value) is Size:
+        return Computed(as_tensor(value), (capture.type_of(value),))
     value = capture.settled(value)
     if type(real := value.value if type(value) is Number else value) is int and not -(2**63) <= real < 2**63:
         unsupported(f"the number {capture.plain(value)} does not fit 64 bits")

@@ -5,23 +5,29 @@ its source as it was, that cannot matter. Otherwise a check fails, and NumPy giv
 """
 
 import contextlib
+import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from fusedflow._base.sizes import computed
+from fusedflow._base.spans import span
 from fusedflow._frontend.capture.core import Capture
 from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.ragged import Ragged
 from fusedflow._frontend.capture.shadows import shadow_of
 from fusedflow._frontend.capture.sources import is_in_traced_body
+from fusedflow._frontend.numpy.common import path_step
+from fusedflow._frontend.ops import regions
+from fusedflow._frontend.ops.shaping import RESHAPE, SLICE
 from fusedflow._frontend.tracing.bounds import open_trace
-from fusedflow._frontend.tracing.cells import Cell, Contiguity
+from fusedflow._frontend.tracing.cells import Cell, Contiguity, Path
 from fusedflow._frontend.tracing.tensor import Tensor, Traced, traced_value
 from fusedflow._ir.op import Gather
 from fusedflow._ir.properties import alias_chain
-from fusedflow._ir.spec import Array
+from fusedflow._ir.spec import Array, Shape
 from fusedflow._ir.structural import view_base
 
 
@@ -34,23 +40,27 @@ def _cell_of(array: Any) -> Cell | None:
     return tensor._cell if type(tensor) is Traced else None
 
 
-def _model(view: Tensor, base: Array | None = None) -> Array:
-    """The same view of `base`. By default that is bytes in C order, and an index that is computed starts at zero."""
-    value, chain = traced_value(view), []
+def _path_to(view: Tensor, is_by_value: bool = False) -> tuple[Shape, Path]:
+    """Its base's shape, and the views that lead from that. A computed index starts at zero, unless it is known."""
+    value = traced_value(view)
+    path: Path = ()
     while value != view._cell.contents:
-        chain.append(value.node)
-        value = value.node.inputs[0]
-    model = np.empty(value.spec.shape, np.int8) if base is None else base
-    for node in reversed(chain):
+        node, value = value.node, value.node.inputs[0]
         if isinstance(node.op.kind, Gather):
-            starts: Any = (0 if base is None else open_trace().known_value(x) for x in node.inputs[1:])
+            starts: Any = (open_trace().known_value(x) if is_by_value else 0 for x in node.inputs[1:])
             lengths = (view_base(x).spec.size for x in node.inputs[1:])
-            window = (slice(start, start + length) for start, length in zip(map(int, starts), lengths, strict=True))
-            index: tuple[Any, ...] = (*window, ...)
-            model = model[index].reshape(node.specs[0].shape)
+            window = [span(start, start + length) for start, length in zip(map(int, starts), lengths, strict=True)]
+            region = *window, *regions.whole(value.spec.shape[len(window) :])
+            path = path_step(SLICE, region=region), path_step(RESHAPE, shape=node.specs[0].shape), *path
         else:
-            model = np.asarray(node.op.evaluate(model, **node.attrs))
-    return model
+            path = path_step(node.op, **node.attrs), *path
+    return value.spec.shape, path
+
+
+def _viewed(base: Array, path: Path) -> Array:
+    for op, attrs in path:
+        base = np.asarray(op.evaluate(base, **dict(attrs)))
+    return base
 
 
 def _as_numpy_copies(capture: Capture, target: Tensor, source: Tensor) -> Any:
@@ -64,15 +74,21 @@ def _as_numpy_copies(capture: Capture, target: Tensor, source: Tensor) -> Any:
     layout = next(x for x in (*given, shadow_of(capture, whole), np.empty(whole.shape)) if x is not None)
     positions = np.flip(np.empty_like(layout, np.int64), tuple(np.flatnonzero(np.less(layout.strides, 0))))
     positions[...] = np.arange(whole.size).reshape(whole.shape)
-    (line := _model(target, positions))[...] = _model(source, positions)
+    line, values = (_viewed(positions, _path_to(view, is_by_value=True)[1]) for view in (target, source))
+    line[...] = values
     return whole.flatten()[line.copy()]
 
 
+def _stride_in_c_order(shape: Shape, path: Path, axis: int) -> int:
+    return _viewed(np.empty(shape, np.int8), path).strides[axis]
+
+
 def _stride(line: Any) -> int:
+    view = line.materialize() if type(line) is Ragged else line
+    stride: Callable[[int], int] = functools.partial(computed, _stride_in_c_order, *_path_to(view))
     if type(line) is not Ragged:
-        return _model(line).strides[-1]
-    strides = _model(line.materialize()).strides
-    return sum(index.step * stride for index, stride in zip(line.indices, strides, strict=True) if index.axis == -1)
+        return stride(-1)
+    return sum(index.step * stride(axis) for axis, index in enumerate(line.indices) if index.axis == -1)
 
 
 def _is_compaction(owner: Any, index: Any) -> bool:

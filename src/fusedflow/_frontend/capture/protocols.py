@@ -212,7 +212,7 @@ def _assign_ragged(capture: Capture, owner: Any, index: Any, value: Any) -> None
         scatter(capture, owner, index, value)
         return
     target = ragged_indexing.view(capture, owner, index)
-    if type(value) is not Ragged and all(type(length) is int for length in target.lengths):
+    if type(value) is not Ragged and all(isinstance(length, int) for length in target.lengths):
         set_item(capture, ragged_indexing.as_tensor_view(target), ..., value)
     else:
         assign(target, value)

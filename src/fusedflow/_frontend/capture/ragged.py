@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusedflow._base.locations import user_location
+from fusedflow._base.sizes import as_int
 from fusedflow._frontend.capture.predicates import always_check
 from fusedflow._frontend.capture.values import StandIn, unsupported
 from fusedflow._frontend.control.bodies import unset
@@ -39,7 +40,7 @@ def _stretches() -> bool:
 
 
 def _broadcast_position(at: Any, length: Integer) -> Any:
-    if type(length) is int:
+    if isinstance(length, int):
         return 0 if length == 1 else at
     return at * (as_tensor(length) != 1) if _stretches() else at
 
@@ -56,7 +57,7 @@ class Index(NamedTuple):
         if not self.step:
             return as_tensor(self.start)
         moved = position[self.axis] if self.step == 1 else position[self.axis] * self.step
-        return as_tensor(moved if type(self.start) is int and not self.start else self.start + moved)
+        return as_tensor(moved if isinstance(self.start, int) and not self.start else self.start + moved)
 
     def is_like(self, other: Index) -> bool:
         return self[1:] == other[1:] and are_equal(self.start, other.start)
@@ -182,9 +183,9 @@ def computed(
 
 def settled(array: Ragged) -> Ragged | Tensor:
     """A computed array as an ordinary one, if its lengths have turned out to be fixed."""
-    if any(type(length) is not int for length in array.lengths):
+    if any(not isinstance(length, int) for length in array.lengths):
         return array
-    array.capacity = tuple(map(int, array.lengths))
+    array.capacity = tuple(map(as_int, array.lengths))
     array.before_write(None)
     return array.materialize()
 
@@ -214,7 +215,7 @@ def _is_harmless(read: Read, target: Ragged) -> bool:
         return True
     aligned = {a.axis for a, b in pairs if a.step and a.is_like(b)}
     return all(
-        axis - target.ndim in aligned or (type(length) is int and length == 1)
+        axis - target.ndim in aligned or (isinstance(length, int) and length == 1)
         for axis, length in enumerate(target.lengths)
     )
 
@@ -249,11 +250,11 @@ def broadcast_lengths(arrays: Sequence[Ragged], is_into_first: bool = False) -> 
         long = [
             pair
             for at, pair in enumerate(found)
-            if type(pair[0]) is not int or pair[0] != 1 or (is_into_first and not at)
+            if not isinstance(pair[0], int) or pair[0] != 1 or (is_into_first and not at)
         ] or found
-        length = next((length for length, _ in long if type(length) is int), long[0][0])
+        length = next((length for length, _ in long if isinstance(length, int)), long[0][0])
         others = [other for other, _ in long if not are_equal(length, other)]
-        for other in others if _stretches() and type(length) is not int and not is_into_first else ():
+        for other in others if _stretches() and not isinstance(length, int) and not is_into_first else ():
             length = as_tensor(np.where(as_tensor(length) == 1, other, length)[()])
         for other in others:
             is_equal, message = as_tensor(length) == other, "operands could not be broadcast together"
@@ -262,7 +263,7 @@ def broadcast_lengths(arrays: Sequence[Ragged], is_into_first: bool = False) -> 
             else:
                 always_check(is_equal, LengthError, message)
         lengths.append(length)
-        capacity.append(length if type(length) is int else (max if _stretches() else min)(size for _, size in long))
+        capacity.append(length if isinstance(length, int) else (max if _stretches() else min)(size for _, size in long))
     return lengths, tuple(capacity)
 
 
@@ -289,7 +290,7 @@ def real_view(base: Array, starts: Sequence[Any], moves: Sequence[tuple[int, int
     parts: list[Any] = []
     for start, (step, axis), size in zip(map(int, starts), moves, base.shape, strict=True):
         if not step and not 0 <= start < size:  # It is from a branch that was not taken, so nothing will use it.
-            return np.zeros([length if type(length) is int else 0 for length in lengths], base.dtype)
+            return np.zeros([length if isinstance(length, int) else 0 for length in lengths], base.dtype)
         stop = start + step * int(lengths[axis]) if step else 0
         parts.append(
             start if not step else slice(0) if stop == start else slice(start, stop if stop >= 0 else None, step)

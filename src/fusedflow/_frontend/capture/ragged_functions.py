@@ -150,7 +150,7 @@ def _in_place(capture: Capture, function: Any, target: Any, other: Any) -> Any:
 
 
 def _as_python_int(length: Any) -> Any:
-    return length if type(length) is int else Computed(length, (int,))
+    return length if isinstance(length, int) else Computed(length, (int,))
 
 
 @implements(getattr)
@@ -435,8 +435,8 @@ def _matmul(capture: Capture, a: Any, b: Any) -> Any:
         return NotImplemented
     if a.ndim == b.ndim == 2 and math.prod(a.capacity) * b.capacity[1] > _LARGEST_PRODUCT:
         unsupported("it multiplies large matrices whose shapes change, which NumPy does faster")
-    ends = sorted([a.lengths[-1], b.lengths[0]], key=lambda end: type(end) is not int)
-    if type(ends[1]) is int and ends[0] != ends[1]:
+    ends = sorted([a.lengths[-1], b.lengths[0]], key=lambda end: not isinstance(end, int))
+    if isinstance(ends[1], int) and ends[0] != ends[1]:
         raise RaisedError(ValueError("the shapes of a product are not aligned"))
     check_equal(inner := ends[:1], ends[1:])
     left, right = a.reader(), b.reader()

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow._base.sizes import as_int
 from fusedflow._frontend.capture.core import Capture, Recipe
 from fusedflow._frontend.capture.iterators import as_index
 from fusedflow._frontend.capture.numbers import as_computed, is_computed
@@ -98,7 +99,7 @@ def _position(capture: Capture, part: Any, length: Integer) -> Integer:
     index = as_integer(capture, part)
     return (
         index % length
-        if type(index) is type(length) is int and -length <= index < length
+        if isinstance(index, int) and isinstance(length, int) and -length <= index < length
         else checked_index(as_tensor(index), length)
     )
 
@@ -125,9 +126,9 @@ def view(capture: Capture, array: Ragged | Tensor, index: Any) -> Ragged:
         if not old.step:
             return old
         new = moves[old.axis]
-        is_plain = old.step == 1 and type(old.start) is int and not old.start
+        is_plain = old.step == 1 and isinstance(old.start, int) and not old.start
         start = new.start if is_plain else old.start + new.start * old.step
-        if not new.step and type(source.lengths[old.axis]) is not int:
+        if not new.step and not isinstance(source.lengths[old.axis], int):
             # A kernel may go on after a failed check, and an empty slice has no place that is safe.
             start = _greater(_lesser(start, size - 1), 0)
         return Index(start, old.step * new.step, new.axis)
@@ -147,8 +148,8 @@ def as_tensor_view(array: Ragged) -> Tensor:
     fixed: list[Any] = []
     indices: dict[int, Tensor] = {}
     for axis, index in enumerate(array.indices):
-        count = int(array.lengths[index.axis]) if index.step else 0
-        if type(index.start) is int and index.step:
+        count = as_int(array.lengths[index.axis]) if index.step else 0
+        if isinstance(index.start, int) and index.step:
             stop = index.start + index.step * count
             fixed.append(slice(index.start, stop if stop >= 0 else None, index.step) if count else slice(0))
         else:
@@ -170,7 +171,7 @@ def get_item(capture: Capture, array: Ragged | Tensor, index: Any) -> Any:
     found = view(capture, array, index)
     if not found.ndim and not any(part is ... for part in parts):
         return found.reader()(())
-    if any(type(length) is not int for length in found.lengths):
+    if any(not isinstance(length, int) for length in found.lengths):
         return found
     window, starts, moves = as_tensor_view(found), [x.start for x in found.indices], [x[1:] for x in found.indices]
     operands = found.materialize(), tuple(starts), tuple(moves), tuple(found.lengths)

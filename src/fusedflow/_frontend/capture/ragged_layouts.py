@@ -23,7 +23,7 @@ _LENGTH = 4
 
 
 def _model(lengths: Sequence[Any], dtype: DType, layout: Array | None) -> Array:
-    shape = [1 if type(length) is int and length == 1 else _LENGTH for length in lengths]
+    shape = [1 if isinstance(length, int) and length == 1 else _LENGTH for length in lengths]
     if layout is None:
         model = np.ones(shape, dtype)
     else:

@@ -35,7 +35,7 @@ def symbolic_layout(symbol: str, array: Array, axes: list[int]) -> tuple[Layout,
     """The array's layout with symbolic sizes along these axes, and its strides in elements."""
     formulas = FORMULAS.get()
     assert formulas is not None
-    formulas.parameters.append(symbol)
+    formulas.parameters[symbol] = None
     shape: list[Any] = list(array.shape)
     for axis in axes:
         # Sizes that are equal are taken to be one.

@@ -119,7 +119,7 @@ def for_each(
     """Records nested loops of `carries = step(position, *carries)`."""
     if not lengths:
         return step(outer, *starts) or ()
-    if type(lengths[0]) is int and lengths[0] == 1:
+    if isinstance(lengths[0], int) and lengths[0] == 1:
         return for_each(lengths[1:], step, *starts, outer=(*outer, 0))
     return for_range(
         lengths[0], lambda at, *carries: for_each(lengths[1:], step, *carries, outer=(*outer, at)), *starts
@@ -130,6 +130,6 @@ def counted(count: Integer) -> dict[str, Any]:
     """The attributes of a loop that a counter ends."""
     return {
         "is_counted": True,
-        "steps": count if type(count) is int else None,
+        "steps": count if isinstance(count, int) else None,
         "most_steps": max(interval(count)[1], 0),
     }

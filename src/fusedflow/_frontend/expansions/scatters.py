@@ -58,12 +58,12 @@ class _Scatter(NamedTuple):
         def step(at: Any) -> None:
             write_patch(target, Patch(apply(GATHER, self.new, at), self.op, self.path, self.place(at)))
 
-        for_range(len(self.new), step)
+        for_range(self.new.shape[0], step)
         return target
 
     def _total(self, op: Op, empty: Tensor, count: int, value_at: Rule) -> Any:
         """What a scatter leaves in an array of identities."""
-        copies, length = snapshot(np.broadcast_to(empty, (count, *empty.shape))), len(self.new)  # type: ignore[arg-type]
+        copies, length = snapshot(np.broadcast_to(empty, (count, *empty.shape))), self.new.shape[0]  # type: ignore[arg-type]
         share = -(-length // count)
 
         def run(part: Any) -> None:
@@ -87,7 +87,7 @@ class _Scatter(NamedTuple):
     def assigned(self, count: int) -> Any:
         """Only the last write to each element counts, so it finds which that is, and reads no other value."""
         view, in_row = read_at(self.x, self.path, ()), self.new.ndim - 1
-        none = filled(view.shape[: view.ndim - in_row], -1, np.int32 if len(self.new) < 2**31 else INT64)
+        none = filled(view.shape[: view.ndim - in_row], -1, np.int32 if self.new.shape[0] < 2**31 else INT64)
         last = self._total(AT[np.maximum], none, count, lambda at: at.astype(none.dtype)).astype(INT64)
         is_written = (last >= 0).reshape(last.shape + (1,) * in_row)
         contents: Any = np.where(is_written, apply(GATHER, self.new, np.maximum(last, 0)), view)

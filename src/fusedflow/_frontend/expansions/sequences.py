@@ -116,13 +116,13 @@ def sorting_order(values: Tensor, places: Tensor, length: Integer, kind: str | N
 def _sort(x: Any, *, specs: Sequence[Spec], kind: str | None) -> Any:
     # A network may swap zeros of different signs, which a stable sort must not.
     is_short = x.shape[-1] <= _FEW and x.dtype.kind != "c" and (kind is None or x.dtype.kind != "f")
-    sort = _by_network if is_short else lambda row: [sorted_start(row, len(row), kind)]
+    sort = _by_network if is_short else lambda row: [sorted_start(row, row.size, kind)]
     return over_stack(sort, x.shape[:-1], x, specs=specs)
 
 
 def _argsort(x: Any, *, specs: Sequence[Spec], kind: str | None) -> Any:
     def order(row: Tensor) -> list[Tensor]:
-        return [sorting_order(row, apply(IOTA, size=len(row)), len(row), kind)]
+        return [sorting_order(row, apply(IOTA, size=row.size), row.size, kind)]
 
     return over_stack(order, x.shape[:-1], x, specs=specs)
 

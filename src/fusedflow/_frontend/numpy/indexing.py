@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusedflow._base.locations import located, numpy_errors
-from fusedflow._base.sizes import example, pinned
+from fusedflow._base.sizes import example
 from fusedflow._base.spans import selected
 from fusedflow._frontend.numpy.common import (
     broadcast_together,
@@ -84,17 +84,16 @@ def _basic_view(x: Tensor, parts: Sequence[Any]) -> Tensor:
 
 def checked_index(index: Any, size: Any) -> Tensor:
     """An index that counts from the start. It is checked against `size`, unless it is known to be in range."""
-    size = pinned(size)  # The error's message names it.
     if index.dtype.kind not in "iu" and index.size:
         raise OutOfRangeError(located(f"an array that is used as an index must hold integers, not {index.dtype}"))
-    if index.size and type(size) is int and not size:
+    if index.size and isinstance(size, int) and not size:
         raise OutOfRangeError(located("an index is out of bounds for an axis of size 0"))
     index, is_analyzed = converted(index, INT64), not index.ndim and current_trace() is not None
     wraps = not (is_analyzed and is_at_most(0, index))
     if is_analyzed and is_at_most(index, size, 1) and (not wraps or is_at_most(-size, index)):
         return np.where(index < 0, index + size, index)[()] if wraps else index  # type: ignore[no-any-return]
-    length = filled(index.shape, size, INT64) if type(size) is int else broadcasted(size, index.shape)
-    return apply(CHECKED_INDEX, index, length, size=size if type(size) is int else None, wraps=wraps)
+    length = filled(index.shape, size, INT64) if isinstance(size, int) else broadcasted(size, index.shape)
+    return apply(CHECKED_INDEX, index, length, size=size if isinstance(size, int) else None, wraps=wraps)
 
 
 def dynamic_view(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:

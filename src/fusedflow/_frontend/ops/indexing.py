@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fusedflow._base.sizes import computed
 from fusedflow._frontend.ops.elementwise import ADD, OpList, body_of
 from fusedflow._frontend.ops.rules import Axes, Cotangent, Place, all_batched, batch_size, filled
 from fusedflow._frontend.ops.shaping import BATCH_ATTRS, RESHAPE, data_movement_op
@@ -38,14 +39,16 @@ def _checked_index(index: Array, length: Array, *, failure: Failure | None = Non
     return np.where(index < 0, index + length, index)
 
 
+def _out_of_bounds(size: int | None) -> str:
+    return "an index is out of bounds" + ("" if size is None else f" for an axis of size {size}")
+
+
 def _checked_index_body(
     index: Expr, length: Expr, *, size: int | None, wraps: bool, failure: Failure | None = None
 ) -> Expr:
     wrapped = select(index < 0, index + length, index) if wraps else index
     is_inside = wrapped.bits < length.bits
-    failure = failure or Failure(
-        OutOfRangeError, "an index is out of bounds" + ("" if size is None else f" for an axis of size {size}")
-    )
+    failure = failure or Failure(OutOfRangeError, computed(_out_of_bounds, size))
     # A kernel may keep running after a failure, so the index must still be in bounds.
     return require(is_inside, select(is_inside, wrapped, 0), failure)
 

@@ -14,7 +14,7 @@ def open_trace() -> Trace:
 
 
 def form_of(value: Integer) -> Linear:
-    return Linear(value) if type(value) is int else open_trace().intervals.form(traced_value(value))
+    return Linear(value) if isinstance(value, int) else open_trace().intervals.form(traced_value(value))
 
 
 def interval(value: Integer) -> tuple[int, int]:
@@ -43,5 +43,5 @@ def decided(condition: Tensor) -> bool | None:
 
 def declare(value: Tensor, start: Integer, stop: Integer) -> None:
     """Notes that an int64 is at least `start`, and less than `stop`."""
-    ends = (end if type(end) is int else traced_value(end) for end in (start, stop))
+    ends = (end if isinstance(end, int) else traced_value(end) for end in (start, stop))
     open_trace().intervals.declare(traced_value(value), *ends)

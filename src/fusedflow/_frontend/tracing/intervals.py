@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from fusedflow._base.sizes import example
 from fusedflow._base.walks import postorder
 from fusedflow._frontend.tracing.predicates import MOVE
 from fusedflow._ir.graph import Value
@@ -37,7 +38,8 @@ class Intervals:
     def declare(self, value: Value, start: Value | int, stop: Value | int) -> None:
         """Notes that an int64 is at least `start`, and less than `stop`."""
         bounds = (
-            literal(end, np.asarray(end).dtype) if isinstance(end, int) else self.expr(end) for end in (start, stop)
+            literal(end, np.asarray(example(end)).dtype) if isinstance(end, int) else self.expr(end)
+            for end in (start, stop)
         )
         self._exprs[value] = Expr("unknown", (), INT64, Bounds(*bounds))
 
@@ -53,7 +55,7 @@ class Intervals:
         node, dtype = value.node, value.spec.dtype
         operands = [self._exprs[operand] for operand in _operands(value)]
         if (constant := uniform_constant(value)) is not None:
-            return self._shared.setdefault((dtype, constant.tobytes()), literal(constant, dtype))
+            return self._shared.setdefault((dtype, (own := literal(constant, dtype)).payload), own)
         if not operands:
             return unknown(dtype)
         if node.op is MOVE:

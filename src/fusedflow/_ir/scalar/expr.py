@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fusedflow._base.locations import Location, located
+from fusedflow._base.sizes import Size, SizedArray, as_int, computed
 from fusedflow._base.walks import postorder
 
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
@@ -105,18 +106,22 @@ def from_parts(real: Expr, imag: Expr) -> Expr:
 
 
 def literal(value: Any, dtype: DTypeLike) -> Expr:
-    """A constant that is compiled into the code. It is held as bytes, so that 0.0 and -0.0 differ."""
-    array = np.array(value, dtype)
+    """A constant that is compiled into the code. It is held as bytes, so that 0.0 and -0.0 differ, or as a symbol."""
+    if type(value) in (Size, SizedArray) and dtype == INT64:
+        return Expr("literal", (), INT64, as_int(value))
+    array = computed(np.array, value, dtype)
     if array.dtype.kind == "c":
         return from_parts(*(literal(part, part.dtype) for part in (array.real, array.imag)))
-    return Expr("literal", (), array.dtype, array.tobytes())
+    return Expr("literal", (), array.dtype, array if type(array) is SizedArray else array.tobytes())
 
 
 _cached_literal = functools.lru_cache(maxsize=1024)(literal)
 
 
 def literal_value(expr: Expr) -> Any:
-    return np.frombuffer(expr.payload, expr.dtype).item()
+    if type(expr.payload) is bytes:
+        return np.frombuffer(expr.payload, expr.dtype).item()
+    return expr.payload if type(expr.payload) is Size else computed(np.ndarray.item, expr.payload)
 
 
 def as_expr(value: Operand, model: Expr) -> Expr:
@@ -181,12 +186,14 @@ def c_call(address: int, *args: Expr) -> Expr:
     return Expr("libm", (Expr("address", (), INT64, address), *args), np.dtype(np.float64), None)
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     """The exception to raise if a check in a kernel fails."""
 
     error: type[Any]
     message: str
+
+    def at(self, location: Location) -> Failure:
+        return Failure(self.error, computed(located, self.message, location))
 
     def exception(self) -> Any:
         """Makes the exception without calling `__init__`, since a user's class may expect other arguments."""

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from fusedflow._base.locations import Location
+from fusedflow._base.sizes import as_int
 from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.forking import LEAST_FORKED, THREADS, SharedSums, Tasks, shared_sums
 from fusedflow._compiler.backends.cpu.loop_costs import MOST_WORK, Costs, inner_loops, own_work, register_lanes
@@ -70,7 +71,7 @@ def _most_steps(loop: While) -> int:
             if len(steps) == 1 and any(s is steps[0] for s in loop.body):
                 step = ranges.form(steps[0].value).minus(ranges.form(index))
                 if step.offset and not step.terms:
-                    return int(size)
+                    return as_int(size)
     return 0
 
 
@@ -152,7 +153,7 @@ class LoopScheduler:
             self._note(loop, "skewed: bands of its arrays' rows take several steps at a time, and threads share them")
             return self.block(tiled)
         is_wanted = may_fork and not dependence and is_large and self._has_enough_trips(loop)
-        shared = shared_sums(loop, sums, int(self._time(loop)[0])) if is_wanted else None
+        shared = shared_sums(loop, sums, as_int(self._time(loop)[0])) if is_wanted else None
         is_forked = shared is not None
         if may_fork and is_large and not is_forked and (owned := self._by_owner(loop, work)):
             self._note(loop, "threaded by owner, when that pays: each thread makes the writes to its own elements")
@@ -226,7 +227,7 @@ class LoopScheduler:
         if not self._has_enough_trips(loop) or (inspection := inspected(loop)) is None:
             return None
         dependence, folds, scratch, sums = independence(loop, inspection.memories)
-        if dependence or (shared := shared_sums(loop, sums, int(self._time(loop)[0]))) is None:
+        if dependence or (shared := shared_sums(loop, sums, as_int(self._time(loop)[0]))) is None:
             return None
         shared_work = select(inspection.are_apart, work, 0)
         forked = self.tasks.fork(loop, folds, scratch, shared_work, 1, self._in_one_thread, shared)
@@ -260,7 +261,7 @@ class LoopScheduler:
         """A loop's work, less what vectors save. Memory keeps them from saving as much, but for a short loop."""
         work, gain = self.costs.work(loop, variant_in(loop)), self._serial_time(loop) / self._time(loop)[0]
         is_cached = not has_loops(loop.body) and self.costs.most_trips(loop) <= _MOST_CACHED
-        shift = min(max(int(gain).bit_length() - 2, 0), 2) + (is_cached and gain > 2)
+        shift = min(max(as_int(gain).bit_length() - 2, 0), 2) + (is_cached and gain > 2)
         return work >> shift if (fixed := known(work)) is None else integer(fixed >> shift)
 
     def _serial_time(self, loop: For | While) -> float:
@@ -274,7 +275,7 @@ class LoopScheduler:
 
     def _forks_cheaply(self, loop: For) -> bool:
         dependence, _, _, sums = self._independence(loop)
-        shared = None if dependence else shared_sums(loop, sums, int(self._time(loop)[0]))
+        shared = None if dependence else shared_sums(loop, sums, as_int(self._time(loop)[0]))
         return shared is not None and not shared.private
 
     def _in_lanes(self, statements: Sequence[Statement]) -> Block:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fusedflow._base.config import current_options
+from fusedflow._base.sizes import as_int
 from fusedflow._frontend.control.bodies import Carries, unset
 from fusedflow._frontend.control.reversal.plan import Plan
 from fusedflow._frontend.ops.indexing import CHECKED_INDEX
@@ -69,7 +70,7 @@ class LogLayout:
         fits_cache = _LEAST_TRIPS * max(self.checkpoint_bytes, _row_bytes(plan)) <= cached
         room = min(budget // 2, cached) if fits_cache else budget // 2
         self.has_segments = _most_bytes(plan) > min(budget, 4 * room)
-        most = int(min(plan.most_trips, _MOST_TRIPS))
+        most = as_int(min(plan.most_trips, _MOST_TRIPS))
         #: The number of rows in each loop's logs. That of the outermost is the length of a segment.
         self.rows = {plan: min(most, max(room // max(_row_bytes(plan), 1), 1)) if self.has_segments else most}
         #: The nested loops that keep a total of their rows. For some, the total beyond which no further trip starts.
@@ -83,7 +84,7 @@ class LogLayout:
                 if inner in self.running and self.has_segments and needed * size > room:
                     self.limits[inner] = room // size
                     needed = min(needed, self.limits[inner] + max(budget, _LEAST_MARGIN) // size)
-                self.rows[inner] = int(min(needed, _MOST_TRIPS))
+                self.rows[inner] = as_int(min(needed, _MOST_TRIPS))
         self.most_segments = _MOST_TRIPS if self.limits else math.ceil(most / self.rows[plan])
 
     def most_trips(self, plan: Plan) -> int | None:

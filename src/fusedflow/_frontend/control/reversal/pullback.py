@@ -144,9 +144,9 @@ def _sweep(
         done = carries[TRIPS] + 1
         return backward.state | _as_carries(plan, found) | {MORE: plan.repeats and done < trips, TRIPS: done}
 
-    steps = trips if type(trips) is int else None
+    steps = trips if isinstance(trips, int) else None
     counted = {"is_counted": True, "steps": steps, "most_steps": steps or layout.most_trips(plan)}
-    enters = enters if type(trips) is int else (trips > 0 if plan.repeats else operands[0]) & enters
+    enters = enters if isinstance(trips, int) else (trips > 0 if plan.repeats else operands[0]) & enters
     carries = {MORE: enters, TRIPS: 0} | {key: state[key] for key in changing} | _as_carries(plan, incoming)
     last = repeat(plan.loop.op, step, carries, **(counted if plan.repeats else {"repeats": False}))
     state.update({key: last[key] for key in changing})
