@@ -202,7 +202,7 @@ def _with_windows_innermost(nest: Nest) -> Nest:
 def _first_unrolled_axis(nest: Nest, longest: int) -> int:
     """Returns the axis from which to unroll. Short inner axes are unrolled so that a longer one can be vectorized."""
     first, copies = len(nest.extents), 1
-    while not nest.is_ordered and max(nest.extents[:first], default=0) > SHORT >= nest.extents[first - 1]:
+    while not nest.is_ordered and nest.effort == nest.points and max(nest.extents[:first], default=0) > SHORT >= nest.extents[first - 1]:
         copies *= nest.extents[first - 1]
         if copies * nest.cost > _LARGEST_UNROLLED or nest.extents[first - 1] > longest or nest.carried == first - 1:
             break

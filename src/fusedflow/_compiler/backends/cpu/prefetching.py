@@ -8,7 +8,7 @@ from typing import Self
 
 from fusedflow._compiler.backends.addresses import Addresses, TileBounds
 from fusedflow._compiler.backends.cpu.host import CACHE_LINE
-from fusedflow._compiler.backends.cpu.vectorization import Vectorization, unrolls_rows, wide_factors
+from fusedflow._compiler.backends.cpu.vectorization import Vectorization, transposed_factors, unrolls_rows, wide_factors
 from fusedflow._compiler.backends.kernel_args import KernelArgs
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import SHORT, Buffer, BufferAccess, Nest
@@ -88,7 +88,8 @@ class Prefetches:
                     reads[nest][access] = _distance(args, nest, access)
             for access in wide_factors(nest, vectors[nest]):
                 reads[nest][access] = _ALONG_FACTOR // access.buffer.value.spec.dtype.itemsize
-            for access in _transposed_factors(nest, vectors[nest]):
+            own = vectors[nest]
+            for access in transposed_factors(nest, own.axis, own.reuse_axis) if own.block and own.packed else ():
                 reads[nest][access] = CACHE_LINE // access.buffer.value.spec.dtype.itemsize
         return cls(args, reads, sweeps, prologue)
 
@@ -100,12 +101,6 @@ class Prefetches:
             memory, index = addresses.locate(access)
             block.append(Prefetch(memory, index + self._args.int_param(distance)))
         return block
-
-
-def _transposed_factors(nest: Nest, vectors: Vectorization) -> list[BufferAccess]:
-    """A product's reads of a left factor that take each term from another row, as in `a.T @ b`."""
-    steps = ((access, access.address.strides) for access in nest.reads if vectors.block and vectors.packed)
-    return [access for access, strides in steps if strides[vectors.reuse_axis] == 1 and not strides[vectors.axis]]
 
 
 def _has_many_streams(kernel: Kernel, nest: Nest, vectors: Vectorization) -> bool:

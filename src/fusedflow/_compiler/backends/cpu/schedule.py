@@ -14,6 +14,7 @@ from fusedflow._compiler.backends.cpu.loop_kernels import schedule_loop
 from fusedflow._compiler.backends.cpu.nest_loops import schedule_nest
 from fusedflow._compiler.backends.cpu.outlining import Outlined, Outliner
 from fusedflow._compiler.backends.cpu.prefetching import Prefetches
+from fusedflow._compiler.backends.cpu.products import with_products_arranged
 from fusedflow._compiler.backends.cpu.tiling import Tiling, choose_tiling
 from fusedflow._compiler.backends.cpu.transposed_reads import with_transposed_reads
 from fusedflow._compiler.backends.cpu.vectorization import Vectorization, choose_vectors
@@ -47,7 +48,7 @@ def schedule_kernel(kernel: Kernel, outlines: bool = False) -> CpuSchedule:
     If it `outlines`, its nests are functions, which compile side by side and only once for all layers of a model.
     """
     kernel = with_transposed_reads(in_columns(_with_scatter_rows(_with_scalar_scatters(kernel))))
-    kernel = _with_taller_products(kernel)
+    kernel = with_products_arranged(kernel)
     vectors = choose_vectors(kernel)
     tiling = choose_tiling(kernel, vectors)
     args, chunk = KernelArgs(kernel, tiling, BLOCK_HEADER), argument("chunk")
@@ -88,20 +89,6 @@ def _with_scatter_rows(kernel: Kernel) -> Kernel:
     order = sorted(range(len(nest.extents)), key=is_inner.__getitem__)
     nest = nest.reordered(order, tuple(nest.extents[axis] for axis in order))
     return replace(kernel, rows=nest.extents[:1], body=(replace(nest, rows=(0,)),))
-
-
-def _with_taller_products(kernel: Kernel) -> Kernel:
-    """Joins a product's last row axis with the next, such as a batch with its tokens, where other nests keep both."""
-
-    def taller(nest: Nest) -> Nest:
-        while nest.is_product and nest.rows and len(nest.extents) > max(3, (axis := nest.rows[-1]) + 1):
-            if axis + 1 in nest.rows or kernel.halo(nest, axis) or not nest.can_coalesce(axis):
-                break
-            trips = nest.trips_per_row * nest.extents[axis + 1]
-            nest = replace(nest.coalesced(axis), rows=nest.rows, trips_per_row=trips)
-        return nest
-
-    return replace(kernel, body=tuple(map(taller, kernel.body)))
 
 
 def _tiled(

@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass
 
 from fusedflow._compiler.backends.cpu import host
-from fusedflow._compiler.backends.cpu.vectorization import Vectorization, adds_long_rows, wide_factors
+from fusedflow._compiler.backends.cpu.vectorization import Vectorization, adds_long_rows, reads_in_place, wide_factors
 from fusedflow._compiler.backends.tiles import Tiles, reduces_across_tiles
 from fusedflow._compiler.fusion.grouping import NARROWEST_TILE, WIDE_STRIP
 from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import SHORT, Nest
 from fusedflow._compiler.fusion.rows import TILE_PER_HALO
+from fusedflow._ir.scalar.expr import is_fusible_product
 from fusedflow._ir.spec import Shape
 
 # The first cache must also hold the next tile and the values passed between nests, so a tile takes this share of it.
@@ -21,6 +22,8 @@ _STRIPS_PER_CACHE, _LEAST_RUN_BYTES = 16, 1024
 _MIN_REUSED_ROWS = 8
 # Packing a panel takes as long as using it for up to a dozen rows.
 _MIN_PANEL_ROWS, _MOST_PANEL_ROWS = 64, 384
+# With at most this many terms a product is bound by its stores, and more rows of results would evict one another.
+_FEW_TERMS = 32
 # With this much effort, a second thread gains although it must pack the same panels again.
 _LEAST_HALVED = 1 << 14
 # This is about 10 microseconds of work, in points times `Nest.cost`, which dwarfs the cost of claiming a chunk.
@@ -126,9 +129,15 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
     """Returns the shortest tile length along `axis` at which the nest runs efficiently."""
     if vectors.packed and axis == vectors.reuse_axis:
         return _panel_rows(nest, vectors)
+    if reads_in_place(nest, vectors) and axis not in nest.reduced:  # It writes a few long rows at a time.
+        groups = 2 if nest.extents[nest.reduced[0]] <= _FEW_TERMS else 4
+        return {vectors.reuse_axis: groups * vectors.jam, vectors.axis: WIDE_STRIP}.get(axis, 1)
+    if nest.is_product and vectors.packed and axis == vectors.axis and axis not in nest.reduced:
+        return _shared_strip(nest, axis, _LEAST_RUN_BYTES) if not vectors.block else NARROWEST_TILE
     if wide_factors(nest, vectors) and axis != vectors.reuse_axis and len(nest.rows) == len(nest.extents) == 3:
         return 2 * (_MIN_PANEL_ROWS if axis in nest.reduced else WIDE_STRIP)
-    if (vectors.packed or vectors.jam > 1) and axis in nest.reduced:
+    has_few_columns = len(nest.sinks) > 1 and all(map(is_fusible_product, nest.terms)) and axis != vectors.axis
+    if (vectors.packed or vectors.jam > 1 or has_few_columns) and axis in nest.reduced:
         return _MIN_PANEL_ROWS * (2 if nest.effort < nest.points else 1)
     if vectors.packed and not nest.reduced and axis == vectors.axis:  # Only the panels need stay in the first cache.
         fitting = host.caches().first // 2 // (len(vectors.packed) * nest.widest_item)
@@ -141,7 +150,7 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
     steps = [(abs(a.address.strides[axis]), abs(a.address.strides[vectors.axis])) for a in accesses]
     is_transposed = any(along == 1 and across > 1 for along, across in steps)
     if vectors.blocks_rows:
-        return _shared_strip(nest, host.caches().first // _TILES_PER_CACHE)
+        return _shared_strip(nest, axis, host.caches().first // _TILES_PER_CACHE)
     if axis == vectors.axis == len(nest.extents) - 1 and len(nest.rows) < len(nest.extents):
         return _strip_width(nest)
     if axis == vectors.axis or is_transposed:
@@ -158,12 +167,12 @@ def _strip_width(nest: Nest) -> int:
     """A strip of columns is narrower if it would crowd the next one out of the cache, or leave threads idle."""
     height = math.prod(extent for axis, extent in enumerate(nest.extents) if axis not in nest.rows)
     fitting = max(host.caches().second // _STRIPS_PER_CACHE // height, _LEAST_RUN_BYTES)
-    return min(WIDE_STRIP, _shared_strip(nest, fitting))
+    return min(WIDE_STRIP, _shared_strip(nest, -1, fitting))
 
 
-def _shared_strip(nest: Nest, most_bytes: int) -> int:
+def _shared_strip(nest: Nest, axis: int, most_bytes: int) -> int:
     """The width of a strip whose rows have at most that many bytes, and which leaves strips for several threads."""
-    width = min(most_bytes // nest.widest_item, NARROWEST_TILE + nest.extents[-1] // SHORT)
+    width = min(most_bytes // nest.widest_item, NARROWEST_TILE + nest.extents[axis] // SHORT)
     return width - width % NARROWEST_TILE
 
 
@@ -174,7 +183,7 @@ def _panel_rows(nest: Nest, vectors: Vectorization) -> int:
     strips = math.prod(
         max(1, nest.extents[axis] // (2 * NARROWEST_TILE if axis == vectors.axis else 1)) for axis in others
     )
-    is_long = any(nest.extents[axis] >= _MIN_PANEL_ROWS for axis in nest.reduced) and vectors.jam > 1
+    is_long = bool(nest.reduced) and vectors.jam > 1
     wanted = min(max(length * strips // SHORT, _MIN_PANEL_ROWS), _MOST_PANEL_ROWS if is_long else _MIN_PANEL_ROWS)
     is_alone = strips == 1 and set(nest.rows).isdisjoint(nest.reduced) and nest.effort >= _LEAST_HALVED
     tiles = max(1 + is_alone, round(length / wanted))

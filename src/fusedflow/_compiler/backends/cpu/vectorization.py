@@ -29,8 +29,8 @@ _MOST_JAMMED = 8
 _DOTTED_ROWS = 4
 # A long sum in a matrix product is taken in blocks of this many terms, whose operands stay in the nearest caches.
 _TERMS_PER_BLOCK = 384
-# The sums of a few rows each can be added plainly, up to this many rows in all.
-_MOST_BLOCKED_ROWS = 256
+# The sums of a few rows each can be added plainly, up to this many rows in all, or this many of a product's.
+_MOST_BLOCKED_ROWS, _MOST_BLOCKED_PRODUCTS = 256, 1024
 # A sum of up to this many terms is too short to need blocks, or to be compensated.
 _UNBLOCKED = 128
 # A tile has only a few rows of this length.
@@ -90,12 +90,23 @@ def unrolls_rows(nest: Nest, vectors: Vectorization) -> bool:
     return vectors.blocks_rows or (adds_long_rows(nest, vectors.axis) and _is_light(nest))
 
 
+def reads_in_place(nest: Nest, vectors: Vectorization) -> bool:
+    """Whether it is a product of many rows, whose right factor needs no packing."""
+    is_jammed = vectors.jam > 1 and not vectors.dots_rows(nest)
+    return nest.is_product and is_jammed and not vectors.packed and nest.extents[vectors.reuse_axis] > SHORT
+
+
 def wide_factors(nest: Nest, vectors: Vectorization) -> list[BufferAccess]:
     """In a product of a few rows, the reads of a right factor that does not fit the cache and is not packed."""
-    if vectors.jam == 1 or vectors.packed or vectors.unrolled:
+    if vectors.jam == 1 or vectors.packed or vectors.unrolled or reads_in_place(nest, vectors):
         return []
     large = (access for access in nest.reads if access.buffer.value.spec.nbytes > host.caches().second // 2)
     return [a for a in large if a.address.strides[vectors.axis] == 1 and not a.address.strides[vectors.reuse_axis]]
+
+
+def transposed_factors(nest: Nest, vector_axis: int, reuse_axis: int) -> list[BufferAccess]:
+    """A product's reads of a left factor that take each term from another row, as in `a.T @ b`."""
+    return [a for a in nest.reads if a.address.strides[reuse_axis] == 1 and not a.address.strides[vector_axis]]
 
 
 def stride_along(access: BufferAccess, axis: int) -> int:
@@ -118,11 +129,12 @@ def _can_block(nest: Nest, axis: int) -> bool:
     return is_product and is_own and len(nest.reduced) == 1 and nest.extents[nest.reduced[0]] > _UNBLOCKED
 
 
-def _can_block_rows(nest: Nest, vectors: Vectorization) -> bool:
+def can_block_rows(nest: Nest, vectors: Vectorization) -> bool:
     """Whether it only sums a wide table of a few rows, of which each tile has a strip of columns."""
     is_sum = (reduction := nest.sinks[0].reduction) is not None and reduction.additive and not nest.overlaps
     is_by_columns = nest.reduced == (0,) and nest.rows == (1,) and vectors.axis == len(nest.extents) - 1 == 1
-    return is_sum and is_by_columns and _is_light(nest) and SHORT < nest.extents[0] <= _MOST_BLOCKED_ROWS
+    most = _MOST_BLOCKED_PRODUCTS if is_fusible_product(nest.terms[0]) else _MOST_BLOCKED_ROWS
+    return is_sum and is_by_columns and _is_light(nest) and SHORT < nest.extents[0] <= most
 
 
 def _suits_wide_blocks(nest: Nest, axis: int, reuse_axis: int, lanes: int) -> bool:
@@ -165,8 +177,9 @@ def _reuse(nest: Nest, axis: int, lanes: int) -> tuple[int, frozenset[BufferAcce
     fits = reduced in nest.rows or _can_block(nest, axis) or panel * nest.widest_item <= host.caches().second // 2
     if not fits or nest.extents[reuse_axis] <= SHORT:
         return reuse_axis, frozenset()
-    # Even contiguous vectors are packed if the reduction steps across rows, because those rows would evict one another.
-    return reuse_axis, frozenset(a for a in repeated[reuse_axis] if a.address.strides[reduced] != 1 or axis != reduced)
+    # Even contiguous vectors are packed if the reduction steps across many rows, because those would evict one another.
+    may_stay = axis == reduced or (nest.is_product and nest.extents[reduced] <= _UNBLOCKED)
+    return reuse_axis, frozenset(a for a in repeated[reuse_axis] if a.address.strides[axis] != 1 or not may_stay)
 
 
 def choose_vectors(kernel: Kernel) -> dict[Nest, Vectorization]:
@@ -181,7 +194,7 @@ def choose_vectors(kernel: Kernel) -> dict[Nest, Vectorization]:
             # Unrolling a row axis would stop the other nests from being tiled along it.
             unrolled = 0 if vectors.axis in nest.rows else vectors.unrolled
             chosen[nest] = replace(vectors, widths=(), unrolled=unrolled)
-        elif _can_block_rows(nest, vectors) and sum(len(other.extents) > 1 for other in kernel.body) == 1:
+        elif can_block_rows(nest, vectors) and sum(len(other.extents) > 1 for other in kernel.body) == 1:
             chosen[nest] = replace(vectors, block=SHORT)
     return chosen
 
@@ -234,7 +247,9 @@ def vectors_for(nest: Nest) -> Vectorization:
         reuse_axis = -1
 
     block = _TERMS_PER_BLOCK if packed and _can_block(nest, axis) else 0
-    if block and jam == _MOST_JAMMED and _suits_wide_blocks(nest, axis, reuse_axis, 4 * register_lanes):
+    if block and transposed_factors(nest, axis, reuse_axis):  # Each term then takes a cache line of its own.
+        block = _UNBLOCKED
+    if nest.is_product and jam == _MOST_JAMMED and _suits_wide_blocks(nest, axis, reuse_axis, 4 * register_lanes):
         # Six rows of four registers take fewer loads for each multiply-add than eight rows of two.
         return Vectorization(axis, register_lanes, (4 * register_lanes,), reuse_axis, 6, packed, block=block)
 
