@@ -17,6 +17,7 @@ from fusedflow._compiler import pipeline, reuse
 from fusedflow._compiler.backends.cpu import columns, host, nontemporal, prefetching, schedule
 from fusedflow._compiler.backends.cpu.host import Caches
 from fusedflow._compiler.fusion import kernels, rows
+from fusedflow._compiler.fusion.machine import Machine
 from fusedflow._compiler.runtime import plan
 from fusedflow._frontend.ops import linalg
 from fusedflow._jit import families
@@ -25,6 +26,7 @@ from .engines import with_fusedflow
 from .race import GROUPS, WORKLOADS
 
 FIRST, SECOND, LAST = host.caches()
+COST_OF_STORING = Machine.cost_of_storing
 #: For each way of overruling a decision, what to replace.
 OVERRULED = {
     "rows as columns, always": [(columns, "_LEAST_GAIN", 0)],
@@ -33,6 +35,8 @@ OVERRULED = {
     "short axes never unrolled": [(kernels, "_LARGEST_UNROLLED", 0)],
     "no overlapping tiles": [(rows, "_LEAST_TILES", math.inf)],
     "no recomputing": [(pipeline, "worth_recomputing", lambda *_: set())],
+    "storing costs four times as much": [(Machine, "cost_of_storing", lambda *given: 4 * COST_OF_STORING(*given))],
+    "storing costs a quarter as much": [(Machine, "cost_of_storing", lambda *given: COST_OF_STORING(*given) / 4)],
     "streaming stores, always": [(nontemporal, "_exceeds_cache", lambda _: True)],
     "streaming stores, never": [(nontemporal, "_exceeds_cache", lambda _: False)],
     "no prefetching": [(prefetching.Prefetches, "statements", lambda *_: [])],

@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from fusedflow._base.contexts import collecting_no_garbage, setting
+from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.loader import kernel_addresses
 from fusedflow._compiler.backends.cpu.loop_kernels import why_not_native
 from fusedflow._compiler.fusion.expansion import expand_numpy_steps, fuse_totals_on_gpu
 from fusedflow._compiler.fusion.grouping import group_units
 from fusedflow._compiler.fusion.lowering import lower
+from fusedflow._compiler.fusion.machine import GPU, Machine
 from fusedflow._compiler.fusion.materialization import choose_materialized
 from fusedflow._compiler.fusion.nests import Buffer, LoopStep
 from fusedflow._compiler.fusion.printing import format_groups, format_lowered, format_materialized, format_program
@@ -88,6 +90,7 @@ def run_stages(
         graph = _run_pass(fuse_totals_on_gpu, graph)
 
     why_not_a_kernel = why_not_native if on_cpu else why_not_a_grid
+    machine = Machine(host.vector_bytes(), *host.caches()) if on_cpu else GPU
 
     # Only grouping shows which values end up in memory. If some are better recomputed, fusion runs once more.
     recomputed: set[Node] = set()
@@ -102,15 +105,15 @@ def run_stages(
         dump("lowering", format_lowered, graph, lowered)
 
         # 4. Grouping: which nests share a kernel.
-        groups = group_units(lowered, with_halos=on_cpu)
+        groups = group_units(lowered, machine)
         dump("grouping", format_groups, lowered, groups)
 
         # 5. Kernels: the final loops of each group, and the storage of each value.
-        program, arrays = make_program(lowered, groups, compile_body)
+        program, arrays = make_program(lowered, groups, compile_body, machine)
         dump("kernel construction", format_program, graph, program)
 
         stored = arrays if on_cpu else arrays | long_rows(program)
-        if not (recomputed := worth_recomputing(lowered, stored, optional, on_cpu)):
+        if not (recomputed := worth_recomputing(lowered, stored, optional, machine)):
             break
 
     def cpu_plan(fastmath: bool) -> Plan:

@@ -17,9 +17,12 @@ from typing import NamedTuple
 
 from fusedflow._base.walks import postorder
 from fusedflow._compiler.fusion.lowering import LoweredGraph, Unit
+from fusedflow._compiler.fusion.machine import Machine
 from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, Nest, NotFused, NumpyStep
 from fusedflow._compiler.fusion.rows import (
     TILE_PER_HALO,
+    Body,
+    overlapping,
     flattened_like,
     is_safe_to_overlap,
     row_extents,
@@ -32,10 +35,10 @@ from fusedflow._ir.spec import Shape
 _LARGEST_KERNEL, _LOOP_OVERHEAD = 2400, 50
 # With this many points, what passes between two kernels leaves a core's own cache, so a larger one is allowed.
 _MANY_POINTS = 1 << 14
-# A tile with more points has left the second-level cache by the time that the next nest starts.
-_CACHED_POINTS = 1 << 17
-# With a right factor of more elements than this, a product of fewer rows than this needs tiles of columns too.
-_LARGEST_REPACKED, _TALL = 1 << 19, 2048
+# A tile takes about this many bytes of a core's own cache for each point.
+_POINT_BYTES = 8
+# A product of fewer rows than this needs tiles of columns too, if its right factor is much larger than that cache.
+_TALL = 2048
 # A tile spans at least this many elements of the axis that is contiguous in memory.
 NARROWEST_TILE = 32
 # A strip of columns is read at full memory bandwidth only if it is this many elements wide.
@@ -97,7 +100,7 @@ def writes_of(unit: Unit) -> list[Buffer]:
     return [sink.target.buffer for sink in unit.sinks] if isinstance(unit, Nest) else list(unit.outputs)
 
 
-def group_units(lowered: LoweredGraph, with_halos: bool) -> list[Group]:
+def group_units(lowered: LoweredGraph, machine: Machine) -> list[Group]:
     """Groups the units, and returns the groups in topological order."""
     group_of = {unit: _singleton(unit, position) for position, unit in enumerate(lowered.units)}
     edges = sorted([*_edges(lowered), *_edges_among(lowered.effects)], key=lambda edge: -edge.traffic)
@@ -108,7 +111,7 @@ def group_units(lowered: LoweredGraph, with_halos: bool) -> list[Group]:
         group_of[second].producers.add(group_of[first])
 
     refusals: dict[_Edge, str] = {}
-    merges: list[_Merge] = [functools.partial(_share_tiles, with_halos=with_halos), _attach_minor]
+    merges: list[_Merge] = [functools.partial(_share_tiles, machine=machine), _attach_minor]
     for merge in merges:
         # One merge can clear the way for another that was refused.
         while _merge_along(edges, merge, group_of, refusals):
@@ -240,7 +243,8 @@ def _attach_minor(first: Group, second: Group) -> Group | None:
     return None
 
 
-def _share_tiles(first: Group, second: Group, with_halos: bool) -> Group | NotFused:
+def _share_tiles(first: Group, second: Group, machine: Machine) -> Group | NotFused:
+    with_halos, cached_points = machine.is_cpu, machine.own_cache // _POINT_BYTES
     bodies = flattened_like(first.body, second.body), flattened_like(second.body, first.body)
     pairs = shared_rows(*bodies, with_halos)
     # A product's columns are too few to tile, if its rows would match once they are split into a batch and its tokens.
@@ -273,10 +277,25 @@ def _share_tiles(first: Group, second: Group, with_halos: bool) -> Group | NotFu
         if is_columnar:
             tile_points = _column_height(nest, axes) * min(WIDE_STRIP, nest.extents[-1])
         is_narrow = math.prod(rows) <= (SHORT if nest.effort == nest.points else SHORT * SHORT)
-        is_narrow |= nest.effort < nest.points and tile_points > _LARGEST_REPACKED and rows[0] < _TALL
-        if tile_points * shortest > _CACHED_POINTS and (is_columnar or shortest > 1 or is_narrow):
+        is_narrow |= nest.effort < nest.points and tile_points > 4 * cached_points and rows[0] < _TALL
+        if tile_points * shortest > cached_points and (is_columnar or shortest > 1 or is_narrow):
             return NotFused("the data that it shares with the next step would not stay in cache")
+    if shortest > 1 and _loss_from_overlap(body, machine) > sum(_loss_from_overlap(each, machine) for each in bodies):
+        return NotFused("computing the rows that tiles share again would take longer than storing them")
     return Group(0, body=body, rows=rows)
+
+
+def _loss_from_overlap(body: Body, machine: Machine) -> float:
+    """The work that tiles repeat, less the traffic that this saves, in points times `Nest.cost`."""
+    loss, extents = 0.0, row_extents(body)
+    for nest in filter(overlapping(body).__contains__, body):
+        nbytes, length = nest.points * nest.widest_item, nest.extents[body[nest][0]]
+        halo = length - min(extents[0])
+        # A tile is longer than it must be if the first cache has room.
+        repeated = halo / max(TILE_PER_HALO * halo, machine.first_cache * length // (4 * nbytes), 1)
+        stored = sum(sink.target.buffer.value.spec.size for sink in nest.sinks)
+        loss += repeated * nest.effort * nest.cost - stored * machine.cost_of_storing(stored * nest.widest_item)
+    return loss
 
 
 def _column_height(nest: Nest, rows: Shape) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from fusedflow._compiler.fusion.affine import Affine
 from fusedflow._compiler.fusion.grouping import Group
+from fusedflow._compiler.fusion.machine import Machine
 from fusedflow._compiler.fusion.nests import (
     SHORT,
     Buffer,
@@ -85,13 +86,14 @@ class LoopKernel(Kernel):
     work: int
 
 
-def make_kernel(group: Group, escaping: Container[Buffer]) -> Kernel:
+def make_kernel(group: Group, escaping: Container[Buffer], machine: Machine) -> Kernel:
     """Makes the kernel for a group. `escaping` holds the buffers that are also used outside the group."""
     overlaps = overlapping(group.body)
     body = [replace(nest, rows=axes, overlaps=nest in overlaps) for nest, axes in group.body.items()]
     body = _coalesce_rows(_drop_inner_reduced_rows(_with_private_halos(body, escaping)))
     read: set[Buffer] = set()
-    after, body, before = (_final_loops(nests, read, escaping) for nests in (group.after, body, group.before))
+    phases = group.after, body, group.before
+    after, body, before = (_final_loops(nests, read, escaping, machine) for nests in phases)
     nests = [*before, *body, *after]
     written = dict.fromkeys(sink.target.buffer for nest in nests for sink in nest.sinks)
     lasting = {access.buffer for nest in (*before, *after) for access in nest.accesses}
@@ -127,10 +129,11 @@ def _with_private_halos(nests: Sequence[Nest], escaping: Container[Buffer]) -> l
     return list(map(rewritten, nests) if copies else nests)
 
 
-def _final_loops(nests: Sequence[Nest], read: set[Buffer], escaping: Container[Buffer]) -> list[Nest]:
+def _final_loops(nests: Sequence[Nest], read: set[Buffer], escaping: Container[Buffer], machine: Machine) -> list[Nest]:
     """Unrolls and fuses the nests of one phase, in the way that costs least. It adds what they read to `read`."""
     options: list[tuple[float, list[Nest]]] = []
-    nests = list(map(_with_windows_innermost, nests))
+    is_lone_product = machine.is_cpu and len(nests) == 1 and nests[0].effort < nests[0].points
+    nests = list(map(_with_terms_outside if is_lone_product else _with_windows_innermost, nests))
     for longest in (SHORT, MAX_SHUFFLED_STRIDE, 0):
         loops = _without_dead_stores(_merge_loops(_unroll(nests, longest)), set(read), escaping)
         is_unrolled = any(_first_unrolled_axis(nest, longest) < len(nest.extents) for nest in nests)
@@ -189,6 +192,14 @@ def _coalesce_inner(nest: Nest) -> Nest:
     return nest
 
 
+def _with_terms_outside(nest: Nest) -> Nest:
+    """Keeps a product's few terms from being unrolled. With nothing to fuse, its rows had better share each load."""
+    *outer, columns, last = range(len(nest.extents))
+    if nest.reduced != (last,) or nest.extents[last] > SHORT:
+        return nest
+    return nest.reordered(order := (*outer, last, columns), tuple(nest.extents[axis] for axis in order))
+
+
 def _with_windows_innermost(nest: Nest) -> Nest:
     """Moves a reduction's axes inwards if all are short, as in pooling, so that they can be unrolled."""
     axes, window = range(len(nest.extents)), [nest.extents[axis] for axis in nest.reduced]
@@ -202,7 +213,7 @@ def _with_windows_innermost(nest: Nest) -> Nest:
 def _first_unrolled_axis(nest: Nest, longest: int) -> int:
     """Returns the axis from which to unroll. Short inner axes are unrolled so that a longer one can be vectorized."""
     first, copies = len(nest.extents), 1
-    while not nest.is_ordered and nest.effort == nest.points and max(nest.extents[:first], default=0) > SHORT >= nest.extents[first - 1]:
+    while not nest.is_ordered and max(nest.extents[:first], default=0) > SHORT >= nest.extents[first - 1]:
         copies *= nest.extents[first - 1]
         if copies * nest.cost > _LARGEST_UNROLLED or nest.extents[first - 1] > longest or nest.carried == first - 1:
             break

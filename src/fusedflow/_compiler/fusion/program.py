@@ -9,6 +9,7 @@ from fusedflow._compiler.fusion.grouping import Group, reads_of, writes_of
 from fusedflow._compiler.fusion.kernels import Kernel, LoopKernel, make_kernel
 from fusedflow._compiler.fusion.loop_kernels import nodes_within, work_of
 from fusedflow._compiler.fusion.lowering import LoweredGraph, Unit
+from fusedflow._compiler.fusion.machine import Machine
 from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, Nest, NumpyStep
 from fusedflow._ir.graph import Node, Value
 from fusedflow._ir.spec import Array, element_strides
@@ -47,6 +48,7 @@ def make_program(
     lowered: LoweredGraph,
     groups: Sequence[Group],
     compile_body: Callable[[LoopStep], Program],
+    machine: Machine,
 ) -> tuple[Program, set[Buffer]]:
     """Makes a step of each group. Returns the program, and the buffers that need an array of their own."""
     arrays, constants = _escaping_buffers(lowered, groups), dict(lowered.constants)
@@ -57,7 +59,7 @@ def make_program(
 
     def step_of(group: Group) -> ProgramStep:
         if not isinstance(loop := group.step, LoopStep):
-            return loop or make_kernel(group, arrays)
+            return loop or make_kernel(group, arrays, machine)
         if loop.reason:
             return PythonLoop(loop.node, loop.inputs, loop.outputs, compile_body(loop), loop.reason)
         return _loop_kernel(loop, constants, arrays, frozenset(b for b in loop.outputs if last_user[b] is loop))
@@ -104,12 +106,8 @@ def _escaping_buffers(lowered: LoweredGraph, groups: Sequence[Group]) -> set[Buf
     return {buffer for buffer, count in uses.items() if count > 1}
 
 
-# An array of this size stays in the cache, and is not worth a second round of fusion.
-_HARMLESS_BYTES = 1 << 15
-# An array of this size leaves a core's own cache. Writing it and reading it back take as long as a nest of this cost.
-_LEAST_UNCACHED, _COST_OF_STORING = 1 << 20, 48
-# A GPU has more arithmetic for each byte, and the registers of a block hold a row of at most this size.
-_COST_OF_STORING_ON_GPU, _HELD_ROW_BYTES = 96, 1 << 15
+# The registers of a GPU's block hold a row of at most this size.
+_HELD_ROW_BYTES = 1 << 15
 
 
 def long_rows(program: Program) -> set[Buffer]:
@@ -118,17 +116,16 @@ def long_rows(program: Program) -> set[Buffer]:
     return {b for k in kernels for b in k.tile_scratch if b.value.spec.nbytes > _HELD_ROW_BYTES * math.prod(k.rows)}
 
 
-def _is_dearer_to_store(nest: Nest, itemsize: int, uses: int, inputs: Container[Buffer], on_cpu: bool) -> bool:
+def _is_dearer_to_store(nest: Nest, itemsize: int, uses: int, inputs: Container[Buffer], machine: Machine) -> bool:
     size, sources = nest.points * itemsize, {access.buffer: access.buffer.value.spec.nbytes for access in nest.reads}
     read, given = sum(sources.values()), sum(sources[buffer] for buffer in sources if buffer in inputs)
-    storing = _COST_OF_STORING if on_cpu else _COST_OF_STORING_ON_GPU
-    is_cheap = nest.cost * uses <= storing and not any(access.is_indirect for access in nest.reads)
-    is_like_an_input = size > _LEAST_UNCACHED and max(read - size, read - given) * SHORT <= size
-    return (is_cheap and is_like_an_input) or size > max(_HARMLESS_BYTES, SHORT * read)
+    is_cheap = nest.cost * uses <= machine.cost_of_storing(size) and not any(access.is_indirect for access in nest.reads)
+    is_like_an_input = max(read - size, read - given) * SHORT <= size
+    return (is_cheap and is_like_an_input) or size > max(machine.first_cache, SHORT * read)
 
 
 def worth_recomputing(
-    lowered: LoweredGraph, arrays: Container[Buffer], optional: Container[Node], on_cpu: bool
+    lowered: LoweredGraph, arrays: Container[Buffer], optional: Container[Node], machine: Machine
 ) -> set[Node]:
     """Returns those of the `optional` nodes that were stored in an array, and would better not have been.
 
@@ -141,5 +138,5 @@ def worth_recomputing(
         if isinstance(unit, Nest)
         for buffer in writes_of(unit)
         if buffer in arrays and buffer.value.node in optional
-        if _is_dearer_to_store(unit, buffer.value.spec.dtype.itemsize, uses[buffer], lowered.inputs, on_cpu)
+        if _is_dearer_to_store(unit, buffer.value.spec.dtype.itemsize, uses[buffer], lowered.inputs, machine)
     }

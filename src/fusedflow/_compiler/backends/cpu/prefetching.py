@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from fusedflow._compiler.backends.addresses import Addresses, TileBounds
+from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.host import CACHE_LINE
 from fusedflow._compiler.backends.cpu.vectorization import Vectorization, transposed_factors, unrolls_rows, wide_factors
 from fusedflow._compiler.backends.kernel_args import KernelArgs
@@ -16,14 +17,14 @@ from fusedflow._ir.scalar.expr import INT64
 from fusedflow._ir.spec import Shape, dense_strides
 from fusedflow._ir.statements import Assign, Block, Local, Prefetch, PrefetchAhead
 
-# This is far enough to hide memory latency, and near enough for the data to stay in the L1 cache.
-_BYTES_AHEAD = 2048
+# This share of the first cache is far enough ahead to hide memory's latency, and near enough for the data to stay.
+_AHEAD = 16
 # The same for each of several long rows that are read side by side. The next tile would evict this one.
-_ALONG_ROWS = 1024
+_ALONG_ROWS = 32
 # The same for each of a hundred rows of a product's right factor.
-_ALONG_FACTOR = 256
-# A read that follows another by at most this many elements finds them in the L2 cache.
-_FOLLOWING = 1 << 16
+_ALONG_FACTOR = 128
+# A read that follows another by at most this many elements for each byte of the second cache finds them there.
+_FOLLOWING = 1 / 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +88,7 @@ class Prefetches:
                 elif is_adjacent and not _has_many_streams(kernel, nest, vectors[nest]):
                     reads[nest][access] = _distance(args, nest, access)
             for access in wide_factors(nest, vectors[nest]):
-                reads[nest][access] = _ALONG_FACTOR // access.buffer.value.spec.dtype.itemsize
+                reads[nest][access] = host.caches().first // _ALONG_FACTOR // access.buffer.value.spec.dtype.itemsize
             own = vectors[nest]
             for access in transposed_factors(nest, own.axis, own.reuse_axis) if own.block and own.packed else ():
                 reads[nest][access] = CACHE_LINE // access.buffer.value.spec.dtype.itemsize
@@ -115,11 +116,12 @@ def _distance(args: KernelArgs, nest: Nest, access: BufferAccess) -> int:
     distance = [0, *(strides[axis] * nest.scale(axis) * length for axis, length, count in rows if count > 1)][-1]
     gaps = distance - math.prod(args.tile_extent(nest, axis) for axis in range(len(strides)))
     is_by_columns = nest.reduced and len(strides) - 1 not in nest.reduced
-    if is_by_columns and len(nest.rows) == len(strides) == 2 and nest.extents[1] * itemsize >= 3 * _ALONG_ROWS:
-        return _ALONG_ROWS // itemsize
+    cached = host.caches().first // itemsize
+    if is_by_columns and len(nest.rows) == len(strides) == 2 and nest.extents[1] >= 3 * cached // _ALONG_ROWS:
+        return cached // _ALONG_ROWS
     is_sequential = len(args.kernel.body) == 1 and not is_by_columns and 0 <= gaps <= distance // SHORT
     is_sequential |= any(other.overlaps for other in args.kernel.body)  # The next tile is too far ahead.
-    return _BYTES_AHEAD // itemsize if is_sequential else distance
+    return cached // _AHEAD if is_sequential else distance
 
 
 def _streaming_reads(nest: Nest) -> Iterator[BufferAccess]:
@@ -127,7 +129,7 @@ def _streaming_reads(nest: Nest) -> Iterator[BufferAccess]:
     last: dict[object, int] = {}
     for access in sorted(nest.interior_reads, key=lambda access: -access.address.offset):
         buffer, (offset, strides) = access.buffer, access.address
-        if all(strides) and last.get((buffer, strides), math.inf) > offset + _FOLLOWING:
+        if all(strides) and last.get((buffer, strides), math.inf) > offset + _FOLLOWING * host.caches().second:
             yield access
         last[buffer, strides] = offset
 

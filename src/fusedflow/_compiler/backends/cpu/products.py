@@ -53,5 +53,5 @@ def _in_column_strips(kernel: Kernel) -> Kernel:
     if len(kernel.body) != 1 or (nest := kernel.body[0]).rows != (0, 1) or nest.reduced != (0,):
         return kernel
     strips = _untiled(kernel, [0])
-    is_wide = nest.extents[1] * nest.widest_item >= _WIDE_ROW_BYTES
+    is_wide = nest.extents[1] >= max(nest.extents[0], _WIDE_ROW_BYTES // nest.widest_item)
     return strips if is_wide and can_block_rows(strips.body[0], vectors_for(strips.body[0])) else kernel

@@ -183,7 +183,7 @@ def _panel_rows(nest: Nest, vectors: Vectorization) -> int:
     strips = math.prod(
         max(1, nest.extents[axis] // (2 * NARROWEST_TILE if axis == vectors.axis else 1)) for axis in others
     )
-    is_long = bool(nest.reduced) and vectors.jam > 1
+    is_long = vectors.jam > 1 and (vectors.axis in nest.rows or nest.extents[nest.reduced[0]] >= _MIN_PANEL_ROWS)
     wanted = min(max(length * strips // SHORT, _MIN_PANEL_ROWS), _MOST_PANEL_ROWS if is_long else _MIN_PANEL_ROWS)
     is_alone = strips == 1 and set(nest.rows).isdisjoint(nest.reduced) and nest.effort >= _LEAST_HALVED
     tiles = max(1 + is_alone, round(length / wanted))

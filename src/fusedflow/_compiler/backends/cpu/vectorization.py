@@ -178,7 +178,8 @@ def _reuse(nest: Nest, axis: int, lanes: int) -> tuple[int, frozenset[BufferAcce
     if not fits or nest.extents[reuse_axis] <= SHORT:
         return reuse_axis, frozenset()
     # Even contiguous vectors are packed if the reduction steps across many rows, because those would evict one another.
-    may_stay = axis == reduced or (nest.is_product and nest.extents[reduced] <= _UNBLOCKED)
+    is_wide = reuse_axis in nest.rows and nest.extents[axis] > 2 * lanes
+    may_stay = axis == reduced or (nest.is_product and is_wide and nest.extents[reduced] <= _UNBLOCKED)
     return reuse_axis, frozenset(a for a in repeated[reuse_axis] if a.address.strides[axis] != 1 or not may_stay)
 
 
