@@ -22,9 +22,9 @@ from fusedflow._compiler.fusion.nests import SHORT, Buffer, LoopStep, Nest, NotF
 from fusedflow._compiler.fusion.rows import (
     TILE_PER_HALO,
     Body,
-    overlapping,
     flattened_like,
     is_safe_to_overlap,
+    overlapping,
     row_extents,
     shared_rows,
     split_like,

@@ -55,6 +55,8 @@ class Vectorization:
     unrolled: int = 0
     #: If it is not 0, all of a tile takes this many of a sum's terms before the next, and adds them to the results.
     block: int = 0
+    #: If true, the loop over rows is inside the vector loop, so that what all rows share stays in registers.
+    is_interchanged: bool = False
 
     @property
     def lanes(self) -> int:
@@ -72,7 +74,7 @@ class Vectorization:
     def loop_order(self, nest: Nest) -> list[int]:
         """Returns the axes, outermost first. Reduced axes go innermost, so that accumulators stay in registers."""
         axes = range(len(nest.extents))
-        innermost = nest.reduced or (self.axis,)
+        innermost = nest.reduced or (self.axis - self.is_interchanged,)
         return sorted(axes, key=lambda a: (a in innermost, a == self.reuse_axis, a == self.axis))
 
 
@@ -152,6 +154,15 @@ def _only_dots(nest: Nest) -> bool:
     """Whether it is light, or only takes the dot products of a matrix product with a few columns."""
     are_products = all(map(is_fusible_product, nest.terms))
     return _is_light(nest) or (are_products and nest.cost <= len(nest.terms) * _CHEAP // 2)
+
+
+def _has_many_weights(nest: Nest, axis: int) -> bool:
+    """Whether its short rows all load the same few vectors, as in a convolution with weights for each channel."""
+    if nest.reduced or nest.is_ordered or nest.carried is not None or not 0 < axis == len(nest.extents) - 1:
+        return False
+    shared = [a for a in nest.interior_reads if a.address.strides[-2:] == (0, 1) and not a.is_indirect]
+    is_short = len(shared) > SHORT and nest.extents[axis] * nest.widest_item <= _LONG_ROW_BYTES
+    return is_short and len(shared) <= 3 * host.vector_registers() // 4 and nest.extents[-2] > 2 * SHORT
 
 
 def _evenly(rows: int, most: int) -> int:
@@ -253,6 +264,9 @@ def vectors_for(nest: Nest) -> Vectorization:
     if nest.is_product and jam == _MOST_JAMMED and _suits_wide_blocks(nest, axis, reuse_axis, 4 * register_lanes):
         # Six rows of four registers take fewer loads for each multiply-add than eight rows of two.
         return Vectorization(axis, register_lanes, (4 * register_lanes,), reuse_axis, 6, packed, block=block)
+
+    if not packed and _has_many_weights(nest, axis):
+        return Vectorization(axis, register_lanes, (register_lanes,), is_interchanged=True)
 
     # If a reduction's loop lies within this one, several registers must share it to hide their latency.
     length, is_innermost = nest.extents[axis], reuse_axis < 0 and (axis in nest.reduced or not nest.reduced)
