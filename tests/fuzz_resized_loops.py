@@ -3,6 +3,7 @@
 Run `python tests/fuzz_resized_loops.py SEED COUNT`.
 """
 
+import contextlib
 import warnings
 from collections import Counter
 from unittest import mock
@@ -15,6 +16,7 @@ from fuzz import main
 import fusedflow as ff
 from fusedflow._base.counters import COUNTS
 from fusedflow._frontend.capture import rolling
+from fusedflow._jit.executable import Executable
 
 # Most take the same number of vectors, and so may share a capture.
 LENGTHS = [12, 17, 18, 20, 22, 23, 24, 33]
@@ -37,13 +39,18 @@ class Writer(fuzz_loops.Writer):
         return with_own_length(super().source())
 
 
+def compiling_resized_graphs():
+    """Drops a family's plans, as a profile does, so that its graph must have been resized too."""
+    resized = Executable.resized
+    return mock.patch.object(Executable, "resized", lambda self, graph, strides, _: resized(self, graph, strides, None))
+
+
 def tallied(compiled):
-    """Every third call is interpreted, which needs the graph itself to have been resized."""
     lengths = []
 
     def call(a, *rest):
         before = COUNTS["traces"]
-        with ff.options(jit=len(lengths) % 3 < 2):
+        with compiling_resized_graphs() if len(lengths) == 3 else contextlib.nullcontext():
             try:
                 return compiled(a, *rest)
             finally:
@@ -57,7 +64,7 @@ def check_gradient(seed):
     source, world = with_own_length(fuzz_gradients.program(seed)), {"__name__": "program"}
     exec(fuzz_loops.PRELUDE + source.replace("m * WEIGHTS", "m * b"), world)
     shared = tallied(ff.value_and_grad(world["loss"], (0, 1, 2, 3)))
-    for place, length in enumerate(Writer(seed).lengths[:6]):
+    for length in Writer(seed).lengths[:6]:
         with mock.patch.object(fuzz_gradients, "N", length):
             calls = [fuzz_gradients.arguments(seed, world) for _ in range(3)]
         for given in calls:
@@ -68,8 +75,7 @@ def check_gradient(seed):
             continue
         before, actual = TALLY["shared"], shared(*calls[1])
         if TALLY["shared"] > before:
-            with ff.options(jit=place % 3 < 2):
-                expected = ff.value_and_grad(world["loss"], (0, 1, 2, 3))(*calls[2])
+            expected = ff.value_and_grad(world["loss"], (0, 1, 2, 3))(*calls[2])
             for mine, other in zip((actual[0], *actual[1]), (expected[0], *expected[1]), strict=True):
                 np.testing.assert_allclose(mine, other, 1e-9, 1e-9, err_msg=f"seed {seed}, {length}\n{source}")
 

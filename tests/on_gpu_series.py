@@ -82,6 +82,12 @@ def test_an_error_in_a_graph_is_raised_and_then_forgotten(chains):
     assert chains
 
 
+def test_a_tensor_on_the_card_may_meet_arrays_of_any_length():
+    compiled, x = ff.function(lambda x, y: x * y.sum()), on_card(np.ones(40))
+    for length in 40, 40, 41, 41, 42, 42:
+        assert compiled(x, np.ones(length)).tolist() == [length] * 40
+
+
 def test_threads_share_a_plan(chains):
     compiled = ff.function(relax, strict=True)
 

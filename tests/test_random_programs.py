@@ -4,6 +4,7 @@ import fuzz_gradients
 import fuzz_loops
 import fuzz_products
 import fuzz_programs
+import fuzz_resized_loops
 import fuzz_scratch
 import fuzz_sizes
 import fuzz_stencils
@@ -87,6 +88,11 @@ def test_time_loops_are_exact_when_skewed():
 def test_a_family_acts_as_a_fresh_capture_does():
     assert all(map(fuzz_sizes.check_seed, range(12)))
     assert fuzz_sizes.TALLY["shared"] >= 30
+
+
+def test_loops_behave_as_plain_python_when_their_arrays_change_length():
+    assert all(map(fuzz_resized_loops.check_seed, range(5)))
+    assert fuzz_resized_loops.TALLY["shared"] >= 5
 
 
 @pytest.mark.parametrize("first", range(0, 300, 100))

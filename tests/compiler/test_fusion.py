@@ -10,6 +10,8 @@ from helpers import assert_same, check, kernel_count, normal
 import fusedflow as ff
 from asv_benchmarks.workloads import WORKLOADS
 from examples.demo import classify
+from fusedflow._compiler import pipeline
+from fusedflow._compiler.fusion.machine import Machine
 from fusedflow._frontend.capture.library import Native
 
 ONE_KERNEL = "triad gelu black_scholes haversine adam softmax layer_norm heat_step gravity".split()
@@ -162,13 +164,32 @@ def test_a_value_that_dwarfs_its_sources_is_recomputed_rather_than_stored():
     check(normalised, normal(2000), rtol=1e-12)
 
 
-def test_a_cheap_value_is_recomputed_rather_than_stored():
+def as_machine(monkeypatch, vector_bytes, own_cache):
+    monkeypatch.setattr(pipeline, "Machine", lambda *_: Machine(vector_bytes, 32 << 10, own_cache, 32 << 20))
+
+
+@pytest.mark.parametrize(
+    ("machine", "is_stored"), [((64, 1 << 20), False), ((16, 1 << 20), True), ((64, 2 << 20), True)]
+)
+def test_a_cheap_value_is_recomputed_if_storing_it_takes_longer(monkeypatch, machine, is_stored):
+    as_machine(monkeypatch, *machine)
+
     def spread(x):
         centred = x - x.mean(0) - x.mean(1, keepdims=True) + x.mean()
         return np.abs(centred - (centred**2).mean()).sum()
 
     check(spread, x := normal(6000, 30), rtol=1e-12)
-    assert "writes  float64[6000, 30]" not in str(ff.function(spread).explain(x))
+    assert ("writes  float64[6000, 30]" in str(ff.function(spread).explain(x))) == is_stored
+
+
+@pytest.mark.parametrize(("vector_bytes", "kernels"), [(64, 1), (16, 2)])
+def test_tiles_overlap_only_if_the_repeated_work_costs_less_than_the_traffic(monkeypatch, vector_bytes, kernels):
+    def slope(x):
+        return np.diff(np.tanh(np.sin(x)) + np.log1p(x * x) * np.exp(np.cos(x)), axis=0)
+
+    as_machine(monkeypatch, vector_bytes, 1 << 20)
+    check(slope, x := normal(400, 1000), rtol=1e-12, atol=1e-14)
+    assert kernel_count(slope, x) == kernels
 
 
 def test_a_tall_product_fuses_with_what_keeps_its_outer_axis():

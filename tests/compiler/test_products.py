@@ -105,6 +105,20 @@ def test_dot_products_of_several_rows_at_every_remainder(dtype):
         assert_same(compiled(a, b), a @ b, zero_signs=False)
 
 
+@pytest.mark.usefixtures("each_vector_size")
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC"])
+def test_products_of_few_terms_or_few_rows(orders):
+    compiled = ff.function(np.matmul)
+    for rows, terms, width in (67, 3, 131), (131, 20, 256), (5, 301, 37), (37, 301, 8), (2, 301, 3):
+        a, b = whole(rows, terms).copy(orders[0]), whole(terms, width).copy(orders[1])
+        assert_same(compiled(a, b), a @ b, zero_signs=False)
+
+
+def test_a_long_product_with_a_wide_table_is_as_accurate_as_a_blocked_sum():
+    tenths = np.full((1000, 1031), 0.1, np.float32)
+    np.testing.assert_allclose(ff.function(np.matmul)(np.ones(1000, np.float32), tenths), 100, rtol=2e-6)
+
+
 @pytest.mark.parametrize("rows", [9, 16, 255])
 def test_a_wide_table_is_added_up_a_few_rows_at_a_time(rows):
     check(lambda x, table: x @ table, whole(rows), whole(rows, 5003), zero_signs=False)

@@ -60,6 +60,14 @@ def test_pooling_windows_are_unrolled(reduce, channels):
     check(pooled, whole(60, 70, channels) + 0)
 
 
+@pytest.mark.parametrize("channels", [3, 16, 37])
+def test_a_convolution_with_weights_for_each_channel(channels):
+    def convolved(x, weights):
+        return sum(x[i : i + 5, j : j + 30] * weights[i, j] for i in range(3) for j in range(3))
+
+    check(convolved, normal(7, 32, channels), normal(3, 3, channels))
+
+
 def test_a_running_total_leaves_choices_to_a_vector_loop():
     def program(x):
         return np.cumsum(np.maximum(x, 0) * 2, axis=1)

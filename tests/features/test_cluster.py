@@ -226,6 +226,12 @@ def test_values_keep_to_their_devices(cluster, capsys):
     assert v.tolist() == [5]
 
 
+def test_a_tensor_on_a_worker_may_meet_arrays_of_any_length(cluster):
+    compiled, x = ff.function(lambda x, y: x * y.sum()), ff.constant(np.ones(3)).to_device(FIRST)
+    for length in 40, 40, 41, 41:
+        assert compiled(x, np.ones(length)).tolist() == [length] * 3
+
+
 def test_workers_let_go_of_old_values(cluster):
     def held(dask_worker):
         return sum(

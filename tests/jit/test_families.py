@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from fuzz_resized_loops import compiling_resized_graphs
 from helpers import assert_same, normal
 
 import fusedflow as ff
@@ -45,6 +46,70 @@ def smoothed(x):
 )
 def test_later_shapes_are_not_captured(plain):
     assert captures(ff.function(plain), plain, [(n, 20) for n in (500, 503, 505, 511, 497)]) == 0
+
+
+def diffused(x):
+    for _ in range(50):
+        x[1:-1] = (x[2:] + x[:-2]) / 2
+        x[:, 0] = x[:, 1]
+    return x.sum()
+
+
+def recurrence(x):
+    for i in range(1, len(x)):
+        x[i] += x[i - 1] / 2 + x[len(x) - i :, 0].sum()
+
+
+def running_peaks(x):
+    peaks, peak = [], x[0]
+    for row in x:
+        peaks.append(peak := np.maximum(peak, row))
+    return np.array(peaks)
+
+
+def halved(x):
+    count = len(x)
+    while abs(x).max() > 0.1:
+        x, count = x / 2, count - 1
+    return x * count
+
+
+@pytest.mark.parametrize(
+    "plain",
+    [
+        diffused,
+        recurrence,
+        running_peaks,
+        halved,
+        lambda x: np.sort(x[:, 0]) * 2,
+        lambda x: x[(abs(x[:, 0]) * 9).astype(int) - 5],
+    ],
+)
+def test_loops_sorts_and_indexed_axes_serve_later_shapes(plain):
+    compiled = ff.function(plain, strict=True)
+    assert captures(compiled, plain, [(n, 20) for n in (501, 503, 502)]) == 0
+    with compiling_resized_graphs():
+        assert captures(compiled, plain, [(500, 20)], after=0) == 0
+
+
+def test_an_index_is_checked_against_the_size_of_each_call():
+    gradient = ff.grad(lambda x, places: x[places].sum())
+    assert gradient(np.ones(103), np.full(20, 102))[-1] == 20
+    before = COUNTS["traces"]
+    with pytest.raises(IndexError, match="axis of size 102"):
+        gradient(np.ones(102), np.full(20, 102))
+    assert (gradient(np.ones(101), np.full(20, -1))[-1], COUNTS["traces"]) == (20, before)
+
+
+def test_the_gradient_of_a_loop_is_not_captured_again():
+    def decayed(x):
+        total = 0.0
+        for item in x:
+            total = total / 2 + item * item
+        return total
+
+    shapes = [(n,) for n in (1001, 1003, 1005)]
+    assert captures(ff.grad(decayed), lambda x: 2 * x * 0.5 ** np.arange(len(x))[::-1], shapes) == 0
 
 
 def test_a_large_program_waits_for_a_size_to_change(monkeypatch):

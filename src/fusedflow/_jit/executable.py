@@ -141,18 +141,18 @@ class Executable:
         if options.check_nans or not options.jit or self._is_interpreted:
             self._check_required()
             return interpret(remove_dead_code(self.graph), list(map(on_host, operands)), options.check_nans)
-        if self._is_on_this_cpu(operands):
+        if self.is_on_this_cpu(operands):
             return (self.plan or self.compile())(options.threads, *operands)
         if (cluster := self._cluster_for(operands)) is not None:
             operands = [x.host() if getattr(x, "cluster", None) not in (None, cluster) else x for x in operands]
         return self._placed_plan(cluster, operands)(options.threads, *operands)
 
-    def _is_on_this_cpu(self, operands: Sequence[Any]) -> bool:
+    def is_on_this_cpu(self, operands: Sequence[Any]) -> bool:
         return not self.is_tied and requested_device() is ANYWHERE and _PLAIN.issuperset(map(type, operands))
 
     def prepare(self, inputs: Sequence[Any]) -> None:
         """Makes the plan that a run with these inputs would."""
-        if self._is_on_this_cpu(operands := [*inputs, *state.read_all(self._reads)]):
+        if self.is_on_this_cpu(operands := [*inputs, *state.read_all(self._reads)]):
             self.compile()
         else:
             self._placed_plan(self._cluster_for(operands), operands)

@@ -10,6 +10,7 @@ from fusedflow._base.sizes import FORMULAS, Formulas, NeedsFixedSizes, Size
 from fusedflow._ir.graph import DataflowGraph, Node, Value
 from fusedflow._ir.op import Call
 from fusedflow._ir.properties import bodies
+from fusedflow._ir.resident import Resident
 from fusedflow._ir.spec import Layout, Shape
 from fusedflow._jit.attempt import Attempt
 from fusedflow._jit.costs import Backoff
@@ -74,8 +75,10 @@ class Families:
 
 
 def _is_resizable(found: Attempt) -> bool:
-    """Users' ops and callbacks could keep a size where it cannot be filled in."""
+    """Users' ops and callbacks could keep a size where it cannot be filled in. A family's plan is for this CPU."""
     capture = found.capture
+    if any(isinstance(capture.prologue[x.operand], Resident) for x in found.inputs):
+        return False
     ops = (node.op for node in capture.trace.all_nodes)
     is_opaque = any(op.remake or (op.needs_caller and not isinstance(op.kind, Call)) for op in ops)
     return not (found.error or is_opaque or not capture.policy.varies_sizes) and capture.is_reusable

@@ -312,8 +312,9 @@ def _first_launch(
     outputs = executable.run(operands)
     if (function := entry()) and (owner := region()):
         namespace = function.__globals__
-        namespace["plan"] = executable.plan if executable.plan and executable.is_direct else namespace["launch"]
-        owner.shortcut = install_guards(namespace) if executable.plan else None
+        plan = executable.plan if executable.is_on_this_cpu(operands) else None  # It takes only NumPy's arrays.
+        namespace["plan"] = plan if plan and executable.is_direct else namespace["launch"]
+        owner.shortcut = install_guards(namespace) if plan else None
     return outputs
 
 

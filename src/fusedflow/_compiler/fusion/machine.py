@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-# Writing a byte and reading it back, in operations on one vector: in a core's own cache, the shared one, and memory.
-# `make decisions` checks them.
-_IN_OWN, _IN_SHARED, _IN_MEMORY = 3 / 16, 3 / 4, 3 / 2
+# Storing a vector and loading it again, in `Nest.cost`. `make decisions` checks this and the next.
+_IN_OWN = 12
+# What each of its bytes adds to that, if it goes to the shared cache, or to memory.
+_TO_SHARED, _TO_MEMORY = 9 / 16, 21 / 16
 
 
 class Machine(NamedTuple):
@@ -17,8 +18,8 @@ class Machine(NamedTuple):
 
     def cost_of_storing(self, nbytes: int) -> float:
         """The `Nest.cost` that takes as long as writing an element of such an array, and reading it back."""
-        each = _IN_OWN if nbytes <= self.own_cache else _IN_SHARED if nbytes <= self.shared_cache else _IN_MEMORY
-        return each * self.vector_bytes
+        each = 0 if nbytes <= self.own_cache else _TO_SHARED if nbytes <= self.shared_cache else _TO_MEMORY
+        return _IN_OWN + each * self.vector_bytes
 
 
 #: A GPU has as much arithmetic for each byte as the widest CPU whose arrays are all in memory.

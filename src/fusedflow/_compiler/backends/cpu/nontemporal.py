@@ -11,7 +11,7 @@ from fusedflow._compiler.fusion.kernels import Kernel
 from fusedflow._compiler.fusion.nests import SHORT, BufferAccess, Nest, Sink
 from fusedflow._ir.scalar.expr import Expr
 
-# Streaming to part of a cache line is slow, so a contiguous run must be long enough to amortise its two ends.
+# Streaming to part of a cache line is slow, so a row must be long enough to amortise its two ends.
 _MIN_STREAM_BYTES = 2048
 # A processor has only a few write-combining buffers.
 _MAX_STREAMS = 4
@@ -75,7 +75,9 @@ class NontemporalStores:
                 run *= self._args.tile_extent(nest, axis)
         is_large = _exceeds_cache(kernel) and SHORT * nest.points * members * itemsize > host.cache_bytes()
         partial_lines = self._misalignment(target, host.CACHE_LINE) + run * itemsize % host.CACHE_LINE
-        return is_large and (run * itemsize >= _MIN_STREAM_BYTES or not partial_lines)
+        # The end of each row is stored in the usual way, so it is a row that must be long.
+        row = members * self._args.tile_extent(nest, self._vectors.axis)
+        return is_large and (row * itemsize >= _MIN_STREAM_BYTES or not partial_lines)
 
     def _misalignment(self, target: BufferAccess, size: int = 0) -> int:
         """Zero if every row is aligned. It is a number, since a test of it would be a guard on symbolic sizes."""
