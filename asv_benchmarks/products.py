@@ -90,8 +90,8 @@ def measured(cases, pools):
 
 
 def fitted(cases, seconds):
-    """The time of a multiply-add, what a transposed left factor adds to it, and the time of an element."""
-    terms = [(case.products, case.products * ("a.T" in case.form), sum(case.sizes)) for case in cases]
+    """The time of a multiply-add, and that of an element."""
+    terms = [(case.products, sum(case.sizes)) for case in cases]
     terms = np.array(terms) * np.array([[np.dtype(case.dtype).itemsize] for case in cases])
     large = (terms / seconds[:, None])[[case.products >= LEAST_FITTED for case in cases]]
     return np.linalg.lstsq(large, np.ones(len(large)))[0]
@@ -114,8 +114,7 @@ def main():
         least = "{:.2f}x ({}, {} x {} x {})".format(own[0][0], *own[0][1][1:])
         print(f"| `{form}` | {len(own)} | {mean:.2f}x | {slow} | {least} |")
     ours, theirs = fitted(cases, fused), fitted(cases, blas)
-    figures = ours[0], *(ours - theirs)[1:] * (1, -1)
-    print("\nOurs {:.2f}, transposed {:.2f}, per element {:.0f}.".format(*np.array(figures) / theirs[0]), end=" ")
+    print(f"\nOurs {ours[0] / theirs[0]:.2f}, per element {(theirs[1] - ours[1]) / theirs[0]:.0f}.", end=" ")
     print(f"The mean regret is {statistics.geometric_mean(chosen / np.minimum(fused, blas)):.2f}.")
 
 

@@ -185,7 +185,7 @@ def test_a_cheap_value_is_recomputed_if_storing_it_takes_longer(monkeypatch, mac
 @pytest.mark.parametrize(("vector_bytes", "kernels"), [(64, 1), (16, 2)])
 def test_tiles_overlap_only_if_the_repeated_work_costs_less_than_the_traffic(monkeypatch, vector_bytes, kernels):
     def slope(x):
-        return np.diff(np.tanh(np.sin(x)) + np.log1p(x * x) * np.exp(np.cos(x)), axis=0)
+        return np.diff(np.tanh(np.sin(x)) + np.log1p(x * x) * np.arctan(np.cos(x)) * np.expm1(x), axis=0)
 
     as_machine(monkeypatch, vector_bytes, 1 << 20)
     check(slope, x := normal(400, 1000), rtol=1e-12, atol=1e-14)

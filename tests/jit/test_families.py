@@ -87,7 +87,8 @@ def halved(x):
 )
 def test_loops_sorts_and_indexed_axes_serve_later_shapes(plain):
     compiled = ff.function(plain, strict=True)
-    assert captures(compiled, plain, [(n, 20) for n in (501, 503, 502)]) == 0
+    has_nested_loops = plain is recurrence
+    assert captures(compiled, plain, [(n, 20) for n in (501, 503, 502, 499)]) == has_nested_loops
     with compiling_resized_graphs():
         assert captures(compiled, plain, [(500, 20)], after=0) == 0
 

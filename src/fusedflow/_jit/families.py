@@ -86,8 +86,10 @@ def _is_resizable(found: Attempt) -> bool:
 
 def _is_worth_a_guess(plain: Attempt) -> bool:
     """Whether to repeat a first capture with every long axis symbolic, so that a second shape needs no capture."""
-    capture = plain.capture
-    is_small = len(capture.trace.all_nodes) <= _MOST_NODES_TO_GUESS
+    capture, nodes = plain.capture, plain.capture.trace.all_nodes
+    inner = (inner for node in nodes for body in bodies(node).values() for inner in body.nodes)
+    # Nested loops take long to analyze, however few nodes they have.
+    is_small = len(nodes) <= _MOST_NODES_TO_GUESS and not any(map(bodies, inner))
     return is_small and capture.heap.history.shapes.has_long_axes and not plain.standby
 
 

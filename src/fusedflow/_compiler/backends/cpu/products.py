@@ -9,10 +9,12 @@ from fusedflow._compiler.fusion.nests import SHORT, Nest
 
 # Rows of this length have a strip for each of several threads.
 _WIDE_ROW_BYTES = 4096
+# A sum of at most this many terms is too short for threads to share.
+_SHORT_SUM = 512
 
 
 def with_products_arranged(kernel: Kernel) -> Kernel:
-    return _in_column_strips(_with_few_rows_unrolled(_with_taller_products(kernel)))
+    return _without_partial_results(_with_few_rows_unrolled(_with_taller_products(kernel)))
 
 
 def _with_taller_products(kernel: Kernel) -> Kernel:
@@ -48,10 +50,12 @@ def _with_few_rows_unrolled(kernel: Kernel) -> Kernel:
     return kernel
 
 
-def _in_column_strips(kernel: Kernel) -> Kernel:
-    """In `x @ table`, threads that each take whole columns need no partial results."""
-    if len(kernel.body) != 1 or (nest := kernel.body[0]).rows != (0, 1) or nest.reduced != (0,):
+def _without_partial_results(kernel: Kernel) -> Kernel:
+    """Tiles take whole sums if those are short, or if they are the columns of a wide table, as in `x @ table`."""
+    if len(kernel.body) != 1 or len((nest := kernel.body[0]).reduced) != 1 or nest.reduced[0] not in nest.rows:
         return kernel
-    strips = _untiled(kernel, [0])
-    is_wide = nest.extents[1] >= max(nest.extents[0], _WIDE_ROW_BYTES // nest.widest_item)
-    return strips if is_wide and can_block_rows(strips.body[0], vectors_for(strips.body[0])) else kernel
+    whole, terms = _untiled(kernel, [nest.rows.index(nest.reduced[0])]), nest.extents[nest.reduced[0]]
+    if nest.is_product and len(nest.rows) > 2:
+        return whole if terms <= _SHORT_SUM else kernel
+    is_wide = nest.extents[-1] >= max(terms, _WIDE_ROW_BYTES // nest.widest_item)
+    return whole if is_wide and can_block_rows(whole.body[0], vectors_for(whole.body[0])) else kernel
