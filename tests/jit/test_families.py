@@ -82,6 +82,8 @@ def halved(x):
         running_peaks,
         halved,
         lambda x: np.sort(x[:, 0]) * 2,
+        lambda x: ff.vmap(lambda row: row / row.std())(x),
+        lambda x: ff.scan(lambda total, row: (total / 2 + row, total.mean() / len(x)), x[0], x),
         lambda x: x[(abs(x[:, 0]) * 9).astype(int) - 5],
     ],
 )

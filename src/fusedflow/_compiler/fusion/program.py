@@ -119,9 +119,7 @@ def long_rows(program: Program) -> set[Buffer]:
 def _is_dearer_to_store(nest: Nest, itemsize: int, uses: int, inputs: Container[Buffer], machine: Machine) -> bool:
     size, sources = nest.points * itemsize, {access.buffer: access.buffer.value.spec.nbytes for access in nest.reads}
     read, given = sum(sources.values()), sum(sources[buffer] for buffer in sources if buffer in inputs)
-    is_cheap = nest.cost * uses <= machine.cost_of_storing(size) and not any(
-        access.is_indirect for access in nest.reads
-    )
+    is_cheap = nest.cost * uses <= machine.cost_of_storing(size) and not any(a.is_indirect for a in nest.reads)
     is_like_an_input = max(read - size, read - given) * SHORT <= size
     return (is_cheap and is_like_an_input) or size > max(machine.first_cache, SHORT * read)
 

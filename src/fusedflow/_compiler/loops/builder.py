@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fusedflow._base.locations import Location
+from fusedflow._base.sizes import decided
 from fusedflow._compiler.loops.arrays import Array, Position, Registers, Storage, Stored, positions
 from fusedflow._compiler.loops.trees import (
     LEAVES,
@@ -35,6 +36,10 @@ _SHORT_AXIS = 4
 _CHEAP = 16
 # The widest margin of a row that gets code of its own.
 _MARGIN = 16
+
+
+def _has_exact_reciprocal(number: float) -> bool:
+    return abs(math.frexp(number)[0]) == 0.5 and 2.0**-100 < abs(number) < 2.0**100
 
 
 class Builder:
@@ -69,10 +74,9 @@ class Builder:
             return args[1].args[1] if args[1].op == "select" and args[1].args[0] is args[0] else args[1]
         if op == "select" and args[0].op == "literal":
             return args[1] if known(args[0]) else args[2]
-        if op == "div" and expr.is_float and args[1].op == "literal":
-            divisor = literal_value(args[1])
-            if abs(math.frexp(divisor)[0]) == 0.5 and 2.0**-100 < abs(divisor) < 2.0**100:  # Its reciprocal is exact.
-                return self.shared(args[0] * (1 / divisor))
+        divisor = literal_value(args[1]) if op == "div" and expr.is_float and args[1].op == "literal" else 0
+        if divisor and decided(_has_exact_reciprocal, divisor):
+            return self.shared(args[0] * (1 / divisor))
         if op in ("add", "sub") and expr.dtype == INT64 and known(args[1]) == 0:
             return args[0]
         if op == "add" and expr.dtype == INT64 and known(args[0]) == 0:

@@ -180,9 +180,9 @@ class _Lowering:
         def elementwise(position: Position) -> Expr:
             assert isinstance(kind, Elementwise)
             expr = kind.body(*(element(operand, position) for operand in operands), **node.attrs)
-            return (
-                Expr(expr.op, expr.args, expr.dtype, expr.payload.at(node.location)) if expr.op == "require" else expr
-            )
+            if expr.op != "require":
+                return expr
+            return Expr(expr.op, expr.args, expr.dtype, expr.payload.at(node.location))
 
         if isinstance(kind, Reduction):
             return functools.partial(self._reduce, node, kind, operands[0])

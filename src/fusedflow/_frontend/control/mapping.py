@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fusedflow._base.locations import located
+from fusedflow._base.sizes import example
 from fusedflow._base.structure import as_container, leaves_of, paired_children, with_leaves
 from fusedflow._frontend.control.lanes import map_by_loop, suits_a_loop
 from fusedflow._frontend.tracing.tensor import Tensor, apply, as_tensor, assign, identity_copy, is_numeric
@@ -44,10 +45,14 @@ def vmap(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, in_axes: 
     for place, (leaf, axis) in enumerate(zip(leaves, axes, strict=True)):
         if axis is not None and leaf is not None:
             shape = as_tensor(leaf).shape if is_numeric(leaf) else ()
-            kind = f"has shape {shape}" if shape else "is not an array with axes. Give it None in in_axes"
+            kind = (
+                f"has shape {tuple(map(example, shape))}"
+                if shape
+                else "is not an array with axes. Give it None in in_axes"
+            )
             _check_axis(axis, len(shape), f"{owners[place]}, which {kind}")
             moved[place] = np.moveaxis(as_tensor(leaf), axis, 0)  # type: ignore[type-var]
-    sizes = {len(tensor): f"{len(tensor)} in {owners[place]}" for place, tensor in reversed(moved.items())}
+    sizes = {x.shape[0]: f"{example(x.shape[0])} in {owners[place]}" for place, x in reversed(moved.items())}
     if len(sizes) != 1:
         found = f"the mapped axes differ in size: {', '.join(reversed(sizes.values()))}"
         raise ShapeError(located(f"vmap has no batch size, because {found if sizes else 'no argument is mapped'}"))

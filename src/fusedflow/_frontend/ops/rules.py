@@ -51,7 +51,7 @@ def filled(shape: Shape, value: Any, dtype: Any) -> Tensor:
 
 
 def batch_size(inputs: Sequence[Tensor], axes: Axes) -> int:
-    return next(len(x) for x, axis in zip(inputs, axes, strict=True) if axis is not None)
+    return next(x.shape[0] for x, axis in zip(inputs, axes, strict=True) if axis is not None)
 
 
 def all_batched(inputs: Sequence[Tensor], axes: Axes) -> list[Tensor]:

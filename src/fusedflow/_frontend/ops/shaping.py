@@ -31,7 +31,7 @@ def data_movement_op(
 
     def batch(inputs: Sequence[Tensor], axes: Axes, /, **attrs: Any) -> tuple[Tensor, int]:
         operands = all_batched(inputs, axes)
-        return apply(op, *operands, **batch_attrs(len(operands[0]), **attrs)), 0
+        return apply(op, *operands, **batch_attrs(operands[0].shape[0], **attrs)), 0
 
     op = Op(name, evaluate, result, kind, gradient=gradient, linear=True, batch=batch, **rules)
     BATCH_ATTRS[op] = batch_attrs

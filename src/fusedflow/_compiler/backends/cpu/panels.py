@@ -53,12 +53,8 @@ class Panels:
     def _can_turn(self, access: BufferAccess) -> bool:
         dtype, vectors = access.buffer.value.spec.dtype, self._vectors
         fills_registers = dtype.itemsize * vectors.register_lanes == host.vector_bytes() and block_width(dtype) > 0
-        return (
-            vectors.jam > 1
-            and self._inner != vectors.axis
-            and access.address.strides[self._inner] == 1
-            and fills_registers
-        )
+        is_strip = vectors.jam > 1 and self._inner != vectors.axis
+        return is_strip and access.address.strides[self._inner] == 1 and fills_registers
 
     def _transposing(self, access: BufferAccess, lanes: int) -> Block:
         """Packs a strip whose columns are contiguous, a cache line of each at a time. A narrow one repeats its last."""

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from dataclasses import replace
 
+from fusedflow._compiler.backends.cpu import host
 from fusedflow._compiler.backends.cpu.vectorization import can_block_rows, vectors_for
 from fusedflow._compiler.fusion.kernels import Kernel, unrolled, without_rows
 from fusedflow._compiler.fusion.nests import SHORT, Nest
@@ -14,7 +15,7 @@ _SHORT_SUM = 512
 
 
 def with_products_arranged(kernel: Kernel) -> Kernel:
-    return _without_partial_results(_with_few_rows_unrolled(_with_taller_products(kernel)))
+    return _with_taller_products(_without_partial_results(_with_few_rows_unrolled(kernel)))
 
 
 def _with_taller_products(kernel: Kernel) -> Kernel:
@@ -42,7 +43,8 @@ def _with_few_rows_unrolled(kernel: Kernel) -> Kernel:
         if not nest.is_product or nest.reduced != (2,) or len(nest.extents) > 3 or kernel.tile:
             continue
         short = int(nest.extents[1] < nest.extents[0])
-        if nest.extents[short] <= SHORT and 1 - short in nest.rows and vectors_for(nest).dots_rows(nest):
+        most = min(SHORT, host.vector_registers() // 2 // len(nest.sinks))
+        if nest.extents[short] <= most and 1 - short in nest.rows and vectors_for(nest).dots_rows(nest):
             kernel = _untiled(kernel, [row for row, axis in enumerate(nest.rows) if axis == short])
             order = 1 - short, 2, short
             new = unrolled(kernel.body[place].reordered(order, tuple(nest.extents[axis] for axis in order)), 2)

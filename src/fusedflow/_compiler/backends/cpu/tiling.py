@@ -133,7 +133,7 @@ def _min_tile_length(nest: Nest, axis: int, vectors: Vectorization) -> int:
         groups = 2 if nest.extents[nest.reduced[0]] <= _FEW_TERMS else 4
         return {vectors.reuse_axis: groups * vectors.jam, vectors.axis: WIDE_STRIP}.get(axis, 1)
     if nest.is_product and vectors.packed and axis == vectors.axis and axis not in nest.reduced:
-        return _shared_strip(nest, axis, _LEAST_RUN_BYTES) if not vectors.block else NARROWEST_TILE
+        return NARROWEST_TILE if vectors.block else _shared_strip(nest, axis, _LEAST_RUN_BYTES)
     if wide_factors(nest, vectors) and axis != vectors.reuse_axis and len(nest.rows) == len(nest.extents) == 3:
         return 2 * (_MIN_PANEL_ROWS if axis in nest.reduced else WIDE_STRIP)
     has_few_columns = len(nest.sinks) > 1 and all(map(is_fusible_product, nest.terms)) and axis != vectors.axis
