@@ -18,13 +18,14 @@ WEIGHTS = normal(20, 12)
 
 def captures(compiled, plain, shapes, after=1):
     """Checks a call with each shape, and counts the captures after the first few."""
-    for place, shape in enumerate(shapes):
-        if place == after:
-            before = COUNTS["traces"]
-        actual, expected = normal(*shape), normal(*shape)
-        assert_same(compiled(actual), plain(expected), rtol=1e-12, atol=1e-12)
+    counts = []
+    for shape in shapes:
+        actual, expected, before = normal(*shape), normal(*shape), COUNTS["traces"]
+        result = compiled(actual)
+        counts.append(COUNTS["traces"] - before)
+        assert_same(result, plain(expected), rtol=1e-12, atol=1e-12)
         assert_same(actual, expected, rtol=1e-12, atol=1e-12)
-    return COUNTS["traces"] - before
+    return sum(counts[after:])
 
 
 def smoothed(x):

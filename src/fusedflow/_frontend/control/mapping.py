@@ -44,12 +44,8 @@ def vmap(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, in_axes: 
     moved: dict[int, Any] = {}
     for place, (leaf, axis) in enumerate(zip(leaves, axes, strict=True)):
         if axis is not None and leaf is not None:
-            shape = as_tensor(leaf).shape if is_numeric(leaf) else ()
-            kind = (
-                f"has shape {tuple(map(example, shape))}"
-                if shape
-                else "is not an array with axes. Give it None in in_axes"
-            )
+            shape = tuple(map(example, as_tensor(leaf).shape)) if is_numeric(leaf) else ()
+            kind = f"has shape {shape}" if shape else "is not an array with axes. Give it None in in_axes"
             _check_axis(axis, len(shape), f"{owners[place]}, which {kind}")
             moved[place] = np.moveaxis(as_tensor(leaf), axis, 0)  # type: ignore[type-var]
     sizes = {x.shape[0]: f"{example(x.shape[0])} in {owners[place]}" for place, x in reversed(moved.items())}
