@@ -25,18 +25,22 @@ np.full_like({a}, {n}); {a}.copy().reshape(-1).reshape(a.shape); {a}.reshape(len
 ({a} @ {a}.T) @ {a} / a.size; np.stack([{a}, {a}]).max(0); np.broadcast_to({v}, (len(u), v.size)) + 1
 np.sort({a}, {axis}); np.expand_dims({a}, 1).squeeze(1); np.concatenate([{a}[:, ::2], {a}[:, 1::2]], 1)
 {a} + {a}[{k} - 1]; {a}[np.argsort({u})]; np.diff({a}, axis=0, prepend=0)
+np.pad({a}, {k}, "reflect")[: len(a), -len(v) :]; np.pad({a}, (2, {k}), "wrap")[-len(a) :, : len(v)]
+np.tile({a}, 2)[:, ::2]; np.pad({a}, 3, "edge")[6:, :-6]
 """, """
 {a}.sum(1); {a} @ {v}; {u} * {s}; {u}[::-1]; {a}[:, {k}]; {a}[:, -{k}:].mean(1); np.arange(len(u)) + {u}
 {a}.argmax(1) * 1.0; np.cumsum({u}); np.roll({u}, -{k}); np.zeros(len(u)) + {s}; np.maximum({u}, {n})
-{a}[:, : {n} // 2].sum(1)
+{a}[:, : {n} // 2].sum(1); np.median({a}, 1); np.convolve({u}, u[:3], "same"); np.interp({u}, np.sort(v), {v})
+np.repeat({u}, 3)[1::3]; np.searchsorted(np.sort(v), {u}) * 0.5
 """, """
 {a}.mean(0); {u} @ {a}; {v} + {s}; {a}[-{k}]; {a}[{k} : -{k} : {k}].sum(0); {a}[-{k} :: -2].sum(0); {a}.std(0)
-{a}[{n} - 9]
+{a}[{n} - 9]; {a}[u > 0].sum(0); np.percentile({a}, 30, 0)
 """, """
 {a}.sum(); {u}.mean(); {v}.max(); {u}[{k}]; {u} @ {u}; {u}.sum() / {n}; {u}[{k}:].sum(); {a}[:{k}, ::{k}].sum(); 0.5
 {n}; {a}.reshape(-1, 2)[:, 1].sum(); (2.0 if {n} % 3 else 0.25); ({n} in {{12, 33}}); {n} ** 0.5; np.sqrt({n})
 np.float32(3) / {n}; (type({n}) is int); len(str({n})); (a.shape == ({k}, len(v))); min({n}, {k})
-{{10: 1.0}}.get({n}, 2.0); len(range({k}, {n}))
+{{10: 1.0}}.get({n}, 2.0); len(range({k}, {n})); {a}[a > 0.5].mean(); np.median({u}); np.diff({u}[u > 0]).sum()
+np.lib.stride_tricks.sliding_window_view({u}, {k}).max(1).sum()
 """  # fmt: skip
 TEMPLATES = {
     kind: [part for line in text.strip().splitlines() for part in line.split("; ")]
@@ -51,7 +55,18 @@ LOOPS = [
     "for i in range(len(u)):\n        for j in range(i % {k}, len(v)): v[0] += a[i, j] * u[i] / (len(u) - i)",
     "while abs(u).max() > 0.1: u /= 1.5 + abs({v}).mean()",
 ]
-RESULTS = ["{a}", "{u}", "{v}", "{s}", "{a}[{k}:, ::2]", "a[: {n} // 2]", "a.shape", "{a}.T"]
+RESULTS = [
+    "{a}",
+    "{u}",
+    "{v}",
+    "{s}",
+    "{a}[{k}:, ::2]",
+    "a[: {n} // 2]",
+    "a.shape",
+    "{a}.T",
+    "{u}[u > 0]",
+    "a[:, v < 0]",
+]
 
 
 class Writer:
@@ -94,6 +109,16 @@ def with_gaps(array):
     return whole[..., : array.shape[-1]]
 
 
+def assert_equal_or_regrouped(mine, other, dtype):
+    """A family may miss a merge that only some sizes allow, or keep a loop that a fresh capture just unrolls."""
+    try:
+        np.testing.assert_array_equal(mine, other, strict=True)
+    except AssertionError:
+        rounding = 64 * np.finfo(dtype).eps * np.nanmax(np.abs(other))
+        np.testing.assert_allclose(mine, other, rtol=0, atol=rounding, strict=True)
+        TALLY["regrouped"] += 1
+
+
 def check_seed(seed):
     writer, namespace, numbers = Writer(seed), {"np": np}, np.random.default_rng(seed)
     rng = writer.rng
@@ -117,7 +142,7 @@ def check_seed(seed):
         try:
             for mine, other in zip(actual, outcome(decorated(), arrays, lay_out), strict=True):
                 assert type(mine) is type(other)
-                np.testing.assert_array_equal(mine, other, strict=True)
+                assert_equal_or_regrouped(mine, other, dtype)
                 assert type(mine) is not np.ndarray or mine.flags.f_contiguous == other.flags.f_contiguous
         except Exception as error:
             error.add_note(f"seed {seed}, {dtype.__name__}, call {call}, {n} by {m}\n{source}")

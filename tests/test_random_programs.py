@@ -88,6 +88,7 @@ def test_time_loops_are_exact_when_skewed():
 def test_a_family_acts_as_a_fresh_capture_does():
     assert all(map(fuzz_sizes.check_seed, range(12)))
     assert fuzz_sizes.TALLY["shared"] >= 30
+    assert not fuzz_sizes.TALLY["regrouped"]
 
 
 def test_loops_behave_as_plain_python_when_their_arrays_change_length():

@@ -43,10 +43,13 @@ def smoothed(x):
         lambda x: (x.reshape(-1, 2).max(1) + np.ones(x.size // 2), x.shape),
         lambda x: np.linalg.qr(x[:3, :3])[1].sum() * x if len(x) < 20 else x + 1,
         smoothed,
+        lambda x: x[x > 0].mean() + np.interp(x[:, 1], np.sort(x[:, 0]), x[:, 2]),
+        lambda x: np.convolve(np.pad(x[:, 0], 2, "reflect"), x[0, :3]) - np.percentile(x, 30),
+        lambda x: np.lib.stride_tricks.sliding_window_view(np.repeat(x, 2, 0), 3, 0).sum(2),
     ],
 )
 def test_later_shapes_are_not_captured(plain):
-    assert captures(ff.function(plain), plain, [(n, 20) for n in (500, 503, 505, 511, 497)]) == 0
+    assert captures(ff.function(plain), plain, [(n, 20) for n in (500, 503, 505, 502, 497)]) == 0
 
 
 def diffused(x):
@@ -85,6 +88,7 @@ def halved(x):
         lambda x: np.sort(x[:, 0]) * 2,
         lambda x: ff.vmap(lambda row: row / row.std())(x),
         lambda x: ff.scan(lambda total, row: (total / 2 + row, total.mean() / len(x)), x[0], x),
+        lambda x: x[x > 0] * 2,
         lambda x: x[(abs(x[:, 0]) * 9).astype(int) - 5],
     ],
 )

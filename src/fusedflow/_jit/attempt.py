@@ -180,13 +180,14 @@ def _assuming_little(body: Body, first: Any, second: Any, history: History, poli
         found = _try(body, first, second, history, policy, hints)
         error = found.error
         history.effort += capture_time(found.capture)
-        if error and not isinstance(error, RetryError):
+        is_retried = isinstance(error, RetryError) or (
+            isinstance(error, TraceError) and found.capture.tries_other_lengths(error)
+        )
+        if error and not is_retried:
             # Symbolic sizes may be the cause, and another try may make calls that must not be repeated.
             need_fixed_sizes()
             policy = replace(policy, varies_sizes=False)
-        if isinstance(error, RetryError) or (
-            isinstance(error, TraceError) and found.capture.tries_other_lengths(error)
-        ):
+        if is_retried:
             policy = policy if count < _MOST_RETRIES else replace(policy, has_control_flow=False)
         elif (
             found.overlap

@@ -12,6 +12,7 @@ from fusedflow._base.structure import leaves_of
 from fusedflow._frontend.numpy.common import (
     as_axes,
     as_operand,
+    as_shape,
     broadcasted,
     converted,
     dummy_array,
@@ -77,7 +78,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
 def _repeated(a: Tensor, single: Sequence[int], many: Sequence[int], shape: Sequence[int]) -> Any:
     """Repeats elements by reshaping to `single`, broadcasting to `many` and reshaping to `shape`."""
     with numpy_errors():
-        np.empty((0, *many))
+        as_shape(tuple(many))
     return snapshot(reshaped(broadcasted(reshaped(a, tuple(single)), tuple(many)), tuple(shape)), Contiguity.DENSE)
 
 
@@ -185,7 +186,9 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None, *, writeabl
     if writeable:
         raise NotSupportedError(located("windows that can be written to are not supported on traced arrays"))
     with numpy_errors():
-        np.lib.stride_tricks.sliding_window_view(dummy_array(x.shape), window_shape, axis)
+        enough = int(np.abs(window_shape).sum()) + 1  # The size of a longer axis need not be pinned.
+        model = dummy_array(tuple(min(size, enough) for size in x.shape))
+        np.lib.stride_tricks.sliding_window_view(model, window_shape, axis)
     axes = range(x.ndim) if axis is None else [each % x.ndim for each in np.ravel(axis).tolist()]
 
     def read(found: Any) -> Any:

@@ -142,7 +142,7 @@ def clip(
     bounds = {limit: as_operand(bound) for limit, bound in ((np.maximum, low), (np.minimum, high)) if bound is not None}
     dtype = result_dtype([a, *bounds.values()]) if dtype is None else as_dtype(dtype)
     # If +0 and -0 tie, NumPy returns the element when both bounds are scalars, and otherwise the bound.
-    keeps_element = len(bounds) == 2 and all(np.size(bound) == 1 for bound in bounds.values())
+    keeps_element = len(bounds) == 2 and all(getattr(bound, "size", 1) == 1 for bound in bounds.values())
     result: Any = converted(a, dtype) if bounds else identity_copy(a)
     for limit, bound in bounds.items():
         result = limit(converted(bound, dtype), result) if keeps_element else limit(result, converted(bound, dtype))

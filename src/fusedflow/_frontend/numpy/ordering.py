@@ -92,7 +92,7 @@ def _as_rows(a: Tensor, axis: Any) -> Any:
 def _order_statistic(a: Tensor, axis: Any, keepdims: bool, pick: Callable[[Any], Any]) -> Any:
     """Computes an order statistic. `pick` gets the values along axis 0, and replaces that axis by any others."""
     found = pick(rows := _as_rows(a, axis))
-    if len(rows) and a.dtype.kind in "fc":
+    if rows.shape[0] and a.dtype.kind in "fc":
         found = np.where(np.isnan(rows).any(0), np.nan, found)
     axes, own = range(a.ndim) if axis is None else as_axes(axis, a.ndim), found.shape[: found.ndim - rows.ndim + 1]
     return found.reshape(*own, *(1 if at in axes else n for at, n in enumerate(a.shape))) if keepdims else found[()]
@@ -101,11 +101,11 @@ def _order_statistic(a: Tensor, axis: Any, keepdims: bool, pick: Callable[[Any],
 @implements(np.median)
 def median(a: Any, axis: Any = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False) -> Any:
     def middle(rows: Any) -> Any:
-        half = len(rows) // 2
-        if len(rows) <= _LONGEST_SORTED:
-            return sort(rows, 0)[(len(rows) - 1) // 2 : half + 1].mean(0)
+        half, is_odd = divmod(count := rows.shape[0], 2)
+        if count <= _LONGEST_SORTED:
+            return sort(rows, 0)[half - 1 + is_odd : half + 1].mean(0)
         parted = np.partition(rows, half, 0)
-        return (parted[half : half + 1] if len(rows) % 2 else np.stack([parted[:half].max(0), parted[half]])).mean(0)
+        return (parted[half : half + 1] if is_odd else np.stack([parted[:half].max(0), parted[half]])).mean(0)
 
     return write_out(_order_statistic(as_tensor(a), axis, keepdims, middle), out)
 
@@ -156,7 +156,7 @@ def _weighted_quantile(rows: Any, weights: Any, q: Any) -> Any:
     totals = totals / with_check(totals[-1], is_usable, InvalidArgumentError, "weights must have a finite sum above 0")
     share = _checked_share(q)
     places = ((totals < share.reshape(-1, *[1] * rows.ndim)) | (totals == 0)).sum(1)
-    found = np.take_along_axis(np.take_along_axis(rows, order, 0), np.minimum(places, len(rows) - 1), 0)
+    found = np.take_along_axis(np.take_along_axis(rows, order, 0), np.minimum(places, rows.shape[0] - 1), 0)
     return found.reshape(share.shape + rows.shape[1:])
 
 
@@ -186,7 +186,11 @@ def quantile(
         if weights is not None:
             return _weighted_quantile(rows, _as_rows(weights, axis if weights.shape == a.shape else None), q)
         ordered = sort(rows, 0)
-        return sorted_quantile(lambda places: np.take(ordered, places, 0, mode="clip"), len(rows), q, method)
+
+        def take(places: Any) -> Any:  # A scalar index would be worked out now, which pins the count.
+            return np.take(ordered, places[None], 0, mode="clip")[0]
+
+        return sorted_quantile(take, rows.shape[0], q, method)
 
     return write_out(_order_statistic(a, axis, keepdims, pick), out)
 

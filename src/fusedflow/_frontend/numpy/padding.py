@@ -16,6 +16,13 @@ from fusedflow.errors import InvalidArgumentError
 _STATISTICS: dict[str, Any] = {"maximum": np.max, "minimum": np.min, "mean": np.mean, "median": np.median}
 
 
+def _sources(length: int, before: int, after: int, mode: Any) -> tuple[Array, Array]:
+    """The indices that each margin copies. Those near the end count from it, so that they suit any length."""
+    reach = max(before, after) + 1
+    sources = np.pad(np.r_[:reach, -reach:0] if length > 2 * reach else np.arange(length), (before, after), mode)
+    return sources[:before], sources[len(sources) - after :]
+
+
 def _margin(a: Tensor, axis: int, sources: Array) -> Any:
     """Takes the indices `sources` along `axis`, as a view if they are evenly spaced."""
     steps = set(np.diff(sources).tolist()) or {1}
@@ -78,8 +85,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> A
         if not a.shape[axis] and mode not in ("constant", "empty"):
             raise InvalidArgumentError(located(f"an empty axis cannot be padded with mode={mode!r}"))
         if is_copying:
-            sources = np.pad(np.arange(a.shape[axis]), (before, after), mode)
-            sides = [_margin(a, axis, part) for part in (sources[:before], sources[len(sources) - after :])]
+            sides = [_margin(a, axis, part) for part in _sources(a.shape[axis], before, after, mode)]
         else:
             rows = np.moveaxis(a, axis, 0)
             first = _made_margin(rows, before, mode, settings[axis, 0])

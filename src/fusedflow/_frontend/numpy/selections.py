@@ -51,7 +51,7 @@ class Selection(Traced):
     _axis: int
 
     shape = property(lambda _: _refuse())
-    size = property(lambda self: self._mask.sum() * (self._spec.size // max(len(self._mask), 1)))
+    size = property(lambda self: self._mask.sum() * (self._spec.size // max(self._mask.size, 1)))
 
     def _read(self) -> Tensor:
         _refuse()
@@ -69,7 +69,7 @@ class Selection(Traced):
 
     def _broadcastable_mask(self) -> Any:
         """The mask, reshaped to broadcast against the unmasked contents."""
-        return reshaped(self._mask, (len(self._mask), *[1] * (-1 - self._axis)))
+        return reshaped(self._mask, (self._mask.size, *[1] * (-1 - self._axis)))
 
     def _like(self, full: Tensor) -> "Selection":
         return _selection(full, self._mask, self._axis)

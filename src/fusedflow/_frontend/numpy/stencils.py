@@ -86,12 +86,12 @@ def _vectors(name: str, a: Any, v: Any) -> list[Any]:
 
 def _sliding(signal: Any, weights: Any, mode: str) -> Any:
     """Correlates `signal` with `weights`, which must not be longer than it."""
-    count = len(weights)
+    size, count = signal.size, len(weights)
     margins = {"valid": (0, 0), "same": (count // 2, (count - 1) // 2), "full": (count - 1, count - 1)}
     if mode not in margins:
         raise InvalidArgumentError(located(f"mode must be 'valid', 'same' or 'full', not {mode!r}"))
     if count <= _MOST_SLICES:
-        terms = (signal[at : len(signal) - count + 1 + at] * weights[at] for at in range(count))
+        terms = (signal[at : size - count + 1 + at] * weights[at] for at in range(count))
         middle = functools.reduce(operator.add, terms, signal.dtype.type(0))
     else:
         middle = np.einsum("ij,j", sliding_window_view(signal, count), weights)
@@ -99,21 +99,21 @@ def _sliding(signal: Any, weights: Any, mode: str) -> Any:
     def end(start: int, length: int) -> Any:
         """Terms that fall outside the signal are dropped, since an infinite weight would make NaN of a zero."""
         places = positions((length, count), 0) + positions((length, count), 1) + start
-        terms = signal[np.clip(places, 0, len(signal) - 1)] * weights
-        return np.where((places >= 0) & (places < len(signal)), terms, terms.dtype.type(0)).sum(1, signal.dtype)
+        terms = signal[np.clip(places, 0, size - 1)] * weights
+        return np.where((places >= 0) & (places < size), terms, terms.dtype.type(0)).sum(1, signal.dtype)
 
     before, after = margins[mode]
-    pieces = [*([end(-before, before)] if before else []), middle, *([end(len(middle), after)] if after else [])]
+    pieces = [*([end(-before, before)] if before else []), middle, *([end(middle.size, after)] if after else [])]
     return np.concatenate(pieces) if len(pieces) > 1 else middle
 
 
 @implements(np.convolve)
 def convolve(a: Any, v: Any, mode: str = "full") -> Any:
-    signal, weights = sorted(_vectors("convolve", a, v), key=len, reverse=True)
+    signal, weights = sorted(_vectors("convolve", a, v), key=operator.attrgetter("size"), reverse=True)
     return _sliding(signal, weights[::-1], mode)
 
 
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
     a, v = _vectors("correlate", a, v)
-    return _sliding(a, v.conj(), mode) if len(a) >= len(v) else _sliding(v.conj(), a, mode)[::-1]
+    return _sliding(a, v.conj(), mode) if a.size >= v.size else _sliding(v.conj(), a, mode)[::-1]

@@ -140,7 +140,7 @@ class Table(NamedTuple):
 
     @staticmethod
     def of(vector: Tensor) -> "Table":
-        return Table(lambda places: apply(GATHER, vector, as_tensor(places)), len(vector), len(vector))
+        return Table(lambda places: apply(GATHER, vector, as_tensor(places)), vector.size, vector.size)
 
 
 def search(table: Table, wanted: Any, side: str) -> Any:
@@ -176,7 +176,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     rising: Any = np.where(is_falling, edges[::-1], edges)
     places = searchsorted(rising, x, side)
     places = with_check(places, (rising[:-1] <= rising[1:]).all(), InvalidArgumentError, "bins must be monotonic")
-    return np.where(is_falling, len(edges) - places, places)[()]
+    return np.where(is_falling, edges.size - places, places)[()]
 
 
 def _edges(a: Any, bins: Any, bounds: Any) -> Any:
