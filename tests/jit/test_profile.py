@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fusedflow as ff
+from fusedflow._base.sizes import Formulas
 from fusedflow._jit import roofline
 
 
@@ -51,6 +52,19 @@ def test_python_is_counted_by_line_and_the_call_is_made_once():
     assert (sleeping.name, sleeping.runs, sleeping.operations) == ("Python", 3, None) and sleeping.seconds >= 0.03
     assert sum(step.runs for step in profile.steps) == 3 and job.calls == 1 and sys.gettrace() is tracer
     assert "time.sleep" in str(profile) and "&lt;b&gt;" in profile.to_html() and "<b>" not in profile.to_html()
+
+
+def test_filling_in_sizes_counts_as_compiling(monkeypatch):
+    def slowly(*arguments):
+        time.sleep(0.3)
+        pauses.append(0.3)
+        return function(*arguments)
+
+    centred = ff.function(lambda x: x - x.mean())
+    centred(x := np.ones(100))
+    function, pauses = Formulas.function, []
+    monkeypatch.setattr(Formulas, "function", slowly)
+    assert centred.profile(x).compile_seconds >= sum(pauses) > 0
 
 
 def test_products_loops_and_transforms():

@@ -20,6 +20,7 @@ from fusedflow._compiler.pipeline import compile_graph
 from fusedflow._compiler.runtime.plan import STEP_WRAPPER
 from fusedflow._jit.attempt import attempt
 from fusedflow._jit.context import PROFILER
+from fusedflow._jit.executable import Executable
 from fusedflow._jit.region import compile_region
 from fusedflow._jit.roofline import arithmetic_seconds, memory_seconds
 
@@ -30,7 +31,7 @@ _NOT_THE_USERS = (
     "<string>",
     *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
 )
-_COMPILER = {function.__code__ for function in (attempt, compile_region, compile_graph)}
+_COMPILER = {function.__code__ for function in (attempt, compile_region, compile_graph, Executable.compile)}
 
 
 @dataclass
