@@ -27,6 +27,14 @@ def each_vector_size(request, monkeypatch):
 
 
 @pytest.fixture
+def modest_caches(monkeypatch):
+    """For a test that counts kernels, since what fuses depends on the machine's caches."""
+    from fusedflow._compiler.backends.cpu import host
+
+    monkeypatch.setattr(host, "caches", lambda: host.Caches(32 << 10, 512 << 10, 32 << 20))
+
+
+@pytest.fixture
 def fixed_sizes(monkeypatch):
     """For a test that looks at what the compiler makes. Symbolic sizes cannot be used once it has finished."""
     monkeypatch.setattr("fusedflow._jit.families._MOST_NODES_TO_GUESS", 0)

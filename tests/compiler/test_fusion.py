@@ -150,7 +150,7 @@ def _interior_written(x):
         _interior_written,
     ],
 )
-def test_stencils_and_running_totals_fuse_with_their_neighbours(function):
+def test_stencils_and_running_totals_fuse_with_their_neighbours(function, modest_caches):
     check(function, normal(300, 200), rtol=1e-11, atol=1e-11)
     assert kernel_count(function, normal(300, 200)) == 1
 

@@ -77,7 +77,7 @@ def test_a_running_total_leaves_choices_to_a_vector_loop():
 
 
 @pytest.mark.parametrize(("shape", "kernels"), [((40, 9000), 1), ((1000, 100), 1), ((1000, 3000), 2)])
-def test_passes_share_strips_of_columns_only_if_wide_ones_stay_in_cache(shape, kernels):
+def test_passes_share_strips_of_columns_only_if_wide_ones_stay_in_cache(shape, kernels, modest_caches):
     def blur(x):
         across = np.exp2(x[:, 1:] + x[:, :-1])
         return across[::-1] + across

@@ -35,9 +35,9 @@ from fusedflow._ir.spec import Shape
 _LARGEST_KERNEL, _LOOP_OVERHEAD = 2400, 50
 # With this many points, what passes between two kernels leaves a core's own cache, so a larger one is allowed.
 _MANY_POINTS = 1 << 14
-# A tile takes about this many bytes of a core's own cache for each point.
+# A tile takes about this many bytes of cache for each point.
 _POINT_BYTES = 8
-# A product of fewer rows than this needs tiles of columns too, if its right factor is much larger than that cache.
+# A product of fewer rows than this needs tiles of columns too, if its right factor is much larger than a tile.
 _TALL = 2048
 # A tile spans at least this many elements of the axis that is contiguous in memory.
 NARROWEST_TILE = 32
@@ -244,7 +244,7 @@ def _attach_minor(first: Group, second: Group) -> Group | None:
 
 
 def _share_tiles(first: Group, second: Group, machine: Machine) -> Group | NotFused:
-    with_halos, cached_points = machine.is_cpu, machine.own_cache // _POINT_BYTES
+    with_halos, cached_points = machine.is_cpu, machine.near_cache // _POINT_BYTES
     bodies = flattened_like(first.body, second.body), flattened_like(second.body, first.body)
     pairs = shared_rows(*bodies, with_halos)
     # A product's columns are too few to tile, if its rows would match once they are split into a batch and its tokens.

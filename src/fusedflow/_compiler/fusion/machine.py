@@ -6,6 +6,7 @@ from typing import NamedTuple
 _IN_OWN = 12
 # What each of its bytes adds to that, if it goes to the shared cache, or to memory.
 _TO_SHARED, _TO_MEMORY = 9 / 16, 21 / 16
+_SHARING_CORES = 32
 
 
 class Machine(NamedTuple):
@@ -15,6 +16,11 @@ class Machine(NamedTuple):
     own_cache: int
     shared_cache: int
     is_cpu: bool = True
+
+    @property
+    def near_cache(self) -> int:
+        """The bytes that a tile may take. A core with a small cache can also count on a slice of the shared one."""
+        return max(self.own_cache, self.shared_cache // _SHARING_CORES)
 
     def cost_of_storing(self, nbytes: int) -> float:
         """The `Nest.cost` that takes as long as writing an element of such an array, and reading it back."""
