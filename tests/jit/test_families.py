@@ -1,6 +1,7 @@
 """Symbolic sizes: one capture serves other shapes."""
 
 import gc
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -94,8 +95,9 @@ def halved(x):
 )
 def test_loops_sorts_and_indexed_axes_serve_later_shapes(plain):
     compiled = ff.function(plain, strict=True)
-    has_nested_loops = plain is recurrence
-    assert captures(compiled, plain, [(n, 20) for n in (501, 503, 502, 499)]) == has_nested_loops
+    # From Python 3.14, the test of a `while` is a branch inside the loop.
+    is_nested = plain is recurrence or (plain is halved and sys.version_info >= (3, 14))
+    assert captures(compiled, plain, [(n, 20) for n in (501, 503, 502, 499)]) == is_nested
     with compiling_resized_graphs():
         assert captures(compiled, plain, [(500, 20)], after=0) == 0
 
