@@ -285,6 +285,7 @@ def test_a_killed_task_is_reported_and_training_resumes(cluster, tmp_path, monke
         session.run(step)
     saver.restore(session, path)
     assert (session.run(step), session.run(step)) == (4, 8)
+    assert not any(cluster.client.run(lambda dask_worker: "profile" in dask_worker.periodic_callbacks).values())
 
 
 def test_joining_a_dask_cluster():

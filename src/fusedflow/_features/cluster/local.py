@@ -42,14 +42,14 @@ def start(names: Sequence[str], threads: int, tls: bool, cleanup: ExitStack) -> 
     scheduler = {"cls": Scheduler, "options": {**listening, "port": 0, "allowed_failures": 0}}
     # Dask cannot spill the arrays that we store on a worker, so its memory limit would only pause or kill the worker.
     worker_options = {"nthreads": threads, "memory_limit": 0, "silence_logs": logging.CRITICAL}
-    workers = {name: {"cls": Nanny, "options": {**listening, **worker_options, "name": name}} for name in names}
+    # Dask's profiler reads the frames of running threads, which can crash free-threaded Python.
+    nanny_options = {**listening, **worker_options, "config": {"distributed.worker.profile.enabled": False}}
+    workers = {name: {"cls": Nanny, "options": {**nanny_options, "name": name}} for name in names}
     environment = dict.fromkeys(_BLAS_THREADS, str(threads)) | {"FUSEDFLOW_CACHE_DIR": str(current_options().cache_dir)}
     # A nanny sets these variables in this process, each time that it starts its worker.
     restore = functools.partial(_restore, {name: os.environ.get(name) for name in (*environment, "PYTHONHASHSEED")})
     cleanup.callback(restore)
-    # Dask's profiler reads the frames of running threads, which can crash free-threaded Python.
-    settings = {"distributed.nanny.pre-spawn-environ": environment, "distributed.worker.profile.enabled": False}
-    with dask.config.set(settings):
+    with dask.config.set({"distributed.nanny.pre-spawn-environ": environment}):
         try:
             processes = _PatientCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL)
         except RuntimeError as error:
